@@ -1,0 +1,108 @@
+//! What a router asks of a track, and what comes back: token ids only, never text.
+
+use serde::{Deserialize, Serialize};
+
+/// The most alternatives that a position can report.
+pub const MAX_TOP_LOGPROBS: u8 = 20;
+
+/// One sequence to generate. A request with `n` choices makes `n` of these.
+///
+/// It has no `Debug`, so that a prompt cannot reach a log by accident.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Generation {
+    pub prompt: Vec<u32>,
+    /// Tokens that an earlier attempt produced. Penalties treat them unlike the prompt.
+    pub generated: Vec<u32>,
+    /// The limit on generated tokens, `generated` included. Zero only scores the prompt.
+    pub max_tokens: u32,
+    /// Tokens that end the sequence. The one that does is still reported.
+    pub end_tokens: Vec<u32>,
+    pub sampling: Sampling,
+    /// How many alternatives to report at each position.
+    pub top_logprobs: u8,
+    /// Whether to score the prompt as well.
+    pub score_prompt: bool,
+    /// The adapter to apply, by its id in the cluster.
+    pub adapter: Option<u32>,
+}
+
+/// How the next token is chosen. Steps apply in the order of the fields.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// Divides positive and multiplies negative logits of prompt and generated tokens; 1 is off.
+    pub repetition_penalty: f32,
+    /// Subtracted once for each time that a token was generated.
+    pub frequency_penalty: f32,
+    /// Subtracted once if a token was generated at all.
+    pub presence_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    /// Zero takes the likeliest token.
+    pub temperature: f32,
+    /// Zero is off.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// With `choice` and the position, the key of the random draw.
+    pub seed: u64,
+    pub choice: u32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: Vec::new(),
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: 0,
+            choice: 0,
+        }
+    }
+}
+
+/// A token with the model's own log-probabilities, before penalties, bias and temperature.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScoredToken {
+    pub id: u32,
+    pub logprob: f32,
+    /// The likeliest tokens at this position, likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+/// A generation's progress: any `Prompt`s, then any `Token`s, then one `Finished` or `Failed`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Event {
+    /// With `score_prompt`, one for each prompt token but the first, in order.
+    Prompt(ScoredToken),
+    Token(ScoredToken),
+    Finished(FinishReason),
+    Failed(Failure),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FinishReason {
+    /// The last `Token` was one of `end_tokens`.
+    EndToken,
+    Length,
+}
+
+/// Why a generation was refused or cut short. The text is fit to show to the client.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+pub enum Failure {
+    /// The request can never be served as it is.
+    #[error("{0}")]
+    Invalid(String),
+    /// The queue is full.
+    #[error("{0}")]
+    Overloaded(String),
+    /// A node or shard that the request needs is missing.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The computation itself failed.
+    #[error("{0}")]
+    Internal(String),
+}

@@ -1,0 +1,3 @@
+//! Messages between nodes, and their transport.
+
+pub mod generation;
