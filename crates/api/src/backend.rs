@@ -1,0 +1,17 @@
+//! What the front end needs from whatever generates tokens.
+
+use async_trait::async_trait;
+use trackyard_wire::generation::{Event, Failure, Generation};
+
+/// The progress of one generation.
+pub type EventStream = futures::stream::BoxStream<'static, Event>;
+
+#[async_trait]
+pub trait Backend: Send + Sync + 'static {
+    /// The most tokens (prompt + generated) that one sequence can have right now.
+    fn context_tokens(&self) -> usize;
+
+    /// Admits all generations or none; one stream each, in order. Dropping a stream cancels its
+    /// generation.
+    async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure>;
+}

@@ -1,0 +1,99 @@
+//! Reads request bodies and works on them off the async threads, within fixed bounds.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::http::StatusCode;
+use futures::TryStreamExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use trackyard_wire::generation::Failure;
+
+use crate::error::ApiError;
+use crate::request::Object;
+
+/// About a million tokens of English.
+pub const MAX_BODY_BYTES: usize = 4 << 20;
+
+/// An oversized body is read on up to this size and thrown away, since a client that is cut off
+/// while it sends reports a broken connection instead of the 413.
+const MAX_DRAINED_BYTES: usize = 64 << 20;
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// For all bodies that are being read or wait for a worker.
+pub const BUFFER_BYTES: usize = 256 << 20;
+
+/// What a request counts for beyond its body, which also bounds the number of small ones.
+const OVERHEAD_BYTES: usize = 32 << 10;
+
+/// Tokenizing needs a hundred times the text's size in memory, and cores that the model wants.
+const WORKERS: usize = 4;
+
+pub struct Intake {
+    buffer: Arc<Semaphore>,
+    workers: Arc<Semaphore>,
+}
+
+impl Intake {
+    pub fn new() -> Self {
+        Self {
+            buffer: Arc::new(Semaphore::new(BUFFER_BYTES)),
+            workers: Arc::new(Semaphore::new(WORKERS)),
+        }
+    }
+
+    /// Reads `body` as a JSON object, whatever its content type, and runs `work` on it.
+    pub async fn process<T: Send + 'static>(
+        &self,
+        body: Body,
+        work: impl FnOnce(&Object) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let (bytes, reserved) =
+            tokio::time::timeout(BODY_TIMEOUT, self.read(body)).await.map_err(|_| {
+                let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
+                ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
+            })??;
+        let worker = self.workers.clone().acquire_owned().await;
+        let task = tokio::task::spawn_blocking(move || {
+            // The work goes on if the client leaves, so it must hold the permits itself.
+            let _permits = (worker, reserved);
+            let json = serde_json::from_slice(&bytes).map_err(|cause| {
+                ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not JSON: {cause}"))
+            })?;
+            work(&Object::root(&json)?)
+        });
+        task.await.map_err(|_| ApiError::internal("the request could not be processed"))?
+    }
+
+    async fn read(&self, body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit), ApiError> {
+        let mut reserved = self.reserve(OVERHEAD_BYTES)?;
+        let mut chunks = body.into_data_stream().map_err(|cause| {
+            ApiError::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {cause}"))
+        });
+        let mut bytes = Vec::new();
+        let mut received = 0;
+        while received <= MAX_DRAINED_BYTES
+            && let Some(chunk) = chunks.try_next().await?
+        {
+            received += chunk.len();
+            if received <= MAX_BODY_BYTES {
+                reserved.merge(self.reserve(chunk.len())?);
+                bytes.extend_from_slice(&chunk);
+            }
+        }
+        if received > MAX_BODY_BYTES {
+            let message = format!(
+                "the body must have at most {MAX_BODY_BYTES} bytes, but has at least {received}"
+            );
+            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+        }
+        Ok((bytes, reserved))
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        let permit = self.buffer.clone().try_acquire_many_owned(bytes);
+        permit.map_err(|_| Failure::Overloaded("too many requests wait to be tokenized".into()))
+    }
+}

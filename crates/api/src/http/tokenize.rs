@@ -1,0 +1,60 @@
+//! `/tokenize` and `/detokenize`, in vLLM's shapes.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::body::Body;
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::json;
+
+use super::Api;
+use crate::error::ApiError;
+use crate::request::chat;
+use crate::text::Decoder;
+
+#[derive(Serialize)]
+struct Tokenized<'a> {
+    count: usize,
+    max_model_len: usize,
+    tokens: &'a [u32],
+    token_strs: Option<Vec<Option<String>>>,
+}
+
+pub async fn tokenize(State(api): State<Arc<Api>>, body: Body) -> Result<Response, ApiError> {
+    let response = api.process(body, |body, served| {
+        let add_special = body.flag("add_special_tokens")?;
+        let spell = body.flag("return_token_strs")?.unwrap_or(false);
+        let model = served.text;
+        let encoding = match (body.string("prompt")?, body.get("messages")) {
+            (Some(prompt), None) => model.encode(prompt, add_special.unwrap_or(true))?,
+            (None, Some(_)) => {
+                model.encode(&chat::render(body, model)?, add_special.unwrap_or(false))?
+            }
+            _ => return Err(ApiError::invalid("prompt", "or `messages` is required, not both")),
+        };
+        let tokens = encoding.get_ids();
+        let tokenized = Tokenized {
+            count: tokens.len(),
+            max_model_len: served.context_tokens,
+            tokens,
+            token_strs: spell.then(|| tokens.iter().map(|&id| model.spelling(id)).collect()),
+        };
+        Ok(Json(tokenized).into_response())
+    });
+    response.await
+}
+
+pub async fn detokenize(State(api): State<Arc<Api>>, body: Body) -> Result<Response, ApiError> {
+    let response = api.process(body, |body, served| {
+        let vocabulary = &served.text.vocabulary;
+        let (mut decoder, mut text) = (Decoder::default(), String::new());
+        for id in body.require("tokens")?.token_ids(vocabulary.size())? {
+            decoder.push(vocabulary, id, &mut text);
+        }
+        decoder.flush(&mut text);
+        Ok(Json(json!({"prompt": text})).into_response())
+    });
+    response.await
+}

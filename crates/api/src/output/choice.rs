@@ -1,0 +1,143 @@
+//! One choice of an answer: backend events in, what the client may see out. No I/O and no clock.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use trackyard_wire::generation::{Event, Failure, FinishReason, ScoredToken};
+
+use super::opening::{Echo, Opening};
+use super::stop::StopFilter;
+use super::{Delta, End, EndReason, ShownToken};
+use crate::text::{Decoder, Vocabulary};
+
+/// What all choices of a request have in common.
+pub struct Rules {
+    pub stop: Vec<String>,
+    pub end_tokens: Vec<u32>,
+    pub logprobs: bool,
+}
+
+pub struct Choice {
+    rules: Arc<Rules>,
+    /// The prompt, until it has been sent back.
+    echo: Option<Arc<Echo>>,
+    prompt_scores: Vec<ScoredToken>,
+    decoder: Decoder,
+    filter: StopFilter,
+    /// Tokens whose logprobs would give away held-back text, each with the value that
+    /// `shown_bytes` must reach first.
+    held_tokens: VecDeque<(usize, ShownToken)>,
+    decoded_bytes: usize,
+    shown_bytes: usize,
+    /// Counted from the start of the prompt.
+    characters: usize,
+    generated_tokens: usize,
+}
+
+impl Choice {
+    pub fn new(rules: Arc<Rules>, opening: Opening) -> Self {
+        Self {
+            rules,
+            echo: opening.echo,
+            prompt_scores: Vec::new(),
+            decoder: opening.decoder,
+            filter: StopFilter::default(),
+            held_tokens: VecDeque::new(),
+            decoded_bytes: 0,
+            shown_bytes: 0,
+            characters: opening.characters,
+            generated_tokens: 0,
+        }
+    }
+
+    /// The choice is over once this fails or returns a delta with an `end`.
+    pub fn handle(&mut self, event: Event, vocabulary: &Vocabulary) -> Result<Delta, Failure> {
+        let mut delta = Delta::default();
+        match event {
+            Event::Prompt(score) => self.prompt_scores.push(score),
+            Event::Token(token) => {
+                self.echo_prompt(&mut delta)?;
+                self.add_token(token, vocabulary, &mut delta);
+            }
+            Event::Finished(reason) => {
+                self.echo_prompt(&mut delta)?;
+                self.finish(reason, &mut delta);
+            }
+            Event::Failed(failure) => return Err(failure),
+        }
+        Ok(delta)
+    }
+
+    fn echo_prompt(&mut self, delta: &mut Delta) -> Result<(), Failure> {
+        let Some(echo) = self.echo.take() else { return Ok(()) };
+        delta.text.push_str(&echo.text);
+        if !self.rules.logprobs {
+            return Ok(());
+        }
+        let scores = std::mem::take(&mut self.prompt_scores);
+        if scores.len() + 1 != echo.tokens.len() {
+            let (scored, length) = (scores.len(), echo.tokens.len());
+            let message = format!("the backend scored {scored} tokens of a prompt of {length}");
+            return Err(Failure::Internal(message));
+        }
+        // Nothing predicts the first token.
+        let scores = std::iter::once(None).chain(scores.into_iter().map(Some));
+        let tokens = echo.tokens.iter().zip(scores);
+        delta.tokens.extend(tokens.map(|(&(id, offset), score)| ShownToken { id, offset, score }));
+        Ok(())
+    }
+
+    fn add_token(&mut self, token: ScoredToken, vocabulary: &Vocabulary, delta: &mut Delta) {
+        self.generated_tokens += 1;
+        let id = token.id;
+        let mut text = String::new();
+        if !vocabulary.is_special(id) && !self.rules.end_tokens.contains(&id) {
+            self.decoder.push(vocabulary, id, &mut text);
+        }
+        self.decoded_bytes += text.len();
+        if self.rules.logprobs {
+            // A token that ends within a character also waits for that character.
+            let needed_bytes = self.decoded_bytes + usize::from(self.decoder.is_mid_character());
+            let token = ShownToken { id, offset: self.characters, score: Some(token) };
+            self.held_tokens.push_back((needed_bytes, token));
+        }
+        self.characters += text.chars().count();
+        self.filter_text(&text, delta);
+    }
+
+    fn finish(&mut self, reason: FinishReason, delta: &mut Delta) {
+        let mut text = String::new();
+        self.decoder.flush(&mut text);
+        self.filter_text(&text, delta);
+        if delta.end.is_none() {
+            let rest = self.filter.flush();
+            self.show(&rest, delta);
+            delta.end = Some(self.end(match reason {
+                FinishReason::EndToken => EndReason::Stop,
+                FinishReason::Length => EndReason::Length,
+            }));
+        }
+    }
+
+    fn filter_text(&mut self, text: &str, delta: &mut Delta) {
+        let filtered = self.filter.push(text, &self.rules.stop);
+        self.show(&filtered.text, delta);
+        if filtered.stopped {
+            delta.end = Some(self.end(EndReason::Stop));
+        }
+    }
+
+    fn show(&mut self, text: &str, delta: &mut Delta) {
+        delta.text.push_str(text);
+        self.shown_bytes += text.len();
+        while let Some((_, token)) =
+            self.held_tokens.pop_front_if(|(needed_bytes, _)| *needed_bytes <= self.shown_bytes)
+        {
+            delta.tokens.push(token);
+        }
+    }
+
+    fn end(&self, reason: EndReason) -> End {
+        End { reason, generated_tokens: self.generated_tokens }
+    }
+}

@@ -1,0 +1,62 @@
+//! From the backend's tokens to the text and logprobs that a client may see, in no API's shape.
+
+mod choice;
+mod opening;
+mod run;
+mod stop;
+
+use trackyard_wire::generation::ScoredToken;
+
+pub use choice::{Choice, Rules};
+pub use opening::Opening;
+pub use run::{Deltas, Runner};
+
+/// The next part of one choice. An unstreamed answer is its deltas joined, so the two agree.
+#[derive(Default)]
+pub struct Delta {
+    pub text: String,
+    /// Empty unless logprobs were asked for.
+    pub tokens: Vec<ShownToken>,
+    pub end: Option<End>,
+}
+
+impl Delta {
+    pub fn append(&mut self, next: Delta) {
+        self.text.push_str(&next.text);
+        self.tokens.extend(next.tokens);
+        self.end = next.end;
+    }
+
+    fn is_empty(&self) -> bool {
+        self.text.is_empty() && self.tokens.is_empty() && self.end.is_none()
+    }
+}
+
+pub struct ShownToken {
+    pub id: u32,
+    /// In characters from the start of the prompt.
+    pub offset: usize,
+    /// Absent for the first token of a prompt.
+    pub score: Option<ScoredToken>,
+}
+
+#[derive(Clone, Copy)]
+pub struct End {
+    pub reason: EndReason,
+    pub generated_tokens: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum EndReason {
+    Stop,
+    Length,
+}
+
+impl EndReason {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Stop => "stop",
+            Self::Length => "length",
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! The body of `/v1/completions`.
+
+use serde_json::Value;
+use trackyard_wire::generation::MAX_TOP_LOGPROBS;
+
+use super::fields::{Field, Object};
+use super::options::{Options, RouteOptions};
+use super::prompt::Prompt;
+use super::{MAX_SEQUENCES_PER_REQUEST, Served, ValidRequest};
+use crate::error::ApiError;
+
+const DEFAULT_MAX_TOKENS: u32 = 16;
+
+pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
+    let route = RouteOptions {
+        echo: body.flag("echo")?.unwrap_or(false),
+        logprobs: body.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?,
+        default_max_tokens: DEFAULT_MAX_TOKENS,
+    };
+    let options = Options::read(body, route, served.text.vocabulary.size())?;
+    let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(true);
+
+    let fields = batch(body.require("prompt")?)?;
+    let (prompts, choices) = (fields.len(), options.choices);
+    if prompts * choices > MAX_SEQUENCES_PER_REQUEST {
+        let complaint = format!(
+            "times the number of prompts must be at most {MAX_SEQUENCES_PER_REQUEST}, \
+             but is {choices} times {prompts}"
+        );
+        return Err(ApiError::invalid("n", complaint));
+    }
+    let prompts = fields.iter().map(|field| match field.value {
+        Value::String(text) => {
+            Prompt::from_text(&field.path, text.clone(), add_special_tokens, served)
+        }
+        Value::Array(_) => Prompt::from_ids(field, served),
+        _ => Err(field.must_be("a string or a list of token ids")),
+    });
+    ValidRequest::new(prompts, options, served)
+}
+
+/// One field for each prompt. A list of numbers is one prompt, not a batch.
+fn batch(prompt: Field) -> Result<Vec<Field>, ApiError> {
+    match prompt.value.get(0) {
+        Some(Value::String(_) | Value::Array(_)) => {
+            Ok(prompt.list(MAX_SEQUENCES_PER_REQUEST)?.collect())
+        }
+        _ => Ok(vec![prompt]),
+    }
+}

@@ -1,0 +1,116 @@
+//! Validation: from a JSON body to a `ValidRequest`, the only thing that reaches the backend.
+
+pub mod chat;
+pub mod completion;
+mod fields;
+mod options;
+mod prompt;
+mod sampling;
+mod unsupported;
+
+use std::sync::Arc;
+
+use axum::http::StatusCode;
+use trackyard_wire::generation::{Failure, Generation, Sampling};
+
+pub use fields::Object;
+pub use options::Delivery;
+use options::Options;
+use prompt::Prompt;
+
+use crate::error::ApiError;
+use crate::output::{Choice, Opening, Rules};
+use crate::text::TextModel;
+
+/// The limit on prompts × `n`.
+pub const MAX_SEQUENCES_PER_REQUEST: usize = 128;
+
+/// What a request is checked against.
+pub struct Served<'a> {
+    pub text: &'a TextModel,
+    pub context_tokens: usize,
+}
+
+pub struct ValidRequest {
+    /// In the order of the response's choices.
+    sequences: Vec<(Generation, Choice)>,
+    pub prompt_tokens: usize,
+    pub logprobs: bool,
+    pub delivery: Delivery,
+}
+
+impl ValidRequest {
+    /// Takes the prompts lazily, so that the first bad one spares the work on the rest.
+    fn new(
+        prompts: impl IntoIterator<Item = Result<Prompt, ApiError>>,
+        options: Options,
+        served: &Served,
+    ) -> Result<Self, ApiError> {
+        let (route, sampling) = (options.route, options.sampling);
+        let end_tokens = if options.ignore_eos { &[][..] } else { &served.text.end_tokens };
+        let rules = Arc::new(Rules {
+            stop: options.stop,
+            end_tokens: end_tokens.to_vec(),
+            logprobs: route.logprobs.is_some(),
+        });
+        let mut sequences = Vec::new();
+        let mut prompt_tokens = 0;
+        for prompt in prompts {
+            let prompt = prompt?;
+            let max_tokens = prompt.max_tokens(
+                options.max_tokens,
+                route.default_max_tokens,
+                served.context_tokens,
+            )?;
+            prompt_tokens += prompt.tokens.len();
+            // Drawn for each prompt, or equal prompts in a batch would get equal answers.
+            let seed = options.seed.map_or_else(rand::random, i64::cast_unsigned);
+            let Prompt { tokens, text, added_tokens, .. } = prompt;
+            let vocabulary = &served.text.vocabulary;
+            let opening = Opening::new(vocabulary, &tokens, added_tokens, text, route.echo);
+            for choice in (0..).take(options.choices) {
+                let generation = Generation {
+                    prompt: tokens.clone(),
+                    generated: Vec::new(),
+                    max_tokens,
+                    end_tokens: end_tokens.to_vec(),
+                    sampling: Sampling { seed, choice, ..sampling.clone() },
+                    top_logprobs: route.logprobs.unwrap_or(0),
+                    score_prompt: route.echo && rules.logprobs,
+                    adapter: None,
+                };
+                sequences.push((generation, Choice::new(rules.clone(), opening.clone())));
+            }
+        }
+        Ok(Self { sequences, prompt_tokens, logprobs: rules.logprobs, delivery: options.delivery })
+    }
+
+    pub fn sequence_count(&self) -> usize {
+        self.sequences.len()
+    }
+
+    pub fn into_sequences(self) -> (Vec<Generation>, Vec<Choice>) {
+        self.sequences.into_iter().unzip()
+    }
+}
+
+impl Served<'_> {
+    /// A backend without capacity has no context, which is no fault of the prompt.
+    pub fn check_capacity(&self) -> Result<(), ApiError> {
+        match self.context_tokens {
+            0 => Err(Failure::Unavailable("the model is not ready".into()).into()),
+            _ => Ok(()),
+        }
+    }
+}
+
+pub fn check_model(asked: &str, served: &str) -> Result<(), ApiError> {
+    if asked == served {
+        return Ok(());
+    }
+    let asked = fields::quote(&asked.into());
+    let message = format!("the model {asked} does not exist; this server has {served:?}");
+    Err(ApiError::new(StatusCode::NOT_FOUND, message)
+        .with_param("model")
+        .with_code("model_not_found"))
+}

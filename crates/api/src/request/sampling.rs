@@ -1,0 +1,43 @@
+//! The fields that decide how tokens are drawn.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use trackyard_wire::generation::Sampling;
+
+use super::fields::{Field, Object};
+use crate::error::ApiError;
+
+const MAX_LOGIT_BIASES: usize = 1024;
+
+/// A lower temperature is greedy in effect, and dividing by it could overflow.
+const MIN_TEMPERATURE: f32 = 1e-5;
+
+/// Leaves `seed` and `choice` to be set for each sequence.
+pub fn read(body: &Object, vocab_size: usize) -> Result<Sampling, ApiError> {
+    let temperature = body.number("temperature", 0.0..=2.0)?.unwrap_or(1.0);
+    let top_k = body.integer("top_k", -1..=i64::from(u32::MAX))?.unwrap_or(0);
+    Ok(Sampling {
+        repetition_penalty: body.number("repetition_penalty", 0.01..=10.0)?.unwrap_or(1.0),
+        frequency_penalty: body.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        presence_penalty: body.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
+        logit_bias: logit_bias(body, vocab_size)?,
+        temperature: if temperature < MIN_TEMPERATURE { 0.0 } else { temperature },
+        top_k: u32::try_from(top_k).unwrap_or(0),
+        // Clients send 0 to mean the likeliest token alone, not no token at all.
+        top_p: body.number("top_p", 0.0..=1.0)?.unwrap_or(1.0).max(f32::MIN_POSITIVE),
+        min_p: body.number("min_p", 0.0..=1.0)?.unwrap_or(0.0),
+        ..Sampling::default()
+    })
+}
+
+fn logit_bias(body: &Object, vocab_size: usize) -> Result<Vec<(u32, f32)>, ApiError> {
+    let Some(object) = body.object("logit_bias")? else { return Ok(Vec::new()) };
+    let mut biases = BTreeMap::new();
+    for (key, bias) in object.members(MAX_LOGIT_BIASES)? {
+        let key_field = Field { path: "logit_bias".into(), value: &Value::from(key) };
+        let id = key_field.token_id(key.parse().ok(), vocab_size)?;
+        biases.insert(id, bias.number(-100.0..=100.0)?);
+    }
+    Ok(biases.into_iter().collect())
+}

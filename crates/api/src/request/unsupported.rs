@@ -1,0 +1,79 @@
+//! Fields of OpenAI's and vLLM's APIs that would change the result and are not implemented.
+//! Ignoring one would give a wrong answer that looks right, so only no-op values pass.
+
+use serde_json::Value;
+
+use super::fields::{Field, Object, quote};
+use crate::error::ApiError;
+
+/// Field names, each with the JSON of the values that ask for nothing.
+type Table = &'static [(&'static str, &'static [&'static str])];
+
+pub const IN_GENERATION: Table = &[
+    ("allowed_token_ids", &[]),
+    ("bad_words", &["[]"]),
+    ("guided_choice", &[]),
+    ("guided_grammar", &[]),
+    ("guided_json", &[]),
+    ("guided_regex", &[]),
+    ("include_stop_str_in_output", &["false"]),
+    ("min_tokens", &["0"]),
+    ("prompt_embeds", &[]),
+    ("prompt_logprobs", &[]),
+    ("response_format", &[r#"{"type":"text"}"#]),
+    ("skip_special_tokens", &["true"]),
+    ("stop_token_ids", &["[]"]),
+    ("structured_outputs", &["{}"]),
+    ("suffix", &[r#""""#]),
+    ("truncate_prompt_tokens", &[]),
+    ("typical_p", &["1", "1.0"]),
+    ("use_beam_search", &["false"]),
+];
+
+pub const IN_CHAT: Table = &[
+    ("audio", &[]),
+    ("chat_template", &[]),
+    ("chat_template_kwargs", &["{}"]),
+    ("continue_final_message", &["false"]),
+    ("documents", &["[]"]),
+    ("echo", &["false"]),
+    ("functions", &["[]"]),
+    ("function_call", &[r#""none""#, r#""auto""#]),
+    ("modalities", &[r#"["text"]"#]),
+    ("reasoning_effort", &[r#""none""#]),
+    ("tools", &["[]"]),
+    ("tool_choice", &[r#""none""#, r#""auto""#]),
+    ("verbosity", &[r#""medium""#]),
+    ("web_search_options", &[]),
+];
+
+pub const IN_MESSAGE: Table = &[("audio", &[]), ("function_call", &[]), ("tool_calls", &["[]"])];
+
+pub fn refuse(object: &Object, table: Table) -> Result<(), ApiError> {
+    for (name, no_ops) in table {
+        if let Some(field) = object.get(name)
+            && !no_ops.contains(&without_nulls(field.value).to_string().as_str())
+        {
+            return Err(error(&field, &no_ops.join(" or ")));
+        }
+    }
+    Ok(())
+}
+
+/// `supported` lists the values that would have passed, if any.
+pub fn error(field: &Field, supported: &str) -> ApiError {
+    let given = quote(field.value);
+    let complaint = match supported {
+        "" => format!("is not supported, but is set to {given}"),
+        _ => format!("is supported only as {supported}, but is {given}"),
+    };
+    ApiError::invalid(&field.path, complaint).with_code("unsupported_parameter")
+}
+
+fn without_nulls(value: &Value) -> Value {
+    let mut value = value.clone();
+    if let Some(members) = value.as_object_mut() {
+        members.retain(|_, member| !member.is_null());
+    }
+    value
+}

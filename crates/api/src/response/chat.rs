@@ -1,0 +1,98 @@
+//! The choices of `/v1/chat/completions`.
+
+use std::borrow::Cow;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::{Shape, finish_reason, json_logprob};
+use crate::output::Delta;
+use crate::text::Vocabulary;
+
+pub struct Chat;
+
+impl Shape for Chat {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
+
+    fn choice<'a>(
+        index: usize,
+        whole: &'a Delta,
+        logprobs: Option<&'a Vocabulary>,
+    ) -> impl Serialize {
+        let body = Body::Message { role: "assistant", content: &whole.text };
+        Choice::new(index, body, whole, logprobs)
+    }
+
+    fn chunk<'a>(
+        index: usize,
+        delta: &'a Delta,
+        logprobs: Option<&'a Vocabulary>,
+    ) -> impl Serialize {
+        Choice::new(index, Body::Delta { content: &delta.text }, delta, logprobs)
+    }
+
+    fn opening_chunk(index: usize) -> Option<Value> {
+        let delta = json!({"role": "assistant", "content": ""});
+        Some(json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null}))
+    }
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    body: Body<'a>,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Body<'a> {
+    Message { role: &'static str, content: &'a str },
+    Delta { content: &'a str },
+}
+
+#[derive(Serialize)]
+struct Logprobs<'a> {
+    content: Vec<Position<'a>>,
+}
+
+#[derive(Serialize)]
+struct Position<'a> {
+    #[serde(flatten)]
+    chosen: Candidate<'a>,
+    top_logprobs: Vec<Candidate<'a>>,
+}
+
+#[derive(Serialize)]
+struct Candidate<'a> {
+    token: Cow<'a, str>,
+    logprob: f64,
+    bytes: &'a [u8],
+}
+
+impl<'a> Choice<'a> {
+    fn new(index: usize, body: Body<'a>, delta: &Delta, logprobs: Option<&'a Vocabulary>) -> Self {
+        let logprobs = logprobs.map(|vocabulary| Logprobs::new(delta, vocabulary));
+        Self { index, body, logprobs, finish_reason: finish_reason(delta) }
+    }
+}
+
+impl<'a> Logprobs<'a> {
+    fn new(delta: &Delta, vocabulary: &'a Vocabulary) -> Self {
+        let candidate = |(id, logprob)| Candidate {
+            token: vocabulary.label(id),
+            logprob: json_logprob(logprob),
+            bytes: vocabulary.bytes(id),
+        };
+        let scores = delta.tokens.iter().filter_map(|token| token.score.as_ref());
+        let positions = scores.map(|score| Position {
+            chosen: candidate((score.id, score.logprob)),
+            top_logprobs: score.top.iter().copied().map(candidate).collect(),
+        });
+        Self { content: positions.collect() }
+    }
+}

@@ -1,0 +1,12 @@
+//! The API as a client sees it, over a scripted backend and small tokenizers.
+
+mod chat;
+mod checkpoint;
+mod completions;
+mod fixtures;
+mod harness;
+mod http;
+mod lifecycle;
+mod templates;
+mod text;
+mod validation;

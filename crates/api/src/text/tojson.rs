@@ -1,0 +1,76 @@
+//! The `tojson` filter as transformers defines it, which is Python's `json.dumps`. The built-in
+//! one escapes HTML and leaves out spaces, so it would change the prompt.
+
+use minijinja::value::Kwargs;
+use minijinja::{Error, ErrorKind};
+use serde_json::Value;
+
+pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
+    let invalid = |cause: String| Error::new(ErrorKind::InvalidOperation, cause);
+    let indent = options.get::<Option<u8>>("indent")?.map(usize::from);
+    let separators = options.get::<Option<Vec<String>>>("separators")?;
+    let (comma, colon) = match separators.as_deref() {
+        Some([comma, colon]) => (comma.as_str(), colon.as_str()),
+        Some(_) => return Err(invalid("tojson takes two separators".into())),
+        None if indent.is_some() => (",", ": "),
+        None => (", ", ": "),
+    };
+    let ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
+    let mut value = serde_json::to_value(value).map_err(|cause| invalid(cause.to_string()))?;
+    if options.get::<Option<bool>>("sort_keys")?.unwrap_or(false) {
+        value.sort_all_objects();
+    }
+    options.assert_all_used()?;
+
+    let json = Layout { indent, comma, colon }.write(&value, 0);
+    Ok(if ascii { escape_non_ascii(&json) } else { json })
+}
+
+struct Layout<'a> {
+    indent: Option<usize>,
+    comma: &'a str,
+    colon: &'a str,
+}
+
+impl Layout<'_> {
+    fn write(&self, value: &Value, depth: usize) -> String {
+        let (open, items, close): (_, Vec<_>, _) = match value {
+            Value::Array(items) if !items.is_empty() => {
+                ('[', items.iter().map(|item| self.write(item, depth + 1)).collect(), ']')
+            }
+            Value::Object(entries) if !entries.is_empty() => {
+                let entries = entries.iter().map(|(key, item)| {
+                    let key = Value::from(key.as_str());
+                    format!("{key}{}{}", self.colon, self.write(item, depth + 1))
+                });
+                ('{', entries.collect(), '}')
+            }
+            Value::Number(number) if number.is_f64() => {
+                return python_float(number.as_f64().unwrap_or_default());
+            }
+            scalar => return scalar.to_string(),
+        };
+        let line = |depth: usize| match self.indent {
+            Some(indent) => format!("\n{}", " ".repeat(indent * depth)),
+            None => String::new(),
+        };
+        let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
+        format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
+    }
+}
+
+/// Python gives an exponent a sign and at least two digits.
+fn python_float(number: f64) -> String {
+    let text = format!("{number:?}");
+    let Some((mantissa, exponent)) = text.split_once('e') else { return text };
+    let (sign, digits) = exponent.strip_prefix('-').map_or(('+', exponent), |it| ('-', it));
+    format!("{mantissa}e{sign}{digits:0>2}")
+}
+
+fn escape_non_ascii(json: &str) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte @ ..=b'~') => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    json.encode_utf16().map(escape).collect()
+}
