@@ -1,0 +1,21 @@
+//! The device interface, the weight formats, and the CPU kernels behind them.
+//!
+//! Every operation has one arithmetic and one order of reduction, whatever the number of rows,
+//! threads or the instruction set. That is what lets the cluster promise the same bits anywhere.
+
+mod batch;
+mod combine;
+pub mod cpu;
+mod device;
+mod error;
+mod format;
+mod operand;
+mod sampling;
+
+pub use batch::{AttentionShape, Input, PAGE_TOKENS, Rope, Segment};
+pub use combine::{Gating, Pair, Routes, Sums};
+pub use device::Device;
+pub use error::{Error, Result};
+pub use format::{Dtype, Encoding, Tensor, WeightFormat};
+pub use operand::Operand;
+pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};

@@ -1,0 +1,61 @@
+//! The gate's choices and the experts' sums, in host memory.
+//!
+//! A float sum depends on how its terms are grouped, and so on which node holds which expert.
+//! Each expert's weighted output is therefore rounded to a whole number of steps, a power of two
+//! chosen per row, and from there on all sums are exact.
+
+/// Top-k of the gate's logits, weighted by the softmax over those k.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gating {
+    pub top_k: usize,
+    /// A row's step is this share of its residual's RMS, rounded down to a power of two.
+    pub step_share: f32,
+}
+
+/// One expert's part in one row.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pair {
+    pub row: u32,
+    pub expert: u32,
+    pub weight: f32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Routes {
+    /// For each row, the base-two logarithm of its step.
+    pub step_exponents: Vec<i8>,
+    pub pairs: Vec<Pair>,
+}
+
+/// For each row, the sum of its experts' weighted outputs, in steps.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Sums {
+    pub(crate) width: usize,
+    pub(crate) values: Vec<i64>,
+    pub(crate) faulty: Vec<bool>,
+}
+
+impl Sums {
+    /// Makes these `rows` rows of zeros.
+    pub fn reset(&mut self, rows: usize, width: usize) {
+        self.width = width;
+        self.values.clear();
+        self.values.resize(rows * width, 0);
+        self.faulty.clear();
+        self.faulty.resize(rows, false);
+    }
+
+    /// Each row, or `None` where an expert's output overflowed or was not finite.
+    pub fn rows(&self) -> impl Iterator<Item = Option<&[i64]>> {
+        let rows = self.values.chunks_exact(self.width.max(1));
+        rows.zip(&self.faulty).map(|(row, faulty)| (!faulty).then_some(row))
+    }
+
+    pub fn row_mut(&mut self, row: usize) -> &mut [i64] {
+        &mut self.values[row * self.width..][..self.width]
+    }
+
+    pub fn mark_faulty(&mut self, row: usize) {
+        self.faulty[row] = true;
+    }
+}

@@ -1,0 +1,216 @@
+//! Blocked attention with a running softmax.
+//!
+//! Blocks are fixed by absolute position. A position that a query cannot see gets a weight of
+//! exactly zero and changes nothing, so a query's result is the same in whatever tile it runs.
+#![allow(clippy::needless_range_loop, reason = "indices name registers")]
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use super::Cpu;
+use super::batch::Batch;
+use super::cache::{Cache, HalfVector, value_vectors};
+use super::math::{exp, max_lanes, sum_lanes};
+use super::pool::Disjoint;
+use super::rows::Rows;
+use super::simd::{LANES, Simd, kernel};
+use crate::{PAGE_TOKENS, Result};
+
+const BLOCK_PAGES: usize = 4;
+const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
+/// Queries that share each key and value as it is read.
+const TILE_QUERIES: usize = 4;
+
+struct Query<'a> {
+    values: &'a [f32],
+    visible: Range<usize>,
+}
+
+/// Queries of one sequence that use one KV head, in order of position.
+struct Tile<'a> {
+    cache: &'a Cache,
+    pages: &'a [u32],
+    kv_head: usize,
+    queries: &'a [Query<'a>],
+}
+
+/// `sums[q][c] += Σ_k factors[q][k] × vectors[c][k × stride]`, for `k` in `steps`, in order.
+#[inline(always)]
+fn accumulate<S: Simd, const Q: usize, const C: usize>(
+    simd: S,
+    factors: [&[f32]; Q],
+    vectors: [&[HalfVector]; C],
+    stride: usize,
+    steps: Range<usize>,
+    sums: &mut [[S::F32; C]; Q],
+) {
+    assert!(factors.iter().all(|factors| steps.end <= factors.len()));
+    assert!(vectors.iter().all(|vectors| steps.end * stride < vectors.len() + stride));
+    for step in steps {
+        let mut loaded = [simd.splat(0.0); C];
+        for c in 0..C {
+            // SAFETY: asserted above, as is the next.
+            loaded[c] = simd.load_f16(unsafe { vectors[c].get_unchecked(step * stride) });
+        }
+        for q in 0..Q {
+            let factor = simd.splat(unsafe { *factors[q].get_unchecked(step) });
+            for c in 0..C {
+                sums[q][c] = simd.fma(factor, loaded[c], sums[q][c]);
+            }
+        }
+    }
+}
+
+/// Runs `Q` queries over `C` vectors at a time. Where fewer are left, the last is repeated.
+#[inline(always)]
+fn attend_as<S: Simd, const Q: usize, const C: usize>(
+    simd: S,
+    tile: &Tile,
+    out: &mut [[f32; LANES]],
+) {
+    let shape = &tile.cache.shape;
+    let vectors = value_vectors(shape);
+    let queries: [&Query; Q] = from_fn(|q| &tile.queries[q.min(tile.queries.len() - 1)]);
+    let visible = queries[0].visible.start..queries[Q - 1].visible.end;
+    let zero = simd.splat(0.0);
+    let mut largest = [f32::MIN; Q];
+    let mut totals = [zero; Q];
+    out.fill([0.0; LANES]);
+
+    for block in visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS) {
+        let start = block * BLOCK_TOKENS;
+        // The part of this block that some query sees, and the pages that hold it.
+        let seen = visible.start.saturating_sub(start)..(visible.end - start).min(BLOCK_TOKENS);
+        let pages = seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS);
+        let stored: [_; BLOCK_PAGES] = from_fn(|page| {
+            let page = block * BLOCK_PAGES + page.clamp(pages.start, pages.end - 1);
+            tile.cache.head(tile.pages[page], tile.kv_head)
+        });
+
+        let mut weights = [[[0.0; LANES]; BLOCK_PAGES]; Q];
+        for first in (pages.start / C * C..pages.end).step_by(C) {
+            let mut scores = [[zero; C]; Q];
+            let keys = from_fn(|c| stored[first + c].0);
+            accumulate(simd, queries.map(|q| q.values), keys, 1, 0..shape.head_width, &mut scores);
+            for q in 0..Q {
+                for c in 0..C {
+                    let scaled = simd.mul(scores[q][c], simd.splat(shape.scale));
+                    weights[q][first + c] = simd.store(scaled);
+                }
+            }
+        }
+
+        let mut corrections = [zero; Q];
+        for q in 0..Q {
+            let [from, to] = [queries[q].visible.start, queries[q].visible.end]
+                .map(|position| position.saturating_sub(start).min(BLOCK_TOKENS));
+            weights[q].as_flattened_mut()[..from].fill(f32::NEG_INFINITY);
+            weights[q].as_flattened_mut()[to..].fill(f32::NEG_INFINITY);
+            let mut lanes = simd.splat(largest[q]);
+            for scores in &weights[q] {
+                lanes = simd.max(simd.load(scores), lanes);
+            }
+            let new_largest = max_lanes(simd, lanes);
+            corrections[q] = exp(simd, simd.splat(largest[q] - new_largest));
+            largest[q] = new_largest;
+            totals[q] = simd.mul(totals[q], corrections[q]);
+            for scores in &mut weights[q] {
+                let weight = exp(simd, simd.sub(simd.load(scores), simd.splat(new_largest)));
+                totals[q] = simd.add(totals[q], weight);
+                *scores = simd.store(weight);
+            }
+        }
+
+        for first in (0..vectors).step_by(C) {
+            let columns: [usize; C] = from_fn(|c| (first + c).min(vectors - 1));
+            let mut sums = [[zero; C]; Q];
+            for q in 0..Q {
+                for c in 0..C {
+                    let so_far = simd.load(&out[q * vectors + columns[c]]);
+                    sums[q][c] = simd.mul(so_far, corrections[q]);
+                }
+            }
+            for page in pages.clone() {
+                // Slots outside `seen` hold another sequence's values, which may be NaN.
+                let offset = page * PAGE_TOKENS;
+                let slots = seen.start.saturating_sub(offset)..(seen.end - offset).min(PAGE_TOKENS);
+                let values = columns.map(|column| &stored[page].1[column..]);
+                let factors = from_fn(|q| weights[q][page].as_slice());
+                accumulate(simd, factors, values, vectors, slots, &mut sums);
+            }
+            for q in 0..Q {
+                for c in 0..C {
+                    out[q * vectors + columns[c]] = simd.store(sums[q][c]);
+                }
+            }
+        }
+    }
+
+    for q in 0..Q {
+        let total = simd.splat(sum_lanes(simd, totals[q]));
+        for values in &mut out[q * vectors..][..vectors] {
+            *values = simd.store(simd.div(simd.load(values), total));
+        }
+    }
+}
+
+kernel! {
+    fn attend_tile(simd, tile: &Tile, out: &mut [[f32; LANES]]) {
+        match (tile.queries.len(), S::WIDE) {
+            (..=2, true) => attend_as::<S, 2, 4>(simd, tile, out),
+            (..=2, false) => attend_as::<S, 2, 2>(simd, tile, out),
+            (_, true) => attend_as::<S, TILE_QUERIES, 4>(simd, tile, out),
+            (_, false) => attend_as::<S, TILE_QUERIES, 1>(simd, tile, out),
+        }
+    }
+}
+
+pub(super) fn attend(
+    cpu: &Cpu,
+    cache: &Cache,
+    qkv: &Rows,
+    window: Option<usize>,
+    batch: &Batch,
+    out: &mut Rows,
+) -> Result<()> {
+    cache.check("attend", qkv, batch)?;
+    let shape = &cache.shape;
+    let (width, group) = (shape.head_width, shape.heads / shape.kv_heads);
+    let window = window.unwrap_or(usize::MAX).max(1);
+
+    // A KV head's queries are numbered row × group + head within the group.
+    let mut tiles = Vec::new();
+    let mut first = 0;
+    for segment in &batch.segments {
+        let end = first + segment.rows * group;
+        tiles.extend((first..end).step_by(TILE_QUERIES).map(|q| q..end.min(q + TILE_QUERIES)));
+        first = end;
+    }
+
+    out.reshape(qkv.count, shape.query_width());
+    let stride = out.stride();
+    let out = Disjoint::new(out.values_mut());
+    cpu.pool.run(shape.kv_heads * tiles.len(), |tasks| {
+        let mut results = vec![[0.0; LANES]; TILE_QUERIES * value_vectors(shape)];
+        let mut queries = Vec::with_capacity(TILE_QUERIES);
+        for task in tasks {
+            let (kv_head, numbers) = (task / tiles.len(), &tiles[task % tiles.len()]);
+            let places =
+                numbers.clone().map(|q| (q / group, (kv_head * group + q % group) * width));
+            queries.clear();
+            queries.extend(places.clone().map(|(row, column)| {
+                let end = batch.rows[row].1 + 1;
+                let visible = end.saturating_sub(window)..end;
+                Query { values: &qkv.row(row)[column..][..width], visible }
+            }));
+            let pages = &batch.segments[batch.rows[numbers.start / group].0].pages;
+            attend_tile(cpu.isa, &Tile { cache, pages, kv_head, queries: &queries }, &mut results);
+            for ((row, column), result) in places.zip(results.chunks(value_vectors(shape))) {
+                // SAFETY: each head of each row is in one tile.
+                let out = unsafe { out.slice(row * stride + column, width) };
+                out.copy_from_slice(&result.as_flattened()[..width]);
+            }
+        }
+    });
+    Ok(())
+}

@@ -1,0 +1,57 @@
+//! Functions that libraries compute differently from one platform to the next.
+
+use super::simd::{LANES, Simd};
+
+/// `e^x` within two units in the last place. Exactly 1 at 0, and exactly 0 from -88 down.
+#[inline(always)]
+pub(super) fn exp<S: Simd>(simd: S, x: S::F32) -> S::F32 {
+    // Adding this leaves round(x / ln 2) + 127, the biased exponent, in the lowest bits.
+    const SHIFT: f32 = ((3 << 22) + 127) as f32;
+    // ln 2 in two parts, the first so short that its products are exact.
+    const LN2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
+
+    let x = simd.min(simd.splat(88.0), simd.max(simd.splat(-88.0), x));
+    let shifted = simd.fma(x, simd.splat(std::f32::consts::LOG2_E), simd.splat(SHIFT));
+    let whole = simd.sub(shifted, simd.splat(SHIFT));
+    let mut rest = x;
+    for part in LN2 {
+        rest = simd.fma(whole, simd.splat(-part), rest);
+    }
+    let mut series = simd.splat(1.0 / 5040.0);
+    for coefficient in TAYLOR {
+        series = simd.fma(series, rest, simd.splat(coefficient));
+    }
+    simd.mul(series, simd.shift_into_exponent(shifted))
+}
+
+#[inline(always)]
+fn fold_halves(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    lanes[0]
+}
+
+#[inline(always)]
+pub(super) fn sum_lanes<S: Simd>(simd: S, vector: S::F32) -> f32 {
+    fold_halves(simd.store(vector), |a, b| a + b)
+}
+
+#[inline(always)]
+pub(super) fn max_lanes<S: Simd>(simd: S, vector: S::F32) -> f32 {
+    fold_halves(simd.store(vector), |a, b| if a > b { a } else { b })
+}
+
+/// Of a row that zeros pad from `width` to whole vectors.
+#[inline(always)]
+pub(super) fn mean_square<S: Simd>(simd: S, row: &[f32], width: usize) -> f32 {
+    let mut sum = simd.splat(0.0);
+    for values in row.as_chunks().0 {
+        let values = simd.load(values);
+        sum = simd.fma(values, values, sum);
+    }
+    sum_lanes(simd, sum) / width as f32
+}

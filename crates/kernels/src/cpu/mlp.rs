@@ -1,0 +1,197 @@
+//! SwiGLU blocks: a dense feed-forward, and experts with their rows grouped into real products.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::Cpu;
+use super::math::exp;
+use super::matrix::{Matrix, Source};
+use super::pool::Disjoint;
+use super::product::{Strip, check_input, multiply_strip, product};
+use super::rows::{OperandWriter, Rows};
+use super::simd::{LANES, kernel};
+use crate::error::{check_index, check_shape};
+use crate::format::BLOCK;
+use crate::operand::largest_magnitude;
+use crate::{Error, Operand, Result, Routes, Sums, Tensor, WeightFormat};
+
+/// The most steps that one expert may contribute. The limit is on terms, not on sums, so that it
+/// cannot depend on placement; 2^16 such terms still fit an i64.
+const MAX_STEPS: f32 = (1_u64 << 47) as f32;
+
+pub struct Mlp {
+    /// Each strip is a panel of the gate projection and the same panel of the up projection.
+    gate_up: Matrix,
+    down: Matrix,
+}
+
+impl Mlp {
+    pub(super) fn pack(cpu: &Cpu, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self> {
+        let [gate, up, down] = parts;
+        let (inner, width) = (gate.rows(), gate.columns());
+        check_shape("load_mlp", "up rows", inner, up.rows())?;
+        check_shape("load_mlp", "up columns", width, up.columns())?;
+        check_shape("load_mlp", "down rows", width, down.rows())?;
+        check_shape("load_mlp", "down columns", inner, down.columns())?;
+        let interleaved: Vec<Source> = (0..2 * inner.next_multiple_of(BLOCK))
+            .map(|index| {
+                let row = index / BLOCK * LANES + index % LANES;
+                (row < inner).then_some(([gate, up][index / LANES % 2], row))
+            })
+            .collect();
+        let down: Vec<Source> = (0..width).map(|row| Some((down, row))).collect();
+        Ok(Self {
+            gate_up: Matrix::pack(cpu, &interleaved, width, format)?,
+            down: Matrix::pack(cpu, &down, inner, format)?,
+        })
+    }
+}
+
+/// The inner activations of each group.
+#[derive(Default)]
+pub struct Scratch(Vec<Operand>);
+
+/// The rows that one block of weights has to process.
+struct Group<'a> {
+    mlp: &'a Mlp,
+    rows: Vec<u32>,
+    /// For experts, what turns each row's output into steps.
+    factors: Vec<f32>,
+}
+
+kernel! {
+    /// Writes `silu(gate) × up` as block `block` of `blocks` in each row.
+    fn swiglu(simd, strips: [&[Strip]; 2], block: usize, blocks: usize, out: &OperandWriter) {
+        for (row, halves) in strips[0].iter().zip(strips[1]).enumerate() {
+            let mut values = [[0.0; LANES]; 2];
+            for (values, [gate, up]) in values.iter_mut().zip([halves.0, halves.1]) {
+                let gate = simd.load(gate);
+                let decay = exp(simd, simd.sub(simd.splat(0.0), gate));
+                let silu = simd.div(gate, simd.add(simd.splat(1.0), decay));
+                *values = simd.store(simd.mul(silu, simd.load(up)));
+            }
+            // SAFETY: `activate` gives each block of a group to one task.
+            unsafe { out.write(row * blocks + block, &bytemuck::cast(values)) };
+        }
+    }
+}
+
+/// Computes every group's inner activations, already encoded for its down projection.
+fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch) -> Result<()> {
+    scratch.0.resize_with(scratch.0.len().max(groups.len()), Operand::default);
+    let mut tasks = Vec::new();
+    for (index, (group, inner)) in groups.iter().zip(&mut scratch.0).enumerate() {
+        check_input("mlp", &group.mlp.gate_up, input)?;
+        inner.reshape(group.mlp.down.format.encoding(), group.rows.len(), group.mlp.down.columns);
+        tasks.extend((0..inner.blocks_per_row()).map(|block| (index, block)));
+    }
+    let writers: Vec<_> = scratch.0[..groups.len()].iter_mut().map(OperandWriter::new).collect();
+    cpu.pool.run(tasks.len(), |range| {
+        let mut strips = [Vec::new(), Vec::new()];
+        for &(index, block) in &tasks[range] {
+            let Group { mlp, rows, .. } = &groups[index];
+            for (half, out) in strips.iter_mut().enumerate() {
+                out.resize(rows.len(), Strip::default());
+                multiply_strip(cpu.isa, &mlp.gate_up, 2 * block + half, input, rows, out);
+            }
+            let blocks = mlp.gate_up.strips() / 2;
+            swiglu(cpu.isa, [&strips[0], &strips[1]], block, blocks, &writers[index]);
+        }
+    });
+    Ok(())
+}
+
+pub(super) fn dense(
+    cpu: &Cpu,
+    mlp: &Mlp,
+    input: &Operand,
+    scratch: &mut Scratch,
+    out: &mut Rows,
+) -> Result<()> {
+    let group = Group { mlp, rows: (0..input.rows as u32).collect(), factors: Vec::new() };
+    activate(cpu, &[group], input, scratch)?;
+    product(cpu, &mlp.down, &scratch.0[0], out)
+}
+
+fn group_by_expert<'a>(experts: &[Option<&'a Mlp>], routes: &Routes) -> Result<Vec<Group<'a>>> {
+    let mut pairs = routes.pairs.clone();
+    pairs.sort_by_key(|pair| pair.expert);
+    let groups = pairs.chunk_by(|a, b| a.expert == b.expert).map(|pairs| {
+        let expert = pairs[0].expert as usize;
+        let mlp = experts.get(expert).copied().flatten();
+        let mlp = mlp.ok_or_else(|| Error::Device(format!("expert {expert} is not loaded")))?;
+        let mut group = Group { mlp, rows: Vec::new(), factors: Vec::new() };
+        for pair in pairs {
+            check_index("run_experts", "row", pair.row as usize, routes.step_exponents.len())?;
+            let exponent = routes.step_exponents[pair.row as usize];
+            group.rows.push(pair.row);
+            group.factors.push(libm::ldexpf(pair.weight, -i32::from(exponent)));
+        }
+        Ok(group)
+    });
+    groups.collect()
+}
+
+/// The sums of a batch, whose columns the tasks of one loop share out.
+struct SumsWriter<'a> {
+    width: usize,
+    values: Disjoint<'a, i64>,
+    faulty: Vec<AtomicBool>,
+}
+
+kernel! {
+    fn add_steps(_simd, group: &Group, strip: usize, outputs: &[Strip], sums: &SumsWriter) {
+        // Adding this rounds to the nearest even integer and leaves it in the low bits.
+        const SHIFT: f64 = (3_u64 << 51) as f64;
+        let columns = BLOCK.min(sums.width - strip * BLOCK);
+        for ((&row, factor), output) in group.rows.iter().zip(&group.factors).zip(outputs) {
+            let mut steps: [f32; BLOCK] = bytemuck::cast(*output);
+            for value in &mut steps {
+                *value *= factor;
+            }
+            if largest_magnitude(&steps) < MAX_STEPS {
+                // SAFETY: `run_experts` gives each strip's columns to one task.
+                let out = unsafe { sums.values.slice(row as usize * sums.width + strip * BLOCK, columns) };
+                for (sum, value) in out.iter_mut().zip(steps) {
+                    let rounded = (f64::from(value) + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits());
+                    *sum = sum.wrapping_add(rounded as i64);
+                }
+            } else {
+                sums.faulty[row as usize].store(true, Relaxed);
+            }
+        }
+    }
+}
+
+pub(super) fn run_experts(
+    cpu: &Cpu,
+    experts: &[Option<&Mlp>],
+    input: &Operand,
+    routes: &Routes,
+    scratch: &mut Scratch,
+    out: &mut Sums,
+) -> Result<()> {
+    check_shape("run_experts", "rows", input.rows, routes.step_exponents.len())?;
+    let groups = group_by_expert(experts, routes)?;
+    activate(cpu, &groups, input, scratch)?;
+
+    out.reset(input.rows, input.width);
+    let sums = SumsWriter {
+        width: input.width,
+        values: Disjoint::new(&mut out.values),
+        faulty: (0..input.rows).map(|_| AtomicBool::new(false)).collect(),
+    };
+    let most_rows = groups.iter().map(|group| group.rows.len()).max().unwrap_or(0);
+    let in_order: Vec<u32> = (0..most_rows as u32).collect();
+    cpu.pool.run(input.blocks_per_row(), |strips| {
+        let mut outputs = vec![Strip::default(); most_rows];
+        for (group, inner) in groups.iter().zip(&scratch.0) {
+            let rows = &in_order[..group.rows.len()];
+            for strip in strips.clone() {
+                multiply_strip(cpu.isa, &group.mlp.down, strip, inner, rows, &mut outputs);
+                add_steps(cpu.isa, group, strip, &outputs, &sums);
+            }
+        }
+    });
+    out.faulty = sums.faulty.into_iter().map(AtomicBool::into_inner).collect();
+    Ok(())
+}

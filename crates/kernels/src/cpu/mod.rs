@@ -1,0 +1,206 @@
+//! The CPU as a [`Device`].
+
+mod attention;
+mod batch;
+mod cache;
+mod gate;
+mod isa;
+mod math;
+mod matrix;
+mod memory;
+mod mlp;
+mod pool;
+mod product;
+mod rows;
+mod sample;
+mod simd;
+#[cfg(test)]
+mod tests;
+
+use std::borrow::Cow;
+use std::num::NonZeroUsize;
+
+pub use isa::Isa;
+
+use self::{batch::Batch, cache::Cache, matrix::Matrix, mlp::Mlp, mlp::Scratch, rows::Rows};
+use crate::error::check_shape;
+use crate::{
+    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, Operand, Result, Rope, Routes,
+    Scored, Segment, Sums, Tensor, WeightFormat,
+};
+
+/// Raise this with any change to a result's bits. A test pins the two together.
+const ARITHMETIC_VERSION: u32 = 1;
+
+pub struct Cpu {
+    isa: Isa,
+    pool: pool::Pool,
+    arena: memory::Arena,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: NonZeroUsize) -> Result<Self> {
+        let pool = pool::Pool::new(threads.get())
+            .map_err(|cause| Error::Device(format!("cannot start {threads} threads: {cause}")))?;
+        Ok(Self { isa, pool, arena: memory::Arena::default() })
+    }
+}
+
+impl Device for Cpu {
+    type Vector = Vec<f32>;
+    type Matrix = Matrix;
+    type Mlp = Mlp;
+    type Cache = Cache;
+    type Rows = Rows;
+    type Operand = Operand;
+    type Batch = Batch;
+    type Routes = Routes;
+    type Sums = Sums;
+    type Scratch = Scratch;
+
+    fn numerics(&self) -> String {
+        format!("cpu/kv-f16/v{ARITHMETIC_VERSION}")
+    }
+
+    fn describe(&self) -> String {
+        format!("cpu {} x{}", self.isa, self.pool.threads())
+    }
+
+    fn load_vector(&self, values: &Tensor) -> Result<Vec<f32>> {
+        check_shape("load_vector", "rows", 1, values.rows())?;
+        let mut vector = vec![0.0; values.columns()];
+        values.read_row(0, &mut vector);
+        let finite = vector.iter().all(|value| value.is_finite());
+        finite.then_some(vector).ok_or(Error::NonFinite("f32"))
+    }
+
+    fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Matrix> {
+        let columns = parts.first().map_or(0, Tensor::columns);
+        let mut sources = Vec::new();
+        for part in parts {
+            check_shape("load_matrix", "columns", columns, part.columns())?;
+            sources.extend((0..part.rows()).map(|row| Some((part, row))));
+        }
+        Matrix::pack(self, &sources, columns, format)
+    }
+
+    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Mlp> {
+        Mlp::pack(self, parts, format)
+    }
+
+    fn cache_page_bytes(&self, shape: &AttentionShape) -> usize {
+        cache::page_bytes(shape)
+    }
+
+    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
+        Cache::new(shape, pages)
+    }
+
+    fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {
+        batch.set(segments)
+    }
+
+    fn embed(&self, table: &Matrix, inputs: &[Input], scale: f32, out: &mut Rows) -> Result<()> {
+        rows::embed(table, inputs, scale, out)
+    }
+
+    fn select(&self, rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()> {
+        rows::select(rows, wanted, out)
+    }
+
+    fn rms_norm(&self, rows: &Rows, weight: &Vec<f32>, epsilon: f32, out: &mut Rows) -> Result<()> {
+        rows::rms_norm(self, rows, weight, epsilon, out)
+    }
+
+    fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
+        rows::encode(self, rows, encoding, out);
+        Ok(())
+    }
+
+    fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
+        product::product(self, matrix, input, out)
+    }
+
+    fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
+        rows::add(self, residual, update, scale)
+    }
+
+    fn rotate(
+        &self,
+        qkv: &mut Rows,
+        shape: &AttentionShape,
+        rope: Rope,
+        batch: &mut Batch,
+    ) -> Result<()> {
+        batch.rotate(self, qkv, shape, rope)
+    }
+
+    fn append(&self, cache: &mut Cache, qkv: &Rows, batch: &Batch) -> Result<()> {
+        cache.append(qkv, batch)
+    }
+
+    fn attend(
+        &self,
+        cache: &Cache,
+        qkv: &Rows,
+        window: Option<usize>,
+        batch: &Batch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        attention::attend(self, cache, qkv, window, batch, out)
+    }
+
+    fn mlp(&self, mlp: &Mlp, input: &Operand, scratch: &mut Scratch, out: &mut Rows) -> Result<()> {
+        mlp::dense(self, mlp, input, scratch, out)
+    }
+
+    fn gate(&self, logits: &Rows, residual: &Rows, gating: Gating, out: &mut Routes) -> Result<()> {
+        gate::gate(self, logits, residual, gating, out)
+    }
+
+    fn run_experts(
+        &self,
+        experts: &[Option<&Mlp>],
+        input: &Operand,
+        routes: &Routes,
+        scratch: &mut Scratch,
+        out: &mut Sums,
+    ) -> Result<()> {
+        mlp::run_experts(self, experts, input, routes, scratch, out)
+    }
+
+    fn combine(&self, residual: &mut Rows, sums: &Sums, routes: &Routes, scale: f32) -> Result<()> {
+        gate::combine(self, residual, sums, routes, scale)
+    }
+
+    fn sample(&self, logits: &Rows, scale: f32, draws: &[Draw]) -> Result<Vec<Option<Scored>>> {
+        sample::sample(self, logits, scale, draws)
+    }
+
+    fn download_call<'a>(
+        &self,
+        input: &'a Operand,
+        routes: &'a Routes,
+    ) -> Result<(Cow<'a, Operand>, Cow<'a, Routes>)> {
+        Ok((Cow::Borrowed(input), Cow::Borrowed(routes)))
+    }
+
+    fn upload_call(
+        &self,
+        call: (Operand, Routes),
+        input: &mut Operand,
+        routes: &mut Routes,
+    ) -> Result<()> {
+        (*input, *routes) = call;
+        Ok(())
+    }
+
+    fn download_sums<'a>(&self, sums: &'a Sums) -> Result<Cow<'a, Sums>> {
+        Ok(Cow::Borrowed(sums))
+    }
+
+    fn upload_sums(&self, host: &mut Sums, sums: &mut Sums) -> Result<()> {
+        std::mem::swap(host, sums);
+        Ok(())
+    }
+}

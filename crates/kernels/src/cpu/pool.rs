@@ -1,0 +1,188 @@
+//! A persistent pool for the many short parallel loops of a step.
+//!
+//! A decode step runs hundreds of loops of tens of microseconds, less than it takes to wake a
+//! thread. So workers spin for a moment between loops, and the caller works too and never waits
+//! for a worker that has not started.
+
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+/// Long enough to bridge the serial work between two loops, and short, because nodes may share
+/// their cores.
+const SPIN: Duration = Duration::from_micros(100);
+
+struct Job<'a> {
+    body: &'a (dyn Fn(Range<usize>) + Sync),
+    count: usize,
+    threads: usize,
+    next: AtomicUsize,
+    panicked: AtomicBool,
+}
+
+impl Job<'_> {
+    /// Takes ever smaller ranges: long runs of memory at first, and an even finish.
+    fn work(&self) {
+        let end = |start: usize| start + ((self.count - start) / (2 * self.threads)).max(1);
+        let claim = |start: usize| (start < self.count).then(|| end(start));
+        while let Ok(start) = self.next.fetch_update(SeqCst, SeqCst, claim) {
+            if catch_unwind(AssertUnwindSafe(|| (self.body)(start..end(start)))).is_err() {
+                self.panicked.store(true, SeqCst);
+            }
+        }
+    }
+}
+
+#[derive(Default)]
+struct Board {
+    /// Null, or a job that stays alive until this is null again and `visitors` has been zero.
+    job: AtomicPtr<Job<'static>>,
+    visitors: AtomicUsize,
+    posted: AtomicUsize,
+    closed: AtomicBool,
+}
+
+impl Board {
+    fn serve(&self) {
+        let mut seen = 0;
+        while !self.closed.load(SeqCst) {
+            let idle_since = Instant::now();
+            while self.posted.load(SeqCst) == seen {
+                if idle_since.elapsed() < SPIN {
+                    thread::yield_now();
+                } else {
+                    thread::park();
+                }
+            }
+            seen = self.posted.load(SeqCst);
+            self.visitors.fetch_add(1, SeqCst);
+            // SAFETY: we counted ourselves as a visitor before reading the pointer.
+            if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
+                job.work();
+            }
+            self.visitors.fetch_sub(1, SeqCst);
+        }
+    }
+}
+
+pub(super) struct Pool {
+    board: Arc<Board>,
+    workers: Vec<JoinHandle<()>>,
+    in_use: Mutex<()>,
+}
+
+impl Pool {
+    /// `threads` counts the caller.
+    pub fn new(threads: usize) -> std::io::Result<Self> {
+        let mut pool = Self { board: Arc::default(), workers: Vec::new(), in_use: Mutex::new(()) };
+        for index in 1..threads {
+            let board = pool.board.clone();
+            let builder = thread::Builder::new().name(format!("kernels-{index}"));
+            pool.workers.push(builder.spawn(move || board.serve())?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `body` on ranges that cover `0..count` exactly once.
+    pub fn run(&self, count: usize, body: impl Fn(Range<usize>) + Sync) {
+        self.run_erased(count, &body);
+    }
+
+    fn run_erased(&self, count: usize, body: &(dyn Fn(Range<usize>) + Sync)) {
+        // A second caller, such as a loader beside a serving node, works alone instead of waiting.
+        let shared = count > 1 && !self.workers.is_empty();
+        let Some(guard) = shared.then(|| self.in_use.try_lock().ok()).flatten() else {
+            return body(0..count);
+        };
+        let (next, panicked) = Default::default();
+        let job = Job { body, count, threads: self.threads(), next, panicked };
+        self.board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+        self.wake(count - 1);
+        job.work();
+        self.board.job.store(std::ptr::null_mut(), SeqCst);
+        while self.board.visitors.load(SeqCst) > 0 {
+            thread::yield_now();
+        }
+        drop(guard);
+        assert!(!job.panicked.load(SeqCst), "a kernel panicked");
+    }
+
+    fn wake(&self, workers: usize) {
+        self.board.posted.fetch_add(1, SeqCst);
+        self.workers.iter().take(workers).for_each(|worker| worker.thread().unpark());
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.board.closed.store(true, SeqCst);
+        self.wake(usize::MAX);
+        for worker in self.workers.drain(..) {
+            // Workers catch the panics of their jobs, so there is nothing to report.
+            let _ = worker.join();
+        }
+    }
+}
+
+/// A slice that the tasks of one loop write in separate places.
+pub(super) struct Disjoint<'a, T> {
+    start: *mut T,
+    len: usize,
+    borrow: std::marker::PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: `slice` obliges its callers not to share elements.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(slice: &'a mut [T]) -> Self {
+        Self { start: slice.as_mut_ptr(), len: slice.len(), borrow: std::marker::PhantomData }
+    }
+
+    /// # Safety
+    /// No two slices that are alive at once may overlap.
+    #[allow(clippy::mut_from_ref)]
+    #[inline(always)]
+    pub unsafe fn slice(&self, start: usize, len: usize) -> &mut [T] {
+        assert!(start <= self.len && len <= self.len - start);
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_index_runs_once_even_with_two_callers() {
+        let pool = Pool::new(3).unwrap();
+        let call = || {
+            for count in 0..300 {
+                let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+                pool.run(count, |range| range.for_each(|i| _ = runs[i].fetch_add(1, SeqCst)));
+                assert!(runs.iter().all(|runs| runs.load(SeqCst) == 1));
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(call);
+            call();
+        });
+    }
+
+    #[test]
+    fn a_panic_reaches_the_caller_and_spares_the_pool() {
+        let pool = Pool::new(2).unwrap();
+        let failing = || pool.run(8, |range| assert!(!range.contains(&5)));
+        assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
+        let total = AtomicUsize::new(0);
+        pool.run(8, |range| _ = total.fetch_add(range.len(), SeqCst));
+        assert_eq!(total.load(SeqCst), 8);
+    }
+}

@@ -1,0 +1,211 @@
+//! The matrix product, one strip of 32 outputs at a time.
+#![allow(clippy::needless_range_loop, reason = "indices name registers")]
+
+use super::Cpu;
+use super::matrix::{Bf16Block, Block, Matrix, Q4Block, Q8Block};
+use super::pool::Disjoint;
+use super::rows::Rows;
+use super::simd::{LANES, Simd, kernel};
+use crate::error::check_shape;
+use crate::format::BLOCK;
+use crate::operand::Int8Block;
+use crate::{Error, Operand, Result, WeightFormat};
+
+/// One row's outputs for one strip.
+pub(super) type Strip = [[f32; LANES]; 2];
+
+/// The hardware prefetcher alone leaves a fifth of the memory bandwidth unused.
+const PREFETCH_BYTES: usize = 2048;
+const CACHE_LINE: usize = 64;
+
+trait Multiply: Block {
+    type Input;
+    fn row(input: &Operand, row: usize) -> &[Self::Input];
+    /// Adds one block's products to a tile of `P` panels by `R` rows.
+    fn accumulate<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        weights: [&Self; P],
+        rows: [&Self::Input; R],
+        sums: &mut [[S::F32; R]; P],
+    );
+}
+
+impl Multiply for Bf16Block {
+    type Input = [f32; BLOCK];
+
+    #[inline(always)]
+    fn row(input: &Operand, row: usize) -> &[Self::Input] {
+        input.float_row(row)
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        weights: [&Self; P],
+        rows: [&Self::Input; R],
+        sums: &mut [[S::F32; R]; P],
+    ) {
+        for pair in 0..BLOCK / 2 {
+            for panel in 0..P {
+                let columns = simd.load_bf16_pairs(&weights[panel].pairs[pair]);
+                for half in 0..2 {
+                    for row in 0..R {
+                        let value = simd.splat(rows[row][2 * pair + half]);
+                        sums[panel][row] = simd.fma(columns[half], value, sums[panel][row]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+macro_rules! multiply_integers {
+    ($block:ty, $dot:ident) => {
+        impl Multiply for $block {
+            type Input = Int8Block;
+
+            #[inline(always)]
+            fn row(input: &Operand, row: usize) -> &[Int8Block] {
+                input.integer_row(row)
+            }
+
+            #[inline(always)]
+            fn accumulate<S: Simd, const P: usize, const R: usize>(
+                simd: S,
+                weights: [&Self; P],
+                rows: [&Int8Block; R],
+                sums: &mut [[S::F32; R]; P],
+            ) {
+                let dots = simd.$dot(weights, rows);
+                for panel in 0..P {
+                    let scales = simd.load_f16(&weights[panel].scales);
+                    for row in 0..R {
+                        let scale = simd.mul(scales, simd.splat(rows[row].scale));
+                        sums[panel][row] = simd.fma(dots[panel][row], scale, sums[panel][row]);
+                    }
+                }
+            }
+        }
+    };
+}
+multiply_integers!(Q8Block, dot_q8);
+multiply_integers!(Q4Block, dot_q4);
+
+#[inline(always)]
+fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
+    simd: S,
+    matrix: &Matrix,
+    first_panel: usize,
+    input: &Operand,
+    rows: &[u32],
+    out: &mut [Strip],
+) {
+    let blocks = input.blocks_per_row();
+    let panels: [&[B]; P] = std::array::from_fn(|p| &matrix.panel(first_panel + p)[..blocks]);
+    let rows: [&[B::Input]; R] = std::array::from_fn(|r| B::row(input, rows[r] as usize));
+    let mut sums = [[simd.splat(0.0); R]; P];
+    for block in 0..blocks {
+        // SAFETY: every panel and row was cut to `blocks` elements above.
+        let weights = panels.map(|panel| unsafe { panel.get_unchecked(block) });
+        let values = rows.map(|row| unsafe { row.get_unchecked(block) });
+        for weights in weights {
+            let ahead = std::ptr::from_ref(weights).cast::<u8>().wrapping_add(PREFETCH_BYTES);
+            for line in 0..size_of::<B>().div_ceil(CACHE_LINE) {
+                simd.prefetch(ahead.wrapping_add(line * CACHE_LINE));
+            }
+        }
+        B::accumulate(simd, weights, values, &mut sums);
+    }
+    for panel in 0..P {
+        for row in 0..R {
+            out[row][(first_panel + panel) % 2] = simd.store(sums[panel][row]);
+        }
+    }
+}
+
+/// The panels stay in the first-level cache while all rows pass by.
+#[inline(always)]
+fn panels<S: Simd, B: Multiply, const P: usize>(
+    simd: S,
+    matrix: &Matrix,
+    first: usize,
+    input: &Operand,
+    rows: &[u32],
+    out: &mut [Strip],
+) {
+    let height = if S::WIDE { 6 } else { 4 };
+    for (rows, out) in rows.chunks(height).zip(out.chunks_mut(height)) {
+        match rows.len() {
+            6 if S::WIDE => tile::<S, B, P, 6>(simd, matrix, first, input, rows, out),
+            5 if S::WIDE => tile::<S, B, P, 5>(simd, matrix, first, input, rows, out),
+            4 => tile::<S, B, P, 4>(simd, matrix, first, input, rows, out),
+            3 => tile::<S, B, P, 3>(simd, matrix, first, input, rows, out),
+            2 => tile::<S, B, P, 2>(simd, matrix, first, input, rows, out),
+            _ => tile::<S, B, P, 1>(simd, matrix, first, input, rows, out),
+        }
+    }
+}
+
+#[inline(always)]
+fn strip_as<S: Simd, B: Multiply>(
+    simd: S,
+    matrix: &Matrix,
+    strip: usize,
+    input: &Operand,
+    rows: &[u32],
+    out: &mut [Strip],
+) {
+    if S::WIDE {
+        panels::<S, B, 2>(simd, matrix, 2 * strip, input, rows, out);
+    } else {
+        for panel in 2 * strip..2 * strip + 2 {
+            panels::<S, B, 1>(simd, matrix, panel, input, rows, out);
+        }
+    }
+}
+
+kernel! {
+    /// Sets `out[i]` to one strip of the product with row `rows[i]` of `input`.
+    pub(super) fn multiply_strip(
+        simd,
+        matrix: &Matrix,
+        strip: usize,
+        input: &Operand,
+        rows: &[u32],
+        out: &mut [Strip],
+    ) {
+        match matrix.format {
+            WeightFormat::Bf16 => strip_as::<_, Bf16Block>(simd, matrix, strip, input, rows, out),
+            WeightFormat::Q8 => strip_as::<_, Q8Block>(simd, matrix, strip, input, rows, out),
+            WeightFormat::Q4 => strip_as::<_, Q4Block>(simd, matrix, strip, input, rows, out),
+        }
+    }
+}
+
+pub(super) fn check_input(operation: &'static str, matrix: &Matrix, input: &Operand) -> Result<()> {
+    if matrix.format.encoding() != input.encoding {
+        let (format, encoding) = (matrix.format, input.encoding.name());
+        return Err(Error::Encoding(format!("{operation}: {format} weights, {encoding} input")));
+    }
+    check_shape(operation, "width", matrix.columns, input.width)
+}
+
+pub(super) fn product(cpu: &Cpu, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
+    check_input("product", matrix, input)?;
+    let rows: Vec<u32> = (0..input.rows as u32).collect();
+    out.reshape(input.rows, matrix.rows);
+    let stride = out.stride();
+    let out = Disjoint::new(out.values_mut());
+    cpu.pool.run(matrix.strips(), |strips| {
+        let mut results = vec![Strip::default(); rows.len()];
+        for strip in strips {
+            multiply_strip(cpu.isa, matrix, strip, input, &rows, &mut results);
+            for (row, result) in results.iter().enumerate() {
+                // SAFETY: each strip's columns belong to one task.
+                let out = unsafe { out.slice(row * stride + strip * BLOCK, BLOCK) };
+                out.copy_from_slice(result.as_flattened());
+            }
+        }
+    });
+    Ok(())
+}

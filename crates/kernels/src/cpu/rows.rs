@@ -1,0 +1,170 @@
+//! Float activations, and the operations that take them row by row.
+
+use super::Cpu;
+use super::math::mean_square;
+use super::matrix::Matrix;
+use super::pool::Disjoint;
+use super::simd::kernel;
+use crate::error::{check_index, check_shape};
+use crate::format::BLOCK;
+use crate::operand::Int8Block;
+use crate::{Encoding, Input, Operand, Result};
+
+/// Each row is padded with zeros to whole blocks, so that no kernel needs a tail loop.
+#[derive(Default)]
+pub struct Rows {
+    pub(super) count: usize,
+    pub(super) width: usize,
+    values: Vec<f32>,
+}
+
+impl Rows {
+    pub(super) fn stride(&self) -> usize {
+        self.width.next_multiple_of(BLOCK)
+    }
+
+    /// Zeroes the padding and leaves the rest unspecified.
+    pub(super) fn reshape(&mut self, count: usize, width: usize) {
+        (self.count, self.width) = (count, width);
+        let len = self.values.len().max(count * self.stride());
+        self.values.resize(len, 0.0);
+        for row in 0..count {
+            self.padded_mut(row)[width..].fill(0.0);
+        }
+    }
+
+    pub(super) fn values_mut(&mut self) -> &mut [f32] {
+        let len = self.count * self.stride();
+        &mut self.values[..len]
+    }
+
+    pub(super) fn padded(&self, row: usize) -> &[f32] {
+        &self.values[row * self.stride()..][..self.stride()]
+    }
+
+    fn padded_mut(&mut self, row: usize) -> &mut [f32] {
+        let stride = self.stride();
+        &mut self.values[row * stride..][..stride]
+    }
+
+    pub(super) fn row(&self, row: usize) -> &[f32] {
+        &self.padded(row)[..self.width]
+    }
+
+    pub(super) fn row_mut(&mut self, row: usize) -> &mut [f32] {
+        let width = self.width;
+        &mut self.padded_mut(row)[..width]
+    }
+
+    /// Calls `body` with each row's index and values, in parallel.
+    pub(super) fn update(&mut self, cpu: &Cpu, body: impl Fn(usize, &mut [f32]) + Sync) {
+        let (count, width, stride) = (self.count, self.width, self.stride());
+        let values = Disjoint::new(self.values_mut());
+        cpu.pool.run(count, |rows| {
+            // SAFETY: each row belongs to one task.
+            rows.for_each(|row| body(row, unsafe { values.slice(row * stride, width) }));
+        });
+    }
+}
+
+pub(super) fn embed(table: &Matrix, inputs: &[Input], scale: f32, out: &mut Rows) -> Result<()> {
+    out.reshape(inputs.len(), table.columns);
+    for (row, input) in inputs.iter().enumerate() {
+        let out = out.row_mut(row);
+        match *input {
+            Input::Token(token) => {
+                check_index("embed", "token", token as usize, table.rows)?;
+                table.read_row(token as usize, out);
+            }
+            Input::Embedding(values) => {
+                check_shape("embed", "width", table.columns, values.len())?;
+                out.copy_from_slice(values);
+            }
+        }
+        out.iter_mut().for_each(|value| *value *= scale);
+    }
+    Ok(())
+}
+
+pub(super) fn select(rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()> {
+    out.reshape(wanted.len(), rows.width);
+    for (to, &from) in wanted.iter().enumerate() {
+        check_index("select", "row", from, rows.count)?;
+        out.row_mut(to).copy_from_slice(rows.row(from));
+    }
+    Ok(())
+}
+
+kernel! {
+    fn normalize(simd, padded: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+        let scale = 1.0 / (mean_square(simd, padded, weight.len()) + epsilon).sqrt();
+        for ((out, value), weight) in out.iter_mut().zip(padded).zip(weight) {
+            *out = value * scale * weight;
+        }
+    }
+}
+
+pub(super) fn rms_norm(
+    cpu: &Cpu,
+    rows: &Rows,
+    weight: &[f32],
+    epsilon: f32,
+    out: &mut Rows,
+) -> Result<()> {
+    check_shape("rms_norm", "width", weight.len(), rows.width)?;
+    out.reshape(rows.count, rows.width);
+    out.update(cpu, |row, out| normalize(cpu.isa, rows.padded(row), weight, epsilon, out));
+    Ok(())
+}
+
+pub(super) fn add(cpu: &Cpu, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
+    check_shape("add", "rows", residual.count, update.count)?;
+    check_shape("add", "width", residual.width, update.width)?;
+    residual.update(cpu, |row, out| {
+        out.iter_mut().zip(update.row(row)).for_each(|(out, value)| *out += scale * value);
+    });
+    Ok(())
+}
+
+/// An operand whose blocks the tasks of one loop fill.
+pub(super) enum OperandWriter<'a> {
+    F32(Disjoint<'a, [f32; BLOCK]>),
+    Int8(Disjoint<'a, Int8Block>),
+}
+
+impl<'a> OperandWriter<'a> {
+    pub fn new(operand: &'a mut Operand) -> Self {
+        match operand.encoding {
+            Encoding::F32 => Self::F32(Disjoint::new(&mut operand.floats)),
+            Encoding::Int8 => Self::Int8(Disjoint::new(&mut operand.integers)),
+        }
+    }
+
+    /// # Safety
+    /// No other task may write block `index`.
+    #[inline(always)]
+    pub unsafe fn write(&self, index: usize, values: &[f32; BLOCK]) {
+        match self {
+            Self::F32(blocks) => unsafe { blocks.slice(index, 1)[0] = *values },
+            Self::Int8(blocks) => unsafe {
+                blocks.slice(index, 1)[0] = Int8Block::quantize(values)
+            },
+        }
+    }
+}
+
+kernel! {
+    fn encode_row(_simd, rows: &Rows, row: usize, out: &OperandWriter) {
+        let blocks = rows.padded(row).as_chunks().0;
+        for (index, values) in blocks.iter().enumerate() {
+            // SAFETY: `encode` gives each row to one task.
+            unsafe { out.write(row * blocks.len() + index, values) };
+        }
+    }
+}
+
+pub(super) fn encode(cpu: &Cpu, rows: &Rows, encoding: Encoding, out: &mut Operand) {
+    out.reshape(encoding, rows.count, rows.width);
+    let out = OperandWriter::new(out);
+    cpu.pool.run(rows.count, |range| range.for_each(|row| encode_row(cpu.isa, rows, row, &out)));
+}

@@ -1,0 +1,167 @@
+//! AVX2 with FMA and F16C: two registers make the sixteen lanes.
+//!
+//! Every `unsafe` block here needs only those instructions, which an `Avx2` value proves.
+#![allow(clippy::needless_range_loop, reason = "indices name registers")]
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{LANES, Simd};
+use crate::cpu::matrix::{Q4Block, Q8Block};
+use crate::operand::Int8Block;
+
+type Lanes = [__m256; 2];
+
+#[derive(Clone, Copy)]
+pub struct Avx2(());
+
+impl Avx2 {
+    #[target_feature(enable = "avx2,fma,f16c")]
+    pub fn new() -> Self {
+        Self(())
+    }
+}
+
+macro_rules! lanewise {
+    ($($name:ident($($argument:ident),+) = $intrinsic:ident;)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: Lanes),+) -> Lanes {
+            unsafe { [$intrinsic($($argument[0]),+), $intrinsic($($argument[1]),+)] }
+        }
+    )+};
+}
+
+impl Simd for Avx2 {
+    type F32 = Lanes;
+
+    lanewise! {
+        add(a, b) = _mm256_add_ps;
+        sub(a, b) = _mm256_sub_ps;
+        mul(a, b) = _mm256_mul_ps;
+        div(a, b) = _mm256_div_ps;
+        fma(a, b, c) = _mm256_fmadd_ps;
+        max(a, b) = _mm256_max_ps;
+        min(a, b) = _mm256_min_ps;
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Lanes {
+        unsafe { [_mm256_set1_ps(value); 2] }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Lanes {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bits: &[u16; LANES]) -> Lanes {
+        let [low, high]: [__m128i; 2] = cast(*bits);
+        unsafe { [_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)] }
+    }
+
+    #[inline(always)]
+    fn load_bf16_pairs(self, bits: &[u32; LANES]) -> [Lanes; 2] {
+        let [a, b]: [__m256i; 2] = cast(*bits);
+        unsafe {
+            let high = _mm256_set1_epi32(-0x1_0000);
+            [
+                cast([_mm256_slli_epi32::<16>(a), _mm256_slli_epi32::<16>(b)]),
+                cast([_mm256_and_si256(a, high), _mm256_and_si256(b, high)]),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, vector: Lanes) -> [f32; LANES] {
+        cast(vector)
+    }
+
+    #[inline(always)]
+    fn shift_into_exponent(self, vector: Lanes) -> Lanes {
+        let [a, b]: [__m256i; 2] = cast(vector);
+        unsafe { cast([_mm256_slli_epi32::<23>(a), _mm256_slli_epi32::<23>(b)]) }
+    }
+
+    /// `maddubs` wants one side unsigned and saturates at 16 bits. Moving the weight's sign onto
+    /// the activation keeps a pair of products within 2 × 127².
+    #[inline(always)]
+    fn dot_q8<const P: usize, const R: usize>(
+        self,
+        weights: [&Q8Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let mut out = [[self.splat(0.0); R]; P];
+        unsafe {
+            let ones = _mm256_set1_epi16(1);
+            for panel in 0..P {
+                let mut sums = [[_mm256_setzero_si256(); 2]; R];
+                for group in 0..8 {
+                    let signed: [__m256i; 2] = cast(weights[panel].groups[group]);
+                    let magnitudes = [_mm256_abs_epi8(signed[0]), _mm256_abs_epi8(signed[1])];
+                    for row in 0..R {
+                        let values = _mm256_set1_epi32(rows[row].group(group));
+                        for half in 0..2 {
+                            let values = _mm256_sign_epi8(values, signed[half]);
+                            let pairs = _mm256_maddubs_epi16(magnitudes[half], values);
+                            let quads = _mm256_madd_epi16(pairs, ones);
+                            sums[row][half] = _mm256_add_epi32(sums[row][half], quads);
+                        }
+                    }
+                }
+                for row in 0..R {
+                    for half in 0..2 {
+                        out[panel][row][half] = _mm256_cvtepi32_ps(sums[row][half]);
+                    }
+                }
+            }
+        }
+        out
+    }
+
+    /// A block's sixteen products per half-lane fit 16 bits: 16 × 15 × 127 < 2^15.
+    #[inline(always)]
+    fn dot_q4<const P: usize, const R: usize>(
+        self,
+        weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let mut out = [[self.splat(0.0); R]; P];
+        unsafe {
+            let (ones, nibble) = (_mm256_set1_epi16(1), _mm256_set1_epi8(0xf));
+            for panel in 0..P {
+                let mut sums = [[_mm256_setzero_si256(); 2]; R];
+                for group in 0..8 {
+                    let mut levels: [__m256i; 2] = cast(weights[panel].groups[group / 2]);
+                    for half in 0..2 {
+                        if group % 2 == 1 {
+                            levels[half] = _mm256_srli_epi16::<4>(levels[half]);
+                        }
+                        levels[half] = _mm256_and_si256(levels[half], nibble);
+                    }
+                    for row in 0..R {
+                        let values = _mm256_set1_epi32(rows[row].group(group));
+                        for half in 0..2 {
+                            let pairs = _mm256_maddubs_epi16(levels[half], values);
+                            sums[row][half] = _mm256_add_epi16(sums[row][half], pairs);
+                        }
+                    }
+                }
+                for row in 0..R {
+                    let offset = _mm256_slli_epi32::<3>(_mm256_set1_epi32(rows[row].sum));
+                    for half in 0..2 {
+                        let sum = _mm256_madd_epi16(sums[row][half], ones);
+                        out[panel][row][half] = _mm256_cvtepi32_ps(_mm256_sub_epi32(sum, offset));
+                    }
+                }
+            }
+        }
+        out
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,165 @@
+//! AVX-512 with VNNI: one register makes the sixteen lanes.
+//!
+//! Every `unsafe` block here needs only those instructions, which an `Avx512` value proves.
+#![allow(clippy::needless_range_loop, reason = "indices name registers")]
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{LANES, Simd};
+use crate::cpu::matrix::{Q4Block, Q8Block};
+use crate::operand::Int8Block;
+
+#[derive(Clone, Copy)]
+pub struct Avx512(());
+
+/// A block whose levels `vpdpbusd` can read as unsigned bytes, each `OFFSET` too large.
+trait Unsigned {
+    const OFFSET: i32;
+    fn group(&self, simd: Avx512, index: usize) -> __m512i;
+}
+
+impl Unsigned for Q8Block {
+    const OFFSET: i32 = 128;
+
+    #[inline(always)]
+    fn group(&self, _: Avx512, index: usize) -> __m512i {
+        unsafe { _mm512_xor_si512(cast(self.groups[index]), _mm512_set1_epi8(-128)) }
+    }
+}
+
+impl Unsigned for Q4Block {
+    const OFFSET: i32 = 8;
+
+    #[inline(always)]
+    fn group(&self, _: Avx512, index: usize) -> __m512i {
+        let packed = cast(self.groups[index / 2]);
+        unsafe {
+            let shifted = if index % 2 == 1 { _mm512_srli_epi32::<4>(packed) } else { packed };
+            _mm512_and_si512(shifted, _mm512_set1_epi8(0xf))
+        }
+    }
+}
+
+impl Avx512 {
+    #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+    pub fn new() -> Self {
+        Self(())
+    }
+
+    #[inline(always)]
+    fn dot<B: Unsigned, const P: usize, const R: usize>(
+        self,
+        weights: [&B; P],
+        rows: [&Int8Block; R],
+    ) -> [[__m512; R]; P] {
+        let mut out = [[self.splat(0.0); R]; P];
+        unsafe {
+            let mut sums = [[_mm512_setzero_si512(); P]; R];
+            for row in 0..R {
+                sums[row] = [_mm512_set1_epi32(-B::OFFSET * rows[row].sum); P];
+            }
+            for group in 0..8 {
+                let mut levels = [_mm512_setzero_si512(); P];
+                for panel in 0..P {
+                    levels[panel] = weights[panel].group(self, group);
+                }
+                for row in 0..R {
+                    let values = _mm512_set1_epi32(rows[row].group(group));
+                    for panel in 0..P {
+                        let sum = &mut sums[row][panel];
+                        *sum = _mm512_dpbusd_epi32(*sum, levels[panel], values);
+                    }
+                }
+            }
+            for row in 0..R {
+                for panel in 0..P {
+                    out[panel][row] = _mm512_cvtepi32_ps(sums[row][panel]);
+                }
+            }
+        }
+        out
+    }
+}
+
+macro_rules! lanewise {
+    ($($name:ident($($argument:ident),+) = $intrinsic:ident;)+) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: __m512),+) -> __m512 {
+            unsafe { $intrinsic($($argument),+) }
+        }
+    )+};
+}
+
+impl Simd for Avx512 {
+    type F32 = __m512;
+    const WIDE: bool = true;
+
+    lanewise! {
+        add(a, b) = _mm512_add_ps;
+        sub(a, b) = _mm512_sub_ps;
+        mul(a, b) = _mm512_mul_ps;
+        div(a, b) = _mm512_div_ps;
+        fma(a, b, c) = _mm512_fmadd_ps;
+        max(a, b) = _mm512_max_ps;
+        min(a, b) = _mm512_min_ps;
+    }
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> __m512 {
+        unsafe { _mm512_set1_ps(value) }
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> __m512 {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bits: &[u16; LANES]) -> __m512 {
+        unsafe { _mm512_cvtph_ps(cast(*bits)) }
+    }
+
+    #[inline(always)]
+    fn load_bf16_pairs(self, bits: &[u32; LANES]) -> [__m512; 2] {
+        let bits = cast(*bits);
+        unsafe {
+            let high = _mm512_and_si512(bits, _mm512_set1_epi32(-0x1_0000));
+            [cast(_mm512_slli_epi32::<16>(bits)), cast(high)]
+        }
+    }
+
+    #[inline(always)]
+    fn store(self, vector: __m512) -> [f32; LANES] {
+        cast(vector)
+    }
+
+    #[inline(always)]
+    fn shift_into_exponent(self, vector: __m512) -> __m512 {
+        unsafe { cast(_mm512_slli_epi32::<23>(cast(vector))) }
+    }
+
+    #[inline(always)]
+    fn dot_q8<const P: usize, const R: usize>(
+        self,
+        weights: [&Q8Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[__m512; R]; P] {
+        self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn dot_q4<const P: usize, const R: usize>(
+        self,
+        weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[__m512; R]; P] {
+        self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

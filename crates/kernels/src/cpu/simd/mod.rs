@@ -1,0 +1,116 @@
+//! Sixteen lanes on every instruction set.
+//!
+//! Kernels are written once against [`Simd`]. Each of its operations is either exact or one IEEE
+//! rounding, so all instruction sets give the same bits, whatever their register width.
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod neon;
+pub(super) mod scalar;
+
+use super::matrix::{Q4Block, Q8Block};
+use crate::operand::Int8Block;
+
+pub(super) const LANES: usize = 16;
+
+/// A value of an implementing type proves that the CPU has its instructions.
+pub(super) trait Simd: Copy {
+    type F32: Copy;
+    /// Whether the registers hold tiles of two panels by six rows, instead of one by four.
+    const WIDE: bool = false;
+
+    fn splat(self, value: f32) -> Self::F32;
+    fn load(self, values: &[f32; LANES]) -> Self::F32;
+    fn load_f16(self, bits: &[u16; LANES]) -> Self::F32;
+    /// The low halves, then the high halves.
+    fn load_bf16_pairs(self, bits: &[u32; LANES]) -> [Self::F32; 2];
+    fn store(self, vector: Self::F32) -> [f32; LANES];
+
+    fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn mul(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// `a × b + c`, rounded once.
+    fn fma(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
+    /// `if a > b { a } else { b }`, so a NaN in `b` survives.
+    fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// `if a < b { a } else { b }`
+    fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// Shifts each lane's bits left by the width of the mantissa.
+    fn shift_into_exponent(self, vector: Self::F32) -> Self::F32;
+
+    /// The exact, unscaled products of one block of `P` panels with one block of `R` rows.
+    fn dot_q8<const P: usize, const R: usize>(
+        self,
+        weights: [&Q8Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Self::F32; R]; P];
+    fn dot_q4<const P: usize, const R: usize>(
+        self,
+        weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Self::F32; R]; P];
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    fn prefetch(self, address: *const u8);
+}
+
+impl Int8Block {
+    /// Four consecutive values, as a SIMD lane holds them.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    fn group(&self, index: usize) -> i32 {
+        bytemuck::cast(self.values.as_chunks::<4>().0[index])
+    }
+}
+
+/// Defines `fn name(isa: Isa, ..)`, which runs its body compiled for that instruction set.
+///
+/// Whatever the body calls on `simd` must be inlined into it, so helpers are `#[inline(always)]`
+/// functions and not closures.
+macro_rules! kernel {
+    (
+        $(#[$attribute:meta])*
+        $visibility:vis fn $name:ident($simd:ident $(, $argument:ident: $type:ty)* $(,)?)
+        $(-> $output:ty)? $body:block
+    ) => {
+        $(#[$attribute])*
+        $visibility fn $name(isa: $crate::cpu::Isa $(, $argument: $type)*) $(-> $output)? {
+            use $crate::cpu::{isa::Kind, simd};
+
+            #[inline(always)]
+            fn generic<S: simd::Simd>($simd: S $(, $argument: $type)*) $(-> $output)? $body
+
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx2,fma,f16c")]
+            fn avx2($($argument: $type),*) $(-> $output)? {
+                generic(simd::avx2::Avx2::new() $(, $argument)*)
+            }
+            #[cfg(target_arch = "x86_64")]
+            #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vnni")]
+            fn avx512($($argument: $type),*) $(-> $output)? {
+                generic(simd::avx512::Avx512::new() $(, $argument)*)
+            }
+            #[cfg(target_arch = "aarch64")]
+            #[target_feature(enable = "dotprod")]
+            fn neon($($argument: $type),*) $(-> $output)? {
+                generic(simd::neon::Neon::new() $(, $argument)*)
+            }
+
+            // SAFETY: an `Isa` exists only for instructions that this CPU has.
+            match isa.kind() {
+                Kind::Scalar => generic(simd::scalar::Scalar $(, $argument)*),
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx2 => unsafe { avx2($($argument),*) },
+                #[cfg(target_arch = "x86_64")]
+                Kind::Avx512 => unsafe { avx512($($argument),*) },
+                #[cfg(target_arch = "aarch64")]
+                Kind::Neon => unsafe { neon($($argument),*) },
+            }
+        }
+    };
+}
+pub(super) use kernel;

@@ -1,0 +1,213 @@
+//! NEON with the dot-product extension: four registers make the sixteen lanes.
+//!
+//! Every `unsafe` block here needs only those instructions, which a `Neon` value proves.
+#![allow(clippy::needless_range_loop, reason = "indices name registers")]
+
+use std::arch::{aarch64::*, asm};
+
+use bytemuck::cast;
+
+use super::{LANES, Simd};
+use crate::cpu::matrix::{Q4Block, Q8Block};
+use crate::operand::Int8Block;
+
+type Lanes = [float32x4_t; 4];
+
+#[derive(Clone, Copy)]
+pub struct Neon(());
+
+/// A block whose levels `sdot` can read as signed bytes.
+trait Signed {
+    /// Four rows' part of a group.
+    fn quarter(&self, group: usize, quarter: usize) -> int8x16_t;
+}
+
+impl Signed for Q8Block {
+    #[inline(always)]
+    fn quarter(&self, group: usize, quarter: usize) -> int8x16_t {
+        cast(self.groups[group].as_chunks::<4>().0[quarter])
+    }
+}
+
+impl Signed for Q4Block {
+    #[inline(always)]
+    fn quarter(&self, group: usize, quarter: usize) -> int8x16_t {
+        let packed = cast(self.groups[group / 2].as_chunks::<4>().0[quarter]);
+        unsafe {
+            let nibbles = match group % 2 {
+                0 => vandq_u8(packed, vdupq_n_u8(0xf)),
+                _ => vshrq_n_u8::<4>(packed),
+            };
+            vsubq_s8(cast(nibbles), vdupq_n_s8(8))
+        }
+    }
+}
+
+/// Adds to each lane its four levels times group `GROUP` of `values`. The intrinsic for this is
+/// not stable.
+#[inline]
+#[target_feature(enable = "dotprod")]
+fn sdot<const GROUP: usize>(mut sum: int32x4_t, levels: int8x16_t, values: int8x16_t) -> int32x4_t {
+    unsafe {
+        asm!(
+            "sdot {sum:v}.4s, {levels:v}.16b, {values:v}.4b[{group}]",
+            sum = inout(vreg) sum,
+            levels = in(vreg) levels,
+            values = in(vreg) values,
+            group = const GROUP,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+impl Neon {
+    #[target_feature(enable = "dotprod")]
+    pub fn new() -> Self {
+        Self(())
+    }
+
+    #[inline(always)]
+    fn dot<B: Signed, const P: usize, const R: usize>(
+        self,
+        weights: [&B; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let mut out = [[self.splat(0.0); R]; P];
+        for panel in 0..P {
+            let block = weights[panel];
+            for quarter in 0..4 {
+                for row in 0..R {
+                    let halves: [int8x16_t; 2] = cast(rows[row].values);
+                    unsafe {
+                        let mut sum = vdupq_n_s32(0);
+                        for half in 0..2 {
+                            sum = sdot::<0>(sum, block.quarter(4 * half, quarter), halves[half]);
+                            sum =
+                                sdot::<1>(sum, block.quarter(4 * half + 1, quarter), halves[half]);
+                            sum =
+                                sdot::<2>(sum, block.quarter(4 * half + 2, quarter), halves[half]);
+                            sum =
+                                sdot::<3>(sum, block.quarter(4 * half + 3, quarter), halves[half]);
+                        }
+                        out[panel][row][quarter] = vcvtq_f32_s32(sum);
+                    }
+                }
+            }
+        }
+        out
+    }
+}
+
+/// Evaluates `$value` for each quarter `$q`.
+macro_rules! quarters {
+    ($q:ident => $value:expr) => {
+        unsafe {
+            let mut out = [vdupq_n_f32(0.0); 4];
+            for $q in 0..4 {
+                out[$q] = $value;
+            }
+            out
+        }
+    };
+}
+
+impl Simd for Neon {
+    type F32 = Lanes;
+
+    #[inline(always)]
+    fn splat(self, value: f32) -> Lanes {
+        cast([value; LANES])
+    }
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Lanes {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn load_f16(self, bits: &[u16; LANES]) -> Lanes {
+        let bits: [uint16x4_t; 4] = cast(*bits);
+        quarters!(q => vcvt_f32_f16(vreinterpret_f16_u16(bits[q])))
+    }
+
+    #[inline(always)]
+    fn load_bf16_pairs(self, bits: &[u32; LANES]) -> [Lanes; 2] {
+        let bits: [uint32x4_t; 4] = cast(*bits);
+        [
+            quarters!(q => cast(vshlq_n_u32::<16>(bits[q]))),
+            quarters!(q => cast(vandq_u32(bits[q], vdupq_n_u32(0xffff_0000)))),
+        ]
+    }
+
+    #[inline(always)]
+    fn store(self, vector: Lanes) -> [f32; LANES] {
+        cast(vector)
+    }
+
+    #[inline(always)]
+    fn add(self, a: Lanes, b: Lanes) -> Lanes {
+        quarters!(q => vaddq_f32(a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn sub(self, a: Lanes, b: Lanes) -> Lanes {
+        quarters!(q => vsubq_f32(a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn mul(self, a: Lanes, b: Lanes) -> Lanes {
+        quarters!(q => vmulq_f32(a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn div(self, a: Lanes, b: Lanes) -> Lanes {
+        quarters!(q => vdivq_f32(a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn fma(self, a: Lanes, b: Lanes, c: Lanes) -> Lanes {
+        quarters!(q => vfmaq_f32(c[q], a[q], b[q]))
+    }
+
+    // Not `fmax` and `fmin`, which treat NaN and signed zeros unlike x86.
+    #[inline(always)]
+    fn max(self, a: Lanes, b: Lanes) -> Lanes {
+        quarters!(q => vbslq_f32(vcgtq_f32(a[q], b[q]), a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn min(self, a: Lanes, b: Lanes) -> Lanes {
+        quarters!(q => vbslq_f32(vcltq_f32(a[q], b[q]), a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn shift_into_exponent(self, vector: Lanes) -> Lanes {
+        quarters!(q => cast(vshlq_n_u32::<23>(cast(vector[q]))))
+    }
+
+    #[inline(always)]
+    fn dot_q8<const P: usize, const R: usize>(
+        self,
+        weights: [&Q8Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn dot_q4<const P: usize, const R: usize>(
+        self,
+        weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        unsafe {
+            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+    }
+}

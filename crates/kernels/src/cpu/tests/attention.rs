@@ -1,0 +1,88 @@
+use super::*;
+use crate::cpu::batch::Batch;
+use crate::{AttentionShape, PAGE_TOKENS, Rope, Segment};
+
+const TOKENS: usize = 150;
+
+fn qkv_width(shape: &AttentionShape) -> usize {
+    shape.query_width() + 2 * shape.kv_width()
+}
+
+/// Attends in chunks, over pages in reverse order that another sequence left full of NaN.
+pub(super) fn attend(
+    cpu: &Cpu,
+    shape: &AttentionShape,
+    window: Option<usize>,
+    qkv: &[f32],
+    chunk: usize,
+) -> Vec<f32> {
+    let width = qkv_width(shape);
+    let pages: Vec<u32> = (0..(qkv.len() / width).div_ceil(PAGE_TOKENS) as u32).rev().collect();
+    let mut cache = cpu.new_cache(shape, pages.len()).unwrap();
+    let (mut batch, mut out) = (Batch::default(), Rows::default());
+    let mut step = |first_position, input: &[f32]| {
+        let mut input = rows(input, width);
+        let segment =
+            Segment { first_position, rows: input.count, pages: pages.clone(), adapter: None };
+        cpu.set_batch(&[segment], &mut batch).unwrap();
+        cpu.rotate(&mut input, shape, Rope { theta: 1000.0 }, &mut batch).unwrap();
+        cpu.append(&mut cache, &input, &batch).unwrap();
+        cpu.attend(&cache, &input, window, &batch, &mut out).unwrap();
+        values(&out)
+    };
+    step(0, &vec![f32::NAN; pages.len() * PAGE_TOKENS * width]);
+    qkv.chunks(chunk * width).enumerate().flat_map(|(i, input)| step(i * chunk, input)).collect()
+}
+
+fn by_the_formula(shape: &AttentionShape, window: Option<usize>, qkv: &[f32]) -> Vec<f64> {
+    let (size, half) = (shape.head_width, shape.head_width / 2);
+    let head =
+        |position: usize, head: usize| &qkv[position * qkv_width(shape) + head * size..][..size];
+    let rotated = |position: usize, index: usize| -> Vec<f32> {
+        let values = head(position, index);
+        let turn = |i: usize| {
+            let angle = position as f32 * 1000_f32.powf(-((i % half) as f32) / half as f32);
+            let partner = if i < half { -values[i + half] } else { values[i - half] };
+            values[i] * angle.cos() + partner * angle.sin()
+        };
+        (0..size).map(turn).collect()
+    };
+    let keys: Vec<Vec<_>> = (0..shape.kv_heads)
+        .map(|kv_head| (0..TOKENS).map(|p| rotated(p, shape.heads + kv_head)).collect())
+        .collect();
+    let mut out = Vec::new();
+    for position in 0..TOKENS {
+        for query_head in 0..shape.heads {
+            let kv_head = query_head / (shape.heads / shape.kv_heads);
+            let query = rotated(position, query_head);
+            let visible = (position + 1).saturating_sub(window.unwrap_or(TOKENS))..position + 1;
+            let weight = |p: usize| (dot(&query, &keys[kv_head][p]) * f64::from(shape.scale)).exp();
+            let weights: Vec<_> = visible.map(|p| (p, weight(p))).collect();
+            let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
+            out.extend((0..size).map(|i| {
+                let value = |p| f64::from(head(p, shape.heads + shape.kv_heads + kv_head)[i]);
+                weights.iter().map(|&(p, weight)| weight * value(p)).sum::<f64>() / total
+            }));
+        }
+    }
+    out
+}
+
+#[test]
+fn attention_follows_the_formula_in_chunks_of_any_size() {
+    for (heads, kv_heads, head_width, window) in
+        [(3, 1, 18, None), (2, 2, 6, Some(70)), (2, 1, 80, Some(5))]
+    {
+        let shape = AttentionShape { heads, kv_heads, head_width, scale: 1.5 };
+        let qkv = random(7, TOKENS * qkv_width(&shape));
+        let got = on_every_isa(|cpu| {
+            let whole = attend(cpu, &shape, window, &qkv, TOKENS);
+            for chunk in [1, 37] {
+                assert!(attend(cpu, &shape, window, &qkv, chunk) == whole, "chunks of {chunk}");
+            }
+            whole
+        });
+        let error = relative_error(&got, &by_the_formula(&shape, window, &qkv));
+        assert!(error < 2e-3, "{shape:?}: {error}");
+    }
+}

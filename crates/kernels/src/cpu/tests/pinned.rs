@@ -1,0 +1,37 @@
+//! The same bits on every architecture and in every release of one arithmetic version.
+
+use super::*;
+use crate::cpu::ARITHMETIC_VERSION;
+use crate::{AttentionShape, Draw, Pick, Sampler, WeightFormat};
+
+fn results(cpu: &Cpu) -> Vec<f32> {
+    let shape = AttentionShape { heads: 2, kv_heads: 1, head_width: 20, scale: 0.7 };
+    let mut results = attention::attend(cpu, &shape, None, &random(1, 90 * 80), 90);
+    for format in WeightFormat::ALL {
+        results.extend(experts::layer(cpu, format, &experts::input()));
+    }
+    let mut normed = Rows::default();
+    cpu.rms_norm(&rows(&random(2, 3000), 1000), &random(3, 1000), 1e-5, &mut normed).unwrap();
+    cpu.add(&mut normed, &rows(&random(4, 3000), 1000), 0.22).unwrap();
+    let draws = [0.2, 0.5, 0.8].map(|uniform| {
+        let sampler = Sampler { temperature: 0.8, top_p: 0.9, ..sampling::sampler(uniform) };
+        Draw { pick: Pick::Sampled(sampler), alternatives: 0 }
+    });
+    for scored in cpu.sample(&normed, 3.0, &draws).unwrap().into_iter().flatten() {
+        results.extend([scored.token as f32, scored.logprob]);
+    }
+    results.extend(values(&normed));
+    results
+}
+
+#[test]
+fn the_arithmetic_is_that_of_its_version() {
+    let digest = on_every_isa(results).iter().fold(0_u64, |digest, value| {
+        (digest ^ u64::from(value.to_bits())).wrapping_mul(0x0100_0000_01b3)
+    });
+    assert_eq!(
+        (ARITHMETIC_VERSION, digest),
+        (1, 11533504461309297261),
+        "new bits need a new version"
+    );
+}

@@ -1,0 +1,147 @@
+use std::borrow::Cow;
+
+use crate::{
+    AttentionShape, Draw, Encoding, Gating, Input, Operand, Result, Rope, Routes, Scored, Segment,
+    Sums, Tensor, WeightFormat,
+};
+
+/// What the forward pass asks of the hardware.
+///
+/// Buffers are opaque, and are reused from step to step: an operation gives its output the shape
+/// that it needs. A row's result never depends on the other rows. A value that is not finite
+/// spreads through its own sequence only, and surfaces in [`Device::sample`].
+pub trait Device: Send + Sync + 'static {
+    type Vector: Send + Sync;
+    type Matrix: Send + Sync;
+    /// The three matrices of a SwiGLU block: a dense feed-forward, or one expert.
+    type Mlp: Send + Sync;
+    /// One layer's paged keys and values.
+    type Cache: Send;
+
+    /// Activations: one row of floats per token.
+    type Rows: Default + Send;
+    type Operand: Default + Send;
+    /// Where the rows of a step belong.
+    type Batch: Default + Send;
+    type Routes: Default + Send;
+    type Sums: Default + Send;
+    /// Working memory of the SwiGLU operations.
+    type Scratch: Default + Send;
+
+    /// The numerics class: devices that agree on it compute the same bits.
+    fn numerics(&self) -> String;
+    /// The hardware, for people.
+    fn describe(&self) -> String;
+
+    fn load_vector(&self, values: &Tensor) -> Result<Self::Vector>;
+    /// Stacks the rows of `parts` into one matrix.
+    fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Self::Matrix>;
+    /// Takes the gate, up and down projections, in that order.
+    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self::Mlp>;
+    fn cache_page_bytes(&self, shape: &AttentionShape) -> usize;
+    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Self::Cache>;
+
+    fn set_batch(&self, segments: &[Segment], batch: &mut Self::Batch) -> Result<()>;
+    fn embed(
+        &self,
+        table: &Self::Matrix,
+        inputs: &[Input],
+        scale: f32,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+    fn select(&self, rows: &Self::Rows, wanted: &[usize], out: &mut Self::Rows) -> Result<()>;
+    fn rms_norm(
+        &self,
+        rows: &Self::Rows,
+        weight: &Self::Vector,
+        epsilon: f32,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+    fn encode(&self, rows: &Self::Rows, encoding: Encoding, out: &mut Self::Operand) -> Result<()>;
+    fn product(
+        &self,
+        matrix: &Self::Matrix,
+        input: &Self::Operand,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+    /// `residual += scale × update`
+    fn add(&self, residual: &mut Self::Rows, update: &Self::Rows, scale: f32) -> Result<()>;
+
+    /// Turns the queries and keys in `qkv` by their positions.
+    fn rotate(
+        &self,
+        qkv: &mut Self::Rows,
+        shape: &AttentionShape,
+        rope: Rope,
+        batch: &mut Self::Batch,
+    ) -> Result<()>;
+    /// Writes the keys and values in `qkv` to their pages.
+    fn append(&self, cache: &mut Self::Cache, qkv: &Self::Rows, batch: &Self::Batch) -> Result<()>;
+    /// Causal attention of the queries in `qkv` over the cache. A `window` counts the query's own
+    /// position.
+    fn attend(
+        &self,
+        cache: &Self::Cache,
+        qkv: &Self::Rows,
+        window: Option<usize>,
+        batch: &Self::Batch,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    fn mlp(
+        &self,
+        mlp: &Self::Mlp,
+        input: &Self::Operand,
+        scratch: &mut Self::Scratch,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+    fn gate(
+        &self,
+        logits: &Self::Rows,
+        residual: &Self::Rows,
+        gating: Gating,
+        out: &mut Self::Routes,
+    ) -> Result<()>;
+    /// Runs every pair in `routes`. `experts` is indexed by expert, and holds at least those.
+    fn run_experts(
+        &self,
+        experts: &[Option<&Self::Mlp>],
+        input: &Self::Operand,
+        routes: &Self::Routes,
+        scratch: &mut Self::Scratch,
+        out: &mut Self::Sums,
+    ) -> Result<()>;
+    /// `residual += scale × step × sums`. A faulty row becomes NaN.
+    fn combine(
+        &self,
+        residual: &mut Self::Rows,
+        sums: &Self::Sums,
+        routes: &Self::Routes,
+        scale: f32,
+    ) -> Result<()>;
+
+    /// One draw per row of `scale × logits`; `None` for a row that is not finite.
+    fn sample(
+        &self,
+        logits: &Self::Rows,
+        scale: f32,
+        draws: &[Draw],
+    ) -> Result<Vec<Option<Scored>>>;
+
+    // The two ends of a dispatch. A track downloads the call and uploads the sums; an expert node
+    // does the reverse.
+    fn download_call<'a>(
+        &self,
+        input: &'a Self::Operand,
+        routes: &'a Self::Routes,
+    ) -> Result<(Cow<'a, Operand>, Cow<'a, Routes>)>;
+    fn upload_call(
+        &self,
+        call: (Operand, Routes),
+        input: &mut Self::Operand,
+        routes: &mut Self::Routes,
+    ) -> Result<()>;
+    fn download_sums<'a>(&self, sums: &'a Self::Sums) -> Result<Cow<'a, Sums>>;
+    /// Leaves the contents of `host` unspecified.
+    fn upload_sums(&self, host: &mut Sums, sums: &mut Self::Sums) -> Result<()>;
+}

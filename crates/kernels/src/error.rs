@@ -1,0 +1,35 @@
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{operation}: expected {what} {expected}, got {got}")]
+    Shape { operation: &'static str, what: &'static str, expected: usize, got: usize },
+    #[error("{operation}: {what} {index} is outside 0..{len}")]
+    Index { operation: &'static str, what: &'static str, index: usize, len: usize },
+    #[error("{0}")]
+    Encoding(String),
+    #[error("it holds a value that is infinite, not a number, or too large for {0}")]
+    NonFinite(&'static str),
+    #[error("cannot allocate {bytes} bytes of memory: {cause}")]
+    Memory { bytes: usize, cause: std::io::Error },
+    #[error("{0}")]
+    Device(String),
+}
+
+pub(crate) fn check_shape(
+    operation: &'static str,
+    what: &'static str,
+    expected: usize,
+    got: usize,
+) -> Result<()> {
+    if expected == got { Ok(()) } else { Err(Error::Shape { operation, what, expected, got }) }
+}
+
+pub(crate) fn check_index(
+    operation: &'static str,
+    what: &'static str,
+    index: usize,
+    len: usize,
+) -> Result<()> {
+    if index < len { Ok(()) } else { Err(Error::Index { operation, what, index, len }) }
+}

@@ -1,0 +1,144 @@
+//! Activations in the form that a product consumes, in host memory and on the wire.
+
+use crate::error::{Error, Result, check_index, check_shape};
+use crate::format::{BLOCK, Encoding};
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub(crate) struct Int8Block {
+    /// Never -128, so that kernels may negate them.
+    pub values: [i8; BLOCK],
+    pub scale: f32,
+    /// Lets kernels multiply by unsigned weights and take the offset out afterwards.
+    pub sum: i32,
+}
+
+impl Int8Block {
+    #[inline(always)]
+    fn new(values: [i8; BLOCK], scale: f32) -> Self {
+        let mut sum = 0;
+        for value in values {
+            sum += i32::from(value);
+        }
+        Self { values, scale, sum }
+    }
+
+    /// A value that is not finite makes the scale so, which carries it into every product.
+    #[inline(always)]
+    pub fn quantize(values: &[f32; BLOCK]) -> Self {
+        let scale = largest_magnitude(values) / 127.0;
+        let mut quantized = [0; BLOCK];
+        if scale.is_normal() {
+            let inverse = 1.0 / scale;
+            for (out, value) in quantized.iter_mut().zip(values) {
+                *out = round_small(value * inverse) as i8;
+            }
+        }
+        Self::new(quantized, scale)
+    }
+}
+
+/// Compares bit patterns, where NaN is the largest, so that none is dropped.
+#[inline(always)]
+pub(crate) fn largest_magnitude(values: &[f32]) -> f32 {
+    let mut largest = 0;
+    for value in values {
+        largest = largest.max(value.abs().to_bits());
+    }
+    f32::from_bits(largest)
+}
+
+/// Rounds to nearest even, for magnitudes below 2^22. Unlike a cast, this vectorises.
+#[inline(always)]
+pub(crate) fn round_small(value: f32) -> i32 {
+    const SHIFT: f32 = (3 << 22) as f32;
+    (value + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits()) as i32
+}
+
+/// Rows of encoded activations, each padded with zeros to whole blocks.
+#[derive(Clone, Default)]
+pub struct Operand {
+    pub(crate) encoding: Encoding,
+    pub(crate) rows: usize,
+    pub(crate) width: usize,
+    // Only the one that `encoding` names is in use. Both stay, so that a buffer can change its
+    // encoding without allocating.
+    pub(crate) floats: Vec<[f32; BLOCK]>,
+    pub(crate) integers: Vec<Int8Block>,
+}
+
+impl Operand {
+    /// Reads rows as [`Operand::write_row`] wrote them.
+    pub fn from_bytes(encoding: Encoding, rows: usize, width: usize, bytes: &[u8]) -> Result<Self> {
+        let expected = rows.saturating_mul(encoding.row_bytes(width));
+        check_shape("read activations", "bytes", expected, bytes.len())?;
+        let mut operand = Self::default();
+        operand.reshape(encoding, rows, width);
+        match encoding {
+            Encoding::F32 => {
+                let values = operand.floats.as_flattened_mut();
+                for (value, raw) in values.iter_mut().zip(bytes.as_chunks().0) {
+                    *value = f32::from_le_bytes(*raw);
+                }
+            }
+            Encoding::Int8 => {
+                let blocks = bytes.as_chunks::<{ 4 + BLOCK }>().0;
+                for (block, [a, b, c, d, values @ ..]) in operand.integers.iter_mut().zip(blocks) {
+                    if values.contains(&0x80) {
+                        return Err(Error::Encoding("an int8 activation is -128".into()));
+                    }
+                    let scale = f32::from_le_bytes([*a, *b, *c, *d]);
+                    *block = Int8Block::new(bytemuck::cast(*values), scale);
+                }
+            }
+        }
+        Ok(operand)
+    }
+
+    pub fn write_row(&self, row: usize, out: &mut Vec<u8>) -> Result<()> {
+        check_index("write activations", "row", row, self.rows)?;
+        match self.encoding {
+            Encoding::F32 => {
+                out.extend(self.float_row(row).as_flattened().iter().flat_map(|v| v.to_le_bytes()));
+            }
+            Encoding::Int8 => {
+                for block in self.integer_row(row) {
+                    out.extend_from_slice(&block.scale.to_le_bytes());
+                    out.extend_from_slice(bytemuck::bytes_of(&block.values));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
+    pub(crate) fn blocks_per_row(&self) -> usize {
+        self.width.div_ceil(BLOCK)
+    }
+
+    /// Leaves the contents unspecified.
+    pub(crate) fn reshape(&mut self, encoding: Encoding, rows: usize, width: usize) {
+        (self.encoding, self.rows, self.width) = (encoding, rows, width);
+        let blocks = rows * self.blocks_per_row();
+        match encoding {
+            Encoding::F32 if self.floats.len() < blocks => self.floats.resize(blocks, [0.0; BLOCK]),
+            Encoding::Int8 if self.integers.len() < blocks => {
+                self.integers.resize(blocks, Int8Block::default());
+            }
+            _ => {}
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn float_row(&self, row: usize) -> &[[f32; BLOCK]] {
+        &self.floats[row * self.blocks_per_row()..][..self.blocks_per_row()]
+    }
+
+    #[inline(always)]
+    pub(crate) fn integer_row(&self, row: usize) -> &[Int8Block] {
+        &self.integers[row * self.blocks_per_row()..][..self.blocks_per_row()]
+    }
+}

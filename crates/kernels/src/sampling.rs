@@ -1,0 +1,44 @@
+//! What to make of a row of logits.
+
+pub struct Draw {
+    pub pick: Pick,
+    /// How many of the likeliest tokens to report.
+    pub alternatives: usize,
+}
+
+pub enum Pick {
+    /// Only score this token.
+    Given(u32),
+    Sampled(Sampler),
+}
+
+/// Steps apply in the order of the fields.
+pub struct Sampler {
+    /// At most one for each token.
+    pub adjustments: Vec<Adjustment>,
+    /// Zero takes the likeliest token.
+    pub temperature: f32,
+    /// Zero is off.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// The random draw, in `0.0..1.0`.
+    pub uniform: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Adjustment {
+    pub token: u32,
+    /// Divides a positive logit and multiplies a negative one.
+    pub penalty: f32,
+    /// Added afterwards.
+    pub bias: f32,
+}
+
+/// Log-probabilities are the model's own, before any adjustment or temperature.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scored {
+    pub token: u32,
+    pub logprob: f32,
+    pub alternatives: Vec<(u32, f32)>,
+}
