@@ -1,0 +1,43 @@
+use trackyard_kernels::Device;
+
+use crate::tensors::Tensors;
+use crate::{Error, MatrixSpec, MlpSpec, ModelSpec, Result, Slice};
+
+/// A spec, and files that hold every tensor that it names in the right shape.
+pub struct Model {
+    pub spec: ModelSpec,
+    tensors: Tensors,
+}
+
+fn naming<'a, T>(
+    slices: impl IntoIterator<Item = &'a Slice>,
+    result: trackyard_kernels::Result<T>,
+) -> Result<T> {
+    result.map_err(|cause| {
+        let mut names: Vec<_> = slices.into_iter().map(|slice| slice.tensor.as_str()).collect();
+        names.dedup();
+        Error::tensor(&names.join(" or "), cause)
+    })
+}
+
+impl Model {
+    pub(crate) fn new(spec: ModelSpec, tensors: Tensors) -> Result<Self> {
+        spec.slices().try_for_each(|slice| tensors.check(slice))?;
+        Ok(Self { spec, tensors })
+    }
+
+    pub fn load_vector<D: Device>(&self, device: &D, slice: &Slice) -> Result<D::Vector> {
+        naming([slice], device.load_vector(&self.tensors.read(slice)?))
+    }
+
+    pub fn load_matrix<D: Device>(&self, device: &D, matrix: &MatrixSpec) -> Result<D::Matrix> {
+        let parts = matrix.parts.iter().map(|part| self.tensors.read(part));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        naming(&matrix.parts, device.load_matrix(&parts, matrix.format))
+    }
+
+    pub fn load_mlp<D: Device>(&self, device: &D, mlp: &MlpSpec) -> Result<D::Mlp> {
+        let [gate, up, down] = mlp.parts().map(|part| self.tensors.read(part));
+        naming(mlp.parts(), device.load_mlp(&[gate?, up?, down?], mlp.format))
+    }
+}

@@ -1,0 +1,149 @@
+//! A folder's safetensors files.
+//!
+//! Tensors are read by byte range, not mapped: a node touches only its own share, the source never
+//! counts as its memory, and a file that shrinks gives an error instead of a signal.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use trackyard_kernels::{Dtype, Tensor};
+
+use crate::error::read_json;
+use crate::{Error, Result, Slice};
+
+pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// Fine-tunes share their headers, so a fingerprint reads this many places of each tensor.
+const FINGERPRINT_SAMPLES: usize = 16;
+const FINGERPRINT_SAMPLE_BYTES: usize = 256;
+
+/// The files that an index names.
+pub(crate) fn indexed_files(index: &Path) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let files: BTreeSet<_> = read_json::<Index>(index)?.weight_map.into_values().collect();
+    let inside =
+        |name: &str| Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
+    match files.iter().find(|name| !inside(name)) {
+        Some(name) => Err(Error::file(index, format!("{name:?} is outside the model's folder"))),
+        None => Ok(files),
+    }
+}
+
+struct Location {
+    path: Arc<PathBuf>,
+    data_start: u64,
+    info: TensorInfo,
+}
+
+impl Location {
+    fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len];
+        let start = self.data_start + (self.info.data_offsets.0 + offset) as u64;
+        let read = File::open(&*self.path).and_then(|file| file.read_exact_at(&mut bytes, start));
+        read.map_err(|cause| Error::file(&self.path, cause))?;
+        Ok(bytes)
+    }
+}
+
+/// Returns where the data starts, and the header.
+fn read_header(path: &Path) -> Result<(u64, Metadata)> {
+    let io = |cause| Error::file(path, cause);
+    let damaged = |cause: String| Error::file(path, format!("damaged weights file: {cause}"));
+    let file = File::open(path).map_err(io)?;
+    let file_bytes = file.metadata().map_err(io)?.len();
+    let mut prefix = [0; 8];
+    file.read_exact_at(&mut prefix, 0).map_err(|_| damaged(format!("only {file_bytes} bytes")))?;
+    let header_bytes = u64::from_le_bytes(prefix);
+    if header_bytes > MAX_HEADER_BYTES.min(file_bytes.saturating_sub(8)) {
+        return Err(damaged(format!("its {file_bytes} bytes start with no safetensors header")));
+    }
+    let mut header = vec![0; header_bytes as usize];
+    file.read_exact_at(&mut header, 8).map_err(io)?;
+    let header: Metadata = serde_json::from_slice(&header).map_err(|e| damaged(e.to_string()))?;
+    let expected = (8 + header_bytes).saturating_add(header.data_len() as u64);
+    if expected != file_bytes {
+        return Err(damaged(format!("it has {file_bytes} bytes, but its header says {expected}")));
+    }
+    Ok((8 + header_bytes, header))
+}
+
+pub(crate) struct Tensors(BTreeMap<String, Location>);
+
+impl Tensors {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let files = if folder.join(SINGLE_FILE).exists() {
+            BTreeSet::from([SINGLE_FILE.to_owned()])
+        } else if folder.join(INDEX_FILE).exists() {
+            indexed_files(&folder.join(INDEX_FILE))?
+        } else {
+            return Err(Error::file(folder, format!("has neither {SINGLE_FILE} nor {INDEX_FILE}")));
+        };
+        let mut tensors = BTreeMap::new();
+        for name in files {
+            let path = Arc::new(folder.join(name));
+            let (data_start, header) = read_header(&path)?;
+            for (name, info) in header.tensors() {
+                tensors
+                    .insert(name, Location { path: path.clone(), data_start, info: info.clone() });
+            }
+        }
+        Ok(Self(tensors))
+    }
+
+    fn locate(&self, slice: &Slice) -> Result<(&Location, Dtype)> {
+        let error = |cause: String| Error::tensor(&slice.tensor, cause);
+        let location = self.0.get(&slice.tensor);
+        let location = location.ok_or_else(|| error("it is missing from the checkpoint".into()))?;
+        let (found, expected) = (&location.info.shape, &slice.shape);
+        if found != expected {
+            return Err(error(format!("its shape is {found:?}, but the config says {expected:?}")));
+        }
+        let dtype = match location.info.dtype {
+            safetensors::Dtype::BF16 => Dtype::Bf16,
+            safetensors::Dtype::F16 => Dtype::F16,
+            safetensors::Dtype::F32 => Dtype::F32,
+            other => return Err(error(format!("its type is {other}, not BF16, F16 or F32"))),
+        };
+        Ok((location, dtype))
+    }
+
+    pub fn check(&self, slice: &Slice) -> Result<()> {
+        self.locate(slice).map(drop)
+    }
+
+    pub fn read(&self, slice: &Slice) -> Result<Tensor> {
+        let (location, dtype) = self.locate(slice)?;
+        let row_bytes = slice.columns() * dtype.bytes();
+        let bytes = location.read(slice.rows.start * row_bytes, slice.rows.len() * row_bytes)?;
+        Tensor::new(dtype, slice.rows.len(), slice.columns(), bytes)
+            .map_err(|cause| Error::tensor(&slice.tensor, cause))
+    }
+
+    /// Cluster records hold this, so it must not change between releases.
+    pub fn fingerprint(&self, config: &[u8]) -> Result<String> {
+        let mut digest = Sha256::new_with_prefix(config);
+        for (name, location) in &self.0 {
+            let bytes = location.info.data_offsets.1 - location.info.data_offsets.0;
+            digest.update(name);
+            digest.update((bytes as u64).to_le_bytes());
+            let len = FINGERPRINT_SAMPLE_BYTES.min(bytes);
+            for sample in 0..FINGERPRINT_SAMPLES {
+                let offset = (bytes - len) * sample / (FINGERPRINT_SAMPLES - 1);
+                digest.update(location.read(offset, len)?);
+            }
+        }
+        Ok(format!("sha256:{:x}", digest.finalize()))
+    }
+}
