@@ -1,0 +1,21 @@
+//! Membership, leases, election and records: in etcd, or in memory for `serve`.
+//!
+//! Everything is level-triggered. A node looks at the latest [`View`] and repairs what differs, so
+//! it needs no history and survives an etcd that lost its own.
+
+mod backoff;
+mod cluster;
+mod node;
+mod peers;
+mod records;
+mod store;
+mod view;
+
+pub use cluster::{Cluster, Leadership};
+pub use node::{Node, NodeOptions};
+pub use peers::{Peer, PeerTable, Peers};
+pub use records::{Assignment, Member, ModelRecord, Placement, Role, State};
+pub use view::View;
+
+/// How long a silent node stays a member.
+pub const LEASE: std::time::Duration = std::time::Duration::from_secs(5);

@@ -1,0 +1,9 @@
+//! What every role has: health, metrics, logs and drain.
+
+mod health;
+mod metrics;
+mod process;
+
+pub use health::{Readiness, routes};
+pub use metrics::Metrics;
+pub use process::{DRAIN_LIMIT, Memory, host_name, init_logs, shutdown_signal, spawn_thread};

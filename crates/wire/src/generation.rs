@@ -73,6 +73,13 @@ pub struct ScoredToken {
     pub top: Vec<(u32, f32)>,
 }
 
+/// What a track sends on a generation's stream: `Admitted` and then events, or one `Failed` event.
+#[derive(Serialize, Deserialize)]
+pub enum Report {
+    Admitted,
+    Event(Event),
+}
+
 /// A generation's progress: any `Prompt`s, then any `Token`s, then one `Finished` or `Failed`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {

@@ -1,3 +1,47 @@
 //! Messages between nodes, and their transport.
+//!
+//! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc
+//! for control, or length-prefixed frames for dispatches and for one generation.
 
+pub mod control;
+pub mod dispatch;
+mod endpoint;
+mod frame;
 pub mod generation;
+mod tls;
+
+pub use endpoint::{Endpoint, Link, Stream};
+pub use frame::{Channel, MAX_FRAME_BYTES};
+pub use tls::Credentials;
+
+/// Offered through ALPN. A change to any message needs a new one, beside this.
+const PROTOCOL: &[u8] = b"trackyard/1";
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{0}")]
+    Tls(String),
+    #[error("cannot listen on UDP {address}: {cause}")]
+    Bind { address: std::net::SocketAddr, cause: std::io::Error },
+    #[error("{0}")]
+    Link(String),
+    #[error("a frame of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
+    Oversized(usize),
+    #[error("the stream ended inside a frame, after {0} of its bytes")]
+    Truncated(usize),
+    #[error("malformed frame: {0}")]
+    Malformed(String),
+}
+
+impl Error {
+    /// Libraries put the useful part of an error in its sources.
+    fn link(error: impl std::error::Error) -> Self {
+        let mut message = error.to_string();
+        for source in std::iter::successors(error.source(), |error| error.source()) {
+            message = format!("{message}: {source}");
+        }
+        Self::Link(message)
+    }
+}

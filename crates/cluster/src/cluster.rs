@@ -1,0 +1,188 @@
+use std::convert::Infallible;
+use std::sync::Arc;
+
+use anyhow::{Result, bail, ensure};
+use tokio::sync::watch;
+use trackyard_service::Readiness;
+
+use crate::backoff::Backoff;
+use crate::records::{self, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY};
+use crate::store::{Etcd, Memory, Put, Store};
+use crate::{Member, ModelRecord, Placement, View};
+
+/// Proof that a router was the controller. Writes made with it fail once it no longer is.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Leadership(i64);
+
+/// A process's handle on its cluster's records.
+#[derive(Clone)]
+pub struct Cluster {
+    store: Arc<dyn Store>,
+    view: watch::Receiver<Arc<View>>,
+}
+
+/// A change never comes where the sender is gone.
+pub(crate) async fn changed<T>(receiver: &mut watch::Receiver<T>) {
+    if receiver.changed().await.is_err() {
+        std::future::pending().await
+    }
+}
+
+impl Cluster {
+    pub async fn etcd(urls: &[String], name: &str) -> Result<Self> {
+        let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+        ensure!(plain && !name.is_empty(), "a cluster's name takes letters, digits, -, _ and .");
+        let (sender, view) = watch::channel(Arc::default());
+        Ok(Self { store: Arc::new(Etcd::new(urls, name, sender).await?), view })
+    }
+
+    pub fn in_memory() -> Self {
+        let (sender, view) = watch::channel(Arc::default());
+        Self { store: Arc::new(Memory::new(sender)), view }
+    }
+
+    /// The latest view, which counts as seen.
+    pub fn view(&mut self) -> Arc<View> {
+        self.view.borrow_and_update().clone()
+    }
+
+    /// The latest view, for a reader that does not wait for changes.
+    pub fn peek(&self) -> Arc<View> {
+        self.view.borrow().clone()
+    }
+
+    /// Completes when there is a view that this handle has not seen.
+    pub async fn changed(&mut self) {
+        changed(&mut self.view).await;
+    }
+
+    /// Keeps a member's record as it is in `member`, through lost leases and lost data.
+    pub(crate) async fn announce(mut self, mut member: watch::Receiver<Member>) -> Infallible {
+        let mut backoff = Backoff::new();
+        loop {
+            let (record, view) = (member.borrow_and_update().clone(), self.view());
+            if view.outage.is_none() && view.member(&record.id) != Some(&record) {
+                let key = format!("{MEMBER_PREFIX}{}", record.id);
+                if let Err(cause) = self.put(&key, &record, true, None).await {
+                    tracing::debug!("cannot register: {cause}");
+                    backoff.wait().await;
+                    continue;
+                }
+                backoff = Backoff::new();
+            }
+            tokio::select! { () = self.changed() => {}, () = changed(&mut member) => {} }
+        }
+    }
+
+    async fn put(
+        &self,
+        key: &str,
+        record: &impl serde::Serialize,
+        leased: bool,
+        guard: Option<(&str, i64)>,
+    ) -> Result<bool> {
+        self.store.put(Put { key, value: records::encode(record)?, leased, guard }).await
+    }
+
+    pub async fn wait_for_model(&mut self, readiness: &Readiness) -> Result<ModelRecord> {
+        loop {
+            let view = self.view();
+            if let Some(cause) = view.unreadable.get(MODEL_KEY) {
+                bail!("cannot read the cluster's model record: {cause}");
+            }
+            match (&view.model, &view.outage) {
+                (Some(model), _) => return Ok(model.clone()),
+                (None, Some(outage)) => readiness.wait_for(outage),
+                (None, None) => readiness.wait_for("a router to publish the model"),
+            }
+            self.changed().await;
+        }
+    }
+
+    /// Returns once the cluster serves `model`. It fails if another is there, unless `replace`.
+    pub async fn publish_model(
+        &mut self,
+        model: &ModelRecord,
+        replace: bool,
+        readiness: &Readiness,
+    ) -> Result<()> {
+        let mut backoff = Backoff::new();
+        loop {
+            let view = self.view();
+            let unreadable = view.unreadable.get(MODEL_KEY);
+            match (&view.model, &view.outage, unreadable) {
+                (Some(found), ..) if found == model => return Ok(()),
+                (Some(found), ..) if !replace => bail!(
+                    "the cluster serves {found}, not {model}; use another --cluster, or \
+                     --replace-model to change it"
+                ),
+                (.., Some(cause)) if !replace => {
+                    bail!("cannot read the cluster's model record: {cause}")
+                }
+                (_, Some(outage), _) => readiness.wait_for(outage),
+                _ => {
+                    let guard = (!replace).then_some((MODEL_KEY, 0));
+                    if let Err(cause) = self.put(MODEL_KEY, model, false, guard).await {
+                        readiness.wait_for(format!("etcd to take the model record ({cause})"));
+                    }
+                }
+            }
+            tokio::select! { () = self.changed() => {}, () = backoff.wait() => {} }
+        }
+    }
+
+    /// Stands for controller if there is none. A win shows in a later view.
+    pub async fn campaign(&self, view: &View, id: &str) -> Result<Option<Leadership>> {
+        if let Some((controller, revision)) = &view.controller {
+            return Ok((controller == id).then_some(Leadership(*revision)));
+        }
+        let record = Controller { id: id.into() };
+        self.put(CONTROLLER_KEY, &record, true, Some((CONTROLLER_KEY, 0))).await?;
+        Ok(None)
+    }
+
+    pub async fn write_placement(&self, placement: &Placement, by: Leadership) -> Result<()> {
+        let written =
+            self.put(PLACEMENT_KEY, placement, false, Some((CONTROLLER_KEY, by.0))).await?;
+        ensure!(written, "this router is no longer the controller");
+        Ok(())
+    }
+
+    /// Gives up this process's records, without waiting for the lease to run out.
+    pub async fn leave(&self) {
+        self.store.leave().await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::records::tests::MODEL;
+
+    #[tokio::test]
+    async fn one_router_leads_and_only_its_writes_count() {
+        let mut cluster = Cluster::in_memory();
+        let empty = cluster.view();
+        for id in ["a", "b"] {
+            assert!(cluster.campaign(&empty, id).await.unwrap().is_none());
+        }
+        let view = cluster.view();
+        assert!(cluster.campaign(&view, "b").await.unwrap().is_none());
+        let leadership = cluster.campaign(&view, "a").await.unwrap().unwrap();
+        cluster.write_placement(&Placement::default(), leadership).await.unwrap();
+        let stale = Leadership(leadership.0 + 1);
+        assert!(cluster.write_placement(&Placement::default(), stale).await.is_err());
+    }
+
+    #[tokio::test]
+    async fn another_model_is_published_only_when_asked() {
+        let (mut cluster, readiness) = (Cluster::in_memory(), Readiness::new("test"));
+        let first: ModelRecord = records::decode(MODEL.as_bytes()).unwrap();
+        let second = ModelRecord { weights: "q4".into(), ..first.clone() };
+        cluster.publish_model(&first, false, &readiness).await.unwrap();
+        assert!(cluster.publish_model(&second, false, &readiness).await.is_err());
+        assert_eq!(cluster.view().model, Some(first));
+        cluster.publish_model(&second, true, &readiness).await.unwrap();
+        assert_eq!(cluster.wait_for_model(&readiness).await.unwrap(), second);
+    }
+}

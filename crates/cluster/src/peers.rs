@@ -1,0 +1,147 @@
+//! Links to the other nodes.
+//!
+//! A peer is live while it answers, not while it has a record: etcd only says whom to call.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
+use trackyard_wire::control::{ControlClient, within};
+use trackyard_wire::{Endpoint, Link};
+
+use crate::backoff::Backoff;
+use crate::cluster::changed;
+use crate::{Cluster, Member, Node, Role, State};
+
+const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Peer {
+    /// Its latest record.
+    pub member: Member,
+    pub link: Link,
+    pub control: ControlClient,
+}
+
+#[derive(Clone, Default)]
+pub struct PeerTable {
+    pub live: BTreeMap<String, Arc<Peer>>,
+    /// Members that do not answer, with the reason.
+    pub unreachable: BTreeMap<String, String>,
+}
+
+impl PeerTable {
+    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Arc<Peer>> {
+        self.live.values().filter(move |peer| peer.member.role == role)
+    }
+}
+
+type Table = watch::Sender<Arc<PeerTable>>;
+
+#[derive(Clone)]
+pub struct Peers {
+    table: watch::Receiver<Arc<PeerTable>>,
+    _task: Arc<AbortOnDropHandle<()>>,
+}
+
+impl Peers {
+    /// Keeps a link to every node with one of `roles` that serves the same model as `node`.
+    pub fn new(node: &Node, roles: &'static [Role]) -> Self {
+        let (sender, table) = watch::channel(Arc::default());
+        let task = tokio::spawn(discover(node.clone(), roles, sender));
+        Self { table, _task: Arc::new(AbortOnDropHandle::new(task)) }
+    }
+
+    /// The latest table, which counts as seen.
+    pub fn table(&mut self) -> Arc<PeerTable> {
+        self.table.borrow_and_update().clone()
+    }
+
+    /// The latest table, for a reader that does not wait for changes.
+    pub fn peek(&self) -> Arc<PeerTable> {
+        self.table.borrow().clone()
+    }
+
+    /// Completes when there is a table that this handle has not seen.
+    pub async fn changed(&mut self) {
+        changed(&mut self.table).await;
+    }
+}
+
+async fn discover(node: Node, roles: &[Role], table: Table) {
+    let (mut cluster, model) = (node.cluster.clone(), node.description().model);
+    let mut tasks: HashMap<String, AbortOnDropHandle<()>> = HashMap::new();
+    loop {
+        tasks.retain(|_, task| !task.is_finished());
+        let view = cluster.view();
+        for member in &view.members {
+            let serves = member.state != State::Starting && member.model == model;
+            if roles.contains(&member.role) && serves && view.refusal(member).is_none() {
+                tasks.entry(member.id.clone()).or_insert_with(|| {
+                    let (endpoint, id) = (node.endpoint.clone(), member.id.clone());
+                    let task = keep_linked(endpoint, cluster.clone(), id, table.clone());
+                    AbortOnDropHandle::new(tokio::spawn(task))
+                });
+            }
+        }
+        cluster.changed().await;
+    }
+}
+
+async fn connect(endpoint: &Endpoint, member: &Member) -> Result<Peer> {
+    let link = tokio::time::timeout(CONNECT_LIMIT, endpoint.connect(&member.address)).await??;
+    let control = link.control().await?;
+    // A server that refuses our certificate says so only after our side of the handshake.
+    let found = tokio::select! {
+        biased;
+        refusal = link.closed() => return Err(refusal.into()),
+        found = control.describe(within(CONNECT_LIMIT)) => found?,
+    };
+    ensure!(found.id == member.id, "{} answers there", found.id);
+    ensure!(found.model == member.model, "it has loaded {}", found.model);
+    ensure!(found.numerics == member.numerics, "its numerics class is {}", found.numerics);
+    Ok(Peer { member: member.clone(), link, control })
+}
+
+/// Ends when the peer has neither a link nor a record.
+async fn keep_linked(endpoint: Endpoint, mut cluster: Cluster, id: String, table: Table) {
+    let set = |peer: Option<Peer>, trouble: Option<String>| {
+        table.send_modify(|table| {
+            let table = Arc::make_mut(table);
+            table.live.remove(&id);
+            table.live.extend(peer.map(|peer| (id.clone(), Arc::new(peer))));
+            table.unreachable.remove(&id);
+            table.unreachable.extend(trouble.map(|trouble| (id.clone(), trouble)));
+        });
+    };
+    let mut backoff = Backoff::new();
+    while let Some(member) = cluster.view().member(&id).cloned() {
+        let trouble = match connect(&endpoint, &member).await {
+            Err(cause) => cause.to_string(),
+            Ok(mut peer) => {
+                backoff = Backoff::new();
+                set(Some(peer.clone()), None);
+                loop {
+                    tokio::select! {
+                        cause = peer.link.closed() => break cause.to_string(),
+                        () = cluster.changed() => {}
+                    }
+                    if let Some(member) = cluster.view().member(&id).filter(|m| **m != peer.member)
+                    {
+                        peer.member = member.clone();
+                        set(Some(peer.clone()), None);
+                    }
+                }
+            }
+        };
+        if table.borrow().unreachable.get(&id) != Some(&trouble) {
+            tracing::warn!("no link to {id} at {}: {trouble}", member.address);
+            set(None, Some(trouble));
+        }
+        backoff.wait().await;
+    }
+    set(None, None);
+}

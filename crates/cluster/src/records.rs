@@ -1,0 +1,157 @@
+//! What a cluster stores: JSON under `/trackyard/<cluster>/`.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use trackyard_placement::ShardSet;
+
+/// Readers skip fields that they do not know, so adding one with a default needs no new version.
+const VERSION: u32 = 1;
+
+pub(crate) const MODEL_KEY: &str = "model";
+pub(crate) const PLACEMENT_KEY: &str = "placement";
+pub(crate) const CONTROLLER_KEY: &str = "controller";
+pub(crate) const MEMBER_PREFIX: &str = "nodes/";
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    #[serde(flatten)]
+    record: T,
+}
+
+pub(crate) fn encode(record: &impl Serialize) -> Result<Vec<u8>> {
+    Ok(serde_json::to_vec(&Versioned { version: VERSION, record })?)
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    let Versioned { version, record } =
+        serde_json::from_slice::<Versioned<serde_json::Value>>(bytes)?;
+    ensure!(version == VERSION, "it has version {version}, and this release reads {VERSION}");
+    Ok(serde_json::from_value(record)?)
+}
+
+/// What the cluster serves. It has no lease, so it outlives every node.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelRecord {
+    /// A hub id, or a folder's absolute path.
+    pub source: String,
+    /// The hub commit, or the folder's fingerprint.
+    pub pin: String,
+    pub weights: String,
+    /// How activations travel to experts.
+    pub activations: String,
+    pub allow_mixed_numerics: bool,
+}
+
+impl ModelRecord {
+    /// Equal for nodes that compute the same thing.
+    pub fn identity(&self) -> String {
+        format!("{}/{}/{}", self.pin, self.weights, self.activations)
+    }
+}
+
+impl fmt::Display for ModelRecord {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mixed = if self.allow_mixed_numerics { ", mixed numerics" } else { "" };
+        write!(f, "{} ({:.19}, {}{mixed})", self.source, self.pin, self.weights)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    Router,
+    Track,
+    Expert,
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Router => "router",
+            Self::Track => "track",
+            Self::Expert => "expert",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    /// Waiting for the model, or loading it. It accepts no links yet.
+    Starting,
+    Serving,
+    /// Finishing what it has, and taking nothing new.
+    Draining,
+}
+
+/// What a node says of itself, under its lease.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    pub id: String,
+    pub role: Role,
+    pub state: State,
+    /// Its QUIC host and port.
+    pub address: String,
+    /// The host and port of its health and metrics routes.
+    pub http_address: String,
+    pub host: String,
+    pub zone: String,
+    pub device: String,
+    pub numerics: String,
+    /// The [`ModelRecord::identity`] of what it has loaded; empty until then.
+    pub model: String,
+    /// What it may use for shards.
+    pub memory_bytes: u64,
+    /// The longest sequence that a track can hold.
+    pub context_tokens: usize,
+    /// The shards that it has loaded.
+    pub shards: ShardSet,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub planned: ShardSet,
+    /// What the node should hold now: `planned`, and old copies that are still needed.
+    pub wanted: ShardSet,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub nodes: BTreeMap<String, Assignment>,
+}
+
+/// Whoever created this record, under its lease, is the controller.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Controller {
+    pub id: String,
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use super::*;
+
+    // Records as version 1 stores them. Every later release must read these.
+    pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","weights":"q8","activations":"int8","allow_mixed_numerics":false}"#;
+    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","address":"h:1","http_address":"h:2","host":"h","zone":"","device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8","memory_bytes":9,"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}]}"#;
+    const PLACEMENT: &str = r#"{"version":1,"nodes":{"e":{"planned":[],"wanted":[{"track":0,"layer":1,"experts":[2]}]}}}"#;
+
+    fn check<T: Serialize + DeserializeOwned>(stored: &str) {
+        let record: T = decode(stored.as_bytes()).unwrap();
+        assert_eq!(encode(&record).unwrap(), stored.as_bytes());
+        assert!(decode::<T>(stored.replacen('{', r#"{"later":1,"#, 1).as_bytes()).is_ok());
+        let newer = decode::<T>(stored.replace(r#""version":1"#, r#""version":2"#).as_bytes());
+        assert!(newer.err().unwrap().to_string().contains("version 2"));
+    }
+
+    #[test]
+    fn version_1_records_keep_their_form() {
+        check::<ModelRecord>(MODEL);
+        check::<Member>(MEMBER);
+        check::<Placement>(PLACEMENT);
+        check::<Controller>(r#"{"version":1,"id":"r"}"#);
+    }
+}

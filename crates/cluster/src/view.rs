@@ -1,0 +1,102 @@
+use std::collections::BTreeMap;
+
+use crate::records::{self, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY};
+use crate::store::{Entries, Entry};
+use crate::{Member, ModelRecord, Placement, State};
+
+/// The cluster's records, as last seen.
+#[derive(Clone, Debug, Default)]
+pub struct View {
+    /// While the store does not answer: where it is, and why.
+    pub outage: Option<String>,
+    pub model: Option<ModelRecord>,
+    /// Oldest first.
+    pub members: Vec<Member>,
+    pub placement: Placement,
+    /// The elected router, and the revision that fences its writes.
+    pub controller: Option<(String, i64)>,
+    /// Why a record could not be read, by key.
+    pub(crate) unreadable: BTreeMap<String, String>,
+}
+
+impl View {
+    pub(crate) fn read(entries: &Entries) -> Self {
+        let mut view = Self::default();
+        let mut entries: Vec<_> = entries.iter().collect();
+        entries.sort_by_key(|(_, entry)| entry.created);
+        for (key, entry) in entries {
+            if let Err(cause) = view.take(key, entry) {
+                view.unreadable.insert(key.clone(), cause.to_string());
+            }
+        }
+        view
+    }
+
+    fn take(&mut self, key: &str, entry: &Entry) -> anyhow::Result<()> {
+        match key {
+            MODEL_KEY => self.model = Some(records::decode(&entry.value)?),
+            PLACEMENT_KEY => self.placement = records::decode(&entry.value)?,
+            CONTROLLER_KEY => {
+                let Controller { id } = records::decode(&entry.value)?;
+                self.controller = Some((id, entry.created));
+            }
+            _ if key.starts_with(MEMBER_PREFIX) => {
+                self.members.push(records::decode(&entry.value)?)
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    pub fn member(&self, id: &str) -> Option<&Member> {
+        self.members.iter().find(|member| member.id == id)
+    }
+
+    /// Why a node must not take part: it would change the answers.
+    pub fn refusal(&self, member: &Member) -> Option<String> {
+        let model = self.model.as_ref().filter(|_| member.state != State::Starting)?;
+        if member.model != model.identity() {
+            return Some(format!("it has loaded {}, but the cluster serves {model}", member.model));
+        }
+        // The oldest node of a role sets its class.
+        let mut peers = self.members.iter().filter(|other| other.model == member.model);
+        let first = peers.find(|other| other.role == member.role)?;
+        (first.numerics != member.numerics && !model.allow_mixed_numerics).then(|| {
+            format!(
+                "its numerics class is {}, but {} has {}; the router's --allow-mixed-numerics \
+                 would accept answers that depend on the node",
+                member.numerics, first.id, first.numerics
+            )
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::records::tests::{MEMBER, MODEL};
+
+    fn refusals(model: &str, second: &str) -> Vec<Option<String>> {
+        let stored = [("model", model), ("nodes/z", MEMBER), ("nodes/a", second), ("nodes/x", "?")];
+        let entries = stored.iter().zip(1..).map(|((key, value), created)| {
+            (key.to_string(), Entry { value: value.as_bytes().into(), created })
+        });
+        let view = View::read(&entries.collect());
+        assert!(view.unreadable.contains_key("nodes/x"));
+        view.members.iter().map(|member| view.refusal(member)).collect()
+    }
+
+    #[test]
+    fn a_node_that_would_change_answers_is_refused() {
+        assert_eq!(refusals(MODEL, MEMBER), [None, None]);
+
+        let other_weights = refusals(MODEL, &MEMBER.replace("abc/q8", "abc/q4"));
+        assert!(other_weights[0].is_none() && other_weights[1].as_ref().unwrap().contains("q4"));
+
+        let gpu = MEMBER.replace("cpu/v1", "cuda/v1");
+        let mixed = refusals(MODEL, &gpu);
+        assert!(mixed[0].is_none() && mixed[1].as_ref().unwrap().contains("cuda/v1"));
+        assert_eq!(refusals(&MODEL.replace("false", "true"), &gpu), [None, None]);
+        assert_eq!(refusals(MODEL, &gpu.replace(r#""expert""#, r#""track""#)), [None, None]);
+    }
+}

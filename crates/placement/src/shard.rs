@@ -1,0 +1,83 @@
+use std::collections::BTreeSet;
+use std::fmt;
+use std::ops::{Deref, DerefMut};
+
+use serde::{Deserialize, Serialize};
+
+/// One expert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShardId {
+    pub track: u16,
+    pub layer: u16,
+    pub expert: u16,
+}
+
+impl ShardId {
+    /// An expert of a model with one track. Specs limit both numbers to far less than a u16 holds.
+    pub fn new(layer: usize, expert: usize) -> Self {
+        Self { track: 0, layer: layer as u16, expert: expert as u16 }
+    }
+
+    pub(crate) fn same_layer(&self, other: &Self) -> bool {
+        (self.track, self.layer) == (other.track, other.layer)
+    }
+}
+
+impl fmt::Display for ShardId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "expert {} of layer {}", self.expert, self.layer)
+    }
+}
+
+/// Stored layer by layer, which keeps the records of large models small.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Vec<StoredLayer>", into = "Vec<StoredLayer>")]
+pub struct ShardSet(BTreeSet<ShardId>);
+
+#[derive(Serialize, Deserialize)]
+struct StoredLayer {
+    track: u16,
+    layer: u16,
+    experts: Vec<u16>,
+}
+
+impl From<Vec<StoredLayer>> for ShardSet {
+    fn from(layers: Vec<StoredLayer>) -> Self {
+        let shards = layers.into_iter().flat_map(|StoredLayer { track, layer, experts }| {
+            experts.into_iter().map(move |expert| ShardId { track, layer, expert })
+        });
+        shards.collect()
+    }
+}
+
+impl From<ShardSet> for Vec<StoredLayer> {
+    fn from(set: ShardSet) -> Self {
+        let shards = Vec::from_iter(set.0);
+        let layers = shards.chunk_by(ShardId::same_layer).map(|shards| StoredLayer {
+            track: shards[0].track,
+            layer: shards[0].layer,
+            experts: shards.iter().map(|shard| shard.expert).collect(),
+        });
+        layers.collect()
+    }
+}
+
+impl FromIterator<ShardId> for ShardSet {
+    fn from_iter<I: IntoIterator<Item = ShardId>>(shards: I) -> Self {
+        Self(shards.into_iter().collect())
+    }
+}
+
+impl Deref for ShardSet {
+    type Target = BTreeSet<ShardId>;
+
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for ShardSet {
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}

@@ -1,0 +1,77 @@
+//! The process and its surroundings.
+
+use std::io::{self, IsTerminal};
+use std::time::Duration;
+
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+
+/// How long running requests may take to finish. Kubernetes waits 30 s by default.
+pub const DRAIN_LIMIT: Duration = Duration::from_secs(25);
+
+/// Logs to stderr, filtered as `RUST_LOG` would be.
+pub fn init_logs(filter: &str) -> Result<(), tracing_subscriber::filter::ParseError> {
+    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::try_new(filter)?);
+    logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).with_target(false).init();
+    Ok(())
+}
+
+/// Cancelled by SIGTERM or SIGINT. A second signal ends the process at once.
+pub fn shutdown_signal() -> io::Result<CancellationToken> {
+    let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let token = CancellationToken::new();
+    let cancel = token.clone();
+    tokio::spawn(async move {
+        loop {
+            tokio::select! { _ = term.recv() => {}, _ = int.recv() => {} }
+            if cancel.is_cancelled() {
+                std::process::exit(130);
+            }
+            tracing::info!("draining; a second signal stops at once");
+            cancel.cancel();
+        }
+    });
+    Ok(token)
+}
+
+/// Runs compute on its own thread, so that it never starves the network. A panic becomes an error.
+pub async fn spawn_thread<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> io::Result<T> {
+    let (done, result) = oneshot::channel();
+    std::thread::Builder::new().name(name.into()).spawn(move || done.send(work()).is_ok())?;
+    result.await.map_err(|_| io::Error::other(format!("the {name} thread panicked")))
+}
+
+pub fn host_name() -> String {
+    System::host_name().unwrap_or_default()
+}
+
+/// What the machine, or the container on it, has.
+pub struct Memory {
+    pub total_bytes: u64,
+    pub available_bytes: u64,
+}
+
+impl Memory {
+    pub fn detect() -> Self {
+        let mut system = System::new();
+        system.refresh_memory();
+        let limits = sysinfo::get_current_pid().ok().and_then(|pid| {
+            let (this, nothing) = (ProcessesToUpdate::Some(&[pid]), ProcessRefreshKind::nothing());
+            system.refresh_processes_specifics(this, false, nothing);
+            system.process(pid)?.cgroup_limits()
+        });
+        // Inside a container the process's own group is the root.
+        let limit =
+            limits.or(system.cgroup_limits()).map_or(u64::MAX, |limits| limits.total_memory);
+        Self {
+            total_bytes: system.total_memory().min(limit),
+            available_bytes: system.available_memory().min(limit),
+        }
+    }
+}

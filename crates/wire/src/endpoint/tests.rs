@@ -1,0 +1,84 @@
+use tokio::sync::mpsc;
+
+use super::*;
+use crate::MAX_FRAME_BYTES;
+
+fn bind(credentials: &Credentials) -> Endpoint {
+    Endpoint::bind("127.0.0.1:0".parse().unwrap(), credentials).unwrap()
+}
+
+/// A server that reports what each dispatch stream's first read gives.
+fn server(credentials: &Credentials) -> (String, mpsc::UnboundedReceiver<String>) {
+    let (endpoint, (reads, received)) = (bind(credentials), mpsc::unbounded_channel());
+    let address = endpoint.address().to_string();
+    let report = move |stream| {
+        let reads = reads.clone();
+        async move {
+            let Stream::Dispatch(mut channel) = stream else { panic!("another kind of stream") };
+            let read = channel.expect().await.map(|call| format!("layer {}", call.layer));
+            reads.send(read.unwrap_or_else(|error| error.to_string())).unwrap();
+            channel.send(&Reply::NotHeld).await.map(drop)
+        }
+    };
+    tokio::spawn(async move { endpoint.serve(report).await });
+    (address, received)
+}
+
+async fn call(client: &Endpoint, address: &str) -> Result<Reply> {
+    let mut channel = client.connect(address).await?.dispatch().await?;
+    channel.send(&Call { layer: 7, ..Call::default() }).await?;
+    channel.expect().await
+}
+
+#[tokio::test]
+async fn only_holders_of_the_clusters_certificate_get_through() {
+    let (ours, theirs) = (Credentials::generate().unwrap(), Credentials::generate().unwrap());
+    let (address, mut reads) = server(&ours);
+
+    let distrusting = call(&bind(&theirs), &address).await.err().unwrap();
+    assert!(distrusting.to_string().contains("certificate"), "{distrusting}");
+    // This client accepts the server, so it is the server that refuses.
+    assert!(call(&bind(&theirs.trusting(&ours)), &address).await.is_err());
+    assert!(reads.is_empty());
+
+    assert!(matches!(call(&bind(&ours), &address).await, Ok(Reply::NotHeld)));
+    assert_eq!(reads.recv().await.unwrap(), "layer 7");
+}
+
+#[tokio::test]
+async fn a_broken_frame_is_named() {
+    let credentials = Credentials::generate().unwrap();
+    let (address, mut reads) = server(&credentials);
+    let link = bind(&credentials).connect(&address).await.unwrap();
+    let oversized = (MAX_FRAME_BYTES as u32 + 1).to_le_bytes();
+    for (bytes, named) in [
+        (&[9, 0][..], "ended inside a frame, after 2"),
+        (&[9, 0, 0, 0], "ended inside a frame, after 4"),
+        (&[9, 0, 0, 0, 1, 2], "ended inside a frame, after 6"),
+        (&oversized, "over the limit"),
+        (&[1, 0, 0, 0, 255], "malformed frame"),
+    ] {
+        let mut channel = link.dispatch().await.unwrap();
+        channel.finish_with(bytes).await.unwrap();
+        let read = reads.recv().await.unwrap();
+        assert!(read.contains(named), "{read}");
+    }
+}
+
+#[test]
+fn certificates_are_written_once_and_read_back() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let folder = tempfile::tempdir().unwrap();
+    let (folder, key) = (folder.path(), folder.path().join("tls.key"));
+    Credentials::generate().unwrap().write(folder).unwrap();
+    assert_eq!(key.metadata().unwrap().permissions().mode() & 0o777, 0o600);
+    assert!(Credentials::read(folder).is_ok());
+
+    let before = std::fs::read(&key).unwrap();
+    assert!(Credentials::generate().unwrap().write(folder).is_err());
+    assert_eq!(std::fs::read(&key).unwrap(), before);
+
+    std::fs::write(&key, "not a key").unwrap();
+    assert!(Credentials::read(folder).err().unwrap().to_string().contains("tls.key"));
+}

@@ -1,0 +1,107 @@
+//! Typed frames on a QUIC stream: a little-endian u32 length, then the message in postcard.
+
+use std::marker::PhantomData;
+
+use bytes::BytesMut;
+use futures::StreamExt;
+use quinn::{RecvStream, SendStream};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio_util::codec::{Decoder, FramedRead};
+
+use crate::{Error, Result};
+
+/// Holds the sums of the longest step at the width of the largest models.
+pub const MAX_FRAME_BYTES: usize = 128 << 20;
+const LENGTH_BYTES: usize = size_of::<u32>();
+
+fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
+    let frame = postcard::to_extend(message, vec![0; LENGTH_BYTES]);
+    let mut frame = frame.map_err(|cause| Error::Malformed(cause.to_string()))?;
+    let length = frame.len() - LENGTH_BYTES;
+    if length > MAX_FRAME_BYTES {
+        return Err(Error::Oversized(length));
+    }
+    frame[..LENGTH_BYTES].copy_from_slice(&(length as u32).to_le_bytes());
+    Ok(frame)
+}
+
+struct Frames;
+
+impl From<std::io::Error> for Error {
+    fn from(error: std::io::Error) -> Self {
+        Self::link(error)
+    }
+}
+
+impl Decoder for Frames {
+    type Item = BytesMut;
+    type Error = Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> Result<Option<BytesMut>> {
+        let Some(length) = buffer.first_chunk() else { return Ok(None) };
+        let length = u32::from_le_bytes(*length) as usize;
+        if length > MAX_FRAME_BYTES {
+            return Err(Error::Oversized(length));
+        }
+        if let Some(missing @ 1..) = (LENGTH_BYTES + length).checked_sub(buffer.len()) {
+            buffer.reserve(missing);
+            return Ok(None);
+        }
+        Ok(Some(buffer.split_to(LENGTH_BYTES + length).split_off(LENGTH_BYTES)))
+    }
+
+    fn decode_eof(&mut self, buffer: &mut BytesMut) -> Result<Option<BytesMut>> {
+        match self.decode(buffer)? {
+            None if !buffer.is_empty() => Err(Error::Truncated(buffer.len())),
+            frame => Ok(frame),
+        }
+    }
+}
+
+/// One stream that sends `Out` and receives `In`. Dropping it tells the peer to stop.
+pub struct Channel<Out, In> {
+    send: SendStream,
+    receive: FramedRead<RecvStream, Frames>,
+    messages: PhantomData<fn(Out) -> In>,
+}
+
+impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
+    pub(crate) fn new(send: SendStream, receive: RecvStream) -> Self {
+        Self { send, receive: FramedRead::new(receive, Frames), messages: PhantomData }
+    }
+
+    /// Returns the bytes sent. If cancelled, it leaves part of a frame: drop the channel then.
+    pub async fn send(&mut self, message: &Out) -> Result<usize> {
+        let frame = encode(message)?;
+        let bytes = frame.len();
+        self.send.write_chunk(frame.into()).await.map_err(Error::link)?;
+        Ok(bytes)
+    }
+
+    /// `None` once the peer has ended the stream between two frames.
+    pub async fn receive(&mut self) -> Result<Option<In>> {
+        let Some(frame) = self.receive.next().await.transpose()? else { return Ok(None) };
+        match postcard::take_from_bytes(&frame) {
+            Ok((message, [])) => Ok(Some(message)),
+            Ok((_, rest)) => Err(Error::Malformed(format!("{} bytes are left over", rest.len()))),
+            Err(cause) => Err(Error::Malformed(cause.to_string())),
+        }
+    }
+
+    /// Like [`Channel::receive`], where the peer owes a message.
+    pub async fn expect(&mut self) -> Result<In> {
+        self.receive().await?.ok_or_else(|| Error::Link("the peer ended the stream".into()))
+    }
+
+    /// Completes when the peer stops listening.
+    pub async fn abandoned(&self) {
+        let _ = self.send.stopped().await;
+    }
+
+    /// Sends bytes as they are and ends the stream, for tests of what peers do with broken frames.
+    #[doc(hidden)]
+    pub async fn finish_with(&mut self, bytes: &[u8]) -> Result<()> {
+        self.send.write_all(bytes).await.map_err(Error::link)?;
+        self.send.finish().map_err(Error::link)
+    }
+}

@@ -1,0 +1,123 @@
+//! The cluster's certificates. A peer is whoever holds one from the cluster's CA.
+
+use std::fmt::Display;
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::Path;
+use std::sync::Arc;
+
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose,
+};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
+use rustls::{RootCertStore, server::WebPkiClientVerifier, version::TLS13};
+
+use crate::{Error, PROTOCOL, Result};
+
+/// Every node's certificate carries this name, so that addresses are free to change.
+pub(crate) const NODE_NAME: &str = "node.trackyard.internal";
+
+/// As in a Kubernetes TLS secret.
+const FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
+
+fn invalid(what: impl Display, cause: impl Display) -> Error {
+    Error::Tls(format!("{what}: {cause}"))
+}
+
+/// The CA's certificate, and this node's certificate and key, as PEM.
+#[derive(Clone)]
+pub struct Credentials([String; 3]);
+
+impl Credentials {
+    /// The CA's key is thrown away: all nodes share the one certificate.
+    pub fn generate() -> Result<Self> {
+        let generate = || {
+            let mut ca = CertificateParams::default();
+            ca.distinguished_name.push(DnType::CommonName, "Trackyard cluster CA");
+            ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+            ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
+            let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+
+            let mut node = CertificateParams::new([NODE_NAME.into()])?;
+            node.distinguished_name.push(DnType::CommonName, NODE_NAME);
+            node.use_authority_key_identifier_extension = true;
+            node.extended_key_usages =
+                vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+            let key = KeyPair::generate()?;
+            Ok(Self([ca.pem(), node.signed_by(&key, &ca)?.pem(), key.serialize_pem()]))
+        };
+        generate().map_err(|cause: rcgen::Error| invalid("cannot make certificates", cause))
+    }
+
+    pub fn read(folder: &Path) -> Result<Self> {
+        let [ca, certificate, key] = FILES.map(|name| {
+            let path = folder.join(name);
+            std::fs::read_to_string(&path).map_err(|cause| invalid(path.display(), cause))
+        });
+        let credentials = Self([ca?, certificate?, key?]);
+        credentials.configs().map_err(|cause| invalid(folder.display(), cause))?;
+        Ok(credentials)
+    }
+
+    /// Never overwrites: new certificates would lock out every running node.
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        std::fs::create_dir_all(folder).map_err(|cause| invalid(folder.display(), cause))?;
+        let paths = FILES.map(|name| folder.join(name));
+        if let Some(path) = paths.iter().find(|path| path.exists()) {
+            return Err(invalid(path.display(), "it exists already; nothing was written"));
+        }
+        for ((path, pem), mode) in paths.iter().zip(&self.0).zip([0o644, 0o644, 0o600]) {
+            let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
+            let written = file.and_then(|mut file| file.write_all(pem.as_bytes()));
+            written.map_err(|cause| invalid(path.display(), cause))?;
+        }
+        Ok(())
+    }
+
+    fn certificates(&self, file: usize) -> Result<Vec<CertificateDer<'static>>> {
+        let parsed = CertificateDer::pem_slice_iter(self.0[file].as_bytes());
+        match parsed.collect::<std::result::Result<Vec<_>, _>>() {
+            Ok(found) if found.is_empty() => Err(invalid(FILES[file], "it holds no certificate")),
+            result => result.map_err(|cause| invalid(FILES[file], cause)),
+        }
+    }
+
+    pub(crate) fn configs(&self) -> Result<(QuicServerConfig, QuicClientConfig)> {
+        let mut roots = RootCertStore::empty();
+        for certificate in self.certificates(0)? {
+            roots.add(certificate).map_err(|cause| invalid(FILES[0], cause))?;
+        }
+        let (roots, chain) = (Arc::new(roots), self.certificates(1)?);
+        let key = PrivateKeyDer::from_pem_slice(self.0[2].as_bytes());
+        let key = key.map_err(|cause| invalid(FILES[2], cause))?;
+
+        let build = || {
+            let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+            let verifier =
+                WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
+                    .build()?;
+            let mut server = rustls::ServerConfig::builder_with_provider(provider.clone())
+                .with_protocol_versions(&[&TLS13])?
+                .with_client_cert_verifier(verifier)
+                .with_single_cert(chain.clone(), key.clone_key())?;
+            let mut client = rustls::ClientConfig::builder_with_provider(provider)
+                .with_protocol_versions(&[&TLS13])?
+                .with_root_certificates(roots)
+                .with_client_auth_cert(chain, key)?;
+            server.alpn_protocols = vec![PROTOCOL.into()];
+            client.alpn_protocols = vec![PROTOCOL.into()];
+            Ok((server.try_into()?, client.try_into()?))
+        };
+        build().map_err(|cause: Box<dyn std::error::Error>| invalid("tls.crt and tls.key", cause))
+    }
+
+    /// These credentials, but trusting the CA of `other`.
+    #[cfg(test)]
+    pub(crate) fn trusting(mut self, other: &Self) -> Self {
+        self.0[0].clone_from(&other.0[0]);
+        self
+    }
+}
