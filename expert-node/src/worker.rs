@@ -1,0 +1,106 @@
+//! Runs dispatches on a thread of their own, one at a time.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use prometheus::{Counter, IntCounter};
+use tokio::sync::{mpsc, oneshot};
+use trackyard_experts::Shards;
+use trackyard_kernels::{Device, Operand, Pair, Routes};
+use trackyard_model::Model;
+use trackyard_service::Metrics;
+use trackyard_wire::Channel;
+use trackyard_wire::dispatch::{Call, MAX_ROWS, PackedRow, Reply};
+
+/// Each stream has one call at a time, and those past this wait on the network thread.
+const QUEUE_CALLS: usize = 64;
+
+type Job = (Call, oneshot::Sender<Reply>);
+
+/// The network's way to the worker.
+#[derive(Clone)]
+pub(crate) struct Calls(mpsc::Sender<Job>);
+
+impl Calls {
+    pub async fn answer(&self, mut channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
+        while let Some(call) = channel.receive().await? {
+            let (sender, reply) = oneshot::channel();
+            // If the worker is gone, so is `sender`, which shows below.
+            let _ = self.0.send((call, sender)).await;
+            let Ok(reply) = reply.await else { break };
+            channel.send(&reply).await?;
+        }
+        Ok(())
+    }
+}
+
+pub(crate) struct Worker<D: Device> {
+    device: Arc<D>,
+    model: Arc<Model>,
+    shards: Arc<Shards<D>>,
+    jobs: mpsc::Receiver<Job>,
+    input: D::Operand,
+    routes: D::Routes,
+    scratch: D::Scratch,
+    sums: D::Sums,
+    pub pairs: IntCounter,
+    calls: IntCounter,
+    busy: Counter,
+}
+
+impl<D: Device> Worker<D> {
+    pub fn new(
+        device: Arc<D>,
+        model: Arc<Model>,
+        shards: Arc<Shards<D>>,
+        metrics: &Metrics,
+    ) -> Result<(Calls, Self)> {
+        let (sender, jobs) = mpsc::channel(QUEUE_CALLS);
+        let (input, routes, scratch, sums) = Default::default();
+        let pairs = metrics.counter("expert_pairs_total", "Pairs of token and expert run")?;
+        let calls = metrics.counter("expert_calls_total", "Dispatches answered")?;
+        let busy = metrics.seconds("expert_busy_seconds_total", "Time spent on dispatches")?;
+        let worker =
+            Self { device, model, shards, jobs, input, routes, scratch, sums, pairs, calls, busy };
+        Ok((Calls(sender), worker))
+    }
+
+    pub fn run(mut self) {
+        while let Some((call, sender)) = self.jobs.blocking_recv() {
+            let start = Instant::now();
+            let reply = self.answer(call).unwrap_or_else(|error| match error.downcast_ref() {
+                Some(trackyard_experts::Error::NotHeld { .. }) => Reply::NotHeld,
+                _ => Reply::Refused(error.to_string()),
+            });
+            self.calls.inc();
+            self.busy.inc_by(start.elapsed().as_secs_f64());
+            // A track that has left needs no reply.
+            let _ = sender.send(reply);
+        }
+    }
+
+    fn answer(&mut self, call: Call) -> Result<Reply> {
+        let (layer, rows) = (call.layer.into(), call.rows.len());
+        let spec = self.model.spec.experts(layer).filter(|_| call.track == 0);
+        let spec =
+            spec.with_context(|| format!("track {} has no experts in layer {layer}", call.track))?;
+        ensure!(rows <= MAX_ROWS, "{rows} rows are over the limit of {MAX_ROWS}");
+        let mut routes = Routes::default();
+        for (row, sent) in (0..).zip(&call.rows) {
+            ensure!(sent.adapter.is_none(), "this node holds no adapters");
+            ensure!(sent.experts.len() <= spec.top_k, "a row has over {} experts", spec.top_k);
+            routes.step_exponents.push(sent.step_exponent);
+            let pair = |&(expert, weight): &(u16, f32)| Pair { row, expert: expert.into(), weight };
+            routes.pairs.extend(sent.experts.iter().map(pair));
+        }
+        let pairs = routes.pairs.len() as u64;
+        let input =
+            Operand::from_bytes(spec.encoding, rows, self.model.spec.width, &call.activations)?;
+        self.device.upload_call((input, routes), &mut self.input, &mut self.routes)?;
+        self.shards.run(layer, &self.input, &self.routes, &mut self.scratch, &mut self.sums)?;
+        self.pairs.inc_by(pairs);
+        let sums = self.device.download_sums(&self.sums)?;
+        Ok(Reply::Sums(sums.rows().map(|row| row.map(PackedRow::new)).collect()))
+    }
+}

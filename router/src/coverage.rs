@@ -1,0 +1,50 @@
+//! Whether the live nodes add up to a whole model.
+
+use std::collections::BTreeMap;
+
+use bytesize::ByteSize;
+use trackyard_cluster::{PeerTable, Role, State};
+use trackyard_placement::ShardId;
+
+pub(crate) struct Coverage {
+    pub tracks: usize,
+    /// Zero also for a model without experts.
+    pub min_replicas: usize,
+    /// What keeps the cluster from serving.
+    pub missing: Option<String>,
+}
+
+impl Coverage {
+    pub fn of(peers: &PeerTable, shards: &BTreeMap<ShardId, u64>) -> Self {
+        let tracks =
+            peers.with_role(Role::Track).filter(|p| p.member.state == State::Serving).count();
+        let mut copies: BTreeMap<_, usize> = shards.keys().map(|id| (id, 0)).collect();
+        for id in peers.live.values().flat_map(|peer| peer.member.shards.iter()) {
+            copies.entry(id).and_modify(|count| *count += 1);
+        }
+        let uncovered = copies.values().filter(|&&count| count == 0).count();
+
+        let mut missing = Vec::new();
+        if tracks == 0 {
+            missing.push("a track node".to_owned());
+        }
+        if uncovered > 0 {
+            let needed: u64 = shards.values().sum();
+            let rooms: Vec<u64> =
+                peers.with_role(Role::Expert).map(|p| p.member.memory_bytes).collect();
+            let room = rooms.iter().fold(0, |sum: u64, room| sum.saturating_add(*room));
+            let cause = match needed.checked_sub(room) {
+                _ if rooms.is_empty() => "no expert node answers".into(),
+                Some(short @ 1..) => format!("the expert nodes lack {} of memory", ByteSize(short)),
+                _ => "expert nodes are loading them".into(),
+            };
+            let total = shards.len();
+            missing.push(format!("a live copy of {uncovered} of {total} shards ({cause})"));
+        }
+        Self {
+            tracks,
+            min_replicas: copies.into_values().min().unwrap_or(0),
+            missing: (!missing.is_empty()).then(|| missing.join(" and ")),
+        }
+    }
+}

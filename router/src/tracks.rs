@@ -1,0 +1,117 @@
+//! Admission, and the choice of a track for each generation.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use futures::{StreamExt, stream};
+use parking_lot::Mutex;
+use trackyard_api::{Backend, EventStream};
+use trackyard_cluster::{Node, Peer, Peers, Role, State};
+use trackyard_service::Readiness;
+use trackyard_wire::Channel;
+use trackyard_wire::generation::{Event, Failure, Generation, Report};
+
+use crate::Served;
+
+/// A track admits on its network thread, so this is generous.
+const ADMISSION_LIMIT: Duration = Duration::from_secs(10);
+
+/// Held by each of this router's generations on a track, so that its count is the track's load.
+type Ticket = Arc<()>;
+
+pub(crate) struct Tracks {
+    peers: Peers,
+    readiness: Readiness,
+    context_tokens: usize,
+    tickets: Mutex<HashMap<String, Ticket>>,
+}
+
+fn lost(track: &str, cause: impl std::fmt::Display) -> Failure {
+    Failure::Unavailable(format!("lost {track}: {cause}"))
+}
+
+impl Tracks {
+    pub fn new(node: &Node, peers: Peers, served: &Served) -> Self {
+        let (readiness, context_tokens) = (node.readiness.clone(), served.context_tokens);
+        Self { peers, readiness, context_tokens, tickets: Mutex::default() }
+    }
+
+    fn serving(&self) -> Vec<Arc<Peer>> {
+        let table = self.peers.peek();
+        table.with_role(Role::Track).filter(|p| p.member.state == State::Serving).cloned().collect()
+    }
+
+    /// Takes the least loaded track out of `tracks`.
+    fn choose(&self, tracks: &mut Vec<Arc<Peer>>) -> Option<(Arc<Peer>, Ticket)> {
+        let mut tickets = self.tickets.lock();
+        tickets.retain(|_, ticket| Arc::strong_count(ticket) > 1);
+        let load =
+            |index: &usize| tickets.get(&tracks[*index].member.id).map_or(0, Arc::strong_count);
+        let track = tracks.swap_remove((0..tracks.len()).min_by_key(load)?);
+        let ticket = tickets.entry(track.member.id.clone()).or_default().clone();
+        Some((track, ticket))
+    }
+
+    /// Tries each track that is large enough, until one admits the generation.
+    async fn start(&self, generation: Generation) -> Result<EventStream, Failure> {
+        let tokens = generation.prompt.len() + generation.max_tokens as usize;
+        let mut tracks = self.serving();
+        tracks.retain(|track| tokens <= track.member.context_tokens);
+        let mut failure = Failure::Unavailable(format!("no track holds {tokens} tokens"));
+        while let Some((track, ticket)) = self.choose(&mut tracks) {
+            let id = &track.member.id;
+            failure = match tokio::time::timeout(ADMISSION_LIMIT, offer(&track, &generation)).await
+            {
+                Ok(Ok((channel, Report::Admitted))) => {
+                    return Ok(events(id.clone(), channel, ticket));
+                }
+                Ok(Ok((_, Report::Event(Event::Failed(failure))))) => failure,
+                Ok(Ok(_)) => lost(id, "it answered out of turn"),
+                Ok(Err(cause)) => lost(id, cause),
+                Err(cause) => lost(id, cause),
+            };
+        }
+        Err(failure)
+    }
+}
+
+async fn offer(
+    track: &Peer,
+    generation: &Generation,
+) -> trackyard_wire::Result<(Channel<Generation, Report>, Report)> {
+    let mut channel = track.link.generation().await?;
+    channel.send(generation).await?;
+    let answer = channel.expect().await?;
+    Ok((channel, answer))
+}
+
+fn events(track: String, channel: Channel<Generation, Report>, ticket: Ticket) -> EventStream {
+    let next = |open: Option<(String, Channel<Generation, Report>, Ticket)>| async {
+        let (track, mut channel, ticket) = open?;
+        let event = match channel.expect().await {
+            Ok(Report::Event(event)) => event,
+            Ok(Report::Admitted) => Event::Failed(lost(&track, "it answered out of turn")),
+            Err(cause) => Event::Failed(lost(&track, cause)),
+        };
+        let goes_on = matches!(event, Event::Prompt(_) | Event::Token(_));
+        Some((event, goes_on.then_some((track, channel, ticket))))
+    };
+    stream::unfold(Some((track, channel, ticket)), next).boxed()
+}
+
+#[async_trait::async_trait]
+impl Backend for Tracks {
+    fn context_tokens(&self) -> usize {
+        let largest = self.serving().iter().map(|track| track.member.context_tokens).max();
+        largest.unwrap_or(usize::MAX).min(self.context_tokens)
+    }
+
+    async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
+        if let Some(missing) = self.readiness.waiting_for() {
+            return Err(Failure::Unavailable(format!("the router is waiting for {missing}")));
+        }
+        try_join_all(generations.into_iter().map(|generation| self.start(generation))).await
+    }
+}

@@ -1,0 +1,72 @@
+//! `trackyard chat`: each line of input is one turn.
+
+use std::io::{IsTerminal, Write};
+
+use anyhow::{Result, bail};
+use eventsource_stream::Eventsource;
+use futures::TryStreamExt;
+use serde_json::{Value, json};
+use tokio::io::{AsyncBufReadExt, BufReader};
+
+use crate::client::{Client, printable};
+use crate::flags;
+
+pub async fn talk(flags: flags::Chat) -> Result<()> {
+    let client = Client::new(flags.server)?;
+    let model = client.get("/v1/models").await?["data"][0]["id"].clone();
+    let interactive = std::io::stdin().is_terminal();
+    if interactive {
+        eprintln!("Talking to {model}. /clear forgets the conversation, and Ctrl-D leaves.");
+    }
+    let system =
+        Vec::from_iter(flags.system.map(|text| json!({"role": "system", "content": text})));
+    let mut messages = system.clone();
+    let mut lines = BufReader::new(tokio::io::stdin()).lines();
+    loop {
+        if interactive {
+            eprint!("\n> ");
+        }
+        let Some(line) = lines.next_line().await? else { return Ok(()) };
+        match line.trim() {
+            "" => {}
+            "/clear" => messages.clone_from(&system),
+            question => {
+                messages.push(json!({"role": "user", "content": question}));
+                let request = json!({
+                    "model": model, "messages": messages, "stream": true,
+                    "temperature": flags.temperature, "max_tokens": flags.max_tokens,
+                });
+                match stream_answer(&client, &request).await {
+                    Ok(answer) => messages.push(json!({"role": "assistant", "content": answer})),
+                    Err(error) if interactive => {
+                        eprintln!("error: {error}");
+                        messages.pop();
+                    }
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+}
+
+/// Prints the answer as it comes, and returns it.
+async fn stream_answer(client: &Client, request: &Value) -> Result<String> {
+    let response = client.post("/v1/chat/completions", request).await?;
+    let mut events = response.bytes_stream().eventsource();
+    let (mut answer, mut out) = (String::new(), std::io::stdout());
+    while let Some(event) = events.try_next().await? {
+        if event.data == "[DONE]" {
+            writeln!(out)?;
+            return Ok(answer);
+        }
+        let chunk: Value = serde_json::from_str(&event.data)?;
+        if let Some(message) = chunk["error"]["message"].as_str() {
+            bail!("{message}");
+        }
+        let text = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
+        write!(out, "{}", printable(text))?;
+        out.flush()?;
+        answer.push_str(text);
+    }
+    bail!("the answer broke off")
+}

@@ -1,0 +1,60 @@
+//! Requests to a router, for `status` and `chat`.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail};
+use reqwest::{Method, Response};
+use serde_json::Value;
+
+use crate::flags::Server;
+
+/// A stream has a comment every ten seconds, so this much silence means that the router is gone.
+const SILENCE_LIMIT: Duration = Duration::from_secs(30);
+
+pub struct Client {
+    http: reqwest::Client,
+    base: String,
+    api_key: Option<String>,
+}
+
+impl Client {
+    pub fn new(server: Server) -> Result<Self> {
+        let http = reqwest::Client::builder().read_timeout(SILENCE_LIMIT).build()?;
+        // People paste the base URL of their OpenAI client, or leave out the scheme.
+        let base = server.url.trim_end_matches('/').trim_end_matches("/v1");
+        let base = if base.contains("://") { base.into() } else { format!("http://{base}") };
+        Ok(Self { http, base, api_key: server.api_key })
+    }
+
+    pub async fn get(&self, path: &str) -> Result<Value> {
+        Ok(self.send(Method::GET, path, None).await?.json().await?)
+    }
+
+    pub async fn post(&self, path: &str, body: &Value) -> Result<Response> {
+        self.send(Method::POST, path, Some(body)).await
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Response> {
+        let mut request = self.http.request(method, format!("{}{path}", self.base));
+        if let Some(key) = &self.api_key {
+            request = request.bearer_auth(key);
+        }
+        if let Some(body) = body {
+            request = request.json(body);
+        }
+        let response = request.send().await.map_err(|error| {
+            anyhow!("cannot reach {}: {}", self.base, anyhow::Error::from(error).root_cause())
+        })?;
+        let status = response.status();
+        if !status.is_success() {
+            let body: Value = response.json().await.unwrap_or_default();
+            bail!("{status}: {}", body["error"]["message"].as_str().unwrap_or(path));
+        }
+        Ok(response)
+    }
+}
+
+/// Keeps text from a model or a peer from acting on the terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().filter(|&c| !c.is_control() || c == '\n' || c == '\t').collect()
+}

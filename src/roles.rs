@@ -1,0 +1,221 @@
+//! Turns flags into running nodes.
+
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use futures::future::try_join_all;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+use trackyard_api::{ApiConfig, TextModel};
+use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role};
+use trackyard_kernels::cpu::{Cpu, Isa};
+use trackyard_model::Checkpoint;
+use trackyard_router::{Served, ShardId};
+use trackyard_service::{Memory, shutdown_signal};
+use trackyard_wire::Credentials;
+
+use crate::flags::{self, Addresses, Api, Compute, DeviceKind, Membership, Scheduling};
+
+/// Leaves room for activations, frames and the rest of the machine.
+const DEFAULT_MEMORY_PERCENT: u64 = 80;
+
+impl Compute {
+    fn threads(&self) -> NonZeroUsize {
+        // The standard library takes the container's quota and the affinity mask into account.
+        let available = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        self.threads.map_or_else(available, Into::into)
+    }
+
+    fn device(&self, threads: NonZeroUsize) -> Result<Cpu> {
+        match self.device {
+            DeviceKind::Cpu => Ok(Cpu::new(self.isa.unwrap_or_else(Isa::fastest), threads)?),
+        }
+    }
+
+    fn memory_bytes(&self) -> Result<u64> {
+        let memory = Memory::detect();
+        let Some(asked) = self.memory else {
+            return Ok(memory.available_bytes / 100 * DEFAULT_MEMORY_PERCENT);
+        };
+        let total = ByteSize(memory.total_bytes);
+        ensure!(
+            asked <= total,
+            "too little memory: --memory is {asked}, but there is only {total}"
+        );
+        Ok(asked.0)
+    }
+}
+
+impl Scheduling {
+    fn options(&self, memory_bytes: u64, local_experts: bool) -> trackyard_track_node::Options {
+        trackyard_track_node::Options {
+            memory_bytes,
+            kv_cache_bytes: self.kv_cache.map(|size| size.0),
+            chunk_tokens: self.chunk_tokens.get().into(),
+            max_running: self.max_running.get().into(),
+            max_waiting: self.max_waiting.into(),
+            expert_wait: Duration::from_secs(self.expert_wait.into()),
+            local_experts,
+        }
+    }
+}
+
+/// All that a router needs before it joins a cluster.
+struct Front {
+    listener: TcpListener,
+    served: Served,
+    text: TextModel,
+    options: trackyard_router::Options,
+}
+
+impl Front {
+    async fn new(api: Api) -> Result<(Self, Checkpoint)> {
+        let listener = bind_http((api.host, api.port).into()).await?;
+        let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
+        let spec = &checkpoint.spec;
+        let context_tokens = api.max_model_len.map_or(spec.context_tokens, NonZeroUsize::get);
+        ensure!(
+            context_tokens <= spec.context_tokens,
+            "--max-model-len is {context_tokens}, but the model's limit is {}",
+            spec.context_tokens
+        );
+        let text = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
+        let record = ModelRecord {
+            source: checkpoint.source.clone(),
+            pin: checkpoint.pin.clone(),
+            weights: api.weights.name().into(),
+            activations: api.weights.encoding().name().into(),
+            allow_mixed_numerics: false,
+        };
+        let shards =
+            spec.shards().map(|(layer, expert, mlp)| (ShardId::new(layer, expert), mlp.bytes()));
+        let served = Served { record, shards: shards.collect(), context_tokens };
+        let model_name = api.served_model_name.unwrap_or(api.model);
+        let api = ApiConfig { model_name, api_key: api.api_key };
+        let options = trackyard_router::Options { api, replicas: 1, replace_model: false };
+        Ok((Self { listener, served, text, options }, checkpoint))
+    }
+
+    async fn run(self, node: Node) -> Result<()> {
+        let address = self.listener.local_addr()?;
+        node.member.send_modify(|member| member.http_address = address.to_string());
+        tracing::info!("{} serves the API at http://{address}", node.id);
+        trackyard_router::run(node, self.listener, self.served, self.text, self.options).await
+    }
+}
+
+async fn bind_http(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+fn node_options(role: Role, credentials: Credentials, shutdown: CancellationToken) -> NodeOptions {
+    let listen = (Ipv4Addr::LOCALHOST, 0).into();
+    let (advertise, http_port, zone, registry) = Default::default();
+    NodeOptions { role, listen, advertise, http_port, zone, credentials, registry, shutdown }
+}
+
+async fn join(membership: Membership, options: NodeOptions) -> Result<Node> {
+    Node::new(Cluster::etcd(&membership.etcd, &membership.cluster).await?, options)
+}
+
+/// Joins as a track or expert node, with health and metrics served from the start.
+async fn join_compute(
+    role: Role,
+    membership: Membership,
+    addresses: Addresses,
+    zone: Option<String>,
+) -> Result<Node> {
+    let credentials = Credentials::read(&membership.tls_dir)?;
+    let listener = bind_http((addresses.listen.ip(), addresses.metrics_port).into()).await?;
+    let http = listener.local_addr()?;
+    let options = NodeOptions {
+        listen: addresses.listen,
+        advertise: addresses.advertise,
+        http_port: http.port(),
+        zone: zone.unwrap_or_default(),
+        ..node_options(role, credentials, shutdown_signal()?)
+    };
+    let node = join(membership, options).await?;
+    let routes = trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone());
+    tokio::spawn(axum::serve(listener, routes).into_future());
+    let quic = node.endpoint.address();
+    tracing::info!("{} takes QUIC at {quic}, and has health and metrics at http://{http}", node.id);
+    Ok(node)
+}
+
+pub async fn track(flags: flags::Track) -> Result<()> {
+    let options = flags.scheduling.options(flags.compute.memory_bytes()?, false);
+    let device = flags.compute.device(flags.compute.threads())?;
+    let node = join_compute(Role::Track, flags.membership, flags.addresses, None).await?;
+    trackyard_track_node::run(node, device, options).await
+}
+
+pub async fn expert(flags: flags::Expert) -> Result<()> {
+    let memory_bytes = flags.compute.memory_bytes()?;
+    let device = flags.compute.device(flags.compute.threads())?;
+    let node = join_compute(Role::Expert, flags.membership, flags.addresses, flags.zone).await?;
+    trackyard_expert_node::run(node, device, memory_bytes).await
+}
+
+pub async fn router(flags: flags::Router) -> Result<()> {
+    let credentials = Credentials::read(&flags.membership.tls_dir)?;
+    let (mut front, _) = Front::new(flags.api).await?;
+    front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
+    front.options.replicas = flags.replicas.get();
+    front.options.replace_model = flags.replace_model;
+    // The router only makes links, to nodes anywhere, and over IPv6 where the host has it.
+    let ipv6 = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
+    let listen =
+        if UdpSocket::bind(ipv6).is_ok() { ipv6 } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
+    let options =
+        NodeOptions { listen, ..node_options(Role::Router, credentials, shutdown_signal()?) };
+    front.run(join(flags.membership, options).await?).await
+}
+
+pub async fn serve(flags: flags::Serve) -> Result<()> {
+    let (front, checkpoint) = Front::new(flags.api).await?;
+    let (compute, spec, expert_nodes) = (flags.compute, &checkpoint.spec, flags.expert_nodes);
+    let (memory, weights) = (compute.memory_bytes()?, spec.track_bytes() + spec.expert_bytes());
+    ensure!(
+        weights < memory,
+        "too little memory: the weights take {}, but the process may use {}",
+        ByteSize(weights),
+        ByteSize(memory)
+    );
+    // Downloads once, and finds a damaged file before any node starts.
+    checkpoint.weights().await?;
+
+    // The router drains first, while the others still serve its requests.
+    let (signal, rest) = (shutdown_signal()?, CancellationToken::new());
+    let (cluster, credentials, registry) =
+        (Cluster::in_memory(), Credentials::generate()?, Default::default());
+    let http_port = front.listener.local_addr()?.port();
+    let node = |role, shutdown: &CancellationToken| {
+        let options = node_options(role, credentials.clone(), shutdown.clone());
+        Node::new(
+            cluster.clone(),
+            NodeOptions { registry: Clone::clone(&registry), http_port, ..options },
+        )
+    };
+    let (mut experts, mut track_memory) = (Vec::new(), memory);
+    if let Some(count) = NonZeroUsize::new(expert_nodes.into()) {
+        track_memory -= spec.expert_bytes();
+        for _ in 0..count.get() {
+            // They work at the same time, and while the track waits.
+            let device = compute.device(compute.threads().div_ceil(count))?;
+            let node = node(Role::Expert, &rest)?;
+            experts.push(trackyard_expert_node::run(node, device, spec.expert_bytes()));
+        }
+    }
+    let options = flags.scheduling.options(track_memory, experts.is_empty());
+    let device = compute.device(compute.threads())?;
+    let track = trackyard_track_node::run(node(Role::Track, &rest)?, device, options);
+    let router = async {
+        let _stop_the_rest = rest.clone().drop_guard();
+        front.run(node(Role::Router, &signal)?).await
+    };
+    tokio::try_join!(router, track, try_join_all(experts)).map(drop)
+}

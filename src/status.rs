@@ -1,0 +1,75 @@
+//! `trackyard status`
+
+use std::io::Write;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use comfy_table::{Table, presets};
+use trackyard_cluster::Role;
+use trackyard_router::Status;
+
+use crate::client::{Client, printable};
+use crate::flags;
+
+pub async fn show(flags: flags::Status) -> Result<()> {
+    let status = Client::new(flags.server)?.get("/v1/cluster").await?;
+    let text = match flags.json {
+        true => serde_json::to_string_pretty(&status)?,
+        false => printable(&describe(&serde_json::from_value(status)?)),
+    };
+    Ok(writeln!(std::io::stdout(), "{text}")?)
+}
+
+fn describe(status: &Status) -> String {
+    let state =
+        status.waiting_for.as_ref().map_or("ready".into(), |what| format!("waiting for {what}"));
+    let mut lines = vec![format!("{} ({}): {state}", status.model, status.weights)];
+    if status.total_shards > 0 {
+        let (shards, copies) = (status.total_shards, status.min_replicas);
+        lines.push(format!("{shards} shards; fewest live copies: {copies}"));
+    }
+    lines.extend(status.etcd_outage.iter().map(|outage| format!("no answer from {outage}")));
+    if status.allow_mixed_numerics {
+        lines.push("mixed numerics are allowed: answers may depend on the node".into());
+    }
+
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING);
+    table.set_header([
+        "NODE",
+        "STATE",
+        "HTTP",
+        "DEVICE",
+        "SHARDS",
+        "MEMORY",
+        "TOKENS",
+        "SEQUENCES",
+    ]);
+    for node in &status.nodes {
+        let state = match node.problem {
+            Some(_) => "not in use".into(),
+            None if status.controller.as_ref() == Some(&node.id) => "controller".into(),
+            None => format!("{:?}", node.state).to_lowercase(),
+        };
+        let shown = |applies: bool, value: &dyn ToString| {
+            if applies { value.to_string() } else { "-".into() }
+        };
+        let computes = node.role != Role::Router;
+        table.add_row([
+            node.id.clone(),
+            state,
+            node.http_address.clone(),
+            shown(computes, &node.device),
+            shown(computes, &node.shards),
+            shown(node.shards > 0, &ByteSize(node.shard_bytes)),
+            shown(computes, &node.tokens),
+            shown(node.role == Role::Track, &node.sequences),
+        ]);
+    }
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    lines.push(format!("\n{}", table.trim_fmt()));
+    for node in &status.nodes {
+        lines.extend(node.problem.iter().map(|problem| format!("{} is {problem}", node.id)));
+    }
+    lines.join("\n")
+}

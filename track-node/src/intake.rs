@@ -1,0 +1,81 @@
+//! The network's side of a track: admits generations and relays their events.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::{Semaphore, mpsc};
+use tokio::time::timeout;
+use trackyard_wire::Channel;
+use trackyard_wire::control::Load;
+use trackyard_wire::generation::{Event, Failure, Generation, Report};
+
+use crate::metrics::TrackMetrics;
+use crate::request::{Limits, Request};
+
+/// A router that neither sends nor reads for this long loses its place.
+const PEER_LIMIT: Duration = Duration::from_secs(60);
+
+/// A request, with its tokens so far.
+pub(crate) type Arrival = (Vec<u32>, Request);
+
+#[derive(Clone)]
+pub(crate) struct Intake {
+    limits: Limits,
+    capacity: usize,
+    places: Arc<Semaphore>,
+    /// Bounded by `places`.
+    engine: mpsc::UnboundedSender<Arrival>,
+    metrics: TrackMetrics,
+}
+
+impl Intake {
+    pub fn new(
+        limits: Limits,
+        capacity: usize,
+        metrics: TrackMetrics,
+    ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
+        let (engine, arrivals) = mpsc::unbounded_channel();
+        let places = Arc::new(Semaphore::new(capacity));
+        (Self { limits, capacity, places, engine, metrics }, arrivals)
+    }
+
+    pub fn load(&self) -> Load {
+        let sequences = (self.metrics.running.get() + self.metrics.waiting.get()) as u64;
+        Load { tokens: self.metrics.tokens.get(), sequences }
+    }
+
+    /// Completes when every generation has been delivered. None is admitted from now on.
+    pub async fn drain(&self) {
+        let _ = self.places.acquire_many(self.capacity as u32).await;
+    }
+
+    /// Returning drops the request's receiver, which is how the engine learns to cancel it.
+    pub async fn serve(
+        &self,
+        mut channel: Channel<Report, Generation>,
+    ) -> trackyard_wire::Result<()> {
+        let Ok(generation) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };
+        let (sender, mut events) = mpsc::unbounded_channel();
+        let admission = Request::new(generation?, self.limits, sender).and_then(|arrival| {
+            let full = format!("the queue is full: the track has {} sequences", self.capacity);
+            Ok((arrival, self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?))
+        });
+        let _place = match admission {
+            Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
+            Err(failure) => {
+                return channel.send(&Report::Event(Event::Failed(failure))).await.map(drop);
+            }
+        };
+        let mut report = Report::Admitted;
+        while let Ok(sent) = timeout(PEER_LIMIT, channel.send(&report)).await {
+            sent?;
+            let event = tokio::select! {
+                event = events.recv() => event,
+                () = channel.abandoned() => None,
+            };
+            let Some(event) = event else { break };
+            report = Report::Event(event);
+        }
+        Ok(())
+    }
+}
