@@ -1,0 +1,70 @@
+# shellcheck shell=bash
+# Sourced by the other scripts: installs what is missing, and nothing else.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+TOOLS=$PWD/.tools
+PATH=$TOOLS/bin:$PATH:$HOME/.cargo/bin
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+apt_get() {
+    command -v apt-get >/dev/null || fail "this system has no apt-get; install by hand: $*"
+    local sudo=()
+    [ "$(id -u)" = 0 ] || sudo=(sudo)
+    if [ -z "${apt_updated:-}" ]; then
+        "${sudo[@]}" apt-get update -qq
+        apt_updated=1
+    fi
+    if [ "$1" = download ]; then
+        apt-get -qq "$@"
+    else
+        "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends "$@"
+    fi
+}
+
+# need COMMAND PACKAGE...: installs the Debian packages unless the command exists.
+need() {
+    command -v "$1" >/dev/null || apt_get install "${@:2}"
+}
+
+# need_server COMMAND PACKAGE: unpacks only the program, since installing would start a service.
+need_server() {
+    command -v "$1" >/dev/null && return
+    local folder
+    folder=$(mktemp -d)
+    pushd "$folder" >/dev/null
+    apt_get download "$2"
+    dpkg -x ./*.deb .
+    install -D "usr/bin/$1" "$TOOLS/bin/$1"
+    popd >/dev/null
+    rm -r "$folder"
+}
+
+need_build_tools() {
+    need cc build-essential
+    need c++ build-essential
+    need curl curl ca-certificates
+    if ! command -v cargo >/dev/null; then
+        curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path
+    fi
+    need protoc protobuf-compiler
+    local includes
+    includes=$(dirname "$(command -v protoc)")/../include
+    [ -f "$includes/google/protobuf/descriptor.proto" ] || apt_get install libprotobuf-dev
+}
+
+# Puts a Python with tests/requirements.txt first on the path.
+need_python() {
+    need python3 python3
+    python3 -c 'import ensurepip' 2>/dev/null || apt_get install python3-venv
+    if ! cmp -s tests/requirements.txt "$TOOLS/python/requirements.txt"; then
+        python3 -m venv --clear "$TOOLS/python"
+        "$TOOLS/python/bin/pip" install -q -r tests/requirements.txt
+        cp tests/requirements.txt "$TOOLS/python/"
+    fi
+    PATH=$TOOLS/python/bin:$PATH
+}
