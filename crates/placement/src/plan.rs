@@ -33,15 +33,18 @@ struct Planner<'a> {
 
 /// Equal shares of `total`, except for nodes too small for theirs.
 fn fair_shares(nodes: &[Node], mut total: f64) -> Vec<f64> {
-    let mut order: Vec<usize> = (0..nodes.len()).collect();
-    order.sort_by_key(|&node| nodes[node].memory_bytes);
-    let mut shares = vec![0.0; nodes.len()];
-    for (done, &node) in order.iter().enumerate() {
-        let equal = total / (nodes.len() - done) as f64;
-        shares[node] = equal.min(nodes[node].memory_bytes as f64).max(1.0);
-        total -= shares[node];
+    let mut memories: Vec<u64> = nodes.iter().map(|node| node.memory_bytes).collect();
+    memories.sort_unstable();
+    // One level for all, since ties between equal nodes must be exact.
+    let mut level = total;
+    for (done, &memory) in memories.iter().enumerate() {
+        level = total / (nodes.len() - done) as f64;
+        if level <= memory as f64 {
+            break;
+        }
+        total -= memory as f64;
     }
-    shares
+    nodes.iter().map(|node| level.min(node.memory_bytes as f64).max(1.0)).collect()
 }
 
 impl Planner<'_> {

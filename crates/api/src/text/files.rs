@@ -81,7 +81,8 @@ impl<'a> Files<'a> {
 
 fn read_text(path: &Path) -> Result<Option<String>, LoadError> {
     match std::fs::read_to_string(path) {
-        Ok(text) => Ok(Some(text)),
+        // Some editors start a file with a byte order mark.
+        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').into())),
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
         Err(cause) => Err(LoadError::new(path, cause)),
     }

@@ -41,7 +41,7 @@ proptest! {
                 let held = result.iter().map(|set| set.iter().filter(|id| id.layer == layer).count());
                 prop_assert!(spread(held) <= 1);
             }
-            prop_assert!(spread(result.iter().map(|set| set.len())) <= 2);
+            prop_assert!(spread(result.iter().map(|set| set.len())) <= 1);
             settle(&mut nodes, result.clone());
             prop_assert_eq!(plan(&shards, &nodes, replicas), result);
         }

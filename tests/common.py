@@ -1,0 +1,59 @@
+"""The tiny checkpoints, and requests whose answers tests compare."""
+
+import json
+import shutil
+import statistics
+from pathlib import Path
+
+FIXTURES = Path(__file__).parent / "fixtures"
+TINY = FIXTURES / "granitemoe-bf16"
+TINY_LAYERS, TINY_EXPERTS, TINY_TOP_K = 3, 7, 3
+TINY_PAGE_BYTES = 9600
+
+
+def reference(name):
+    return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def median_error(node, expected):
+    choice = complete(node, expected["tokens"], max_tokens=0, echo=True)
+    got = choice.logprobs.token_logprobs
+    assert got[0] is None
+    return statistics.median(abs(a - b) for a, b in zip(got[1:], expected["logprobs"], strict=True))
+
+
+def complete(node, prompt, **options):
+    options = {"logprobs": 3, "extra_body": {"ignore_eos": True}, **options}
+    return node.client().completions.create(model="m", prompt=prompt, **options).choices[0]
+
+
+def answer(node, variant=0):
+    """All that a sampled request with every setting on reveals, as exact floats."""
+    choice = complete(
+        node,
+        reference("granitemoe-bf16")["tokens"][: 70 + 7 * variant],
+        max_tokens=60,
+        echo=True,
+        seed=variant,
+        temperature=0.9,
+        top_p=0.95,
+        frequency_penalty=0.3,
+        presence_penalty=0.2,
+        logit_bias={"65": 1.5},
+        extra_body={"ignore_eos": True, "top_k": 100, "min_p": 0.001, "repetition_penalty": 1.1},
+    )
+    return choice.model_dump()
+
+
+def copy_of_tiny(folder):
+    return shutil.copytree(TINY, folder / "model")
+
+
+def edit_tensor(model, name, edit):
+    """Replaces a tensor's bytes with `edit(bytes)`."""
+    path = model / "model.safetensors"
+    data = bytearray(path.read_bytes())
+    start = 8 + int.from_bytes(data[:8], "little")
+    first, last = (start + at for at in json.loads(data[8:start])[name]["data_offsets"])
+    data[first:last] = edit(data[first:last])
+    path.write_bytes(data)

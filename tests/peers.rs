@@ -1,0 +1,177 @@
+//! What real track and expert nodes do with peers that the router would never be.
+#![allow(clippy::unwrap_used, reason = "helpers of tests")]
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use trackyard_cluster::{
+    Assignment, Cluster, ModelRecord, Node, NodeOptions, Placement, Role, State,
+};
+use trackyard_kernels::WeightFormat;
+use trackyard_kernels::cpu::{Cpu, Isa};
+use trackyard_model::Checkpoint;
+use trackyard_router::ShardId;
+use trackyard_wire::dispatch::{Call, Reply, Row};
+use trackyard_wire::generation::{Event, Failure, Generation, Report, Sampling};
+use trackyard_wire::{Credentials, Link, MAX_FRAME_BYTES};
+
+const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/granitemoe-bf16");
+/// Three blocks of a scale and 32 values.
+const ROW_BYTES: usize = 108;
+
+/// Starts a track and an expert node that holds everything, and returns links to the two.
+async fn start() -> [Link; 2] {
+    let (mut cluster, credentials) = (Cluster::in_memory(), Credentials::generate().unwrap());
+    let [router, track, expert] = [Role::Router, Role::Track, Role::Expert].map(|role| {
+        let (listen, credentials) = ("127.0.0.1:0".parse().unwrap(), credentials.clone());
+        let (advertise, http_port, zone, registry, shutdown) = Default::default();
+        let options = NodeOptions {
+            role,
+            listen,
+            advertise,
+            http_port,
+            zone,
+            credentials,
+            registry,
+            shutdown,
+        };
+        Node::new(cluster.clone(), options).unwrap()
+    });
+    let Checkpoint { source, pin, spec, .. } =
+        Checkpoint::find(TINY, None, WeightFormat::Q8).await.unwrap();
+    let (weights, activations) = ("q8".into(), "int8".into());
+    let record = ModelRecord { source, pin, weights, activations, allow_mixed_numerics: false };
+    cluster.publish_model(&record, false, &router.readiness).await.unwrap();
+    cluster.campaign(&cluster.peek(), "test").await.unwrap();
+    let leadership = cluster.campaign(&cluster.peek(), "test").await.unwrap().unwrap();
+    let wanted = spec.shards().map(|(layer, expert, _)| ShardId::new(layer, expert)).collect();
+    let nodes = [(expert.id.clone(), Assignment { wanted, ..Assignment::default() })].into();
+    cluster.write_placement(&Placement { nodes }, leadership).await.unwrap();
+
+    let cpu = || Cpu::new(Isa::fastest(), NonZeroUsize::MIN).unwrap();
+    let options = trackyard_track_node::Options {
+        memory_bytes: 1 << 24,
+        kv_cache_bytes: None,
+        chunk_tokens: 64,
+        max_running: 4,
+        max_waiting: 4,
+        expert_wait: Duration::from_secs(30),
+        local_experts: false,
+    };
+    tokio::spawn(trackyard_track_node::run(track.clone(), cpu(), options));
+    tokio::spawn(trackyard_expert_node::run(expert.clone(), cpu(), 1 << 24));
+    track.member.subscribe().wait_for(|member| member.state == State::Serving).await.unwrap();
+    expert.member.subscribe().wait_for(|member| member.shards.len() == 21).await.unwrap();
+    let [track, expert] = [track, expert].map(|node| node.endpoint.address().to_string());
+    [
+        router.endpoint.connect(&track).await.unwrap(),
+        router.endpoint.connect(&expert).await.unwrap(),
+    ]
+}
+
+fn generation() -> Generation {
+    Generation {
+        prompt: vec![1, 2, 3, 2],
+        generated: Vec::new(),
+        max_tokens: 40,
+        end_tokens: Vec::new(),
+        sampling: Sampling {
+            frequency_penalty: 1.0,
+            repetition_penalty: 1.5,
+            ..Sampling::default()
+        },
+        top_logprobs: 2,
+        score_prompt: false,
+        adapter: None,
+    }
+}
+
+async fn generate(track: &Link, generation: &Generation) -> Vec<Event> {
+    let (mut channel, mut events) = (track.generation().await.unwrap(), Vec::new());
+    channel.send(generation).await.unwrap();
+    while let Some(report) = channel.receive().await.unwrap() {
+        if let Report::Event(event) = report {
+            events.push(event);
+        }
+    }
+    events
+}
+
+#[tokio::test]
+async fn a_broken_frame_ends_its_own_stream_only() {
+    let [track, expert] = start().await;
+    let expected = generate(&track, &generation()).await;
+    assert_eq!(expected.len(), 41);
+    let oversized = (MAX_FRAME_BYTES as u32 + 1).to_le_bytes();
+    for bytes in [&[200, 0, 0, 0, 1, 2, 3][..], &oversized, &[2, 0, 0, 0, 255, 255]] {
+        let broken = async {
+            let mut to_track = track.generation().await.unwrap();
+            let mut to_expert = expert.dispatch().await.unwrap();
+            to_track.finish_with(bytes).await.unwrap();
+            to_expert.finish_with(bytes).await.unwrap();
+            assert!(to_track.expect().await.is_err() && to_expert.expect().await.is_err());
+        };
+        let generation = generation();
+        assert_eq!(tokio::join!(generate(&track, &generation), broken).0, expected);
+    }
+}
+
+#[tokio::test]
+async fn an_expert_node_names_what_is_wrong_with_a_call() {
+    let [_, expert] = start().await;
+    let mut channel = expert.dispatch().await.unwrap();
+    let mut send = async |change: fn(&mut Call)| {
+        let rows = vec![Row { step_exponent: -10, adapter: None, experts: vec![(6, 0.5)] }];
+        let mut call = Call { track: 0, layer: 2, rows, activations: vec![1; ROW_BYTES].into() };
+        change(&mut call);
+        channel.send(&call).await.unwrap();
+        match channel.expect().await.unwrap() {
+            Reply::Sums(rows) => format!("{} good rows", rows.iter().flatten().count()),
+            Reply::NotHeld => "not held".into(),
+            Reply::Refused(cause) => cause,
+        }
+    };
+    assert!(send(|call| call.layer = 3).await.contains("no experts in layer 3"));
+    assert!(send(|call| call.track = 1).await.contains("track 1"));
+    assert!(send(|call| call.rows[0].experts[0].0 = 7).await.contains("no expert 7"));
+    assert!(send(|call| call.rows[0].experts = vec![(0, 1.0); 4]).await.contains("over 3 experts"));
+    assert!(send(|call| call.rows[0].adapter = Some(1)).await.contains("adapters"));
+    assert!(send(|call| call.activations.truncate(5)).await.contains("expected bytes 108, got 5"));
+    assert_eq!(send(|call| call.rows[0].experts[0].1 = f32::NAN).await, "0 good rows");
+    assert_eq!(send(|call| *call = Call::default()).await, "0 good rows");
+    assert_eq!(send(|_| {}).await, "1 good rows");
+}
+
+#[tokio::test]
+async fn a_track_checks_generations_itself() {
+    let [track, _] = start().await;
+    let changes: [fn(&mut Generation); 7] = [
+        |g| g.prompt.clear(),
+        |g| g.prompt[0] = 263,
+        |g| g.generated = vec![263],
+        |g| g.max_tokens = u32::MAX,
+        |g| g.adapter = Some(1),
+        |g| g.sampling.temperature = f32::NAN,
+        |g| g.sampling.logit_bias = vec![(263, 1.0)],
+    ];
+    for change in changes {
+        let mut generation = generation();
+        change(&mut generation);
+        let events = generate(&track, &generation).await;
+        assert!(matches!(events[..], [Event::Failed(Failure::Invalid(_))]), "{events:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_generation_resumes_from_its_tokens_with_the_same_bits() {
+    let [track, _] = start().await;
+    let whole = generate(&track, &generation()).await;
+    for done in [1, 25, 40] {
+        let tokens = whole[..done].iter().map(|event| match event {
+            Event::Token(token) => token.id,
+            other => panic!("{other:?}"),
+        });
+        let resumed = Generation { generated: tokens.collect(), ..generation() };
+        assert_eq!(generate(&track, &resumed).await, whole[done..]);
+    }
+}
