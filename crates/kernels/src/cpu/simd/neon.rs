@@ -75,27 +75,36 @@ impl Neon {
     ) -> [[Lanes; R]; P] {
         let mut out = [[self.splat(0.0); R]; P];
         for panel in 0..P {
-            let block = weights[panel];
-            for quarter in 0..4 {
-                for row in 0..R {
-                    let halves: [int8x16_t; 2] = cast(rows[row].values);
-                    unsafe {
-                        let mut sum = vdupq_n_s32(0);
-                        for half in 0..2 {
-                            sum = sdot::<0>(sum, block.quarter(4 * half, quarter), halves[half]);
-                            sum =
-                                sdot::<1>(sum, block.quarter(4 * half + 1, quarter), halves[half]);
-                            sum =
-                                sdot::<2>(sum, block.quarter(4 * half + 2, quarter), halves[half]);
-                            sum =
-                                sdot::<3>(sum, block.quarter(4 * half + 3, quarter), halves[half]);
-                        }
-                        out[panel][row][quarter] = vcvtq_f32_s32(sum);
-                    }
-                }
-            }
+            // Not a loop: the compiler leaves that rolled, and passes `out` through the stack.
+            self.dot_quarter(weights[panel], 0, rows, &mut out[panel]);
+            self.dot_quarter(weights[panel], 1, rows, &mut out[panel]);
+            self.dot_quarter(weights[panel], 2, rows, &mut out[panel]);
+            self.dot_quarter(weights[panel], 3, rows, &mut out[panel]);
         }
         out
+    }
+
+    #[inline(always)]
+    fn dot_quarter<B: Signed, const R: usize>(
+        self,
+        block: &B,
+        quarter: usize,
+        rows: [&Int8Block; R],
+        out: &mut [Lanes; R],
+    ) {
+        for row in 0..R {
+            let halves: [int8x16_t; 2] = cast(rows[row].values);
+            unsafe {
+                let mut sum = vdupq_n_s32(0);
+                for half in 0..2 {
+                    sum = sdot::<0>(sum, block.quarter(4 * half, quarter), halves[half]);
+                    sum = sdot::<1>(sum, block.quarter(4 * half + 1, quarter), halves[half]);
+                    sum = sdot::<2>(sum, block.quarter(4 * half + 2, quarter), halves[half]);
+                    sum = sdot::<3>(sum, block.quarter(4 * half + 3, quarter), halves[half]);
+                }
+                out[row][quarter] = vcvtq_f32_s32(sum);
+            }
+        }
     }
 }
 
