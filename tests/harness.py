@@ -51,6 +51,8 @@ def request(url: str, body: bytes | None = None) -> tuple[int, str]:
 
 def environment(extra: Mapping[str, str] | None) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TRACKYARD_")}
+    # Where the set-up scripts put etcd.
+    inherited["PATH"] += f":{ROOT}/.tools/bin"
     return {**inherited, **(extra or {})}
 
 
