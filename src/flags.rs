@@ -1,13 +1,15 @@
 //! The command line. Every flag is also a `TRACKYARD_*` variable.
 
 use std::net::{IpAddr, SocketAddr};
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use trackyard_kernels::{WeightFormat, cpu::Isa};
+
+use crate::devices::DeviceName;
 
 /// An inference cluster for mixture-of-experts models
 #[derive(Parser)]
@@ -39,6 +41,10 @@ pub enum Command {
     Status(Status),
     /// Talk to a cluster's model
     Chat(Chat),
+    /// Check this machine's kernels against the reference, and time them
+    Doctor(Doctor),
+    /// Time a model's shape with random weights
+    Bench(Bench),
 }
 
 #[derive(Args)]
@@ -48,6 +54,9 @@ pub struct Serve {
     /// Expert nodes to reach over QUIC on loopback; with 0, the track calls the experts itself
     #[arg(long, env = "TRACKYARD_EXPERT_NODES", default_value = "0")]
     pub expert_nodes: u8,
+    /// What the experts compute on [default: --device]
+    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE")]
+    pub expert_device: Option<DeviceName>,
     #[command(flatten)]
     pub compute: Compute,
     #[command(flatten)]
@@ -118,6 +127,63 @@ pub struct Chat {
     /// The longest answer, in tokens
     #[arg(long, env = "TRACKYARD_MAX_TOKENS")]
     pub max_tokens: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Part {
+    Checks,
+    Speed,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Leave the other part out
+    #[arg(long, env = "TRACKYARD_ONLY")]
+    pub only: Option<Part>,
+    /// A model's config.json, to time kernels at its shape [default: that of Qwen3-30B-A3B]
+    #[arg(long, env = "TRACKYARD_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// The rows of a timed prefill
+    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", default_value = "512")]
+    #[arg(value_parser = value_parser!(u16).range(1..=8192))]
+    pub prompt_tokens: u16,
+    /// Print JSON instead of tables
+    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+    #[command(flatten)]
+    pub compute: Compute,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// A model's config.json
+    #[arg(long, env = "TRACKYARD_CONFIG")]
+    pub config: PathBuf,
+    /// bf16, q8 or q4
+    #[arg(long, env = "TRACKYARD_WEIGHTS", default_value = "q8")]
+    pub weights: WeightFormat,
+    /// Of each stream, in the prefill
+    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", default_value = "512")]
+    pub prompt_tokens: NonZeroU32,
+    /// Of each stream, in the decode
+    #[arg(long, env = "TRACKYARD_OUTPUT_TOKENS", default_value = "128")]
+    pub output_tokens: NonZeroU32,
+    /// Sequences at once
+    #[arg(long, env = "TRACKYARD_STREAMS", default_value = "1")]
+    pub streams: NonZeroU16,
+    /// Runs to take the median of, after one to warm up
+    #[arg(long, env = "TRACKYARD_ROUNDS", default_value = "3")]
+    pub rounds: NonZeroU16,
+    /// Print JSON
+    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+    /// What the experts compute on [default: --device]
+    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE")]
+    pub expert_device: Option<DeviceName>,
+    #[command(flatten)]
+    pub compute: Compute,
+    #[command(flatten)]
+    pub scheduling: Scheduling,
 }
 
 #[derive(Args)]
@@ -192,26 +258,24 @@ pub struct Addresses {
     pub metrics_port: u16,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-pub enum DeviceKind {
-    Cpu,
-}
-
 #[derive(Args)]
 #[command(next_help_heading = "Compute")]
 pub struct Compute {
-    /// What to compute on
+    /// cpu, cuda or cuda:N
     #[arg(long, env = "TRACKYARD_DEVICE", default_value = "cpu")]
-    pub device: DeviceKind,
+    pub device: DeviceName,
     /// Compute threads [default: the container's CPU limit, or all cores]
     #[arg(long, env = "TRACKYARD_THREADS")]
     pub threads: Option<NonZeroU16>,
     /// avx512, avx2, neon or scalar; all give the same bits [default: the fastest present]
     #[arg(long, env = "TRACKYARD_ISA")]
     pub isa: Option<Isa>,
-    /// For weights and the KV cache, such as 8GiB [default: 80% of what is available]
+    /// For weights and the KV cache on --device, such as 8GiB [default: 80% of what is available]
     #[arg(long, env = "TRACKYARD_MEMORY")]
     pub memory: Option<ByteSize>,
+    /// Where compiled GPU kernels are kept [default: ~/.cache/trackyard/kernels]
+    #[arg(long, env = "TRACKYARD_KERNEL_CACHE")]
+    pub kernel_cache: Option<PathBuf>,
 }
 
 #[derive(Args)]

@@ -1,10 +1,14 @@
 //! The `trackyard` binary: flags and wiring.
 
+mod bench;
 mod chat;
 mod client;
+mod devices;
+mod doctor;
 mod flags;
 mod roles;
 mod status;
+mod table;
 
 use std::process::ExitCode;
 
@@ -22,6 +26,8 @@ async fn run(command: Command) -> Result<()> {
         Command::Expert(flags) => roles::expert(flags).await,
         Command::Status(flags) => status::show(flags).await,
         Command::Chat(flags) => chat::talk(flags).await,
+        Command::Doctor(flags) => doctor::run(flags),
+        Command::Bench(flags) => bench::run(flags),
         Command::Certs { dir } => {
             Credentials::generate()?.write(&dir)?;
             eprintln!("wrote ca.crt, tls.crt and tls.key to {}", dir.display());

@@ -5,52 +5,22 @@ use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use bytesize::ByteSize;
 use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use trackyard_api::{ApiConfig, TextModel};
 use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role};
-use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::Checkpoint;
 use trackyard_router::{Served, ShardId};
-use trackyard_service::{Memory, shutdown_signal};
+use trackyard_service::shutdown_signal;
+use trackyard_track_node::ExpertsAt;
 use trackyard_wire::Credentials;
 
-use crate::flags::{self, Addresses, Api, Compute, DeviceKind, Membership, Scheduling};
-
-/// Leaves room for activations, frames and the rest of the machine.
-const DEFAULT_MEMORY_PERCENT: u64 = 80;
-
-impl Compute {
-    fn threads(&self) -> NonZeroUsize {
-        // The standard library takes the container's quota and the affinity mask into account.
-        let available = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        self.threads.map_or_else(available, Into::into)
-    }
-
-    fn device(&self, threads: NonZeroUsize) -> Result<Cpu> {
-        match self.device {
-            DeviceKind::Cpu => Ok(Cpu::new(self.isa.unwrap_or_else(Isa::fastest), threads)?),
-        }
-    }
-
-    fn memory_bytes(&self) -> Result<u64> {
-        let memory = Memory::detect();
-        let Some(asked) = self.memory else {
-            return Ok(memory.available_bytes / 100 * DEFAULT_MEMORY_PERCENT);
-        };
-        let total = ByteSize(memory.total_bytes);
-        ensure!(
-            asked <= total,
-            "too little memory: --memory is {asked}, but there is only {total}"
-        );
-        Ok(asked.0)
-    }
-}
+use crate::devices::{AnyDevice, on_device};
+use crate::flags::{self, Addresses, Api, Membership, Scheduling};
 
 impl Scheduling {
-    fn options(&self, memory_bytes: u64, local_experts: bool) -> trackyard_track_node::Options {
+    pub fn options(&self, memory_bytes: u64) -> trackyard_track_node::Options {
         trackyard_track_node::Options {
             memory_bytes,
             kv_cache_bytes: self.kv_cache.map(|size| size.0),
@@ -58,7 +28,6 @@ impl Scheduling {
             max_running: self.max_running.get().into(),
             max_waiting: self.max_waiting.into(),
             expert_wait: Duration::from_secs(self.expert_wait.into()),
-            local_experts,
         }
     }
 }
@@ -146,18 +115,29 @@ async fn join_compute(
     Ok(node)
 }
 
+async fn run_track(
+    node: Node,
+    device: AnyDevice,
+    experts: ExpertsAt,
+    options: trackyard_track_node::Options,
+) -> Result<()> {
+    on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
+}
+
+async fn run_expert(node: Node, device: AnyDevice, memory_bytes: u64) -> Result<()> {
+    on_device!(device, |device| trackyard_expert_node::run(node, device, memory_bytes).await)
+}
+
 pub async fn track(flags: flags::Track) -> Result<()> {
-    let options = flags.scheduling.options(flags.compute.memory_bytes()?, false);
-    let device = flags.compute.device(flags.compute.threads())?;
+    let (device, memory_bytes) = flags.compute.open()?;
     let node = join_compute(Role::Track, flags.membership, flags.addresses, None).await?;
-    trackyard_track_node::run(node, device, options).await
+    run_track(node, device, ExpertsAt::Nodes, flags.scheduling.options(memory_bytes)).await
 }
 
 pub async fn expert(flags: flags::Expert) -> Result<()> {
-    let memory_bytes = flags.compute.memory_bytes()?;
-    let device = flags.compute.device(flags.compute.threads())?;
+    let (device, memory_bytes) = flags.compute.open()?;
     let node = join_compute(Role::Expert, flags.membership, flags.addresses, flags.zone).await?;
-    trackyard_expert_node::run(node, device, memory_bytes).await
+    run_expert(node, device, memory_bytes).await
 }
 
 pub async fn router(flags: flags::Router) -> Result<()> {
@@ -176,15 +156,10 @@ pub async fn router(flags: flags::Router) -> Result<()> {
 }
 
 pub async fn serve(flags: flags::Serve) -> Result<()> {
+    let machine = flags.compute.open_machine(flags.expert_device)?;
     let (front, checkpoint) = Front::new(flags.api).await?;
-    let (compute, spec, expert_nodes) = (flags.compute, &checkpoint.spec, flags.expert_nodes);
-    let (memory, weights) = (compute.memory_bytes()?, spec.track_bytes() + spec.expert_bytes());
-    ensure!(
-        weights < memory,
-        "too little memory: the weights take {}, but the process may use {}",
-        ByteSize(weights),
-        ByteSize(memory)
-    );
+    let (compute, spec) = (flags.compute, &checkpoint.spec);
+    machine.check_room(spec)?;
     // Downloads once, and finds a damaged file before any node starts.
     checkpoint.weights().await?;
 
@@ -200,19 +175,22 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
             NodeOptions { registry: Clone::clone(&registry), http_port, ..options },
         )
     };
-    let (mut experts, mut track_memory) = (Vec::new(), memory);
-    if let Some(count) = NonZeroUsize::new(expert_nodes.into()) {
-        track_memory -= spec.expert_bytes();
-        for _ in 0..count.get() {
-            // They work at the same time, and while the track waits.
-            let device = compute.device(compute.threads().div_ceil(count))?;
-            let node = node(Role::Expert, &rest)?;
-            experts.push(trackyard_expert_node::run(node, device, spec.expert_bytes()));
+    let (mut experts, mut track_memory) = (Vec::new(), machine.memory_bytes);
+    let experts_at = match NonZeroUsize::new(flags.expert_nodes.into()) {
+        None => machine.experts.map_or(ExpertsAt::Track, AnyDevice::into_experts),
+        Some(count) => {
+            track_memory -= machine.experts.map_or(spec.expert_bytes(), |_| 0);
+            let name = flags.expert_device.unwrap_or(compute.device);
+            for _ in 0..count.get() {
+                // They work at the same time, and while the track waits.
+                let device = compute.open_named(name, compute.threads().div_ceil(count))?;
+                experts.push(run_expert(node(Role::Expert, &rest)?, device, spec.expert_bytes()));
+            }
+            ExpertsAt::Nodes
         }
-    }
-    let options = flags.scheduling.options(track_memory, experts.is_empty());
-    let device = compute.device(compute.threads())?;
-    let track = trackyard_track_node::run(node(Role::Track, &rest)?, device, options);
+    };
+    let options = flags.scheduling.options(track_memory);
+    let track = run_track(node(Role::Track, &rest)?, machine.track, experts_at, options);
     let router = async {
         let _stop_the_rest = rest.clone().drop_guard();
         front.run(node(Role::Router, &signal)?).await

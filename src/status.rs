@@ -4,12 +4,12 @@ use std::io::Write;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use comfy_table::{Table, presets};
 use trackyard_cluster::Role;
 use trackyard_router::Status;
 
 use crate::client::{Client, printable};
 use crate::flags;
+use crate::table::table;
 
 pub async fn show(flags: flags::Status) -> Result<()> {
     let status = Client::new(flags.server)?.get("/v1/cluster").await?;
@@ -33,19 +33,8 @@ fn describe(status: &Status) -> String {
         lines.push("mixed numerics are allowed: answers may depend on the node".into());
     }
 
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING);
-    table.set_header([
-        "NODE",
-        "STATE",
-        "HTTP",
-        "DEVICE",
-        "SHARDS",
-        "MEMORY",
-        "TOKENS",
-        "SEQUENCES",
-    ]);
-    for node in &status.nodes {
+    let header = ["NODE", "STATE", "HTTP", "DEVICE", "SHARDS", "MEMORY", "TOKENS", "SEQUENCES"];
+    let rows = status.nodes.iter().map(|node| {
         let state = match node.problem {
             Some(_) => "not in use".into(),
             None if status.controller.as_ref() == Some(&node.id) => "controller".into(),
@@ -55,7 +44,7 @@ fn describe(status: &Status) -> String {
             if applies { value.to_string() } else { "-".into() }
         };
         let computes = node.role != Role::Router;
-        table.add_row([
+        [
             node.id.clone(),
             state,
             node.http_address.clone(),
@@ -64,10 +53,9 @@ fn describe(status: &Status) -> String {
             shown(node.shards > 0, &ByteSize(node.shard_bytes)),
             shown(computes, &node.tokens),
             shown(node.role == Role::Track, &node.sequences),
-        ]);
-    }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    lines.push(format!("\n{}", table.trim_fmt()));
+        ]
+    });
+    lines.push(format!("\n{}", table(header, rows)));
     for node in &status.nodes {
         lines.extend(node.problem.iter().map(|problem| format!("{} is {problem}", node.id)));
     }

@@ -3,12 +3,16 @@
 import json
 import shutil
 import statistics
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from .harness import run
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = FIXTURES / "granitemoe-bf16"
 TINY_LAYERS, TINY_EXPERTS, TINY_TOP_K = 3, 7, 3
 TINY_PAGE_BYTES = 9600
+VARIANTS = range(6)
 
 
 def reference(name):
@@ -45,6 +49,11 @@ def answer(node, variant=0):
     return choice.model_dump()
 
 
+def together(node):
+    with ThreadPoolExecutor(len(VARIANTS)) as pool:
+        return list(pool.map(lambda variant: answer(node, variant), VARIANTS))
+
+
 def copy_of_tiny(folder):
     return shutil.copytree(TINY, folder / "model")
 
@@ -57,3 +66,11 @@ def edit_tensor(model, name, edit):
     first, last = (start + at for at in json.loads(data[8:start])[name]["data_offsets"])
     data[first:last] = edit(data[first:last])
     path.write_bytes(data)
+
+
+def refusal(*arguments, env=None):
+    result = run(*arguments, "--log", "warn", env=env)
+    assert result.returncode == 1
+    [line] = result.stderr.splitlines()
+    assert line.startswith("error: ")
+    return line

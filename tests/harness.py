@@ -62,7 +62,12 @@ def run(
     """Runs a `trackyard` command to its end."""
     command = [str(part) for part in (BINARY, *arguments)]
     return subprocess.run(
-        command, input=stdin, capture_output=True, text=True, timeout=120, env=environment(env)
+        command,
+        input=stdin,
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=environment(env),
     )
 
 
@@ -172,9 +177,15 @@ class Cluster(ExitStack):
         etcd.wait_for_log("ready to serve client requests")
         return etcd
 
-    def node(self, role: str, *flags: object, tls_dir: Path | None = None) -> Node:
+    def node(
+        self,
+        role: str,
+        *flags: object,
+        tls_dir: Path | None = None,
+        env: Mapping[str, str] | None = None,
+    ) -> Node:
         joining = ("--etcd", self.etcd_url, "--tls-dir", tls_dir or self.tls_dir)
-        return self.enter_context(Node(role, *joining, *flags))
+        return self.enter_context(Node(role, *joining, *flags, env=env))
 
     def router(self, model: object, *flags: object) -> Node:
         return self.node("router", "--model", model, "--served-model-name=m", "--port=0", *flags)

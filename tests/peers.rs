@@ -11,6 +11,7 @@ use trackyard_kernels::WeightFormat;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::Checkpoint;
 use trackyard_router::ShardId;
+use trackyard_track_node::ExpertsAt;
 use trackyard_wire::dispatch::{Call, Reply, Row};
 use trackyard_wire::generation::{Event, Failure, Generation, Report, Sampling};
 use trackyard_wire::{Credentials, Link, MAX_FRAME_BYTES};
@@ -56,9 +57,8 @@ async fn start() -> [Link; 2] {
         max_running: 4,
         max_waiting: 4,
         expert_wait: Duration::from_secs(30),
-        local_experts: false,
     };
-    tokio::spawn(trackyard_track_node::run(track.clone(), cpu(), options));
+    tokio::spawn(trackyard_track_node::run(track.clone(), cpu(), ExpertsAt::Nodes, options));
     tokio::spawn(trackyard_expert_node::run(expert.clone(), cpu(), 1 << 24));
     track.member.subscribe().wait_for(|member| member.state == State::Serving).await.unwrap();
     expert.member.subscribe().wait_for(|member| member.shards.len() == 21).await.unwrap();

@@ -1,24 +1,16 @@
 """The same answer anywhere, bit for bit."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .common import FIXTURES, TINY, TINY_PAGE_BYTES, answer, complete
+from .common import FIXTURES, TINY, TINY_PAGE_BYTES, VARIANTS, answer, complete, together
 from .harness import GRANITE, run, serve
-
-VARIANTS = range(6)
 
 
 def instruction_sets():
     refusal = run("serve", "--isa", "none").stderr
     return re.search(r"it has (.*)", refusal)[1].split(", ")
-
-
-def together(node):
-    with ThreadPoolExecutor(len(VARIANTS)) as pool:
-        return list(pool.map(lambda variant: answer(node, variant), VARIANTS))
 
 
 @pytest.fixture(

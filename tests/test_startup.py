@@ -7,18 +7,10 @@ import socket
 
 import pytest
 
-from .common import FIXTURES, TINY, answer, copy_of_tiny, edit_tensor
-from .harness import SMOLLM2, free_port, run, serve
+from .common import FIXTURES, TINY, answer, copy_of_tiny, edit_tensor, refusal
+from .harness import SMOLLM2, free_port, serve
 
 BF16_NAN = b"\xc0\x7f"
-
-
-def refusal(*arguments, env=None):
-    result = run(*arguments, "--log", "warn", env=env)
-    assert result.returncode == 1
-    [line] = result.stderr.splitlines()
-    assert line.startswith("error: ")
-    return line
 
 
 def edit_config(model, **changes):

@@ -54,7 +54,7 @@ impl<D: Device> Holdings<D> {
                 continue;
             };
             self.withdraw(wanted);
-            self.drop_unused();
+            self.drop_unused()?;
             if !wanted.is_subset(&self.held) && self.held.is_empty() {
                 self.node.readiness.wait_for("its shards to load");
             }
@@ -95,20 +95,18 @@ impl<D: Device> Holdings<D> {
         }
     }
 
-    fn drop_unused(&mut self) {
+    fn drop_unused(&mut self) -> Result<()> {
         let now = Instant::now();
-        self.withdrawn.retain(|id, (look_at, tokens)| {
+        let due: Vec<_> =
+            self.withdrawn.extract_if(.., |_, (look_at, _)| now >= *look_at).collect();
+        for (id, (_, tokens)) in due {
             let (layer, expert) = (id.layer.into(), id.expert.into());
-            if now >= *look_at {
-                let used = self.shards.tokens(layer, expert);
-                if used == *tokens {
-                    self.shards.unload(layer, expert);
-                    return false;
-                }
-                (*look_at, *tokens) = (now + QUIET, used);
+            match self.shards.tokens(layer, expert) {
+                used if used == tokens => self.shards.unload(layer, expert)?,
+                used => drop(self.withdrawn.insert(id, (now + QUIET, used))),
             }
-            true
-        });
+        }
+        Ok(())
     }
 
     /// False if nothing was missing, or there was no room.

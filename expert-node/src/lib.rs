@@ -24,9 +24,9 @@ pub async fn run<D: Device>(node: Node, device: D, memory_bytes: u64) -> Result<
     });
     node.run(async {
         let Some(model) = node.start(open_model(&node, memory_bytes)).await? else { return Ok(()) };
-        let (device, model) = (Arc::new(device), Arc::new(model));
-        let shards = Arc::new(Shards::new(device.clone(), model.clone(), &node.metrics)?);
-        let (calls, worker) = Worker::new(device, model.clone(), shards.clone(), &node.metrics)?;
+        let model = Arc::new(model);
+        let shards = Shards::new(Arc::new(device), model.clone(), &node.metrics)?;
+        let (calls, worker) = Worker::new(model.clone(), shards.clone(), &node.metrics)?;
         let pairs = worker.pairs.clone();
         let load = Arc::new(move || Load { tokens: pairs.get(), sequences: 0 });
         let answers = Answers { description: node.description(), load };
@@ -45,7 +45,7 @@ pub async fn run<D: Device>(node: Node, device: D, memory_bytes: u64) -> Result<
         let holdings = Holdings::new(node.clone(), model, shards)?;
         tokio::select! {
             result = holdings.follow_placement() => result,
-            result = trackyard_service::spawn_thread("experts", || worker.run()) => Ok(result?),
+            result = trackyard_service::spawn_thread("experts", || worker.run()) => result?,
             () = node.endpoint.serve(serve) => Ok(()),
             // Calls are idempotent, so tracks take those in flight to another replica.
             () = node.shutdown.cancelled() => Ok(()),

@@ -6,7 +6,7 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use prometheus::{Counter, IntCounter};
 use tokio::sync::{mpsc, oneshot};
-use trackyard_experts::Shards;
+use trackyard_experts::{AnswerCalls, HostCalls, Shards, is_device_lost};
 use trackyard_kernels::{Device, Operand, Pair, Routes};
 use trackyard_model::Model;
 use trackyard_service::Metrics;
@@ -36,14 +36,9 @@ impl Calls {
 }
 
 pub(crate) struct Worker<D: Device> {
-    device: Arc<D>,
     model: Arc<Model>,
-    shards: Arc<Shards<D>>,
+    experts: HostCalls<D>,
     jobs: mpsc::Receiver<Job>,
-    input: D::Operand,
-    routes: D::Routes,
-    scratch: D::Scratch,
-    sums: D::Sums,
     pub pairs: IntCounter,
     calls: IntCounter,
     busy: Counter,
@@ -51,33 +46,35 @@ pub(crate) struct Worker<D: Device> {
 
 impl<D: Device> Worker<D> {
     pub fn new(
-        device: Arc<D>,
         model: Arc<Model>,
         shards: Arc<Shards<D>>,
         metrics: &Metrics,
     ) -> Result<(Calls, Self)> {
         let (sender, jobs) = mpsc::channel(QUEUE_CALLS);
-        let (input, routes, scratch, sums) = Default::default();
         let pairs = metrics.counter("expert_pairs_total", "Pairs of token and expert run")?;
         let calls = metrics.counter("expert_calls_total", "Dispatches answered")?;
         let busy = metrics.seconds("expert_busy_seconds_total", "Time spent on dispatches")?;
-        let worker =
-            Self { device, model, shards, jobs, input, routes, scratch, sums, pairs, calls, busy };
+        let worker = Self { model, experts: HostCalls::new(shards), jobs, pairs, calls, busy };
         Ok((Calls(sender), worker))
     }
 
-    pub fn run(mut self) {
+    pub fn run(mut self) -> Result<()> {
         while let Some((call, sender)) = self.jobs.blocking_recv() {
             let start = Instant::now();
-            let reply = self.answer(call).unwrap_or_else(|error| match error.downcast_ref() {
-                Some(trackyard_experts::Error::NotHeld { .. }) => Reply::NotHeld,
-                _ => Reply::Refused(error.to_string()),
-            });
+            let reply = match self.answer(call) {
+                Ok(reply) => reply,
+                Err(error) if is_device_lost(&*error) => return Err(error),
+                Err(error) => match error.downcast_ref() {
+                    Some(trackyard_experts::Error::NotHeld { .. }) => Reply::NotHeld,
+                    _ => Reply::Refused(error.to_string()),
+                },
+            };
             self.calls.inc();
             self.busy.inc_by(start.elapsed().as_secs_f64());
             // A track that has left needs no reply.
             let _ = sender.send(reply);
         }
+        Ok(())
     }
 
     fn answer(&mut self, call: Call) -> Result<Reply> {
@@ -97,10 +94,8 @@ impl<D: Device> Worker<D> {
         let pairs = routes.pairs.len() as u64;
         let input =
             Operand::from_bytes(spec.encoding, rows, self.model.spec.width, &call.activations)?;
-        self.device.upload_call((input, routes), &mut self.input, &mut self.routes)?;
-        self.shards.run(layer, &self.input, &self.routes, &mut self.scratch, &mut self.sums)?;
+        let sums = self.experts.answer(layer, input, routes)?;
         self.pairs.inc_by(pairs);
-        let sums = self.device.download_sums(&self.sums)?;
         Ok(Reply::Sums(sums.rows().map(|row| row.map(PackedRow::new)).collect()))
     }
 }

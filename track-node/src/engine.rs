@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tokio::sync::mpsc;
+use trackyard_experts::is_device_lost;
 use trackyard_kernels::{Device, Input, Segment};
 use trackyard_wire::generation::{Event, Failure};
 
@@ -31,8 +32,16 @@ impl<D: Device> Engine<D> {
         Self { arrivals, scheduler, forward, metrics }
     }
 
-    /// Returns when the intake is gone.
-    pub fn run(mut self) {
+    /// Returns when the intake is gone, or a device is.
+    pub fn run(mut self) -> Result<()> {
+        while let Some((tokens, request)) = self.arrivals.blocking_recv() {
+            self.scheduler.add(tokens, request);
+            self.run_until_idle()?;
+        }
+        Ok(())
+    }
+
+    pub fn run_until_idle(&mut self) -> Result<()> {
         loop {
             while let Ok((tokens, request)) = self.arrivals.try_recv() {
                 self.scheduler.add(tokens, request);
@@ -43,18 +52,22 @@ impl<D: Device> Engine<D> {
             self.metrics.running.set(self.scheduler.running.len() as i64);
             self.metrics.waiting.set(self.scheduler.waiting() as i64);
             self.metrics.kv_pages_used.set(self.scheduler.used_pages() as i64);
-
             if step.chunks.is_empty() {
-                let Some((tokens, request)) = self.arrivals.blocking_recv() else { return };
-                self.scheduler.add(tokens, request);
-            } else if let Err(error) = self.step(&step.chunks) {
-                tracing::warn!("a step of {} sequences failed: {error}", step.chunks.len());
-                let failure = error.downcast().unwrap_or_else(|e| Failure::Internal(e.to_string()));
-                for chunk in &step.chunks {
-                    let request = &mut self.scheduler.running[chunk.sequence].request;
-                    request.end(Event::Failed(failure.clone()));
-                }
+                return Ok(());
             }
+            match self.step(&step.chunks) {
+                Ok(()) => {}
+                Err(error) if is_device_lost(&*error) => return Err(error),
+                Err(error) => self.fail(&step.chunks, error),
+            }
+        }
+    }
+
+    fn fail(&mut self, chunks: &[Chunk], error: anyhow::Error) {
+        tracing::warn!("a step of {} sequences failed: {error}", chunks.len());
+        let failure = error.downcast().unwrap_or_else(|e| Failure::Internal(e.to_string()));
+        for chunk in chunks {
+            self.scheduler.running[chunk.sequence].request.end(Event::Failed(failure.clone()));
         }
     }
 
@@ -87,6 +100,7 @@ impl<D: Device> Engine<D> {
         for (rows, draws) in rows.chunks(LOGIT_ROWS).zip(draws.chunks(LOGIT_ROWS)) {
             results.extend(self.forward.sample(rows, draws)?);
         }
+        self.forward.finish()?;
         for (owner, scored) in owners.into_iter().zip(results) {
             let sequence = &mut self.scheduler.running[owner];
             sequence.request.accept(&mut sequence.tokens, scored);

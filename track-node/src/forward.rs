@@ -3,21 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use trackyard_experts::Shards;
-use trackyard_kernels::{Device, Draw, Gating, Input, Scored, Segment, Sums};
+use trackyard_kernels::{Device, Draw, Gating, Input, Scored, Segment};
 use trackyard_model::{FeedForwardSpec, Model, Retention};
 
-use crate::dispatch::{Dispatcher, LayerCall};
+use crate::experts::Experts;
 use crate::weights::{FeedForward, Weights};
 
 /// The combine's step as a share of the residual's RMS, before rounding down to a power of two.
 /// Most rows then fit 16 bits, and the error is far below that of 8-bit weights.
 const STEP_SHARE: f32 = 1.0 / 2048.0;
-
-pub(crate) enum Experts<D: Device> {
-    Local(Shards<D>),
-    Remote(Box<Dispatcher>),
-}
 
 /// A step's buffers. Those without a comment have a row of the residual's width for each token.
 struct Buffers<D: Device> {
@@ -33,7 +27,6 @@ struct Buffers<D: Device> {
     attended: D::Rows,
     routes: D::Routes,
     sums: D::Sums,
-    host_sums: Sums,
     scratch: D::Scratch,
 }
 
@@ -64,11 +57,8 @@ impl<D: Device> Forward<D> {
             caches.push((device.new_cache(&layer.attention.shape, pages)?, window));
         }
         let weights = Weights::load(&*device, &model)?;
-        if let Experts::Local(shards) = &experts {
-            model.spec.shards().try_for_each(|(layer, expert, _)| shards.load(layer, expert))?;
-        }
         let (batch, residual, normed, update, operand, projected) = Default::default();
-        let (attended, routes, sums, host_sums, scratch) = Default::default();
+        let (attended, routes, sums, scratch) = Default::default();
         let buffers = Buffers {
             batch,
             residual,
@@ -79,7 +69,6 @@ impl<D: Device> Forward<D> {
             attended,
             routes,
             sums,
-            host_sums,
             scratch,
         };
         Ok(Self { device, model, weights, experts, caches, buffers })
@@ -106,7 +95,12 @@ impl<D: Device> Forward<D> {
         device.rms_norm(&b.update, &self.weights.final_norm, spec.norm_epsilon, &mut b.normed)?;
         device.encode(&b.normed, format.encoding(), &mut b.operand)?;
         device.product(output, &b.operand, &mut b.projected)?;
-        Ok(device.sample(&b.projected, spec.logit_scale, draws)?)
+        Ok(device.sample(&b.projected, spec.logit_scale, draws, &mut b.scratch)?)
+    }
+
+    /// Waits for a run that nothing was sampled from.
+    pub fn finish(&self) -> Result<()> {
+        Ok(self.device.finish()?)
     }
 
     fn attention(&mut self, layer: usize) -> Result<()> {
@@ -120,7 +114,7 @@ impl<D: Device> Forward<D> {
             device.rotate(&mut b.projected, &spec.shape, rope, &mut b.batch)?;
         }
         device.append(cache, &b.projected, &b.batch)?;
-        device.attend(cache, &b.projected, *window, &b.batch, &mut b.attended)?;
+        device.attend(cache, &b.projected, *window, &mut b.batch, &mut b.attended)?;
         device.encode(&b.attended, spec.output.format.encoding(), &mut b.operand)?;
         device.product(&weights.attention_output, &b.operand, &mut b.update)?;
         Ok(device.add(&mut b.residual, &b.update, model.residual_scale)?)
@@ -146,18 +140,11 @@ impl<D: Device> Forward<D> {
                 device.encode(&b.normed, spec.gate.format.encoding(), &mut b.operand)?;
                 device.product(gate, &b.operand, &mut b.projected)?;
                 device.gate(&b.projected, &b.residual, gating, &mut b.routes)?;
-                device.encode(&b.normed, spec.encoding, &mut b.operand)?;
-                match &mut self.experts {
-                    Experts::Local(shards) => {
-                        shards.run(layer, &b.operand, &b.routes, &mut b.scratch, &mut b.sums)?;
-                    }
-                    Experts::Remote(dispatcher) => {
-                        let (input, routes) = device.download_call(&b.operand, &b.routes)?;
-                        let call = LayerCall::new(layer, &input, &routes, segments);
-                        dispatcher.dispatch(&call, &mut b.host_sums)?;
-                        device.upload_sums(&mut b.host_sums, &mut b.sums)?;
-                    }
+                if spec.encoding != spec.gate.format.encoding() {
+                    device.encode(&b.normed, spec.encoding, &mut b.operand)?;
                 }
+                let call = (&b.operand, &b.routes);
+                self.experts.run(device, (layer, segments), call, &mut b.scratch, &mut b.sums)?;
                 device.combine(&mut b.residual, &b.sums, &b.routes, scale)?;
             }
             _ => unreachable!("weights are loaded from the spec"),

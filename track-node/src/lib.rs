@@ -2,11 +2,13 @@
 
 mod dispatch;
 mod engine;
+mod experts;
 mod forward;
 mod intake;
 mod metrics;
 mod request;
 mod scheduler;
+mod solo;
 mod startup;
 mod weights;
 
@@ -15,10 +17,36 @@ use std::time::Duration;
 
 use anyhow::Result;
 use trackyard_cluster::{Node, State};
+pub use trackyard_experts::ExpertDevice;
 use trackyard_kernels::Device;
 use trackyard_service::{DRAIN_LIMIT, spawn_thread};
 use trackyard_wire::Stream;
 use trackyard_wire::control::Answers;
+
+pub use self::solo::Solo;
+
+/// Where a track's experts run.
+pub enum ExpertsAt {
+    Nodes,
+    /// On the track's own device.
+    Track,
+    /// On another device of this process.
+    Device(Box<dyn ExpertDevice>),
+}
+
+impl ExpertsAt {
+    /// The description and the numerics class of a track on `device`.
+    pub fn identity(&self, device: &impl Device) -> (String, String) {
+        let (description, numerics) = device.identity();
+        match self {
+            Self::Nodes | Self::Track => (description, numerics),
+            Self::Device(other) => {
+                let other = other.identity();
+                (format!("{description} + {}", other.0), format!("{numerics}+{}", other.1))
+            }
+        }
+    }
+}
 
 #[derive(Clone)]
 pub struct Options {
@@ -34,17 +62,18 @@ pub struct Options {
     pub max_waiting: usize,
     /// How long a step waits for a shard that has no live copy.
     pub expert_wait: Duration,
-    /// Runs the experts here instead of dispatching to expert nodes.
-    pub local_experts: bool,
 }
 
 /// Runs until the node is told to stop and has drained.
-pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<()> {
-    node.member.send_modify(|member| {
-        (member.device, member.numerics) = (device.describe(), device.numerics());
-    });
+pub async fn run<D: Device>(
+    node: Node,
+    device: D,
+    experts: ExpertsAt,
+    options: Options,
+) -> Result<()> {
+    node.member.send_modify(|member| (member.device, member.numerics) = experts.identity(&device));
     node.run(async {
-        let starting = startup::start(&node, Arc::new(device), options);
+        let starting = startup::start(&node, Arc::new(device), experts, options);
         let Some((intake, engine)) = node.start(starting).await? else { return Ok(()) };
         let (reporting, serving) = (intake.clone(), intake.clone());
         let load = Arc::new(move || reporting.load());
@@ -67,7 +96,7 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
             tokio::time::timeout(DRAIN_LIMIT, intake.drain()).await
         };
         tokio::select! {
-            result = spawn_thread("track", || engine.run()) => Ok(result?),
+            result = spawn_thread("track", || engine.run()) => result?,
             () = node.endpoint.serve(serve) => Ok(()),
             _ = drain => Ok(()),
         }

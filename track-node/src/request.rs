@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use tokio::sync::mpsc;
-use trackyard_kernels::{Adjustment, Draw, Pick, Sampler, Scored};
+use trackyard_kernels::{Adjustment, Draw, PAGE_TOKENS, Pick, Sampler, Scored};
+use trackyard_model::ModelSpec;
 use trackyard_wire::generation::{
     Event, Failure, FinishReason, Generation, MAX_TOP_LOGPROBS, Sampling, ScoredToken,
 };
@@ -12,6 +13,13 @@ use trackyard_wire::generation::{
 pub(crate) struct Limits {
     pub vocab_size: usize,
     pub context_tokens: usize,
+}
+
+impl Limits {
+    pub fn new(spec: &ModelSpec, kv_pages: usize) -> Self {
+        let context_tokens = spec.context_tokens.min(kv_pages * PAGE_TOKENS);
+        Self { vocab_size: spec.vocab_size, context_tokens }
+    }
 }
 
 /// The router has checked all this with better words. A track does not rely on it.

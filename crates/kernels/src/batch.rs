@@ -1,5 +1,7 @@
 //! What one step runs: stretches of sequences, and the attention that they get.
 
+use crate::error::{Result, check_index, check_shape};
+
 /// Positions in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
 
@@ -27,6 +29,13 @@ pub struct Rope {
     pub theta: f32,
 }
 
+impl Rope {
+    /// In f32, as the models were trained.
+    pub(crate) fn frequencies(self, pairs: usize) -> Vec<f32> {
+        (0..pairs).map(|pair| 1.0 / libm::powf(self.theta, pair as f32 / pairs as f32)).collect()
+    }
+}
+
 /// A row holds all query heads, then all key heads, then all value heads.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionShape {
@@ -44,5 +53,49 @@ impl AttentionShape {
 
     pub fn kv_width(&self) -> usize {
         self.kv_heads * self.head_width
+    }
+
+    pub fn qkv_width(&self) -> usize {
+        self.query_width() + 2 * self.kv_width()
+    }
+}
+
+/// A step's segments, each with pages for all its rows.
+#[derive(Default)]
+pub(crate) struct Positions {
+    pub segments: Vec<Segment>,
+    /// For each row, its segment and its position.
+    pub rows: Vec<(usize, usize)>,
+    highest_page: Option<u32>,
+}
+
+impl Positions {
+    pub fn set(&mut self, segments: &[Segment]) -> Result<()> {
+        for segment in segments {
+            let last = (segment.first_position + segment.rows).saturating_sub(1);
+            check_index("set_batch", "position", last, segment.pages.len() * PAGE_TOKENS)?;
+        }
+        self.segments = segments.to_vec();
+        self.highest_page = segments.iter().flat_map(|segment| &segment.pages).copied().max();
+        self.rows.clear();
+        for (index, &Segment { first_position, rows, .. }) in segments.iter().enumerate() {
+            self.rows.extend((first_position..first_position + rows).map(|at| (index, at)));
+        }
+        Ok(())
+    }
+
+    pub fn check_rows(
+        &self,
+        operation: &'static str,
+        (rows, width): (usize, usize),
+        shape: &AttentionShape,
+    ) -> Result<()> {
+        check_shape(operation, "rows", self.rows.len(), rows)?;
+        check_shape(operation, "width", shape.qkv_width(), width)
+    }
+
+    pub fn check_pages(&self, operation: &'static str, pages: usize) -> Result<()> {
+        self.highest_page
+            .map_or(Ok(()), |page| check_index(operation, "page", page as usize, pages))
     }
 }

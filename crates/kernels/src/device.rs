@@ -10,11 +10,15 @@ use crate::{
 /// Buffers are opaque, and are reused from step to step: an operation gives its output the shape
 /// that it needs. A row's result never depends on the other rows. A value that is not finite
 /// spreads through its own sequence only, and surfaces in [`Device::sample`].
+///
+/// Operations run in order, but a device may put them off until the host asks for a result.
 pub trait Device: Send + Sync + 'static {
     type Vector: Send + Sync;
     type Matrix: Send + Sync;
     /// The three matrices of a SwiGLU block: a dense feed-forward, or one expert.
     type Mlp: Send + Sync;
+    /// One layer's experts, of which any may be absent.
+    type Experts: Send + Sync;
     /// One layer's paged keys and values.
     type Cache: Send;
 
@@ -25,7 +29,7 @@ pub trait Device: Send + Sync + 'static {
     type Batch: Default + Send;
     type Routes: Default + Send;
     type Sums: Default + Send;
-    /// Working memory of the SwiGLU operations.
+    /// Working memory of the SwiGLU operations and of sampling.
     type Scratch: Default + Send;
 
     /// The numerics class: devices that agree on it compute the same bits.
@@ -38,6 +42,15 @@ pub trait Device: Send + Sync + 'static {
     fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Self::Matrix>;
     /// Takes the gate, up and down projections, in that order.
     fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self::Mlp>;
+    fn new_experts(&self, count: usize) -> Result<Self::Experts>;
+    fn set_expert(
+        &self,
+        experts: &mut Self::Experts,
+        expert: usize,
+        mlp: Option<Self::Mlp>,
+    ) -> Result<()>;
+    /// The rows that an expert has ever run. It never waits for the device.
+    fn expert_tokens(&self, experts: &Self::Experts, expert: usize) -> u64;
     fn cache_page_bytes(&self, shape: &AttentionShape) -> usize;
     fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Self::Cache>;
 
@@ -84,7 +97,7 @@ pub trait Device: Send + Sync + 'static {
         cache: &Self::Cache,
         qkv: &Self::Rows,
         window: Option<usize>,
-        batch: &Self::Batch,
+        batch: &mut Self::Batch,
         out: &mut Self::Rows,
     ) -> Result<()>;
 
@@ -102,10 +115,10 @@ pub trait Device: Send + Sync + 'static {
         gating: Gating,
         out: &mut Self::Routes,
     ) -> Result<()>;
-    /// Runs every pair in `routes`. `experts` is indexed by expert, and holds at least those.
+    /// Runs every pair in `routes`. A row whose expert is absent becomes faulty.
     fn run_experts(
         &self,
-        experts: &[Option<&Self::Mlp>],
+        experts: &Self::Experts,
         input: &Self::Operand,
         routes: &Self::Routes,
         scratch: &mut Self::Scratch,
@@ -126,7 +139,13 @@ pub trait Device: Send + Sync + 'static {
         logits: &Self::Rows,
         scale: f32,
         draws: &[Draw],
+        scratch: &mut Self::Scratch,
     ) -> Result<Vec<Option<Scored>>>;
+
+    /// Waits for all operations so far.
+    fn finish(&self) -> Result<()>;
+    fn upload_rows(&self, values: &[f32], width: usize, out: &mut Self::Rows) -> Result<()>;
+    fn download_rows(&self, rows: &Self::Rows) -> Result<Vec<f32>>;
 
     // The two ends of a dispatch. A track downloads the call and uploads the sums; an expert node
     // does the reverse.

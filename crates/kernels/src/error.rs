@@ -14,6 +14,9 @@ pub enum Error {
     Memory { bytes: usize, cause: std::io::Error },
     #[error("{0}")]
     Device(String),
+    /// The device computes nothing more, so its process must start again.
+    #[error("the GPU has failed: {0}")]
+    Lost(String),
 }
 
 pub(crate) fn check_shape(
@@ -32,4 +35,9 @@ pub(crate) fn check_index(
     len: usize,
 ) -> Result<()> {
     if index < len { Ok(()) } else { Err(Error::Index { operation, what, index, len }) }
+}
+
+pub(crate) fn count_rows(values: &[f32], width: usize) -> Result<usize> {
+    let count = values.len().checked_div(width).unwrap_or(0);
+    check_shape("upload_rows", "values", count * width, values.len()).map(|()| count)
 }

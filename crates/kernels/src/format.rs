@@ -1,14 +1,14 @@
-//! How weights are stored, in a checkpoint and in memory.
+//! The formats of weights in memory, and of the activations that they take.
 
 use std::{fmt, str::FromStr};
 
-use half::f16;
+use crate::error::{Error, check_shape};
 
 /// Values that share one scale. Matrices are padded with zeros to a multiple of it, both ways.
 pub(crate) const BLOCK: usize = 32;
 
 /// The in-memory format of one matrix.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum WeightFormat {
     Bf16,
     /// 32 signed bytes and an f16 scale: 8.5 bits per weight.
@@ -34,6 +34,19 @@ impl WeightFormat {
             Self::Bf16 => Encoding::F32,
             Self::Q8 | Self::Q4 => Encoding::Int8,
         }
+    }
+
+    pub(crate) fn check_input(
+        self,
+        operation: &'static str,
+        columns: usize,
+        (encoding, width): (Encoding, usize),
+    ) -> crate::Result<()> {
+        if self.encoding() != encoding {
+            let encoding = encoding.name();
+            return Err(Error::Encoding(format!("{operation}: {self} weights, {encoding} input")));
+        }
+        check_shape(operation, "width", columns, width)
     }
 
     pub fn matrix_bytes(self, rows: usize, columns: usize) -> usize {
@@ -85,68 +98,5 @@ impl Encoding {
             Self::Int8 => 4 + BLOCK,
         };
         width.div_ceil(BLOCK) * block_bytes
-    }
-}
-
-/// The element type of a tensor in a checkpoint.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dtype {
-    Bf16,
-    F16,
-    F32,
-}
-
-impl Dtype {
-    pub fn bytes(self) -> usize {
-        match self {
-            Self::Bf16 | Self::F16 => 2,
-            Self::F32 => 4,
-        }
-    }
-}
-
-/// A row-major, little-endian matrix as a checkpoint holds it. A row is one output.
-pub struct Tensor {
-    dtype: Dtype,
-    columns: usize,
-    bytes: Vec<u8>,
-}
-
-impl Tensor {
-    pub fn new(dtype: Dtype, rows: usize, columns: usize, bytes: Vec<u8>) -> crate::Result<Self> {
-        crate::error::check_index("tensor", "element", 0, rows * columns)?;
-        crate::error::check_shape("tensor", "bytes", rows * columns * dtype.bytes(), bytes.len())?;
-        Ok(Self { dtype, columns, bytes })
-    }
-
-    pub fn rows(&self) -> usize {
-        self.bytes.len() / (self.columns * self.dtype.bytes())
-    }
-
-    pub fn columns(&self) -> usize {
-        self.columns
-    }
-
-    #[inline(always)]
-    pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
-        let row_bytes = self.columns * self.dtype.bytes();
-        let bytes = &self.bytes[row * row_bytes..][..row_bytes];
-        match self.dtype {
-            Dtype::Bf16 => {
-                for (value, raw) in out.iter_mut().zip(bytes.as_chunks().0) {
-                    *value = f32::from_bits(u32::from(u16::from_le_bytes(*raw)) << 16);
-                }
-            }
-            Dtype::F16 => {
-                for (value, raw) in out.iter_mut().zip(bytes.as_chunks().0) {
-                    *value = f16::from_le_bytes(*raw).to_f32();
-                }
-            }
-            Dtype::F32 => {
-                for (value, raw) in out.iter_mut().zip(bytes.as_chunks().0) {
-                    *value = f32::from_le_bytes(*raw);
-                }
-            }
-        }
     }
 }

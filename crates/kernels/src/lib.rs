@@ -1,4 +1,4 @@
-//! The device interface, the weight formats, and the CPU kernels behind them.
+//! The device interface, the weight formats, and the CPU and CUDA kernels behind them.
 //!
 //! Every operation has one arithmetic and one order of reduction, whatever the number of rows,
 //! threads or the instruction set. That is what lets the cluster promise the same bits anywhere.
@@ -6,16 +6,19 @@
 mod batch;
 mod combine;
 pub mod cpu;
+pub mod cuda;
 mod device;
 mod error;
 mod format;
 mod operand;
 mod sampling;
+mod tensor;
 
 pub use batch::{AttentionShape, Input, PAGE_TOKENS, Rope, Segment};
 pub use combine::{Gating, Pair, Routes, Sums};
 pub use device::Device;
 pub use error::{Error, Result};
-pub use format::{Dtype, Encoding, Tensor, WeightFormat};
+pub use format::{Encoding, WeightFormat};
 pub use operand::Operand;
 pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};
+pub use tensor::{Dtype, Tensor};

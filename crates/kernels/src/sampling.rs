@@ -1,5 +1,9 @@
 //! What to make of a row of logits.
 
+use bytemuck::{Pod, Zeroable};
+
+use crate::error::{Result, check_index, check_shape};
+
 pub struct Draw {
     pub pick: Pick,
     /// How many of the likeliest tokens to report.
@@ -26,7 +30,8 @@ pub struct Sampler {
     pub uniform: f64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[repr(C)]
 pub struct Adjustment {
     pub token: u32,
     /// Divides a positive logit and multiplies a negative one.
@@ -41,4 +46,15 @@ pub struct Scored {
     pub token: u32,
     pub logprob: f32,
     pub alternatives: Vec<(u32, f32)>,
+}
+
+pub(crate) fn check_draws(draws: &[Draw], (rows, vocabulary): (usize, usize)) -> Result<()> {
+    check_shape("sample", "rows", rows, draws.len())?;
+    draws.iter().try_for_each(|draw| {
+        let highest = match &draw.pick {
+            Pick::Given(token) => *token,
+            Pick::Sampled(sampler) => sampler.adjustments.iter().fold(0, |a, b| a.max(b.token)),
+        };
+        check_index("sample", "token", highest as usize, vocabulary)
+    })
 }

@@ -1,12 +1,14 @@
-use trackyard_kernels::Device;
+use trackyard_kernels::{Device, Tensor};
 
+use crate::random::random_slice;
 use crate::tensors::Tensors;
 use crate::{Error, MatrixSpec, MlpSpec, ModelSpec, Result, Slice};
 
 /// A spec, and files that hold every tensor that it names in the right shape.
 pub struct Model {
     pub spec: ModelSpec,
-    tensors: Tensors,
+    /// `None` for random weights.
+    tensors: Option<Tensors>,
 }
 
 fn naming<'a, T>(
@@ -23,21 +25,33 @@ fn naming<'a, T>(
 impl Model {
     pub(crate) fn new(spec: ModelSpec, tensors: Tensors) -> Result<Self> {
         spec.slices().try_for_each(|slice| tensors.check(slice))?;
-        Ok(Self { spec, tensors })
+        Ok(Self { spec, tensors: Some(tensors) })
+    }
+
+    /// Needs no files, and has the same weights every time.
+    pub fn random(spec: ModelSpec) -> Self {
+        Self { spec, tensors: None }
+    }
+
+    fn read(&self, slice: &Slice) -> Result<Tensor> {
+        match &self.tensors {
+            Some(tensors) => tensors.read(slice),
+            None => naming([slice], random_slice(slice)),
+        }
     }
 
     pub fn load_vector<D: Device>(&self, device: &D, slice: &Slice) -> Result<D::Vector> {
-        naming([slice], device.load_vector(&self.tensors.read(slice)?))
+        naming([slice], device.load_vector(&self.read(slice)?))
     }
 
     pub fn load_matrix<D: Device>(&self, device: &D, matrix: &MatrixSpec) -> Result<D::Matrix> {
-        let parts = matrix.parts.iter().map(|part| self.tensors.read(part));
+        let parts = matrix.parts.iter().map(|part| self.read(part));
         let parts = parts.collect::<Result<Vec<_>>>()?;
         naming(&matrix.parts, device.load_matrix(&parts, matrix.format))
     }
 
     pub fn load_mlp<D: Device>(&self, device: &D, mlp: &MlpSpec) -> Result<D::Mlp> {
-        let [gate, up, down] = mlp.parts().map(|part| self.tensors.read(part));
+        let [gate, up, down] = mlp.parts().map(|part| self.read(part));
         naming(mlp.parts(), device.load_mlp(&[gate?, up?, down?], mlp.format))
     }
 }

@@ -28,9 +28,19 @@ fn is_hub_id(model: &str) -> bool {
     model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
+impl ModelSpec {
+    /// From a `config.json`.
+    pub fn read(path: &Path, weights: WeightFormat) -> Result<Self> {
+        families::spec(read_json(path)?, weights).map_err(|cause| Error::file(path, cause))
+    }
+
+    pub fn from_config(config: serde_json::Value, weights: WeightFormat) -> Result<Self> {
+        families::spec(config, weights).map_err(|cause| Error::model("config", cause))
+    }
+}
+
 fn read_spec(folder: &Path, weights: WeightFormat) -> Result<ModelSpec> {
-    let path = folder.join("config.json");
-    families::spec(read_json(&path)?, weights).map_err(|cause| Error::file(&path, cause))
+    ModelSpec::read(&folder.join("config.json"), weights)
 }
 
 impl Checkpoint {

@@ -168,6 +168,16 @@ impl ModelSpec {
         self.track_matrices().map(MatrixSpec::bytes).chain(dense).sum()
     }
 
+    /// The weights that one token reads, with its experts at their layers' mean size.
+    pub fn bytes_per_token(&self) -> u64 {
+        let chosen = (0..self.layers.len()).filter_map(|layer| self.experts(layer)).map(|spec| {
+            let all: u64 = spec.experts.iter().map(MlpSpec::bytes).sum();
+            all * spec.top_k as u64 / spec.experts.len() as u64
+        });
+        let only_looked_up = self.output.as_ref().map_or(0, |_| self.embedding.bytes());
+        self.track_bytes() - only_looked_up + chosen.sum::<u64>()
+    }
+
     fn track_matrices(&self) -> impl Iterator<Item = &MatrixSpec> {
         let attention = self.layers.iter().flat_map(|l| [&l.attention.qkv, &l.attention.output]);
         let gates = (0..self.layers.len()).filter_map(|layer| Some(&self.experts(layer)?.gate));

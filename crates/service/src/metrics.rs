@@ -1,4 +1,5 @@
-use prometheus::core::Collector;
+use prometheus::core::{Collector, Desc};
+use prometheus::proto::MetricFamily;
 use prometheus::{
     Counter, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result,
 };
@@ -36,6 +37,18 @@ impl Metrics {
         self.register(IntCounterVec::new(self.options(name, help), labels)?)
     }
 
+    /// For counts that are kept elsewhere: `refresh` brings them up to date before each scrape.
+    pub fn scraped_counters(
+        &self,
+        name: &str,
+        help: &str,
+        labels: &[&str],
+        refresh: impl Fn(&IntCounterVec) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let counters = IntCounterVec::new(self.options(name, help), labels)?;
+        self.registry.register(Box::new(Scraped { counters, refresh }))
+    }
+
     pub fn seconds(&self, name: &str, help: &str) -> Result<Counter> {
         self.register(Counter::with_opts(self.options(name, help))?)
     }
@@ -49,5 +62,21 @@ impl Metrics {
         let buckets = prometheus::exponential_buckets(50e-6, 2.0, 20)?;
         let options = HistogramOpts::from(self.options(name, help)).buckets(buckets);
         self.register(Histogram::with_opts(options)?)
+    }
+}
+
+struct Scraped<F> {
+    counters: IntCounterVec,
+    refresh: F,
+}
+
+impl<F: Fn(&IntCounterVec) + Send + Sync> Collector for Scraped<F> {
+    fn desc(&self) -> Vec<&Desc> {
+        self.counters.desc()
+    }
+
+    fn collect(&self) -> Vec<MetricFamily> {
+        (self.refresh)(&self.counters);
+        self.counters.collect()
     }
 }

@@ -174,7 +174,7 @@ pub(super) fn attend(
     out: &mut Rows,
 ) -> Result<()> {
     cache.check("attend", qkv, batch)?;
-    let shape = &cache.shape;
+    let (shape, batch) = (&cache.shape, &batch.positions);
     let (width, group) = (shape.head_width, shape.heads / shape.kv_heads);
     let window = window.unwrap_or(usize::MAX).max(1);
 

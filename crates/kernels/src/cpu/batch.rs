@@ -2,14 +2,12 @@
 
 use super::Cpu;
 use super::rows::Rows;
-use crate::error::{check_index, check_shape};
-use crate::{AttentionShape, PAGE_TOKENS, Result, Rope, Segment};
+use crate::batch::Positions;
+use crate::{AttentionShape, Result, Rope, Segment};
 
 #[derive(Default)]
 pub struct Batch {
-    pub(super) segments: Vec<Segment>,
-    /// For each row, its segment and its position.
-    pub(super) rows: Vec<(usize, usize)>,
+    pub(super) positions: Positions,
     /// Layers mostly share their angles, so a step computes them once.
     angles_for: Option<(Rope, usize)>,
     /// Sine and cosine for each row and pair of elements.
@@ -18,26 +16,8 @@ pub struct Batch {
 
 impl Batch {
     pub(super) fn set(&mut self, segments: &[Segment]) -> Result<()> {
-        self.segments = segments.to_vec();
-        self.rows.clear();
         self.angles_for = None;
-        for (index, segment) in segments.iter().enumerate() {
-            let end = segment.first_position + segment.rows;
-            let capacity = segment.pages.len() * PAGE_TOKENS;
-            check_index("set_batch", "position", end.saturating_sub(1), capacity)?;
-            self.rows.extend((segment.first_position..end).map(|position| (index, position)));
-        }
-        Ok(())
-    }
-
-    pub(super) fn check(
-        &self,
-        operation: &'static str,
-        qkv: &Rows,
-        shape: &AttentionShape,
-    ) -> Result<()> {
-        check_shape(operation, "rows", self.rows.len(), qkv.count)?;
-        check_shape(operation, "width", shape.query_width() + 2 * shape.kv_width(), qkv.width)
+        self.positions.set(segments)
     }
 
     pub(super) fn rotate(
@@ -47,14 +27,12 @@ impl Batch {
         shape: &AttentionShape,
         rope: Rope,
     ) -> Result<()> {
-        self.check("rotate", qkv, shape)?;
+        self.positions.check_rows("rotate", (qkv.count, qkv.width), shape)?;
         let half = shape.head_width / 2;
         if self.angles_for != Some((rope, half)) {
-            // In f32, as the models were trained.
-            let frequency = |pair: usize| 1.0 / libm::powf(rope.theta, pair as f32 / half as f32);
-            let frequencies: Vec<f32> = (0..half).map(frequency).collect();
+            let frequencies = rope.frequencies(half);
             self.angles.clear();
-            for &(_, position) in &self.rows {
+            for &(_, position) in &self.positions.rows {
                 self.angles.extend(frequencies.iter().map(|f| libm::sincosf(position as f32 * f)));
             }
             self.angles_for = Some((rope, half));

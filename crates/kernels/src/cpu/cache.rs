@@ -10,7 +10,6 @@ use memmap2::{MmapMut, MmapOptions};
 use super::batch::Batch;
 use super::rows::Rows;
 use super::simd::LANES;
-use crate::error::check_index;
 use crate::{AttentionShape, Error, PAGE_TOKENS, Result};
 
 pub(super) type HalfVector = [u16; LANES];
@@ -59,21 +58,18 @@ impl Cache {
     }
 
     pub(super) fn check(&self, operation: &'static str, qkv: &Rows, batch: &Batch) -> Result<()> {
-        batch.check(operation, qkv, &self.shape)?;
-        let pages = batch.segments.iter().flat_map(|segment| &segment.pages);
-        pages
-            .max()
-            .map_or(Ok(()), |&page| check_index(operation, "page", page as usize, self.pages))
+        batch.positions.check_rows(operation, (qkv.count, qkv.width), &self.shape)?;
+        batch.positions.check_pages(operation, self.pages)
     }
 
     pub(super) fn append(&mut self, qkv: &Rows, batch: &Batch) -> Result<()> {
         self.check("append", qkv, batch)?;
         let shape = self.shape;
         let mut halves = vec![f16::ZERO; 2 * shape.kv_width()];
-        for (row, &(segment, position)) in batch.rows.iter().enumerate() {
+        for (row, &(segment, position)) in batch.positions.rows.iter().enumerate() {
             halves.convert_from_f32_slice(&qkv.row(row)[shape.query_width()..]);
             let (keys, values) = halves.split_at(shape.kv_width());
-            let page = batch.segments[segment].pages[position / PAGE_TOKENS];
+            let page = batch.positions.segments[segment].pages[position / PAGE_TOKENS];
             let slot = position % PAGE_TOKENS;
             let heads = keys.chunks(shape.head_width).zip(values.chunks(shape.head_width));
             for (head, (key, value)) in heads.enumerate() {

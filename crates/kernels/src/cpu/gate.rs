@@ -4,11 +4,9 @@ use super::Cpu;
 use super::math::mean_square;
 use super::rows::Rows;
 use super::simd::kernel;
-use crate::error::{check_index, check_shape};
+use crate::combine::MAX_STEP_EXPONENT;
+use crate::error::check_shape;
 use crate::{Gating, Pair, Result, Routes, Sums};
-
-/// Keeps a step and its inverse within the normal range of an f32.
-const MAX_STEP_EXPONENT: i32 = 100;
 
 kernel! {
     fn step_exponent(simd, residual: &Rows, row: usize, share: f32) -> i8 {
@@ -24,8 +22,7 @@ pub(super) fn gate(
     gating: Gating,
     out: &mut Routes,
 ) -> Result<()> {
-    check_shape("gate", "rows", residual.count, logits.count)?;
-    check_index("gate", "top-k rank", gating.top_k.wrapping_sub(1), logits.width)?;
+    gating.check((logits.count, logits.width), residual.count)?;
     out.step_exponents.clear();
     out.pairs.clear();
     let mut ranked = Vec::with_capacity(logits.width);

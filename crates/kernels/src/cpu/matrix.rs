@@ -15,7 +15,8 @@ use super::pool::Disjoint;
 use super::simd::{LANES, kernel};
 use crate::format::BLOCK;
 use crate::operand::{Int8Block, largest_magnitude, round_small};
-use crate::{Error, Result, Tensor, WeightFormat};
+use crate::tensor::Source;
+use crate::{Error, Result, WeightFormat};
 
 /// 32 columns of a panel.
 pub(super) trait Block: Pod {
@@ -141,9 +142,6 @@ fn set_scale(slot: &mut u16, scale: f32) -> bool {
     *slot = scale.to_bits();
     scale.is_finite()
 }
-
-/// Where a packed row comes from: a tensor and a row of it, or nowhere for padding.
-pub(super) type Source<'a> = Option<(&'a Tensor, usize)>;
 
 #[inline(always)]
 fn pack_panel_as<B: Block>(sources: &[Source], row: &mut [[f32; BLOCK]], out: &mut [u8]) -> bool {

@@ -1,22 +1,20 @@
 //! SwiGLU blocks: a dense feed-forward, and experts with their rows grouped into real products.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::Cpu;
 use super::math::exp;
-use super::matrix::{Matrix, Source};
+use super::matrix::Matrix;
 use super::pool::Disjoint;
 use super::product::{Strip, check_input, multiply_strip, product};
 use super::rows::{OperandWriter, Rows};
 use super::simd::{LANES, kernel};
+use crate::combine::MAX_STEPS;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
-use crate::{Error, Operand, Result, Routes, Sums, Tensor, WeightFormat};
-
-/// The most steps that one expert may contribute. The limit is on terms, not on sums, so that it
-/// cannot depend on placement; 2^16 such terms still fit an i64.
-const MAX_STEPS: f32 = (1_u64 << 47) as f32;
+use crate::tensor::interleave_mlp;
+use crate::{Operand, Pair, Result, Routes, Sums, Tensor, WeightFormat};
 
 pub struct Mlp {
     /// Each strip is a panel of the gate projection and the same panel of the up projection.
@@ -26,23 +24,30 @@ pub struct Mlp {
 
 impl Mlp {
     pub(super) fn pack(cpu: &Cpu, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self> {
-        let [gate, up, down] = parts;
-        let (inner, width) = (gate.rows(), gate.columns());
-        check_shape("load_mlp", "up rows", inner, up.rows())?;
-        check_shape("load_mlp", "up columns", width, up.columns())?;
-        check_shape("load_mlp", "down rows", width, down.rows())?;
-        check_shape("load_mlp", "down columns", inner, down.columns())?;
-        let interleaved: Vec<Source> = (0..2 * inner.next_multiple_of(BLOCK))
-            .map(|index| {
-                let row = index / BLOCK * LANES + index % LANES;
-                (row < inner).then_some(([gate, up][index / LANES % 2], row))
-            })
-            .collect();
-        let down: Vec<Source> = (0..width).map(|row| Some((down, row))).collect();
+        let [gate_up, down] = interleave_mlp(parts, LANES)?;
         Ok(Self {
-            gate_up: Matrix::pack(cpu, &interleaved, width, format)?,
-            down: Matrix::pack(cpu, &down, inner, format)?,
+            gate_up: Matrix::pack(cpu, &gate_up, parts[0].columns(), format)?,
+            down: Matrix::pack(cpu, &down, parts[2].columns(), format)?,
         })
+    }
+}
+
+/// For each expert of a layer, its weights if they are held, and the rows that it has run.
+pub struct Experts(Vec<(Option<Mlp>, AtomicU64)>);
+
+impl Experts {
+    pub(super) fn new(count: usize) -> Self {
+        Self((0..count).map(|_| Default::default()).collect())
+    }
+
+    pub(super) fn set(&mut self, expert: usize, mlp: Option<Mlp>) -> Result<()> {
+        check_index("set_expert", "expert", expert, self.0.len())?;
+        self.0[expert].0 = mlp;
+        Ok(())
+    }
+
+    pub(super) fn tokens(&self, expert: usize) -> u64 {
+        self.0.get(expert).map_or(0, |(_, tokens)| tokens.load(Relaxed))
     }
 }
 
@@ -112,23 +117,29 @@ pub(super) fn dense(
     product(cpu, &mlp.down, &scratch.0[0], out)
 }
 
-fn group_by_expert<'a>(experts: &[Option<&'a Mlp>], routes: &Routes) -> Result<Vec<Group<'a>>> {
-    let mut pairs = routes.pairs.clone();
+/// Marks the rows of an absent expert as faulty.
+fn group_by_expert<'a>(
+    experts: &'a Experts,
+    routes: &Routes,
+    sums: &mut Sums,
+) -> Result<Vec<Group<'a>>> {
+    let (mut pairs, rows) = (routes.pairs.clone(), routes.step_exponents.len());
+    pairs.iter().try_for_each(|pair| check_index("run_experts", "row", pair.row as usize, rows))?;
     pairs.sort_by_key(|pair| pair.expert);
-    let groups = pairs.chunk_by(|a, b| a.expert == b.expert).map(|pairs| {
-        let expert = pairs[0].expert as usize;
-        let mlp = experts.get(expert).copied().flatten();
-        let mlp = mlp.ok_or_else(|| Error::Device(format!("expert {expert} is not loaded")))?;
-        let mut group = Group { mlp, rows: Vec::new(), factors: Vec::new() };
-        for pair in pairs {
-            check_index("run_experts", "row", pair.row as usize, routes.step_exponents.len())?;
-            let exponent = routes.step_exponents[pair.row as usize];
-            group.rows.push(pair.row);
-            group.factors.push(libm::ldexpf(pair.weight, -i32::from(exponent)));
-        }
-        Ok(group)
-    });
-    groups.collect()
+    let mut groups = Vec::new();
+    for pairs in pairs.chunk_by(|a, b| a.expert == b.expert) {
+        let Some((Some(mlp), tokens)) = experts.0.get(pairs[0].expert as usize) else {
+            pairs.iter().for_each(|pair| sums.mark_faulty(pair.row as usize));
+            continue;
+        };
+        tokens.fetch_add(pairs.len() as u64, Relaxed);
+        let factor = |pair: &Pair| {
+            libm::ldexpf(pair.weight, -i32::from(routes.step_exponents[pair.row as usize]))
+        };
+        let rows = pairs.iter().map(|pair| pair.row).collect();
+        groups.push(Group { mlp, rows, factors: pairs.iter().map(factor).collect() });
+    }
+    Ok(groups)
 }
 
 /// The sums of a batch, whose columns the tasks of one loop share out.
@@ -164,21 +175,21 @@ kernel! {
 
 pub(super) fn run_experts(
     cpu: &Cpu,
-    experts: &[Option<&Mlp>],
+    experts: &Experts,
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,
     out: &mut Sums,
 ) -> Result<()> {
     check_shape("run_experts", "rows", input.rows, routes.step_exponents.len())?;
-    let groups = group_by_expert(experts, routes)?;
+    out.reset(input.rows, input.width);
+    let groups = group_by_expert(experts, routes, out)?;
     activate(cpu, &groups, input, scratch)?;
 
-    out.reset(input.rows, input.width);
     let sums = SumsWriter {
         width: input.width,
         values: Disjoint::new(&mut out.values),
-        faulty: (0..input.rows).map(|_| AtomicBool::new(false)).collect(),
+        faulty: out.faulty.iter().copied().map(AtomicBool::new).collect(),
     };
     let most_rows = groups.iter().map(|group| group.rows.len()).max().unwrap_or(0);
     let in_order: Vec<u32> = (0..most_rows as u32).collect();

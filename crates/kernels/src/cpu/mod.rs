@@ -22,8 +22,10 @@ use std::num::NonZeroUsize;
 
 pub use isa::Isa;
 
-use self::{batch::Batch, cache::Cache, matrix::Matrix, mlp::Mlp, mlp::Scratch, rows::Rows};
-use crate::error::check_shape;
+use self::mlp::{Experts, Mlp, Scratch};
+use self::{batch::Batch, cache::Cache, matrix::Matrix, rows::Rows};
+use crate::error::count_rows;
+use crate::tensor::stack;
 use crate::{
     AttentionShape, Device, Draw, Encoding, Error, Gating, Input, Operand, Result, Rope, Routes,
     Scored, Segment, Sums, Tensor, WeightFormat,
@@ -50,6 +52,7 @@ impl Device for Cpu {
     type Vector = Vec<f32>;
     type Matrix = Matrix;
     type Mlp = Mlp;
+    type Experts = Experts;
     type Cache = Cache;
     type Rows = Rows;
     type Operand = Operand;
@@ -67,25 +70,28 @@ impl Device for Cpu {
     }
 
     fn load_vector(&self, values: &Tensor) -> Result<Vec<f32>> {
-        check_shape("load_vector", "rows", 1, values.rows())?;
-        let mut vector = vec![0.0; values.columns()];
-        values.read_row(0, &mut vector);
-        let finite = vector.iter().all(|value| value.is_finite());
-        finite.then_some(vector).ok_or(Error::NonFinite("f32"))
+        values.to_vector()
     }
 
     fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Matrix> {
-        let columns = parts.first().map_or(0, Tensor::columns);
-        let mut sources = Vec::new();
-        for part in parts {
-            check_shape("load_matrix", "columns", columns, part.columns())?;
-            sources.extend((0..part.rows()).map(|row| Some((part, row))));
-        }
+        let (sources, columns) = stack(parts)?;
         Matrix::pack(self, &sources, columns, format)
     }
 
     fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Mlp> {
         Mlp::pack(self, parts, format)
+    }
+
+    fn new_experts(&self, count: usize) -> Result<Experts> {
+        Ok(Experts::new(count))
+    }
+
+    fn set_expert(&self, experts: &mut Experts, expert: usize, mlp: Option<Mlp>) -> Result<()> {
+        experts.set(expert, mlp)
+    }
+
+    fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
+        experts.tokens(expert)
     }
 
     fn cache_page_bytes(&self, shape: &AttentionShape) -> usize {
@@ -144,7 +150,7 @@ impl Device for Cpu {
         cache: &Cache,
         qkv: &Rows,
         window: Option<usize>,
-        batch: &Batch,
+        batch: &mut Batch,
         out: &mut Rows,
     ) -> Result<()> {
         attention::attend(self, cache, qkv, window, batch, out)
@@ -160,7 +166,7 @@ impl Device for Cpu {
 
     fn run_experts(
         &self,
-        experts: &[Option<&Mlp>],
+        experts: &Experts,
         input: &Operand,
         routes: &Routes,
         scratch: &mut Scratch,
@@ -173,8 +179,30 @@ impl Device for Cpu {
         gate::combine(self, residual, sums, routes, scale)
     }
 
-    fn sample(&self, logits: &Rows, scale: f32, draws: &[Draw]) -> Result<Vec<Option<Scored>>> {
+    fn sample(
+        &self,
+        logits: &Rows,
+        scale: f32,
+        draws: &[Draw],
+        _: &mut Scratch,
+    ) -> Result<Vec<Option<Scored>>> {
         sample::sample(self, logits, scale, draws)
+    }
+
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn upload_rows(&self, values: &[f32], width: usize, out: &mut Rows) -> Result<()> {
+        out.reshape(count_rows(values, width)?, width);
+        for row in 0..out.count {
+            out.row_mut(row).copy_from_slice(&values[row * width..][..width]);
+        }
+        Ok(())
+    }
+
+    fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
+        Ok((0..rows.count).flat_map(|row| rows.row(row)).copied().collect())
     }
 
     fn download_call<'a>(

@@ -6,10 +6,9 @@ use super::matrix::{Bf16Block, Block, Matrix, Q4Block, Q8Block};
 use super::pool::Disjoint;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
-use crate::error::check_shape;
 use crate::format::BLOCK;
 use crate::operand::Int8Block;
-use crate::{Error, Operand, Result, WeightFormat};
+use crate::{Operand, Result, WeightFormat};
 
 /// One row's outputs for one strip.
 pub(super) type Strip = [[f32; LANES]; 2];
@@ -183,11 +182,7 @@ kernel! {
 }
 
 pub(super) fn check_input(operation: &'static str, matrix: &Matrix, input: &Operand) -> Result<()> {
-    if matrix.format.encoding() != input.encoding {
-        let (format, encoding) = (matrix.format, input.encoding.name());
-        return Err(Error::Encoding(format!("{operation}: {format} weights, {encoding} input")));
-    }
-    check_shape(operation, "width", matrix.columns, input.width)
+    matrix.format.check_input(operation, matrix.columns, (input.encoding, input.width))
 }
 
 pub(super) fn product(cpu: &Cpu, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {

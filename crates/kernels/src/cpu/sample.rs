@@ -7,8 +7,8 @@ use super::pool::Disjoint;
 use super::rows::Rows;
 use super::simd::{LANES, kernel};
 use super::{Cpu, Isa};
-use crate::error::{check_index, check_shape};
 use crate::operand::largest_magnitude;
+use crate::sampling::check_draws;
 use crate::{Draw, Pick, Result, Sampler, Scored};
 
 /// Larger values first, and lower ids among equals.
@@ -139,14 +139,7 @@ pub(super) fn sample(
     scale: f32,
     draws: &[Draw],
 ) -> Result<Vec<Option<Scored>>> {
-    check_shape("sample", "rows", logits.count, draws.len())?;
-    for draw in draws {
-        let highest = match &draw.pick {
-            Pick::Given(token) => *token,
-            Pick::Sampled(sampler) => sampler.adjustments.iter().fold(0, |a, b| a.max(b.token)),
-        };
-        check_index("sample", "token", highest as usize, logits.width)?;
-    }
+    check_draws(draws, (logits.count, logits.width))?;
     let mut results = vec![None; draws.len()];
     let out = Disjoint::new(&mut results);
     cpu.pool.run(draws.len(), |rows| {

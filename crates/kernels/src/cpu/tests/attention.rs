@@ -4,10 +4,6 @@ use crate::{AttentionShape, PAGE_TOKENS, Rope, Segment};
 
 const TOKENS: usize = 150;
 
-fn qkv_width(shape: &AttentionShape) -> usize {
-    shape.query_width() + 2 * shape.kv_width()
-}
-
 /// Attends in chunks, over pages in reverse order that another sequence left full of NaN.
 pub(super) fn attend(
     cpu: &Cpu,
@@ -16,7 +12,7 @@ pub(super) fn attend(
     qkv: &[f32],
     chunk: usize,
 ) -> Vec<f32> {
-    let width = qkv_width(shape);
+    let width = shape.qkv_width();
     let pages: Vec<u32> = (0..(qkv.len() / width).div_ceil(PAGE_TOKENS) as u32).rev().collect();
     let mut cache = cpu.new_cache(shape, pages.len()).unwrap();
     let (mut batch, mut out) = (Batch::default(), Rows::default());
@@ -27,7 +23,7 @@ pub(super) fn attend(
         cpu.set_batch(&[segment], &mut batch).unwrap();
         cpu.rotate(&mut input, shape, Rope { theta: 1000.0 }, &mut batch).unwrap();
         cpu.append(&mut cache, &input, &batch).unwrap();
-        cpu.attend(&cache, &input, window, &batch, &mut out).unwrap();
+        cpu.attend(&cache, &input, window, &mut batch, &mut out).unwrap();
         values(&out)
     };
     step(0, &vec![f32::NAN; pages.len() * PAGE_TOKENS * width]);
@@ -37,7 +33,7 @@ pub(super) fn attend(
 fn by_the_formula(shape: &AttentionShape, window: Option<usize>, qkv: &[f32]) -> Vec<f64> {
     let (size, half) = (shape.head_width, shape.head_width / 2);
     let head =
-        |position: usize, head: usize| &qkv[position * qkv_width(shape) + head * size..][..size];
+        |position: usize, head: usize| &qkv[position * shape.qkv_width() + head * size..][..size];
     let rotated = |position: usize, index: usize| -> Vec<f32> {
         let values = head(position, index);
         let turn = |i: usize| {
@@ -74,7 +70,7 @@ fn attention_follows_the_formula_in_chunks_of_any_size() {
         [(3, 1, 18, None), (2, 2, 6, Some(70)), (2, 1, 80, Some(5))]
     {
         let shape = AttentionShape { heads, kv_heads, head_width, scale: 1.5 };
-        let qkv = random(7, TOKENS * qkv_width(&shape));
+        let qkv = random(7, TOKENS * shape.qkv_width());
         let got = on_every_isa(|cpu| {
             let whole = attend(cpu, &shape, window, &qkv, TOKENS);
             for chunk in [1, 37] {

@@ -35,8 +35,10 @@ fn routes(cpu: &Cpu) -> Routes {
 }
 
 fn run(cpu: &Cpu, format: WeightFormat, input: &[f32], routes: &Routes) -> Sums {
-    let experts: Vec<_> = (0..EXPERTS).map(|expert| load(cpu, expert, format)).collect();
-    let experts: Vec<_> = experts.iter().map(Some).collect();
+    let mut experts = cpu.new_experts(EXPERTS).unwrap();
+    for expert in 0..EXPERTS {
+        cpu.set_expert(&mut experts, expert, Some(load(cpu, expert, format))).unwrap();
+    }
     let (input, mut sums) = (encoded(cpu, input, WIDTH, format.encoding()), Sums::default());
     cpu.run_experts(&experts, &input, routes, &mut Scratch::default(), &mut sums).unwrap();
     sums

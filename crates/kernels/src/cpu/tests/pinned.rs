@@ -17,7 +17,9 @@ fn results(cpu: &Cpu) -> Vec<f32> {
         let sampler = Sampler { temperature: 0.8, top_p: 0.9, ..sampling::sampler(uniform) };
         Draw { pick: Pick::Sampled(sampler), alternatives: 0 }
     });
-    for scored in cpu.sample(&normed, 3.0, &draws).unwrap().into_iter().flatten() {
+    for scored in
+        cpu.sample(&normed, 3.0, &draws, &mut Default::default()).unwrap().into_iter().flatten()
+    {
         results.extend([scored.token as f32, scored.logprob]);
     }
     results.extend(values(&normed));

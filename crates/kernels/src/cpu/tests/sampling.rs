@@ -12,7 +12,7 @@ pub(super) fn sampler(uniform: f64) -> Sampler {
 
 fn draw(cpu: &Cpu, logits: &[f32], pick: Pick) -> Option<Scored> {
     let draws = [Draw { pick, alternatives: 2 }];
-    cpu.sample(&rows(logits, logits.len()), 1.0, &draws).unwrap().remove(0)
+    cpu.sample(&rows(logits, logits.len()), 1.0, &draws, &mut Default::default()).unwrap().remove(0)
 }
 
 /// How often each token comes up over 100 evenly spread draws.

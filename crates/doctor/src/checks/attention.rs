@@ -1,0 +1,76 @@
+use anyhow::Result;
+use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, Rope, Segment};
+
+use super::Checker;
+use crate::data::{random, rows};
+
+/// Two sequences that share every step while both last.
+const LENGTHS: [usize; 2] = [530, 45];
+
+/// Attends in chunks of these sizes in turn, over scattered pages that are full of NaN.
+fn attend<D: Device>(
+    device: &D,
+    shape: &AttentionShape,
+    window: Option<usize>,
+    chunks: &[usize],
+) -> Result<Vec<f32>> {
+    let (width, page_count) = (shape.qkv_width(), 2 * LENGTHS[0].div_ceil(PAGE_TOKENS));
+    let mut cache = device.new_cache(shape, page_count)?;
+    let (mut batch, mut out) = Default::default();
+    let segment =
+        |first_position, rows, pages| Segment { first_position, rows, pages, adapter: None };
+    let everywhere = segment(0, page_count * PAGE_TOKENS, (0..page_count as u32).collect());
+    let spoiled = rows(device, &vec![f32::NAN; everywhere.rows * width], width)?;
+    device.set_batch(&[everywhere], &mut batch)?;
+    device.append(&mut cache, &spoiled, &batch)?;
+
+    let inputs = [0, 1].map(|sequence| random(sequence as u64, LENGTHS[sequence] * width));
+    let (mut results, mut start) = ([Vec::new(), Vec::new()], 0);
+    for chunk in chunks.iter().cycle() {
+        let (mut segments, mut qkv) = (Vec::new(), Vec::new());
+        for sequence in (0..2).filter(|&sequence| start < LENGTHS[sequence]) {
+            let end = LENGTHS[sequence].min(start + chunk);
+            let pages = (0..(page_count - sequence) as u32).rev().step_by(2);
+            segments.push(segment(
+                start,
+                end - start,
+                pages.take(end.div_ceil(PAGE_TOKENS)).collect(),
+            ));
+            qkv.extend(&inputs[sequence][start * width..end * width]);
+        }
+        if segments.is_empty() {
+            break;
+        }
+        let mut qkv = rows(device, &qkv, width)?;
+        device.set_batch(&segments, &mut batch)?;
+        device.rotate(&mut qkv, shape, Rope { theta: 1000.0 }, &mut batch)?;
+        device.append(&mut cache, &qkv, &batch)?;
+        device.attend(&cache, &qkv, window, &mut batch, &mut out)?;
+        let mut values = device.download_rows(&out)?.into_iter();
+        for (segment, result) in segments.iter().zip(&mut results) {
+            result.extend(values.by_ref().take(segment.rows * shape.query_width()));
+        }
+        start += chunk;
+    }
+    Ok(results.concat())
+}
+
+pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
+    let cases = [(3, 1, 10, None), (4, 2, 64, Some(300)), (2, 1, 128, None), (1, 1, 250, Some(5))];
+    for (heads, kv_heads, head_width, window) in cases {
+        let scale = 6.0 / (head_width as f32).sqrt();
+        let shape = AttentionShape { heads, kv_heads, head_width, scale };
+        let seen = window.map_or(String::new(), |window| format!(", window {window}"));
+        let name = format!("rope, attention {heads}×{head_width}{seen}");
+        let whole = attend(&*checker.device, &shape, window, &LENGTHS)?;
+        checker.close(
+            &name,
+            &whole,
+            &attend(&*checker.reference, &shape, window, &LENGTHS)?,
+            0.002,
+        );
+        let chunked = attend(&*checker.device, &shape, window, &[1, 1, 83, 7, 1, 33])?;
+        checker.same(format!("{name}, any chunks"), &chunked, &whole);
+    }
+    Ok(())
+}

@@ -1,0 +1,134 @@
+use anyhow::Result;
+use trackyard_kernels::{Device, Operand, Routes, Sums, WeightFormat};
+
+use super::{Checker, compare, tail};
+use crate::data::{mlp_tensors, operand, random, routes, rows};
+
+const WIDTH: usize = 270;
+const EXPERTS: usize = 100;
+const TOP_K: usize = 4;
+const BATCHES: [usize; 5] = [1, 9, 200, 600, 2048];
+
+/// A few experts are hot, so that their rows take several tiles.
+fn logits(rows: usize) -> Vec<f32> {
+    let mut logits = random(1, 2048 * EXPERTS);
+    logits.iter_mut().step_by(25).for_each(|logit| *logit += 0.5);
+    tail(&logits, rows, EXPERTS).to_vec()
+}
+
+fn inputs(rows: usize) -> Vec<f32> {
+    tail(&random(2, 2048 * WIDTH), rows, WIDTH).to_vec()
+}
+
+/// Experts of several sizes, of which the last is absent. `q4` ones have `q8` ones among them.
+struct Layer<D: Device> {
+    experts: D::Experts,
+    format: WeightFormat,
+}
+
+impl<D: Device> Layer<D> {
+    fn load(device: &D, format: WeightFormat) -> Result<Self> {
+        let mut experts = device.new_experts(EXPERTS)?;
+        for expert in 0..EXPERTS {
+            let format = if format == WeightFormat::Q4 && expert % 9 == 0 {
+                WeightFormat::Q8
+            } else {
+                format
+            };
+            let tensors = mlp_tensors(expert as u64, WIDTH, [20, 41, 9, 140][expert % 4])?;
+            device.set_expert(&mut experts, expert, Some(device.load_mlp(&tensors, format)?))?;
+        }
+        device.set_expert(&mut experts, EXPERTS - 1, None)?;
+        Ok(Self { experts, format })
+    }
+
+    /// What an expert node does.
+    fn answer(&self, device: &D, call: (Operand, Routes)) -> Result<Sums> {
+        let (mut input, mut routes, mut scratch, mut sums) = Default::default();
+        device.upload_call(call, &mut input, &mut routes)?;
+        device.run_experts(&self.experts, &input, &routes, &mut scratch, &mut sums)?;
+        Ok(device.download_sums(&sums)?.into_owned())
+    }
+
+    /// With no nodes, nothing leaves the device.
+    fn run(&self, device: &D, inputs: &[f32], nodes: u32) -> Result<Vec<f32>> {
+        let count = inputs.len() / WIDTH;
+        let input = operand(device, inputs, WIDTH, self.format.encoding())?;
+        let (routes, mut sums) =
+            (routes(device, &logits(count), EXPERTS, TOP_K)?, Default::default());
+        if nodes == 0 {
+            device.run_experts(
+                &self.experts,
+                &input,
+                &routes,
+                &mut Default::default(),
+                &mut sums,
+            )?;
+        } else {
+            let ((input, routes), mut total) =
+                (device.download_call(&input, &routes)?, Sums::default());
+            total.reset(count, WIDTH);
+            for node in 0..nodes {
+                let mut share = Routes::clone(&routes);
+                share.pairs.retain(|pair| pair.expert % nodes == node);
+                for (row, steps) in
+                    self.answer(device, (Operand::clone(&input), share))?.rows().enumerate()
+                {
+                    match steps {
+                        Some(steps) => {
+                            total.row_mut(row).iter_mut().zip(steps).for_each(|(a, b)| *a += b)
+                        }
+                        None => total.mark_faulty(row),
+                    }
+                }
+            }
+            device.upload_sums(&mut total, &mut sums)?;
+        }
+        let mut residual = rows(device, &vec![0.0; inputs.len()], WIDTH)?;
+        device.combine(&mut residual, &sums, &routes, 0.5)?;
+        Ok(device.download_rows(&residual)?)
+    }
+}
+
+fn choices<D: Device>(device: &D) -> Result<Routes> {
+    let mut logits = logits(40);
+    // Equal logits, where the lower expert wins; and a residual of zero.
+    logits[..EXPERTS].fill(0.0);
+    logits[EXPERTS..2 * EXPERTS].iter_mut().for_each(|logit| *logit *= 50.0);
+    let (no_input, routes) = (Default::default(), routes(device, &logits, EXPERTS, TOP_K)?);
+    Ok(device.download_call(&no_input, &routes)?.1.into_owned())
+}
+
+pub(super) fn check_gate<D: Device>(checker: &mut Checker<D>) -> Result<()> {
+    compare!(checker, "gate's experts and steps", 0.0, |d| {
+        let Routes { pairs, step_exponents } = choices(d)?;
+        let pairs = pairs.iter().flat_map(|pair| [pair.row as f32, pair.expert as f32]);
+        pairs.chain(step_exponents.into_iter().map(f32::from)).collect()
+    });
+    compare!(checker, "gate's weights", 1e-5, |d| choices(d)?
+        .pairs
+        .iter()
+        .map(|p| p.weight)
+        .collect());
+    Ok(())
+}
+
+pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -> Result<()> {
+    let (device, reference) = (checker.device.clone(), checker.reference.clone());
+    let (layer, expected) = (Layer::load(&*device, format)?, Layer::load(&*reference, format)?);
+    // A row that is not finite and one that overflows must spoil themselves, and no other.
+    let mut spoiled = inputs(60);
+    spoiled[2 * WIDTH] = f32::NAN;
+    spoiled[5 * WIDTH..6 * WIDTH].iter_mut().for_each(|value| *value *= 1e8);
+    let (name, got) = (format!("experts {format}"), layer.run(&device, &spoiled, 0)?);
+    checker.close(&name, &got, &expected.run(&reference, &spoiled, 0)?, 0.015);
+    let counts =
+        |count: &dyn Fn(usize) -> u64| (0..EXPERTS).map(|e| count(e) as f32).collect::<Vec<_>>();
+    checker.same(
+        format!("{name}, token counts"),
+        &counts(&|expert| device.expert_tokens(&layer.experts, expert)),
+        &counts(&|expert| reference.expert_tokens(&expected.experts, expert)),
+    );
+    checker.same(format!("{name}, on three nodes"), &layer.run(&device, &spoiled, 3)?, &got);
+    checker.in_any_batch(&name, &BATCHES, |device, rows| layer.run(device, &inputs(rows), 0))
+}

@@ -1,0 +1,77 @@
+use anyhow::Result;
+use trackyard_kernels::{Device, Dtype, Error, Input, Tensor, WeightFormat};
+use trackyard_model::random_tensor;
+
+use super::{Checker, compare, tail};
+use crate::data::{mlp_tensors, operand, random};
+
+const BATCHES: [usize; 6] = [1, 9, 30, 200, 600, 2048];
+
+fn floats(values: &[f32], columns: usize) -> Result<Tensor> {
+    let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+    Ok(Tensor::new(Dtype::F32, values.len() / columns, columns, bytes)?)
+}
+
+/// Packs every type of source, and reads the rows back as embeddings.
+fn look_up<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
+    let (width, mut out) = (77, D::Rows::default());
+    let noise = random(1, 6 * width);
+    // As f16, these are from 1/8 to 1/4 in magnitude.
+    let halves =
+        noise.iter().flat_map(|v| ((v.to_bits() >> 12) as u16 & 0x83ff | 0x3000).to_le_bytes());
+    let halves = Tensor::new(Dtype::F16, 6, width, halves.collect())?;
+    let table = device
+        .load_matrix(&[random_tensor(2, 13, width)?, halves, floats(&noise, width)?], format)?;
+    let inputs: Vec<_> =
+        (0..25).map(Input::Token).chain([Input::Embedding(&noise[..width])]).collect();
+    device.embed(&table, &inputs, 1.5, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
+/// One for each weight that is refused.
+fn refusals<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
+    let refused = |weight| {
+        let mut weights = random(3, 800);
+        weights[777] = weight;
+        let packed = device.load_matrix(&[floats(&weights, 40)?], format);
+        Ok(f32::from(matches!(packed, Err(Error::NonFinite(_)))))
+    };
+    [f32::NAN, f32::INFINITY, -f32::MAX, 1e8, 1e4].into_iter().map(refused).collect()
+}
+
+fn multiply<D: Device>(
+    device: &D,
+    format: WeightFormat,
+    (outputs, width): (usize, usize),
+    rows: usize,
+) -> Result<Vec<f32>> {
+    let matrix = device.load_matrix(&[random_tensor(4, outputs, width)?], format)?;
+    let input = random(5, 2048 * width);
+    let (input, mut out) =
+        (operand(device, tail(&input, rows, width), width, format.encoding())?, Default::default());
+    device.product(&matrix, &input, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
+fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Vec<f32>> {
+    let (width, mut scratch, mut out) = (45, Default::default(), Default::default());
+    let (mlp, input) =
+        (device.load_mlp(&mlp_tensors(6, width, 700)?, format)?, random(7, 200 * width));
+    let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
+    device.mlp(&mlp, &input, &mut scratch, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
+pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -> Result<()> {
+    compare!(checker, format!("pack, embed {format}"), 0.004, |d| look_up(d, format)?);
+    compare!(checker, format!("refuse bad {format} weights"), 0.0, |d| refusals(d, format)?);
+    let (wide, name) = ((1403, 275), format!("product {format}"));
+    compare!(checker, &name, 0.005, |d| {
+        let shapes = [wide, (9, 1), (50, 1111)].map(|shape| multiply(d, format, shape, 13));
+        shapes.into_iter().collect::<Result<Vec<_>>>()?.concat()
+    });
+    checker.in_any_batch(&name, &BATCHES, |d, rows| multiply(d, format, wide, rows))?;
+    let name = format!("swiglu {format}");
+    compare!(checker, &name, 0.015, |d| swiglu(d, format, 11)?);
+    checker.in_any_batch(&name, &BATCHES[..4], |d, rows| swiglu(d, format, rows))
+}

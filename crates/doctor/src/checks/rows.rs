@@ -1,0 +1,37 @@
+use anyhow::Result;
+use trackyard_kernels::{Device, Encoding};
+use trackyard_model::random_tensor;
+
+use super::{Checker, compare};
+use crate::data::{operand, random, rows};
+
+fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
+    let weight = device.load_vector(&random_tensor(1, 1, width)?)?;
+    let (mut normed, mut out) = Default::default();
+    let mut residual = rows(device, &random(2, 5 * width), width)?;
+    let update = rows(device, &random(3, 5 * width), width)?;
+    device.add(&mut residual, &update, 0.22)?;
+    device.rms_norm(&residual, &weight, 0.01, &mut normed)?;
+    device.select(&normed, &[4, 0, 4, 2], &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
+fn wire_bytes<D: Device>(device: &D, encoding: Encoding) -> Result<Vec<f32>> {
+    let (width, mut bytes, no_routes) = (1100, Vec::new(), Default::default());
+    let mut values = random(4, 3 * width);
+    values[..32].fill(0.0);
+    values[32..64].iter_mut().for_each(|value| *value *= 1e-37);
+    let input = operand(device, &values, width, encoding)?;
+    let (sent, _) = device.download_call(&input, &no_routes)?;
+    (0..3).try_for_each(|row| sent.write_row(row, &mut bytes))?;
+    Ok(bytes.into_iter().map(f32::from).collect())
+}
+
+pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
+    compare!(checker, "add, norm, select", 1e-6, |d| [normalize(d, 45)?, normalize(d, 2500)?]
+        .concat());
+    for encoding in [Encoding::F32, Encoding::Int8] {
+        compare!(checker, format!("encode {}", encoding.name()), 0.0, |d| wire_bytes(d, encoding)?);
+    }
+    Ok(())
+}

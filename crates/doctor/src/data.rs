@@ -1,0 +1,73 @@
+//! Inputs from seeds, and short ways to put them on a device.
+
+use anyhow::Result;
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
+use trackyard_kernels::{Device, Encoding, Gating, Sampler, Tensor};
+use trackyard_model::random_tensor;
+use trackyard_wire::generation::{Generation, Sampling};
+
+/// Uniform in `-1..1`.
+pub fn random(seed: u64, count: usize) -> Vec<f32> {
+    let mut generator = SmallRng::seed_from_u64(seed);
+    (0..count).map(|_| generator.random_range(-1.0..1.0)).collect()
+}
+
+pub fn rows<D: Device>(device: &D, values: &[f32], width: usize) -> Result<D::Rows> {
+    let mut rows = D::Rows::default();
+    device.upload_rows(values, width, &mut rows)?;
+    Ok(rows)
+}
+
+pub fn operand<D: Device>(
+    device: &D,
+    values: &[f32],
+    width: usize,
+    encoding: Encoding,
+) -> Result<D::Operand> {
+    let mut operand = D::Operand::default();
+    device.encode(&rows(device, values, width)?, encoding, &mut operand)?;
+    Ok(operand)
+}
+
+pub fn routes<D: Device>(
+    device: &D,
+    logits: &[f32],
+    experts: usize,
+    top_k: usize,
+) -> Result<D::Routes> {
+    let (logits, residual) = (rows(device, logits, experts)?, rows(device, logits, experts)?);
+    let mut routes = D::Routes::default();
+    device.gate(&logits, &residual, Gating { top_k, step_share: 1.0 / 2048.0 }, &mut routes)?;
+    Ok(routes)
+}
+
+/// The gate, up and down projections.
+pub fn mlp_tensors(seed: u64, width: usize, inner: usize) -> Result<[Tensor; 3]> {
+    let part = |index, rows, columns| random_tensor(3 * seed + index, rows, columns);
+    Ok([part(0, inner, width)?, part(1, inner, width)?, part(2, width, inner)?])
+}
+
+/// The model's own distribution.
+pub fn sampler(uniform: f64) -> Sampler {
+    Sampler { adjustments: Vec::new(), temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, uniform }
+}
+
+pub fn generation(
+    seed: u64,
+    vocabulary: usize,
+    prompt_tokens: usize,
+    max_tokens: usize,
+) -> Generation {
+    let mut generator = SmallRng::seed_from_u64(seed);
+    Generation {
+        prompt: (0..prompt_tokens).map(|_| generator.random_range(0..vocabulary as u32)).collect(),
+        generated: Vec::new(),
+        max_tokens: max_tokens as u32,
+        end_tokens: Vec::new(),
+        sampling: Sampling { seed, ..Sampling::default() },
+        top_logprobs: 0,
+        score_prompt: false,
+        adapter: None,
+    }
+}

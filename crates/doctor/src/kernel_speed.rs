@@ -1,0 +1,286 @@
+//! The bandwidth and the arithmetic that each kernel achieves, at one model's shape.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use serde::Serialize;
+use trackyard_kernels::{
+    AttentionShape, Device, Draw, Encoding, Gating, PAGE_TOKENS, Pick, Rope, Segment, WeightFormat,
+};
+use trackyard_model::{ModelSpec, random_tensor};
+
+use crate::data::{mlp_tensors, operand, random, routes, rows, sampler};
+
+const DECODE_TOKENS: usize = 16;
+const DECODE_CONTEXT_TOKENS: usize = 2048;
+/// Weights are read in turn from this much memory, so that no cache helps.
+const ROTATION_BYTES: u64 = 1 << 30;
+/// Layers in the rotation, at most: a toy shape would need thousands.
+const MAX_COPIES: u64 = 256;
+const MEASURING: Duration = Duration::from_millis(200);
+/// Calls between two waits for the device, if they are short.
+const ROUND_CALLS: usize = 32;
+
+/// One layer.
+pub struct Shape {
+    width: usize,
+    inner: usize,
+    experts: usize,
+    top_k: usize,
+    attention: AttentionShape,
+    vocabulary: usize,
+}
+
+impl Shape {
+    pub const QWEN3_30B_A3B: Self = Self {
+        width: 2048,
+        inner: 768,
+        experts: 128,
+        top_k: 8,
+        attention: AttentionShape { heads: 32, kv_heads: 4, head_width: 128, scale: 0.088 },
+        vocabulary: 151_936,
+    };
+
+    /// That of the model's first layer with experts.
+    pub fn of(spec: &ModelSpec) -> Result<Self> {
+        let first = spec.shards().next().and_then(|(l, _, mlp)| Some((l, mlp, spec.experts(l)?)));
+        let (layer, mlp, experts) = first.context("the model has no experts to time")?;
+        Ok(Self {
+            width: spec.width,
+            inner: mlp.gate.rows.len(),
+            experts: experts.experts.len(),
+            top_k: experts.top_k,
+            attention: spec.layers[layer].attention.shape,
+            vocabulary: spec.vocab_size,
+        })
+    }
+}
+
+#[derive(Serialize)]
+pub struct KernelSpeed {
+    pub name: String,
+    pub tokens: usize,
+    pub seconds: f64,
+    /// The least that must be read and written: for products, the weights alone.
+    pub bytes: u64,
+    pub operations: u64,
+}
+
+struct Timer<'a, D> {
+    device: &'a D,
+    shape: &'a Shape,
+    memory_bytes: u64,
+    speeds: Vec<KernelSpeed>,
+}
+
+impl<D: Device> Timer<'_, D> {
+    /// `call` takes the index of one of `copies`. The median round counts, which leaves out the
+    /// first ones, where buffers grow and graphs are made.
+    fn time(
+        &mut self,
+        (name, tokens): (&str, usize),
+        [bytes, operations]: [usize; 2],
+        copies: usize,
+        mut call: impl FnMut(usize) -> trackyard_kernels::Result<()>,
+    ) -> Result<()> {
+        let mut round = |calls: usize| -> Result<Duration> {
+            let start = Instant::now();
+            (0..calls).try_for_each(|index| call(index % copies))?;
+            self.device.finish()?;
+            Ok(start.elapsed() / calls as u32)
+        };
+        let fitting = MEASURING.div_duration_f64(8 * round(1)?.min(round(1)?)) as usize;
+        let calls = fitting.clamp(1, ROUND_CALLS).next_multiple_of(copies);
+        let (start, mut rounds) = (Instant::now(), Vec::new());
+        while start.elapsed() < MEASURING {
+            rounds.push(round(calls)?);
+        }
+        rounds.sort();
+        let (seconds, [bytes, operations]) =
+            (rounds[rounds.len() / 2].as_secs_f64(), [bytes, operations].map(|n| n as u64));
+        self.speeds.push(KernelSpeed { name: name.into(), tokens, seconds, bytes, operations });
+        Ok(())
+    }
+
+    fn copies(&self, bytes: usize) -> Result<usize> {
+        let (bytes, room) = (bytes as u64, ByteSize(self.memory_bytes));
+        ensure!(
+            bytes <= room.0,
+            "too little memory: a layer to time takes {}, of {room}",
+            ByteSize(bytes)
+        );
+        Ok(ROTATION_BYTES.div_ceil(bytes).min(room.0 / bytes).min(MAX_COPIES) as usize)
+    }
+
+    fn experts(&mut self, format: WeightFormat, batches: &[usize]) -> Result<()> {
+        let (device, &Shape { width, inner, experts, top_k, .. }) = (self.device, self.shape);
+        let expert_bytes =
+            2 * format.matrix_bytes(inner, width) + format.matrix_bytes(width, inner);
+        let (copies, tensors) =
+            (self.copies(experts * expert_bytes)?, mlp_tensors(1, width, inner)?);
+        let mut layers = Vec::new();
+        for _ in 0..copies {
+            let mut layer = device.new_experts(experts)?;
+            for expert in 0..experts {
+                device.set_expert(&mut layer, expert, Some(device.load_mlp(&tensors, format)?))?;
+            }
+            layers.push(layer);
+        }
+        for &tokens in batches {
+            let input = operand(device, &random(2, tokens * width), width, format.encoding())?;
+            // Each call reads only some of a layer, so each layer takes several routes.
+            let turns = if tokens > DECODE_TOKENS { copies } else { 4 * copies };
+            let route =
+                |turn| routes(device, &random(turn as u64, tokens * experts), experts, top_k);
+            let (routes, mut read) = ((0..turns).map(route).collect::<Result<Vec<_>>>()?, 0);
+            for routes in &routes {
+                let (_, routes) = device.download_call(&input, routes)?;
+                read += (0..experts as u32)
+                    .filter(|&e| routes.pairs.iter().any(|p| p.expert == e))
+                    .count();
+            }
+            let work = [read * expert_bytes / turns, 6 * tokens * top_k * width * inner];
+            let (mut scratch, mut sums) = Default::default();
+            self.time((&format!("experts {format}"), tokens), work, turns, |turn| {
+                device.run_experts(
+                    &layers[turn % copies],
+                    &input,
+                    &routes[turn],
+                    &mut scratch,
+                    &mut sums,
+                )
+            })?;
+        }
+        Ok(())
+    }
+
+    fn products(&mut self, format: WeightFormat, batches: &[usize]) -> Result<()> {
+        let (device, width, outputs) =
+            (self.device, self.shape.width, self.shape.attention.qkv_width());
+        let (bytes, tensor) =
+            (format.matrix_bytes(outputs, width), [random_tensor(3, outputs, width)?]);
+        let matrices = (0..self.copies(bytes)?).map(|_| device.load_matrix(&tensor, format));
+        let (matrices, mut out) = (matrices.collect::<Result<Vec<_>, _>>()?, Default::default());
+        for &tokens in batches {
+            let input = operand(device, &random(4, tokens * width), width, format.encoding())?;
+            // A prompt uses each weight so often that caches make no difference.
+            let copies = if tokens > DECODE_TOKENS { 1 } else { matrices.len() };
+            let work = [bytes, 2 * tokens * outputs * width];
+            self.time((&format!("product {format}"), tokens), work, copies, |copy| {
+                device.product(&matrices[copy], &input, &mut out)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Each sequence runs its last `count` positions.
+    fn attention(
+        &mut self,
+        name: &str,
+        sequences: usize,
+        context: usize,
+        count: usize,
+    ) -> Result<()> {
+        let (device, shape) = (self.device, &self.shape.attention);
+        let (width, pages) = (shape.qkv_width(), context.div_ceil(PAGE_TOKENS));
+        let bytes = sequences * pages * device.cache_page_bytes(shape);
+        let copies = if count > 1 { 1 } else { self.copies(bytes)?.min(8) };
+        let segment = |index: usize, rows| Segment {
+            first_position: context - rows,
+            rows,
+            pages: (index * pages..(index + 1) * pages).map(|page| page as u32).collect(),
+            adapter: None,
+        };
+        let (mut batch, mut out) = Default::default();
+        let history = rows(device, &random(5, context * width), width)?;
+        let mut cache = device.new_cache(shape, copies * sequences * pages)?;
+        for index in 0..copies * sequences {
+            device.set_batch(&[segment(index, context)], &mut batch)?;
+            device.append(&mut cache, &history, &batch)?;
+        }
+        let mut batches: Vec<D::Batch> = (0..copies).map(|_| Default::default()).collect();
+        for (copy, batch) in batches.iter_mut().enumerate() {
+            let segments: Vec<_> =
+                (0..sequences).map(|s| segment(copy * sequences + s, count)).collect();
+            device.set_batch(&segments, batch)?;
+        }
+        let tokens = sequences * count;
+        let mut qkv = rows(device, &random(6, tokens * width), width)?;
+        let work = [bytes, 4 * tokens * (context - count / 2) * shape.query_width()];
+        self.time((name, tokens), work, copies, |copy| {
+            device.attend(&cache, &qkv, None, &mut batches[copy], &mut out)
+        })?;
+        if count > 1 {
+            let (batch, turned) = (&mut batches[0], tokens * (width - shape.kv_width()));
+            self.time(("rope", tokens), [8 * turned, 3 * turned], 1, |_| {
+                device.rotate(&mut qkv, shape, Rope { theta: 1e6 }, batch)
+            })?;
+            let work = [12 * tokens * shape.kv_width(), 0];
+            self.time(("append", tokens), work, 1, |_| device.append(&mut cache, &qkv, batch))?;
+        }
+        Ok(())
+    }
+
+    fn row_operations(&mut self, tokens: usize) -> Result<()> {
+        let (device, &Shape { width, experts, top_k, .. }) = (self.device, self.shape);
+        let (values, all) = (tokens * width, (0..tokens).collect::<Vec<_>>());
+        let (input, weight) =
+            (rows(device, &random(7, values), width)?, random_tensor(8, 1, width)?);
+        let (weight, logits) =
+            (device.load_vector(&weight)?, rows(device, &random(9, tokens * experts), experts)?);
+        let (mut out, mut operand, mut routes, mut sums) = Default::default();
+        self.time(("select", tokens), [8 * values, 0], 1, |_| {
+            device.select(&input, &all, &mut out)
+        })?;
+        self.time(("norm", tokens), [8 * values, 4 * values], 1, |_| {
+            device.rms_norm(&input, &weight, 1e-6, &mut out)
+        })?;
+        self.time(("add", tokens), [12 * values, 2 * values], 1, |_| {
+            device.add(&mut out, &input, 0.5)
+        })?;
+        self.time(("encode int8", tokens), [5 * values, 2 * values], 1, |_| {
+            device.encode(&input, Encoding::Int8, &mut operand)
+        })?;
+        let gating = Gating { top_k, step_share: 1e-3 };
+        self.time(("gate", tokens), [4 * (values + tokens * experts), 2 * values], 1, |_| {
+            device.gate(&logits, &input, gating, &mut routes)
+        })?;
+        let mut zeros = trackyard_kernels::Sums::default();
+        zeros.reset(tokens, width);
+        device.upload_sums(&mut zeros, &mut sums)?;
+        self.time(("combine", tokens), [16 * values, 2 * values], 1, |_| {
+            device.combine(&mut out, &sums, &routes, 1.0)
+        })
+    }
+
+    fn sampling(&mut self) -> Result<()> {
+        let (device, values) = (self.device, DECODE_TOKENS * self.shape.vocabulary);
+        let (logits, mut scratch) =
+            (rows(device, &random(10, values), self.shape.vocabulary)?, Default::default());
+        let draws = [(); DECODE_TOKENS]
+            .map(|()| Draw { pick: Pick::Sampled(sampler(0.5)), alternatives: 0 });
+        self.time(("sample", DECODE_TOKENS), [4 * values, 0], 1, |_| {
+            device.sample(&logits, 8.0, &draws, &mut scratch).map(drop)
+        })
+    }
+}
+
+pub fn time_kernels<D: Device>(
+    device: &D,
+    shape: &Shape,
+    prompt_tokens: usize,
+    memory_bytes: u64,
+) -> Result<Vec<KernelSpeed>> {
+    let mut timer = Timer { device, shape, memory_bytes, speeds: Vec::new() };
+    for format in WeightFormat::ALL {
+        timer.experts(format, &[DECODE_TOKENS, prompt_tokens])?;
+        timer.products(format, &[1, prompt_tokens])?;
+    }
+    let context = DECODE_CONTEXT_TOKENS.min(4 * prompt_tokens);
+    timer.attention(&format!("attention after {context}"), DECODE_TOKENS, context, 1)?;
+    timer.attention("attention of a prompt", 1, prompt_tokens, prompt_tokens)?;
+    timer.row_operations(prompt_tokens)?;
+    timer.sampling()?;
+    Ok(timer.speeds)
+}

@@ -1,0 +1,57 @@
+//! The speed of a whole model, through the scheduler and the forward pass that serve.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use serde::Serialize;
+use trackyard_kernels::Device;
+use trackyard_model::ModelSpec;
+use trackyard_track_node::Solo;
+
+use crate::data::generation;
+
+pub struct Workload {
+    pub prompt_tokens: usize,
+    pub output_tokens: usize,
+    pub streams: usize,
+    pub rounds: usize,
+}
+
+/// Tokens per second, of all streams together.
+#[derive(Serialize)]
+pub struct ModelSpeed {
+    pub prefill: f64,
+    pub decode: f64,
+    /// Of weights in decoding. With several streams the routes would have to be known.
+    pub decode_bytes_per_second: Option<f64>,
+}
+
+/// Decoding starts from a prompt of one token, and samples at temperature 1.
+pub fn time_model<D: Device>(
+    solo: &mut Solo<D>,
+    spec: &ModelSpec,
+    workload: &Workload,
+) -> Result<ModelSpeed> {
+    let mut speed = |prompt_tokens: usize, output_tokens: usize| -> Result<f64> {
+        let mut seconds = Vec::new();
+        // The first round grows buffers and makes graphs.
+        for round in 0..=workload.rounds {
+            let seeds =
+                (0..workload.streams).map(|stream| (round * workload.streams + stream) as u64);
+            let batch: Vec<_> = seeds
+                .map(|seed| generation(seed, spec.vocab_size, prompt_tokens, output_tokens))
+                .collect();
+            let start = Instant::now();
+            solo.generate(&batch)?;
+            seconds.extend((round > 0).then(|| start.elapsed().as_secs_f64()));
+        }
+        seconds.sort_by(f64::total_cmp);
+        // The last token is sampled and never run.
+        let tokens = workload.streams * (prompt_tokens + output_tokens - 1);
+        Ok(tokens as f64 / seconds[seconds.len() / 2])
+    };
+    let (prefill, decode) = (speed(workload.prompt_tokens, 1)?, speed(1, workload.output_tokens)?);
+    let decode_bytes_per_second =
+        (workload.streams == 1).then(|| decode * spec.bytes_per_token() as f64);
+    Ok(ModelSpeed { prefill, decode, decode_bytes_per_second })
+}

@@ -1,0 +1,77 @@
+//! Calls that arrive in host memory: from the network, or from a track on another device.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use trackyard_kernels::{Device, Operand, Routes, Sums};
+use trackyard_model::Model;
+use trackyard_service::Metrics;
+
+use crate::{Error, Shards};
+
+pub trait AnswerCalls: Send {
+    /// Runs all pairs or none.
+    fn answer(
+        &mut self,
+        layer: usize,
+        input: Operand,
+        routes: Routes,
+    ) -> Result<Cow<'_, Sums>, Error>;
+}
+
+pub struct HostCalls<D: Device> {
+    shards: Arc<Shards<D>>,
+    input: D::Operand,
+    routes: D::Routes,
+    scratch: D::Scratch,
+    sums: D::Sums,
+}
+
+impl<D: Device> HostCalls<D> {
+    pub fn new(shards: Arc<Shards<D>>) -> Self {
+        let (input, routes, scratch, sums) = Default::default();
+        Self { shards, input, routes, scratch, sums }
+    }
+}
+
+impl<D: Device> AnswerCalls for HostCalls<D> {
+    fn answer(
+        &mut self,
+        layer: usize,
+        input: Operand,
+        routes: Routes,
+    ) -> Result<Cow<'_, Sums>, Error> {
+        let (device, pairs) = (&self.shards.device, routes.pairs.clone());
+        device.upload_call((input, routes), &mut self.input, &mut self.routes)?;
+        let call = (&self.input, &self.routes);
+        self.shards.run(layer, &pairs, call, &mut self.scratch, &mut self.sums)?;
+        Ok(device.download_sums(&self.sums)?)
+    }
+}
+
+/// Any device, for a track that need not know which.
+pub trait ExpertDevice: Send {
+    /// Its description, and its numerics class.
+    fn identity(&self) -> (String, String);
+    fn load_all(
+        self: Box<Self>,
+        model: Arc<Model>,
+        metrics: &Metrics,
+    ) -> Result<Box<dyn AnswerCalls>, Error>;
+}
+
+impl<D: Device> ExpertDevice for D {
+    fn identity(&self) -> (String, String) {
+        (self.describe(), self.numerics())
+    }
+
+    fn load_all(
+        self: Box<Self>,
+        model: Arc<Model>,
+        metrics: &Metrics,
+    ) -> Result<Box<dyn AnswerCalls>, Error> {
+        let shards = Shards::new(Arc::new(*self), model, metrics)?;
+        shards.load_all()?;
+        Ok(Box::new(HostCalls::new(shards)))
+    }
+}

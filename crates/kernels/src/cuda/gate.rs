@@ -1,0 +1,154 @@
+//! The two ends of an expert layer: the gate's routes and the experts' sums, and their way to and
+//! from the host.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::buffer::Buffer;
+use super::driver::Address;
+use super::rows::{Operand, Rows, RowsView, StepKind};
+use super::{Cuda, mirrored};
+use crate::error::{check_index, check_shape};
+use crate::{Gating, Pair, Result};
+
+mirrored! {
+    struct Gate {
+        logits: RowsView,
+        residual: RowsView,
+        pairs: Address,
+        step_exponents: Address,
+        top_k: u32,
+        step_share: f32,
+    }
+    struct Combine {
+        residual: RowsView,
+        sums: Address,
+        faulty: Address,
+        step_exponents: Address,
+        scale: f32,
+        unused: u32,
+    }
+}
+
+#[derive(Default)]
+pub struct Routes {
+    pub(super) rows: usize,
+    pub(super) pair_count: usize,
+    pub(super) pairs: Buffer,
+    pub(super) step_exponents: Buffer,
+}
+
+impl Routes {
+    fn reshape(&mut self, cuda: &Cuda, rows: usize, pair_count: usize) -> Result<()> {
+        self.pairs.reserve(&cuda.queue, pair_count * size_of::<Pair>())?;
+        self.step_exponents.reserve(&cuda.queue, rows)?;
+        (self.rows, self.pair_count) = (rows, pair_count);
+        Ok(())
+    }
+
+    pub(super) fn upload(&mut self, cuda: &Cuda, host: &crate::Routes) -> Result<()> {
+        let rows = host.step_exponents.len();
+        host.pairs
+            .iter()
+            .try_for_each(|pair| check_index("upload", "row", pair.row as usize, rows))?;
+        self.reshape(cuda, rows, host.pairs.len())?;
+        cuda.queue.upload(self.pairs.address, cast_slice(&host.pairs))?;
+        cuda.queue.upload(self.step_exponents.address, cast_slice(&host.step_exponents))
+    }
+}
+
+pub(super) fn download_call(
+    cuda: &Cuda,
+    input: &Operand,
+    routes: &Routes,
+) -> Result<(crate::Operand, crate::Routes)> {
+    let mut wire = vec![0; input.rows * input.encoding.row_bytes(input.width)];
+    let mut pairs = vec![bytemuck::Zeroable::zeroed(); routes.pair_count];
+    let mut step_exponents = vec![0; routes.rows];
+    cuda.queue.download([
+        (input.wire.address, &mut wire),
+        (routes.pairs.address, cast_slice_mut(&mut pairs)),
+        (routes.step_exponents.address, cast_slice_mut(&mut step_exponents)),
+    ])?;
+    let input = crate::Operand::from_bytes(input.encoding, input.rows, input.width, &wire)?;
+    Ok((input, crate::Routes { step_exponents, pairs }))
+}
+
+#[derive(Default)]
+pub struct Sums {
+    rows: usize,
+    width: usize,
+    pub(super) values: Buffer,
+    /// A byte for each row.
+    pub(super) faulty: Buffer,
+}
+
+impl Sums {
+    pub(super) fn reshape(&mut self, cuda: &Cuda, rows: usize, width: usize) -> Result<()> {
+        self.values.reserve(&cuda.queue, rows * width * size_of::<i64>())?;
+        self.faulty.reserve(&cuda.queue, rows)?;
+        (self.rows, self.width) = (rows, width);
+        Ok(())
+    }
+
+    pub(super) fn upload(&mut self, cuda: &Cuda, host: &crate::Sums) -> Result<()> {
+        self.reshape(cuda, host.faulty.len(), host.width)?;
+        cuda.queue.upload(self.values.address, cast_slice(&host.values))?;
+        cuda.queue.upload(self.faulty.address, cast_slice(&host.faulty))
+    }
+
+    pub(super) fn download(&self, cuda: &Cuda) -> Result<crate::Sums> {
+        let (mut values, mut faulty) = (vec![0; self.rows * self.width], vec![0; self.rows]);
+        let wanted = [
+            (self.values.address, cast_slice_mut(&mut values)),
+            (self.faulty.address, &mut faulty),
+        ];
+        cuda.queue.download(wanted)?;
+        let faulty = faulty.into_iter().map(|flag| flag != 0).collect();
+        Ok(crate::Sums { width: self.width, values, faulty })
+    }
+}
+
+pub(super) fn gate(
+    cuda: &Cuda,
+    logits: &Rows,
+    residual: &Rows,
+    gating: Gating,
+    out: &mut Routes,
+) -> Result<()> {
+    gating.check((logits.count, logits.width), residual.count)?;
+    out.reshape(cuda, logits.count, logits.count * gating.top_k)?;
+    let step = Gate {
+        logits: logits.view(),
+        residual: residual.view(),
+        pairs: out.pairs.address,
+        step_exponents: out.step_exponents.address,
+        top_k: gating.top_k as u32,
+        step_share: gating.step_share,
+    };
+    let pairs = (step.pairs, gating.top_k * size_of::<Pair>());
+    let touches = [step.logits.layout(), step.residual.layout(), pairs];
+    cuda.row_step(StepKind::Gate, (logits.count, logits.width.max(residual.width)), step, &touches);
+    Ok(())
+}
+
+pub(super) fn combine(
+    cuda: &Cuda,
+    residual: &mut Rows,
+    sums: &Sums,
+    routes: &Routes,
+    scale: f32,
+) -> Result<()> {
+    check_shape("combine", "rows", residual.count, sums.rows)?;
+    check_shape("combine", "steps", residual.count, routes.rows)?;
+    check_shape("combine", "width", residual.width, sums.width)?;
+    let step = Combine {
+        residual: residual.view(),
+        sums: sums.values.address,
+        faulty: sums.faulty.address,
+        step_exponents: routes.step_exponents.address,
+        scale,
+        unused: 0,
+    };
+    cuda.row_step(StepKind::Combine, (sums.rows, sums.width), step, &[step.residual.layout()]);
+    Ok(())
+}

@@ -1,0 +1,30 @@
+// What passes from the gate to the grouped products.
+#pragma once
+
+#include "weights.cuh"
+
+struct Pair {
+    u32 row;
+    u32 expert;
+    float weight;
+};
+
+struct Mlp {
+    // Each panel is eight rows of the gate projection, then the same eight of the up projection.
+    Matrix gate_up;
+    Matrix down;
+};
+
+// A pair, among those of its expert.
+struct alignas(8) Slot {
+    u32 row;
+    // Turns the expert's output into steps.
+    float factor;
+};
+
+// Slots of one expert, as many as a block of threads takes.
+struct Group {
+    Mlp mlp;
+    u32 first_slot;
+    u32 slots;
+};

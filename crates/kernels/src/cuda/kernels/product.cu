@@ -1,0 +1,219 @@
+// Matrix products, dense or grouped by expert, for one weight format and one tile.
+//
+// Weights are the 16 rows of the instruction and tokens its 8 columns. Whatever the tile, an output
+// is one accumulator that takes its columns 16 at a time, in order. So a token has the same bits
+// in a padded octet of its own as in the largest batch.
+
+#include "experts.cuh"
+
+using Weights = WeightBlock<BITS>;
+
+constexpr int WARPS = THREADS / WARP;
+constexpr int WARPS_DOWN = PANELS / WARP_PANELS;
+constexpr int WARP_OCTETS = WARP_TOKENS / 8;
+constexpr int WEIGHT_CHUNKS = sizeof(Weights) / sizeof(Chunk);
+constexpr int INPUT_CHUNKS = BLOCK * sizeof(u16) / sizeof(Chunk);
+constexpr int ROW_CHUNKS = STAGE_BLOCKS * INPUT_CHUNKS;
+static_assert(WARPS == WARPS_DOWN * TOKENS / WARP_TOKENS, "warps must cover the tile");
+static_assert(PANELS % WARPS == 0 && TOKENS * ROW_CHUNKS % THREADS == 0, "and share its copies");
+
+struct Stage {
+    Weights weights[PANELS][STAGE_BLOCKS];
+    // One chunk more puts eight rows in different banks.
+    Chunk inputs[TOKENS][ROW_CHUNKS + 1];
+};
+
+struct Product {
+    // Either a matrix for `rows` rows, or groups and their slots.
+    Matrix matrix;
+    const Group* groups;
+    const Slot* slots;
+    // Rows of bf16, padded with zeros to whole blocks.
+    const u16* input;
+    void* out;
+    u8* faulty;
+    u32 rows;
+    u32 input_stride;
+    u32 out_stride;
+    u32 unused;
+};
+
+using Sums = float[WARP_PANELS][WARP_OCTETS][4];
+
+// One thread's share of the copies into shared memory.
+struct Feeder {
+    static constexpr int OWN_PANELS = PANELS / WARPS;
+    static constexpr int OWN_ROWS = TOKENS * ROW_CHUNKS / THREADS;
+    const Chunk* panels[OWN_PANELS];
+    const Chunk* rows[OWN_ROWS];
+    // What stands in the place of the tile's other tokens is multiplied but never stored.
+    u32 tokens;
+    int blocks_left;
+
+    static INLINE u32 token(int own) { return (own * THREADS + threadIdx.x) / ROW_CHUNKS; }
+    static INLINE int row_chunk() { return threadIdx.x % ROW_CHUNKS; }
+
+    // Stages are fetched in order, so that every address is a pointer plus a constant.
+    INLINE void fetch_next(Stage& stage) {
+#pragma unroll
+        for (int own = 0; own < OWN_PANELS; own++) {
+            Chunk* to = reinterpret_cast<Chunk*>(stage.weights[own * WARPS + warp()]) + lane();
+            const int chunks = min(blocks_left, STAGE_BLOCKS) * WEIGHT_CHUNKS - lane();
+#pragma unroll
+            for (int start = 0; start < STAGE_BLOCKS * WEIGHT_CHUNKS; start += WARP) {
+                if (start < chunks) copy_async(to + start, panels[own] + start);
+            }
+            panels[own] += STAGE_BLOCKS * WEIGHT_CHUNKS;
+        }
+#pragma unroll
+        for (int own = 0; own < OWN_ROWS; own++) {
+            if (token(own) < tokens && row_chunk() < blocks_left * INPUT_CHUNKS) {
+                copy_async(&stage.inputs[token(own)][row_chunk()], rows[own]);
+            }
+            rows[own] += ROW_CHUNKS;
+        }
+        blocks_left -= STAGE_BLOCKS;
+        commit_copies();
+    }
+};
+
+INLINE u32 warp_panel() { return warp() % WARPS_DOWN * WARP_PANELS; }
+INLINE u32 warp_token() { return warp() / WARPS_DOWN * WARP_TOKENS; }
+
+INLINE void accumulate(const Stage& stage, int block, Sums& sums) {
+    u32 weights[WARP_PANELS][LANE_PAIRS], inputs[WARP_OCTETS][4];
+#pragma unroll
+    for (int panel = 0; panel < WARP_PANELS; panel++) {
+        stage.weights[warp_panel() + panel][block].unpack(lane(), weights[panel]);
+    }
+#pragma unroll
+    for (int octet = 0; octet < WARP_OCTETS; octet++) {
+        const Chunk* row = stage.inputs[warp_token() + 8 * octet + lane() % 8];
+        load_matrices(inputs[octet], row + block * INPUT_CHUNKS + lane() / 8);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+#pragma unroll
+        for (int octet = 0; octet < WARP_OCTETS; octet++) {
+#pragma unroll
+            for (int panel = 0; panel < WARP_PANELS; panel++) {
+                mma_bf16(sums[panel][octet], weights[panel] + 4 * half, inputs[octet] + 2 * half);
+            }
+        }
+    }
+}
+
+// `input_row(token)` is where a token's input is. `writer(token)(panel, upper, lower)` takes its
+// outputs for rows g and g + 8 of a panel, where g is `lane() / 4`.
+template <class InputRow, class Writer>
+INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input_row, Writer writer) {
+    const u32 first_panel = blockIdx.x * PANELS;
+    if (matrix.bits != BITS || first_panel >= matrix.panels) return;
+    Feeder feeder;
+    feeder.tokens = tokens;
+    feeder.blocks_left = matrix.blocks;
+#pragma unroll
+    for (int own = 0; own < Feeder::OWN_PANELS; own++) {
+        const u64 panel = min(first_panel + own * WARPS + warp(), matrix.panels - 1);
+        const Weights* weights = static_cast<const Weights*>(matrix.weights);
+        feeder.panels[own] = reinterpret_cast<const Chunk*>(weights + panel * matrix.blocks) + lane();
+    }
+#pragma unroll
+    for (int own = 0; own < Feeder::OWN_ROWS; own++) {
+        const u64 row = input_row(min(Feeder::token(own), tokens - 1));
+        const u16* input = a.input + row * a.input_stride;
+        feeder.rows[own] = reinterpret_cast<const Chunk*>(input) + Feeder::row_chunk();
+    }
+
+    auto& stages = shared_memory<Stage[STAGES]>();
+    const bool has_tokens = warp_token() < tokens;
+    Sums sums = {};
+    for (int step = 0; step < STAGES - 1; step++) feeder.fetch_next(stages[step]);
+    for (int left = matrix.blocks, now = 0, spent = STAGES - 1; left > 0; left -= STAGE_BLOCKS) {
+        wait_for_copies<STAGES - 2>();
+        // Also ends all reads of the spent stage.
+        __syncthreads();
+        // The tensor cores get work before the copies are issued.
+        if (has_tokens) accumulate(stages[now], 0, sums);
+        feeder.fetch_next(stages[spent]);
+        if (has_tokens && left >= STAGE_BLOCKS) {
+#pragma unroll
+            for (int block = 1; block < STAGE_BLOCKS; block++) accumulate(stages[now], block, sums);
+        } else if (has_tokens && STAGE_BLOCKS > 2) {
+#pragma unroll 1
+            for (int block = 1; block < left; block++) accumulate(stages[now], block, sums);
+        }
+        spent = now;
+        now = now == STAGES - 1 ? 0 : now + 1;
+    }
+
+#pragma unroll
+    for (int own = 0; own < 2 * WARP_OCTETS; own++) {
+        const u32 token = warp_token() + own / 2 * 8 + lane() % 4 * 2 + own % 2;
+        if (token >= tokens) continue;
+        const auto write = writer(token);
+#pragma unroll
+        for (int index = 0; index < WARP_PANELS; index++) {
+            const u32 panel = first_panel + warp_panel() + index;
+            const float* outputs = sums[index][own / 2] + own % 2;
+            if (panel < matrix.panels) write(panel, outputs[0], outputs[2]);
+        }
+    }
+}
+
+// A dense product's rows are cut into groups as they come.
+INLINE Group own_group(const Product& a) {
+    if (a.groups) return a.groups[blockIdx.y];
+    const u32 first = blockIdx.y * TOKENS;
+    return {{a.matrix, a.matrix}, first, min(a.rows - first, u32(TOKENS))};
+}
+
+// Writes rows of floats.
+KERNEL(product, Product) {
+    const u32 first = blockIdx.y * TOKENS;
+    const auto input_row = [&](u32 token) { return first + token; };
+    multiply(a, a.matrix, min(a.rows - first, u32(TOKENS)), input_row, [&](u32 token) {
+        float* out = static_cast<float*>(a.out) + u64(first + token) * a.out_stride;
+        return [&, out](u32 panel, float upper, float lower) {
+            const u32 column = panel * PANEL_ROWS + lane() / 4;
+            if (column < a.out_stride) out[column] = upper;
+            if (column + 8 < a.out_stride) out[column + 8] = lower;
+        };
+    });
+}
+
+// Writes silu(gate) x up, as the input of the down projection.
+KERNEL(activate, Product) {
+    const Group group = own_group(a);
+    const auto input_row = [&](u32 token) {
+        return a.slots ? a.slots[group.first_slot + token].row : group.first_slot + token;
+    };
+    multiply(a, group.mlp.gate_up, group.slots, input_row, [&](u32 token) {
+        u16* out = static_cast<u16*>(a.out) + u64(group.first_slot + token) * a.out_stride;
+        return [out](u32 panel, float gate, float up) {
+            out[panel * 8 + lane() / 4] = to_bf16(gate * reciprocal(1.0f + exponential(-gate)) * up);
+        };
+    });
+}
+
+// Rounds the down projection to whole steps, and adds them to their row's sums.
+KERNEL(contribute, Product) {
+    const Group group = a.groups[blockIdx.y];
+    const auto input_row = [&](u32 token) { return group.first_slot + token; };
+    multiply(a, group.mlp.down, group.slots, input_row, [&](u32 token) {
+        const Slot slot = a.slots[group.first_slot + token];
+        u64* sums = static_cast<u64*>(a.out) + u64(slot.row) * a.out_stride;
+        const auto add = [&, slot, sums](u32 column, float output) {
+            const float steps = output * slot.factor;
+            if (!(fabsf(steps) < float(MAX_STEPS))) {
+                a.faulty[slot.row] = 1;
+            } else if (column < a.out_stride) {
+                atomicAdd(sums + column, u64(__float2ll_rn(steps)));
+            }
+        };
+        return [add](u32 panel, float upper, float lower) {
+            add(panel * PANEL_ROWS + lane() / 4, upper);
+            add(panel * PANEL_ROWS + lane() / 4 + 8, lower);
+        };
+    });
+}

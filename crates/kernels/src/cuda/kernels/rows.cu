@@ -1,0 +1,263 @@
+// The operations that take one row at a time. A launch runs several of them in turn, with a block of
+// threads for each row, since each alone takes less time than a launch.
+//
+// A block has 1,024 threads or one for each column, so sums do not depend on what shares a launch.
+
+#include "experts.cuh"
+
+#define FOR_EACH(index, count) for (u32 index = threadIdx.x; index < (count); index += blockDim.x)
+
+struct Rows {
+    float* values;
+    u64 width;
+
+    INLINE float* own() const { return values + blockIdx.x * width; }
+
+    INLINE float mean_square() const {
+        float sum = 0.0f;
+        FOR_EACH(column, width) sum = fmaf(own()[column], own()[column], sum);
+        return reduce_block(sum, Sum()) / u32(width);
+    }
+};
+
+struct Embed {
+    Rows out;
+    Matrix table;
+    // NO_TOKEN where the row already holds an embedding.
+    const u32* tokens;
+    float scale;
+
+    template <int BITS>
+    INLINE void look_up(u32 token) const {
+        const auto* blocks = static_cast<const WeightBlock<BITS>*>(table.weights);
+        blocks += u64(token / PANEL_ROWS) * table.blocks;
+        FOR_EACH(index, 4 * table.blocks) {
+            u32 pairs[LANE_PAIRS];
+            blocks[index / 4].unpack(token % 8 * 4 + index % 4, pairs);
+#pragma unroll
+            for (int p = 0; p < LANE_PAIRS; p += 2) {
+                const u32 pair = token & 8 ? pairs[p + 1] : pairs[p];
+                const u32 column = index / 4 * BLOCK + pair_column(p, index);
+                if (column < out.width) out.own()[column] = from_bf16(pair) * scale;
+                if (column + 1 < out.width) out.own()[column + 1] = from_bf16(pair >> 16) * scale;
+            }
+        }
+    }
+
+    INLINE void run() const {
+        const u32 token = tokens[blockIdx.x];
+        if (token == NO_TOKEN) {
+            FOR_EACH(column, out.width) out.own()[column] *= scale;
+        } else if (table.bits == 16) {
+            look_up<16>(token);
+        } else if (table.bits == 8) {
+            look_up<8>(token);
+        } else {
+            look_up<4>(token);
+        }
+    }
+};
+
+struct Normalize {
+    Rows rows, out;
+    const float* weight;
+    float epsilon;
+
+    INLINE void run() const {
+        const float scale = 1.0f / sqrtf(rows.mean_square() + epsilon);
+        FOR_EACH(column, rows.width) out.own()[column] = rows.own()[column] * scale * weight[column];
+    }
+};
+
+struct Int8Block {
+    float scale;
+    i8 levels[BLOCK];
+};
+
+// A product reads what is decoded from the wire form, so it is the same on either side of a wire.
+struct Encode {
+    // Without values where the wire form came from the host.
+    Rows rows;
+    void* wire;
+    u16* decoded;
+    u32 is_int8;
+
+    INLINE void run() const {
+        const u32 stride = (rows.width + BLOCK - 1) / BLOCK * BLOCK;
+        FOR_EACH(column, stride) {
+            const u64 index = u64(blockIdx.x) * stride + column;
+            float value = rows.values && column < rows.width ? rows.own()[column] : 0.0f;
+            if (!is_int8) {
+                float& sent = static_cast<float*>(wire)[index];
+                value = rows.values ? sent = value : sent;
+            } else if (Int8Block& sent = static_cast<Int8Block*>(wire)[index / BLOCK]; rows.values) {
+                const u32 largest = reduce_lanes<BLOCK>(magnitude_bits(value), Largest());
+                const float scale = __uint_as_float(largest) / 127.0f;
+                const int level = to_level(value, inverse_scale(scale));
+                if (lane() == 0) sent.scale = scale;
+                sent.levels[lane()] = level;
+                value = level * scale;
+            } else {
+                value = sent.levels[lane()] * sent.scale;
+            }
+            decoded[index] = to_bf16(value);
+        }
+    }
+};
+
+struct Add {
+    Rows residual, update;
+    float scale;
+
+    INLINE void run() const {
+        FOR_EACH(column, residual.width) residual.own()[column] += scale * update.own()[column];
+    }
+};
+
+struct Place {
+    u32 position;
+    u32 page;
+};
+
+struct Rotate {
+    Rows qkv;
+    const Place* places;
+    const float* frequencies;
+    u32 heads;
+    u32 half_width;
+
+    INLINE void run() const {
+        constexpr double TURN = 6.283185307179586;
+        const float position = places[blockIdx.x].position;
+        FOR_EACH(index, heads * half_width) {
+            // The angle is an f32, as in training, and loses nothing on its way to the first turn.
+            const u32 pair = index % half_width;
+            const double turns = double(position * frequencies[pair]) * (1.0 / TURN);
+            const float angle = (turns - rint(turns)) * TURN, sin = sine(angle), cos = cosine(angle);
+            float* first = qkv.own() + 2 * index - pair;
+            const float x = first[0], y = first[half_width];
+            first[0] = x * cos - y * sin;
+            first[half_width] = y * cos + x * sin;
+        }
+    }
+};
+
+struct Append {
+    Rows qkv;
+    const Place* places;
+    // Pairs of f16, laid out as attention.cu says.
+    u32* cache;
+    u32 heads;
+    u32 kv_heads;
+    u32 head_width;
+    u32 padded_width;
+
+    INLINE void run() const {
+        const Place place = places[blockIdx.x];
+        const u32 pairs = padded_width / 2;
+        FOR_EACH(index, 2 * kv_heads * pairs) {
+            const u32 head = index / pairs, column = index % pairs * 2;
+            const float* from = qkv.own() + (heads + head) * head_width + column;
+            const u64 side = (u64(place.page) * kv_heads + head % kv_heads) * 2 + head / kv_heads;
+            const u64 row = side * PAGE_TOKENS + place.position % PAGE_TOKENS;
+            cache[row * pairs + column / 2] = column < head_width ? to_f16_pair(from[0], from[1]) : 0;
+        }
+    }
+};
+
+struct Gate {
+    Rows logits, residual;
+    Pair* pairs;
+    i8* step_exponents;
+    u32 top_k;
+    float step_share;
+
+    INLINE void run() const {
+        const u32 step = magnitude_bits(sqrtf(residual.mean_square()) * step_share);
+        const int exponent = min(max(int(step >> 23) - 127, -MAX_STEP_EXPONENT), MAX_STEP_EXPONENT);
+        if (threadIdx.x == 0) step_exponents[blockIdx.x] = exponent;
+
+        // An expert's rank is the number of those ahead of it.
+        const float* row = logits.own();
+        Pair* chosen = pairs + u64(blockIdx.x) * top_k;
+        FOR_EACH(expert, logits.width) {
+            const u64 key = rank_key(row[expert], expert);
+            u32 rank = 0;
+#pragma unroll 8
+            for (u32 other = 0; other < logits.width; other++) rank += rank_key(row[other], other) > key;
+            if (rank < top_k) chosen[rank] = {blockIdx.x, expert, row[expert]};
+        }
+        __syncthreads();
+        const float largest = chosen[0].weight;
+        float total = 0.0f;
+        FOR_EACH(rank, top_k) total += exponential(chosen[rank].weight - largest);
+        total = reduce_block(total, Sum());
+        FOR_EACH(rank, top_k) chosen[rank].weight = exponential(chosen[rank].weight - largest) / total;
+    }
+};
+
+struct Combine {
+    Rows residual;
+    const i64* sums;
+    const u8* faulty;
+    const i8* step_exponents;
+    float scale;
+
+    INLINE void run() const {
+        const float not_a_number = __uint_as_float(0x7fc00000);
+        const float step = faulty[blockIdx.x] ? not_a_number : ldexpf(scale, step_exponents[blockIdx.x]);
+        const i64* steps = sums + blockIdx.x * residual.width;
+        FOR_EACH(column, residual.width) residual.own()[column] += float(steps[column]) * step;
+    }
+};
+
+struct Step {
+    enum : u64 { END, EMBED, NORMALIZE, ENCODE, ADD, ROTATE, APPEND, GATE, COMBINE } kind;
+    union {
+        Embed embed;
+        Normalize normalize;
+        Encode encode;
+        Add add;
+        Rotate rotate;
+        Append append;
+        Gate gate;
+        Combine combine;
+    };
+};
+static_assert(sizeof(Step) == STEP_BYTES, "the host lays steps out differently");
+
+struct Steps {
+    Step steps[MAX_ROW_STEPS];
+};
+
+KERNEL(rows, Steps) {
+#pragma unroll 1
+    for (const Step& step : a.steps) {
+        switch (step.kind) {
+            case Step::END: return;
+            case Step::EMBED: step.embed.run(); break;
+            case Step::NORMALIZE: step.normalize.run(); break;
+            case Step::ENCODE: step.encode.run(); break;
+            case Step::ADD: step.add.run(); break;
+            case Step::ROTATE: step.rotate.run(); break;
+            case Step::APPEND: step.append.run(); break;
+            case Step::GATE: step.gate.run(); break;
+            case Step::COMBINE: step.combine.run(); break;
+        }
+        __syncthreads();
+    }
+}
+
+// Reads other rows than its own, so it shares no launch.
+struct Select {
+    Rows out;
+    const float* rows;
+    const u32* wanted;
+};
+
+KERNEL(select_rows, Select) {
+    const float* __restrict__ from = a.rows + a.wanted[blockIdx.x] * a.out.width;
+    float* __restrict__ to = a.out.own();
+#pragma unroll 4
+    FOR_EACH(column, a.out.width) to[column] = from[column];
+}

@@ -1,0 +1,207 @@
+//! SwiGLU blocks: a dense feed-forward, and a layer's experts as two grouped products.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use super::buffer::Buffer;
+use super::compile::{Program, source};
+use super::driver::{Address, Pinned};
+use super::gate::{Routes, Sums};
+use super::matrix::{Matrix, MatrixView, PANEL_ROWS};
+use super::product::{self, Bf16Rows, Product, Products, TILES, Tile};
+use super::queue::Queue;
+use super::rows::{Operand, Rows};
+use super::{Cuda, Scratch, mirrored};
+use crate::error::{check_index, check_shape};
+use crate::format::BLOCK;
+use crate::tensor::interleave_mlp;
+use crate::{Result, Tensor, WeightFormat};
+
+const MAX_EXPERTS: usize = 2048;
+
+pub(super) fn program() -> Program<1> {
+    let (source, constants) = (source!("group.cu"), vec![("MAX_EXPERTS", MAX_EXPERTS)]);
+    Program { source, kernels: ["group"], threads: 1024, shared_bytes: 8 * MAX_EXPERTS, constants }
+}
+
+mirrored! {
+    struct MlpView { gate_up: MatrixView, down: MatrixView }
+    struct Slot { row: u32, factor: f32 }
+    struct Group { mlp: MlpView, first_slot: u32, slots: u32 }
+    struct Grouping {
+        pairs: Address,
+        step_exponents: Address,
+        experts: Address,
+        tokens: Address,
+        host_tokens: Address,
+        groups: Address,
+        slots: Address,
+        sums: Address,
+        faulty: Address,
+        pair_count: u32,
+        expert_count: u32,
+        group_count: u32,
+        log2_group_slots: u32,
+        rows: u32,
+        width: u32,
+    }
+}
+
+pub struct Mlp {
+    gate_up: Matrix,
+    down: Matrix,
+}
+
+impl Mlp {
+    pub(super) fn pack(cuda: &Cuda, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self> {
+        let [gate_up, down] = interleave_mlp(parts, PANEL_ROWS / 2)?;
+        Ok(Self {
+            gate_up: Matrix::pack(cuda, &gate_up, parts[0].columns(), format)?,
+            down: Matrix::pack(cuda, &down, parts[2].columns(), format)?,
+        })
+    }
+
+    fn check_input(&self, input: &Operand) -> Result<()> {
+        self.gate_up.format.check_input("mlp", self.gate_up.columns, (input.encoding, input.width))
+    }
+
+    fn inner_stride(&self) -> usize {
+        self.down.columns.next_multiple_of(BLOCK)
+    }
+}
+
+impl Scratch {
+    fn inner_rows(&mut self, cuda: &Cuda, count: usize, stride: usize) -> Result<Bf16Rows> {
+        Ok(Bf16Rows { address: self.work.reserve(&cuda.queue, 2 * count * stride)?, count, stride })
+    }
+}
+
+pub(super) fn dense(
+    cuda: &Cuda,
+    mlp: &Mlp,
+    input: &Operand,
+    scratch: &mut Scratch,
+    out: &mut Rows,
+) -> Result<()> {
+    mlp.check_input(input)?;
+    let inner = scratch.inner_rows(cuda, input.rows, mlp.inner_stride())?;
+    let to = (inner.address, inner.stride);
+    product::launch_dense(cuda, &mlp.gate_up, |kernels| kernels.activate, input.into(), to);
+    product::product(cuda, &mlp.down, inner, out)
+}
+
+/// One layer's experts, with a table of them on the GPU, so that routes need not visit the host.
+pub struct Experts {
+    mlps: Vec<Option<Mlp>>,
+    table: Buffer,
+    tokens: Buffer,
+    /// The GPU copies its counts here, so that reading them never waits for it.
+    host_tokens: Pinned,
+    queue: Arc<Queue>,
+}
+
+impl Experts {
+    pub(super) fn new(cuda: &Cuda, count: usize) -> Result<Self> {
+        check_index("new_experts", "count", count, MAX_EXPERTS + 1)?;
+        let (queue, mut table, mut tokens) =
+            (cuda.queue.clone(), Buffer::default(), Buffer::default());
+        table.write(&queue, &vec![0; count * size_of::<MlpView>()])?;
+        tokens.write(&queue, &vec![0; count * size_of::<u64>()])?;
+        let host_tokens = Pinned::new(&queue.gpu, count.max(1) * size_of::<u64>())?;
+        Ok(Self { mlps: (0..count).map(|_| None).collect(), table, tokens, host_tokens, queue })
+    }
+
+    pub(super) fn set(&mut self, expert: usize, mlp: Option<Mlp>) -> Result<()> {
+        check_index("set_expert", "expert", expert, self.mlps.len())?;
+        let view = |mlp: &Mlp| MlpView { gate_up: mlp.gate_up.view(), down: mlp.down.view() };
+        let entry = mlp.as_ref().map(view).unwrap_or_default();
+        let to = self.table.address + (expert * size_of::<MlpView>()) as u64;
+        self.queue.upload(to, bytemuck::bytes_of(&entry))?;
+        self.mlps[expert] = mlp;
+        // Frees the old weights now, since the caller may want their room.
+        self.queue.finish()
+    }
+
+    pub(super) fn tokens(&self, expert: usize) -> u64 {
+        // SAFETY: there is an aligned count for each expert, which the GPU writes in one piece.
+        let counts = self.host_tokens.host.cast::<AtomicU64>();
+        let counts = unsafe { std::slice::from_raw_parts(counts, self.mlps.len()) };
+        counts.get(expert).map_or(0, |count| count.load(Relaxed))
+    }
+}
+
+impl Drop for Experts {
+    fn drop(&mut self) {
+        // Work that is still queued would write to `host_tokens`.
+        let _ = self.queue.gpu.bind().and_then(|()| self.queue.finish());
+    }
+}
+
+pub(super) fn run_experts(
+    cuda: &Cuda,
+    experts: &Experts,
+    input: &Operand,
+    routes: &Routes,
+    scratch: &mut Scratch,
+    out: &mut Sums,
+) -> Result<()> {
+    check_shape("run_experts", "rows", input.rows, routes.rows)?;
+    let (mut held, mut stride, mut formats) = (0, 0, Vec::<&Arc<Products>>::new());
+    for mlp in experts.mlps.iter().flatten() {
+        mlp.check_input(input)?;
+        (held, stride) = (held + 1, stride.max(mlp.inner_stride()));
+        if !formats.iter().any(|known| Arc::ptr_eq(known, &mlp.down.products)) {
+            formats.push(&mlp.down.products);
+        }
+    }
+    // The host does not know the routes, so it launches for the most groups that they could make.
+    let (pairs, busy) = (routes.pair_count, routes.pair_count.min(held));
+    let panels = [2 * stride / PANEL_ROWS, input.width.div_ceil(PANEL_ROWS)];
+    // Few experts get over twice the mean.
+    let rows = (2 * pairs).div_ceil(busy.max(1)).min(input.rows);
+    let usable = formats.iter().map(|products| products.0.len()).min().unwrap_or(0);
+    let index = Tile::choose(cuda, usable, panels[0].min(panels[1]), busy, rows);
+    let tile = TILES[index];
+    let group_count = busy + (pairs - busy) / tile.tokens;
+
+    out.reshape(cuda, input.rows, input.width)?;
+    let grouping = Grouping {
+        pairs: routes.pairs.address,
+        step_exponents: routes.step_exponents.address,
+        experts: experts.table.address,
+        tokens: experts.tokens.address,
+        host_tokens: experts.host_tokens.address,
+        groups: scratch.groups.reserve(&cuda.queue, group_count * size_of::<Group>())?,
+        slots: scratch.slots.reserve(&cuda.queue, pairs * size_of::<Slot>())?,
+        sums: out.values.address,
+        faulty: out.faulty.address,
+        pair_count: pairs as u32,
+        expert_count: experts.mlps.len() as u32,
+        group_count: group_count as u32,
+        log2_group_slots: tile.tokens.ilog2(),
+        rows: input.rows as u32,
+        width: input.width as u32,
+    };
+    let inner = scratch.inner_rows(cuda, pairs, stride)?;
+    let sorter = cuda.kernels.group.sized_for(pairs.max(input.width));
+    cuda.queue.launch(sorter, [1 + input.rows, 1], &grouping);
+
+    let Grouping { groups, slots, faulty, .. } = grouping;
+    let between = |from: Bf16Rows, out, out_stride: usize| Product {
+        groups,
+        slots,
+        faulty,
+        input: from.address,
+        input_stride: from.stride as u32,
+        out,
+        out_stride: out_stride as u32,
+        ..Product::default()
+    };
+    let [up, down] = panels.map(|panels| [panels.div_ceil(tile.panels), group_count]);
+    // Each format's kernels pass over the experts of the others.
+    for kernels in formats.iter().map(|products| products.0[index]) {
+        cuda.queue.launch(kernels.activate, up, &between(input.into(), inner.address, stride));
+        cuda.queue.launch(kernels.contribute, down, &between(inner, grouping.sums, input.width));
+    }
+    Ok(())
+}

@@ -1,0 +1,245 @@
+//! Collects a GPU's work until the host needs a result, and owns the memory that copies go through.
+//!
+//! Kernels trust their arguments. Each operation checks shapes and indices before it queues one,
+//! and device memory is freed only behind the work that was queued before.
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use bytemuck::Pod;
+use cudarc::driver::{result, sys::CUresult};
+
+use super::driver::{Address, Gpu, Kernel, Pinned};
+use super::work::{Command, Graphs, Work};
+use crate::{Error, Result};
+
+/// Holds the sums of a prompt's chunk. Larger copies go in pieces.
+const STAGING_BYTES: usize = 32 << 20;
+const STAGING_ALIGNMENT: usize = 256;
+pub(super) const MAX_ROW_STEPS: usize = 6;
+pub(super) const STEP_WORDS: usize = 8;
+
+/// A buffer, and the bytes of each row in it.
+pub(super) type RowLayout = (Address, usize);
+
+struct State {
+    work: Work,
+    graphs: Graphs,
+    staging: Pinned,
+    staged_bytes: usize,
+    /// To be freed behind `work`.
+    retired: Vec<Address>,
+    /// If the last command is a launch of row steps: how many it has, and what they touch.
+    open_steps: usize,
+    open_layouts: Vec<RowLayout>,
+    /// It lasts, since the work that was lost may be another thread's.
+    failure: Option<String>,
+}
+
+impl State {
+    fn push(&mut self, command: Command) {
+        self.work.commands.push(command);
+        self.open_steps = 0;
+        self.open_layouts.clear();
+    }
+
+    fn launch(&mut self, kernel: Kernel, grid: [usize; 2], bytes: &[u8]) {
+        let argument = self.work.arguments.len();
+        self.work.arguments.resize(argument + bytes.len().div_ceil(8), 0);
+        self.write_argument(argument, bytes);
+        self.push(Command::Launch { kernel, grid: grid.map(|blocks| blocks as u32), argument });
+    }
+
+    fn write_argument(&mut self, word: usize, bytes: &[u8]) {
+        bytemuck::cast_slice_mut(&mut self.work.arguments[word..])[..bytes.len()]
+            .copy_from_slice(bytes);
+    }
+
+    /// Takes room in the staging buffer, which is the caller's until the next `finish`.
+    fn stage(&mut self, bytes: usize) -> Option<usize> {
+        let start = self.staged_bytes;
+        (bytes <= STAGING_BYTES - start).then(|| {
+            self.staged_bytes += bytes.next_multiple_of(STAGING_ALIGNMENT);
+            start
+        })
+    }
+
+    fn staged(&mut self, start: usize, bytes: usize) -> &mut [u8] {
+        assert!(start + bytes <= STAGING_BYTES);
+        // SAFETY: the GPU uses this memory only within `finish`, which borrows `self` too.
+        unsafe { std::slice::from_raw_parts_mut(self.staging.host.add(start), bytes) }
+    }
+
+    fn finish(&mut self, gpu: &Gpu) -> Result<()> {
+        if self.failure.is_none() && !self.work.commands.is_empty() {
+            // SAFETY: see the top of this file.
+            let ran = gpu.bind().and_then(|()| unsafe {
+                self.graphs.start(gpu, &self.work, self.staging.host)?;
+                self.free_retired(gpu)?;
+                Ok(result::stream::synchronize(gpu.stream)?)
+            });
+            self.failure = ran.err().map(|error| match error {
+                Error::Lost(cause) => cause,
+                other => other.to_string(),
+            });
+        }
+        self.work.commands.clear();
+        self.work.arguments.clear();
+        (self.staged_bytes, self.open_steps) = (0, 0);
+        self.failure.clone().map_or(Ok(()), |cause| Err(Error::Lost(cause)))
+    }
+
+    fn free_retired(&mut self, gpu: &Gpu) -> Result<()> {
+        if !self.retired.is_empty() {
+            // A graph may hold on to more of an allocation than its address.
+            self.graphs.clear();
+        }
+        // SAFETY: each address was retired once, and all work that uses it is on the stream.
+        Ok(self
+            .retired
+            .drain(..)
+            .try_for_each(|at| unsafe { result::free_async(at, gpu.stream) })?)
+    }
+}
+
+pub(super) struct Queue {
+    state: Mutex<State>,
+    pub gpu: Gpu,
+}
+
+impl Queue {
+    pub fn new(gpu: Gpu) -> Result<Self> {
+        let staging = Pinned::new(&gpu, STAGING_BYTES)?;
+        let (work, graphs, staged_bytes, retired) = Default::default();
+        let (open_steps, open_layouts, failure) = Default::default();
+        let state = State {
+            work,
+            graphs,
+            staging,
+            staged_bytes,
+            retired,
+            open_steps,
+            open_layouts,
+            failure,
+        };
+        Ok(Self { state: Mutex::new(state), gpu })
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// From the driver's pool, which unlike a plain allocation does not round a shard up to 2 MiB.
+    pub fn allocate(&self, bytes: usize) -> Result<Address> {
+        let _not_capturing = self.lock();
+        self.gpu.bind()?;
+        // SAFETY: the memory is used on this stream only.
+        match unsafe { result::malloc_async(self.gpu.stream, bytes) } {
+            Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                let free = self.gpu.free_bytes()?;
+                let cause = format!("{bytes} bytes more are needed, and {free} are free");
+                Err(Error::Device(format!("too little GPU memory: {cause}")))
+            }
+            address => Ok(address?),
+        }
+    }
+
+    pub fn retire(&self, address: Address) {
+        let mut state = self.lock();
+        state.retired.push(address);
+        if state.work.commands.is_empty() {
+            // A failure of the GPU shows again in its next operation.
+            let _ = self.gpu.bind().and_then(|()| state.free_retired(&self.gpu));
+        }
+    }
+
+    pub fn launch(&self, kernel: Kernel, grid: [usize; 2], argument: &impl Pod) {
+        if !grid.contains(&0) {
+            self.lock().launch(kernel, grid, bytemuck::bytes_of(argument));
+        }
+    }
+
+    /// Adds a step of `rows.cu` to the last launch, if the same blocks of threads own the same bytes.
+    pub fn row_step(
+        &self,
+        kernel: Kernel,
+        rows: usize,
+        step: [u64; STEP_WORDS],
+        touches: &[RowLayout],
+    ) {
+        if rows == 0 {
+            return;
+        }
+        let state = &mut *self.lock();
+        let clashes =
+            |new: &RowLayout| state.open_layouts.iter().any(|old| old.0 == new.0 && old != new);
+        let joins = (1..MAX_ROW_STEPS).contains(&state.open_steps) && !touches.iter().any(clashes);
+        let argument = match state.work.commands.last_mut() {
+            Some(Command::Launch { kernel: open, grid, argument })
+                if joins && grid[0] as usize == rows =>
+            {
+                open.threads = open.threads.max(kernel.threads);
+                *argument
+            }
+            _ => {
+                let argument = state.work.arguments.len();
+                state.launch(kernel, [rows, 1], &[0; MAX_ROW_STEPS * STEP_WORDS * 8]);
+                argument
+            }
+        };
+        state.write_argument(argument + state.open_steps * STEP_WORDS, bytemuck::bytes_of(&step));
+        state.open_steps += 1;
+        state.open_layouts.extend(touches);
+    }
+
+    pub fn upload(&self, to: Address, bytes: &[u8]) -> Result<()> {
+        let mut state = self.lock();
+        for (piece, to) in bytes.chunks(STAGING_BYTES).zip((to..).step_by(STAGING_BYTES)) {
+            let staged = loop {
+                match state.stage(piece.len()) {
+                    Some(staged) => break staged,
+                    None => state.finish(&self.gpu)?,
+                }
+            };
+            state.staged(staged, piece.len()).copy_from_slice(piece);
+            state.push(Command::Upload { staged, to, bytes: piece.len() });
+        }
+        Ok(())
+    }
+
+    /// Runs all work so far, and fills each slice from its address.
+    pub fn download<const N: usize>(&self, wanted: [(Address, &mut [u8]); N]) -> Result<()> {
+        let mut state = self.lock();
+        let mut waiting = Vec::new();
+        let deliver = |state: &mut State, waiting: &mut Vec<(usize, &mut [u8])>| -> Result<()> {
+            state.finish(&self.gpu)?;
+            for (staged, out) in waiting.drain(..) {
+                out.copy_from_slice(state.staged(staged, out.len()));
+            }
+            Ok(())
+        };
+        for (from, out) in wanted {
+            for (piece, from) in out.chunks_mut(STAGING_BYTES).zip((from..).step_by(STAGING_BYTES))
+            {
+                let staged = loop {
+                    match state.stage(piece.len()) {
+                        Some(staged) => break staged,
+                        None => deliver(&mut state, &mut waiting)?,
+                    }
+                };
+                state.push(Command::Download { from, staged, bytes: piece.len() });
+                waiting.push((staged, piece));
+            }
+        }
+        deliver(&mut state, &mut waiting)
+    }
+
+    pub fn finish(&self) -> Result<()> {
+        self.lock().finish(&self.gpu)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        let _ = self.gpu.bind().and_then(|()| self.finish());
+    }
+}

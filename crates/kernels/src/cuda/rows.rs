@@ -1,0 +1,217 @@
+//! Activations, and the steps of `rows.cu` that need nothing else.
+
+use bytemuck::Pod;
+
+use super::buffer::Buffer;
+use super::compile::{Program, source};
+use super::driver::Address;
+use super::matrix::{Matrix, MatrixView};
+use super::queue::{MAX_ROW_STEPS, RowLayout, STEP_WORDS};
+use super::{Cuda, NO_TOKEN, mirrored};
+use crate::combine::MAX_STEP_EXPONENT;
+use crate::error::{check_index, check_shape};
+use crate::format::BLOCK;
+use crate::{Encoding, Input, Result};
+
+pub(super) fn program() -> Program<2> {
+    Program {
+        source: source!("rows.cu"),
+        kernels: ["rows", "select_rows"],
+        threads: 1024,
+        shared_bytes: 128,
+        constants: vec![
+            ("MAX_ROW_STEPS", MAX_ROW_STEPS),
+            ("STEP_BYTES", 8 * STEP_WORDS),
+            ("MAX_STEP_EXPONENT", MAX_STEP_EXPONENT as usize),
+        ],
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum StepKind {
+    Embed = 1,
+    Normalize,
+    Encode,
+    Add,
+    Rotate,
+    Append,
+    Gate,
+    Combine,
+}
+
+mirrored! {
+    struct RowsView { values: Address, width: u64 }
+    struct Embed { out: RowsView, table: MatrixView, tokens: Address, scale: f32, unused: u32 }
+    struct Normalize { rows: RowsView, out: RowsView, weight: Address, epsilon: f32, unused: u32 }
+    struct Encode { rows: RowsView, wire: Address, decoded: Address, is_int8: u32, unused: u32 }
+    struct Add { residual: RowsView, update: RowsView, scale: f32, unused: u32 }
+    struct Select { out: RowsView, rows: Address, wanted: Address }
+}
+
+impl RowsView {
+    pub fn layout(self) -> RowLayout {
+        (self.values, self.width as usize * size_of::<f32>())
+    }
+}
+
+pub struct Vector {
+    pub(super) values: Buffer,
+    pub(super) len: usize,
+}
+
+#[derive(Default)]
+pub struct Rows {
+    pub(super) count: usize,
+    pub(super) width: usize,
+    values: Buffer,
+    /// The tokens or rows that these were last taken from.
+    sources: Buffer,
+}
+
+impl Rows {
+    /// Leaves the contents unspecified.
+    pub(super) fn reshape(&mut self, cuda: &Cuda, count: usize, width: usize) -> Result<RowsView> {
+        self.values.reserve(&cuda.queue, count * width * size_of::<f32>())?;
+        (self.count, self.width) = (count, width);
+        Ok(self.view())
+    }
+
+    pub(super) fn view(&self) -> RowsView {
+        RowsView { values: self.values.address, width: self.width as u64 }
+    }
+}
+
+/// Rows as they travel, and as the bf16 that this decodes to.
+#[derive(Default)]
+pub struct Operand {
+    pub(super) encoding: Encoding,
+    pub(super) rows: usize,
+    pub(super) width: usize,
+    pub(super) wire: Buffer,
+    pub(super) decoded: Buffer,
+}
+
+impl Operand {
+    pub(super) fn stride(&self) -> usize {
+        self.width.next_multiple_of(BLOCK)
+    }
+}
+
+impl Cuda {
+    /// `widest` is the most columns that the step sums or shares out among threads.
+    pub(super) fn row_step(
+        &self,
+        kind: StepKind,
+        (rows, widest): (usize, usize),
+        step: impl Pod,
+        touches: &[RowLayout],
+    ) {
+        let mut words = [0; STEP_WORDS];
+        words[0] = kind as u64;
+        let bytes = bytemuck::bytes_of(&step);
+        bytemuck::cast_slice_mut(&mut words[1..])[..bytes.len()].copy_from_slice(bytes);
+        self.queue.row_step(self.kernels.rows.sized_for(widest), rows, words, touches);
+    }
+}
+
+pub(super) fn embed(
+    cuda: &Cuda,
+    table: &Matrix,
+    inputs: &[Input],
+    scale: f32,
+    out: &mut Rows,
+) -> Result<()> {
+    let view = out.reshape(cuda, inputs.len(), table.columns)?;
+    let mut tokens = Vec::with_capacity(inputs.len());
+    for (row, input) in inputs.iter().enumerate() {
+        tokens.push(match *input {
+            Input::Token(token) => {
+                check_index("embed", "token", token as usize, table.rows)?;
+                token
+            }
+            Input::Embedding(values) => {
+                check_shape("embed", "width", table.columns, values.len())?;
+                let to = view.values + (row * size_of_val(values)) as u64;
+                cuda.queue.upload(to, bytemuck::cast_slice(values))?;
+                NO_TOKEN
+            }
+        });
+    }
+    let tokens = out.sources.write(&cuda.queue, bytemuck::cast_slice(&tokens))?;
+    let step = Embed { out: view, table: table.view(), tokens, scale, unused: 0 };
+    cuda.row_step(StepKind::Embed, (out.count, out.width), step, &[view.layout()]);
+    Ok(())
+}
+
+pub(super) fn select(cuda: &Cuda, rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()> {
+    wanted.iter().try_for_each(|&row| check_index("select", "row", row, rows.count))?;
+    let wanted: Vec<u32> = wanted.iter().map(|&row| row as u32).collect();
+    let select = Select {
+        out: out.reshape(cuda, wanted.len(), rows.width)?,
+        rows: rows.values.address,
+        wanted: out.sources.write(&cuda.queue, bytemuck::cast_slice(&wanted))?,
+    };
+    cuda.queue.launch(cuda.kernels.select.sized_for(out.width), [out.count, 1], &select);
+    Ok(())
+}
+
+pub(super) fn rms_norm(
+    cuda: &Cuda,
+    rows: &Rows,
+    weight: &Vector,
+    epsilon: f32,
+    out: &mut Rows,
+) -> Result<()> {
+    check_shape("rms_norm", "width", weight.len, rows.width)?;
+    let (shape, rows) = ((rows.count, rows.width), rows.view());
+    let out = out.reshape(cuda, shape.0, shape.1)?;
+    let step = Normalize { rows, out, weight: weight.values.address, epsilon, unused: 0 };
+    cuda.row_step(StepKind::Normalize, shape, step, &[rows.layout(), out.layout()]);
+    Ok(())
+}
+
+pub(super) fn add(cuda: &Cuda, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
+    check_shape("add", "rows", residual.count, update.count)?;
+    check_shape("add", "width", residual.width, update.width)?;
+    let step = Add { residual: residual.view(), update: update.view(), scale, unused: 0 };
+    let touches = [step.residual.layout(), step.update.layout()];
+    cuda.row_step(StepKind::Add, (update.count, update.width), step, &touches);
+    Ok(())
+}
+
+/// Without an address in `rows`, the wire form is already in `out`.
+fn fill(
+    cuda: &Cuda,
+    count: usize,
+    rows: RowsView,
+    encoding: Encoding,
+    out: &mut Operand,
+) -> Result<()> {
+    let width = rows.width as usize;
+    let (wire_bytes, decoded_bytes) =
+        (encoding.row_bytes(width), 2 * width.next_multiple_of(BLOCK));
+    let wire = out.wire.reserve(&cuda.queue, count * wire_bytes)?;
+    let decoded = out.decoded.reserve(&cuda.queue, count * decoded_bytes)?;
+    (out.encoding, out.rows, out.width) = (encoding, count, width);
+    let step =
+        Encode { rows, wire, decoded, is_int8: (encoding == Encoding::Int8).into(), unused: 0 };
+    let touches = [rows.layout(), (wire, wire_bytes), (decoded, decoded_bytes)];
+    cuda.row_step(StepKind::Encode, (count, width), step, &touches);
+    Ok(())
+}
+
+pub(super) fn encode(
+    cuda: &Cuda,
+    rows: &Rows,
+    encoding: Encoding,
+    out: &mut Operand,
+) -> Result<()> {
+    fill(cuda, rows.count, rows.view(), encoding, out)
+}
+
+pub(super) fn upload_operand(cuda: &Cuda, host: &crate::Operand, out: &mut Operand) -> Result<()> {
+    let mut bytes = Vec::with_capacity(host.rows * host.encoding.row_bytes(host.width));
+    (0..host.rows).try_for_each(|row| host.write_row(row, &mut bytes))?;
+    out.wire.write(&cuda.queue, &bytes)?;
+    fill(cuda, host.rows, RowsView { values: 0, width: host.width as u64 }, host.encoding, out)
+}

@@ -1,0 +1,46 @@
+//! What needs NVRTC but no GPU. `doctor` checks the kernels' results.
+
+use super::compile::{Compiler, Program};
+use super::*;
+
+fn compile<const N: usize>(architecture: u32, program: Program<N>) {
+    let (cubin, report) = Compiler::new(None).unwrap().compile(&program, architecture).unwrap();
+    let context = format!("{} with {:?}:\n{report}", program.source.0, program.constants);
+    assert!(cubin.starts_with(b"\x7fELF") && !report.contains("warning"), "{context}");
+    for kernel in program.kernels {
+        let entry = format!("entry function '{kernel}' for 'sm_{architecture}'");
+        assert!(report.contains(&entry), "{context}");
+    }
+    // An array that is indexed at run time, or a spill, would put a hot loop's values in memory.
+    // Only the widest heads have more of them than a thread has registers.
+    let may_spill = usize::from(program.constants.contains(&("WIDTH", 256)));
+    assert!(report.matches(" 0 bytes stack frame").count() + may_spill >= N, "{context}");
+}
+
+fn compile_everything(architecture: u32) {
+    compile(architecture, rows::program());
+    compile(architecture, matrix::program());
+    compile(architecture, mlp::program());
+    compile(architecture, sample::program());
+    for width in [16, 64, 128, 256] {
+        compile(architecture, attention::program(width));
+    }
+    for format in WeightFormat::ALL {
+        product::TILES.iter().for_each(|tile| compile(architecture, tile.program(format)));
+    }
+}
+
+#[test]
+fn every_kernel_compiles_for_sm_80() {
+    compile_everything(80);
+}
+
+#[test]
+fn every_kernel_compiles_for_sm_89() {
+    compile_everything(89);
+}
+
+#[test]
+fn every_kernel_compiles_for_sm_90() {
+    compile_everything(90);
+}

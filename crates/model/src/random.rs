@@ -1,0 +1,41 @@
+//! Weights from a seed, for checks and measurements without a checkpoint.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use trackyard_kernels::{Dtype, Tensor};
+
+use crate::Slice;
+
+/// Uniform within `spread` of `mean`.
+fn uniform(
+    seed: u64,
+    (rows, columns): (usize, usize),
+    mean: f32,
+    spread: f32,
+) -> trackyard_kernels::Result<Tensor> {
+    let mut bytes = vec![0; rows * columns * Dtype::Bf16.bytes()];
+    let start = (seed.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
+    // A hash of the index vectorises, where a generator's state would not.
+    for (index, out) in bytes.as_chunks_mut::<2>().0.iter_mut().enumerate() {
+        let x = start.wrapping_add(index as u32).wrapping_mul(0x9e37_79b9);
+        let x = (x ^ x >> 16).wrapping_mul(0x85eb_ca6b);
+        let x = (x ^ x >> 13).wrapping_mul(0xc2b2_ae35);
+        let value = mean + spread * (x as i32 as f32 / i32::MAX as f32);
+        *out = ((value.to_bits() >> 16) as u16).to_le_bytes();
+    }
+    Tensor::new(Dtype::Bf16, rows, columns, bytes)
+}
+
+/// A matrix whose outputs are as large as its inputs.
+pub fn random_tensor(seed: u64, rows: usize, columns: usize) -> trackyard_kernels::Result<Tensor> {
+    uniform(seed, (rows, columns), 0.0, (3.0 / columns as f32).sqrt())
+}
+
+pub(crate) fn random_slice(slice: &Slice) -> trackyard_kernels::Result<Tensor> {
+    let mut seed = DefaultHasher::new();
+    (&slice.tensor, &slice.rows).hash(&mut seed);
+    match slice.shape[..] {
+        [norm_width] => uniform(seed.finish(), (1, norm_width), 1.0, 0.5),
+        _ => random_tensor(seed.finish(), slice.rows.len(), slice.columns()),
+    }
+}

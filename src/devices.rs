@@ -1,0 +1,152 @@
+//! Turns flags into a device and the memory that may be used on it.
+
+use std::fmt;
+use std::num::NonZeroUsize;
+use std::str::FromStr;
+
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use trackyard_kernels::cpu::{Cpu, Isa};
+use trackyard_kernels::cuda::Cuda;
+use trackyard_model::ModelSpec;
+use trackyard_service::Memory;
+use trackyard_track_node::{ExpertDevice, ExpertsAt};
+
+use crate::flags::Compute;
+
+/// Leaves room for activations, frames and the rest of the machine.
+const DEFAULT_MEMORY_PERCENT: u64 = 80;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum DeviceName {
+    Cpu,
+    Cuda(u16),
+}
+
+impl FromStr for DeviceName {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        match name {
+            "cpu" => Some(Self::Cpu),
+            "cuda" => Some(Self::Cuda(0)),
+            _ => name.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda),
+        }
+        .ok_or("use cpu, cuda, or cuda:N for the GPU with index N")
+    }
+}
+
+impl fmt::Display for DeviceName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(index) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+pub enum AnyDevice {
+    Cpu(Cpu),
+    Cuda(Box<Cuda>),
+}
+
+/// Runs an expression that is generic over the device.
+macro_rules! on_device {
+    ($any:expr, |$device:ident| $run:expr) => {
+        match $any {
+            $crate::devices::AnyDevice::Cpu($device) => $run,
+            $crate::devices::AnyDevice::Cuda(boxed) => {
+                let $device = *boxed;
+                $run
+            }
+        }
+    };
+}
+pub(crate) use on_device;
+
+impl AnyDevice {
+    /// What was asked for, or else most of what is free.
+    pub fn memory_bytes(&self, asked: Option<ByteSize>) -> Result<u64> {
+        let (free, most, limit) = match self {
+            Self::Cpu(_) => {
+                let Memory { total_bytes, available_bytes } = Memory::detect();
+                (available_bytes, total_bytes, "there is")
+            }
+            Self::Cuda(cuda) => cuda.free_bytes().map(|free| (free, free, "the GPU has free"))?,
+        };
+        let Some(asked) = asked else { return Ok(free / 100 * DEFAULT_MEMORY_PERCENT) };
+        let most = ByteSize(most);
+        ensure!(asked <= most, "too little memory: --memory is {asked}, but {limit} only {most}");
+        Ok(asked.0)
+    }
+
+    pub fn into_experts(self) -> ExpertsAt {
+        ExpertsAt::Device(on_device!(self, |device| Box::new(device) as Box<dyn ExpertDevice>))
+    }
+}
+
+/// A track's device, and that of its experts in the same process if it is another.
+pub struct Machine {
+    pub track: AnyDevice,
+    pub memory_bytes: u64,
+    pub experts: Option<AnyDevice>,
+}
+
+impl Compute {
+    pub fn threads(&self) -> NonZeroUsize {
+        // The standard library takes the container's quota and the affinity mask into account.
+        let available = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        self.threads.map_or_else(available, Into::into)
+    }
+
+    pub fn open_named(&self, name: DeviceName, threads: NonZeroUsize) -> Result<AnyDevice> {
+        Ok(match name {
+            DeviceName::Cpu => {
+                AnyDevice::Cpu(Cpu::new(self.isa.unwrap_or_else(Isa::fastest), threads)?)
+            }
+            DeviceName::Cuda(index) => {
+                let standard = || Some(dirs::cache_dir()?.join("trackyard/kernels"));
+                let cache = self.kernel_cache.clone().or_else(standard);
+                AnyDevice::Cuda(Box::new(Cuda::open(index, cache)?))
+            }
+        })
+    }
+
+    /// `--device`, with its `--memory`.
+    pub fn open(&self) -> Result<(AnyDevice, u64)> {
+        let device = self.open_named(self.device, self.threads())?;
+        device.memory_bytes(self.memory).map(|bytes| (device, bytes))
+    }
+
+    pub fn open_machine(&self, expert_device: Option<DeviceName>) -> Result<Machine> {
+        let (track, memory_bytes) = self.open()?;
+        let other = expert_device.filter(|name| *name != self.device);
+        let experts = other.map(|name| self.open_named(name, self.threads())).transpose()?;
+        Ok(Machine { track, memory_bytes, experts })
+    }
+}
+
+impl Machine {
+    pub fn check_room(&self, spec: &ModelSpec) -> Result<()> {
+        let fits = |device: &AnyDevice, what: &str, bytes: u64, room: u64| {
+            let place = match device {
+                AnyDevice::Cpu(_) => "",
+                AnyDevice::Cuda(_) => " of the GPU",
+            };
+            let (bytes, room) = (ByteSize(bytes), ByteSize(room));
+            ensure!(
+                bytes < room,
+                "too little memory: the {what} take {bytes}, but the process may use {room}{place}"
+            );
+            Ok(())
+        };
+        let (track, experts) = (spec.track_bytes(), spec.expert_bytes());
+        match &self.experts {
+            None => fits(&self.track, "weights", track + experts, self.memory_bytes),
+            Some(device) => {
+                fits(&self.track, "track's weights", track, self.memory_bytes)?;
+                fits(device, "experts", experts, device.memory_bytes(None)?)
+            }
+        }
+    }
+}

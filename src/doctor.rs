@@ -1,0 +1,91 @@
+//! `trackyard doctor`
+
+use std::io::{Write, stdout};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use bytesize::ByteSize;
+use serde_json::json;
+use trackyard_doctor::{Check, KernelSpeed, Shape, check, time_kernels};
+use trackyard_kernels::cpu::Isa;
+use trackyard_kernels::{Device, WeightFormat};
+use trackyard_model::ModelSpec;
+use trackyard_service::Memory;
+
+use crate::devices::{AnyDevice, on_device};
+use crate::flags::{self, Part};
+use crate::table::table;
+
+fn hardware(device: &AnyDevice) -> Result<Vec<String>> {
+    let sets: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+    let (cores, memory) = (std::thread::available_parallelism()?, Memory::detect());
+    let (free, total) = (ByteSize(memory.available_bytes), ByteSize(memory.total_bytes));
+    let mut lines =
+        vec![format!("host: {cores} cores with {}; {free} free of {total}", sets.join(", "))];
+    if let AnyDevice::Cuda(cuda) = device {
+        lines.push(format!("GPU: {}; {} free", cuda.details(), ByteSize(cuda.free_bytes()?)));
+    }
+    Ok(lines)
+}
+
+fn check_row(check: &Check) -> [String; 4] {
+    let number = |value: f64| if value == 0.0 { "0".into() } else { format!("{value:.1e}") };
+    let verdict = if check.passed { "ok" } else { "FAILED" };
+    [check.name.clone(), number(check.error), number(check.limit), verdict.into()]
+}
+
+fn speed_row(speed: &KernelSpeed) -> [String; 5] {
+    let rate = |count: u64| match count {
+        0 => "-".into(),
+        _ => format!("{:.1}", count as f64 / speed.seconds / 1e9),
+    };
+    let time = format!("{:.1}", speed.seconds * 1e6);
+    [speed.name.clone(), speed.tokens.to_string(), time, rate(speed.bytes), rate(speed.operations)]
+}
+
+fn examine<D: Device>(
+    device: D,
+    mut hardware: Vec<String>,
+    memory_bytes: u64,
+    flags: &flags::Doctor,
+) -> Result<()> {
+    let shape = match &flags.config {
+        Some(path) => Shape::of(&ModelSpec::read(path, WeightFormat::Bf16)?)?,
+        None => Shape::QWEN3_30B_A3B,
+    };
+    let show = |text: String| if flags.json { Ok(()) } else { writeln!(stdout(), "{text}\n") };
+    hardware.push(format!(
+        "device: {}, of numerics class {}",
+        device.describe(),
+        device.numerics()
+    ));
+    show(hardware.join("\n"))?;
+
+    let (device, mut checks, mut speeds) = (Arc::new(device), Vec::new(), Vec::new());
+    if flags.only != Some(Part::Speed) {
+        checks = check(device.clone())?;
+        show(table(["CHECK", "ERROR", "LIMIT", ""], checks.iter().map(check_row)))?;
+    }
+    let failed: Vec<_> = checks.iter().filter(|c| !c.passed).map(|c| c.name.as_str()).collect();
+    if flags.only != Some(Part::Checks) && failed.is_empty() {
+        speeds = time_kernels(&*device, &shape, flags.prompt_tokens.into(), memory_bytes)?;
+        show(table(["KERNEL", "TOKENS", "µs", "GB/s", "GFLOP/s"], speeds.iter().map(speed_row)))?;
+    }
+    if flags.json {
+        writeln!(
+            stdout(),
+            "{:#}",
+            json!({"hardware": hardware, "checks": checks, "speeds": speeds})
+        )?;
+    }
+    if let Some(first) = failed.first() {
+        bail!("{} of {} checks failed, starting with {first}", failed.len(), checks.len());
+    }
+    Ok(())
+}
+
+pub fn run(flags: flags::Doctor) -> Result<()> {
+    let (device, memory_bytes) = flags.compute.open()?;
+    let hardware = hardware(&device)?;
+    on_device!(device, |device| examine(device, hardware, memory_bytes, &flags))
+}

@@ -1,0 +1,188 @@
+"""`--device cuda`, on the emulator."""
+
+import re
+from collections import Counter
+from ctypes.util import find_library
+
+import openai
+import pytest
+
+from .common import (
+    FIXTURES,
+    TINY,
+    TINY_LAYERS,
+    TINY_TOP_K,
+    VARIANTS,
+    answer,
+    complete,
+    copy_of_tiny,
+    edit_tensor,
+    median_error,
+    reference,
+    refusal,
+    together,
+)
+from .emulator import emulated, folder
+from .harness import serve, wait_for_shards
+
+GPU_TRACK = ("--device", "cuda", "--expert-device", "cpu")
+GPU_EXPERTS = ("--device", "cpu", "--expert-device", "cuda")
+
+
+def on_gpu(*flags, model=TINY, **settings):
+    return serve(model, "--device", "cuda", *flags, env=emulated(**settings))
+
+
+def gpu_refusal(*flags, model=TINY, **settings):
+    arguments = ("serve", "--model", model, "--port=0", "--device=cuda", *flags)
+    return refusal(*arguments, env=emulated(**settings))
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "limit"),
+    [
+        ("granitemoe-bf16", "bf16", 0.01),
+        ("granitemoe-bf16", "q8", 0.04),
+        ("granitemoe-bf16", "q4", 0.2),
+        ("llama-f16-sharded", "bf16", 0.01),
+        ("llama-f32", "q8", 0.04),
+    ],
+)
+def test_logprobs_agree_with_transformers(name, weights, limit):
+    with on_gpu("--weights", weights, model=FIXTURES / name) as node:
+        error = median_error(node.ready(), reference(name))
+    print(f"median error {error:.4f}")
+    assert error < limit
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with on_gpu() as node:
+        return [answer(node.ready(), variant) for variant in VARIANTS]
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("--chunk-tokens 13", {"multiprocessors": 1}),
+        ("--expert-nodes 3", {}),
+        ("--max-running 3", {"shared_bytes": 99 << 10, "no_room_for_graphs": 1}),
+        ("--kv-cache 300KiB", {}),
+    ],
+)
+def test_the_same_bits_among_other_streams(alone, flags, settings):
+    with on_gpu(*flags.split(), **settings) as node:
+        assert together(node.ready()) == alone
+        assert (node.metric("num_preemptions_total") > 0) == ("--kv-cache" in flags)
+
+
+@pytest.mark.parametrize("flags", [GPU_TRACK, GPU_EXPERTS], ids=["gpu-track", "gpu-experts"])
+@pytest.mark.parametrize(("weights", "limit"), [("bf16", 0.01), ("q8", 0.04)])
+def test_mixed_devices_in_one_process_and_in_a_cluster(cluster, flags, weights, limit):
+    with serve(TINY, "--weights", weights, *flags, env=emulated()) as node:
+        assert median_error(node.ready(), reference("granitemoe-bf16")) < limit
+        by_call = answer(node)
+    with serve(TINY, "--weights", weights, "--expert-nodes=2", *flags, env=emulated()) as node:
+        assert answer(node.ready()) == by_call
+
+    cluster.etcd()
+    router = cluster.router(TINY, "--weights", weights, "--replicas", 1)
+    cluster.node("track", "--device", flags[1], env=emulated())
+    # The second node takes shards from the first.
+    for counts in [[21], [10, 11]]:
+        cluster.node("expert", "--device", flags[3], env=emulated())
+        wait_for_shards(router, counts)
+        assert answer(router.ready()) == by_call
+    classes = {(node["role"], node["numerics"]) for node in router.status()["nodes"]}
+    names = {"cpu": "cpu/kv-f16/v1", "cuda": "cuda-sm_90/kv-f16/v1"}
+    assert {("track", names[flags[1]]), ("expert", names[flags[3]])} < classes
+
+
+def test_a_gpu_among_cpu_expert_nodes_is_refused(cluster):
+    cluster.etcd()
+    router, _ = cluster.router(TINY), cluster.node("expert")
+    wait_for_shards(router, [21])
+    joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir)
+    assert "cuda-sm_90" in refusal("expert", *joining, "--device=cuda", env=emulated())
+
+
+@pytest.mark.parametrize(("flags", "graphs"), [((), 1), (GPU_TRACK[2:], TINY_LAYERS + 1)])
+def test_decode_steps_are_graphs_and_allocate_nothing(flags, graphs, tmp_path):
+    log = tmp_path / "events"
+    with on_gpu(*flags, log=log) as node:
+        # The first run grows the buffers, and the second makes the graphs that this has ended.
+        for _ in range(2):
+            complete(node.ready(), [1], max_tokens=280, seed=1)
+        before = len(log.read_text())
+        complete(node, [2], max_tokens=280, seed=2)
+        assert Counter(log.read_text()[before:].split()) == {"graph": 280 * graphs}
+        assert node.metric("expert_tokens_total") == 3 * 280 * TINY_LAYERS * TINY_TOP_K
+
+
+def test_compiled_kernels_are_kept_and_checked(alone, tmp_path):
+    def compiled(cache):
+        with on_gpu("--kernel-cache", cache) as node:
+            assert answer(node.ready()) == alone[0]
+            return len(re.findall("compiling", node.log())), node.log()
+
+    cache = tmp_path / "kernels"
+    assert compiled(cache)[0] == len(list(cache.iterdir())) > 0
+    assert compiled(cache)[0] == 0
+    damaged = next(cache.iterdir())
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    assert compiled(cache)[0] == 1
+    damaged.unlink()
+    damaged.mkdir()
+    assert f"cannot keep {damaged}" in compiled(cache)[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings", "named"),
+    [
+        ([], {"gpus": 0}, "no GPU: the NVIDIA driver finds none"),
+        (["--expert-device=cuda:1"], {}, "no GPU 1: the driver finds 1"),
+        ([], {"driver": 11080}, "driver is too old: it has CUDA 11.8"),
+        ([], {"architecture": 75}, "is sm_75, and the kernels need sm_80"),
+        (["--memory=1GiB"], {}, "--memory is 1.0 GiB, but the GPU has free only 256.0 MiB"),
+        ([], {"gpu_bytes": 200_000}, "but the process may use 156.2 KiB of the GPU"),
+    ],
+)
+def test_what_is_missing_is_named(flags, settings, named):
+    assert named in gpu_refusal(*flags, **settings)
+
+
+@pytest.mark.parametrize(
+    ("library", "path", "named"),
+    [("cuda", "", "no NVIDIA driver"), ("nvrtc", "driver", "no NVRTC")],
+)
+@pytest.mark.parametrize("command", ["serve", "track", "expert", "doctor"])
+def test_a_missing_library_is_named(cluster, command, library, path, named):
+    if found := find_library(library):
+        pytest.skip(f"this machine has {found}")
+    env = {"LD_LIBRARY_PATH": str(folder() / path), "TRACKYARD_DEVICE": "cuda"}
+    env |= {"TRACKYARD_ETCD": cluster.etcd_url, "TRACKYARD_TLS_DIR": str(cluster.tls_dir)}
+    assert named in refusal(command, env=env)
+
+
+def test_a_step_without_room_fails_alone(alone):
+    with on_gpu("--kv-cache=2MB", gpu_bytes=4_500_000) as node:
+        with pytest.raises(openai.InternalServerError, match="too little GPU memory"):
+            complete(node.ready(), [1] * 500, max_tokens=1)
+        assert answer(node) == alone[0]
+
+
+def test_a_weight_that_is_not_a_number_is_named(tmp_path):
+    model, name = copy_of_tiny(tmp_path), "model.layers.1.self_attn.o_proj.weight"
+    edit_tensor(model, name, lambda data: data[:-2] + b"\xc0\x7f")
+    assert f"{name}: it holds a value" in gpu_refusal(model=model)
+
+
+@pytest.mark.parametrize("flags", [GPU_TRACK[:2], ("--expert-nodes=1", *GPU_EXPERTS), GPU_EXPERTS])
+def test_a_failed_gpu_ends_its_node(flags, tmp_path):
+    with serve(TINY, *flags, env=emulated(failure=tmp_path / "failed")) as node:
+        complete(node.ready(), [1], max_tokens=2)
+        (tmp_path / "failed").touch()
+        with pytest.raises(openai.APIError):
+            complete(node, [1], max_tokens=2)
+        assert node.process.wait(30) == 1
+        assert "error: the GPU has failed" in node.log()

@@ -1,0 +1,66 @@
+//! A track's way to its experts.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use trackyard_experts::{AnswerCalls, Shards};
+use trackyard_kernels::{Device, Segment, Sums};
+use trackyard_model::Model;
+use trackyard_service::Metrics;
+
+use crate::ExpertsAt;
+use crate::dispatch::{Dispatcher, LayerCall};
+
+pub(crate) enum Experts<D: Device> {
+    Local(Arc<Shards<D>>),
+    Beside(Box<dyn AnswerCalls>),
+    Remote(Box<Dispatcher>, Sums),
+}
+
+impl<D: Device> Experts<D> {
+    pub fn load(
+        at: ExpertsAt,
+        dispatcher: Option<Dispatcher>,
+        device: &Arc<D>,
+        model: &Arc<Model>,
+        metrics: &Metrics,
+    ) -> Result<Self> {
+        Ok(match at {
+            ExpertsAt::Track => {
+                let shards = Shards::new(device.clone(), model.clone(), metrics)?;
+                shards.load_all()?;
+                Self::Local(shards)
+            }
+            ExpertsAt::Device(other) => Self::Beside(other.load_all(model.clone(), metrics)?),
+            ExpertsAt::Nodes => {
+                let dispatcher = dispatcher.context("expert nodes need a cluster")?;
+                Self::Remote(Box::new(dispatcher), Sums::default())
+            }
+        })
+    }
+
+    pub fn run(
+        &mut self,
+        device: &D,
+        (layer, segments): (usize, &[Segment]),
+        (input, routes): (&D::Operand, &D::Routes),
+        scratch: &mut D::Scratch,
+        out: &mut D::Sums,
+    ) -> Result<()> {
+        match self {
+            // All are held, so the routes can stay on the device.
+            Self::Local(shards) => shards.run(layer, &[], (input, routes), scratch, out)?,
+            Self::Beside(experts) => {
+                let (input, routes) = device.download_call(input, routes)?;
+                let sums = experts.answer(layer, input.into_owned(), routes.into_owned())?;
+                device.upload_sums(&mut sums.into_owned(), out)?;
+            }
+            Self::Remote(dispatcher, sums) => {
+                let (input, routes) = device.download_call(input, routes)?;
+                dispatcher.dispatch(&LayerCall::new(layer, &input, &routes, segments), sums)?;
+                device.upload_sums(sums, out)?;
+            }
+        }
+        Ok(())
+    }
+}
