@@ -154,7 +154,9 @@ fn strip_as<S: Simd, B: Multiply>(
     rows: &[u32],
     out: &mut [Strip],
 ) {
-    if S::WIDE {
+    // With few rows the time is that of reading, and two panels at once are read a quarter slower
+    // than one after the other.
+    if S::WIDE && rows.len() > 2 {
         panels::<S, B, 2>(simd, matrix, 2 * strip, input, rows, out);
     } else {
         for panel in 2 * strip..2 * strip + 2 {
