@@ -147,7 +147,7 @@ impl Request {
             Adjustment { token, penalty, bias: history.bias - frequency - presence }
         });
         Sampler {
-            adjustments: adjustments.collect(),
+            adjustments: adjustments.filter(|a| a.penalty != 1.0 || a.bias != 0.0).collect(),
             temperature: sampling.temperature,
             top_k: sampling.top_k as usize,
             top_p: sampling.top_p,
