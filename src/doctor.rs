@@ -75,7 +75,7 @@ fn examine<D: Device>(
         writeln!(
             stdout(),
             "{:#}",
-            json!({"hardware": hardware, "checks": checks, "speeds": speeds})
+            json!({"hardware": hardware, "checks": checks, "shape": shape, "speeds": speeds})
         )?;
     }
     if let Some(first) = failed.first() {

@@ -110,7 +110,7 @@ def test_a_gpu_among_cpu_expert_nodes_is_refused(cluster):
 def test_decode_steps_are_graphs_and_allocate_nothing(flags, graphs, tmp_path):
     log = tmp_path / "events"
     with on_gpu(*flags, log=log) as node:
-        # The first run grows the buffers, and the second makes the graphs that this has ended.
+        # The first run grows the buffers, which ends the graphs so far. The second makes them all.
         for _ in range(2):
             complete(node.ready(), [1], max_tokens=280, seed=1)
         before = len(log.read_text())
@@ -164,11 +164,12 @@ def test_a_missing_library_is_named(cluster, command, library, path, named):
     assert named in refusal(command, env=env)
 
 
-def test_a_step_without_room_fails_alone(alone):
+def test_a_step_without_room_fails_alone():
     with on_gpu("--kv-cache=2MB", gpu_bytes=4_500_000) as node:
+        before = complete(node.ready(), [1, 2, 3], max_tokens=9, seed=1)
         with pytest.raises(openai.InternalServerError, match="too little GPU memory"):
-            complete(node.ready(), [1] * 500, max_tokens=1)
-        assert answer(node) == alone[0]
+            complete(node, [1] * 500, max_tokens=1)
+        assert complete(node, [1, 2, 3], max_tokens=9, seed=1) == before
 
 
 def test_a_weight_that_is_not_a_number_is_named(tmp_path):

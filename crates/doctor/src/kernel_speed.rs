@@ -23,11 +23,13 @@ const MEASURING: Duration = Duration::from_millis(200);
 const ROUND_CALLS: usize = 32;
 
 /// One layer.
+#[derive(Serialize)]
 pub struct Shape {
     width: usize,
     inner: usize,
     experts: usize,
     top_k: usize,
+    #[serde(skip)]
     attention: AttentionShape,
     vocabulary: usize,
 }
