@@ -9,10 +9,9 @@ import os
 import statistics
 import subprocess
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tests.harness import (
@@ -33,51 +32,61 @@ SHARDS = 768
 KV_PAGE_BYTES = 24 * 2 * 8 * 64 * 16 * 2
 MEGABYTE = 1e6
 
-Speeds = dict[str, float]
+# The tokens of a prompt, and those generated.
+PHASES = {"prefill": (PREFILL_TOKENS, 0), "decode": (0, DECODE_TOKENS)}
 
 
 @dataclass
 class Peer:
-    programs: Path
-    gguf: Path
-    threads: int
+    command: list[object]
+    flash_attention: dict[str, str] = field(default_factory=dict)
 
-    def measure(self, *flags: str) -> Speeds:
-        """Its best with and without flash attention."""
-        command = [self.programs / "llama-bench", "-m", self.gguf, "-t", self.threads, *flags]
-        command += ["-p", PREFILL_TOKENS, "-n", DECODE_TOKENS, "-fa", "0,1", "-r", 1, "-o", "json"]
-        result = subprocess.run(list(map(str, command)), check=True, capture_output=True)
-        speeds: Speeds = {"prefill": 0.0, "decode": 0.0}
-        for row in json.loads(result.stdout):
-            phase = "prefill" if row["n_prompt"] else "decode"
-            speeds[phase] = max(speeds[phase], row["avg_ts"])
-        return speeds
+    def speeds(self, phase: str, settings: str, repeats: int) -> list[float]:
+        prompt, generated = PHASES[phase]
+        command = [*self.command, "-p", prompt, "-n", generated, "-fa", settings, "-r", repeats]
+        words = [*map(str, command), "-o", "json"]
+        result = subprocess.run(words, check=True, capture_output=True)
+        return [row["avg_ts"] for row in json.loads(result.stdout)]
 
-    def measure_with_remote_experts(self) -> Speeds:
-        port = free_port()
-        with Process(self.programs / "ggml-rpc-server", "-p", port, "-t", self.threads) as server:
-            time.sleep(1)
-            assert server.process.poll() is None, server.log()
-            address = f"127.0.0.1:{port}"
-            return self.measure("--rpc", address, "-ngl", "0", "-ot", f"exps=RPC0[{address}]")
+    def measure(self, phase: str) -> float:
+        """With or without flash attention, whichever was faster at the first call."""
+        if phase not in self.flash_attention:
+            off, on = self.speeds(phase, "0,1", repeats=2)
+            self.flash_attention[phase] = "1" if on > off else "0"
+        return self.speeds(phase, self.flash_attention[phase], repeats=1)[0]
 
 
-def measure(node: Node) -> Speeds:
+@contextmanager
+def rpc_server(programs: Path, threads: int) -> Iterator[list[object]]:
+    """The flags that put the peer's experts on it."""
+    port = free_port()
+    with Process(programs / "ggml-rpc-server", "-p", port, "-t", threads) as server:
+        time.sleep(1)
+        assert server.process.poll() is None, server.log()
+        address = f"127.0.0.1:{port}"
+        yield ["--rpc", address, "-ngl", "0", "-ot", f"exps=RPC0[{address}]"]
+
+
+def measure(node: Node, phase: str) -> float:
     """Through the HTTP API, so each figure includes the request's own cost."""
-
-    def seconds(prompt: list[int], max_tokens: int) -> float:
-        body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "seed": 1}
-        url, start = f"{node.url}/v1/completions", time.perf_counter()
-        status, reply = request(url, json.dumps(body).encode())
-        assert status == 200 and json.loads(reply)["usage"]["completion_tokens"] == max_tokens
-        return time.perf_counter() - start
-
     text = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
-    seconds(text[:PREFILL_TOKENS], 4)
-    return {
-        "prefill": PREFILL_TOKENS / seconds(text[:PREFILL_TOKENS], 1),
-        "decode": DECODE_TOKENS / seconds(text[:1], DECODE_TOKENS),
-    }
+    prompt, generated = (max(1, tokens) for tokens in PHASES[phase])
+    body = {"prompt": text[:prompt], "max_tokens": generated, "ignore_eos": True, "seed": 1}
+    url, start = f"{node.url}/v1/completions", time.perf_counter()
+    status, reply = request(url, json.dumps(body).encode())
+    assert status == 200 and json.loads(reply)["usage"]["completion_tokens"] == generated
+    return sum(PHASES[phase]) / (time.perf_counter() - start)
+
+
+def alternate(layout: str, node: Node, peer: Peer, rounds: int) -> None:
+    """Each ratio is of two runs in a row, since a shared machine's speed drifts."""
+    for phase in PHASES:
+        measure(node, phase)
+        pairs = [(peer.measure(phase), measure(node, phase)) for _ in range(rounds)]
+        theirs, ours = (statistics.median(side) for side in zip(*pairs, strict=True))
+        ratios = [ours / theirs for theirs, ours in pairs]
+        spread = f"{statistics.median(ratios):.2f} | {min(ratios):.2f}–{max(ratios):.2f}"
+        print(f"| {layout}, {phase} | {ours:.1f} | {theirs:.1f} | {spread} |", flush=True)
 
 
 @contextmanager
@@ -93,7 +102,7 @@ def two_expert_nodes(weights: str, threads: int) -> Iterator[tuple[Node, dict[st
         costs = {"cluster ready, s": time.perf_counter() - start}
         wait_for_shards(router, [SHARDS // 2] * 2)
         yield router, costs
-        pages = (PREFILL_TOKENS + 4) // 16 + 1
+        pages = PREFILL_TOKENS // 16
         costs["track less KV pages, MB"] = (
             track.resident_bytes() - pages * KV_PAGE_BYTES
         ) / MEGABYTE
@@ -108,39 +117,24 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    peer = Peer(options.llama_cpp, options.gguf, options.threads)
+    threads, rounds = options.threads, options.rounds
+    bench: list[object] = [options.llama_cpp / "llama-bench", "-m", options.gguf, "-t", threads]
 
-    pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    costs: dict[str, list[float]] = defaultdict(list)
-
-    def record(layout: str, ours: Speeds, theirs: Speeds) -> None:
-        for phase, speed in ours.items():
-            pairs[f"{layout}, {phase}"].append((speed, theirs[phase]))
-            print(f"{layout}, {phase}: {speed:.1f} against {theirs[phase]:.1f}", flush=True)
-
-    for _ in range(options.rounds):
-        start = time.perf_counter()
-        with serve(GRANITE, "--weights", options.weights, "--threads", options.threads) as node:
-            node.ready()
-            costs["one process ready, s"].append(time.perf_counter() - start)
-            ours = measure(node)
-        record("one process", ours, peer.measure())
-        with two_expert_nodes(options.weights, options.threads) as (router, cluster_costs):
-            ours = measure(router)
-        record("remote experts", ours, peer.measure_with_remote_experts())
-        for name, value in cluster_costs.items():
-            costs[name].append(value)
-
-    print(f"\n| {options.weights}, tokens/s | Trackyard | llama.cpp | Ratio | Range |")
+    print(f"| {options.weights}, tokens/s | Trackyard | llama.cpp | Ratio | Range |")
     print("| --- | --- | --- | --- | --- |")
-    for name, speeds in pairs.items():
-        ratios = [a / b for a, b in speeds]
-        medians = [f"{statistics.median(side):.1f}" for side in zip(*speeds, strict=True)]
-        spread = f"{statistics.median(ratios):.2f} | {min(ratios):.2f}–{max(ratios):.2f}"
-        print(f"| {name} | {' | '.join(medians)} | {spread} |")
-    print("\n| Cost | Median | Worst |\n| --- | --- | --- |")
-    for name, values in costs.items():
-        print(f"| {name} | {statistics.median(values):.1f} | {max(values):.1f} |")
+    start = time.perf_counter()
+    with serve(GRANITE, "--weights", options.weights, "--threads", threads) as node:
+        node.ready()
+        ready = {"one process ready, s": time.perf_counter() - start}
+        alternate("one process", node, Peer(bench), rounds)
+    with (
+        two_expert_nodes(options.weights, threads) as (router, costs),
+        rpc_server(options.llama_cpp, threads) as remote,
+    ):
+        alternate("remote experts", router, Peer(bench + remote), rounds)
+    print("\n| Cost | |\n| --- | --- |")
+    for name, value in (ready | costs).items():
+        print(f"| {name} | {value:.1f} |")
 
 
 if __name__ == "__main__":
