@@ -19,7 +19,15 @@ using namespace emulator;
 
 namespace {
 
-enum Status { OK, INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE = 100, INVALID_CONTEXT = 201, ILLEGAL_ADDRESS = 700, WHILE_CAPTURING = 900 };
+enum Status {
+    OK,
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    NO_DEVICE = 100,
+    INVALID_CONTEXT = 201,
+    ILLEGAL_ADDRESS = 700,
+    WHILE_CAPTURING = 900
+};
 
 using Work = std::vector<std::function<void()>>;
 
@@ -27,7 +35,9 @@ struct Stream {
     Work queued;
     Work* captured = nullptr;
 
-    int add(const std::function<void()>& work) { return (captured ? *captured : queued).push_back(work), OK; }
+    int add(const std::function<void()>& work) {
+        return (captured ? *captured : queued).push_back(work), OK;
+    }
 };
 
 struct Function {
@@ -55,14 +65,15 @@ void record(const std::string& event) {
 int copy(void* to, const void* from, size_t bytes, Stream* stream) {
     if (!stream->captured) record("copy");
     return stream->add([=] {
-        if (!is_allocated(to, bytes) || !is_allocated(from, bytes)) fault("a copy is out of bounds");
+        if (!is_allocated(to, bytes) || !is_allocated(from, bytes))
+            fault("a copy is out of bounds");
         memcpy(to, from, bytes);
     });
 }
 
 }  // namespace
 
-#define IN_CONTEXT                             \
+#define IN_CONTEXT                                 \
     const std::lock_guard<std::mutex> lock(mutex); \
     if (!has_context) return INVALID_CONTEXT
 
@@ -135,7 +146,9 @@ int cuMemHostAlloc(void** host, size_t bytes, unsigned) {
     return record("allocate"), pinned_bytes += bytes, *host = allocate(bytes), OK;
 }
 
-int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) { return *address = host, OK; }
+int cuMemHostGetDevicePointer_v2(void** address, void* host, unsigned) {
+    return *address = host, OK;
+}
 
 int cuMemFreeHost(void* host) {
     IN_CONTEXT;
@@ -172,7 +185,8 @@ int cuModuleGetFunction(Function** function, void* module, const char* name) {
 
 int cuFuncSetAttribute(Function* function, int attribute, int bytes) {
     constexpr int MAX_DYNAMIC_SHARED_BYTES = 8;
-    if (attribute != MAX_DYNAMIC_SHARED_BYTES || size_t(bytes) > most_shared_bytes) return INVALID_VALUE;
+    if (attribute != MAX_DYNAMIC_SHARED_BYTES || size_t(bytes) > most_shared_bytes)
+        return INVALID_VALUE;
     return function->most_shared_bytes = bytes, OK;
 }
 
@@ -183,11 +197,13 @@ int cuLaunchKernel(Function* function, unsigned x, unsigned y, unsigned z, unsig
     const Kernel& kernel = *function->kernel;
     const bool grid_fits = x > 0 && y > 0 && y <= 65535 && z * threads_y * threads_z == 1;
     const bool block_fits = threads > 0 && threads % 32 == 0 && threads <= kernel.most_threads;
-    if (!grid_fits || !block_fits || shared_bytes > function->most_shared_bytes) return INVALID_VALUE;
+    if (!grid_fits || !block_fits || shared_bytes > function->most_shared_bytes)
+        return INVALID_VALUE;
     if (!stream->captured) record("launch " + function->label);
     if (setting((std::string("SKIP_") + kernel.name).c_str(), 0)) return OK;
     const std::vector<char> argument(*parameters, *parameters + kernel.argument_bytes);
-    return stream->add([=, &kernel] { run(kernel, {x, y}, threads, shared_bytes, argument.data()); });
+    return stream->add(
+        [=, &kernel] { run(kernel, {x, y}, threads, shared_bytes, argument.data()); });
 }
 
 int cuStreamBeginCapture_v2(Stream* stream, int) {

@@ -10,11 +10,11 @@
 #define INLINE inline
 // For the emulator's own memory.
 #define UNCHECKED [[gnu::no_sanitize_thread, gnu::noinline]] static
-#define KERNEL(name, Arguments)                                                            \
-    static void name##_body(const Arguments&);                                             \
-    extern "C" const emulator::Kernel name = {                                             \
-        #name, [](const void* a) { name##_body(*static_cast<const Arguments*>(a)); },      \
-        sizeof(Arguments), THREADS};                                                       \
+#define KERNEL(name, Arguments)                                                       \
+    static void name##_body(const Arguments&);                                        \
+    extern "C" const emulator::Kernel name = {                                        \
+        #name, [](const void* a) { name##_body(*static_cast<const Arguments*>(a)); }, \
+        sizeof(Arguments), THREADS};                                                  \
     static void name##_body(const Arguments& a)
 
 #define threadIdx emulator::thread_index()
@@ -30,13 +30,19 @@ using emulator::commit_copies;
 using emulator::shared_bytes;
 
 template <class T>
-T min(T a, T b) { return a < b ? a : b; }
+T min(T a, T b) {
+    return a < b ? a : b;
+}
 
 template <class T>
-T max(T a, T b) { return a > b ? a : b; }
+T max(T a, T b) {
+    return a > b ? a : b;
+}
 
 template <class T>
-T atomicAdd(T* sum, T value) { return (*sum += value) - value; }
+T atomicAdd(T* sum, T value) {
+    return (*sum += value) - value;
+}
 
 inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
     unsigned long long bytes = 1ull * high << 32 | low, result = 0;
@@ -57,12 +63,14 @@ inline void copy_async(void* to, const void* from, bool present = true) {
 }
 
 template <int PENDING_GROUPS>
-void wait_for_copies() { emulator::wait_for_copies(PENDING_GROUPS); }
+void wait_for_copies() {
+    emulator::wait_for_copies(PENDING_GROUPS);
+}
 
 UNCHECKED void load_matrices(unsigned* out, const void* row, bool transposed = false) {
     emulator::check_shared(row, 16);
     const unsigned lane = threadIdx.x % 32, g = lane / 4, t = lane % 4;
-    auto* matrices = static_cast<unsigned short(*)[8][8]>(emulator::warp_scratch());
+    auto* matrices = static_cast<unsigned short (*)[8][8]>(emulator::warp_scratch());
     memcpy(matrices[lane / 8][lane % 8], row, 16);
     emulator::meet();
     for (int m = 0; m < 4; m++) {
@@ -72,7 +80,9 @@ UNCHECKED void load_matrices(unsigned* out, const void* row, bool transposed = f
     }
 }
 
-inline void load_matrices_transposed(unsigned* out, const void* row) { load_matrices(out, row, true); }
+inline void load_matrices_transposed(unsigned* out, const void* row) {
+    load_matrices(out, row, true);
+}
 
 inline float from_f16(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 
@@ -82,7 +92,7 @@ UNCHECKED void mma(float* c, const unsigned* a, const unsigned* b) {
         float a[16][16], b[8][16];
     }& all = *static_cast<Operands*>(emulator::warp_scratch());
     const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
-#define ELEMENT(pairs, i)                                                                \
+#define ELEMENT(pairs, i)                                                                       \
     (IS_F16 ? float(__builtin_bit_cast(_Float16, (unsigned short)(pairs[i / 2] >> i % 2 * 16))) \
             : __uint_as_float(pairs[i / 2] >> i % 2 * 16 << 16))
     for (int i = 0; i < 8; i++) all.a[g + i / 2 % 2 * 8][2 * t + i % 2 + i / 4 * 8] = ELEMENT(a, i);
@@ -90,7 +100,8 @@ UNCHECKED void mma(float* c, const unsigned* a, const unsigned* b) {
     emulator::meet();
     for (int i = 0; i < 4; i++) {
         double sum = c[i];
-        for (int k = 0; k < 16; k++) sum += double(all.a[g + i / 2 * 8][k]) * all.b[2 * t + i % 2][k];
+        for (int k = 0; k < 16; k++)
+            sum += double(all.a[g + i / 2 * 8][k]) * all.b[2 * t + i % 2][k];
         c[i] = sum;
     }
 }
@@ -102,19 +113,26 @@ inline unsigned round_to_bf16(float value) {
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-inline unsigned to_bf16_pair(float low, float high) { return round_to_bf16(low) | round_to_bf16(high) << 16; }
+inline unsigned to_bf16_pair(float low, float high) {
+    return round_to_bf16(low) | round_to_bf16(high) << 16;
+}
 
 inline unsigned to_f16_pair(float low, float high) {
-    const auto bits = [](float value) { return __builtin_bit_cast(unsigned short, _Float16(value)); };
+    const auto bits = [](float value) {
+        return __builtin_bit_cast(unsigned short, _Float16(value));
+    };
     return bits(low) | unsigned(bits(high)) << 16;
 }
 
 inline unsigned fma_bf16_pairs(unsigned a, unsigned b, unsigned c) {
     const auto half = [](unsigned pair, int shift) { return __uint_as_float(pair >> shift << 16); };
-    return to_bf16_pair(half(a, 0) * half(b, 0) + half(c, 0), half(a, 16) * half(b, 16) + half(c, 16));
+    return to_bf16_pair(half(a, 0) * half(b, 0) + half(c, 0),
+                        half(a, 16) * half(b, 16) + half(c, 16));
 }
 
-inline unsigned mask_into(unsigned value, unsigned mask, unsigned bits) { return (value & mask) | bits; }
+inline unsigned mask_into(unsigned value, unsigned mask, unsigned bits) {
+    return (value & mask) | bits;
+}
 
 inline float power_of_two(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 inline float log_two(float x) { return log2f(x); }

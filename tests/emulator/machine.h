@@ -17,7 +17,8 @@ struct Kernel {
 };
 
 // threads.cpp
-void run(const Kernel& kernel, Index grid, unsigned threads, size_t shared_bytes, const void* argument);
+void run(const Kernel& kernel, Index grid, unsigned threads, size_t shared_bytes,
+         const void* argument);
 [[gnu::const]] Index thread_index();
 [[gnu::const]] Index block_index();
 [[gnu::const]] Index block_size();

@@ -36,7 +36,8 @@ int nvrtcCreateProgram(Program** out, const char* source, const char* name, int 
 
 int nvrtcCompileProgram(Program* program, int count, const char** options) {
     const std::string flags =
-        " -I'" SOURCES "' -std=c++17 -O2 -march=native -fPIC -ffp-contract=off -fno-strict-aliasing"
+        " -I'" SOURCES
+        "' -std=c++17 -O2 -march=native -fPIC -ffp-contract=off -fno-strict-aliasing"
         " -fsanitize=thread,alignment,bounds,shift -fsanitize-undefined-trap-on-error"
         " --param=tsan-instrument-func-entry-exit=0";
     std::string command = "cd '" + program->folder + "' && (c++ -c -x c++ " + program->name + flags;
@@ -52,10 +53,16 @@ int nvrtcCompileProgram(Program* program, int count, const char** options) {
     return failed ? 6 : 0;
 }
 
-int nvrtcGetProgramLogSize(Program* program, size_t* bytes) { return *bytes = program->report.size() + 1, 0; }
-int nvrtcGetProgramLog(Program* program, char* out) { return strcpy(out, program->report.c_str()), 0; }
+int nvrtcGetProgramLogSize(Program* program, size_t* bytes) {
+    return *bytes = program->report.size() + 1, 0;
+}
+int nvrtcGetProgramLog(Program* program, char* out) {
+    return strcpy(out, program->report.c_str()), 0;
+}
 int nvrtcGetCUBINSize(Program* program, size_t* bytes) { return *bytes = program->code.size(), 0; }
-int nvrtcGetCUBIN(Program* program, char* out) { return program->code.copy(out, std::string::npos), 0; }
+int nvrtcGetCUBIN(Program* program, char* out) {
+    return program->code.copy(out, std::string::npos), 0;
+}
 
 int nvrtcDestroyProgram(Program** program) {
     std::filesystem::remove_all((*program)->folder);

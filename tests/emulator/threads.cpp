@@ -1,7 +1,7 @@
 // Runs a kernel's threads as fibers, one block at a time, and checks each of their accesses.
 //
-// A warp runs alone until its next block barrier, and blocks, warps and lanes take turns in changing
-// orders. So a missing barrier gives wrong results instead of passing by luck.
+// A warp runs alone until its next block barrier, and blocks, warps and lanes take turns in
+// changing orders. So a missing barrier gives wrong results instead of passing by luck.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -93,7 +93,8 @@ State run_warp(Fiber* lanes) {
         const unsigned flip = chance() % WARP;
         for (unsigned lane = 0; lane < WARP; lane++) resume(lanes[lane ^ flip]);
         const auto differs = [&](const Fiber& lane) { return lane.state != lanes->state; };
-        if (std::any_of(lanes, lanes + WARP, differs)) fault("a warp's lanes wait at different places");
+        if (std::any_of(lanes, lanes + WARP, differs))
+            fault("a warp's lanes wait at different places");
     } while (lanes->state == IN_WARP);
     return lanes->state;
 }
@@ -102,7 +103,8 @@ void run_block() {
     memset(shared, 0xff, shared_size);
     for (unsigned waiting = 1; waiting > 0;) {
         waiting = 0;
-        for (unsigned warp : shuffled(threads / WARP)) waiting += run_warp(fibers + warp * WARP) != DONE;
+        for (unsigned warp : shuffled(threads / WARP))
+            waiting += run_warp(fibers + warp * WARP) != DONE;
         if (waiting % (threads / WARP) != 0) fault("some warps ended, and others wait for them");
     }
 }
@@ -125,12 +127,15 @@ void check(const void* address, size_t bytes, bool writes) {
 
 void fault(const char* what) {
     fprintf(stderr, "emulator: %s", what);
-    if (kernel) fprintf(stderr, " in %s, block %u %u, thread %u", kernel->name, block.x, block.y, thread_index().x);
+    if (kernel)
+        fprintf(stderr, " in %s, block %u %u, thread %u", kernel->name, block.x, block.y,
+                thread_index().x);
     fprintf(stderr, "\n");
     _Exit(70);
 }
 
-void run(const Kernel& launched, Index grid, unsigned block_threads, size_t shared_bytes, const void* given) {
+void run(const Kernel& launched, Index grid, unsigned block_threads, size_t shared_bytes,
+         const void* given) {
     kernel = &launched, threads = block_threads, shared_size = shared_bytes, argument = given;
     for (unsigned index : shuffled(grid.x * grid.y)) {
         block = {index % grid.x, index / grid.x};
@@ -171,7 +176,8 @@ void commit_copies() { current->groups++; }
 
 void wait_for_copies(int pending_groups) {
     auto& copies = current->copies;
-    for (; !copies.empty() && current->groups - copies[0].group > pending_groups; copies.pop_front()) {
+    for (; !copies.empty() && current->groups - copies[0].group > pending_groups;
+         copies.pop_front()) {
         copies[0].from ? memcpy(copies[0].to, copies[0].from, 16) : memset(copies[0].to, 0, 16);
     }
 }
@@ -179,10 +185,14 @@ void wait_for_copies(int pending_groups) {
 }  // namespace emulator
 
 // Kernels are compiled with -fsanitize=thread, only so that every access calls one of these.
-#define HOOKS(bytes)                                                                         \
-    extern "C" void __tsan_read##bytes(void* at) { emulator::check(at, bytes, false); }      \
+#define HOOKS(bytes)                                                                    \
+    extern "C" void __tsan_read##bytes(void* at) { emulator::check(at, bytes, false); } \
     extern "C" void __tsan_write##bytes(void* at) { emulator::check(at, bytes, true); }
-HOOKS(1) HOOKS(2) HOOKS(4) HOOKS(8) HOOKS(16)
+HOOKS(1)
+HOOKS(2)
+HOOKS(4)
+HOOKS(8)
+HOOKS(16)
 extern "C" void __tsan_read_range(void* at, size_t bytes) { emulator::check(at, bytes, false); }
 extern "C" void __tsan_write_range(void* at, size_t bytes) { emulator::check(at, bytes, true); }
 extern "C" void __tsan_init() {}

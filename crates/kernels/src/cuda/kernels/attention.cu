@@ -91,7 +91,8 @@ INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage)
         const u32 side = part / BLOCK_PAGES, offset = part % BLOCK_PAGES * PAGE_TOKENS;
         const u32 first = block * BLOCK_TOKENS + offset;
         const u32 nearest = min(max(first, task.start), task.end - 1);
-        const u64 head = u64(a.pages[task.first_page + nearest / PAGE_TOKENS]) * a.kv_heads + blockIdx.y;
+        const u64 head =
+            u64(a.pages[task.first_page + nearest / PAGE_TOKENS]) * a.kv_heads + blockIdx.y;
         const Chunk* from = a.cache + (2 * head + side) * PAGE_TOKENS * ROW_CHUNKS;
 #pragma unroll
         for (int start = 0; start < PAGE_TOKENS * ROW_CHUNKS; start += WARP) {

@@ -52,12 +52,16 @@ INLINE u32 index_of(u64 key) { return ~u32(key); }
 
 struct Sum {
     template <class T>
-    INLINE T operator()(T a, T b) const { return a + b; }
+    INLINE T operator()(T a, T b) const {
+        return a + b;
+    }
 };
 
 struct Largest {
     template <class T>
-    INLINE T operator()(T a, T b) const { return a > b ? a : b; }
+    INLINE T operator()(T a, T b) const {
+        return a > b ? a : b;
+    }
 };
 
 // Over each run of LANES lanes, all of which get the result.

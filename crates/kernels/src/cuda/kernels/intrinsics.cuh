@@ -49,7 +49,8 @@ INLINE void load_matrices_transposed(unsigned* out, const void* row) {
 // c (16x8) += a (16x16) b (16x8): the one instruction shape of every product.
 #define DEFINE_MMA(type)                                                                  \
     INLINE void mma_##type(float* c, const unsigned* a, const unsigned* b) {              \
-        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type ".f32 "     \
+        asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type             \
+                     ".f32 "                                                              \
                      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"    \
                      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                     \
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1])); \
@@ -89,11 +90,11 @@ INLINE unsigned mask_into(unsigned value, unsigned mask, unsigned bits) {
 }
 
 // The hardware's own functions: a library's could change their bits with NVRTC's version.
-#define DEFINE_APPROXIMATION(name, instruction)                              \
-    INLINE float name(float x) {                                             \
-        float result;                                                        \
-        asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));  \
-        return result;                                                       \
+#define DEFINE_APPROXIMATION(name, instruction)                             \
+    INLINE float name(float x) {                                            \
+        float result;                                                       \
+        asm(instruction ".approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x)); \
+        return result;                                                      \
     }
 DEFINE_APPROXIMATION(power_of_two, "ex2")
 DEFINE_APPROXIMATION(log_two, "lg2")

@@ -106,7 +106,8 @@ INLINE void accumulate(const Stage& stage, int block, Sums& sums) {
 // `input_row(token)` is where a token's input is. `writer(token)(panel, upper, lower)` takes its
 // outputs for rows g and g + 8 of a panel, where g is `lane() / 4`.
 template <class InputRow, class Writer>
-INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input_row, Writer writer) {
+INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input_row,
+                     Writer writer) {
     const u32 first_panel = blockIdx.x * PANELS;
     if (matrix.bits != BITS || first_panel >= matrix.panels) return;
     Feeder feeder;
@@ -116,7 +117,8 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
     for (int own = 0; own < Feeder::OWN_PANELS; own++) {
         const u64 panel = min(first_panel + own * WARPS + warp(), matrix.panels - 1);
         const Weights* weights = static_cast<const Weights*>(matrix.weights);
-        feeder.panels[own] = reinterpret_cast<const Chunk*>(weights + panel * matrix.blocks) + lane();
+        feeder.panels[own] =
+            reinterpret_cast<const Chunk*>(weights + panel * matrix.blocks) + lane();
     }
 #pragma unroll
     for (int own = 0; own < Feeder::OWN_ROWS; own++) {
@@ -191,7 +193,8 @@ KERNEL(activate, Product) {
     multiply(a, group.mlp.gate_up, group.slots, input_row, [&](u32 token) {
         u16* out = static_cast<u16*>(a.out) + u64(group.first_slot + token) * a.out_stride;
         return [out](u32 panel, float gate, float up) {
-            out[panel * 8 + lane() / 4] = to_bf16(gate * reciprocal(1.0f + exponential(-gate)) * up);
+            out[panel * 8 + lane() / 4] =
+                to_bf16(gate * reciprocal(1.0f + exponential(-gate)) * up);
         };
     });
 }

@@ -1,5 +1,5 @@
-// The operations that take one row at a time. A launch runs several of them in turn, with a block of
-// threads for each row, since each alone takes less time than a launch.
+// The operations that take one row at a time. A launch runs several of them in turn, with a block
+// of threads for each row, since each alone takes less time than a launch.
 //
 // A block has 1,024 threads or one for each column, so sums do not depend on what shares a launch.
 
@@ -15,7 +15,7 @@ struct Rows {
 
     INLINE float mean_square() const {
         float sum = 0.0f;
-        FOR_EACH(column, width) sum = fmaf(own()[column], own()[column], sum);
+        FOR_EACH (column, width) sum = fmaf(own()[column], own()[column], sum);
         return reduce_block(sum, Sum()) / u32(width);
     }
 };
@@ -31,7 +31,7 @@ struct Embed {
     INLINE void look_up(u32 token) const {
         const auto* blocks = static_cast<const WeightBlock<BITS>*>(table.weights);
         blocks += u64(token / PANEL_ROWS) * table.blocks;
-        FOR_EACH(index, 4 * table.blocks) {
+        FOR_EACH (index, 4 * table.blocks) {
             u32 pairs[LANE_PAIRS];
             blocks[index / 4].unpack(token % 8 * 4 + index % 4, pairs);
 #pragma unroll
@@ -47,7 +47,7 @@ struct Embed {
     INLINE void run() const {
         const u32 token = tokens[blockIdx.x];
         if (token == NO_TOKEN) {
-            FOR_EACH(column, out.width) out.own()[column] *= scale;
+            FOR_EACH (column, out.width) out.own()[column] *= scale;
         } else if (table.bits == 16) {
             look_up<16>(token);
         } else if (table.bits == 8) {
@@ -65,7 +65,8 @@ struct Normalize {
 
     INLINE void run() const {
         const float scale = 1.0f / sqrtf(rows.mean_square() + epsilon);
-        FOR_EACH(column, rows.width) out.own()[column] = rows.own()[column] * scale * weight[column];
+        FOR_EACH (column, rows.width)
+            out.own()[column] = rows.own()[column] * scale * weight[column];
     }
 };
 
@@ -84,13 +85,14 @@ struct Encode {
 
     INLINE void run() const {
         const u32 stride = (rows.width + BLOCK - 1) / BLOCK * BLOCK;
-        FOR_EACH(column, stride) {
+        FOR_EACH (column, stride) {
             const u64 index = u64(blockIdx.x) * stride + column;
             float value = rows.values && column < rows.width ? rows.own()[column] : 0.0f;
             if (!is_int8) {
                 float& sent = static_cast<float*>(wire)[index];
                 value = rows.values ? sent = value : sent;
-            } else if (Int8Block& sent = static_cast<Int8Block*>(wire)[index / BLOCK]; rows.values) {
+            } else if (Int8Block& sent = static_cast<Int8Block*>(wire)[index / BLOCK];
+                       rows.values) {
                 const u32 largest = reduce_lanes<BLOCK>(magnitude_bits(value), Largest());
                 const float scale = __uint_as_float(largest) / 127.0f;
                 const int level = to_level(value, inverse_scale(scale));
@@ -110,7 +112,7 @@ struct Add {
     float scale;
 
     INLINE void run() const {
-        FOR_EACH(column, residual.width) residual.own()[column] += scale * update.own()[column];
+        FOR_EACH (column, residual.width) residual.own()[column] += scale * update.own()[column];
     }
 };
 
@@ -129,11 +131,12 @@ struct Rotate {
     INLINE void run() const {
         constexpr double TURN = 6.283185307179586;
         const float position = places[blockIdx.x].position;
-        FOR_EACH(index, heads * half_width) {
+        FOR_EACH (index, heads * half_width) {
             // The angle is an f32, as in training, and loses nothing on its way to the first turn.
             const u32 pair = index % half_width;
             const double turns = double(position * frequencies[pair]) * (1.0 / TURN);
-            const float angle = (turns - rint(turns)) * TURN, sin = sine(angle), cos = cosine(angle);
+            const float angle = (turns - rint(turns)) * TURN, sin = sine(angle),
+                        cos = cosine(angle);
             float* first = qkv.own() + 2 * index - pair;
             const float x = first[0], y = first[half_width];
             first[0] = x * cos - y * sin;
@@ -155,12 +158,13 @@ struct Append {
     INLINE void run() const {
         const Place place = places[blockIdx.x];
         const u32 pairs = padded_width / 2;
-        FOR_EACH(index, 2 * kv_heads * pairs) {
+        FOR_EACH (index, 2 * kv_heads * pairs) {
             const u32 head = index / pairs, column = index % pairs * 2;
             const float* from = qkv.own() + (heads + head) * head_width + column;
             const u64 side = (u64(place.page) * kv_heads + head % kv_heads) * 2 + head / kv_heads;
             const u64 row = side * PAGE_TOKENS + place.position % PAGE_TOKENS;
-            cache[row * pairs + column / 2] = column < head_width ? to_f16_pair(from[0], from[1]) : 0;
+            cache[row * pairs + column / 2] =
+                column < head_width ? to_f16_pair(from[0], from[1]) : 0;
         }
     }
 };
@@ -180,19 +184,21 @@ struct Gate {
         // An expert's rank is the number of those ahead of it.
         const float* row = logits.own();
         Pair* chosen = pairs + u64(blockIdx.x) * top_k;
-        FOR_EACH(expert, logits.width) {
+        FOR_EACH (expert, logits.width) {
             const u64 key = rank_key(row[expert], expert);
             u32 rank = 0;
 #pragma unroll 8
-            for (u32 other = 0; other < logits.width; other++) rank += rank_key(row[other], other) > key;
+            for (u32 other = 0; other < logits.width; other++)
+                rank += rank_key(row[other], other) > key;
             if (rank < top_k) chosen[rank] = {blockIdx.x, expert, row[expert]};
         }
         __syncthreads();
         const float largest = chosen[0].weight;
         float total = 0.0f;
-        FOR_EACH(rank, top_k) total += exponential(chosen[rank].weight - largest);
+        FOR_EACH (rank, top_k) total += exponential(chosen[rank].weight - largest);
         total = reduce_block(total, Sum());
-        FOR_EACH(rank, top_k) chosen[rank].weight = exponential(chosen[rank].weight - largest) / total;
+        FOR_EACH (rank, top_k)
+            chosen[rank].weight = exponential(chosen[rank].weight - largest) / total;
     }
 };
 
@@ -205,9 +211,10 @@ struct Combine {
 
     INLINE void run() const {
         const float not_a_number = __uint_as_float(0x7fc00000);
-        const float step = faulty[blockIdx.x] ? not_a_number : ldexpf(scale, step_exponents[blockIdx.x]);
+        const float step =
+            faulty[blockIdx.x] ? not_a_number : ldexpf(scale, step_exponents[blockIdx.x]);
         const i64* steps = sums + blockIdx.x * residual.width;
-        FOR_EACH(column, residual.width) residual.own()[column] += float(steps[column]) * step;
+        FOR_EACH (column, residual.width) residual.own()[column] += float(steps[column]) * step;
     }
 };
 
@@ -259,5 +266,5 @@ KERNEL(select_rows, Select) {
     const float* __restrict__ from = a.rows + a.wanted[blockIdx.x] * a.out.width;
     float* __restrict__ to = a.out.own();
 #pragma unroll 4
-    FOR_EACH(column, a.out.width) to[column] = from[column];
+    FOR_EACH (column, a.out.width) to[column] = from[column];
 }

@@ -57,7 +57,7 @@ struct Shared {
 // The key of the best token among those behind `limit`.
 INLINE u64 best_behind(const float* values, u32 count, u64 limit) {
     u64 best = 0;
-    FOR_EACH(token, count) {
+    FOR_EACH (token, count) {
         const u64 key = rank_key(values[token], token);
         if (key < limit) best = max(best, key);
     }
@@ -79,7 +79,7 @@ struct Candidates {
 
     INLINE u64 mass_between(u32 start, u32 end) const {
         u64 sum = 0;
-        FOR_EACH(index, end - start) sum += mass(start + index);
+        FOR_EACH (index, end - start) sum += mass(start + index);
         return reduce_block(sum, Sum());
     }
 
@@ -115,7 +115,7 @@ struct Candidates {
             __syncthreads();
         };
         clear_counts();
-        FOR_EACH(token, vocabulary) {
+        FOR_EACH (token, vocabulary) {
             if (mass(token) > 0) lists[atomicAdd(&shared.ahead, 1u)] = token;
         }
         __syncthreads();
@@ -125,7 +125,7 @@ struct Candidates {
             u32* parted = lists + round % 2 * vocabulary;
             u64 ahead = 0;
             clear_counts();
-            FOR_EACH(index, count) {
+            FOR_EACH (index, count) {
                 const u32 token = list[index];
                 if (key(token) > key(pivot)) {
                     parted[atomicAdd(&shared.ahead, 1u)] = token;
@@ -152,11 +152,12 @@ struct Candidates {
 // `values` come as logits, and are left as weights.
 INLINE u32 choose(const Sampling& a, const Draw& draw, float* values, u32 likeliest) {
     if (draw.adjustments > 0) {
-        FOR_EACH(index, draw.adjustments) {
+        FOR_EACH (index, draw.adjustments) {
             const Adjustment change = a.adjustments[draw.first_adjustment + index];
             const float logit = values[change.token];
             const float penalized = logit > 0.0f ? logit / change.penalty : logit * change.penalty;
-            values[change.token] = fminf(fmaxf(penalized + change.bias, -LARGEST_FLOAT), LARGEST_FLOAT);
+            values[change.token] =
+                fminf(fmaxf(penalized + change.bias, -LARGEST_FLOAT), LARGEST_FLOAT);
         }
         __syncthreads();
         likeliest = index_of(best_behind(values, a.vocabulary, ~0ull));
@@ -166,7 +167,7 @@ INLINE u32 choose(const Sampling& a, const Draw& draw, float* values, u32 likeli
     // The likeliest token gets weight 1, so it survives every filter.
     const float largest = values[likeliest];
     __syncthreads();
-    FOR_EACH(token, a.vocabulary) {
+    FOR_EACH (token, a.vocabulary) {
         values[token] = exponential((values[token] - largest) / draw.temperature);
     }
     __syncthreads();
@@ -186,10 +187,10 @@ KERNEL(sample, Sampling) {
     const float* __restrict__ logits = a.logits + u64(blockIdx.x) * a.vocabulary;
     float* values = reinterpret_cast<float*>(a.work + 3ull * blockIdx.x * a.vocabulary);
     Scored* results = a.results + blockIdx.x * a.results_per_row;
-    FOR_EACH(index, a.results_per_row) results[index] = {NO_TOKEN, 0.0f};
+    FOR_EACH (index, a.results_per_row) results[index] = {NO_TOKEN, 0.0f};
 
     u64 best = 0;
-    FOR_EACH(token, a.vocabulary) {
+    FOR_EACH (token, a.vocabulary) {
         const float logit = values[token] = logits[token] * a.scale;
         best = max(best, is_finite(logit) ? rank_key(logit, token) : ~0ull);
     }
@@ -197,10 +198,11 @@ KERNEL(sample, Sampling) {
     if (best == ~0ull) return;
     const float largest = values[index_of(best)];
     float total = 0.0f;
-    FOR_EACH(token, a.vocabulary) total += exponential(values[token] - largest);
+    FOR_EACH (token, a.vocabulary) total += exponential(values[token] - largest);
     const float log_total = log_two(reduce_block(total, Sum())) / LOG2_E;
     const auto report = [&](u32 index, u32 token) {
-        if (threadIdx.x == 0) results[index] = {token, logits[token] * a.scale - largest - log_total};
+        if (threadIdx.x == 0)
+            results[index] = {token, logits[token] * a.scale - largest - log_total};
     };
 
     u64 alternative = best;
