@@ -140,7 +140,8 @@ impl Machine {
             );
             Ok(())
         };
-        let (track, experts) = (spec.track_bytes(), spec.expert_bytes());
+        let (track, experts) =
+            (spec.track_bytes(0..spec.tracks()), spec.expert_bytes(0..spec.tracks()));
         match &self.experts {
             None => fits(&self.track, "weights", track + experts, self.memory_bytes),
             Some(device) => {

@@ -212,6 +212,10 @@ pub struct Api {
     /// bf16, q8 or q4
     #[arg(long, env = "TRACKYARD_WEIGHTS", default_value = "q8")]
     pub weights: WeightFormat,
+    /// Track nodes in a group; they share out a model's tracks, or else its attention heads
+    #[arg(long, env = "TRACKYARD_TRACKS", default_value = "1")]
+    #[arg(value_parser = value_parser!(u8).range(1..))]
+    pub tracks: u8,
     /// The model's name in the API [default: --model]
     #[arg(long, env = "TRACKYARD_SERVED_MODEL_NAME")]
     pub served_model_name: Option<String>,
@@ -294,7 +298,7 @@ pub struct Scheduling {
     #[arg(long, env = "TRACKYARD_MAX_WAITING", default_value = "256")]
     #[arg(value_parser = value_parser!(u16).range(..=4096))]
     pub max_waiting: u16,
-    /// Seconds that a step waits for a shard with no live copy before its requests fail
+    /// Seconds that a step waits for a shard with no live copy, or a complete group, before it fails
     #[arg(long, env = "TRACKYARD_EXPERT_WAIT", default_value = "15")]
     pub expert_wait: u16,
 }

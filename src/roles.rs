@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -10,7 +11,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use trackyard_api::{ApiConfig, TextModel};
 use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role};
-use trackyard_model::Checkpoint;
+use trackyard_model::{Checkpoint, dealt};
 use trackyard_router::{Served, ShardId};
 use trackyard_service::shutdown_signal;
 use trackyard_track_node::ExpertsAt;
@@ -43,7 +44,9 @@ struct Front {
 impl Front {
     async fn new(api: Api) -> Result<(Self, Checkpoint)> {
         let listener = bind_http((api.host, api.port).into()).await?;
-        let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
+        let mut checkpoint =
+            Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
+        checkpoint.spec = checkpoint.spec.for_group(api.tracks.into())?;
         let spec = &checkpoint.spec;
         let context_tokens = api.max_model_len.map_or(spec.context_tokens, NonZeroUsize::get);
         ensure!(
@@ -57,10 +60,12 @@ impl Front {
             pin: checkpoint.pin.clone(),
             weights: api.weights.name().into(),
             activations: api.weights.encoding().name().into(),
+            tracks: api.tracks.into(),
             allow_mixed_numerics: false,
         };
-        let shards =
-            spec.shards().map(|(layer, expert, mlp)| (ShardId::new(layer, expert), mlp.bytes()));
+        let shards = spec
+            .shards()
+            .map(|(id, expert, mlp)| (ShardId::on_track(id.track, id.layer, expert), mlp.bytes()));
         let served = Served { record, shards: shards.collect(), context_tokens };
         let model_name = api.served_model_name.unwrap_or(api.model);
         let api = ApiConfig { model_name, api_key: api.api_key };
@@ -160,6 +165,7 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
     let (front, checkpoint) = Front::new(flags.api).await?;
     let (compute, spec) = (flags.compute, &checkpoint.spec);
     machine.check_room(spec)?;
+    let (memory_bytes, apart) = (machine.memory_bytes, machine.experts.is_some());
     // Downloads once, and finds a damaged file before any node starts.
     checkpoint.weights().await?;
 
@@ -175,25 +181,38 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
             NodeOptions { registry: Clone::clone(&registry), http_port, ..options },
         )
     };
-    let (mut experts, mut track_memory) = (Vec::new(), machine.memory_bytes);
-    let experts_at = match NonZeroUsize::new(flags.expert_nodes.into()) {
-        None => machine.experts.map_or(ExpertsAt::Track, AnyDevice::into_experts),
-        Some(count) => {
-            track_memory -= machine.experts.map_or(spec.expert_bytes(), |_| 0);
-            let name = flags.expert_device.unwrap_or(compute.device);
-            for _ in 0..count.get() {
-                // They work at the same time, and while the track waits.
-                let device = compute.open_named(name, compute.threads().div_ceil(count))?;
-                experts.push(run_expert(node(Role::Expert, &rest)?, device, spec.expert_bytes()));
-            }
-            ExpertsAt::Nodes
-        }
+    let (all, expert_device) = (0..spec.tracks(), flags.expert_device.unwrap_or(compute.device));
+    // Nodes of one role work at the same time, and while those of the other wait.
+    let open = |name, count: usize| {
+        compute.open_named(name, compute.threads().div_ceil(count.try_into()?))
     };
-    let options = flags.scheduling.options(track_memory);
-    let track = run_track(node(Role::Track, &rest)?, machine.track, experts_at, options);
+    let (mut experts, expert_nodes) = (Vec::new(), usize::from(flags.expert_nodes));
+    for _ in 0..expert_nodes {
+        let (node, device) = (node(Role::Expert, &rest)?, open(expert_device, expert_nodes)?);
+        experts.push(run_expert(node, device, spec.expert_bytes(all.clone())));
+    }
+    // A track node learns its rank only later, so each gets room for the largest share.
+    let (mut tracks, track_nodes) = (Vec::new(), front.served.record.tracks);
+    let weights = |tracks: Range<usize>, experts: bool| {
+        spec.track_bytes(tracks.clone()) + if experts { spec.expert_bytes(tracks) } else { 0 }
+    };
+    let largest = weights(dealt(all.len(), track_nodes, 0), !apart && expert_nodes == 0);
+    let spare = memory_bytes - weights(all.clone(), !apart);
+    let options = flags.scheduling.options(largest + spare / track_nodes as u64);
+    for _ in 0..track_nodes {
+        let experts = match expert_nodes {
+            0 if apart => open(expert_device, track_nodes)?.into_experts(),
+            0 => ExpertsAt::Track,
+            _ => ExpertsAt::Nodes,
+        };
+        let (node, device) = (node(Role::Track, &rest)?, open(compute.device, track_nodes)?);
+        tracks.push(run_track(node, device, experts, options.clone()));
+    }
+    // It has kept the GPU's context alive until now.
+    drop(machine);
     let router = async {
         let _stop_the_rest = rest.clone().drop_guard();
         front.run(node(Role::Router, &signal)?).await
     };
-    tokio::try_join!(router, track, try_join_all(experts)).map(drop)
+    tokio::try_join!(router, try_join_all(tracks), try_join_all(experts)).map(drop)
 }

@@ -56,6 +56,15 @@ fn describe(status: &Status) -> String {
         ]
     });
     lines.push(format!("\n{}", table(header, rows)));
+    for lead in
+        status.nodes.iter().filter(|node| status.tracks > 1 && node.lead.as_ref() == Some(&node.id))
+    {
+        let mut members: Vec<_> =
+            status.nodes.iter().filter(|node| node.lead == lead.lead).collect();
+        members.sort_by_key(|node| node.rank);
+        let ids: Vec<_> = members.iter().map(|node| node.id.as_str()).collect();
+        lines.push(format!("track group, lead first: {}", ids.join(", ")));
+    }
     for node in &status.nodes {
         lines.extend(node.problem.iter().map(|problem| format!("{} is {problem}", node.id)));
     }

@@ -54,8 +54,13 @@ def together(node):
         return list(pool.map(lambda variant: answer(node, variant), VARIANTS))
 
 
-def copy_of_tiny(folder):
-    return shutil.copytree(TINY, folder / "model")
+def copy_of_tiny(folder, model=TINY):
+    return shutil.copytree(model, folder / "model")
+
+
+def edit_config(model, **changes):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def edit_tensor(model, name, edit):

@@ -41,11 +41,12 @@ async fn start() -> [Link; 2] {
     let Checkpoint { source, pin, spec, .. } =
         Checkpoint::find(TINY, None, WeightFormat::Q8).await.unwrap();
     let (weights, activations) = ("q8".into(), "int8".into());
-    let record = ModelRecord { source, pin, weights, activations, allow_mixed_numerics: false };
+    let record =
+        ModelRecord { source, pin, weights, activations, tracks: 1, allow_mixed_numerics: false };
     cluster.publish_model(&record, false, &router.readiness).await.unwrap();
     cluster.campaign(&cluster.peek(), "test").await.unwrap();
     let leadership = cluster.campaign(&cluster.peek(), "test").await.unwrap().unwrap();
-    let wanted = spec.shards().map(|(layer, expert, _)| ShardId::new(layer, expert)).collect();
+    let wanted = spec.shards().map(|(id, expert, _)| ShardId::new(id.layer, expert)).collect();
     let nodes = [(expert.id.clone(), Assignment { wanted, ..Assignment::default() })].into();
     cluster.write_placement(&Placement { nodes }, leadership).await.unwrap();
 

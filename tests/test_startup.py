@@ -1,21 +1,15 @@
 """What cannot start says why in one line."""
 
-import json
 import shutil
 import signal
 import socket
 
 import pytest
 
-from .common import FIXTURES, TINY, answer, copy_of_tiny, edit_tensor, refusal
+from .common import FIXTURES, TINY, answer, copy_of_tiny, edit_config, edit_tensor, refusal
 from .harness import SMOLLM2, free_port, serve
 
 BF16_NAN = b"\xc0\x7f"
-
-
-def edit_config(model, **changes):
-    path = model / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def rewrite(path, edit):

@@ -10,13 +10,17 @@ use tokio::time::{Instant, sleep_until};
 use trackyard_cluster::Node;
 use trackyard_experts::Shards;
 use trackyard_kernels::Device;
-use trackyard_model::{MlpSpec, Model};
+use trackyard_model::{LayerId, MlpSpec, Model};
 use trackyard_placement::{ShardId, ShardSet};
 
 /// A withdrawn shard is dropped once no track has used it for this long.
 const QUIET: Duration = Duration::from_millis(500);
 /// Loaded between two looks at the placement, and published together.
 const ROUND_BYTES: u64 = 128 << 20;
+
+fn layer_of(id: &ShardId) -> LayerId {
+    LayerId { track: id.track.into(), layer: id.layer.into() }
+}
 
 pub(crate) struct Holdings<D: Device> {
     node: Node,
@@ -74,7 +78,7 @@ impl<D: Device> Holdings<D> {
     }
 
     fn spec(&self, id: &ShardId) -> Option<&MlpSpec> {
-        let layer = self.model.spec.experts(id.layer.into()).filter(|_| id.track == 0)?;
+        let layer = self.model.spec.experts.get(&layer_of(id))?;
         layer.experts.get(usize::from(id.expert))
     }
 
@@ -90,7 +94,7 @@ impl<D: Device> Holdings<D> {
         self.held
             .extend(self.withdrawn.extract_if(.., |id, _| wanted.contains(id)).map(|(id, _)| id));
         for id in self.held.extract_if(.., |id| !wanted.contains(id)) {
-            let tokens = self.shards.tokens(id.layer.into(), id.expert.into());
+            let tokens = self.shards.tokens(layer_of(&id), id.expert.into());
             self.withdrawn.insert(id, (Instant::now() + QUIET, tokens));
         }
     }
@@ -100,7 +104,7 @@ impl<D: Device> Holdings<D> {
         let due: Vec<_> =
             self.withdrawn.extract_if(.., |_, (look_at, _)| now >= *look_at).collect();
         for (id, (_, tokens)) in due {
-            let (layer, expert) = (id.layer.into(), id.expert.into());
+            let (layer, expert) = (layer_of(&id), id.expert.into());
             match self.shards.tokens(layer, expert) {
                 used if used == tokens => self.shards.unload(layer, expert)?,
                 used => drop(self.withdrawn.insert(id, (now + QUIET, used))),
@@ -124,7 +128,7 @@ impl<D: Device> Holdings<D> {
         }
         let (shards, ids) = (self.shards.clone(), round.clone());
         let load =
-            move || ids.iter().try_for_each(|id| shards.load(id.layer.into(), id.expert.into()));
+            move || ids.iter().try_for_each(|id| shards.load(layer_of(id), id.expert.into()));
         tokio::task::spawn_blocking(load).await??;
         self.held.extend(round);
         Ok(true)

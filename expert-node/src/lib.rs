@@ -36,7 +36,7 @@ pub async fn run<D: Device>(node: Node, device: D, memory_bytes: u64) -> Result<
                 match stream {
                     Stream::Control(server) => server.answer(answers).await,
                     Stream::Dispatch(channel) => calls.answer(channel).await?,
-                    Stream::Generation(_) => {}
+                    Stream::Generation(_) | Stream::Group(_) => {}
                 }
                 Ok(())
             }

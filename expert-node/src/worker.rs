@@ -8,7 +8,7 @@ use prometheus::{Counter, IntCounter};
 use tokio::sync::{mpsc, oneshot};
 use trackyard_experts::{AnswerCalls, HostCalls, Shards, is_device_lost};
 use trackyard_kernels::{Device, Operand, Pair, Routes};
-use trackyard_model::Model;
+use trackyard_model::{LayerId, Model};
 use trackyard_service::Metrics;
 use trackyard_wire::Channel;
 use trackyard_wire::dispatch::{Call, MAX_ROWS, PackedRow, Reply};
@@ -78,10 +78,14 @@ impl<D: Device> Worker<D> {
     }
 
     fn answer(&mut self, call: Call) -> Result<Reply> {
-        let (layer, rows) = (call.layer.into(), call.rows.len());
-        let spec = self.model.spec.experts(layer).filter(|_| call.track == 0);
-        let spec =
-            spec.with_context(|| format!("track {} has no experts in layer {layer}", call.track))?;
+        let (layer, rows) =
+            (LayerId { track: call.track.into(), layer: call.layer.into() }, call.rows.len());
+        let spec = self
+            .model
+            .spec
+            .experts
+            .get(&layer)
+            .with_context(|| format!("there are no experts in {layer}"))?;
         ensure!(rows <= MAX_ROWS, "{rows} rows are over the limit of {MAX_ROWS}");
         let mut routes = Routes::default();
         for (row, sent) in (0..).zip(&call.rows) {

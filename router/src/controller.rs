@@ -101,7 +101,7 @@ mod tests {
         let (address, http_address, host, zone, device, numerics, model, shards) =
             Default::default();
         let (id, role, state) = (id.into(), Role::Expert, State::Serving);
-        let (memory_bytes, context_tokens) = (100, 0);
+        let (memory_bytes, context_tokens, rank, group) = (100, 0, None, Vec::new());
         Member {
             id,
             role,
@@ -114,6 +114,8 @@ mod tests {
             numerics,
             model,
             memory_bytes,
+            rank,
+            group,
             context_tokens,
             shards,
         }

@@ -4,9 +4,11 @@ use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
 use trackyard_cluster::{PeerTable, Role, State};
-use trackyard_placement::ShardId;
+
+use crate::Served;
 
 pub(crate) struct Coverage {
+    /// Groups that take requests.
     pub tracks: usize,
     /// Zero also for a model without experts.
     pub min_replicas: usize,
@@ -15,9 +17,8 @@ pub(crate) struct Coverage {
 }
 
 impl Coverage {
-    pub fn of(peers: &PeerTable, shards: &BTreeMap<ShardId, u64>) -> Self {
-        let tracks =
-            peers.with_role(Role::Track).filter(|p| p.member.state == State::Serving).count();
+    pub fn of(peers: &PeerTable, Served { shards, record, .. }: &Served) -> Self {
+        let tracks = peers.leads().count();
         let mut copies: BTreeMap<_, usize> = shards.keys().map(|id| (id, 0)).collect();
         for id in peers.live.values().flat_map(|peer| peer.member.shards.iter()) {
             copies.entry(id).and_modify(|count| *count += 1);
@@ -26,7 +27,19 @@ impl Coverage {
 
         let mut missing = Vec::new();
         if tracks == 0 {
-            missing.push("a track node".to_owned());
+            let serving =
+                || peers.with_role(Role::Track).filter(|p| p.member.state == State::Serving);
+            let absent =
+                (0..record.tracks).filter(|&rank| serving().all(|p| p.member.rank != Some(rank)));
+            let absent: Vec<_> = absent.map(|rank| rank.to_string()).collect();
+            missing.push(match record.tracks {
+                1 => "a track node".into(),
+                nodes if absent.is_empty() => format!("a group of {nodes} track nodes to meet"),
+                nodes => format!(
+                    "a group of {nodes} track nodes (none has loaded rank {})",
+                    absent.join(", ")
+                ),
+            });
         }
         if uncovered > 0 {
             let needed: u64 = shards.values().sum();

@@ -93,9 +93,9 @@ async fn keep_model_published(node: &Node, record: &ModelRecord) -> Result<()> {
 
 async fn report_coverage(node: &Node, mut peers: Peers, served: &Served) -> Result<()> {
     let replicas = node.metrics.gauge("min_replicas", "The fewest live copies of any shard")?;
-    let tracks = node.metrics.gauge("tracks", "Tracks that take requests")?;
+    let tracks = node.metrics.gauge("tracks", "Track groups that take requests")?;
     loop {
-        let coverage = Coverage::of(&peers.table(), &served.shards);
+        let coverage = Coverage::of(&peers.table(), served);
         replicas.set(coverage.min_replicas as i64);
         tracks.set(coverage.tracks as i64);
         if !node.shutdown.is_cancelled() {

@@ -29,6 +29,8 @@ pub struct Status {
     pub controller: Option<String>,
     /// Whether answers may depend on the node that computes them.
     pub allow_mixed_numerics: bool,
+    /// Track nodes in a group.
+    pub tracks: usize,
     pub total_shards: usize,
     /// The fewest live copies of any shard.
     pub min_replicas: usize,
@@ -48,6 +50,10 @@ pub struct NodeStatus {
     pub zone: String,
     pub device: String,
     pub numerics: String,
+    /// A track node's place in its group.
+    pub rank: Option<usize>,
+    /// The lead of that group, while it is complete.
+    pub lead: Option<String>,
     /// How many it holds.
     pub shards: usize,
     pub shard_bytes: u64,
@@ -72,6 +78,12 @@ async fn node_status(
         problem: view.refusal(&member).map(|reason| format!("refused: {reason}")).or(silence),
         shards: member.shards.len(),
         shard_bytes: member.shards.iter().filter_map(|id| served.shards.get(id)).sum(),
+        lead: peers
+            .leads()
+            .map(|p| &p.member)
+            .find(|lead| lead.group.contains(&member.id))
+            .map(|lead| lead.id.clone()),
+        rank: member.rank,
         id: member.id,
         role: member.role,
         state: member.state,
@@ -102,8 +114,9 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
         etcd_outage: view.outage.clone(),
         controller: view.controller.clone().map(|(id, _)| id),
         allow_mixed_numerics: served.record.allow_mixed_numerics,
+        tracks: served.record.tracks,
         total_shards: served.shards.len(),
-        min_replicas: Coverage::of(&peers, &served.shards).min_replicas,
+        min_replicas: Coverage::of(&peers, &served).min_replicas,
         nodes: join_all(nodes).await,
     })
 }

@@ -1,4 +1,4 @@
-//! Admission, and the choice of a track for each generation.
+//! Admission, and the choice of a track group for each generation.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use futures::future::try_join_all;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use trackyard_api::{Backend, EventStream};
-use trackyard_cluster::{Node, Peer, Peers, Role, State};
+use trackyard_cluster::{Node, Peer, Peers};
 use trackyard_service::Readiness;
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Report};
@@ -39,8 +39,7 @@ impl Tracks {
     }
 
     fn serving(&self) -> Vec<Arc<Peer>> {
-        let table = self.peers.peek();
-        table.with_role(Role::Track).filter(|p| p.member.state == State::Serving).cloned().collect()
+        self.peers.peek().leads().cloned().collect()
     }
 
     /// Takes the least loaded track out of `tracks`.

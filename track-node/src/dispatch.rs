@@ -13,7 +13,8 @@ use prometheus::{Histogram, IntCounter};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout};
 use trackyard_cluster::{Peer, Peers};
-use trackyard_kernels::{Operand, Pair, Routes, Segment, Sums};
+use trackyard_kernels::{Operand, Pair, Routes, Sums};
+use trackyard_model::LayerId;
 use trackyard_placement::{Demand, ShardId, choose_replicas};
 use trackyard_service::Metrics;
 use trackyard_wire::Channel;
@@ -26,19 +27,14 @@ const CALL_LIMIT: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct LayerCall<'a> {
-    layer: usize,
-    input: &'a Operand,
-    routes: &'a Routes,
+    pub layer: LayerId,
+    pub input: &'a Operand,
+    pub routes: &'a Routes,
     /// For each row.
-    adapters: Vec<Option<u32>>,
+    pub adapters: &'a [Option<u32>],
 }
 
-impl<'a> LayerCall<'a> {
-    pub fn new(layer: usize, input: &'a Operand, routes: &'a Routes, segments: &[Segment]) -> Self {
-        let adapters = segments.iter().flat_map(|s| std::iter::repeat_n(s.adapter, s.rows));
-        Self { layer, input, routes, adapters: adapters.collect() }
-    }
-
+impl LayerCall<'_> {
     /// One node's frame. `pairs` are in order of row.
     fn frame(&self, pairs: &[Pair]) -> Result<Call> {
         let (mut rows, mut activations) = (Vec::new(), Vec::new());
@@ -51,7 +47,8 @@ impl<'a> LayerCall<'a> {
                 experts: pairs.iter().map(|pair| (pair.expert as u16, pair.weight)).collect(),
             });
         }
-        Ok(Call { track: 0, layer: self.layer as u16, rows, activations: activations.into() })
+        let (track, layer) = (self.layer.track as u16, self.layer.layer as u16);
+        Ok(Call { track, layer, rows, activations: activations.into() })
     }
 }
 
@@ -61,13 +58,13 @@ fn by_row(pairs: &[Pair]) -> impl Iterator<Item = &[Pair]> {
 
 /// Gives each node its pairs. Fails with a shard that none of them holds.
 fn share_out(
-    layer: usize,
+    layer: LayerId,
     pairs: &[Pair],
     nodes: &[&Arc<Peer>],
 ) -> Result<Vec<Vec<Pair>>, ShardId> {
     let mut tokens = BTreeMap::new();
     pairs.iter().for_each(|pair| *tokens.entry(pair.expert).or_default() += 1);
-    let shard = |expert: u32| ShardId::new(layer, expert as usize);
+    let shard = |expert: u32| ShardId::on_track(layer.track, layer.layer, expert as usize);
     let demands = tokens.iter().map(|(&expert, &tokens)| {
         let holders = (0..nodes.len()).filter(|&n| nodes[n].member.shards.contains(&shard(expert)));
         Demand { tokens, holders: holders.collect() }

@@ -1,11 +1,12 @@
 //! A track's way to its experts.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use trackyard_experts::{AnswerCalls, Shards};
-use trackyard_kernels::{Device, Segment, Sums};
-use trackyard_model::Model;
+use trackyard_kernels::{Device, Sums};
+use trackyard_model::{LayerId, Model};
 use trackyard_service::Metrics;
 
 use crate::ExpertsAt;
@@ -23,15 +24,18 @@ impl<D: Device> Experts<D> {
         dispatcher: Option<Dispatcher>,
         device: &Arc<D>,
         model: &Arc<Model>,
+        tracks: Range<usize>,
         metrics: &Metrics,
     ) -> Result<Self> {
         Ok(match at {
             ExpertsAt::Track => {
                 let shards = Shards::new(device.clone(), model.clone(), metrics)?;
-                shards.load_all()?;
+                shards.load_all(tracks)?;
                 Self::Local(shards)
             }
-            ExpertsAt::Device(other) => Self::Beside(other.load_all(model.clone(), metrics)?),
+            ExpertsAt::Device(other) => {
+                Self::Beside(other.load_all(model.clone(), tracks, metrics)?)
+            }
             ExpertsAt::Nodes => {
                 let dispatcher = dispatcher.context("expert nodes need a cluster")?;
                 Self::Remote(Box::new(dispatcher), Sums::default())
@@ -42,7 +46,7 @@ impl<D: Device> Experts<D> {
     pub fn run(
         &mut self,
         device: &D,
-        (layer, segments): (usize, &[Segment]),
+        (layer, adapters): (LayerId, &[Option<u32>]),
         (input, routes): (&D::Operand, &D::Routes),
         scratch: &mut D::Scratch,
         out: &mut D::Sums,
@@ -57,7 +61,10 @@ impl<D: Device> Experts<D> {
             }
             Self::Remote(dispatcher, sums) => {
                 let (input, routes) = device.download_call(input, routes)?;
-                dispatcher.dispatch(&LayerCall::new(layer, &input, &routes, segments), sums)?;
+                dispatcher.dispatch(
+                    &LayerCall { layer, input: &input, routes: &routes, adapters },
+                    sums,
+                )?;
                 device.upload_sums(sums, out)?;
             }
         }

@@ -6,10 +6,8 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
 use trackyard_wire::Channel;
-use trackyard_wire::control::Load;
 use trackyard_wire::generation::{Event, Failure, Generation, Report};
 
-use crate::metrics::TrackMetrics;
 use crate::request::{Limits, Request};
 
 /// A router that neither sends nor reads for this long loses its place.
@@ -25,23 +23,13 @@ pub(crate) struct Intake {
     places: Arc<Semaphore>,
     /// Bounded by `places`.
     engine: mpsc::UnboundedSender<Arrival>,
-    metrics: TrackMetrics,
 }
 
 impl Intake {
-    pub fn new(
-        limits: Limits,
-        capacity: usize,
-        metrics: TrackMetrics,
-    ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
+    pub fn new(limits: Limits, capacity: usize) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
         let places = Arc::new(Semaphore::new(capacity));
-        (Self { limits, capacity, places, engine, metrics }, arrivals)
-    }
-
-    pub fn load(&self) -> Load {
-        let sequences = (self.metrics.running.get() + self.metrics.waiting.get()) as u64;
-        Load { tokens: self.metrics.tokens.get(), sequences }
+        (Self { limits, capacity, places, engine }, arrivals)
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.

@@ -1,27 +1,27 @@
-//! The track node: scheduler, KV cache, forward pass, gate, dispatch and combine, sampling.
+//! The track node: scheduler, KV cache, forward pass, gate, dispatch and combine, track sync,
+//! sampling.
 
 mod dispatch;
 mod engine;
 mod experts;
 mod forward;
+mod group;
 mod intake;
 mod metrics;
+mod paging;
 mod request;
+mod roles;
 mod scheduler;
 mod solo;
 mod startup;
-mod weights;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use trackyard_cluster::{Node, State};
+use trackyard_cluster::Node;
 pub use trackyard_experts::ExpertDevice;
 use trackyard_kernels::Device;
-use trackyard_service::{DRAIN_LIMIT, spawn_thread};
-use trackyard_wire::Stream;
-use trackyard_wire::control::Answers;
 
 pub use self::solo::Solo;
 
@@ -60,7 +60,7 @@ pub struct Options {
     pub max_running: usize,
     /// Sequences that may wait beyond those.
     pub max_waiting: usize,
-    /// How long a step waits for a shard that has no live copy.
+    /// How long a step waits for a shard that has no live copy, or for a complete group.
     pub expert_wait: Duration,
 }
 
@@ -73,32 +73,11 @@ pub async fn run<D: Device>(
 ) -> Result<()> {
     node.member.send_modify(|member| (member.device, member.numerics) = experts.identity(&device));
     node.run(async {
-        let starting = startup::start(&node, Arc::new(device), experts, options);
-        let Some((intake, engine)) = node.start(starting).await? else { return Ok(()) };
-        let (reporting, serving) = (intake.clone(), intake.clone());
-        let load = Arc::new(move || reporting.load());
-        let answers = Answers { description: node.description(), load };
-        let serve = move |stream| {
-            let (answers, intake) = (answers.clone(), serving.clone());
-            async move {
-                match stream {
-                    Stream::Control(server) => server.answer(answers).await,
-                    Stream::Generation(channel) => intake.serve(channel).await?,
-                    Stream::Dispatch(_) => {}
-                }
-                Ok(())
-            }
-        };
-        node.member.send_modify(|member| member.state = State::Serving);
-        node.readiness.set(None);
-        let drain = async {
-            node.draining().await;
-            tokio::time::timeout(DRAIN_LIMIT, intake.drain()).await
-        };
-        tokio::select! {
-            result = spawn_thread("track", || engine.run()) => result?,
-            () = node.endpoint.serve(serve) => Ok(()),
-            _ = drain => Ok(()),
+        let starting = startup::start(&node, Arc::new(device), experts, &options);
+        let Some((room, forward, metrics)) = node.start(starting).await? else { return Ok(()) };
+        match room.seat.leads() {
+            true => roles::lead(&node, room, forward, metrics, &options).await,
+            false => roles::follow(&node, room, forward, metrics).await,
         }
     })
     .await

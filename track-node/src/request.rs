@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 
 use tokio::sync::mpsc;
-use trackyard_kernels::{Adjustment, Draw, PAGE_TOKENS, Pick, Sampler, Scored};
-use trackyard_model::ModelSpec;
+use trackyard_kernels::{Adjustment, Draw, Pick, Sampler, Scored};
 use trackyard_wire::generation::{
     Event, Failure, FinishReason, Generation, MAX_TOP_LOGPROBS, Sampling, ScoredToken,
 };
@@ -13,13 +12,6 @@ use trackyard_wire::generation::{
 pub(crate) struct Limits {
     pub vocab_size: usize,
     pub context_tokens: usize,
-}
-
-impl Limits {
-    pub fn new(spec: &ModelSpec, kv_pages: usize) -> Self {
-        let context_tokens = spec.context_tokens.min(kv_pages * PAGE_TOKENS);
-        Self { vocab_size: spec.vocab_size, context_tokens }
-    }
 }
 
 /// The router has checked all this with better words. A track does not rely on it.
@@ -76,7 +68,7 @@ struct History {
 pub(crate) struct Request {
     prompt_tokens: usize,
     /// The length at which the sequence ends.
-    final_length: usize,
+    pub final_length: usize,
     end_tokens: Vec<u32>,
     sampling: Sampling,
     alternatives: usize,

@@ -10,13 +10,10 @@ use trackyard_service::Metrics;
 use trackyard_wire::generation::{Event, Generation, ScoredToken};
 
 use crate::engine::Engine;
-use crate::experts::Experts;
-use crate::forward::Forward;
+use crate::group::{Current, Seat, Session};
 use crate::intake::Arrival;
-use crate::metrics::TrackMetrics;
 use crate::request::{Limits, Request};
-use crate::scheduler::Scheduler;
-use crate::startup::kv_pages;
+use crate::startup::Room;
 use crate::{ExpertsAt, Options};
 
 pub struct Solo<D: Device> {
@@ -32,16 +29,16 @@ impl<D: Device> Solo<D> {
         experts: ExpertsAt,
         options: &Options,
     ) -> Result<Self> {
-        options.check()?;
-        let pages = kv_pages(&*device, &model.spec, &experts, options)?;
-        let (limits, metrics) =
-            (Limits::new(&model.spec, pages), Metrics::new(&Default::default(), ""));
-        let experts = Experts::load(experts, None, &device, &model, &metrics)?;
-        let forward = Forward::load(device, model, experts, pages)?;
-        let scheduler = Scheduler::new(pages, options.chunk_tokens, options.max_running);
+        let room = Room::new(&*device, &model.spec, Seat::ALONE, &experts, options)?;
+        let (forward, metrics) =
+            room.load((device, model), (experts, None), &Metrics::new(&Default::default(), ""))?;
+        let group = Arc::new(Current::with(Session::alone(room.kv_pages)));
         let (arrivals, receiver) = mpsc::unbounded_channel();
-        let engine = Engine::new(receiver, scheduler, forward, TrackMetrics::new(&metrics)?);
-        Ok(Self { engine, arrivals, limits })
+        Ok(Self {
+            engine: Engine::new(receiver, group, forward, &room, options, metrics),
+            arrivals,
+            limits: room.limits,
+        })
     }
 
     /// Runs them together, and returns what each has scored and generated.

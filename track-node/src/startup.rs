@@ -1,102 +1,132 @@
-//! From the cluster's model record to an engine that is ready to run.
+//! From a model and a seat to a forward pass that is ready to run.
 
 use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use bytesize::ByteSize;
 use trackyard_cluster::{Node, Peers, Role};
-use trackyard_kernels::{Device, PAGE_TOKENS};
-use trackyard_model::{Checkpoint, ModelSpec};
+use trackyard_kernels::Device;
+use trackyard_model::{Checkpoint, Model, ModelSpec};
 use trackyard_placement::ShardId;
-use trackyard_service::spawn_thread;
+use trackyard_service::{Metrics, spawn_thread};
 use trackyard_wire::dispatch::MAX_ROWS;
 
 use crate::dispatch::Dispatcher;
-use crate::engine::Engine;
 use crate::experts::Experts;
 use crate::forward::Forward;
-use crate::intake::Intake;
+use crate::group::{Seat, take_rank};
 use crate::metrics::TrackMetrics;
+use crate::paging::{Demand, Paging, cache_shape};
 use crate::request::Limits;
-use crate::scheduler::Scheduler;
 use crate::{ExpertsAt, Options};
 
-impl Options {
-    pub(crate) fn check(&self) -> Result<()> {
-        let rows = self.chunk_tokens + self.max_running;
+/// What a node has room for.
+#[derive(Clone)]
+pub(crate) struct Room {
+    pub seat: Seat,
+    pub kv_pages: usize,
+    page_bytes: u64,
+    pub demand: Demand,
+    pub limits: Limits,
+}
+
+impl Room {
+    /// The KV cache gets what memory allows, and no more than can ever be used.
+    pub fn new(
+        device: &impl Device,
+        spec: &ModelSpec,
+        seat: Seat,
+        experts: &ExpertsAt,
+        options: &Options,
+    ) -> Result<Self> {
+        let rows = options.chunk_tokens + options.max_running;
         ensure!(
             rows <= MAX_ROWS,
             "--chunk-tokens and --max-running add up to {rows}, over {MAX_ROWS}"
         );
-        Ok(())
+        let (paging, tracks, mut page_bytes) = (Paging::of(spec)?, seat.tracks(spec.tracks()), 0);
+        for track in tracks.clone() {
+            page_bytes +=
+                (paging.caches * device.cache_page_bytes(&cache_shape(spec, track)?)) as u64;
+        }
+        let demand = Demand { windows: paging.windows, chunk_tokens: options.chunk_tokens };
+        let own_experts =
+            if matches!(experts, ExpertsAt::Track) { spec.expert_bytes(tracks.clone()) } else { 0 };
+        let (weights, one_page) =
+            (spec.track_bytes(tracks) + own_experts, page_bytes * demand.pages(1) as u64);
+        let least_cache = options.kv_cache_bytes.unwrap_or(one_page);
+        ensure!(
+            weights.saturating_add(least_cache) <= options.memory_bytes,
+            "too little memory: the weights take {} and the KV cache {}, but the track may use {} on {}",
+            ByteSize(weights),
+            ByteSize(least_cache),
+            ByteSize(options.memory_bytes),
+            device.describe()
+        );
+        ensure!(
+            least_cache >= one_page,
+            "too little memory: one page of the KV cache takes {}",
+            ByteSize(one_page)
+        );
+        let pages = options.kv_cache_bytes.unwrap_or(options.memory_bytes - weights) / page_bytes;
+        let usable = options.max_running * demand.pages(spec.context_tokens);
+        let kv_pages = usable.min(pages.min(u32::MAX.into()) as usize);
+        let limits = Limits {
+            vocab_size: spec.vocab_size,
+            context_tokens: demand.context_tokens(kv_pages, spec.context_tokens),
+        };
+        Ok(Self { seat, kv_pages, page_bytes, demand, limits })
     }
-}
 
-/// Pages for the KV cache: what memory allows, and no more than can ever be used.
-pub(crate) fn kv_pages(
-    device: &impl Device,
-    spec: &ModelSpec,
-    experts: &ExpertsAt,
-    options: &Options,
-) -> Result<usize> {
-    let layers = spec.layers.iter().map(|layer| device.cache_page_bytes(&layer.attention.shape));
-    let page_bytes = layers.sum::<usize>() as u64;
-    let own_experts = matches!(experts, ExpertsAt::Track);
-    let weights = spec.track_bytes() + if own_experts { spec.expert_bytes() } else { 0 };
-    let least_cache = options.kv_cache_bytes.unwrap_or(page_bytes);
-    ensure!(
-        weights.saturating_add(least_cache) <= options.memory_bytes,
-        "too little memory: the weights take {} and the KV cache {}, but the track may use {} on {}",
-        ByteSize(weights),
-        ByteSize(least_cache),
-        ByteSize(options.memory_bytes),
-        device.describe()
-    );
-    let pages = options.kv_cache_bytes.unwrap_or(options.memory_bytes - weights) / page_bytes;
-    ensure!(
-        pages > 0,
-        "too little memory: one page of the KV cache takes {}",
-        ByteSize(page_bytes)
-    );
-    let usable = options.max_running * spec.context_tokens.div_ceil(PAGE_TOKENS);
-    Ok(usable.min(pages.min(u32::MAX.into()) as usize))
+    pub fn load<D: Device>(
+        &self,
+        (device, model): (Arc<D>, Arc<Model>),
+        (experts, dispatcher): (ExpertsAt, Option<Dispatcher>),
+        metrics: &Metrics,
+    ) -> Result<(Forward<D>, TrackMetrics)> {
+        let tracks = self.seat.tracks(model.spec.tracks());
+        let experts = Experts::load(experts, dispatcher, &device, &model, tracks, metrics)?;
+        let metrics = TrackMetrics::new(metrics)?;
+        metrics.kv_pages.set(self.kv_pages as i64);
+        metrics.kv_page_bytes.set(self.page_bytes as i64);
+        Ok((
+            Forward::load(device, model, self.seat, experts, self.kv_pages, metrics.clone())?,
+            metrics,
+        ))
+    }
 }
 
 pub(crate) async fn start<D: Device>(
     node: &Node,
     device: Arc<D>,
     experts: ExpertsAt,
-    options: Options,
-) -> Result<(Intake, Engine<D>)> {
-    options.check()?;
+    options: &Options,
+) -> Result<(Room, Forward<D>, TrackMetrics)> {
     let record = node.cluster.clone().wait_for_model(&node.readiness).await?;
-    node.readiness.wait_for(format!("{record} to load"));
+    node.member.send_modify(|member| member.model = record.identity());
+    node.readiness.wait_for(format!("the files of {record}"));
     let weights = record.weights.parse().map_err(Error::msg)?;
-    let checkpoint = Checkpoint::find_pinned(&record.source, &record.pin, weights).await?;
-    let pages = kv_pages(&*device, &checkpoint.spec, &experts, &options)?;
+    let mut checkpoint = Checkpoint::find_pinned(&record.source, &record.pin, weights).await?;
+    checkpoint.spec = checkpoint.spec.for_group(record.tracks)?;
+    let seat = Seat { rank: take_rank(node, record.tracks).await, nodes: record.tracks };
+    node.readiness.wait_for(format!("{record} to load"));
+    let room = Room::new(&*device, &checkpoint.spec, seat, &experts, options)?;
     let model = Arc::new(checkpoint.weights().await?);
-    let limits = Limits::new(&model.spec, pages);
-    let remote = matches!(experts, ExpertsAt::Nodes);
-    node.member.send_modify(|member| {
-        (member.model, member.context_tokens) = (record.identity(), limits.context_tokens);
-        if !remote {
-            member.shards = model.spec.shards().map(|(l, e, _)| ShardId::new(l, e)).collect();
-        }
-    });
 
-    let dispatch =
-        || Dispatcher::new(Peers::new(node, &[Role::Expert]), options.expert_wait, &node.metrics);
-    let (dispatcher, metrics) = (remote.then(dispatch).transpose()?, node.metrics.clone());
-    let forward = spawn_thread("loader", move || {
-        let experts = Experts::load(experts, dispatcher, &device, &model, &metrics)?;
-        Forward::load(device, model, experts, pages)
-    });
-    let forward = forward.await??;
-
-    let metrics = TrackMetrics::new(&node.metrics)?;
-    metrics.kv_pages.set(pages as i64);
-    let capacity = options.max_running + options.max_waiting;
-    let (intake, requests) = Intake::new(limits, capacity, metrics.clone());
-    let scheduler = Scheduler::new(pages, options.chunk_tokens, options.max_running);
-    Ok((intake, Engine::new(requests, scheduler, forward, metrics)))
+    let mut dispatcher = None;
+    if matches!(experts, ExpertsAt::Nodes) {
+        let peers = Peers::new(node, &[Role::Expert]);
+        dispatcher = Some(Dispatcher::new(peers, options.expert_wait, &node.metrics)?);
+    } else {
+        let tracks = seat.tracks(model.spec.tracks());
+        let own = model.spec.shards().filter(|(id, ..)| tracks.contains(&id.track));
+        let shards = own.map(|(id, expert, _)| ShardId::on_track(id.track, id.layer, expert));
+        node.member.send_modify(|member| member.shards = shards.collect());
+    }
+    let metrics = node.metrics.clone();
+    spawn_thread("loader", move || {
+        let (forward, metrics) = room.load((device, model), (experts, dispatcher), &metrics)?;
+        Ok((room, forward, metrics))
+    })
+    .await?
 }

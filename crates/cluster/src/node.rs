@@ -67,6 +67,8 @@ impl Node {
             numerics: String::new(),
             model: String::new(),
             memory_bytes: 0,
+            rank: None,
+            group: Vec::new(),
             context_tokens: 0,
             shards: Default::default(),
         };

@@ -37,6 +37,15 @@ impl PeerTable {
     pub fn with_role(&self, role: Role) -> impl Iterator<Item = &Arc<Peer>> {
         self.live.values().filter(move |peer| peer.member.role == role)
     }
+
+    /// The leads of the track groups that take requests: all their members answer, and none drains.
+    pub fn leads(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        let serves =
+            |id: &String| self.live.get(id).is_some_and(|p| p.member.state == State::Serving);
+        self.live
+            .values()
+            .filter(move |p| !p.member.group.is_empty() && p.member.group.iter().all(serves))
+    }
 }
 
 type Table = watch::Sender<Arc<PeerTable>>;
@@ -79,7 +88,11 @@ async fn discover(node: Node, roles: &[Role], table: Table) {
         let view = cluster.view();
         for member in &view.members {
             let serves = member.state != State::Starting && member.model == model;
-            if roles.contains(&member.role) && serves && view.refusal(member).is_none() {
+            if roles.contains(&member.role)
+                && serves
+                && member.id != node.id
+                && view.refusal(member).is_none()
+            {
                 tasks.entry(member.id.clone()).or_insert_with(|| {
                     let (endpoint, id) = (node.endpoint.clone(), member.id.clone());
                     let task = keep_linked(endpoint, cluster.clone(), id, table.clone());

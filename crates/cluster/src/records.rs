@@ -43,20 +43,23 @@ pub struct ModelRecord {
     pub weights: String,
     /// How activations travel to experts.
     pub activations: String,
+    /// Track nodes in a group.
+    pub tracks: usize,
     pub allow_mixed_numerics: bool,
 }
 
 impl ModelRecord {
     /// Equal for nodes that compute the same thing.
     pub fn identity(&self) -> String {
-        format!("{}/{}/{}", self.pin, self.weights, self.activations)
+        format!("{}/{}/{}/{}", self.pin, self.weights, self.activations, self.tracks)
     }
 }
 
 impl fmt::Display for ModelRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mixed = if self.allow_mixed_numerics { ", mixed numerics" } else { "" };
-        write!(f, "{} ({:.19}, {}{mixed})", self.source, self.pin, self.weights)
+        let group = if self.tracks > 1 { format!(", --tracks {}", self.tracks) } else { "".into() };
+        write!(f, "{} ({:.19}, {}{group}{mixed})", self.source, self.pin, self.weights)
     }
 }
 
@@ -106,7 +109,11 @@ pub struct Member {
     pub model: String,
     /// What it may use for shards.
     pub memory_bytes: u64,
-    /// The longest sequence that a track can hold.
+    /// A track node's place in a group, once it has taken one.
+    pub rank: Option<usize>,
+    /// While a node leads a complete group, the ids of all its members, by rank.
+    pub group: Vec<String>,
+    /// The longest sequence that this group can hold.
     pub context_tokens: usize,
     /// The shards that it has loaded.
     pub shards: ShardSet,
@@ -135,8 +142,8 @@ pub(crate) mod tests {
     use super::*;
 
     // Records as version 1 stores them. Every later release must read these.
-    pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","weights":"q8","activations":"int8","allow_mixed_numerics":false}"#;
-    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","address":"h:1","http_address":"h:2","host":"h","zone":"","device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8","memory_bytes":9,"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}]}"#;
+    pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","weights":"q8","activations":"int8","tracks":1,"allow_mixed_numerics":false}"#;
+    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","address":"h:1","http_address":"h:2","host":"h","zone":"","device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}]}"#;
     const PLACEMENT: &str = r#"{"version":1,"nodes":{"e":{"planned":[],"wanted":[{"track":0,"layer":1,"experts":[2]}]}}}"#;
 
     fn check<T: Serialize + DeserializeOwned>(stored: &str) {

@@ -38,7 +38,12 @@ pub fn routes<D: Device>(
 ) -> Result<D::Routes> {
     let (logits, residual) = (rows(device, logits, experts)?, rows(device, logits, experts)?);
     let mut routes = D::Routes::default();
-    device.gate(&logits, &residual, Gating { top_k, step_share: 1.0 / 2048.0 }, &mut routes)?;
+    device.gate(
+        &logits,
+        &residual,
+        Gating { top_k, step_share: 1.0 / 2048.0, logit_cap: Some(30.0) },
+        &mut routes,
+    )?;
     Ok(routes)
 }
 

@@ -6,7 +6,8 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use trackyard_kernels::{
-    AttentionShape, Device, Draw, Encoding, Gating, PAGE_TOKENS, Pick, Rope, Segment, WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Gating, Norm, PAGE_TOKENS, Pick, Rope, Segment,
+    WeightFormat,
 };
 use trackyard_model::{ModelSpec, random_tensor};
 
@@ -46,14 +47,15 @@ impl Shape {
 
     /// That of the model's first layer with experts.
     pub fn of(spec: &ModelSpec) -> Result<Self> {
-        let first = spec.shards().next().and_then(|(l, _, mlp)| Some((l, mlp, spec.experts(l)?)));
-        let (layer, mlp, experts) = first.context("the model has no experts to time")?;
+        let (experts, attention) = (spec.experts.values().next(), spec.attentions(0).next());
+        let (experts, attention) =
+            experts.zip(attention).context("the model has no experts to time")?;
         Ok(Self {
             width: spec.width,
-            inner: mlp.gate.rows.len(),
+            inner: experts.experts[0].gate.outputs(),
             experts: experts.experts.len(),
             top_k: experts.top_k,
-            attention: spec.layers[layer].attention.shape,
+            attention: attention.shape,
             vocabulary: spec.vocab_size,
         })
     }
@@ -216,7 +218,7 @@ impl<D: Device> Timer<'_, D> {
         if count > 1 {
             let (batch, turned) = (&mut batches[0], tokens * (width - shape.kv_width()));
             self.time(("rope", tokens), [8 * turned, 3 * turned], 1, |_| {
-                device.rotate(&mut qkv, shape, Rope { theta: 1e6 }, batch)
+                device.rotate(&mut qkv, shape, Rope { theta: 1e6, adjacent: false }, batch)
             })?;
             let work = [12 * tokens * shape.kv_width(), 0];
             self.time(("append", tokens), work, 1, |_| device.append(&mut cache, &qkv, batch))?;
@@ -236,7 +238,7 @@ impl<D: Device> Timer<'_, D> {
             device.select(&input, &all, &mut out)
         })?;
         self.time(("norm", tokens), [8 * values, 4 * values], 1, |_| {
-            device.rms_norm(&input, &weight, 1e-6, &mut out)
+            device.rms_norm(&input, &weight, Norm::new(1e-6), &mut out)
         })?;
         self.time(("add", tokens), [12 * values, 2 * values], 1, |_| {
             device.add(&mut out, &input, 0.5)
@@ -244,7 +246,7 @@ impl<D: Device> Timer<'_, D> {
         self.time(("encode int8", tokens), [5 * values, 2 * values], 1, |_| {
             device.encode(&input, Encoding::Int8, &mut operand)
         })?;
-        let gating = Gating { top_k, step_share: 1e-3 };
+        let gating = Gating { top_k, step_share: 1e-3, logit_cap: None };
         self.time(("gate", tokens), [4 * (values + tokens * experts), 2 * values], 1, |_| {
             device.gate(&logits, &input, gating, &mut routes)
         })?;

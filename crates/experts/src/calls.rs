@@ -1,10 +1,11 @@
 //! Calls that arrive in host memory: from the network, or from a track on another device.
 
 use std::borrow::Cow;
+use std::ops::Range;
 use std::sync::Arc;
 
 use trackyard_kernels::{Device, Operand, Routes, Sums};
-use trackyard_model::Model;
+use trackyard_model::{LayerId, Model};
 use trackyard_service::Metrics;
 
 use crate::{Error, Shards};
@@ -13,7 +14,7 @@ pub trait AnswerCalls: Send {
     /// Runs all pairs or none.
     fn answer(
         &mut self,
-        layer: usize,
+        layer: LayerId,
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
@@ -37,7 +38,7 @@ impl<D: Device> HostCalls<D> {
 impl<D: Device> AnswerCalls for HostCalls<D> {
     fn answer(
         &mut self,
-        layer: usize,
+        layer: LayerId,
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error> {
@@ -56,6 +57,7 @@ pub trait ExpertDevice: Send {
     fn load_all(
         self: Box<Self>,
         model: Arc<Model>,
+        tracks: Range<usize>,
         metrics: &Metrics,
     ) -> Result<Box<dyn AnswerCalls>, Error>;
 }
@@ -68,10 +70,11 @@ impl<D: Device> ExpertDevice for D {
     fn load_all(
         self: Box<Self>,
         model: Arc<Model>,
+        tracks: Range<usize>,
         metrics: &Metrics,
     ) -> Result<Box<dyn AnswerCalls>, Error> {
         let shards = Shards::new(Arc::new(*self), model, metrics)?;
-        shards.load_all()?;
+        shards.load_all(tracks)?;
         Ok(Box::new(HostCalls::new(shards)))
     }
 }

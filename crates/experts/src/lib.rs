@@ -3,15 +3,17 @@
 mod calls;
 mod shards;
 
+use trackyard_model::LayerId;
+
 pub use calls::{AnswerCalls, ExpertDevice, HostCalls};
 pub use shards::Shards;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("the model has no expert {expert} in layer {layer}")]
-    NoSuchShard { layer: usize, expert: usize },
-    #[error("expert {expert} of layer {layer} is not held here")]
-    NotHeld { layer: usize, expert: usize },
+    #[error("the model has no expert {expert} in {layer}")]
+    NoSuchShard { layer: LayerId, expert: usize },
+    #[error("expert {expert} of {layer} is not held here")]
+    NotHeld { layer: LayerId, expert: usize },
     #[error(transparent)]
     Model(#[from] trackyard_model::Error),
     #[error(transparent)]

@@ -23,10 +23,12 @@ pub struct Segment {
     pub adapter: Option<u32>,
 }
 
-/// Rotary positions that turn element `i` of a head together with element `i + head_width / 2`.
+/// Rotary positions.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rope {
     pub theta: f32,
+    /// Whether an element turns with its neighbour, or with its like in the head's other half.
+    pub adjacent: bool,
 }
 
 impl Rope {
@@ -36,7 +38,8 @@ impl Rope {
     }
 }
 
-/// A row holds all query heads, then all key heads, then all value heads.
+/// A row holds all query heads, then all key heads, then all value heads. A layer that reads
+/// the cache of another has only the queries.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionShape {
     pub heads: usize,
@@ -91,7 +94,12 @@ impl Positions {
         shape: &AttentionShape,
     ) -> Result<()> {
         check_shape(operation, "rows", self.rows.len(), rows)?;
-        check_shape(operation, "width", shape.qkv_width(), width)
+        let only_queries = width == shape.query_width() && operation != "append";
+        if only_queries {
+            Ok(())
+        } else {
+            check_shape(operation, "width", shape.qkv_width(), width)
+        }
     }
 
     pub fn check_pages(&self, operation: &'static str, pages: usize) -> Result<()> {

@@ -20,6 +20,8 @@ pub struct Gating {
     pub top_k: usize,
     /// A row's step is this share of its residual's RMS, rounded down to a power of two.
     pub step_share: f32,
+    /// Makes each logit `cap × tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
 }
 
 impl Gating {

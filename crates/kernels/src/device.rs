@@ -1,8 +1,9 @@
 use std::borrow::Cow;
+use std::ops::Range;
 
 use crate::{
-    AttentionShape, Draw, Encoding, Gating, Input, Operand, Result, Rope, Routes, Scored, Segment,
-    Sums, Tensor, WeightFormat,
+    AttentionShape, Draw, Encoding, Gating, Input, Norm, Operand, Result, Rope, Routes, Scored,
+    Segment, Sums, Tensor, WeightFormat,
 };
 
 /// What the forward pass asks of the hardware.
@@ -62,13 +63,22 @@ pub trait Device: Send + Sync + 'static {
         scale: f32,
         out: &mut Self::Rows,
     ) -> Result<()>;
+    fn zeros(&self, count: usize, width: usize, out: &mut Self::Rows) -> Result<()>;
     fn select(&self, rows: &Self::Rows, wanted: &[usize], out: &mut Self::Rows) -> Result<()>;
     fn rms_norm(
         &self,
         rows: &Self::Rows,
         weight: &Self::Vector,
-        epsilon: f32,
+        norm: Norm,
         out: &mut Self::Rows,
+    ) -> Result<()>;
+    /// Normalises each of these heads by itself. A head is as wide as `weight`.
+    fn norm_heads(
+        &self,
+        rows: &mut Self::Rows,
+        heads: Range<usize>,
+        weight: &Self::Vector,
+        epsilon: f32,
     ) -> Result<()>;
     fn encode(&self, rows: &Self::Rows, encoding: Encoding, out: &mut Self::Operand) -> Result<()>;
     fn product(

@@ -5,15 +5,20 @@ mod families;
 mod hub;
 mod model;
 mod random;
+mod sizes;
+mod slice;
 mod source;
 mod spec;
+mod split;
 mod tensors;
 
 pub use error::{Error, Result};
 pub use model::Model;
 pub use random::random_tensor;
+pub use slice::Slice;
 pub use source::Checkpoint;
 pub use spec::{
-    AttentionSpec, ExpertsSpec, FeedForwardSpec, LayerSpec, MatrixSpec, MlpSpec, ModelSpec,
-    Retention, Slice, StateSpec,
+    AttentionSpec, BlockSpec, BodySpec, ExpertsSpec, LayerId, MatrixSpec, MlpSpec, ModelSpec,
+    NormSpec, PartSpec, Retention, StateSpec, TrackSpec,
 };
+pub use split::dealt;

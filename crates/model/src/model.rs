@@ -1,8 +1,8 @@
-use trackyard_kernels::{Device, Tensor};
+use trackyard_kernels::{Device, Dtype, Tensor};
 
 use crate::random::random_slice;
 use crate::tensors::Tensors;
-use crate::{Error, MatrixSpec, MlpSpec, ModelSpec, Result, Slice};
+use crate::{Error, MatrixSpec, MlpSpec, ModelSpec, NormSpec, Result, Slice};
 
 /// A spec, and files that hold every tensor that it names in the right shape.
 pub struct Model {
@@ -40,8 +40,12 @@ impl Model {
         }
     }
 
-    pub fn load_vector<D: Device>(&self, device: &D, slice: &Slice) -> Result<D::Vector> {
-        naming([slice], device.load_vector(&self.read(slice)?))
+    pub fn load_norm<D: Device>(&self, device: &D, norm: &NormSpec) -> Result<D::Vector> {
+        let weight = match &norm.weight {
+            Some(slice) => Ok(self.read(slice)?),
+            None => Tensor::new(Dtype::F32, 1, norm.width, 1_f32.to_le_bytes().repeat(norm.width)),
+        };
+        naming(&norm.weight, weight.and_then(|weight| device.load_vector(&weight)))
     }
 
     pub fn load_matrix<D: Device>(&self, device: &D, matrix: &MatrixSpec) -> Result<D::Matrix> {

@@ -33,9 +33,9 @@ pub fn random_tensor(seed: u64, rows: usize, columns: usize) -> trackyard_kernel
 
 pub(crate) fn random_slice(slice: &Slice) -> trackyard_kernels::Result<Tensor> {
     let mut seed = DefaultHasher::new();
-    (&slice.tensor, &slice.rows).hash(&mut seed);
-    match slice.shape[..] {
-        [norm_width] => uniform(seed.finish(), (1, norm_width), 1.0, 0.5),
-        _ => random_tensor(seed.finish(), slice.rows.len(), slice.columns()),
+    slice.hash(&mut seed);
+    match slice.outputs() {
+        1 => uniform(seed.finish(), (1, slice.inputs()), 1.0, 0.5),
+        outputs => random_tensor(seed.finish(), outputs, slice.inputs()),
     }
 }

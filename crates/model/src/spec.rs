@@ -1,8 +1,14 @@
 //! What a model computes and where its weights are, whatever its family.
+//!
+//! A model is a chain of track blocks. Each track of a block starts from the same state and runs
+//! its parts alone, and the sum of their results is the next state. An ordinary model has one track.
 
-use std::ops::Range;
+use std::collections::BTreeMap;
+use std::fmt;
 
-use trackyard_kernels::{AttentionShape, Encoding, Rope, WeightFormat};
+use trackyard_kernels::{AttentionShape, Encoding, Norm, Rope, WeightFormat};
+
+use crate::Slice;
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
@@ -10,31 +16,82 @@ pub struct ModelSpec {
     /// Of the residual stream.
     pub width: usize,
     pub context_tokens: usize,
-    pub norm_epsilon: f32,
     pub embedding_scale: f32,
-    /// Multiplies what each attention and feed-forward adds to the residual stream.
+    /// Multiplies what each part adds to the residual stream.
     pub residual_scale: f32,
     pub logit_scale: f32,
     pub embedding: MatrixSpec,
-    pub layers: Vec<LayerSpec>,
-    pub final_norm: Slice,
+    pub blocks: Vec<BlockSpec>,
+    pub experts: BTreeMap<LayerId, ExpertsSpec>,
+    pub final_norm: NormSpec,
     /// `None` where it is tied to the embedding.
     pub output: Option<MatrixSpec>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct LayerId {
+    pub track: usize,
+    pub layer: usize,
+}
+
+impl fmt::Display for LayerId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "layer {} of track {}", self.layer, self.track)
+    }
+}
+
 #[derive(Clone, Debug)]
-pub struct LayerSpec {
-    pub attention_norm: Slice,
-    pub attention: AttentionSpec,
-    pub feed_forward_norm: Slice,
-    pub feed_forward: FeedForwardSpec,
+pub struct BlockSpec {
+    /// One, or as many as the model has.
+    pub tracks: Vec<TrackSpec>,
+    /// Multiplies each result of several tracks.
+    pub scale: f32,
+}
+
+/// One track's share of one block.
+#[derive(Clone, Debug, Default)]
+pub struct TrackSpec {
+    pub entry_norm: Option<NormSpec>,
+    pub parts: Vec<PartSpec>,
+    pub exit_norm: Option<NormSpec>,
+}
+
+/// Half a layer: `state = post_norm(state + update_norm(body(pre_norm(state))))`.
+#[derive(Clone, Debug)]
+pub struct PartSpec {
+    pub pre_norm: Option<NormSpec>,
+    pub body: BodySpec,
+    pub update_norm: Option<NormSpec>,
+    pub post_norm: Option<NormSpec>,
+    /// False where the result is the update alone, since another track carries the state.
+    pub keeps_state: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum BodySpec {
+    Attention(Box<AttentionSpec>),
+    Dense(Box<MlpSpec>),
+    /// Those in [`ModelSpec::experts`].
+    Experts(LayerId),
+}
+
+#[derive(Clone, Debug)]
+pub struct NormSpec {
+    /// `None` for ones.
+    pub weight: Option<Slice>,
+    pub width: usize,
+    pub norm: Norm,
 }
 
 #[derive(Clone, Debug)]
 pub struct AttentionSpec {
     pub shape: AttentionShape,
     pub rope: Option<Rope>,
+    /// For each head, after the rotation.
+    pub query_norm: Option<NormSpec>,
+    pub key_norm: Option<NormSpec>,
     pub state: StateSpec,
+    /// Queries, keys and values; or queries alone where the state is shared.
     pub qkv: MatrixSpec,
     pub output: MatrixSpec,
 }
@@ -62,15 +119,10 @@ pub enum Retention {
 }
 
 #[derive(Clone, Debug)]
-pub enum FeedForwardSpec {
-    Dense(Box<MlpSpec>),
-    Experts(ExpertsSpec),
-}
-
-#[derive(Clone, Debug)]
 pub struct ExpertsSpec {
     pub gate: MatrixSpec,
     pub top_k: usize,
+    pub logit_cap: Option<f32>,
     /// How a row is sent to this layer's experts, all of which must take it.
     pub encoding: Encoding,
     /// Each is one shard, and may have its own size.
@@ -93,28 +145,40 @@ pub struct MatrixSpec {
     pub format: WeightFormat,
 }
 
-/// Consecutive rows of a tensor, whose last dimension is its columns.
-#[derive(Clone, Debug)]
-pub struct Slice {
-    pub tensor: String,
-    /// Of the whole tensor.
-    pub shape: Vec<usize>,
-    pub rows: Range<usize>,
+impl BlockSpec {
+    pub(crate) fn single(parts: Vec<PartSpec>) -> Self {
+        Self { tracks: vec![TrackSpec { parts, ..TrackSpec::default() }], scale: 1.0 }
+    }
 }
 
-impl Slice {
-    pub(crate) fn whole(tensor: impl Into<String>, shape: &[usize]) -> Self {
-        let rows = shape.iter().rev().skip(1).product();
-        Self { tensor: tensor.into(), shape: shape.into(), rows: 0..rows }
+impl PartSpec {
+    pub(crate) fn new(pre_norm: NormSpec, body: BodySpec) -> Self {
+        Self {
+            pre_norm: Some(pre_norm),
+            body,
+            update_norm: None,
+            post_norm: None,
+            keeps_state: true,
+        }
     }
 
-    /// Part `index` of those that have `rows` rows each.
-    pub(crate) fn part(&self, index: usize, rows: usize) -> Self {
-        Self { rows: index * rows..(index + 1) * rows, ..self.clone() }
+    pub fn attention(&self) -> Option<&AttentionSpec> {
+        match &self.body {
+            BodySpec::Attention(attention) => Some(attention),
+            _ => None,
+        }
     }
+}
 
-    pub(crate) fn columns(&self) -> usize {
-        self.shape.last().copied().unwrap_or(1)
+impl AttentionSpec {
+    pub fn has_own_state(&self) -> bool {
+        !matches!(self.state.retention, Retention::Shared(_))
+    }
+}
+
+impl NormSpec {
+    pub(crate) fn new(weight: Slice, epsilon: f32) -> Self {
+        Self { width: weight.inputs(), weight: Some(weight), norm: Norm::new(epsilon) }
     }
 }
 
@@ -122,80 +186,41 @@ impl MatrixSpec {
     pub(crate) fn new(slice: Slice, format: WeightFormat) -> Self {
         Self { parts: vec![slice], format }
     }
-
-    fn bytes(&self) -> u64 {
-        let rows = self.parts.iter().map(|part| part.rows.len()).sum();
-        self.format.matrix_bytes(rows, self.parts.first().map_or(0, Slice::columns)) as u64
-    }
 }
 
 impl MlpSpec {
-    /// In memory, once loaded.
-    pub fn bytes(&self) -> u64 {
-        let bytes = |part: &Slice| self.format.matrix_bytes(part.rows.len(), part.columns()) as u64;
-        self.parts().into_iter().map(bytes).sum()
-    }
-
     pub(crate) fn parts(&self) -> [&Slice; 3] {
         [&self.gate, &self.up, &self.down]
     }
 }
 
 impl ModelSpec {
-    pub fn experts(&self, layer: usize) -> Option<&ExpertsSpec> {
-        match &self.layers.get(layer)?.feed_forward {
-            FeedForwardSpec::Experts(experts) => Some(experts),
-            FeedForwardSpec::Dense(_) => None,
-        }
+    pub fn tracks(&self) -> usize {
+        self.blocks.iter().map(|block| block.tracks.len()).max().unwrap_or(1)
+    }
+
+    pub(crate) fn parts(&self, track: usize) -> impl Iterator<Item = &PartSpec> {
+        self.blocks.iter().filter_map(move |block| block.tracks.get(track)).flat_map(|t| &t.parts)
+    }
+
+    /// One for each layer.
+    pub fn attentions(&self, track: usize) -> impl Iterator<Item = &AttentionSpec> {
+        self.parts(track).filter_map(PartSpec::attention)
     }
 
     /// Every routed expert, with its layer and its index there.
-    pub fn shards(&self) -> impl Iterator<Item = (usize, usize, &MlpSpec)> {
-        (0..self.layers.len()).flat_map(|layer| {
-            let experts = self.experts(layer).into_iter().flat_map(|spec| &spec.experts);
-            experts.enumerate().map(move |(expert, mlp)| (layer, expert, mlp))
+    pub fn shards(&self) -> impl Iterator<Item = (LayerId, usize, &MlpSpec)> {
+        self.experts.iter().flat_map(|(&layer, spec)| {
+            spec.experts.iter().enumerate().map(move |(expert, mlp)| (layer, expert, mlp))
         })
     }
 
-    /// The memory that all routed experts take.
-    pub fn expert_bytes(&self) -> u64 {
-        self.shards().map(|(_, _, mlp)| mlp.bytes()).sum()
-    }
-
-    /// The memory that the matrices on a track take.
-    pub fn track_bytes(&self) -> u64 {
-        let dense = self.dense_mlps().map(MlpSpec::bytes);
-        self.track_matrices().map(MatrixSpec::bytes).chain(dense).sum()
-    }
-
-    /// The weights that one token reads, with its experts at their layers' mean size.
-    pub fn bytes_per_token(&self) -> u64 {
-        let chosen = (0..self.layers.len()).filter_map(|layer| self.experts(layer)).map(|spec| {
-            let all: u64 = spec.experts.iter().map(MlpSpec::bytes).sum();
-            all * spec.top_k as u64 / spec.experts.len() as u64
-        });
-        let only_looked_up = self.output.as_ref().map_or(0, |_| self.embedding.bytes());
-        self.track_bytes() - only_looked_up + chosen.sum::<u64>()
-    }
-
-    fn track_matrices(&self) -> impl Iterator<Item = &MatrixSpec> {
-        let attention = self.layers.iter().flat_map(|l| [&l.attention.qkv, &l.attention.output]);
-        let gates = (0..self.layers.len()).filter_map(|layer| Some(&self.experts(layer)?.gate));
-        attention.chain(gates).chain([&self.embedding]).chain(&self.output)
-    }
-
-    fn dense_mlps(&self) -> impl Iterator<Item = &MlpSpec> {
-        self.layers.iter().filter_map(|layer| match &layer.feed_forward {
-            FeedForwardSpec::Dense(mlp) => Some(&**mlp),
-            FeedForwardSpec::Experts(_) => None,
-        })
-    }
-
-    /// All that the model reads from its checkpoint.
-    pub(crate) fn slices(&self) -> impl Iterator<Item = &Slice> {
-        let norms = self.layers.iter().flat_map(|l| [&l.attention_norm, &l.feed_forward_norm]);
-        let mlps = self.dense_mlps().chain(self.shards().map(|(_, _, mlp)| mlp));
-        let matrices = self.track_matrices().flat_map(|matrix| &matrix.parts);
-        norms.chain([&self.final_norm]).chain(matrices).chain(mlps.flat_map(MlpSpec::parts))
+    /// The blocks up to the last that writes a cache. Later ones matter only to scored rows.
+    pub fn blocks_with_state(&self) -> usize {
+        let writes = |part: &PartSpec| part.attention().is_some_and(AttentionSpec::has_own_state);
+        self.blocks
+            .iter()
+            .rposition(|block| block.tracks[0].parts.iter().any(writes))
+            .map_or(0, |last| last + 1)
     }
 }

@@ -125,9 +125,11 @@ impl Tensors {
 
     pub fn read(&self, slice: &Slice) -> Result<Tensor> {
         let (location, dtype) = self.locate(slice)?;
-        let row_bytes = slice.columns() * dtype.bytes();
+        let row_bytes = slice.stored_columns() * dtype.bytes();
         let bytes = location.read(slice.rows.start * row_bytes, slice.rows.len() * row_bytes)?;
-        Tensor::new(dtype, slice.rows.len(), slice.columns(), bytes)
+        let bytes =
+            if dtype == Dtype::F32 { slice.arrange::<4>(bytes) } else { slice.arrange::<2>(bytes) };
+        Tensor::new(dtype, slice.outputs(), slice.inputs(), bytes)
             .map_err(|cause| Error::tensor(&slice.tensor, cause))
     }
 

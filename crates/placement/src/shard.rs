@@ -13,9 +13,14 @@ pub struct ShardId {
 }
 
 impl ShardId {
-    /// An expert of a model with one track. Specs limit both numbers to far less than a u16 holds.
+    /// Specs limit all three numbers to far less than a u16 holds.
+    pub fn on_track(track: usize, layer: usize, expert: usize) -> Self {
+        Self { track: track as u16, layer: layer as u16, expert: expert as u16 }
+    }
+
+    /// An expert of a model with one track.
     pub fn new(layer: usize, expert: usize) -> Self {
-        Self { track: 0, layer: layer as u16, expert: expert as u16 }
+        Self::on_track(0, layer, expert)
     }
 
     pub(crate) fn same_layer(&self, other: &Self) -> bool {
@@ -25,7 +30,8 @@ impl ShardId {
 
 impl fmt::Display for ShardId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "expert {} of layer {}", self.expert, self.layer)
+        write!(f, "expert {} of layer {}", self.expert, self.layer)?;
+        if self.track > 0 { write!(f, " of track {}", self.track) } else { Ok(()) }
     }
 }
 

@@ -11,6 +11,7 @@ use tokio::io::AsyncReadExt;
 use crate::control::{self, ControlClient};
 use crate::dispatch::{Call, Reply};
 use crate::generation::{Generation, Report};
+use crate::group::Message;
 use crate::tls::NODE_NAME;
 use crate::{Channel, Credentials, Error, Result};
 
@@ -27,6 +28,7 @@ const MAX_STREAMS: u32 = 8192;
 const CONTROL: u8 = 0;
 const DISPATCH: u8 = 1;
 const GENERATION: u8 = 2;
+const GROUP: u8 = 3;
 
 fn transport() -> Arc<quinn::TransportConfig> {
     let mut congestion = quinn::congestion::CubicConfig::default();
@@ -141,6 +143,7 @@ pub enum Stream {
     Control(control::Server),
     Dispatch(Channel<Reply, Call>),
     Generation(Channel<Report, Generation>),
+    Group(Channel<Message, Message>),
 }
 
 impl Stream {
@@ -149,6 +152,7 @@ impl Stream {
             CONTROL => Ok(Self::Control(control::Server { send, receive })),
             DISPATCH => Ok(Self::Dispatch(Channel::new(send, receive))),
             GENERATION => Ok(Self::Generation(Channel::new(send, receive))),
+            GROUP => Ok(Self::Group(Channel::new(send, receive))),
             kind => Err(Error::Malformed(format!("unknown kind of stream {kind}"))),
         }
     }
@@ -176,6 +180,10 @@ impl Link {
 
     pub async fn generation(&self) -> Result<Channel<Generation, Report>> {
         self.open(GENERATION).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    pub async fn group(&self) -> Result<Channel<Message, Message>> {
+        self.open(GROUP).await.map(|(send, receive)| Channel::new(send, receive))
     }
 
     /// Completes with the reason once the link is gone.

@@ -58,6 +58,28 @@ impl Decoder for Frames {
     }
 }
 
+async fn write(stream: &mut SendStream, message: &impl Serialize) -> Result<usize> {
+    let frame = encode(message)?;
+    let bytes = frame.len();
+    stream.write_chunk(frame.into()).await.map_err(Error::link)?;
+    Ok(bytes)
+}
+
+async fn read<T: DeserializeOwned>(
+    stream: &mut FramedRead<RecvStream, Frames>,
+) -> Result<Option<T>> {
+    let Some(frame) = stream.next().await.transpose()? else { return Ok(None) };
+    match postcard::take_from_bytes(&frame) {
+        Ok((message, [])) => Ok(Some(message)),
+        Ok((_, rest)) => Err(Error::Malformed(format!("{} bytes are left over", rest.len()))),
+        Err(cause) => Err(Error::Malformed(cause.to_string())),
+    }
+}
+
+fn ended() -> Error {
+    Error::Link("the peer ended the stream".into())
+}
+
 /// One stream that sends `Out` and receives `In`. Dropping it tells the peer to stop.
 pub struct Channel<Out, In> {
     send: SendStream,
@@ -72,25 +94,37 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
 
     /// Returns the bytes sent. If cancelled, it leaves part of a frame: drop the channel then.
     pub async fn send(&mut self, message: &Out) -> Result<usize> {
-        let frame = encode(message)?;
-        let bytes = frame.len();
-        self.send.write_chunk(frame.into()).await.map_err(Error::link)?;
-        Ok(bytes)
+        write(&mut self.send, message).await
     }
 
     /// `None` once the peer has ended the stream between two frames.
     pub async fn receive(&mut self) -> Result<Option<In>> {
-        let Some(frame) = self.receive.next().await.transpose()? else { return Ok(None) };
-        match postcard::take_from_bytes(&frame) {
-            Ok((message, [])) => Ok(Some(message)),
-            Ok((_, rest)) => Err(Error::Malformed(format!("{} bytes are left over", rest.len()))),
-            Err(cause) => Err(Error::Malformed(cause.to_string())),
-        }
+        read(&mut self.receive).await
     }
 
     /// Like [`Channel::receive`], where the peer owes a message.
     pub async fn expect(&mut self) -> Result<In> {
-        self.receive().await?.ok_or_else(|| Error::Link("the peer ended the stream".into()))
+        self.receive().await?.ok_or_else(ended)
+    }
+
+    /// Sends and receives at once, since two peers that both sent first could fill the windows and
+    /// wait for ever. What arrived before an error may explain it.
+    pub async fn exchange(&mut self, sent: &[Out], expected: usize) -> (Vec<In>, Result<()>) {
+        let mut received = Vec::with_capacity(expected);
+        let sending = async {
+            for message in sent {
+                write(&mut self.send, message).await?;
+            }
+            Ok(())
+        };
+        let receiving = async {
+            for _ in 0..expected {
+                received.push(read(&mut self.receive).await?.ok_or_else(ended)?);
+            }
+            Ok(())
+        };
+        let (sending, receiving): (Result<()>, Result<()>) = futures::join!(sending, receiving);
+        (received, receiving.and(sending))
     }
 
     /// Completes when the peer stops listening.

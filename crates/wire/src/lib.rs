@@ -1,13 +1,14 @@
 //! Messages between nodes, and their transport.
 //!
 //! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc
-//! for control, or length-prefixed frames for dispatches and for one generation.
+//! for control, or length-prefixed frames for dispatches, one generation or a track group.
 
 pub mod control;
 pub mod dispatch;
 mod endpoint;
 mod frame;
 pub mod generation;
+pub mod group;
 mod tls;
 
 pub use endpoint::{Endpoint, Link, Stream};

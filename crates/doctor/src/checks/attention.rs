@@ -43,7 +43,12 @@ fn attend<D: Device>(
         }
         let mut qkv = rows(device, &qkv, width)?;
         device.set_batch(&segments, &mut batch)?;
-        device.rotate(&mut qkv, shape, Rope { theta: 1000.0 }, &mut batch)?;
+        device.rotate(
+            &mut qkv,
+            shape,
+            Rope { theta: 1000.0, adjacent: window.is_some() },
+            &mut batch,
+        )?;
         device.append(&mut cache, &qkv, &batch)?;
         device.attend(&cache, &qkv, window, &mut batch, &mut out)?;
         let mut values = device.download_rows(&out)?.into_iter();

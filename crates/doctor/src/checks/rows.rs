@@ -1,5 +1,5 @@
 use anyhow::Result;
-use trackyard_kernels::{Device, Encoding};
+use trackyard_kernels::{Device, Encoding, Norm};
 use trackyard_model::random_tensor;
 
 use super::{Checker, compare};
@@ -11,7 +11,17 @@ fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
     let mut residual = rows(device, &random(2, 5 * width), width)?;
     let update = rows(device, &random(3, 5 * width), width)?;
     device.add(&mut residual, &update, 0.22)?;
-    device.rms_norm(&residual, &weight, 0.01, &mut normed)?;
+    device.rms_norm(&residual, &weight, Norm::new(0.01), &mut normed)?;
+    device.rms_norm(
+        &normed,
+        &weight,
+        Norm { epsilon: 1e-4, weights_first: true },
+        &mut residual,
+    )?;
+    let head_weight = device.load_vector(&random_tensor(5, 1, width / 37 + 7)?)?;
+    device.norm_heads(&mut residual, 1..width / (width / 37 + 7), &head_weight, 0.01)?;
+    device.zeros(5, width, &mut normed)?;
+    device.add(&mut normed, &residual, 2.0)?;
     device.select(&normed, &[4, 0, 4, 2], &mut out)?;
     Ok(device.download_rows(&out)?)
 }
@@ -28,7 +38,7 @@ fn wire_bytes<D: Device>(device: &D, encoding: Encoding) -> Result<Vec<f32>> {
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
-    compare!(checker, "add, norm, select", 1e-6, |d| [normalize(d, 45)?, normalize(d, 2500)?]
+    compare!(checker, "add, norms, select", 1e-6, |d| [normalize(d, 45)?, normalize(d, 2500)?]
         .concat());
     for encoding in [Encoding::F32, Encoding::Int8] {
         compare!(checker, format!("encode {}", encoding.name()), 0.0, |d| wire_bytes(d, encoding)?);

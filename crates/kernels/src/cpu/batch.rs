@@ -41,9 +41,18 @@ impl Batch {
             let angles = &self.angles[row * half..][..half];
             let heads = values.chunks_exact_mut(shape.head_width);
             for head in heads.take(shape.heads + shape.kv_heads) {
-                let (first, second) = head.split_at_mut(half);
-                for ((x, y), (sin, cos)) in first.iter_mut().zip(second).zip(angles) {
+                let turn = |x: &mut f32, y: &mut f32, (sin, cos): &(f32, f32)| {
                     (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+                };
+                if rope.adjacent {
+                    head.as_chunks_mut()
+                        .0
+                        .iter_mut()
+                        .zip(angles)
+                        .for_each(|([x, y], a)| turn(x, y, a));
+                } else {
+                    let (first, second) = head.split_at_mut(half);
+                    first.iter_mut().zip(second).zip(angles).for_each(|((x, y), a)| turn(x, y, a));
                 }
             }
         });

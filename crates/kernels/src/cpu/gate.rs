@@ -10,7 +10,7 @@ use crate::{Gating, Pair, Result, Routes, Sums};
 
 kernel! {
     fn step_exponent(simd, residual: &Rows, row: usize, share: f32) -> i8 {
-        let step = mean_square(simd, residual.padded(row), residual.width).sqrt() * share;
+        let step = mean_square(simd, residual.row(row)).sqrt() * share;
         libm::ilogbf(step).clamp(-MAX_STEP_EXPONENT, MAX_STEP_EXPONENT) as i8
     }
 }
@@ -31,6 +31,9 @@ pub(super) fn gate(
         ranked.clear();
         ranked.extend((0..).zip(logits.row(row).iter().copied()));
         super::sample::keep_largest(&mut ranked, gating.top_k);
+        if let Some(cap) = gating.logit_cap {
+            ranked.iter_mut().for_each(|(_, logit)| *logit = cap * libm::tanhf(*logit / cap));
+        }
         let largest = ranked[0].1;
         ranked.iter_mut().for_each(|(_, logit)| *logit = libm::expf(*logit - largest));
         let total: f32 = ranked.iter().map(|(_, weight)| weight).sum();

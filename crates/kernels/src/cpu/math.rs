@@ -45,13 +45,15 @@ pub(super) fn max_lanes<S: Simd>(simd: S, vector: S::F32) -> f32 {
     fold_halves(simd.store(vector), |a, b| if a > b { a } else { b })
 }
 
-/// Of a row that zeros pad from `width` to whole vectors.
 #[inline(always)]
-pub(super) fn mean_square<S: Simd>(simd: S, row: &[f32], width: usize) -> f32 {
+pub(super) fn mean_square<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    let ((whole, rest), mut last) = (row.as_chunks(), [0.0; LANES]);
+    last[..rest.len()].copy_from_slice(rest);
     let mut sum = simd.splat(0.0);
-    for values in row.as_chunks().0 {
+    for values in whole {
         let values = simd.load(values);
         sum = simd.fma(values, values, sum);
     }
-    sum_lanes(simd, sum) / width as f32
+    let last = simd.load(&last);
+    sum_lanes(simd, simd.fma(last, last, sum)) / row.len() as f32
 }

@@ -19,6 +19,7 @@ mod tests;
 
 use std::borrow::Cow;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 
 pub use isa::Isa;
 
@@ -27,8 +28,8 @@ use self::{batch::Batch, cache::Cache, matrix::Matrix, rows::Rows};
 use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, Operand, Result, Rope, Routes,
-    Scored, Segment, Sums, Tensor, WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, Norm, Operand, Result, Rope,
+    Routes, Scored, Segment, Sums, Tensor, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits. A test pins the two together.
@@ -110,12 +111,28 @@ impl Device for Cpu {
         rows::embed(table, inputs, scale, out)
     }
 
+    fn zeros(&self, count: usize, width: usize, out: &mut Rows) -> Result<()> {
+        out.reshape(count, width);
+        out.values_mut().fill(0.0);
+        Ok(())
+    }
+
     fn select(&self, rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()> {
         rows::select(rows, wanted, out)
     }
 
-    fn rms_norm(&self, rows: &Rows, weight: &Vec<f32>, epsilon: f32, out: &mut Rows) -> Result<()> {
-        rows::rms_norm(self, rows, weight, epsilon, out)
+    fn rms_norm(&self, rows: &Rows, weight: &Vec<f32>, norm: Norm, out: &mut Rows) -> Result<()> {
+        rows::rms_norm(self, rows, weight, norm, out)
+    }
+
+    fn norm_heads(
+        &self,
+        rows: &mut Rows,
+        heads: Range<usize>,
+        weight: &Vec<f32>,
+        epsilon: f32,
+    ) -> Result<()> {
+        rows::norm_heads(self, rows, heads, weight, epsilon)
     }
 
     fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Float activations, and the operations that take them row by row.
 
+use std::ops::Range;
+
 use super::Cpu;
 use super::math::mean_square;
 use super::matrix::Matrix;
@@ -7,8 +9,9 @@ use super::pool::Disjoint;
 use super::simd::kernel;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
+use crate::norm::check_heads;
 use crate::operand::Int8Block;
-use crate::{Encoding, Input, Operand, Result};
+use crate::{Encoding, Input, Norm, Operand, Result};
 
 /// Each row is padded with zeros to whole blocks, so that no kernel needs a tail loop.
 #[derive(Default)]
@@ -96,10 +99,14 @@ pub(super) fn select(rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()
 }
 
 kernel! {
-    fn normalize(simd, padded: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-        let scale = 1.0 / (mean_square(simd, padded, weight.len()) + epsilon).sqrt();
-        for ((out, value), weight) in out.iter_mut().zip(padded).zip(weight) {
-            *out = value * scale * weight;
+    fn normalize(simd, row: &[f32], weight: &[f32], norm: Norm, out: &mut [f32]) {
+        out.copy_from_slice(row);
+        if norm.weights_first {
+            out.iter_mut().zip(weight).for_each(|(value, weight)| *value *= weight);
+        }
+        let scale = 1.0 / (mean_square(simd, out) + norm.epsilon).sqrt();
+        for (value, &weight) in out.iter_mut().zip(weight) {
+            *value = *value * scale * if norm.weights_first { 1.0 } else { weight };
         }
     }
 }
@@ -108,12 +115,30 @@ pub(super) fn rms_norm(
     cpu: &Cpu,
     rows: &Rows,
     weight: &[f32],
-    epsilon: f32,
+    norm: Norm,
     out: &mut Rows,
 ) -> Result<()> {
     check_shape("rms_norm", "width", weight.len(), rows.width)?;
     out.reshape(rows.count, rows.width);
-    out.update(cpu, |row, out| normalize(cpu.isa, rows.padded(row), weight, epsilon, out));
+    out.update(cpu, |row, out| normalize(cpu.isa, rows.row(row), weight, norm, out));
+    Ok(())
+}
+
+pub(super) fn norm_heads(
+    cpu: &Cpu,
+    rows: &mut Rows,
+    heads: Range<usize>,
+    weight: &[f32],
+    epsilon: f32,
+) -> Result<()> {
+    check_heads(&heads, weight.len(), rows.width)?;
+    rows.update(cpu, |_, row| {
+        let columns = &mut row[heads.start * weight.len()..heads.end * weight.len()];
+        let before = columns.to_vec();
+        for (head, out) in before.chunks(weight.len()).zip(columns.chunks_mut(weight.len())) {
+            normalize(cpu.isa, head, weight, Norm::new(epsilon), out);
+        }
+    });
     Ok(())
 }
 

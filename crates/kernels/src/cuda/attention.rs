@@ -72,7 +72,7 @@ mirrored! {
         head_width: u32,
         window: u32,
         scale: f32,
-        unused: u32,
+        qkv_width: u32,
     }
 }
 
@@ -233,7 +233,7 @@ impl Cache {
             head_width: shape.head_width as u32,
             window: window as u32,
             scale: shape.scale,
-            unused: 0,
+            qkv_width: qkv.width as u32,
         };
         let [attend, mut merge] = self.kernels;
         merge.shared_bytes = 0;

@@ -12,7 +12,7 @@ use crate::{AttentionShape, PAGE_TOKENS, Result, Rope, Segment};
 
 mirrored! {
     struct Place { position: u32, page: u32 }
-    struct Rotate { qkv: RowsView, places: Address, frequencies: Address, heads: u32, half_width: u32 }
+    struct Rotate { qkv: RowsView, places: Address, frequencies: Address, heads: u32, half_width: u32, adjacent: u64 }
 }
 
 #[derive(Default)]
@@ -65,13 +65,17 @@ impl Batch {
         rope: Rope,
     ) -> Result<()> {
         self.positions.check_rows("rotate", (qkv.count, qkv.width), shape)?;
-        let (heads, half) = (shape.heads + shape.kv_heads, shape.head_width / 2);
+        let (heads, half) = (
+            (shape.heads + shape.kv_heads).min(qkv.width / shape.head_width),
+            shape.head_width / 2,
+        );
         let step = Rotate {
             qkv: qkv.view(),
             places: self.places,
             frequencies: self.frequencies(cuda, rope, half)?,
             heads: heads as u32,
             half_width: half as u32,
+            adjacent: rope.adjacent.into(),
         };
         cuda.row_step(StepKind::Rotate, (qkv.count, heads * half), step, &[step.qkv.layout()]);
         Ok(())

@@ -18,6 +18,8 @@ mirrored! {
         step_exponents: Address,
         top_k: u32,
         step_share: f32,
+        logit_cap: f32,
+        unused: u32,
     }
     struct Combine {
         residual: RowsView,
@@ -124,6 +126,8 @@ pub(super) fn gate(
         step_exponents: out.step_exponents.address,
         top_k: gating.top_k as u32,
         step_share: gating.step_share,
+        logit_cap: gating.logit_cap.unwrap_or(0.0),
+        unused: 0,
     };
     let pairs = (step.pairs, gating.top_k * size_of::<Pair>());
     let touches = [step.logits.layout(), step.residual.layout(), pairs];

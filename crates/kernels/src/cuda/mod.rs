@@ -19,6 +19,7 @@ mod work;
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -35,8 +36,8 @@ use self::queue::Queue;
 use self::rows::{Operand, Rows, Vector};
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Gating, Input, Result, Rope, Scored, Segment, Tensor,
-    WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Gating, Input, Norm, Result, Rope, Scored, Segment,
+    Tensor, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits.
@@ -198,12 +199,26 @@ impl Device for Cuda {
         rows::embed(self, table, inputs, scale, out)
     }
 
+    fn zeros(&self, count: usize, width: usize, out: &mut Rows) -> Result<()> {
+        rows::zeros(self, count, width, out)
+    }
+
     fn select(&self, rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()> {
         rows::select(self, rows, wanted, out)
     }
 
-    fn rms_norm(&self, rows: &Rows, weight: &Vector, epsilon: f32, out: &mut Rows) -> Result<()> {
-        rows::rms_norm(self, rows, weight, epsilon, out)
+    fn rms_norm(&self, rows: &Rows, weight: &Vector, norm: Norm, out: &mut Rows) -> Result<()> {
+        rows::rms_norm(self, rows, weight, norm, out)
+    }
+
+    fn norm_heads(
+        &self,
+        rows: &mut Rows,
+        heads: Range<usize>,
+        weight: &Vector,
+        epsilon: f32,
+    ) -> Result<()> {
+        rows::norm_heads(self, rows, heads, weight, epsilon)
     }
 
     fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Activations, and the steps of `rows.cu` that need nothing else.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 
 use super::buffer::Buffer;
@@ -11,7 +13,8 @@ use super::{Cuda, NO_TOKEN, mirrored};
 use crate::combine::MAX_STEP_EXPONENT;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::{Encoding, Input, Result};
+use crate::norm::check_heads;
+use crate::{Encoding, Input, Norm, Result};
 
 pub(super) fn program() -> Program<2> {
     Program {
@@ -37,12 +40,15 @@ pub(super) enum StepKind {
     Append,
     Gate,
     Combine,
+    NormHeads,
+    Zero,
 }
 
 mirrored! {
     struct RowsView { values: Address, width: u64 }
     struct Embed { out: RowsView, table: MatrixView, tokens: Address, scale: f32, unused: u32 }
-    struct Normalize { rows: RowsView, out: RowsView, weight: Address, epsilon: f32, unused: u32 }
+    struct Normalize { rows: RowsView, out: RowsView, weight: Address, epsilon: f32, weights_first: u32 }
+    struct NormHeads { rows: RowsView, weight: Address, first: u32, end: u32, head_width: u32, epsilon: f32 }
     struct Encode { rows: RowsView, wire: Address, decoded: Address, is_int8: u32, unused: u32 }
     struct Add { residual: RowsView, update: RowsView, scale: f32, unused: u32 }
     struct Select { out: RowsView, rows: Address, wanted: Address }
@@ -159,14 +165,42 @@ pub(super) fn rms_norm(
     cuda: &Cuda,
     rows: &Rows,
     weight: &Vector,
-    epsilon: f32,
+    norm: Norm,
     out: &mut Rows,
 ) -> Result<()> {
     check_shape("rms_norm", "width", weight.len, rows.width)?;
     let (shape, rows) = ((rows.count, rows.width), rows.view());
     let out = out.reshape(cuda, shape.0, shape.1)?;
-    let step = Normalize { rows, out, weight: weight.values.address, epsilon, unused: 0 };
+    let (epsilon, weights_first) = (norm.epsilon, norm.weights_first.into());
+    let step = Normalize { rows, out, weight: weight.values.address, epsilon, weights_first };
     cuda.row_step(StepKind::Normalize, shape, step, &[rows.layout(), out.layout()]);
+    Ok(())
+}
+
+pub(super) fn norm_heads(
+    cuda: &Cuda,
+    rows: &mut Rows,
+    heads: Range<usize>,
+    weight: &Vector,
+    epsilon: f32,
+) -> Result<()> {
+    check_heads(&heads, weight.len, rows.width)?;
+    let (first, end, head_width) = (heads.start as u32, heads.end as u32, weight.len as u32);
+    let step = NormHeads {
+        rows: rows.view(),
+        weight: weight.values.address,
+        first,
+        end,
+        head_width,
+        epsilon,
+    };
+    cuda.row_step(StepKind::NormHeads, (rows.count, 32 * heads.len()), step, &[step.rows.layout()]);
+    Ok(())
+}
+
+pub(super) fn zeros(cuda: &Cuda, count: usize, width: usize, out: &mut Rows) -> Result<()> {
+    let out = out.reshape(cuda, count, width)?;
+    cuda.row_step(StepKind::Zero, (count, width), out, &[out.layout()]);
     Ok(())
 }
 

@@ -1,12 +1,15 @@
 //! The pre-norm decoder that most hub families are variations of.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::Value;
 use trackyard_kernels::{AttentionShape, Rope};
 
-use super::{Formats, check_size, parse};
+use super::{Formats, check_divides, check_size, parse};
 use crate::{
-    AttentionSpec, FeedForwardSpec, LayerSpec, MatrixSpec, ModelSpec, Retention, Slice, StateSpec,
+    AttentionSpec, BlockSpec, BodySpec, LayerId, MatrixSpec, ModelSpec, NormSpec, PartSpec,
+    Retention, Slice, StateSpec,
 };
 
 /// Defaults are those of transformers.
@@ -90,15 +93,16 @@ impl Decoder {
         if let Some(kind) = kind.filter(|kind| *kind != "default") {
             return Err(format!("rope_type {kind:?} is not supported"));
         }
-        Ok(Rope { theta: config.and_then(|config| config.rope_theta).unwrap_or(self.rope_theta) })
+        Ok(Rope {
+            theta: config.and_then(|config| config.rope_theta).unwrap_or(self.rope_theta),
+            adjacent: false,
+        })
     }
 
     fn shape(&self) -> Result<AttentionShape, String> {
         let heads = self.num_attention_heads;
         let kv_heads = self.num_key_value_heads.unwrap_or(heads);
-        if !heads.is_multiple_of(kv_heads) {
-            return Err(format!("num_key_value_heads {kv_heads} does not divide {heads} heads"));
-        }
+        check_divides(("num_key_value_heads", kv_heads), ("num_attention_heads", heads))?;
         let head_width = self.head_dim.unwrap_or(self.hidden_size / heads);
         check_size("head_dim", head_width, 1 << 12)?;
         if head_width % 2 == 1 {
@@ -107,16 +111,18 @@ impl Decoder {
         Ok(AttentionShape { heads, kv_heads, head_width, scale: 1.0 / (head_width as f32).sqrt() })
     }
 
-    /// `feed_forward` gets the prefix of a layer's tensor names.
+    /// `feed_forward` gets a layer, and the prefix of its tensor names.
     pub fn spec(
         &self,
         formats: Formats,
-        feed_forward: impl Fn(&str) -> FeedForwardSpec,
+        mut feed_forward: impl FnMut(LayerId, &str) -> BodySpec,
     ) -> Result<ModelSpec, String> {
         let (width, shape, rope) = (self.hidden_size, self.shape()?, self.rope()?);
-        let layer = |index: usize| {
-            let prefix = format!("model.layers.{index}");
-            let norm = |name: &str| Slice::whole(format!("{prefix}.{name}.weight"), &[width]);
+        let norm = |name: String| {
+            NormSpec::new(Slice::whole(name + ".weight", &[width]), self.rms_norm_eps)
+        };
+        let layer = |layer: usize| {
+            let prefix = format!("model.layers.{layer}");
             let projection = |name: &str, shape: [usize; 2]| {
                 Slice::whole(format!("{prefix}.self_attn.{name}_proj.weight"), &shape)
             };
@@ -124,21 +130,20 @@ impl Decoder {
                 [("q", shape.query_width()), ("k", shape.kv_width()), ("v", shape.kv_width())];
             let parts = qkv.map(|(name, rows)| projection(name, [rows, width])).into();
             let output = projection("o", [width, shape.query_width()]);
-            LayerSpec {
-                attention_norm: norm("input_layernorm"),
-                attention: AttentionSpec {
-                    shape,
-                    rope: Some(rope),
-                    state: StateSpec {
-                        row_width: 2 * shape.kv_width(),
-                        retention: Retention::Full,
-                    },
-                    qkv: MatrixSpec { parts, format: formats.attention },
-                    output: MatrixSpec::new(output, formats.attention),
-                },
-                feed_forward_norm: norm("post_attention_layernorm"),
-                feed_forward: feed_forward(&prefix),
-            }
+            let attention = BodySpec::Attention(Box::new(AttentionSpec {
+                shape,
+                rope: Some(rope),
+                query_norm: None,
+                key_norm: None,
+                state: StateSpec { row_width: 2 * shape.kv_width(), retention: Retention::Full },
+                qkv: MatrixSpec { parts, format: formats.attention },
+                output: MatrixSpec::new(output, formats.attention),
+            }));
+            let feed_forward = feed_forward(LayerId { track: 0, layer }, &prefix);
+            [
+                PartSpec::new(norm(format!("{prefix}.input_layernorm")), attention),
+                PartSpec::new(norm(format!("{prefix}.post_attention_layernorm")), feed_forward),
+            ]
         };
         let vocabulary = |name: &str| {
             MatrixSpec::new(Slice::whole(name, &[self.vocab_size, width]), formats.vocabulary)
@@ -147,13 +152,13 @@ impl Decoder {
             vocab_size: self.vocab_size,
             width,
             context_tokens: self.max_position_embeddings,
-            norm_epsilon: self.rms_norm_eps,
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
             embedding: vocabulary("model.embed_tokens.weight"),
-            layers: (0..self.num_hidden_layers).map(layer).collect(),
-            final_norm: Slice::whole("model.norm.weight", &[width]),
+            blocks: vec![BlockSpec::single((0..self.num_hidden_layers).flat_map(layer).collect())],
+            experts: BTreeMap::new(),
+            final_norm: norm("model.norm".into()),
             output: (!self.tie_word_embeddings).then(|| vocabulary("lm_head.weight")),
         })
     }

@@ -1,8 +1,10 @@
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Formats, check_size, decoder::Decoder, parse};
-use crate::{ExpertsSpec, FeedForwardSpec, MatrixSpec, MlpSpec, ModelSpec, Slice};
+use super::{Formats, check_size, decoder::Decoder, parse, positive};
+use crate::{BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, ModelSpec, Slice};
 
 #[derive(Deserialize)]
 struct Config {
@@ -15,10 +17,7 @@ struct Config {
 }
 
 fn multiplier(name: &str, value: Option<f32>) -> Result<f32, String> {
-    match value.unwrap_or(1.0) {
-        value if value.is_normal() && value > 0.0 => Ok(value),
-        value => Err(format!("{name} must be positive, but is {value}")),
-    }
+    positive(name, value.unwrap_or(1.0))
 }
 
 pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String> {
@@ -29,7 +28,8 @@ pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String
     check_size("num_local_experts", count, 1 << 11)?;
     check_size("num_experts_per_tok", top_k, count)?;
 
-    let mut spec = decoder.spec(formats, |layer| {
+    let mut experts = BTreeMap::new();
+    let mut spec = decoder.spec(formats, |id, layer| {
         let tensor = |name: &str, shape: &[usize]| {
             Slice::whole(format!("{layer}.block_sparse_moe.{name}.weight"), shape)
         };
@@ -41,17 +41,25 @@ pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String
             down: down.part(index, width),
             format: formats.feed_forward,
         };
-        FeedForwardSpec::Experts(ExpertsSpec {
+        let spec = ExpertsSpec {
             gate: MatrixSpec::new(tensor("router.layer", &[count, width]), formats.gate),
             top_k,
+            logit_cap: None,
             encoding: formats.feed_forward.encoding(),
             experts: (0..count).map(expert).collect(),
-        })
+        };
+        experts.insert(id, spec);
+        BodySpec::Experts(id)
     })?;
+    spec.experts = experts;
     spec.embedding_scale = multiplier("embedding_multiplier", config.embedding_multiplier)?;
     spec.residual_scale = multiplier("residual_multiplier", config.residual_multiplier)?;
     spec.logit_scale = 1.0 / multiplier("logits_scaling", config.logits_scaling)?;
     let attention_scale = multiplier("attention_multiplier", config.attention_multiplier)?;
-    spec.layers.iter_mut().for_each(|layer| layer.attention.shape.scale = attention_scale);
+    for part in &mut spec.blocks[0].tracks[0].parts {
+        if let BodySpec::Attention(attention) = &mut part.body {
+            attention.shape.scale = attention_scale;
+        }
+    }
     Ok(spec)
 }

@@ -1,8 +1,11 @@
 //! One small file per family maps its `config.json` and tensor names onto a [`ModelSpec`].
 
+mod afm_pt_moe;
+mod afm_text_v7;
 mod decoder;
 mod granitemoe;
 mod llama;
+mod tamm;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -12,7 +15,12 @@ use crate::ModelSpec;
 
 type Family = fn(&Value, Formats) -> Result<ModelSpec, String>;
 
-const FAMILIES: [(&str, Family); 2] = [("granitemoe", granitemoe::spec), ("llama", llama::spec)];
+const FAMILIES: [(&str, Family); 4] = [
+    ("granitemoe", granitemoe::spec),
+    ("llama", llama::spec),
+    ("AFMParallelTrackMoEConfig", afm_pt_moe::spec),
+    ("AFMTextV7Config", afm_text_v7::spec),
+];
 
 /// The format that `--weights` gives each kind of tensor.
 #[derive(Clone, Copy)]
@@ -37,8 +45,13 @@ impl Formats {
 
 pub(crate) fn spec(mut config: Value, weights: WeightFormat) -> Result<ModelSpec, String> {
     let fields = config.as_object_mut().ok_or("expected a JSON object")?;
-    fields.retain(|_, value| !value.is_null());
-    let model_type = config["model_type"].as_str().ok_or("it has no model_type")?;
+    // For tamm, unlike transformers, null is not the default.
+    if !fields.contains_key(tamm::TYPE_KEY) {
+        fields.retain(|_, value| !value.is_null());
+    }
+    let model_type = config["model_type"].as_str().or(config[tamm::TYPE_KEY].as_str());
+    let model_type =
+        model_type.ok_or("it has no model_type")?.trim_start_matches("module_configs:");
     let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
         let known = FAMILIES.map(|(name, _)| name).join(", ");
         return Err(format!("unsupported architecture {model_type:?}; supported are {known}"));
@@ -56,6 +69,16 @@ fn check_size(name: &str, value: usize, most: usize) -> Result<(), String> {
         return Ok(());
     }
     Err(format!("{name} must be from 1 to {most}, but is {value}"))
+}
+
+fn positive(name: &str, value: f32) -> Result<f32, String> {
+    let cause = format!("{name} must be positive, but is {value}");
+    (value.is_normal() && value > 0.0).then_some(value).ok_or(cause)
+}
+
+fn check_divides(part: (&str, usize), whole: (&str, usize)) -> Result<(), String> {
+    let cause = format!("{} ({}) does not divide {} ({})", part.0, part.1, whole.0, whole.1);
+    whole.1.is_multiple_of(part.1).then_some(()).ok_or(cause)
 }
 
 #[cfg(test)]
@@ -79,15 +102,18 @@ mod tests {
     fn sizes_follow_the_format() {
         let spec = granite(json!({})).unwrap();
         assert_eq!(spec.shards().count(), 24 * 32);
-        assert_eq!(spec.expert_bytes(), 24 * 32 * 3 * 512 * 1024 * 34 / 32);
-        assert_eq!(spec.track_bytes() / 1_000_000, 135);
+        assert_eq!(spec.expert_bytes(0..1), 24 * 32 * 3 * 512 * 1024 * 34 / 32);
+        assert_eq!(spec.track_bytes(0..1) / 1_000_000, 135);
     }
 
     #[test]
     fn rope_is_read_in_both_spellings() {
         let new = json!({"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}});
         for config in [json!({"rope_theta": 5}), new] {
-            assert_eq!(granite(config).unwrap().layers[0].attention.rope.unwrap().theta, 5.0);
+            assert_eq!(
+                granite(config).unwrap().attentions(0).next().unwrap().rope.unwrap().theta,
+                5.0
+            );
         }
     }
 

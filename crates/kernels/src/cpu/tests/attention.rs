@@ -21,7 +21,7 @@ pub(super) fn attend(
         let segment =
             Segment { first_position, rows: input.count, pages: pages.clone(), adapter: None };
         cpu.set_batch(&[segment], &mut batch).unwrap();
-        cpu.rotate(&mut input, shape, Rope { theta: 1000.0 }, &mut batch).unwrap();
+        cpu.rotate(&mut input, shape, Rope { theta: 1000.0, adjacent: false }, &mut batch).unwrap();
         cpu.append(&mut cache, &input, &batch).unwrap();
         cpu.attend(&cache, &input, window, &mut batch, &mut out).unwrap();
         values(&out)

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cpu::ARITHMETIC_VERSION;
-use crate::{AttentionShape, Draw, Pick, Sampler, WeightFormat};
+use crate::{AttentionShape, Draw, Norm, Pick, Sampler, WeightFormat};
 
 fn results(cpu: &Cpu) -> Vec<f32> {
     let shape = AttentionShape { heads: 2, kv_heads: 1, head_width: 20, scale: 0.7 };
@@ -11,7 +11,8 @@ fn results(cpu: &Cpu) -> Vec<f32> {
         results.extend(experts::layer(cpu, format, &experts::input()));
     }
     let mut normed = Rows::default();
-    cpu.rms_norm(&rows(&random(2, 3000), 1000), &random(3, 1000), 1e-5, &mut normed).unwrap();
+    cpu.rms_norm(&rows(&random(2, 3000), 1000), &random(3, 1000), Norm::new(1e-5), &mut normed)
+        .unwrap();
     cpu.add(&mut normed, &rows(&random(4, 3000), 1000), 0.22).unwrap();
     let draws = [0.2, 0.5, 0.8].map(|uniform| {
         let sampler = Sampler { temperature: 0.8, top_p: 0.9, ..sampling::sampler(uniform) };

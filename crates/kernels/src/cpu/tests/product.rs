@@ -1,6 +1,6 @@
 use super::*;
 use crate::cpu::{math::exp, simd::kernel};
-use crate::{Input, WeightFormat};
+use crate::{Input, Norm, WeightFormat};
 
 fn multiply(
     cpu: &Cpu,
@@ -127,7 +127,7 @@ fn rms_norm_follows_the_formula() {
     let (input, weight) = (random(1, 3 * 45), random(2, 45));
     let got = on_every_isa(|cpu| {
         let mut out = Rows::default();
-        cpu.rms_norm(&rows(&input, 45), &weight, 0.1, &mut out).unwrap();
+        cpu.rms_norm(&rows(&input, 45), &weight, Norm::new(0.1), &mut out).unwrap();
         values(&out)
     });
     let normed = input.chunks(45).flat_map(|row| {

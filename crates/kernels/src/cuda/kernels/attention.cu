@@ -63,7 +63,7 @@ struct Attention {
     u32 head_width;
     u32 window;
     float scale;
-    u32 unused;
+    u32 qkv_width;
 };
 
 // Keys, then values. One chunk more puts eight rows in different banks.
@@ -125,8 +125,7 @@ struct Queries {
             positions[q] = task.first_position + row;
             partials[q] = index < task.queries ? a.partials + part * a.heads + head : nullptr;
             earlier[q] = {NO_SCORE, 0.0f};
-            const u64 heads_before = u64(task.first_row + row) * (a.heads + 2 * a.kv_heads) + head;
-            const float* query = a.qkv + heads_before * a.head_width;
+            const float* query = a.qkv + u64(task.first_row + row) * a.qkv_width + head * a.head_width;
 #pragma unroll
             for (int eighth = 0; eighth < 2 * SLICES; eighth++) {
                 const u32 column = 8 * eighth + lane() % 4 * 2;

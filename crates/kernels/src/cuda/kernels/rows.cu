@@ -13,9 +13,12 @@ struct Rows {
 
     INLINE float* own() const { return values + blockIdx.x * width; }
 
-    INLINE float mean_square() const {
+    INLINE float mean_square(const float* weights = nullptr) const {
         float sum = 0.0f;
-        FOR_EACH (column, width) sum = fmaf(own()[column], own()[column], sum);
+        FOR_EACH (column, width) {
+            const float value = weights ? own()[column] * weights[column] : own()[column];
+            sum = fmaf(value, value, sum);
+        }
         return reduce_block(sum, Sum()) / u32(width);
     }
 };
@@ -62,12 +65,37 @@ struct Normalize {
     Rows rows, out;
     const float* weight;
     float epsilon;
+    u32 weights_first;
 
     INLINE void run() const {
-        const float scale = 1.0f / sqrtf(rows.mean_square() + epsilon);
+        const float scale = 1.0f / sqrtf(rows.mean_square(weights_first ? weight : nullptr) + epsilon);
         FOR_EACH (column, rows.width)
             out.own()[column] = rows.own()[column] * scale * weight[column];
     }
+};
+
+// A warp for each head.
+struct NormHeads {
+    Rows rows;
+    const float* weight;
+    u32 first, end, head_width;
+    float epsilon;
+
+    INLINE void run() const {
+        for (u32 head = first + warp(); head < end; head += blockDim.x / WARP) {
+            float* values = rows.own() + head * head_width;
+            float sum = 0.0f;
+            for (u32 i = lane(); i < head_width; i += WARP) sum = fmaf(values[i], values[i], sum);
+            const float scale = 1.0f / sqrtf(reduce_lanes<WARP>(sum, Sum()) / head_width + epsilon);
+            for (u32 i = lane(); i < head_width; i += WARP) values[i] = values[i] * scale * weight[i];
+        }
+    }
+};
+
+struct Zero {
+    Rows out;
+
+    INLINE void run() const { FOR_EACH (column, out.width) out.own()[column] = 0.0f; }
 };
 
 struct Int8Block {
@@ -127,6 +155,7 @@ struct Rotate {
     const float* frequencies;
     u32 heads;
     u32 half_width;
+    u64 adjacent;
 
     INLINE void run() const {
         constexpr double TURN = 6.283185307179586;
@@ -137,10 +166,11 @@ struct Rotate {
             const double turns = double(position * frequencies[pair]) * (1.0 / TURN);
             const float angle = (turns - rint(turns)) * TURN, sin = sine(angle),
                         cos = cosine(angle);
-            float* first = qkv.own() + 2 * index - pair;
-            const float x = first[0], y = first[half_width];
-            first[0] = x * cos - y * sin;
-            first[half_width] = y * cos + x * sin;
+            float* first = qkv.own() + 2 * index - (adjacent ? 0 : pair);
+            float* second = first + (adjacent ? 1 : half_width);
+            const float x = *first, y = *second;
+            *first = x * cos - y * sin;
+            *second = y * cos + x * sin;
         }
     }
 };
@@ -175,6 +205,13 @@ struct Gate {
     i8* step_exponents;
     u32 top_k;
     float step_share;
+    // Zero for none.
+    float logit_cap;
+
+    INLINE float capped(float logit) const {
+        if (logit_cap == 0.0f) return logit;
+        return logit_cap * (1.0f - 2.0f / (exponential(2.0f * logit / logit_cap) + 1.0f));
+    }
 
     INLINE void run() const {
         const u32 step = magnitude_bits(sqrtf(residual.mean_square()) * step_share);
@@ -190,7 +227,7 @@ struct Gate {
 #pragma unroll 8
             for (u32 other = 0; other < logits.width; other++)
                 rank += rank_key(row[other], other) > key;
-            if (rank < top_k) chosen[rank] = {blockIdx.x, expert, row[expert]};
+            if (rank < top_k) chosen[rank] = {blockIdx.x, expert, capped(row[expert])};
         }
         __syncthreads();
         const float largest = chosen[0].weight;
@@ -219,7 +256,7 @@ struct Combine {
 };
 
 struct Step {
-    enum : u64 { END, EMBED, NORMALIZE, ENCODE, ADD, ROTATE, APPEND, GATE, COMBINE } kind;
+    enum : u64 { END, EMBED, NORMALIZE, ENCODE, ADD, ROTATE, APPEND, GATE, COMBINE, NORM_HEADS, ZERO } kind;
     union {
         Embed embed;
         Normalize normalize;
@@ -229,6 +266,8 @@ struct Step {
         Append append;
         Gate gate;
         Combine combine;
+        NormHeads norm_heads;
+        Zero zero;
     };
 };
 static_assert(sizeof(Step) == STEP_BYTES, "the host lays steps out differently");
@@ -250,6 +289,8 @@ KERNEL(rows, Steps) {
             case Step::APPEND: step.append.run(); break;
             case Step::GATE: step.gate.run(); break;
             case Step::COMBINE: step.combine.run(); break;
+            case Step::NORM_HEADS: step.norm_heads.run(); break;
+            case Step::ZERO: step.zero.run(); break;
         }
         __syncthreads();
     }

@@ -1,0 +1,105 @@
+//! What the models of Apple's `tamm` library have in common.
+
+use std::collections::BTreeMap;
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use trackyard_kernels::{AttentionShape, Rope};
+
+use super::{Formats, check_divides, check_size, parse, positive};
+use crate::{BlockSpec, MatrixSpec, MlpSpec, ModelSpec, NormSpec, Slice};
+
+pub(super) const TYPE_KEY: &str = "__tamm_type__";
+/// A config names no limit. Apple's reports train to this length.
+const CONTEXT_TOKENS: usize = 65_536;
+/// These change training, loading or what tamm returns, but no logit.
+const WITHOUT_EFFECT: [&str; 13] = [
+    TYPE_KEY,
+    "attention_dropout_p",
+    "device",
+    "dtype",
+    "freeze_params",
+    "hidden_dropout_p",
+    "include_loss_layer",
+    "output_attentions",
+    "output_expert_assignments",
+    "output_hidden_states",
+    "pretrained",
+    "pretrained_path",
+    "sdpa_implementation",
+];
+
+/// `T` denies unknown fields, so that an option that we lack, such as `adapters`, is named.
+pub(super) fn parse_options<T: DeserializeOwned>(config: &Value) -> Result<T, String> {
+    let options = config.as_object().into_iter().flatten();
+    let options = options.filter(|(name, _)| !WITHOUT_EFFECT.contains(&name.as_str()));
+    parse(&options.map(|(name, value)| (name, value.clone())).collect())
+}
+
+pub(super) fn shape(
+    width: (&str, usize),
+    heads: usize,
+    kv_heads: Option<usize>,
+) -> Result<AttentionShape, String> {
+    let kv_heads = kv_heads.unwrap_or(heads);
+    check_size(width.0, width.1, 1 << 16)?;
+    check_divides(("num_heads", heads), width)?;
+    check_divides(("num_kv_heads", kv_heads), ("num_heads", heads))?;
+    let head_width = width.1 / heads;
+    check_divides(("a rotary pair", 2), ("the width of a head", head_width))?;
+    Ok(AttentionShape { heads, kv_heads, head_width, scale: 1.0 / (head_width as f32).sqrt() })
+}
+
+pub(super) fn rope(theta: f32) -> Result<Rope, String> {
+    Ok(Rope { theta: positive("rope_theta", theta)?, adjacent: true })
+}
+
+/// From the projection that makes all three.
+pub(super) fn qkv(fused: Slice, shape: &AttentionShape, formats: Formats) -> MatrixSpec {
+    let (keys, values) = (shape.query_width(), shape.query_width() + shape.kv_width());
+    let parts = [0..keys, keys..values, values..shape.qkv_width()]
+        .map(|outputs| fused.with_outputs(outputs));
+    MatrixSpec { parts: parts.into(), format: formats.attention }
+}
+
+/// `linear` gets a name within the block, and the numbers of inputs and outputs.
+pub(super) fn mlp(
+    linear: impl Fn(&str, usize, usize) -> Slice,
+    width: usize,
+    inner: usize,
+    formats: Formats,
+) -> MlpSpec {
+    MlpSpec {
+        gate: linear("hidden_transform.linear_0", width, inner),
+        up: linear("hidden_transform.linear_1", width, inner),
+        down: linear("output_transform", inner, width),
+        format: formats.feed_forward,
+    }
+}
+
+/// The output matrix is always the embedding, whether or not the file has a copy.
+pub(super) fn model(
+    vocab_size: usize,
+    width: usize,
+    epsilon: f32,
+    blocks: Vec<BlockSpec>,
+    formats: Formats,
+) -> Result<ModelSpec, String> {
+    check_size("vocab_size", vocab_size, 1 << 22)?;
+    Ok(ModelSpec {
+        vocab_size,
+        width,
+        context_tokens: CONTEXT_TOKENS,
+        embedding_scale: 1.0,
+        residual_scale: 1.0,
+        logit_scale: 1.0,
+        embedding: MatrixSpec::new(
+            Slice::whole("embedding.weight", &[vocab_size, width]),
+            formats.vocabulary,
+        ),
+        blocks,
+        experts: BTreeMap::new(),
+        final_norm: NormSpec::new(Slice::whole("output_norm.weight", &[width]), epsilon),
+        output: None,
+    })
+}

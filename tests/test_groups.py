@@ -1,0 +1,154 @@
+"""Track groups: several track nodes that run one sequence together."""
+
+import signal
+
+import openai
+import pytest
+
+from .common import (
+    FIXTURES,
+    TINY,
+    TINY_LAYERS,
+    TINY_TOP_K,
+    VARIANTS,
+    answer,
+    complete,
+    median_error,
+    reference,
+    together,
+)
+from .emulator import emulated
+from .harness import GRANITE, request, run, serve
+
+PT_MOE = FIXTURES / "pt-moe"
+
+
+@pytest.fixture(scope="module")
+def alone():
+    with serve(PT_MOE) as node:
+        return [answer(node.ready(), variant) for variant in VARIANTS]
+
+
+@pytest.mark.parametrize("tracks", [1, 2, 3])
+@pytest.mark.parametrize("expert_nodes", [0, 2])
+def test_the_same_bits_on_any_number_of_track_nodes(alone, tracks, expert_nodes):
+    with serve(PT_MOE, "--tracks", tracks, "--expert-nodes", expert_nodes) as node:
+        assert together(node.ready()) == alone
+        # Four layers in blocks of two, as each member counts them.
+        node.wait(
+            lambda: node.metric("syncs_total") == 2 * node.metric("step_seconds_count") > 0,
+            "every step had two syncs",
+        )
+
+
+@pytest.mark.parametrize(("name", "device"), [("pt-moe-norms", "cpu"), ("pt-moe", "cuda")])
+def test_the_same_bits_with_norms_and_on_a_gpu(name, device):
+    answers = []
+    for tracks in [1, 2, 3]:
+        with serve(FIXTURES / name, "--tracks", tracks, "--device", device, env=emulated()) as node:
+            answers.append(answer(node.ready()))
+    assert answers[1:] == answers[:-1]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("granitemoe-bf16", "--tracks=2 --expert-nodes=2"),
+        ("granitemoe-bf16", "--tracks=2 --device=cuda"),
+        ("shared-kv", "--tracks=2"),
+        ("unshared-kv", "--tracks=2"),
+        ("unshared-kv", "--tracks=3"),
+    ],
+)
+def test_split_heads_stay_accurate(name, flags):
+    with serve(FIXTURES / name, "--weights=bf16", *flags.split(), env=emulated()) as node:
+        assert median_error(node.ready(), reference(name)) < 0.01
+
+
+def test_split_heads_share_the_cache_and_dispatch_each_token_once(tiny):
+    with serve(TINY, "--tracks=2", "--expert-nodes=2") as node:
+        complete(node.ready(), [1] * 30, max_tokens=11)
+        assert node.metric("expert_tokens_total") == 40 * TINY_LAYERS * TINY_TOP_K
+        assert node.metric("kv_page_bytes") == tiny.metric("kv_page_bytes")
+        node.wait(lambda: node.metric("syncs_total") == 2 * 11 * TINY_LAYERS, "a sync per layer")
+        assert together(node) == [answer(node, variant) for variant in VARIANTS]
+
+
+def test_granite_on_two_track_nodes():
+    expected = reference("granite")
+    with serve(GRANITE, "--weights=bf16", "--tracks=2") as node:
+        error = median_error(node.ready(), expected)
+    print(f"median error {error:.4f}")
+    assert error <= expected["bf16_median_error"]
+
+
+def start(cluster, size, count):
+    cluster.etcd()
+    router, _ = cluster.router(PT_MOE, "--tracks", size), cluster.node("expert")
+    tracks = [cluster.node("track") for _ in range(count)]
+    router.ready().wait(lambda: router.metric("tracks") == count // size, "all groups had formed")
+    ranks = {node["id"]: node["rank"] for node in router.status()["nodes"]}
+    return router, lambda rank: [track for track in tracks if ranks.get(track.id) == rank]
+
+
+def endless(router):
+    options = {"max_tokens": 60_000, "stream": True, "extra_body": {"ignore_eos": True}}
+    stream = router.client().completions.create(model="m", prompt="a", **options)
+    next(stream)
+    return stream
+
+
+def test_extra_nodes_make_more_groups_which_share_the_load(cluster, alone):
+    router, of_rank = start(cluster, 2, 5)
+    [spare] = of_rank(None)
+    spare.wait_for_log("waiting for a place in a group of 2")
+    with endless(router):
+        assert together(router) == alone
+    assert all(track.metric("track_tokens_total") > 0 for track in of_rank(0) + of_rank(1))
+    assert run("status", "--url", router.url).stdout.count("track group, lead first") == 2
+
+
+@pytest.mark.parametrize(("rank", "how"), [(0, "KILL"), (1, "KILL"), (2, "STOP")])
+def test_a_lost_member_hangs_nobody_and_a_spare_takes_its_place(cluster, alone, rank, how):
+    router, of_rank = start(cluster, 3, 4)
+    with endless(router) as stream:
+        of_rank(rank)[0].process.send_signal(getattr(signal, f"SIG{how}"))
+        with pytest.raises(openai.APIError, match="lost"):
+            list(stream)
+    [spare] = of_rank(None)
+    spare.ready()
+    router.wait(
+        lambda: any(n["id"] == spare.id and n["lead"] for n in router.status()["nodes"]),
+        "the spare was in",
+    )
+    assert answer(router.ready()) == alone[0]
+
+
+def test_an_incomplete_group_is_named(cluster):
+    router, of_rank = start(cluster, 2, 2)
+    of_rank(1)[0].kill()
+    router.wait(
+        lambda: "none has loaded rank 1" in request(f"{router.url}/readyz")[1], "it was missed"
+    )
+    with pytest.raises(openai.InternalServerError, match="503.*a group of 2 track nodes"):
+        answer(router)
+
+
+def test_a_draining_follower_finishes_its_groups_requests(cluster):
+    router, of_rank = start(cluster, 2, 2)
+    options = {"max_tokens": 3000, "stream": True, "extra_body": {"ignore_eos": True}}
+    stream = router.client().completions.create(model="m", prompt="a", **options)
+    next(stream)
+    [follower] = of_rank(1)
+    follower.process.terminate()
+    assert list(stream)[-1].choices[0].finish_reason == "length"
+    assert follower.process.wait(30) == 0
+
+
+def test_the_smallest_cache_limits_the_group(cluster):
+    cluster.etcd()
+    router, _ = cluster.router(PT_MOE, "--tracks=2"), cluster.node("expert")
+    cluster.node("track").wait_for_log("waiting for a place")
+    follower = cluster.node("track", "--kv-cache=100kB")
+    pages = follower.ready().metric("kv_pages")
+    assert router.ready().client().models.list().data[0].max_model_len == pages // 4 * 16

@@ -1,0 +1,147 @@
+//! Gathers a group, and gathers it again when it breaks.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use futures::future::select_all;
+use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+use trackyard_cluster::{Node, Peer, PeerTable, Peers, Role, State};
+use trackyard_wire::generation::Failure;
+use trackyard_wire::group::Message;
+
+use super::session::{Mate, Session};
+use super::{MEETING_LIMIT, Seat};
+
+/// Nothing announces that a follower has become free.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// The lead's session, which its engine holds for a step at a time.
+#[derive(Default)]
+pub(crate) struct Current {
+    session: Mutex<Option<Session>>,
+    formed: Condvar,
+}
+
+impl Current {
+    pub fn with(session: Session) -> Self {
+        Self { session: Mutex::new(Some(session)), formed: Condvar::new() }
+    }
+
+    pub fn wait(&self, limit: Duration) -> Result<MappedMutexGuard<'_, Session>, Failure> {
+        let mut guard = self.session.lock();
+        let absent = |session: &mut Option<Session>| session.as_ref().is_none_or(Session::is_over);
+        self.formed.wait_while_until(&mut guard, absent, Instant::now() + limit);
+        let live = MutexGuard::try_map(guard, |session| session.as_mut().filter(|s| !s.is_over()));
+        live.map_err(|_| {
+            Failure::Unavailable(format!("the track group was incomplete for {limit:?}"))
+        })
+    }
+
+    /// Never blocks the network thread. The engine lets go soon of a session that is over.
+    async fn replace(&self, session: Option<Session>) {
+        loop {
+            if let Some(mut guard) = self.session.try_lock() {
+                *guard = session;
+                self.formed.notify_all();
+                return;
+            }
+            sleep(Duration::from_millis(1)).await;
+        }
+    }
+}
+
+/// With its KV pages, if it is free.
+async fn invite(peer: &Peer, session: u64, rank: usize) -> Result<(Mate, usize)> {
+    let mut stream = peer.link.group().await?;
+    stream.send(&Message::Invite { session }).await?;
+    let Message::Accepted { kv_pages } = stream.expect().await? else { bail!("it is taken") };
+    Ok((Mate { id: peer.member.id.clone(), rank, stream }, kv_pages as usize))
+}
+
+/// Invites in order of rank, so that two leads never each hold a part of the last free followers.
+async fn gather(table: &PeerTable, seat: Seat, kv_pages: usize) -> Result<Session> {
+    let (mates, runtime, over) = (Vec::new(), Some(Handle::current()), Default::default());
+    let mut session = Session { id: rand::random(), kv_pages, seat, mates, runtime, over };
+    for rank in 1..seat.nodes {
+        let fits = |peer: &&Arc<Peer>| {
+            peer.member.rank == Some(rank) && peer.member.state == State::Serving
+        };
+        let mut found = None;
+        for peer in table.live.values().filter(fits) {
+            if let Ok(Ok(accepted)) = timeout(MEETING_LIMIT, invite(peer, session.id, rank)).await {
+                found = Some(accepted);
+                break;
+            }
+        }
+        let (mate, pages) = found.with_context(|| format!("a free track node of rank {rank}"))?;
+        session.kv_pages = session.kv_pages.min(pages);
+        session.mates.push(mate);
+    }
+    let roster = Message::Roster(session.mates.iter().map(|mate| mate.id.clone()).collect());
+    let meet = async {
+        for mate in &mut session.mates {
+            mate.stream.send(&roster).await?;
+        }
+        for mate in &mut session.mates {
+            ensure!(
+                matches!(mate.stream.expect().await?, Message::Ready),
+                "{} is not ready",
+                mate.id
+            );
+        }
+        Ok(())
+    };
+    let met = timeout(MEETING_LIMIT, meet).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+    met.context("its followers to reach each other").map(|()| session)
+}
+
+/// `context_tokens` is the longest sequence that so many KV pages hold.
+pub(crate) async fn keep_group(
+    node: &Node,
+    seat: Seat,
+    kv_pages: usize,
+    current: &Current,
+    context_tokens: impl Fn(usize) -> usize,
+) -> Infallible {
+    let publish = |followers: Vec<String>, pages: usize| {
+        node.member.send_modify(|member| {
+            member.group = [member.id.clone()].into_iter().chain(followers).collect();
+            member.context_tokens = context_tokens(pages);
+        });
+        if !node.shutdown.is_cancelled() {
+            node.readiness.set(None);
+        }
+    };
+    if seat.nodes == 1 {
+        current.replace(Some(Session::alone(kv_pages))).await;
+        publish(Vec::new(), kv_pages);
+        return std::future::pending().await;
+    }
+    let mut peers = Peers::new(node, &[Role::Track]);
+    loop {
+        let table = peers.table();
+        match gather(&table, seat, kv_pages).await {
+            Ok(session) => {
+                let followers: Vec<_> = session.mates.iter().map(|mate| mate.id.clone()).collect();
+                let links = followers.iter().map(|id| Box::pin(table.live[id].link.closed()));
+                let (losses, over, pages) =
+                    (select_all(links), session.over.clone(), session.kv_pages);
+                current.replace(Some(session)).await;
+                tracing::info!("{} leads {}", node.id, followers.join(", "));
+                publish(followers, pages);
+                over.run_until_cancelled(losses).await;
+                over.cancel();
+                node.member.send_modify(|member| member.group.clear());
+                current.replace(None).await;
+            }
+            Err(missing) => {
+                node.readiness.wait_for(missing.to_string());
+                let _ = timeout(RETRY_PAUSE, peers.changed()).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! A loaded track node at work, as the lead of its group or as a follower.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::{sleep, timeout};
+use trackyard_cluster::{Node, State};
+use trackyard_kernels::Device;
+use trackyard_service::{DRAIN_LIMIT, spawn_thread};
+use trackyard_wire::Stream;
+use trackyard_wire::control::Answers;
+
+use crate::Options;
+use crate::engine::{self, Engine};
+use crate::forward::Forward;
+use crate::group::{Current, Follower, keep_group};
+use crate::intake::Intake;
+use crate::metrics::TrackMetrics;
+use crate::startup::Room;
+
+/// A draining follower leaves once its lead has had no step for this long.
+const QUIET: Duration = Duration::from_millis(500);
+
+/// Answers control calls, and gives the other streams to `serve`.
+async fn accept<F>(
+    node: &Node,
+    metrics: TrackMetrics,
+    serve: impl Fn(Stream) -> F + Clone + Send + 'static,
+) where
+    F: Future<Output = trackyard_wire::Result<()>> + Send,
+{
+    let answers =
+        Answers { description: node.description(), load: Arc::new(move || metrics.load()) };
+    node.member.send_modify(|member| member.state = State::Serving);
+    let serve = move |stream| {
+        let (answers, serve) = (answers.clone(), serve.clone());
+        async move {
+            match stream {
+                Stream::Control(server) => server.answer(answers).await,
+                other => serve(other).await?,
+            }
+            Ok(())
+        }
+    };
+    node.endpoint.serve(serve).await;
+}
+
+pub(crate) async fn lead<D: Device>(
+    node: &Node,
+    room: Room,
+    forward: Forward<D>,
+    metrics: TrackMetrics,
+    options: &Options,
+) -> Result<()> {
+    let (intake, arrivals) = Intake::new(room.limits, options.max_running + options.max_waiting);
+    let current = Arc::new(Current::default());
+    let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());
+    let serving = intake.clone();
+    let serve = move |stream| {
+        let intake = serving.clone();
+        async move {
+            let Stream::Generation(channel) = stream else { return Ok(()) };
+            intake.serve(channel).await
+        }
+    };
+    let context_tokens = |pages| room.demand.context_tokens(pages, room.limits.context_tokens);
+    let drain = async {
+        node.draining().await;
+        timeout(DRAIN_LIMIT, intake.drain()).await
+    };
+    tokio::select! {
+        result = spawn_thread("track", || engine.run()) => result?,
+        () = accept(node, metrics, serve) => Ok(()),
+        never = keep_group(node, room.seat, room.kv_pages, &current, context_tokens) => match never {},
+        _ = drain => Ok(()),
+    }
+}
+
+pub(crate) async fn follow<D: Device>(
+    node: &Node,
+    room: Room,
+    forward: Forward<D>,
+    metrics: TrackMetrics,
+) -> Result<()> {
+    let (follower, sessions) = Follower::new(node, room.seat, room.kv_pages);
+    let serve = move |stream| {
+        let follower = follower.clone();
+        async move {
+            let Stream::Group(stream) = stream else { return Ok(()) };
+            follower.serve(stream).await
+        }
+    };
+    let quiet = async {
+        let mut tokens = None;
+        while tokens.replace(metrics.tokens.get()) != tokens || metrics.running.get() > 0 {
+            sleep(QUIET).await;
+        }
+    };
+    let drain = async {
+        node.draining().await;
+        timeout(DRAIN_LIMIT, quiet).await
+    };
+    node.readiness.set(None);
+    let counted = metrics.clone();
+    tokio::select! {
+        result = spawn_thread("track", || engine::follow(sessions, forward, counted)) => result?,
+        () = accept(node, metrics.clone(), serve) => Ok(()),
+        _ = drain => Ok(()),
+    }
+}
