@@ -1,7 +1,7 @@
 //! Runs dispatches on a thread of their own, one at a time.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use prometheus::{Counter, IntCounter};
@@ -15,6 +15,9 @@ use trackyard_wire::dispatch::{Call, MAX_ROWS, PackedRow, Reply};
 
 /// Each stream has one call at a time, and those past this wait on the network thread.
 const QUEUE_CALLS: usize = 64;
+/// Bridges a track's work between two layers. A core that goes idle there wakes so slowly, in a
+/// virtual machine, that decoding loses a fifth of its speed.
+const STAY_AWAKE: Duration = Duration::from_millis(3);
 
 type Job = (Call, oneshot::Sender<Reply>);
 
@@ -58,8 +61,16 @@ impl<D: Device> Worker<D> {
         Ok((Calls(sender), worker))
     }
 
+    fn next_job(&mut self) -> Option<Job> {
+        let idle_since = Instant::now();
+        while self.jobs.is_empty() && idle_since.elapsed() < STAY_AWAKE {
+            std::thread::yield_now();
+        }
+        self.jobs.blocking_recv()
+    }
+
     pub fn run(mut self) -> Result<()> {
-        while let Some((call, sender)) = self.jobs.blocking_recv() {
+        while let Some((call, sender)) = self.next_job() {
             let start = Instant::now();
             let reply = match self.answer(call) {
                 Ok(reply) => reply,
