@@ -35,6 +35,12 @@ MEGABYTE = 1e6
 # The tokens of a prompt, and those generated.
 PHASES = {"prefill": (PREFILL_TOKENS, 0), "decode": (0, DECODE_TOKENS)}
 
+TARGETS = {
+    ("one process", "prefill"): 2,
+    ("one process", "decode"): 1.1,
+    ("remote experts", "decode"): 2,
+}
+
 
 @dataclass
 class Peer:
@@ -51,7 +57,7 @@ class Peer:
     def measure(self, phase: str) -> float:
         """With or without flash attention, whichever was faster at the first call."""
         if phase not in self.flash_attention:
-            off, on = self.speeds(phase, "0,1", repeats=2)
+            off, on = self.speeds(phase, "0,1", repeats=1)
             self.flash_attention[phase] = "1" if on > off else "0"
         return self.speeds(phase, self.flash_attention[phase], repeats=1)[0]
 
@@ -86,7 +92,12 @@ def alternate(layout: str, node: Node, peer: Peer, rounds: int) -> None:
         theirs, ours = (statistics.median(side) for side in zip(*pairs, strict=True))
         ratios = [ours / theirs for theirs, ours in pairs]
         spread = f"{statistics.median(ratios):.2f} | {min(ratios):.2f}–{max(ratios):.2f}"
-        print(f"| {layout}, {phase} | {ours:.1f} | {theirs:.1f} | {spread} |", flush=True)
+        target = TARGETS.get((layout, phase))
+        missed = target and statistics.median(ratios) < target
+        verdict = f"{target or ''}{', MISSED' if missed else ''}"
+        print(
+            f"| {layout}, {phase} | {ours:.1f} | {theirs:.1f} | {spread} | {verdict} |", flush=True
+        )
 
 
 @contextmanager
@@ -120,8 +131,8 @@ def main() -> None:
     threads, rounds = options.threads, options.rounds
     bench: list[object] = [options.llama_cpp / "llama-bench", "-m", options.gguf, "-t", threads]
 
-    print(f"| {options.weights}, tokens/s | Trackyard | llama.cpp | Ratio | Range |")
-    print("| --- | --- | --- | --- | --- |")
+    print(f"| {options.weights}, tokens/s | Trackyard | llama.cpp | Ratio | Range | Target |")
+    print("| --- | --- | --- | --- | --- | --- |")
     start = time.perf_counter()
     with serve(GRANITE, "--weights", options.weights, "--threads", threads) as node:
         node.ready()

@@ -36,11 +36,11 @@ class Run:
     def call(self, *command: object) -> str:
         words = [str(word) for word in command]
         left = max(1.0, self.deadline - time.monotonic())
-        result = subprocess.run(
-            words, capture_output=True, text=True, timeout=left, env=self.environment
-        )
+        # Unlike a timeout of `subprocess`, this keeps the output and ends the children too.
+        limited = ["timeout", "--kill-after=5", f"{left:.0f}", *words]
+        result = subprocess.run(limited, capture_output=True, text=True, env=self.environment)
         with self.options.log.open("a") as log:
-            log.write(f"$ {' '.join(words)}\n{result.stdout}{result.stderr}\n")
+            log.write(f"$ {' '.join(limited)}\n{result.stdout}{result.stderr}\n")
         result.check_returncode()
         return result.stdout
 
@@ -54,8 +54,10 @@ class Run:
             measure()
             if as_check:
                 self.report(name, "passes", "passes", True)
-        except (subprocess.SubprocessError, OSError) as error:
-            self.report(name, f"{type(error).__name__}; see {self.options.log}", "runs", False)
+        except Exception as error:
+            status = getattr(error, "returncode", None)
+            cause = {None: repr(error), 124: "out of time"}.get(status, f"exit status {status}")
+            self.report(name, f"{cause}; see {self.options.log}", "runs", False)
 
     def report(self, name: str, measured: str, target: str, met: bool | None) -> None:
         self.missed |= met is False
@@ -67,19 +69,20 @@ class Run:
         flags = ("--only=speed", "--json", "--prompt-tokens", tokens, *shape)
         return json.loads(self.trackyard("doctor", *flags))
 
-    def peer(self, shape: object) -> Any:
-        options = self.options
-        flags = ["--device", options.torch_device or options.device, "--shape", json.dumps(shape)]
-        flags += ["--config", options.config, "--output-tokens", options.output_tokens]
-        flags += ["--prompt-tokens", *options.prompt_tokens]
-        return json.loads(
-            self.call(sys.executable, HERE / "torch_peer.py", *flags).splitlines()[-1]
-        )
+    def peer(self, *arguments: object) -> Any:
+        device = self.options.torch_device or self.options.device
+        output = self.call(sys.executable, HERE / "torch_peer.py", device, *arguments)
+        return json.loads(output.splitlines()[-1])
+
+    def transformers(self) -> None:
+        peer = self.peer("decode", self.options.config, self.options.output_tokens)
+        name = f"decode, bf16, eager generate of {peer['versions']}"
+        self.report(name, f"{peer['decode']:.0f} tokens/s", "", None)
 
     def expert_products(self) -> None:
         reports = {tokens: self.kernel_speeds(tokens) for tokens in self.options.prompt_tokens}
         first = self.options.prompt_tokens[0]
-        peer = self.peer(reports[first]["shape"])
+        peer = self.peer("products", json.dumps(reports[first]["shape"]), *reports)
         self.report("copy", f"{peer['copy'] / 1e9:.0f} GB/s", "", None)
         for weights in ["bf16", "q8", "q4"]:
             name = f"experts {weights}"
@@ -96,7 +99,6 @@ class Run:
                 measured = f"{rate / 1e12:.0f} TFLOP/s, {share:.0%} of PyTorch's grouped bf16"
                 target = f"{PREFILL_TARGET:.0%}", share >= PREFILL_TARGET
                 self.report(f"{name}, prefill of {tokens}", measured, *target)
-        self.report(f"decode, {peer['versions']}", f"{peer['decode']:.0f} tokens/s", "", None)
 
     def whole_model(self) -> None:
         flags = ["--config", self.options.config, "--output-tokens", self.options.output_tokens]
@@ -125,13 +127,14 @@ def main() -> None:
     parser.add_argument("--torch-device", help="default: --device")
     parser.add_argument("--config", type=Path, default=HERE / "granite.json")
     parser.add_argument("--kernel-config", type=Path, help="default: Qwen3-30B-A3B's shape")
-    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[512, 4096])
+    parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[512, 2048])
     parser.add_argument("--output-tokens", type=int, default=128)
     run = Run(parser.parse_args())
 
     print("| Measurement | Result | Target | |\n| --- | --- | --- | --- |")
     run.check("doctor")
     run.attempt("whole model", run.whole_model)
+    run.attempt("transformers", run.transformers)
     run.attempt("expert products", run.expert_products)
     # Last, and together, since they are slow and their time does not count.
     with ThreadPoolExecutor() as pool:

@@ -18,7 +18,7 @@ def seconds(device: str, call: Callable[[], object], calls: int, rounds: int = 7
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(device).synchronize(device)
         times.append((time.perf_counter() - start) / calls)
     return statistics.median(times[1:])
 
@@ -55,19 +55,22 @@ def decode_tokens_per_second(device: str, config_path: Path, tokens: int) -> flo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", required=True)
-    parser.add_argument("--shape", type=json.loads, required=True)
-    parser.add_argument("--prompt-tokens", type=int, nargs="+", required=True)
-    parser.add_argument("--config", type=Path, required=True)
-    parser.add_argument("--output-tokens", type=int, required=True)
+    parser.add_argument("device")
+    parts = parser.add_subparsers(dest="part", required=True)
+    products, decode = parts.add_parser("products"), parts.add_parser("decode")
+    products.add_argument("shape", type=json.loads)
+    products.add_argument("tokens", type=int, nargs="+")
+    decode.add_argument("config", type=Path)
+    decode.add_argument("tokens", type=int)
     options = parser.parse_args()
-    device = options.device
-    report = {
-        "versions": f"PyTorch {torch.__version__}, transformers {transformers.__version__}",
-        "copy": copy_bytes_per_second(device),
-        "grouped": {n: grouped_seconds(device, options.shape, n) for n in options.prompt_tokens},
-        "decode": decode_tokens_per_second(device, options.config, options.output_tokens),
-    }
+    device, tokens = options.device, options.tokens
+    report: dict[str, object] = {}
+    if options.part == "products":
+        report["copy"] = copy_bytes_per_second(device)
+        report["grouped"] = {n: grouped_seconds(device, options.shape, n) for n in tokens}
+    else:
+        report["versions"] = f"transformers {transformers.__version__}, PyTorch {torch.__version__}"
+        report["decode"] = decode_tokens_per_second(device, options.config, tokens)
     print(json.dumps(report))
 
 

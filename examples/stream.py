@@ -5,8 +5,9 @@ import sys
 
 from openai import OpenAI
 
+url = os.environ.get("TRACKYARD_URL", "http://127.0.0.1:8000")
 client = OpenAI(
-    base_url=os.environ.get("TRACKYARD_URL", "http://127.0.0.1:8000") + "/v1",
+    base_url=url.rstrip("/").removesuffix("/v1") + "/v1",
     api_key=os.environ.get("TRACKYARD_API_KEY", "none"),
 )
 question = " ".join(sys.argv[1:]) or "Why do trains run on rails?"

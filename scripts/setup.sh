@@ -44,6 +44,13 @@ need_server() {
     rm -r "$folder"
 }
 
+need_etcd() {
+    need_server etcd etcd-server
+    if etcd --version | grep -q '^etcd Version: \(2\|3\.[0-3]\)\.'; then
+        fail "$(command -v etcd) is older than 3.4; put a newer one on the PATH"
+    fi
+}
+
 need_build_tools() {
     need cc build-essential
     need c++ build-essential

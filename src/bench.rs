@@ -50,7 +50,7 @@ fn measure<D: Device>(
     writeln!(out, "prefill, {streams} × {prompt_tokens} tokens: {:.1} tokens/s", speed.prefill)?;
     writeln!(
         out,
-        "decode, {streams} × {output_tokens} tokens: {:.1} tokens/s{}",
+        "decode, {streams} × {output_tokens} tokens after 1: {:.1} tokens/s{}",
         speed.decode,
         read.unwrap_or_default()
     )?;

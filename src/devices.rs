@@ -6,6 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+use trackyard_kernels::Device;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::cuda::Cuda;
 use trackyard_model::ModelSpec;
@@ -78,6 +79,14 @@ impl AnyDevice {
         let most = ByteSize(most);
         ensure!(asked <= most, "too little memory: --memory is {asked}, but {limit} only {most}");
         Ok(asked.0)
+    }
+
+    pub fn check_collective(&self) -> Result<()> {
+        match self {
+            Self::Cpu(cpu) => cpu.offer_collective(false)?,
+            Self::Cuda(cuda) => cuda.offer_collective(false)?,
+        };
+        Ok(())
     }
 
     pub fn into_experts(self) -> ExpertsAt {

@@ -80,8 +80,18 @@ pub struct Router {
     pub allow_mixed_numerics: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum SyncKind {
+    Quic,
+    /// Faster between GPUs, but not encrypted
+    Nccl,
+}
+
 #[derive(Args)]
 pub struct Track {
+    /// How a group's states travel; NCCL is used if all its members ask, each on its own GPU
+    #[arg(long, env = "TRACKYARD_SYNC", default_value = "quic")]
+    pub sync: SyncKind,
     #[command(flatten)]
     pub membership: Membership,
     #[command(flatten)]
@@ -156,7 +166,7 @@ pub struct Doctor {
 
 #[derive(Args)]
 pub struct Bench {
-    /// A model's config.json
+    /// A model's config.json, or its folder
     #[arg(long, env = "TRACKYARD_CONFIG")]
     pub config: PathBuf,
     /// bf16, q8 or q4

@@ -18,7 +18,7 @@ use trackyard_track_node::ExpertsAt;
 use trackyard_wire::Credentials;
 
 use crate::devices::{AnyDevice, on_device};
-use crate::flags::{self, Addresses, Api, Membership, Scheduling};
+use crate::flags::{self, Addresses, Api, Membership, Scheduling, SyncKind};
 
 impl Scheduling {
     pub fn options(&self, memory_bytes: u64) -> trackyard_track_node::Options {
@@ -28,6 +28,7 @@ impl Scheduling {
             chunk_tokens: self.chunk_tokens.get().into(),
             max_running: self.max_running.get().into(),
             max_waiting: self.max_waiting.into(),
+            nccl: false,
             expert_wait: Duration::from_secs(self.expert_wait.into()),
         }
     }
@@ -114,7 +115,8 @@ async fn join_compute(
     };
     let node = join(membership, options).await?;
     let routes = trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone());
-    tokio::spawn(axum::serve(listener, routes).into_future());
+    // It answers while the node drains.
+    tokio::spawn(trackyard_service::serve_http(listener, routes, CancellationToken::new()));
     let quic = node.endpoint.address();
     tracing::info!("{} takes QUIC at {quic}, and has health and metrics at http://{http}", node.id);
     Ok(node)
@@ -135,8 +137,13 @@ async fn run_expert(node: Node, device: AnyDevice, memory_bytes: u64) -> Result<
 
 pub async fn track(flags: flags::Track) -> Result<()> {
     let (device, memory_bytes) = flags.compute.open()?;
+    let nccl = flags.sync == SyncKind::Nccl;
+    if nccl {
+        device.check_collective()?;
+    }
+    let options = trackyard_track_node::Options { nccl, ..flags.scheduling.options(memory_bytes) };
     let node = join_compute(Role::Track, flags.membership, flags.addresses, None).await?;
-    run_track(node, device, ExpertsAt::Nodes, flags.scheduling.options(memory_bytes)).await
+    run_track(node, device, ExpertsAt::Nodes, options).await
 }
 
 pub async fn expert(flags: flags::Expert) -> Result<()> {

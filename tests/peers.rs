@@ -57,6 +57,7 @@ async fn start() -> [Link; 2] {
         chunk_tokens: 64,
         max_running: 4,
         max_waiting: 4,
+        nccl: false,
         expert_wait: Duration::from_secs(30),
     };
     tokio::spawn(trackyard_track_node::run(track.clone(), cpu(), ExpertsAt::Nodes, options));

@@ -1,6 +1,7 @@
 """The API through the official client. The front end's own tests cover its finer points."""
 
 import json
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -201,3 +202,17 @@ def test_the_api_key_guards_all_but_health_and_metrics():
         assert request(f"{node.url}/metrics")[0] == 200
         assert "401" in run("status", "--url", node.url).stderr
         assert run("status", "--url", node.url, "--api-key", "secret").returncode == 0
+
+
+def test_no_log_level_shows_a_prompt():
+    with serve(TINY, "--log", "trace,tokenizers::tokenizer=trace") as node:
+        complete(node.ready(), "\N{SNOWMAN}", max_tokens=1)
+        assert "TRACE" in node.log() and "### '" not in node.log()
+        assert "\N{SNOWMAN}" not in node.log()
+
+
+def test_headers_that_never_end_lose_their_connection(tiny):
+    host, port = tiny.url.removeprefix("http://").split(":")
+    with socket.create_connection((host, int(port)), timeout=40) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\n")
+        assert connection.recv(100)[:12] in [b"", b"HTTP/1.1 408"]

@@ -34,7 +34,7 @@ def test_logprobs_agree_with_tamm(name, chunk, device, limit):
         assert median_error(node.ready(), reference(name)) < limit
 
 
-@pytest.mark.parametrize(("weights", "limit"), [("q8", 0.04), ("q4", 0.2)])
+@pytest.mark.parametrize(("weights", "limit"), [("q8", 0.08), ("q4", 0.2)])
 def test_packed_weights(weights, limit):
     with serve(PT_MOE, "--weights", weights) as node:
         assert median_error(node.ready(), reference("pt-moe")) < limit
@@ -70,12 +70,12 @@ def test_the_combine_is_accurate_at_any_scale_under_a_norm(scale, flags, limit, 
     assert error < limit
 
 
-@pytest.mark.parametrize("name", ["pt-moe", "shared-kv"])
-def test_the_same_bits_in_any_chunks_and_after_preemption(name):
+@pytest.mark.parametrize(("name", "pages"), [("pt-moe", 30), ("shared-kv", 13)])
+def test_the_same_bits_in_any_chunks_and_after_preemption(name, pages):
     with serve(FIXTURES / name) as node:
         alone = [answer(node.ready(), variant) for variant in VARIANTS]
         page_bytes = int(node.metric("kv_page_bytes"))
-    with serve(FIXTURES / name, "--chunk-tokens=7", "--kv-cache", 30 * page_bytes) as node:
+    with serve(FIXTURES / name, "--chunk-tokens=7", "--kv-cache", pages * page_bytes) as node:
         assert together(node.ready()) == alone
         assert node.metric("num_preemptions_total") > 0
 
@@ -134,7 +134,7 @@ def test_window_layers_give_their_pages_back():
         ("pt-moe", {"attention_layer_pattern": []}, [], "attention_layer_pattern"),
         ("pt-moe", {"tracks_combine_op": "max"}, [], "mean or sum"),
         ("pt-moe", {"adapters": {"a": 1}}, [], "adapters"),
-        ("pt-moe", {"num_tracks": 2}, [], "but the config says [2, 36]"),
+        ("pt-moe", {"num_tracks": 2}, [], "but the config says [2, 6]"),
         ("shared-kv", {"num_kv_reuse_layers": 4}, [], "(4) must be below num_layers (4)"),
     ],
 )

@@ -224,3 +224,11 @@ def test_nothing_of_a_request_is_kept_or_shown(cluster):
     traces += [value.decode() for value in etcd_contents(cluster).values()]
     as_ids = ", ".join(map(str, b"xylo"))
     assert not any("xylophone" in trace or as_ids in trace for trace in traces)
+
+
+def test_nodes_too_small_for_the_last_shard_are_not_said_to_load(cluster):
+    cluster.etcd()
+    router, _ = cluster.router(TINY, "--replicas", 1), cluster.node("track")
+    for _ in range(2):
+        cluster.node("expert", "--memory=205KiB")
+    router.wait_for_log("1 of 21 shards \\(no expert node has room")

@@ -15,6 +15,7 @@ from .common import (
     complete,
     median_error,
     reference,
+    refusal,
     together,
 )
 from .emulator import emulated
@@ -67,7 +68,7 @@ def test_split_heads_stay_accurate(name, flags):
 
 def test_split_heads_share_the_cache_and_dispatch_each_token_once(tiny):
     with serve(TINY, "--tracks=2", "--expert-nodes=2") as node:
-        complete(node.ready(), [1] * 30, max_tokens=11)
+        complete(node.ready(), [1] * 30, max_tokens=11, echo=True)
         assert node.metric("expert_tokens_total") == 40 * TINY_LAYERS * TINY_TOP_K
         assert node.metric("kv_page_bytes") == tiny.metric("kv_page_bytes")
         node.wait(lambda: node.metric("syncs_total") == 2 * 11 * TINY_LAYERS, "a sync per layer")
@@ -88,7 +89,8 @@ def start(cluster, size, count):
     tracks = [cluster.node("track") for _ in range(count)]
     router.ready().wait(lambda: router.metric("tracks") == count // size, "all groups had formed")
     ranks = {node["id"]: node["rank"] for node in router.status()["nodes"]}
-    return router, lambda rank: [track for track in tracks if ranks.get(track.id) == rank]
+    ranked = [(ranks.get(track.id), track) for track in tracks]
+    return router, lambda rank: [track for own, track in ranked if own == rank]
 
 
 def endless(router):
@@ -152,3 +154,44 @@ def test_the_smallest_cache_limits_the_group(cluster):
     follower = cluster.node("track", "--kv-cache=100kB")
     pages = follower.ready().metric("kv_pages")
     assert router.ready().client().models.list().data[0].max_model_len == pages // 4 * 16
+
+
+def on_gpus(cluster, model, ordinals, scratch):
+    cluster.etcd()
+    router, _ = cluster.router(model, "--tracks", len(ordinals)), cluster.node("expert")
+    env = emulated(gpus=3) | {"TMPDIR": str(scratch)}
+    flags = [("--sync=nccl", f"--device=cuda:{ordinal}") for ordinal in ordinals]
+    tracks = [cluster.node("track", *own, env=env) for own in flags]
+    return router.ready(), tracks
+
+
+@pytest.mark.parametrize(
+    ("model", "ordinals", "way"),
+    [(PT_MOE, [0, 1, 2], "NCCL"), (TINY, [0, 1], "NCCL"), (PT_MOE, [0, 1, 1], "QUIC")],
+)
+def test_nccl_on_distinct_gpus_gives_the_bits_of_quic(cluster, model, ordinals, way, tmp_path):
+    flags = ("--device=cuda", "--expert-device=cpu", "--tracks", len(ordinals))
+    with serve(model, *flags, env=emulated()) as node:
+        over_quic = answer(node.ready())
+    router, tracks = on_gpus(cluster, model, ordinals, tmp_path)
+    assert answer(router) == over_quic
+    assert all(f"syncing over {way}" in track.log() for track in tracks)
+
+
+def test_a_lost_member_ends_a_wait_in_nccl(cluster, tmp_path):
+    router, tracks = on_gpus(cluster, PT_MOE, [0, 1, 2], tmp_path)
+    before = complete(router, [1, 2], max_tokens=5, seed=1)
+    ranks = {node["id"]: node["rank"] for node in router.status()["nodes"]}
+    [lost] = [track for track in tracks if ranks[track.id] == 1]
+    with endless(router) as stream:
+        lost.kill()
+        with pytest.raises(openai.APIError, match="lost"):
+            list(stream)
+    # This member does not ask for NCCL, so the new group does without.
+    cluster.node("track", "--device=cuda", env=emulated()).ready()
+    assert complete(router.ready(), [1, 2], max_tokens=5, seed=1) == before
+
+
+def test_nccl_needs_a_gpu(cluster):
+    joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir)
+    assert "needs --device cuda" in refusal("track", *joining, "--sync=nccl")

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bytesize::ByteSize;
-use trackyard_cluster::{PeerTable, Role, State};
+use trackyard_cluster::{Member, PeerTable, Role, State};
 
 use crate::Served;
 
@@ -46,9 +46,18 @@ impl Coverage {
             let rooms: Vec<u64> =
                 peers.with_role(Role::Expert).map(|p| p.member.memory_bytes).collect();
             let room = rooms.iter().fold(0, |sum: u64, room| sum.saturating_add(*room));
+            let lacking = copies.iter().filter(|(_, count)| **count == 0);
+            let smallest = lacking.map(|(id, _)| shards[*id]).min().unwrap_or(0);
+            let has_room = |member: &Member| {
+                let held: u64 = member.shards.iter().filter_map(|id| shards.get(id)).sum();
+                held + smallest <= member.memory_bytes
+            };
             let cause = match needed.checked_sub(room) {
                 _ if rooms.is_empty() => "no expert node answers".into(),
                 Some(short @ 1..) => format!("the expert nodes lack {} of memory", ByteSize(short)),
+                _ if !peers.with_role(Role::Expert).any(|peer| has_room(&peer.member)) => {
+                    "no expert node has room for one".into()
+                }
                 _ => "expert nodes are loading them".into(),
             };
             let total = shards.len();

@@ -9,12 +9,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, TextModel};
 use trackyard_cluster::{ModelRecord, Node, Peers, Role, State};
 pub use trackyard_placement::ShardId;
-use trackyard_service::DRAIN_LIMIT;
+use trackyard_service::{DRAIN_LIMIT, serve_http};
 
 use self::coverage::Coverage;
 pub use self::status::{NodeStatus, Status};
@@ -49,10 +48,7 @@ pub async fn run(
     let registry = node.metrics.registry();
     let routes = trackyard_api::routes(options.api, text, backend, registry, status)?
         .merge(trackyard_service::routes(node.readiness.clone(), registry.clone()));
-    // Or a token's event would wait for the acknowledgement of the one before.
-    let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
-    let http = axum::serve(listener, routes)
-        .with_graceful_shutdown(node.shutdown.clone().cancelled_owned());
+    let http = serve_http(listener, routes, node.shutdown.clone());
 
     let coordinate = async {
         node.cluster
@@ -72,7 +68,7 @@ pub async fn run(
     };
     node.run(async {
         tokio::select! {
-            result = http => Ok(result?),
+            () = http => Ok(()),
             result = coordinate => result,
             () = drain => Ok(()),
         }

@@ -86,6 +86,8 @@ int cuDeviceGetCount(int* count) { return *count = setting("GPUS", 1), OK; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, OK; }
 int cuDeviceGetName(char* name, int bytes, int) { return snprintf(name, bytes, "Emulator"), OK; }
 
+int cuDeviceGetUuid_v2(char* uuid, int device) { return memset(uuid, device, 16), OK; }
+
 int cuDeviceGetAttribute(int* value, int attribute, int) {
     enum { MULTIPROCESSORS = 16, MAJOR = 75, MINOR = 76, SHARED_OPT_IN = 97, MEMORY_POOLS = 115 };
     switch (attribute) {
@@ -123,6 +125,8 @@ int cuStreamSynchronize(Stream* stream) {
     for (const auto& work : stream->queued) work();
     return stream->queued.clear(), OK;
 }
+
+int cuStreamQuery(Stream* stream) { return cuStreamSynchronize(stream); }
 
 int cuMemGetInfo_v2(size_t* free, size_t* total) {
     IN_CONTEXT;

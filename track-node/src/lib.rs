@@ -62,6 +62,8 @@ pub struct Options {
     pub max_waiting: usize,
     /// How long a step waits for a shard that has no live copy, or for a complete group.
     pub expert_wait: Duration,
+    /// Whether to offer NCCL to the group.
+    pub nccl: bool,
 }
 
 /// Runs until the node is told to stop and has drained.

@@ -26,6 +26,7 @@ pub(crate) struct Room {
     pub seat: Seat,
     pub kv_pages: usize,
     page_bytes: u64,
+    nccl: bool,
     pub demand: Demand,
     pub limits: Limits,
 }
@@ -75,7 +76,7 @@ impl Room {
             vocab_size: spec.vocab_size,
             context_tokens: demand.context_tokens(kv_pages, spec.context_tokens),
         };
-        Ok(Self { seat, kv_pages, page_bytes, demand, limits })
+        Ok(Self { seat, kv_pages, page_bytes, nccl: options.nccl, demand, limits })
     }
 
     pub fn load<D: Device>(
@@ -90,7 +91,14 @@ impl Room {
         metrics.kv_pages.set(self.kv_pages as i64);
         metrics.kv_page_bytes.set(self.page_bytes as i64);
         Ok((
-            Forward::load(device, model, self.seat, experts, self.kv_pages, metrics.clone())?,
+            Forward::load(
+                device,
+                model,
+                (self.seat, self.nccl),
+                experts,
+                self.kv_pages,
+                metrics.clone(),
+            )?,
             metrics,
         ))
     }

@@ -32,6 +32,7 @@ impl Cluster {
     pub async fn etcd(urls: &[String], name: &str) -> Result<Self> {
         let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         ensure!(plain && !name.is_empty(), "a cluster's name takes letters, digits, -, _ and .");
+        ensure!(!urls.iter().any(|url| url.starts_with("https:")), "TLS to etcd is not supported");
         let (sender, view) = watch::channel(Arc::default());
         Ok(Self { store: Arc::new(Etcd::new(urls, name, sender).await?), view })
     }

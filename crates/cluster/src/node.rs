@@ -54,6 +54,7 @@ impl Node {
         ensure!(reachable, "peers cannot reach {listen}: name this node's host with --advertise");
         let endpoint = Endpoint::bind(listen, &options.credentials)?;
         let (host, port) = split_host(&advertise.unwrap_or_else(|| listen.ip().to_string()));
+        ensure!(!host.contains(':') || host.ends_with(']'), "--advertise {host} has no valid port");
         let id = format!("{role}-{:08x}", rand::random::<u32>());
         let member = Member {
             id: id.clone(),

@@ -1,5 +1,6 @@
 //! The bandwidth and the arithmetic that each kernel achieves, at one model's shape.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -131,7 +132,7 @@ impl<D: Device> Timer<'_, D> {
             }
             layers.push(layer);
         }
-        for &tokens in batches {
+        for tokens in BTreeSet::from_iter(batches.iter().copied()) {
             let input = operand(device, &random(2, tokens * width), width, format.encoding())?;
             // Each call reads only some of a layer, so each layer takes several routes.
             let turns = if tokens > DECODE_TOKENS { copies } else { 4 * copies };
@@ -166,7 +167,7 @@ impl<D: Device> Timer<'_, D> {
             (format.matrix_bytes(outputs, width), [random_tensor(3, outputs, width)?]);
         let matrices = (0..self.copies(bytes)?).map(|_| device.load_matrix(&tensor, format));
         let (matrices, mut out) = (matrices.collect::<Result<Vec<_>, _>>()?, Default::default());
-        for &tokens in batches {
+        for tokens in BTreeSet::from_iter(batches.iter().copied()) {
             let input = operand(device, &random(4, tokens * width), width, format.encoding())?;
             // A prompt uses each weight so often that caches make no difference.
             let copies = if tokens > DECODE_TOKENS { 1 } else { matrices.len() };

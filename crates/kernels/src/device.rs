@@ -2,8 +2,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::{
-    AttentionShape, Draw, Encoding, Gating, Input, Norm, Operand, Result, Rope, Routes, Scored,
-    Segment, Sums, Tensor, WeightFormat,
+    AttentionShape, Draw, Encoding, Gating, Input, Norm, Offer, Operand, Result, Rope, Routes,
+    Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
 };
 
 /// What the forward pass asks of the hardware.
@@ -32,6 +32,8 @@ pub trait Device: Send + Sync + 'static {
     type Sums: Default + Send;
     /// Working memory of the SwiGLU operations and of sampling.
     type Scratch: Default + Send;
+    /// A direct way to the devices of the other members of a track group.
+    type Collective: Send;
 
     /// The numerics class: devices that agree on it compute the same bits.
     fn numerics(&self) -> String;
@@ -156,6 +158,23 @@ pub trait Device: Send + Sync + 'static {
     fn finish(&self) -> Result<()>;
     fn upload_rows(&self, values: &[f32], width: usize, out: &mut Self::Rows) -> Result<()>;
     fn download_rows(&self, rows: &Self::Rows) -> Result<Vec<f32>>;
+
+    // `place` is a rank and the number of members. Waits for them end when `stop` says so. Rows
+    // that are received must have their shape already.
+    fn offer_collective(&self, leads: bool) -> Result<Offer>;
+    fn join_collective(
+        &self,
+        address: &[u8],
+        place: (usize, usize),
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<Self::Collective>;
+    fn transfer(
+        &self,
+        collective: &mut Self::Collective,
+        parts: &mut [Self::Rows],
+        transfers: &[Transfer],
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<()>;
 
     // The two ends of a dispatch. A track downloads the call and uploads the sums; an expert node
     // does the reverse.

@@ -4,6 +4,7 @@
 //! threads or the instruction set. That is what lets the cluster promise the same bits anywhere.
 
 mod batch;
+mod collective;
 mod combine;
 pub mod cpu;
 pub mod cuda;
@@ -16,6 +17,7 @@ mod sampling;
 mod tensor;
 
 pub use batch::{AttentionShape, Input, PAGE_TOKENS, Rope, Segment};
+pub use collective::{Offer, Transfer};
 pub use combine::{Gating, Pair, Routes, Sums};
 pub use device::Device;
 pub use error::{Error, Result};

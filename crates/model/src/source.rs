@@ -29,8 +29,9 @@ fn is_hub_id(model: &str) -> bool {
 }
 
 impl ModelSpec {
-    /// From a `config.json`.
+    /// From a `config.json`, or from the one in a folder.
     pub fn read(path: &Path, weights: WeightFormat) -> Result<Self> {
+        let path = &if path.is_dir() { path.join("config.json") } else { path.into() };
         families::spec(read_json(path)?, weights).map_err(|cause| Error::file(path, cause))
     }
 

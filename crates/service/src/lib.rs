@@ -1,9 +1,11 @@
 //! What every role has: health, metrics, logs and drain.
 
 mod health;
+mod http;
 mod metrics;
 mod process;
 
 pub use health::{Readiness, routes};
+pub use http::serve_http;
 pub use metrics::Metrics;
 pub use process::{DRAIN_LIMIT, Memory, host_name, init_logs, shutdown_signal, spawn_thread};

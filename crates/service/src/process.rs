@@ -14,7 +14,10 @@ pub const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
 /// Logs to stderr, filtered as `RUST_LOG` would be.
 pub fn init_logs(filter: &str) -> Result<(), tracing_subscriber::filter::ParseError> {
-    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::try_new(filter)?);
+    // At its finest level, the tokenizer logs every character of a prompt.
+    let parts = filter.split(',').filter(|part| !part.trim().starts_with("tokenizers"));
+    let filter: Vec<_> = ["error"].into_iter().chain(parts).chain(["tokenizers=off"]).collect();
+    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::try_new(filter.join(","))?);
     logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).with_target(false).init();
     Ok(())
 }

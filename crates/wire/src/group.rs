@@ -26,6 +26,8 @@ pub enum Message {
         rank: u16,
     },
     Ready,
+    /// Before the first state: a GPU's identity and NCCL's address, if the member would use it.
+    Offer(Option<([u8; 16], Vec<u8>)>),
     Step(Vec<Stretch>),
     /// One track's rows at a sync point, as little-endian f32.
     State(Bytes),

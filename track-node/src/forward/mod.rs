@@ -15,12 +15,13 @@ use trackyard_wire::group::Stretch;
 use self::layers::Layers;
 use self::weights::{Loader, Track, Vocabulary};
 use crate::experts::Experts;
-use crate::group::{Seat, Session};
+use crate::group::{Seat, Session, Syncer};
 use crate::metrics::TrackMetrics;
 use crate::paging::{Paging, cache_shape};
 
 pub(crate) struct Forward<D: Device> {
     seat: Seat,
+    syncer: Syncer<D>,
     layers: Layers<D>,
     /// Only the lead has it.
     vocabulary: Option<Vocabulary<D>>,
@@ -49,7 +50,7 @@ impl<D: Device> Forward<D> {
     pub fn load(
         device: Arc<D>,
         model: Arc<Model>,
-        seat: Seat,
+        (seat, nccl): (Seat, bool),
         experts: Experts<D>,
         pages: usize,
         metrics: TrackMetrics,
@@ -68,7 +69,19 @@ impl<D: Device> Forward<D> {
         let results = (0..tracks).map(|_| Default::default()).collect();
         let (layers, (state, scored)) =
             (Layers::new(device, model, experts, caches, tables), Default::default());
-        Ok(Self { seat, layers, vocabulary, blocks, tables, state, results, scored, metrics })
+        let syncer = Syncer::new(seat, nccl, metrics.sync_seconds.clone());
+        Ok(Self {
+            seat,
+            syncer,
+            layers,
+            vocabulary,
+            blocks,
+            tables,
+            state,
+            results,
+            scored,
+            metrics,
+        })
     }
 
     /// A follower has these from the network.
@@ -158,7 +171,7 @@ impl<D: Device> Forward<D> {
         };
         if self.seat.nodes > 1 && (tracks > 1 || readers > 1) {
             let shape = (self.layers.rows(), self.layers.model.spec.width);
-            session.share(device, parts, shape, readers, &self.metrics.sync_seconds)?;
+            self.syncer.share((device, session), parts, shape, readers)?;
         }
         if tracks > 1 {
             self.metrics.syncs.inc();

@@ -104,7 +104,6 @@ impl Follower {
         Ok(Session {
             id,
             kv_pages,
-            seat,
             mates,
             runtime: Some(Handle::current()),
             over: Default::default(),

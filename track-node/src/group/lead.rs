@@ -65,7 +65,7 @@ async fn invite(peer: &Peer, session: u64, rank: usize) -> Result<(Mate, usize)>
 /// Invites in order of rank, so that two leads never each hold a part of the last free followers.
 async fn gather(table: &PeerTable, seat: Seat, kv_pages: usize) -> Result<Session> {
     let (mates, runtime, over) = (Vec::new(), Some(Handle::current()), Default::default());
-    let mut session = Session { id: rand::random(), kv_pages, seat, mates, runtime, over };
+    let mut session = Session { id: rand::random(), kv_pages, mates, runtime, over };
     for rank in 1..seat.nodes {
         let fits = |peer: &&Arc<Peer>| {
             peer.member.rank == Some(rank) && peer.member.state == State::Serving

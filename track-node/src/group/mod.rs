@@ -7,6 +7,7 @@ mod follow;
 mod lead;
 mod rank;
 mod session;
+mod sync;
 
 use std::ops::Range;
 
@@ -16,6 +17,7 @@ pub(crate) use self::follow::Follower;
 pub(crate) use self::lead::{Current, keep_group};
 pub(crate) use self::rank::take_rank;
 pub(crate) use self::session::Session;
+pub(crate) use self::sync::Syncer;
 
 /// For a group to form once its lead has found a node of each rank.
 const MEETING_LIMIT: std::time::Duration = std::time::Duration::from_secs(5);

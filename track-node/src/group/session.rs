@@ -2,20 +2,17 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
+use futures::FutureExt;
 use futures::future::{join_all, try_join_all};
-use prometheus::Histogram;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
-use trackyard_kernels::Device;
 use trackyard_wire::Channel;
 use trackyard_wire::generation::Failure;
 use trackyard_wire::group::{Message, Stretch};
 
-use super::Seat;
-
 /// A member whose engine is stuck still acknowledges packets. This outlasts its wait for experts.
-const SYNC_LIMIT: Duration = Duration::from_secs(120);
+pub(super) const SYNC_LIMIT: Duration = Duration::from_secs(120);
 const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) type Stream = Channel<Message, Message>;
@@ -33,7 +30,7 @@ pub(crate) struct Session {
     pub id: u64,
     /// The fewest that any member has.
     pub kv_pages: usize,
-    pub(super) seat: Seat,
+    /// The lead comes first.
     pub(super) mates: Vec<Mate>,
     pub(super) runtime: Option<Handle>,
     pub(super) over: CancellationToken,
@@ -60,7 +57,7 @@ impl Mate {
 impl Session {
     pub fn alone(kv_pages: usize) -> Self {
         let (mates, runtime, over) = Default::default();
-        Self { id: 0, kv_pages, seat: Seat::ALONE, mates, runtime, over }
+        Self { id: 0, kv_pages, mates, runtime, over }
     }
 
     pub fn is_over(&self) -> bool {
@@ -68,7 +65,7 @@ impl Session {
     }
 
     /// `plan(rank)` is what to send to that member, and how many messages it owes.
-    fn exchange<'a>(
+    pub(super) fn exchange<'a>(
         &mut self,
         limit: Duration,
         plan: impl Fn(usize) -> (&'a [Message], usize),
@@ -105,46 +102,20 @@ impl Session {
         }
     }
 
-    /// Gives the members below rank `readers` all `parts`, which are dealt over the group.
-    pub fn share<D: Device>(
-        &mut self,
-        device: &D,
-        parts: &mut [D::Rows],
-        (rows, width): (usize, usize),
-        readers: usize,
-        waited: &Histogram,
-    ) -> Result<()> {
-        let (seat, count) = (self.seat, parts.len());
-        let reads = seat.rank < readers;
-        let owed = |rank: usize| Seat { rank, ..seat }.tracks(if reads { count } else { 0 });
-        let mut sent = Vec::new();
-        if readers > usize::from(reads) {
-            for part in &parts[seat.tracks(count)] {
-                let bytes: Vec<u8> =
-                    device.download_rows(part)?.iter().flat_map(|v| v.to_le_bytes()).collect();
-                sent.push(Message::State(bytes.into()));
-            }
-        }
-        device.finish()?;
-        let timer = waited.start_timer();
-        let received = self.exchange(SYNC_LIMIT, |rank| {
-            (if rank < readers { &sent } else { &[] }, owed(rank).len())
-        })?;
-        timer.observe_duration();
-        for (mate, messages) in self.mates.iter().zip(received) {
-            for (part, message) in parts[owed(mate.rank)].iter_mut().zip(messages) {
-                let Message::State(bytes) = message else { bail!("{} spoke out of turn", mate.id) };
-                ensure!(
-                    bytes.len() == rows * width * size_of::<f32>(),
-                    "{} sent a state of another size",
-                    mate.id
-                );
-                let values: Vec<f32> =
-                    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect();
-                device.upload_rows(&values, width, part)?;
-            }
-        }
-        Ok(())
+    /// Whether a member has left, for waits that do not read the streams.
+    pub(super) fn is_broken(&self) -> bool {
+        self.is_over()
+            || self.mates.iter().any(|mate| mate.stream.abandoned().now_or_never().is_some())
+    }
+
+    /// Prefers the reason that a member has left behind.
+    pub(super) fn explain(&mut self, cause: impl std::fmt::Display) -> Failure {
+        let mut last_words =
+            self.mates.iter_mut().filter_map(|mate| match mate.stream.receive().now_or_never() {
+                Some(Ok(Some(Message::Failed(failure)))) => Some(failure),
+                _ => None,
+            });
+        last_words.next().unwrap_or_else(|| lost("a member", cause))
     }
 
     /// Tells the others why, and ends the group. A node alone goes on.

@@ -27,7 +27,8 @@ pub const BUFFER_BYTES: usize = 256 << 20;
 /// What a request counts for beyond its body, which also bounds the number of small ones.
 const OVERHEAD_BYTES: usize = 32 << 10;
 
-/// Tokenizing needs a hundred times the text's size in memory, and cores that the model wants.
+/// Tokenizing needs cores that the model wants, and up to 300 times the text's size in memory. So a
+/// body takes a worker for each share of the largest size.
 const WORKERS: usize = 4;
 
 pub struct Intake {
@@ -54,7 +55,8 @@ impl Intake {
                 let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
                 ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
             })??;
-        let worker = self.workers.clone().acquire_owned().await;
+        let shares = bytes.len().div_ceil(MAX_BODY_BYTES / WORKERS).max(1);
+        let worker = self.workers.clone().acquire_many_owned(shares as u32).await;
         let task = tokio::task::spawn_blocking(move || {
             // The work goes on if the client leaves, so it must hold the permits itself.
             let _permits = (worker, reserved);

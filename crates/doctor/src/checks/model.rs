@@ -28,6 +28,7 @@ fn load<D: Device>(device: &Arc<D>, format: WeightFormat, chunk_tokens: usize) -
         chunk_tokens,
         max_running: 4,
         max_waiting: 0,
+        nccl: false,
         expert_wait: Duration::ZERO,
     };
     let model = Arc::new(Model::random(ModelSpec::from_config(config, format)?));

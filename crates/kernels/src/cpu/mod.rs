@@ -18,6 +18,7 @@ mod simd;
 mod tests;
 
 use std::borrow::Cow;
+use std::convert::Infallible;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
@@ -28,12 +29,13 @@ use self::{batch::Batch, cache::Cache, matrix::Matrix, rows::Rows};
 use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, Norm, Operand, Result, Rope,
-    Routes, Scored, Segment, Sums, Tensor, WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, Norm, Offer, Operand, Result,
+    Rope, Routes, Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits. A test pins the two together.
 const ARITHMETIC_VERSION: u32 = 1;
+const NO_COLLECTIVE: &str = "--sync nccl needs --device cuda";
 
 pub struct Cpu {
     isa: Isa,
@@ -61,6 +63,7 @@ impl Device for Cpu {
     type Routes = Routes;
     type Sums = Sums;
     type Scratch = Scratch;
+    type Collective = Infallible;
 
     fn numerics(&self) -> String {
         format!("cpu/kv-f16/v{ARITHMETIC_VERSION}")
@@ -220,6 +223,29 @@ impl Device for Cpu {
 
     fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
         Ok((0..rows.count).flat_map(|row| rows.row(row)).copied().collect())
+    }
+
+    fn offer_collective(&self, _: bool) -> Result<Offer> {
+        Err(Error::Device(NO_COLLECTIVE.into()))
+    }
+
+    fn join_collective(
+        &self,
+        _: &[u8],
+        _: (usize, usize),
+        _: &mut dyn FnMut() -> bool,
+    ) -> Result<Infallible> {
+        Err(Error::Device(NO_COLLECTIVE.into()))
+    }
+
+    fn transfer(
+        &self,
+        never: &mut Infallible,
+        _: &mut [Rows],
+        _: &[Transfer],
+        _: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        match *never {}
     }
 
     fn download_call<'a>(

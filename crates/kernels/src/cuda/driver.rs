@@ -108,6 +108,10 @@ impl Gpu {
         Ok(unsafe { result::ctx::set_current(self.context) }?)
     }
 
+    pub fn uuid(&self) -> Result<[u8; 16]> {
+        Ok(bytemuck::cast(result::device::get_uuid(self.device)?.bytes))
+    }
+
     pub fn free_bytes(&self) -> Result<u64> {
         self.bind()?;
         Ok(result::mem_get_info()?.0 as u64)

@@ -8,6 +8,7 @@ mod driver;
 mod gate;
 mod matrix;
 mod mlp;
+mod nccl;
 mod product;
 mod queue;
 mod rows;
@@ -31,13 +32,14 @@ use self::driver::{Gpu, Kernel};
 use self::gate::{Routes, Sums};
 use self::matrix::{Matrix, Slab};
 use self::mlp::{Experts, Mlp};
+use self::nccl::Collective;
 use self::product::Products;
 use self::queue::Queue;
 use self::rows::{Operand, Rows, Vector};
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Gating, Input, Norm, Result, Rope, Scored, Segment,
-    Tensor, WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Gating, Input, Norm, Offer, Result, Rope, Scored,
+    Segment, Tensor, Transfer, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits.
@@ -147,6 +149,7 @@ impl Device for Cuda {
     type Routes = Routes;
     type Sums = Sums;
     type Scratch = Scratch;
+    type Collective = Collective;
 
     fn numerics(&self) -> String {
         format!("cuda-sm_{}/kv-f16/v{ARITHMETIC_VERSION}", self.queue.gpu.architecture)
@@ -305,6 +308,29 @@ impl Device for Cuda {
         let mut values = vec![0.0; rows.count * rows.width];
         self.queue.download([(rows.view().values, bytemuck::cast_slice_mut(&mut values))])?;
         Ok(values)
+    }
+
+    fn offer_collective(&self, leads: bool) -> Result<Offer> {
+        nccl::offer(self, leads)
+    }
+
+    fn join_collective(
+        &self,
+        address: &[u8],
+        place: (usize, usize),
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<Collective> {
+        Collective::join(self, address, place, stop)
+    }
+
+    fn transfer(
+        &self,
+        collective: &mut Collective,
+        parts: &mut [Rows],
+        transfers: &[Transfer],
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        collective.transfer(parts, transfers, stop)
     }
 
     fn download_call<'a>(

@@ -233,6 +233,13 @@ impl Queue {
         deliver(&mut state, &mut waiting)
     }
 
+    /// Runs all work so far, and then lends the stream to another library.
+    pub fn with_idle_stream(&self, borrow: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut state = self.lock();
+        state.finish(&self.gpu)?;
+        self.gpu.bind().and_then(|()| borrow())
+    }
+
     pub fn finish(&self) -> Result<()> {
         self.lock().finish(&self.gpu)
     }

@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 use foldhash::HashMap;
 
 use super::driver::{Address, Gpu, Graph, Kernel};
-use crate::{Error, Result};
+use crate::Result;
 
 /// Making a graph costs about ten plain runs of it, and a prompt's chunks may be alike by chance.
 const SIGHTINGS_FOR_A_GRAPH: u8 = 3;
@@ -88,13 +88,12 @@ impl Graphs {
         }
         let graph = match Graph::capture(gpu, || unsafe { work.issue(gpu, staging) }) {
             Ok(graph) => graph,
-            // Graphs take GPU memory, and a step can do without one.
-            Err(cause @ Error::Device(_)) => {
-                tracing::warn!("dropping all graphs: {cause}");
+            // Nothing has run yet. If the GPU itself has failed, that shows in the plain launches.
+            Err(cause) => {
+                tracing::warn!("a step runs without a graph: {cause}");
                 self.clear();
                 return unsafe { work.issue(gpu, staging) };
             }
-            Err(lost) => return Err(lost),
         };
         self.commands += work.commands.len();
         unsafe { self.ready.entry(work.clone()).or_insert(graph).launch(gpu) }

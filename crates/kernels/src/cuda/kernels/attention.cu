@@ -125,7 +125,8 @@ struct Queries {
             positions[q] = task.first_position + row;
             partials[q] = index < task.queries ? a.partials + part * a.heads + head : nullptr;
             earlier[q] = {NO_SCORE, 0.0f};
-            const float* query = a.qkv + u64(task.first_row + row) * a.qkv_width + head * a.head_width;
+            const float* query =
+                a.qkv + u64(task.first_row + row) * a.qkv_width + head * a.head_width;
 #pragma unroll
             for (int eighth = 0; eighth < 2 * SLICES; eighth++) {
                 const u32 column = 8 * eighth + lane() % 4 * 2;
@@ -208,10 +209,15 @@ struct Queries {
             if (!partials[q]) continue;
             if (lane() % 4 == 0) partials[q]->softmax = earlier[q];
             float* out = partials[q]->values + lane() % 4 * 2;
+            // All reads come first, so that they are in flight together.
+            float before[4 * SLICES] = {};
+            if (!is_first) {
+#pragma unroll
+                for (int i = 0; i < 4 * SLICES; i++) before[i] = out[i / 2 * 8 + i % 2];
+            }
 #pragma unroll
             for (int i = 0; i < 4 * SLICES; i++) {
-                float& value = out[i / 2 * 8 + i % 2];
-                value = fold(is_first ? 0.0f : value, values[i / 2][2 * q + i % 2]);
+                out[i / 2 * 8 + i % 2] = fold(before[i], values[i / 2][2 * q + i % 2]);
             }
         }
         start_span();

@@ -3,6 +3,8 @@
 
 #include "intrinsics.cuh"
 
+#define FOR_EACH(index, count) for (u32 index = threadIdx.x; index < (count); index += blockDim.x)
+
 using i8 = signed char;
 using u8 = unsigned char;
 using u16 = unsigned short;

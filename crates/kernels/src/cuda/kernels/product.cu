@@ -206,17 +206,15 @@ KERNEL(contribute, Product) {
     multiply(a, group.mlp.down, group.slots, input_row, [&](u32 token) {
         const Slot slot = a.slots[group.first_slot + token];
         u64* sums = static_cast<u64*>(a.out) + u64(slot.row) * a.out_stride;
-        const auto add = [&, slot, sums](u32 column, float output) {
-            const float steps = output * slot.factor;
-            if (!(fabsf(steps) < float(MAX_STEPS))) {
-                a.faulty[slot.row] = 1;
-            } else if (column < a.out_stride) {
-                atomicAdd(sums + column, u64(__float2ll_rn(steps)));
-            }
-        };
-        return [add](u32 panel, float upper, float lower) {
-            add(panel * PANEL_ROWS + lane() / 4, upper);
-            add(panel * PANEL_ROWS + lane() / 4 + 8, lower);
+        return [&, slot, sums](u32 panel, float upper, float lower) {
+            const u32 column = panel * PANEL_ROWS + lane() / 4;
+            const float steps[2] = {upper * slot.factor, lower * slot.factor};
+            // The sums of a faulty row are never read, so they may take anything.
+            if (column < a.out_stride) atomicAdd(sums + column, u64(__float2ll_rn(steps[0])));
+            if (column + 8 < a.out_stride)
+                atomicAdd(sums + column + 8, u64(__float2ll_rn(steps[1])));
+            const u32 largest = max(magnitude_bits(steps[0]), magnitude_bits(steps[1]));
+            if (largest >= __float_as_uint(float(MAX_STEPS))) a.faulty[slot.row] = 1;
         };
     });
 }

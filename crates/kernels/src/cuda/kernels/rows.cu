@@ -5,8 +5,6 @@
 
 #include "experts.cuh"
 
-#define FOR_EACH(index, count) for (u32 index = threadIdx.x; index < (count); index += blockDim.x)
-
 struct Rows {
     float* values;
     u64 width;
@@ -68,7 +66,8 @@ struct Normalize {
     u32 weights_first;
 
     INLINE void run() const {
-        const float scale = 1.0f / sqrtf(rows.mean_square(weights_first ? weight : nullptr) + epsilon);
+        const float scale =
+            1.0f / sqrtf(rows.mean_square(weights_first ? weight : nullptr) + epsilon);
         FOR_EACH (column, rows.width)
             out.own()[column] = rows.own()[column] * scale * weight[column];
     }
@@ -87,7 +86,8 @@ struct NormHeads {
             float sum = 0.0f;
             for (u32 i = lane(); i < head_width; i += WARP) sum = fmaf(values[i], values[i], sum);
             const float scale = 1.0f / sqrtf(reduce_lanes<WARP>(sum, Sum()) / head_width + epsilon);
-            for (u32 i = lane(); i < head_width; i += WARP) values[i] = values[i] * scale * weight[i];
+            for (u32 i = lane(); i < head_width; i += WARP)
+                values[i] = values[i] * scale * weight[i];
         }
     }
 };
@@ -95,7 +95,9 @@ struct NormHeads {
 struct Zero {
     Rows out;
 
-    INLINE void run() const { FOR_EACH (column, out.width) out.own()[column] = 0.0f; }
+    INLINE void run() const {
+        FOR_EACH (column, out.width) out.own()[column] = 0.0f;
+    }
 };
 
 struct Int8Block {
@@ -256,7 +258,19 @@ struct Combine {
 };
 
 struct Step {
-    enum : u64 { END, EMBED, NORMALIZE, ENCODE, ADD, ROTATE, APPEND, GATE, COMBINE, NORM_HEADS, ZERO } kind;
+    enum : u64 {
+        END,
+        EMBED,
+        NORMALIZE,
+        ENCODE,
+        ADD,
+        ROTATE,
+        APPEND,
+        GATE,
+        COMBINE,
+        NORM_HEADS,
+        ZERO
+    } kind;
     union {
         Embed embed;
         Normalize normalize;

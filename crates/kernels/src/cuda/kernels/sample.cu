@@ -4,9 +4,6 @@
 
 #include "common.cuh"
 
-#define FOR_EACH(index, count) \
-    _Pragma("unroll 4") for (u32 index = threadIdx.x; index < (count); index += blockDim.x)
-
 constexpr float LARGEST_FLOAT = 3.40282347e38f;
 // The mass of the likeliest token. That of 2^22 tokens still fits.
 constexpr float FULL_MASS = 1ull << 40;
@@ -54,13 +51,30 @@ struct Shared {
     u32 ahead, behind;
 };
 
+// Calls `take(token, value)`, with several reads in flight: one multiprocessor reads a whole row.
+template <class Take>
+INLINE void for_each_value(const float* values, u32 start, u32 end, Take take) {
+    constexpr int AT_ONCE = 8;
+    for (u32 first = start + threadIdx.x; first < end; first += AT_ONCE * blockDim.x) {
+        float read[AT_ONCE];
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            read[i] = first + i * blockDim.x < end ? values[first + i * blockDim.x] : 0.0f;
+        }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (first + i * blockDim.x < end) take(first + i * blockDim.x, read[i]);
+        }
+    }
+}
+
 // The key of the best token among those behind `limit`.
 INLINE u64 best_behind(const float* values, u32 count, u64 limit) {
     u64 best = 0;
-    FOR_EACH (token, count) {
-        const u64 key = rank_key(values[token], token);
+    for_each_value(values, 0, count, [&](u32 token, float value) {
+        const u64 key = rank_key(value, token);
         if (key < limit) best = max(best, key);
-    }
+    });
     return reduce_block(best, Largest());
 }
 
@@ -73,13 +87,13 @@ struct Candidates {
 
     INLINE u64 key(u32 token) const { return rank_key(weights[token], token); }
 
-    INLINE u64 mass(u32 token) const {
-        return key(token) >= cutoff ? u64(weights[token] * FULL_MASS) : 0;
+    INLINE u64 mass(u32 token, float weight) const {
+        return rank_key(weight, token) >= cutoff ? u64(weight * FULL_MASS) : 0;
     }
 
     INLINE u64 mass_between(u32 start, u32 end) const {
         u64 sum = 0;
-        FOR_EACH (index, end - start) sum += mass(start + index);
+        for_each_value(weights, start, end, [&](u32 token, float w) { sum += mass(token, w); });
         return reduce_block(sum, Sum());
     }
 
@@ -108,16 +122,16 @@ struct Candidates {
     // exceeds `target`; or of the last. Quickselect: chance picks the pivots, but not the result.
     INLINE u64 reach_by_rank(u64 target, bool by_mass) const {
         Shared& shared = shared_memory<Shared>();
-        const auto measure = [&](u32 token) { return by_mass ? mass(token) : 1; };
+        const auto measure = [&](u32 token) { return by_mass ? mass(token, weights[token]) : 1; };
         const auto clear_counts = [&] {
             __syncthreads();
             if (threadIdx.x == 0) shared.ahead = shared.behind = 0;
             __syncthreads();
         };
         clear_counts();
-        FOR_EACH (token, vocabulary) {
-            if (mass(token) > 0) lists[atomicAdd(&shared.ahead, 1u)] = token;
-        }
+        for_each_value(weights, 0, vocabulary, [&](u32 token, float weight) {
+            if (mass(token, weight) > 0) lists[atomicAdd(&shared.ahead, 1u)] = token;
+        });
         __syncthreads();
         const u32* list = lists;
         for (u32 count = shared.ahead, round = 1;; round++) {
@@ -167,9 +181,9 @@ INLINE u32 choose(const Sampling& a, const Draw& draw, float* values, u32 likeli
     // The likeliest token gets weight 1, so it survives every filter.
     const float largest = values[likeliest];
     __syncthreads();
-    FOR_EACH (token, a.vocabulary) {
-        values[token] = exponential((values[token] - largest) / draw.temperature);
-    }
+    for_each_value(values, 0, a.vocabulary, [&](u32 token, float logit) {
+        values[token] = exponential((logit - largest) / draw.temperature);
+    });
     __syncthreads();
     Candidates left = {values, reinterpret_cast<u32*>(values + a.vocabulary), a.vocabulary, 0};
     if (draw.top_k > 0 && draw.top_k < a.vocabulary) {
@@ -190,15 +204,16 @@ KERNEL(sample, Sampling) {
     FOR_EACH (index, a.results_per_row) results[index] = {NO_TOKEN, 0.0f};
 
     u64 best = 0;
-    FOR_EACH (token, a.vocabulary) {
-        const float logit = values[token] = logits[token] * a.scale;
+    for_each_value(logits, 0, a.vocabulary, [&](u32 token, float unscaled) {
+        const float logit = values[token] = unscaled * a.scale;
         best = max(best, is_finite(logit) ? rank_key(logit, token) : ~0ull);
-    }
+    });
     best = reduce_block(best, Largest());
     if (best == ~0ull) return;
     const float largest = values[index_of(best)];
     float total = 0.0f;
-    FOR_EACH (token, a.vocabulary) total += exponential(values[token] - largest);
+    for_each_value(values, 0, a.vocabulary,
+                   [&](u32, float logit) { total += exponential(logit - largest); });
     const float log_total = log_two(reduce_block(total, Sum())) / LOG2_E;
     const auto report = [&](u32 index, u32 token) {
         if (threadIdx.x == 0)
