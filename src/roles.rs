@@ -204,8 +204,9 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
         spec.track_bytes(tracks.clone()) + if experts { spec.expert_bytes(tracks) } else { 0 }
     };
     let largest = weights(dealt(all.len(), track_nodes, 0), !apart && expert_nodes == 0);
-    let spare = memory_bytes - weights(all.clone(), !apart);
-    let options = flags.scheduling.options(largest + spare / track_nodes as u64);
+    let spare = (memory_bytes - weights(all.clone(), !apart)) / track_nodes as u64;
+    let mut options = flags.scheduling.options(largest + spare);
+    options.kv_cache_bytes.get_or_insert(spare);
     for _ in 0..track_nodes {
         let experts = match expert_nodes {
             0 if apart => open(expert_device, track_nodes)?.into_experts(),

@@ -116,7 +116,7 @@ pub(crate) async fn start<D: Device>(
     let weights = record.weights.parse().map_err(Error::msg)?;
     let mut checkpoint = Checkpoint::find_pinned(&record.source, &record.pin, weights).await?;
     checkpoint.spec = checkpoint.spec.for_group(record.tracks)?;
-    let seat = Seat { rank: take_rank(node, record.tracks).await, nodes: record.tracks };
+    let seat = Seat { rank: take_rank(node, record.tracks).await?, nodes: record.tracks };
     node.readiness.wait_for(format!("{record} to load"));
     let room = Room::new(&*device, &checkpoint.spec, seat, &experts, options)?;
     let model = Arc::new(checkpoint.weights().await?);

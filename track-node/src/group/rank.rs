@@ -1,5 +1,6 @@
 //! Which rank a new track node takes.
 
+use anyhow::{Result, bail};
 use trackyard_cluster::{Member, Node, Role, State};
 
 /// `ranks` are those of all track nodes, oldest first. Nodes choose in that order, and only where
@@ -12,7 +13,7 @@ fn choose(ranks: &[Option<usize>], own: usize, nodes: usize) -> Option<usize> {
 }
 
 /// A node keeps its rank for life, since it has loaded that rank's weights.
-pub(crate) async fn take_rank(node: &Node, nodes: usize) -> usize {
+pub(crate) async fn take_rank(node: &Node, nodes: usize) -> Result<usize> {
     let (mut cluster, model) = (node.cluster.clone(), node.description().model);
     // One that has not read the model record yet will read the same.
     let is_peer = |m: &&Member| {
@@ -22,6 +23,9 @@ pub(crate) async fn take_rank(node: &Node, nodes: usize) -> usize {
     };
     loop {
         let view = cluster.view();
+        if let Some(other) = view.model.as_ref().filter(|record| record.identity() != model) {
+            bail!("the cluster now serves {other}");
+        }
         let peers: Vec<_> = view.members.iter().filter(is_peer).collect();
         let ranks: Vec<_> = peers.iter().map(|member| member.rank).collect();
         let chosen = match peers.iter().position(|member| member.id == node.id) {
@@ -30,7 +34,7 @@ pub(crate) async fn take_rank(node: &Node, nodes: usize) -> usize {
         };
         if let Some(rank) = chosen {
             node.member.send_modify(|member| member.rank = Some(rank));
-            return rank;
+            return Ok(rank);
         }
         node.readiness.wait_for(format!("a place in a group of {nodes} track nodes"));
         cluster.changed().await;
