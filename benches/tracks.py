@@ -10,6 +10,7 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,14 @@ from tamm.models.afm_text import AFMParallelTrackMoEConfig, AFMTextV7
 
 from tests.harness import ROOT, Cluster, Node, Process, free_port, request, serve
 
+# The client calls /v1/completions deprecated.
+warnings.filterwarnings("ignore", "deprecated")
+
 LAYERS = 16
 DEPTHS = [1, 2, 4, 8]
 DELAYS_MS = [0, 1]
 DECODE_TOKENS = 32
-SPLIT = "heads split"
+SPLIT = "split"
 
 
 def checkpoint(folder: Path, config: Any) -> Path:
@@ -98,8 +102,10 @@ def time_syncs(models: dict[str, Path], delay_ms: int, rounds: int) -> dict[str,
 def plot(results: dict[int, dict[str, list[float]]], path: Path) -> None:
     figure, panels = plt.subplots(1, len(results), figsize=(8, 3), layout="constrained")
     for panel, (delay_ms, times) in zip(panels, results.items(), strict=True):
-        panel.bar(times, [whole for whole, _ in times.values()], color="#b8c4d0", label="the rest")
-        panel.bar(times, [sync for _, sync in times.values()], color="#c2452d", label="in syncs")
+        panel.bar(
+            [*times], [whole for whole, _ in times.values()], color="#b8c4d0", label="the rest"
+        )
+        panel.bar([*times], [sync for _, sync in times.values()], color="#c2452d", label="in syncs")
         panel.set_title(f"{delay_ms} ms added each way" if delay_ms else "loopback")
         panel.set_ylabel("ms per token")
     panels[-1].legend()
