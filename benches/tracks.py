@@ -41,20 +41,27 @@ def checkpoint(folder: Path, config: Any) -> Path:
     return folder
 
 
-def parallel(tracks: int, depth: int, **options: object) -> Any:
-    """Of one size with one track or two. It is dense, so that no dispatch blurs the syncs."""
+def parallel(depth: int, **options: object) -> Any:
+    """It is dense, so that no dispatch blurs the syncs."""
     return AFMParallelTrackMoEConfig(
         vocab_size=258,
-        num_tracks=tracks,
+        num_tracks=2,
         num_layers_per_track=LAYERS,
         num_layers_per_track_per_sync_point=depth,
         hidden_dim=256,
-        attention_hidden_dim=256 // tracks,
-        num_heads=4 // tracks,
-        dense_feed_forward_hidden_dim=512 // tracks,
+        attention_hidden_dim=128,
+        num_heads=2,
+        dense_feed_forward_hidden_dim=256,
         feed_forward_layer_pattern=("dense",),
         **options,
     )
+
+
+def ordinary() -> Any:
+    """Of the same size: one track with the heads and the inner width of both."""
+    shape = {"vocab_size": 258, "hidden_dim": 256, "hidden_dim_scale_factor": 2}
+    heads = {"num_heads": 4, "num_kv_heads": 4}
+    return AFMTextV7.Config(num_layers=LAYERS, num_kv_reuse_layers=0, **shape, **heads)
 
 
 def seconds(node: Node, prompt_tokens: int, max_tokens: int) -> float:
@@ -113,7 +120,7 @@ def plot(results: dict[int, dict[str, list[float]]], path: Path) -> None:
 
 
 def syncs(folder: Path, rounds: int, plot_path: Path) -> None:
-    configs = {SPLIT: parallel(1, LAYERS)} | {f"D = {d}": parallel(2, d) for d in DEPTHS}
+    configs = {SPLIT: ordinary()} | {f"D = {d}": parallel(d) for d in DEPTHS}
     models = {name: checkpoint(folder / name, config) for name, config in configs.items()}
     results = {delay_ms: time_syncs(models, delay_ms, rounds) for delay_ms in DELAYS_MS}
     print("| Added each way | Model | ms per token | In syncs | Times less than split |")
@@ -150,7 +157,7 @@ def windows(folder: Path) -> None:
     used = []
     for pattern in [("local_rope",) * 3 + ("global_nope",), ("global_nope",)]:
         options = {"attention_layer_pattern": pattern, "local_attention_window_size": 512}
-        with serve(checkpoint(folder / pattern[0], parallel(2, 4, **options))) as node:
+        with serve(checkpoint(folder / pattern[0], parallel(4, **options))) as node:
             used.append(cache_bytes(node.ready(), 8192))
     print(f"three windows of 512 per global layer, at 8,192 tokens: {used[0] / used[1]:.1%} of KV")
 

@@ -3,6 +3,8 @@
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::num::NonZeroUsize;
 use std::ops::Range;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -14,7 +16,7 @@ use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role};
 use trackyard_model::{Checkpoint, dealt};
 use trackyard_router::{Served, ShardId};
 use trackyard_service::shutdown_signal;
-use trackyard_track_node::ExpertsAt;
+use trackyard_track_node::{ExpertsAt, Surplus};
 use trackyard_wire::Credentials;
 
 use crate::devices::{AnyDevice, on_device};
@@ -143,7 +145,15 @@ pub async fn track(flags: flags::Track) -> Result<()> {
     }
     let options = trackyard_track_node::Options { nccl, ..flags.scheduling.options(memory_bytes) };
     let node = join_compute(Role::Track, flags.membership, flags.addresses, None).await?;
-    run_track(node, device, ExpertsAt::Nodes, options).await
+    match run_track(node, device, ExpertsAt::Nodes, options).await {
+        Err(error) if error.is::<Surplus>() => {
+            tracing::info!("starting again: {error}");
+            // A new process image is the one sure way to give back all memory, a GPU's too.
+            let mut again = Command::new(std::env::current_exe()?);
+            Err(again.args(std::env::args_os().skip(1)).exec()).context("cannot start again")
+        }
+        result => result,
+    }
 }
 
 pub async fn expert(flags: flags::Expert) -> Result<()> {

@@ -129,6 +129,7 @@ def test_window_layers_give_their_pages_back():
         ("pt-moe", {}, ["--tracks=4"], "--tracks is 4, but the model has only 3 tracks"),
         ("granitemoe-bf16", {}, ["--tracks=3"], "--tracks is 3, but the model has only 2 KV heads"),
         ("pt-moe", {"num_kv_heads": 3}, [], "num_kv_heads (3) does not divide num_heads (4)"),
+        ("pt-moe", {"num_tracks": 1}, ["--tracks=2"], "the model has only 1 tracks"),
         ("pt-moe", {"num_heads": 0}, [], "num_heads (0)"),
         ("pt-moe", {"pre_norm": "layer_norm"}, [], "pre_norm: unknown variant `layer_norm`"),
         ("pt-moe", {"attention_layer_pattern": []}, [], "attention_layer_pattern"),

@@ -136,6 +136,25 @@ def test_an_incomplete_group_is_named(cluster):
         answer(router)
 
 
+def test_nodes_that_are_left_with_one_rank_share_the_ranks_out_again(cluster, alone):
+    router, of_rank = start(cluster, 2, 4)
+    for follower in of_rank(1):
+        follower.kill()
+    router.wait(lambda: any("starting again" in lead.log() for lead in of_rank(0)), "one moved")
+    assert answer(router.ready()) == alone[0]
+
+
+def test_a_node_that_nobody_reaches_keeps_no_rank(cluster, alone):
+    cluster.etcd()
+    router, _ = cluster.router(PT_MOE, "--tracks=2"), cluster.node("expert")
+    cluster.node("track").wait_for_log("waiting for a place")
+    run("certs", cluster.folder / "other").check_returncode()
+    cluster.node("track", tls_dir=cluster.folder / "other").ready()
+    cluster.node("track")
+    router.wait(lambda: router.metric("tracks") == 1, "a group had formed")
+    assert answer(router.ready()) == alone[0]
+
+
 def test_a_draining_follower_finishes_its_groups_requests(cluster):
     router, of_rank = start(cluster, 2, 2)
     options = {"max_tokens": 3000, "stream": True, "extra_body": {"ignore_eos": True}}

@@ -25,6 +25,11 @@ use trackyard_kernels::Device;
 
 pub use self::solo::Solo;
 
+/// Ends a node that should start again, to load the tracks of another rank.
+#[derive(Debug, thiserror::Error)]
+#[error("this node's rank has a node too many, and another rank one too few")]
+pub struct Surplus;
+
 /// Where a track's experts run.
 pub enum ExpertsAt {
     Nodes,
@@ -77,9 +82,16 @@ pub async fn run<D: Device>(
     node.run(async {
         let starting = startup::start(&node, Arc::new(device), experts, &options);
         let Some((room, forward, metrics)) = node.start(starting).await? else { return Ok(()) };
-        match room.seat.leads() {
-            true => roles::lead(&node, room, forward, metrics, &options).await,
-            false => roles::follow(&node, room, forward, metrics).await,
+        let (seat, peers) = (room.seat, group::track_peers(&node, room.seat.nodes));
+        let work = async {
+            match seat.leads() {
+                true => roles::lead(&node, peers.clone(), room, forward, metrics, &options).await,
+                false => roles::follow(&node, peers.clone(), room, forward, metrics).await,
+            }
+        };
+        tokio::select! {
+            result = work => result,
+            () = group::until_surplus(&node, seat, &peers) => Err(Surplus.into()),
         }
     })
     .await

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::time::{sleep, timeout};
-use trackyard_cluster::{Node, State};
+use trackyard_cluster::{Node, Peers, State};
 use trackyard_kernels::Device;
 use trackyard_service::{DRAIN_LIMIT, spawn_thread};
 use trackyard_wire::Stream;
@@ -19,8 +19,8 @@ use crate::intake::Intake;
 use crate::metrics::TrackMetrics;
 use crate::startup::Room;
 
-/// A draining follower leaves once its lead has had no step for this long.
-const QUIET: Duration = Duration::from_millis(500);
+/// How often a draining follower looks whether its lead has let it go.
+const DRAIN_PAUSE: Duration = Duration::from_millis(50);
 
 /// Answers control calls, and gives the other streams to `serve`.
 async fn accept<F>(
@@ -48,6 +48,7 @@ async fn accept<F>(
 
 pub(crate) async fn lead<D: Device>(
     node: &Node,
+    peers: Peers,
     room: Room,
     forward: Forward<D>,
     metrics: TrackMetrics,
@@ -65,36 +66,40 @@ pub(crate) async fn lead<D: Device>(
         }
     };
     let context_tokens = |pages| room.demand.context_tokens(pages, room.limits.context_tokens);
+    let is_idle = || metrics.load().sequences == 0;
+    let grouping =
+        keep_group(node, peers, (room.seat, room.kv_pages), &current, context_tokens, is_idle);
     let drain = async {
         node.draining().await;
         timeout(DRAIN_LIMIT, intake.drain()).await
     };
     tokio::select! {
         result = spawn_thread("track", || engine.run()) => result?,
-        () = accept(node, metrics, serve) => Ok(()),
-        never = keep_group(node, room.seat, room.kv_pages, &current, context_tokens) => match never {},
+        () = accept(node, metrics.clone(), serve) => Ok(()),
+        never = grouping => match never {},
         _ = drain => Ok(()),
     }
 }
 
 pub(crate) async fn follow<D: Device>(
     node: &Node,
+    peers: Peers,
     room: Room,
     forward: Forward<D>,
     metrics: TrackMetrics,
 ) -> Result<()> {
-    let (follower, sessions) = Follower::new(node, room.seat, room.kv_pages);
+    let (follower, sessions) = Follower::new(peers, room.seat, room.kv_pages);
+    let serving = follower.clone();
     let serve = move |stream| {
-        let follower = follower.clone();
+        let follower = serving.clone();
         async move {
             let Stream::Group(stream) = stream else { return Ok(()) };
             follower.serve(stream).await
         }
     };
     let quiet = async {
-        let mut tokens = None;
-        while tokens.replace(metrics.tokens.get()) != tokens || metrics.running.get() > 0 {
-            sleep(QUIET).await;
+        while !follower.is_free() {
+            sleep(DRAIN_PAUSE).await;
         }
     };
     let drain = async {

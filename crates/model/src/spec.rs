@@ -22,6 +22,8 @@ pub struct ModelSpec {
     pub logit_scale: f32,
     pub embedding: MatrixSpec,
     pub blocks: Vec<BlockSpec>,
+    /// True of an ordinary model: one track, with no norm but before each part.
+    pub(crate) splits_by_heads: bool,
     pub experts: BTreeMap<LayerId, ExpertsSpec>,
     pub final_norm: NormSpec,
     /// `None` where it is tied to the embedding.

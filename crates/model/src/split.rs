@@ -40,21 +40,16 @@ fn by_heads(part: &PartSpec, nodes: usize) -> BlockSpec {
 }
 
 impl ModelSpec {
-    /// Gives the model at least a track for each of `nodes`, by splitting its heads if it has one.
+    /// Gives the model at least a track for each of `nodes`, by splitting its heads if need be.
     pub fn for_group(mut self, nodes: usize) -> Result<Self> {
         let refuse = |count: usize, what: &str| {
             Err(Error::Group(format!("--tracks is {nodes}, but the model has only {count} {what}")))
         };
         let shares = || self.blocks.iter().flat_map(|block| &block.tracks);
-        // Such a norm needs the sum over all heads.
-        let has_outer_norms = shares().any(|share| {
-            let inner = share.parts.iter().flat_map(|part| [&part.update_norm, &part.post_norm]);
-            inner.chain([&share.entry_norm, &share.exit_norm]).any(Option::is_some)
-        });
         let kv_heads = self.attentions(0).map(|spec| spec.shape.kv_heads).min().unwrap_or(0);
         match self.tracks() {
             tracks if (1..=tracks).contains(&nodes) => return Ok(self),
-            tracks if tracks > 1 || has_outer_norms => return refuse(tracks, "tracks"),
+            tracks if !self.splits_by_heads => return refuse(tracks, "tracks"),
             _ if !(1..=kv_heads).contains(&nodes) => return refuse(kv_heads, "KV heads"),
             _ => {}
         }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
-use trackyard_cluster::{Node, Peers, Role};
+use trackyard_cluster::Peers;
 use trackyard_wire::group::Message;
 
 use super::session::{Mate, Session, Stream};
@@ -26,9 +26,13 @@ pub(crate) struct Follower {
 }
 
 impl Follower {
-    pub fn new(node: &Node, seat: Seat, kv_pages: usize) -> (Self, mpsc::Receiver<Session>) {
-        let ((engine, sessions), peers) = (mpsc::channel(1), Peers::new(node, &[Role::Track]));
+    pub fn new(peers: Peers, seat: Seat, kv_pages: usize) -> (Self, mpsc::Receiver<Session>) {
+        let (engine, sessions) = mpsc::channel(1);
         (Self { seat, kv_pages, peers, claim: Arc::default(), engine }, sessions)
+    }
+
+    pub fn is_free(&self) -> bool {
+        self.claim.lock().is_none()
     }
 
     pub async fn serve(&self, mut stream: Stream) -> trackyard_wire::Result<()> {

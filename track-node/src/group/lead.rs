@@ -9,7 +9,7 @@ use futures::future::select_all;
 use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
-use trackyard_cluster::{Node, Peer, PeerTable, Peers, Role, State};
+use trackyard_cluster::{Node, Peer, PeerTable, Peers, State};
 use trackyard_wire::generation::Failure;
 use trackyard_wire::group::Message;
 
@@ -102,10 +102,11 @@ async fn gather(table: &PeerTable, seat: Seat, kv_pages: usize) -> Result<Sessio
 /// `context_tokens` is the longest sequence that so many KV pages hold.
 pub(crate) async fn keep_group(
     node: &Node,
-    seat: Seat,
-    kv_pages: usize,
+    mut peers: Peers,
+    (seat, kv_pages): (Seat, usize),
     current: &Current,
     context_tokens: impl Fn(usize) -> usize,
+    is_idle: impl Fn() -> bool,
 ) -> Infallible {
     let publish = |followers: Vec<String>, pages: usize| {
         node.member.send_modify(|member| {
@@ -121,7 +122,6 @@ pub(crate) async fn keep_group(
         publish(Vec::new(), kv_pages);
         return std::future::pending().await;
     }
-    let mut peers = Peers::new(node, &[Role::Track]);
     loop {
         let table = peers.table();
         match gather(&table, seat, kv_pages).await {
@@ -132,8 +132,17 @@ pub(crate) async fn keep_group(
                     (select_all(links), session.over.clone(), session.kv_pages);
                 current.replace(Some(session)).await;
                 tracing::info!("{} leads {}", node.id, followers.join(", "));
-                publish(followers, pages);
-                over.run_until_cancelled(losses).await;
+                publish(followers.clone(), pages);
+                // A follower that drains waits to be let go.
+                let drains = |id| {
+                    peers.peek().live.get(id).is_some_and(|p| p.member.state != State::Serving)
+                };
+                let release = async {
+                    while !(is_idle() && followers.iter().any(drains)) {
+                        sleep(RETRY_PAUSE).await;
+                    }
+                };
+                tokio::select! { () = over.cancelled() => {}, _ = losses => {}, () = release => {} }
                 over.cancel();
                 node.member.send_modify(|member| member.group.clear());
                 current.replace(None).await;

@@ -1,34 +1,48 @@
-//! Which rank a new track node takes.
+//! Which rank a track node takes, and when it should take another.
 
 use anyhow::{Result, bail};
-use trackyard_cluster::{Member, Node, Role, State};
+use tokio::time::sleep;
+use trackyard_cluster::{LEASE, Member, Node, PeerTable, Peers, Role, State, View};
 
-/// `ranks` are those of all track nodes, oldest first. Nodes choose in that order, and only where
-/// there are enough of them to complete a group, so that a spare can replace a node of any rank.
-fn choose(ranks: &[Option<usize>], own: usize, nodes: usize) -> Option<usize> {
-    let is_next = ranks.iter().position(Option::is_none) == Some(own);
-    let holders = |rank: usize| ranks.iter().filter(|held| **held == Some(rank)).count();
-    let rarest = (0..nodes).min_by_key(|&rank| holders(rank))?;
-    (is_next && holders(rarest) < ranks.len() / nodes).then_some(rarest)
+use super::Seat;
+
+/// The track nodes that could be in a group with this one, oldest first.
+fn candidates<'a>(node: &Node, view: &'a View, peers: &PeerTable) -> Vec<&'a Member> {
+    let model = node.description().model;
+    let counts = |member: &&Member| {
+        let usable = member.state != State::Draining && !peers.unreachable.contains_key(&member.id);
+        // One that has not read the model record yet will read the same.
+        member.role == Role::Track && usable && (member.model == model || member.model.is_empty())
+    };
+    view.members.iter().filter(counts).collect()
 }
 
-/// A node keeps its rank for life, since it has loaded that rank's weights.
+fn holders(ranks: &[Option<usize>], rank: usize) -> usize {
+    ranks.iter().filter(|held| **held == Some(rank)).count()
+}
+
+/// A rank that the groups lack, if there are nodes enough to complete one more with it.
+fn vacancy(ranks: &[Option<usize>], nodes: usize) -> Option<usize> {
+    let rarest = (0..nodes).min_by_key(|&rank| holders(ranks, rank))?;
+    (holders(ranks, rarest) < ranks.len() / nodes).then_some(rarest)
+}
+
+/// Nodes choose oldest first. The rest wait as spares, which can replace a node of any rank.
+fn choose(ranks: &[Option<usize>], own: usize, nodes: usize) -> Option<usize> {
+    vacancy(ranks, nodes).filter(|_| ranks.iter().position(Option::is_none) == Some(own))
+}
+
 pub(crate) async fn take_rank(node: &Node, nodes: usize) -> Result<usize> {
-    let (mut cluster, model) = (node.cluster.clone(), node.description().model);
-    // One that has not read the model record yet will read the same.
-    let is_peer = |m: &&Member| {
-        m.role == Role::Track
-            && m.state != State::Draining
-            && (m.model == model || m.model.is_empty())
-    };
+    let (mut cluster, mut peers) = (node.cluster.clone(), super::track_peers(node, nodes));
     loop {
         let view = cluster.view();
+        let model = node.description().model;
         if let Some(other) = view.model.as_ref().filter(|record| record.identity() != model) {
             bail!("the cluster now serves {other}");
         }
-        let peers: Vec<_> = view.members.iter().filter(is_peer).collect();
-        let ranks: Vec<_> = peers.iter().map(|member| member.rank).collect();
-        let chosen = match peers.iter().position(|member| member.id == node.id) {
+        let members = candidates(node, &view, &peers.table());
+        let ranks: Vec<_> = members.iter().map(|member| member.rank).collect();
+        let chosen = match members.iter().position(|member| member.id == node.id) {
             _ if nodes == 1 => Some(0),
             own => own.and_then(|own| choose(&ranks, own, nodes)),
         };
@@ -37,7 +51,31 @@ pub(crate) async fn take_rank(node: &Node, nodes: usize) -> Result<usize> {
             return Ok(rank);
         }
         node.readiness.wait_for(format!("a place in a group of {nodes} track nodes"));
-        cluster.changed().await;
+        tokio::select! { () = cluster.changed() => {}, () = peers.changed() => {} }
+    }
+}
+
+/// Whether this is the youngest idle node of a rank with too many, while no spare fills a vacancy.
+fn is_surplus(node: &Node, seat: Seat, peers: &Peers) -> bool {
+    let view = node.cluster.peek();
+    let members = candidates(node, &view, &peers.peek());
+    let ranks: Vec<_> = members.iter().map(|member| member.rank).collect();
+    let is_idle = |member: &Member| members.iter().all(|lead| !lead.group.contains(&member.id));
+    let youngest = members.iter().rfind(|member| member.rank == Some(seat.rank) && is_idle(member));
+    view.outage.is_none()
+        && !ranks.contains(&None)
+        && vacancy(&ranks, seat.nodes).is_some()
+        && holders(&ranks, seat.rank) > ranks.len() / seat.nodes
+        && youngest.is_some_and(|member| member.id == node.id)
+}
+
+/// Waits a lease, since a replacement that is on its way spares this node a second loading.
+pub(crate) async fn until_surplus(node: &Node, seat: Seat, peers: &Peers) {
+    const LOOKS: u32 = 5;
+    let mut in_a_row = 0;
+    while in_a_row < LOOKS {
+        sleep(LEASE / LOOKS).await;
+        in_a_row = if is_surplus(node, seat, peers) { in_a_row + 1 } else { 0 };
     }
 }
 

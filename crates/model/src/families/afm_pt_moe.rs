@@ -27,7 +27,7 @@ enum AttentionKind {
     GlobalNope,
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, PartialEq)]
 #[serde(rename_all = "snake_case")]
 enum FeedForwardKind {
     Dense,
@@ -109,15 +109,21 @@ impl Config {
             ("num_layers_per_track", layers),
         )?;
         check_size("hidden_dim", self.hidden_dim, 1 << 16)?;
-        check_size("dense_feed_forward_hidden_dim", self.dense_feed_forward_hidden_dim, 1 << 20)?;
-        check_size("sparse_feed_forward_hidden_dim", self.sparse_feed_forward_hidden_dim, 1 << 20)?;
-        check_size("num_experts", self.num_experts, 1 << 11)?;
-        check_size("num_experts_per_token", self.num_experts_per_token, self.num_experts)?;
-        check_size(
-            "tracks × layers × experts",
-            self.num_tracks * layers * self.num_experts,
-            1 << 20,
-        )?;
+        let uses = |kind| self.feed_forward_layer_pattern.iter().take(layers).any(|k| *k == kind);
+        if uses(FeedForwardKind::Dense) {
+            check_size(
+                "dense_feed_forward_hidden_dim",
+                self.dense_feed_forward_hidden_dim,
+                1 << 20,
+            )?;
+        }
+        if uses(FeedForwardKind::Sparse) {
+            let (inner, experts) = (self.sparse_feed_forward_hidden_dim, self.num_experts);
+            check_size("sparse_feed_forward_hidden_dim", inner, 1 << 20)?;
+            check_size("num_experts", experts, 1 << 11)?;
+            check_size("num_experts_per_token", self.num_experts_per_token, experts)?;
+            check_size("tracks × layers × experts", self.num_tracks * layers * experts, 1 << 20)?;
+        }
         let window = self.local_attention_window_size.saturating_add(1);
         check_size("local_attention_window_size + 1", window, 1 << 24)?;
         let (attention, feed_forward) =
@@ -279,6 +285,7 @@ pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String
     let blocks = (0..config.num_layers_per_track / depth).map(block).collect();
     Ok(ModelSpec {
         experts,
+        splits_by_heads: false,
         ..tamm::model(config.vocab_size, width, config.norm_eps, blocks, formats)?
     })
 }

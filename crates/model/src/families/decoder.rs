@@ -157,6 +157,7 @@ impl Decoder {
             logit_scale: 1.0,
             embedding: vocabulary("model.embed_tokens.weight"),
             blocks: vec![BlockSpec::single((0..self.num_hidden_layers).flat_map(layer).collect())],
+            splits_by_heads: true,
             experts: BTreeMap::new(),
             final_norm: norm("model.norm".into()),
             output: (!self.tie_word_embeddings).then(|| vocabulary("lm_head.weight")),

@@ -98,6 +98,7 @@ pub(super) fn model(
             formats.vocabulary,
         ),
         blocks,
+        splits_by_heads: true,
         experts: BTreeMap::new(),
         final_norm: NormSpec::new(Slice::whole("output_norm.weight", &[width]), epsilon),
         output: None,
