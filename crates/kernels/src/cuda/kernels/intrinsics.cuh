@@ -3,8 +3,9 @@
 #pragma once
 
 #define INLINE __device__ __forceinline__
-#define KERNEL(name, Arguments) \
-    extern "C" __global__ void __launch_bounds__(THREADS) name(const __grid_constant__ Arguments a)
+#define KERNEL(name, Arguments)                              \
+    extern "C" __global__ void __launch_bounds__(THREADS, 1) \
+        name(const __grid_constant__ Arguments a)
 
 extern __shared__ __align__(16) unsigned char block_memory[];
 

@@ -54,7 +54,7 @@ struct Shared {
 // Calls `take(token, value)`, with several reads in flight: one multiprocessor reads a whole row.
 template <class Take>
 INLINE void for_each_value(const float* values, u32 start, u32 end, Take take) {
-    constexpr int AT_ONCE = 8;
+    constexpr int AT_ONCE = 4;
     for (u32 first = start + threadIdx.x; first < end; first += AT_ONCE * blockDim.x) {
         float read[AT_ONCE];
 #pragma unroll
