@@ -94,12 +94,8 @@ impl Positions {
         shape: &AttentionShape,
     ) -> Result<()> {
         check_shape(operation, "rows", self.rows.len(), rows)?;
-        let only_queries = width == shape.query_width() && operation != "append";
-        if only_queries {
-            Ok(())
-        } else {
-            check_shape(operation, "width", shape.qkv_width(), width)
-        }
+        let only_queries = width == shape.query_width();
+        check_shape(operation, "width", if only_queries { width } else { shape.qkv_width() }, width)
     }
 
     pub fn check_pages(&self, operation: &'static str, pages: usize) -> Result<()> {

@@ -40,10 +40,6 @@ impl ModelSpec {
     }
 }
 
-fn read_spec(folder: &Path, weights: WeightFormat) -> Result<ModelSpec> {
-    ModelSpec::read(&folder.join("config.json"), weights)
-}
-
 impl Checkpoint {
     /// `model` is a folder or else a hub id. `revision` applies to the hub only.
     pub async fn find(model: &str, revision: Option<&str>, weights: WeightFormat) -> Result<Self> {
@@ -75,7 +71,7 @@ impl Checkpoint {
     async fn on_hub(id: &str, revision: &str, weights: WeightFormat) -> Result<Self> {
         let snapshot = Snapshot::open(id, revision).await?;
         let (pin, folder) = (snapshot.commit.clone(), snapshot.folder.clone());
-        let spec = read_spec(&folder, weights)?;
+        let spec = ModelSpec::read(&folder, weights)?;
         Ok(Self { source: id.into(), pin, spec, folder, hub: Some(snapshot) })
     }
 
@@ -83,7 +79,7 @@ impl Checkpoint {
         // Not canonical: a symbolic link is how hosts give one name to different mounts.
         let folder = std::path::absolute(path).map_err(|cause| Error::model(path, cause))?;
         let folder: PathBuf = folder.components().collect();
-        let spec = read_spec(&folder, weights)?;
+        let spec = ModelSpec::read(&folder, weights)?;
         let config = folder.join("config.json");
         let config = std::fs::read(&config).map_err(|cause| Error::file(&config, cause))?;
         let pin = Tensors::open(&folder)?.fingerprint(&config)?;

@@ -33,10 +33,6 @@ impl Metrics {
         self.register(IntCounter::with_opts(self.options(name, help))?)
     }
 
-    pub fn counters(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
-        self.register(IntCounterVec::new(self.options(name, help), labels)?)
-    }
-
     /// For counts that are kept elsewhere: `refresh` brings them up to date before each scrape.
     pub fn scraped_counters(
         &self,

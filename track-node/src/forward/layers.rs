@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use trackyard_kernels::{Device, Gating, PAGE_TOKENS, Segment};
-use trackyard_model::{LayerId, Model};
+use trackyard_model::Model;
 use trackyard_wire::group::Stretch;
 
 use super::weights::{Attention, Body, Linear, LoadedNorm, Part, Track};
@@ -183,8 +183,7 @@ impl<D: Device> Layers<D> {
                 if experts.encoding != gate.1 {
                     device.encode(input, experts.encoding, &mut work.operand)?;
                 }
-                let (place, call): ((LayerId, &[_]), _) =
-                    ((layer, &self.adapters), (&work.operand, &work.routes));
+                let (place, call) = ((layer, &self.adapters[..]), (&work.operand, &work.routes));
                 self.experts.run(device, place, call, &mut work.scratch, &mut work.sums)?;
                 if direct {
                     return Ok(device.combine(

@@ -10,6 +10,7 @@ use memmap2::{MmapMut, MmapOptions};
 use super::batch::Batch;
 use super::rows::Rows;
 use super::simd::LANES;
+use crate::error::check_shape;
 use crate::{AttentionShape, Error, PAGE_TOKENS, Result};
 
 pub(super) type HalfVector = [u16; LANES];
@@ -64,6 +65,7 @@ impl Cache {
 
     pub(super) fn append(&mut self, qkv: &Rows, batch: &Batch) -> Result<()> {
         self.check("append", qkv, batch)?;
+        check_shape("append", "width", self.shape.qkv_width(), qkv.width)?;
         let shape = self.shape;
         let mut halves = vec![f16::ZERO; 2 * shape.kv_width()];
         for (row, &(segment, position)) in batch.positions.rows.iter().enumerate() {

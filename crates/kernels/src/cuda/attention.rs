@@ -8,6 +8,7 @@ use super::compile::{Program, source};
 use super::driver::{Address, Kernel};
 use super::rows::{Rows, RowsView, StepKind};
 use super::{Cuda, mirrored};
+use crate::error::check_shape;
 use crate::{AttentionShape, Error, PAGE_TOKENS, Result, Segment};
 
 /// Wider heads do not fit a thread's registers.
@@ -178,6 +179,7 @@ impl Cache {
 
     pub(super) fn append(&mut self, cuda: &Cuda, qkv: &Rows, batch: &Batch) -> Result<()> {
         self.check("append", qkv, batch)?;
+        check_shape("append", "width", self.shape.qkv_width(), qkv.width)?;
         let step = Append {
             qkv: qkv.view(),
             places: batch.places,
