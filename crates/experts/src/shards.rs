@@ -3,7 +3,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use prometheus::IntCounterVec;
 use trackyard_kernels::{Device, Pair};
 use trackyard_model::{LayerId, Model};
 use trackyard_service::Metrics;
@@ -34,13 +33,12 @@ impl<D: Device> Shards<D> {
         let shards = Arc::new(Self { device, model, layers });
         let (weak, help) =
             (Arc::downgrade(&shards), "Tokens that each expert has run on this node");
+        let read = move || weak.upgrade().map_or(Vec::new(), |shards| shards.token_counts());
         metrics.scraped_counters(
             "expert_tokens_total",
             help,
-            &["track", "layer", "expert"],
-            move |counters| {
-                weak.upgrade().inspect(|shards| shards.count_tokens(counters));
-            },
+            ["track", "layer", "expert"],
+            read,
         )?;
         Ok(shards)
     }
@@ -78,17 +76,14 @@ impl<D: Device> Shards<D> {
         layer.held.get(expert)?.then(|| self.device.expert_tokens(&layer.experts, expert))
     }
 
-    fn count_tokens(&self, counters: &IntCounterVec) {
-        for (layer, expert, _) in self.model.spec.shards() {
-            let tokens =
-                self.device.expert_tokens(&self.layers[&layer].read_recursive().experts, expert);
-            if tokens > 0 || self.tokens(layer, expert).is_some() {
-                let counter = counters.with_label_values(
-                    &[layer.track, layer.layer, expert].map(|label| label.to_string()),
-                );
-                counter.inc_by(tokens.saturating_sub(counter.get()));
-            }
-        }
+    /// Of the shards that are held, or have run here before.
+    fn token_counts(&self) -> Vec<([usize; 3], u64)> {
+        let counts = self.model.spec.shards().filter_map(|(id, expert, _)| {
+            let layer = self.layers[&id].read_recursive();
+            let tokens = self.device.expert_tokens(&layer.experts, expert);
+            (tokens > 0 || layer.held[expert]).then_some(([id.track, id.layer, expert], tokens))
+        });
+        counts.collect()
     }
 
     /// Runs nothing unless the experts of `required` are all held.

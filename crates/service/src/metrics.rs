@@ -33,16 +33,25 @@ impl Metrics {
         self.register(IntCounter::with_opts(self.options(name, help))?)
     }
 
-    /// For counts that are kept elsewhere: `refresh` brings them up to date before each scrape.
-    pub fn scraped_counters(
+    /// For counts that are kept elsewhere: `read` gives each series' labels and value at a scrape.
+    pub fn scraped_counters<const N: usize>(
         &self,
         name: &str,
         help: &str,
-        labels: &[&str],
-        refresh: impl Fn(&IntCounterVec) + Send + Sync + 'static,
+        labels: [&'static str; N],
+        read: impl Fn() -> Vec<([usize; N], u64)> + Send + Sync + 'static,
     ) -> Result<()> {
-        let counters = IntCounterVec::new(self.options(name, help), labels)?;
-        self.registry.register(Box::new(Scraped { counters, refresh }))
+        let options = self.options(name, help);
+        let description = IntCounterVec::new(options.clone(), &labels)?;
+        // Not through that vector, which would take the labels (1, 10) and (11, 0) for one series.
+        let series = move |(values, count): ([usize; N], u64)| {
+            let labelled = labels.iter().zip(values);
+            let options =
+                labelled.fold(options.clone(), |o, (l, v)| o.const_label(*l, v.to_string()));
+            IntCounter::with_opts(options).inspect(|counter| counter.inc_by(count))
+        };
+        let counters = move || read().into_iter().flat_map(&series).collect();
+        self.registry.register(Box::new(Scraped { description, counters }))
     }
 
     pub fn seconds(&self, name: &str, help: &str) -> Result<Counter> {
@@ -62,17 +71,16 @@ impl Metrics {
 }
 
 struct Scraped<F> {
-    counters: IntCounterVec,
-    refresh: F,
+    description: IntCounterVec,
+    counters: F,
 }
 
-impl<F: Fn(&IntCounterVec) + Send + Sync> Collector for Scraped<F> {
+impl<F: Fn() -> Vec<IntCounter> + Send + Sync> Collector for Scraped<F> {
     fn desc(&self) -> Vec<&Desc> {
-        self.counters.desc()
+        self.description.desc()
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        (self.refresh)(&self.counters);
-        self.counters.collect()
+        (self.counters)().iter().flat_map(Collector::collect).collect()
     }
 }
