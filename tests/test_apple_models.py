@@ -7,8 +7,6 @@ import pytest
 
 from .common import (
     FIXTURES,
-    VARIANTS,
-    answer,
     complete,
     copy_of_tiny,
     edit_config,
@@ -16,7 +14,6 @@ from .common import (
     median_error,
     reference,
     refusal,
-    together,
 )
 from .emulator import emulated
 from .harness import serve
@@ -72,11 +69,14 @@ def test_the_combine_is_accurate_at_any_scale_under_a_norm(scale, flags, limit, 
 
 @pytest.mark.parametrize(("name", "pages"), [("pt-moe", 30), ("shared-kv", 13)])
 def test_the_same_bits_in_any_chunks_and_after_preemption(name, pages):
-    with serve(FIXTURES / name) as node:
-        alone = [answer(node.ready(), variant) for variant in VARIANTS]
+    # The choices of one request are sure to run together.
+    options = {"model": "m", "prompt": [1, 2, 3] * 9, "n": 6, "max_tokens": 150, "seed": 7}
+    options |= {"echo": True, "logprobs": 2, "extra_body": {"ignore_eos": True}}
+    with serve(FIXTURES / name, "--max-running=1") as node:
+        alone = node.ready().client().completions.create(**options).choices
         page_bytes = int(node.metric("kv_page_bytes"))
     with serve(FIXTURES / name, "--chunk-tokens=7", "--kv-cache", pages * page_bytes) as node:
-        assert together(node.ready()) == alone
+        assert node.ready().client().completions.create(**options).choices == alone
         assert node.metric("num_preemptions_total") > 0
 
 
