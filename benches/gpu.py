@@ -125,7 +125,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, default=Path("gpu.log"), help="gets all raw output")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--torch-device", help="default: --device")
-    parser.add_argument("--config", type=Path, default=HERE / "granite.json")
+    parser.add_argument("--config", type=Path, default=HERE / "configs/granite.json")
     parser.add_argument("--kernel-config", type=Path, help="default: Qwen3-30B-A3B's shape")
     parser.add_argument("--prompt-tokens", type=int, nargs="+", default=[512, 2048])
     parser.add_argument("--output-tokens", type=int, default=128)

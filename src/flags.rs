@@ -11,6 +11,10 @@ use trackyard_kernels::{WeightFormat, cpu::Isa};
 
 use crate::devices::DeviceName;
 
+pub fn positive_size(text: &str) -> Result<ByteSize, String> {
+    text.parse().and_then(|size: ByteSize| (size.0 > 0).then_some(size).ok_or("it is zero".into()))
+}
+
 /// An inference cluster for mixture-of-experts models
 #[derive(Parser)]
 #[command(version)]
@@ -45,6 +49,8 @@ pub enum Command {
     Doctor(Doctor),
     /// Time a model's shape with random weights
     Bench(Bench),
+    /// Predict the nodes that a model needs, and its speed on them
+    Plan(crate::plan::Flags),
 }
 
 #[derive(Args)]
@@ -72,6 +78,12 @@ pub struct Router {
     /// Copies of each shard, as far as nodes and memory allow
     #[arg(long, env = "TRACKYARD_REPLICAS", default_value = "2")]
     pub replicas: NonZeroUsize,
+    /// Seconds between looks at the traffic and the nodes' speeds; with 0, placement ignores both
+    #[arg(long, env = "TRACKYARD_REBALANCE", default_value = "5")]
+    pub rebalance: u16,
+    /// Seconds that requests wait for a lost track group or shard to be replaced, before they fail
+    #[arg(long, env = "TRACKYARD_REPAIR_WAIT", default_value = "30")]
+    pub repair_wait: u16,
     /// Change the cluster's model if it serves another; nodes with the old one stop
     #[arg(long, env = "TRACKYARD_REPLACE_MODEL", value_parser = BoolishValueParser::new())]
     pub replace_model: bool,
@@ -110,9 +122,14 @@ pub struct Expert {
     pub addresses: Addresses,
     #[command(flatten)]
     pub compute: Compute,
-    /// Replicas of a shard go to different zones where possible
-    #[arg(long, env = "TRACKYARD_ZONE")]
-    pub zone: Option<String>,
+    /// Where packed shards are kept for the next start [default: ~/.cache/trackyard/shards, unless
+    /// this machine has the model's files]
+    #[arg(long, env = "TRACKYARD_CACHE_DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// Bytes of shards sent to other expert nodes each second, while tokens flow
+    #[arg(long, env = "TRACKYARD_TRANSFER_RATE", default_value = "64MB")]
+    #[arg(value_parser = positive_size)]
+    pub transfer_rate: ByteSize,
 }
 
 #[derive(Args)]
@@ -250,16 +267,34 @@ pub struct Membership {
     /// etcd's URLs, separated by commas
     #[arg(long, env = "TRACKYARD_ETCD", required = true, value_delimiter = ',')]
     pub etcd: Vec<String>,
+    /// The authority that etcd's certificate is checked against [default: the system's]
+    #[arg(long, env = "TRACKYARD_ETCD_CA")]
+    pub etcd_ca: Option<PathBuf>,
+    /// A client certificate for etcd
+    #[arg(long, env = "TRACKYARD_ETCD_CERT", requires = "etcd_key")]
+    pub etcd_cert: Option<PathBuf>,
+    /// That certificate's key
+    #[arg(long, env = "TRACKYARD_ETCD_KEY", requires = "etcd_cert")]
+    pub etcd_key: Option<PathBuf>,
+    /// An etcd user who may read and write /trackyard/CLUSTER/
+    #[arg(long, env = "TRACKYARD_ETCD_USER", requires = "etcd_password")]
+    pub etcd_user: Option<String>,
+    /// That user's password
+    #[arg(long, env = "TRACKYARD_ETCD_PASSWORD", requires = "etcd_user", hide_env_values = true)]
+    pub etcd_password: Option<String>,
     /// A folder as `trackyard certs` writes it
     #[arg(long, env = "TRACKYARD_TLS_DIR")]
     pub tls_dir: PathBuf,
     /// Lets several models share one etcd
     #[arg(long, env = "TRACKYARD_CLUSTER", default_value = "default")]
     pub cluster: String,
+    /// Seconds that the node may take to finish its requests or hand over its shards, on SIGTERM
+    #[arg(long, env = "TRACKYARD_DRAIN_LIMIT", default_value = "25")]
+    pub drain_limit: u16,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Addresses")]
+#[command(next_help_heading = "Where the node is")]
 pub struct Addresses {
     /// The UDP address for QUIC; port 0 picks a free one
     #[arg(long, env = "TRACKYARD_LISTEN", default_value = "127.0.0.1:0")]
@@ -270,6 +305,15 @@ pub struct Addresses {
     /// The port for health and metrics, on the address of --listen; 0 picks a free one
     #[arg(long, env = "TRACKYARD_METRICS_PORT", default_value = "0")]
     pub metrics_port: u16,
+    /// The machine that the node runs on; replicas go to different ones [default: its host name]
+    #[arg(long, env = "TRACKYARD_MACHINE")]
+    pub machine: Option<String>,
+    /// Replicas of a shard go to different zones where possible
+    #[arg(long, env = "TRACKYARD_ZONE")]
+    pub zone: Option<String>,
+    /// It may vanish together with all others so marked, so each shard keeps a copy elsewhere
+    #[arg(long, env = "TRACKYARD_PREEMPTIBLE", value_parser = BoolishValueParser::new())]
+    pub preemptible: bool,
 }
 
 #[derive(Args)]
@@ -308,7 +352,7 @@ pub struct Scheduling {
     #[arg(long, env = "TRACKYARD_MAX_WAITING", default_value = "256")]
     #[arg(value_parser = value_parser!(u16).range(..=4096))]
     pub max_waiting: u16,
-    /// Seconds that a step waits for a shard with no live copy, or a complete group, before it fails
+    /// Seconds that a step waits for a shard with no live copy, before it fails
     #[arg(long, env = "TRACKYARD_EXPERT_WAIT", default_value = "15")]
     pub expert_wait: u16,
 }

@@ -6,6 +6,7 @@ mod client;
 mod devices;
 mod doctor;
 mod flags;
+mod plan;
 mod roles;
 mod status;
 mod table;
@@ -28,6 +29,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Chat(flags) => chat::talk(flags).await,
         Command::Doctor(flags) => doctor::run(flags),
         Command::Bench(flags) => bench::run(flags),
+        Command::Plan(flags) => plan::run(flags).await,
         Command::Certs { dir } => {
             Credentials::generate()?.write(&dir)?;
             eprintln!("wrote ca.crt, tls.crt and tls.key to {}", dir.display());

@@ -12,15 +12,22 @@ use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use trackyard_api::{ApiConfig, TextModel};
-use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role};
-use trackyard_model::{Checkpoint, dealt};
+use trackyard_cluster::{Cluster, EtcdOptions, ModelRecord, Node, NodeOptions, Role, Site};
+use trackyard_model::{Checkpoint, Fetch, dealt};
 use trackyard_router::{Served, ShardId};
-use trackyard_service::shutdown_signal;
+use trackyard_service::{host_name, shutdown_signal};
 use trackyard_track_node::{ExpertsAt, Surplus};
 use trackyard_wire::Credentials;
 
 use crate::devices::{AnyDevice, on_device};
 use crate::flags::{self, Addresses, Api, Membership, Scheduling, SyncKind};
+
+/// For the requests of `serve`, which has no flag for it.
+const SERVE_DRAIN_LIMIT: Duration = Duration::from_secs(25);
+
+fn seconds(count: u16) -> Duration {
+    Duration::from_secs(count.into())
+}
 
 impl Scheduling {
     pub fn options(&self, memory_bytes: u64) -> trackyard_track_node::Options {
@@ -31,7 +38,7 @@ impl Scheduling {
             max_running: self.max_running.get().into(),
             max_waiting: self.max_waiting.into(),
             nccl: false,
-            expert_wait: Duration::from_secs(self.expert_wait.into()),
+            expert_wait: seconds(self.expert_wait),
         }
     }
 }
@@ -40,8 +47,7 @@ impl Scheduling {
 struct Front {
     listener: TcpListener,
     served: Served,
-    text: TextModel,
-    options: trackyard_router::Options,
+    api: (ApiConfig, TextModel),
 }
 
 impl Front {
@@ -61,6 +67,7 @@ impl Front {
         let record = ModelRecord {
             source: checkpoint.source.clone(),
             pin: checkpoint.pin.clone(),
+            config: checkpoint.config.clone(),
             weights: api.weights.name().into(),
             activations: api.weights.encoding().name().into(),
             tracks: api.tracks.into(),
@@ -71,16 +78,15 @@ impl Front {
             .map(|(id, expert, mlp)| (ShardId::on_track(id.track, id.layer, expert), mlp.bytes()));
         let served = Served { record, shards: shards.collect(), context_tokens };
         let model_name = api.served_model_name.unwrap_or(api.model);
-        let api = ApiConfig { model_name, api_key: api.api_key };
-        let options = trackyard_router::Options { api, replicas: 1, replace_model: false };
-        Ok((Self { listener, served, text, options }, checkpoint))
+        let api = (ApiConfig { model_name, api_key: api.api_key }, text);
+        Ok((Self { listener, served, api }, checkpoint))
     }
 
-    async fn run(self, node: Node) -> Result<()> {
+    async fn run(self, node: Node, options: trackyard_router::Options) -> Result<()> {
         let address = self.listener.local_addr()?;
         node.member.send_modify(|member| member.http_address = address.to_string());
         tracing::info!("{} serves the API at http://{address}", node.id);
-        trackyard_router::run(node, self.listener, self.served, self.text, self.options).await
+        trackyard_router::run(node, self.listener, self.served, self.api, options).await
     }
 }
 
@@ -88,34 +94,34 @@ async fn bind_http(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-fn node_options(role: Role, credentials: Credentials, shutdown: CancellationToken) -> NodeOptions {
-    let listen = (Ipv4Addr::LOCALHOST, 0).into();
-    let (advertise, http_port, zone, registry) = Default::default();
-    NodeOptions { role, listen, advertise, http_port, zone, credentials, registry, shutdown }
-}
-
 async fn join(membership: Membership, options: NodeOptions) -> Result<Node> {
-    Node::new(Cluster::etcd(&membership.etcd, &membership.cluster).await?, options)
+    let etcd = EtcdOptions {
+        urls: membership.etcd,
+        ca: membership.etcd_ca,
+        identity: membership.etcd_cert.zip(membership.etcd_key),
+        user: membership.etcd_user.zip(membership.etcd_password),
+    };
+    let options = NodeOptions { drain_limit: seconds(membership.drain_limit), ..options };
+    Node::new(Cluster::etcd(etcd, &membership.cluster).await?, options)
 }
 
 /// Joins as a track or expert node, with health and metrics served from the start.
-async fn join_compute(
-    role: Role,
-    membership: Membership,
-    addresses: Addresses,
-    zone: Option<String>,
-) -> Result<Node> {
+async fn join_compute(role: Role, membership: Membership, addresses: Addresses) -> Result<Node> {
     let credentials = Credentials::read(&membership.tls_dir)?;
-    let listener = bind_http((addresses.listen.ip(), addresses.metrics_port).into()).await?;
+    let Addresses { listen, advertise, metrics_port, machine, zone, preemptible } = addresses;
+    let listener = bind_http((listen.ip(), metrics_port).into()).await?;
     let http = listener.local_addr()?;
-    let options = NodeOptions {
-        listen: addresses.listen,
-        advertise: addresses.advertise,
-        http_port: http.port(),
+    let site = Site {
+        host: machine.unwrap_or_else(host_name),
         zone: zone.unwrap_or_default(),
-        ..node_options(role, credentials, shutdown_signal()?)
+        preemptible,
     };
-    let node = join(membership, options).await?;
+    let options = NodeOptions::new(role, credentials, shutdown_signal()?);
+    let node = join(
+        membership,
+        NodeOptions { listen, advertise, http_port: http.port(), site, ..options },
+    )
+    .await?;
     let routes = trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone());
     // It answers while the node drains.
     tokio::spawn(trackyard_service::serve_http(listener, routes, CancellationToken::new()));
@@ -133,8 +139,12 @@ async fn run_track(
     on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
 }
 
-async fn run_expert(node: Node, device: AnyDevice, memory_bytes: u64) -> Result<()> {
-    on_device!(device, |device| trackyard_expert_node::run(node, device, memory_bytes).await)
+async fn run_expert(
+    node: Node,
+    device: AnyDevice,
+    options: trackyard_expert_node::Options,
+) -> Result<()> {
+    on_device!(device, |device| trackyard_expert_node::run(node, device, options).await)
 }
 
 pub async fn track(flags: flags::Track) -> Result<()> {
@@ -144,7 +154,7 @@ pub async fn track(flags: flags::Track) -> Result<()> {
         device.check_collective()?;
     }
     let options = trackyard_track_node::Options { nccl, ..flags.scheduling.options(memory_bytes) };
-    let node = join_compute(Role::Track, flags.membership, flags.addresses, None).await?;
+    let node = join_compute(Role::Track, flags.membership, flags.addresses).await?;
     match run_track(node, device, ExpertsAt::Nodes, options).await {
         Err(error) if error.is::<Surplus>() => {
             tracing::info!("starting again: {error}");
@@ -158,23 +168,33 @@ pub async fn track(flags: flags::Track) -> Result<()> {
 
 pub async fn expert(flags: flags::Expert) -> Result<()> {
     let (device, memory_bytes) = flags.compute.open()?;
-    let node = join_compute(Role::Expert, flags.membership, flags.addresses, flags.zone).await?;
-    run_expert(node, device, memory_bytes).await
+    let node = join_compute(Role::Expert, flags.membership, flags.addresses).await?;
+    let options = trackyard_expert_node::Options {
+        memory_bytes,
+        cache_dir: flags.cache_dir,
+        default_cache_dir: dirs::cache_dir().map(|folder| folder.join("trackyard/shards")),
+        transfer_bytes_per_second: flags.transfer_rate.0,
+    };
+    run_expert(node, device, options).await
 }
 
 pub async fn router(flags: flags::Router) -> Result<()> {
     let credentials = Credentials::read(&flags.membership.tls_dir)?;
     let (mut front, _) = Front::new(flags.api).await?;
     front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
-    front.options.replicas = flags.replicas.get();
-    front.options.replace_model = flags.replace_model;
+    let routing = trackyard_router::Options {
+        replicas: flags.replicas.get(),
+        rebalance: (flags.rebalance > 0).then(|| seconds(flags.rebalance)),
+        repair_wait: seconds(flags.repair_wait),
+        replace_model: flags.replace_model,
+    };
     // The router only makes links, to nodes anywhere, and over IPv6 where the host has it.
     let ipv6 = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
     let listen =
         if UdpSocket::bind(ipv6).is_ok() { ipv6 } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
     let options =
-        NodeOptions { listen, ..node_options(Role::Router, credentials, shutdown_signal()?) };
-    front.run(join(flags.membership, options).await?).await
+        NodeOptions { listen, ..NodeOptions::new(Role::Router, credentials, shutdown_signal()?) };
+    front.run(join(flags.membership, options).await?, routing).await
 }
 
 pub async fn serve(flags: flags::Serve) -> Result<()> {
@@ -184,7 +204,7 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
     machine.check_room(spec)?;
     let (memory_bytes, apart) = (machine.memory_bytes, machine.experts.is_some());
     // Downloads once, and finds a damaged file before any node starts.
-    checkpoint.weights().await?;
+    checkpoint.weights(Fetch::WholeFiles).await?;
 
     // The router drains first, while the others still serve its requests.
     let (signal, rest) = (shutdown_signal()?, CancellationToken::new());
@@ -192,10 +212,15 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
         (Cluster::in_memory(), Credentials::generate()?, Default::default());
     let http_port = front.listener.local_addr()?.port();
     let node = |role, shutdown: &CancellationToken| {
-        let options = node_options(role, credentials.clone(), shutdown.clone());
+        let options = NodeOptions::new(role, credentials.clone(), shutdown.clone());
         Node::new(
             cluster.clone(),
-            NodeOptions { registry: Clone::clone(&registry), http_port, ..options },
+            NodeOptions {
+                registry: Clone::clone(&registry),
+                http_port,
+                drain_limit: SERVE_DRAIN_LIMIT,
+                ..options
+            },
         )
     };
     let (all, expert_device) = (0..spec.tracks(), flags.expert_device.unwrap_or(compute.device));
@@ -206,7 +231,11 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
     let (mut experts, expert_nodes) = (Vec::new(), usize::from(flags.expert_nodes));
     for _ in 0..expert_nodes {
         let (node, device) = (node(Role::Expert, &rest)?, open(expert_device, expert_nodes)?);
-        experts.push(run_expert(node, device, spec.expert_bytes(all.clone())));
+        experts.push(run_expert(
+            node,
+            device,
+            trackyard_expert_node::Options::uncached(spec.expert_bytes(all.clone())),
+        ));
     }
     // A track node learns its rank only later, so each gets room for the largest share.
     let (mut tracks, track_nodes) = (Vec::new(), front.served.record.tracks);
@@ -230,7 +259,11 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
     drop(machine);
     let router = async {
         let _stop_the_rest = rest.clone().drop_guard();
-        front.run(node(Role::Router, &signal)?).await
+        // Nodes that share a process and its memory gain nothing from copies or moves.
+        let (rebalance, repair_wait) = (None, seconds(flags.scheduling.expert_wait));
+        let options =
+            trackyard_router::Options { replicas: 1, rebalance, repair_wait, replace_model: false };
+        front.run(node(Role::Router, &signal)?, options).await
     };
     tokio::try_join!(router, try_join_all(tracks), try_join_all(experts)).map(drop)
 }

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use bytesize::ByteSize;
 use trackyard_cluster::Role;
-use trackyard_router::Status;
+use trackyard_router::{Status, Survives};
 
 use crate::client::{Client, printable};
 use crate::flags;
@@ -20,23 +20,51 @@ pub async fn show(flags: flags::Status) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
+fn losses(survives: &Survives) -> String {
+    let any = |count: usize, what: &str| match count {
+        0 => (false, format!("any {what}")),
+        1 => (true, format!("any {what}")),
+        _ => (true, format!("any {count} {what}s")),
+    };
+    let losses = [
+        Some(any(survives.expert_nodes, "expert node")),
+        Some(any(survives.track_groups, "track group")),
+        Some(any(survives.routers, "router")),
+        Some(any(survives.any_host.into(), "host")),
+        survives.any_zone.map(|survived| any(survived.into(), "zone")),
+        survives.all_preemptible_nodes.map(|survived| (survived, "all preemptible nodes".into())),
+    ];
+    let lines = [(true, "survives the loss of"), (false, "may not survive the loss of")].map(
+        |(kind, lead)| {
+            let names = losses.iter().flatten().filter(|(survived, _)| *survived == kind);
+            let names: Vec<_> = names.map(|(_, name)| name.as_str()).collect();
+            (!names.is_empty()).then(|| format!("{lead}: {}", names.join(", ")))
+        },
+    );
+    lines.into_iter().flatten().collect::<Vec<_>>().join("\n")
+}
+
 fn describe(status: &Status) -> String {
     let state =
         status.waiting_for.as_ref().map_or("ready".into(), |what| format!("waiting for {what}"));
     let mut lines = vec![format!("{} ({}): {state}", status.model, status.weights)];
     if status.total_shards > 0 {
         let (shards, copies) = (status.total_shards, status.min_replicas);
-        lines.push(format!("{shards} shards; fewest live copies: {copies}"));
+        let pending = Some(status.pending_copies).filter(|&count| count > 0);
+        let pending = pending.map(|count| format!("; {count} being loaded")).unwrap_or_default();
+        lines.push(format!("{shards} shards; fewest live copies: {copies}{pending}"));
     }
+    lines.extend(status.ready.then(|| losses(&status.survives)));
     lines.extend(status.etcd_outage.iter().map(|outage| format!("no answer from {outage}")));
     if status.allow_mixed_numerics {
         lines.push("mixed numerics are allowed: answers may depend on the node".into());
     }
 
-    let header = ["NODE", "STATE", "HTTP", "DEVICE", "SHARDS", "MEMORY", "TOKENS", "SEQUENCES"];
+    let header =
+        ["NODE", "STATE", "HTTP", "DEVICE", "SHARDS", "MEMORY", "SPEED", "TOKENS", "SEQUENCES"];
     let rows = status.nodes.iter().map(|node| {
         let state = match node.problem {
-            Some(_) => "not in use".into(),
+            Some(_) => "in trouble".into(),
             None if status.controller.as_ref() == Some(&node.id) => "controller".into(),
             None => format!("{:?}", node.state).to_lowercase(),
         };
@@ -51,6 +79,7 @@ fn describe(status: &Status) -> String {
             shown(computes, &node.device),
             shown(computes, &node.shards),
             shown(node.shards > 0, &ByteSize(node.shard_bytes)),
+            node.speed.map_or("-".into(), |speed| format!("{speed:.2}")),
             shown(computes, &node.tokens),
             shown(node.role == Role::Track, &node.sequences),
         ]

@@ -13,6 +13,19 @@ TINY = FIXTURES / "granitemoe-bf16"
 TINY_LAYERS, TINY_EXPERTS, TINY_TOP_K = 3, 7, 3
 TINY_PAGE_BYTES = 9600
 VARIANTS = range(6)
+PENALTIES = {"frequency_penalty": 0.3, "presence_penalty": 0.2, "repetition_penalty": 1.1}
+STREAMED = [
+    {"prompt": list(range(seed, 60 + seed)), "max_tokens": 90 + 10 * seed, "seed": seed, **options}
+    for seed, options in enumerate(
+        [
+            {"temperature": 0},
+            {"top_p": 0.9, "echo": True},
+            PENALTIES,
+            {"top_k": 20, **PENALTIES},
+            {},
+        ]
+    )
+]
 
 
 def reference(name):

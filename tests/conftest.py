@@ -1,7 +1,8 @@
 import pytest
 
-from .common import TINY, answer
+from .common import STREAMED, TINY, answer
 from .harness import Cluster, serve
+from .streams import undisturbed
 
 
 @pytest.fixture(scope="session")
@@ -14,6 +15,11 @@ def tiny():
 def expected(tiny):
     """What one process without expert nodes answers."""
     return answer(tiny)
+
+
+@pytest.fixture(scope="session")
+def cases(tiny):
+    return undisturbed(tiny, STREAMED)
 
 
 @pytest.fixture

@@ -1,21 +1,24 @@
 """Starts real `trackyard` and etcd processes on loopback, for tests and benchmarks."""
 
+import base64
 import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import tempfile
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import openai
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 ROOT = Path(__file__).parents[1]
 BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "trackyard"
@@ -98,6 +101,19 @@ class Process:
         self.process.kill()
         self.process.wait()
 
+    def stop(self) -> None:
+        """It must drain and exit with 0."""
+        self.process.terminate()
+        assert self.process.wait(60) == 0, self.log()
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
+
     def log(self) -> str:
         return self._log.read_text(errors="replace")
 
@@ -120,8 +136,11 @@ class Process:
 class Node(Process):
     """A process with a role, and so with an HTTP address."""
 
-    def __init__(self, *arguments: object, env: Mapping[str, str] | None = None) -> None:
-        super().__init__(BINARY, *arguments, env=env)
+    def __init__(
+        self, *arguments: object, env: Mapping[str, str] | None = None, under: Sequence[object] = ()
+    ) -> None:
+        """`under` is a command that executes the node, such as `ip netns exec NAME`."""
+        super().__init__(*under, BINARY, *arguments, env=env)
 
     @property
     def url(self) -> str:
@@ -141,10 +160,13 @@ class Node(Process):
     def status(self) -> Any:
         return json.loads(request(f"{self.url}/v1/cluster")[1])
 
-    def metric(self, name: str) -> float:
-        """The sum over all series of that name, of which there must be one."""
+    def samples(self, name: str) -> list[Sample]:
         families = text_string_to_metric_families(request(f"{self.url}/metrics")[1])
-        samples = [s for f in families for s in f.samples if s.name == f"trackyard_{name}"]
+        return [s for f in families for s in f.samples if s.name == f"trackyard_{name}"]
+
+    def metric(self, name: str, **labels: str) -> float:
+        """The sum over all series with that name and labels, of which there must be one."""
+        samples = [s for s in self.samples(name) if labels.items() <= s.labels.items()]
         assert samples, f"no metric {name}"
         return sum(sample.value for sample in samples)
 
@@ -156,10 +178,10 @@ def serve(model: object, *flags: object, env: Mapping[str, str] | None = None) -
 class Cluster(ExitStack):
     """Certificates and an etcd address. Nothing runs until it is started, in any order."""
 
-    def __init__(self) -> None:
+    def __init__(self, address: str = "127.0.0.1") -> None:
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory()))
-        self.etcd_url = f"http://127.0.0.1:{free_port()}"
+        self.etcd_url = f"http://{address}:{free_port()}"
         self.tls_dir = self.folder / "tls"
         run("certs", self.tls_dir).check_returncode()
 
@@ -183,12 +205,23 @@ class Cluster(ExitStack):
         *flags: object,
         tls_dir: Path | None = None,
         env: Mapping[str, str] | None = None,
+        under: Sequence[object] = (),
     ) -> Node:
         joining = ("--etcd", self.etcd_url, "--tls-dir", tls_dir or self.tls_dir)
-        return self.enter_context(Node(role, *joining, *flags, env=env))
+        return self.enter_context(Node(role, *joining, *flags, env=env, under=under))
 
-    def router(self, model: object, *flags: object) -> Node:
-        return self.node("router", "--model", model, "--served-model-name=m", "--port=0", *flags)
+    def router(self, model: object, *flags: object, env: Mapping[str, str] | None = None) -> Node:
+        naming = ("--model", model, "--served-model-name=m", "--port=0")
+        return self.node("router", *naming, *flags, env=env)
+
+    def etcd_call(self, route: str, **body: object) -> Any:
+        status, reply = request(f"{self.etcd_url}/v3/{route}", json.dumps(body).encode())
+        assert status == 200, reply
+        return json.loads(reply)
+
+    def etcd_contents(self) -> dict[str, bytes]:
+        stored = self.etcd_call("kv/range", key="AA==", range_end="AA==").get("kvs", [])
+        return {base64.b64decode(e["key"]).decode(): base64.b64decode(e["value"]) for e in stored}
 
 
 def shard_counts(router: Node) -> list[int]:
@@ -199,3 +232,16 @@ def shard_counts(router: Node) -> list[int]:
 
 def wait_for_shards(router: Node, counts: list[int]) -> None:
     router.wait(lambda: shard_counts(router) == counts, f"nodes held {counts} shards", 120)
+
+
+def wait_until_settled(router: Node, experts: Sequence[Node], replicas: int) -> None:
+    """Until just these nodes hold the shards, each has some, and none is being loaded."""
+
+    def is_settled() -> bool:
+        status = router.status()
+        held = {n["id"]: n["shards"] for n in status["nodes"] if n["role"] == "expert"}
+        has_copies = status["min_replicas"] == min(replicas, len(experts))
+        is_shared = held.keys() == {expert.id for expert in experts} and all(held.values())
+        return bool(status["ready"] and is_shared and has_copies and not status["pending_copies"])
+
+    router.wait(is_settled, "the placement had settled", 120)

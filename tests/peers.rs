@@ -4,16 +4,15 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use trackyard_cluster::{
-    Assignment, Cluster, ModelRecord, Node, NodeOptions, Placement, Role, State,
-};
+use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role, State};
 use trackyard_kernels::WeightFormat;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::Checkpoint;
-use trackyard_router::ShardId;
+use trackyard_placement::{Assignment, Placement, ShardId};
 use trackyard_track_node::ExpertsAt;
 use trackyard_wire::dispatch::{Call, Reply, Row};
 use trackyard_wire::generation::{Event, Failure, Generation, Report, Sampling};
+use trackyard_wire::transfer::{Piece, Request};
 use trackyard_wire::{Credentials, Link, MAX_FRAME_BYTES};
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/granitemoe-bf16");
@@ -24,31 +23,33 @@ const ROW_BYTES: usize = 108;
 async fn start() -> [Link; 2] {
     let (mut cluster, credentials) = (Cluster::in_memory(), Credentials::generate().unwrap());
     let [router, track, expert] = [Role::Router, Role::Track, Role::Expert].map(|role| {
-        let (listen, credentials) = ("127.0.0.1:0".parse().unwrap(), credentials.clone());
-        let (advertise, http_port, zone, registry, shutdown) = Default::default();
-        let options = NodeOptions {
-            role,
-            listen,
-            advertise,
-            http_port,
-            zone,
-            credentials,
-            registry,
-            shutdown,
-        };
+        let options = NodeOptions::new(role, credentials.clone(), Default::default());
         Node::new(cluster.clone(), options).unwrap()
     });
-    let Checkpoint { source, pin, spec, .. } =
+    let Checkpoint { source, pin, config, spec, .. } =
         Checkpoint::find(TINY, None, WeightFormat::Q8).await.unwrap();
     let (weights, activations) = ("q8".into(), "int8".into());
-    let record =
-        ModelRecord { source, pin, weights, activations, tracks: 1, allow_mixed_numerics: false };
+    let record = ModelRecord {
+        source,
+        pin,
+        config,
+        weights,
+        activations,
+        tracks: 1,
+        allow_mixed_numerics: false,
+    };
     cluster.publish_model(&record, false, &router.readiness).await.unwrap();
     cluster.campaign(&cluster.peek(), "test").await.unwrap();
     let leadership = cluster.campaign(&cluster.peek(), "test").await.unwrap().unwrap();
-    let wanted = spec.shards().map(|(id, expert, _)| ShardId::new(id.layer, expert)).collect();
-    let nodes = [(expert.id.clone(), Assignment { wanted, ..Assignment::default() })].into();
-    cluster.write_placement(&Placement { nodes }, leadership).await.unwrap();
+    let planned = spec.shards().map(|(id, expert, _)| ShardId::new(id.layer, expert)).collect();
+    let nodes = [(
+        expert.id.clone(),
+        Assignment { planned, kept: Default::default(), keeps_all: false, stamp: 1, speed: 1.0 },
+    )]
+    .into();
+    assert!(
+        cluster.write_placement(&Placement { nodes }, &cluster.peek(), leadership).await.unwrap()
+    );
 
     let cpu = || Cpu::new(Isa::fastest(), NonZeroUsize::MIN).unwrap();
     let options = trackyard_track_node::Options {
@@ -61,7 +62,11 @@ async fn start() -> [Link; 2] {
         expert_wait: Duration::from_secs(30),
     };
     tokio::spawn(trackyard_track_node::run(track.clone(), cpu(), ExpertsAt::Nodes, options));
-    tokio::spawn(trackyard_expert_node::run(expert.clone(), cpu(), 1 << 24));
+    tokio::spawn(trackyard_expert_node::run(
+        expert.clone(),
+        cpu(),
+        trackyard_expert_node::Options::uncached(1 << 24),
+    ));
     track.member.subscribe().wait_for(|member| member.state == State::Serving).await.unwrap();
     expert.member.subscribe().wait_for(|member| member.shards.len() == 21).await.unwrap();
     let [track, expert] = [track, expert].map(|node| node.endpoint.address().to_string());
@@ -142,6 +147,20 @@ async fn an_expert_node_names_what_is_wrong_with_a_call() {
     assert_eq!(send(|call| call.rows[0].experts[0].1 = f32::NAN).await, "0 good rows");
     assert_eq!(send(|call| *call = Call::default()).await, "0 good rows");
     assert_eq!(send(|_| {}).await, "1 good rows");
+}
+
+#[tokio::test]
+async fn a_request_for_a_shard_that_does_not_exist_is_refused() {
+    let [_, expert] = start().await;
+    let mut channel = expert.transfer().await.unwrap();
+    for (track, layer, expert) in [(1, 0, 0), (0, 3, 0), (0, 0, u16::MAX)] {
+        channel.send(&Request { track, layer, expert }).await.unwrap();
+        assert!(matches!(channel.expect().await.unwrap(), Piece::Refused(_)));
+    }
+    channel.send(&Request { track: 0, layer: 2, expert: 6 }).await.unwrap();
+    assert!(
+        matches!(channel.expect().await.unwrap(), Piece::Bytes(b) if b.starts_with(b"TYSHARD1"))
+    );
 }
 
 #[tokio::test]

@@ -1,6 +1,5 @@
 """Separate processes around a real etcd."""
 
-import base64
 import itertools
 import json
 import signal
@@ -21,19 +20,16 @@ from .common import (
 )
 from .harness import GRANITE, request, run, shard_counts, wait_for_shards, wait_until
 
+# Keeps the counts of shards even, whatever the traffic.
+STATIC = "--rebalance=0"
+
 
 def start_tiny(cluster, replicas, *track_flags):
-    etcd, router = cluster.etcd(), cluster.router(TINY, "--replicas", replicas)
+    etcd, router = cluster.etcd(), cluster.router(TINY, "--replicas", replicas, STATIC)
     track = cluster.node("track", *track_flags)
     experts = [cluster.node("expert"), cluster.node("expert")]
     wait_for_shards(router, [10, 11] if replicas == 1 else [21, 21])
     return etcd, router.ready(), track, experts
-
-
-def etcd_contents(cluster):
-    everything = json.dumps({"key": "AA==", "range_end": "AA=="}).encode()
-    stored = json.loads(request(f"{cluster.etcd_url}/v3/kv/range", everything)[1]).get("kvs", [])
-    return {base64.b64decode(e["key"]).decode(): base64.b64decode(e["value"]) for e in stored}
 
 
 def test_the_openai_client_streams_granite_from_two_expert_nodes(cluster):
@@ -97,7 +93,7 @@ def test_etcd_may_start_last(cluster, expected):
 
 def test_placement_is_even_on_any_number_of_nodes(cluster, expected):
     cluster.etcd()
-    router, _ = cluster.router(TINY, "--replicas", 2), cluster.node("track")
+    router, _ = cluster.router(TINY, "--replicas", 2, STATIC), cluster.node("track")
     for counts in [[21], [21, 21], [14, 14, 14], [10, 10, 11, 11], [8, 8, 8, 9, 9]]:
         cluster.node("expert")
         wait_for_shards(router, counts)
@@ -125,14 +121,6 @@ def test_a_peer_with_another_ca_is_refused(cluster, expected):
     assert strangers[1].metric("track_tokens_total") == 0
 
 
-def test_a_second_replica_answers_for_a_killed_node(cluster, expected):
-    _, router, track, experts = start_tiny(cluster, 2)
-    assert answer(router) == expected
-    experts[0].kill()
-    assert answer(router) == expected
-    assert track.metric("dispatch_retries_total") > 0
-
-
 def test_without_a_live_copy_requests_fail_and_then_recover(cluster, expected):
     _, router, _, experts = start_tiny(cluster, 1, "--expert-wait", 1)
     for expert in experts:
@@ -144,21 +132,9 @@ def test_without_a_live_copy_requests_fail_and_then_recover(cluster, expected):
     assert answer(router.ready()) == expected
 
 
-def test_the_cluster_serves_through_the_loss_of_etcd_and_its_data(cluster, expected):
-    etcd, router, _, _ = start_tiny(cluster, 1)
-    keys = etcd_contents(cluster).keys()
-    etcd.kill()
-    wait_until(lambda: router.status()["etcd_outage"], "the outage to show")
-    assert answer(router) == expected
-    cluster.etcd("empty")
-    wait_until(lambda: etcd_contents(cluster).keys() == keys, "all records to return")
-    assert shard_counts(router) == [10, 11]
-    assert answer(router) == expected
-
-
 def test_another_router_takes_over_as_controller(cluster, expected):
     _, first, _, _ = start_tiny(cluster, 1)
-    second = cluster.router(TINY, "--replicas", 1).ready()
+    second = cluster.router(TINY, "--replicas", 1, STATIC).ready()
     assert second.status()["controller"] == first.id
     first.kill()
     cluster.node("expert")
@@ -212,7 +188,7 @@ def test_sigterm_lets_requests_finish_and_removes_the_record(cluster):
     for expert in experts:
         expert.process.send_signal(signal.SIGTERM)
     assert [node.process.wait(30) for node in [router, track, *experts]] == [0] * 4
-    assert not any("/nodes/" in key for key in etcd_contents(cluster))
+    assert not any("/nodes/" in key for key in cluster.etcd_contents())
 
 
 def test_nothing_of_a_request_is_kept_or_shown(cluster):
@@ -221,14 +197,14 @@ def test_nothing_of_a_request_is_kept_or_shown(cluster):
     nodes = [cluster.router(TINY, *loud), cluster.node("track", *loud), cluster.node("expert")]
     assert complete(nodes[0].ready(), "xylophone", echo=True).text.startswith("xylophone")
     traces = [node.log() + request(f"{node.url}/metrics")[1] for node in nodes]
-    traces += [value.decode() for value in etcd_contents(cluster).values()]
+    traces += [value.decode() for value in cluster.etcd_contents().values()]
     as_ids = ", ".join(map(str, b"xylo"))
     assert not any("xylophone" in trace or as_ids in trace for trace in traces)
 
 
-def test_nodes_too_small_for_the_last_shard_are_not_said_to_load(cluster):
+def test_nodes_too_small_for_the_last_shard_are_told_what_they_lack(cluster):
     cluster.etcd()
     router, _ = cluster.router(TINY, "--replicas", 1), cluster.node("track")
     for _ in range(2):
         cluster.node("expert", "--memory=205KiB")
-    router.wait_for_log("1 of 21 shards \\(no expert node has room")
+    router.wait_for_log("1 of 21 shards \\(the expert nodes lack 19.1 KiB")

@@ -86,7 +86,7 @@ def test_mixed_devices_in_one_process_and_in_a_cluster(cluster, flags, weights, 
         assert answer(node.ready()) == by_call
 
     cluster.etcd()
-    router = cluster.router(TINY, "--weights", weights, "--replicas", 1)
+    router = cluster.router(TINY, "--weights", weights, "--replicas", 1, "--rebalance=0")
     cluster.node("track", "--device", flags[1], env=emulated())
     # The second node takes shards from the first.
     for counts in [[21], [10, 11]]:

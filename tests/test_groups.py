@@ -20,6 +20,7 @@ from .common import (
 )
 from .emulator import emulated
 from .harness import GRANITE, request, run, serve
+from .streams import Streams, undisturbed
 
 PT_MOE = FIXTURES / "pt-moe"
 
@@ -83,9 +84,9 @@ def test_granite_on_two_track_nodes():
     assert error <= expected["bf16_median_error"]
 
 
-def start(cluster, size, count):
+def start(cluster, size, count, *flags):
     cluster.etcd()
-    router, _ = cluster.router(PT_MOE, "--tracks", size), cluster.node("expert")
+    router, _ = cluster.router(PT_MOE, "--tracks", size, *flags), cluster.node("expert")
     tracks = [cluster.node("track") for _ in range(count)]
     router.ready().wait(lambda: router.metric("tracks") == count // size, "all groups had formed")
     ranks = {node["id"]: node["rank"] for node in router.status()["nodes"]}
@@ -100,6 +101,12 @@ def endless(router):
     return stream
 
 
+@pytest.fixture(scope="module")
+def long_case():
+    with serve(PT_MOE) as node:
+        return undisturbed(node.ready(), [{"prompt": "a", "max_tokens": 500, "seed": 1}])[0]
+
+
 def test_extra_nodes_make_more_groups_which_share_the_load(cluster, alone):
     router, of_rank = start(cluster, 2, 5)
     [spare] = of_rank(None)
@@ -111,23 +118,25 @@ def test_extra_nodes_make_more_groups_which_share_the_load(cluster, alone):
 
 
 @pytest.mark.parametrize(("rank", "how"), [(0, "KILL"), (1, "KILL"), (2, "STOP")])
-def test_a_lost_member_hangs_nobody_and_a_spare_takes_its_place(cluster, alone, rank, how):
+def test_a_stream_outlives_a_member_whose_place_a_spare_takes(cluster, long_case, rank, how):
     router, of_rank = start(cluster, 3, 4)
-    with endless(router) as stream:
+    with Streams(router.url, [long_case], count=1):
         of_rank(rank)[0].process.send_signal(getattr(signal, f"SIG{how}"))
-        with pytest.raises(openai.APIError, match="lost"):
-            list(stream)
     [spare] = of_rank(None)
-    spare.ready()
-    router.wait(
-        lambda: any(n["id"] == spare.id and n["lead"] for n in router.status()["nodes"]),
-        "the spare was in",
-    )
-    assert answer(router.ready()) == alone[0]
+    assert spare.metric("track_tokens_total") > 0 and router.metric("resumptions_total") > 0
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_streams_resume_on_another_group(cluster, long_case, rank):
+    router, of_rank = start(cluster, 2, 4)
+    with Streams(router.url, [long_case], count=2) as streams:
+        streams.wait(lambda: all(t.metric("track_tokens_total") for t in of_rank(1)), "both groups")
+        of_rank(rank)[0].kill()
+    assert router.metric("resumptions_total") > 0
 
 
 def test_an_incomplete_group_is_named(cluster):
-    router, of_rank = start(cluster, 2, 2)
+    router, of_rank = start(cluster, 2, 2, "--repair-wait=1")
     of_rank(1)[0].kill()
     router.wait(
         lambda: "none has loaded rank 1" in request(f"{router.url}/readyz")[1], "it was missed"
@@ -177,7 +186,10 @@ def test_the_smallest_cache_limits_the_group(cluster):
 
 def on_gpus(cluster, model, ordinals, scratch):
     cluster.etcd()
-    router, _ = cluster.router(model, "--tracks", len(ordinals)), cluster.node("expert")
+    router, _ = (
+        cluster.router(model, "--tracks", len(ordinals), "--repair-wait=1"),
+        cluster.node("expert"),
+    )
     env = emulated(gpus=3) | {"TMPDIR": str(scratch)}
     flags = [("--sync=nccl", f"--device=cuda:{ordinal}") for ordinal in ordinals]
     tracks = [cluster.node("track", *own, env=env) for own in flags]

@@ -1,148 +1,211 @@
 //! Brings what the node holds in line with the placement.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
 use prometheus::IntGauge;
-use tokio::time::{Instant, sleep_until};
-use trackyard_cluster::Node;
-use trackyard_experts::Shards;
+use tokio::task::spawn_blocking;
+use tokio::time::{Instant, sleep};
+use trackyard_cluster::{Node, State, View};
 use trackyard_kernels::Device;
-use trackyard_model::{LayerId, MlpSpec, Model};
-use trackyard_placement::{ShardId, ShardSet};
+use trackyard_placement::{Assignment, ShardId, ShardSet};
+
+use crate::place_of;
+use crate::supply::{OutOfReach, RETRY_PAUSE, Supply};
 
 /// A withdrawn shard is dropped once no track has used it for this long.
 const QUIET: Duration = Duration::from_millis(500);
-/// Loaded between two looks at the placement, and published together.
-const ROUND_BYTES: u64 = 128 << 20;
+/// While there is work, the node looks at the placement and publishes its shards this often.
+const ROUND: Duration = Duration::from_millis(200);
 
-fn layer_of(id: &ShardId) -> LayerId {
-    LayerId { track: id.track.into(), layer: id.layer.into() }
-}
-
-pub(crate) struct Holdings<D: Device> {
-    node: Node,
-    model: Arc<Model>,
-    shards: Arc<Shards<D>>,
-    /// Loaded and published.
+pub(crate) struct Holdings<'a, D: Device> {
+    node: &'a Node,
+    supply: &'a Supply<D>,
+    /// Without a new assignment the last one stands: a missing record drops no shard.
+    assignment: Option<Assignment>,
+    /// Loaded and offered.
     held: ShardSet,
-    /// Loaded but no longer published: when to look again, and its token count until then.
+    /// Loaded but no longer offered: when to look again, and its token count until then.
     withdrawn: BTreeMap<ShardId, (Instant, Option<u64>)>,
+    loading: ShardSet,
+    /// Of all three.
+    used_bytes: u64,
+    /// Wanted shards that could not be had: when that was, and why.
+    failed: BTreeMap<ShardId, (Instant, String)>,
     held_gauge: IntGauge,
     bytes_gauge: IntGauge,
 }
 
-impl<D: Device> Holdings<D> {
-    pub fn new(node: Node, model: Arc<Model>, shards: Arc<Shards<D>>) -> Result<Self> {
+impl<'a, D: Device> Holdings<'a, D> {
+    pub fn new(node: &'a Node, supply: &'a Supply<D>) -> Result<Self> {
         let held_gauge = node.metrics.gauge("shards_held", "Shards that this node offers")?;
         let bytes_gauge = node.metrics.gauge("shard_bytes", "Memory that loaded shards take")?;
-        let (held, withdrawn) = Default::default();
-        Ok(Self { node, model, shards, held, withdrawn, held_gauge, bytes_gauge })
+        let (assignment, held, withdrawn, loading, used_bytes, failed) = Default::default();
+        Ok(Self {
+            node,
+            supply,
+            assignment,
+            held,
+            withdrawn,
+            loading,
+            used_bytes,
+            failed,
+            held_gauge,
+            bytes_gauge,
+        })
     }
 
     pub async fn follow_placement(mut self) -> Result<()> {
-        let mut cluster = self.node.cluster.clone();
-        let mut wanted = None;
+        let (mut cluster, supply) = (self.node.cluster.clone(), self.supply);
+        let (mut loads, mut tidied) = (FuturesUnordered::new(), None);
         loop {
-            // Without an assignment the last one stands: a missing record drops no shard.
-            if let Some(assignment) = cluster.view().placement.nodes.get(&self.node.id) {
-                let mut assigned = assignment.wanted.clone();
-                assigned.retain(|id| self.spec(id).is_some());
-                wanted = Some(assigned);
+            let view = cluster.view();
+            self.obey(&view);
+            self.publish();
+            self.drop_unused().await?;
+            let mut queue = self.missing(&view);
+            let is_settled = self.withdrawn.is_empty() && loads.is_empty() && self.has_all();
+            if is_settled {
+                self.publish();
+                // A node that drains leaves its cache for its next start.
+                if !self.node.shutdown.is_cancelled()
+                    && tidied.replace(self.held.clone()).as_ref() != Some(&self.held)
+                {
+                    supply.tidy(self.held.clone()).await?;
+                }
             }
-            let Some(wanted) = &wanted else {
-                self.node.readiness.wait_for("the controller to reach it and give it shards");
+            if is_settled || self.assignment.is_none() {
                 cluster.changed().await;
                 continue;
-            };
-            self.withdraw(wanted);
-            self.drop_unused()?;
-            if !wanted.is_subset(&self.held) && self.held.is_empty() {
-                self.node.readiness.wait_for("its shards to load");
             }
-            let loaded = self.load_some(wanted).await?;
-            self.publish();
-            if wanted.is_subset(&self.held) {
-                self.node.readiness.set(None);
-            }
-            if !loaded {
-                let next_look = self.withdrawn.values().map(|(at, _)| *at).min();
+            let mut round = std::pin::pin!(sleep(ROUND));
+            loop {
+                while loads.len() < supply.loads_at_once
+                    && let Some(id) = self.reserve(&mut queue)
+                {
+                    loads.push(async move { (id, supply.load(id).await) });
+                }
                 tokio::select! {
-                    () = cluster.changed() => {}
-                    () = sleep_until(next_look.unwrap_or_else(Instant::now)), if next_look.is_some() => {}
+                    Some((id, result)) = loads.next() => self.note_load(id, result)?,
+                    () = &mut round => break,
+                }
+                if loads.is_empty() && self.has_all() {
+                    break;
                 }
             }
         }
     }
 
-    fn spec(&self, id: &ShardId) -> Option<&MlpSpec> {
-        let layer = self.model.spec.experts.get(&layer_of(id))?;
-        layer.experts.get(usize::from(id.expert))
+    fn has_all(&self) -> bool {
+        self.assignment.as_ref().is_some_and(|a| a.planned.is_subset(&self.held))
     }
 
-    fn bytes(&self, id: &ShardId) -> u64 {
-        self.spec(id).map_or(0, MlpSpec::bytes)
-    }
-
-    fn loaded_bytes(&self) -> u64 {
-        self.held.iter().chain(self.withdrawn.keys()).map(|id| self.bytes(id)).sum()
-    }
-
-    fn withdraw(&mut self, wanted: &ShardSet) {
+    fn obey(&mut self, view: &View) {
+        if let Some(mut assignment) = view.placement.nodes.get(&self.node.id).cloned() {
+            assignment.planned.retain(|id| self.supply.parcels.spec_of(*id).is_some());
+            self.assignment = Some(assignment);
+        }
+        let Some(assignment) = &self.assignment else { return };
+        self.failed.retain(|id, _| assignment.planned.contains(id));
         self.held
-            .extend(self.withdrawn.extract_if(.., |id, _| wanted.contains(id)).map(|(id, _)| id));
-        for id in self.held.extract_if(.., |id| !wanted.contains(id)) {
-            let tokens = self.shards.tokens(layer_of(&id), id.expert.into());
+            .extend(self.withdrawn.extract_if(.., |id, _| assignment.wants(id)).map(|(id, _)| id));
+        for id in self.held.extract_if(.., |id| !assignment.wants(id)) {
+            let (layer, expert) = place_of(id);
+            let tokens = self.supply.parcels.shards.tokens(layer, expert);
             self.withdrawn.insert(id, (Instant::now() + QUIET, tokens));
         }
     }
 
-    fn drop_unused(&mut self) -> Result<()> {
-        let now = Instant::now();
-        let due: Vec<_> =
-            self.withdrawn.extract_if(.., |_, (look_at, _)| now >= *look_at).collect();
-        for (id, (_, tokens)) in due {
-            let (layer, expert) = (layer_of(&id), id.expert.into());
-            match self.shards.tokens(layer, expert) {
-                used if used == tokens => self.shards.unload(layer, expert)?,
-                used => drop(self.withdrawn.insert(id, (now + QUIET, used))),
+    async fn drop_unused(&mut self) -> Result<()> {
+        let (now, shards, mut unused) =
+            (Instant::now(), self.supply.parcels.shards.clone(), Vec::new());
+        self.withdrawn.retain(|&id, (look_at, tokens)| {
+            let (layer, expert) = place_of(id);
+            if now < *look_at {
+                return true;
             }
+            let is_used = std::mem::replace(tokens, shards.tokens(layer, expert)) != *tokens;
+            *look_at = now + QUIET;
+            unused.extend((!is_used).then_some(id));
+            is_used
+        });
+        if unused.is_empty() {
+            return Ok(());
+        }
+        self.used_bytes -=
+            unused.iter().map(|&id| self.supply.parcels.shard_bytes(id)).sum::<u64>();
+        // Each waits for the call that is running its layer.
+        let mut places = unused.into_iter().map(place_of);
+        Ok(spawn_blocking(move || places.try_for_each(|(layer, e)| shards.unload(layer, e)))
+            .await??)
+    }
+
+    /// What to load, the most urgent last: shards with the fewest copies on nodes that stay.
+    fn missing(&self, view: &View) -> Vec<ShardId> {
+        let Some(assignment) =
+            self.assignment.as_ref().filter(|_| !self.node.shutdown.is_cancelled())
+        else {
+            return Vec::new();
+        };
+        let is_due =
+            |id: &&ShardId| self.failed.get(id).is_none_or(|(at, _)| at.elapsed() >= RETRY_PAUSE);
+        let missing =
+            assignment.planned.difference(&self.held).filter(|id| !self.loading.contains(id));
+        let mut missing: Vec<_> = missing.filter(is_due).copied().collect();
+        missing.sort_by_cached_key(|id| {
+            let serving = view.members.iter().filter(|member| member.state == State::Serving);
+            let copies = serving.filter(|member| member.shards.contains(id)).count();
+            std::cmp::Reverse((self.failed.contains_key(id), copies, *id))
+        });
+        missing
+    }
+
+    /// The next shard that there is room for.
+    fn reserve(&mut self, queue: &mut Vec<ShardId>) -> Option<ShardId> {
+        let room = self.node.member.borrow().memory_bytes.saturating_sub(self.used_bytes);
+        let bytes = |id| self.supply.parcels.shard_bytes(id);
+        let id = std::iter::from_fn(|| queue.pop()).find(|&id| bytes(id) <= room)?;
+        self.used_bytes += bytes(id);
+        self.loading.insert(id);
+        Some(id)
+    }
+
+    fn note_load(&mut self, id: ShardId, result: Result<()>) -> Result<()> {
+        self.loading.remove(&id);
+        self.failed.remove(&id);
+        match result {
+            Ok(()) => drop(self.held.insert(id)),
+            Err(cause) if cause.is::<OutOfReach>() => {
+                self.used_bytes -= self.supply.parcels.shard_bytes(id);
+                self.failed.insert(id, (Instant::now(), cause.to_string()));
+            }
+            Err(cause) => return Err(cause),
         }
         Ok(())
     }
 
-    /// False if nothing was missing, or there was no room.
-    async fn load_some(&mut self, wanted: &ShardSet) -> Result<bool> {
-        let room = self.node.member.borrow().memory_bytes.saturating_sub(self.loaded_bytes());
-        let (mut round, mut bytes) = (Vec::new(), 0);
-        for id in wanted.difference(&self.held) {
-            if bytes < ROUND_BYTES && bytes + self.bytes(id) <= room {
-                bytes += self.bytes(id);
-                round.push(*id);
-            }
-        }
-        if round.is_empty() {
-            return Ok(false);
-        }
-        let (shards, ids) = (self.shards.clone(), round.clone());
-        let load =
-            move || ids.iter().try_for_each(|id| shards.load(layer_of(id), id.expert.into()));
-        tokio::task::spawn_blocking(load).await??;
-        self.held.extend(round);
-        Ok(true)
-    }
-
     fn publish(&self) {
         self.held_gauge.set(self.held.len() as i64);
-        self.bytes_gauge.set(self.loaded_bytes() as i64);
+        self.bytes_gauge.set(self.used_bytes as i64);
+        let trouble = self.failed.values().next().map(|(_, cause)| cause.clone());
+        if !self.node.shutdown.is_cancelled() {
+            self.node.readiness.set(match (&self.assignment, &trouble) {
+                (None, _) => Some("the controller to reach it and give it shards".into()),
+                (_, Some(cause)) => Some(format!("a peer or the checkpoint ({cause})")),
+                // More shards do not make a ready node unready.
+                _ if self.has_all() || self.node.readiness.waiting_for().is_none() => None,
+                _ => Some("its shards to load".into()),
+            });
+        }
+        let Some(Assignment { stamp, .. }) = self.assignment else { return };
         self.node.member.send_if_modified(|member| {
-            let changed = member.shards != self.held;
-            if changed {
-                member.shards = self.held.clone();
-            }
-            changed
+            let before = member.clone();
+            (member.shards, member.stamp) = (self.held.clone(), stamp);
+            (member.cached, member.trouble) = (ShardSet::default(), trouble);
+            *member != before
         });
     }
 }

@@ -1,72 +1,108 @@
 //! The expert node: holds the shards that placement gives it, and answers dispatches.
 
+mod activity;
+mod cache;
+mod drain;
 mod holdings;
+mod parcel;
+mod supply;
+mod transfer;
 mod worker;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use bytesize::ByteSize;
-use trackyard_cluster::{Node, State};
+use trackyard_cluster::Node;
 use trackyard_experts::Shards;
 use trackyard_kernels::Device;
-use trackyard_model::{Checkpoint, Model};
+use trackyard_model::{Checkpoint, LayerId};
+use trackyard_placement::ShardId;
 use trackyard_wire::Stream;
-use trackyard_wire::control::{Answers, Load};
 
-use self::{holdings::Holdings, worker::Worker};
+use self::parcel::Parcels;
+use self::{holdings::Holdings, supply::Supply, transfer::Sender, worker::Worker};
 
-/// Runs until the node is told to stop. Shards take at most `memory_bytes`.
-pub async fn run<D: Device>(node: Node, device: D, memory_bytes: u64) -> Result<()> {
+#[derive(Clone)]
+pub struct Options {
+    /// For shards.
+    pub memory_bytes: u64,
+    /// Where packed shards are kept for the next start.
+    pub cache_dir: Option<PathBuf>,
+    /// Stands in for that on a machine that does not have the model's files.
+    pub default_cache_dir: Option<PathBuf>,
+    /// The most that it sends to other expert nodes while it answers dispatches.
+    pub transfer_bytes_per_second: u64,
+}
+
+impl Options {
+    /// For a node beside its peers and the model's files.
+    pub fn uncached(memory_bytes: u64) -> Self {
+        Self {
+            memory_bytes,
+            cache_dir: None,
+            default_cache_dir: None,
+            transfer_bytes_per_second: u64::MAX,
+        }
+    }
+}
+
+fn place_of(id: ShardId) -> (LayerId, usize) {
+    (LayerId { track: id.track.into(), layer: id.layer.into() }, id.expert.into())
+}
+
+/// Runs until the node is told to stop and has handed over its shards.
+pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<()> {
     node.member.send_modify(|member| {
         (member.device, member.numerics) = (device.describe(), device.numerics());
-        member.memory_bytes = memory_bytes;
+        member.memory_bytes = options.memory_bytes;
     });
     node.run(async {
-        let Some(model) = node.start(open_model(&node, memory_bytes)).await? else { return Ok(()) };
-        let model = Arc::new(model);
-        let shards = Shards::new(Arc::new(device), model.clone(), &node.metrics)?;
-        let (calls, worker) = Worker::new(model.clone(), shards.clone(), &node.metrics)?;
-        let pairs = worker.pairs.clone();
-        let load = Arc::new(move || Load { tokens: pairs.get(), sequences: 0 });
-        let answers = Answers { description: node.description(), load };
+        let Some(supply) = node.start(prepare(&node, device, &options)).await? else { return Ok(()) };
+        let parcels = supply.parcels.clone();
+        let (calls, worker) = Worker::new(parcels.spec.clone(), parcels.shards.clone(), &node.metrics)?;
+        let (activity, shards) = (worker.activity.clone(), parcels.shards.clone());
+        let sender = Sender::new(parcels, activity.clone(), &options, &node.metrics)?;
         let serve = move |stream| {
-            let (answers, calls) = (answers.clone(), calls.clone());
+            let (calls, sender) = (calls.clone(), sender.clone());
             async move {
                 match stream {
-                    Stream::Control(server) => server.answer(answers).await,
-                    Stream::Dispatch(channel) => calls.answer(channel).await?,
-                    Stream::Generation(_) | Stream::Group(_) => {}
+                    Stream::Dispatch(channel) => calls.answer(channel).await,
+                    Stream::Transfer(channel) => sender.answer(channel).await,
+                    _ => Ok(()),
                 }
-                Ok(())
             }
         };
-        node.member.send_modify(|member| member.state = State::Serving);
-        let holdings = Holdings::new(node.clone(), model, shards)?;
+        let counted = activity.clone();
         tokio::select! {
-            result = holdings.follow_placement() => result,
+            result = Holdings::new(&node, &supply)?.follow_placement() => result,
             result = trackyard_service::spawn_thread("experts", || worker.run()) => result?,
-            () = node.endpoint.serve(serve) => Ok(()),
-            // Calls are idempotent, so tracks take those in flight to another replica.
-            () = node.shutdown.cancelled() => Ok(()),
+            result = activity.until_wedged() => result,
+            () = node.serve(move || counted.load(shards.token_counts()), serve) => Ok(()),
+            () = node.drain("other nodes to take its shards", drain::hand_over(&node, &activity)) => Ok(()),
         }
     })
     .await
 }
 
-async fn open_model(node: &Node, memory_bytes: u64) -> Result<Model> {
+async fn prepare<D: Device>(node: &Node, device: D, options: &Options) -> Result<Supply<D>> {
     let record = node.cluster.clone().wait_for_model(&node.readiness).await?;
-    node.readiness.wait_for(format!("the files of {record}"));
     let weights = record.weights.parse().map_err(Error::msg)?;
-    let checkpoint = Checkpoint::find_pinned(&record.source, &record.pin, weights).await?;
-    let smallest = checkpoint.spec.shards().map(|(_, _, mlp)| mlp.bytes()).min().unwrap_or(0);
+    let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
+    let spec = Arc::new(checkpoint.spec.clone());
+    let smallest = spec.shards().map(|(_, _, mlp)| mlp.bytes()).min().unwrap_or(0);
     ensure!(
-        smallest <= memory_bytes,
+        smallest <= options.memory_bytes,
         "too little memory: one shard takes {}, and this node may use {}",
         ByteSize(smallest),
-        ByteSize(memory_bytes)
+        ByteSize(options.memory_bytes)
     );
-    let model = checkpoint.weights().await?;
-    node.member.send_modify(|member| member.model = record.identity());
-    Ok(model)
+    let kind = format!("{} {}", record.identity(), device.numerics());
+    let shards = Shards::new(Arc::new(device), &spec, &node.metrics)?;
+    let supply =
+        Supply::new(node, checkpoint, Parcels { kind: kind.into(), spec, shards }, options).await?;
+    node.member
+        .send_modify(|member| (member.model, member.cached) = (record.identity(), supply.cached()));
+    Ok(supply)
 }

@@ -4,20 +4,24 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use prometheus::{Counter, IntCounter};
 use tokio::sync::{mpsc, oneshot};
 use trackyard_experts::{AnswerCalls, HostCalls, Shards, is_device_lost};
 use trackyard_kernels::{Device, Operand, Pair, Routes};
-use trackyard_model::{LayerId, Model};
+use trackyard_model::{LayerId, ModelSpec};
+use trackyard_placement::READ_COST_TOKENS;
 use trackyard_service::Metrics;
 use trackyard_wire::Channel;
 use trackyard_wire::dispatch::{Call, MAX_ROWS, PackedRow, Reply};
+
+use crate::activity::Activity;
 
 /// Each stream has one call at a time, and those past this wait on the network thread.
 const QUEUE_CALLS: usize = 64;
 /// Bridges a track's work between two layers. A core that goes idle there wakes so slowly, in a
 /// virtual machine, that decoding loses a fifth of its speed.
 const STAY_AWAKE: Duration = Duration::from_millis(3);
+/// After a larger call the track takes too long, and a CPU quota is better spent on work.
+const STAY_AWAKE_ROWS: usize = 64;
 
 type Job = (Call, oneshot::Sender<Reply>);
 
@@ -31,7 +35,12 @@ impl Calls {
             let (sender, reply) = oneshot::channel();
             // If the worker is gone, so is `sender`, which shows below.
             let _ = self.0.send((call, sender)).await;
-            let Ok(reply) = reply.await else { break };
+            let reply = tokio::select! {
+                biased;
+                reply = reply => reply.ok(),
+                () = channel.abandoned() => None,
+            };
+            let Some(reply) = reply else { break };
             channel.send(&reply).await?;
         }
         Ok(())
@@ -39,40 +48,31 @@ impl Calls {
 }
 
 pub(crate) struct Worker<D: Device> {
-    model: Arc<Model>,
+    spec: Arc<ModelSpec>,
     experts: HostCalls<D>,
     jobs: mpsc::Receiver<Job>,
-    pub pairs: IntCounter,
-    calls: IntCounter,
-    busy: Counter,
+    pub activity: Arc<Activity>,
 }
 
 impl<D: Device> Worker<D> {
     pub fn new(
-        model: Arc<Model>,
+        spec: Arc<ModelSpec>,
         shards: Arc<Shards<D>>,
         metrics: &Metrics,
     ) -> Result<(Calls, Self)> {
-        let (sender, jobs) = mpsc::channel(QUEUE_CALLS);
-        let pairs = metrics.counter("expert_pairs_total", "Pairs of token and expert run")?;
-        let calls = metrics.counter("expert_calls_total", "Dispatches answered")?;
-        let busy = metrics.seconds("expert_busy_seconds_total", "Time spent on dispatches")?;
-        let worker = Self { model, experts: HostCalls::new(shards), jobs, pairs, calls, busy };
-        Ok((Calls(sender), worker))
-    }
-
-    fn next_job(&mut self) -> Option<Job> {
-        let idle_since = Instant::now();
-        while self.jobs.is_empty() && idle_since.elapsed() < STAY_AWAKE {
-            std::thread::yield_now();
-        }
-        self.jobs.blocking_recv()
+        let ((sender, jobs), activity) =
+            (mpsc::channel(QUEUE_CALLS), Activity::new(metrics)?.into());
+        Ok((Calls(sender), Self { spec, experts: HostCalls::new(shards), jobs, activity }))
     }
 
     pub fn run(mut self) -> Result<()> {
-        while let Some((call, sender)) = self.next_job() {
-            let start = Instant::now();
-            let reply = match self.answer(call) {
+        while let Some((call, sender)) = self.jobs.blocking_recv() {
+            // Another replica has answered, or the track is gone.
+            if sender.is_closed() {
+                continue;
+            }
+            let stays_awake = call.rows.len() <= STAY_AWAKE_ROWS;
+            let reply = match self.activity.clone().time(|| self.answer(call)) {
                 Ok(reply) => reply,
                 Err(error) if is_device_lost(&*error) => return Err(error),
                 Err(error) => match error.downcast_ref() {
@@ -80,10 +80,11 @@ impl<D: Device> Worker<D> {
                     _ => Reply::Refused(error.to_string()),
                 },
             };
-            self.calls.inc();
-            self.busy.inc_by(start.elapsed().as_secs_f64());
-            // A track that has left needs no reply.
             let _ = sender.send(reply);
+            let idle_since = Instant::now();
+            while stays_awake && self.jobs.is_empty() && idle_since.elapsed() < STAY_AWAKE {
+                std::thread::yield_now();
+            }
         }
         Ok(())
     }
@@ -92,7 +93,6 @@ impl<D: Device> Worker<D> {
         let (layer, rows) =
             (LayerId { track: call.track.into(), layer: call.layer.into() }, call.rows.len());
         let spec = self
-            .model
             .spec
             .experts
             .get(&layer)
@@ -106,11 +106,16 @@ impl<D: Device> Worker<D> {
             let pair = |&(expert, weight): &(u16, f32)| Pair { row, expert: expert.into(), weight };
             routes.pairs.extend(sent.experts.iter().map(pair));
         }
-        let pairs = routes.pairs.len() as u64;
-        let input =
-            Operand::from_bytes(spec.encoding, rows, self.model.spec.width, &call.activations)?;
+        let (pairs, mut tokens) = (routes.pairs.len(), vec![0; spec.experts.len()]);
+        for pair in &routes.pairs {
+            tokens.get_mut(pair.expert as usize).into_iter().for_each(|tokens| *tokens += 1);
+        }
+        let used = tokens.into_iter().zip(&spec.experts).filter(|&(tokens, _)| tokens > 0);
+        let work =
+            used.map(|(tokens, mlp)| (READ_COST_TOKENS + tokens) as f64 * mlp.bytes() as f64).sum();
+        let input = Operand::from_bytes(spec.encoding, rows, self.spec.width, &call.activations)?;
         let sums = self.experts.answer(layer, input, routes)?;
-        self.pairs.inc_by(pairs);
+        self.activity.count(pairs, work);
         Ok(Reply::Sums(sums.rows().map(|row| row.map(PackedRow::new)).collect()))
     }
 }

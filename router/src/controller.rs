@@ -1,155 +1,144 @@
-//! The elected router plans the placement and writes it to the cluster.
+//! The elected router shows the [`Controller`] the cluster, and writes what it decides.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use trackyard_cluster::{Assignment, LEASE, Member, Node, Peers, Placement, Role, View};
-use trackyard_placement::{self as placement, ShardId};
+use anyhow::Result;
+use futures::future::join_all;
+use prometheus::IntCounter;
+use tokio::time::{Instant, sleep, sleep_until};
+use trackyard_cluster::{
+    Backoff, LEASE, Leadership, Member, Node, Peer, PeerTable, Peers, Role, State, View,
+};
+use trackyard_placement::{Controller, Placement, Report, ShardId, Sight, Usage};
+use trackyard_wire::control::within;
 
-/// Lets nodes that start together be planned together, and bounds the rate of plans.
+use crate::{Options, Served};
+
+/// Lets changes that come together be planned together, and bounds the rate of plans.
 const SETTLE: Duration = Duration::from_millis(100);
+const USAGE_LIMIT: Duration = Duration::from_millis(500);
 
-/// Decides, without I/O and with the time given to it.
-struct Controller<'a> {
-    shards: &'a BTreeMap<ShardId, u64>,
-    replicas: usize,
-    /// Placed nodes that do not answer, and since when.
-    silent: BTreeMap<String, Instant>,
+fn sight(view: &View, table: &PeerTable) -> Sight {
+    let report = |member: &Member| Report {
+        id: member.id.clone(),
+        host: member.host.clone(),
+        zone: member.zone.clone(),
+        preemptible: member.preemptible,
+        memory_bytes: member.memory_bytes,
+        draining: member.state == State::Draining,
+        held: member.shards.clone(),
+        cached: member.cached.clone(),
+        stamp: member.stamp,
+    };
+    let registered =
+        view.members.iter().filter(|m| m.role == Role::Expert && m.state != State::Draining);
+    Sight {
+        experts: table.with_role(Role::Expert).map(|peer| report(&peer.member)).collect(),
+        registered: registered.map(|member| member.id.clone()).collect(),
+        tracks: table.with_role(Role::Track).filter_map(|peer| peer.member.links.clone()).collect(),
+    }
 }
 
-impl Controller<'_> {
-    /// `None` while a placed node has been silent for less than a lease: it may only be etcd or
-    /// this router that was away.
-    fn decide(&mut self, current: &Placement, live: &[&Member], now: Instant) -> Option<Placement> {
-        let absent = current.nodes.keys().filter(|id| live.iter().all(|member| member.id != **id));
-        let since = |id: &String| (id.clone(), self.silent.get(id).copied().unwrap_or(now));
-        self.silent = absent.map(since).collect();
-        if self.silent.values().any(|&since| now < since + LEASE) {
-            return None;
+async fn usage(peer: &Peer) -> Option<(String, Usage)> {
+    let load = peer.control.load(within(USAGE_LIMIT)).await.ok()?;
+    let tokens =
+        load.shards.iter().map(|&([t, l, e], tokens)| (ShardId::on_track(t, l, e), tokens));
+    let usage =
+        Usage { tokens: tokens.collect(), work: load.work, busy_seconds: load.busy_seconds };
+    Some((peer.member.id.clone(), usage))
+}
+
+/// The copies that `next` orders beyond those of `current`.
+fn copies_ordered(current: &Placement, next: &Placement) -> usize {
+    let new = next.nodes.iter().map(|(id, assignment)| match current.nodes.get(id) {
+        Some(before) => assignment.planned.difference(&before.planned).count(),
+        None => assignment.planned.len(),
+    });
+    new.sum()
+}
+
+struct Term {
+    leadership: Leadership,
+    controller: Controller,
+    start: Instant,
+    next_round: Instant,
+}
+
+struct Candidate<'a> {
+    node: &'a Node,
+    served: &'a Served,
+    replicas: usize,
+    /// Between looks at the traffic.
+    round: Option<Duration>,
+    term: Option<Term>,
+    copies: IntCounter,
+}
+
+impl Candidate<'_> {
+    /// Returns when to act again if nothing changes.
+    async fn act(&mut self, view: &View, table: &PeerTable) -> Result<Option<Instant>> {
+        if view.outage.is_some() {
+            return Ok(None);
+        }
+        let Some(leadership) = self.node.cluster.campaign(view, &self.node.id).await? else {
+            self.term = None;
+            return Ok(None);
+        };
+        let mut term =
+            self.term.take().filter(|term| term.leadership == leadership).unwrap_or_else(|| {
+                tracing::info!("{} is the controller", self.node.id);
+                let (shards, seed) = (self.served.shards.clone(), rand::random::<u64>() >> 12);
+                let controller = Controller::new(shards, self.replicas, LEASE, seed);
+                Term { leadership, controller, start: Instant::now(), next_round: Instant::now() }
+            });
+        if let Some(round) = self.round.filter(|_| Instant::now() >= term.next_round) {
+            term.next_round = Instant::now() + round;
+            let usages = join_all(table.with_role(Role::Expert).map(|peer| usage(peer))).await;
+            term.controller.observe(usages.into_iter().flatten().collect(), term.start.elapsed());
         }
 
-        let nodes = live.iter().map(|member| placement::Node {
-            host: member.host.clone(),
-            zone: member.zone.clone(),
-            memory_bytes: member.memory_bytes,
-            planned: current.nodes.get(&member.id).map_or(&member.shards, |a| &a.planned).clone(),
-            held: member.shards.clone(),
-        });
-        let nodes: Vec<_> = nodes.collect();
-        let plan = placement::plan(self.shards, &nodes, self.replicas);
-        let wanted = placement::wanted(self.shards, &nodes, &plan);
-        let assignments =
-            plan.into_iter().zip(wanted).map(|(planned, wanted)| Assignment { planned, wanted });
-        Some(Placement {
-            nodes: live.iter().map(|member| member.id.clone()).zip(assignments).collect(),
-        })
+        // A large plan takes long enough to hold up the tokens that this thread relays.
+        let (current, sight) = (view.placement.clone(), sight(view, table));
+        let decide = move || (term.controller.decide(&current, &sight, term.start.elapsed()), term);
+        let (next, term) = tokio::task::spawn_blocking(decide).await?;
+        let term = self.term.insert(term);
+        if let Some(next) = next.filter(|next| *next != *view.placement)
+            && self.node.cluster.write_placement(&next, view, leadership).await?
+        {
+            self.copies.inc_by(copies_ordered(&view.placement, &next) as u64);
+        }
+        let is_waiting = term.controller.is_waiting(term.start.elapsed());
+        Ok(if is_waiting { Some(Instant::now()) } else { self.round.map(|_| term.next_round) })
     }
 }
 
 pub(crate) async fn run(
     node: &Node,
     mut peers: Peers,
-    shards: &BTreeMap<ShardId, u64>,
-    replicas: usize,
-) -> Infallible {
-    let mut cluster = node.cluster.clone();
-    let mut controller = Controller { shards, replicas, silent: BTreeMap::new() };
+    served: &Served,
+    options: &Options,
+) -> Result<Infallible> {
+    let copies =
+        node.metrics.counter("copies_ordered_total", "Shards that plans have had loaded")?;
+    let (replicas, round) = (options.replicas, options.rebalance);
+    let mut candidate = Candidate { node, served, replicas, round, term: None, copies };
+    let (mut cluster, mut backoff) = (node.cluster.clone(), Backoff::default());
     loop {
-        let (view, table) = (cluster.view(), peers.table());
-        let live: Vec<_> = table.with_role(Role::Expert).map(|peer| &peer.member).collect();
-        let result = act(node, &mut controller, &view, &live).await;
-        if let Err(cause) = &result {
-            tracing::debug!("the controller cannot write: {cause}");
+        match candidate.act(&cluster.view(), &peers.table()).await {
+            Ok(again) => {
+                backoff = Backoff::default();
+                tokio::select! {
+                    () = cluster.changed() => {}
+                    () = peers.changed() => {}
+                    () = sleep_until(again.unwrap_or_else(Instant::now)), if again.is_some() => {}
+                }
+            }
+            Err(cause) => {
+                tracing::warn!("the controller cannot write: {cause}");
+                backoff.wait().await;
+            }
         }
-        if result.is_ok() && controller.silent.is_empty() {
-            tokio::select! { () = cluster.changed() => {}, () = peers.changed() => {} }
-        }
-        tokio::time::sleep(SETTLE).await;
-    }
-}
-
-async fn act(
-    node: &Node,
-    controller: &mut Controller<'_>,
-    view: &View,
-    live: &[&Member],
-) -> anyhow::Result<()> {
-    let leadership = match view.outage {
-        None => node.cluster.campaign(view, &node.id).await?,
-        Some(_) => None,
-    };
-    let Some(leadership) = leadership else {
-        controller.silent.clear();
-        return Ok(());
-    };
-    match controller.decide(&view.placement, live, Instant::now()) {
-        Some(next) if next != view.placement => {
-            node.cluster.write_placement(&next, leadership).await
-        }
-        _ => Ok(()),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use trackyard_cluster::State;
-
-    use super::*;
-
-    fn expert(id: &str) -> Member {
-        let (address, http_address, host, zone, device, numerics, model, shards) =
-            Default::default();
-        let (id, role, state) = (id.into(), Role::Expert, State::Serving);
-        let (memory_bytes, context_tokens, rank, group) = (100, 0, None, Vec::new());
-        Member {
-            id,
-            role,
-            state,
-            address,
-            http_address,
-            host,
-            zone,
-            device,
-            numerics,
-            model,
-            memory_bytes,
-            rank,
-            group,
-            context_tokens,
-            shards,
-        }
-    }
-
-    fn planned(placement: &Placement) -> Vec<usize> {
-        placement.nodes.values().map(|assignment| assignment.planned.len()).collect()
-    }
-
-    #[test]
-    fn a_silent_node_keeps_its_shards_for_one_lease() {
-        let shards = (0..4).map(|expert| (ShardId::new(0, expert), 1)).collect();
-        let mut controller = Controller { shards: &shards, replicas: 1, silent: BTreeMap::new() };
-        let (a, b, start) = (expert("a"), expert("b"), Instant::now());
-        let both = controller.decide(&Placement::default(), &[&a, &b], start).unwrap();
-        assert_eq!(planned(&both), [2, 2]);
-
-        assert_eq!(controller.decide(&both, &[&a], start), None);
-        assert_eq!(controller.decide(&both, &[&a, &b], start + LEASE / 2), Some(both.clone()));
-        assert_eq!(controller.decide(&both, &[&a], start + LEASE), None);
-        assert_eq!(planned(&controller.decide(&both, &[&a], start + 2 * LEASE).unwrap()), [4]);
-    }
-
-    #[test]
-    fn a_lost_placement_is_rebuilt_from_what_nodes_hold() {
-        let shards = (0..2).map(|expert| (ShardId::new(0, expert), 1)).collect();
-        let mut controller = Controller { shards: &shards, replicas: 1, silent: BTreeMap::new() };
-        let (mut a, mut b) = (expert("a"), expert("b"));
-        a.shards.insert(ShardId::new(0, 1));
-        b.shards.insert(ShardId::new(0, 0));
-        let rebuilt = controller.decide(&Placement::default(), &[&a, &b], Instant::now()).unwrap();
-        assert_eq!(
-            (&rebuilt.nodes["a"].wanted, &rebuilt.nodes["b"].wanted),
-            (&a.shards, &b.shards)
-        );
+        sleep(SETTLE).await;
     }
 }

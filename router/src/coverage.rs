@@ -1,7 +1,5 @@
 //! Whether the live nodes add up to a whole model.
 
-use std::collections::BTreeMap;
-
 use bytesize::ByteSize;
 use trackyard_cluster::{Member, PeerTable, Role, State};
 
@@ -12,17 +10,23 @@ pub(crate) struct Coverage {
     pub tracks: usize,
     /// Zero also for a model without experts.
     pub min_replicas: usize,
+    /// What the expert nodes lack to hold one copy of the model.
+    pub missing_memory_bytes: u64,
     /// What keeps the cluster from serving.
     pub missing: Option<String>,
 }
 
+/// False for an expert node that tracks have no link to.
+pub(crate) fn is_reached(member: &Member, peers: &PeerTable) -> bool {
+    let mut links = peers.with_role(Role::Track).filter_map(|p| p.member.links.as_ref()).peekable();
+    member.role != Role::Expert || links.peek().is_none() || links.any(|l| l.contains(&member.id))
+}
+
 impl Coverage {
-    pub fn of(peers: &PeerTable, Served { shards, record, .. }: &Served) -> Self {
-        let tracks = peers.leads().count();
-        let mut copies: BTreeMap<_, usize> = shards.keys().map(|id| (id, 0)).collect();
-        for id in peers.live.values().flat_map(|peer| peer.member.shards.iter()) {
-            copies.entry(id).and_modify(|count| *count += 1);
-        }
+    pub fn of(peers: &PeerTable, served: &Served) -> Self {
+        let (Served { shards, record, .. }, tracks) = (served, peers.leads().count());
+        let members = peers.live.values().map(|peer| &peer.member);
+        let copies = served.copies(members.filter(|member| is_reached(member, peers)));
         let uncovered = copies.values().filter(|&&count| count == 0).count();
 
         let mut missing = Vec::new();
@@ -41,24 +45,27 @@ impl Coverage {
                 ),
             });
         }
+        let mut missing_memory_bytes = 0;
         if uncovered > 0 {
-            let needed: u64 = shards.values().sum();
-            let rooms: Vec<u64> =
-                peers.with_role(Role::Expert).map(|p| p.member.memory_bytes).collect();
-            let room = rooms.iter().fold(0, |sum: u64, room| sum.saturating_add(*room));
-            let lacking = copies.iter().filter(|(_, count)| **count == 0);
-            let smallest = lacking.map(|(id, _)| shards[*id]).min().unwrap_or(0);
-            let has_room = |member: &Member| {
-                let held: u64 = member.shards.iter().filter_map(|id| shards.get(id)).sum();
-                held + smallest <= member.memory_bytes
-            };
-            let cause = match needed.checked_sub(room) {
-                _ if rooms.is_empty() => "no expert node answers".into(),
-                Some(short @ 1..) => format!("the expert nodes lack {} of memory", ByteSize(short)),
-                _ if !peers.with_role(Role::Expert).any(|peer| has_room(&peer.member)) => {
-                    "no expert node has room for one".into()
+            let experts = peers.with_role(Role::Expert).map(|peer| &peer.member);
+            let experts: Vec<&Member> = experts.filter(|m| m.state == State::Serving).collect();
+            // What is left over on a node holds no shard.
+            let smallest = shards.values().copied().min().unwrap_or(1).max(1);
+            let rooms = experts.iter().map(|member| member.memory_bytes / smallest * smallest);
+            missing_memory_bytes = rooms.fold(shards.values().sum(), u64::saturating_sub);
+            let lacking = ByteSize(missing_memory_bytes);
+            let cause = match experts.iter().find_map(|m| Some((&m.id, m.trouble.as_ref()?))) {
+                _ if experts.is_empty() => {
+                    format!("no expert node answers, and they need {lacking}")
                 }
-                _ => "expert nodes are loading them".into(),
+                _ if missing_memory_bytes > 0 => {
+                    format!("the expert nodes lack {lacking} of memory")
+                }
+                Some((id, trouble)) => format!("{id} cannot load them: {trouble}"),
+                None => match experts.iter().find(|member| !is_reached(member, peers)) {
+                    Some(member) => format!("no track reaches {}", member.id),
+                    None => "expert nodes are loading them".into(),
+                },
             };
             let total = shards.len();
             missing.push(format!("a live copy of {uncovered} of {total} shards ({cause})"));
@@ -66,6 +73,7 @@ impl Coverage {
         Self {
             tracks,
             min_replicas: copies.into_values().min().unwrap_or(0),
+            missing_memory_bytes,
             missing: (!missing.is_empty()).then(|| missing.join(" and ")),
         }
     }

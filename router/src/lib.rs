@@ -1,22 +1,27 @@
 //! The router: the API's way into the cluster, and the elected placement controller.
 
+mod admission;
 mod controller;
 mod coverage;
 mod status;
+mod survival;
 mod tracks;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, TextModel};
-use trackyard_cluster::{ModelRecord, Node, Peers, Role, State};
+use trackyard_cluster::{Member, ModelRecord, Node, Peers, Role, State};
 pub use trackyard_placement::ShardId;
-use trackyard_service::{DRAIN_LIMIT, serve_http};
+use trackyard_service::serve_http;
 
+use self::admission::Admission;
 use self::coverage::Coverage;
 pub use self::status::{NodeStatus, Status};
+pub use self::survival::Survives;
 
 /// What the router needs to know of the model.
 pub struct Served {
@@ -26,9 +31,23 @@ pub struct Served {
     pub context_tokens: usize,
 }
 
+impl Served {
+    /// For every shard.
+    fn copies<'a>(&self, holders: impl Iterator<Item = &'a Member>) -> BTreeMap<ShardId, usize> {
+        let mut copies: BTreeMap<_, _> = self.shards.keys().map(|&id| (id, 0)).collect();
+        for id in holders.flat_map(|member| member.shards.iter()) {
+            copies.entry(*id).and_modify(|count| *count += 1);
+        }
+        copies
+    }
+}
+
 pub struct Options {
-    pub api: ApiConfig,
     pub replicas: usize,
+    /// How often placement follows the traffic, if it does.
+    pub rebalance: Option<Duration>,
+    /// How long requests wait for a lost track group or shard to be replaced.
+    pub repair_wait: Duration,
     /// Publishes the model even where the cluster serves another.
     pub replace_model: bool,
 }
@@ -38,15 +57,16 @@ pub async fn run(
     node: Node,
     listener: TcpListener,
     served: Served,
-    text: TextModel,
+    (api, text): (ApiConfig, TextModel),
     options: Options,
 ) -> Result<()> {
     node.member.send_modify(|member| member.model = served.record.identity());
     let (served, peers) = (Arc::new(served), Peers::new(&node, &[Role::Track, Role::Expert]));
-    let backend = Arc::new(tracks::Tracks::new(&node, peers.clone(), &served));
-    let status = status::routes(&node, peers.clone(), served.clone(), &options.api.model_name);
+    let admission = Arc::new(Admission::new(node.readiness.clone(), options.repair_wait));
+    let backend = Arc::new(tracks::Tracks::new(peers.clone(), &served, admission.clone()));
+    let status = status::routes(&node, peers.clone(), served.clone(), &api.model_name);
     let registry = node.metrics.registry();
-    let routes = trackyard_api::routes(options.api, text, backend, registry, status)?
+    let routes = trackyard_api::routes(api, text, backend, registry, status)?
         .merge(trackyard_service::routes(node.readiness.clone(), registry.clone()));
     let http = serve_http(listener, routes, node.shutdown.clone());
 
@@ -58,19 +78,15 @@ pub async fn run(
         node.member.send_modify(|member| member.state = State::Serving);
         tokio::select! {
             result = keep_model_published(&node, &served.record) => result,
-            result = report_coverage(&node, peers.clone(), &served) => result,
-            never = controller::run(&node, peers.clone(), &served.shards, options.replicas) => match never {},
+            result = report_coverage(&node, peers.clone(), &served, &admission) => result,
+            Err(error) = controller::run(&node, peers.clone(), &served, &options) => Err(error),
         }
-    };
-    let drain = async {
-        node.draining().await;
-        tokio::time::sleep(DRAIN_LIMIT).await;
     };
     node.run(async {
         tokio::select! {
             () = http => Ok(()),
             result = coordinate => result,
-            () = drain => Ok(()),
+            () = node.drain("its requests to finish", std::future::pending()) => Ok(()),
         }
     })
     .await
@@ -87,13 +103,19 @@ async fn keep_model_published(node: &Node, record: &ModelRecord) -> Result<()> {
     }
 }
 
-async fn report_coverage(node: &Node, mut peers: Peers, served: &Served) -> Result<()> {
+async fn report_coverage(
+    node: &Node,
+    mut peers: Peers,
+    served: &Served,
+    admission: &Admission,
+) -> Result<()> {
     let replicas = node.metrics.gauge("min_replicas", "The fewest live copies of any shard")?;
     let tracks = node.metrics.gauge("tracks", "Track groups that take requests")?;
     loop {
         let coverage = Coverage::of(&peers.table(), served);
         replicas.set(coverage.min_replicas as i64);
         tracks.set(coverage.tracks as i64);
+        admission.note(&coverage);
         if !node.shutdown.is_cancelled() {
             node.readiness.set(coverage.missing);
         }

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use trackyard_cluster::{Member, Node, PeerTable, Peers, Role, State, View};
 use trackyard_wire::control::{Load, within};
 
-use crate::Served;
 use crate::coverage::Coverage;
+use crate::{Served, Survives};
 
 const LOAD_LIMIT: Duration = Duration::from_secs(1);
 
@@ -34,6 +34,11 @@ pub struct Status {
     pub total_shards: usize,
     /// The fewest live copies of any shard.
     pub min_replicas: usize,
+    /// What the expert nodes lack to hold one copy of the model.
+    pub missing_memory_bytes: u64,
+    /// Copies that are planned and not loaded yet.
+    pub pending_copies: usize,
+    pub survives: Survives,
     pub nodes: Vec<NodeStatus>,
 }
 
@@ -42,12 +47,13 @@ pub struct NodeStatus {
     pub id: String,
     pub role: Role,
     pub state: State,
-    /// Why the node is not in use.
+    /// Why the node is not in use, or not in full.
     pub problem: Option<String>,
     pub address: String,
     pub http_address: String,
     pub host: String,
     pub zone: String,
+    pub preemptible: bool,
     pub device: String,
     pub numerics: String,
     /// A track node's place in its group.
@@ -57,6 +63,8 @@ pub struct NodeStatus {
     /// How many it holds.
     pub shards: usize,
     pub shard_bytes: u64,
+    /// An expert node's, as a multiple of the median node's.
+    pub speed: Option<f64>,
     /// Tokens that a track has run, or pairs of token and expert on an expert node.
     pub tokens: u64,
     pub sequences: u64,
@@ -73,9 +81,15 @@ async fn node_status(
         None => peers.unreachable.get(&member.id).cloned().map_or(Ok(Load::default()), Err),
     };
     let silence = load.as_ref().err().map(|cause| format!("unreachable: {cause}"));
-    let Load { tokens, sequences } = load.unwrap_or_default();
+    let trouble = member.trouble.as_ref().map(|cause| format!("short of shards: {cause}"));
+    let Load { tokens, sequences, .. } = load.unwrap_or_default();
     NodeStatus {
-        problem: view.refusal(&member).map(|reason| format!("refused: {reason}")).or(silence),
+        problem: view
+            .refusal(&member)
+            .map(|reason| format!("refused: {reason}"))
+            .or(silence)
+            .or(trouble),
+        speed: view.placement.nodes.get(&member.id).map(|assignment| assignment.speed),
         shards: member.shards.len(),
         shard_bytes: member.shards.iter().filter_map(|id| served.shards.get(id)).sum(),
         lead: peers
@@ -91,6 +105,7 @@ async fn node_status(
         http_address: member.http_address,
         host: member.host,
         zone: member.zone,
+        preemptible: member.preemptible,
         device: member.device,
         numerics: member.numerics,
         tokens,
@@ -104,7 +119,10 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
     let members: BTreeMap<_, _> = members.map(|m| ((m.role, &m.id), m.clone())).collect();
     let nodes: Vec<_> =
         members.into_values().map(|m| node_status(m, &view, &peers, &served)).collect();
-    let waiting_for = node.readiness.waiting_for();
+    let (waiting_for, coverage) = (node.readiness.waiting_for(), Coverage::of(&peers, &served));
+    let pending = peers.live.iter().filter_map(|(id, peer)| {
+        Some(view.placement.nodes.get(id)?.planned.difference(&peer.member.shards).count())
+    });
     Json(Status {
         model,
         revision: served.record.pin.clone(),
@@ -116,7 +134,10 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
         allow_mixed_numerics: served.record.allow_mixed_numerics,
         tracks: served.record.tracks,
         total_shards: served.shards.len(),
-        min_replicas: Coverage::of(&peers, &served).min_replicas,
+        min_replicas: coverage.min_replicas,
+        missing_memory_bytes: coverage.missing_memory_bytes,
+        pending_copies: pending.sum(),
+        survives: Survives::of(&view, &peers, &served),
         nodes: join_all(nodes).await,
     })
 }

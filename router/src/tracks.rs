@@ -1,4 +1,4 @@
-//! Admission, and the choice of a track group for each generation.
+//! The choice of a track group for each generation.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,35 +7,37 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 use trackyard_api::{Backend, EventStream};
-use trackyard_cluster::{Node, Peer, Peers};
-use trackyard_service::Readiness;
+use trackyard_cluster::{Peer, Peers};
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Report};
 
 use crate::Served;
+use crate::admission::Admission;
 
 /// A track admits on its network thread, so this is generous.
 const ADMISSION_LIMIT: Duration = Duration::from_secs(10);
+/// Nothing announces that a track's queue has a place again.
+const RESUME_PAUSE: Duration = Duration::from_millis(100);
 
 /// Held by each of this router's generations on a track, so that its count is the track's load.
 type Ticket = Arc<()>;
 
 pub(crate) struct Tracks {
     peers: Peers,
-    readiness: Readiness,
+    admission: Arc<Admission>,
     context_tokens: usize,
     tickets: Mutex<HashMap<String, Ticket>>,
 }
 
 fn lost(track: &str, cause: impl std::fmt::Display) -> Failure {
-    Failure::Unavailable(format!("lost {track}: {cause}"))
+    Failure::Interrupted(format!("lost {track}: {cause}"))
 }
 
 impl Tracks {
-    pub fn new(node: &Node, peers: Peers, served: &Served) -> Self {
-        let (readiness, context_tokens) = (node.readiness.clone(), served.context_tokens);
-        Self { peers, readiness, context_tokens, tickets: Mutex::default() }
+    pub fn new(peers: Peers, served: &Served, admission: Arc<Admission>) -> Self {
+        Self { peers, admission, context_tokens: served.context_tokens, tickets: Mutex::default() }
     }
 
     fn serving(&self) -> Vec<Arc<Peer>> {
@@ -54,15 +56,14 @@ impl Tracks {
     }
 
     /// Tries each track that is large enough, until one admits the generation.
-    async fn start(&self, generation: Generation) -> Result<EventStream, Failure> {
+    async fn start(&self, generation: &Generation) -> Result<EventStream, Failure> {
         let tokens = generation.prompt.len() + generation.max_tokens as usize;
         let mut tracks = self.serving();
         tracks.retain(|track| tokens <= track.member.context_tokens);
-        let mut failure = Failure::Unavailable(format!("no track holds {tokens} tokens"));
+        let mut failure = Failure::Unavailable(format!("no track group holds {tokens} tokens"));
         while let Some((track, ticket)) = self.choose(&mut tracks) {
             let id = &track.member.id;
-            failure = match tokio::time::timeout(ADMISSION_LIMIT, offer(&track, &generation)).await
-            {
+            failure = match tokio::time::timeout(ADMISSION_LIMIT, offer(&track, generation)).await {
                 Ok(Ok((channel, Report::Admitted))) => {
                     return Ok(events(id.clone(), channel, ticket));
                 }
@@ -108,9 +109,33 @@ impl Backend for Tracks {
     }
 
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
-        if let Some(missing) = self.readiness.waiting_for() {
-            return Err(Failure::Unavailable(format!("the router is waiting for {missing}")));
+        let deadline = Instant::now() + self.admission.wait;
+        loop {
+            self.admission.enter().await?;
+            match try_join_all(generations.iter().map(|generation| self.start(generation))).await {
+                // The last track was lost before the router knew.
+                Err(Failure::Interrupted(_)) if Instant::now() < deadline => {
+                    sleep(RESUME_PAUSE).await
+                }
+                started => return started,
+            }
         }
-        try_join_all(generations.into_iter().map(|generation| self.start(generation))).await
+    }
+
+    async fn resume(&self, generation: Generation) -> Result<EventStream, Failure> {
+        let deadline = Instant::now() + self.admission.wait;
+        loop {
+            match self.start(&generation).await {
+                Err(failure) if Instant::now() >= deadline => {
+                    let cause = format!(
+                        "lost a track, and none took over in {:?}: {failure}",
+                        self.admission.wait
+                    );
+                    return Err(Failure::Unavailable(cause));
+                }
+                Err(_) => sleep(RESUME_PAUSE).await,
+                Ok(events) => return Ok(events),
+            }
+        }
     }
 }

@@ -1,30 +1,27 @@
 //! Sends a layer's rows to the expert nodes, and adds up what comes back.
 //!
-//! A pair is either pending or counted. It is counted only from a whole, valid reply, and the
-//! stream of any other call is dropped, so each pair counts exactly once.
+//! [`Gather`] decides where pairs go and which replies count. This is its I/O.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
-use futures::future::join_all;
+use futures::future::abortable;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
 use prometheus::{Histogram, IntCounter};
 use tokio::runtime::Handle;
-use tokio::time::{Instant, timeout};
-use trackyard_cluster::{Peer, Peers};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
+use trackyard_cluster::{Node, Peer};
 use trackyard_kernels::{Operand, Pair, Routes, Sums};
 use trackyard_model::LayerId;
-use trackyard_placement::{Demand, ShardId, choose_replicas};
-use trackyard_service::Metrics;
+use trackyard_placement::{Action, Failover, Gather, PROBE_PAUSE, ShardId};
 use trackyard_wire::Channel;
 use trackyard_wire::dispatch::{Call, PackedRow, Reply, Row};
 use trackyard_wire::generation::Failure;
 
-/// A node whose worker is stuck still acknowledges packets, so a call needs its own limit.
-const CALL_LIMIT: Duration = Duration::from_secs(60);
-/// Before a node that failed is tried again, where no other holds the shard.
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
+use crate::directory::Directory;
 
 pub(crate) struct LayerCall<'a> {
     pub layer: LayerId,
@@ -56,36 +53,61 @@ fn by_row(pairs: &[Pair]) -> impl Iterator<Item = &[Pair]> {
     pairs.chunk_by(|a, b| a.row == b.row)
 }
 
-/// Gives each node its pairs. Fails with a shard that none of them holds.
-fn share_out(
-    layer: LayerId,
-    pairs: &[Pair],
-    nodes: &[&Arc<Peer>],
-) -> Result<Vec<Vec<Pair>>, ShardId> {
-    let mut tokens = BTreeMap::new();
-    pairs.iter().for_each(|pair| *tokens.entry(pair.expert).or_default() += 1);
-    let shard = |expert: u32| ShardId::on_track(layer.track, layer.layer, expert as usize);
-    let demands = tokens.iter().map(|(&expert, &tokens)| {
-        let holders = (0..nodes.len()).filter(|&n| nodes[n].member.shards.contains(&shard(expert)));
-        Demand { tokens, holders: holders.collect() }
-    });
-    let chosen = choose_replicas(&demands.collect::<Vec<_>>(), nodes.len());
-    let chosen: BTreeMap<_, _> = tokens.into_keys().zip(chosen).collect();
-    let mut shares = vec![Vec::new(); nodes.len()];
-    for pair in pairs {
-        shares[chosen[&pair.expert].ok_or(shard(pair.expert))?].push(*pair);
-    }
-    shares.iter_mut().for_each(|share| share.sort_by_key(|pair| pair.row));
-    Ok(shares)
+type Stream = Channel<Call, Reply>;
+
+/// A whole and valid reply.
+struct Answer {
+    stream: Stream,
+    pairs: Vec<Pair>,
+    rows: Vec<Option<PackedRow>>,
 }
 
-type Stream = Channel<Call, Reply>;
+async fn exchange(
+    peer: Arc<Peer>,
+    stream: Option<Stream>,
+    (call, pairs): (&LayerCall<'_>, Vec<Pair>),
+    sent_bytes: &IntCounter,
+) -> Result<Answer> {
+    let mut stream = match stream {
+        Some(stream) => stream,
+        None => peer.link.dispatch().await?,
+    };
+    let frame = call.frame(&pairs)?;
+    sent_bytes.inc_by(stream.send(&frame).await? as u64);
+    let rows = match stream.expect().await? {
+        Reply::Sums(rows) => rows,
+        Reply::NotHeld => bail!("it no longer holds the shard"),
+        Reply::Refused(cause) => bail!("it refused the call: {cause}"),
+    };
+    let (got, sent) = (rows.len(), frame.rows.len());
+    ensure!(got == sent, "it sent {got} of {sent} rows");
+    rows.iter().flatten().try_for_each(|row| row.check(call.input.width()))?;
+    Ok(Answer { stream, pairs, rows })
+}
+
+impl Answer {
+    /// Returns the bytes of its rows.
+    fn add_to(&self, sums: &mut Sums) -> usize {
+        for (pairs, packed) in by_row(&self.pairs).zip(&self.rows) {
+            let row = pairs[0].row as usize;
+            match packed {
+                Some(packed) => packed.add_to(sums.row_mut(row)),
+                None => sums.mark_faulty(row),
+            }
+        }
+        self.rows.iter().flatten().map(PackedRow::bytes).sum()
+    }
+}
 
 pub(crate) struct Dispatcher {
     runtime: Handle,
-    peers: Peers,
+    directory: Directory,
+    failover: Failover,
     /// The idle stream of each link.
     streams: HashMap<usize, Stream>,
+    start: Instant,
+    /// It runs on from layer to layer, since setting a timer wakes the network thread.
+    ticks: Interval,
     wait: Duration,
     seconds: Histogram,
     retries: IntCounter,
@@ -94,16 +116,23 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub fn new(peers: Peers, wait: Duration, metrics: &Metrics) -> Result<Self> {
+    pub fn new(node: &Node, wait: Duration) -> Result<Self> {
+        let (metrics, mut ticks) = (&node.metrics, interval(PROBE_PAUSE));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
             runtime: Handle::current(),
-            peers,
+            directory: Directory::new(node),
+            failover: Failover::default(),
             streams: HashMap::new(),
+            start: Instant::now(),
+            ticks,
             wait,
             seconds: metrics
                 .durations("dispatch_seconds", "Time from a layer's dispatch to its sums")?,
-            retries: metrics
-                .counter("dispatch_retries_total", "Calls that failed and were redone")?,
+            retries: metrics.counter(
+                "dispatch_retries_total",
+                "Calls made for others that failed or were late",
+            )?,
             sent_bytes: metrics.counter("dispatch_sent_bytes_total", "Bytes of calls")?,
             received_bytes: metrics.counter("dispatch_received_bytes_total", "Bytes of sums")?,
         })
@@ -117,93 +146,72 @@ impl Dispatcher {
     }
 
     async fn gather(&mut self, call: &LayerCall<'_>, sums: &mut Sums) -> Result<()> {
-        let mut pending = call.routes.pairs.clone();
-        let mut failed: Vec<String> = Vec::new();
-        let (mut trouble, mut stuck_since) = (String::new(), None);
-        while !pending.is_empty() {
-            let table = self.peers.table();
-            self.streams.retain(|id, _| table.live.values().any(|peer| peer.link.id() == *id));
-            let nodes: Vec<_> =
-                table.live.values().filter(|p| !failed.contains(&p.member.id)).collect();
-            let shares = match share_out(call.layer, &pending, &nodes) {
-                Ok(shares) => shares,
-                Err(shard) => {
-                    if stuck_since.get_or_insert_with(Instant::now).elapsed() >= self.wait {
-                        let cause = format!("no live copy of {shard} for {:?}{trouble}", self.wait);
-                        bail!(Failure::Unavailable(cause));
+        let (LayerId { track, layer }, all) = (call.layer, &call.routes.pairs);
+        let shards = all.iter().map(|pair| ShardId::on_track(track, layer, pair.expert as usize));
+        let mut gather = Gather::new(shards.collect(), self.wait);
+        let (mut flights, mut cancellers) = (FuturesUnordered::new(), HashMap::new());
+        let (mut trouble, mut ticked) = (String::new(), false);
+        while !gather.is_done() {
+            if self.directory.refresh() {
+                let peers = &self.directory.peers;
+                self.streams.retain(|id, _| peers.iter().any(|peer| peer.link.id() == *id));
+                self.failover.retain(|id| peers.iter().any(|peer| peer.member.id == id));
+            }
+            let (Directory { peers, replicas, .. }, now) = (&self.directory, self.start.elapsed());
+            let heard = |node: usize| peers[node].link.acknowledgements();
+            let probes = ticked.then(|| gather.tick(&mut self.failover, replicas, heard, now));
+            let actions =
+                gather.poll(&mut self.failover, replicas, heard, now).map_err(|shard| {
+                    Failure::Unavailable(format!(
+                        "no live copy of {shard} for {:?}{trouble}",
+                        self.wait
+                    ))
+                })?;
+            for action in probes.into_iter().flatten().chain(actions) {
+                match action {
+                    Action::Send { call: id, node, pairs, again } => {
+                        self.retries.inc_by(again.into());
+                        let mut pairs: Vec<_> = pairs.into_iter().map(|pair| all[pair]).collect();
+                        pairs.sort_by_key(|pair| pair.row);
+                        let (peer, stream) =
+                            (peers[node].clone(), self.streams.remove(&peers[node].link.id()));
+                        let (flight, canceller) = abortable(exchange(
+                            peer.clone(),
+                            stream,
+                            (call, pairs),
+                            &self.sent_bytes,
+                        ));
+                        flights.push(flight.map(move |result| (id, peer, result)));
+                        cancellers.insert(id, canceller);
                     }
-                    let _ = timeout(RETRY_PAUSE, self.peers.changed()).await;
-                    failed.clear();
-                    continue;
+                    // This drops its stream, which tells the node.
+                    Action::Cancel(id) => {
+                        cancellers.remove(&id).into_iter().for_each(|c| c.abort())
+                    }
+                    Action::Probe(node) => peers[node].link.probe(),
                 }
+            }
+
+            let landed = tokio::select! {
+                biased;
+                Some(landed) = flights.next() => Some(landed),
+                _ = self.ticks.tick() => None,
             };
-
-            let work: Vec<_> =
-                nodes.into_iter().zip(shares).filter(|(_, s)| !s.is_empty()).collect();
-            let streams: Vec<_> =
-                work.iter().map(|(p, _)| self.streams.remove(&p.link.id())).collect();
-            let calls = work.iter().zip(streams).map(|((peer, pairs), stream)| {
-                timeout(CALL_LIMIT, self.exchange(peer, stream, call, pairs))
-            });
-            let replies = join_all(calls).await;
-
-            pending.clear();
-            for ((peer, pairs), reply) in work.into_iter().zip(replies) {
-                match reply.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-                    Ok((stream, rows)) => {
-                        self.streams.insert(peer.link.id(), stream);
-                        self.add(&pairs, rows, sums);
+            ticked = landed.is_none();
+            match landed {
+                Some((id, peer, Ok(Ok(answer)))) => {
+                    if gather.replied(id, &mut self.failover, self.start.elapsed()) {
+                        self.received_bytes.inc_by(answer.add_to(sums) as u64);
                     }
-                    Err(cause) => {
-                        self.retries.inc();
-                        trouble = format!(" ({}: {cause})", peer.member.id);
-                        failed.push(peer.member.id.clone());
-                        pending.extend(pairs);
-                    }
+                    self.streams.insert(peer.link.id(), answer.stream);
                 }
+                Some((id, peer, Ok(Err(cause)))) => {
+                    trouble = format!(" ({}: {cause})", peer.member.id);
+                    gather.failed(id, self.start.elapsed());
+                }
+                Some((.., Err(_))) | None => {}
             }
         }
         Ok(())
-    }
-
-    async fn exchange(
-        &self,
-        peer: &Peer,
-        stream: Option<Stream>,
-        call: &LayerCall<'_>,
-        pairs: &[Pair],
-    ) -> Result<(Stream, Vec<Option<PackedRow>>)> {
-        let mut stream = match stream {
-            Some(stream) => stream,
-            None => peer.link.dispatch().await?,
-        };
-        let frame = call.frame(pairs)?;
-        self.sent_bytes.inc_by(stream.send(&frame).await? as u64);
-        let rows = match stream.expect().await? {
-            Reply::Sums(rows) => rows,
-            Reply::NotHeld => bail!("it no longer holds the shard"),
-            Reply::Refused(cause) => bail!("it refused the call: {cause}"),
-        };
-        ensure!(
-            rows.len() == frame.rows.len(),
-            "it sent {} of {} rows",
-            rows.len(),
-            frame.rows.len()
-        );
-        rows.iter().flatten().try_for_each(|row| row.check(call.input.width()))?;
-        Ok((stream, rows))
-    }
-
-    fn add(&self, pairs: &[Pair], rows: Vec<Option<PackedRow>>, sums: &mut Sums) {
-        for (pairs, packed) in by_row(pairs).zip(rows) {
-            let row = pairs[0].row as usize;
-            match packed {
-                Some(packed) => {
-                    self.received_bytes.inc_by(packed.bytes() as u64);
-                    packed.add_to(sums.row_mut(row));
-                }
-                None => sums.mark_faulty(row),
-            }
-        }
     }
 }

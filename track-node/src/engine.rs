@@ -2,7 +2,6 @@
 //! follower only runs.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
@@ -56,7 +55,6 @@ pub(crate) fn follow<D: Device>(
 pub(crate) struct Engine<D: Device> {
     arrivals: mpsc::UnboundedReceiver<Arrival>,
     group: Arc<Current>,
-    group_wait: Duration,
     /// The session in whose caches the running sequences are.
     session: Option<u64>,
     scheduler: Scheduler<Request>,
@@ -74,15 +72,7 @@ impl<D: Device> Engine<D> {
         metrics: TrackMetrics,
     ) -> Self {
         let scheduler = Scheduler::new(room.kv_pages, room.demand.clone(), options.max_running);
-        Self {
-            arrivals,
-            group,
-            group_wait: options.expert_wait,
-            session: None,
-            scheduler,
-            forward,
-            metrics,
-        }
+        Self { arrivals, group, session: None, scheduler, forward, metrics }
     }
 
     /// Returns when the intake is gone, or a device is.
@@ -105,7 +95,7 @@ impl<D: Device> Engine<D> {
                 self.report();
                 return Ok(());
             }
-            match group.wait(self.group_wait) {
+            match group.session() {
                 Ok(mut session) => self.advance(&mut session)?,
                 Err(failure) => {
                     self.scheduler.requests().for_each(|r| r.end(Event::Failed(failure.clone())))

@@ -29,8 +29,8 @@ impl<D: Device> Experts<D> {
     ) -> Result<Self> {
         Ok(match at {
             ExpertsAt::Track => {
-                let shards = Shards::new(device.clone(), model.clone(), metrics)?;
-                shards.load_all(tracks)?;
+                let shards = Shards::new(device.clone(), &model.spec, metrics)?;
+                shards.load_all(model, tracks)?;
                 Self::Local(shards)
             }
             ExpertsAt::Device(other) => {

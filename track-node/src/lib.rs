@@ -1,6 +1,7 @@
 //! The track node: scheduler, KV cache, forward pass, gate, dispatch and combine, track sync,
 //! sampling.
 
+mod directory;
 mod dispatch;
 mod engine;
 mod experts;
@@ -65,7 +66,7 @@ pub struct Options {
     pub max_running: usize,
     /// Sequences that may wait beyond those.
     pub max_waiting: usize,
-    /// How long a step waits for a shard that has no live copy, or for a complete group.
+    /// How long a step waits for a shard that has no live copy.
     pub expert_wait: Duration,
     /// Whether to offer NCCL to the group.
     pub nccl: bool,

@@ -39,6 +39,7 @@ impl TrackMetrics {
         Load {
             tokens: self.tokens.get(),
             sequences: (self.running.get() + self.waiting.get()) as u64,
+            ..Load::default()
         }
     }
 }

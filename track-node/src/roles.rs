@@ -4,12 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::time::{sleep, timeout};
-use trackyard_cluster::{Node, Peers, State};
+use tokio::time::sleep;
+use trackyard_cluster::{Node, Peers};
 use trackyard_kernels::Device;
-use trackyard_service::{DRAIN_LIMIT, spawn_thread};
+use trackyard_service::spawn_thread;
 use trackyard_wire::Stream;
-use trackyard_wire::control::Answers;
 
 use crate::Options;
 use crate::engine::{self, Engine};
@@ -21,30 +20,6 @@ use crate::startup::Room;
 
 /// How often a draining follower looks whether its lead has let it go.
 const DRAIN_PAUSE: Duration = Duration::from_millis(50);
-
-/// Answers control calls, and gives the other streams to `serve`.
-async fn accept<F>(
-    node: &Node,
-    metrics: TrackMetrics,
-    serve: impl Fn(Stream) -> F + Clone + Send + 'static,
-) where
-    F: Future<Output = trackyard_wire::Result<()>> + Send,
-{
-    let answers =
-        Answers { description: node.description(), load: Arc::new(move || metrics.load()) };
-    node.member.send_modify(|member| member.state = State::Serving);
-    let serve = move |stream| {
-        let (answers, serve) = (answers.clone(), serve.clone());
-        async move {
-            match stream {
-                Stream::Control(server) => server.answer(answers).await,
-                other => serve(other).await?,
-            }
-            Ok(())
-        }
-    };
-    node.endpoint.serve(serve).await;
-}
 
 pub(crate) async fn lead<D: Device>(
     node: &Node,
@@ -69,15 +44,12 @@ pub(crate) async fn lead<D: Device>(
     let is_idle = || metrics.load().sequences == 0;
     let grouping =
         keep_group(node, peers, (room.seat, room.kv_pages), &current, context_tokens, is_idle);
-    let drain = async {
-        node.draining().await;
-        timeout(DRAIN_LIMIT, intake.drain()).await
-    };
+    let counted = metrics.clone();
     tokio::select! {
         result = spawn_thread("track", || engine.run()) => result?,
-        () = accept(node, metrics.clone(), serve) => Ok(()),
+        () = node.serve(move || counted.load(), serve) => Ok(()),
         never = grouping => match never {},
-        _ = drain => Ok(()),
+        () = node.drain("its requests to finish", intake.drain()) => Ok(()),
     }
 }
 
@@ -102,15 +74,11 @@ pub(crate) async fn follow<D: Device>(
             sleep(DRAIN_PAUSE).await;
         }
     };
-    let drain = async {
-        node.draining().await;
-        timeout(DRAIN_LIMIT, quiet).await
-    };
     node.readiness.set(None);
     let counted = metrics.clone();
     tokio::select! {
         result = spawn_thread("track", || engine::follow(sessions, forward, counted)) => result?,
-        () = accept(node, metrics.clone(), serve) => Ok(()),
-        _ = drain => Ok(()),
+        () = node.serve(move || metrics.load(), serve) => Ok(()),
+        () = node.drain("its group to finish", quiet) => Ok(()),
     }
 }

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use bytesize::ByteSize;
-use trackyard_cluster::{Node, Peers, Role};
+use trackyard_cluster::Node;
 use trackyard_kernels::Device;
-use trackyard_model::{Checkpoint, Model, ModelSpec};
+use trackyard_model::{Checkpoint, Fetch, Model, ModelSpec};
 use trackyard_placement::ShardId;
 use trackyard_service::{Metrics, spawn_thread};
 use trackyard_wire::dispatch::MAX_ROWS;
@@ -114,17 +114,18 @@ pub(crate) async fn start<D: Device>(
     node.member.send_modify(|member| member.model = record.identity());
     node.readiness.wait_for(format!("the files of {record}"));
     let weights = record.weights.parse().map_err(Error::msg)?;
-    let mut checkpoint = Checkpoint::find_pinned(&record.source, &record.pin, weights).await?;
+    let mut checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
     checkpoint.spec = checkpoint.spec.for_group(record.tracks)?;
     let seat = Seat { rank: take_rank(node, record.tracks).await?, nodes: record.tracks };
     node.readiness.wait_for(format!("{record} to load"));
     let room = Room::new(&*device, &checkpoint.spec, seat, &experts, options)?;
-    let model = Arc::new(checkpoint.weights().await?);
+    let needs_little = matches!(experts, ExpertsAt::Nodes) && !checkpoint.spec.experts.is_empty();
+    let fetch = if needs_little { Fetch::KeptRanges } else { Fetch::WholeFiles };
+    let model = Arc::new(checkpoint.weights(fetch).await?);
 
     let mut dispatcher = None;
     if matches!(experts, ExpertsAt::Nodes) {
-        let peers = Peers::new(node, &[Role::Expert]);
-        dispatcher = Some(Dispatcher::new(peers, options.expert_wait, &node.metrics)?);
+        dispatcher = Some(Dispatcher::new(node, options.expert_wait)?);
     } else {
         let tracks = seat.tracks(model.spec.tracks());
         let own = model.spec.shards().filter(|(id, ..)| tracks.contains(&id.track));

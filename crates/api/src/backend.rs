@@ -14,4 +14,8 @@ pub trait Backend: Send + Sync + 'static {
     /// Admits all generations or none; one stream each, in order. Dropping a stream cancels its
     /// generation.
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure>;
+
+    /// Admits a generation that was interrupted. Its client has been accepted, so this waits a
+    /// while for a place, also when new requests are refused.
+    async fn resume(&self, generation: Generation) -> Result<EventStream, Failure>;
 }

@@ -53,7 +53,9 @@ impl From<Failure> for ApiError {
         let (status, code) = match failure {
             Failure::Invalid(_) => (StatusCode::BAD_REQUEST, "invalid_request"),
             Failure::Overloaded(_) => (StatusCode::TOO_MANY_REQUESTS, "overloaded"),
-            Failure::Unavailable(_) => (StatusCode::SERVICE_UNAVAILABLE, "unavailable"),
+            Failure::Unavailable(_) | Failure::Interrupted(_) => {
+                (StatusCode::SERVICE_UNAVAILABLE, "unavailable")
+            }
             Failure::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "internal_error"),
         };
         Self::new(status, failure.to_string()).with_code(code)

@@ -8,6 +8,7 @@ use crate::output::EndReason;
 pub struct Metrics {
     pub prompt_tokens: IntCounter,
     pub generation_tokens: IntCounter,
+    pub resumptions: IntCounter,
     pub time_to_first_token: Histogram,
     pub inter_token_latency: Histogram,
     pub request_latency: Histogram,
@@ -31,6 +32,7 @@ impl Metrics {
         let metrics = Self {
             prompt_tokens: counter("prompt_tokens_total", "Prompt tokens admitted.")?,
             generation_tokens: counter("generation_tokens_total", "Tokens generated.")?,
+            resumptions: counter("resumptions_total", "Sequences taken up after a lost track.")?,
             time_to_first_token: seconds(
                 "time_to_first_token_seconds",
                 "Time from a request's arrival to a sequence's first token.",

@@ -3,12 +3,13 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use tokio::sync::watch;
+use trackyard_placement::Placement;
 use trackyard_service::Readiness;
 
 use crate::backoff::Backoff;
 use crate::records::{self, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY};
-use crate::store::{Etcd, Memory, Put, Store};
-use crate::{Member, ModelRecord, Placement, View};
+use crate::store::{Etcd, Guard, Memory, Put, Store};
+use crate::{EtcdOptions, Member, ModelRecord, View};
 
 /// Proof that a router was the controller. Writes made with it fail once it no longer is.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,12 +30,11 @@ pub(crate) async fn changed<T>(receiver: &mut watch::Receiver<T>) {
 }
 
 impl Cluster {
-    pub async fn etcd(urls: &[String], name: &str) -> Result<Self> {
+    pub async fn etcd(options: EtcdOptions, name: &str) -> Result<Self> {
         let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         ensure!(plain && !name.is_empty(), "a cluster's name takes letters, digits, -, _ and .");
-        ensure!(!urls.iter().any(|url| url.starts_with("https:")), "TLS to etcd is not supported");
         let (sender, view) = watch::channel(Arc::default());
-        Ok(Self { store: Arc::new(Etcd::new(urls, name, sender).await?), view })
+        Ok(Self { store: Arc::new(Etcd::new(options, name, sender).await?), view })
     }
 
     pub fn in_memory() -> Self {
@@ -59,17 +59,17 @@ impl Cluster {
 
     /// Keeps a member's record as it is in `member`, through lost leases and lost data.
     pub(crate) async fn announce(mut self, mut member: watch::Receiver<Member>) -> Infallible {
-        let mut backoff = Backoff::new();
+        let mut backoff = Backoff::default();
         loop {
             let (record, view) = (member.borrow_and_update().clone(), self.view());
             if view.outage.is_none() && view.member(&record.id) != Some(&record) {
                 let key = format!("{MEMBER_PREFIX}{}", record.id);
-                if let Err(cause) = self.put(&key, &record, true, None).await {
-                    tracing::debug!("cannot register: {cause}");
+                if let Err(cause) = self.put(&key, &record, true, &[]).await {
+                    tracing::warn!("cannot register: {cause}");
                     backoff.wait().await;
                     continue;
                 }
-                backoff = Backoff::new();
+                backoff = Backoff::default();
             }
             tokio::select! { () = self.changed() => {}, () = changed(&mut member) => {} }
         }
@@ -80,9 +80,9 @@ impl Cluster {
         key: &str,
         record: &impl serde::Serialize,
         leased: bool,
-        guard: Option<(&str, i64)>,
+        guards: &[Guard],
     ) -> Result<bool> {
-        self.store.put(Put { key, value: records::encode(record)?, leased, guard }).await
+        self.store.put(Put { key, value: records::encode(record)?, leased, guards }).await
     }
 
     pub async fn wait_for_model(&mut self, readiness: &Readiness) -> Result<ModelRecord> {
@@ -107,7 +107,7 @@ impl Cluster {
         replace: bool,
         readiness: &Readiness,
     ) -> Result<()> {
-        let mut backoff = Backoff::new();
+        let mut backoff = Backoff::default();
         loop {
             let view = self.view();
             let unreadable = view.unreadable.get(MODEL_KEY);
@@ -122,8 +122,8 @@ impl Cluster {
                 }
                 (_, Some(outage), _) => readiness.wait_for(outage),
                 _ => {
-                    let guard = (!replace).then_some((MODEL_KEY, 0));
-                    if let Err(cause) = self.put(MODEL_KEY, model, false, guard).await {
+                    let guard = (!replace).then_some(Guard::Created(MODEL_KEY, 0));
+                    if let Err(cause) = self.put(MODEL_KEY, model, false, guard.as_slice()).await {
                         readiness.wait_for(format!("etcd to take the model record ({cause})"));
                     }
                 }
@@ -138,15 +138,25 @@ impl Cluster {
             return Ok((controller == id).then_some(Leadership(*revision)));
         }
         let record = Controller { id: id.into() };
-        self.put(CONTROLLER_KEY, &record, true, Some((CONTROLLER_KEY, 0))).await?;
+        self.put(CONTROLLER_KEY, &record, true, &[Guard::Created(CONTROLLER_KEY, 0)]).await?;
         Ok(None)
     }
 
-    pub async fn write_placement(&self, placement: &Placement, by: Leadership) -> Result<()> {
-        let written =
-            self.put(PLACEMENT_KEY, placement, false, Some((CONTROLLER_KEY, by.0))).await?;
-        ensure!(written, "this router is no longer the controller");
-        Ok(())
+    /// False if this router is no longer the controller, or the placement has changed since `view`.
+    pub async fn write_placement(
+        &self,
+        placement: &Placement,
+        view: &View,
+        by: Leadership,
+    ) -> Result<bool> {
+        let unchanged = Guard::Modified(PLACEMENT_KEY, view.placement_revision);
+        self.put(
+            PLACEMENT_KEY,
+            placement,
+            false,
+            &[Guard::Created(CONTROLLER_KEY, by.0), unchanged],
+        )
+        .await
     }
 
     /// Gives up this process's records, without waiting for the lease to run out.
@@ -170,9 +180,12 @@ mod tests {
         let view = cluster.view();
         assert!(cluster.campaign(&view, "b").await.unwrap().is_none());
         let leadership = cluster.campaign(&view, "a").await.unwrap().unwrap();
-        cluster.write_placement(&Placement::default(), leadership).await.unwrap();
-        let stale = Leadership(leadership.0 + 1);
-        assert!(cluster.write_placement(&Placement::default(), stale).await.is_err());
+        let write = async |view: &View, by| {
+            cluster.write_placement(&Placement::default(), view, by).await.unwrap()
+        };
+        assert!(!write(&view, Leadership(leadership.0 + 1)).await);
+        assert!(write(&view, leadership).await);
+        assert!(!write(&view, leadership).await && write(&cluster.peek(), leadership).await);
     }
 
     #[tokio::test]

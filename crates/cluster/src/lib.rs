@@ -5,16 +5,19 @@
 
 mod backoff;
 mod cluster;
+mod control;
 mod node;
 mod peers;
 mod records;
 mod store;
 mod view;
 
+pub use backoff::Backoff;
 pub use cluster::{Cluster, Leadership};
-pub use node::{Node, NodeOptions};
+pub use node::{Node, NodeOptions, Site};
 pub use peers::{Peer, PeerTable, Peers};
-pub use records::{Assignment, Member, ModelRecord, Placement, Role, State};
+pub use records::{Member, ModelRecord, Role, State};
+pub use store::EtcdOptions;
 pub use view::View;
 
 /// How long a silent node stays a member.

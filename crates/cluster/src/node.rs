@@ -1,16 +1,27 @@
 //! What every role starts from.
 
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use prometheus::Registry;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use trackyard_service::{Metrics, Readiness, host_name};
-use trackyard_wire::control::Description;
-use trackyard_wire::{Credentials, Endpoint};
+use trackyard_wire::control::Load;
+use trackyard_wire::{Credentials, Endpoint, Stream};
 
+use crate::control::Answers;
 use crate::{Cluster, Member, Role, State};
+
+/// What a node may be lost with.
+#[derive(Clone, Default)]
+pub struct Site {
+    pub host: String,
+    pub zone: String,
+    pub preemptible: bool,
+}
 
 pub struct NodeOptions {
     pub role: Role,
@@ -18,10 +29,32 @@ pub struct NodeOptions {
     /// The host, or host and port, at which peers reach this node.
     pub advertise: Option<String>,
     pub http_port: u16,
-    pub zone: String,
+    pub site: Site,
     pub credentials: Credentials,
     pub registry: Registry,
     pub shutdown: CancellationToken,
+    /// How long the node may go on once it is told to stop.
+    pub drain_limit: Duration,
+}
+
+impl NodeOptions {
+    /// On a free port of the loopback address.
+    pub fn new(role: Role, credentials: Credentials, shutdown: CancellationToken) -> Self {
+        let (listen, drain_limit) = ((Ipv4Addr::LOCALHOST, 0).into(), Duration::ZERO);
+        let (advertise, http_port, registry) = Default::default();
+        let site = Site { host: host_name(), ..Site::default() };
+        Self {
+            role,
+            listen,
+            advertise,
+            http_port,
+            site,
+            credentials,
+            registry,
+            shutdown,
+            drain_limit,
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -34,6 +67,7 @@ pub struct Node {
     pub readiness: Readiness,
     pub metrics: Metrics,
     pub shutdown: CancellationToken,
+    drain_limit: Duration,
 }
 
 /// The host as it stands before a port, and the port if there is one.
@@ -62,8 +96,9 @@ impl Node {
             state: State::Starting,
             address: format!("{host}:{}", port.unwrap_or(endpoint.address().port())),
             http_address: format!("{host}:{}", options.http_port),
-            host: host_name(),
-            zone: options.zone,
+            host: options.site.host,
+            zone: options.site.zone,
+            preemptible: options.site.preemptible,
             device: String::new(),
             numerics: String::new(),
             model: String::new(),
@@ -72,6 +107,10 @@ impl Node {
             group: Vec::new(),
             context_tokens: 0,
             shards: Default::default(),
+            stamp: 0,
+            cached: Default::default(),
+            trouble: None,
+            links: None,
         };
         Ok(Self {
             cluster,
@@ -80,14 +119,36 @@ impl Node {
             readiness: Readiness::new(&id),
             metrics: Metrics::new(&options.registry, &id),
             shutdown: options.shutdown,
+            drain_limit: options.drain_limit,
             id,
         })
     }
 
-    pub fn description(&self) -> Description {
-        let member = self.member.borrow();
-        let (model, numerics) = (member.model.clone(), member.numerics.clone());
-        Description { id: self.id.clone(), model, numerics }
+    /// Takes links from now on. It answers control calls, and gives the other streams to `serve`.
+    pub async fn serve<F>(
+        &self,
+        load: impl Fn() -> Load + Send + Sync + 'static,
+        serve: impl Fn(Stream) -> F + Clone + Send + 'static,
+    ) where
+        F: Future<Output = trackyard_wire::Result<()>> + Send,
+    {
+        self.member.send_if_modified(|member| {
+            let starts = member.state == State::Starting;
+            member.state = if starts { State::Serving } else { member.state };
+            starts
+        });
+        let (member, load) = (self.member.clone(), Arc::new(load));
+        let serve = move |stream| {
+            let (answers, serve) = (Answers::new(&member, load.clone()), serve.clone());
+            async move {
+                match stream {
+                    Stream::Control(server) => server.answer(answers).await,
+                    other => serve(other).await?,
+                }
+                Ok(())
+            }
+        };
+        self.endpoint.serve(serve).await;
     }
 
     /// Keeps this node a member while `role` runs, and ends it if the cluster refuses the node.
@@ -106,11 +167,14 @@ impl Node {
         self.shutdown.run_until_cancelled(starting).await.transpose()
     }
 
-    /// Completes when the node is told to stop, and tells the cluster.
-    pub async fn draining(&self) {
+    /// Once the node is told to stop, tells the cluster and runs `finishing` within the limit.
+    pub async fn drain(&self, what: &str, finishing: impl Future<Output = ()>) {
         self.shutdown.cancelled().await;
         self.member.send_modify(|member| member.state = State::Draining);
-        self.readiness.wait_for("its requests to finish, to stop");
+        self.readiness.wait_for(format!("{what}, to stop"));
+        if tokio::time::timeout(self.drain_limit, finishing).await.is_err() {
+            tracing::warn!("{} stops after waiting {:?} for {what}", self.id, self.drain_limit);
+        }
     }
 
     async fn until_refused(&self) -> Result<()> {

@@ -1,20 +1,22 @@
 //! Links to the other nodes.
 //!
 //! A peer is live while it answers, not while it has a record: etcd only says whom to call.
+//! From then on the peer itself says what it holds and whether it drains.
 
 use std::collections::{BTreeMap, HashMap};
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
-use trackyard_wire::control::{ControlClient, within};
+use trackyard_wire::control::{ControlClient, RECORD_WAIT, within};
 use trackyard_wire::{Endpoint, Link};
 
 use crate::backoff::Backoff;
 use crate::cluster::changed;
-use crate::{Cluster, Member, Node, Role, State};
+use crate::{Cluster, Member, Node, Role, State, records};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
@@ -81,7 +83,7 @@ impl Peers {
 }
 
 async fn discover(node: Node, roles: &[Role], table: Table) {
-    let (mut cluster, model) = (node.cluster.clone(), node.description().model);
+    let (mut cluster, model) = (node.cluster.clone(), node.member.borrow().model.clone());
     let mut tasks: HashMap<String, AbortOnDropHandle<()>> = HashMap::new();
     loop {
         tasks.retain(|_, task| !task.is_finished());
@@ -104,19 +106,29 @@ async fn discover(node: Node, roles: &[Role], table: Table) {
     }
 }
 
-async fn connect(endpoint: &Endpoint, member: &Member) -> Result<Peer> {
-    let link = tokio::time::timeout(CONNECT_LIMIT, endpoint.connect(&member.address)).await??;
-    let control = link.control().await?;
-    // A server that refuses our certificate says so only after our side of the handshake.
-    let found = tokio::select! {
-        biased;
-        refusal = link.closed() => return Err(refusal.into()),
-        found = control.describe(within(CONNECT_LIMIT)) => found?,
-    };
-    ensure!(found.id == member.id, "{} answers there", found.id);
-    ensure!(found.model == member.model, "it has loaded {}", found.model);
-    ensure!(found.numerics == member.numerics, "its numerics class is {}", found.numerics);
-    Ok(Peer { member: member.clone(), link, control })
+impl Peer {
+    /// A record can outlive its node, and another can take the port. So this asks who answers.
+    pub async fn connect(endpoint: &Endpoint, member: &Member) -> Result<Self> {
+        let link = tokio::time::timeout(CONNECT_LIMIT, endpoint.connect(&member.address)).await??;
+        let mut peer = Self { member: member.clone(), control: link.control().await?, link };
+        peer.update(CONNECT_LIMIT).await?;
+        Ok(peer)
+    }
+
+    /// Waits for its next record. False if that is the same.
+    async fn update(&mut self, limit: Duration) -> Result<bool> {
+        // A server that refuses our certificate says so only after our side of the handshake.
+        let record = tokio::select! {
+            biased;
+            cause = self.link.closed() => return Err(cause.into()),
+            record = self.control.record(within(limit)) => record?,
+        };
+        let (found, member): (Member, _) = (records::decode(record.as_bytes())?, &self.member);
+        ensure!(found.id == member.id, "{} answers there", found.id);
+        ensure!(found.model == member.model, "it has loaded {}", found.model);
+        ensure!(found.numerics == member.numerics, "its numerics class is {}", found.numerics);
+        Ok(std::mem::replace(&mut self.member, found) != self.member)
+    }
 }
 
 /// Ends when the peer has neither a link nor a record.
@@ -130,28 +142,24 @@ async fn keep_linked(endpoint: Endpoint, mut cluster: Cluster, id: String, table
             table.unreachable.extend(trouble.map(|trouble| (id.clone(), trouble)));
         });
     };
-    let mut backoff = Backoff::new();
+    let mut backoff = Backoff::default();
     while let Some(member) = cluster.view().member(&id).cloned() {
-        let trouble = match connect(&endpoint, &member).await {
-            Err(cause) => cause.to_string(),
-            Ok(mut peer) => {
-                backoff = Backoff::new();
+        let follow = async {
+            let mut peer = Peer::connect(&endpoint, &member).await?;
+            backoff = Backoff::default();
+            loop {
                 set(Some(peer.clone()), None);
-                loop {
-                    tokio::select! {
-                        cause = peer.link.closed() => break cause.to_string(),
-                        () = cluster.changed() => {}
-                    }
-                    if let Some(member) = cluster.view().member(&id).filter(|m| **m != peer.member)
-                    {
-                        peer.member = member.clone();
-                        set(Some(peer.clone()), None);
-                    }
-                }
+                while !peer.update(2 * RECORD_WAIT).await? {}
             }
         };
+        let Err(trouble): Result<Infallible> = follow.await;
+        let trouble = trouble.to_string();
         if table.borrow().unreachable.get(&id) != Some(&trouble) {
-            tracing::warn!("no link to {id} at {}: {trouble}", member.address);
+            let was_leaving =
+                table.borrow().live.get(&id).is_some_and(|p| p.member.state == State::Draining);
+            if !was_leaving {
+                tracing::warn!("no link to {id} at {}: {trouble}", member.address);
+            }
             set(None, Some(trouble));
         }
         backoff.wait().await;

@@ -1,6 +1,6 @@
 //! What a cluster stores: JSON under `/trackyard/<cluster>/`.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fmt;
 
 use anyhow::{Result, ensure};
@@ -22,8 +22,8 @@ struct Versioned<T> {
     record: T,
 }
 
-pub(crate) fn encode(record: &impl Serialize) -> Result<Vec<u8>> {
-    Ok(serde_json::to_vec(&Versioned { version: VERSION, record })?)
+pub(crate) fn encode(record: &impl Serialize) -> Result<String> {
+    Ok(serde_json::to_string(&Versioned { version: VERSION, record })?)
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
@@ -40,6 +40,8 @@ pub struct ModelRecord {
     pub source: String,
     /// The hub commit, or the folder's fingerprint.
     pub pin: String,
+    /// The text of its `config.json`, so that a node can start without the hub.
+    pub config: String,
     pub weights: String,
     /// How activations travel to experts.
     pub activations: String,
@@ -103,6 +105,7 @@ pub struct Member {
     pub http_address: String,
     pub host: String,
     pub zone: String,
+    pub preemptible: bool,
     pub device: String,
     pub numerics: String,
     /// The [`ModelRecord::identity`] of what it has loaded; empty until then.
@@ -117,18 +120,14 @@ pub struct Member {
     pub context_tokens: usize,
     /// The shards that it has loaded.
     pub shards: ShardSet,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Assignment {
-    pub planned: ShardSet,
-    /// What the node should hold now: `planned`, and old copies that are still needed.
-    pub wanted: ShardSet,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Placement {
-    pub nodes: BTreeMap<String, Assignment>,
+    /// The stamp of the assignment that `shards` obeys.
+    pub stamp: u64,
+    /// The shards on its disk, until it has an assignment.
+    pub cached: ShardSet,
+    /// Why it cannot load what it was given.
+    pub trouble: Option<String>,
+    /// The expert nodes that a track reaches, if it dispatches.
+    pub links: Option<BTreeSet<String>>,
 }
 
 /// Whoever created this record, under its lease, is the controller.
@@ -142,13 +141,13 @@ pub(crate) mod tests {
     use super::*;
 
     // Records as version 1 stores them. Every later release must read these.
-    pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","weights":"q8","activations":"int8","tracks":1,"allow_mixed_numerics":false}"#;
-    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","address":"h:1","http_address":"h:2","host":"h","zone":"","device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}]}"#;
-    const PLACEMENT: &str = r#"{"version":1,"nodes":{"e":{"planned":[],"wanted":[{"track":0,"layer":1,"experts":[2]}]}}}"#;
+    pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","config":"{}","weights":"q8","activations":"int8","tracks":1,"allow_mixed_numerics":false}"#;
+    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","address":"h:1","http_address":"h:2","host":"h","zone":"","preemptible":false,"device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}],"stamp":7,"cached":[],"trouble":null,"links":null}"#;
+    const PLACEMENT: &str = r#"{"version":1,"nodes":{"e":{"planned":[],"kept":[{"track":0,"layer":1,"experts":[2]}],"keeps_all":false,"stamp":7,"speed":1.0}}}"#;
 
     fn check<T: Serialize + DeserializeOwned>(stored: &str) {
         let record: T = decode(stored.as_bytes()).unwrap();
-        assert_eq!(encode(&record).unwrap(), stored.as_bytes());
+        assert_eq!(encode(&record).unwrap(), stored);
         assert!(decode::<T>(stored.replacen('{', r#"{"later":1,"#, 1).as_bytes()).is_ok());
         let newer = decode::<T>(stored.replace(r#""version":1"#, r#""version":2"#).as_bytes());
         assert!(newer.err().unwrap().to_string().contains("version 2"));
@@ -158,7 +157,7 @@ pub(crate) mod tests {
     fn version_1_records_keep_their_form() {
         check::<ModelRecord>(MODEL);
         check::<Member>(MEMBER);
-        check::<Placement>(PLACEMENT);
+        check::<trackyard_placement::Placement>(PLACEMENT);
         check::<Controller>(r#"{"version":1,"id":"r"}"#);
     }
 }

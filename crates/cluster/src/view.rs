@@ -1,8 +1,42 @@
 use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use trackyard_placement::Placement;
 
 use crate::records::{self, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY};
-use crate::store::{Entries, Entry};
-use crate::{Member, ModelRecord, Placement, State};
+use crate::{Member, ModelRecord, State};
+
+enum Record {
+    Model(ModelRecord),
+    Placement(Arc<Placement>),
+    Controller(Controller),
+    Member(Box<Member>),
+    Other,
+}
+
+/// A stored value, parsed once, since a view is made at every change.
+pub(crate) struct Entry {
+    record: anyhow::Result<Record>,
+    /// The revisions at which the key came to be, and at which it last changed.
+    pub created: i64,
+    pub modified: i64,
+}
+
+/// A cluster's keys, without their common prefix.
+pub(crate) type Entries = BTreeMap<String, Entry>;
+
+impl Entry {
+    pub fn new(key: &str, value: &[u8], created: i64, modified: i64) -> Self {
+        let record = match key {
+            MODEL_KEY => records::decode(value).map(Record::Model),
+            PLACEMENT_KEY => records::decode(value).map(Arc::new).map(Record::Placement),
+            CONTROLLER_KEY => records::decode(value).map(Record::Controller),
+            _ if key.starts_with(MEMBER_PREFIX) => records::decode(value).map(Record::Member),
+            _ => Ok(Record::Other),
+        };
+        Self { record, created, modified }
+    }
+}
 
 /// The cluster's records, as last seen.
 #[derive(Clone, Debug, Default)]
@@ -12,7 +46,9 @@ pub struct View {
     pub model: Option<ModelRecord>,
     /// Oldest first.
     pub members: Vec<Member>,
-    pub placement: Placement,
+    pub placement: Arc<Placement>,
+    /// When the placement last changed, or 0 if there is none.
+    pub placement_revision: i64,
     /// The elected router, and the revision that fences its writes.
     pub controller: Option<(String, i64)>,
     /// Why a record could not be read, by key.
@@ -21,31 +57,23 @@ pub struct View {
 
 impl View {
     pub(crate) fn read(entries: &Entries) -> Self {
-        let mut view = Self::default();
+        let placement_revision = entries.get(PLACEMENT_KEY).map_or(0, |entry| entry.modified);
+        let mut view = Self { placement_revision, ..Self::default() };
         let mut entries: Vec<_> = entries.iter().collect();
         entries.sort_by_key(|(_, entry)| entry.created);
         for (key, entry) in entries {
-            if let Err(cause) = view.take(key, entry) {
-                view.unreadable.insert(key.clone(), cause.to_string());
+            match &entry.record {
+                Ok(Record::Model(model)) => view.model = Some(model.clone()),
+                Ok(Record::Placement(placement)) => view.placement = placement.clone(),
+                Ok(Record::Controller(Controller { id })) => {
+                    view.controller = Some((id.clone(), entry.created));
+                }
+                Ok(Record::Member(member)) => view.members.push(Member::clone(member)),
+                Ok(Record::Other) => {}
+                Err(cause) => drop(view.unreadable.insert(key.clone(), cause.to_string())),
             }
         }
         view
-    }
-
-    fn take(&mut self, key: &str, entry: &Entry) -> anyhow::Result<()> {
-        match key {
-            MODEL_KEY => self.model = Some(records::decode(&entry.value)?),
-            PLACEMENT_KEY => self.placement = records::decode(&entry.value)?,
-            CONTROLLER_KEY => {
-                let Controller { id } = records::decode(&entry.value)?;
-                self.controller = Some((id, entry.created));
-            }
-            _ if key.starts_with(MEMBER_PREFIX) => {
-                self.members.push(records::decode(&entry.value)?)
-            }
-            _ => {}
-        }
-        Ok(())
     }
 
     pub fn member(&self, id: &str) -> Option<&Member> {
@@ -79,7 +107,7 @@ mod tests {
     fn refusals(model: &str, second: &str) -> Vec<Option<String>> {
         let stored = [("model", model), ("nodes/z", MEMBER), ("nodes/a", second), ("nodes/x", "?")];
         let entries = stored.iter().zip(1..).map(|((key, value), created)| {
-            (key.to_string(), Entry { value: value.as_bytes().into(), created })
+            (key.to_string(), Entry::new(key, value.as_bytes(), created, created))
         });
         let view = View::read(&entries.collect());
         assert!(view.unreadable.contains_key("nodes/x"));

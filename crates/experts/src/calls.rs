@@ -73,8 +73,8 @@ impl<D: Device> ExpertDevice for D {
         tracks: Range<usize>,
         metrics: &Metrics,
     ) -> Result<Box<dyn AnswerCalls>, Error> {
-        let shards = Shards::new(Arc::new(*self), model, metrics)?;
-        shards.load_all(tracks)?;
+        let shards = Shards::new(Arc::new(*self), &model.spec, metrics)?;
+        shards.load_all(&model, tracks)?;
         Ok(Box::new(HostCalls::new(shards)))
     }
 }

@@ -3,8 +3,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::RwLock;
-use trackyard_kernels::{Device, Pair};
-use trackyard_model::{LayerId, Model};
+use trackyard_kernels::{Device, MlpShape, Pair};
+use trackyard_model::{LayerId, Model, ModelSpec};
 use trackyard_service::Metrics;
 
 use crate::Error;
@@ -17,20 +17,19 @@ struct Layer<D: Device> {
 /// The shards that one node holds. They can come and go while others run.
 pub struct Shards<D: Device> {
     pub(crate) device: Arc<D>,
-    model: Arc<Model>,
     layers: BTreeMap<LayerId, RwLock<Layer<D>>>,
 }
 
 impl<D: Device> Shards<D> {
     /// With none loaded.
-    pub fn new(device: Arc<D>, model: Arc<Model>, metrics: &Metrics) -> Result<Arc<Self>, Error> {
+    pub fn new(device: Arc<D>, spec: &ModelSpec, metrics: &Metrics) -> Result<Arc<Self>, Error> {
         let mut layers = BTreeMap::new();
-        for (&layer, spec) in &model.spec.experts {
+        for (&layer, spec) in &spec.experts {
             let (experts, held) =
                 (device.new_experts(spec.experts.len())?, vec![false; spec.experts.len()]);
             layers.insert(layer, RwLock::new(Layer { experts, held }));
         }
-        let shards = Arc::new(Self { device, model, layers });
+        let shards = Arc::new(Self { device, layers });
         let (weak, help) =
             (Arc::downgrade(&shards), "Tokens that each expert has run on this node");
         let read = move || weak.upgrade().map_or(Vec::new(), |shards| shards.token_counts());
@@ -44,16 +43,30 @@ impl<D: Device> Shards<D> {
     }
 
     /// Reads and packs one shard, which takes a while.
-    pub fn load(&self, layer: LayerId, expert: usize) -> Result<(), Error> {
-        let spec = self.model.spec.experts.get(&layer).and_then(|spec| spec.experts.get(expert));
-        let spec = spec.ok_or(Error::NoSuchShard { layer, expert })?;
-        self.set(layer, expert, Some(self.model.load_mlp(&*self.device, spec)?))
+    pub fn load(&self, model: &Model, layer: LayerId, expert: usize) -> Result<(), Error> {
+        let spec = model.spec.shard(layer, expert).ok_or(Error::NoSuchShard { layer, expert })?;
+        self.set(layer, expert, Some(model.load_mlp(&*self.device, spec)?))
     }
 
-    pub fn load_all(&self, tracks: Range<usize>) -> Result<(), Error> {
-        let mut shards =
-            self.model.spec.shards().filter(|(layer, ..)| tracks.contains(&layer.track));
-        shards.try_for_each(|(layer, expert, _)| self.load(layer, expert))
+    pub fn load_all(&self, model: &Model, tracks: Range<usize>) -> Result<(), Error> {
+        let mut shards = model.spec.shards().filter(|(layer, ..)| tracks.contains(&layer.track));
+        shards.try_for_each(|(layer, expert, _)| self.load(model, layer, expert))
+    }
+
+    /// Takes what [`Shards::export`] gave on a device of the same numerics class.
+    pub fn import(
+        &self,
+        layer: LayerId,
+        expert: usize,
+        shape: MlpShape,
+        packed: &[u8],
+    ) -> Result<(), Error> {
+        self.set(layer, expert, Some(self.device.import_mlp(shape, packed)?))
+    }
+
+    pub fn export(&self, layer: LayerId, expert: usize, out: &mut Vec<u8>) -> Result<(), Error> {
+        let shards = self.layers.get(&layer).ok_or(Error::NoSuchShard { layer, expert })?.read();
+        Ok(self.device.export_expert(&shards.experts, expert, out)?)
     }
 
     pub fn unload(&self, layer: LayerId, expert: usize) -> Result<(), Error> {
@@ -77,13 +90,17 @@ impl<D: Device> Shards<D> {
     }
 
     /// Of the shards that are held, or have run here before.
-    fn token_counts(&self) -> Vec<([usize; 3], u64)> {
-        let counts = self.model.spec.shards().filter_map(|(id, expert, _)| {
-            let layer = self.layers[&id].read_recursive();
-            let tokens = self.device.expert_tokens(&layer.experts, expert);
-            (tokens > 0 || layer.held[expert]).then_some(([id.track, id.layer, expert], tokens))
-        });
-        counts.collect()
+    pub fn token_counts(&self) -> Vec<([usize; 3], u64)> {
+        let mut counts = Vec::new();
+        for (id, layer) in &self.layers {
+            let layer = layer.read_recursive();
+            for (expert, &held) in layer.held.iter().enumerate() {
+                let tokens = self.device.expert_tokens(&layer.experts, expert);
+                counts
+                    .extend((tokens > 0 || held).then_some(([id.track, id.layer, expert], tokens)));
+            }
+        }
+        counts
     }
 
     /// Runs nothing unless the experts of `required` are all held.

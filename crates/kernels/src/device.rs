@@ -2,8 +2,8 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::{
-    AttentionShape, Draw, Encoding, Gating, Input, Norm, Offer, Operand, Result, Rope, Routes,
-    Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
+    AttentionShape, Draw, Encoding, Gating, Input, MlpShape, Norm, Offer, Operand, Result, Rope,
+    Routes, Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
 };
 
 /// What the forward pass asks of the hardware.
@@ -45,6 +45,15 @@ pub trait Device: Send + Sync + 'static {
     fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Self::Matrix>;
     /// Takes the gate, up and down projections, in that order.
     fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self::Mlp>;
+    /// Takes what [`Device::export_expert`] gave on a device of the same numerics class.
+    fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Self::Mlp>;
+    /// Appends an expert's weights to `out`, packed as they are in memory.
+    fn export_expert(
+        &self,
+        experts: &Self::Experts,
+        expert: usize,
+        out: &mut Vec<u8>,
+    ) -> Result<()>;
     fn new_experts(&self, count: usize) -> Result<Self::Experts>;
     fn set_expert(
         &self,

@@ -6,6 +6,8 @@ pub enum Error {
     Shape { operation: &'static str, what: &'static str, expected: usize, got: usize },
     #[error("{operation}: {what} {index} is outside 0..{len}")]
     Index { operation: &'static str, what: &'static str, index: usize, len: usize },
+    #[error("expert {0} is not held")]
+    Absent(usize),
     #[error("{0}")]
     Encoding(String),
     #[error("it holds a value that is infinite, not a number, or too large for {0}")]

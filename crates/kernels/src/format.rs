@@ -74,6 +74,27 @@ impl FromStr for WeightFormat {
     }
 }
 
+/// Of a SwiGLU block.
+#[derive(Clone, Copy, Debug)]
+pub struct MlpShape {
+    pub width: usize,
+    pub inner: usize,
+    pub format: WeightFormat,
+}
+
+impl MlpShape {
+    /// The rows and columns of the interleaved gate and up projections, and of the down one.
+    pub(crate) fn matrices(self) -> [(usize, usize); 2] {
+        [(2 * self.inner.next_multiple_of(BLOCK), self.width), (self.width, self.inner)]
+    }
+
+    /// The packed bytes of those two.
+    pub(crate) fn split(self, packed: &[u8]) -> (&[u8], &[u8]) {
+        let (rows, columns) = self.matrices()[0];
+        packed.split_at(self.format.matrix_bytes(rows, columns).min(packed.len()))
+    }
+}
+
 /// The form in which activations enter a product, and travel to expert nodes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Encoding {

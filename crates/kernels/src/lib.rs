@@ -21,7 +21,7 @@ pub use collective::{Offer, Transfer};
 pub use combine::{Gating, Pair, Routes, Sums};
 pub use device::Device;
 pub use error::{Error, Result};
-pub use format::{Encoding, WeightFormat};
+pub use format::{Encoding, MlpShape, WeightFormat};
 pub use norm::Norm;
 pub use operand::Operand;
 pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};

@@ -29,8 +29,15 @@ impl Error {
     }
 }
 
-/// Reads a JSON file. Some editors start one with a byte order mark.
-pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    let text = std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))?;
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))
+}
+
+/// Some editors start a file with a byte order mark.
+pub(crate) fn parse_json<T: serde::de::DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
     serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|e| Error::file(path, e))
+}
+
+pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
+    parse_json(&read_text(path)?, path)
 }

@@ -1,14 +1,18 @@
-//! Downloads from the Hugging Face hub into its standard cache.
+//! Downloads from the Hugging Face hub: whole files into its standard cache, or ranges of them.
 
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::IsTerminal;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use hf_hub::progress::{DownloadEvent, Progress, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use tokio::time::timeout;
 
 use crate::tensors::{INDEX_FILE, SINGLE_FILE, indexed_files};
 use crate::{Error, Result};
@@ -66,16 +70,31 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
-    /// Resolves `revision` by fetching the config.
-    pub async fn open(id: &str, revision: &str) -> Result<Self> {
+    fn unresolved(id: &str, revision: &str) -> Result<Self> {
         let client = HFClient::new().map_err(|cause| Error::model(id, cause))?;
         let offline = std::env::var("HF_HUB_OFFLINE")
             .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
-        let (commit, folder) = (revision.into(), PathBuf::new());
-        let mut snapshot = Self { client, id: id.into(), offline, commit, folder };
+        Ok(Self { client, id: id.into(), offline, commit: revision.into(), folder: PathBuf::new() })
+    }
+
+    /// Resolves `revision` by fetching the config.
+    pub async fn open(id: &str, revision: &str) -> Result<Self> {
+        let mut snapshot = Self::unresolved(id, revision)?;
         snapshot.folder = snapshot.require("config.json").await?;
         snapshot.folder.pop();
         snapshot.commit = snapshot.folder.file_name().unwrap_or_default().display().to_string();
+        Ok(snapshot)
+    }
+
+    /// Makes no request.
+    pub fn at(id: &str, commit: &str) -> Result<Self> {
+        if commit.is_empty() || !commit.chars().all(|c| c.is_ascii_hexdigit()) {
+            return Err(Error::model(id, format!("{commit:?} is not a commit")));
+        }
+        let mut snapshot = Self::unresolved(id, commit)?;
+        let repository = format!("models--{}", id.replace('/', "--"));
+        snapshot.folder =
+            snapshot.client.cache_dir().join(repository).join("snapshots").join(commit);
         Ok(snapshot)
     }
 
@@ -86,16 +105,44 @@ impl Snapshot {
         self.require("tokenizer.json").await.map(drop)
     }
 
-    pub async fn fetch_weights(&self) -> Result<()> {
-        if !self.folder.join(INDEX_FILE).exists() && self.fetch(SINGLE_FILE).await?.is_some() {
-            return Ok(());
+    pub async fn weight_files(&self) -> Result<BTreeSet<String>> {
+        // The client does not always remember that there is no index, and the hub may be down now.
+        let is_single = [self.folder.join(SINGLE_FILE), self.ranges_of(SINGLE_FILE)]
+            .iter()
+            .any(|path| path.exists());
+        match if is_single { None } else { self.fetch(INDEX_FILE).await? } {
+            Some(index) => indexed_files(&index),
+            None => Ok([SINGLE_FILE.into()].into()),
         }
-        let index = self.fetch(INDEX_FILE).await?;
-        let index = index.ok_or_else(|| self.missing(&format!("{SINGLE_FILE} or its index")))?;
-        for name in indexed_files(&index)? {
-            self.require(&name).await?;
+    }
+
+    /// Where ranges that have been read may be kept.
+    pub fn ranges_of(&self, name: &str) -> PathBuf {
+        self.client.cache_dir().join(".trackyard-ranges").join(&self.commit).join(name)
+    }
+
+    pub async fn read_range(&self, name: &str, range: Range<u64>) -> Result<Vec<u8>> {
+        if self.offline {
+            return Err(self.missing(name));
         }
-        Ok(())
+        let failed = |cause: &dyn ToString| {
+            Error::model(&self.id, format!("cannot download {name}: {}", cause.to_string()))
+        };
+        let stalled = |_| failed(&format!("no data for {STALL_LIMIT:?}"));
+        let (owner, repository) = hf_hub::split_id(&self.id);
+        let repository = self.client.model(owner, repository);
+        let request = repository.download_file_stream().filename(name).revision(&self.commit);
+        let reply = timeout(STALL_LIMIT, request.range(range.clone()).send()).await;
+        let (_, mut body) = reply.map_err(stalled)?.map_err(|cause| failed(&cause))?;
+        let (length, mut bytes) = ((range.end - range.start) as usize, Vec::new());
+        // The client never looks whether the server has obeyed the range.
+        while bytes.len() <= length {
+            let piece = timeout(STALL_LIMIT, body.try_next()).await.map_err(stalled)?;
+            let Some(piece) = piece.map_err(|cause| failed(&cause))? else { break };
+            bytes.extend_from_slice(&piece);
+        }
+        let wrong = format!("the hub did not answer with the {length} bytes of a range");
+        if bytes.len() == length { Ok(bytes) } else { Err(failed(&wrong)) }
     }
 
     fn missing(&self, name: &str) -> Error {
@@ -107,14 +154,14 @@ impl Snapshot {
         Error::model(&self.id, cause)
     }
 
-    async fn require(&self, name: &str) -> Result<PathBuf> {
+    pub async fn require(&self, name: &str) -> Result<PathBuf> {
         self.fetch(name).await?.ok_or_else(|| self.missing(name))
     }
 
     /// `None` if there is no such file.
     async fn fetch(&self, name: &str) -> Result<Option<PathBuf>> {
         // A commit never changes, so what the cache knows of one needs no request.
-        if self.folder.is_dir() {
+        if self.folder != Path::new("") {
             match self.download(name, true).await {
                 Ok(path) => return Ok(Some(path)),
                 Err(HFError::EntryNotFound { .. }) => return Ok(None),

@@ -2,8 +2,10 @@
 
 mod error;
 mod families;
+mod file;
 mod hub;
 mod model;
+mod outline;
 mod random;
 mod sizes;
 mod slice;
@@ -14,9 +16,10 @@ mod tensors;
 
 pub use error::{Error, Result};
 pub use model::Model;
+pub use outline::outline;
 pub use random::random_tensor;
 pub use slice::Slice;
-pub use source::Checkpoint;
+pub use source::{Checkpoint, Fetch};
 pub use spec::{
     AttentionSpec, BlockSpec, BodySpec, ExpertsSpec, LayerId, MatrixSpec, MlpSpec, ModelSpec,
     NormSpec, PartSpec, Retention, StateSpec, TrackSpec,

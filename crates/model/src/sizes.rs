@@ -47,7 +47,7 @@ impl ModelSpec {
         self.track_bytes(0..self.tracks()) - only_looked_up + chosen.sum::<u64>()
     }
 
-    fn matrices(&self, track: usize) -> impl Iterator<Item = &MatrixSpec> {
+    pub(crate) fn matrices(&self, track: usize) -> impl Iterator<Item = &MatrixSpec> {
         let attention = self.attentions(track).flat_map(|spec| [&spec.qkv, &spec.output]);
         let gates = self.experts.iter().filter(move |(id, _)| id.track == track);
         let vocabulary =
@@ -55,7 +55,7 @@ impl ModelSpec {
         attention.chain(gates.map(|(_, spec)| &spec.gate)).chain(vocabulary)
     }
 
-    fn dense_mlps(&self, track: usize) -> impl Iterator<Item = &MlpSpec> {
+    pub(crate) fn dense_mlps(&self, track: usize) -> impl Iterator<Item = &MlpSpec> {
         self.parts(track).filter_map(|part| match &part.body {
             BodySpec::Dense(mlp) => Some(&**mlp),
             _ => None,

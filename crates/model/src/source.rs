@@ -1,12 +1,15 @@
 //! Finding a checkpoint, and pinning which one it is.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use tokio::runtime::Handle;
 use trackyard_kernels::WeightFormat;
 
-use crate::error::read_json;
+use crate::error::{parse_json, read_text};
+use crate::file::{Remote, WeightsFile};
 use crate::hub::Snapshot;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, files_in};
 use crate::{Error, Model, ModelSpec, Result, families};
 
 /// A model whose config has been read. Its other files are fetched only when a role needs them.
@@ -15,12 +18,24 @@ pub struct Checkpoint {
     pub source: String,
     /// The hub commit, or the folder's fingerprint.
     pub pin: String,
+    /// The text of its `config.json`.
+    pub config: String,
     pub spec: ModelSpec,
     folder: PathBuf,
-    hub: Option<Snapshot>,
+    hub: Option<Arc<Snapshot>>,
 }
 
-fn is_hub_id(model: &str) -> bool {
+/// How to get weights from the hub that its cache on this machine lacks.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Fetch {
+    WholeFiles,
+    /// Only what is read, each time that it is.
+    Ranges,
+    /// Only what is read, and only once.
+    KeptRanges,
+}
+
+pub(crate) fn is_hub_id(model: &str) -> bool {
     let is_name = |part: &str| {
         part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
             && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
@@ -32,7 +47,11 @@ impl ModelSpec {
     /// From a `config.json`, or from the one in a folder.
     pub fn read(path: &Path, weights: WeightFormat) -> Result<Self> {
         let path = &if path.is_dir() { path.join("config.json") } else { path.into() };
-        families::spec(read_json(path)?, weights).map_err(|cause| Error::file(path, cause))
+        Self::parse(&read_text(path)?, path, weights)
+    }
+
+    pub(crate) fn parse(config: &str, path: &Path, weights: WeightFormat) -> Result<Self> {
+        families::spec(parse_json(config, path)?, weights).map_err(|cause| Error::file(path, cause))
     }
 
     pub fn from_config(config: serde_json::Value, weights: WeightFormat) -> Result<Self> {
@@ -55,35 +74,29 @@ impl Checkpoint {
         }
     }
 
-    /// Finds what another node found, and refuses anything else.
-    pub async fn find_pinned(source: &str, pin: &str, weights: WeightFormat) -> Result<Self> {
-        let found = match is_hub_id(source) {
-            true => Self::on_hub(source, pin, weights).await?,
-            false => Self::in_folder(source, weights)?,
-        };
-        if found.pin != pin {
-            let cause = format!("this copy is {}, but the cluster serves {pin}", found.pin);
-            return Err(Error::model(source, cause));
-        }
-        Ok(found)
+    /// What another node has found. This needs neither the hub nor the folder yet.
+    pub fn pinned(source: &str, pin: &str, config: &str, weights: WeightFormat) -> Result<Self> {
+        let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
+        let folder = hub.as_ref().map_or(source.into(), |snapshot| snapshot.folder.clone());
+        let spec = ModelSpec::parse(config, &folder.join("config.json"), weights)?;
+        let (source, pin, config) = (source.into(), pin.into(), config.into());
+        Ok(Self { source, pin, config, spec, folder, hub: hub.map(Arc::new) })
     }
 
     async fn on_hub(id: &str, revision: &str, weights: WeightFormat) -> Result<Self> {
         let snapshot = Snapshot::open(id, revision).await?;
-        let (pin, folder) = (snapshot.commit.clone(), snapshot.folder.clone());
-        let spec = ModelSpec::read(&folder, weights)?;
-        Ok(Self { source: id.into(), pin, spec, folder, hub: Some(snapshot) })
+        let config = read_text(&snapshot.folder.join("config.json"))?;
+        Self::pinned(id, &snapshot.commit, &config, weights)
     }
 
     fn in_folder(path: &str, weights: WeightFormat) -> Result<Self> {
         // Not canonical: a symbolic link is how hosts give one name to different mounts.
         let folder = std::path::absolute(path).map_err(|cause| Error::model(path, cause))?;
         let folder: PathBuf = folder.components().collect();
-        let spec = ModelSpec::read(&folder, weights)?;
-        let config = folder.join("config.json");
-        let config = std::fs::read(&config).map_err(|cause| Error::file(&config, cause))?;
-        let pin = Tensors::open(&folder)?.fingerprint(&config)?;
-        Ok(Self { source: folder.display().to_string(), pin, spec, folder, hub: None })
+        let config = read_text(&folder.join("config.json"))?;
+        let mut found = Self::pinned(&folder.display().to_string(), "", &config, weights)?;
+        found.pin = Tensors::in_folder(&folder)?.fingerprint(config.as_bytes())?;
+        Ok(found)
     }
 
     /// The folder with the tokenizer and the chat template.
@@ -94,10 +107,43 @@ impl Checkpoint {
         Ok(&self.folder)
     }
 
-    pub async fn weights(&self) -> Result<Model> {
+    /// Whether this machine has all the weights.
+    pub fn is_on_disk(&self) -> bool {
+        files_in(&self.folder).is_ok_and(|files| files.iter().all(|f| self.folder.join(f).exists()))
+    }
+
+    /// Refuses a folder that has other weights than those pinned.
+    pub async fn weights(&self, fetch: Fetch) -> Result<Model> {
+        let mut files = Vec::new();
         if let Some(snapshot) = &self.hub {
-            snapshot.fetch_weights().await?;
+            for name in snapshot.weight_files().await? {
+                if fetch == Fetch::WholeFiles {
+                    snapshot.require(&name).await?;
+                }
+                let (path, keep) = (self.folder.join(&name), fetch == Fetch::KeptRanges);
+                let remote =
+                    Remote { snapshot: snapshot.clone(), name, runtime: Handle::current(), keep };
+                files.push(WeightsFile { path, remote: Some(remote) });
+            }
+        } else if !self.folder.is_dir() {
+            return Err(Error::model(&self.source, "this machine has no such folder"));
         }
-        Model::new(self.spec.clone(), Tensors::open(&self.folder)?)
+        let (folder, pin, source) = (self.folder.clone(), self.pin.clone(), self.source.clone());
+        let (is_folder, spec) = (self.hub.is_none(), self.spec.clone());
+        let open = move || {
+            if !is_folder {
+                return Model::new(spec, Tensors::open(files)?);
+            }
+            let tensors = Tensors::in_folder(&folder)?;
+            let found = tensors.fingerprint(read_text(&folder.join("config.json"))?.as_bytes())?;
+            if found != pin {
+                let cause = format!("this copy is {found}, but the cluster serves {pin}");
+                return Err(Error::model(&source, cause));
+            }
+            Model::new(spec, tensors)
+        };
+        tokio::task::spawn_blocking(open)
+            .await
+            .map_err(|cause| Error::model(&self.source, cause))?
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use trackyard_kernels::{AttentionShape, Encoding, Norm, Rope, WeightFormat};
+use trackyard_kernels::{AttentionShape, Encoding, MlpShape, Norm, Rope, WeightFormat};
 
 use crate::Slice;
 
@@ -191,6 +191,10 @@ impl MatrixSpec {
 }
 
 impl MlpSpec {
+    pub fn shape(&self) -> MlpShape {
+        MlpShape { width: self.gate.inputs(), inner: self.gate.outputs(), format: self.format }
+    }
+
     pub(crate) fn parts(&self) -> [&Slice; 3] {
         [&self.gate, &self.up, &self.down]
     }
@@ -208,6 +212,10 @@ impl ModelSpec {
     /// One for each layer.
     pub fn attentions(&self, track: usize) -> impl Iterator<Item = &AttentionSpec> {
         self.parts(track).filter_map(PartSpec::attention)
+    }
+
+    pub fn shard(&self, layer: LayerId, expert: usize) -> Option<&MlpSpec> {
+        self.experts.get(&layer)?.experts.get(expert)
     }
 
     /// Every routed expert, with its layer and its index there.

@@ -1,12 +1,10 @@
-//! A folder's safetensors files.
+//! A checkpoint's safetensors files.
 //!
 //! Tensors are read by byte range, not mapped: a node touches only its own share, the source never
 //! counts as its memory, and a file that shrinks gives an error instead of a signal.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -15,6 +13,7 @@ use sha2::{Digest, Sha256};
 use trackyard_kernels::{Dtype, Tensor};
 
 use crate::error::read_json;
+use crate::file::WeightsFile;
 use crate::{Error, Result, Slice};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -41,39 +40,45 @@ pub(crate) fn indexed_files(index: &Path) -> Result<BTreeSet<String>> {
     }
 }
 
+/// The weights files that a folder should have.
+pub(crate) fn files_in(folder: &Path) -> Result<BTreeSet<String>> {
+    if folder.join(SINGLE_FILE).exists() {
+        Ok([SINGLE_FILE.into()].into())
+    } else if folder.join(INDEX_FILE).exists() {
+        indexed_files(&folder.join(INDEX_FILE))
+    } else {
+        Err(Error::file(folder, format!("has neither {SINGLE_FILE} nor {INDEX_FILE}")))
+    }
+}
+
 struct Location {
-    path: Arc<PathBuf>,
+    file: Arc<WeightsFile>,
     data_start: u64,
     info: TensorInfo,
 }
 
 impl Location {
     fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; len];
-        let start = self.data_start + (self.info.data_offsets.0 + offset) as u64;
-        let read = File::open(&*self.path).and_then(|file| file.read_exact_at(&mut bytes, start));
-        read.map_err(|cause| Error::file(&self.path, cause))?;
-        Ok(bytes)
+        self.file.read(self.data_start + (self.info.data_offsets.0 + offset) as u64, len)
     }
 }
 
 /// Returns where the data starts, and the header.
-fn read_header(path: &Path) -> Result<(u64, Metadata)> {
-    let io = |cause| Error::file(path, cause);
-    let damaged = |cause: String| Error::file(path, format!("damaged weights file: {cause}"));
-    let file = File::open(path).map_err(io)?;
-    let file_bytes = file.metadata().map_err(io)?.len();
-    let mut prefix = [0; 8];
-    file.read_exact_at(&mut prefix, 0).map_err(|_| damaged(format!("only {file_bytes} bytes")))?;
-    let header_bytes = u64::from_le_bytes(prefix);
-    if header_bytes > MAX_HEADER_BYTES.min(file_bytes.saturating_sub(8)) {
-        return Err(damaged(format!("its {file_bytes} bytes start with no safetensors header")));
+fn read_header(file: &WeightsFile) -> Result<(u64, Metadata)> {
+    let damaged = |cause: String| Error::file(&file.path, format!("damaged weights file: {cause}"));
+    let known_bytes = file.bytes()?;
+    let file_bytes = known_bytes.unwrap_or(u64::MAX);
+    if file_bytes < 8 {
+        return Err(damaged(format!("only {file_bytes} bytes")));
     }
-    let mut header = vec![0; header_bytes as usize];
-    file.read_exact_at(&mut header, 8).map_err(io)?;
+    let header_bytes = u64::from_le_bytes(*file.read(0, 8)?.first_chunk().unwrap_or(&[0; 8]));
+    if !(1..=MAX_HEADER_BYTES.min(file_bytes - 8)).contains(&header_bytes) {
+        return Err(damaged("it starts with no safetensors header".into()));
+    }
+    let header = file.read(8, header_bytes as usize)?;
     let header: Metadata = serde_json::from_slice(&header).map_err(|e| damaged(e.to_string()))?;
     let expected = (8 + header_bytes).saturating_add(header.data_len() as u64);
-    if expected != file_bytes {
+    if known_bytes.is_some_and(|bytes| bytes != expected) {
         return Err(damaged(format!("it has {file_bytes} bytes, but its header says {expected}")));
     }
     Ok((8 + header_bytes, header))
@@ -82,21 +87,18 @@ fn read_header(path: &Path) -> Result<(u64, Metadata)> {
 pub(crate) struct Tensors(BTreeMap<String, Location>);
 
 impl Tensors {
-    pub fn open(folder: &Path) -> Result<Self> {
-        let files = if folder.join(SINGLE_FILE).exists() {
-            BTreeSet::from([SINGLE_FILE.to_owned()])
-        } else if folder.join(INDEX_FILE).exists() {
-            indexed_files(&folder.join(INDEX_FILE))?
-        } else {
-            return Err(Error::file(folder, format!("has neither {SINGLE_FILE} nor {INDEX_FILE}")));
-        };
+    pub fn in_folder(folder: &Path) -> Result<Self> {
+        let file = |name| WeightsFile { path: folder.join(name), remote: None };
+        Self::open(files_in(folder)?.into_iter().map(file).collect())
+    }
+
+    pub fn open(files: Vec<WeightsFile>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
-        for name in files {
-            let path = Arc::new(folder.join(name));
-            let (data_start, header) = read_header(&path)?;
+        for file in files.into_iter().map(Arc::new) {
+            let (data_start, header) = read_header(&file)?;
             for (name, info) in header.tensors() {
                 tensors
-                    .insert(name, Location { path: path.clone(), data_start, info: info.clone() });
+                    .insert(name, Location { file: file.clone(), data_start, info: info.clone() });
             }
         }
         Ok(Self(tensors))

@@ -1,9 +1,22 @@
-//! Pure functions that decide where shards live and which replica answers.
+//! Decides where shards live, which replica answers, and how fast that will be.
+//!
+//! Nothing here does I/O or reads a clock: callers pass in what they see and the time since some
+//! start of their own. So the same code runs in a cluster and in a simulation of one.
 
+mod controller;
+mod failover;
 mod plan;
+mod predict;
 mod replicas;
 mod shard;
+#[cfg(test)]
+mod simulation;
+mod traffic;
 
-pub use plan::{Node, plan, wanted};
-pub use replicas::{Demand, choose_replicas};
+pub use controller::{Assignment, Controller, Placement, Report, Sight};
+pub use failover::{Action, CallId, Failover, Gather, PROBE_PAUSE};
+pub use plan::{Node, Policy, Shard, plan};
+pub use predict::{Hardware, LayerOutline, Machine, Outline, Prediction, Workload, predict};
+pub use replicas::{Holder, READ_COST_TOKENS, Replicas};
 pub use shard::{ShardId, ShardSet};
+pub use traffic::Usage;

@@ -1,51 +1,142 @@
 //! Which replica runs each expert in one step.
 
-/// Reading an expert's weights takes about as long as running this many tokens through them.
-const READ_COST_TOKENS: usize = 6;
+use std::cmp::Reverse;
+use std::collections::HashMap;
+use std::sync::Arc;
 
-pub struct Demand {
+use crate::{ShardId, ShardSet};
+
+/// Reading an expert's weights takes about as long as running this many tokens through them.
+pub const READ_COST_TOKENS: usize = 6;
+
+/// An expert node, as a track sees it.
+#[derive(Clone, Debug)]
+pub struct Holder {
+    pub id: Arc<str>,
+    pub speed: f64,
+    pub draining: bool,
+    pub held: ShardSet,
+}
+
+/// The expert nodes that a track reaches, which are known by their index here.
+#[derive(Default)]
+pub struct Replicas {
+    pub(crate) nodes: Vec<Holder>,
+    holders: HashMap<ShardId, Vec<usize>>,
+}
+
+impl Replicas {
+    pub fn new(nodes: Vec<Holder>) -> Self {
+        let mut holders = HashMap::<_, Vec<_>>::new();
+        for (index, node) in nodes.iter().enumerate() {
+            node.held.iter().for_each(|id| holders.entry(*id).or_default().push(index));
+        }
+        Self { nodes, holders }
+    }
+
+    pub(crate) fn holders(&self, shard: ShardId) -> &[usize] {
+        self.holders.get(&shard).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn index_of(&self, id: &str) -> Option<usize> {
+        self.nodes.iter().position(|node| *node.id == *id)
+    }
+}
+
+pub(crate) struct Demand {
     pub tokens: usize,
-    /// The nodes that hold the expert.
+    /// The nodes that may run the expert. There is at least one.
     pub holders: Vec<usize>,
 }
 
-/// Picks a node, out of `nodes`, for each demand, so that the busiest finishes early.
-/// `None` for a demand without holders.
-pub fn choose_replicas(demands: &[Demand], nodes: usize) -> Vec<Option<usize>> {
+/// Some of a demand's tokens, and the node that runs them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Portion {
+    pub demand: usize,
+    pub node: usize,
+    pub tokens: usize,
+}
+
+/// Shares out the demands so that the busiest node finishes early.
+pub(crate) fn choose(demands: &[Demand], speeds: &[f64]) -> Vec<Portion> {
     let mut order: Vec<usize> = (0..demands.len()).collect();
     // Those without a choice go first, so that the others can even things out.
-    order.sort_by_key(|&i| (demands[i].holders.len(), std::cmp::Reverse(demands[i].tokens)));
-    let mut costs = vec![0; nodes];
-    let mut chosen = vec![None; demands.len()];
-    for index in order {
-        let Demand { tokens, holders } = &demands[index];
-        chosen[index] = holders.iter().copied().min_by_key(|&node| costs[node]);
-        if let Some(node) = chosen[index] {
-            costs[node] += READ_COST_TOKENS + tokens;
+    order.sort_by_key(|&i| (demands[i].holders.len().min(2), Reverse(demands[i].tokens)));
+    let (mut times, mut portions) = (vec![0.0; speeds.len()], Vec::new());
+    for demand in order {
+        let Demand { tokens, ref holders } = demands[demand];
+        let end = |node: usize| times[node] + (READ_COST_TOKENS + tokens) as f64 / speeds[node];
+        if let Some(&node) = holders.iter().min_by(|&&a, &&b| end(a).total_cmp(&end(b))) {
+            times[node] = end(node);
+            portions.push(Portion { demand, node, tokens });
         }
     }
-    chosen
+    for _ in 0..2 * speeds.len() {
+        if split(demands, speeds, &mut times, &mut portions).is_none() {
+            break;
+        }
+    }
+    portions
+}
+
+/// Gives tokens of a busy node to another replica, if that is worth a second read of the expert.
+/// The busiest node that can give does, which may make room for one that is busier.
+fn split(
+    demands: &[Demand],
+    speeds: &[f64],
+    times: &mut [f64],
+    portions: &mut Vec<Portion>,
+) -> Option<()> {
+    let crowded = portions.iter().enumerate().filter(|(_, p)| p.tokens > READ_COST_TOKENS);
+    let offers = crowded.flat_map(|(index, portion)| {
+        let (from, times) = (portion.node, &*times);
+        demands[portion.demand].holders.iter().map(move |&to| {
+            let lead = times[from] - times[to] - READ_COST_TOKENS as f64 / speeds[to];
+            let even = lead / (1.0 / speeds[from] + 1.0 / speeds[to]);
+            (times[from], (even as usize).min(portion.tokens), index, to)
+        })
+    });
+    let offers = offers.filter(|&(_, tokens, ..)| tokens >= READ_COST_TOKENS);
+    let (_, tokens, index, to) = offers.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)))?;
+    let Portion { demand, node: from, .. } = portions[index];
+    portions[index].tokens -= tokens;
+    let unread = if portions[index].tokens == 0 { READ_COST_TOKENS } else { 0 };
+    times[from] -= (tokens + unread) as f64 / speeds[from];
+    times[to] += (tokens + READ_COST_TOKENS) as f64 / speeds[to];
+    portions.push(Portion { demand, node: to, tokens });
+    Some(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn choose(demands: &[(usize, &[usize])]) -> Vec<Option<usize>> {
-        let demands =
-            demands.iter().map(|&(tokens, holders)| Demand { tokens, holders: holders.into() });
-        choose_replicas(&demands.collect::<Vec<_>>(), 2)
+    /// For each demand, its tokens on each of two nodes.
+    fn check(demands: &[(usize, &[usize])], speeds: [f64; 2], expected: &[[usize; 2]]) {
+        let demand =
+            |&(tokens, holders): &(usize, &[usize])| Demand { tokens, holders: holders.into() };
+        let mut tokens = vec![[0; 2]; demands.len()];
+        for portion in choose(&demands.iter().map(demand).collect::<Vec<_>>(), &speeds) {
+            tokens[portion.demand][portion.node] += portion.tokens;
+        }
+        assert_eq!(tokens, expected);
     }
 
     #[test]
     fn free_choices_make_up_for_forced_ones() {
-        let chosen = choose(&[(1, &[0, 1]), (1, &[0]), (1, &[0, 1]), (1, &[0]), (1, &[])]);
-        assert_eq!(chosen, [Some(1), Some(0), Some(1), Some(0), None]);
+        let demands: [(usize, &[usize]); 4] = [(1, &[0, 1]), (1, &[0]), (1, &[0, 1]), (1, &[0])];
+        check(&demands, [1.0; 2], &[[0, 1], [1, 0], [0, 1], [1, 0]]);
     }
 
     #[test]
-    fn a_crowded_expert_gets_a_node_to_itself() {
-        let chosen = choose(&[(10, &[0, 1]), (100, &[0, 1]), (10, &[0, 1])]);
-        assert_eq!(chosen, [Some(1), Some(0), Some(1)]);
+    fn a_crowded_expert_is_split_where_that_pays() {
+        check(&[(100, &[0, 1]), (20, &[1])], [1.0; 2], &[[63, 37], [0, 20]]);
+        check(&[(11, &[0, 1])], [1.0; 2], &[[11, 0]]);
+    }
+
+    #[test]
+    fn a_faster_node_gets_more() {
+        let each: (usize, &[usize]) = (1, &[0, 1]);
+        check(&[each; 4], [1.0, 3.1], &[[0, 1], [0, 1], [0, 1], [1, 0]]);
     }
 }

@@ -1,6 +1,7 @@
 use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
@@ -35,10 +36,10 @@ impl fmt::Display for ShardId {
     }
 }
 
-/// Stored layer by layer, which keeps the records of large models small.
+/// Cheap to clone, and stored layer by layer, which keeps the records of large models small.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<StoredLayer>", into = "Vec<StoredLayer>")]
-pub struct ShardSet(BTreeSet<ShardId>);
+pub struct ShardSet(Arc<BTreeSet<ShardId>>);
 
 #[derive(Serialize, Deserialize)]
 struct StoredLayer {
@@ -58,7 +59,7 @@ impl From<Vec<StoredLayer>> for ShardSet {
 
 impl From<ShardSet> for Vec<StoredLayer> {
     fn from(set: ShardSet) -> Self {
-        let shards = Vec::from_iter(set.0);
+        let shards = Vec::from_iter(set.iter().copied());
         let layers = shards.chunk_by(ShardId::same_layer).map(|shards| StoredLayer {
             track: shards[0].track,
             layer: shards[0].layer,
@@ -70,7 +71,7 @@ impl From<ShardSet> for Vec<StoredLayer> {
 
 impl FromIterator<ShardId> for ShardSet {
     fn from_iter<I: IntoIterator<Item = ShardId>>(shards: I) -> Self {
-        Self(shards.into_iter().collect())
+        Self(Arc::new(shards.into_iter().collect()))
     }
 }
 
@@ -84,6 +85,6 @@ impl Deref for ShardSet {
 
 impl DerefMut for ShardSet {
     fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut self.0
+        Arc::make_mut(&mut self.0)
     }
 }

@@ -8,4 +8,4 @@ mod process;
 pub use health::{Readiness, routes};
 pub use http::serve_http;
 pub use metrics::Metrics;
-pub use process::{DRAIN_LIMIT, Memory, host_name, init_logs, shutdown_signal, spawn_thread};
+pub use process::{Memory, host_name, init_logs, shutdown_signal, spawn_thread};

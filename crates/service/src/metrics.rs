@@ -33,6 +33,19 @@ impl Metrics {
         self.register(IntCounter::with_opts(self.options(name, help))?)
     }
 
+    /// With a series for each of the label's values, from the start.
+    pub fn counters(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: &[&str],
+    ) -> Result<IntCounterVec> {
+        let counters = IntCounterVec::new(self.options(name, help), &[label])?;
+        values.iter().for_each(|value| drop(counters.with_label_values(&[value])));
+        self.register(counters)
+    }
+
     /// For counts that are kept elsewhere: `read` gives each series' labels and value at a scrape.
     pub fn scraped_counters<const N: usize>(
         &self,

@@ -1,16 +1,12 @@
 //! The process and its surroundings.
 
 use std::io::{self, IsTerminal};
-use std::time::Duration;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
-
-/// How long running requests may take to finish. Kubernetes waits 30 s by default.
-pub const DRAIN_LIMIT: Duration = Duration::from_secs(25);
 
 /// Logs to stderr, filtered as `RUST_LOG` would be.
 pub fn init_logs(filter: &str) -> Result<(), tracing_subscriber::filter::ParseError> {

@@ -1,54 +1,40 @@
 //! Calls that are off the token path, through tarpc.
 
-use std::sync::Arc;
+use std::time::Duration;
 
 use futures::StreamExt;
 use quinn::{RecvStream, SendStream};
 use serde::{Deserialize, Serialize};
-use tarpc::context::Context;
+pub use tarpc::context::Context;
 use tarpc::server::{BaseChannel, Channel};
 use tarpc::tokio_serde::formats::Json;
 use tokio::io::Join;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
-/// Who answers at an address. A record can outlive its node, and another can take the port.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Description {
-    pub id: String,
-    /// The checkpoint and weight format that it has loaded.
-    pub model: String,
-    pub numerics: String,
-}
+/// How long a node holds back its answer to `record`, while the record stays the same.
+pub const RECORD_WAIT: Duration = Duration::from_secs(20);
+const MAX_CALLS: usize = 16;
 
+/// A node's counters, since its start.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Load {
-    /// Since the start: tokens through a track, or (token, expert) pairs on an expert node.
+    /// Tokens through a track, or (token, expert) pairs on an expert node.
     pub tokens: u64,
     /// Sequences on a track, running or waiting.
     pub sequences: u64,
+    /// On an expert node, the tokens of each track, layer and expert.
+    pub shards: Vec<([usize; 3], u64)>,
+    /// The bytes of weights that its calls have met, counted once for each token and some times
+    /// for their reading, and the time that this took.
+    pub work: f64,
+    pub busy_seconds: f64,
 }
 
 #[tarpc::service]
 pub trait Control {
-    async fn describe() -> Description;
+    /// The node's own record, as soon as it differs from the one that was last given on this link.
+    async fn record() -> String;
     async fn load() -> Load;
-}
-
-/// A node's answers.
-#[derive(Clone)]
-pub struct Answers {
-    pub description: Description,
-    pub load: Arc<dyn Fn() -> Load + Send + Sync>,
-}
-
-impl Control for Answers {
-    async fn describe(self, _: Context) -> Description {
-        self.description
-    }
-
-    async fn load(self, _: Context) -> Load {
-        (self.load)()
-    }
 }
 
 /// The codec limits a message to 8 MB.
@@ -65,7 +51,7 @@ pub(crate) fn client(send: SendStream, receive: RecvStream) -> ControlClient {
 }
 
 /// The context of a call that may take `limit`.
-pub fn within(limit: std::time::Duration) -> Context {
+pub fn within(limit: Duration) -> Context {
     let mut context = tarpc::context::current();
     context.deadline = std::time::Instant::now() + limit;
     context
@@ -77,9 +63,10 @@ pub struct Server {
 }
 
 impl Server {
-    pub async fn answer(self, answers: Answers) {
+    pub async fn answer(self, answers: impl Control + Clone + 'static) {
         let framed = framed(self.send, self.receive);
         let transport = tarpc::serde_transport::new(framed, Json::default());
-        BaseChannel::with_defaults(transport).execute(answers.serve()).for_each(|call| call).await;
+        let calls = BaseChannel::with_defaults(transport).execute(answers.serve());
+        calls.for_each_concurrent(MAX_CALLS, |call| call).await;
     }
 }

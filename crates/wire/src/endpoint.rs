@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use quinn::{AckFrequencyConfig, Connection, MtuDiscoveryConfig, RecvStream, SendStream, VarInt};
 use socket2::{Domain, Socket, Type};
 use tokio::io::AsyncReadExt;
@@ -13,22 +14,26 @@ use crate::dispatch::{Call, Reply};
 use crate::generation::{Generation, Report};
 use crate::group::Message;
 use crate::tls::NODE_NAME;
+use crate::transfer::{Piece, Request};
 use crate::{Channel, Credentials, Error, Result};
 
 /// A killed process sends no reset. A peer that acknowledges nothing for this long is gone.
-const IDLE_LIMIT_MS: u32 = 3000;
-const KEEP_ALIVE: Duration = Duration::from_millis(750);
+/// The two together bound how long a lost track goes unnoticed.
+const IDLE_LIMIT_MS: u32 = 1250;
+const KEEP_ALIVE: Duration = Duration::from_millis(250);
 /// Lets a prefill frame leave in one go. The system may grant less.
 const BUFFER_BYTES: usize = 4 << 20;
 /// Loopback and jumbo frames allow this. Larger packets break segmentation offload.
 const MAX_MTU: u16 = 6000;
 /// Each generation is a stream.
 const MAX_STREAMS: u32 = 8192;
+const PROBE_BUFFER_BYTES: usize = 256;
 
 const CONTROL: u8 = 0;
 const DISPATCH: u8 = 1;
 const GENERATION: u8 = 2;
 const GROUP: u8 = 3;
+const TRANSFER: u8 = 4;
 
 fn transport() -> Arc<quinn::TransportConfig> {
     let mut congestion = quinn::congestion::CubicConfig::default();
@@ -54,7 +59,9 @@ fn transport() -> Arc<quinn::TransportConfig> {
         .send_window(8 * BUFFER_BYTES as u64)
         .max_concurrent_bidi_streams(MAX_STREAMS.into())
         .max_concurrent_uni_streams(0_u8.into())
-        .datagram_receive_buffer_size(None);
+        // Probes are datagrams that nobody reads, and each pushes the oldest out.
+        .datagram_receive_buffer_size(Some(PROBE_BUFFER_BYTES))
+        .datagram_send_buffer_size(PROBE_BUFFER_BYTES);
     Arc::new(transport)
 }
 
@@ -144,6 +151,7 @@ pub enum Stream {
     Dispatch(Channel<Reply, Call>),
     Generation(Channel<Report, Generation>),
     Group(Channel<Message, Message>),
+    Transfer(Channel<Piece, Request>),
 }
 
 impl Stream {
@@ -153,6 +161,7 @@ impl Stream {
             DISPATCH => Ok(Self::Dispatch(Channel::new(send, receive))),
             GENERATION => Ok(Self::Generation(Channel::new(send, receive))),
             GROUP => Ok(Self::Group(Channel::new(send, receive))),
+            TRANSFER => Ok(Self::Transfer(Channel::new(send, receive))),
             kind => Err(Error::Malformed(format!("unknown kind of stream {kind}"))),
         }
     }
@@ -184,6 +193,21 @@ impl Link {
 
     pub async fn group(&self) -> Result<Channel<Message, Message>> {
         self.open(GROUP).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    pub async fn transfer(&self) -> Result<Channel<Request, Piece>> {
+        self.open(TRANSFER).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    /// Sends a packet that the peer's network thread acknowledges, however busy the peer is.
+    pub fn probe(&self) {
+        // A link that is gone shows in its streams.
+        let _ = self.0.send_datagram(Bytes::from_static(&[0]));
+    }
+
+    /// Grows as long as packets get through both ways.
+    pub fn acknowledgements(&self) -> u64 {
+        self.0.stats().frame_rx.acks
     }
 
     /// Completes with the reason once the link is gone.

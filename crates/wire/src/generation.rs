@@ -112,4 +112,7 @@ pub enum Failure {
     /// The computation itself failed.
     #[error("{0}")]
     Internal(String),
+    /// The track group was lost. Another can go on from the tokens so far.
+    #[error("{0}")]
+    Interrupted(String),
 }

@@ -1,7 +1,8 @@
 //! Messages between nodes, and their transport.
 //!
 //! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc
-//! for control, or length-prefixed frames for dispatches, one generation or a track group.
+//! for control, or length-prefixed frames for dispatches, one generation, a track group, or shards
+//! on their way to another node.
 
 pub mod control;
 pub mod dispatch;
@@ -10,6 +11,7 @@ mod frame;
 pub mod generation;
 pub mod group;
 mod tls;
+pub mod transfer;
 
 pub use endpoint::{Endpoint, Link, Stream};
 pub use frame::{Channel, MAX_FRAME_BYTES};

@@ -2,11 +2,11 @@
 
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::select_all;
-use parking_lot::{Condvar, MappedMutexGuard, Mutex, MutexGuard};
+use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use trackyard_cluster::{Node, Peer, PeerTable, Peers, State};
@@ -23,22 +23,18 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub(crate) struct Current {
     session: Mutex<Option<Session>>,
-    formed: Condvar,
 }
 
 impl Current {
     pub fn with(session: Session) -> Self {
-        Self { session: Mutex::new(Some(session)), formed: Condvar::new() }
+        Self { session: Mutex::new(Some(session)) }
     }
 
-    pub fn wait(&self, limit: Duration) -> Result<MappedMutexGuard<'_, Session>, Failure> {
-        let mut guard = self.session.lock();
-        let absent = |session: &mut Option<Session>| session.as_ref().is_none_or(Session::is_over);
-        self.formed.wait_while_until(&mut guard, absent, Instant::now() + limit);
-        let live = MutexGuard::try_map(guard, |session| session.as_mut().filter(|s| !s.is_over()));
-        live.map_err(|_| {
-            Failure::Unavailable(format!("the track group was incomplete for {limit:?}"))
-        })
+    /// Without one, the router takes the requests to another group, or back to this one later.
+    pub fn session(&self) -> Result<MappedMutexGuard<'_, Session>, Failure> {
+        let live =
+            MutexGuard::try_map(self.session.lock(), |s| s.as_mut().filter(|s| !s.is_over()));
+        live.map_err(|_| Failure::Interrupted("the track group is incomplete".into()))
     }
 
     /// Never blocks the network thread. The engine lets go soon of a session that is over.
@@ -46,7 +42,6 @@ impl Current {
         loop {
             if let Some(mut guard) = self.session.try_lock() {
                 *guard = session;
-                self.formed.notify_all();
                 return;
             }
             sleep(Duration::from_millis(1)).await;

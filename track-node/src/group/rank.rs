@@ -8,7 +8,7 @@ use super::Seat;
 
 /// The track nodes that could be in a group with this one, oldest first.
 fn candidates<'a>(node: &Node, view: &'a View, peers: &PeerTable) -> Vec<&'a Member> {
-    let model = node.description().model;
+    let model = node.member.borrow().model.clone();
     let counts = |member: &&Member| {
         let usable = member.state != State::Draining && !peers.unreachable.contains_key(&member.id);
         // One that has not read the model record yet will read the same.
@@ -36,7 +36,7 @@ pub(crate) async fn take_rank(node: &Node, nodes: usize) -> Result<usize> {
     let (mut cluster, mut peers) = (node.cluster.clone(), super::track_peers(node, nodes));
     loop {
         let view = cluster.view();
-        let model = node.description().model;
+        let model = node.member.borrow().model.clone();
         if let Some(other) = view.model.as_ref().filter(|record| record.identity() != model) {
             bail!("the cluster now serves {other}");
         }

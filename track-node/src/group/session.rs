@@ -37,7 +37,7 @@ pub(crate) struct Session {
 }
 
 fn lost(id: &str, cause: impl std::fmt::Display) -> Failure {
-    Failure::Unavailable(format!("the track group lost {id}: {cause}"))
+    Failure::Interrupted(format!("the track group lost {id}: {cause}"))
 }
 
 impl Mate {
@@ -78,7 +78,7 @@ impl Session {
                 .unwrap_or_else(|_| Err(lost(&mate.id, format!("it sent nothing for {limit:?}"))))
         }));
         // A member that waits for a live one must still learn that another is gone.
-        let ended = || Failure::Unavailable("the track group lost a member".into());
+        let ended = || Failure::Interrupted("the track group lost a member".into());
         Ok(runtime.block_on(self.over.run_until_cancelled(all)).ok_or_else(ended)??)
     }
 

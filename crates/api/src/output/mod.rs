@@ -2,6 +2,7 @@
 
 mod choice;
 mod opening;
+mod resume;
 mod run;
 mod stop;
 

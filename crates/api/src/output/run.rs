@@ -7,8 +7,9 @@ use futures::stream::{self, BoxStream};
 use tokio::time::Instant;
 use trackyard_wire::generation::{Event, Failure};
 
+use super::resume::Resumable;
 use super::{Choice, Delta};
-use crate::backend::{Backend, EventStream};
+use crate::backend::Backend;
 use crate::metrics::Metrics;
 use crate::request::ValidRequest;
 use crate::text::TextModel;
@@ -27,7 +28,7 @@ impl Runner {
     pub async fn start(&self, request: ValidRequest, arrival: Instant) -> Result<Deltas, Failure> {
         let prompt_tokens = request.prompt_tokens;
         let (generations, choices) = request.into_sequences();
-        let streams = self.backend.generate(generations).await?;
+        let streams = self.backend.generate(generations.clone()).await?;
         if streams.len() != choices.len() {
             let (started, asked) = (streams.len(), choices.len());
             let message = format!("the backend started {started} of {asked} generations");
@@ -35,8 +36,10 @@ impl Runner {
         }
         self.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
 
-        let sequences = streams.into_iter().zip(choices).enumerate();
-        let sequences = sequences.map(|(index, (events, choice))| {
+        let sequences = streams.into_iter().zip(generations).zip(choices).enumerate();
+        let sequences = sequences.map(|(index, ((events, generation), choice))| {
+            let resumptions = self.metrics.resumptions.clone();
+            let events = Resumable::new(self.backend.clone(), generation, events, resumptions);
             let (text, metrics) = (self.text.clone(), self.metrics.clone());
             Sequence { index, events, choice, text, metrics, arrival, last_token: None }.deltas()
         });
@@ -46,7 +49,7 @@ impl Runner {
 
 struct Sequence {
     index: usize,
-    events: EventStream,
+    events: Resumable,
     choice: Choice,
     text: Arc<TextModel>,
     metrics: Arc<Metrics>,

@@ -1,5 +1,6 @@
 //! A scripted backend, and a client for the routes over it.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
@@ -45,10 +46,12 @@ impl Script {
     pub fn writing(tokens: Vec<u32>) -> Self {
         Self::new(move |generation| {
             let score = |&id: &u32| scored(id, generation.top_logprobs);
-            let prompt = generation.prompt[1..].iter().filter(|_| generation.score_prompt);
+            let scores = generation.score_prompt && generation.generated.is_empty();
+            let prompt = generation.prompt[1..].iter().filter(|_| scores);
             let mut events: Vec<_> = prompt.map(score).map(Event::Prompt).collect();
             let mut reason = FinishReason::Length;
-            for id in tokens.iter().take(generation.max_tokens as usize) {
+            let tokens = tokens.iter().take(generation.max_tokens as usize);
+            for id in tokens.skip(generation.generated.len()) {
                 events.push(Event::Token(score(id)));
                 if generation.end_tokens.contains(id) {
                     reason = FinishReason::EndToken;
@@ -57,6 +60,17 @@ impl Script {
             }
             events.push(Event::Finished(reason));
             Ok(stream::iter(events).boxed())
+        })
+    }
+
+    /// Each attempt is interrupted after so many events, until the list runs out.
+    pub fn interrupted(self, cuts: &[usize]) -> Self {
+        let cuts = Mutex::new(VecDeque::from(cuts.to_vec()));
+        Self::new(move |generation| {
+            let events = (self.play)(generation)?;
+            let Some(cut) = cuts.lock().unwrap().pop_front() else { return Ok(events) };
+            let lost = Event::Failed(Failure::Interrupted("lost a track".into()));
+            Ok(events.take(cut).chain(stream::iter([lost])).boxed())
         })
     }
 
@@ -80,6 +94,10 @@ impl Backend for Script {
             Ok(events.inspect(move |_| assert!(Arc::strong_count(&alive) > 1)).boxed())
         };
         generations.iter().map(start).collect()
+    }
+
+    async fn resume(&self, generation: Generation) -> Result<EventStream, Failure> {
+        Ok(self.generate(vec![generation]).await?.remove(0))
     }
 }
 

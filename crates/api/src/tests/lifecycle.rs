@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep, timeout};
 use trackyard_wire::generation::{Event, Failure, FinishReason};
 
+use super::fixtures::ids;
 use super::harness::*;
 
 async fn next_frame(body: &mut Body) -> String {
@@ -56,6 +57,43 @@ async fn a_generation_that_fails_or_breaks_off_is_an_error() {
         assert_eq!(events.len(), 2);
         assert_mentions(&serde_json::from_str::<Value>(&events[1]).unwrap()["error"], &[word]);
     }
+}
+
+#[tokio::test]
+async fn an_interruption_at_any_point_loses_and_repeats_nothing() {
+    let probe = Server::writing("");
+    probe.answer(COMPLETIONS, completion(json!({}))).await;
+    let end = probe.generations()[0].end_tokens[0];
+    let script = || Script::writing([ids("abc"), vec![end]].concat());
+    for max_tokens in [0, 2, 9] {
+        let fields =
+            json!({"prompt": "hello", "echo": true, "logprobs": 2, "max_tokens": max_tokens});
+        let whole = Server::new(script()).answer(COMPLETIONS, fields.clone()).await;
+        for (first, second) in (0..9).flat_map(|first| (0..9).map(move |second| (first, second))) {
+            let server = Server::new(script().interrupted(&[first, second]));
+            let answer = server.answer(COMPLETIONS, fields.clone()).await;
+            assert_eq!(
+                (&answer["choices"], &answer["usage"]),
+                (&whole["choices"], &whole["usage"])
+            );
+            let attempts = server.generations();
+            assert!(attempts.iter().all(|attempt| attempt.sampling == attempts[0].sampling));
+            assert!(first > 0 || attempts.len() > 1);
+        }
+    }
+}
+
+#[tokio::test]
+async fn resumptions_without_progress_come_to_an_end() {
+    let server = |cuts: &[usize]| Server::new(Script::writing(ids("abcdef")).interrupted(cuts));
+    let steady = server(&[1; 5]);
+    assert_eq!(
+        steady.answer(COMPLETIONS, completion(json!({}))).await["choices"][0]["text"],
+        "abcdef"
+    );
+    assert!(steady.metrics().contains("trackyard_resumptions_total 5"));
+    let response = server(&[0; 4]).post(COMPLETIONS, &completion(json!({}))).await;
+    assert_mentions(&read_error(response, 503).await, &["lost a track"]);
 }
 
 #[tokio::test]

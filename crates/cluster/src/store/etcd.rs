@@ -1,165 +1,224 @@
+//! One member of etcd at a time keeps the view and the lease. After any error, the next one does.
+
 use std::convert::Infallible;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use etcd_client::{
-    Client, Compare, CompareOp, ConnectOptions, EventType, GetOptions, KeyValue, PutOptions, Txn,
-    TxnOp, WatchOptions,
+    Certificate, Client, Compare, CompareOp, ConnectOptions, EventType, GetOptions, Identity,
+    KeyValue, PutOptions, TlsOptions, Txn, TxnOp, WatchOptions,
 };
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Entries, Entry, Put, Store};
-use crate::backoff::Backoff;
-use crate::{LEASE, View};
+use super::{Guard, Put, Store};
+use crate::view::{Entries, Entry, View};
+use crate::{Backoff, LEASE};
 
-const CALL_LIMIT: Duration = Duration::from_secs(3);
+/// Short enough to leave a frozen member for another within a lease.
+const CALL_LIMIT: Duration = Duration::from_millis(2500);
 
-pub(crate) struct Etcd {
-    client: Client,
-    prefix: String,
-    lease: watch::Receiver<Option<i64>>,
-    lease_task: AbortOnDropHandle<()>,
-    _watch_task: AbortOnDropHandle<()>,
+#[derive(Clone, Default)]
+pub struct EtcdOptions {
+    pub urls: Vec<String>,
+    /// Without it, the system's authorities are trusted.
+    pub ca: Option<PathBuf>,
+    /// A client certificate, and its key.
+    pub identity: Option<(PathBuf, PathBuf)>,
+    /// A name, and its password.
+    pub user: Option<(String, String)>,
 }
 
-/// Bounds a call, and keeps one line of the client's nested errors.
-async fn call<T>(call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T> {
-    match timeout(CALL_LIMIT, call).await.map_err(|_| anyhow!("no answer"))? {
-        Err(etcd_client::Error::GRpcStatus(status)) => bail!("{}", status.message()),
-        result => Ok(result?),
+impl EtcdOptions {
+    /// The files are read for each connection, so that renewed ones are used.
+    fn for_url(&self, url: &str) -> Result<ConnectOptions> {
+        let read = |path: &PathBuf| {
+            std::fs::read(path).map_err(|cause| anyhow!("cannot read {}: {cause}", path.display()))
+        };
+        // A watch on a member without a leader would wait for ever.
+        let mut options = ConnectOptions::new().with_require_leader(true);
+        if let Some((name, password)) = &self.user {
+            options = options.with_user(name, password).with_auto_token_refresh(true);
+        }
+        if self.ca.is_none() && self.identity.is_none() && !url.starts_with("https:") {
+            return Ok(options);
+        }
+        let mut tls = match &self.ca {
+            Some(ca) => TlsOptions::new().ca_certificate(Certificate::from_pem(read(ca)?)),
+            None => TlsOptions::new().with_native_roots(),
+        };
+        if let Some((certificate, key)) = &self.identity {
+            tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
+        }
+        Ok(options.with_tls(tls))
     }
+
+    /// Finds what no retry would mend. Without a user, the client makes no request yet.
+    async fn check(&self) -> Result<()> {
+        ensure!(!self.urls.is_empty(), "--etcd names no URL");
+        for url in &self.urls {
+            let options = Self { user: None, ..self.clone() }.for_url(url)?;
+            let client = call(Client::connect([url], Some(options))).await;
+            client.map_err(|cause| anyhow!("etcd at {url}: {cause}"))?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Clone, Default)]
+struct Session {
+    client: Option<Client>,
+    /// It outlives the client, since any member can renew it.
+    lease: Option<i64>,
+}
+
+pub(crate) struct Etcd {
+    prefix: String,
+    session: watch::Receiver<Session>,
+    task: AbortOnDropHandle<()>,
+}
+
+/// Bounds a call, and keeps the innermost of the client's nested errors.
+async fn call<T>(call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T> {
+    let cause = match timeout(CALL_LIMIT, call).await.map_err(|_| anyhow!("no answer"))? {
+        Ok(value) => return Ok(value),
+        Err(etcd_client::Error::GRpcStatus(status)) => match std::error::Error::source(&status) {
+            Some(_) => anyhow::Error::from(status),
+            None => bail!("{}", status.message()),
+        },
+        Err(etcd_client::Error::TransportError(cause)) => cause.into(),
+        Err(cause) => cause.into(),
+    };
+    bail!("{}", cause.root_cause())
 }
 
 impl Etcd {
     /// Returns at once. The view says whether etcd answers.
-    pub async fn new(urls: &[String], name: &str, view: watch::Sender<Arc<View>>) -> Result<Self> {
-        // Without these, a watch on a silent or leaderless member would wait for ever.
-        let options = ConnectOptions::new()
-            .with_connect_timeout(CALL_LIMIT)
-            .with_keep_alive(2 * LEASE, CALL_LIMIT)
-            .with_require_leader(true);
-        let place = format!("etcd at {}", urls.join(","));
-        let client = Client::connect(urls, Some(options)).await;
-        let client = client.map_err(|cause| anyhow!("{place}: {cause}"))?;
+    pub async fn new(
+        options: EtcdOptions,
+        name: &str,
+        view: watch::Sender<Arc<View>>,
+    ) -> Result<Self> {
+        options.check().await?;
+        let outage = Some(format!("etcd at {}", options.urls.join(",")));
+        view.send_replace(Arc::new(View { outage, ..View::default() }));
+        let (sender, session) = watch::channel(Session::default());
         let prefix = format!("/trackyard/{name}/");
-        view.send_replace(Arc::new(View { outage: Some(place.clone()), ..View::default() }));
-        let watch = keep_watching(client.clone(), prefix.clone(), place, view);
-        let (granted, lease) = watch::channel(None);
-        let lease_task = AbortOnDropHandle::new(tokio::spawn(keep_leased(client.clone(), granted)));
-        let _watch_task = AbortOnDropHandle::new(tokio::spawn(watch));
-        Ok(Self { client, prefix, lease, lease_task, _watch_task })
+        let keeper = Keeper { options, prefix: prefix.clone(), view, session: sender };
+        Ok(Self { prefix, session, task: AbortOnDropHandle::new(tokio::spawn(keeper.run())) })
     }
 }
 
-async fn keep_watching(
-    mut client: Client,
+struct Keeper {
+    options: EtcdOptions,
     prefix: String,
-    place: String,
     view: watch::Sender<Arc<View>>,
-) {
-    let mut backoff = Backoff::new();
-    loop {
-        let Err(cause) = follow(&mut client, &prefix, &view).await;
-        if view.borrow().outage.is_none() {
-            tracing::warn!("lost {place} ({cause}); going on with what it last said");
-            backoff = Backoff::new();
-        }
-        view.send_modify(|view| Arc::make_mut(view).outage = Some(format!("{place} ({cause})")));
-        backoff.wait().await;
-    }
+    session: watch::Sender<Session>,
 }
 
-/// Lists, then watches. After any error, compaction included, the caller starts over.
-async fn follow(
-    client: &mut Client,
-    prefix: &str,
-    view: &watch::Sender<Arc<View>>,
-) -> Result<Infallible> {
-    let entry = |stored: &KeyValue| {
-        let key = String::from_utf8_lossy(stored.key().get(prefix.len()..).unwrap_or_default());
-        (
-            key.into_owned(),
-            Entry { value: stored.value().into(), created: stored.create_revision() },
-        )
-    };
-    let mut lister = client.kv_client().max_decoding_message_size(usize::MAX);
-    let listed = call(lister.get(prefix, Some(GetOptions::new().with_prefix()))).await?;
-    let mut entries: Entries = listed.kvs().iter().map(entry).collect();
-    let next = listed.header().context("a reply without a header")?.revision() + 1;
-    let options = WatchOptions::new().with_prefix().with_start_revision(next);
-    let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
-    let mut changes = call(watcher.watch(prefix, Some(options))).await?;
-    loop {
-        view.send_replace(Arc::new(View::read(&entries)));
-        let change = changes.message().await.ok().flatten().context("the watch broke off")?;
-        ensure!(!change.canceled() && change.compact_revision() == 0, "the watch was cancelled");
-        for event in change.events() {
-            let Some((key, entry)) = event.kv().map(entry) else { continue };
-            match event.event_type() {
-                EventType::Put => entries.insert(key, entry),
-                EventType::Delete => entries.remove(&key),
-            };
+impl Keeper {
+    async fn run(self) {
+        let (urls, mut backoff) = (&self.options.urls, Backoff::default());
+        for url in urls.iter().cycle().skip(rand::random_range(0..urls.len())) {
+            let Err(cause) = self.stay_with(url).await;
+            let outage = format!("etcd at {url} ({cause})");
+            if self.view.borrow().outage.is_none() {
+                tracing::warn!("lost {outage}; going on with what it last said");
+                backoff = Backoff::default();
+            }
+            self.session.send_modify(|session| session.client = None);
+            self.view.send_modify(|view| Arc::make_mut(view).outage = Some(outage));
+            backoff.wait().await;
         }
     }
-}
 
-async fn keep_leased(mut client: Client, lease: watch::Sender<Option<i64>>) {
-    let mut backoff = Backoff::new();
-    loop {
-        match renew(&mut client, &lease).await {
-            Ok(()) => backoff = Backoff::new(),
-            Err(cause) => tracing::debug!("cannot renew the lease: {cause}"),
+    async fn stay_with(&self, url: &str) -> Result<Infallible> {
+        let mut client = call(Client::connect([url], Some(self.options.for_url(url)?))).await?;
+        let mut lease = self.session.borrow().lease;
+        if let Some(id) = lease
+            && call(client.lease_time_to_live(id, None)).await?.ttl() < 0
+        {
+            lease = None;
         }
-        backoff.wait().await;
+        let lease = match lease {
+            Some(id) => id,
+            None => call(client.lease_grant(LEASE.as_secs() as i64, None)).await?.id(),
+        };
+        self.session.send_replace(Session { client: Some(client.clone()), lease: Some(lease) });
+        tokio::select! {
+            result = renew(client.clone(), lease) => result,
+            result = self.follow(client) => result,
+        }
     }
-}
 
-/// Takes a lease if there is none, and renews it until it is lost.
-async fn renew(client: &mut Client, lease: &watch::Sender<Option<i64>>) -> Result<()> {
-    let held = *lease.borrow();
-    let id = match held {
-        Some(id) => id,
-        None => call(client.lease_grant(LEASE.as_secs() as i64, None)).await?.id(),
-    };
-    lease.send_replace(Some(id));
-    if call(client.lease_time_to_live(id, None)).await?.ttl() >= 0 {
-        let (mut keeper, mut replies) = call(client.lease_keep_alive(id)).await?;
+    /// Lists, then watches. Compaction is an error like any other.
+    async fn follow(&self, client: Client) -> Result<Infallible> {
+        let prefix = self.prefix.as_str();
+        let entry = |stored: &KeyValue| {
+            let key = String::from_utf8_lossy(stored.key().get(prefix.len()..).unwrap_or_default());
+            let entry =
+                Entry::new(&key, stored.value(), stored.create_revision(), stored.mod_revision());
+            (key.into_owned(), entry)
+        };
+        let mut lister = client.kv_client().max_decoding_message_size(usize::MAX);
+        let listed = call(lister.get(prefix, Some(GetOptions::new().with_prefix()))).await?;
+        let mut entries: Entries = listed.kvs().iter().map(entry).collect();
+        let next = listed.header().context("a reply without a header")?.revision() + 1;
+        let options = WatchOptions::new().with_prefix().with_start_revision(next);
+        let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
+        let mut changes = call(watcher.watch(prefix, Some(options))).await?;
         loop {
-            sleep(LEASE / 4).await;
-            call(keeper.keep_alive()).await?;
-            if call(replies.message()).await?.context("the renewals broke off")?.ttl() <= 0 {
-                break;
+            self.view.send_replace(Arc::new(View::read(&entries)));
+            let change = changes.message().await.ok().flatten().context("the watch broke off")?;
+            ensure!(change.compact_revision() == 0, "the watch fell behind a compaction");
+            ensure!(!change.canceled(), "the watch was cancelled: {}", change.cancel_reason());
+            for event in change.events() {
+                let Some((key, entry)) = event.kv().map(entry) else { continue };
+                match event.event_type() {
+                    EventType::Put => entries.insert(key, entry),
+                    EventType::Delete => entries.remove(&key),
+                };
             }
         }
     }
-    lease.send_replace(None);
-    Ok(())
+}
+
+/// Renewals also show that the member still answers.
+async fn renew(mut client: Client, lease: i64) -> Result<Infallible> {
+    let (mut keeper, mut replies) = call(client.lease_keep_alive(lease)).await?;
+    loop {
+        sleep(LEASE / 5).await;
+        call(keeper.keep_alive()).await?;
+        let reply = call(replies.message()).await?.context("the renewals broke off")?;
+        ensure!(reply.ttl() > 0, "the lease ran out");
+    }
 }
 
 #[async_trait::async_trait]
 impl Store for Etcd {
     async fn put(&self, put: Put<'_>) -> Result<bool> {
-        let mut options = PutOptions::new();
-        if put.leased {
-            options = options.with_lease(self.lease.borrow().context("no lease")?);
-        }
-        let guard = put.guard.map(|(key, created)| {
-            Compare::create_revision(format!("{}{key}", self.prefix), CompareOp::Equal, created)
+        let Session { client, lease } = self.session.borrow().clone();
+        let (mut client, lease) = client.zip(lease).context("etcd does not answer")?;
+        let key = |key: &str| format!("{}{key}", self.prefix);
+        let guards = put.guards.iter().map(|guard| match *guard {
+            Guard::Created(name, at) => Compare::create_revision(key(name), CompareOp::Equal, at),
+            Guard::Modified(name, at) => Compare::mod_revision(key(name), CompareOp::Equal, at),
         });
-        let write = TxnOp::put(format!("{}{}", self.prefix, put.key), put.value, Some(options));
-        let transaction = Txn::new().when(Vec::from_iter(guard)).and_then([write]);
-        Ok(call(self.client.clone().txn(transaction)).await?.succeeded())
+        let options = put.leased.then(|| PutOptions::new().with_lease(lease));
+        let write = TxnOp::put(key(put.key), put.value, options);
+        let transaction = Txn::new().when(Vec::from_iter(guards)).and_then([write]);
+        Ok(call(client.txn(transaction)).await?.succeeded())
     }
 
     async fn leave(&self) {
-        self.lease_task.abort();
-        let lease = *self.lease.borrow();
-        if let Some(id) = lease {
+        self.task.abort();
+        let Session { client, lease } = self.session.borrow().clone();
+        if let Some((mut client, lease)) = client.zip(lease) {
             // If this fails, the lease runs out by itself.
-            let _ = call(self.client.clone().lease_revoke(id)).await;
+            let _ = call(client.lease_revoke(lease)).await;
         }
     }
 }

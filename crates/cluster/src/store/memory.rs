@@ -4,8 +4,8 @@ use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::{Entries, Entry, Put, Store};
-use crate::View;
+use super::{Guard, Put, Store};
+use crate::view::{Entries, Entry, View};
 
 /// For a cluster in one process, whose nodes all end together.
 pub(crate) struct Memory {
@@ -24,12 +24,17 @@ impl Memory {
 impl Store for Memory {
     async fn put(&self, put: Put<'_>) -> Result<bool> {
         let mut entries = self.entries.lock();
-        let created = |key: &str| entries.get(key).map(|entry| entry.created);
-        if put.guard.is_some_and(|(key, revision)| created(key).unwrap_or(0) != revision) {
+        let holds = |guard: &Guard| match *guard {
+            Guard::Created(key, at) => entries.get(key).map_or(0, |entry| entry.created) == at,
+            Guard::Modified(key, at) => entries.get(key).map_or(0, |entry| entry.modified) == at,
+        };
+        if !put.guards.iter().all(holds) {
             return Ok(false);
         }
-        let created = created(put.key).unwrap_or(entries.len() as i64 + 1);
-        entries.insert(put.key.into(), Entry { value: put.value, created });
+        let revision = 1 + entries.values().map(|entry| entry.modified).max().unwrap_or(0);
+        let created = entries.get(put.key).map_or(revision, |entry| entry.created);
+        entries
+            .insert(put.key.into(), Entry::new(put.key, put.value.as_bytes(), created, revision));
         self.view.send_replace(Arc::new(View::read(&entries)));
         Ok(true)
     }

@@ -3,34 +3,30 @@
 mod etcd;
 mod memory;
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 pub(crate) use etcd::Etcd;
+pub use etcd::EtcdOptions;
 pub(crate) use memory::Memory;
 
-pub(crate) struct Entry {
-    pub value: Vec<u8>,
-    /// The revision at which the key came to be.
-    pub created: i64,
+/// That a key was created, or last changed, at a revision. With 0, that it is absent.
+#[derive(Clone, Copy)]
+pub(crate) enum Guard {
+    Created(&'static str, i64),
+    Modified(&'static str, i64),
 }
-
-/// A cluster's keys, without their common prefix.
-pub(crate) type Entries = BTreeMap<String, Entry>;
 
 pub(crate) struct Put<'a> {
     pub key: &'a str,
-    pub value: Vec<u8>,
+    pub value: String,
     /// Whether the key goes when this process does.
     pub leased: bool,
-    /// Put only if this key was created at this revision, where 0 means that it is absent.
-    pub guard: Option<(&'a str, i64)>,
+    pub guards: &'a [Guard],
 }
 
 /// A store also keeps a [`crate::View`] of its entries up to date.
 #[async_trait::async_trait]
 pub(crate) trait Store: Send + Sync {
-    /// False if the guard did not hold.
+    /// False if a guard did not hold.
     async fn put(&self, put: Put<'_>) -> Result<bool>;
     /// Removes the leased keys now.
     async fn leave(&self);

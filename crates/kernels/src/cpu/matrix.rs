@@ -13,6 +13,7 @@ use super::Cpu;
 use super::memory::Region;
 use super::pool::Disjoint;
 use super::simd::{LANES, kernel};
+use crate::error::check_shape;
 use crate::format::BLOCK;
 use crate::operand::{Int8Block, largest_magnitude, round_small};
 use crate::tensor::Source;
@@ -207,6 +208,22 @@ impl Matrix {
             return Err(Error::NonFinite(format.name()));
         }
         Ok(Self { format, rows: sources.len(), columns, memory })
+    }
+
+    pub(super) fn import(
+        cpu: &Cpu,
+        (rows, columns): (usize, usize),
+        format: WeightFormat,
+        packed: &[u8],
+    ) -> Result<Self> {
+        check_shape("import_mlp", "bytes", format.matrix_bytes(rows, columns), packed.len())?;
+        let mut memory = cpu.arena.allocate(packed.len())?;
+        memory.bytes_mut().copy_from_slice(packed);
+        Ok(Self { format, rows, columns, memory })
+    }
+
+    pub(super) fn bytes(&self) -> &[u8] {
+        self.memory.bytes()
     }
 
     pub(super) fn strips(&self) -> usize {

@@ -14,7 +14,7 @@ use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
 use crate::tensor::interleave_mlp;
-use crate::{Operand, Pair, Result, Routes, Sums, Tensor, WeightFormat};
+use crate::{Error, MlpShape, Operand, Pair, Result, Routes, Sums, Tensor, WeightFormat};
 
 pub struct Mlp {
     /// Each strip is a panel of the gate projection and the same panel of the up projection.
@@ -30,6 +30,14 @@ impl Mlp {
             down: Matrix::pack(cpu, &down, parts[2].columns(), format)?,
         })
     }
+
+    pub(super) fn import(cpu: &Cpu, shape: MlpShape, packed: &[u8]) -> Result<Self> {
+        let ([gate_up, down], bytes) = (shape.matrices(), shape.split(packed));
+        Ok(Self {
+            gate_up: Matrix::import(cpu, gate_up, shape.format, bytes.0)?,
+            down: Matrix::import(cpu, down, shape.format, bytes.1)?,
+        })
+    }
 }
 
 /// For each expert of a layer, its weights if they are held, and the rows that it has run.
@@ -43,6 +51,14 @@ impl Experts {
     pub(super) fn set(&mut self, expert: usize, mlp: Option<Mlp>) -> Result<()> {
         check_index("set_expert", "expert", expert, self.0.len())?;
         self.0[expert].0 = mlp;
+        Ok(())
+    }
+
+    pub(super) fn export(&self, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+        let mlp = self.0.get(expert).and_then(|(mlp, _)| mlp.as_ref());
+        let mlp = mlp.ok_or(Error::Absent(expert))?;
+        out.extend_from_slice(mlp.gate_up.bytes());
+        out.extend_from_slice(mlp.down.bytes());
         Ok(())
     }
 

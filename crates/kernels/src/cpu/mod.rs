@@ -29,8 +29,8 @@ use self::{batch::Batch, cache::Cache, matrix::Matrix, rows::Rows};
 use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, Norm, Offer, Operand, Result,
-    Rope, Routes, Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, MlpShape, Norm, Offer, Operand,
+    Result, Rope, Routes, Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits. A test pins the two together.
@@ -84,6 +84,14 @@ impl Device for Cpu {
 
     fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Mlp> {
         Mlp::pack(self, parts, format)
+    }
+
+    fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Mlp> {
+        Mlp::import(self, shape, packed)
+    }
+
+    fn export_expert(&self, experts: &Experts, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+        experts.export(expert, out)
     }
 
     fn new_experts(&self, count: usize) -> Result<Experts> {

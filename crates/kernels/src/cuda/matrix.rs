@@ -6,7 +6,9 @@ use super::buffer::Buffer;
 use super::compile::{Program, source};
 use super::driver::Address;
 use super::product::Products;
+use super::queue::Queue;
 use super::{Cuda, mirrored};
+use crate::error::check_shape;
 use crate::format::BLOCK;
 use crate::tensor::Source;
 use crate::{Dtype, Error, Result, WeightFormat};
@@ -104,6 +106,25 @@ impl Matrix {
             return Err(Error::NonFinite(format.name()));
         }
         Ok(Self { format, rows: sources.len(), columns, products, weights })
+    }
+
+    pub(super) fn import(
+        cuda: &Cuda,
+        (rows, columns): (usize, usize),
+        format: WeightFormat,
+        packed: &[u8],
+    ) -> Result<Self> {
+        let bytes = rows.div_ceil(PANEL_ROWS) * panel_bytes(format, columns);
+        check_shape("import_mlp", "bytes", bytes, packed.len())?;
+        let mut weights = Buffer::new(&cuda.queue, bytes)?;
+        weights.write(&cuda.queue, packed)?;
+        Ok(Self { format, rows, columns, products: cuda.products(format)?, weights })
+    }
+
+    pub(super) fn export(&self, queue: &Queue, out: &mut Vec<u8>) -> Result<()> {
+        let start = out.len();
+        out.resize(start + self.panels() * panel_bytes(self.format, self.columns), 0);
+        queue.download([(self.weights.address, &mut out[start..])])
     }
 
     pub(super) fn panels(&self) -> usize {

@@ -15,7 +15,7 @@ use super::{Cuda, Scratch, mirrored};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::tensor::interleave_mlp;
-use crate::{Result, Tensor, WeightFormat};
+use crate::{Error, MlpShape, Result, Tensor, WeightFormat};
 
 const MAX_EXPERTS: usize = 2048;
 
@@ -58,6 +58,14 @@ impl Mlp {
         Ok(Self {
             gate_up: Matrix::pack(cuda, &gate_up, parts[0].columns(), format)?,
             down: Matrix::pack(cuda, &down, parts[2].columns(), format)?,
+        })
+    }
+
+    pub(super) fn import(cuda: &Cuda, shape: MlpShape, packed: &[u8]) -> Result<Self> {
+        let ([gate_up, down], bytes) = (shape.matrices(), shape.split(packed));
+        Ok(Self {
+            gate_up: Matrix::import(cuda, gate_up, shape.format, bytes.0)?,
+            down: Matrix::import(cuda, down, shape.format, bytes.1)?,
         })
     }
 
@@ -120,6 +128,11 @@ impl Experts {
         self.mlps[expert] = mlp;
         // Frees the old weights now, since the caller may want their room.
         self.queue.finish()
+    }
+
+    pub(super) fn export(&self, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+        let mlp = self.mlps.get(expert).and_then(Option::as_ref).ok_or(Error::Absent(expert))?;
+        [&mlp.gate_up, &mlp.down].iter().try_for_each(|matrix| matrix.export(&self.queue, out))
     }
 
     pub(super) fn tokens(&self, expert: usize) -> u64 {

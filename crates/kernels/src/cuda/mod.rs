@@ -38,8 +38,8 @@ use self::queue::Queue;
 use self::rows::{Operand, Rows, Vector};
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Gating, Input, Norm, Offer, Result, Rope, Scored,
-    Segment, Tensor, Transfer, WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Gating, Input, MlpShape, Norm, Offer, Result, Rope,
+    Scored, Segment, Tensor, Transfer, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits.
@@ -172,6 +172,14 @@ impl Device for Cuda {
 
     fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Mlp> {
         Mlp::pack(self, parts, format)
+    }
+
+    fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Mlp> {
+        Mlp::import(self, shape, packed)
+    }
+
+    fn export_expert(&self, experts: &Experts, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+        experts.export(expert, out)
     }
 
     fn new_experts(&self, count: usize) -> Result<Experts> {

@@ -6,11 +6,13 @@ mod decoder;
 mod granitemoe;
 mod llama;
 mod tamm;
+mod unserved;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use trackyard_kernels::WeightFormat;
 
+pub(crate) use self::unserved::outline as unserved_outline;
 use crate::ModelSpec;
 
 type Family = fn(&Value, Formats) -> Result<ModelSpec, String>;

@@ -2,106 +2,148 @@ use proptest::prelude::*;
 
 use super::*;
 
-const SHARD_BYTES: u64 = 10;
+const BYTES: u64 = 10;
 
-fn model(layers: usize, experts: usize) -> BTreeMap<ShardId, u64> {
-    (0..layers * experts).map(|i| (ShardId::new(i / experts, i % experts), SHARD_BYTES)).collect()
+fn model(layers: usize, experts: usize, rate: impl Fn(usize) -> f64) -> Vec<Shard> {
+    let id = |index| ShardId::new(index / experts, index % experts);
+    (0..layers * experts)
+        .map(|i| Shard { id: id(i), bytes: BYTES, tokens_per_second: rate(i) })
+        .collect()
+}
+
+fn idle(layers: usize, experts: usize) -> Vec<Shard> {
+    model(layers, experts, |_| 1e-3)
+}
+
+/// The hottest expert of a layer has three times the mean.
+fn busy(order: usize, scale: f64) -> Vec<Shard> {
+    model(6, 32, |i| scale * (0.3 + 2.7 * ((i * order + i / 32) % 32) as f64 / 31.0).powi(2) / 3.0)
 }
 
 fn roomy(count: usize) -> Vec<Node> {
-    vec![Node { memory_bytes: u64::MAX, ..Node::default() }; count]
+    vec![Node::with_memory(1 << 40); count]
 }
 
-fn settle(nodes: &mut [Node], plan: Vec<ShardSet>) {
-    for (node, shards) in nodes.iter_mut().zip(plan) {
+/// Plans, and lets the nodes load the plan. Returns the copies made.
+fn step(shards: &[Shard], nodes: &mut [Node], replicas: usize, move_share: f64) -> usize {
+    let result = plan(shards, nodes, Policy { replicas, move_share });
+    let copied = nodes.iter_mut().zip(result).map(|(node, shards)| {
+        let copied = shards.difference(&node.held).count();
         (node.planned, node.held) = (shards.clone(), shards);
-    }
+        copied
+    });
+    copied.sum()
 }
 
-fn copies<'a>(sets: impl IntoIterator<Item = &'a ShardSet>, id: &ShardId) -> usize {
-    sets.into_iter().filter(|set| set.contains(id)).count()
+fn settle(shards: &[Shard], nodes: &mut [Node], replicas: usize) -> usize {
+    let steps = (0..50).map(|_| step(shards, nodes, replicas, 0.1));
+    let copied = steps.take_while(|&copied| copied > 0).sum();
+    assert_eq!(step(shards, nodes, replicas, 0.1), 0);
+    copied
 }
 
-fn spread(counts: impl Iterator<Item = usize> + Clone) -> usize {
-    counts.clone().max().unwrap() - counts.min().unwrap()
+fn copies(nodes: &[Node], shard: &Shard) -> usize {
+    nodes.iter().filter(|node| node.held.contains(&shard.id)).count()
+}
+
+fn counts(nodes: &[Node]) -> Vec<usize> {
+    nodes.iter().map(|node| node.held.len()).collect()
+}
+
+/// Mean over most of the nodes' tokens, in the worst layer.
+fn balance(shards: &[Shard], nodes: &[Node]) -> f64 {
+    let of_layer = |layer: &[Shard]| {
+        let tokens = nodes.iter().map(|node| {
+            let held = layer.iter().filter(|shard| node.held.contains(&shard.id));
+            held.map(|shard| shard.tokens_per_second / copies(nodes, shard) as f64).sum::<f64>()
+        });
+        tokens.clone().sum::<f64>() / nodes.len() as f64 / tokens.fold(0.0, f64::max)
+    };
+    shards.chunk_by(|a, b| a.id.same_layer(&b.id)).map(of_layer).fold(1.0, f64::min)
 }
 
 proptest! {
     #[test]
-    fn every_layer_is_even_as_nodes_come_and_go(
+    fn without_traffic_layers_are_even_as_nodes_come_and_go(
         layers in 1..6_usize, experts in 1..20_usize, replicas in 1..4_usize,
-        counts in prop::collection::vec(1..9_usize, 1..4),
+        sizes in prop::collection::vec(1..9_usize, 1..4),
     ) {
-        let (shards, mut nodes) = (model(layers, experts), Vec::new());
-        for count in counts {
+        let (shards, mut nodes) = (idle(layers, experts), Vec::new());
+        for count in sizes {
             nodes.resize(count, roomy(1).remove(0));
-            let result = plan(&shards, &nodes, replicas);
-            prop_assert!(shards.keys().all(|id| copies(&result, id) == replicas.min(count)));
-            for layer in 0..layers as u16 {
-                let held = result.iter().map(|set| set.iter().filter(|id| id.layer == layer).count());
-                prop_assert!(spread(held) <= 1);
+            settle(&shards, &mut nodes, replicas);
+            let replicas = replicas.min(count);
+            prop_assert!(shards.iter().all(|shard| copies(&nodes, shard) == replicas));
+            for node in &nodes {
+                let in_layer = |layer| node.held.iter().filter(|id| usize::from(id.layer) == layer).count();
+                prop_assert!((0..layers).all(|l| in_layer(l) <= (experts * replicas).div_ceil(count) + 1));
+                prop_assert!(node.held.len() + 1 >= 9 * shards.len() * replicas / count / 10);
             }
-            prop_assert!(spread(result.iter().map(|set| set.len())) <= 1);
-            settle(&mut nodes, result.clone());
-            prop_assert_eq!(plan(&shards, &nodes, replicas), result);
         }
     }
 
     #[test]
     fn memory_is_respected_and_first_copies_come_first(
-        rooms in prop::collection::vec(0..40_u64, 1..6), replicas in 1..4_usize, lost in 0..2_usize,
+        rooms in prop::collection::vec(0..240_u64, 1..6), replicas in 1..4_usize, lost in 0..2_usize,
     ) {
-        let shards = model(4, 8);
-        let node = |room: &u64| Node { memory_bytes: room * SHARD_BYTES + 3, ..Node::default() };
-        let mut nodes: Vec<_> = rooms.iter().map(node).collect();
-        let first = plan(&shards, &nodes, replicas);
-        settle(&mut nodes, first);
+        let shards = busy(5, 100.0);
+        let mut nodes: Vec<_> = rooms.iter().map(|room| Node::with_memory(room * BYTES + 3)).collect();
+        settle(&shards, &mut nodes, replicas);
         nodes.drain(..lost);
-
-        // Nodes follow `wanted` one shard at a time, as far as their memory allows.
-        let covered = |nodes: &[Node]| shards.keys().filter(|id| copies(nodes.iter().map(|n| &n.held), id) > 0).count();
-        for _ in 0..100 {
-            let before = covered(&nodes);
-            let result = plan(&shards, &nodes, replicas);
-            let wanted = wanted(&shards, &nodes, &result);
-            for ((node, planned), wanted) in nodes.iter_mut().zip(result).zip(wanted) {
-                prop_assert!(planned.len() as u64 * SHARD_BYTES <= node.memory_bytes);
-                node.planned = planned;
-                node.held.retain(|id| wanted.contains(id));
-                let next = wanted.difference(&node.held).next().copied();
-                if (node.held.len() as u64 + 1) * SHARD_BYTES <= node.memory_bytes {
-                    node.held.extend(next);
-                }
-            }
-            prop_assert!(covered(&nodes) >= before, "a move lost a last copy");
-        }
-        prop_assert_eq!(covered(&nodes) as u64, rooms[lost..].iter().sum::<u64>().min(32));
+        settle(&shards, &mut nodes, replicas);
+        prop_assert!(nodes.iter().all(|node| node.held.len() as u64 * BYTES <= node.memory_bytes));
+        let covered = shards.iter().filter(|shard| copies(&nodes, shard) > 0).count();
+        prop_assert_eq!(covered as u64, rooms[lost..].iter().sum::<u64>().min(192));
     }
 }
 
 #[test]
 fn a_new_node_moves_only_its_own_share() {
-    let (shards, mut nodes) = (model(24, 32), roomy(3));
-    let before = plan(&shards, &nodes, 2);
-    settle(&mut nodes, before.clone());
+    let (shards, mut nodes) = (idle(24, 32), roomy(3));
+    settle(&shards, &mut nodes, 2);
     nodes.extend(roomy(1));
-    let after = plan(&shards, &nodes, 2);
-    assert_eq!(after[3].len(), 24 * 32 * 2 / 4);
-    let loaded_by_others: usize =
-        before.iter().zip(&after).map(|(b, a)| a.difference(b).count()).sum();
-    assert_eq!(loaded_by_others, 0);
+    assert_eq!(settle(&shards, &mut nodes, 2), 384);
+    assert_eq!(counts(&nodes), [384; 4]);
 }
 
 #[test]
-fn an_old_copy_stays_until_its_replacement_is_loaded() {
-    let (shards, mut nodes) = (model(1, 4), roomy(1));
-    let alone = plan(&shards, &nodes, 1);
-    settle(&mut nodes, alone);
-    nodes.extend(roomy(1));
-    let result = plan(&shards, &nodes, 1);
-    assert_eq!(wanted(&shards, &nodes, &result)[0].len(), 4);
-    nodes[1].held = result[1].clone();
-    assert_eq!(wanted(&shards, &nodes, &result), result);
+fn placement_follows_the_traffic_within_its_budget() {
+    let mut nodes = roomy(8);
+    settle(&idle(6, 32), &mut nodes, 1);
+    for order in [5, 13] {
+        let shards = busy(order, 100.0);
+        assert!(balance(&shards, &nodes) < 0.8);
+        let allowed = counts(&nodes).iter().sum::<usize>() / 20;
+        assert!((1..=allowed + 2).contains(&step(&shards, &mut nodes, 1, 0.05)));
+        settle(&shards, &mut nodes, 1);
+        assert!(balance(&shards, &nodes) > 0.92, "{}", balance(&shards, &nodes));
+        let is_hot = |shard: &&Shard| shard.tokens_per_second > 250.0;
+        assert!(shards.iter().filter(is_hot).all(|shard| copies(&nodes, shard) > 1));
+        assert!(counts(&nodes).iter().sum::<usize>() <= 6 * 40);
+    }
+}
+
+#[test]
+fn a_trickle_of_traffic_or_a_slight_change_pays_for_no_move() {
+    let mut nodes = roomy(4);
+    settle(&idle(6, 32), &mut nodes, 1);
+    assert_eq!(settle(&busy(5, 0.5), &mut nodes, 1), 0);
+    let mut shards = busy(5, 100.0);
+    assert!(settle(&shards, &mut nodes, 1) > 20);
+    shards.iter_mut().step_by(3).for_each(|shard| shard.tokens_per_second *= 1.002);
+    assert!(settle(&shards, &mut nodes, 1) <= 2);
+}
+
+#[test]
+fn shares_follow_speed_as_far_as_memory_allows() {
+    let (shards, mut nodes) = (idle(10, 12), roomy(3));
+    settle(&shards, &mut nodes, 1);
+    nodes[0].speed = 4.0;
+    settle(&shards, &mut nodes, 1);
+    assert_eq!(counts(&nodes), [80, 20, 20]);
+    nodes[0].memory_bytes = 20 * BYTES;
+    settle(&shards, &mut nodes, 1);
+    assert_eq!(counts(&nodes), [20, 50, 50]);
 }
 
 #[test]
@@ -111,24 +153,44 @@ fn replicas_avoid_a_shared_host_or_zone() {
         [("a", "x"), ("b", "x"), ("c", "y"), ("d", "y")],
     ];
     for places in places {
-        let nodes = places.map(|(host, zone)| Node {
+        let node = |(host, zone): (&str, &str)| Node {
             host: host.into(),
             zone: zone.into(),
             ..roomy(1).remove(0)
-        });
-        let shards = model(3, 8);
-        let result = plan(&shards, &nodes, 2);
-        assert!(shards.keys().all(|id| copies(&result[..2], id) == 1));
-        assert!(result.iter().all(|set| set.len() == 12));
+        };
+        let (shards, mut nodes) = (idle(3, 8), places.map(node));
+        settle(&shards, &mut nodes[..2], 2);
+        settle(&shards, &mut nodes, 2);
+        assert!(shards.iter().all(|shard| copies(&nodes[..2], shard) == 1));
+        assert_eq!(counts(&nodes), [12; 4]);
+    }
+}
+
+#[test]
+fn one_copy_stays_off_preemptible_nodes_where_memory_allows() {
+    for replicas in [1, 2] {
+        let shards = busy(5, 100.0);
+        let mut nodes = [
+            vec![Node { preemptible: true, ..roomy(1).remove(0) }; 3],
+            vec![Node::with_memory(96 * BYTES); 4],
+        ]
+        .concat();
+        let anchored =
+            |nodes: &[Node]| shards.iter().filter(|s| copies(&nodes[3..], s) > 0).count();
+        for (count, expected) in [(3, 0), (4, 96), (7, 192), (5, 192)] {
+            settle(&shards, &mut nodes[..count], replicas);
+            assert_eq!(anchored(&nodes[..count]), expected);
+            assert!(nodes[..count].iter().all(|node| !node.held.is_empty()));
+        }
     }
 }
 
 #[test]
 fn shards_of_unequal_size_are_evened_by_bytes() {
-    let mut shards = model(1, 5);
-    shards.insert(ShardId::new(0, 2), 4 * SHARD_BYTES);
-    let result = plan(&shards, &roomy(2), 1);
-    assert_eq!(result.iter().map(|set| set.len()).collect::<Vec<_>>(), [1, 4]);
+    let (mut shards, mut nodes) = (idle(1, 5), roomy(2));
+    shards[2].bytes = 4 * BYTES;
+    settle(&shards, &mut nodes, 1);
+    assert_eq!(counts(&nodes), [1, 4]);
 }
 
 #[test]

@@ -1,0 +1,69 @@
+"""Granite's prefill on expert nodes with a quarter of a core each: python -m benches.scaling
+
+It needs root, for the control groups.
+"""
+
+import argparse
+import json
+import os
+import statistics
+from contextlib import ExitStack
+from pathlib import Path
+
+from tests.harness import ROOT, Cluster, Node
+
+from . import granite
+
+PROMPT_TOKENS = 512
+# In the kernel's default period of 100 ms, a node could finish a whole call at full speed.
+PERIOD_US = 10_000
+CORES = 0.25
+
+
+def cap(stack: ExitStack, node: Node, period_us: int) -> None:
+    root, quota = Path("/sys/fs/cgroup"), int(CORES * period_us)
+    settings = {"cpu.max": f"{quota} {period_us}"}
+    if not (root / "cgroup.controllers").exists():
+        root, settings = (
+            root / "cpu",
+            {"cpu.cfs_period_us": f"{period_us}", "cpu.cfs_quota_us": f"{quota}"},
+        )
+    group = root / f"trackyard-{os.getpid()}-{node.process.pid}"
+    group.mkdir()
+    stack.callback(group.rmdir)
+    stack.callback(node.kill)
+    for name, value in {**settings, "cgroup.procs": str(node.process.pid)}.items():
+        (group / name).write_text(value)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--period-us", type=int, default=PERIOD_US)
+    options = parser.parse_args()
+    text = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
+    prompt, routers = (text * PROMPT_TOKENS)[:PROMPT_TOKENS], []
+    with ExitStack() as stack:
+        for count in [1, 4]:
+            cluster = stack.enter_context(Cluster())
+            cluster.etcd()
+            cluster.node("track")
+            router, experts = granite.start(cluster, count, 1)
+            # Lets the placement follow this text before the nodes are slowed.
+            for _ in range(12 if count > 1 else 1):
+                granite.complete(router, prompt, 1)
+            for node in experts:
+                cap(stack, node, options.period_us)
+            routers.append(router)
+        rounds = [
+            [PROMPT_TOKENS / granite.complete(router, prompt, 1) for router in routers]
+            for _ in range(options.rounds)
+        ]
+    one, four = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
+    ratios = sorted(four / one for one, four in rounds)
+    print(f"1 node: {one:.1f} tokens/s; 4 nodes: {four:.1f}")
+    print(f"ratio: {statistics.median(ratios):.2f}, from {ratios[0]:.2f} to {ratios[-1]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+//! Carries a generation over the loss of its track group.
+//!
+//! Draws are keyed by seed and position, and a track computes a prompt as it would have decoded
+//! it. So a group that is given the tokens so far goes on with just the same ones.
+
+use std::sync::Arc;
+
+use futures::StreamExt;
+use prometheus::IntCounter;
+use trackyard_wire::generation::{Event, Failure, FinishReason, Generation};
+
+use crate::backend::{Backend, EventStream};
+
+/// In a row without a token. It may be this very request that brings tracks down.
+const MAX_FRUITLESS_RESUMPTIONS: u32 = 3;
+
+pub struct Resumable {
+    backend: Arc<dyn Backend>,
+    /// With the tokens that have been passed on.
+    generation: Generation,
+    events: EventStream,
+    /// Prompt scores that have been passed on, and those that this attempt has reported.
+    scores_passed: usize,
+    scores_seen: usize,
+    fruitless: u32,
+    resumptions: IntCounter,
+}
+
+impl Resumable {
+    pub fn new(
+        backend: Arc<dyn Backend>,
+        generation: Generation,
+        events: EventStream,
+        resumptions: IntCounter,
+    ) -> Self {
+        Self {
+            backend,
+            generation,
+            events,
+            scores_passed: 0,
+            scores_seen: 0,
+            fruitless: 0,
+            resumptions,
+        }
+    }
+
+    pub async fn next(&mut self) -> Option<Event> {
+        loop {
+            let event = self.events.next().await?;
+            match &event {
+                Event::Prompt(_) => {
+                    self.scores_seen += 1;
+                    if self.scores_seen <= self.scores_passed {
+                        continue;
+                    }
+                    self.scores_passed += 1;
+                }
+                Event::Token(token) => self.generation.generated.push(token.id),
+                Event::Failed(Failure::Interrupted(_))
+                    if self.fruitless < MAX_FRUITLESS_RESUMPTIONS =>
+                {
+                    match self.resume().await {
+                        Some(last) => return Some(last),
+                        None => continue,
+                    }
+                }
+                Event::Finished(_) | Event::Failed(_) => {}
+            }
+            self.fruitless = 0;
+            return Some(event);
+        }
+    }
+
+    /// Returns the last event, if the generation does not go on.
+    async fn resume(&mut self) -> Option<Event> {
+        let Generation { generated, end_tokens, max_tokens, .. } = &self.generation;
+        if generated.last().is_some_and(|last| end_tokens.contains(last)) {
+            return Some(Event::Finished(FinishReason::EndToken));
+        } else if !generated.is_empty() && generated.len() >= *max_tokens as usize {
+            return Some(Event::Finished(FinishReason::Length));
+        }
+        match self.backend.resume(self.generation.clone()).await {
+            Ok(events) => (self.events, self.scores_seen) = (events, 0),
+            Err(failure) => return Some(Event::Failed(failure)),
+        }
+        self.fruitless += 1;
+        self.resumptions.inc();
+        None
+    }
+}

@@ -1,0 +1,273 @@
+//! Takes a cluster from what its nodes hold to the plan, without ever dropping a last copy.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::traffic::Traffic;
+use crate::{Node, Policy, ShardId, ShardSet, Usage, plan};
+
+/// Of the planned bytes, in one round. The next round waits until they have arrived.
+const MOVE_SHARE: f64 = 0.1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Assignment {
+    pub planned: ShardSet,
+    /// Old copies that the node must not drop yet, and need not load.
+    pub kept: ShardSet,
+    /// In a node's first assignment, since it may hold more than is known from forgotten ones.
+    pub keeps_all: bool,
+    /// Changes with those three. A node's record repeats the stamp that it has
+    /// obeyed, and until then it may be about to drop anything.
+    pub stamp: u64,
+    /// As a multiple of the median node's.
+    pub speed: f64,
+}
+
+impl Assignment {
+    /// Whether the node may hold the shard now.
+    pub fn wants(&self, shard: &ShardId) -> bool {
+        self.keeps_all || self.planned.contains(shard) || self.kept.contains(shard)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Placement {
+    pub nodes: BTreeMap<String, Assignment>,
+}
+
+impl Placement {
+    /// That of the median node, unless the record has a believable one.
+    pub fn speed(&self, node: &str) -> f64 {
+        self.nodes.get(node).map(|a| a.speed).filter(|s| (1e-3..1e3).contains(s)).unwrap_or(1.0)
+    }
+}
+
+/// What an expert node says of itself.
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub id: String,
+    pub host: String,
+    pub zone: String,
+    pub preemptible: bool,
+    pub memory_bytes: u64,
+    pub draining: bool,
+    pub held: ShardSet,
+    /// What it found on its disk at its start.
+    pub cached: ShardSet,
+    pub stamp: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Sight {
+    /// The expert nodes that answer.
+    pub experts: Vec<Report>,
+    /// Those that have a record, whether or not they answer.
+    pub registered: Vec<String>,
+    /// For each track, the expert nodes that it reaches.
+    pub tracks: Vec<BTreeSet<String>>,
+}
+
+/// One term of an elected router.
+pub struct Controller {
+    shards: BTreeMap<ShardId, u64>,
+    replicas: usize,
+    lease: Duration,
+    traffic: Traffic,
+    round_is_due: bool,
+    last_stamp: u64,
+    /// Nodes that do not answer, or that have come with a cache, and since when.
+    awaited: BTreeMap<String, Duration>,
+    /// Nodes that answer the controller and no track, and since when.
+    cut_off: BTreeMap<String, Duration>,
+    /// Since when plans have been put off.
+    waiting_since: Option<Duration>,
+}
+
+/// Keeps the times of the ids that are still there.
+fn note<'a>(
+    since: &mut BTreeMap<String, Duration>,
+    ids: impl Iterator<Item = &'a String>,
+    now: Duration,
+) {
+    *since = ids.map(|id| (id.clone(), since.get(id).copied().unwrap_or(now))).collect();
+}
+
+impl Controller {
+    /// Stamps count on from `seed`, which no other term may come near.
+    pub fn new(
+        shards: BTreeMap<ShardId, u64>,
+        replicas: usize,
+        lease: Duration,
+        seed: u64,
+    ) -> Self {
+        let (traffic, round_is_due, awaited, cut_off, waiting_since) = Default::default();
+        let last_stamp = seed;
+        Self {
+            shards,
+            replicas,
+            lease,
+            traffic,
+            round_is_due,
+            last_stamp,
+            awaited,
+            cut_off,
+            waiting_since,
+        }
+    }
+
+    /// Starts a round: the next plan may follow the traffic.
+    pub fn observe(&mut self, usages: Vec<(String, Usage)>, now: Duration) {
+        self.traffic.record(usages, self.shards.len(), now);
+        self.round_is_due = true;
+    }
+
+    /// Whether time alone may change the next decision.
+    pub fn is_waiting(&self, now: Duration) -> bool {
+        let in_grace = |since: &Duration| now < *since + 2 * self.lease;
+        self.waiting_since.is_some() || self.cut_off.values().any(in_grace)
+    }
+
+    /// It may only be etcd or this router that was away, and nodes that start together should be
+    /// planned together. So a missing node, or a missing placement, gets one lease to turn up.
+    fn must_wait(&mut self, current: &Placement, sight: &Sight, now: Duration) -> bool {
+        let live: BTreeSet<_> = sight.experts.iter().map(|report| &report.id).collect();
+        let placed = current.nodes.iter().filter(|(_, a)| !a.planned.is_empty()).map(|(id, _)| id);
+        let expected = placed.chain(&sight.registered);
+        // A node with a cache has been restarted, and its former self may still seem to answer.
+        let is_back = |r: &&Report| !r.cached.is_empty() && !current.nodes.contains_key(&r.id);
+        let restarted = sight.experts.iter().filter(is_back).map(|report| &report.id);
+        note(&mut self.awaited, expected.filter(|id| !live.contains(id)).chain(restarted), now);
+        self.traffic.retain_nodes(|id| sight.experts.iter().any(|report| report.id == id));
+
+        let since = *self.waiting_since.get_or_insert(now);
+        let is_lost = current.nodes.is_empty() && sight.experts.iter().any(|r| !r.held.is_empty());
+        let in_grace = |since: &Duration| now < *since + self.lease;
+        let waits = (is_lost && in_grace(&since)) || self.awaited.values().any(in_grace);
+        // One loss after another must not put off repairs for ever.
+        if waits && now < since + 2 * self.lease {
+            return true;
+        }
+        self.waiting_since = None;
+        false
+    }
+
+    /// The next placement, which must replace `current` and no later one.
+    pub fn decide(
+        &mut self,
+        current: &Placement,
+        sight: &Sight,
+        now: Duration,
+    ) -> Option<Placement> {
+        let ids = sight.experts.iter().map(|report| &report.id);
+        let unreached = |id: &&String| sight.tracks.iter().all(|links| !links.contains(*id));
+        note(&mut self.cut_off, ids.filter(|_| !sight.tracks.is_empty()).filter(unreached), now);
+        if self.must_wait(current, sight, now) {
+            return None;
+        }
+        let plans = self.plan(current, sight, now);
+        let speeds = sight.experts.iter().map(|report| self.speed(current, &report.id));
+        let speeds: Vec<_> = speeds.collect();
+        let kept = self.old_copies_needed(current, sight, &plans);
+
+        let mut next = Placement::default();
+        for (((report, planned), kept), speed) in
+            sight.experts.iter().zip(plans).zip(kept).zip(speeds)
+        {
+            let before = current.nodes.get(&report.id);
+            let keeps_all = before.is_none_or(|a| a.keeps_all && a.stamp != report.stamp);
+            let same = before
+                .filter(|a| (&a.planned, &a.kept, a.keeps_all) == (&planned, &kept, keeps_all));
+            self.last_stamp += u64::from(same.is_none());
+            let stamp = same.map_or(self.last_stamp, |same| same.stamp);
+            next.nodes
+                .insert(report.id.clone(), Assignment { planned, kept, keeps_all, stamp, speed });
+        }
+        Some(next)
+    }
+
+    fn speed(&self, current: &Placement, id: &str) -> f64 {
+        self.traffic.speed(id).unwrap_or_else(|| current.speed(id))
+    }
+
+    /// For each expert node. One that is leaving gets nothing.
+    fn plan(&mut self, current: &Placement, sight: &Sight, now: Duration) -> Vec<ShardSet> {
+        let is_cut_off = |id| self.cut_off.get(id).is_some_and(|&since| now >= since + self.lease);
+        // If no node is reached, it is the tracks that are cut off.
+        let blames_nodes = sight.experts.iter().any(|r| !r.draining && !is_cut_off(&r.id));
+        let stays =
+            sight.experts.iter().map(|r| !(r.draining || blames_nodes && is_cut_off(&r.id)));
+        let stays: Vec<bool> = stays.collect();
+        let node = |report: &Report| Node {
+            host: report.host.clone(),
+            zone: report.zone.clone(),
+            preemptible: report.preemptible,
+            memory_bytes: report.memory_bytes,
+            speed: self.speed(current, &report.id),
+            planned: match current.nodes.get(&report.id) {
+                Some(assignment) => assignment.planned.clone(),
+                None => report.held.union(&report.cached).copied().collect(),
+            },
+            held: report.held.clone(),
+        };
+        let staying = sight.experts.iter().zip(&stays).filter(|(_, stays)| **stays);
+        let nodes: Vec<_> = staying.map(|(report, _)| node(report)).collect();
+
+        let at_rest = nodes.iter().all(|node| node.planned.is_subset(&node.held));
+        let follows = at_rest && std::mem::take(&mut self.round_is_due);
+        let move_share = if follows { MOVE_SHARE } else { 0.0 };
+        let policy = Policy { replicas: self.replicas, move_share };
+        let mut plans = plan(&self.traffic.weigh(&self.shards), &nodes, policy).into_iter();
+        stays
+            .iter()
+            .map(|stays| stays.then(|| plans.next()).flatten().unwrap_or_default())
+            .collect()
+    }
+
+    /// For each expert node, what it holds beyond its plan and must not drop yet.
+    ///
+    /// A copy goes once all its replacements are in use. A node that needs the room for its own
+    /// plan waits for one replacement only.
+    fn old_copies_needed(
+        &self,
+        current: &Placement,
+        sight: &Sight,
+        plans: &[ShardSet],
+    ) -> Vec<ShardSet> {
+        let (mut in_use, mut arriving, mut staying) = <(ShardSet, ShardSet, ShardSet)>::default();
+        for (report, planned) in sight.experts.iter().zip(plans) {
+            let assignment = current.nodes.get(&report.id);
+            let obeys = assignment.is_some_and(|a| a.stamp == report.stamp);
+            let is_trusted = obeys && sight.tracks.iter().all(|links| links.contains(&report.id));
+            let stays = |id: &&ShardId| assignment.is_none_or(|a| a.wants(id));
+            staying.extend(report.held.iter().filter(stays));
+            for id in planned.iter() {
+                let is_used = is_trusted && report.held.contains(id);
+                if is_used { &mut in_use } else { &mut arriving }.insert(*id);
+            }
+        }
+        let for_node = |(report, planned): (&Report, &ShardSet)| {
+            let mut old = report.held.clone();
+            if let Some(assignment) = current.nodes.get(&report.id) {
+                // A copy that was let go is called back only if it has become the last.
+                old.retain(|id| assignment.wants(id) || !staying.contains(id));
+                // The node may have loaded more than its record shows yet.
+                old.extend(assignment.planned.iter());
+                old.extend(assignment.kept.iter().filter(|_| assignment.stamp != report.stamp));
+            }
+            let is_needed = |id: &&ShardId| !in_use.contains(id) || arriving.contains(id);
+            let old = old.difference(planned).filter(|id| self.shards.contains_key(id));
+            let mut kept: ShardSet = old.filter(is_needed).copied().collect();
+            let bytes: u64 = planned.union(&kept).filter_map(|id| self.shards.get(id)).sum();
+            if bytes > report.memory_bytes {
+                kept.retain(|id| !in_use.contains(id));
+            }
+            kept
+        };
+        sight.experts.iter().zip(plans).map(for_node).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests;

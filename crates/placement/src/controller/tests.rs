@@ -1,0 +1,118 @@
+use super::*;
+
+const LEASE: Duration = Duration::from_secs(5);
+
+struct Cluster {
+    controller: Controller,
+    placement: Placement,
+    sight: Sight,
+    now: Duration,
+}
+
+impl Cluster {
+    /// Of eight shards at one replica, settled.
+    fn new(ids: &[&str]) -> Self {
+        let shards = (0..8).map(|expert| (ShardId::new(0, expert), 1)).collect();
+        let (placement, sight, now) = Default::default();
+        let mut cluster =
+            Self { controller: Controller::new(shards, 1, LEASE, 0), placement, sight, now };
+        ids.iter().for_each(|id| cluster.join(id));
+        cluster.settle();
+        cluster
+    }
+
+    fn join(&mut self, id: &str) {
+        self.sight.experts.push(Report { id: id.into(), memory_bytes: 100, ..Report::default() });
+    }
+
+    /// How many each node should hold after so much more time, if the controller decides.
+    fn decide(&mut self, later: Duration) -> Option<Vec<usize>> {
+        self.now += later;
+        self.placement = self.controller.decide(&self.placement, &self.sight, self.now)?;
+        Some(self.placement.nodes.values().map(|a| a.planned.union(&a.kept).count()).collect())
+    }
+
+    fn settle(&mut self) -> Vec<usize> {
+        for _ in 0..5 {
+            self.decide(Duration::ZERO).unwrap();
+            for report in &mut self.sight.experts {
+                let assignment = &self.placement.nodes[&report.id];
+                let kept = assignment.kept.intersection(&report.held);
+                report.held = assignment.planned.iter().chain(kept).copied().collect();
+                report.stamp = assignment.stamp;
+            }
+        }
+        self.decide(Duration::ZERO).unwrap()
+    }
+}
+
+#[test]
+fn a_silent_node_keeps_its_shards_for_one_lease() {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    let (before, b) = (cluster.placement.clone(), cluster.sight.experts.pop().unwrap());
+    assert_eq!(cluster.decide(Duration::ZERO), None);
+    cluster.sight.experts.push(b);
+    assert!(cluster.decide(LEASE / 2).is_some() && cluster.placement == before);
+    cluster.sight.experts.pop();
+    assert_eq!(
+        [LEASE, LEASE / 2, LEASE / 2].map(|t| cluster.decide(t)),
+        [None, None, Some(vec![8])]
+    );
+}
+
+#[test]
+fn a_lost_placement_is_rebuilt_after_a_lease_from_what_nodes_hold() {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    cluster.placement = Placement::default();
+    assert!(cluster.decide(Duration::ZERO).is_none() && cluster.decide(LEASE).is_some());
+    let kept = |report: &Report| cluster.placement.nodes[&report.id].planned == report.held;
+    assert!(cluster.sight.experts.iter().all(kept));
+}
+
+#[test]
+fn a_restarted_node_is_given_what_it_has_cached() {
+    let mut cluster = Cluster::new(&["a", "b", "c"]);
+    let cached = cluster.sight.experts[1].held.clone();
+    cluster.join("d");
+    cluster.sight.experts[3].cached = cached.clone();
+    assert!(cluster.decide(Duration::ZERO).is_none());
+    cluster.sight.experts.remove(1);
+    assert!(cluster.decide(LEASE / 4).is_none() && cluster.decide(LEASE).is_some());
+    assert_eq!(cluster.placement.nodes["d"].planned, cached);
+}
+
+#[test]
+fn an_old_copy_stays_until_its_replacement_is_loaded_confirmed_and_reached() {
+    let mut cluster = Cluster::new(&["a"]);
+    cluster.sight.tracks = vec![["a".into()].into()];
+    cluster.join("b");
+    assert_eq!(cluster.decide(Duration::ZERO).unwrap(), [8, 4]);
+    let Assignment { planned, stamp, .. } = cluster.placement.nodes["b"].clone();
+    cluster.sight.experts[1].held = planned;
+    cluster.sight.tracks[0].insert("b".into());
+    assert_eq!(cluster.decide(Duration::ZERO).unwrap(), [8, 4]);
+    cluster.sight.experts[1].stamp = stamp;
+    cluster.sight.tracks.push(["a".into()].into());
+    assert_eq!(cluster.decide(Duration::ZERO).unwrap(), [8, 4]);
+    cluster.sight.tracks.pop();
+    assert_eq!(cluster.decide(Duration::ZERO).unwrap(), [4, 4]);
+}
+
+#[test]
+fn a_draining_node_hands_over_but_keeps_what_has_nowhere_to_go() {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    cluster.sight.experts[0].draining = true;
+    cluster.sight.experts[1].memory_bytes = 7;
+    assert_eq!(cluster.settle(), [1, 7]);
+}
+
+#[test]
+fn a_node_that_no_track_reaches_is_replaced_unless_all_are() {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    cluster.sight.tracks = vec![BTreeSet::new()];
+    assert_eq!([LEASE, LEASE].map(|later| cluster.decide(later).unwrap()), [[4, 4], [4, 4]]);
+    cluster.sight.tracks[0].insert("b".into());
+    assert_eq!(cluster.settle(), [0, 8]);
+    cluster.sight.tracks[0].insert("a".into());
+    assert_eq!(cluster.settle(), [4, 4]);
+}

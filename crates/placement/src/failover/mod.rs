@@ -1,0 +1,255 @@
+//! Gets each pair of token and expert answered exactly once, whatever the nodes do.
+//!
+//! A call that is overdue is not given up: its pairs are sent to other replicas as well. A reply
+//! is a sum, so it counts whole or not at all, and the first to arrive cancels its rivals.
+
+mod health;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use self::health::Failover;
+use self::health::Overdue;
+use crate::replicas::{Demand, Portion, choose};
+use crate::{READ_COST_TOKENS, Replicas, ShardId};
+
+/// How often a node that owes a reply is asked for a sign of life.
+pub const PROBE_PAUSE: Duration = Duration::from_millis(15);
+/// Probes in a row without one. They are counted, not timed, since it may be the track that stalls.
+const SILENT_PROBES: u32 = 5;
+/// A node whose worker is stuck still acknowledges packets, so a call needs its own limit.
+const CALL_LIMIT: Duration = Duration::from_secs(60);
+/// Before a node that failed a call is tried again.
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CallId(u32);
+
+/// Nodes are indices of the [`Replicas`] that were polled with.
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// The pairs are in order. `again` if some were sent before.
+    Send { call: CallId, node: usize, pairs: Vec<usize>, again: bool },
+    /// Its reply would not count.
+    Cancel(CallId),
+    /// Send something that the node's network thread acknowledges.
+    Probe(usize),
+}
+
+struct Call {
+    node: Arc<str>,
+    pairs: Vec<usize>,
+    /// Its predicted time, in tokens on a median node.
+    cost: f64,
+    sent_at: Duration,
+    heard: Option<u64>,
+    unanswered_probes: u32,
+    overdue: Option<Overdue>,
+}
+
+/// One layer of one step.
+pub struct Gather {
+    /// For each pair.
+    shards: Vec<ShardId>,
+    counted: Vec<bool>,
+    uncounted: usize,
+    calls: BTreeMap<CallId, Call>,
+    issued: u32,
+    cancelled: Vec<CallId>,
+    /// When each node last failed a call.
+    failures: BTreeMap<Arc<str>, Duration>,
+    /// Since when some pair has found no node, or has been let down by one.
+    stuck_since: Option<Duration>,
+    wait: Duration,
+}
+
+impl Gather {
+    /// A pair may be without a working replica for `wait`.
+    pub fn new(shards: Vec<ShardId>, wait: Duration) -> Self {
+        let (counted, uncounted) = (vec![false; shards.len()], shards.len());
+        let (calls, issued, cancelled, failures, stuck_since) = Default::default();
+        Self { shards, counted, uncounted, calls, issued, cancelled, failures, stuck_since, wait }
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.uncounted == 0
+    }
+
+    /// Whether the reply counts.
+    pub fn replied(&mut self, id: CallId, failover: &mut Failover, now: Duration) -> bool {
+        let Some(call) = self.calls.remove(&id) else { return false };
+        failover.note_reply(&call.node, call.cost, now - call.sent_at, call.overdue.is_none());
+        call.pairs.iter().for_each(|&pair| self.counted[pair] = true);
+        self.uncounted -= call.pairs.len();
+        let is_rival = |_: &CallId, other: &mut Call| other.pairs.iter().any(|&p| self.counted[p]);
+        for (id, rival) in self.calls.extract_if(.., is_rival) {
+            if rival.overdue.is_some() {
+                failover.note_loss(&rival.node, now);
+                // It was raced as slow before it could be found silent.
+                if let Some(heard) = rival.heard.filter(|_| rival.unanswered_probes > 0) {
+                    failover.note_silence(&rival.node, heard);
+                }
+            }
+            self.cancelled.push(id);
+        }
+        true
+    }
+
+    /// The node refused the call, or its link broke.
+    pub fn failed(&mut self, id: CallId, now: Duration) {
+        if let Some(call) = self.calls.remove(&id) {
+            self.failures.insert(call.node, now);
+            self.stuck_since.get_or_insert(now);
+        }
+    }
+
+    /// Call this every [`PROBE_PAUSE`], and then poll. `heard` counts a node's acknowledgements.
+    pub fn tick(
+        &mut self,
+        failover: &mut Failover,
+        replicas: &Replicas,
+        heard: impl Fn(usize) -> u64,
+        now: Duration,
+    ) -> Vec<Action> {
+        let (mut actions, mut lost) = (Vec::new(), Vec::new());
+        for (&id, call) in &mut self.calls {
+            let elapsed = now - call.sent_at;
+            let Some(node) = replicas.index_of(&call.node).filter(|_| elapsed < CALL_LIMIT) else {
+                failover.note_loss(&call.node, now);
+                lost.push(id);
+                continue;
+            };
+            let count = heard(node);
+            let is_quiet = call.heard.replace(count) == Some(count);
+            call.unanswered_probes = if is_quiet { call.unanswered_probes + 1 } else { 0 };
+            call.overdue = if call.unanswered_probes >= SILENT_PROBES {
+                failover.note_silence(&call.node, count);
+                Some(Overdue::Silent)
+            } else {
+                (elapsed > failover.patience(call.cost)).then_some(Overdue::Slow)
+            };
+            if elapsed >= PROBE_PAUSE / 2 {
+                actions.push(Action::Probe(node));
+            }
+        }
+        for id in lost {
+            self.failed(id, now);
+            self.cancelled.push(id);
+        }
+        actions
+    }
+
+    /// Call this at first, and after anything has happened. Fails with a shard that has no
+    /// working replica once the wait is over.
+    pub fn poll(
+        &mut self,
+        failover: &mut Failover,
+        replicas: &Replicas,
+        heard: impl Fn(usize) -> u64,
+        now: Duration,
+    ) -> Result<Vec<Action>, ShardId> {
+        let mut actions: Vec<_> = self.cancelled.drain(..).map(Action::Cancel).collect();
+        let mut orphans = self.pairs_without(|_| true);
+        if orphans.is_empty() && self.calls.values().all(|call| call.overdue.is_none()) {
+            return Ok(actions);
+        }
+
+        let has_waited = self.stuck_since.is_some_and(|since| now >= since + self.wait);
+        let standing = |(index, node): (usize, &crate::Holder)| {
+            let failed_at = self.failures.get(&node.id);
+            let is_barred = failed_at.is_some_and(|&at| has_waited || now < at + RETRY_PAUSE);
+            (!is_barred).then(|| failover.standing(node, || heard(index), now))
+        };
+        let mut standings: Vec<_> = replicas.nodes.iter().enumerate().map(standing).collect();
+        let has_holder = |shard, standings: &[Option<_>]| {
+            replicas.holders(shard).iter().any(|&node| standings[node].is_some())
+        };
+        let homeless = orphans.extract_if(.., |pair| !has_holder(self.shards[*pair], &standings));
+        if let Some(pair) = homeless.last() {
+            if now >= *self.stuck_since.get_or_insert(now) + self.wait {
+                return Err(self.shards[pair]);
+            }
+        } else if self.failures.is_empty() {
+            self.stuck_since = None;
+        }
+        let again = self.issued > 0;
+        if !again {
+            failover.note_step();
+        }
+        self.send(&orphans, replicas, &standings, (again, now), &mut actions);
+
+        // Overdue calls are raced by nodes that show no sign of trouble.
+        let overdue = self.calls.iter().filter_map(|(&id, call)| Some((id, call.overdue?)));
+        let overdue: Vec<_> = overdue.collect();
+        for (node, standing) in replicas.nodes.iter().zip(&mut standings) {
+            let is_late = overdue.iter().any(|(id, _)| self.calls[id].node == node.id);
+            standing.take_if(|standing| is_late || standing.is_silent);
+        }
+        for (id, cause) in overdue {
+            let mut pairs = self.pairs_without(|call| call.overdue.is_none());
+            pairs.retain(|pair| self.calls[&id].pairs.binary_search(pair).is_ok());
+            // Unless all have another replica, the call must be waited for anyway.
+            let can_race = pairs.iter().all(|&pair| has_holder(self.shards[pair], &standings));
+            if can_race && !pairs.is_empty() && failover.may_retry(cause) {
+                self.send(&pairs, replicas, &standings, (true, now), &mut actions);
+            }
+        }
+        Ok(actions)
+    }
+
+    /// The uncounted pairs that are in no call of this kind.
+    fn pairs_without(&self, kind: impl Fn(&Call) -> bool) -> Vec<usize> {
+        let mut covered = self.counted.clone();
+        for call in self.calls.values().filter(|call| kind(call)) {
+            call.pairs.iter().for_each(|&pair| covered[pair] = true);
+        }
+        (0..covered.len()).filter(|&pair| !covered[pair]).collect()
+    }
+
+    /// Each pair goes to one of its holders with the best standing.
+    fn send(
+        &mut self,
+        pairs: &[usize],
+        replicas: &Replicas,
+        standings: &[Option<impl Ord + Copy>],
+        (again, now): (bool, Duration),
+        actions: &mut Vec<Action>,
+    ) {
+        let mut by_shard = BTreeMap::<ShardId, Vec<usize>>::new();
+        pairs.iter().for_each(|&pair| by_shard.entry(self.shards[pair]).or_default().push(pair));
+        let demands = by_shard.iter().map(|(&shard, pairs)| {
+            let holders = replicas.holders(shard).iter().copied();
+            let best = holders.clone().filter_map(|node| standings[node]).min();
+            let holders = holders.filter(|&node| standings[node] == best).collect();
+            Demand { tokens: pairs.len(), holders }
+        });
+        let speeds: Vec<_> = replicas.nodes.iter().map(|node| node.speed).collect();
+        let portions = choose(&demands.collect::<Vec<_>>(), &speeds);
+
+        let mut unsent: Vec<&[usize]> = by_shard.values().map(Vec::as_slice).collect();
+        let mut shares = BTreeMap::<usize, (Vec<usize>, usize)>::new();
+        for Portion { demand, node, tokens } in portions.into_iter().filter(|p| p.tokens > 0) {
+            let (pairs, cost) = shares.entry(node).or_default();
+            pairs.extend(unsent[demand].split_off(..tokens).unwrap_or_default());
+            *cost += READ_COST_TOKENS + tokens;
+        }
+        for (node, (mut pairs, cost)) in shares {
+            pairs.sort_unstable();
+            self.issued += 1;
+            let call = Call {
+                node: replicas.nodes[node].id.clone(),
+                pairs: pairs.clone(),
+                cost: cost as f64 / speeds[node],
+                sent_at: now,
+                heard: None,
+                unanswered_probes: 0,
+                overdue: None,
+            };
+            self.calls.insert(CallId(self.issued), call);
+            actions.push(Action::Send { call: CallId(self.issued), node, pairs, again });
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! What a plan does for speed: a share for every node, and moves that follow the traffic.
+
+use std::cmp::Reverse;
+
+use super::layout::{Layout, least};
+
+/// A node with less than this part of its fair share is given the rest.
+const UNDERUSED: f64 = 0.9;
+/// An expert is hot if a copy of it has this many times the work of its layer's mean copy.
+const HOT: f64 = 1.25;
+/// What another expert must beat a hot one by, to take its further copy.
+const INCUMBENCY: f64 = 1.25;
+/// A layer gets one further copy for each node, and at most one for this many experts.
+const EXPERTS_PER_FURTHER_COPY: usize = 4;
+/// Copying a shard costs about what 300 tokens through it do, and should pay within two minutes.
+const LEAST_GAIN_TOKENS_PER_SECOND: f64 = 300.0 / 120.0;
+/// Of a layer's time. Less than this is the noise of the counts.
+const LEAST_GAIN_SHARE: f64 = 0.015;
+/// Tells a gain from what rounding leaves over.
+const SLACK: f64 = 1e-9;
+
+/// A copy that goes from the busiest node to `to`, and maybe one that comes back.
+struct Move {
+    shard: usize,
+    to: usize,
+    back: Option<usize>,
+}
+
+impl Layout<'_> {
+    /// By shard: `replicas`, and more for the hottest.
+    pub fn copies_deserved(&self) -> Vec<usize> {
+        let mut copies = vec![self.replicas; self.shards.len()];
+        let work = |s: usize| self.shards[s].bytes as f64 * self.shards[s].tokens_per_second;
+        for layer in &self.layers {
+            let mean = layer.clone().map(work).sum::<f64>() / (layer.len() * self.replicas) as f64;
+            for _ in 0..self.nodes.len().min(layer.len() / EXPERTS_PER_FURTHER_COPY) {
+                let claims = layer.clone().filter(|&s| copies[s] < self.nodes.len()).map(|s| {
+                    let has_it = self.holders[s].len() > copies[s] && work(s) > mean;
+                    let favour = if has_it { INCUMBENCY } else { 1.0 };
+                    (-favour * work(s) / copies[s] as f64, s)
+                });
+                let Some(hottest) = least(claims.filter(|(claim, _)| -claim > HOT * mean)) else {
+                    break;
+                };
+                copies[hottest] += 1;
+            }
+        }
+        copies
+    }
+
+    /// Fills underused nodes, such as new ones, by moves that slow no layer down.
+    pub fn give_shares(&mut self) {
+        let times: Vec<f64> = (0..self.nodes.len()).map(|n| self.total_time(n, 0.0)).collect();
+        let fair = (0..self.layers.len()).map(|layer| self.ideal_time(layer)).sum::<f64>();
+        // A node that has its bytes and only lacks traffic is a matter for `follow_traffic`.
+        let fair_bytes = self.planned_bytes.iter().sum::<u64>() as f64 / self.nodes.len() as f64;
+        let is_underused = |&node: &usize| {
+            let bytes = self.planned_bytes[node] as f64 / self.weights[node];
+            times[node] < UNDERUSED * fair && bytes < UNDERUSED * fair_bytes
+        };
+        for to in (0..self.nodes.len()).filter(is_underused).collect::<Vec<_>>() {
+            let gives = |from: usize| times[to] < UNDERUSED * times[from];
+            // First the moves that even a layer out, then those that only even out the totals.
+            for margin in [1.0 - SLACK, 1.0 + SLACK] {
+                let mut layers: Vec<usize> = (0..self.layers.len()).collect();
+                layers.sort_by_cached_key(|&layer| Reverse(self.slowest_time(layer).to_bits()));
+                while !layers.is_empty() {
+                    layers.retain(|&layer| self.give_one(layer, to, (fair, margin), gives));
+                }
+            }
+        }
+    }
+
+    fn slowest_time(&self, layer: usize) -> f32 {
+        (0..self.nodes.len()).map(|node| self.time(layer, node, 0.0)).fold(0.0, f64::max) as f32
+    }
+
+    fn give_one(
+        &mut self,
+        layer: usize,
+        to: usize,
+        (fair, margin): (f64, f64),
+        gives: impl Fn(usize) -> bool,
+    ) -> bool {
+        let offers = self.copies_in(layer).filter(|&(shard, from)| {
+            let work = self.work[shard];
+            gives(from)
+                && self.time(layer, to, work) < margin * self.time(layer, from, 0.0)
+                && self.total_time(to, work / 2.0) <= (1.0 + SLACK) * fair
+                && self.total_time(to, work) < (1.0 - SLACK) * self.total_time(from, 0.0)
+                && self.may_move(shard, from, to)
+        });
+        // A copy that is not loaded yet is free to move.
+        let found = least(offers.map(|(shard, from)| {
+            let times = [self.time(layer, from, 0.0), self.total_time(from, 0.0)];
+            ((times.map(|time| -time as f32), self.is_loaded(shard, from)), (shard, from))
+        }));
+        found.inspect(|&(shard, from)| self.relocate(shard, from, to)).is_some()
+    }
+
+    /// Layers take turns, so that a small budget goes to the first and best step of each.
+    pub fn follow_traffic(&mut self, deserved: &[usize], move_share: f64) {
+        let mut budget = move_share * self.planned_bytes.iter().sum::<u64>() as f64;
+        let mut layers: Vec<usize> = (0..self.layers.len()).collect();
+        while !layers.is_empty() {
+            layers.retain(|&layer| {
+                let step = || self.copy_hottest(layer, deserved).or_else(|| self.relieve(layer));
+                let copied = (budget > 0.0).then(step).flatten();
+                copied.inspect(|&bytes| budget -= bytes as f64).is_some()
+            });
+        }
+    }
+
+    /// The time that must come off a layer's busiest node, to be worth copying so many bytes.
+    fn price(&self, ideal_time: f64, bytes: u64) -> f64 {
+        // With more copies, the choice in each step evens out more by itself.
+        let noise = LEAST_GAIN_SHARE * self.replicas.pow(2) as f64 * ideal_time;
+        noise.max(LEAST_GAIN_TOKENS_PER_SECOND * bytes as f64)
+    }
+
+    /// Returns the bytes copied.
+    fn copy_hottest(&mut self, layer: usize, deserved: &[usize]) -> Option<u64> {
+        let ideal_time = self.ideal_time(layer);
+        let owed = self.layers[layer].clone().filter(|&shard| {
+            let copies = self.holders[shard].len();
+            let relief = self.work[shard] / (copies + 1) as f64;
+            (self.replicas..deserved[shard]).contains(&copies)
+                && relief > self.price(ideal_time, self.shards[shard].bytes)
+        });
+        let shard = least(owed.map(|shard| (-self.work[shard], shard)))?;
+        let node = self.best_node(shard, None)?;
+        self.add(shard, node);
+        self.share_among(shard, self.holders[shard].len());
+        Some(self.shards[shard].bytes)
+    }
+
+    /// Takes work off the layer's busiest node. Returns the bytes copied.
+    fn relieve(&mut self, layer: usize) -> Option<u64> {
+        let (nodes, ideal_time) = (0..self.nodes.len(), self.ideal_time(layer));
+        let from = least(nodes.clone().map(|node| (-self.time(layer, node, 0.0), node)))?;
+        let bytes = |Move { shard, back, .. }: &Move| {
+            self.shards[*shard].bytes + back.map_or(0, |back| self.shards[back].bytes)
+        };
+        let own = self.layers[layer].clone().filter(|shard| self.holders[*shard].contains(&from));
+        let candidates = own.flat_map(|shard| {
+            let swaps = self.copies_in(layer).map(|(back, to)| (to, Some(back)));
+            let all = nodes.clone().map(|to| (to, None)).chain(swaps);
+            all.map(move |(to, back)| Move { shard, to, back })
+        });
+        let paying = candidates.filter_map(|candidate| {
+            let Move { shard, to, back } = candidate;
+            let work = self.work[shard] - back.map_or(0.0, |back| self.work[back]);
+            let after = self.time(layer, from, -work).max(self.time(layer, to, work));
+            let gain = self.time(layer, from, 0.0) - after;
+            let pays = gain > self.price(ideal_time, bytes(&candidate))
+                && self.may_move(shard, from, to)
+                && back.is_none_or(|back| self.may_move(back, to, from));
+            let rank = || (-gain / bytes(&candidate) as f64, self.total_time(to, 0.0));
+            pays.then(rank).map(|rank| (rank, candidate))
+        });
+        let best = least(paying)?;
+        let copied = bytes(&best);
+        self.relocate(best.shard, from, best.to);
+        best.back.into_iter().for_each(|back| self.relocate(back, best.to, from));
+        Some(copied)
+    }
+}

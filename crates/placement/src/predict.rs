@@ -1,0 +1,243 @@
+//! The speed that a cluster should reach, from a model's outline and the hardware's figures.
+//!
+//! A step is the track's work, and then at each layer a round trip, the bytes through the track's
+//! link, and the busiest expert node's work. None of these overlap. The gate picks at random, and
+//! replicas are chosen as a track chooses them.
+
+use rand::SeedableRng;
+use rand::rngs::SmallRng;
+use rand::seq::index::sample;
+
+use crate::replicas::{Demand, Portion, choose};
+
+/// Random steps to take the mean of.
+const TRIALS: usize = 64;
+
+/// A model, as far as its speed and memory go.
+#[derive(Clone, Debug)]
+pub struct Outline {
+    /// All that tracks hold.
+    pub track_bytes: u64,
+    /// What each step reads of that.
+    pub track_read_bytes: u64,
+    /// The weights that every token meets, and those of the logits, which prompts skip.
+    pub track_weights: u64,
+    pub logit_weights: u64,
+    pub kv_bytes_per_token: u64,
+    /// For a token and each one before it, over all layers.
+    pub attention_operations: u64,
+    /// Sync points, and the bytes of a token's state at each.
+    pub syncs: usize,
+    pub state_bytes: u64,
+    /// The tracks that have experts. With split heads that is one, which does all the dispatching.
+    pub expert_tracks: usize,
+    /// Of all those tracks.
+    pub layers: Vec<LayerOutline>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LayerOutline {
+    pub experts: usize,
+    pub top_k: usize,
+    pub shard_bytes: u64,
+    pub shard_weights: u64,
+    /// To an expert node and back, for one token.
+    pub row_bytes: u64,
+}
+
+impl Outline {
+    pub fn expert_bytes(&self) -> u64 {
+        self.layers.iter().map(|layer| layer.experts as u64 * layer.shard_bytes).sum()
+    }
+
+    /// The weights that one token reads.
+    pub fn bytes_per_token(&self) -> u64 {
+        let chosen = self.layers.iter().map(|layer| layer.top_k as u64 * layer.shard_bytes);
+        self.track_read_bytes + chosen.sum::<u64>()
+    }
+
+    /// `None` if a node is too small for one shard.
+    pub fn nodes_needed(&self, memory_bytes: u64, replicas: usize) -> Option<usize> {
+        let Some(largest) = self.layers.iter().map(|layer| layer.shard_bytes).max() else {
+            return Some(0);
+        };
+        let usable = memory_bytes / largest * largest;
+        let needed =
+            (usable > 0).then(|| (self.expert_bytes() * replicas as u64).div_ceil(usable))?;
+        Some(replicas.max(needed as usize))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Machine {
+    pub bytes_per_second: f64,
+    pub operations_per_second: f64,
+}
+
+impl Machine {
+    /// Reading and multiplying overlap only in part, which their root sum of squares stands for.
+    fn seconds(&self, bytes: f64, operations: f64) -> f64 {
+        (bytes / self.bytes_per_second).hypot(operations / self.operations_per_second)
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Hardware {
+    pub track: Machine,
+    /// In a group, which share the tracks' work evenly.
+    pub track_nodes: usize,
+    pub expert: Machine,
+    /// With none, the track runs the experts.
+    pub expert_nodes: usize,
+    pub replicas: usize,
+    pub link_bytes_per_second: f64,
+    pub round_trip_seconds: f64,
+}
+
+/// One step.
+#[derive(Clone, Copy, Debug)]
+pub struct Workload {
+    pub sequences: usize,
+    /// Of each sequence: one to decode, or a chunk of its prompt.
+    pub new_tokens: usize,
+    pub context_tokens: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Prediction {
+    pub tokens_per_second: f64,
+    pub link_bytes_per_token: f64,
+    pub track_seconds: f64,
+    pub network_seconds: f64,
+    pub expert_seconds: f64,
+}
+
+/// The busiest node's seconds, and the rows sent to all nodes.
+fn dispatch(layer: &LayerOutline, tokens: usize, hardware: &Hardware) -> (f64, f64) {
+    let (nodes, machine) = match hardware.expert_nodes {
+        0 => (1, hardware.track),
+        nodes => (nodes, hardware.expert),
+    };
+    let (mut random, mut seconds, mut rows) = (SmallRng::seed_from_u64(0), 0.0, 0);
+    for _ in 0..TRIALS {
+        let mut rows_of = vec![Vec::new(); layer.experts];
+        for row in 0..tokens {
+            let chosen = sample(&mut random, layer.experts, layer.top_k);
+            chosen.iter().for_each(|expert| rows_of[expert].push(row));
+        }
+        // Each further copy is dealt round the nodes by a stride that changes with every lap.
+        let holders = |expert: usize| {
+            let stride = 1 + expert / nodes % (nodes - 1).max(1);
+            (0..hardware.replicas.min(nodes)).map(move |copy| (expert + copy * stride) % nodes)
+        };
+        let used: Vec<_> = (0..layer.experts).filter(|&e| !rows_of[e].is_empty()).collect();
+        let demand =
+            |&e: &usize| Demand { tokens: rows_of[e].len(), holders: holders(e).collect() };
+        let demands: Vec<_> = used.iter().map(demand).collect();
+
+        let (mut times, mut visits) = (vec![0.0; nodes], vec![false; nodes * tokens]);
+        for Portion { demand, node, tokens: count } in choose(&demands, &vec![1.0; nodes]) {
+            let operations = 2.0 * (layer.shard_weights * count as u64) as f64;
+            times[node] +=
+                machine.seconds((layer.shard_bytes * count.min(1) as u64) as f64, operations);
+            rows_of[used[demand]].drain(..count).for_each(|row| visits[row * nodes + node] = true);
+        }
+        seconds += times.into_iter().fold(0.0, f64::max);
+        rows += visits.into_iter().filter(|&visited| visited).count();
+    }
+    (seconds / TRIALS as f64, rows as f64 / TRIALS as f64)
+}
+
+pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Prediction {
+    let Workload { sequences, new_tokens, context_tokens } = workload;
+    let (tokens, group) = (sequences * new_tokens, hardware.track_nodes as f64);
+    let products = outline.track_weights * tokens as u64 + outline.logit_weights * sequences as u64;
+    let weights = hardware.track.seconds(outline.track_read_bytes as f64, 2.0 * products as f64);
+    let attention = hardware.track.seconds(
+        outline.kv_bytes_per_token as f64 * (sequences * (context_tokens + new_tokens)) as f64,
+        outline.attention_operations as f64 * (tokens * (context_tokens + new_tokens / 2)) as f64,
+    );
+    let mut step =
+        Prediction { track_seconds: (weights + attention) / group, ..Default::default() };
+
+    let (mut link_bytes, mut round_trips) = (0.0, 0.0);
+    let members = hardware.track_nodes.min(outline.expert_tracks).max(1) as f64;
+    for layers in outline.layers.chunk_by(PartialEq::eq) {
+        let ((seconds, rows), count) =
+            (dispatch(&layers[0], tokens, hardware), layers.len() as f64);
+        if hardware.expert_nodes == 0 {
+            step.expert_seconds += count * seconds / members;
+            continue;
+        }
+        // A group's members dispatch at once, and queue only where they meet on a node.
+        let nodes_used = rows.min(hardware.expert_nodes as f64);
+        let queued = (members * nodes_used / hardware.expert_nodes as f64).max(1.0);
+        step.expert_seconds += count / members * seconds * queued;
+        link_bytes += count * rows * layers[0].row_bytes as f64 / members;
+        round_trips += count / members;
+    }
+    if hardware.track_nodes > 1 {
+        link_bytes += (outline.syncs * tokens) as f64 * outline.state_bytes as f64 * (group - 1.0);
+        round_trips += outline.syncs as f64 / 2.0;
+    }
+    step.network_seconds =
+        round_trips * hardware.round_trip_seconds + link_bytes / hardware.link_bytes_per_second;
+    step.link_bytes_per_token = link_bytes / tokens as f64;
+    step.tokens_per_second =
+        tokens as f64 / (step.track_seconds + step.network_seconds + step.expert_seconds);
+    step
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const LAYER: LayerOutline =
+        LayerOutline { experts: 4, top_k: 4, shard_bytes: 100, shard_weights: 0, row_bytes: 10 };
+
+    fn outline() -> Outline {
+        Outline {
+            track_bytes: 500,
+            track_read_bytes: 300,
+            track_weights: 0,
+            logit_weights: 0,
+            kv_bytes_per_token: 0,
+            attention_operations: 0,
+            syncs: 0,
+            expert_tracks: 1,
+            state_bytes: 0,
+            layers: vec![LAYER; 3],
+        }
+    }
+
+    #[test]
+    fn a_step_is_the_sum_of_its_parts() {
+        let machine = Machine { bytes_per_second: 100.0, operations_per_second: 1.0 };
+        let hardware = Hardware {
+            track: machine,
+            track_nodes: 1,
+            expert: machine,
+            expert_nodes: 2,
+            replicas: 1,
+            link_bytes_per_second: 20.0,
+            round_trip_seconds: 1.0,
+        };
+        let one = Workload { sequences: 1, new_tokens: 1, context_tokens: 0 };
+        let step = predict(&outline(), &hardware, one);
+        // Each layer: two experts on each node, and a row to each.
+        assert_eq!(
+            (step.track_seconds, step.expert_seconds, step.network_seconds),
+            (3.0, 6.0, 6.0)
+        );
+        assert_eq!((step.link_bytes_per_token, step.tokens_per_second), (60.0, 1.0 / 15.0));
+        let alone = predict(&outline(), &Hardware { expert_nodes: 0, ..hardware }, one);
+        assert_eq!((alone.expert_seconds, alone.network_seconds), (12.0, 0.0));
+    }
+
+    #[test]
+    fn nodes_hold_whole_shards() {
+        let needed = [(99, 1), (100, 1), (599, 1), (600, 1), (9999, 2)];
+        let needed = needed.map(|(memory, replicas)| outline().nodes_needed(memory, replicas));
+        assert_eq!(needed, [None, Some(12), Some(3), Some(2), Some(2)]);
+    }
+}

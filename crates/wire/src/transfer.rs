@@ -1,0 +1,20 @@
+//! A shard on its way from one expert node to another.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+
+/// A stream carries one request at a time.
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub track: u16,
+    pub layer: u16,
+    pub expert: u16,
+}
+
+/// The answer is any `Bytes` and then `End`, or one `Refused`.
+#[derive(Serialize, Deserialize)]
+pub enum Piece {
+    Bytes(Bytes),
+    End,
+    Refused(String),
+}

@@ -1,0 +1,77 @@
+//! What the worker has done, and whether it is at work.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use parking_lot::Mutex;
+use prometheus::{Counter, IntCounter};
+use trackyard_service::Metrics;
+use trackyard_wire::control::Load;
+
+/// Longer than a track works between two dispatches.
+const IDLE_AFTER: Duration = Duration::from_secs(1);
+/// Tracks give a call up after half of this.
+const WEDGED_AFTER: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+struct State {
+    running_since: Option<Instant>,
+    last_ended: Option<Instant>,
+    work: f64,
+}
+
+pub(crate) struct Activity {
+    state: Mutex<State>,
+    pairs: IntCounter,
+    calls: IntCounter,
+    busy: Counter,
+}
+
+impl Activity {
+    pub fn new(metrics: &Metrics) -> Result<Self> {
+        Ok(Self {
+            state: Mutex::default(),
+            pairs: metrics.counter("expert_pairs_total", "Pairs of token and expert run")?,
+            calls: metrics.counter("expert_calls_total", "Dispatches answered")?,
+            busy: metrics.seconds("expert_busy_seconds_total", "Time spent on dispatches")?,
+        })
+    }
+
+    pub fn time<T>(&self, call: impl FnOnce() -> T) -> T {
+        let start = *self.state.lock().running_since.insert(Instant::now());
+        let result = call();
+        let mut state = self.state.lock();
+        (state.running_since, state.last_ended) = (None, Some(Instant::now()));
+        self.calls.inc();
+        self.busy.inc_by(start.elapsed().as_secs_f64());
+        result
+    }
+
+    /// `work` is that of [`Load`].
+    pub fn count(&self, pairs: usize, work: f64) {
+        self.pairs.inc_by(pairs as u64);
+        self.state.lock().work += work;
+    }
+
+    pub fn load(&self, shards: Vec<([usize; 3], u64)>) -> Load {
+        let (work, busy_seconds) = (self.state.lock().work, self.busy.get());
+        Load { tokens: self.pairs.get(), sequences: 0, shards, work, busy_seconds }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        let state = self.state.lock();
+        state.running_since.is_none() && state.last_ended.is_none_or(|at| at.elapsed() > IDLE_AFTER)
+    }
+
+    /// A node whose worker is stuck would look alive for ever, and its shards never be rebuilt.
+    pub async fn until_wedged(&self) -> Result<()> {
+        let mut last_seen = None;
+        loop {
+            tokio::time::sleep(WEDGED_AFTER).await;
+            let running = self.state.lock().running_since;
+            let is_stuck = running.is_some() && running == last_seen;
+            ensure!(!is_stuck, "a dispatch has run for over {WEDGED_AFTER:?}");
+            last_seen = running;
+        }
+    }
+}

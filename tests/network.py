@@ -1,0 +1,78 @@
+"""Hosts in network namespaces on one bridge, whose packets can be dropped. It needs root."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from .harness import Cluster, Node
+
+
+def is_possible() -> bool:
+    tools = all(map(shutil.which, ["ip", "nft", "unshare"]))
+    return tools and subprocess.run(["unshare", "--net", "true"]).returncode == 0
+
+
+def ip(command: str) -> None:
+    subprocess.run(["ip", *command.split()], check=True)
+
+
+@dataclass
+class Host:
+    name: str
+    address: str
+
+    def node(self, cluster: Cluster, role: str, *flags: object) -> Node:
+        place = (f"--listen={self.address}:0", f"--machine={self.name}")
+        return cluster.node(role, *place, *flags, under=["ip", "netns", "exec", self.name])
+
+    def nft(self, script: str) -> str:
+        command = ["ip", "netns", "exec", self.name, "nft", "-f", "-"]
+        done = subprocess.run(command, input=script, text=True, check=True, stdout=subprocess.PIPE)
+        return done.stdout
+
+    @contextmanager
+    def dropping(self, match: str) -> Iterator[None]:
+        """Arriving packets that the nftables expression matches, of which there must be some."""
+        chain = f"chain input {{ type filter hook input priority 0; {match} counter drop; }}"
+        self.nft(f"table ip faults {{ {chain}; }}")
+        yield
+        assert "counter packets 0 " not in self.nft("list table ip faults")
+        self.nft("delete table ip faults")
+
+
+class Network(ExitStack):
+    """This process, and all that it starts outside a host, is on the bridge at `address`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        process = os.getpid()
+        # The range is set aside for tests of networks.
+        self._name, self._prefix = f"ty{process}", f"198.18.{process % 250}"
+        self._ports = 0
+        # In a namespace of its own, the bridge is clear of this machine's firewall.
+        self._namespace(self._name)
+        ip(f"-netns {self._name} link add switch up type bridge")
+        self.address = self._plug(self._name, f"{process}", "")
+
+    def _namespace(self, name: str) -> None:
+        ip(f"netns add {name}")
+        self.callback(ip, f"netns delete {name}")
+        ip(f"-netns {name} link set lo up")
+
+    def _plug(self, device: str, namespace: str, there: str) -> str:
+        self._ports += 1
+        port, address = f"port{self._ports}", f"{self._prefix}.{self._ports}"
+        cable = f"type veth peer {device} netns {namespace}"
+        ip(f"-netns {self._name} link add {port} up master switch {cable}")
+        self.callback(ip, f"-netns {self._name} link delete {port}")
+        ip(f"{there} address add {address}/24 dev {device}")
+        ip(f"{there} link set {device} up")
+        return address
+
+    def host(self) -> Host:
+        name = f"{self._name}-{self._ports}"
+        self._namespace(name)
+        return Host(name, self._plug("eth0", name, f"-netns {name}"))

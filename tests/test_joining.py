@@ -1,0 +1,145 @@
+"""Where a new expert node's shards come from. Each node here has a disk of its own."""
+
+import shutil
+import time
+
+import pytest
+
+from .common import FIXTURES, TINY, answer, copy_of_tiny
+from .harness import request, serve, wait_for_shards, wait_until, wait_until_settled
+from .hub import REPOSITORY, Hub
+from .streams import Streams
+
+# Of one expert, in the checkpoint and packed.
+STORED_BYTES, PACKED_BYTES = 3 * 41 * 72 * 2, 19_584
+
+
+@pytest.fixture
+def hub():
+    with Hub(TINY) as hub:
+        yield hub
+
+
+def on_disk(cluster, hub, name):
+    disk = cluster.folder / name
+    homes = {"HF_HUB_CACHE": str(disk / "hub"), "XDG_CACHE_HOME": str(disk / "cache")}
+    return {"HF_ENDPOINT": hub.url, "HF_TOKEN": "", **homes}
+
+
+def start(cluster, hub, *flags):
+    cluster.etcd()
+    router = cluster.router(
+        REPOSITORY, "--rebalance=0", *flags, env=on_disk(cluster, hub, "router")
+    )
+    return router, cluster.node("track", env=on_disk(cluster, hub, "track")).ready()
+
+
+def sources(node):
+    return {s.labels["from"]: s.value for s in node.samples("shards_loaded_total") if s.value}
+
+
+def test_each_node_downloads_only_its_own_ranges(cluster, hub, expected):
+    router, _ = start(cluster, hub, "--replicas=1")
+    checkpoint = (TINY / "model.safetensors").read_bytes()
+    header_bytes = 8 + int.from_bytes(checkpoint[:8], "little")
+    assert hub.weight_bytes == len(checkpoint) - 21 * STORED_BYTES
+
+    for name, shards in [("a", 8), ("b", 13)]:
+        hub.weight_bytes = 0
+        memory = f"--memory={shards * PACKED_BYTES}"
+        node = cluster.node("expert", memory, env=on_disk(cluster, hub, name)).ready()
+        assert sources(node) == {"checkpoint": shards}
+        assert hub.weight_bytes == header_bytes + shards * STORED_BYTES
+    assert answer(router.ready()) == expected
+
+
+def test_a_replacement_works_with_the_hub_down(cluster, hub, cases):
+    router, _ = start(cluster, hub, "--replicas=1")
+    old = cluster.node("expert", env=on_disk(cluster, hub, "old"))
+    wait_until_settled(router, [old], 1)
+    hub.is_down, hub.requests = True, 0
+    with Streams(router.url, cases) as streams:
+        new = cluster.node("expert", env=on_disk(cluster, hub, "new")).ready()
+        old.stop()
+        streams.flow()
+    assert sources(new) == {"peer": 21} and hub.requests == 0
+
+
+def test_a_restart_of_everything_downloads_nothing(cluster, hub, expected):
+    router, track = start(cluster, hub, "--replicas=1")
+    experts = [cluster.node("expert", env=on_disk(cluster, hub, name)) for name in "aab"]
+    wait_for_shards(router, [7, 7, 7])
+    wait_until(lambda: len([*cluster.folder.glob("*/cache/**/*.shard")]) == 21, "old files to go")
+    for node in [track, *experts]:
+        node.kill()
+
+    hub.is_down, hub.requests = True, 0
+    cluster.node("track", env=on_disk(cluster, hub, "track"))
+    experts = [cluster.node("expert", env=on_disk(cluster, hub, name)) for name in "aab"]
+    wait_until_settled(router, experts, 1)
+    assert [sources(node) for node in experts] == [{"cache": 7}] * 3
+    assert answer(router.ready()) == expected and hub.requests == 0
+
+
+def test_a_node_that_drained_takes_its_shards_back_from_its_cache(cluster, expected, tmp_path):
+    cluster.etcd()
+    router, _ = cluster.router(TINY, "--replicas=1", "--rebalance=0"), cluster.node("track")
+    _, node = cluster.node("expert").ready(), cluster.node("expert", "--cache-dir", tmp_path)
+    wait_for_shards(router, [10, 11])
+    node.stop()
+    cached = sorted(tmp_path.glob("**/*.shard"))
+    assert len(cached) == 10
+
+    # One is cut short, one has a wrong bit, and one is whole but another expert.
+    whole = cached[1].read_bytes()
+    cached[0].write_bytes(cached[0].read_bytes()[:30])
+    cached[1].write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
+    cached[2].write_bytes(whole)
+    node = cluster.node("expert", "--cache-dir", tmp_path)
+    wait_for_shards(router, [10, 11])
+    assert sources(node) == {"cache": 7, "peer": 3} and node.log().count("checksum") == 3
+    assert answer(router) == expected
+
+
+@pytest.mark.parametrize(("fault", "named"), [("is_down", "503"), ("ignores_ranges", "of a range")])
+def test_readiness_says_why_shards_cannot_be_loaded(cluster, hub, expected, fault, named):
+    router, _ = start(cluster, hub)
+    setattr(hub, fault, True)
+    node = cluster.node("expert", env=on_disk(cluster, hub, "a"))
+    for asked in [router, node]:
+        asked.wait(lambda: named in request(f"{asked.url}/readyz")[1], named)  # noqa: B023
+    assert f"{node.id} cannot load them" in router.status()["waiting_for"]
+    setattr(hub, fault, False)
+    assert answer(router.ready()) == expected
+
+
+def test_a_node_without_the_models_folder_loads_from_peers(cluster, expected, tmp_path):
+    model = copy_of_tiny(tmp_path)
+    cluster.etcd()
+    router, _, old = (
+        cluster.router(model),
+        cluster.node("track").ready(),
+        cluster.node("expert").ready(),
+    )
+    shutil.rmtree(model)
+    new = cluster.node("expert", "--cache-dir", tmp_path).ready()
+    old.stop()
+    assert sources(new) == {"peer": 21} and answer(router) == expected
+
+
+def test_a_sharded_checkpoint_is_found_on_the_hub(cluster):
+    model = FIXTURES / "llama-f16-sharded"
+    with Hub(model) as hub, serve(model) as local:
+        router, _ = start(cluster, hub)
+        assert answer(router.ready()) == answer(local.ready())
+
+
+def test_transfers_keep_to_their_rate_while_tokens_flow(cluster, cases):
+    cluster.etcd()
+    router, _ = cluster.router(TINY), cluster.node("track", "--threads=1")
+    old = cluster.node("expert", f"--transfer-rate={10 * PACKED_BYTES}")
+    wait_until_settled(router, [old], 2)
+    with Streams(router.url, cases):
+        began = time.monotonic()
+        assert sources(cluster.node("expert").ready()) == {"peer": 21}
+        assert time.monotonic() - began > 2

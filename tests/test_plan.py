@@ -1,0 +1,61 @@
+"""`trackyard plan`, against published sizes and a running cluster's own counts."""
+
+import json
+
+import pytest
+
+from .common import FIXTURES, TINY, complete, copy_of_tiny, edit_config, refusal
+from .harness import ROOT, run, serve
+
+CONFIGS = ROOT / "benches/configs"
+
+
+def plan(model, *flags):
+    result = run("plan", "--model", model, "--json", *flags)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize(
+    ("name", "total", "active"), [("qwen3-235b", 235, 22), ("deepseek-v3", 671, 37)]
+)
+def test_sizes_are_the_published_ones(name, total, active):
+    sizes = plan(CONFIGS / f"{name}.json", "--weights=bf16", "--memory=64GB")
+    assert round((sizes["expert_bytes"] + sizes["track_bytes"]) / 2e9) == total
+    assert round(sizes["weight_bytes_per_token"] / 2e9) == active
+    assert sizes["nodes_needed"] == -(-2 * sizes["expert_bytes"] // 64e9)
+
+
+@pytest.mark.parametrize("model", [TINY, FIXTURES / "pt-moe"])
+def test_bytes_are_those_of_a_running_cluster(model):
+    sizes = plan(model, "--memory=1GB", "--replicas=1")
+    with serve(model, "--expert-nodes=1") as node:
+        complete(node.ready(), [1], max_tokens=200, seed=1)
+        assert sizes["expert_bytes"] == node.metric("shard_bytes")
+        sent = node.metric("dispatch_sent_bytes_total") / 200
+    # Sums may take more than two bytes, and frames add their pairs.
+    assert 0.4 < sent / sizes["predictions"][0]["link_bytes_per_token"] < 0.7
+
+
+def test_more_nodes_a_faster_link_and_more_streams_each_help():
+    def speeds(*flags):
+        rows = plan(CONFIGS / "qwen3-235b.json", "--memory=128GB", *flags)["predictions"]
+        return [row["tokens_per_second"] for row in rows]
+
+    one, many, prefill = speeds()
+    assert one < many < prefill
+    assert speeds("--nodes=16")[1] > many and speeds("--link=100")[2] > prefill
+
+
+def test_the_table_says_when_one_machine_is_better():
+    assert "use `trackyard serve`" in run("plan", "--model", TINY, "--memory=1GB").stdout
+    large = run("plan", "--model", CONFIGS / "pt-moe.json", "--memory=16GB", "--tracks=8").stdout
+    assert "PREDICTED" in large and "trackyard serve" not in large
+
+
+def test_what_cannot_be_planned_is_named(tmp_path):
+    assert "does not hold one shard" in refusal("plan", "--model", TINY, "--memory=1kB")
+    assert "is too few" in refusal("plan", "--model", TINY, "--memory=100kB", "--nodes=2")
+    assert "missing.json" in refusal("plan", "--model", "a/missing.json", "--memory=1GB")
+    edit_config(model := copy_of_tiny(tmp_path), model_type="qwen3_moe")
+    assert "moe_intermediate_size" in refusal("plan", "--model", model, "--memory=1GB")

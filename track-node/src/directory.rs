@@ -1,0 +1,54 @@
+//! Which expert nodes this track reaches, and what they hold.
+
+use std::sync::Arc;
+
+use tokio_util::task::AbortOnDropHandle;
+use trackyard_cluster::{Cluster, Node, Peer, PeerTable, Peers, Role, State};
+use trackyard_placement::{Holder, Placement, Replicas};
+
+pub(crate) struct Directory {
+    /// In the order of `replicas`.
+    pub peers: Vec<Arc<Peer>>,
+    pub replicas: Replicas,
+    sources: (Peers, Cluster),
+    /// What the two above were made from.
+    seen: (Arc<PeerTable>, Arc<Placement>),
+    _publisher: AbortOnDropHandle<()>,
+}
+
+/// The controller drops no old copy until every track reaches the new one.
+async fn publish_links(node: Node, mut peers: Peers) {
+    loop {
+        let links = Some(peers.table().live.keys().cloned().collect());
+        node.member
+            .send_if_modified(|member| std::mem::replace(&mut member.links, links) != member.links);
+        peers.changed().await;
+    }
+}
+
+impl Directory {
+    pub fn new(node: &Node) -> Self {
+        let table = Peers::new(node, &[Role::Expert]);
+        let _publisher =
+            AbortOnDropHandle::new(tokio::spawn(publish_links(node.clone(), table.clone())));
+        let (peers, replicas, seen) = Default::default();
+        Self { peers, replicas, sources: (table, node.cluster.clone()), seen, _publisher }
+    }
+
+    /// Whether anything has changed.
+    pub fn refresh(&mut self) -> bool {
+        let (table, placement) = (self.sources.0.peek(), self.sources.1.peek().placement.clone());
+        if Arc::ptr_eq(&table, &self.seen.0) && Arc::ptr_eq(&placement, &self.seen.1) {
+            return false;
+        }
+        self.peers = table.live.values().cloned().collect();
+        let holders = self.peers.iter().map(|peer| Holder {
+            id: peer.member.id.as_str().into(),
+            speed: placement.speed(&peer.member.id),
+            draining: peer.member.state == State::Draining,
+            held: peer.member.shards.clone(),
+        });
+        (self.replicas, self.seen) = (Replicas::new(holders.collect()), (table, placement));
+        true
+    }
+}
