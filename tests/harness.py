@@ -31,11 +31,12 @@ T = TypeVar("T")
 
 
 def wait_until(condition: Callable[[], T | None], what: str, seconds: float = 60.0) -> T:
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        time.sleep(0.02)
+        # Ever less often, so that asking does not slow the nodes down.
+        time.sleep(min(0.02 + waited / 10, 0.5))
     return result
 
 
