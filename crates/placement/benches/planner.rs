@@ -41,8 +41,11 @@ fn main() {
         tokens_per_second: 30.0 + 270.0 * random.random::<f64>().powi(3),
     };
     let shards: Vec<_> = (0..LAYERS * EXPERTS).map(shard).collect();
-    println!("| Replicas | Slowest plan, s | Node {}: of a fair share | Bytes moved |", NODES + 1);
-    println!("| --- | --- | --- | --- |");
+    println!(
+        "| Replicas | Slowest plan, s | Node {}: of a fair share of bytes | Of work | Bytes moved |",
+        NODES + 1
+    );
+    println!("| --- | --- | --- | --- | --- |");
     for replicas in [1, 2, 3] {
         let mut nodes: Vec<_> = (0..NODES).map(node).collect();
         let (first, _) = settle(&shards, &mut nodes, replicas);
@@ -50,7 +53,17 @@ fn main() {
         let (second, copied) = settle(&shards, &mut nodes, replicas);
         let copies = nodes.iter().map(|node| node.held.len()).sum::<usize>() as f64;
         let share = 100.0 * nodes[NODES].held.len() as f64 * nodes.len() as f64 / copies;
+        let work = |shard: &Shard| {
+            let copies = nodes.iter().filter(|node| node.held.contains(&shard.id)).count();
+            shard.tokens_per_second / copies as f64
+        };
+        let own: f64 = shards.iter().filter(|s| nodes[NODES].held.contains(&s.id)).map(work).sum();
+        let all: f64 = shards.iter().map(|shard| shard.tokens_per_second).sum();
+        let work = 100.0 * own * nodes.len() as f64 / all;
         let moved = 100.0 * copied as f64 / copies;
-        println!("| {replicas} | {:.2} | {share:.0}% | {moved:.2}% |", first.max(second));
+        println!(
+            "| {replicas} | {:.2} | {share:.0}% | {work:.0}% | {moved:.2}% |",
+            first.max(second)
+        );
     }
 }

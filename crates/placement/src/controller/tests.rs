@@ -94,6 +94,8 @@ fn an_old_copy_stays_until_its_replacement_is_loaded_confirmed_and_reached() {
     cluster.sight.experts[1].stamp = stamp;
     cluster.sight.tracks.push(["a".into()].into());
     assert_eq!(cluster.decide(Duration::ZERO).unwrap(), [8, 4]);
+    cluster.sight.experts[1].stamp = cluster.placement.nodes["b"].stamp;
+    assert_eq!(cluster.decide(Duration::ZERO).unwrap(), [8, 4]);
     cluster.sight.tracks.pop();
     assert_eq!(cluster.decide(Duration::ZERO).unwrap(), [4, 4]);
 }

@@ -65,7 +65,9 @@ impl Layout<'_> {
                 let mut layers: Vec<usize> = (0..self.layers.len()).collect();
                 layers.sort_by_cached_key(|&layer| Reverse(self.slowest_time(layer).to_bits()));
                 while !layers.is_empty() {
-                    layers.retain(|&layer| self.give_one(layer, to, (fair, margin), gives));
+                    layers.retain(|&layer| {
+                        self.give_one(layer, to, (fair, fair / fair_bytes, margin), gives)
+                    });
                 }
             }
         }
@@ -79,7 +81,7 @@ impl Layout<'_> {
         &mut self,
         layer: usize,
         to: usize,
-        (fair, margin): (f64, f64),
+        (fair, mean_heat, margin): (f64, f64, f64),
         gives: impl Fn(usize) -> bool,
     ) -> bool {
         let offers = self.copies_in(layer).filter(|&(shard, from)| {
@@ -90,10 +92,20 @@ impl Layout<'_> {
                 && self.total_time(to, work) < (1.0 - SLACK) * self.total_time(from, 0.0)
                 && self.may_move(shard, from, to)
         });
+        // Hot and cold copies take turns, so that the node gets its share of bytes and of work.
+        let lead =
+            self.total_time(to, 0.0) * self.weights[to] - mean_heat * self.planned_bytes[to] as f64;
+        let widens_lead = |shard: usize| {
+            let excess = self.work[shard] - mean_heat * self.shards[shard].bytes as f64;
+            excess * lead.signum() > 1e-6 * self.work[shard] && lead.abs() > self.work[shard]
+        };
         // A copy that is not loaded yet is free to move.
         let found = least(offers.map(|(shard, from)| {
             let times = [self.time(layer, from, 0.0), self.total_time(from, 0.0)];
-            ((times.map(|time| -time as f32), self.is_loaded(shard, from)), (shard, from))
+            (
+                (widens_lead(shard), times.map(|time| -time as f32), self.is_loaded(shard, from)),
+                (shard, from),
+            )
         }));
         found.inspect(|&(shard, from)| self.relocate(shard, from, to)).is_some()
     }
@@ -156,10 +168,15 @@ impl Layout<'_> {
                 && self.may_move(shard, from, to)
                 && back.is_none_or(|back| self.may_move(back, to, from));
             let rank = || (-gain / bytes(&candidate) as f64, self.total_time(to, 0.0));
-            pays.then(rank).map(|rank| (rank, candidate))
+            pays.then(rank).map(|rank| (rank, (candidate, after)))
         });
-        let best = least(paying)?;
-        let copied = bytes(&best);
+        let (best, after) = least(paying)?;
+        // The layer gains only once the nodes that are nearly as busy have been relieved as well.
+        let (gain, copied) = (self.time(layer, from, 0.0) - after, bytes(&best));
+        let excess: f64 = nodes.map(|node| (self.time(layer, node, 0.0) - after).max(0.0)).sum();
+        if gain * gain / excess <= self.price(ideal_time, copied) {
+            return None;
+        }
         self.relocate(best.shard, from, best.to);
         best.back.into_iter().for_each(|back| self.relocate(back, best.to, from));
         Some(copied)

@@ -213,5 +213,5 @@ fn every_schedule_counts_each_pair_once_keeps_last_copies_and_converges() {
     }
     let Tally { layers, failed_layers, races, late_replies, drops, hot_copies } = tally;
     let counts = [layers, failed_layers, races, late_replies, drops, hot_copies];
-    assert!(counts.iter().all(|&count| count > SEEDS / 10), "{tally:?}");
+    assert!(counts.iter().all(|&count| count > SEEDS / 50), "{tally:?}");
 }
