@@ -2,11 +2,12 @@
 
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
-from .common import TINY, answer
+from .common import TINY, answer, complete
 from .harness import request, run, wait_until_settled
 from .streams import Streams, undisturbed
 
@@ -196,6 +197,18 @@ def test_without_any_copy_or_room_requests_fail_in_bounded_time_and_readiness_sa
     assert router.status()["missing_memory_bytes"] == 10 * 19_584
     expert(cluster)
     assert answer(router.ready()) == expected
+
+
+def test_a_queue_behind_a_missing_shard_fails_as_one(cluster):
+    cluster.etcd()
+    router = cluster.router(TINY)
+    track, node = cluster.node("track", "--expert-wait=2", "--max-running=1"), expert(cluster)
+    with ThreadPoolExecutor(8) as pool:
+        waiting = [pool.submit(complete, router.ready(), [1], max_tokens=4000) for _ in range(8)]
+        track.wait(lambda: track.metric("num_requests_waiting") == 7, "all had queued")
+        node.kill()
+        assert all("no live copy" in str(request.exception()) for request in waiting)
+    assert track.log().count("a step failed") == 1
 
 
 def test_status_says_which_losses_would_be_survived(cluster):

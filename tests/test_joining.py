@@ -3,6 +3,7 @@
 import shutil
 import time
 
+import openai
 import pytest
 
 from .common import FIXTURES, TINY, answer, copy_of_tiny
@@ -127,6 +128,42 @@ def test_a_node_without_the_models_folder_loads_from_peers(cluster, expected, tm
     assert sources(new) == {"peer": 21} and answer(router) == expected
 
 
+def test_a_folder_that_vanishes_ends_no_node_and_is_read_when_it_is_back(
+    cluster, expected, tmp_path
+):
+    model = copy_of_tiny(tmp_path)
+    cluster.etcd()
+    router = cluster.router(model, "--replicas=1", "--repair-wait=1")
+    _, experts = cluster.node("track"), [cluster.node("expert") for _ in range(2)]
+    wait_until_settled(router, experts, 1)
+    router.wait(lambda: sum(e.metric("shards_held") for e in experts) == 21, "old copies had gone")
+    model.rename(tmp_path / "away")
+    experts.pop().kill()
+    router.wait_for_log("cannot load them: .*model.safetensors")
+    with pytest.raises(openai.InternalServerError, match="503.*cannot load them"):
+        answer(router)
+    (tmp_path / "away").rename(model)
+    assert answer(router.ready()) == expected
+
+
+def test_shards_go_to_the_node_that_can_load_them(cluster, hub, expected):
+    router, _ = start(cluster, hub, "--replicas=1")
+    offline = cluster.node("expert", env=on_disk(cluster, hub, "a") | {"HF_HUB_OFFLINE": "1"})
+    router.wait_for_log(f"{offline.id} cannot load them")
+    cluster.node("expert", env=on_disk(cluster, hub, "b"))
+    router.wait(lambda: router.status()["ready"], "all shards were loaded")
+    assert answer(router) == expected
+
+
+def test_only_a_cache_that_was_asked_for_must_be_writable(cluster, hub, expected):
+    router, _ = start(cluster, hub)
+    disk, nowhere = on_disk(cluster, hub, "a"), str(cluster.tls_dir / "ca.crt")
+    node = cluster.node("expert", "--cache-dir", nowhere, env=disk)
+    assert node.process.wait(60) == 1 and "as --cache-dir" in node.log()
+    cluster.node("expert", env=disk | {"XDG_CACHE_HOME": nowhere})
+    assert answer(router.ready()) == expected
+
+
 def test_a_sharded_checkpoint_is_found_on_the_hub(cluster):
     model = FIXTURES / "llama-f16-sharded"
     with Hub(model) as hub, serve(model) as local:
@@ -140,6 +177,8 @@ def test_transfers_keep_to_their_rate_while_tokens_flow(cluster, cases):
     old = cluster.node("expert", f"--transfer-rate={10 * PACKED_BYTES}")
     wait_until_settled(router, [old], 2)
     with Streams(router.url, cases):
-        began = time.monotonic()
-        assert sources(cluster.node("expert").ready()) == {"peer": 21}
-        assert time.monotonic() - began > 2
+        new = cluster.node("expert")
+        old.wait(lambda: old.metric("transfer_sent_bytes_total"), "a first transfer")
+        began, left = time.monotonic(), 21 - old.metric("transfer_sent_bytes_total") / PACKED_BYTES
+        assert sources(new.ready()) == {"peer": 21}
+        assert time.monotonic() - began > (left - 1) / 10

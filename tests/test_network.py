@@ -58,6 +58,29 @@ def test_a_one_way_partition_between_the_router_and_a_track(hosts, cases):
     assert router.metric("resumptions_total") > 0
 
 
+def test_a_track_that_alone_is_cut_off_from_a_shard_gives_up_its_streams(hosts, cases):
+    _, router, [(host, track), _], [(expert_host, _), *_] = hosts(1, tracks=2)
+    with Streams(router.url, cases) as streams:
+        with host.dropping(f"ip saddr {expert_host.address}"):
+            streams.flow()
+        grows(streams, track, "track_tokens_total")
+    assert router.metric("resumptions_total") > 0
+
+
+def test_a_controller_that_reaches_no_node_gives_way():
+    with network.Network() as bridge, Cluster(bridge.address) as cluster:
+        cluster.etcd()
+        host, naming = bridge.host(), ("--model", TINY, "--replicas=1")
+        under = ["ip", "netns", "exec", host.name]
+        cluster.node("router", *naming, under=under).wait_for_log("is the controller")
+        router, _ = cluster.router(TINY, "--replicas=1"), bridge.host().node(cluster, "track")
+        experts = [bridge.host().node(cluster, "expert")]
+        wait_until_settled(router, experts, 1)
+        with host.dropping("meta l4proto udp"):
+            router.wait(lambda: router.status()["controller"] == router.id, "it had taken over")
+            wait_until_settled(router, [*experts, bridge.host().node(cluster, "expert")], 1)
+
+
 def test_two_percent_of_all_packets_are_lost(hosts, cases):
     _, router, tracks, experts = hosts(2)
     with Streams(router.url, cases) as streams, ExitStack() as faults:

@@ -1,4 +1,4 @@
-//! Parcels on disk. The cache mirrors what its node holds, so it is no larger than its memory.
+//! Parcels on disk. The cache mirrors what its node holds.
 //!
 //! Nodes may share a folder: each takes the first slot in it that no running node has locked.
 

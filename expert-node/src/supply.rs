@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 use trackyard_cluster::Node;
 use trackyard_kernels::Device;
-use trackyard_model::{Checkpoint, Fetch, Model};
+use trackyard_model::{Checkpoint, Error, Fetch, Model};
 use trackyard_placement::{ShardId, ShardSet};
 
 use crate::cache::Cache;
@@ -61,9 +61,14 @@ impl<D: Device> Supply<D> {
             let cache = Cache::open(folder, &parcels.kind);
             cache.with_context(|| format!("cannot use {} as --cache-dir", folder.display()))
         };
+        let cache = match &options.cache_dir {
+            Some(folder) => Some(open(folder)?),
+            None => default
+                .and_then(|folder| open(folder).inspect_err(|e| tracing::warn!("{e:#}")).ok()),
+        };
         let help = "Shards loaded, by where they came from";
         let supply = Self {
-            cache: options.cache_dir.as_ref().or(default).map(open).transpose()?.map(Arc::new),
+            cache: cache.map(Arc::new),
             loads_at_once: if is_on_disk { 1 } else { HUB_READS_AT_ONCE },
             peers: Mutex::new(Receiver::new(node)),
             model: OnceCell::new(),
@@ -135,7 +140,7 @@ impl<D: Device> Supply<D> {
         Ok(false)
     }
 
-    async fn model(&self) -> Result<Arc<Model>, trackyard_model::Error> {
+    async fn model(&self) -> Result<Arc<Model>, Error> {
         let open = || async { self.checkpoint.weights(Fetch::Ranges).await.map(Arc::new) };
         self.model.get_or_try_init(open).await.cloned()
     }
@@ -152,7 +157,10 @@ impl<D: Device> Supply<D> {
             Err(cause) => Err(cause.into()),
         };
         match loaded {
-            Err(trackyard_experts::Error::Model(cause @ trackyard_model::Error::Source { .. })) => {
+            // Exiting would take this node's other shards along.
+            Err(trackyard_experts::Error::Model(
+                cause @ (Error::Source { .. } | Error::File { .. }),
+            )) => {
                 let cause = OutOfReach(cause.to_string());
                 *self.last_failure.lock() = Some((Instant::now(), cause.clone()));
                 Err(cause.into())

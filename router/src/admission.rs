@@ -1,15 +1,17 @@
 //! Whether new requests go ahead, wait for a repair, or are refused.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use trackyard_service::Readiness;
 use trackyard_wire::generation::Failure;
 
 use crate::coverage::Coverage;
 
 const MAX_HELD_REQUESTS: usize = 256;
+const LINK_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Door {
@@ -21,6 +23,8 @@ enum Door {
 
 pub(crate) struct Admission {
     door: watch::Sender<Door>,
+    /// That of the latest [`Coverage`].
+    pub cut_off: watch::Sender<BTreeSet<String>>,
     readiness: Readiness,
     places: Semaphore,
     /// How long a repair may take.
@@ -30,10 +34,11 @@ pub(crate) struct Admission {
 impl Admission {
     pub fn new(readiness: Readiness, wait: Duration) -> Self {
         let (door, places) = (watch::Sender::new(Door::Closed), Semaphore::new(MAX_HELD_REQUESTS));
-        Self { door, readiness, places, wait }
+        Self { door, cut_off: watch::Sender::default(), readiness, places, wait }
     }
 
     pub fn note(&self, coverage: &Coverage) {
+        self.cut_off.send_replace(coverage.cut_off.clone());
         self.door.send_modify(|door| {
             *door = match *door {
                 _ if coverage.missing.is_none() => Door::Open,
@@ -42,6 +47,17 @@ impl Admission {
                 unchanged => unchanged,
             };
         });
+    }
+
+    /// Completes once the group has been cut off for longer than a new link takes.
+    pub async fn until_cut_off(&self, lead: &str) {
+        let mut leads = self.cut_off.subscribe();
+        loop {
+            let _ = leads.wait_for(|leads| leads.contains(lead)).await;
+            if timeout(LINK_TIME, leads.wait_for(|leads| !leads.contains(lead))).await.is_err() {
+                return;
+            }
+        }
     }
 
     pub async fn enter(&self) -> Result<(), Failure> {

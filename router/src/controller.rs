@@ -27,6 +27,7 @@ fn sight(view: &View, table: &PeerTable) -> Sight {
         preemptible: member.preemptible,
         memory_bytes: member.memory_bytes,
         draining: member.state == State::Draining,
+        cannot_load: member.trouble.is_some(),
         held: member.shards.clone(),
         cached: member.cached.clone(),
         stamp: member.stamp,
@@ -72,15 +73,35 @@ struct Candidate<'a> {
     /// Between looks at the traffic.
     round: Option<Duration>,
     term: Option<Term>,
+    /// Since when expert nodes have been serving, and none has answered this router.
+    blind_since: Option<Instant>,
     copies: IntCounter,
 }
 
 impl Candidate<'_> {
+    /// This router may be the one that is cut off, so after a lease it lets another try.
+    async fn stand_aside(&mut self, view: &View) -> Result<Option<Instant>> {
+        let until = *self.blind_since.get_or_insert_with(Instant::now) + LEASE;
+        if Instant::now() < until {
+            return Ok(Some(until));
+        }
+        if let Some(leadership) = view.leadership_of(&self.node.id) {
+            tracing::warn!("{} reaches no expert node, and resigns as controller", self.node.id);
+            self.node.cluster.resign(leadership).await?;
+        }
+        Ok(None)
+    }
+
     /// Returns when to act again if nothing changes.
     async fn act(&mut self, view: &View, table: &PeerTable) -> Result<Option<Instant>> {
         if view.outage.is_some() {
             return Ok(None);
         }
+        let is_serving = |m: &Member| m.role == Role::Expert && m.state == State::Serving;
+        if table.with_role(Role::Expert).next().is_none() && view.members.iter().any(is_serving) {
+            return self.stand_aside(view).await;
+        }
+        self.blind_since = None;
         let Some(leadership) = self.node.cluster.campaign(view, &self.node.id).await? else {
             self.term = None;
             return Ok(None);
@@ -109,7 +130,11 @@ impl Candidate<'_> {
             self.copies.inc_by(copies_ordered(&view.placement, &next) as u64);
         }
         let is_waiting = term.controller.is_waiting(term.start.elapsed());
-        Ok(if is_waiting { Some(Instant::now()) } else { self.round.map(|_| term.next_round) })
+        Ok(if is_waiting {
+            Some(Instant::now() + LEASE / 10)
+        } else {
+            self.round.map(|_| term.next_round)
+        })
     }
 }
 
@@ -122,7 +147,8 @@ pub(crate) async fn run(
     let copies =
         node.metrics.counter("copies_ordered_total", "Shards that plans have had loaded")?;
     let (replicas, round) = (options.replicas, options.rebalance);
-    let mut candidate = Candidate { node, served, replicas, round, term: None, copies };
+    let mut candidate =
+        Candidate { node, served, replicas, round, term: None, blind_since: None, copies };
     let (mut cluster, mut backoff) = (node.cluster.clone(), Backoff::default());
     loop {
         match candidate.act(&cluster.view(), &peers.table()).await {

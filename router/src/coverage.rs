@@ -1,5 +1,7 @@
 //! Whether the live nodes add up to a whole model.
 
+use std::collections::BTreeSet;
+
 use bytesize::ByteSize;
 use trackyard_cluster::{Member, PeerTable, Role, State};
 
@@ -8,6 +10,8 @@ use crate::Served;
 pub(crate) struct Coverage {
     /// Groups that take requests.
     pub tracks: usize,
+    /// The leads of those that do not reach some shard, while another group reaches all.
+    pub cut_off: BTreeSet<String>,
     /// Zero also for a model without experts.
     pub min_replicas: usize,
     /// What the expert nodes lack to hold one copy of the model.
@@ -20,6 +24,19 @@ pub(crate) struct Coverage {
 pub(crate) fn is_reached(member: &Member, peers: &PeerTable) -> bool {
     let mut links = peers.with_role(Role::Track).filter_map(|p| p.member.links.as_ref()).peekable();
     member.role != Role::Expert || links.peek().is_none() || links.any(|l| l.contains(&member.id))
+}
+
+fn cut_off(peers: &PeerTable, served: &Served) -> BTreeSet<String> {
+    let is_whole = |lead: &&Member| {
+        let links = || lead.group.iter().filter_map(|id| peers.live[id].member.links.as_ref());
+        let members = || peers.live.values().map(|peer| &peer.member);
+        let reaches = |m: &&Member| m.role != Role::Expert || links().all(|l| l.contains(&m.id));
+        members().all(|m| reaches(&m))
+            || !served.copies(members().filter(reaches)).values().any(|&n| n == 0)
+    };
+    let (whole, cut_off): (Vec<_>, Vec<_>) =
+        peers.leads().map(|peer| &peer.member).partition(is_whole);
+    cut_off.iter().filter(|_| !whole.is_empty()).map(|lead| lead.id.clone()).collect()
 }
 
 impl Coverage {
@@ -72,6 +89,7 @@ impl Coverage {
         }
         Self {
             tracks,
+            cut_off: cut_off(peers, served),
             min_replicas: copies.into_values().min().unwrap_or(0),
             missing_memory_bytes,
             missing: (!missing.is_empty()).then(|| missing.join(" and ")),

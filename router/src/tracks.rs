@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
-use futures::{StreamExt, stream};
+use futures::future::{BoxFuture, try_join_all};
+use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use trackyard_api::{Backend, EventStream};
@@ -41,7 +41,8 @@ impl Tracks {
     }
 
     fn serving(&self) -> Vec<Arc<Peer>> {
-        self.peers.peek().leads().cloned().collect()
+        let (peers, cut_off) = (self.peers.peek(), self.admission.cut_off.borrow());
+        peers.leads().filter(|lead| !cut_off.contains(&lead.member.id)).cloned().collect()
     }
 
     /// Takes the least loaded track out of `tracks`.
@@ -65,7 +66,11 @@ impl Tracks {
             let id = &track.member.id;
             failure = match tokio::time::timeout(ADMISSION_LIMIT, offer(&track, generation)).await {
                 Ok(Ok((channel, Report::Admitted))) => {
-                    return Ok(events(id.clone(), channel, ticket));
+                    let (admission, lead) = (self.admission.clone(), id.clone());
+                    let cut_off = async move { admission.until_cut_off(&lead).await }.boxed();
+                    return Ok(
+                        Running { track: id.clone(), channel, cut_off, _ticket: ticket }.events()
+                    );
                 }
                 Ok(Ok((_, Report::Event(Event::Failed(failure))))) => failure,
                 Ok(Ok(_)) => lost(id, "it answered out of turn"),
@@ -87,18 +92,37 @@ async fn offer(
     Ok((channel, answer))
 }
 
-fn events(track: String, channel: Channel<Generation, Report>, ticket: Ticket) -> EventStream {
-    let next = |open: Option<(String, Channel<Generation, Report>, Ticket)>| async {
-        let (track, mut channel, ticket) = open?;
-        let event = match channel.expect().await {
-            Ok(Report::Event(event)) => event,
-            Ok(Report::Admitted) => Event::Failed(lost(&track, "it answered out of turn")),
-            Err(cause) => Event::Failed(lost(&track, cause)),
+/// A generation on a track.
+struct Running {
+    track: String,
+    channel: Channel<Generation, Report>,
+    cut_off: BoxFuture<'static, ()>,
+    _ticket: Ticket,
+}
+
+impl Running {
+    async fn next(&mut self) -> Event {
+        let cause = tokio::select! {
+            biased;
+            report = self.channel.expect() => match report {
+                Ok(Report::Event(event)) => return event,
+                Ok(Report::Admitted) => "it answered out of turn".into(),
+                Err(cause) => cause.to_string(),
+            },
+            () = &mut self.cut_off => "it does not reach all shards".into(),
         };
-        let goes_on = matches!(event, Event::Prompt(_) | Event::Token(_));
-        Some((event, goes_on.then_some((track, channel, ticket))))
-    };
-    stream::unfold(Some((track, channel, ticket)), next).boxed()
+        Event::Failed(lost(&self.track, cause))
+    }
+
+    fn events(self) -> EventStream {
+        let next = |running: Option<Self>| async {
+            let mut running = running?;
+            let event = running.next().await;
+            let goes_on = matches!(event, Event::Prompt(_) | Event::Token(_));
+            Some((event, goes_on.then_some(running)))
+        };
+        stream::unfold(Some(self), next).boxed()
+    }
 }
 
 #[async_trait::async_trait]

@@ -128,9 +128,14 @@ impl<D: Device> Engine<D> {
             && let Err(error) = self.step(&step.chunks, session)
         {
             let failure = abort(session, error)?;
-            for chunk in &step.chunks {
-                self.scheduler.running[chunk.sequence].request.end(Event::Failed(failure.clone()));
+            let end = |request: &mut Request| request.end(Event::Failed(failure.clone()));
+            // Or each step's worth of the queue would wait for the missing shard in its turn.
+            if matches!(failure, Failure::Unavailable(_)) {
+                self.scheduler.requests().for_each(end);
             }
+            step.chunks
+                .iter()
+                .for_each(|chunk| end(&mut self.scheduler.running[chunk.sequence].request));
         }
         Ok(())
     }

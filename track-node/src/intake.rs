@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::{Semaphore, mpsc};
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Report};
 
@@ -21,6 +22,7 @@ pub(crate) struct Intake {
     limits: Limits,
     capacity: usize,
     places: Arc<Semaphore>,
+    draining: CancellationToken,
     /// Bounded by `places`.
     engine: mpsc::UnboundedSender<Arrival>,
 }
@@ -29,11 +31,12 @@ impl Intake {
     pub fn new(limits: Limits, capacity: usize) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
         let places = Arc::new(Semaphore::new(capacity));
-        (Self { limits, capacity, places, engine }, arrivals)
+        (Self { limits, capacity, places, draining: CancellationToken::new(), engine }, arrivals)
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.
     pub async fn drain(&self) {
+        self.draining.cancel();
         let _ = self.places.acquire_many(self.capacity as u32).await;
     }
 
@@ -45,6 +48,9 @@ impl Intake {
         let Ok(generation) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };
         let (sender, mut events) = mpsc::unbounded_channel();
         let admission = Request::new(generation?, self.limits, sender).and_then(|arrival| {
+            if self.draining.is_cancelled() {
+                return Err(Failure::Interrupted("the track is stopping".into()));
+            }
             let full = format!("the queue is full: the track has {} sequences", self.capacity);
             Ok((arrival, self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?))
         });

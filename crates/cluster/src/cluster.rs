@@ -13,7 +13,7 @@ use crate::{EtcdOptions, Member, ModelRecord, View};
 
 /// Proof that a router was the controller. Writes made with it fail once it no longer is.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Leadership(i64);
+pub struct Leadership(pub(crate) i64);
 
 /// A process's handle on its cluster's records.
 #[derive(Clone)]
@@ -82,7 +82,7 @@ impl Cluster {
         leased: bool,
         guards: &[Guard],
     ) -> Result<bool> {
-        self.store.put(Put { key, value: records::encode(record)?, leased, guards }).await
+        self.store.put(Put { key, value: Some(records::encode(record)?), leased, guards }).await
     }
 
     pub async fn wait_for_model(&mut self, readiness: &Readiness) -> Result<ModelRecord> {
@@ -134,12 +134,20 @@ impl Cluster {
 
     /// Stands for controller if there is none. A win shows in a later view.
     pub async fn campaign(&self, view: &View, id: &str) -> Result<Option<Leadership>> {
-        if let Some((controller, revision)) = &view.controller {
-            return Ok((controller == id).then_some(Leadership(*revision)));
+        if view.controller.is_some() {
+            return Ok(view.leadership_of(id));
         }
         let record = Controller { id: id.into() };
         self.put(CONTROLLER_KEY, &record, true, &[Guard::Created(CONTROLLER_KEY, 0)]).await?;
         Ok(None)
+    }
+
+    pub async fn resign(&self, leadership: Leadership) -> Result<()> {
+        let guards = &[Guard::Created(CONTROLLER_KEY, leadership.0)];
+        self.store
+            .put(Put { key: CONTROLLER_KEY, value: None, leased: false, guards })
+            .await
+            .map(drop)
     }
 
     /// False if this router is no longer the controller, or the placement has changed since `view`.

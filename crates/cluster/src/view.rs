@@ -4,7 +4,7 @@ use std::sync::Arc;
 use trackyard_placement::Placement;
 
 use crate::records::{self, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY};
-use crate::{Member, ModelRecord, State};
+use crate::{Leadership, Member, ModelRecord, State};
 
 enum Record {
     Model(ModelRecord),
@@ -74,6 +74,10 @@ impl View {
             }
         }
         view
+    }
+
+    pub fn leadership_of(&self, id: &str) -> Option<Leadership> {
+        self.controller.as_ref().filter(|(holder, _)| holder == id).map(|&(_, at)| Leadership(at))
     }
 
     pub fn member(&self, id: &str) -> Option<&Member> {

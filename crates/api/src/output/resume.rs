@@ -4,6 +4,7 @@
 //! it. So a group that is given the tokens so far goes on with just the same ones.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::StreamExt;
 use prometheus::IntCounter;
@@ -13,6 +14,8 @@ use crate::backend::{Backend, EventStream};
 
 /// In a row without a token. It may be this very request that brings tracks down.
 const MAX_FRUITLESS_RESUMPTIONS: u32 = 3;
+/// Lets the backend learn that a group which has just admitted the request is broken.
+const FRUITLESS_PAUSE: Duration = Duration::from_millis(200);
 
 pub struct Resumable {
     backend: Arc<dyn Backend>,
@@ -79,6 +82,7 @@ impl Resumable {
         } else if !generated.is_empty() && generated.len() >= *max_tokens as usize {
             return Some(Event::Finished(FinishReason::Length));
         }
+        tokio::time::sleep(self.fruitless * FRUITLESS_PAUSE).await;
         match self.backend.resume(self.generation.clone()).await {
             Ok(events) => (self.events, self.scores_seen) = (events, 0),
             Err(failure) => return Some(Event::Failed(failure)),

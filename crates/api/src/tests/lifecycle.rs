@@ -59,7 +59,7 @@ async fn a_generation_that_fails_or_breaks_off_is_an_error() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn an_interruption_at_any_point_loses_and_repeats_nothing() {
     let probe = Server::writing("");
     probe.answer(COMPLETIONS, completion(json!({}))).await;
@@ -83,7 +83,7 @@ async fn an_interruption_at_any_point_loses_and_repeats_nothing() {
     }
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn resumptions_without_progress_come_to_an_end() {
     let server = |cuts: &[usize]| Server::new(Script::writing(ids("abcdef")).interrupted(cuts));
     let steady = server(&[1; 5]);

@@ -208,7 +208,10 @@ impl Store for Etcd {
             Guard::Modified(name, at) => Compare::mod_revision(key(name), CompareOp::Equal, at),
         });
         let options = put.leased.then(|| PutOptions::new().with_lease(lease));
-        let write = TxnOp::put(key(put.key), put.value, options);
+        let write = match put.value {
+            Some(value) => TxnOp::put(key(put.key), value, options),
+            None => TxnOp::delete(key(put.key), None),
+        };
         let transaction = Txn::new().when(Vec::from_iter(guards)).and_then([write]);
         Ok(call(client.txn(transaction)).await?.succeeded())
     }

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -10,13 +11,14 @@ use crate::view::{Entries, Entry, View};
 /// For a cluster in one process, whose nodes all end together.
 pub(crate) struct Memory {
     entries: Mutex<Entries>,
+    revision: AtomicI64,
     view: watch::Sender<Arc<View>>,
 }
 
 impl Memory {
     pub fn new(view: watch::Sender<Arc<View>>) -> Self {
         view.send_replace(Arc::new(View::read(&Entries::new())));
-        Self { entries: Mutex::default(), view }
+        Self { entries: Mutex::default(), revision: AtomicI64::new(0), view }
     }
 }
 
@@ -31,10 +33,10 @@ impl Store for Memory {
         if !put.guards.iter().all(holds) {
             return Ok(false);
         }
-        let revision = 1 + entries.values().map(|entry| entry.modified).max().unwrap_or(0);
-        let created = entries.get(put.key).map_or(revision, |entry| entry.created);
-        entries
-            .insert(put.key.into(), Entry::new(put.key, put.value.as_bytes(), created, revision));
+        let revision = 1 + self.revision.fetch_add(1, Relaxed);
+        let created = entries.remove(put.key).map_or(revision, |entry| entry.created);
+        let entry = put.value.map(|value| Entry::new(put.key, value.as_bytes(), created, revision));
+        entries.extend(entry.map(|entry| (put.key.into(), entry)));
         self.view.send_replace(Arc::new(View::read(&entries)));
         Ok(true)
     }

@@ -17,7 +17,8 @@ pub(crate) enum Guard {
 
 pub(crate) struct Put<'a> {
     pub key: &'a str,
-    pub value: String,
+    /// `None` removes the key.
+    pub value: Option<String>,
     /// Whether the key goes when this process does.
     pub leased: bool,
     pub guards: &'a [Guard],

@@ -53,6 +53,8 @@ pub struct Report {
     pub preemptible: bool,
     pub memory_bytes: u64,
     pub draining: bool,
+    /// It finds no source for some shard.
+    pub cannot_load: bool,
     pub held: ShardSet,
     /// What it found on its disk at its start.
     pub cached: ShardSet,
@@ -81,6 +83,10 @@ pub struct Controller {
     awaited: BTreeMap<String, Duration>,
     /// Nodes that answer the controller and no track, and since when.
     cut_off: BTreeMap<String, Duration>,
+    /// Nodes that cannot load or have not obeyed: with which stamp, and since when.
+    lagging: BTreeMap<String, (u64, Duration)>,
+    /// Those that have done so for a lease, and until when they are spared new shards.
+    stuck: BTreeMap<String, Duration>,
     /// Since when plans have been put off.
     waiting_since: Option<Duration>,
 }
@@ -103,7 +109,7 @@ impl Controller {
         seed: u64,
     ) -> Self {
         let (traffic, round_is_due, awaited, cut_off, waiting_since) = Default::default();
-        let last_stamp = seed;
+        let (last_stamp, lagging, stuck) = (seed, BTreeMap::new(), BTreeMap::new());
         Self {
             shards,
             replicas,
@@ -113,6 +119,8 @@ impl Controller {
             last_stamp,
             awaited,
             cut_off,
+            lagging,
+            stuck,
             waiting_since,
         }
     }
@@ -126,7 +134,8 @@ impl Controller {
     /// Whether time alone may change the next decision.
     pub fn is_waiting(&self, now: Duration) -> bool {
         let in_grace = |since: &Duration| now < *since + 2 * self.lease;
-        self.waiting_since.is_some() || self.cut_off.values().any(in_grace)
+        let is_watched = !self.lagging.is_empty() || !self.stuck.is_empty();
+        is_watched || self.waiting_since.is_some() || self.cut_off.values().any(in_grace)
     }
 
     /// It may only be etcd or this router that was away, and nodes that start together should be
@@ -153,6 +162,22 @@ impl Controller {
         false
     }
 
+    /// A node may answer and yet be cut off from etcd, or from the checkpoint.
+    fn note_stuck(&mut self, current: &Placement, sight: &Sight, now: Duration) {
+        let lags = |r: &&Report| {
+            r.cannot_load || current.nodes.get(&r.id).is_some_and(|a| a.stamp != r.stamp)
+        };
+        let lagging = sight.experts.iter().filter(lags).map(|report| {
+            let before = self.lagging.get(&report.id);
+            let before = before.filter(|(stamp, _)| report.cannot_load || *stamp == report.stamp);
+            (report.id.clone(), (report.stamp, before.map_or(now, |&(_, since)| since)))
+        });
+        self.lagging = lagging.collect();
+        self.stuck.retain(|_, until| now < *until);
+        let overdue = self.lagging.iter().filter(|(_, (_, since))| now >= *since + self.lease);
+        self.stuck.extend(overdue.map(|(id, _)| (id.clone(), now + 3 * self.lease)));
+    }
+
     /// The next placement, which must replace `current` and no later one.
     pub fn decide(
         &mut self,
@@ -163,6 +188,7 @@ impl Controller {
         let ids = sight.experts.iter().map(|report| &report.id);
         let unreached = |id: &&String| sight.tracks.iter().all(|links| !links.contains(*id));
         note(&mut self.cut_off, ids.filter(|_| !sight.tracks.is_empty()).filter(unreached), now);
+        self.note_stuck(current, sight, now);
         if self.must_wait(current, sight, now) {
             return None;
         }
@@ -205,6 +231,7 @@ impl Controller {
             preemptible: report.preemptible,
             memory_bytes: report.memory_bytes,
             speed: self.speed(current, &report.id),
+            is_stuck: self.stuck.contains_key(&report.id),
             planned: match current.nodes.get(&report.id) {
                 Some(assignment) => assignment.planned.clone(),
                 None => report.held.union(&report.cached).copied().collect(),

@@ -118,3 +118,22 @@ fn a_node_that_no_track_reaches_is_replaced_unless_all_are() {
     cluster.sight.tracks[0].insert("a".into());
     assert_eq!(cluster.settle(), [4, 4]);
 }
+
+#[test]
+fn shards_leave_a_node_that_does_not_load_them_if_another_can() {
+    for (cannot_load, room, expected) in [(true, 8, [8, 0]), (false, 8, [8, 0]), (true, 6, [6, 2])]
+    {
+        let mut cluster = Cluster::new(&[]);
+        ["a", "b"].iter().for_each(|id| cluster.join(id));
+        cluster.sight.experts[0].memory_bytes = room;
+        cluster.decide(Duration::ZERO);
+        for later in [Duration::ZERO, LEASE] {
+            let [a, b] = &mut cluster.sight.experts[..] else { panic!() };
+            let stamp = |id: &str| cluster.placement.nodes[id].stamp;
+            (a.stamp, b.stamp) = (stamp("a"), if cannot_load { stamp("b") } else { 0 });
+            b.cannot_load = cannot_load;
+            cluster.decide(later);
+        }
+        assert_eq!(["a", "b"].map(|id| cluster.placement.nodes[id].planned.len()), expected);
+    }
+}

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::layout::{Layout, least};
 
-/// A node with less than this part of its fair share is given the rest.
+/// A node with less than this part of the fullest one's share is given the rest of its own.
 const UNDERUSED: f64 = 0.9;
 /// An expert is hot if a copy of it has this many times the work of its layer's mean copy.
 const HOT: f64 = 1.25;
@@ -24,6 +24,18 @@ struct Move {
     shard: usize,
     to: usize,
     back: Option<usize>,
+}
+
+/// On which an underused node takes a copy.
+#[derive(Clone, Copy)]
+struct Terms {
+    /// The total time that it may reach, with this part of the copy counted.
+    fair: f64,
+    rounding: f64,
+    /// The work of a byte in the mean copy.
+    mean_heat: f64,
+    /// Its time for the layer must stay under this multiple of the giver's.
+    margin: f64,
 }
 
 impl Layout<'_> {
@@ -54,11 +66,20 @@ impl Layout<'_> {
         let fair = (0..self.layers.len()).map(|layer| self.ideal_time(layer)).sum::<f64>();
         // A node that has its bytes and only lacks traffic is a matter for `follow_traffic`.
         let fair_bytes = self.planned_bytes.iter().sum::<u64>() as f64 / self.nodes.len() as f64;
-        let is_underused = |&node: &usize| {
+        let parts = |node: usize| {
             let bytes = self.planned_bytes[node] as f64 / self.weights[node];
-            times[node] < UNDERUSED * fair && bytes < UNDERUSED * fair_bytes
+            (times[node] / fair, bytes / fair_bytes)
         };
-        for to in (0..self.nodes.len()).filter(is_underused).collect::<Vec<_>>() {
+        let all = 0..self.nodes.len();
+        let fullest =
+            all.clone().map(parts).map(|(time, bytes)| time.min(bytes)).fold(1.0, f64::max);
+        let bar = (UNDERUSED * fullest).min(1.0);
+        let underused: Vec<_> =
+            all.filter(|&node| parts(node).0 < bar && parts(node).1 < bar).collect();
+        // Shares are rounded to the nearest copy, and then up where that has left too much behind.
+        for (rounding, &to) in
+            [0.5, 0.0].iter().flat_map(|&r| underused.iter().map(move |to| (r, to)))
+        {
             let gives = |from: usize| times[to] < UNDERUSED * times[from];
             // First the moves that even a layer out, then those that only even out the totals.
             for margin in [1.0 - SLACK, 1.0 + SLACK] {
@@ -66,7 +87,12 @@ impl Layout<'_> {
                 layers.sort_by_cached_key(|&layer| Reverse(self.slowest_time(layer).to_bits()));
                 while !layers.is_empty() {
                     layers.retain(|&layer| {
-                        self.give_one(layer, to, (fair, fair / fair_bytes, margin), gives)
+                        self.give_one(
+                            layer,
+                            to,
+                            Terms { fair, mean_heat: fair / fair_bytes, rounding, margin },
+                            gives,
+                        )
                     });
                 }
             }
@@ -81,14 +107,14 @@ impl Layout<'_> {
         &mut self,
         layer: usize,
         to: usize,
-        (fair, mean_heat, margin): (f64, f64, f64),
+        Terms { fair, mean_heat, rounding, margin }: Terms,
         gives: impl Fn(usize) -> bool,
     ) -> bool {
         let offers = self.copies_in(layer).filter(|&(shard, from)| {
             let work = self.work[shard];
             gives(from)
                 && self.time(layer, to, work) < margin * self.time(layer, from, 0.0)
-                && self.total_time(to, work / 2.0) <= (1.0 + SLACK) * fair
+                && self.total_time(to, rounding * work) < (1.0 - SLACK) * fair
                 && self.total_time(to, work) < (1.0 - SLACK) * self.total_time(from, 0.0)
                 && self.may_move(shard, from, to)
         });

@@ -13,6 +13,8 @@ pub(super) struct Layout<'a> {
     pub shards: &'a [Shard],
     pub nodes: &'a [Node],
     pub replicas: usize,
+    /// Whether stuck nodes are given shards.
+    pub is_last_resort: bool,
     pub layers: Vec<Range<usize>>,
     layer_of: Vec<usize>,
     /// For each node, the first node on its host and the first in its zone.
@@ -85,6 +87,7 @@ impl<'a> Layout<'a> {
             shards,
             nodes,
             replicas,
+            is_last_resort: false,
             layers,
             layer_of,
         };
@@ -95,7 +98,8 @@ impl<'a> Layout<'a> {
                 layout.occupied_bytes[node] += shards[shard].bytes;
             }
             for shard in planned.iter().filter_map(index_of) {
-                if layout.planned_bytes[node] + shards[shard].bytes <= *memory_bytes {
+                let has_room = layout.planned_bytes[node] + shards[shard].bytes <= *memory_bytes;
+                if has_room && layout.may_take(shard, node) {
                     layout.add(shard, node);
                 }
             }
@@ -167,8 +171,15 @@ impl<'a> Layout<'a> {
         (used + self.shards[shard].bytes).saturating_sub(self.nodes[node].memory_bytes)
     }
 
+    /// Room aside.
+    pub fn may_take(&self, shard: usize, node: usize) -> bool {
+        let loads =
+            !self.nodes[node].is_stuck || self.is_last_resort || self.is_loaded(shard, node);
+        loads && !self.holders[shard].contains(&node)
+    }
+
     pub fn fits(&self, shard: usize, node: usize) -> bool {
-        !self.holders[shard].contains(&node) && self.lacks_bytes(shard, node) == 0
+        self.may_take(shard, node) && self.lacks_bytes(shard, node) == 0
     }
 
     /// Of a copy on `node`, beside the shard's copies but for that on `moved`.

@@ -27,6 +27,8 @@ pub struct Node {
     pub memory_bytes: u64,
     /// Beside the other nodes.
     pub speed: f64,
+    /// It does not load what it is given, so it gets only shards that have no other place.
+    pub is_stuck: bool,
     /// What the last plan gave it.
     pub planned: ShardSet,
     /// What it has loaded.
@@ -36,7 +38,16 @@ pub struct Node {
 impl Node {
     pub fn with_memory(memory_bytes: u64) -> Self {
         let (host, zone, planned, held) = Default::default();
-        Self { host, zone, preemptible: false, memory_bytes, speed: 1.0, planned, held }
+        Self {
+            host,
+            zone,
+            preemptible: false,
+            memory_bytes,
+            speed: 1.0,
+            is_stuck: false,
+            planned,
+            held,
+        }
     }
 }
 

@@ -16,7 +16,11 @@ impl Layout<'_> {
         order.sort_by_key(|&s| Reverse((self.shards[s].bytes, self.work[s].to_bits())));
 
         self.trim(&order, deserved);
-        self.fill(&order, 1);
+        for is_last_resort in [false, true] {
+            self.is_last_resort = is_last_resort;
+            self.fill(&order, 1);
+        }
+        self.is_last_resort = false;
         self.anchor(&order);
         self.trim(&order, deserved);
         (2..=self.replicas).for_each(|copies| self.fill(&order, copies));
@@ -71,7 +75,7 @@ impl Layout<'_> {
             let found =
                 self.best_node(shard, None).filter(|&node| is_allowed(node)).or_else(|| {
                     (0..self.nodes.len()).find(|&node| {
-                        let may = is_allowed(node) && !self.holders[shard].contains(&node);
+                        let may = is_allowed(node) && self.may_take(shard, node);
                         if may
                             && bytes < no_room_for[node]
                             && !self.make_room(shard, node, &is_spare)

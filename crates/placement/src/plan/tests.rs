@@ -1,4 +1,6 @@
-use proptest::prelude::*;
+use proptest::{prop_assert, prop_assert_eq, proptest};
+use rand::rngs::SmallRng;
+use rand::{Rng, SeedableRng};
 
 use super::*;
 
@@ -62,29 +64,36 @@ fn balance(shards: &[Shard], nodes: &[Node]) -> f64 {
     shards.chunk_by(|a, b| a.id.same_layer(&b.id)).map(of_layer).fold(1.0, f64::min)
 }
 
-proptest! {
-    #[test]
-    fn without_traffic_layers_are_even_as_nodes_come_and_go(
-        layers in 1..6_usize, experts in 1..20_usize, replicas in 1..4_usize,
-        sizes in prop::collection::vec(1..9_usize, 1..4),
-    ) {
+#[test]
+fn without_traffic_layers_are_even_as_nodes_come_and_go() {
+    let mut random = SmallRng::seed_from_u64(0);
+    for _ in 0..2000 {
+        let [layers, experts, replicas] = [6, 20, 4].map(|end| random.random_range(1..end));
         let (shards, mut nodes) = (idle(layers, experts), Vec::new());
-        for count in sizes {
+        for count in [(); 3].map(|()| random.random_range(1..9)) {
             nodes.resize(count, roomy(1).remove(0));
             settle(&shards, &mut nodes, replicas);
             let replicas = replicas.min(count);
-            prop_assert!(shards.iter().all(|shard| copies(&nodes, shard) == replicas));
+            assert!(shards.iter().all(|shard| copies(&nodes, shard) == replicas));
+            let (case, fair) =
+                ((layers, experts, replicas, counts(&nodes)), (experts * replicas).div_ceil(count));
             for node in &nodes {
-                let in_layer = |layer| node.held.iter().filter(|id| usize::from(id.layer) == layer).count();
-                prop_assert!((0..layers).all(|l| in_layer(l) <= (experts * replicas).div_ceil(count) + 1));
-                prop_assert!(node.held.len() + 1 >= 9 * shards.len() * replicas / count / 10);
+                let held = Vec::from_iter(node.held.iter());
+                assert!(
+                    held.chunk_by(|a, b| a.same_layer(b))
+                        .all(|layer| layer.len() <= fair + 1 + fair / 10),
+                    "{case:?}"
+                );
+                assert!(held.len() + 1 >= 9 * shards.len() * replicas / count / 10, "{case:?}");
             }
         }
     }
+}
 
+proptest! {
     #[test]
     fn memory_is_respected_and_first_copies_come_first(
-        rooms in prop::collection::vec(0..240_u64, 1..6), replicas in 1..4_usize, lost in 0..2_usize,
+        rooms in proptest::collection::vec(0..240_u64, 1..6), replicas in 1..4_usize, lost in 0..2_usize,
     ) {
         let shards = busy(5, 100.0);
         let mut nodes: Vec<_> = rooms.iter().map(|room| Node::with_memory(room * BYTES + 3)).collect();

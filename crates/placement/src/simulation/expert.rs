@@ -41,7 +41,7 @@ pub(super) struct Expert {
     pub orders: Feed<Assignment>,
     pub seen_by_router: Feed<Report>,
     pub seen_by_track: Feed<Report>,
-    published: Option<(usize, u64, bool)>,
+    published: Option<(usize, u64, [bool; 2])>,
     /// When the order that it last obeyed was written.
     pub decided_at: u32,
     pub died_at: Option<u32>,
@@ -49,6 +49,9 @@ pub(super) struct Expert {
     /// From the track alone.
     pub cut_off_until: u32,
     pub slow_until: u32,
+    /// From etcd, and from every source of shards.
+    pub deaf_until: u32,
+    pub barren_until: u32,
     pub acknowledgements: u64,
     last_awake: u32,
     last_heard: u32,
@@ -72,6 +75,8 @@ impl Expert {
             cut_off_until,
             slow_until,
             acknowledgements,
+            deaf_until: 0,
+            barren_until: 0,
             last_awake: 0,
             last_heard: 0,
         }
@@ -103,16 +108,26 @@ impl Expert {
             (self.last_heard, self.acknowledgements) = (now, self.acknowledgements + 1);
         }
         let mut dropped = Vec::new();
-        self.orders.deliver(now);
+        if now >= self.deaf_until {
+            // After a break, a node lists etcd afresh.
+            while self.orders.deliver(now) && now == self.deaf_until {}
+        }
         if let Some(assignment) = &self.orders.latest {
             dropped.extend(self.truth.held.extract_if(.., |id| !assignment.wants(id)));
             (self.truth.stamp, self.decided_at) = (assignment.stamp, self.orders.sent_at);
-            if (self.truth.held.len() as u64) < self.truth.memory_bytes && random.random_bool(0.7) {
+            self.truth.cannot_load =
+                now < self.barren_until && !assignment.planned.is_subset(&self.truth.held);
+            let has_room = (self.truth.held.len() as u64) < self.truth.memory_bytes;
+            if has_room && !self.truth.cannot_load && random.random_bool(0.7) {
                 let next = assignment.planned.difference(&self.truth.held).next().copied();
                 self.truth.held.extend(next);
             }
         }
-        let state = (self.truth.held.len(), self.truth.stamp, self.truth.draining);
+        let state = (
+            self.truth.held.len(),
+            self.truth.stamp,
+            [self.truth.draining, self.truth.cannot_load],
+        );
         if self.published.replace(state) != Some(state) {
             self.seen_by_router.send(self.truth.clone(), now, random);
             self.seen_by_track.send(self.truth.clone(), now, random);

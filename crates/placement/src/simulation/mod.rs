@@ -87,7 +87,7 @@ impl World {
         let victim = self.random.random_range(0..self.experts.len());
         let (now, until) = (self.now, self.now + self.random.random_range(2..3 * LEASE));
         let expert = &mut self.experts[victim];
-        match self.random.random_range(0..12) {
+        match self.random.random_range(0..14) {
             0 => expert.kill(now),
             1 => {
                 expert.kill(now);
@@ -104,6 +104,8 @@ impl World {
                 self.controller = controller(self.replicas, &mut self.random);
             }
             9 => self.track.favourite = self.random.random_range(0..EXPERTS),
+            10 => expert.deaf_until = until,
+            11 => expert.barren_until = until,
             _ => self.start_expert(None),
         }
     }
@@ -115,9 +117,11 @@ impl World {
             self.controller.observe(usages.collect(), time(self.now));
         }
         let reached = self.experts.iter().filter(|expert| expert.answers_track(self.now));
+        let alive =
+            self.experts.iter().filter(|e| e.died_at.is_none_or(|at| self.now < at + LEASE));
         let sight = Sight {
             experts: linked().filter_map(|expert| expert.seen_by_router.latest.clone()).collect(),
-            registered: Vec::new(),
+            registered: alive.map(|expert| expert.truth.id.clone()).collect(),
             tracks: vec![reached.map(|expert| expert.truth.id.clone()).collect()],
         };
         if let Some(next) = self.controller.decide(&self.placement, &sight, time(self.now)) {
@@ -182,7 +186,7 @@ impl World {
 
 fn run(seed: u64, tally: &mut Tally) {
     let mut world = World::new(seed);
-    while world.now < FAULTS_END + 3 * LEASE {
+    while world.now < FAULTS_END + 7 * LEASE {
         world.tick(tally);
     }
     while world.staying().map(|report| report.memory_bytes).sum::<u64>() < SHARDS as u64 {
