@@ -1,4 +1,4 @@
-//! Requests to a router, for `status` and `chat`.
+//! Requests to a router, for `status`, `chat` and `doctor`.
 
 use std::time::Duration;
 

@@ -4,6 +4,7 @@ mod bench;
 mod chat;
 mod client;
 mod devices;
+mod diagnosis;
 mod doctor;
 mod flags;
 mod plan;
@@ -17,7 +18,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 use trackyard_wire::Credentials;
 
-use crate::flags::{Cli, Command};
+use crate::flags::{Cli, Command, LogFormat};
 
 async fn run(command: Command) -> Result<()> {
     match command {
@@ -27,7 +28,10 @@ async fn run(command: Command) -> Result<()> {
         Command::Expert(flags) => roles::expert(flags).await,
         Command::Status(flags) => status::show(flags).await,
         Command::Chat(flags) => chat::talk(flags).await,
-        Command::Doctor(flags) => doctor::run(flags),
+        Command::Doctor(flags) => match flags.cluster() {
+            Some(server) => diagnosis::run(server, flags.json).await,
+            None => doctor::run(flags),
+        },
         Command::Bench(flags) => bench::run(flags),
         Command::Plan(flags) => plan::run(flags).await,
         Command::Certs { dir } => {
@@ -39,7 +43,6 @@ async fn run(command: Command) -> Result<()> {
 }
 
 fn start(cli: Cli) -> Result<()> {
-    trackyard_service::init_logs(&cli.log).context("--log")?;
     // One network thread: compute has threads of its own, and more would only add hand-overs.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(run(cli.command));
@@ -49,11 +52,14 @@ fn start(cli: Cli) -> Result<()> {
 }
 
 fn main() -> ExitCode {
-    match start(Cli::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            ExitCode::FAILURE
-        }
+    let cli = Cli::parse();
+    let json = cli.log_format == LogFormat::Json;
+    let logs = trackyard_service::init_logs(&cli.log, json).context("--log");
+    let logs_json = json && logs.is_ok();
+    match logs.and_then(|()| start(cli)) {
+        Ok(()) => return ExitCode::SUCCESS,
+        Err(error) if logs_json => tracing::error!("{error:#}"),
+        Err(error) => eprintln!("error: {error:#}"),
     }
+    ExitCode::FAILURE
 }

@@ -4,6 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
@@ -17,13 +18,15 @@ use trackyard_model::{Checkpoint, Fetch, dealt};
 use trackyard_router::{Served, ShardId};
 use trackyard_service::{host_name, shutdown_signal};
 use trackyard_track_node::{ExpertsAt, Surplus};
-use trackyard_wire::Credentials;
+use trackyard_wire::{Credentials, EndpointOptions};
 
 use crate::devices::{AnyDevice, on_device};
-use crate::flags::{self, Addresses, Api, Membership, Scheduling, SyncKind};
+use crate::flags::{self, Addresses, Api, Compute, Membership, Scheduling, SyncKind};
 
 /// For the requests of `serve`, which has no flag for it.
 const SERVE_DRAIN_LIMIT: Duration = Duration::from_secs(25);
+/// For a router's first sight of etcd. It starts without one too.
+const FIRST_VIEW_LIMIT: Duration = Duration::from_secs(1);
 
 fn seconds(count: u16) -> Duration {
     Duration::from_secs(count.into())
@@ -94,19 +97,47 @@ async fn bind_http(address: SocketAddr) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
-async fn join(membership: Membership, options: NodeOptions) -> Result<Node> {
-    let etcd = EtcdOptions {
-        urls: membership.etcd,
-        ca: membership.etcd_ca,
-        identity: membership.etcd_cert.zip(membership.etcd_key),
-        user: membership.etcd_user.zip(membership.etcd_password),
+impl Membership {
+    async fn cluster(&self) -> Result<Cluster> {
+        let etcd = EtcdOptions {
+            urls: self.etcd.clone(),
+            ca: self.etcd_ca.clone(),
+            server_name: self.etcd_server_name.clone(),
+            identity: self.etcd_cert.clone().zip(self.etcd_key.clone()),
+            user: self.etcd_user.clone().zip(self.etcd_password.clone()),
+        };
+        Cluster::etcd(etcd, &self.cluster).await
+    }
+
+    fn options(&self, role: Role, credentials: Credentials) -> Result<NodeOptions> {
+        Ok(NodeOptions {
+            drain_limit: seconds(self.drain_limit),
+            endpoint: EndpointOptions { buffer_bytes: self.udp_buffer, ..Default::default() },
+            ..NodeOptions::new(role, credentials, shutdown_signal()?)
+        })
+    }
+}
+
+/// The commit at which the cluster serves a hub model. Without it, a router could not start again
+/// once the model's branch has moved.
+async fn served_commit(mut cluster: Cluster, model: &str) -> Option<String> {
+    let first_view = async {
+        while cluster.view().outage.is_some() {
+            cluster.changed().await;
+        }
+        cluster.view().model.clone()
     };
-    let options = NodeOptions { drain_limit: seconds(membership.drain_limit), ..options };
-    Node::new(Cluster::etcd(etcd, &membership.cluster).await?, options)
+    let record = tokio::time::timeout(FIRST_VIEW_LIMIT, first_view).await.ok()??;
+    (record.source == model && !Path::new(model).is_absolute()).then_some(record.pin)
 }
 
 /// Joins as a track or expert node, with health and metrics served from the start.
-async fn join_compute(role: Role, membership: Membership, addresses: Addresses) -> Result<Node> {
+async fn join_compute(
+    role: Role,
+    membership: Membership,
+    addresses: Addresses,
+    compute: &Compute,
+) -> Result<Node> {
     let credentials = Credentials::read(&membership.tls_dir)?;
     let Addresses { listen, advertise, metrics_port, machine, zone, preemptible } = addresses;
     let listener = bind_http((listen.ip(), metrics_port).into()).await?;
@@ -116,12 +147,10 @@ async fn join_compute(role: Role, membership: Membership, addresses: Addresses) 
         zone: zone.unwrap_or_default(),
         preemptible,
     };
-    let options = NodeOptions::new(role, credentials, shutdown_signal()?);
-    let node = join(
-        membership,
-        NodeOptions { listen, advertise, http_port: http.port(), site, ..options },
-    )
-    .await?;
+    let (http_port, shard_series) = (http.port(), compute.shard_series);
+    let options = membership.options(role, credentials)?;
+    let options = NodeOptions { listen, advertise, http_port, site, shard_series, ..options };
+    let node = Node::new(membership.cluster().await?, options)?;
     let routes = trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone());
     // It answers while the node drains.
     tokio::spawn(trackyard_service::serve_http(listener, routes, CancellationToken::new()));
@@ -154,7 +183,7 @@ pub async fn track(flags: flags::Track) -> Result<()> {
         device.check_collective()?;
     }
     let options = trackyard_track_node::Options { nccl, ..flags.scheduling.options(memory_bytes) };
-    let node = join_compute(Role::Track, flags.membership, flags.addresses).await?;
+    let node = join_compute(Role::Track, flags.membership, flags.addresses, &flags.compute).await?;
     match run_track(node, device, ExpertsAt::Nodes, options).await {
         Err(error) if error.is::<Surplus>() => {
             tracing::info!("starting again: {error}");
@@ -168,7 +197,8 @@ pub async fn track(flags: flags::Track) -> Result<()> {
 
 pub async fn expert(flags: flags::Expert) -> Result<()> {
     let (device, memory_bytes) = flags.compute.open()?;
-    let node = join_compute(Role::Expert, flags.membership, flags.addresses).await?;
+    let node =
+        join_compute(Role::Expert, flags.membership, flags.addresses, &flags.compute).await?;
     let options = trackyard_expert_node::Options {
         memory_bytes,
         cache_dir: flags.cache_dir,
@@ -178,27 +208,33 @@ pub async fn expert(flags: flags::Expert) -> Result<()> {
     run_expert(node, device, options).await
 }
 
-pub async fn router(flags: flags::Router) -> Result<()> {
+pub async fn router(mut flags: flags::Router) -> Result<()> {
     let credentials = Credentials::read(&flags.membership.tls_dir)?;
+    let (cluster, vllm_metrics) = (flags.membership.cluster().await?, flags.api.vllm_metrics);
+    if flags.api.revision.is_none() && !flags.replace_model {
+        flags.api.revision = served_commit(cluster.clone(), &flags.api.model).await;
+    }
     let (mut front, _) = Front::new(flags.api).await?;
     front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
     let routing = trackyard_router::Options {
         replicas: flags.replicas.get(),
         rebalance: (flags.rebalance > 0).then(|| seconds(flags.rebalance)),
         repair_wait: seconds(flags.repair_wait),
+        start_wait: seconds(flags.start_wait),
+        vllm_metrics,
         replace_model: flags.replace_model,
     };
     // The router only makes links, to nodes anywhere, and over IPv6 where the host has it.
     let ipv6 = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
     let listen =
         if UdpSocket::bind(ipv6).is_ok() { ipv6 } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
-    let options =
-        NodeOptions { listen, ..NodeOptions::new(Role::Router, credentials, shutdown_signal()?) };
-    front.run(join(flags.membership, options).await?, routing).await
+    let options = NodeOptions { listen, ..flags.membership.options(Role::Router, credentials)? };
+    front.run(Node::new(cluster, options)?, routing).await
 }
 
 pub async fn serve(flags: flags::Serve) -> Result<()> {
     let machine = flags.compute.open_machine(flags.expert_device)?;
+    let vllm_metrics = flags.api.vllm_metrics;
     let (front, checkpoint) = Front::new(flags.api).await?;
     let (compute, spec) = (flags.compute, &checkpoint.spec);
     machine.check_room(spec)?;
@@ -218,6 +254,7 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
             NodeOptions {
                 registry: Clone::clone(&registry),
                 http_port,
+                shard_series: compute.shard_series,
                 drain_limit: SERVE_DRAIN_LIMIT,
                 ..options
             },
@@ -261,8 +298,14 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
         let _stop_the_rest = rest.clone().drop_guard();
         // Nodes that share a process and its memory gain nothing from copies or moves.
         let (rebalance, repair_wait) = (None, seconds(flags.scheduling.expert_wait));
-        let options =
-            trackyard_router::Options { replicas: 1, rebalance, repair_wait, replace_model: false };
+        let options = trackyard_router::Options {
+            replicas: 1,
+            rebalance,
+            repair_wait,
+            start_wait: Duration::ZERO,
+            vllm_metrics,
+            replace_model: false,
+        };
         front.run(node(Role::Router, &signal)?, options).await
     };
     tokio::try_join!(router, try_join_all(tracks), try_join_all(experts)).map(drop)

@@ -78,6 +78,7 @@ async fn start() -> [Link; 2] {
 
 fn generation() -> Generation {
     Generation {
+        request_id: String::new(),
         prompt: vec![1, 2, 3, 2],
         generated: Vec::new(),
         max_tokens: 40,
@@ -97,8 +98,9 @@ async fn generate(track: &Link, generation: &Generation) -> Vec<Event> {
     let (mut channel, mut events) = (track.generation().await.unwrap(), Vec::new());
     channel.send(generation).await.unwrap();
     while let Some(report) = channel.receive().await.unwrap() {
-        if let Report::Event(event) = report {
-            events.push(event);
+        match report {
+            Report::Admitted | Report::Event(Event::Scheduled) => {}
+            Report::Event(event) => events.push(event),
         }
     }
     events
@@ -133,7 +135,7 @@ async fn an_expert_node_names_what_is_wrong_with_a_call() {
         change(&mut call);
         channel.send(&call).await.unwrap();
         match channel.expect().await.unwrap() {
-            Reply::Sums(rows) => format!("{} good rows", rows.iter().flatten().count()),
+            Reply::Sums(rows, _) => format!("{} good rows", rows.iter().flatten().count()),
             Reply::NotHeld => "not held".into(),
             Reply::Refused(cause) => cause,
         }

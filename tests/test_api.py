@@ -82,7 +82,7 @@ def test_a_full_queue_is_a_429_and_harms_nobody(smollm2):
     with endless(smollm2) as running, ThreadPoolExecutor(1) as pool:
         next(running)
         waiting = pool.submit(complete, smollm2, "Hello", max_tokens=3)
-        wait_until(lambda: smollm2.metric("num_requests_waiting") == 1, "a full queue")
+        wait_until(lambda: smollm2.metric("sequences_waiting") == 1, "a full queue")
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             complete(smollm2, "Hello")
         next(running)

@@ -205,7 +205,7 @@ def test_a_queue_behind_a_missing_shard_fails_as_one(cluster):
     track, node = cluster.node("track", "--expert-wait=2", "--max-running=1"), expert(cluster)
     with ThreadPoolExecutor(8) as pool:
         waiting = [pool.submit(complete, router.ready(), [1], max_tokens=4000) for _ in range(8)]
-        track.wait(lambda: track.metric("num_requests_waiting") == 7, "all had queued")
+        track.wait(lambda: track.metric("sequences_waiting") == 7, "all had queued")
         node.kill()
         assert all("no live copy" in str(request.exception()) for request in waiting)
     assert track.log().count("a step failed") == 1

@@ -55,7 +55,7 @@ impl Activity {
 
     pub fn load(&self, shards: Vec<([usize; 3], u64)>) -> Load {
         let (work, busy_seconds) = (self.state.lock().work, self.busy.get());
-        Load { tokens: self.pairs.get(), sequences: 0, shards, work, busy_seconds }
+        Load { tokens: self.pairs.get(), shards, work, busy_seconds, ..Load::default() }
     }
 
     pub fn is_idle(&self) -> bool {

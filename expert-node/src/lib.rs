@@ -58,11 +58,13 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
         (member.device, member.numerics) = (device.describe(), device.numerics());
         member.memory_bytes = options.memory_bytes;
     });
+    let room = node.metrics.gauge("expert_memory_bytes", "Memory that shards may take")?;
+    room.set(options.memory_bytes as i64);
     node.run(async {
         let Some(supply) = node.start(prepare(&node, device, &options)).await? else { return Ok(()) };
         let parcels = supply.parcels.clone();
         let (calls, worker) = Worker::new(parcels.spec.clone(), parcels.shards.clone(), &node.metrics)?;
-        let (activity, shards) = (worker.activity.clone(), parcels.shards.clone());
+        let (activity, counts) = (worker.activity.clone(), parcels.shards.counts());
         let sender = Sender::new(parcels, activity.clone(), &options, &node.metrics)?;
         let serve = move |stream| {
             let (calls, sender) = (calls.clone(), sender.clone());
@@ -79,7 +81,7 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
             result = Holdings::new(&node, &supply)?.follow_placement() => result,
             result = trackyard_service::spawn_thread("experts", || worker.run()) => result?,
             result = activity.until_wedged() => result,
-            () = node.serve(move || counted.load(shards.token_counts()), serve) => Ok(()),
+            () = node.serve(move || counted.load(counts()), serve) => Ok(()),
             () = node.drain("other nodes to take its shards", drain::hand_over(&node, &activity)) => Ok(()),
         }
     })

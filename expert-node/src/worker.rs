@@ -11,7 +11,7 @@ use trackyard_model::{LayerId, ModelSpec};
 use trackyard_placement::READ_COST_TOKENS;
 use trackyard_service::Metrics;
 use trackyard_wire::Channel;
-use trackyard_wire::dispatch::{Call, MAX_ROWS, PackedRow, Reply};
+use trackyard_wire::dispatch::{Call, MAX_ROWS, PackedRow, Reply, Spent};
 
 use crate::activity::Activity;
 
@@ -23,7 +23,8 @@ const STAY_AWAKE: Duration = Duration::from_millis(3);
 /// After a larger call the track takes too long, and a CPU quota is better spent on work.
 const STAY_AWAKE_ROWS: usize = 64;
 
-type Job = (Call, oneshot::Sender<Reply>);
+/// With the time of its arrival.
+type Job = (Call, Instant, oneshot::Sender<Reply>);
 
 /// The network's way to the worker.
 #[derive(Clone)]
@@ -34,7 +35,7 @@ impl Calls {
         while let Some(call) = channel.receive().await? {
             let (sender, reply) = oneshot::channel();
             // If the worker is gone, so is `sender`, which shows below.
-            let _ = self.0.send((call, sender)).await;
+            let _ = self.0.send((call, Instant::now(), sender)).await;
             let reply = tokio::select! {
                 biased;
                 reply = reply => reply.ok(),
@@ -66,14 +67,18 @@ impl<D: Device> Worker<D> {
     }
 
     pub fn run(mut self) -> Result<()> {
-        while let Some((call, sender)) = self.jobs.blocking_recv() {
+        while let Some((call, arrival, sender)) = self.jobs.blocking_recv() {
             // Another replica has answered, or the track is gone.
             if sender.is_closed() {
                 continue;
             }
-            let stays_awake = call.rows.len() <= STAY_AWAKE_ROWS;
+            let (stays_awake, start) = (call.rows.len() <= STAY_AWAKE_ROWS, Instant::now());
             let reply = match self.activity.clone().time(|| self.answer(call)) {
-                Ok(reply) => reply,
+                Ok(rows) => {
+                    let [queue_us, compute_us] =
+                        [start - arrival, start.elapsed()].map(|time| time.as_micros() as u32);
+                    Reply::Sums(rows, Spent { queue_us, compute_us })
+                }
                 Err(error) if is_device_lost(&*error) => return Err(error),
                 Err(error) => match error.downcast_ref() {
                     Some(trackyard_experts::Error::NotHeld { .. }) => Reply::NotHeld,
@@ -89,7 +94,7 @@ impl<D: Device> Worker<D> {
         Ok(())
     }
 
-    fn answer(&mut self, call: Call) -> Result<Reply> {
+    fn answer(&mut self, call: Call) -> Result<Vec<Option<PackedRow>>> {
         let (layer, rows) =
             (LayerId { track: call.track.into(), layer: call.layer.into() }, call.rows.len());
         let spec = self
@@ -116,6 +121,6 @@ impl<D: Device> Worker<D> {
         let input = Operand::from_bytes(spec.encoding, rows, self.spec.width, &call.activations)?;
         let sums = self.experts.answer(layer, input, routes)?;
         self.activity.count(pairs, work);
-        Ok(Reply::Sums(sums.rows().map(|row| row.map(PackedRow::new)).collect()))
+        Ok(sums.rows().map(|row| row.map(PackedRow::new)).collect())
     }
 }

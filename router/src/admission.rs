@@ -8,6 +8,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use trackyard_service::Readiness;
 use trackyard_wire::generation::Failure;
 
+use crate::Options;
 use crate::coverage::Coverage;
 
 const MAX_HELD_REQUESTS: usize = 256;
@@ -15,8 +16,10 @@ const LINK_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Door {
+    /// The router is new, and the rest of the cluster may be so too. Requests wait until then.
+    Starting(Instant),
     Open,
-    /// The cluster was whole until then, and can become so again.
+    /// The cluster was whole, and can become so again. Requests wait until then.
     Holding(Instant),
     Closed,
 }
@@ -32,8 +35,9 @@ pub(crate) struct Admission {
 }
 
 impl Admission {
-    pub fn new(readiness: Readiness, wait: Duration) -> Self {
-        let (door, places) = (watch::Sender::new(Door::Closed), Semaphore::new(MAX_HELD_REQUESTS));
+    pub fn new(readiness: Readiness, options: &Options) -> Self {
+        let door = watch::Sender::new(Door::Starting(Instant::now() + options.start_wait));
+        let (places, wait) = (Semaphore::new(MAX_HELD_REQUESTS), options.repair_wait);
         Self { door, cut_off: watch::Sender::default(), readiness, places, wait }
     }
 
@@ -42,8 +46,9 @@ impl Admission {
         self.door.send_modify(|door| {
             *door = match *door {
                 _ if coverage.missing.is_none() => Door::Open,
+                starting @ Door::Starting(_) => starting,
                 _ if coverage.missing_memory_bytes > 0 => Door::Closed,
-                Door::Open => Door::Holding(Instant::now()),
+                Door::Open => Door::Holding(Instant::now() + self.wait),
                 unchanged => unchanged,
             };
         });
@@ -63,10 +68,10 @@ impl Admission {
     pub async fn enter(&self) -> Result<(), Failure> {
         let mut door = self.door.subscribe();
         let found = *door.borrow();
-        if let Door::Holding(since) = found {
+        if let Door::Starting(until) | Door::Holding(until) = found {
             let full = format!("{MAX_HELD_REQUESTS} requests are waiting for a repair already");
             let _place = self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?;
-            let _ = timeout_at(since + self.wait, door.wait_for(|door| *door != found)).await;
+            let _ = timeout_at(until, door.wait_for(|door| *door != found)).await;
         }
         match self.readiness.waiting_for() {
             Some(missing) if *door.borrow() != Door::Open => {

@@ -1,6 +1,6 @@
 //! Whether the live nodes add up to a whole model.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytesize::ByteSize;
 use trackyard_cluster::{Member, PeerTable, Role, State};
@@ -14,6 +14,8 @@ pub(crate) struct Coverage {
     pub cut_off: BTreeSet<String>,
     /// Zero also for a model without experts.
     pub min_replicas: usize,
+    /// How many shards have each number of live copies.
+    pub copies: BTreeMap<usize, usize>,
     /// What the expert nodes lack to hold one copy of the model.
     pub missing_memory_bytes: u64,
     /// What keeps the cluster from serving.
@@ -40,6 +42,10 @@ fn cut_off(peers: &PeerTable, served: &Served) -> BTreeSet<String> {
 }
 
 impl Coverage {
+    pub fn shards_below(&self, copies: usize) -> usize {
+        self.copies.range(..copies).map(|(_, shards)| shards).sum()
+    }
+
     pub fn of(peers: &PeerTable, served: &Served) -> Self {
         let (Served { shards, record, .. }, tracks) = (served, peers.leads().count());
         let members = peers.live.values().map(|peer| &peer.member);
@@ -90,7 +96,11 @@ impl Coverage {
         Self {
             tracks,
             cut_off: cut_off(peers, served),
-            min_replicas: copies.into_values().min().unwrap_or(0),
+            min_replicas: copies.values().copied().min().unwrap_or(0),
+            copies: copies.into_values().fold(BTreeMap::new(), |mut counts, copies| {
+                *counts.entry(copies).or_default() += 1;
+                counts
+            }),
             missing_memory_bytes,
             missing: (!missing.is_empty()).then(|| missing.join(" and ")),
         }

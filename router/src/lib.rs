@@ -1,8 +1,11 @@
-//! The router: the API's way into the cluster, and the elected placement controller.
+//! The router: the API's way into the cluster, the elected placement controller, and the live page.
 
 mod admission;
 mod controller;
 mod coverage;
+mod diagnosis;
+mod monitor;
+mod page;
 mod status;
 mod survival;
 mod tracks;
@@ -13,13 +16,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use tokio::net::TcpListener;
-use trackyard_api::{ApiConfig, TextModel};
+use trackyard_api::{ApiConfig, RequestMetrics, TextModel};
 use trackyard_cluster::{Member, ModelRecord, Node, Peers, Role, State};
 pub use trackyard_placement::ShardId;
 use trackyard_service::serve_http;
 
 use self::admission::Admission;
 use self::coverage::Coverage;
+use self::monitor::Monitor;
 pub use self::status::{NodeStatus, Status};
 pub use self::survival::Survives;
 
@@ -48,6 +52,10 @@ pub struct Options {
     pub rebalance: Option<Duration>,
     /// How long requests wait for a lost track group or shard to be replaced.
     pub repair_wait: Duration,
+    /// How long, from this router's start, they wait for the cluster to be whole.
+    pub start_wait: Duration,
+    /// Whether request metrics appear under vLLM's prefix too.
+    pub vllm_metrics: bool,
     /// Publishes the model even where the cluster serves another.
     pub replace_model: bool,
 }
@@ -62,12 +70,17 @@ pub async fn run(
 ) -> Result<()> {
     node.member.send_modify(|member| member.model = served.record.identity());
     let (served, peers) = (Arc::new(served), Peers::new(&node, &[Role::Track, Role::Expert]));
-    let admission = Arc::new(Admission::new(node.readiness.clone(), options.repair_wait));
+    let admission = Arc::new(Admission::new(node.readiness.clone(), &options));
     let backend = Arc::new(tracks::Tracks::new(peers.clone(), &served, admission.clone()));
-    let status = status::routes(&node, peers.clone(), served.clone(), &api.model_name);
-    let registry = node.metrics.registry();
-    let routes = trackyard_api::routes(api, text, backend, registry, status)?
-        .merge(trackyard_service::routes(node.readiness.clone(), registry.clone()));
+    let requests =
+        Arc::new(RequestMetrics::new(&node.metrics, &api.model_name, options.vllm_metrics)?);
+    let monitor = Monitor::new(&node, peers.clone(), served.clone(), requests.clone())?;
+    let protected = status::routes(&node, peers.clone(), served.clone(), &api.model_name)
+        .merge(monitor.routes())
+        .merge(diagnosis::routes(&node, peers.clone()));
+    let routes = trackyard_api::routes(api, text, backend, requests, protected)
+        .merge(trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone()))
+        .merge(page::routes());
     let http = serve_http(listener, routes, node.shutdown.clone());
 
     let coordinate = async {
@@ -76,9 +89,11 @@ pub async fn run(
             .publish_model(&served.record, options.replace_model, &node.readiness)
             .await?;
         node.member.send_modify(|member| member.state = State::Serving);
+        node.readiness.set_started(true);
         tokio::select! {
             result = keep_model_published(&node, &served.record) => result,
-            result = report_coverage(&node, peers.clone(), &served, &admission) => result,
+            result = report_coverage(&node, peers.clone(), &served, &admission, options.replicas) => result,
+            Err(error) = monitor.run() => Err(error),
             Err(error) = controller::run(&node, peers.clone(), &served, &options) => Err(error),
         }
     };
@@ -108,13 +123,21 @@ async fn report_coverage(
     mut peers: Peers,
     served: &Served,
     admission: &Admission,
+    wanted: usize,
 ) -> Result<()> {
     let replicas = node.metrics.gauge("min_replicas", "The fewest live copies of any shard")?;
     let tracks = node.metrics.gauge("tracks", "Track groups that take requests")?;
+    let missing = node.metrics.gauge("shards_missing", "Shards without a live copy")?;
+    let few = node.metrics.gauge("shards_under_replicated", "Shards with fewer than --replicas")?;
+    node.metrics.gauge("shards", "Shards in the model")?.set(served.shards.len() as i64);
+    let bytes = node.metrics.gauge("wanted_shard_bytes", "Memory for --replicas copies of each")?;
+    bytes.set(served.shards.values().sum::<u64>().saturating_mul(wanted as u64) as i64);
     loop {
         let coverage = Coverage::of(&peers.table(), served);
         replicas.set(coverage.min_replicas as i64);
         tracks.set(coverage.tracks as i64);
+        missing.set(coverage.shards_below(1) as i64);
+        few.set(coverage.shards_below(wanted) as i64);
         admission.note(&coverage);
         if !node.shutdown.is_cancelled() {
             node.readiness.set(coverage.missing);

@@ -19,6 +19,8 @@ const LOAD_LIMIT: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub model: String,
+    /// The id of the router that answers.
+    pub router: String,
     /// The hub commit, or the folder's fingerprint.
     pub revision: String,
     pub weights: String,
@@ -47,6 +49,11 @@ pub struct NodeStatus {
     pub id: String,
     pub role: Role,
     pub state: State,
+    /// Its system's host name, which in Kubernetes is the pod's.
+    pub name: String,
+    pub release: String,
+    /// What this router speaks with it.
+    pub wire_version: Option<u16>,
     /// Why the node is not in use, or not in full.
     pub problem: Option<String>,
     pub address: String,
@@ -63,6 +70,8 @@ pub struct NodeStatus {
     /// How many it holds.
     pub shards: usize,
     pub shard_bytes: u64,
+    /// What an expert node may use for shards.
+    pub memory_bytes: u64,
     /// An expert node's, as a multiple of the median node's.
     pub speed: Option<f64>,
     /// Tokens that a track has run, or pairs of token and expert on an expert node.
@@ -98,6 +107,10 @@ async fn node_status(
             .find(|lead| lead.group.contains(&member.id))
             .map(|lead| lead.id.clone()),
         rank: member.rank,
+        wire_version: peers.live.get(&member.id).and_then(|peer| peer.link.version()),
+        name: member.name,
+        release: member.release,
+        memory_bytes: member.memory_bytes,
         id: member.id,
         role: member.role,
         state: member.state,
@@ -125,6 +138,7 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
     });
     Json(Status {
         model,
+        router: node.id.clone(),
         revision: served.record.pin.clone(),
         weights: served.record.weights.clone(),
         ready: waiting_for.is_none(),

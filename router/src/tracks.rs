@@ -118,7 +118,7 @@ impl Running {
         let next = |running: Option<Self>| async {
             let mut running = running?;
             let event = running.next().await;
-            let goes_on = matches!(event, Event::Prompt(_) | Event::Token(_));
+            let goes_on = !matches!(event, Event::Finished(_) | Event::Failed(_));
             Some((event, goes_on.then_some(running)))
         };
         stream::unfold(Some(self), next).boxed()

@@ -10,7 +10,7 @@ use anyhow::{Result, bail, ensure};
 use futures::future::abortable;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-use prometheus::{Histogram, IntCounter};
+use prometheus::IntCounter;
 use tokio::runtime::Handle;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 use trackyard_cluster::{Node, Peer};
@@ -22,6 +22,7 @@ use trackyard_wire::dispatch::{Call, PackedRow, Reply, Row};
 use trackyard_wire::generation::Failure;
 
 use crate::directory::Directory;
+use crate::metrics::DispatchMetrics;
 
 pub(crate) struct LayerCall<'a> {
     pub layer: LayerId,
@@ -60,6 +61,8 @@ struct Answer {
     stream: Stream,
     pairs: Vec<Pair>,
     rows: Vec<Option<PackedRow>>,
+    /// On the network, in the node's queue, and in its compute.
+    seconds: [f64; 3],
 }
 
 async fn exchange(
@@ -72,17 +75,19 @@ async fn exchange(
         Some(stream) => stream,
         None => peer.link.dispatch().await?,
     };
-    let frame = call.frame(&pairs)?;
+    let (start, frame) = (Instant::now(), call.frame(&pairs)?);
     sent_bytes.inc_by(stream.send(&frame).await? as u64);
-    let rows = match stream.expect().await? {
-        Reply::Sums(rows) => rows,
+    let (rows, spent) = match stream.expect().await? {
+        Reply::Sums(rows, spent) => (rows, spent),
         Reply::NotHeld => bail!("it no longer holds the shard"),
         Reply::Refused(cause) => bail!("it refused the call: {cause}"),
     };
     let (got, sent) = (rows.len(), frame.rows.len());
     ensure!(got == sent, "it sent {got} of {sent} rows");
     rows.iter().flatten().try_for_each(|row| row.check(call.input.width()))?;
-    Ok(Answer { stream, pairs, rows })
+    let [queue, compute] = [spent.queue_us, spent.compute_us].map(|us| f64::from(us) / 1e6);
+    let network = (start.elapsed().as_secs_f64() - queue - compute).max(0.0);
+    Ok(Answer { stream, pairs, rows, seconds: [network, queue, compute] })
 }
 
 impl Answer {
@@ -109,15 +114,12 @@ pub(crate) struct Dispatcher {
     /// It runs on from layer to layer, since setting a timer wakes the network thread.
     ticks: Interval,
     wait: Duration,
-    seconds: Histogram,
-    retries: IntCounter,
-    sent_bytes: IntCounter,
-    received_bytes: IntCounter,
+    pub metrics: DispatchMetrics,
 }
 
 impl Dispatcher {
     pub fn new(node: &Node, wait: Duration) -> Result<Self> {
-        let (metrics, mut ticks) = (&node.metrics, interval(PROBE_PAUSE));
+        let mut ticks = interval(PROBE_PAUSE);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Ok(Self {
             runtime: Handle::current(),
@@ -127,20 +129,13 @@ impl Dispatcher {
             start: Instant::now(),
             ticks,
             wait,
-            seconds: metrics
-                .durations("dispatch_seconds", "Time from a layer's dispatch to its sums")?,
-            retries: metrics.counter(
-                "dispatch_retries_total",
-                "Calls made for others that failed or were late",
-            )?,
-            sent_bytes: metrics.counter("dispatch_sent_bytes_total", "Bytes of calls")?,
-            received_bytes: metrics.counter("dispatch_received_bytes_total", "Bytes of sums")?,
+            metrics: DispatchMetrics::new(&node.metrics)?,
         })
     }
 
     /// The engine's thread drives the streams itself, which saves two hand-overs per layer.
     pub fn dispatch(&mut self, call: &LayerCall, sums: &mut Sums) -> Result<()> {
-        let _timer = self.seconds.start_timer();
+        let _timer = self.metrics.seconds.start_timer();
         sums.reset(call.adapters.len(), call.input.width());
         self.runtime.clone().block_on(self.gather(call, sums))
     }
@@ -170,7 +165,7 @@ impl Dispatcher {
             for action in probes.into_iter().flatten().chain(actions) {
                 match action {
                     Action::Send { call: id, node, pairs, again } => {
-                        self.retries.inc_by(again.into());
+                        self.metrics.retries.inc_by(again.into());
                         let mut pairs: Vec<_> = pairs.into_iter().map(|pair| all[pair]).collect();
                         pairs.sort_by_key(|pair| pair.row);
                         let (peer, stream) =
@@ -179,7 +174,7 @@ impl Dispatcher {
                             peer.clone(),
                             stream,
                             (call, pairs),
-                            &self.sent_bytes,
+                            &self.metrics.sent_bytes,
                         ));
                         flights.push(flight.map(move |result| (id, peer, result)));
                         cancellers.insert(id, canceller);
@@ -201,7 +196,11 @@ impl Dispatcher {
             match landed {
                 Some((id, peer, Ok(Ok(answer)))) => {
                     if gather.replied(id, &mut self.failover, self.start.elapsed()) {
-                        self.received_bytes.inc_by(answer.add_to(sums) as u64);
+                        self.metrics.received_bytes.inc_by(answer.add_to(sums) as u64);
+                    }
+                    if gather.is_done() {
+                        let parts = self.metrics.parts.iter().zip(answer.seconds);
+                        parts.for_each(|(part, seconds)| part.observe(seconds));
                     }
                     self.streams.insert(peer.link.id(), answer.stream);
                 }

@@ -147,6 +147,7 @@ impl<D: Device> Engine<D> {
         let (mut owners, mut draws) = (Vec::new(), Vec::new());
         for Chunk { sequence: index, positions } in chunks {
             let sequence = &mut self.scheduler.running[*index];
+            sequence.request.note_scheduled();
             let scored = positions.start.max(sequence.request.next_scored)..positions.end;
             owners.extend(scored.clone().map(|_| *index));
             draws.extend(

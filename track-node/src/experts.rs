@@ -11,6 +11,7 @@ use trackyard_service::Metrics;
 
 use crate::ExpertsAt;
 use crate::dispatch::{Dispatcher, LayerCall};
+use crate::metrics::ExpertMetrics;
 
 pub(crate) enum Experts<D: Device> {
     Local(Arc<Shards<D>>),
@@ -41,6 +42,14 @@ impl<D: Device> Experts<D> {
                 Self::Remote(Box::new(dispatcher), Sums::default())
             }
         })
+    }
+
+    pub fn metrics(&self) -> ExpertMetrics {
+        match self {
+            Self::Local(shards) => ExpertMetrics::Local(shards.counts()),
+            Self::Beside(experts) => ExpertMetrics::Local(experts.counts()),
+            Self::Remote(dispatcher, _) => ExpertMetrics::Remote(dispatcher.metrics.clone()),
+        }
     }
 
     pub fn run(

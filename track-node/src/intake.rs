@@ -4,8 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, mpsc};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use trackyard_service::REQUEST_LOG;
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Report};
 
@@ -16,6 +17,49 @@ const PEER_LIMIT: Duration = Duration::from_secs(60);
 
 /// A request, with its tokens so far.
 pub(crate) type Arrival = (Vec<u32>, Request);
+
+/// Writes a sequence's line of the log, however it ends.
+struct Entry {
+    request_id: String,
+    start: Instant,
+    given_tokens: usize,
+    generated_tokens: usize,
+    outcome: &'static str,
+}
+
+impl Entry {
+    fn new(generation: &Generation) -> Self {
+        Self {
+            request_id: generation.request_id.clone(),
+            start: Instant::now(),
+            given_tokens: generation.prompt.len() + generation.generated.len(),
+            generated_tokens: 0,
+            outcome: "cancelled",
+        }
+    }
+
+    fn note(&mut self, event: Event) -> Report {
+        match event {
+            Event::Token(_) => self.generated_tokens += 1,
+            Event::Finished(_) => self.outcome = "finished",
+            Event::Failed(_) => self.outcome = "failed",
+            Event::Scheduled | Event::Prompt(_) => {}
+        }
+        Report::Event(event)
+    }
+}
+
+impl Drop for Entry {
+    fn drop(&mut self) {
+        let Self { request_id, given_tokens, generated_tokens, outcome, start } = &*self;
+        let milliseconds = start.elapsed().as_millis() as u64;
+        tracing::info!(
+            target: REQUEST_LOG,
+            request_id, outcome, given_tokens, generated_tokens, milliseconds,
+            "a sequence left the track"
+        );
+    }
+}
 
 #[derive(Clone)]
 pub(crate) struct Intake {
@@ -46,8 +90,9 @@ impl Intake {
         mut channel: Channel<Report, Generation>,
     ) -> trackyard_wire::Result<()> {
         let Ok(generation) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };
-        let (sender, mut events) = mpsc::unbounded_channel();
-        let admission = Request::new(generation?, self.limits, sender).and_then(|arrival| {
+        let (generation, (sender, mut events)) = (generation?, mpsc::unbounded_channel());
+        let mut entry = Entry::new(&generation);
+        let admission = Request::new(generation, self.limits, sender).and_then(|arrival| {
             if self.draining.is_cancelled() {
                 return Err(Failure::Interrupted("the track is stopping".into()));
             }
@@ -57,7 +102,7 @@ impl Intake {
         let _place = match admission {
             Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
             Err(failure) => {
-                return channel.send(&Report::Event(Event::Failed(failure))).await.map(drop);
+                return channel.send(&entry.note(Event::Failed(failure))).await.map(drop);
             }
         };
         let mut report = Report::Admitted;
@@ -68,7 +113,7 @@ impl Intake {
                 () = channel.abandoned() => None,
             };
             let Some(event) = event else { break };
-            report = Report::Event(event);
+            report = entry.note(event);
         }
         Ok(())
     }

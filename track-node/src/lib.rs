@@ -83,6 +83,7 @@ pub async fn run<D: Device>(
     node.run(async {
         let starting = startup::start(&node, Arc::new(device), experts, &options);
         let Some((room, forward, metrics)) = node.start(starting).await? else { return Ok(()) };
+        node.readiness.set_started(true);
         let (seat, peers) = (room.seat, group::track_peers(&node, room.seat.nodes));
         let work = async {
             match seat.leads() {

@@ -1,6 +1,44 @@
 use prometheus::{Histogram, IntCounter, IntGauge, Result};
+use trackyard_experts::TokenCounts;
 use trackyard_service::Metrics;
 use trackyard_wire::control::Load;
+
+#[derive(Clone)]
+pub(crate) struct DispatchMetrics {
+    pub seconds: Histogram,
+    /// Network, queue and compute, of the call that each layer waited for longest.
+    pub parts: [Histogram; 3],
+    pub retries: IntCounter,
+    pub sent_bytes: IntCounter,
+    pub received_bytes: IntCounter,
+}
+
+impl DispatchMetrics {
+    pub fn new(metrics: &Metrics) -> Result<Self> {
+        Ok(Self {
+            seconds: metrics
+                .durations("dispatch_seconds", "Time from a layer's dispatch to its sums")?,
+            parts: metrics.durations_by(
+                "dispatch_part_seconds",
+                "Where the call that a layer waited for longest spent its time",
+                "part",
+                ["network", "queue", "compute"],
+            )?,
+            retries: metrics.counter(
+                "dispatch_retries_total",
+                "Calls made for others that failed or were late",
+            )?,
+            sent_bytes: metrics.counter("dispatch_sent_bytes_total", "Bytes of calls")?,
+            received_bytes: metrics.counter("dispatch_received_bytes_total", "Bytes of sums")?,
+        })
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum ExpertMetrics {
+    Local(TokenCounts),
+    Remote(DispatchMetrics),
+}
 
 #[derive(Clone)]
 pub(crate) struct TrackMetrics {
@@ -14,13 +52,14 @@ pub(crate) struct TrackMetrics {
     pub preemptions: IntCounter,
     pub tokens: IntCounter,
     pub step_seconds: Histogram,
+    experts: ExpertMetrics,
 }
 
 impl TrackMetrics {
-    pub fn new(metrics: &Metrics) -> Result<Self> {
+    pub fn new(metrics: &Metrics, experts: ExpertMetrics) -> Result<Self> {
         Ok(Self {
-            running: metrics.gauge("num_requests_running", "Sequences that hold KV pages")?,
-            waiting: metrics.gauge("num_requests_waiting", "Sequences in the queue")?,
+            running: metrics.gauge("sequences_running", "Sequences that hold KV pages")?,
+            waiting: metrics.gauge("sequences_waiting", "Sequences in the queue")?,
             kv_pages: metrics.gauge("kv_pages", "Pages in the KV cache")?,
             kv_pages_used: metrics.gauge("kv_pages_used", "Pages that sequences hold")?,
             kv_page_bytes: metrics
@@ -32,14 +71,30 @@ impl TrackMetrics {
                 .counter("num_preemptions_total", "Sequences set back to recompute")?,
             tokens: metrics.counter("track_tokens_total", "Tokens run through the model")?,
             step_seconds: metrics.durations("step_seconds", "Time of one step")?,
+            experts,
         })
     }
 
+    pub fn sequences(&self) -> u64 {
+        (self.running.get() + self.waiting.get()) as u64
+    }
+
     pub fn load(&self) -> Load {
-        Load {
+        let own = Load {
             tokens: self.tokens.get(),
-            sequences: (self.running.get() + self.waiting.get()) as u64,
+            sequences: self.sequences(),
+            busy_seconds: self.step_seconds.get_sample_sum(),
+            kv_pages: self.kv_pages.get() as u64,
+            kv_pages_used: self.kv_pages_used.get() as u64,
             ..Load::default()
+        };
+        match &self.experts {
+            ExpertMetrics::Local(counts) => Load { shards: counts(), ..own },
+            ExpertMetrics::Remote(DispatchMetrics { parts, .. }) => Load {
+                dispatches: parts[0].get_sample_count(),
+                dispatch_seconds: parts.each_ref().map(Histogram::get_sample_sum),
+                ..own
+            },
         }
     }
 }

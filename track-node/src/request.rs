@@ -76,6 +76,7 @@ pub(crate) struct Request {
     history: BTreeMap<u32, History>,
     /// The first position whose logits are still needed.
     pub next_scored: usize,
+    was_scheduled: bool,
     /// Bounded by `final_length`. `None` once the last event is sent.
     events: Option<mpsc::UnboundedSender<Event>>,
 }
@@ -109,6 +110,7 @@ impl Request {
             adapter: generation.adapter,
             history,
             next_scored: if scores_prompt { 0 } else { tokens.len() - 1 },
+            was_scheduled: false,
             events: Some(events),
         };
         request.finish_if_complete();
@@ -118,6 +120,12 @@ impl Request {
     /// Finished, failed, or left by its client.
     pub fn is_over(&self) -> bool {
         self.events.as_ref().is_none_or(mpsc::UnboundedSender::is_closed)
+    }
+
+    pub fn note_scheduled(&mut self) {
+        if !std::mem::replace(&mut self.was_scheduled, true) {
+            self.send(Event::Scheduled);
+        }
     }
 
     /// What to do with the logits at `position`, which predict the token after it.
@@ -212,6 +220,7 @@ mod tests {
             ..Sampling::default()
         };
         let generation = Generation {
+            request_id: String::new(),
             prompt: vec![1, 1],
             generated: vec![2, 2, 2],
             max_tokens: 9,

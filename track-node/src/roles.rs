@@ -41,7 +41,7 @@ pub(crate) async fn lead<D: Device>(
         }
     };
     let context_tokens = |pages| room.demand.context_tokens(pages, room.limits.context_tokens);
-    let is_idle = || metrics.load().sequences == 0;
+    let is_idle = || metrics.sequences() == 0;
     let grouping =
         keep_group(node, peers, (room.seat, room.kv_pages), &current, context_tokens, is_idle);
     let counted = metrics.clone();

@@ -55,7 +55,7 @@ impl<D: Device> Solo<D> {
             let events = std::iter::from_fn(|| events.try_recv().ok());
             let tokens = events.filter_map(|event| match event {
                 Event::Prompt(token) | Event::Token(token) => Some(Ok(token)),
-                Event::Finished(_) => None,
+                Event::Scheduled | Event::Finished(_) => None,
                 Event::Failed(failure) => Some(Err(failure.into())),
             });
             tokens.collect()

@@ -87,7 +87,7 @@ impl Room {
     ) -> Result<(Forward<D>, TrackMetrics)> {
         let tracks = self.seat.tracks(model.spec.tracks());
         let experts = Experts::load(experts, dispatcher, &device, &model, tracks, metrics)?;
-        let metrics = TrackMetrics::new(metrics)?;
+        let metrics = TrackMetrics::new(metrics, experts.metrics())?;
         metrics.kv_pages.set(self.kv_pages as i64);
         metrics.kv_page_bytes.set(self.page_bytes as i64);
         Ok((

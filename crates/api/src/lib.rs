@@ -16,5 +16,6 @@ mod text;
 
 pub use backend::{Backend, EventStream};
 pub use http::{ApiConfig, routes};
+pub use metrics::RequestMetrics;
 pub use request::MAX_SEQUENCES_PER_REQUEST;
 pub use text::{LoadError, TextModel};

@@ -1,76 +1,82 @@
 //! The front end's metrics, named as vLLM names them so that its dashboards carry over.
 
-use prometheus::core::Collector;
-use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry};
+use prometheus::{Gauge, Histogram, IntCounter, IntCounterVec, IntGauge, exponential_buckets};
+use trackyard_service::Metrics;
 
 use crate::output::EndReason;
 
-pub struct Metrics {
-    pub prompt_tokens: IntCounter,
+pub struct RequestMetrics {
+    /// Of the backend, which sets it.
+    pub kv_cache_usage: Gauge,
     pub generation_tokens: IntCounter,
-    pub resumptions: IntCounter,
     pub time_to_first_token: Histogram,
     pub inter_token_latency: Histogram,
-    pub request_latency: Histogram,
-    pub http_requests: IntCounterVec,
+    pub(crate) prompt_tokens: IntCounter,
+    pub(crate) waiting: IntGauge,
+    pub(crate) running: IntGauge,
+    pub(crate) request_latency: Histogram,
+    pub(crate) queue_time: Histogram,
+    pub(crate) prefill_time: Histogram,
+    pub(crate) decode_time: Histogram,
+    pub(crate) prompt_length: Histogram,
+    pub(crate) generation_length: Histogram,
+    pub(crate) resumptions: IntCounter,
+    pub(crate) failures: IntCounter,
+    pub(crate) http_requests: IntCounterVec,
     successes: IntCounterVec,
 }
 
-impl Metrics {
-    pub fn register(registry: &Registry) -> prometheus::Result<Self> {
-        let opts = |name, help| Opts::new(name, help).namespace("trackyard");
-        let counter = |name, help| registered(registry, IntCounter::with_opts(opts(name, help))?);
-        let counters = |name, help, labels: &[&str]| {
-            registered(registry, IntCounterVec::new(opts(name, help), labels)?)
-        };
-        let seconds = |name, help| {
-            // From 1 ms, a fast decode step, to 14 minutes, a long answer.
-            let buckets = prometheus::exponential_buckets(0.001, 1.6, 30)?;
-            let opts = HistogramOpts::from(opts(name, help)).buckets(buckets);
-            registered(registry, Histogram::with_opts(opts)?)
-        };
+impl RequestMetrics {
+    /// With `vllm_prefix`, those that vLLM has too appear a second time, under its full names.
+    pub fn new(metrics: &Metrics, model_name: &str, vllm_prefix: bool) -> prometheus::Result<Self> {
+        let own = metrics.clone().labelled("model_name", model_name);
+        let shared = own.clone().with_second_prefix(vllm_prefix.then_some("vllm:"));
+        // From 1 ms, a fast decode step, to 14 minutes, a long answer.
+        let seconds =
+            |name, help| shared.histogram(name, help, exponential_buckets(0.001, 1.6, 30)?);
+        let tokens = |name, help| shared.histogram(name, help, exponential_buckets(1.0, 2.0, 19)?);
+        let reasons = [EndReason::Stop, EndReason::Length].map(EndReason::name);
         let metrics = Self {
-            prompt_tokens: counter("prompt_tokens_total", "Prompt tokens admitted.")?,
-            generation_tokens: counter("generation_tokens_total", "Tokens generated.")?,
-            resumptions: counter("resumptions_total", "Sequences taken up after a lost track.")?,
+            kv_cache_usage: shared
+                .fraction("kv_cache_usage_perc", "KV pages in use, from 0 to 1")?,
+            generation_tokens: shared.counter("generation_tokens_total", "Tokens generated")?,
             time_to_first_token: seconds(
                 "time_to_first_token_seconds",
-                "Time from a request's arrival to a sequence's first token.",
+                "From arrival to a first token",
             )?,
-            inter_token_latency: seconds(
-                "inter_token_latency_seconds",
-                "Time between a sequence's tokens.",
-            )?,
-            request_latency: seconds(
-                "e2e_request_latency_seconds",
-                "Time from a request's arrival to a sequence's end.",
-            )?,
-            http_requests: counters(
+            inter_token_latency: seconds("inter_token_latency_seconds", "Between two tokens")?,
+            prompt_tokens: shared.counter("prompt_tokens_total", "Prompt tokens admitted")?,
+            waiting: shared.gauge("num_requests_waiting", "Sequences that are held or queued")?,
+            running: shared.gauge("num_requests_running", "Sequences that a track has begun")?,
+            request_latency: seconds("e2e_request_latency_seconds", "From arrival to the end")?,
+            queue_time: seconds("request_queue_time_seconds", "From arrival to the first step")?,
+            prefill_time: seconds("request_prefill_time_seconds", "From that to the first token")?,
+            decode_time: seconds("request_decode_time_seconds", "From that to the end")?,
+            prompt_length: tokens("request_prompt_tokens", "A sequence's prompt")?,
+            generation_length: tokens("request_generation_tokens", "A sequence's answer")?,
+            resumptions: own
+                .counter("resumptions_total", "Sequences taken up after a lost track")?,
+            failures: own
+                .counter("request_failure_total", "Sequences that failed once admitted")?,
+            http_requests: own.open_counters(
                 "http_requests_total",
-                "HTTP responses begun.",
+                "HTTP responses begun",
                 &["route", "status"],
             )?,
-            successes: counters(
+            successes: shared.counters(
                 "request_success_total",
-                "Sequences that ran to their end.",
-                &["finished_reason"],
+                "Sequences that ran to their end",
+                "finished_reason",
+                &reasons,
             )?,
         };
-        // A series that starts at zero lets `rate` see its first increase.
-        metrics.successes(EndReason::Stop);
-        metrics.successes(EndReason::Length);
+        // As older releases of vLLM have them.
+        shared.alias("gpu_cache_usage_perc", metrics.kv_cache_usage.clone())?;
+        shared.alias("time_per_output_token_seconds", metrics.inter_token_latency.clone())?;
         Ok(metrics)
     }
 
-    pub fn successes(&self, reason: EndReason) -> IntCounter {
+    pub(crate) fn successes(&self, reason: EndReason) -> IntCounter {
         self.successes.with_label_values(&[reason.name()])
     }
-}
-
-fn registered<C>(registry: &Registry, collector: C) -> prometheus::Result<C>
-where
-    C: Collector + Clone + 'static,
-{
-    registry.register(Box::new(collector.clone()))?;
-    Ok(collector)
 }

@@ -3,22 +3,24 @@
 use std::sync::Arc;
 
 use tokio::sync::{Mutex, watch};
-use trackyard_wire::control::{Context, Control, Load, RECORD_WAIT};
+use trackyard_wire::LinkReport;
+use trackyard_wire::control::{Context, Control, HostReport, Load, RECORD_WAIT};
 
-use crate::{Member, records};
+use crate::{Member, Node, records};
 
 #[derive(Clone)]
 pub(crate) struct Answers {
+    node: Node,
     /// Remembers what this stream has been told.
     member: Arc<Mutex<watch::Receiver<Member>>>,
     load: Arc<dyn Fn() -> Load + Send + Sync>,
 }
 
 impl Answers {
-    pub fn new(member: &watch::Sender<Member>, load: Arc<dyn Fn() -> Load + Send + Sync>) -> Self {
-        let mut member = member.subscribe();
+    pub fn new(node: &Node, load: Arc<dyn Fn() -> Load + Send + Sync>) -> Self {
+        let mut member = node.member.subscribe();
         member.mark_changed();
-        Self { member: Arc::new(Mutex::new(member)), load }
+        Self { node: node.clone(), member: Arc::new(Mutex::new(member)), load }
     }
 }
 
@@ -32,5 +34,13 @@ impl Control for Answers {
 
     async fn load(self, _: Context) -> Load {
         (self.load)()
+    }
+
+    async fn host(self, _: Context) -> HostReport {
+        self.node.host()
+    }
+
+    async fn survey(self, _: Context, member: String) -> Result<LinkReport, String> {
+        self.node.survey(&member).await.map_err(|cause| cause.to_string())
     }
 }

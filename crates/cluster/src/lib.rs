@@ -11,6 +11,7 @@ mod peers;
 mod records;
 mod store;
 mod view;
+mod vitals;
 
 pub use backoff::Backoff;
 pub use cluster::{Cluster, Leadership};
@@ -19,6 +20,7 @@ pub use peers::{Peer, PeerTable, Peers};
 pub use records::{Member, ModelRecord, Role, State};
 pub use store::EtcdOptions;
 pub use view::View;
+pub use vitals::SURVEY_LIMIT;
 
 /// How long a silent node stays a member.
 pub const LEASE: std::time::Duration = std::time::Duration::from_secs(5);

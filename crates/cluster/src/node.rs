@@ -1,16 +1,18 @@
 //! What every role starts from.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use parking_lot::Mutex;
 use prometheus::Registry;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use trackyard_service::{Metrics, Readiness, host_name};
 use trackyard_wire::control::Load;
-use trackyard_wire::{Credentials, Endpoint, Stream};
+use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link, Stream};
 
 use crate::control::Answers;
 use crate::{Cluster, Member, Role, State};
@@ -31,7 +33,10 @@ pub struct NodeOptions {
     pub http_port: u16,
     pub site: Site,
     pub credentials: Credentials,
+    pub endpoint: EndpointOptions,
     pub registry: Registry,
+    /// Models with more shards than this get no series for each.
+    pub shard_series: usize,
     pub shutdown: CancellationToken,
     /// How long the node may go on once it is told to stop.
     pub drain_limit: Duration,
@@ -41,7 +46,7 @@ impl NodeOptions {
     /// On a free port of the loopback address.
     pub fn new(role: Role, credentials: Credentials, shutdown: CancellationToken) -> Self {
         let (listen, drain_limit) = ((Ipv4Addr::LOCALHOST, 0).into(), Duration::ZERO);
-        let (advertise, http_port, registry) = Default::default();
+        let (advertise, http_port, endpoint, registry) = Default::default();
         let site = Site { host: host_name(), ..Site::default() };
         Self {
             role,
@@ -50,7 +55,9 @@ impl NodeOptions {
             http_port,
             site,
             credentials,
+            endpoint,
             registry,
+            shard_series: Metrics::SHARD_SERIES,
             shutdown,
             drain_limit,
         }
@@ -68,6 +75,9 @@ pub struct Node {
     pub metrics: Metrics,
     pub shutdown: CancellationToken,
     drain_limit: Duration,
+    /// The links of this node's making on which tokens travel, by peer.
+    pub(crate) token_links: Arc<Mutex<BTreeMap<String, Link>>>,
+    pub(crate) surveying: Arc<tokio::sync::Mutex<()>>,
 }
 
 /// The host as it stands before a port, and the port if there is one.
@@ -86,7 +96,7 @@ impl Node {
         let reachable =
             advertise.is_some() || !listen.ip().is_unspecified() || role == Role::Router;
         ensure!(reachable, "peers cannot reach {listen}: name this node's host with --advertise");
-        let endpoint = Endpoint::bind(listen, &options.credentials)?;
+        let endpoint = Endpoint::bind(listen, &options.credentials, options.endpoint)?;
         let (host, port) = split_host(&advertise.unwrap_or_else(|| listen.ip().to_string()));
         ensure!(!host.contains(':') || host.ends_with(']'), "--advertise {host} has no valid port");
         let id = format!("{role}-{:08x}", rand::random::<u32>());
@@ -94,6 +104,8 @@ impl Node {
             id: id.clone(),
             role,
             state: State::Starting,
+            name: host_name(),
+            release: env!("CARGO_PKG_VERSION").into(),
             address: format!("{host}:{}", port.unwrap_or(endpoint.address().port())),
             http_address: format!("{host}:{}", options.http_port),
             host: options.site.host,
@@ -112,16 +124,22 @@ impl Node {
             trouble: None,
             links: None,
         };
-        Ok(Self {
+        let mut metrics = Metrics::new(&options.registry, &id);
+        metrics.shard_series = options.shard_series;
+        let node = Self {
             cluster,
             endpoint,
             member: watch::Sender::new(member),
             readiness: Readiness::new(&id),
-            metrics: Metrics::new(&options.registry, &id),
+            metrics,
             shutdown: options.shutdown,
             drain_limit: options.drain_limit,
+            token_links: Arc::default(),
+            surveying: Arc::default(),
             id,
-        })
+        };
+        node.export_vitals()?;
+        Ok(node)
     }
 
     /// Takes links from now on. It answers control calls, and gives the other streams to `serve`.
@@ -137,9 +155,10 @@ impl Node {
             member.state = if starts { State::Serving } else { member.state };
             starts
         });
-        let (member, load) = (self.member.clone(), Arc::new(load));
+        let (node, start) = (self.clone(), Instant::now());
+        let load = Arc::new(move || Load { age_seconds: start.elapsed().as_secs_f64(), ..load() });
         let serve = move |stream| {
-            let (answers, serve) = (Answers::new(&member, load.clone()), serve.clone());
+            let (answers, serve) = (Answers::new(&node, load.clone()), serve.clone());
             async move {
                 match stream {
                     Stream::Control(server) => server.answer(answers).await,
@@ -156,6 +175,7 @@ impl Node {
         let result = tokio::select! {
             result = role => result,
             result = self.until_refused() => result,
+            never = self.endpoint.follow_renewals() => match never {},
             never = self.cluster.clone().announce(self.member.subscribe()) => match never {},
         };
         tokio::join!(self.cluster.leave(), self.endpoint.close());

@@ -16,7 +16,7 @@ use trackyard_wire::{Endpoint, Link};
 
 use crate::backoff::Backoff;
 use crate::cluster::changed;
-use crate::{Cluster, Member, Node, Role, State, records};
+use crate::{Member, Node, Role, State, records};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
@@ -96,8 +96,7 @@ async fn discover(node: Node, roles: &[Role], table: Table) {
                 && view.refusal(member).is_none()
             {
                 tasks.entry(member.id.clone()).or_insert_with(|| {
-                    let (endpoint, id) = (node.endpoint.clone(), member.id.clone());
-                    let task = keep_linked(endpoint, cluster.clone(), id, table.clone());
+                    let task = keep_linked(node.clone(), member.id.clone(), table.clone());
                     AbortOnDropHandle::new(tokio::spawn(task))
                 });
             }
@@ -132,8 +131,14 @@ impl Peer {
 }
 
 /// Ends when the peer has neither a link nor a record.
-async fn keep_linked(endpoint: Endpoint, mut cluster: Cluster, id: String, table: Table) {
+async fn keep_linked(node: Node, id: String, table: Table) {
+    let (mut cluster, role) = (node.cluster.clone(), node.member.borrow().role);
     let set = |peer: Option<Peer>, trouble: Option<String>| {
+        match peer.as_ref().filter(|peer| (role, peer.member.role) != (Role::Router, Role::Expert))
+        {
+            Some(peer) => node.token_links.lock().insert(id.clone(), peer.link.clone()),
+            None => node.token_links.lock().remove(&id),
+        };
         table.send_modify(|table| {
             let table = Arc::make_mut(table);
             table.live.remove(&id);
@@ -145,7 +150,7 @@ async fn keep_linked(endpoint: Endpoint, mut cluster: Cluster, id: String, table
     let mut backoff = Backoff::default();
     while let Some(member) = cluster.view().member(&id).cloned() {
         let follow = async {
-            let mut peer = Peer::connect(&endpoint, &member).await?;
+            let mut peer = Peer::connect(&node.endpoint, &member).await?;
             backoff = Backoff::default();
             loop {
                 set(Some(peer.clone()), None);

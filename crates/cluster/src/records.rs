@@ -99,6 +99,9 @@ pub struct Member {
     pub id: String,
     pub role: Role,
     pub state: State,
+    /// The name that its system gives itself, which in Kubernetes is the pod's.
+    pub name: String,
+    pub release: String,
     /// Its QUIC host and port.
     pub address: String,
     /// The host and port of its health and metrics routes.
@@ -142,7 +145,7 @@ pub(crate) mod tests {
 
     // Records as version 1 stores them. Every later release must read these.
     pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","config":"{}","weights":"q8","activations":"int8","tracks":1,"allow_mixed_numerics":false}"#;
-    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","address":"h:1","http_address":"h:2","host":"h","zone":"","preemptible":false,"device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}],"stamp":7,"cached":[],"trouble":null,"links":null}"#;
+    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","name":"n","release":"0.1.0","address":"h:1","http_address":"h:2","host":"h","zone":"","preemptible":false,"device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}],"stamp":7,"cached":[],"trouble":null,"links":null}"#;
     const PLACEMENT: &str = r#"{"version":1,"nodes":{"e":{"planned":[],"kept":[{"track":0,"layer":1,"experts":[2]}],"keeps_all":false,"stamp":7,"speed":1.0}}}"#;
 
     fn check<T: Serialize + DeserializeOwned>(stored: &str) {

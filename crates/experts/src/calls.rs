@@ -8,7 +8,7 @@ use trackyard_kernels::{Device, Operand, Routes, Sums};
 use trackyard_model::{LayerId, Model};
 use trackyard_service::Metrics;
 
-use crate::{Error, Shards};
+use crate::{Error, Shards, TokenCounts};
 
 pub trait AnswerCalls: Send {
     /// Runs all pairs or none.
@@ -18,6 +18,7 @@ pub trait AnswerCalls: Send {
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
+    fn counts(&self) -> TokenCounts;
 }
 
 pub struct HostCalls<D: Device> {
@@ -47,6 +48,10 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         let call = (&self.input, &self.routes);
         self.shards.run(layer, &pairs, call, &mut self.scratch, &mut self.sums)?;
         Ok(device.download_sums(&self.sums)?)
+    }
+
+    fn counts(&self) -> TokenCounts {
+        self.shards.counts()
     }
 }
 

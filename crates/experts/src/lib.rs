@@ -6,7 +6,7 @@ mod shards;
 use trackyard_model::LayerId;
 
 pub use calls::{AnswerCalls, ExpertDevice, HostCalls};
-pub use shards::Shards;
+pub use shards::{Shards, TokenCounts};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

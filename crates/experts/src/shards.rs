@@ -9,6 +9,9 @@ use trackyard_service::Metrics;
 
 use crate::Error;
 
+/// Reads the tokens of each track, layer and expert that is held, or has run here before.
+pub type TokenCounts = Arc<dyn Fn() -> Vec<([usize; 3], u64)> + Send + Sync>;
+
 struct Layer<D: Device> {
     experts: D::Experts,
     held: Vec<bool>,
@@ -30,15 +33,15 @@ impl<D: Device> Shards<D> {
             layers.insert(layer, RwLock::new(Layer { experts, held }));
         }
         let shards = Arc::new(Self { device, layers });
-        let (weak, help) =
-            (Arc::downgrade(&shards), "Tokens that each expert has run on this node");
-        let read = move || weak.upgrade().map_or(Vec::new(), |shards| shards.token_counts());
-        metrics.scraped_counters(
-            "expert_tokens_total",
-            help,
-            ["track", "layer", "expert"],
-            read,
-        )?;
+        let (counts, help) = (shards.counts(), "Tokens that each expert has run on this node");
+        let is_small = spec.shards().count() <= metrics.shard_series;
+        metrics.scraped("expert_tokens_total", help, ["track", "layer", "expert"], move || {
+            let counts = counts().into_iter().map(|(id, tokens)| (id, tokens as f64));
+            match is_small {
+                true => counts.map(|(id, tokens)| (id.map(|n| n.to_string()), tokens)).collect(),
+                false => vec![(["all"; 3].map(String::from), counts.fold(0.0, |sum, c| sum + c.1))],
+            }
+        })?;
         Ok(shards)
     }
 
@@ -89,8 +92,13 @@ impl<D: Device> Shards<D> {
         layer.held.get(expert)?.then(|| self.device.expert_tokens(&layer.experts, expert))
     }
 
-    /// Of the shards that are held, or have run here before.
-    pub fn token_counts(&self) -> Vec<([usize; 3], u64)> {
+    /// It does not keep the shards alive.
+    pub fn counts(self: &Arc<Self>) -> TokenCounts {
+        let weak = Arc::downgrade(self);
+        Arc::new(move || weak.upgrade().map_or(Vec::new(), |shards| shards.token_counts()))
+    }
+
+    fn token_counts(&self) -> Vec<([usize; 3], u64)> {
         let mut counts = Vec::new();
         for (id, layer) in &self.layers {
             let layer = layer.read_recursive();

@@ -1,4 +1,5 @@
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use axum::Router;
 use axum::http::{StatusCode, header::CONTENT_TYPE};
@@ -12,14 +13,23 @@ use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 pub struct Readiness {
     node: Arc<str>,
     waiting_for: Arc<Mutex<Option<String>>>,
+    has_started: Arc<AtomicBool>,
 }
 
 impl Readiness {
     pub fn new(node: &str) -> Self {
-        Self { node: node.into(), waiting_for: Arc::new(Mutex::new(Some("its start".into()))) }
+        let waiting_for = Arc::new(Mutex::new(Some("its start".into())));
+        Self { node: node.into(), waiting_for, has_started: Arc::default() }
+    }
+
+    /// Whether the node has done its own part, and can only be waiting for others. Being ready
+    /// implies this.
+    pub fn set_started(&self, has_started: bool) {
+        self.has_started.store(has_started, Ordering::Relaxed);
     }
 
     pub fn set(&self, waiting_for: Option<String>) {
+        self.has_started.fetch_or(waiting_for.is_none(), Ordering::Relaxed);
         let mut current = self.waiting_for.lock();
         if *current != waiting_for {
             match &waiting_for {
@@ -39,14 +49,20 @@ impl Readiness {
     }
 }
 
-/// `/healthz`, `/readyz` and `/metrics`.
+fn verdict(waiting_for: Option<String>) -> (StatusCode, String) {
+    match waiting_for {
+        None => (StatusCode::OK, "ready\n".into()),
+        Some(what) => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for {what}\n")),
+    }
+}
+
+/// `/healthz`, `/readyz`, `/readyz/node` and `/metrics`.
 pub fn routes(readiness: Readiness, registry: Registry) -> Router {
-    let ready = move || async move {
-        match readiness.waiting_for() {
-            None => (StatusCode::OK, "ready\n".into()),
-            Some(what) => (StatusCode::SERVICE_UNAVAILABLE, format!("waiting for {what}\n")),
-        }
+    let own = readiness.clone();
+    let started = move || async move {
+        verdict(own.waiting_for().filter(|_| !own.has_started.load(Ordering::Relaxed)))
     };
+    let ready = move || async move { verdict(readiness.waiting_for()) };
     let metrics = move || async move {
         match TextEncoder::new().encode_to_string(&registry.gather()) {
             Ok(text) => ([(CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
@@ -56,5 +72,6 @@ pub fn routes(readiness: Readiness, registry: Registry) -> Router {
     Router::new()
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(ready))
+        .route("/readyz/node", get(started))
         .route("/metrics", get(metrics))
 }

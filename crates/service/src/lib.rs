@@ -2,10 +2,14 @@
 
 mod health;
 mod http;
+mod logs;
 mod metrics;
 mod process;
+mod quota;
 
 pub use health::{Readiness, routes};
 pub use http::serve_http;
-pub use metrics::Metrics;
-pub use process::{Memory, host_name, init_logs, shutdown_signal, spawn_thread};
+pub use logs::{REQUEST_LOG, init_logs};
+pub use metrics::{Metrics, Series};
+pub use process::{Memory, host_name, shutdown_signal, spawn_thread};
+pub use quota::CpuQuota;

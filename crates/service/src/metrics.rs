@@ -1,19 +1,43 @@
-use prometheus::core::{Collector, Desc};
-use prometheus::proto::MetricFamily;
+use prometheus::core::{Collector, Desc, Describer};
+use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{
-    Counter, Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result,
+    Counter, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
+    Registry, Result,
 };
 
 /// Makes one node's metrics. Each carries the label `node`, so that nodes can share a process.
 #[derive(Clone)]
 pub struct Metrics {
     registry: Registry,
-    node: String,
+    labels: Vec<(&'static str, String)>,
+    /// Under which each metric appears once more.
+    second_prefix: Option<&'static str>,
+    /// Models with more shards than this get no series for each.
+    pub shard_series: usize,
 }
 
+/// The values of its labels, and its own.
+pub type Series<const N: usize> = ([String; N], f64);
+
 impl Metrics {
+    pub const SHARD_SERIES: usize = 2048;
+
     pub fn new(registry: &Registry, node: &str) -> Self {
-        Self { registry: registry.clone(), node: node.into() }
+        Self {
+            registry: registry.clone(),
+            labels: vec![("node", node.into())],
+            second_prefix: None,
+            shard_series: Self::SHARD_SERIES,
+        }
+    }
+
+    pub fn labelled(mut self, label: &'static str, value: &str) -> Self {
+        self.labels.push((label, value.into()));
+        self
+    }
+
+    pub fn with_second_prefix(self, second_prefix: Option<&'static str>) -> Self {
+        Self { second_prefix, ..self }
     }
 
     pub fn registry(&self) -> &Registry {
@@ -21,19 +45,35 @@ impl Metrics {
     }
 
     fn options(&self, name: &str, help: &str) -> Opts {
-        Opts::new(name, help).namespace("trackyard").const_label("node", &self.node)
+        let labels = self.labels.iter().map(|(label, value)| (label.to_string(), value.clone()));
+        Opts::new(name, help).namespace("trackyard").const_labels(labels.collect())
     }
 
-    fn register<C: Collector + Clone + 'static>(&self, collector: C) -> Result<C> {
+    fn register<C: Collector + Clone + 'static>(&self, name: &str, collector: C) -> Result<C> {
         self.registry.register(Box::new(collector.clone()))?;
+        self.alias(name, collector.clone())?;
         Ok(collector)
     }
 
-    pub fn counter(&self, name: &str, help: &str) -> Result<IntCounter> {
-        self.register(IntCounter::with_opts(self.options(name, help))?)
+    /// Shows a metric as `name` behind the second prefix, if there is one.
+    pub fn alias(&self, name: &str, metric: impl Collector + 'static) -> Result<()> {
+        let Some(prefix) = self.second_prefix else { return Ok(()) };
+        let name = format!("{prefix}{name}");
+        let description = self.options(&name, "An alias").namespace("").describe()?;
+        let collect = move || {
+            let mut families = metric.collect();
+            families.iter_mut().for_each(|family| family.set_name(name.clone()));
+            families
+        };
+        self.registry.register(Box::new(Scraped { description, collect }))
     }
 
-    /// With a series for each of the label's values, from the start.
+    pub fn counter(&self, name: &str, help: &str) -> Result<IntCounter> {
+        self.register(name, IntCounter::with_opts(self.options(name, help))?)
+    }
+
+    /// With a series for each of the label's values, from the start, so that `rate` sees the first
+    /// increase.
     pub fn counters(
         &self,
         name: &str,
@@ -41,59 +81,127 @@ impl Metrics {
         label: &str,
         values: &[&str],
     ) -> Result<IntCounterVec> {
-        let counters = IntCounterVec::new(self.options(name, help), &[label])?;
+        let counters = self.open_counters(name, help, &[label])?;
         values.iter().for_each(|value| drop(counters.with_label_values(&[value])));
-        self.register(counters)
+        Ok(counters)
     }
 
-    /// For counts that are kept elsewhere: `read` gives each series' labels and value at a scrape.
-    pub fn scraped_counters<const N: usize>(
+    /// The library joins a series' values without a separator, so (1, 10) and (11, 0) would be one.
+    pub fn open_counters(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
+        self.register(name, IntCounterVec::new(self.options(name, help), labels)?)
+    }
+
+    pub fn seconds(&self, name: &str, help: &str) -> Result<Counter> {
+        self.register(name, Counter::with_opts(self.options(name, help))?)
+    }
+
+    pub fn gauge(&self, name: &str, help: &str) -> Result<IntGauge> {
+        self.register(name, IntGauge::with_opts(self.options(name, help))?)
+    }
+
+    pub fn fraction(&self, name: &str, help: &str) -> Result<prometheus::Gauge> {
+        self.register(name, prometheus::Gauge::with_opts(self.options(name, help))?)
+    }
+
+    pub fn histogram(&self, name: &str, help: &str, buckets: Vec<f64>) -> Result<Histogram> {
+        let options = HistogramOpts::from(self.options(name, help)).buckets(buckets);
+        self.register(name, Histogram::with_opts(options)?)
+    }
+
+    pub fn durations(&self, name: &str, help: &str) -> Result<Histogram> {
+        self.histogram(name, help, duration_buckets()?)
+    }
+
+    /// One for each of the label's values.
+    pub fn durations_by<const N: usize>(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        values: [&str; N],
+    ) -> Result<[Histogram; N]> {
+        let options = HistogramOpts::from(self.options(name, help)).buckets(duration_buckets()?);
+        let all = self.register(name, HistogramVec::new(options, &[label])?)?;
+        Ok(values.map(|value| all.with_label_values(&[value])))
+    }
+
+    /// For values that are kept elsewhere, and read at each scrape. It is a counter if its name
+    /// ends in `_total`, and otherwise a gauge.
+    pub fn scraped<const N: usize>(
         &self,
         name: &str,
         help: &str,
         labels: [&'static str; N],
-        read: impl Fn() -> Vec<([usize; N], u64)> + Send + Sync + 'static,
+        read: impl Fn() -> Vec<Series<N>> + Send + Sync + 'static,
     ) -> Result<()> {
-        let options = self.options(name, help);
-        let description = IntCounterVec::new(options.clone(), &labels)?;
-        // Not through that vector, which would take the labels (1, 10) and (11, 0) for one series.
-        let series = move |(values, count): ([usize; N], u64)| {
-            let labelled = labels.iter().zip(values);
-            let options =
-                labelled.fold(options.clone(), |o, (l, v)| o.const_label(*l, v.to_string()));
-            IntCounter::with_opts(options).inspect(|counter| counter.inc_by(count))
+        let options = self.options(name, help).variable_labels(labels.map(String::from).into());
+        let (description, fixed) = (options.describe()?, self.labels.clone());
+        let counts = name.ends_with("_total");
+        let collect = move || {
+            let series = read().into_iter().map(|(values, value)| {
+                sample(fixed.iter().cloned().chain(labels.into_iter().zip(values)), value, counts)
+            });
+            let mut family = MetricFamily::default();
+            family.set_name(options.fq_name());
+            family.set_help(options.help.clone());
+            family.set_field_type(if counts { MetricType::COUNTER } else { MetricType::GAUGE });
+            family.set_metric(series.collect());
+            vec![family]
         };
-        let counters = move || read().into_iter().flat_map(&series).collect();
-        self.registry.register(Box::new(Scraped { description, counters }))
+        self.registry.register(Box::new(Scraped { description, collect }))
     }
 
-    pub fn seconds(&self, name: &str, help: &str) -> Result<Counter> {
-        self.register(Counter::with_opts(self.options(name, help))?)
+    /// Like [`Metrics::scraped`], for one series, which is absent while `read` gives none.
+    pub fn scraped_value(
+        &self,
+        name: &str,
+        help: &str,
+        read: impl Fn() -> Option<f64> + Send + Sync + 'static,
+    ) -> Result<()> {
+        self.scraped(name, help, [], move || Vec::from_iter(read().map(|value| ([], value))))
     }
+}
 
-    pub fn gauge(&self, name: &str, help: &str) -> Result<IntGauge> {
-        self.register(IntGauge::with_opts(self.options(name, help))?)
-    }
+/// From 50 µs, which a layer can take, to 26 s.
+fn duration_buckets() -> Result<Vec<f64>> {
+    prometheus::exponential_buckets(50e-6, 2.0, 20)
+}
 
-    /// From 50 µs, which a layer can take, to 26 s.
-    pub fn durations(&self, name: &str, help: &str) -> Result<Histogram> {
-        let buckets = prometheus::exponential_buckets(50e-6, 2.0, 20)?;
-        let options = HistogramOpts::from(self.options(name, help)).buckets(buckets);
-        self.register(Histogram::with_opts(options)?)
+fn sample(
+    labels: impl Iterator<Item = (&'static str, String)>,
+    value: f64,
+    counts: bool,
+) -> Metric {
+    let pairs = labels.map(|(name, value)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(value);
+        pair
+    });
+    let mut metric = Metric::from_label(pairs.collect());
+    if counts {
+        let mut counter = proto::Counter::default();
+        counter.set_value(value);
+        metric.set_counter(counter);
+    } else {
+        let mut gauge = proto::Gauge::default();
+        gauge.set_value(value);
+        metric.set_gauge(gauge);
     }
+    metric
 }
 
 struct Scraped<F> {
-    description: IntCounterVec,
-    counters: F,
+    description: Desc,
+    collect: F,
 }
 
-impl<F: Fn() -> Vec<IntCounter> + Send + Sync> Collector for Scraped<F> {
+impl<F: Fn() -> Vec<MetricFamily> + Send + Sync> Collector for Scraped<F> {
     fn desc(&self) -> Vec<&Desc> {
-        self.description.desc()
+        vec![&self.description]
     }
 
     fn collect(&self) -> Vec<MetricFamily> {
-        (self.counters)().iter().flat_map(Collector::collect).collect()
+        (self.collect)()
     }
 }

@@ -1,22 +1,11 @@
 //! The process and its surroundings.
 
-use std::io::{self, IsTerminal};
+use std::io;
 
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
-use tracing_subscriber::EnvFilter;
-
-/// Logs to stderr, filtered as `RUST_LOG` would be.
-pub fn init_logs(filter: &str) -> Result<(), tracing_subscriber::filter::ParseError> {
-    // At its finest level, the tokenizer logs every character of a prompt.
-    let parts = filter.split(',').filter(|part| !part.trim().starts_with("tokenizers"));
-    let filter: Vec<_> = ["error"].into_iter().chain(parts).chain(["tokenizers=off"]).collect();
-    let logs = tracing_subscriber::fmt().with_env_filter(EnvFilter::try_new(filter.join(","))?);
-    logs.with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).with_target(false).init();
-    Ok(())
-}
 
 /// Cancelled by SIGTERM or SIGINT. A second signal ends the process at once.
 pub fn shutdown_signal() -> io::Result<CancellationToken> {

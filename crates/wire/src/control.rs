@@ -11,23 +11,44 @@ use tarpc::tokio_serde::formats::Json;
 use tokio::io::Join;
 use tokio_util::codec::{Framed, LengthDelimitedCodec};
 
+use crate::{LinkReport, SocketReport};
+
 /// How long a node holds back its answer to `record`, while the record stays the same.
 pub const RECORD_WAIT: Duration = Duration::from_secs(20);
 const MAX_CALLS: usize = 16;
 
 /// A node's counters, since its start.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Load {
+    /// Since it began to serve.
+    pub age_seconds: f64,
     /// Tokens through a track, or (token, expert) pairs on an expert node.
     pub tokens: u64,
     /// Sequences on a track, running or waiting.
     pub sequences: u64,
-    /// On an expert node, the tokens of each track, layer and expert.
+    /// The tokens of each track, layer and expert that it runs itself.
     pub shards: Vec<([usize; 3], u64)>,
     /// The bytes of weights that its calls have met, counted once for each token and some times
-    /// for their reading, and the time that this took.
+    /// for their reading.
     pub work: f64,
+    /// In calls, or on a track in steps.
     pub busy_seconds: f64,
+    pub kv_pages: u64,
+    pub kv_pages_used: u64,
+    /// A track's dispatches, and their seconds on the network, in queues and in compute.
+    pub dispatches: u64,
+    pub dispatch_seconds: [f64; 3],
+}
+
+/// What a node's surroundings allow it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct HostReport {
+    pub socket: SocketReport,
+    /// The limit of its control group, in cores.
+    pub cpu_limit: Option<f64>,
+    /// The share of the scheduler's periods in which that limit stopped it.
+    pub cpu_throttled: f64,
 }
 
 #[tarpc::service]
@@ -35,6 +56,9 @@ pub trait Control {
     /// The node's own record, as soon as it differs from the one that was last given on this link.
     async fn record() -> String;
     async fn load() -> Load;
+    async fn host() -> HostReport;
+    /// Measures a new link to the member with that id.
+    async fn survey(member: String) -> Result<LinkReport, String>;
 }
 
 /// The codec limits a message to 8 MB.

@@ -32,11 +32,18 @@ pub struct Row {
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     /// For each row of the call, its sums, or `None` if they overflowed or were not finite.
-    Sums(Vec<Option<PackedRow>>),
+    Sums(Vec<Option<PackedRow>>, Spent),
     /// The node does not hold one of the experts, and has run none.
     NotHeld,
     /// The call makes no sense for the node's model.
     Refused(String),
+}
+
+/// A call's microseconds on the node. The rest of its round trip is the network's.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Spent {
+    pub queue_us: u32,
+    pub compute_us: u32,
 }
 
 /// Little-endian integers of the narrowest width that holds them all: 1, 2, 4 or 8 bytes.
@@ -120,7 +127,8 @@ mod tests {
         let call = Call { track: 0, layer: 3, rows: vec![row], activations: vec![7, 8].into() };
         let expected = [0, 3, 1, 247, 0, 1, 172, 2, 0, 0, 128, 63, 2, 7, 8];
         assert_eq!(postcard::to_stdvec(&call).unwrap(), expected);
-        let reply = Reply::Sums(vec![None, Some(PackedRow::new(&[-1, 256]))]);
-        assert_eq!(postcard::to_stdvec(&reply).unwrap(), [0, 2, 0, 1, 4, 255, 255, 0, 1]);
+        let spent = Spent { queue_us: 5, compute_us: 6 };
+        let reply = Reply::Sums(vec![None, Some(PackedRow::new(&[-1, 256]))], spent);
+        assert_eq!(postcard::to_stdvec(&reply).unwrap(), [0, 2, 0, 1, 4, 255, 255, 0, 1, 5, 6]);
     }
 }

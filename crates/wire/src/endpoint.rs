@@ -1,21 +1,16 @@
 //! QUIC, tuned for a data centre.
 
+use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
-use quinn::{AckFrequencyConfig, Connection, MtuDiscoveryConfig, RecvStream, SendStream, VarInt};
-use socket2::{Domain, Socket, Type};
-use tokio::io::AsyncReadExt;
+use parking_lot::Mutex;
+use quinn::{AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, ServerConfig, VarInt};
 
-use crate::control::{self, ControlClient};
-use crate::dispatch::{Call, Reply};
-use crate::generation::{Generation, Report};
-use crate::group::Message;
 use crate::tls::NODE_NAME;
-use crate::transfer::{Piece, Request};
-use crate::{Channel, Credentials, Error, Result};
+use crate::version::{self, VERSIONS, Versions};
+use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
 
 /// A killed process sends no reset. A peer that acknowledges nothing for this long is gone.
 /// The two together bound how long a lost track goes unnoticed.
@@ -28,12 +23,21 @@ const MAX_MTU: u16 = 6000;
 /// Each generation is a stream.
 const MAX_STREAMS: u32 = 8192;
 const PROBE_BUFFER_BYTES: usize = 256;
+/// Between looks at the certificates' folder.
+const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
-const CONTROL: u8 = 0;
-const DISPATCH: u8 = 1;
-const GENERATION: u8 = 2;
-const GROUP: u8 = 3;
-const TRANSFER: u8 = 4;
+#[derive(Clone)]
+pub struct EndpointOptions {
+    /// To ask the system for, in each direction.
+    pub buffer_bytes: usize,
+    pub versions: Versions,
+}
+
+impl Default for EndpointOptions {
+    fn default() -> Self {
+        Self { buffer_bytes: BUFFER_BYTES, versions: VERSIONS }
+    }
+}
 
 fn transport() -> Arc<quinn::TransportConfig> {
     let mut congestion = quinn::congestion::CubicConfig::default();
@@ -65,33 +69,80 @@ fn transport() -> Arc<quinn::TransportConfig> {
     Arc::new(transport)
 }
 
+fn configs(credentials: &Credentials, versions: &Versions) -> Result<(ServerConfig, ClientConfig)> {
+    let (server, client) = credentials.configs(versions)?;
+    let mut server = ServerConfig::with_crypto(Arc::new(server));
+    let mut client = ClientConfig::new(Arc::new(client));
+    server.transport_config(transport());
+    client.transport_config(transport());
+    Ok((server, client))
+}
+
 /// A node's one UDP socket, for links in both directions.
 #[derive(Clone)]
 pub struct Endpoint {
     quic: quinn::Endpoint,
     address: SocketAddr,
+    granted: SocketReport,
+    versions: Versions,
+    /// What new links are made with.
+    identity: Arc<Mutex<(Credentials, ClientConfig)>>,
 }
 
 impl Endpoint {
-    pub fn bind(address: SocketAddr, credentials: &Credentials) -> Result<Self> {
-        let (server, client) = credentials.configs()?;
-        let mut server = quinn::ServerConfig::with_crypto(Arc::new(server));
-        let mut client = quinn::ClientConfig::new(Arc::new(client));
-        server.transport_config(transport());
-        client.transport_config(transport());
+    pub fn bind(
+        address: SocketAddr,
+        credentials: &Credentials,
+        options: EndpointOptions,
+    ) -> Result<Self> {
+        let EndpointOptions { buffer_bytes, versions } = options;
+        let (server, client) = configs(credentials, &versions)?;
+        let identity = Arc::new(Mutex::new((credentials.clone(), client)));
         let bind = || {
-            let socket = Socket::new(Domain::for_address(address), Type::DGRAM, None)?;
-            socket.set_recv_buffer_size(BUFFER_BYTES)?;
-            socket.set_send_buffer_size(BUFFER_BYTES)?;
-            socket.bind(&address.into())?;
+            let (socket, granted) = socket::bind(address, buffer_bytes)?;
             let mut config = quinn::EndpointConfig::default();
             config.max_udp_payload_size(MAX_MTU).map_err(std::io::Error::other)?;
             let runtime = Arc::new(quinn::TokioRuntime);
-            let mut quic = quinn::Endpoint::new(config, Some(server), socket.into(), runtime)?;
-            quic.set_default_client_config(client);
-            Ok(Self { address: quic.local_addr()?, quic })
+            let quic = quinn::Endpoint::new(config, Some(server), socket.into(), runtime)?;
+            Ok(Self { address: quic.local_addr()?, quic, granted, versions, identity })
         };
         bind().map_err(|cause| Error::Bind { address, cause })
+    }
+
+    /// Whether the folder had other certificates, which new links now use.
+    fn renew(&self) -> Result<bool> {
+        let current = self.identity.lock().0.clone();
+        let Some(renewed) = current.renewed()? else { return Ok(false) };
+        let (server, client) = configs(&renewed, &self.versions)?;
+        self.quic.set_server_config(Some(server));
+        *self.identity.lock() = (renewed, client);
+        Ok(true)
+    }
+
+    pub async fn follow_renewals(&self) -> Infallible {
+        let mut trouble = None;
+        loop {
+            tokio::time::sleep(RENEWAL_PAUSE).await;
+            // The folder may be on a network drive.
+            let endpoint = self.clone();
+            let Ok(renewal) = tokio::task::spawn_blocking(move || endpoint.renew()).await else {
+                continue;
+            };
+            let before =
+                std::mem::replace(&mut trouble, renewal.as_ref().err().map(Error::to_string));
+            match renewal {
+                Ok(true) => tracing::info!("new links use the renewed certificates"),
+                Err(cause) if before != trouble => {
+                    tracing::warn!("keeping the old certificates: {cause}")
+                }
+                _ => {}
+            }
+        }
+    }
+
+    pub fn socket(&self) -> SocketReport {
+        let dropped_packets = socket::dropped_packets(self.address).unwrap_or(0);
+        SocketReport { dropped_packets, ..self.granted }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -104,8 +155,9 @@ impl Endpoint {
         let found = found.find(|found| found.is_ipv4() || self.address.is_ipv6());
         let address =
             found.ok_or_else(|| Error::Link("it is IPv6, and this node is not".into()))?;
-        let connecting = self.quic.connect(address, NODE_NAME).map_err(Error::link)?;
-        Ok(Link(connecting.await.map_err(Error::link)?))
+        let config = self.identity.lock().1.clone();
+        let connecting = self.quic.connect_with(config, address, NODE_NAME).map_err(Error::link)?;
+        connecting.await.map(Link).map_err(|cause| version::explain(cause, &self.versions))
     }
 
     /// Runs `serve` in a task of its own for every stream that a trusted peer opens.
@@ -120,11 +172,12 @@ impl Endpoint {
                     Ok(connection) => connection,
                     Err(error) => return tracing::warn!("no link with {peer}: {error}"),
                 };
-                while let Ok((send, receive)) = connection.accept_bi().await {
-                    let serve = serve.clone();
+                while let Ok(halves) = connection.accept_bi().await {
+                    let (serve, connection) = (serve.clone(), connection.clone());
                     tokio::spawn(async move {
                         let served = async move {
-                            let stream = Stream::accept(send, receive).await?;
+                            let stream = Stream::accept(&connection, halves).await?;
+                            let Some(stream) = stream else { return Ok(()) };
                             serve(stream).await
                         };
                         match served.await {
@@ -142,82 +195,6 @@ impl Endpoint {
     pub async fn close(&self) {
         self.quic.close(0_u8.into(), b"the node stopped");
         let _ = tokio::time::timeout(Duration::from_millis(200), self.quic.wait_idle()).await;
-    }
-}
-
-/// A stream that a peer opened.
-pub enum Stream {
-    Control(control::Server),
-    Dispatch(Channel<Reply, Call>),
-    Generation(Channel<Report, Generation>),
-    Group(Channel<Message, Message>),
-    Transfer(Channel<Piece, Request>),
-}
-
-impl Stream {
-    async fn accept(send: SendStream, mut receive: RecvStream) -> Result<Self> {
-        match receive.read_u8().await? {
-            CONTROL => Ok(Self::Control(control::Server { send, receive })),
-            DISPATCH => Ok(Self::Dispatch(Channel::new(send, receive))),
-            GENERATION => Ok(Self::Generation(Channel::new(send, receive))),
-            GROUP => Ok(Self::Group(Channel::new(send, receive))),
-            TRANSFER => Ok(Self::Transfer(Channel::new(send, receive))),
-            kind => Err(Error::Malformed(format!("unknown kind of stream {kind}"))),
-        }
-    }
-}
-
-/// A connection that this node made.
-#[derive(Clone)]
-pub struct Link(Connection);
-
-impl Link {
-    async fn open(&self, kind: u8) -> Result<(SendStream, RecvStream)> {
-        let (mut send, receive) = self.0.open_bi().await.map_err(Error::link)?;
-        send.write_all(&[kind]).await.map_err(Error::link)?;
-        Ok((send, receive))
-    }
-
-    pub async fn control(&self) -> Result<ControlClient> {
-        let (send, receive) = self.open(CONTROL).await?;
-        Ok(control::client(send, receive))
-    }
-
-    pub async fn dispatch(&self) -> Result<Channel<Call, Reply>> {
-        self.open(DISPATCH).await.map(|(send, receive)| Channel::new(send, receive))
-    }
-
-    pub async fn generation(&self) -> Result<Channel<Generation, Report>> {
-        self.open(GENERATION).await.map(|(send, receive)| Channel::new(send, receive))
-    }
-
-    pub async fn group(&self) -> Result<Channel<Message, Message>> {
-        self.open(GROUP).await.map(|(send, receive)| Channel::new(send, receive))
-    }
-
-    pub async fn transfer(&self) -> Result<Channel<Request, Piece>> {
-        self.open(TRANSFER).await.map(|(send, receive)| Channel::new(send, receive))
-    }
-
-    /// Sends a packet that the peer's network thread acknowledges, however busy the peer is.
-    pub fn probe(&self) {
-        // A link that is gone shows in its streams.
-        let _ = self.0.send_datagram(Bytes::from_static(&[0]));
-    }
-
-    /// Grows as long as packets get through both ways.
-    pub fn acknowledgements(&self) -> u64 {
-        self.0.stats().frame_rx.acks
-    }
-
-    /// Completes with the reason once the link is gone.
-    pub async fn closed(&self) -> Error {
-        Error::link(self.0.closed().await)
-    }
-
-    /// Tells this link from an earlier one to the same node.
-    pub fn id(&self) -> usize {
-        self.0.stable_id()
     }
 }
 

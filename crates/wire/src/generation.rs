@@ -10,6 +10,8 @@ pub const MAX_TOP_LOGPROBS: u8 = 20;
 /// It has no `Debug`, so that a prompt cannot reach a log by accident.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
+    /// For logs.
+    pub request_id: String,
     pub prompt: Vec<u32>,
     /// Tokens that an earlier attempt produced. Penalties treat them unlike the prompt.
     pub generated: Vec<u32>,
@@ -80,9 +82,12 @@ pub enum Report {
     Event(Event),
 }
 
-/// A generation's progress: any `Prompt`s, then any `Token`s, then one `Finished` or `Failed`.
+/// A generation's progress: `Scheduled`, any `Prompt`s, any `Token`s, and at any point one
+/// `Finished` or `Failed`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
+    /// It has left the queue.
+    Scheduled,
     /// With `score_prompt`, one for each prompt token but the first, in order.
     Prompt(ScoredToken),
     Token(ScoredToken),

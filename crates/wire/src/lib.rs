@@ -1,8 +1,8 @@
 //! Messages between nodes, and their transport.
 //!
 //! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc
-//! for control, or length-prefixed frames for dispatches, one generation, a track group, or shards
-//! on their way to another node.
+//! for control, or length-prefixed frames for dispatches, one generation, a track group, shards
+//! on their way to another node, or a survey of the link.
 
 pub mod control;
 pub mod dispatch;
@@ -10,15 +10,19 @@ mod endpoint;
 mod frame;
 pub mod generation;
 pub mod group;
+mod link;
+mod socket;
+mod survey;
 mod tls;
 pub mod transfer;
+mod version;
 
-pub use endpoint::{Endpoint, Link, Stream};
+pub use endpoint::{Endpoint, EndpointOptions};
 pub use frame::{Channel, MAX_FRAME_BYTES};
+pub use link::{Link, LinkCounts, Stream};
+pub use socket::SocketReport;
+pub use survey::LinkReport;
 pub use tls::Credentials;
-
-/// Offered through ALPN. A change to any message needs a new one, beside this.
-const PROTOCOL: &[u8] = b"trackyard/1";
 
 pub type Result<T> = std::result::Result<T, Error>;
 

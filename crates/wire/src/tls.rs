@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::fs::OpenOptions;
 use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -15,7 +15,8 @@ use rcgen::{
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use rustls::{RootCertStore, server::WebPkiClientVerifier, version::TLS13};
 
-use crate::{Error, PROTOCOL, Result};
+use crate::version::{self, VERSIONS, Versions};
+use crate::{Error, Result};
 
 /// Every node's certificate carries this name, so that addresses are free to change.
 pub(crate) const NODE_NAME: &str = "node.trackyard.internal";
@@ -27,9 +28,21 @@ fn invalid(what: impl Display, cause: impl Display) -> Error {
     Error::Tls(format!("{what}: {cause}"))
 }
 
-/// The CA's certificate, and this node's certificate and key, as PEM.
+fn read_files(folder: &Path) -> Result<[String; 3]> {
+    let [ca, certificate, key] = FILES.map(|name| {
+        let path = folder.join(name);
+        std::fs::read_to_string(&path).map_err(|cause| invalid(path.display(), cause))
+    });
+    Ok([ca?, certificate?, key?])
+}
+
 #[derive(Clone)]
-pub struct Credentials([String; 3]);
+pub struct Credentials {
+    /// The CA's certificate, and this node's certificate and key.
+    pems: [String; 3],
+    /// Where they came from.
+    folder: Option<PathBuf>,
+}
 
 impl Credentials {
     /// The CA's key is thrown away: all nodes share the one certificate.
@@ -47,19 +60,24 @@ impl Credentials {
             node.extended_key_usages =
                 vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
             let key = KeyPair::generate()?;
-            Ok(Self([ca.pem(), node.signed_by(&key, &ca)?.pem(), key.serialize_pem()]))
+            let pems = [ca.pem(), node.signed_by(&key, &ca)?.pem(), key.serialize_pem()];
+            Ok(Self { pems, folder: None })
         };
         generate().map_err(|cause: rcgen::Error| invalid("cannot make certificates", cause))
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
-        let [ca, certificate, key] = FILES.map(|name| {
-            let path = folder.join(name);
-            std::fs::read_to_string(&path).map_err(|cause| invalid(path.display(), cause))
-        });
-        let credentials = Self([ca?, certificate?, key?]);
-        credentials.configs().map_err(|cause| invalid(folder.display(), cause))?;
+        let credentials = Self { pems: read_files(folder)?, folder: Some(folder.into()) };
+        credentials.configs(&VERSIONS).map_err(|cause| invalid(folder.display(), cause))?;
         Ok(credentials)
+    }
+
+    /// What their folder has now, if that differs.
+    pub(crate) fn renewed(&self) -> Result<Option<Self>> {
+        match &self.folder {
+            Some(folder) if read_files(folder)? != self.pems => Self::read(folder).map(Some),
+            _ => Ok(None),
+        }
     }
 
     /// Never overwrites: new certificates would lock out every running node.
@@ -69,7 +87,7 @@ impl Credentials {
         if let Some(path) = paths.iter().find(|path| path.exists()) {
             return Err(invalid(path.display(), "it exists already; nothing was written"));
         }
-        for ((path, pem), mode) in paths.iter().zip(&self.0).zip([0o644, 0o644, 0o600]) {
+        for ((path, pem), mode) in paths.iter().zip(&self.pems).zip([0o644, 0o644, 0o600]) {
             let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path);
             let written = file.and_then(|mut file| file.write_all(pem.as_bytes()));
             written.map_err(|cause| invalid(path.display(), cause))?;
@@ -78,20 +96,23 @@ impl Credentials {
     }
 
     fn certificates(&self, file: usize) -> Result<Vec<CertificateDer<'static>>> {
-        let parsed = CertificateDer::pem_slice_iter(self.0[file].as_bytes());
+        let parsed = CertificateDer::pem_slice_iter(self.pems[file].as_bytes());
         match parsed.collect::<std::result::Result<Vec<_>, _>>() {
             Ok(found) if found.is_empty() => Err(invalid(FILES[file], "it holds no certificate")),
             result => result.map_err(|cause| invalid(FILES[file], cause)),
         }
     }
 
-    pub(crate) fn configs(&self) -> Result<(QuicServerConfig, QuicClientConfig)> {
+    pub(crate) fn configs(
+        &self,
+        versions: &Versions,
+    ) -> Result<(QuicServerConfig, QuicClientConfig)> {
         let mut roots = RootCertStore::empty();
         for certificate in self.certificates(0)? {
             roots.add(certificate).map_err(|cause| invalid(FILES[0], cause))?;
         }
         let (roots, chain) = (Arc::new(roots), self.certificates(1)?);
-        let key = PrivateKeyDer::from_pem_slice(self.0[2].as_bytes());
+        let key = PrivateKeyDer::from_pem_slice(self.pems[2].as_bytes());
         let key = key.map_err(|cause| invalid(FILES[2], cause))?;
 
         let build = || {
@@ -107,8 +128,8 @@ impl Credentials {
                 .with_protocol_versions(&[&TLS13])?
                 .with_root_certificates(roots)
                 .with_client_auth_cert(chain, key)?;
-            server.alpn_protocols = vec![PROTOCOL.into()];
-            client.alpn_protocols = vec![PROTOCOL.into()];
+            server.alpn_protocols = version::offer(versions);
+            client.alpn_protocols = version::offer(versions);
             Ok((server.try_into()?, client.try_into()?))
         };
         build().map_err(|cause: Box<dyn std::error::Error>| invalid("tls.crt and tls.key", cause))
@@ -117,7 +138,7 @@ impl Credentials {
     /// These credentials, but trusting the CA of `other`.
     #[cfg(test)]
     pub(crate) fn trusting(mut self, other: &Self) -> Self {
-        self.0[0].clone_from(&other.0[0]);
+        self.pems[0].clone_from(&other.pems[0]);
         self
     }
 }

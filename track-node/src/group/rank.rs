@@ -46,6 +46,8 @@ pub(crate) async fn take_rank(node: &Node, nodes: usize) -> Result<usize> {
             _ if nodes == 1 => Some(0),
             own => own.and_then(|own| choose(&ranks, own, nodes)),
         };
+        // A spare has done all that it can, and a rolling update must not wait for more.
+        node.readiness.set_started(chosen.is_none() && view.member(&node.id).is_some());
         if let Some(rank) = chosen {
             node.member.send_modify(|member| member.rank = Some(rank));
             return Ok(rank);

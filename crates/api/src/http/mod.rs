@@ -4,6 +4,7 @@ mod auth;
 mod generate;
 pub mod intake;
 mod models;
+mod request_id;
 mod tokenize;
 
 use std::sync::Arc;
@@ -12,14 +13,13 @@ use axum::Router;
 use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{Method, StatusCode, Uri};
-use axum::middleware::{Next, from_fn_with_state};
+use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::{get, post};
-use prometheus::Registry;
 
 use crate::backend::Backend;
 use crate::error::ApiError;
-use crate::metrics::Metrics;
+use crate::metrics::RequestMetrics;
 use crate::output::Runner;
 use crate::request::{Object, Served, check_model};
 use crate::text::TextModel;
@@ -36,10 +36,9 @@ pub fn routes(
     config: ApiConfig,
     text: TextModel,
     backend: Arc<dyn Backend>,
-    registry: &Registry,
+    metrics: Arc<RequestMetrics>,
     protected: Router,
-) -> prometheus::Result<Router> {
-    let metrics = Arc::new(Metrics::register(registry)?);
+) -> Router {
     let api = Api {
         model_name: config.model_name,
         started: chrono::Utc::now().timestamp(),
@@ -59,7 +58,10 @@ pub fn routes(
     if let Some(key) = config.api_key {
         router = router.route_layer(from_fn_with_state(Arc::from(key), auth::require_key));
     }
-    Ok(router.fallback(no_route).layer(from_fn_with_state(metrics, count_response)))
+    router
+        .fallback(no_route)
+        .layer(from_fn_with_state(metrics, count_response))
+        .layer(from_fn(request_id::identify))
 }
 
 struct Api {
@@ -98,7 +100,7 @@ async fn wrong_method(method: Method, uri: Uri) -> ApiError {
 }
 
 async fn count_response(
-    State(metrics): State<Arc<Metrics>>,
+    State(metrics): State<Arc<RequestMetrics>>,
     request: Request,
     next: Next,
 ) -> Response {

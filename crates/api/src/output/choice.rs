@@ -54,6 +54,7 @@ impl Choice {
     pub fn handle(&mut self, event: Event, vocabulary: &Vocabulary) -> Result<Delta, Failure> {
         let mut delta = Delta::default();
         match event {
+            Event::Scheduled => {}
             Event::Prompt(score) => self.prompt_scores.push(score),
             Event::Token(token) => {
                 self.echo_prompt(&mut delta)?;

@@ -2,6 +2,7 @@
 
 mod choice;
 mod opening;
+mod progress;
 mod resume;
 mod run;
 mod stop;

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio::time::Instant;
-use trackyard_wire::generation::{Event, Failure};
+use trackyard_wire::generation::Failure;
 
+use super::progress::Progress;
 use super::resume::Resumable;
 use super::{Choice, Delta};
 use crate::backend::Backend;
-use crate::metrics::Metrics;
+use crate::metrics::RequestMetrics;
 use crate::request::ValidRequest;
 use crate::text::TextModel;
 
@@ -21,14 +22,24 @@ pub type Deltas = BoxStream<'static, Result<(usize, Delta), Failure>>;
 pub struct Runner {
     pub backend: Arc<dyn Backend>,
     pub text: Arc<TextModel>,
-    pub metrics: Arc<Metrics>,
+    pub metrics: Arc<RequestMetrics>,
 }
 
 impl Runner {
-    pub async fn start(&self, request: ValidRequest, arrival: Instant) -> Result<Deltas, Failure> {
+    pub async fn start(
+        &self,
+        request: ValidRequest,
+        id: &str,
+        arrival: Instant,
+    ) -> Result<Deltas, Failure> {
         let prompt_tokens = request.prompt_tokens;
-        let (generations, choices) = request.into_sequences();
-        let streams = self.backend.generate(generations.clone()).await?;
+        let (mut generations, choices) = request.into_sequences();
+        generations.iter_mut().for_each(|generation| generation.request_id = id.into());
+        let begin = |generation| Progress::new(self.metrics.clone(), generation, arrival);
+        let mut progress: Vec<_> = generations.iter().map(begin).collect();
+        let streams = self.backend.generate(generations.clone()).await;
+        let streams =
+            streams.inspect_err(|_| progress.iter_mut().for_each(|p| p.outcome = "refused"))?;
         if streams.len() != choices.len() {
             let (started, asked) = (streams.len(), choices.len());
             let message = format!("the backend started {started} of {asked} generations");
@@ -36,12 +47,11 @@ impl Runner {
         }
         self.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
 
-        let sequences = streams.into_iter().zip(generations).zip(choices).enumerate();
-        let sequences = sequences.map(|(index, ((events, generation), choice))| {
+        let sequences = streams.into_iter().zip(generations).zip(choices).zip(progress).enumerate();
+        let sequences = sequences.map(|(index, (((events, generation), choice), progress))| {
             let resumptions = self.metrics.resumptions.clone();
             let events = Resumable::new(self.backend.clone(), generation, events, resumptions);
-            let (text, metrics) = (self.text.clone(), self.metrics.clone());
-            Sequence { index, events, choice, text, metrics, arrival, last_token: None }.deltas()
+            Sequence { index, events, choice, text: self.text.clone(), progress }.deltas()
         });
         Ok(stream::select_all(sequences).boxed())
     }
@@ -52,9 +62,7 @@ struct Sequence {
     events: Resumable,
     choice: Choice,
     text: Arc<TextModel>,
-    metrics: Arc<Metrics>,
-    arrival: Instant,
-    last_token: Option<Instant>,
+    progress: Progress,
 }
 
 impl Sequence {
@@ -74,27 +82,14 @@ impl Sequence {
             let event = self.events.next().await.ok_or_else(|| {
                 Failure::Internal("the backend dropped the generation before its end".into())
             })?;
-            if matches!(event, Event::Token(_)) {
-                self.measure_token();
-            }
+            self.progress.note(&event);
             let delta = self.choice.handle(event, &self.text.vocabulary)?;
             if let Some(end) = delta.end {
-                self.metrics.successes(end.reason).inc();
-                self.metrics.request_latency.observe(self.arrival.elapsed().as_secs_f64());
+                self.progress.end(end.reason);
             }
             if !delta.is_empty() {
                 return Ok(delta);
             }
         }
-    }
-
-    fn measure_token(&mut self) {
-        let now = Instant::now();
-        let (histogram, since) = match self.last_token.replace(now) {
-            Some(last_token) => (&self.metrics.inter_token_latency, last_token),
-            None => (&self.metrics.time_to_first_token, self.arrival),
-        };
-        histogram.observe((now - since).as_secs_f64());
-        self.metrics.generation_tokens.inc();
     }
 }

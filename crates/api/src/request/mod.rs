@@ -70,6 +70,7 @@ impl ValidRequest {
             let opening = Opening::new(vocabulary, &tokens, added_tokens, text, route.echo);
             for choice in (0..).take(options.choices) {
                 let generation = Generation {
+                    request_id: String::new(),
                     prompt: tokens.clone(),
                     generated: Vec::new(),
                     max_tokens,

@@ -70,9 +70,14 @@ struct Usage {
 }
 
 impl Reply {
-    pub fn new<S: Shape>(request: &ValidRequest, model: &str, text: Arc<TextModel>) -> Self {
+    pub fn new<S: Shape>(
+        request: &ValidRequest,
+        id: &str,
+        model: &str,
+        text: Arc<TextModel>,
+    ) -> Self {
         Self {
-            id: format!("{}-{:032x}", S::ID_PREFIX, rand::random::<u128>()),
+            id: format!("{}-{id}", S::ID_PREFIX),
             created: chrono::Utc::now().timestamp(),
             model: model.to_owned(),
             text,

@@ -87,7 +87,8 @@ impl Backend for Script {
     }
 
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
-        self.received.lock().unwrap().extend(generations.clone());
+        let nameless = |generation| Generation { request_id: String::new(), ..generation };
+        self.received.lock().unwrap().extend(generations.iter().cloned().map(nameless));
         let start = |generation| {
             let alive = self.alive.clone();
             let events = (self.play)(generation)?;
@@ -126,7 +127,9 @@ impl Server {
         let config = ApiConfig { model_name: MODEL.into(), api_key: api_key.map(String::from) };
         let (script, registry) = (Arc::new(script), Registry::new());
         let protected = Router::new().route("/v1/cluster", get(async || "{}"));
-        let router = routes(config, text, script.clone(), &registry, protected).unwrap();
+        let metrics = trackyard_service::Metrics::new(&registry, "n");
+        let metrics = crate::RequestMetrics::new(&metrics, "m", false).unwrap();
+        let router = routes(config, text, script.clone(), metrics.into(), protected);
         Self { router, script, registry }
     }
 
@@ -183,8 +186,12 @@ impl Server {
         Arc::strong_count(&self.script.alive) - 1
     }
 
+    /// Without the labels that all series have.
     pub fn metrics(&self) -> String {
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap()
+        let text = TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap();
+        let common = r#"model_name="m",node="n""#;
+        let forms = [format!("{{{common}}}"), format!(",{common}"), format!("{common},")];
+        forms.iter().fold(text, |text, form| text.replace(form, ""))
     }
 }
 

@@ -26,6 +26,8 @@ pub struct EtcdOptions {
     pub urls: Vec<String>,
     /// Without it, the system's authorities are trusted.
     pub ca: Option<PathBuf>,
+    /// What etcd's certificate must be for, instead of the URL's host.
+    pub server_name: Option<String>,
     /// A client certificate, and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
     /// A name, and its password.
@@ -52,6 +54,9 @@ impl EtcdOptions {
         };
         if let Some((certificate, key)) = &self.identity {
             tls = tls.identity(Identity::from_pem(read(certificate)?, read(key)?));
+        }
+        if let Some(name) = &self.server_name {
+            tls = tls.domain_name(name);
         }
         Ok(options.with_tls(tls))
     }

@@ -2,14 +2,20 @@ use tokio::sync::mpsc;
 
 use super::*;
 use crate::MAX_FRAME_BYTES;
+use crate::dispatch::{Call, Reply};
+
+fn speaking(versions: Versions, credentials: &Credentials) -> Endpoint {
+    let options = EndpointOptions { versions, ..EndpointOptions::default() };
+    Endpoint::bind("127.0.0.1:0".parse().unwrap(), credentials, options).unwrap()
+}
 
 fn bind(credentials: &Credentials) -> Endpoint {
-    Endpoint::bind("127.0.0.1:0".parse().unwrap(), credentials).unwrap()
+    speaking(VERSIONS, credentials)
 }
 
 /// A server that reports what each dispatch stream's first read gives.
-fn server(credentials: &Credentials) -> (String, mpsc::UnboundedReceiver<String>) {
-    let (endpoint, (reads, received)) = (bind(credentials), mpsc::unbounded_channel());
+fn server(endpoint: Endpoint) -> (String, mpsc::UnboundedReceiver<String>) {
+    let (reads, received) = mpsc::unbounded_channel();
     let address = endpoint.address().to_string();
     let report = move |stream| {
         let reads = reads.clone();
@@ -33,7 +39,7 @@ async fn call(client: &Endpoint, address: &str) -> Result<Reply> {
 #[tokio::test]
 async fn only_holders_of_the_clusters_certificate_get_through() {
     let (ours, theirs) = (Credentials::generate().unwrap(), Credentials::generate().unwrap());
-    let (address, mut reads) = server(&ours);
+    let (address, mut reads) = server(bind(&ours));
 
     let distrusting = call(&bind(&theirs), &address).await.err().unwrap();
     assert!(distrusting.to_string().contains("certificate"), "{distrusting}");
@@ -46,9 +52,22 @@ async fn only_holders_of_the_clusters_certificate_get_through() {
 }
 
 #[tokio::test]
+async fn adjacent_releases_agree_on_their_newest_common_version() {
+    let credentials = Credentials::generate().unwrap();
+    let (address, _reads) = server(speaking(2..=3, &credentials));
+    for (versions, agreed) in [(1..=2, 2), (2..=3, 3), (3..=4, 3)] {
+        let client = speaking(versions, &credentials);
+        assert_eq!(client.connect(&address).await.unwrap().version(), Some(agreed));
+        assert!(call(&client, &address).await.is_ok());
+    }
+    let refusal = speaking(4..=5, &credentials).connect(&address).await.err().unwrap();
+    assert!(refusal.to_string().contains("no wire version from 4 to 5"), "{refusal}");
+}
+
+#[tokio::test]
 async fn a_broken_frame_is_named() {
     let credentials = Credentials::generate().unwrap();
-    let (address, mut reads) = server(&credentials);
+    let (address, mut reads) = server(bind(&credentials));
     let link = bind(&credentials).connect(&address).await.unwrap();
     let oversized = (MAX_FRAME_BYTES as u32 + 1).to_le_bytes();
     for (bytes, named) in [

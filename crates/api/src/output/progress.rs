@@ -1,0 +1,95 @@
+//! What the metrics and the log learn of one sequence.
+
+use std::sync::Arc;
+
+use prometheus::IntGauge;
+use tokio::time::Instant;
+use trackyard_service::REQUEST_LOG;
+use trackyard_wire::generation::{Event, Generation};
+
+use super::EndReason;
+use crate::metrics::RequestMetrics;
+
+pub struct Progress {
+    metrics: Arc<RequestMetrics>,
+    request_id: String,
+    prompt_tokens: usize,
+    generated_tokens: usize,
+    arrival: Instant,
+    scheduled: Option<Instant>,
+    /// The first token's, and the latest one's.
+    token_times: Option<(Instant, Instant)>,
+    pub outcome: &'static str,
+}
+
+impl Progress {
+    pub fn new(metrics: Arc<RequestMetrics>, generation: &Generation, arrival: Instant) -> Self {
+        metrics.waiting.inc();
+        Self {
+            metrics,
+            request_id: generation.request_id.clone(),
+            prompt_tokens: generation.prompt.len(),
+            generated_tokens: 0,
+            arrival,
+            scheduled: None,
+            token_times: None,
+            outcome: "cancelled",
+        }
+    }
+
+    fn gauge(&self) -> &IntGauge {
+        if self.scheduled.is_some() { &self.metrics.running } else { &self.metrics.waiting }
+    }
+
+    pub fn note(&mut self, event: &Event) {
+        let (now, metrics) = (Instant::now(), &self.metrics);
+        let since = |then: Instant| (now - then).as_secs_f64();
+        if matches!(event, Event::Failed(_)) {
+            self.outcome = "failed";
+            return metrics.failures.inc();
+        }
+        let scheduled = *self.scheduled.get_or_insert_with(|| {
+            metrics.waiting.dec();
+            metrics.running.inc();
+            metrics.queue_time.observe(since(self.arrival));
+            now
+        });
+        if matches!(event, Event::Token(_)) {
+            let (first, _) = self.token_times.unwrap_or((now, now));
+            match self.token_times.replace((first, now)) {
+                Some((_, latest)) => metrics.inter_token_latency.observe(since(latest)),
+                None => {
+                    metrics.time_to_first_token.observe(since(self.arrival));
+                    metrics.prefill_time.observe(since(scheduled));
+                }
+            }
+            metrics.generation_tokens.inc();
+            self.generated_tokens += 1;
+        }
+    }
+
+    pub fn end(&mut self, reason: EndReason) {
+        let metrics = &self.metrics;
+        self.outcome = reason.name();
+        metrics.successes(reason).inc();
+        metrics.request_latency.observe(self.arrival.elapsed().as_secs_f64());
+        metrics.prompt_length.observe(self.prompt_tokens as f64);
+        metrics.generation_length.observe(self.generated_tokens as f64);
+        if let Some((first, _)) = self.token_times {
+            metrics.decode_time.observe(first.elapsed().as_secs_f64());
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.gauge().dec();
+        let Self { request_id, outcome, prompt_tokens, generated_tokens, arrival, .. } = &*self;
+        let milliseconds = arrival.elapsed().as_millis() as u64;
+        tracing::info!(
+            target: REQUEST_LOG,
+            request_id, outcome, prompt_tokens, generated_tokens, milliseconds,
+            "a sequence ended"
+        );
+    }
+}

@@ -1,0 +1,137 @@
+//! A connection, and the kinds of stream on it.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use quinn::{Connection, RecvStream, SendStream};
+use tokio::io::AsyncReadExt;
+
+use crate::control::{self, ControlClient};
+use crate::dispatch::{Call, Reply};
+use crate::generation::{Generation, Report};
+use crate::group::Message;
+use crate::transfer::{Piece, Request};
+use crate::{Channel, Error, LinkReport, Result, survey, version};
+
+const CONTROL: u8 = 0;
+const DISPATCH: u8 = 1;
+const GENERATION: u8 = 2;
+const GROUP: u8 = 3;
+const TRANSFER: u8 = 4;
+const SURVEY: u8 = 5;
+
+/// A stream that a peer opened.
+pub enum Stream {
+    Control(control::Server),
+    Dispatch(Channel<Reply, Call>),
+    Generation(Channel<Report, Generation>),
+    Group(Channel<Message, Message>),
+    Transfer(Channel<Piece, Request>),
+}
+
+impl Stream {
+    /// `None` for a survey, which concerns no role and has been answered here.
+    pub(crate) async fn accept(
+        connection: &Connection,
+        (send, mut receive): (SendStream, RecvStream),
+    ) -> Result<Option<Self>> {
+        Ok(Some(match receive.read_u8().await? {
+            CONTROL => Self::Control(control::Server { send, receive }),
+            DISPATCH => Self::Dispatch(Channel::new(send, receive)),
+            GENERATION => Self::Generation(Channel::new(send, receive)),
+            GROUP => Self::Group(Channel::new(send, receive)),
+            TRANSFER => Self::Transfer(Channel::new(send, receive)),
+            SURVEY => {
+                return survey::answer(connection, Channel::new(send, receive))
+                    .await
+                    .map(|()| None);
+            }
+            kind => return Err(Error::Malformed(format!("unknown kind of stream {kind}"))),
+        }))
+    }
+}
+
+/// Since the link was made. Bytes are those of UDP payloads.
+pub struct LinkCounts {
+    pub sent_bytes: u64,
+    pub received_bytes: u64,
+    pub sent_packets: u64,
+    pub lost_packets: u64,
+    pub round_trip: Duration,
+}
+
+/// A connection that this node made.
+#[derive(Clone)]
+pub struct Link(pub(crate) Connection);
+
+impl Link {
+    async fn open(&self, kind: u8) -> Result<(SendStream, RecvStream)> {
+        let (mut send, receive) = self.0.open_bi().await.map_err(Error::link)?;
+        send.write_all(&[kind]).await.map_err(Error::link)?;
+        Ok((send, receive))
+    }
+
+    pub async fn control(&self) -> Result<ControlClient> {
+        let (send, receive) = self.open(CONTROL).await?;
+        Ok(control::client(send, receive))
+    }
+
+    pub async fn dispatch(&self) -> Result<Channel<Call, Reply>> {
+        self.open(DISPATCH).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    pub async fn generation(&self) -> Result<Channel<Generation, Report>> {
+        self.open(GENERATION).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    pub async fn group(&self) -> Result<Channel<Message, Message>> {
+        self.open(GROUP).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    pub async fn transfer(&self) -> Result<Channel<Request, Piece>> {
+        self.open(TRANSFER).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    /// Fills the link for half a second. It must be new.
+    pub async fn survey(&self) -> Result<LinkReport> {
+        let (send, receive) = self.open(SURVEY).await?;
+        survey::run(&self.0, Channel::new(send, receive)).await
+    }
+
+    /// Of the protocol, as the two nodes have agreed.
+    pub fn version(&self) -> Option<u16> {
+        version::agreed(&self.0)
+    }
+
+    pub fn counts(&self) -> LinkCounts {
+        let stats = self.0.stats();
+        LinkCounts {
+            sent_bytes: stats.udp_tx.bytes,
+            received_bytes: stats.udp_rx.bytes,
+            sent_packets: stats.path.sent_packets,
+            lost_packets: stats.path.lost_packets,
+            round_trip: stats.path.rtt,
+        }
+    }
+
+    /// Sends a packet that the peer's network thread acknowledges, however busy the peer is.
+    pub fn probe(&self) {
+        // A link that is gone shows in its streams.
+        let _ = self.0.send_datagram(Bytes::from_static(&[0]));
+    }
+
+    /// Grows as long as packets get through both ways.
+    pub fn acknowledgements(&self) -> u64 {
+        self.0.stats().frame_rx.acks
+    }
+
+    /// Completes with the reason once the link is gone.
+    pub async fn closed(&self) -> Error {
+        Error::link(self.0.closed().await)
+    }
+
+    /// Tells this link from an earlier one to the same node.
+    pub fn id(&self) -> usize {
+        self.0.stable_id()
+    }
+}

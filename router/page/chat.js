@@ -1,0 +1,69 @@
+// The chat box. The conversation lives in this tab only.
+
+import { call, events } from "./api.js";
+import { byId, count, duration, make } from "./dom.js";
+
+const turns = byId("turns");
+let model;
+let messages = [];
+/** Stops the answer that is under way. */
+let answering;
+
+export function setModel(name) {
+  model = name;
+}
+
+/** It follows the end, unless the reader has scrolled up. */
+function grow(change) {
+  const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 30;
+  change();
+  if (follows) turns.scrollTop = turns.scrollHeight;
+}
+
+async function stream(conversation, answer, signal) {
+  const body = { model, messages: conversation, stream: true, stream_options: { include_usage: true } };
+  const asked = performance.now();
+  let first;
+  const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
+  for await (const { choices, usage } of events(response)) {
+    const text = choices[0]?.delta.content;
+    if (text) {
+      first ??= performance.now();
+      grow(() => answer.append(text));
+    }
+    if (usage && first) {
+      const speed = (1000 * (usage.completion_tokens - 1)) / Math.max(performance.now() - first, 1);
+      byId("speed").textContent = `first token in ${duration((first - asked) / 1000)}, ${count(speed)} tokens/s`;
+    }
+  }
+}
+
+async function ask(content) {
+  const [question, answer, conversation] = [{ role: "user", content }, make("p", "assistant"), messages];
+  grow(() => turns.append(make("p", "user", content), answer));
+  [answering, byId("send").textContent] = [new AbortController(), "Stop"];
+  try {
+    await stream([...conversation, question], answer, answering.signal);
+  } catch (error) {
+    if (error.name !== "AbortError") grow(() => turns.append(make("p", "bad", error.message)));
+  }
+  if (answer.textContent) conversation.push(question, { role: "assistant", content: answer.textContent });
+  else answer.remove();
+  [answering, byId("send").textContent] = [null, "Send"];
+}
+
+byId("ask").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const content = byId("question").value.trim();
+  if (answering) return answering.abort();
+  if (!content) return;
+  event.target.reset();
+  ask(content);
+});
+
+byId("forget").addEventListener("click", () => {
+  answering?.abort();
+  messages = [];
+  turns.replaceChildren();
+  byId("speed").textContent = "";
+});

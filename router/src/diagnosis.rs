@@ -1,0 +1,59 @@
+//! The routes behind `doctor --url`. They take members' ids, never addresses.
+
+use anyhow::{Context, Result, anyhow};
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde::Serialize;
+use serde_json::json;
+use trackyard_cluster::{Node, Peers, SURVEY_LIMIT};
+use trackyard_wire::control::{ControlClient, within};
+
+type Here = State<(Node, Peers)>;
+
+/// `None` for this router itself.
+fn control((node, peers): &(Node, Peers), id: &str) -> Result<Option<ControlClient>> {
+    let peer = peers.peek().live.get(id).map(|peer| peer.control.clone());
+    (id != node.id).then(|| peer.context("this router has no link to that node")).transpose()
+}
+
+fn respond(result: Result<impl Serialize>) -> Response {
+    match result {
+        Ok(report) => Json(report).into_response(),
+        Err(cause) => {
+            let body = json!({"error": {"message": cause.to_string(), "type": "server_error"}});
+            (StatusCode::BAD_GATEWAY, Json(body)).into_response()
+        }
+    }
+}
+
+async fn host(State(here): Here, Path(id): Path<String>) -> Response {
+    let report = async {
+        Ok(match control(&here, &id)? {
+            Some(control) => control.host(within(SURVEY_LIMIT)).await?,
+            None => here.0.host(),
+        })
+    };
+    respond(report.await)
+}
+
+async fn link(State(here): Here, Path((from, to)): Path<(String, String)>) -> Response {
+    let report = async {
+        match control(&here, &from)? {
+            Some(control) => {
+                control.survey(within(2 * SURVEY_LIMIT), to).await?.map_err(|e| anyhow!(e))
+            }
+            None => here.0.survey(&to).await,
+        }
+    };
+    respond(report.await)
+}
+
+pub(crate) fn routes(node: &Node, peers: Peers) -> Router {
+    Router::new()
+        .route("/v1/cluster/nodes/{id}/host", get(host))
+        .route("/v1/cluster/nodes/{id}/links/{peer}", post(link))
+        .with_state((node.clone(), peers))
+}

@@ -1,0 +1,94 @@
+//! What in the measurements slows a cluster, and what to do about it.
+
+use serde::Serialize;
+use trackyard_router::Status;
+
+use super::{Host, Link};
+
+/// Several times what one switch and two network threads take.
+const SLOW_ROUND_TRIP_SECONDS: f64 = 1e-3;
+/// Under what gigabit Ethernet carries.
+const SLOW_BYTES_PER_SECOND: f64 = 0.8e9 / 8.0;
+/// Overlays leave 1,450 or 1,420, of which the search may find 20 less.
+const SMALL_MTU: u16 = 1380;
+const LOSSY: f64 = 0.005;
+const THROTTLED: f64 = 0.05;
+
+#[derive(Serialize)]
+pub(super) struct Finding {
+    pub problem: String,
+    /// Nodes or links.
+    pub places: Vec<String>,
+    pub fix: &'static str,
+}
+
+pub(super) fn silence(place: &str, cause: &dyn std::fmt::Display) -> Finding {
+    Finding {
+        problem: format!("Not measured ({cause})"),
+        places: vec![place.into()],
+        fix: "see that node's log, and that firewalls and NetworkPolicies pass UDP to its port",
+    }
+}
+
+pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Finding> {
+    let on_hosts = |problem: &str, applies: fn(&Host) -> bool, fix| Finding {
+        problem: problem.into(),
+        places: hosts.iter().filter(|host| applies(host)).map(|host| host.node.clone()).collect(),
+        fix,
+    };
+    let on_links = |problem: &str, applies: fn(&Link) -> bool, fix| {
+        let found = links.iter().filter(|link| applies(link));
+        let places = found.map(|link| format!("{} → {}", link.from, link.to)).collect();
+        Finding { problem: problem.into(), places, fix }
+    };
+    let found = [
+        on_hosts(
+            "A CPU limit stops the node in over 5% of the scheduler's periods, and every token waits",
+            |host| host.report.cpu_throttled > THROTTLED,
+            "remove the CPU limit and keep the request, or make it one core more than --threads",
+        ),
+        on_hosts(
+            "Packets have been dropped at a small UDP buffer",
+            |Host { report, .. }| {
+                report.socket.dropped_packets > 0 && report.socket.receive_buffer_bytes < 4 << 20
+            },
+            "`sysctl -w net.core.rmem_max=4194304 net.core.wmem_max=4194304` on the host (a pod \
+             cannot), then restart the node with --udp-buffer at its default",
+        ),
+        on_links(
+            "Over 0.5% of packets are lost on a quiet link, and each loss stalls a layer",
+            |link| link.report.loss > LOSSY,
+            "look for errors and drops with `ip -s link` on both hosts, and for a limit on UDP between them",
+        ),
+        on_links(
+            "A round trip takes over 1 ms, which every token pays at every layer",
+            |link| link.report.round_trip_seconds > SLOW_ROUND_TRIP_SECONDS,
+            "move the nodes into one zone, out of any service mesh, and leave each a core beyond --threads",
+        ),
+        on_links(
+            "Under 0.8 Gbit/s gets through, which slows prompts",
+            |Link { report, .. }| {
+                report.send_bytes_per_second.min(report.receive_bytes_per_second)
+                    < SLOW_BYTES_PER_SECOND
+            },
+            "mend loss, distance and throttling first; then remove any bandwidth limit, or use a faster link",
+        ),
+        on_links(
+            "The MTU is under 1,380, so a frame takes more packets",
+            |link| link.report.mtu < SMALL_MTU,
+            "raise the MTU of the overlay or tunnel between the hosts",
+        ),
+    ];
+    let troubled = status.nodes.iter().filter_map(|node| Some((&node.id, node.problem.as_ref()?)));
+    let troubled = troubled.map(|(id, problem)| Finding {
+        problem: format!("A node is {problem}"),
+        places: vec![id.clone()],
+        fix: "see its log, and that UDP reaches its --advertise address",
+    });
+    let unready = status.waiting_for.iter().map(|what| Finding {
+        problem: format!("The cluster is waiting for {what}"),
+        places: vec![status.router.clone()],
+        fix: "start or mend what is missing",
+    });
+    unready.chain(troubled).chain(found).filter(|finding| !finding.places.is_empty()).collect()
+}

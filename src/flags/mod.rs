@@ -1,0 +1,81 @@
+//! The command line. Every flag is also a `TRACKYARD_*` variable.
+
+mod groups;
+mod roles;
+mod tools;
+
+use std::path::PathBuf;
+
+use bytesize::ByteSize;
+use clap::{Parser, Subcommand, ValueEnum};
+
+pub use self::{groups::*, roles::*, tools::*};
+
+pub fn positive_size(text: &str) -> Result<ByteSize, String> {
+    text.parse().and_then(|size: ByteSize| (size.0 > 0).then_some(size).ok_or("it is zero".into()))
+}
+
+/// An inference cluster for mixture-of-experts models
+#[derive(Parser)]
+#[command(version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    /// What to log, such as `warn` or `info,trackyard_cluster=debug`
+    #[arg(long, global = true, env = "TRACKYARD_LOG", default_value = "error,trackyard=info")]
+    pub log: String,
+    /// With json, each line is an object
+    #[arg(long, global = true, env = "TRACKYARD_LOG_FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run the whole cluster in one process, without etcd
+    Serve(Serve),
+    /// Write a cluster CA and a node certificate
+    Certs {
+        /// Gets ca.crt, tls.crt and tls.key
+        dir: PathBuf,
+    },
+    /// Run the API and the placement controller
+    Router(Router),
+    /// Run a track node: attention, the KV cache and sampling
+    Track(Track),
+    /// Run an expert node
+    Expert(Expert),
+    /// Show a cluster as a table
+    Status(Status),
+    /// Talk to a cluster's model
+    Chat(Chat),
+    /// Check and time this machine's kernels, or with --url find why a cluster is slow
+    Doctor(Doctor),
+    /// Time a model's shape with random weights
+    Bench(Bench),
+    /// Predict the nodes that a model needs, and its speed on them
+    Plan(crate::plan::Flags),
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_flag_has_its_variable() {
+        let cli = Cli::command();
+        for flag in cli.get_subcommands().flat_map(clap::Command::get_arguments) {
+            let expected = flag.get_long().map(|long| format!("TRACKYARD_{long}"));
+            let expected = expected.map(|name| name.to_uppercase().replace('-', "_"));
+            assert_eq!(flag.get_env().and_then(|name| name.to_str()), expected.as_deref());
+        }
+        cli.debug_assert();
+    }
+}

@@ -1,0 +1,116 @@
+//! The commands that ask, check or measure.
+
+use std::num::{NonZeroU16, NonZeroU32};
+use std::path::PathBuf;
+
+use clap::builder::BoolishValueParser;
+use clap::{Args, ValueEnum, value_parser};
+use trackyard_kernels::WeightFormat;
+
+use super::{Compute, Scheduling};
+use crate::devices::DeviceName;
+
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    pub server: Server,
+    /// Print what GET /v1/cluster returns
+    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Chat {
+    #[command(flatten)]
+    pub server: Server,
+    /// A system prompt
+    #[arg(long, env = "TRACKYARD_SYSTEM")]
+    pub system: Option<String>,
+    /// 0 always takes the likeliest token
+    #[arg(long, env = "TRACKYARD_TEMPERATURE", default_value = "0.7")]
+    pub temperature: f64,
+    /// The longest answer, in tokens
+    #[arg(long, env = "TRACKYARD_MAX_TOKENS")]
+    pub max_tokens: Option<u32>,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Part {
+    Checks,
+    Speed,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// A router: measure its cluster's links and hosts, instead of this machine
+    #[arg(long, env = "TRACKYARD_URL")]
+    url: Option<String>,
+    /// That router's API key
+    #[arg(long, env = "TRACKYARD_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// Leave the other part out
+    #[arg(long, env = "TRACKYARD_ONLY")]
+    pub only: Option<Part>,
+    /// A model's config.json, to time kernels at its shape [default: that of Qwen3-30B-A3B]
+    #[arg(long, env = "TRACKYARD_CONFIG")]
+    pub config: Option<PathBuf>,
+    /// The rows of a timed prefill
+    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", default_value = "512")]
+    #[arg(value_parser = value_parser!(u16).range(1..=8192))]
+    pub prompt_tokens: u16,
+    /// Print JSON instead of tables
+    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+    #[command(flatten)]
+    pub compute: Compute,
+}
+
+impl Doctor {
+    /// `--only` asks for this machine, even where `TRACKYARD_URL` is set for other commands.
+    pub fn cluster(&self) -> Option<Server> {
+        let url = self.url.clone().filter(|_| self.only.is_none())?;
+        Some(Server { url, api_key: self.api_key.clone() })
+    }
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// A model's config.json, or its folder
+    #[arg(long, env = "TRACKYARD_CONFIG")]
+    pub config: PathBuf,
+    /// bf16, q8 or q4
+    #[arg(long, env = "TRACKYARD_WEIGHTS", default_value = "q8")]
+    pub weights: WeightFormat,
+    /// Of each stream, in the prefill
+    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", default_value = "512")]
+    pub prompt_tokens: NonZeroU32,
+    /// Of each stream, in the decode
+    #[arg(long, env = "TRACKYARD_OUTPUT_TOKENS", default_value = "128")]
+    pub output_tokens: NonZeroU32,
+    /// Sequences at once
+    #[arg(long, env = "TRACKYARD_STREAMS", default_value = "1")]
+    pub streams: NonZeroU16,
+    /// Runs to take the median of, after one to warm up
+    #[arg(long, env = "TRACKYARD_ROUNDS", default_value = "3")]
+    pub rounds: NonZeroU16,
+    /// Print JSON
+    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+    /// What the experts compute on [default: --device]
+    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE")]
+    pub expert_device: Option<DeviceName>,
+    #[command(flatten)]
+    pub compute: Compute,
+    #[command(flatten)]
+    pub scheduling: Scheduling,
+}
+
+#[derive(Args)]
+pub struct Server {
+    /// The router
+    #[arg(long, env = "TRACKYARD_URL", default_value = "http://127.0.0.1:8000")]
+    pub url: String,
+    /// The router's API key
+    #[arg(long, env = "TRACKYARD_API_KEY", hide_env_values = true)]
+    pub api_key: Option<String>,
+}
