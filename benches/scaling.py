@@ -5,12 +5,11 @@ It needs root, for the control groups.
 
 import argparse
 import json
-import os
 import statistics
 from contextlib import ExitStack
-from pathlib import Path
 
-from tests.harness import ROOT, Cluster, Node
+from tests.harness import ROOT, Cluster
+from tests.quota import cap
 
 from . import granite
 
@@ -18,22 +17,6 @@ PROMPT_TOKENS = 512
 # In the kernel's default period of 100 ms, a node could finish a whole call at full speed.
 PERIOD_US = 10_000
 CORES = 0.25
-
-
-def cap(stack: ExitStack, node: Node, period_us: int) -> None:
-    root, quota = Path("/sys/fs/cgroup"), int(CORES * period_us)
-    settings = {"cpu.max": f"{quota} {period_us}"}
-    if not (root / "cgroup.controllers").exists():
-        root, settings = (
-            root / "cpu",
-            {"cpu.cfs_period_us": f"{period_us}", "cpu.cfs_quota_us": f"{quota}"},
-        )
-    group = root / f"trackyard-{os.getpid()}-{node.process.pid}"
-    group.mkdir()
-    stack.callback(group.rmdir)
-    stack.callback(node.kill)
-    for name, value in {**settings, "cgroup.procs": str(node.process.pid)}.items():
-        (group / name).write_text(value)
 
 
 def main() -> None:
@@ -53,7 +36,7 @@ def main() -> None:
             for _ in range(12 if count > 1 else 1):
                 granite.complete(router, prompt, 1)
             for node in experts:
-                cap(stack, node, options.period_us)
+                cap(stack, node, CORES, options.period_us)
             routers.append(router)
         rounds = [
             [PROMPT_TOKENS / granite.complete(router, prompt, 1) for router in routers]

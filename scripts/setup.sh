@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 TOOLS=$PWD/.tools
-PATH=$TOOLS/bin:$PATH:$HOME/.cargo/bin
+PATH=$TOOLS/bin:$PATH:$TOOLS/conda/bin:$HOME/.cargo/bin
 
 fail() {
     echo "error: $*" >&2
@@ -42,6 +42,18 @@ need_server() {
     install -D "usr/bin/$1" "$TOOLS/bin/$1"
     popd >/dev/null
     rm -r "$folder"
+}
+
+# need_conda COMMAND PACKAGE...: for programs that Debian lacks. Fails without micromamba.
+need_conda() {
+    command -v "$1" >/dev/null && return
+    if ! command -v micromamba >/dev/null; then
+        echo "$1 is missing; install it, or micromamba" >&2
+        return 1
+    fi
+    local verb=create
+    [ ! -d "$TOOLS/conda" ] || verb=install
+    micromamba "$verb" --quiet --yes --prefix "$TOOLS/conda" --channel conda-forge "${@:2}"
 }
 
 need_etcd() {

@@ -214,7 +214,12 @@ pub async fn router(mut flags: flags::Router) -> Result<()> {
     if flags.api.revision.is_none() && !flags.replace_model {
         flags.api.revision = served_commit(cluster.clone(), &flags.api.model).await;
     }
-    let (mut front, _) = Front::new(flags.api).await?;
+    // As a container's first process, it would not end on a signal that it does not handle.
+    let options = flags.membership.options(Role::Router, credentials)?;
+    let Some(front) = options.shutdown.run_until_cancelled(Front::new(flags.api)).await else {
+        return Ok(());
+    };
+    let (mut front, _) = front?;
     front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
     let routing = trackyard_router::Options {
         replicas: flags.replicas.get(),
@@ -228,8 +233,7 @@ pub async fn router(mut flags: flags::Router) -> Result<()> {
     let ipv6 = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
     let listen =
         if UdpSocket::bind(ipv6).is_ok() { ipv6 } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
-    let options = NodeOptions { listen, ..flags.membership.options(Role::Router, credentials)? };
-    front.run(Node::new(cluster, options)?, routing).await
+    front.run(Node::new(cluster, NodeOptions { listen, ..options })?, routing).await
 }
 
 pub async fn serve(flags: flags::Serve) -> Result<()> {

@@ -140,12 +140,12 @@ class Node(Process):
     def __init__(
         self, *arguments: object, env: Mapping[str, str] | None = None, under: Sequence[object] = ()
     ) -> None:
-        """`under` is a command that executes the node, such as `ip netns exec NAME`."""
+        """`under` is a command that executes the node, such as `nsenter`."""
         super().__init__(*under, BINARY, *arguments, env=env)
 
     @property
     def url(self) -> str:
-        return self.wait_for_log(r"(?:API|metrics) at (http://\S+)\n", START_SECONDS)[1]
+        return self.wait_for_log(r'(?:API|metrics) at (http://[^\s"]+)[\n"]', START_SECONDS)[1]
 
     @property
     def id(self) -> str:

@@ -11,10 +11,11 @@ COMMIT = "c0ffee" + "0" * 34
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, folder: Path) -> None:
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.folder = folder
-        self.url = f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, folder: Path, address: str = "127.0.0.1") -> None:
+        super().__init__((address, 0), Handler)
+        self.folder, self.main = folder, COMMIT
+        self.url = f"http://{address}:{self.server_port}"
+        self.tokens: set[str | None] = set()
         self.is_down = self.ignores_ranges = False
         self.requests = self.weight_bytes = 0
 
@@ -37,7 +38,9 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.requests += 1
         path = hub.folder / self.path.rpartition("/")[2]
-        status, body, headers = 404, b"", {"X-Repo-Commit": COMMIT}
+        hub.tokens.add(self.headers["Authorization"])
+        status, body = 404, b""
+        headers = {"X-Repo-Commit": COMMIT if COMMIT in self.path else hub.main}
         if hub.is_down:
             status = 503
         elif self.path.startswith(f"/{REPOSITORY}/resolve/") and path.is_file():

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from .harness import Cluster, Node
 
+MAX_MTU = 9000
+
 
 def is_possible() -> bool:
     tools = all(map(shutil.which, ["ip", "nft", "unshare"]))
@@ -26,7 +28,9 @@ class Host:
 
     def node(self, cluster: Cluster, role: str, *flags: object) -> Node:
         place = (f"--listen={self.address}:0", f"--machine={self.name}")
-        return cluster.node(role, *place, *flags, under=["ip", "netns", "exec", self.name])
+        return cluster.node(
+            role, *place, *flags, under=["nsenter", f"--net=/run/netns/{self.name}"]
+        )
 
     def nft(self, script: str) -> str:
         command = ["ip", "netns", "exec", self.name, "nft", "-f", "-"]
@@ -66,13 +70,15 @@ class Network(ExitStack):
         self._ports += 1
         port, address = f"port{self._ports}", f"{self._prefix}.{self._ports}"
         cable = f"type veth peer {device} netns {namespace}"
-        ip(f"-netns {self._name} link add {port} up master switch {cable}")
+        ip(f"-netns {self._name} link add {port} mtu {MAX_MTU} up master switch {cable}")
         self.callback(ip, f"-netns {self._name} link delete {port}")
         ip(f"{there} address add {address}/24 dev {device}")
         ip(f"{there} link set {device} up")
         return address
 
-    def host(self) -> Host:
+    def host(self, mtu: int = 1500) -> Host:
         name = f"{self._name}-{self._ports}"
         self._namespace(name)
-        return Host(name, self._plug("eth0", name, f"-netns {name}"))
+        host = Host(name, self._plug("eth0", name, f"-netns {name}"))
+        ip(f"-netns {name} link set eth0 mtu {mtu}")
+        return host

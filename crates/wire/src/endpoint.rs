@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use quinn::{AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, ServerConfig, VarInt};
 
-use crate::tls::NODE_NAME;
+use crate::tls::{NODE_NAME, check_client_name};
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
 
@@ -168,7 +168,8 @@ impl Endpoint {
         while let Some(incoming) = self.quic.accept().await {
             let (serve, peer) = (serve.clone(), incoming.remote_address());
             tokio::spawn(async move {
-                let connection = match incoming.await {
+                let connection = incoming.await.map_err(Error::link);
+                let connection = match connection.and_then(|c| check_client_name(&c).map(|()| c)) {
                     Ok(connection) => connection,
                     Err(error) => return tracing::warn!("no link with {peer}: {error}"),
                 };

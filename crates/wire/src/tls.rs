@@ -1,4 +1,4 @@
-//! The cluster's certificates. A peer is whoever holds one from the cluster's CA.
+//! The cluster's certificates. A peer is whoever holds one with the fixed name from the cluster's CA.
 
 use std::fmt::Display;
 use std::fs::OpenOptions;
@@ -13,7 +13,8 @@ use rcgen::{
     KeyPair, KeyUsagePurpose,
 };
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
-use rustls::{RootCertStore, server::WebPkiClientVerifier, version::TLS13};
+use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::{RootCertStore, client::verify_server_name, version::TLS13};
 
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Error, Result};
@@ -26,6 +27,16 @@ const FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
 
 fn invalid(what: impl Display, cause: impl Display) -> Error {
     Error::Tls(format!("{what}: {cause}"))
+}
+
+/// rustls checks only a client's issuer, and an authority may serve others besides this cluster.
+pub(crate) fn check_client_name(connection: &quinn::Connection) -> Result<()> {
+    let is_named = || {
+        let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
+        let certificate = ParsedCertificate::try_from(chain.first()?).ok()?;
+        verify_server_name(&certificate, &NODE_NAME.try_into().ok()?).ok()
+    };
+    is_named().ok_or_else(|| Error::Tls(format!("its certificate is not for {NODE_NAME}")))
 }
 
 fn read_files(folder: &Path) -> Result<[String; 3]> {

@@ -1,0 +1,180 @@
+{{/* The variables that have a plain value. Takes what trackyard.deployment takes. */}}
+{{- define "trackyard.settings" -}}
+{{- $values := .root.Values }}
+{{- $model := pick $values.model "name" "revision" "weights" "tracks" }}
+{{- /* Another model is another cluster, so old and new pods never meet, and a rollback just works. */}}
+TRACKYARD_CLUSTER: {{ .root.Release.Namespace }}.{{ .root.Release.Name }}.{{ list $model $values.allowMixedNumerics | toJson | sha256sum | trunc 8 }}
+TRACKYARD_TLS_DIR: /tls
+TRACKYARD_LOG_FORMAT: {{ $values.logFormat }}
+TRACKYARD_DRAIN_LIMIT: {{ .drainSeconds }}
+{{- if $values.etcd.urls }}
+TRACKYARD_ETCD: {{ join "," $values.etcd.urls | quote }}
+{{- if $values.etcd.caSecret }}
+TRACKYARD_ETCD_CA: /etcd-ca/ca.crt
+{{- end }}
+{{- if $values.etcd.clientSecret }}
+TRACKYARD_ETCD_CERT: /etcd-client/tls.crt
+TRACKYARD_ETCD_KEY: /etcd-client/tls.key
+{{- end }}
+{{- else }}
+TRACKYARD_ETCD: https://{{ include "trackyard.name" .root }}-etcd:2379
+TRACKYARD_ETCD_SERVER_NAME: node.trackyard.internal
+TRACKYARD_ETCD_CA: /tls/ca.crt
+TRACKYARD_ETCD_CERT: /tls/tls.crt
+TRACKYARD_ETCD_KEY: /tls/tls.key
+{{- end }}
+{{- if eq .role "router" }}
+TRACKYARD_HOST: 0.0.0.0
+TRACKYARD_MODEL: {{ $model.name | quote }}
+TRACKYARD_REVISION: {{ $model.revision | quote }}
+TRACKYARD_WEIGHTS: {{ $model.weights }}
+TRACKYARD_TRACKS: {{ $model.tracks }}
+TRACKYARD_SERVED_MODEL_NAME: {{ $values.model.servedName | quote }}
+TRACKYARD_REPLICAS: {{ $values.shardReplicas }}
+TRACKYARD_ALLOW_MIXED_NUMERICS: {{ $values.allowMixedNumerics }}
+TRACKYARD_REPAIR_WAIT: {{ $values.holdSeconds }}
+TRACKYARD_START_WAIT: {{ $values.holdSeconds }}
+TRACKYARD_VLLM_METRICS: {{ $values.monitoring.vllmNames }}
+{{- else }}
+TRACKYARD_LISTEN: 0.0.0.0:7000
+TRACKYARD_METRICS_PORT: 9000
+TRACKYARD_DEVICE: {{ .node.device }}
+{{- end }}
+{{- if eq .role "track" }}
+TRACKYARD_EXPERT_WAIT: {{ $values.holdSeconds }}
+{{- else if eq .role "expert" }}
+TRACKYARD_PREEMPTIBLE: {{ .node.preemptible }}
+TRACKYARD_ZONE: {{ .node.zone | quote }}
+{{- end }}
+{{- end }}
+
+{{/* The variables that Kubernetes fills in. */}}
+{{- define "trackyard.references" -}}
+{{- $values := .root.Values }}
+{{- if ne .role "router" }}
+TRACKYARD_ADVERTISE: {fieldRef: {fieldPath: status.podIP}}
+TRACKYARD_MACHINE: {fieldRef: {fieldPath: spec.nodeName}}
+TRACKYARD_ZONE: {fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}}
+TRACKYARD_THREADS: {resourceFieldRef: {resource: requests.cpu, divisor: "1"}}
+{{- else if $values.apiKey.secret }}
+TRACKYARD_API_KEY: {secretKeyRef: {name: {{ $values.apiKey.secret | quote }}, key: {{ $values.apiKey.key | quote }}}}
+{{- end }}
+{{- with $values.hubToken.secret }}
+HF_TOKEN: {secretKeyRef: {name: {{ . | quote }}, key: {{ $values.hubToken.key | quote }}}}
+{{- end }}
+{{- with and $values.etcd.urls $values.etcd.userSecret }}
+TRACKYARD_ETCD_USER: {secretKeyRef: {name: {{ . | quote }}, key: username}}
+TRACKYARD_ETCD_PASSWORD: {secretKeyRef: {name: {{ . | quote }}, key: password}}
+{{- end }}
+{{- end }}
+
+{{/* Volume sources by name, which is also where each is mounted. */}}
+{{- define "trackyard.volumes" -}}
+{{- $values := .root.Values }}
+tls: {secret: {secretName: {{ include "trackyard.tlsSecret" .root | quote }}, defaultMode: 288}}
+cache: {{ .node.cache | default (dict "emptyDir" dict) | toJson }}
+{{- with $values.model.volume }}
+models: {{ toJson . }}
+{{- end }}
+{{- with and $values.etcd.urls $values.etcd.caSecret }}
+etcd-ca: {secret: {secretName: {{ . | quote }}}}
+{{- end }}
+{{- with and $values.etcd.urls $values.etcd.clientSecret }}
+etcd-client: {secret: {secretName: {{ . | quote }}, defaultMode: 288}}
+{{- end }}
+{{- end }}
+
+{{/* Takes root, role, suffix, node (the role's values), replicas, drainSeconds, and for experts a pool. */}}
+{{- define "trackyard.deployment" -}}
+{{- $isRouter := eq .role "router" }}
+{{- $surge := or $isRouter .node.surge }}
+{{- $volumes := include "trackyard.volumes" . | fromYaml }}
+{{- /* A router goes on accepting until every proxy has heard that it is leaving. */}}
+{{- $pause := ternary 5 0 $isRouter }}
+{{- /* What kubectl scale or an autoscaler has set stands, until the count in the values changes. */}}
+{{- $live := lookup "apps/v1" "Deployment" .root.Release.Namespace (printf "%s-%s" (include "trackyard.name" .root) .suffix) }}
+{{- $isAutoscaled := dig "autoscaling" "enabled" false .node }}
+{{- $isUnchanged := eq (dig "metadata" "annotations" "replicas-in-values" "" $live) (toString .replicas) -}}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "trackyard.metadata" (list .root .suffix (dict "app.kubernetes.io/component" .role)) | nindent 2 }}
+  annotations:
+    replicas-in-values: {{ .replicas | quote }}
+spec:
+  {{- if and $live (or $isAutoscaled $isUnchanged) }}
+  replicas: {{ $live.spec.replicas }}
+  {{- else if not $isAutoscaled }}
+  replicas: {{ .replicas }}
+  {{- end }}
+  minReadySeconds: 5
+  strategy:
+    rollingUpdate: {maxSurge: {{ ternary 1 0 $surge }}, maxUnavailable: {{ ternary 0 1 $surge }}}
+  selector:
+    matchLabels: {{- include "trackyard.selector" . | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "trackyard.selector" . | nindent 8 }}
+      {{- with .node.podAnnotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- include "trackyard.pod" . | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $pause .drainSeconds 5 }}
+      topologySpreadConstraints:
+        {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "trackyard.selector" (omit $ "pool") | nindent 14 }}
+        {{- end }}
+      containers:
+        - name: {{ .role }}
+          {{- include "trackyard.image" . | nindent 10 }}
+          args: [{{ .role }}]
+          env:
+            {{- $settings := mergeOverwrite (include "trackyard.settings" . | fromYaml) .root.Values.env .node.env }}
+            {{- range $name, $value := $settings }}
+            {{- with toString $value }}
+            - {name: {{ $name | quote }}, value: {{ replace "$" "$$" . | quote }}}
+            {{- end }}
+            {{- end }}
+            {{- range $name, $source := include "trackyard.references" . | fromYaml }}
+            {{- if not (toString (get $settings $name)) }}
+            - {name: {{ $name | quote }}, valueFrom: {{ toJson $source }}}
+            {{- end }}
+            {{- end }}
+          ports:
+            - {name: http, containerPort: {{ ternary 8000 9000 $isRouter }}}
+            {{- if not $isRouter }}
+            - {name: quic, containerPort: 7000, protocol: UDP}
+            {{- end }}
+          {{- /* The network thread answers these, however busy the cores are, and while weights load. */}}
+          startupProbe:
+            httpGet: {path: /healthz, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 300
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 10
+            failureThreshold: 6
+          readinessProbe:
+            httpGet: {path: /readyz/node, port: http}
+            periodSeconds: 1
+            timeoutSeconds: 10
+          {{- if $pause }}
+          lifecycle:
+            preStop: {exec: {command: [sleep, {{ quote $pause }}]}}
+          {{- end }}
+          volumeMounts:
+            {{- range $name, $_ := $volumes }}
+            - {name: {{ $name }}, mountPath: /{{ $name }}{{ if ne $name "cache" }}, readOnly: true{{ end }}}
+            {{- end }}
+      volumes:
+        {{- range $name, $source := $volumes }}
+        - name: {{ $name }}
+          {{- toYaml $source | nindent 10 }}
+        {{- end }}
+{{- end }}

@@ -1,0 +1,1 @@
+{{- include "trackyard.deployment" (dict "root" . "role" "track" "suffix" "track" "node" .Values.tracks "replicas" (mul .Values.tracks.groups .Values.model.tracks) "drainSeconds" .Values.tracks.drainSeconds) }}

@@ -1,0 +1,127 @@
+"""What Helm makes of the chart. tests/deploy installs it."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from .harness import ROOT, run
+from .shipped import CHART, render
+
+pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="it needs helm")
+
+EVERYTHING = {
+    "model": {
+        "name": "/models/a $(b): #c",
+        "revision": "1e3",
+        "servedName": "yes",
+        "tracks": 2,
+        "volume": {"nfs": {}},
+    },
+    "apiKey": {"secret": "key"},
+    "hubToken": {"secret": "hub"},
+    "etcd": {
+        "urls": ["https://a", "https://b"],
+        "caSecret": "a",
+        "clientSecret": "b",
+        "userSecret": "c",
+    },
+    "tls": {"certManager": {"enabled": True}},
+    "monitoring": {"enabled": True, "dashboard": True, "prometheusUrl": "http://prometheus"},
+    "allowMixedNumerics": True,
+    "expertPools": [
+        {"name": "gpu", "device": "cuda", "surge": False, "replicas": 0},
+        {"name": "spot", "preemptible": True, "zone": "z", "autoscaling": {"enabled": True}},
+    ],
+}
+
+
+def deployments(objects):
+    found = [o for o in objects if o["kind"] == "Deployment"]
+    return {o["metadata"]["name"].removeprefix("trackyard-"): o["spec"] for o in found}
+
+
+def container(deployment):
+    return deployment["template"]["spec"]["containers"][0]
+
+
+def variables(deployment):
+    return {e["name"]: e.get("value", e.get("valueFrom")) for e in container(deployment)["env"]}
+
+
+def test_the_manifests_are_what_the_chart_renders():
+    done = subprocess.run(
+        [ROOT / "scripts/render-manifests"], capture_output=True, text=True, check=True
+    )
+    # Releases of Helm differ in the blank lines between objects.
+    rendered, stored = (
+        re.sub("\n+", "\n", t) for t in [done.stdout, (ROOT / "k8s/manifests.yaml").read_text()]
+    )
+    assert rendered == stored, "run scripts/render-manifests > k8s/manifests.yaml"
+    assert "kind: Secret" not in stored
+
+
+@pytest.mark.parametrize("file", ["chart/values.yaml", "values-cpu.yaml", "values-gpu.yaml"])
+def test_the_values_files_pass_the_linter(file):
+    subprocess.run(["helm", "lint", "--strict", CHART, "--values", ROOT / "k8s" / file], check=True)
+
+
+def test_images_are_tagged_as_the_release():
+    version = run("--version").stdout.split()[1]
+    found = deployments(render({}, "--values", ROOT / "k8s/values-gpu.yaml"))
+    assert container(found["track"])["image"] == f"trackyard:{version}-cuda"
+    assert container(found["expert-cpu"])["image"] == f"trackyard:{version}"
+    assert f"trackyard:{version}" in (ROOT / "compose.yaml").read_text()
+
+
+def test_every_variable_is_a_flag_of_its_role():
+    for deployment in deployments(render(EVERYTHING)).values():
+        flags = re.findall(r"\[env: (\w+)", run(*container(deployment)["args"], "--help").stdout)
+        assert variables(deployment).keys() - set(flags) == {"HF_TOKEN"}
+
+
+def test_values_arrive_as_they_were_written():
+    objects = render(EVERYTHING | {"env": {"A": "1", "B": False}, "router": {"env": {"A": 2}}})
+    found = deployments(objects)
+    assert found.keys() == {"router", "track", "expert-gpu", "expert-spot"}
+    router = variables(found["router"])
+    names = ["TRACKYARD_MODEL", "TRACKYARD_REVISION", "TRACKYARD_SERVED_MODEL_NAME", "A", "B"]
+    assert [router[name] for name in names] == ["/models/a $$(b): #c", "1e3", "yes", "2", "false"]
+    assert [found[name].get("replicas") for name in ["track", "expert-gpu", "expert-spot"]] == [
+        2,
+        0,
+        None,
+    ]
+    assert found["expert-gpu"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert variables(found["expert-spot"])["TRACKYARD_ZONE"] == "z"
+    assert "Secret" not in {o["kind"] for o in objects}
+    [rules] = [o["spec"]["groups"][0]["rules"] for o in objects if o["kind"] == "PrometheusRule"]
+    assert all('job="default/trackyard"' in r["expr"] and '".+"' not in r["expr"] for r in rules)
+
+
+def test_only_another_model_makes_another_cluster():
+    def cluster(values):
+        found = deployments(render(values | {"tls": {"existingSecret": "tls"}}))
+        [name] = {variables(found[role])["TRACKYARD_CLUSTER"] for role in found.keys() - {"etcd"}}
+        return name
+
+    assert cluster({}) == cluster({"image": {"tag": "next"}, "model": {"servedName": "m"}})
+    assert cluster({}) != cluster({"model": {"weights": "q4"}})
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ({"expert": {"replicas": 3}}, "expert"),
+        ({"model": {"weights": "q5"}}, "weights"),
+        ({"experts": {"resources": {"limits": {"memory": None}}}}, "limits|memory"),
+        ({"expertPools": [{"name": "a"}, {"name": "a"}]}, "two expertPools"),
+        ({"expertPools": [{"name": "a"}, {"name": "b", "device": "cuda"}]}, "allowMixedNumerics"),
+        ({"experts": {"autoscaling": {"enabled": True}}}, "monitoring.enabled"),
+        ({"tls": {"existingSecret": "a", "certManager": {"enabled": True}}}, "not both"),
+    ],
+)
+def test_a_mistake_in_the_values_is_named(values, named):
+    with pytest.raises(ValueError, match=named):
+        render(values)
