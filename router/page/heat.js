@@ -4,7 +4,7 @@ import { byId } from "./dom.js";
 
 const [LEFT, RIGHT, TOP, BOTTOM] = [44, 64, 18, 28];
 const HEIGHT = 264;
-/** The colours run from the mean over this to the mean times this. */
+/** The colour is full at this multiple of the mean. */
 const RANGE = 4;
 const HINT = "point at a cell, or choose a node above";
 const canvas = byId("heat");
@@ -18,16 +18,12 @@ function colour(name) {
 }
 
 function ramp() {
-  const [cold, mean, hot] = ["cold", "raised", "hot"].map((name) => colour(name).match(/\d+/g).map(Number));
-  return (load) => {
-    const place = Math.max(-1, Math.min(1, Math.log(load) / Math.log(RANGE)));
-    const end = place < 0 ? cold : hot;
-    return `rgb(${mean.map((channel, i) => channel + Math.abs(place) * (end[i] - channel))})`;
-  };
+  const [none, hot] = ["raised", "hot"].map((name) => colour(name).match(/\d+/g).map(Number));
+  return (load) => `rgb(${none.map((channel, i) => channel + Math.min(1, load / RANGE) * (hot[i] - channel))})`;
 }
 
 function drawCells(context, { layers, holders }, selected, cell) {
-  const [heat, bad, idle, chosen] = [ramp(), colour("bad"), colour("raised"), holders.indexOf(selected)];
+  const [heat, gone, chosen] = [ramp(), colour("gone"), holders.indexOf(selected)];
   const gap = Math.min(cell.width, cell.height) > 7 ? 1 : 0;
   // On whole pixels, or thin cells would blur into each other.
   const snap = (at) => Math.round(at * devicePixelRatio) / devicePixelRatio;
@@ -37,7 +33,7 @@ function drawCells(context, { layers, holders }, selected, cell) {
       const [left, right] = [expert, expert + 1].map((at) => snap(LEFT + at * cell.width));
       const held = layer.holders[expert];
       context.globalAlpha = chosen < 0 || held.includes(chosen) ? 1 : 0.1;
-      context.fillStyle = !held.length ? bad : layer.entropy === null ? idle : heat(load);
+      context.fillStyle = held.length ? heat(load) : gone;
       context.fillRect(left, top, right - left - gap, bottom - top - gap);
     });
   });
@@ -60,14 +56,14 @@ function drawLabels(context, layers, cell, experts, right) {
   const write = (text, x, y, textAlign) => Object.assign(context, { textAlign }).fillText(text, x, y);
   const stride = (room, needed) => 2 ** Math.max(0, Math.ceil(Math.log2(needed / room)));
   for (let step = 0; step < 96; step++) {
-    context.fillStyle = heat(RANGE ** (step / 48 - 1));
-    context.fillRect(LEFT + 22 + step, bottom - 4, 1.5, 8);
+    context.fillStyle = heat((RANGE * step) / 95);
+    context.fillRect(LEFT + 12 + step, bottom - 4, 1.5, 8);
   }
-  context.fillStyle = colour("bad");
+  context.fillStyle = colour("gone");
   context.fillRect(right - 8, bottom - 4, 8, 8);
   Object.assign(context, { fillStyle: colour("dim"), font: "11px system-ui, sans-serif", textBaseline: "middle" });
-  write("¼×", LEFT, bottom, "left");
-  write(`${RANGE}× the layer's mean`, LEFT + 124, bottom, "left");
+  write("0", LEFT, bottom, "left");
+  write(`${RANGE}× the layer's mean`, LEFT + 114, bottom, "left");
   write("no copy", right - 14, bottom, "right");
   write("layer", 0, TOP - 10, "left");
   write("balance", right + 12, TOP - 10, "left");

@@ -39,7 +39,6 @@ def compose(image, tmp_path, monkeypatch):
         return output("docker-compose", "--project-name", f"test{os.getpid()}", *files, *arguments)
 
     yield compose
-    print(compose("logs", "--tail=30"))
     compose("down", "--volumes")
 
 

@@ -4,6 +4,7 @@ all end as they do on one process."""
 import itertools
 import json
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import openai
@@ -101,6 +102,8 @@ class Release:
 
 @pytest.fixture
 def release(node, request):
+    """It shows its pods' state only after a failure."""
+    failures = request.session.testsfailed
     release = Release(node, request.node.name.replace("_", "-")[:40].strip("-"))
     node.kubectl("create", "namespace", release.namespace)
     node.kubectl(
@@ -113,9 +116,9 @@ def release(node, request):
         made = {"apiVersion": "v1", "kind": f"PersistentVolume{kind}", "metadata": {"name": name}}
         release.kubectl("create", "--filename=-", stdin=json.dumps(made | {"spec": shared | spec}))
     yield release
-    print(release.kubectl("get", "pods,events"))
-    for pod in release.pods():
-        if pod["status"]["phase"] == "Running":
+    if request.session.testsfailed > failures:
+        print(release.kubectl("get", "pods,events"))
+        for pod in [pod for pod in release.pods() if pod["status"]["phase"] == "Running"]:
             print(release.kubectl("logs", "--prefix", "--tail=10", pod["metadata"]["name"]))
     node.kubectl("delete", "namespace", release.namespace, "--wait=false")
 
@@ -191,9 +194,10 @@ def test_another_model_from_the_hub_and_back(node, release):
         values = VALUES | {"apiKey": {"secret": "keys"}, "hubToken": {"secret": "keys"}}
         values["env"] = {"HF_ENDPOINT": hub.url}
         release.apply(values=values)
+        url = release.url
 
         def answer(key="k"):
-            client = openai.OpenAI(base_url=f"{release.url}/v1", api_key=key, max_retries=0)
+            client = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
             return client.completions.create(
                 model="m", prompt="a", temperature=0, logprobs=1
             ).choices
@@ -201,8 +205,24 @@ def test_another_model_from_the_hub_and_back(node, release):
         first = answer()
         with pytest.raises(openai.AuthenticationError):
             answer("wrong")
-        release.apply(f"--set=model.name={REPOSITORY},model.tracks=2", values=values)
-        second = answer()
+        with ThreadPoolExecutor() as pool:
+            change = f"--set=model.name={REPOSITORY},model.tracks=2"
+            changing, seen = pool.submit(release.apply, change, values=values), []
+            while not changing.done():
+                began = time.monotonic()
+                try:
+                    outcome = answer()
+                except openai.InternalServerError as error:
+                    outcome = error.status_code
+                seen.append((outcome, time.monotonic() - began))
+                time.sleep(0.2)
+            changing.result()
+        second, outcomes = answer(), [outcome for outcome, _ in seen]
+        assert all(outcome in [first, second, 503] for outcome in outcomes)
+        longest = max(seconds for _, seconds in seen)
+        print(
+            f"another model: {outcomes.count(503)} of {len(seen)} got a 503, one took {longest:.1f} s"
+        )
         assert second != first and hub.tokens == {"Bearer t"} and len(release.pods("track")) == 2
         # A group's new pod can only wait as a spare, and the rollout must go on all the same.
         release.kubectl("rollout", "restart", "deployment/trackyard-track")
