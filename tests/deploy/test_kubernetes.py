@@ -219,10 +219,8 @@ def test_another_model_from_the_hub_and_back(node, release):
             changing.result()
         second, outcomes = answer(), [outcome for outcome, _ in seen]
         assert all(outcome in [first, second, 503] for outcome in outcomes)
-        longest = max(seconds for _, seconds in seen)
-        print(
-            f"another model: {outcomes.count(503)} of {len(seen)} got a 503, one took {longest:.1f} s"
-        )
+        refused, longest = outcomes.count(503), max(seconds for _, seconds in seen)
+        print(f"another model: {refused} of {len(seen)} got a 503, and one took {longest:.1f} s")
         assert second != first and hub.tokens == {"Bearer t"} and len(release.pods("track")) == 2
         # A group's new pod can only wait as a spare, and the rollout must go on all the same.
         release.kubectl("rollout", "restart", "deployment/trackyard-track")
