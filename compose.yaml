@@ -37,7 +37,7 @@ x-computing: &computing
 services:
   certs:
     image: ${IMAGE:-trackyard:0.1.0}
-    build: {context: ., target: cpu}
+    build: {context: ., target: cpu, args: [RUST_IMAGE, CPU_IMAGE]}
     entrypoint: [sh, -c, "test -e /tls/tls.key || trackyard certs /tls"]
     volumes: ["tls:/tls"]
 
@@ -47,6 +47,7 @@ services:
     depends_on:
       certs: {condition: service_completed_successfully}
     tmpfs: [/tmp]
+    environment: {ETCD_UNSUPPORTED_ARCH: arm64}
     entrypoint:
       - etcd
       - --data-dir=/tmp/etcd

@@ -211,6 +211,7 @@ metadata:
 spec:
   replicas: 2
   minReadySeconds: 5
+  progressDeadlineSeconds: 3600
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -236,7 +237,7 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      terminationGracePeriodSeconds: 125
+      terminationGracePeriodSeconds: 98
       topologySpreadConstraints:
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
@@ -271,7 +272,7 @@ spec:
           env:
             - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.7aa2aa1a"}
             - {name: "TRACKYARD_DEVICE", value: "cpu"}
-            - {name: "TRACKYARD_DRAIN_LIMIT", value: "120"}
+            - {name: "TRACKYARD_DRAIN_LIMIT", value: "93"}
             - {name: "TRACKYARD_ETCD", value: "https://trackyard-etcd:2379"}
             - {name: "TRACKYARD_ETCD_CA", value: "/tls/ca.crt"}
             - {name: "TRACKYARD_ETCD_CERT", value: "/tls/tls.crt"}
@@ -328,6 +329,7 @@ metadata:
 spec:
   replicas: 2
   minReadySeconds: 5
+  progressDeadlineSeconds: 3600
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -445,6 +447,7 @@ metadata:
 spec:
   replicas: 1
   minReadySeconds: 5
+  progressDeadlineSeconds: 3600
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:

@@ -44,13 +44,10 @@ need_server() {
     rm -r "$folder"
 }
 
-# need_conda COMMAND PACKAGE...: for programs that Debian lacks. Fails without micromamba.
+# need_conda COMMAND PACKAGE...: for programs that Debian lacks.
 need_conda() {
     command -v "$1" >/dev/null && return
-    if ! command -v micromamba >/dev/null; then
-        echo "$1 is missing; install it, or micromamba" >&2
-        return 1
-    fi
+    command -v micromamba >/dev/null || fail "$1 is missing; install it, or micromamba"
     local verb=create
     [ ! -d "$TOOLS/conda" ] || verb=install
     micromamba "$verb" --quiet --yes --prefix "$TOOLS/conda" --channel conda-forge "${@:2}"

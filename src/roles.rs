@@ -13,7 +13,9 @@ use futures::future::try_join_all;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use trackyard_api::{ApiConfig, TextModel};
-use trackyard_cluster::{Cluster, EtcdOptions, ModelRecord, Node, NodeOptions, Role, Site};
+use trackyard_cluster::{
+    Cluster, EtcdOptions, LEASE, ModelRecord, Node, NodeOptions, Role, Site, View,
+};
 use trackyard_model::{Checkpoint, Fetch, dealt};
 use trackyard_router::{Served, ShardId};
 use trackyard_service::{host_name, shutdown_signal};
@@ -120,15 +122,20 @@ impl Membership {
 
 /// The commit at which the cluster serves a hub model. Without it, a router could not start again
 /// once the model's branch has moved.
-async fn served_commit(mut cluster: Cluster, model: &str) -> Option<String> {
-    let first_view = async {
-        while cluster.view().outage.is_some() {
-            cluster.changed().await;
-        }
-        cluster.view().model.clone()
+async fn served_commit(mut cluster: Cluster, model: &str, patience: Duration) -> Option<String> {
+    let mut first = async |is_it: fn(&View) -> bool, limit| {
+        let waiting = async {
+            while !is_it(&cluster.view()) {
+                cluster.changed().await;
+            }
+            cluster.view()
+        };
+        tokio::time::timeout(limit, waiting).await.ok()
     };
-    let record = tokio::time::timeout(FIRST_VIEW_LIMIT, first_view).await.ok()??;
-    (record.source == model && !Path::new(model).is_absolute()).then_some(record.pin)
+    first(|view| view.outage.is_none(), patience.max(FIRST_VIEW_LIMIT)).await?;
+    // An etcd that was restarted along with this router is empty until the older routers find it.
+    let view = first(|view| view.model.is_some(), patience.min(2 * LEASE)).await?;
+    view.model.as_ref().filter(|record| record.source == model).map(|record| record.pin.clone())
 }
 
 /// Joins as a track or expert node, with health and metrics served from the start.
@@ -208,24 +215,26 @@ pub async fn expert(flags: flags::Expert) -> Result<()> {
     run_expert(node, device, options).await
 }
 
-pub async fn router(mut flags: flags::Router) -> Result<()> {
+pub async fn router(flags: flags::Router) -> Result<()> {
     let credentials = Credentials::read(&flags.membership.tls_dir)?;
     let (cluster, vllm_metrics) = (flags.membership.cluster().await?, flags.api.vllm_metrics);
-    if flags.api.revision.is_none() && !flags.replace_model {
-        flags.api.revision = served_commit(cluster.clone(), &flags.api.model).await;
-    }
+    let (mut api, start_wait) = (flags.api, seconds(flags.start_wait));
+    let front = async {
+        if api.revision.is_none() && !flags.replace_model && !Path::new(&api.model).is_dir() {
+            api.revision = served_commit(cluster.clone(), &api.model, start_wait).await;
+        }
+        Front::new(api).await
+    };
     // As a container's first process, it would not end on a signal that it does not handle.
     let options = flags.membership.options(Role::Router, credentials)?;
-    let Some(front) = options.shutdown.run_until_cancelled(Front::new(flags.api)).await else {
-        return Ok(());
-    };
+    let Some(front) = options.shutdown.run_until_cancelled(front).await else { return Ok(()) };
     let (mut front, _) = front?;
     front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
     let routing = trackyard_router::Options {
         replicas: flags.replicas.get(),
         rebalance: (flags.rebalance > 0).then(|| seconds(flags.rebalance)),
         repair_wait: seconds(flags.repair_wait),
-        start_wait: seconds(flags.start_wait),
+        start_wait,
         vllm_metrics,
         replace_model: flags.replace_model,
     };

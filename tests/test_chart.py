@@ -82,12 +82,20 @@ def test_every_variable_is_a_flag_of_its_role():
 
 
 def test_values_arrive_as_they_were_written():
-    objects = render(EVERYTHING | {"env": {"A": "1", "B": False}, "router": {"env": {"A": 2}}})
+    objects = render(
+        EVERYTHING | {"env": {"A": "1", "B": False}, "router": {"env": {"A": 8388608}}}
+    )
     found = deployments(objects)
     assert found.keys() == {"router", "track", "expert-gpu", "expert-spot"}
     router = variables(found["router"])
     names = ["TRACKYARD_MODEL", "TRACKYARD_REVISION", "TRACKYARD_SERVED_MODEL_NAME", "A", "B"]
-    assert [router[name] for name in names] == ["/models/a $$(b): #c", "1e3", "yes", "2", "false"]
+    assert [router[name] for name in names] == [
+        "/models/a $$(b): #c",
+        "1e3",
+        "yes",
+        "8388608",
+        "false",
+    ]
     assert [found[name].get("replicas") for name in ["track", "expert-gpu", "expert-spot"]] == [
         2,
         0,
@@ -98,6 +106,15 @@ def test_values_arrive_as_they_were_written():
     assert "Secret" not in {o["kind"] for o in objects}
     [rules] = [o["spec"]["groups"][0]["rules"] for o in objects if o["kind"] == "PrometheusRule"]
     assert all('job="default/trackyard"' in r["expr"] and '".+"' not in r["expr"] for r in rules)
+
+
+@pytest.mark.parametrize(("limit", "seconds"), [("128Gi", 2207), ("1.5G", 85), (64_000_000, 61)])
+def test_an_expert_node_has_the_time_to_hand_its_memory_over(limit, seconds):
+    pool = deployments(render({"experts": {"resources": {"limits": {"memory": limit}}}}))[
+        "expert-cpu"
+    ]
+    assert variables(pool)["TRACKYARD_DRAIN_LIMIT"] == str(seconds)
+    assert pool["template"]["spec"]["terminationGracePeriodSeconds"] > seconds
 
 
 def test_only_another_model_makes_another_cluster():

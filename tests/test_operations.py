@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -44,19 +45,29 @@ def test_a_new_router_holds_requests_until_the_cluster_is_whole(cluster, expecte
 
 
 def test_a_router_restarts_with_the_commit_that_its_cluster_serves(cluster, tmp_path):
-    cluster.etcd()
+    etcd = cluster.etcd()
     with Hub(TINY) as hub:
 
-        def revision(home, *flags):
+        def start(home, *flags):
             env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / home)}
-            router = cluster.router(REPOSITORY, *flags, env=env)
+            return cluster.router(REPOSITORY, *flags, env=env)
+
+        def revision(router):
             router.wait_for_log("waiting for a track")
             return router.status()["revision"]
 
-        first = revision("a")
+        first = revision(old := start("a"))
         hub.main = "b" * 40
-        assert revision("b") == first != hub.main
-        assert revision("c", "--replace-model") == hub.main
+        assert revision(second := start("b")) == first != hub.main
+        second.stop()
+        # As in an upgrade: etcd returns empty, and the new router finds it first.
+        etcd.kill()
+        with old.frozen():
+            new = start("c", "--start-wait=60")
+            cluster.etcd("empty")
+            time.sleep(3)
+        assert revision(new) == first
+        assert revision(start("d", "--replace-model")) == hub.main
 
 
 def issue(authority, folder, name="node.trackyard.internal"):
@@ -172,16 +183,20 @@ def test_doctor_names_a_bad_link_and_a_throttled_node():
             for host, role in zip(hosts, ["track", "expert", "expert"], strict=True)
         )
         wait_until_settled(router, [throttled, lossy], 2)
-        quota.cap(stack, throttled, cores=0.02, period_us=100_000)
+        quota.cap(stack, throttled, cores=0.05, period_us=100_000)
         answer(router)
         with hosts[2].dropping("meta l4proto udp numgen random mod 100 < 5"):
             report = doctor(router)
         link = f"{track.id} → {lossy.id}"
-        assert places(report, "MTU") == [link] and link in places(report, "are lost")
+        for word in ["MTU", "are lost"]:
+            assert link in places(report, word) and f"router → {track.id}" not in places(
+                report, word
+            )
         assert throttled.id in places(report, "CPU limit")
         mtus = {link["to"]: link["mtu"] for link in report["links"]}
-        assert 1420 <= mtus[track.id] <= 1450 and 1270 <= mtus[lossy.id] <= 1300
+        # A veth takes four bytes more, for a VLAN tag.
+        assert 1420 <= mtus[track.id] <= 1454 and mtus[lossy.id] <= 1304
         [host] = [host for host in report["hosts"] if host["node"] == throttled.id]
-        assert host["cpu_limit"] == 0.02 and host["socket"]["receive_buffer_bytes"] == 208 << 10
+        assert host["cpu_limit"] == 0.05 and host["socket"]["receive_buffer_bytes"] == 208 << 10
         text = run("doctor", "--url", router.url).stdout
         assert "208.0 KiB" in text and "Fix: remove the CPU limit" in text

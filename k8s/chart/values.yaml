@@ -9,7 +9,7 @@ image:
 model:
   # A hub id, or a folder under /models.
   name: ibm-granite/granite-3.1-1b-a400m-instruct
-  # A branch, tag or commit. If empty, the commit that `main` had when the cluster first started.
+  # A branch, tag or commit. If empty, routers take the commit that running ones serve, or else `main`.
   revision: ""
   weights: q8
   # Its name in the API, if not the one above.
@@ -106,11 +106,12 @@ experts:
   # If empty, the pod's topology.kubernetes.io/zone label, where Kubernetes sets that.
   zone: ""
   surge: true
-  # At least the memory limit over 64 MB/s, to hand every shard over under load.
-  drainSeconds: 120
+  # `auto` is a minute, and the time to hand the memory limit over at 64 MB/s. A GPU may hold more.
+  drainSeconds: auto
   resources:
     requests: {cpu: 2}
     limits: {memory: 2Gi}
+  # With a hub model it takes up to twice the memory, so request ephemeral-storage, or name a volume.
   cache: {}
   # With KEDA. `busy` is the share of its time that a node should spend on dispatches.
   autoscaling: {enabled: false, min: 2, max: 16, busy: 0.5}

@@ -68,7 +68,7 @@ function tell({ kind, gained, dropped }) {
   const told = {
     joined: [`joined${carrying(gained)}`, "good"],
     draining: ["is draining", "warn"],
-    left: ["left", ""],
+    left: ["has gone", ""],
     lost: [`was lost${carrying(dropped)}`, "bad"],
     moved: [moves.filter(Boolean).join(", "), ""],
     elected: ["is the controller", ""],

@@ -13,10 +13,13 @@ use trackyard_wire::control::{ControlClient, within};
 
 type Here = State<(Node, Peers)>;
 
+/// Stands for the id of whichever router answers, since several may share an address.
+pub const THIS_ROUTER: &str = "router";
+
 /// `None` for this router itself.
-fn control((node, peers): &(Node, Peers), id: &str) -> Result<Option<ControlClient>> {
+fn control(peers: &Peers, id: &str) -> Result<Option<ControlClient>> {
     let peer = peers.peek().live.get(id).map(|peer| peer.control.clone());
-    (id != node.id).then(|| peer.context("this router has no link to that node")).transpose()
+    (id != THIS_ROUTER).then(|| peer.context("this router has no link to that node")).transpose()
 }
 
 fn respond(result: Result<impl Serialize>) -> Response {
@@ -29,23 +32,23 @@ fn respond(result: Result<impl Serialize>) -> Response {
     }
 }
 
-async fn host(State(here): Here, Path(id): Path<String>) -> Response {
+async fn host(State((node, peers)): Here, Path(id): Path<String>) -> Response {
     let report = async {
-        Ok(match control(&here, &id)? {
+        Ok(match control(&peers, &id)? {
             Some(control) => control.host(within(SURVEY_LIMIT)).await?,
-            None => here.0.host(),
+            None => node.host(),
         })
     };
     respond(report.await)
 }
 
-async fn link(State(here): Here, Path((from, to)): Path<(String, String)>) -> Response {
+async fn link(State((node, peers)): Here, Path((from, to)): Path<(String, String)>) -> Response {
     let report = async {
-        match control(&here, &from)? {
+        match control(&peers, &from)? {
             Some(control) => {
                 control.survey(within(2 * SURVEY_LIMIT), to).await?.map_err(|e| anyhow!(e))
             }
-            None => here.0.survey(&to).await,
+            None => node.survey(&to).await,
         }
     };
     respond(report.await)

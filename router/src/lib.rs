@@ -23,6 +23,7 @@ use trackyard_service::serve_http;
 
 use self::admission::Admission;
 use self::coverage::Coverage;
+pub use self::diagnosis::THIS_ROUTER;
 use self::monitor::Monitor;
 pub use self::status::{NodeStatus, Status};
 pub use self::survival::Survives;

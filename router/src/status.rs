@@ -19,8 +19,6 @@ const LOAD_LIMIT: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub model: String,
-    /// The id of the router that answers.
-    pub router: String,
     /// The hub commit, or the folder's fingerprint.
     pub revision: String,
     pub weights: String,
@@ -44,7 +42,7 @@ pub struct Status {
     pub nodes: Vec<NodeStatus>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct NodeStatus {
     pub id: String,
     pub role: Role,
@@ -138,7 +136,6 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
     });
     Json(Status {
         model,
-        router: node.id.clone(),
         revision: served.record.pin.clone(),
         weights: served.record.weights.clone(),
         ready: waiting_for.is_none(),

@@ -1,7 +1,7 @@
 //! What in the measurements slows a cluster, and what to do about it.
 
 use serde::Serialize;
-use trackyard_router::Status;
+use trackyard_router::{Status, THIS_ROUTER};
 
 use super::{Host, Link};
 
@@ -87,7 +87,7 @@ pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Findi
     });
     let unready = status.waiting_for.iter().map(|what| Finding {
         problem: format!("The cluster is waiting for {what}"),
-        places: vec![status.router.clone()],
+        places: vec![THIS_ROUTER.into()],
         fix: "start or mend what is missing",
     });
     unready.chain(troubled).chain(found).filter(|finding| !finding.places.is_empty()).collect()

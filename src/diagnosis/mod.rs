@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use futures::future::join_all;
 use serde::Serialize;
 use serde_json::{Value, json};
-use trackyard_cluster::{Role, State};
-use trackyard_router::{NodeStatus, Status};
+use trackyard_cluster::Role;
+use trackyard_router::{NodeStatus, Status, THIS_ROUTER};
 use trackyard_wire::LinkReport;
 use trackyard_wire::control::HostReport;
 
@@ -52,11 +52,11 @@ fn parse<T: serde::de::DeserializeOwned>(answer: Result<Value>) -> Result<T> {
 }
 
 async fn examine(client: &Client, status: &Status) -> (Vec<Host>, Vec<Link>, Vec<Finding>) {
-    let answers = |node: &&NodeStatus| match node.role {
-        Role::Router => node.id == status.router,
-        _ => node.state != State::Starting && node.wire_version.is_some(),
-    };
-    let nodes: Vec<_> = status.nodes.iter().filter(answers).collect();
+    let router = status.nodes.iter().find(|node| node.role == Role::Router);
+    let router =
+        router.map(|any| NodeStatus { id: THIS_ROUTER.into(), name: "-".into(), ..any.clone() });
+    let linked = status.nodes.iter().filter(|node| node.wire_version.is_some());
+    let nodes: Vec<_> = router.iter().chain(linked).collect();
     let (mut hosts, mut links, mut silent) = (Vec::new(), Vec::new(), Vec::new());
     // First, since the surveys fill buffers and use up CPU quotas.
     let paths: Vec<_> =

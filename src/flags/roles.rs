@@ -41,7 +41,8 @@ pub struct Router {
     /// Seconds that requests wait for a lost track group or shard to be replaced, before they fail
     #[arg(long, env = "TRACKYARD_REPAIR_WAIT", default_value = "30")]
     pub repair_wait: u16,
-    /// Seconds from this router's start in which requests wait for the cluster to be whole
+    /// Seconds from this router's start in which requests wait for the cluster to be whole, and
+    /// it waits for etcd to say which commit the cluster serves
     #[arg(long, env = "TRACKYARD_START_WAIT", default_value = "0")]
     pub start_wait: u16,
     /// Change the cluster's model if it serves another; nodes with the old one stop

@@ -44,13 +44,16 @@ def install(packages: str) -> str:
     return f"RUN apt-get update && apt-get install -y --no-install-recommends {packages}"
 
 
-def trackyard(target: str) -> str:
-    """Compiles the project as a user would. The CUDA target gets a base without CUDA."""
+def bases() -> dict[str, str]:
+    """The Dockerfile's arguments. The CUDA target gets a base without CUDA."""
     toolchain = Path(output("rustc", "--print=sysroot"))
     copies = ["COPY bin /usr/local/bin", "COPY lib /usr/local/lib"]
     rust = derive("rust", base(), install("ca-certificates"), *copies, context=toolchain)
-    bases = {"RUST_IMAGE": rust, "CPU_IMAGE": base(), "CUDA_IMAGE": base()}
-    arguments = [f"--build-arg={name}={image}" for name, image in bases.items()]
+    return {"RUST_IMAGE": rust, "CPU_IMAGE": base(), "CUDA_IMAGE": base()}
+
+
+def trackyard(target: str) -> str:
+    arguments = [f"--build-arg={name}={image}" for name, image in bases().items()]
     tag = f"{PREFIX}/trackyard:{target}"
     output("docker", "build", "--network=host", "--target", target, "--tag", tag, *arguments, ROOT)
     return tag

@@ -26,7 +26,8 @@ def test_the_cuda_image_runs_unprivileged_and_says_what_it_lacks():
 @pytest.fixture
 def compose(image, tmp_path, monkeypatch):
     settings = {"IMAGE": image, "PROMETHEUS_IMAGE": images.prometheus(), "TRACKYARD_THREADS": 1}
-    settings |= {"PORT": free_port(), "PROMETHEUS_PORT": free_port()}
+    first = "--no-build" if "IMAGE" in os.environ else "--build"
+    settings |= images.bases() | {"PORT": free_port(), "PROMETHEUS_PORT": free_port()}
     for name, value in (settings | {"TRACKYARD_MODEL": f"/models/{TINY.name}"}).items():
         monkeypatch.setenv(name, str(value))
     mounted = {
@@ -38,12 +39,14 @@ def compose(image, tmp_path, monkeypatch):
         files = ["--file", ROOT / "compose.yaml", "--file", tmp_path / "models.yaml"]
         return output("docker-compose", "--project-name", f"test{os.getpid()}", *files, *arguments)
 
-    yield compose
-    compose("down", "--volumes")
+    try:
+        compose("up", "--detach", first)
+        yield compose
+    finally:
+        compose("down", "--volumes")
 
 
 def test_experts_are_scaled_and_killed_under_load(compose, cases):
-    compose("up", "--detach", "--no-build")
     url, prometheus = (
         f"http://127.0.0.1:{os.environ[name]}" for name in ["PORT", "PROMETHEUS_PORT"]
     )

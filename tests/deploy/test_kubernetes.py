@@ -68,6 +68,11 @@ class Release:
             stdin=json.dumps(values),
         )
 
+    def roll_back(self, revision):
+        """As the manual has it."""
+        stored = ["--namespace", self.namespace, "get", "values", "trackyard", "--output=json"]
+        self.apply(values=json.loads(self.node.helm(*stored, f"--revision={revision}")))
+
     def pods(self, role=None):
         return self.get(
             "pods", *([f"--selector=app.kubernetes.io/component={role}"] if role else [])
@@ -148,7 +153,7 @@ def test_scaling_losing_pods_upgrading_and_rolling_back(release, cases):
         b["status"]["disruptionsAllowed"] == 1 for b in release.get("poddisruptionbudgets")["items"]
     )
     links = json.loads(run("doctor", "--url", release.url, "--json").stdout)["links"]
-    assert links and all(1420 <= link["mtu"] <= 1450 for link in links)
+    assert len(links) == 4 and all(1420 <= link["mtu"] <= 1454 for link in links)
 
     def have_shards(count):
         return [bool(n["shards"]) for n in release.nodes("expert")] == [True] * count
@@ -165,9 +170,9 @@ def test_scaling_losing_pods_upgrading_and_rolling_back(release, cases):
             release.apply("--set=image.tag=two", values=values)
         assert release.images() == {f"{IMAGE}:two"} and len(release.pods("expert")) == 4
         assert release.get("secret/trackyard-tls")["data"] == secret
-        with timed("helm rollback", streams):
-            release.helm("rollback", "trackyard", "--force-conflicts")
-        assert release.images() == {f"{IMAGE}:one"}
+        with timed("rollback", streams):
+            release.roll_back(1)
+        assert release.images() == {f"{IMAGE}:one"} and len(release.pods("expert")) == 4
 
 
 def test_one_gpu_is_upgraded_while_requests_wait(node, release, cases):
@@ -182,8 +187,8 @@ def test_one_gpu_is_upgraded_while_requests_wait(node, release, cases):
         with timed("helm upgrade with one GPU", streams):
             release.apply(*flags, "--set=image.tag=two")
         assert release.images() == {f"{IMAGE}:two"}
-        with timed("helm rollback with one GPU", streams):
-            release.helm("rollback", "trackyard", "--force-conflicts")
+        with timed("rollback with one GPU", streams):
+            release.roll_back(1)
 
 
 def test_another_model_from_the_hub_and_back(node, release):
@@ -221,12 +226,14 @@ def test_another_model_from_the_hub_and_back(node, release):
         assert all(outcome in [first, second, 503] for outcome in outcomes)
         refused, longest = outcomes.count(503), max(seconds for _, seconds in seen)
         print(f"another model: {refused} of {len(seen)} got a 503, and one took {longest:.1f} s")
+        # Old routers may refuse. A new one holds its requests, so that none fails once it answers.
+        assert outcomes[0] == first and outcomes[-1] == second and refused < len(seen) / 4
         assert second != first and hub.tokens == {"Bearer t"} and len(release.pods("track")) == 2
         # A group's new pod can only wait as a spare, and the rollout must go on all the same.
         release.kubectl("rollout", "restart", "deployment/trackyard-track")
         release.kubectl("rollout", "status", "deployment/trackyard-track", "--timeout=5m")
         assert answer() == second
-        release.helm("rollback", "trackyard", "--force-conflicts")
+        release.roll_back(1)
         assert answer() == first
 
 

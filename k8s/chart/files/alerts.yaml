@@ -58,13 +58,13 @@ groups:
 
       - alert: TrackyardUnbalanced
         expr: |
-          avg by (job) (trackyard_layer_balance{job=~".+"}) < 0.6
-            and sum by (job) (rate(trackyard_track_tokens_total{job=~".+"}[5m])) > 1
+          max by (job) (rate(trackyard_expert_busy_seconds_total{job=~".+"}[10m]))
+            > 2 * avg by (job) (rate(trackyard_expert_busy_seconds_total{job=~".+"}[10m])) > 0.2
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A few expert nodes of {{ $labels.job }} do most of the work.
-          runbook: In `trackyard status`, look for a node that is slow, full or alone in its zone; --rebalance must not be 0.
+          summary: One expert node of {{ $labels.job }} is twice as busy as the mean, and tokens wait for it.
+          runbook: In `trackyard status`, look for a node that is slow, alone in its zone, or large beside full ones; --rebalance must not be 0.
 
       - alert: TrackyardDispatchRetries
         expr: |

@@ -74,7 +74,16 @@ job="{{ .Release.Namespace }}/{{ include "trackyard.name" . }}"
 {{- $pools := dict }}
 {{- range .Values.expertPools }}
 {{- if hasKey $pools .name }}{{ fail (printf "two expertPools are named %s" .name) }}{{ end }}
-{{- $_ := set $pools .name (mergeOverwrite (deepCopy $.Values.experts) .) }}
+{{- $pool := mergeOverwrite (deepCopy $.Values.experts) . }}
+{{- if eq (toString $pool.drainSeconds) "auto" }}
+{{- $limit := toString $pool.resources.limits.memory }}
+{{- $unit := regexFind "[kKMGT]?i?$" $limit }}
+{{- $power := get (dict "" 0 "k" 1 "K" 1 "M" 2 "G" 3 "T" 4) (trimSuffix "i" $unit) }}
+{{- $bytes := trimSuffix $unit $limit | float64 }}
+{{- range until $power }}{{ $bytes = mulf $bytes 1024 }}{{ end }}
+{{- $_ := set $pool "drainSeconds" (divf $bytes 64e6 | add 60) }}
+{{- end }}
+{{- $_ := set $pools .name $pool }}
 {{- end }}
 {{- toYaml $pools }}
 {{- end }}

@@ -108,6 +108,8 @@ spec:
   replicas: {{ .replicas }}
   {{- end }}
   minReadySeconds: 5
+  {{- /* For one pod to fetch and load its share of a large model. */}}
+  progressDeadlineSeconds: 3600
   strategy:
     rollingUpdate: {maxSurge: {{ ternary 1 0 $surge }}, maxUnavailable: {{ ternary 0 1 $surge }}}
   selector:
@@ -136,7 +138,8 @@ spec:
           env:
             {{- $settings := mergeOverwrite (include "trackyard.settings" . | fromYaml) .root.Values.env .node.env }}
             {{- range $name, $value := $settings }}
-            {{- with toString $value }}
+            {{- /* Helm reads numbers as floats, and would write large ones with an exponent. */}}
+            {{- with ternary (int64 $value) $value (kindIs "float64" $value) | toString }}
             - {name: {{ $name | quote }}, value: {{ replace "$" "$$" . | quote }}}
             {{- end }}
             {{- end }}

@@ -135,7 +135,9 @@ impl Monitor {
             let loads = table.live.values().map(|peer| peer.control.load(within(PERIOD)));
             let answers = table.live.values().zip(join_all(loads).await);
             let readings = answers.filter_map(|(peer, load)| {
-                let (now, member) = (load.ok()?, peer.member.clone());
+                // One that misses a look keeps its recent tokens.
+                let now = load.ok().or_else(|| last.get(&peer.member.id).cloned())?;
+                let member = peer.member.clone();
                 // What a node did before this router began is not recent.
                 let is_new = now.age_seconds < (start.elapsed() + PERIOD).as_secs_f64();
                 let first = || if is_new { Load::default() } else { now.clone() };
