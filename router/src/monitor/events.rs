@@ -44,9 +44,10 @@ pub(super) struct Events {
 
 impl Events {
     fn add(&mut self, time: f64, kind: Kind, node: &str, (gained, dropped): (usize, usize)) {
-        let mut own = self.recent.iter_mut().take_while(|event| time - event.time < MOVE_SECONDS);
-        match own.find(|event| event.node == node) {
-            Some(last) if kind == Kind::Moved && last.kind == kind => {
+        // Moves are not merged across another event, or they would show before their cause.
+        let is_open = |e: &&mut Event| e.kind == Kind::Moved && time - e.time < MOVE_SECONDS;
+        match self.recent.iter_mut().take_while(is_open).find(|event| event.node == node) {
+            Some(last) if kind == Kind::Moved => {
                 (last.gained, last.dropped) = (last.gained + gained, last.dropped + dropped);
             }
             _ => self.recent.push_front(Event { time, kind, node: node.into(), gained, dropped }),
@@ -115,8 +116,10 @@ mod tests {
         for (time, members) in [
             (0.0, vec![holding("a", 0..0), holding("b", 0..1)]),
             (1.0, vec![holding("a", 0..2), draining]),
-            (2.0, vec![holding("a", 1..5)]),
-            (60.0, vec![holding("a", 2..5)]),
+            (2.0, vec![holding("a", 1..4)]),
+            (3.0, vec![holding("a", 1..5)]),
+            (4.0, vec![holding("a", 1..6)]),
+            (60.0, vec![holding("a", 2..6)]),
             (61.0, vec![]),
         ] {
             events.observe(members.iter(), &view, time);
@@ -126,11 +129,13 @@ mod tests {
         let expected = [
             (Kind::Joined, "a", 0, 0),
             (Kind::Joined, "b", 1, 0),
-            (Kind::Moved, "a", 5, 1),
+            (Kind::Moved, "a", 2, 0),
             (Kind::Draining, "b", 0, 0),
+            (Kind::Moved, "a", 2, 1),
             (Kind::Left, "b", 0, 1),
+            (Kind::Moved, "a", 2, 0),
             (Kind::Moved, "a", 0, 1),
-            (Kind::Lost, "a", 0, 3),
+            (Kind::Lost, "a", 0, 4),
         ];
         assert_eq!(told, expected);
     }
