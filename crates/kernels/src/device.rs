@@ -65,6 +65,11 @@ pub trait Device: Send + Sync + 'static {
     fn expert_tokens(&self, experts: &Self::Experts, expert: usize) -> u64;
     fn cache_page_bytes(&self, shape: &AttentionShape) -> usize;
     fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Self::Cache>;
+    /// Whether caches take the host's memory, and only as they are written.
+    fn caches_on_host(&self) -> bool;
+    /// The bytes of these pages, one after the other.
+    fn export_pages(&self, cache: &Self::Cache, pages: &[u32]) -> Result<Vec<u8>>;
+    fn import_page(&self, cache: &mut Self::Cache, page: u32, bytes: &[u8]) -> Result<()>;
 
     fn set_batch(&self, segments: &[Segment], batch: &mut Self::Batch) -> Result<()>;
     fn embed(

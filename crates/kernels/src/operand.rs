@@ -1,6 +1,6 @@
 //! Activations in the form that a product consumes, in host memory and on the wire.
 
-use crate::error::{Error, Result, check_index, check_shape};
+use crate::error::{Error, Result, check_shape};
 use crate::format::{BLOCK, Encoding};
 
 #[derive(Clone, Copy, Default)]
@@ -27,14 +27,15 @@ impl Int8Block {
     #[inline(always)]
     pub fn quantize(values: &[f32; BLOCK]) -> Self {
         let scale = largest_magnitude(values) / 127.0;
-        let mut quantized = [0; BLOCK];
+        let (mut levels, mut sum) = ([0; BLOCK], 0);
         if scale.is_normal() {
             let inverse = 1.0 / scale;
-            for (out, value) in quantized.iter_mut().zip(values) {
-                *out = round_small(value * inverse) as i8;
+            for (out, value) in levels.iter_mut().zip(values) {
+                let level = round_small(value * inverse);
+                (*out, sum) = (level as i8, sum + level);
             }
         }
-        Self::new(quantized, scale)
+        Self { values: levels, scale, sum }
     }
 }
 
@@ -68,22 +69,30 @@ pub struct Operand {
 }
 
 impl Operand {
-    /// Reads rows as [`Operand::write_row`] wrote them.
+    /// Reads rows as [`Operand::to_bytes`] wrote them.
     pub fn from_bytes(encoding: Encoding, rows: usize, width: usize, bytes: &[u8]) -> Result<Self> {
-        let expected = rows.saturating_mul(encoding.row_bytes(width));
+        let mut operand = Self { encoding, width, ..Self::default() };
+        operand.read_rows(rows, bytes).map(|()| operand)
+    }
+
+    /// Appends more.
+    pub fn read_rows(&mut self, rows: usize, bytes: &[u8]) -> Result<()> {
+        let expected = rows.saturating_mul(self.encoding.row_bytes(self.width));
         check_shape("read activations", "bytes", expected, bytes.len())?;
-        let mut operand = Self::default();
-        operand.reshape(encoding, rows, width);
-        match encoding {
+        let first = self.rows * self.blocks_per_row();
+        self.reshape(self.encoding, self.rows + rows, self.width);
+        match self.encoding {
             Encoding::F32 => {
-                let values = operand.floats.as_flattened_mut();
+                let values = self.floats[first..].as_flattened_mut();
                 for (value, raw) in values.iter_mut().zip(bytes.as_chunks().0) {
                     *value = f32::from_le_bytes(*raw);
                 }
             }
             Encoding::Int8 => {
                 let blocks = bytes.as_chunks::<{ 4 + BLOCK }>().0;
-                for (block, [a, b, c, d, values @ ..]) in operand.integers.iter_mut().zip(blocks) {
+                for (block, [a, b, c, d, values @ ..]) in
+                    self.integers[first..].iter_mut().zip(blocks)
+                {
                     if values.contains(&0x80) {
                         return Err(Error::Encoding("an int8 activation is -128".into()));
                     }
@@ -92,23 +101,26 @@ impl Operand {
                 }
             }
         }
-        Ok(operand)
+        Ok(())
     }
 
-    pub fn write_row(&self, row: usize, out: &mut Vec<u8>) -> Result<()> {
-        check_index("write activations", "row", row, self.rows)?;
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let blocks = self.rows * self.blocks_per_row();
+        let mut out = Vec::with_capacity(self.rows * self.encoding.row_bytes(self.width));
         match self.encoding {
             Encoding::F32 => {
-                out.extend(self.float_row(row).as_flattened().iter().flat_map(|v| v.to_le_bytes()));
+                out.extend(
+                    self.floats[..blocks].as_flattened().iter().flat_map(|v| v.to_le_bytes()),
+                );
             }
             Encoding::Int8 => {
-                for block in self.integer_row(row) {
+                for block in &self.integers[..blocks] {
                     out.extend_from_slice(&block.scale.to_le_bytes());
                     out.extend_from_slice(bytemuck::bytes_of(&block.values));
                 }
             }
         }
-        Ok(())
+        out
     }
 
     pub fn width(&self) -> usize {

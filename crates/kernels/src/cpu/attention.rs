@@ -12,6 +12,7 @@ use super::batch::Batch;
 use super::cache::{Cache, HalfVector, value_vectors};
 use super::math::{exp, max_lanes, sum_lanes};
 use super::pool::Disjoint;
+use super::prefetch::prefetch;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::{PAGE_TOKENS, Result};
@@ -34,12 +35,22 @@ struct Tile<'a> {
     queries: &'a [Query<'a>],
 }
 
+impl<'a> Tile<'a> {
+    /// The keys and values of that page, or of the nearest that is visible.
+    #[inline(always)]
+    fn head(&self, page: usize, visible: &Range<usize>) -> (&'a [HalfVector], &'a [HalfVector]) {
+        let page = page.clamp(visible.start / PAGE_TOKENS, (visible.end - 1) / PAGE_TOKENS);
+        self.cache.head(self.pages[page], self.kv_head)
+    }
+}
+
 /// `sums[q][c] += Σ_k factors[q][k] × vectors[c][k × stride]`, for `k` in `steps`, in order.
+/// Meanwhile it asks for the same of `next`, since no hardware can guess where the next page is.
 #[inline(always)]
 fn accumulate<S: Simd, const Q: usize, const C: usize>(
     simd: S,
     factors: [&[f32]; Q],
-    vectors: [&[HalfVector]; C],
+    [vectors, next]: [[&[HalfVector]; C]; 2],
     stride: usize,
     steps: Range<usize>,
     sums: &mut [[S::F32; C]; Q],
@@ -51,6 +62,7 @@ fn accumulate<S: Simd, const Q: usize, const C: usize>(
         for c in 0..C {
             // SAFETY: asserted above, as is the next.
             loaded[c] = simd.load_f16(unsafe { vectors[c].get_unchecked(step * stride) });
+            prefetch::<1>(next[c].as_ptr().wrapping_add(step * stride).cast());
         }
         for q in 0..Q {
             let factor = simd.splat(unsafe { *factors[q].get_unchecked(step) });
@@ -82,15 +94,16 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
         // The part of this block that some query sees, and the pages that hold it.
         let seen = visible.start.saturating_sub(start)..(visible.end - start).min(BLOCK_TOKENS);
         let pages = seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS);
-        let stored: [_; BLOCK_PAGES] = from_fn(|page| {
-            let page = block * BLOCK_PAGES + page.clamp(pages.start, pages.end - 1);
-            tile.cache.head(tile.pages[page], tile.kv_head)
-        });
+        let [mut stored, mut next] = [[(&[][..], &[][..]); BLOCK_PAGES]; 2];
+        for page in 0..BLOCK_PAGES {
+            stored[page] = tile.head(block * BLOCK_PAGES + page, &visible);
+            next[page] = tile.head((block + 1) * BLOCK_PAGES + page, &visible);
+        }
 
         let mut weights = [[[0.0; LANES]; BLOCK_PAGES]; Q];
         for first in (pages.start / C * C..pages.end).step_by(C) {
             let mut scores = [[zero; C]; Q];
-            let keys = from_fn(|c| stored[first + c].0);
+            let keys = [from_fn(|c| stored[first + c].0), from_fn(|c| next[first + c].0)];
             accumulate(simd, queries.map(|q| q.values), keys, 1, 0..shape.head_width, &mut scores);
             for q in 0..Q {
                 for c in 0..C {
@@ -134,7 +147,11 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
                 // Slots outside `seen` hold another sequence's values, which may be NaN.
                 let offset = page * PAGE_TOKENS;
                 let slots = seen.start.saturating_sub(offset)..(seen.end - offset).min(PAGE_TOKENS);
-                let values = columns.map(|column| &stored[page].1[column..]);
+                let mut values = [[stored[page].1; C], [next[page].1; C]];
+                for c in 0..C {
+                    values[0][c] = &values[0][c][columns[c]..];
+                    values[1][c] = &values[1][c][columns[c]..];
+                }
                 let factors = from_fn(|q| weights[q][page].as_slice());
                 accumulate(simd, factors, values, vectors, slots, &mut sums);
             }

@@ -5,13 +5,14 @@
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::MmapMut;
 
 use super::batch::Batch;
+use super::memory::reserve;
 use super::rows::Rows;
 use super::simd::LANES;
-use crate::error::check_shape;
-use crate::{AttentionShape, Error, PAGE_TOKENS, Result};
+use crate::error::{check_index, check_shape};
+use crate::{AttentionShape, PAGE_TOKENS, Result};
 
 pub(super) type HalfVector = [u16; LANES];
 
@@ -39,9 +40,7 @@ pub(super) fn page_bytes(shape: &AttentionShape) -> usize {
 
 impl Cache {
     pub(super) fn new(shape: &AttentionShape, pages: usize) -> Result<Self> {
-        let bytes = pages.saturating_mul(page_bytes(shape));
-        let memory = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
-        let memory = memory.map_err(|cause| Error::Memory { bytes, cause })?;
+        let memory = reserve(pages.saturating_mul(page_bytes(shape)))?;
         Ok(Self { shape: *shape, pages, memory })
     }
 
@@ -56,6 +55,23 @@ impl Cache {
     pub(super) fn head(&self, page: u32, head: usize) -> (&[HalfVector], &[HalfVector]) {
         bytemuck::cast_slice(&self.memory[self.head_range(page, head)])
             .split_at(self.shape.head_width)
+    }
+
+    fn page_range(&self, page: u32) -> Result<std::ops::Range<usize>> {
+        check_index("move pages", "page", page as usize, self.pages)?;
+        Ok(self.head_range(page, 0).start..self.head_range(page + 1, 0).start)
+    }
+
+    pub(super) fn export(&self, pages: &[u32]) -> Result<Vec<u8>> {
+        let pages = pages.iter().map(|&page| Ok(&self.memory[self.page_range(page)?]));
+        Ok(pages.collect::<Result<Vec<_>>>()?.concat())
+    }
+
+    pub(super) fn import(&mut self, page: u32, bytes: &[u8]) -> Result<()> {
+        let range = self.page_range(page)?;
+        check_shape("import_page", "bytes", range.len(), bytes.len())?;
+        self.memory[range].copy_from_slice(bytes);
+        Ok(())
     }
 
     pub(super) fn check(&self, operation: &'static str, qkv: &Rows, batch: &Batch) -> Result<()> {

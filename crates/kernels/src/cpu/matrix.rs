@@ -179,10 +179,25 @@ pub struct Matrix {
     pub(super) format: WeightFormat,
     pub(super) rows: usize,
     pub(super) columns: usize,
-    memory: Region,
+    /// One for each NUMA node, and all but the last with `part_panels`.
+    parts: Vec<Region>,
+    part_panels: usize,
+    panel_bytes: usize,
 }
 
 impl Matrix {
+    fn zeros(cpu: &Cpu, (rows, columns): (usize, usize), format: WeightFormat) -> Result<Self> {
+        let (strips, panel_bytes) = (rows.div_ceil(BLOCK), format.matrix_bytes(BLOCK, columns) / 2);
+        let (part_panels, mut parts) = (2 * strips.div_ceil(cpu.arenas.len()).max(1), Vec::new());
+        for (node, first) in (0..2 * strips).step_by(part_panels).enumerate() {
+            let mut part =
+                cpu.arenas[node].allocate(part_panels.min(2 * strips - first) * panel_bytes)?;
+            cpu.pool.nodes().place(node, part.bytes_mut());
+            parts.push(part);
+        }
+        Ok(Self { format, rows, columns, parts, part_panels, panel_bytes })
+    }
+
     /// Every source must have `columns` columns.
     pub(super) fn pack(
         cpu: &Cpu,
@@ -190,15 +205,19 @@ impl Matrix {
         columns: usize,
         format: WeightFormat,
     ) -> Result<Self> {
-        let mut memory = cpu.arena.allocate(format.matrix_bytes(sources.len(), columns))?;
-        let panel_bytes = format.matrix_bytes(BLOCK, columns) / 2;
+        let mut matrix = Self::zeros(cpu, (sources.len(), columns), format)?;
+        let Self { part_panels, panel_bytes, .. } = matrix;
         let panels: Vec<_> = sources.chunks(LANES).collect();
-        let (out, fits) = (Disjoint::new(memory.bytes_mut()), AtomicBool::new(true));
+        let parts: Vec<_> =
+            matrix.parts.iter_mut().map(|part| Disjoint::new(part.bytes_mut())).collect();
+        let fits = AtomicBool::new(true);
         cpu.pool.run(panels.len(), |range| {
             let mut row = vec![[0.0; BLOCK]; columns.div_ceil(BLOCK)];
             for panel in range {
                 // SAFETY: each panel belongs to one task.
-                let out = unsafe { out.slice(panel * panel_bytes, panel_bytes) };
+                let out = unsafe {
+                    parts[panel / part_panels].slice(panel % part_panels * panel_bytes, panel_bytes)
+                };
                 if !pack_panel(cpu.isa, format, panels[panel], &mut row, out) {
                     fits.store(false, Relaxed);
                 }
@@ -207,7 +226,7 @@ impl Matrix {
         if !fits.into_inner() {
             return Err(Error::NonFinite(format.name()));
         }
-        Ok(Self { format, rows: sources.len(), columns, memory })
+        Ok(matrix)
     }
 
     pub(super) fn import(
@@ -217,24 +236,44 @@ impl Matrix {
         packed: &[u8],
     ) -> Result<Self> {
         check_shape("import_mlp", "bytes", format.matrix_bytes(rows, columns), packed.len())?;
-        let mut memory = cpu.arena.allocate(packed.len())?;
-        memory.bytes_mut().copy_from_slice(packed);
-        Ok(Self { format, rows, columns, memory })
+        let mut matrix = Self::zeros(cpu, (rows, columns), format)?;
+        let pieces = packed.chunks((matrix.part_panels * matrix.panel_bytes).max(1));
+        matrix
+            .parts
+            .iter_mut()
+            .zip(pieces)
+            .for_each(|(part, piece)| part.bytes_mut().copy_from_slice(piece));
+        Ok(matrix)
     }
 
-    pub(super) fn bytes(&self) -> &[u8] {
-        self.memory.bytes()
+    pub(super) fn export(&self, out: &mut Vec<u8>) {
+        self.parts.iter().for_each(|part| out.extend_from_slice(part.bytes()));
+    }
+
+    /// The NUMA node that holds it.
+    pub(super) fn node_of(&self, strip: usize) -> usize {
+        2 * strip / self.part_panels
     }
 
     pub(super) fn strips(&self) -> usize {
         self.rows.div_ceil(BLOCK)
     }
 
+    #[inline(always)]
+    fn panel_bytes(&self, first: usize, count: usize) -> &[u8] {
+        let start = first % self.part_panels * self.panel_bytes;
+        &self.parts[first / self.part_panels].bytes()[start..][..count * self.panel_bytes]
+    }
+
+    #[inline(always)]
+    pub(super) fn strip_bytes(&self, strip: usize) -> &[u8] {
+        self.panel_bytes(2 * strip, 2)
+    }
+
     /// `B` must be the block of this matrix's format.
     #[inline(always)]
     pub(super) fn panel<B: Block>(&self, index: usize) -> &[B] {
-        let bytes = self.columns.div_ceil(BLOCK) * size_of::<B>();
-        bytemuck::cast_slice(&self.memory.bytes()[index * bytes..][..bytes])
+        bytemuck::cast_slice(self.panel_bytes(index, 1))
     }
 
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {

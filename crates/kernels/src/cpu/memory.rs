@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use memmap2::{MmapMut, MmapOptions, MmapRaw, UncheckedAdvice};
 
 use crate::{Error, Result};
 
@@ -47,20 +47,25 @@ impl Arena {
         let reserved = len.next_multiple_of(ALIGNMENT);
         let (mapping, offset) = match places.unused.take() {
             Some((mapping, used)) if reserved <= mapping.len() - used => (mapping, used),
-            _ => (Arc::new(map(reserved.max(MAPPING_BYTES))?), 0),
+            _ => (Arc::new(map(reserved.max(MAPPING_BYTES), &mut MmapOptions::new())?.into()), 0),
         };
         places.unused = Some((mapping.clone(), offset + reserved));
         Ok(Region { arena, mapping, offset, len })
     }
 }
 
-fn map(bytes: usize) -> Result<MmapRaw> {
-    let mapping = MmapOptions::new().len(bytes).map_anon();
+/// Memory that may never be used, and counts only where it is.
+pub(super) fn reserve(bytes: usize) -> Result<MmapMut> {
+    map(bytes, MmapOptions::new().no_reserve_swap())
+}
+
+fn map(bytes: usize, options: &mut MmapOptions) -> Result<MmapMut> {
+    let mapping = options.len(bytes).map_anon();
     let mapping = mapping.map_err(|cause| Error::Memory { bytes, cause })?;
     // Only advice: without huge pages, everything works a little slower.
     #[cfg(target_os = "linux")]
     let _ = mapping.advise(memmap2::Advice::HugePage);
-    Ok(mapping.into())
+    Ok(mapping)
 }
 
 pub(super) struct Region {

@@ -6,6 +6,7 @@ use super::Cpu;
 use super::math::exp;
 use super::matrix::Matrix;
 use super::pool::Disjoint;
+use super::prefetch::{CACHE_LINE, prefetch};
 use super::product::{Strip, check_input, multiply_strip, product};
 use super::rows::{OperandWriter, Rows};
 use super::simd::{LANES, kernel};
@@ -57,8 +58,8 @@ impl Experts {
     pub(super) fn export(&self, expert: usize, out: &mut Vec<u8>) -> Result<()> {
         let mlp = self.0.get(expert).and_then(|(mlp, _)| mlp.as_ref());
         let mlp = mlp.ok_or(Error::Absent(expert))?;
-        out.extend_from_slice(mlp.gate_up.bytes());
-        out.extend_from_slice(mlp.down.bytes());
+        mlp.gate_up.export(out);
+        mlp.down.export(out);
         Ok(())
     }
 
@@ -105,14 +106,18 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
         inner.reshape(group.mlp.down.format.encoding(), group.rows.len(), group.mlp.down.columns);
         tasks.extend((0..inner.blocks_per_row()).map(|block| (index, block)));
     }
+    tasks.sort_by_key(|&(index, block)| groups[index].mlp.gate_up.node_of(2 * block));
     let writers: Vec<_> = scratch.0[..groups.len()].iter_mut().map(OperandWriter::new).collect();
     cpu.pool.run(tasks.len(), |range| {
         let mut strips = [Vec::new(), Vec::new()];
-        for &(index, block) in &tasks[range] {
+        for task in range {
+            let ((index, block), next) = (tasks[task], tasks[(task + 1) % tasks.len()]);
             let Group { mlp, rows, .. } = &groups[index];
+            let [first, second] = [0, 1].map(|half| (&mlp.gate_up, 2 * block + half));
+            let order = [first, second, (&groups[next.0].mlp.gate_up, 2 * next.1)];
             for (half, out) in strips.iter_mut().enumerate() {
                 out.resize(rows.len(), Strip::default());
-                multiply_strip(cpu.isa, &mlp.gate_up, 2 * block + half, input, rows, out);
+                multiply_strip(cpu.isa, [order[half], order[half + 1]], input, rows, out);
             }
             let blocks = mlp.gate_up.strips() / 2;
             swiglu(cpu.isa, [&strips[0], &strips[1]], block, blocks, &writers[index]);
@@ -165,10 +170,18 @@ struct SumsWriter<'a> {
     faulty: Vec<AtomicBool>,
 }
 
+#[inline(always)]
+fn add_rounded(sums: &mut [i64], steps: &[f32; BLOCK]) {
+    // Adding this rounds to the nearest even integer and leaves it in the low bits.
+    const SHIFT: f64 = (3_u64 << 51) as f64;
+    for (sum, &value) in sums.iter_mut().zip(steps) {
+        let rounded = (f64::from(value) + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits());
+        *sum = sum.wrapping_add(rounded as i64);
+    }
+}
+
 kernel! {
     fn add_steps(_simd, group: &Group, strip: usize, outputs: &[Strip], sums: &SumsWriter) {
-        // Adding this rounds to the nearest even integer and leaves it in the low bits.
-        const SHIFT: f64 = (3_u64 << 51) as f64;
         let columns = BLOCK.min(sums.width - strip * BLOCK);
         for ((&row, factor), output) in group.rows.iter().zip(&group.factors).zip(outputs) {
             let mut steps: [f32; BLOCK] = bytemuck::cast(*output);
@@ -178,9 +191,14 @@ kernel! {
             if largest_magnitude(&steps) < MAX_STEPS {
                 // SAFETY: `run_experts` gives each strip's columns to one task.
                 let out = unsafe { sums.values.slice(row as usize * sums.width + strip * BLOCK, columns) };
-                for (sum, value) in out.iter_mut().zip(steps) {
-                    let rounded = (f64::from(value) + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits());
-                    *sum = sum.wrapping_add(rounded as i64);
+                // These rows' next strip is due soon, and the hardware sees no stream in it.
+                for line in 0..size_of::<[i64; BLOCK]>() / CACHE_LINE {
+                    prefetch::<2>(out.as_ptr_range().end.cast::<u8>().wrapping_add(line * CACHE_LINE));
+                }
+                // A whole block stays in registers, which a loop of unknown length would not.
+                match out.as_mut_array::<BLOCK>() {
+                    Some(whole) => add_rounded(whole, &steps),
+                    None => add_rounded(out, &steps),
                 }
             } else {
                 sums.faulty[row as usize].store(true, Relaxed);
@@ -211,10 +229,12 @@ pub(super) fn run_experts(
     let in_order: Vec<u32> = (0..most_rows as u32).collect();
     cpu.pool.run(input.blocks_per_row(), |strips| {
         let mut outputs = vec![Strip::default(); most_rows];
-        for (group, inner) in groups.iter().zip(&scratch.0) {
-            let rows = &in_order[..group.rows.len()];
+        for (index, (group, inner)) in groups.iter().zip(&scratch.0).enumerate() {
+            let (rows, down) = (&in_order[..group.rows.len()], &group.mlp.down);
+            let next_group = (&groups[(index + 1) % groups.len()].mlp.down, strips.start);
             for strip in strips.clone() {
-                multiply_strip(cpu.isa, &group.mlp.down, strip, inner, rows, &mut outputs);
+                let next = if strip + 1 < strips.end { (down, strip + 1) } else { next_group };
+                multiply_strip(cpu.isa, [(down, strip), next], inner, rows, &mut outputs);
                 add_steps(cpu.isa, group, strip, &outputs, &sums);
             }
         }

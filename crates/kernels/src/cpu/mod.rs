@@ -9,7 +9,9 @@ mod math;
 mod matrix;
 mod memory;
 mod mlp;
+mod numa;
 mod pool;
+mod prefetch;
 mod product;
 mod rows;
 mod sample;
@@ -40,14 +42,20 @@ const NO_COLLECTIVE: &str = "--sync nccl needs --device cuda";
 pub struct Cpu {
     isa: Isa,
     pool: pool::Pool,
-    arena: memory::Arena,
+    /// For each NUMA node.
+    arenas: Vec<memory::Arena>,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: NonZeroUsize) -> Result<Self> {
-        let pool = pool::Pool::new(threads.get())
+        Self::on_nodes(isa, threads, numa::Nodes::detect(threads.get()))
+    }
+
+    fn on_nodes(isa: Isa, threads: NonZeroUsize, nodes: numa::Nodes) -> Result<Self> {
+        let arenas = (0..nodes.count()).map(|_| memory::Arena::default()).collect();
+        let pool = pool::Pool::new(threads.get(), nodes)
             .map_err(|cause| Error::Device(format!("cannot start {threads} threads: {cause}")))?;
-        Ok(Self { isa, pool, arena: memory::Arena::default() })
+        Ok(Self { isa, pool, arenas })
     }
 }
 
@@ -70,7 +78,11 @@ impl Device for Cpu {
     }
 
     fn describe(&self) -> String {
-        format!("cpu {} x{}", self.isa, self.pool.threads())
+        let (isa, threads) = (self.isa, self.pool.threads());
+        match self.arenas.len() {
+            1 => format!("cpu {isa} x{threads}"),
+            nodes => format!("cpu {isa} x{threads} on {nodes} NUMA nodes"),
+        }
     }
 
     fn load_vector(&self, values: &Tensor) -> Result<Vec<f32>> {
@@ -112,6 +124,18 @@ impl Device for Cpu {
 
     fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
         Cache::new(shape, pages)
+    }
+
+    fn caches_on_host(&self) -> bool {
+        true
+    }
+
+    fn export_pages(&self, cache: &Cache, pages: &[u32]) -> Result<Vec<u8>> {
+        cache.export(pages)
+    }
+
+    fn import_page(&self, cache: &mut Cache, page: u32, bytes: &[u8]) -> Result<()> {
+        cache.import(page, bytes)
     }
 
     fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {

@@ -11,6 +11,8 @@ use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use super::numa::{MAX_NODES, Nodes};
+
 /// Long enough to bridge the serial work between two loops, and short, because nodes may share
 /// their cores.
 const SPIN: Duration = Duration::from_micros(100);
@@ -19,18 +21,28 @@ struct Job<'a> {
     body: &'a (dyn Fn(Range<usize>) + Sync),
     count: usize,
     threads: usize,
-    next: AtomicUsize,
+    /// The loop is cut into a run for each NUMA node. Of each, so many indices are taken.
+    runs: usize,
+    taken: [AtomicUsize; MAX_NODES],
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
-    /// Takes ever smaller ranges: long runs of memory at first, and an even finish.
-    fn work(&self) {
-        let end = |start: usize| start + ((self.count - start) / (2 * self.threads)).max(1);
-        let claim = |start: usize| (start < self.count).then(|| end(start));
-        while let Ok(start) = self.next.fetch_update(SeqCst, SeqCst, claim) {
-            if catch_unwind(AssertUnwindSafe(|| (self.body)(start..end(start)))).is_err() {
-                self.panicked.store(true, SeqCst);
+    /// Takes ever smaller ranges: long stretches of memory at first, and an even finish. It turns to
+    /// the runs of other nodes only when its own is done.
+    fn work(&self, node: usize) {
+        let length = self.count.div_ceil(self.runs);
+        for run in (node..self.runs).chain(0..node) {
+            let (first, count) =
+                (run * length, length.min(self.count.saturating_sub(run * length)));
+            let end =
+                |start: usize| start + ((count - start) * self.runs / (2 * self.threads)).max(1);
+            let claim = |start: usize| (start < count).then(|| end(start).min(count));
+            while let Ok(start) = self.taken[run].fetch_update(SeqCst, SeqCst, claim) {
+                let range = first + start..first + end(start).min(count);
+                if catch_unwind(AssertUnwindSafe(|| (self.body)(range))).is_err() {
+                    self.panicked.store(true, SeqCst);
+                }
             }
         }
     }
@@ -43,11 +55,12 @@ struct Board {
     visitors: AtomicUsize,
     posted: AtomicUsize,
     closed: AtomicBool,
+    nodes: Nodes,
 }
 
 impl Board {
     fn serve(&self) {
-        let mut seen = 0;
+        let (mut seen, node) = (0, self.nodes.current());
         while !self.closed.load(SeqCst) {
             let idle_since = Instant::now();
             while self.posted.load(SeqCst) == seen {
@@ -61,7 +74,7 @@ impl Board {
             self.visitors.fetch_add(1, SeqCst);
             // SAFETY: we counted ourselves as a visitor before reading the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
-                job.work();
+                job.work(node);
             }
             self.visitors.fetch_sub(1, SeqCst);
         }
@@ -76,14 +89,22 @@ pub(super) struct Pool {
 
 impl Pool {
     /// `threads` counts the caller.
-    pub fn new(threads: usize) -> std::io::Result<Self> {
-        let mut pool = Self { board: Arc::default(), workers: Vec::new(), in_use: Mutex::new(()) };
+    pub fn new(threads: usize, nodes: Nodes) -> std::io::Result<Self> {
+        let board = Arc::new(Board { nodes, ..Board::default() });
+        let mut pool = Self { board, workers: Vec::new(), in_use: Mutex::new(()) };
         for index in 1..threads {
             let board = pool.board.clone();
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
-            pool.workers.push(builder.spawn(move || board.serve())?);
+            pool.workers.push(builder.spawn(move || {
+                board.nodes.seat(index, threads);
+                board.serve();
+            })?);
         }
         Ok(pool)
+    }
+
+    pub fn nodes(&self) -> &Nodes {
+        &self.board.nodes
     }
 
     pub fn threads(&self) -> usize {
@@ -101,11 +122,11 @@ impl Pool {
         let Some(guard) = shared.then(|| self.in_use.try_lock().ok()).flatten() else {
             return body(0..count);
         };
-        let (next, panicked) = Default::default();
-        let job = Job { body, count, threads: self.threads(), next, panicked };
+        let (runs, (taken, panicked)) = (self.nodes().count(), Default::default());
+        let job = Job { body, count, threads: self.threads(), runs, taken, panicked };
         self.board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.wake(count - 1);
-        job.work();
+        job.work(self.nodes().current());
         self.board.job.store(std::ptr::null_mut(), SeqCst);
         while self.board.visitors.load(SeqCst) > 0 {
             thread::yield_now();
@@ -162,7 +183,7 @@ mod tests {
 
     #[test]
     fn every_index_runs_once_even_with_two_callers() {
-        let pool = Pool::new(3).unwrap();
+        let pool = Pool::new(3, Nodes(vec![super::super::numa::allowed_processors(); 3])).unwrap();
         let call = || {
             for count in 0..300 {
                 let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
@@ -178,7 +199,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let pool = Pool::new(2).unwrap();
+        let pool = Pool::new(2, Nodes::default()).unwrap();
         let failing = || pool.run(8, |range| assert!(!range.contains(&5)));
         assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
         let total = AtomicUsize::new(0);

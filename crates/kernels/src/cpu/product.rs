@@ -4,18 +4,22 @@
 use super::Cpu;
 use super::matrix::{Bf16Block, Block, Matrix, Q4Block, Q8Block};
 use super::pool::Disjoint;
+use super::prefetch::Prefetch;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
 use crate::operand::Int8Block;
 use crate::{Operand, Result, WeightFormat};
 
+/// With no more, the time is that of reading. That is fastest for one panel after the other, asked
+/// for just ahead. With more rows, the next strip is fetched while this one is multiplied.
+const FEW_ROWS: usize = 2;
+const READ_AHEAD_BYTES: usize = 4096;
+
 /// One row's outputs for one strip.
 pub(super) type Strip = [[f32; LANES]; 2];
-
-/// The hardware prefetcher alone leaves a fifth of the memory bandwidth unused.
-const PREFETCH_BYTES: usize = 2048;
-const CACHE_LINE: usize = 64;
+/// A strip's weights, by its number.
+pub(super) type StripOf<'a> = (&'a Matrix, usize);
 
 trait Multiply: Block {
     type Input;
@@ -98,6 +102,7 @@ fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
     input: &Operand,
     rows: &[u32],
     out: &mut [Strip],
+    ahead: &mut Prefetch,
 ) {
     let blocks = input.blocks_per_row();
     let panels: [&[B]; P] = std::array::from_fn(|p| &matrix.panel(first_panel + p)[..blocks]);
@@ -107,12 +112,7 @@ fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
         // SAFETY: every panel and row was cut to `blocks` elements above.
         let weights = panels.map(|panel| unsafe { panel.get_unchecked(block) });
         let values = rows.map(|row| unsafe { row.get_unchecked(block) });
-        for weights in weights {
-            let ahead = std::ptr::from_ref(weights).cast::<u8>().wrapping_add(PREFETCH_BYTES);
-            for line in 0..size_of::<B>().div_ceil(CACHE_LINE) {
-                simd.prefetch(ahead.wrapping_add(line * CACHE_LINE));
-            }
-        }
+        ahead.step();
         B::accumulate(simd, weights, values, &mut sums);
     }
     for panel in 0..P {
@@ -131,16 +131,16 @@ fn panels<S: Simd, B: Multiply, const P: usize>(
     input: &Operand,
     rows: &[u32],
     out: &mut [Strip],
+    ahead: &mut Prefetch,
 ) {
-    let height = if S::WIDE { 6 } else { 4 };
-    for (rows, out) in rows.chunks(height).zip(out.chunks_mut(height)) {
+    for (rows, out) in rows.chunks(S::TILE_ROWS).zip(out.chunks_mut(S::TILE_ROWS)) {
         match rows.len() {
-            6 if S::WIDE => tile::<S, B, P, 6>(simd, matrix, first, input, rows, out),
-            5 if S::WIDE => tile::<S, B, P, 5>(simd, matrix, first, input, rows, out),
-            4 => tile::<S, B, P, 4>(simd, matrix, first, input, rows, out),
-            3 => tile::<S, B, P, 3>(simd, matrix, first, input, rows, out),
-            2 => tile::<S, B, P, 2>(simd, matrix, first, input, rows, out),
-            _ => tile::<S, B, P, 1>(simd, matrix, first, input, rows, out),
+            6 if S::WIDE => tile::<S, B, P, 6>(simd, matrix, first, input, rows, out, ahead),
+            5 if S::WIDE => tile::<S, B, P, 5>(simd, matrix, first, input, rows, out, ahead),
+            4 => tile::<S, B, P, 4>(simd, matrix, first, input, rows, out, ahead),
+            3 => tile::<S, B, P, 3>(simd, matrix, first, input, rows, out, ahead),
+            2 => tile::<S, B, P, 2>(simd, matrix, first, input, rows, out, ahead),
+            _ => tile::<S, B, P, 1>(simd, matrix, first, input, rows, out, ahead),
         }
     }
 }
@@ -148,37 +148,42 @@ fn panels<S: Simd, B: Multiply, const P: usize>(
 #[inline(always)]
 fn strip_as<S: Simd, B: Multiply>(
     simd: S,
-    matrix: &Matrix,
-    strip: usize,
+    [(matrix, strip), next]: [StripOf; 2],
     input: &Operand,
     rows: &[u32],
     out: &mut [Strip],
 ) {
-    // With few rows the time is that of reading, and two panels at once are read a quarter slower
-    // than one after the other.
-    if S::WIDE && rows.len() > 2 {
-        panels::<S, B, 2>(simd, matrix, 2 * strip, input, rows, out);
+    let is_paired = S::WIDE && rows.len() > FEW_ROWS;
+    let passes = rows.len().div_ceil(S::TILE_ROWS) * if is_paired { 1 } else { 2 };
+    let steps = passes * input.blocks_per_row();
+    let mut ahead = if rows.len() > FEW_ROWS {
+        Prefetch::spread(next.0.strip_bytes(next.1), steps)
+    } else {
+        Prefetch::spread(matrix.strip_bytes(strip), steps).skip(READ_AHEAD_BYTES)
+    };
+    if is_paired {
+        panels::<S, B, 2>(simd, matrix, 2 * strip, input, rows, out, &mut ahead);
     } else {
         for panel in 2 * strip..2 * strip + 2 {
-            panels::<S, B, 1>(simd, matrix, panel, input, rows, out);
+            panels::<S, B, 1>(simd, matrix, panel, input, rows, out, &mut ahead);
         }
     }
 }
 
 kernel! {
-    /// Sets `out[i]` to one strip of the product with row `rows[i]` of `input`.
+    /// Sets `out[i]` to the product of the first strip with row `rows[i]` of `input`. The second is
+    /// the one that will likely follow on this thread.
     pub(super) fn multiply_strip(
         simd,
-        matrix: &Matrix,
-        strip: usize,
+        strips: [StripOf; 2],
         input: &Operand,
         rows: &[u32],
         out: &mut [Strip],
     ) {
-        match matrix.format {
-            WeightFormat::Bf16 => strip_as::<_, Bf16Block>(simd, matrix, strip, input, rows, out),
-            WeightFormat::Q8 => strip_as::<_, Q8Block>(simd, matrix, strip, input, rows, out),
-            WeightFormat::Q4 => strip_as::<_, Q4Block>(simd, matrix, strip, input, rows, out),
+        match strips[0].0.format {
+            WeightFormat::Bf16 => strip_as::<_, Bf16Block>(simd, strips, input, rows, out),
+            WeightFormat::Q8 => strip_as::<_, Q8Block>(simd, strips, input, rows, out),
+            WeightFormat::Q4 => strip_as::<_, Q4Block>(simd, strips, input, rows, out),
         }
     }
 }
@@ -196,7 +201,8 @@ pub(super) fn product(cpu: &Cpu, matrix: &Matrix, input: &Operand, out: &mut Row
     cpu.pool.run(matrix.strips(), |strips| {
         let mut results = vec![Strip::default(); rows.len()];
         for strip in strips {
-            multiply_strip(cpu.isa, matrix, strip, input, &rows, &mut results);
+            let next = (matrix, (strip + 1) % matrix.strips());
+            multiply_strip(cpu.isa, [(matrix, strip), next], input, &rows, &mut results);
             for (row, result) in results.iter().enumerate() {
                 // SAFETY: each strip's columns belong to one task.
                 let out = unsafe { out.slice(row * stride + strip * BLOCK, BLOCK) };

@@ -8,7 +8,7 @@ use super::compile::{Program, source};
 use super::driver::{Address, Kernel};
 use super::rows::{Rows, RowsView, StepKind};
 use super::{Cuda, mirrored};
-use crate::error::check_shape;
+use crate::error::{check_index, check_shape};
 use crate::{AttentionShape, Error, PAGE_TOKENS, Result, Segment};
 
 /// Wider heads do not fit a thread's registers.
@@ -170,6 +170,24 @@ impl Cache {
         let kernels = cuda.attention_kernels(padded_width(shape))?;
         let memory = Buffer::new(&cuda.queue, pages.saturating_mul(page_bytes(shape)))?;
         Ok(Self { shape: *shape, pages, memory, kernels })
+    }
+
+    fn page_address(&self, page: u32) -> Result<Address> {
+        check_index("move pages", "page", page as usize, self.pages)?;
+        Ok(self.memory.address + u64::from(page) * page_bytes(&self.shape) as u64)
+    }
+
+    pub(super) fn export(&self, cuda: &Cuda, pages: &[u32]) -> Result<Vec<u8>> {
+        let addresses: Result<Vec<_>> = pages.iter().map(|&page| self.page_address(page)).collect();
+        let mut bytes = vec![0; pages.len() * page_bytes(&self.shape)];
+        cuda.queue
+            .download(addresses?.into_iter().zip(bytes.chunks_mut(page_bytes(&self.shape))))?;
+        Ok(bytes)
+    }
+
+    pub(super) fn import(&mut self, cuda: &Cuda, page: u32, bytes: &[u8]) -> Result<()> {
+        check_shape("import_page", "bytes", page_bytes(&self.shape), bytes.len())?;
+        cuda.queue.upload(self.page_address(page)?, bytes)
     }
 
     fn check(&self, operation: &'static str, qkv: &Rows, batch: &Batch) -> Result<()> {

@@ -67,7 +67,7 @@ pub(super) fn download_call(
     let mut pairs = vec![bytemuck::Zeroable::zeroed(); routes.pair_count];
     let mut step_exponents = vec![0; routes.rows];
     cuda.queue.download([
-        (input.wire.address, &mut wire),
+        (input.wire.address, &mut wire[..]),
         (routes.pairs.address, cast_slice_mut(&mut pairs)),
         (routes.step_exponents.address, cast_slice_mut(&mut step_exponents)),
     ])?;

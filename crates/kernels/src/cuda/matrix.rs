@@ -101,7 +101,7 @@ impl Matrix {
             };
             queue.launch(cuda.kernels.pack, [rows.len() / PANEL_ROWS, 1], &pack);
         }
-        queue.download([(slab.unfit.address, &mut unfit)])?;
+        queue.download([(slab.unfit.address, &mut unfit[..])])?;
         if unfit != [0; 4] {
             return Err(Error::NonFinite(format.name()));
         }

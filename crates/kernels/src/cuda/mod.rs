@@ -202,6 +202,18 @@ impl Device for Cuda {
         Cache::new(self, shape, pages)
     }
 
+    fn caches_on_host(&self) -> bool {
+        false
+    }
+
+    fn export_pages(&self, cache: &Cache, pages: &[u32]) -> Result<Vec<u8>> {
+        cache.export(self, pages)
+    }
+
+    fn import_page(&self, cache: &mut Cache, page: u32, bytes: &[u8]) -> Result<()> {
+        cache.import(self, page, bytes)
+    }
+
     fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {
         batch.set(self, segments)
     }

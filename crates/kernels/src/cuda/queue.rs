@@ -207,7 +207,10 @@ impl Queue {
     }
 
     /// Runs all work so far, and fills each slice from its address.
-    pub fn download<const N: usize>(&self, wanted: [(Address, &mut [u8]); N]) -> Result<()> {
+    pub fn download<'a>(
+        &self,
+        wanted: impl IntoIterator<Item = (Address, &'a mut [u8])>,
+    ) -> Result<()> {
         let mut state = self.lock();
         let mut waiting = Vec::new();
         let deliver = |state: &mut State, waiting: &mut Vec<(usize, &mut [u8])>| -> Result<()> {

@@ -244,8 +244,6 @@ pub(super) fn encode(
 }
 
 pub(super) fn upload_operand(cuda: &Cuda, host: &crate::Operand, out: &mut Operand) -> Result<()> {
-    let mut bytes = Vec::with_capacity(host.rows * host.encoding.row_bytes(host.width));
-    (0..host.rows).try_for_each(|row| host.write_row(row, &mut bytes))?;
-    out.wire.write(&cuda.queue, &bytes)?;
+    out.wire.write(&cuda.queue, &host.to_bytes())?;
     fill(cuda, host.rows, RowsView { values: 0, width: host.width as u64 }, host.encoding, out)
 }

@@ -159,9 +159,4 @@ impl Simd for Avx2 {
         }
         out
     }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-    }
 }

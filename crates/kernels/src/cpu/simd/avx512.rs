@@ -157,9 +157,4 @@ impl Simd for Avx512 {
     ) -> [[__m512; R]; P] {
         self.dot(weights, rows)
     }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-    }
 }

@@ -21,6 +21,7 @@ pub(super) trait Simd: Copy {
     type F32: Copy;
     /// Whether the registers hold tiles of two panels by six rows, instead of one by four.
     const WIDE: bool = false;
+    const TILE_ROWS: usize = if Self::WIDE { 6 } else { 4 };
 
     fn splat(self, value: f32) -> Self::F32;
     fn load(self, values: &[f32; LANES]) -> Self::F32;
@@ -53,9 +54,6 @@ pub(super) trait Simd: Copy {
         weights: [&Q4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
-
-    /// Asks for the cache line at `address`, which need not be valid.
-    fn prefetch(self, address: *const u8);
 }
 
 impl Int8Block {

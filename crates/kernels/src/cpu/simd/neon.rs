@@ -212,11 +212,4 @@ impl Simd for Neon {
     ) -> [[Lanes; R]; P] {
         self.dot(weights, rows)
     }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        unsafe {
-            asm!("prfm pldl1keep, [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
-        }
-    }
 }

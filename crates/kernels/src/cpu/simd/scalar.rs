@@ -90,6 +90,4 @@ impl Simd for Scalar {
     ) -> [[Lanes; R]; P] {
         weights.map(|block| rows.map(|row| dot(|lane, column| block.level(lane, column), row)))
     }
-
-    fn prefetch(self, _address: *const u8) {}
 }

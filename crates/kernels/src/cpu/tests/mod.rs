@@ -9,6 +9,7 @@ mod sampling;
 
 use std::fmt::Debug;
 
+use super::numa::{Nodes, allowed_processors};
 use super::{Cpu, Isa, matrix::Matrix, rows::Rows};
 use crate::{Device, Dtype, Encoding, Operand, Tensor};
 
@@ -74,6 +75,9 @@ fn on_every_isa<T: PartialEq + Debug>(run: impl Fn(&Cpu) -> T) -> T {
     for isa in Isa::available() {
         assert!(run(&cpu(isa, 3)) == reference, "{isa} differs from the scalar reference");
     }
+    let nodes = Nodes(vec![allowed_processors(); 3]);
+    let spread = Cpu::on_nodes(Isa::fastest(), 4.try_into().unwrap(), nodes).unwrap();
+    assert!(run(&spread) == reference, "three NUMA nodes differ from one");
     reference
 }
 

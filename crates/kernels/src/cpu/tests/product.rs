@@ -100,8 +100,7 @@ fn operands_survive_the_wire() {
     let cpu = cpu(Isa::fastest(), 1);
     for format in [WeightFormat::Bf16, WeightFormat::Q4] {
         let (weights, input, encoding) = (random(1, 5 * 45), random(2, 3 * 45), format.encoding());
-        let (sent, mut bytes) = (encoded(&cpu, &input, 45, encoding), Vec::new());
-        (0..3).for_each(|row| sent.write_row(row, &mut bytes).unwrap());
+        let bytes = encoded(&cpu, &input, 45, encoding).to_bytes();
         let received = Operand::from_bytes(encoding, 3, 45, &bytes).unwrap();
         let (matrix, mut out) = (cpu.load_matrix(&[tensor(&weights, 45)], format), Rows::default());
         cpu.product(&matrix.unwrap(), &received, &mut out).unwrap();

@@ -1,0 +1,59 @@
+//! Asks for memory a little at a time, so that it arrives while other work goes on.
+//!
+//! The hardware's own prefetcher leaves a fifth of the bandwidth unused, and rests altogether while
+//! a kernel passes over what it has already read.
+
+pub(super) const CACHE_LINE: usize = 64;
+
+/// Brings the line at `address`, which need not be valid, into the cache of that level.
+#[inline(always)]
+pub(super) fn prefetch<const LEVEL: u8>(address: *const u8) {
+    // SAFETY: a prefetch is only a hint, and never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match LEVEL {
+            1 => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            _ => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
+    }
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!(
+            "prfm pldl{level}keep, [{address}]",
+            level = const LEVEL,
+            address = in(reg) address,
+            options(readonly, nostack, preserves_flags),
+        );
+    }
+}
+
+/// A stream of weights. They go to the second level, which can wait for more lines at once.
+pub(super) struct Prefetch {
+    address: *const u8,
+    step_bytes: usize,
+}
+
+impl Prefetch {
+    /// All of `bytes`, in that many steps.
+    #[inline(always)]
+    pub fn spread(bytes: &[u8], steps: usize) -> Self {
+        Self { address: bytes.as_ptr(), step_bytes: bytes.len().div_ceil(steps.max(1)) }
+    }
+
+    /// Starts so much later, and runs as far past the end.
+    #[inline(always)]
+    pub fn skip(self, bytes: usize) -> Self {
+        Self { address: self.address.wrapping_add(bytes), ..self }
+    }
+
+    #[inline(always)]
+    pub fn step(&mut self) {
+        let mut offset = 0;
+        while offset < self.step_bytes {
+            prefetch::<2>(self.address.wrapping_add(offset));
+            offset += CACHE_LINE;
+        }
+        self.address = self.address.wrapping_add(self.step_bytes);
+    }
+}
