@@ -2,9 +2,7 @@
 
 use std::io::{IsTerminal, Write};
 
-use anyhow::{Result, bail};
-use eventsource_stream::Eventsource;
-use futures::TryStreamExt;
+use anyhow::Result;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -13,7 +11,7 @@ use crate::flags;
 
 pub async fn talk(flags: flags::Chat) -> Result<()> {
     let client = Client::new(flags.server)?;
-    let model = client.get("/v1/models").await?["data"][0]["id"].clone();
+    let model = client.model().await?;
     let interactive = std::io::stdin().is_terminal();
     if interactive {
         eprintln!("Talking to {model}. /clear forgets the conversation, and Ctrl-D leaves.");
@@ -51,22 +49,14 @@ pub async fn talk(flags: flags::Chat) -> Result<()> {
 
 /// Prints the answer as it comes, and returns it.
 async fn stream_answer(client: &Client, request: &Value) -> Result<String> {
-    let response = client.post("/v1/chat/completions", request).await?;
-    let mut events = response.bytes_stream().eventsource();
     let (mut answer, mut out) = (String::new(), std::io::stdout());
-    while let Some(event) = events.try_next().await? {
-        if event.data == "[DONE]" {
-            writeln!(out)?;
-            return Ok(answer);
-        }
-        let chunk: Value = serde_json::from_str(&event.data)?;
-        if let Some(message) = chunk["error"]["message"].as_str() {
-            bail!("{message}");
-        }
+    let show = |chunk: Value| {
         let text = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
-        write!(out, "{}", printable(text))?;
-        out.flush()?;
         answer.push_str(text);
-    }
-    bail!("the answer broke off")
+        write!(out, "{}", printable(text))?;
+        Ok(out.flush()?)
+    };
+    client.stream("/v1/chat/completions", request, show).await?;
+    writeln!(out)?;
+    Ok(answer)
 }

@@ -1,8 +1,10 @@
-//! Requests to a router, for `status`, `chat` and `doctor`.
+//! Requests to a router, for `status`, `chat`, `bench` and `doctor`.
 
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
+use eventsource_stream::Eventsource;
+use futures::TryStreamExt;
 use reqwest::{Method, Response};
 use serde_json::Value;
 
@@ -32,6 +34,32 @@ impl Client {
 
     pub async fn post(&self, path: &str, body: &Value) -> Result<Response> {
         self.send(Method::POST, path, Some(body)).await
+    }
+
+    /// The name of the one that it serves.
+    pub async fn model(&self) -> Result<Value> {
+        Ok(self.get("/v1/models").await?["data"][0]["id"].clone())
+    }
+
+    /// Gives `take` each chunk of a streamed answer.
+    pub async fn stream(
+        &self,
+        path: &str,
+        body: &Value,
+        mut take: impl FnMut(Value) -> Result<()>,
+    ) -> Result<()> {
+        let mut events = self.post(path, body).await?.bytes_stream().eventsource();
+        while let Some(event) = events.try_next().await? {
+            if event.data == "[DONE]" {
+                return Ok(());
+            }
+            let chunk: Value = serde_json::from_str(&event.data)?;
+            if let Some(message) = chunk["error"]["message"].as_str() {
+                bail!("{message}");
+            }
+            take(chunk)?;
+        }
+        bail!("the answer broke off")
     }
 
     async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Response> {

@@ -32,7 +32,7 @@ async fn run(command: Command) -> Result<()> {
             Some(server) => diagnosis::run(server, flags.json).await,
             None => doctor::run(flags),
         },
-        Command::Bench(flags) => bench::run(flags),
+        Command::Bench(flags) => bench::run(flags).await,
         Command::Plan(flags) => plan::run(flags).await,
         Command::Certs { dir } => {
             Credentials::generate()?.write(&dir)?;

@@ -18,12 +18,14 @@ use trackyard_cluster::{
 };
 use trackyard_model::{Checkpoint, Fetch, dealt};
 use trackyard_router::{Served, ShardId};
-use trackyard_service::{host_name, shutdown_signal};
+use trackyard_service::{Memory, host_name, shutdown_signal};
 use trackyard_track_node::{ExpertsAt, Surplus};
 use trackyard_wire::{Credentials, EndpointOptions};
 
 use crate::devices::{AnyDevice, on_device};
-use crate::flags::{self, Addresses, Api, Compute, Membership, Scheduling, SyncKind};
+use crate::flags::{
+    self, Addresses, Api, Compute, Membership, ReplicaChoice, Scheduling, SyncKind,
+};
 
 /// For the requests of `serve`, which has no flag for it.
 const SERVE_DRAIN_LIMIT: Duration = Duration::from_secs(25);
@@ -39,6 +41,12 @@ impl Scheduling {
         trackyard_track_node::Options {
             memory_bytes,
             kv_cache_bytes: self.kv_cache.map(|size| size.0),
+            prefix_cache_bytes: self
+                .prefix_cache
+                .map_or_else(|| Memory::detect().available_bytes / 4, |size| size.0),
+            pause_limit: Duration::from_millis(self.pause_limit_ms.get().into()),
+            draft_tokens: self.draft_tokens.into(),
+            ignores_link: self.replica_choice == ReplicaChoice::Load,
             chunk_tokens: self.chunk_tokens.get().into(),
             max_running: self.max_running.get().into(),
             max_waiting: self.max_waiting.into(),
@@ -296,6 +304,7 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
     let spare = (memory_bytes - weights(all.clone(), !apart)) / track_nodes as u64;
     let mut options = flags.scheduling.options(largest + spare);
     options.kv_cache_bytes.get_or_insert(spare);
+    options.prefix_cache_bytes /= track_nodes as u64;
     for _ in 0..track_nodes {
         let experts = match expert_nodes {
             0 if apart => open(expert_device, track_nodes)?.into_experts(),

@@ -1,9 +1,10 @@
 """Hosts in network namespaces on one bridge, whose packets can be dropped. It needs root."""
 
+import json
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -25,11 +26,25 @@ def ip(command: str) -> None:
 class Host:
     name: str
     address: str
+    # The bridge's namespace, and its port for this host.
+    port: tuple[str, str]
 
-    def node(self, cluster: Cluster, role: str, *flags: object) -> Node:
+    def cap(self, bits_per_second: float) -> None:
+        """Its link, in both directions."""
+        limit = f"root tbf rate {bits_per_second:.0f}bit burst 64kb latency 20ms"
+        for namespace, device in [(self.name, "eth0"), self.port]:
+            ip(f"netns exec {namespace} tc qdisc add dev {device} {limit}")
+
+    def bytes_so_far(self) -> tuple[int, int]:
+        """Sent and received."""
+        command = ["ip", "-netns", self.name, "-json", "-stats", "link", "show", "eth0"]
+        counts = json.loads(subprocess.check_output(command))[0]["stats64"]
+        return counts["tx"]["bytes"], counts["rx"]["bytes"]
+
+    def node(self, cluster: Cluster, role: str, *flags: object, under: Sequence[str] = ()) -> Node:
         place = (f"--listen={self.address}:0", f"--machine={self.name}")
         return cluster.node(
-            role, *place, *flags, under=["nsenter", f"--net=/run/netns/{self.name}"]
+            role, *place, *flags, under=[*under, "nsenter", f"--net=/run/netns/{self.name}"]
         )
 
     def nft(self, script: str) -> str:
@@ -79,6 +94,8 @@ class Network(ExitStack):
     def host(self, mtu: int = 1500) -> Host:
         name = f"{self._name}-{self._ports}"
         self._namespace(name)
-        host = Host(name, self._plug("eth0", name, f"-netns {name}"))
+        host = Host(
+            name, self._plug("eth0", name, f"-netns {name}"), (self._name, f"port{self._ports}")
+        )
         ip(f"-netns {name} link set eth0 mtu {mtu}")
         return host

@@ -2,13 +2,14 @@
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 use std::num::NonZeroUsize;
-use std::time::Duration;
 
+use futures::future::join_all;
 use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role, State};
 use trackyard_kernels::WeightFormat;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::Checkpoint;
 use trackyard_placement::{Assignment, Placement, ShardId};
+use trackyard_service::Metrics;
 use trackyard_track_node::ExpertsAt;
 use trackyard_wire::dispatch::{Call, Reply, Row};
 use trackyard_wire::generation::{Event, Failure, Generation, Report, Sampling};
@@ -16,11 +17,17 @@ use trackyard_wire::transfer::{Piece, Request};
 use trackyard_wire::{Credentials, Link, MAX_FRAME_BYTES};
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/granitemoe-bf16");
+const WIDTH: usize = 72;
 /// Three blocks of a scale and 32 values.
 const ROW_BYTES: usize = 108;
 
 /// Starts a track and an expert node that holds everything, and returns links to the two.
 async fn start() -> [Link; 2] {
+    start_with_metrics().await.0
+}
+
+/// The metrics are the expert node's.
+async fn start_with_metrics() -> ([Link; 2], Metrics) {
     let (mut cluster, credentials) = (Cluster::in_memory(), Credentials::generate().unwrap());
     let [router, track, expert] = [Role::Router, Role::Track, Role::Expert].map(|role| {
         let options = NodeOptions::new(role, credentials.clone(), Default::default());
@@ -52,15 +59,7 @@ async fn start() -> [Link; 2] {
     );
 
     let cpu = || Cpu::new(Isa::fastest(), NonZeroUsize::MIN).unwrap();
-    let options = trackyard_track_node::Options {
-        memory_bytes: 1 << 24,
-        kv_cache_bytes: None,
-        chunk_tokens: 64,
-        max_running: 4,
-        max_waiting: 4,
-        nccl: false,
-        expert_wait: Duration::from_secs(30),
-    };
+    let options = trackyard_track_node::Options::small(1 << 24);
     tokio::spawn(trackyard_track_node::run(track.clone(), cpu(), ExpertsAt::Nodes, options));
     tokio::spawn(trackyard_expert_node::run(
         expert.clone(),
@@ -69,28 +68,26 @@ async fn start() -> [Link; 2] {
     ));
     track.member.subscribe().wait_for(|member| member.state == State::Serving).await.unwrap();
     expert.member.subscribe().wait_for(|member| member.shards.len() == 21).await.unwrap();
+    let metrics = expert.metrics.clone();
     let [track, expert] = [track, expert].map(|node| node.endpoint.address().to_string());
-    [
+    let links = [
         router.endpoint.connect(&track).await.unwrap(),
         router.endpoint.connect(&expert).await.unwrap(),
-    ]
+    ];
+    (links, metrics)
 }
 
 fn generation() -> Generation {
     Generation {
-        request_id: String::new(),
         prompt: vec![1, 2, 3, 2],
-        generated: Vec::new(),
         max_tokens: 40,
-        end_tokens: Vec::new(),
         sampling: Sampling {
             frequency_penalty: 1.0,
             repetition_penalty: 1.5,
             ..Sampling::default()
         },
         top_logprobs: 2,
-        score_prompt: false,
-        adapter: None,
+        ..Generation::default()
     }
 }
 
@@ -99,7 +96,7 @@ async fn generate(track: &Link, generation: &Generation) -> Vec<Event> {
     channel.send(generation).await.unwrap();
     while let Some(report) = channel.receive().await.unwrap() {
         match report {
-            Report::Admitted | Report::Event(Event::Scheduled) => {}
+            Report::Admitted | Report::Event(Event::Scheduled { .. }) => {}
             Report::Event(event) => events.push(event),
         }
     }
@@ -149,6 +146,36 @@ async fn an_expert_node_names_what_is_wrong_with_a_call() {
     assert_eq!(send(|call| call.rows[0].experts[0].1 = f32::NAN).await, "0 good rows");
     assert_eq!(send(|call| *call = Call::default()).await, "0 good rows");
     assert_eq!(send(|_| {}).await, "1 good rows");
+}
+
+#[tokio::test]
+async fn calls_that_run_together_get_their_own_answers() {
+    let ([_, expert], metrics) = start_with_metrics().await;
+    let ask = async |(number, experts): (u8, u16)| {
+        let experts = vec![(u16::from(number) % experts, 0.5)];
+        let rows = vec![Row { step_exponent: -10, adapter: None, experts }];
+        let activations = vec![50 + number; ROW_BYTES].into();
+        let mut channel = expert.dispatch().await.unwrap();
+        channel.send(&Call { track: 0, layer: 1, rows, activations }).await.unwrap();
+        let Reply::Sums(rows, _) = channel.expect().await.unwrap() else { return None };
+        let mut sums = vec![0; WIDTH];
+        rows[0].as_ref().unwrap().add_to(&mut sums);
+        Some(sums)
+    };
+    // There are only seven, so with eight, one call is refused.
+    for experts in [7, 8] {
+        let mut alone = Vec::new();
+        for number in 0..12 {
+            alone.push(ask((number, experts)).await);
+        }
+        assert!(alone[10] != alone[11] && alone[7].is_none() == (experts == 8));
+        for _ in 0..20 {
+            assert_eq!(join_all((0..12).map(|number| ask((number, experts)))).await, alone);
+        }
+    }
+    let families = metrics.registry().gather();
+    let merged = families.iter().find(|family| family.name().ends_with("merged_calls_total"));
+    assert!(merged.unwrap().get_metric()[0].get_counter().get_value() > 0.0);
 }
 
 #[tokio::test]

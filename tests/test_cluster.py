@@ -177,7 +177,7 @@ def test_missing_memory_is_named(cluster):
 
 
 def test_sigterm_lets_requests_finish_and_removes_the_record(cluster):
-    _, router, track, experts = start_tiny(cluster, 1)
+    _, router, track, experts = start_tiny(cluster, 1, "--draft-tokens=0")
     with ThreadPoolExecutor(1) as pool:
         long = pool.submit(complete, router, [1], max_tokens=3000)
         wait_until(lambda: track.metric("track_tokens_total") > 0, "the request to start")

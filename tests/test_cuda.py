@@ -109,7 +109,7 @@ def test_a_gpu_among_cpu_expert_nodes_is_refused(cluster):
 @pytest.mark.parametrize(("flags", "graphs"), [((), 1), (GPU_TRACK[2:], TINY_LAYERS + 1)])
 def test_decode_steps_are_graphs_and_allocate_nothing(flags, graphs, tmp_path):
     log = tmp_path / "events"
-    with on_gpu(*flags, log=log) as node:
+    with on_gpu(*flags, "--draft-tokens=0", log=log) as node:
         # The first run grows the buffers, which ends the graphs so far. The second makes them all.
         for _ in range(2):
             complete(node.ready(), [1], max_tokens=280, seed=1)

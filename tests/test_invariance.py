@@ -4,7 +4,16 @@ import re
 
 import pytest
 
-from .common import FIXTURES, TINY, TINY_PAGE_BYTES, VARIANTS, answer, complete, together
+from .common import (
+    FIXTURES,
+    TINY,
+    TINY_LAYERS,
+    TINY_PAGE_BYTES,
+    VARIANTS,
+    answer,
+    complete,
+    together,
+)
 from .harness import GRANITE, run, serve
 
 
@@ -62,6 +71,17 @@ def test_one_batch_of_prompts_equals_each_alone(tiny):
     batch = tiny.client().completions.create(model="m", prompt=prompts, **options).choices
     assert tiny.metric("step_seconds_count") - steps < 8 * 200, "they never shared a step"
     assert [c.logprobs for c in batch] == [complete(tiny, p, **options).logprobs for p in prompts]
+
+
+def test_a_long_prompt_goes_to_the_experts_in_lanes():
+    prompt, answers = list(range(250)) * 2, []
+    for nodes in [0, 2]:
+        with serve(TINY, "--expert-nodes", nodes) as node:
+            answers.append(complete(node.ready(), prompt, max_tokens=0, echo=True))
+            if nodes:
+                steps = node.metric("step_seconds_count")
+                assert node.metric("dispatch_seconds_count") > max(steps, 1) * TINY_LAYERS
+    assert answers[0] == answers[1]
 
 
 def test_preempted_runs(baseline):

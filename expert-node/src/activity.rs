@@ -24,6 +24,7 @@ pub(crate) struct Activity {
     state: Mutex<State>,
     pairs: IntCounter,
     calls: IntCounter,
+    merged_calls: IntCounter,
     busy: Counter,
 }
 
@@ -33,6 +34,8 @@ impl Activity {
             state: Mutex::default(),
             pairs: metrics.counter("expert_pairs_total", "Pairs of token and expert run")?,
             calls: metrics.counter("expert_calls_total", "Dispatches answered")?,
+            merged_calls: metrics
+                .counter("expert_merged_calls_total", "Those run along with an earlier one")?,
             busy: metrics.seconds("expert_busy_seconds_total", "Time spent on dispatches")?,
         })
     }
@@ -42,13 +45,14 @@ impl Activity {
         let result = call();
         let mut state = self.state.lock();
         (state.running_since, state.last_ended) = (None, Some(Instant::now()));
-        self.calls.inc();
         self.busy.inc_by(start.elapsed().as_secs_f64());
         result
     }
 
     /// `work` is that of [`Load`].
-    pub fn count(&self, pairs: usize, work: f64) {
+    pub fn count(&self, calls: usize, pairs: usize, work: f64) {
+        self.calls.inc_by(calls as u64);
+        self.merged_calls.inc_by(calls as u64 - 1);
         self.pairs.inc_by(pairs as u64);
         self.state.lock().work += work;
     }

@@ -1,6 +1,7 @@
 //! The expert node: holds the shards that placement gives it, and answers dispatches.
 
 mod activity;
+mod batch;
 mod cache;
 mod drain;
 mod holdings;
@@ -63,14 +64,15 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
     node.run(async {
         let Some(supply) = node.start(prepare(&node, device, &options)).await? else { return Ok(()) };
         let parcels = supply.parcels.clone();
-        let (calls, worker) = Worker::new(parcels.spec.clone(), parcels.shards.clone(), &node.metrics)?;
+        let (calls, worker) = Worker::new(parcels.spec.clone(), parcels.shards.clone(), &node)?;
         let (activity, counts) = (worker.activity.clone(), parcels.shards.counts());
         let sender = Sender::new(parcels, activity.clone(), &options, &node.metrics)?;
+        let endpoint = node.endpoint.clone();
         let serve = move |stream| {
-            let (calls, sender) = (calls.clone(), sender.clone());
+            let (calls, sender, endpoint) = (calls.clone(), sender.clone(), endpoint.clone());
             async move {
                 match stream {
-                    Stream::Dispatch(channel) => calls.answer(channel).await,
+                    Stream::Dispatch(channel) => endpoint.beside_packets(calls.answer(channel)).await,
                     Stream::Transfer(channel) => sender.answer(channel).await,
                     _ => Ok(()),
                 }

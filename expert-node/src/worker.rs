@@ -1,41 +1,40 @@
-//! Runs dispatches on a thread of their own, one at a time.
+//! Runs dispatches on a thread of their own, in order of arrival.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
+use trackyard_cluster::Node;
 use trackyard_experts::{AnswerCalls, HostCalls, Shards, is_device_lost};
-use trackyard_kernels::{Device, Operand, Pair, Routes};
-use trackyard_model::{LayerId, ModelSpec};
-use trackyard_placement::READ_COST_TOKENS;
-use trackyard_service::Metrics;
-use trackyard_wire::Channel;
-use trackyard_wire::dispatch::{Call, MAX_ROWS, PackedRow, Reply, Spent};
+use trackyard_kernels::Device;
+use trackyard_model::ModelSpec;
+use trackyard_wire::dispatch::{Call, PackedRow, Reply, Spent, time_awake};
+use trackyard_wire::{Channel, Endpoint};
 
 use crate::activity::Activity;
+use crate::batch::{Batch, may_join};
 
 /// Each stream has one call at a time, and those past this wait on the network thread.
 const QUEUE_CALLS: usize = 64;
-/// Bridges a track's work between two layers. A core that goes idle there wakes so slowly, in a
-/// virtual machine, that decoding loses a fifth of its speed.
-const STAY_AWAKE: Duration = Duration::from_millis(3);
-/// After a larger call the track takes too long, and a CPU quota is better spent on work.
-const STAY_AWAKE_ROWS: usize = 64;
 
-/// With the time of its arrival.
-type Job = (Call, Instant, oneshot::Sender<Reply>);
+struct Job {
+    call: Call,
+    arrival: Instant,
+    reply: oneshot::Sender<Reply>,
+}
 
 /// The network's way to the worker.
 #[derive(Clone)]
 pub(crate) struct Calls(mpsc::Sender<Job>);
 
 impl Calls {
-    pub async fn answer(&self, mut channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
+    pub async fn answer(self, mut channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
         while let Some(call) = channel.receive().await? {
             let (sender, reply) = oneshot::channel();
             // If the worker is gone, so is `sender`, which shows below.
-            let _ = self.0.send((call, Instant::now(), sender)).await;
+            let _ = self.0.send(Job { call, arrival: Instant::now(), reply: sender }).await;
             let reply = tokio::select! {
                 biased;
                 reply = reply => reply.ok(),
@@ -51,76 +50,97 @@ impl Calls {
 pub(crate) struct Worker<D: Device> {
     spec: Arc<ModelSpec>,
     experts: HostCalls<D>,
-    jobs: mpsc::Receiver<Job>,
+    endpoint: Endpoint,
+    arrivals: mpsc::Receiver<Job>,
+    queue: VecDeque<Job>,
     pub activity: Arc<Activity>,
 }
 
 impl<D: Device> Worker<D> {
-    pub fn new(
-        spec: Arc<ModelSpec>,
-        shards: Arc<Shards<D>>,
-        metrics: &Metrics,
-    ) -> Result<(Calls, Self)> {
-        let ((sender, jobs), activity) =
-            (mpsc::channel(QUEUE_CALLS), Activity::new(metrics)?.into());
-        Ok((Calls(sender), Self { spec, experts: HostCalls::new(shards), jobs, activity }))
+    pub fn new(spec: Arc<ModelSpec>, shards: Arc<Shards<D>>, node: &Node) -> Result<(Calls, Self)> {
+        let ((sender, arrivals), queue) = (mpsc::channel(QUEUE_CALLS), VecDeque::new());
+        let (endpoint, activity) = (node.endpoint.clone(), Activity::new(&node.metrics)?.into());
+        let experts = HostCalls::new(shards);
+        Ok((Calls(sender), Self { spec, experts, endpoint, arrivals, queue, activity }))
     }
 
     pub fn run(mut self) -> Result<()> {
-        while let Some((call, arrival, sender)) = self.jobs.blocking_recv() {
-            // Another replica has answered, or the track is gone.
-            if sender.is_closed() {
-                continue;
+        let mut awake = Duration::ZERO;
+        loop {
+            if self.queue.is_empty() {
+                let Some(job) = self.endpoint.block_on(self.arrivals.recv(), awake) else {
+                    return Ok(());
+                };
+                self.queue.push_back(job);
+            } else {
+                // This sends the last reply.
+                self.endpoint.block_on(async {}, awake);
             }
-            let (stays_awake, start) = (call.rows.len() <= STAY_AWAKE_ROWS, Instant::now());
-            let reply = match self.activity.clone().time(|| self.answer(call)) {
-                Ok(rows) => {
-                    let [queue_us, compute_us] =
-                        [start - arrival, start.elapsed()].map(|time| time.as_micros() as u32);
-                    Reply::Sums(rows, Spent { queue_us, compute_us })
-                }
-                Err(error) if is_device_lost(&*error) => return Err(error),
-                Err(error) => match error.downcast_ref() {
+            let jobs = self.next_jobs();
+            awake = time_awake(jobs.iter().map(|job| job.call.rows.len()).sum());
+            if awake.is_zero() {
+                self.endpoint.give_back();
+            }
+            if !jobs.is_empty() {
+                self.answer(jobs)?;
+            }
+        }
+    }
+
+    /// The oldest, with those that may join it.
+    fn next_jobs(&mut self) -> Vec<Job> {
+        let arrivals = std::iter::from_fn(|| self.arrivals.try_recv().ok());
+        self.queue.extend(arrivals.take(QUEUE_CALLS.saturating_sub(self.queue.len())));
+        let mut jobs: Vec<Job> = Vec::new();
+        // Where nobody listens, another replica has answered or the track is gone.
+        for job in std::mem::take(&mut self.queue).into_iter().filter(|job| !job.reply.is_closed())
+        {
+            let calls: Vec<_> = jobs.iter().map(|job| &job.call).collect();
+            if jobs.is_empty() || may_join(&self.spec, &calls, &job.call) {
+                jobs.push(job);
+            } else {
+                self.queue.push_back(job);
+            }
+        }
+        jobs
+    }
+
+    fn answer(&mut self, jobs: Vec<Job>) -> Result<()> {
+        let calls: Vec<_> = jobs.iter().map(|job| &job.call).collect();
+        let start = Instant::now();
+        let mut rows = match self.activity.clone().time(|| self.compute(&calls)) {
+            Ok(rows) => rows.into_iter(),
+            Err(error) if is_device_lost(&*error) => return Err(error),
+            // One call's fault must not fail the others.
+            Err(_) if jobs.len() > 1 => {
+                return jobs.into_iter().try_for_each(|job| self.answer(vec![job]));
+            }
+            Err(error) => {
+                let reply = match error.downcast_ref() {
                     Some(trackyard_experts::Error::NotHeld { .. }) => Reply::NotHeld,
                     _ => Reply::Refused(error.to_string()),
-                },
-            };
-            let _ = sender.send(reply);
-            let idle_since = Instant::now();
-            while stays_awake && self.jobs.is_empty() && idle_since.elapsed() < STAY_AWAKE {
-                std::thread::yield_now();
+                };
+                let _ = jobs.into_iter().next().map(|job| job.reply.send(reply));
+                return Ok(());
             }
+        };
+        let row_time = start.elapsed() / rows.len().max(1) as u32;
+        for Job { call, arrival, reply } in jobs {
+            // The time of the others' rows is a wait like any other.
+            let compute = row_time * call.rows.len() as u32;
+            let [queue_us, compute_us] = [arrival.elapsed().saturating_sub(compute), compute]
+                .map(|time| time.as_micros() as u32);
+            let own = rows.by_ref().take(call.rows.len()).collect();
+            let _ = reply.send(Reply::Sums(own, Spent { queue_us, compute_us }));
         }
         Ok(())
     }
 
-    fn answer(&mut self, call: Call) -> Result<Vec<Option<PackedRow>>> {
-        let (layer, rows) =
-            (LayerId { track: call.track.into(), layer: call.layer.into() }, call.rows.len());
-        let spec = self
-            .spec
-            .experts
-            .get(&layer)
-            .with_context(|| format!("there are no experts in {layer}"))?;
-        ensure!(rows <= MAX_ROWS, "{rows} rows are over the limit of {MAX_ROWS}");
-        let mut routes = Routes::default();
-        for (row, sent) in (0..).zip(&call.rows) {
-            ensure!(sent.adapter.is_none(), "this node holds no adapters");
-            ensure!(sent.experts.len() <= spec.top_k, "a row has over {} experts", spec.top_k);
-            routes.step_exponents.push(sent.step_exponent);
-            let pair = |&(expert, weight): &(u16, f32)| Pair { row, expert: expert.into(), weight };
-            routes.pairs.extend(sent.experts.iter().map(pair));
-        }
-        let (pairs, mut tokens) = (routes.pairs.len(), vec![0; spec.experts.len()]);
-        for pair in &routes.pairs {
-            tokens.get_mut(pair.expert as usize).into_iter().for_each(|tokens| *tokens += 1);
-        }
-        let used = tokens.into_iter().zip(&spec.experts).filter(|&(tokens, _)| tokens > 0);
-        let work =
-            used.map(|(tokens, mlp)| (READ_COST_TOKENS + tokens) as f64 * mlp.bytes() as f64).sum();
-        let input = Operand::from_bytes(spec.encoding, rows, self.spec.width, &call.activations)?;
+    fn compute(&mut self, calls: &[&Call]) -> Result<Vec<Option<PackedRow>>> {
+        let Batch { layer, input, routes, work } = Batch::new(&self.spec, calls)?;
+        let pairs = routes.pairs.len();
         let sums = self.experts.answer(layer, input, routes)?;
-        self.activity.count(pairs, work);
+        self.activity.count(calls.len(), pairs, work);
         Ok(sums.rows().map(|row| row.map(PackedRow::new)).collect())
     }
 }

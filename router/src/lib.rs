@@ -1,6 +1,7 @@
 //! The router: the API's way into the cluster, the elected placement controller, and the live page.
 
 mod admission;
+mod affinity;
 mod controller;
 mod coverage;
 mod diagnosis;

@@ -15,6 +15,7 @@ use trackyard_wire::generation::{Event, Failure, Generation, Report};
 
 use crate::Served;
 use crate::admission::Admission;
+use crate::affinity::head_starts;
 
 /// A track admits on its network thread, so this is generous.
 const ADMISSION_LIMIT: Duration = Duration::from_secs(10);
@@ -45,13 +46,16 @@ impl Tracks {
         peers.leads().filter(|lead| !cut_off.contains(&lead.member.id)).cloned().collect()
     }
 
-    /// Takes the least loaded track out of `tracks`.
-    fn choose(&self, tracks: &mut Vec<Arc<Peer>>) -> Option<(Arc<Peer>, Ticket)> {
+    /// Takes out of `tracks` the one with the fewest sequences beyond its head start.
+    fn choose(&self, tracks: &mut Vec<(Arc<Peer>, f64)>) -> Option<(Arc<Peer>, Ticket)> {
         let mut tickets = self.tickets.lock();
         tickets.retain(|_, ticket| Arc::strong_count(ticket) > 1);
-        let load =
-            |index: &usize| tickets.get(&tracks[*index].member.id).map_or(0, Arc::strong_count);
-        let track = tracks.swap_remove((0..tracks.len()).min_by_key(load)?);
+        let load = |index: &usize| {
+            let (track, head_start) = &tracks[*index];
+            tickets.get(&track.member.id).map_or(1, Arc::strong_count) as f64 - head_start
+        };
+        let best = (0..tracks.len()).min_by(|a, b| load(a).total_cmp(&load(b)))?;
+        let (track, _) = tracks.swap_remove(best);
         let ticket = tickets.entry(track.member.id.clone()).or_default().clone();
         Some((track, ticket))
     }
@@ -61,6 +65,8 @@ impl Tracks {
         let tokens = generation.prompt.len() + generation.max_tokens as usize;
         let mut tracks = self.serving();
         tracks.retain(|track| tokens <= track.member.context_tokens);
+        let head_starts = head_starts(&tracks, generation).await;
+        let mut tracks = tracks.into_iter().zip(head_starts).collect();
         let mut failure = Failure::Unavailable(format!("no track group holds {tokens} tokens"));
         while let Some((track, ticket)) = self.choose(&mut tracks) {
             let id = &track.member.id;

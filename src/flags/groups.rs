@@ -1,12 +1,12 @@
 //! Flags that several commands share.
 
 use std::net::{IpAddr, SocketAddr};
-use std::num::{NonZeroU16, NonZeroUsize};
+use std::num::{NonZeroU16, NonZeroU32, NonZeroUsize};
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
-use clap::{Args, value_parser};
+use clap::{Args, ValueEnum, value_parser};
 use trackyard_kernels::{WeightFormat, cpu::Isa};
 use trackyard_service::Metrics;
 
@@ -142,15 +142,36 @@ pub struct Compute {
     pub kernel_cache: Option<PathBuf>,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum ReplicaChoice {
+    /// The nodes' load, and the bytes through the track's link
+    Time,
+    /// The nodes' load alone
+    Load,
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Scheduling")]
 pub struct Scheduling {
     /// The KV cache's part of --memory [default: all that the weights leave]
     #[arg(long, env = "TRACKYARD_KV_CACHE")]
     pub kv_cache: Option<ByteSize>,
-    /// Prompt tokens in one step; fewer make other streams pause less
+    /// Host memory for prefixes that later requests may reuse; 0 keeps none [default: a quarter of
+    /// what is available]
+    #[arg(long, env = "TRACKYARD_PREFIX_CACHE")]
+    pub prefix_cache: Option<ByteSize>,
+    /// The most prompt tokens in one step
     #[arg(long, env = "TRACKYARD_CHUNK_TOKENS", default_value = "512")]
     pub chunk_tokens: NonZeroU16,
+    /// Milliseconds for which prompts may hold other streams up; more makes slow clusters prefill faster
+    #[arg(long, env = "TRACKYARD_PAUSE_LIMIT_MS", default_value = "1000")]
+    pub pause_limit_ms: NonZeroU32,
+    /// The most tokens that a step guesses ahead for one sequence; 0 guesses none
+    #[arg(long, env = "TRACKYARD_DRAFT_TOKENS", default_value = "8")]
+    pub draft_tokens: u8,
+    /// What a replica is chosen by
+    #[arg(long, env = "TRACKYARD_REPLICA_CHOICE", default_value = "time")]
+    pub replica_choice: ReplicaChoice,
     /// Sequences in one step
     #[arg(long, env = "TRACKYARD_MAX_RUNNING", default_value = "64")]
     pub max_running: NonZeroU16,

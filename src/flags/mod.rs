@@ -56,7 +56,7 @@ pub enum Command {
     Chat(Chat),
     /// Check and time this machine's kernels, or with --url find why a cluster is slow
     Doctor(Doctor),
-    /// Time a model's shape with random weights
+    /// Load a server and time it, or with --config time a model's shape on this machine
     Bench(Bench),
     /// Predict the nodes that a model needs, and its speed on them
     Plan(crate::plan::Flags),

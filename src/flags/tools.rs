@@ -75,29 +75,37 @@ impl Doctor {
 
 #[derive(Args)]
 pub struct Bench {
-    /// A model's config.json, or its folder
-    #[arg(long, env = "TRACKYARD_CONFIG")]
-    pub config: PathBuf,
-    /// bf16, q8 or q4
-    #[arg(long, env = "TRACKYARD_WEIGHTS", default_value = "q8")]
-    pub weights: WeightFormat,
-    /// Of each stream, in the prefill
+    #[command(flatten)]
+    pub server: Server,
+    /// Of each request
     #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", default_value = "512")]
-    pub prompt_tokens: NonZeroU32,
-    /// Of each stream, in the decode
+    #[arg(value_parser = value_parser!(u32).range(1..=1 << 19))]
+    pub prompt_tokens: u32,
+    /// Of each request
     #[arg(long, env = "TRACKYARD_OUTPUT_TOKENS", default_value = "128")]
     pub output_tokens: NonZeroU32,
-    /// Sequences at once
-    #[arg(long, env = "TRACKYARD_STREAMS", default_value = "1")]
+    /// Requests at once
+    #[arg(long, visible_alias = "concurrency", env = "TRACKYARD_STREAMS", default_value = "1")]
     pub streams: NonZeroU16,
-    /// Runs to take the median of, after one to warm up
+    /// Requests of each stream; with --config, runs to take the median of
     #[arg(long, env = "TRACKYARD_ROUNDS", default_value = "3")]
     pub rounds: NonZeroU16,
     /// Print JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
+    /// A model's config.json or its folder, to time with random weights instead of a server
+    #[arg(long, env = "TRACKYARD_CONFIG", help_heading = "Without a server")]
+    pub config: Option<PathBuf>,
+    /// bf16, q8 or q4
+    #[arg(
+        long,
+        env = "TRACKYARD_WEIGHTS",
+        default_value = "q8",
+        help_heading = "Without a server"
+    )]
+    pub weights: WeightFormat,
     /// What the experts compute on [default: --device]
-    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE")]
+    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE", help_heading = "Without a server")]
     pub expert_device: Option<DeviceName>,
     #[command(flatten)]
     pub compute: Compute,
@@ -105,7 +113,7 @@ pub struct Bench {
     pub scheduling: Scheduling,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct Server {
     /// The router
     #[arg(long, env = "TRACKYARD_URL", default_value = "http://127.0.0.1:8000")]

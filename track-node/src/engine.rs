@@ -2,13 +2,14 @@
 //! follower only runs.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
 use trackyard_experts::is_device_lost;
-use trackyard_kernels::{Device, Input};
+use trackyard_kernels::{Device, Input, Scored};
 use trackyard_wire::generation::{Event, Failure};
-use trackyard_wire::group::Stretch;
+use trackyard_wire::group::{Step, Stretch};
 
 use crate::Options;
 use crate::forward::Forward;
@@ -16,11 +17,8 @@ use crate::group::{Current, Session};
 use crate::intake::Arrival;
 use crate::metrics::TrackMetrics;
 use crate::request::Request;
-use crate::scheduler::{Chunk, Scheduler};
+use crate::scheduler::{Chunk, Index, Pace, Scheduler, Sequence};
 use crate::startup::Room;
-
-/// Rows of logits at a time: a whole chunk of them would outweigh the track's weights.
-const LOGIT_ROWS: usize = 48;
 
 /// Ends the group over a failed step, and says why. Only a lost device ends the node.
 fn abort(session: &mut Session, error: anyhow::Error) -> Result<Failure> {
@@ -39,12 +37,13 @@ pub(crate) fn follow<D: Device>(
     metrics: TrackMetrics,
 ) -> Result<()> {
     while let Some(mut session) = sessions.blocking_recv() {
-        while let Ok(stretches) = session.next_step() {
+        while let Ok(step) = session.next_step() {
             let _timer = metrics.step_seconds.start_timer();
-            metrics.running.set(stretches.len() as i64);
-            let ran = forward.run(&stretches, &[], &mut session).and_then(|()| forward.finish());
+            metrics.running.set(step.stretches.len() as i64);
+            let ran = forward.run(&step, &[], &mut session).and_then(|()| forward.finish());
             metrics.running.set(0);
             if let Err(error) = ran {
+                forward.rest();
                 abort(&mut session, error)?;
             }
         }
@@ -71,14 +70,20 @@ impl<D: Device> Engine<D> {
         options: &Options,
         metrics: TrackMetrics,
     ) -> Self {
-        let scheduler = Scheduler::new(room.kv_pages, room.demand.clone(), options.max_running);
+        let pace = Pace::new(forward.spec(), room.demand.windows.clone());
+        let final_length = |request: &Request| request.final_length;
+        let scheduler = Scheduler::new(room.demand.clone(), pace, options.clone(), final_length);
         Self { arrivals, group, session: None, scheduler, forward, metrics }
+    }
+
+    pub fn index(&self) -> Index {
+        self.scheduler.index()
     }
 
     /// Returns when the intake is gone, or a device is.
     pub fn run(mut self) -> Result<()> {
-        while let Some((tokens, request)) = self.arrivals.blocking_recv() {
-            self.scheduler.add(tokens, request);
+        while let Some((prompt, request)) = self.arrivals.blocking_recv() {
+            self.scheduler.add(prompt, request);
             self.run_until_idle()?;
         }
         Ok(())
@@ -87,12 +92,13 @@ impl<D: Device> Engine<D> {
     pub fn run_until_idle(&mut self) -> Result<()> {
         let group = self.group.clone();
         loop {
-            while let Ok((tokens, request)) = self.arrivals.try_recv() {
-                self.scheduler.add(tokens, request);
+            while let Ok((prompt, request)) = self.arrivals.try_recv() {
+                self.scheduler.add(prompt, request);
             }
             self.scheduler.remove(Request::is_over);
             if self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty() {
                 self.report();
+                self.forward.rest();
                 return Ok(());
             }
             match group.session() {
@@ -107,16 +113,18 @@ impl<D: Device> Engine<D> {
     fn report(&self) {
         self.metrics.running.set(self.scheduler.running.len() as i64);
         self.metrics.waiting.set(self.scheduler.waiting.len() as i64);
-        self.metrics.kv_pages_used.set(self.scheduler.used_pages() as i64);
+        let (used, kept) = self.scheduler.pages();
+        self.metrics.kv_pages_used.set(used as i64);
+        self.metrics.kv_pages_kept.set(kept as i64);
     }
 
     fn advance(&mut self, session: &mut Session) -> Result<()> {
         if self.session.replace(session.id) != Some(session.id) {
-            self.metrics.preemptions.inc_by(self.scheduler.restart(session.kv_pages) as u64);
-            self.metrics.kv_pages.set(session.kv_pages as i64);
+            self.metrics.preemptions.inc_by(self.scheduler.restart(session.capacity) as u64);
+            self.metrics.kv_pages.set(session.capacity.pages as i64);
         }
         // The intake knows this node's cache, and a follower's may be smaller.
-        for request in self.scheduler.too_long(|request| request.final_length) {
+        for request in self.scheduler.too_long() {
             let cause = "the request is too long for the smallest KV cache of its track group";
             request.end(Event::Failed(Failure::Unavailable(cause.into())));
         }
@@ -124,58 +132,81 @@ impl<D: Device> Engine<D> {
         let step = self.scheduler.plan();
         self.metrics.preemptions.inc_by(step.preempted as u64);
         self.report();
-        if !step.chunks.is_empty()
-            && let Err(error) = self.step(&step.chunks, session)
-        {
-            let failure = abort(session, error)?;
-            let end = |request: &mut Request| request.end(Event::Failed(failure.clone()));
-            // Or each step's worth of the queue would wait for the missing shard in its turn.
-            if matches!(failure, Failure::Unavailable(_)) {
-                self.scheduler.requests().for_each(end);
-            }
-            step.chunks
-                .iter()
-                .for_each(|chunk| end(&mut self.scheduler.running[chunk.sequence].request));
+        if step.chunks.is_empty() {
+            return Ok(());
         }
+        let start = Instant::now();
+        let ran = self.step(&step.chunks, session);
+        let seconds = start.elapsed().as_secs_f64();
+        self.metrics.step_seconds.observe(seconds);
+        let Err(error) = ran else {
+            self.scheduler.pace.observe(step.work, seconds);
+            return Ok(());
+        };
+        self.forward.rest();
+        let failure = abort(session, error)?;
+        let end = |request: &mut Request| request.end(Event::Failed(failure.clone()));
+        // Or each step's worth of the queue would wait for the missing shard in its turn.
+        if matches!(failure, Failure::Unavailable(_)) {
+            self.scheduler.requests().for_each(end);
+        }
+        step.chunks
+            .iter()
+            .for_each(|chunk| end(&mut self.scheduler.running[chunk.sequence].request));
         Ok(())
     }
 
     fn step(&mut self, chunks: &[Chunk], session: &mut Session) -> Result<()> {
-        let _timer = self.metrics.step_seconds.start_timer();
-        let (mut inputs, mut stretches) = (Vec::new(), Vec::new());
-        // For each row whose logits are needed, its sequence and its draw.
-        let (mut owners, mut draws) = (Vec::new(), Vec::new());
-        for Chunk { sequence: index, positions } in chunks {
-            let sequence = &mut self.scheduler.running[*index];
-            sequence.request.note_scheduled();
-            let scored = positions.start.max(sequence.request.next_scored)..positions.end;
-            owners.extend(scored.clone().map(|_| *index));
-            draws.extend(
-                scored.clone().map(|position| sequence.request.draw(&sequence.tokens, position)),
-            );
-            inputs.extend(sequence.tokens[positions.clone()].iter().copied().map(Input::Token));
-            stretches.push(Stretch {
+        let mut step = Step { moves: self.scheduler.take_moves(), stretches: Vec::new() };
+        let (mut inputs, mut draws) = (Vec::new(), Vec::new());
+        for Chunk { sequence, positions, draft } in chunks {
+            let Sequence { tokens, tables, request, .. } = &mut self.scheduler.running[*sequence];
+            if let Some((asked, cached)) = request.note_scheduled(positions.start) {
+                self.metrics.prefix_queries.inc_by(asked as u64);
+                self.metrics.prefix_hits.inc_by(cached as u64);
+            }
+            let scored = positions.start.max(request.next_scored)..positions.end;
+            draws.extend(scored.clone().map(|position| request.draw(tokens, draft, position)));
+            let known = &tokens[positions.start..positions.end - draft.len()];
+            inputs.extend(known.iter().chain(draft).copied().map(Input::Token));
+            step.stretches.push(Stretch {
                 first_position: positions.start as u32,
                 rows: positions.len() as u32,
                 scored: scored.len() as u32,
-                adapter: sequence.request.adapter,
-                tables: sequence.tables.clone(),
+                adapter: request.adapter,
+                tables: tables.clone(),
             });
-            sequence.computed = positions.end;
         }
 
-        session.announce(&stretches)?;
-        self.forward.run(&stretches, &inputs, session)?;
-
-        let mut results = Vec::with_capacity(draws.len());
-        for draws in draws.chunks(LOGIT_ROWS) {
-            results.extend(self.forward.sample(results.len()..results.len() + draws.len(), draws)?);
-        }
+        session.announce(&step)?;
+        self.forward.run(&step, &inputs, session)?;
+        let mut results = self.forward.sample(&draws)?;
         self.forward.finish()?;
-        for (owner, scored) in owners.into_iter().zip(results) {
-            let sequence = &mut self.scheduler.running[owner];
-            sequence.request.accept(&mut sequence.tokens, scored);
+        for (chunk, stretch) in chunks.iter().zip(&step.stretches) {
+            self.accept(chunk, results.drain(..stretch.scored as usize));
         }
         Ok(())
+    }
+
+    /// A row after a wrong guess has seen that guess, so it and the rest are thrown away.
+    fn accept(
+        &mut self,
+        chunk: &Chunk,
+        mut results: impl ExactSizeIterator<Item = Option<Scored>>,
+    ) {
+        let Sequence { tokens, computed, request, .. } =
+            &mut self.scheduler.running[chunk.sequence];
+        let certain = results.len() - chunk.draft.len();
+        results.by_ref().take(certain).for_each(|scored| request.accept(tokens, scored));
+        *computed = chunk.positions.end - chunk.draft.len();
+        self.metrics.drafted.inc_by(chunk.draft.len() as u64);
+        for (guess, scored) in chunk.draft.iter().zip(results) {
+            if request.is_over() || tokens.last() != Some(guess) {
+                break;
+            }
+            request.accept(tokens, scored);
+            *computed += 1;
+            self.metrics.accepted.inc();
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use trackyard_experts::{AnswerCalls, Shards};
-use trackyard_kernels::{Device, Sums};
+use trackyard_kernels::Device;
 use trackyard_model::{LayerId, Model};
 use trackyard_service::Metrics;
 
@@ -16,7 +16,7 @@ use crate::metrics::ExpertMetrics;
 pub(crate) enum Experts<D: Device> {
     Local(Arc<Shards<D>>),
     Beside(Box<dyn AnswerCalls>),
-    Remote(Box<Dispatcher>, Sums),
+    Remote(Box<Dispatcher>),
 }
 
 impl<D: Device> Experts<D> {
@@ -39,7 +39,7 @@ impl<D: Device> Experts<D> {
             }
             ExpertsAt::Nodes => {
                 let dispatcher = dispatcher.context("expert nodes need a cluster")?;
-                Self::Remote(Box::new(dispatcher), Sums::default())
+                Self::Remote(Box::new(dispatcher))
             }
         })
     }
@@ -48,14 +48,19 @@ impl<D: Device> Experts<D> {
         match self {
             Self::Local(shards) => ExpertMetrics::Local(shards.counts()),
             Self::Beside(experts) => ExpertMetrics::Local(experts.counts()),
-            Self::Remote(dispatcher, _) => ExpertMetrics::Remote(dispatcher.metrics.clone()),
+            Self::Remote(dispatcher) => ExpertMetrics::Remote(dispatcher.metrics.clone()),
         }
     }
 
-    pub fn run(
+    pub fn is_remote(&self) -> bool {
+        matches!(self, Self::Remote(_))
+    }
+
+    /// The sums are in `out` once [`Experts::collect`] has returned for this lane.
+    pub fn call(
         &mut self,
         device: &D,
-        (layer, adapters): (LayerId, &[Option<u32>]),
+        (lane, layer, adapters): (usize, LayerId, &[Option<u32>]),
         (input, routes): (&D::Operand, &D::Routes),
         scratch: &mut D::Scratch,
         out: &mut D::Sums,
@@ -68,15 +73,23 @@ impl<D: Device> Experts<D> {
                 let sums = experts.answer(layer, input.into_owned(), routes.into_owned())?;
                 device.upload_sums(&mut sums.into_owned(), out)?;
             }
-            Self::Remote(dispatcher, sums) => {
+            Self::Remote(dispatcher) => {
                 let (input, routes) = device.download_call(input, routes)?;
-                dispatcher.dispatch(
-                    &LayerCall { layer, input: &input, routes: &routes, adapters },
-                    sums,
-                )?;
-                device.upload_sums(sums, out)?;
+                dispatcher
+                    .send(lane, LayerCall::new(layer, &input, routes.into_owned(), adapters))?;
             }
         }
         Ok(())
+    }
+
+    pub fn collect(&mut self, device: &D, lane: usize, out: &mut D::Sums) -> Result<()> {
+        let Self::Remote(dispatcher) = self else { return Ok(()) };
+        Ok(device.upload_sums(dispatcher.collect(lane)?, out)?)
+    }
+
+    pub fn rest(&mut self) {
+        if let Self::Remote(dispatcher) = self {
+            dispatcher.rest();
+        }
     }
 }

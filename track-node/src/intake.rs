@@ -9,14 +9,16 @@ use tokio_util::sync::CancellationToken;
 use trackyard_service::REQUEST_LOG;
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Report};
+use trackyard_wire::prefix::{MAX_ASKED_KEYS, PrefixKey};
 
 use crate::request::{Limits, Request};
+use crate::scheduler::{Index, Prompt};
 
 /// A router that neither sends nor reads for this long loses its place.
 const PEER_LIMIT: Duration = Duration::from_secs(60);
 
 /// A request, with its tokens so far.
-pub(crate) type Arrival = (Vec<u32>, Request);
+pub(crate) type Arrival = (Prompt, Request);
 
 /// Writes a sequence's line of the log, however it ends.
 struct Entry {
@@ -43,7 +45,7 @@ impl Entry {
             Event::Token(_) => self.generated_tokens += 1,
             Event::Finished(_) => self.outcome = "finished",
             Event::Failed(_) => self.outcome = "failed",
-            Event::Scheduled | Event::Prompt(_) => {}
+            Event::Scheduled { .. } | Event::Prompt(_) => {}
         }
         Report::Event(event)
     }
@@ -117,4 +119,14 @@ impl Intake {
         }
         Ok(())
     }
+}
+
+/// Tells a router which steps of a prompt are cached here.
+pub(crate) async fn look_up(
+    index: Index,
+    mut channel: Channel<Vec<bool>, Vec<PrefixKey>>,
+) -> trackyard_wire::Result<()> {
+    let Ok(keys) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };
+    let held = keys?.into_iter().take(MAX_ASKED_KEYS).map(|key| index.holds(key)).collect();
+    channel.send(&held).await.map(drop)
 }

@@ -60,16 +60,43 @@ pub struct Options {
     pub memory_bytes: u64,
     /// For the KV cache, instead of all that the weights leave.
     pub kv_cache_bytes: Option<u64>,
+    /// The host's memory for prefixes that no sequence uses.
+    pub prefix_cache_bytes: u64,
     /// Prompt tokens in one step.
     pub chunk_tokens: usize,
+    /// What prompts may make a step take.
+    pub pause_limit: Duration,
+    /// Guesses for one sequence in one step.
+    pub draft_tokens: usize,
     /// Sequences in one step.
     pub max_running: usize,
     /// Sequences that may wait beyond those.
     pub max_waiting: usize,
     /// How long a step waits for a shard that has no live copy.
     pub expert_wait: Duration,
+    /// Whether to choose replicas without regard to the bytes that this sends.
+    pub ignores_link: bool,
     /// Whether to offer NCCL to the group.
     pub nccl: bool,
+}
+
+impl Options {
+    /// For checks: a few sequences, each of whose tokens is computed once.
+    pub fn small(memory_bytes: u64) -> Self {
+        Self {
+            memory_bytes,
+            kv_cache_bytes: None,
+            prefix_cache_bytes: 0,
+            chunk_tokens: 64,
+            pause_limit: Duration::MAX,
+            draft_tokens: 0,
+            max_running: 4,
+            max_waiting: 4,
+            expert_wait: Duration::from_secs(30),
+            ignores_link: false,
+            nccl: false,
+        }
+    }
 }
 
 /// Runs until the node is told to stop and has drained.

@@ -1,5 +1,6 @@
 //! A generation that has been checked, and what it has produced so far.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use tokio::sync::mpsc;
@@ -7,6 +8,8 @@ use trackyard_kernels::{Adjustment, Draw, Pick, Sampler, Scored};
 use trackyard_wire::generation::{
     Event, Failure, FinishReason, Generation, MAX_TOP_LOGPROBS, Sampling, ScoredToken,
 };
+
+use crate::scheduler::Prompt;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
@@ -87,7 +90,7 @@ impl Request {
         generation: Generation,
         limits: Limits,
         events: mpsc::UnboundedSender<Event>,
-    ) -> Result<(Vec<u32>, Self), Failure> {
+    ) -> Result<(Prompt, Self), Failure> {
         check(&generation, limits).map_err(Failure::Invalid)?;
         let Generation { prompt, generated, sampling, .. } = generation;
         let mut history: BTreeMap<u32, History> = BTreeMap::new();
@@ -114,7 +117,10 @@ impl Request {
             events: Some(events),
         };
         request.finish_if_complete();
-        Ok((tokens, request))
+        Ok((
+            Prompt { tokens, cache_scope: generation.cache_scope, is_scored: scores_prompt },
+            request,
+        ))
     }
 
     /// Finished, failed, or left by its client.
@@ -122,24 +128,32 @@ impl Request {
         self.events.as_ref().is_none_or(mpsc::UnboundedSender::is_closed)
     }
 
-    pub fn note_scheduled(&mut self) {
-        if !std::mem::replace(&mut self.was_scheduled, true) {
-            self.send(Event::Scheduled);
-        }
+    /// The first time, returns its prompt's tokens and how many of them were cached.
+    pub fn note_scheduled(&mut self, computed: usize) -> Option<(usize, usize)> {
+        (!std::mem::replace(&mut self.was_scheduled, true)).then(|| {
+            let cached = computed.min(self.prompt_tokens);
+            self.send(Event::Scheduled { cached_tokens: cached as u32 });
+            (self.prompt_tokens, cached)
+        })
     }
 
-    /// What to do with the logits at `position`, which predict the token after it.
-    pub fn draw(&self, tokens: &[u32], position: usize) -> Draw {
+    /// What to do with the logits at `position`, which predict the token after it. Within `draft`,
+    /// that is the draw which it would get if the guesses up to there had been generated.
+    pub fn draw(&self, tokens: &[u32], draft: &[u32], position: usize) -> Draw {
         let pick = match tokens.get(position + 1) {
             Some(&next) => Pick::Given(next),
-            None => Pick::Sampled(self.sampler(position + 1)),
+            None => {
+                Pick::Sampled(self.sampler(position + 1, &draft[..position + 1 - tokens.len()]))
+            }
         };
         Draw { pick, alternatives: self.alternatives }
     }
 
-    fn sampler(&self, position: usize) -> Sampler {
+    fn sampler(&self, position: usize, guessed: &[u32]) -> Sampler {
+        let mut history = Cow::Borrowed(&self.history);
+        guessed.iter().for_each(|&token| history.to_mut().entry(token).or_default().generated += 1);
         let sampling = &self.sampling;
-        let adjustments = self.history.iter().map(|(&token, history)| {
+        let adjustments = history.iter().map(|(&token, history)| {
             let repeated = history.in_prompt || history.generated > 0;
             let presence = if history.generated > 0 { sampling.presence_penalty } else { 0.0 };
             let frequency = history.generated as f32 * sampling.frequency_penalty;
@@ -220,19 +234,15 @@ mod tests {
             ..Sampling::default()
         };
         let generation = Generation {
-            request_id: String::new(),
             prompt: vec![1, 1],
             generated: vec![2, 2, 2],
             max_tokens: 9,
-            end_tokens: Vec::new(),
             sampling,
-            top_logprobs: 0,
-            score_prompt: false,
-            adapter: None,
+            ..Generation::default()
         };
         let limits = Limits { vocab_size: 4, context_tokens: 11 };
         let (_, request) = Request::new(generation, limits, mpsc::unbounded_channel().0).unwrap();
-        let adjustments = request.sampler(5).adjustments;
+        let adjustments = request.sampler(5, &[]).adjustments;
         let got: Vec<_> = adjustments.iter().map(|a| (a.token, a.penalty, a.bias)).collect();
         assert_eq!(got, [(1, 2.0, 0.0), (2, 2.0, 8.25), (3, 1.0, -1.0)]);
     }

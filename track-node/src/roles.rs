@@ -14,7 +14,7 @@ use crate::Options;
 use crate::engine::{self, Engine};
 use crate::forward::Forward;
 use crate::group::{Current, Follower, keep_group};
-use crate::intake::Intake;
+use crate::intake::{Intake, look_up};
 use crate::metrics::TrackMetrics;
 use crate::startup::Room;
 
@@ -32,18 +32,21 @@ pub(crate) async fn lead<D: Device>(
     let (intake, arrivals) = Intake::new(room.limits, options.max_running + options.max_waiting);
     let current = Arc::new(Current::default());
     let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());
-    let serving = intake.clone();
+    let (serving, index) = (intake.clone(), engine.index());
     let serve = move |stream| {
-        let intake = serving.clone();
+        let (intake, index) = (serving.clone(), index.clone());
         async move {
-            let Stream::Generation(channel) = stream else { return Ok(()) };
-            intake.serve(channel).await
+            match stream {
+                Stream::Generation(channel) => intake.serve(channel).await,
+                Stream::Lookup(channel) => look_up(index, channel).await,
+                _ => Ok(()),
+            }
         }
     };
     let context_tokens = |pages| room.demand.context_tokens(pages, room.limits.context_tokens);
     let is_idle = || metrics.sequences() == 0;
     let grouping =
-        keep_group(node, peers, (room.seat, room.kv_pages), &current, context_tokens, is_idle);
+        keep_group(node, peers, (room.seat, room.capacity), &current, context_tokens, is_idle);
     let counted = metrics.clone();
     tokio::select! {
         result = spawn_thread("track", || engine.run()) => result?,
@@ -60,7 +63,8 @@ pub(crate) async fn follow<D: Device>(
     forward: Forward<D>,
     metrics: TrackMetrics,
 ) -> Result<()> {
-    let (follower, sessions) = Follower::new(peers, room.seat, room.kv_pages);
+    let (follower, sessions) =
+        Follower::new(node.endpoint.clone(), peers, room.seat, room.capacity);
     let serving = follower.clone();
     let serve = move |stream| {
         let follower = serving.clone();

@@ -32,7 +32,7 @@ impl<D: Device> Solo<D> {
         let room = Room::new(&*device, &model.spec, Seat::ALONE, &experts, options)?;
         let (forward, metrics) =
             room.load((device, model), (experts, None), &Metrics::new(&Default::default(), ""))?;
-        let group = Arc::new(Current::with(Session::alone(room.kv_pages)));
+        let group = Arc::new(Current::with(Session::alone(room.capacity)));
         let (arrivals, receiver) = mpsc::unbounded_channel();
         Ok(Self {
             engine: Engine::new(receiver, group, forward, &room, options, metrics),
@@ -55,7 +55,7 @@ impl<D: Device> Solo<D> {
             let events = std::iter::from_fn(|| events.try_recv().ok());
             let tokens = events.filter_map(|event| match event {
                 Event::Prompt(token) | Event::Token(token) => Some(Ok(token)),
-                Event::Scheduled | Event::Finished(_) => None,
+                Event::Scheduled { .. } | Event::Finished(_) => None,
                 Event::Failed(failure) => Some(Err(failure.into())),
             });
             tokens.collect()

@@ -10,6 +10,7 @@ use trackyard_model::{Checkpoint, Fetch, Model, ModelSpec};
 use trackyard_placement::ShardId;
 use trackyard_service::{Metrics, spawn_thread};
 use trackyard_wire::dispatch::MAX_ROWS;
+use trackyard_wire::group::Capacity;
 
 use crate::dispatch::Dispatcher;
 use crate::experts::Experts;
@@ -24,7 +25,7 @@ use crate::{ExpertsAt, Options};
 #[derive(Clone)]
 pub(crate) struct Room {
     pub seat: Seat,
-    pub kv_pages: usize,
+    pub capacity: Capacity,
     page_bytes: u64,
     nccl: bool,
     pub demand: Demand,
@@ -76,7 +77,12 @@ impl Room {
             vocab_size: spec.vocab_size,
             context_tokens: demand.context_tokens(kv_pages, spec.context_tokens),
         };
-        Ok(Self { seat, kv_pages, page_bytes, nccl: options.nccl, demand, limits })
+        let kept = (options.prefix_cache_bytes / page_bytes).min(u32::MAX.into()) as usize;
+        let capacity = match device.caches_on_host() || kept == 0 {
+            true => Capacity { pages: kv_pages, idle_pages: kept, host_pages: 0 },
+            false => Capacity { pages: kv_pages, idle_pages: kv_pages, host_pages: kept },
+        };
+        Ok(Self { seat, capacity, page_bytes, nccl: options.nccl, demand, limits })
     }
 
     pub fn load<D: Device>(
@@ -88,7 +94,7 @@ impl Room {
         let tracks = self.seat.tracks(model.spec.tracks());
         let experts = Experts::load(experts, dispatcher, &device, &model, tracks, metrics)?;
         let metrics = TrackMetrics::new(metrics, experts.metrics())?;
-        metrics.kv_pages.set(self.kv_pages as i64);
+        metrics.kv_pages.set(self.capacity.pages as i64);
         metrics.kv_page_bytes.set(self.page_bytes as i64);
         Ok((
             Forward::load(
@@ -96,7 +102,7 @@ impl Room {
                 model,
                 (self.seat, self.nccl),
                 experts,
-                self.kv_pages,
+                self.capacity,
                 metrics.clone(),
             )?,
             metrics,
@@ -125,7 +131,7 @@ pub(crate) async fn start<D: Device>(
 
     let mut dispatcher = None;
     if matches!(experts, ExpertsAt::Nodes) {
-        dispatcher = Some(Dispatcher::new(node, options.expert_wait)?);
+        dispatcher = Some(Dispatcher::new(node, options)?);
     } else {
         let tracks = seat.tracks(model.spec.tracks());
         let own = model.spec.shards().filter(|(id, ..)| tracks.contains(&id.track));

@@ -66,14 +66,9 @@ pub fn generation(
 ) -> Generation {
     let mut generator = SmallRng::seed_from_u64(seed);
     Generation {
-        request_id: String::new(),
         prompt: (0..prompt_tokens).map(|_| generator.random_range(0..vocabulary as u32)).collect(),
-        generated: Vec::new(),
         max_tokens: max_tokens as u32,
-        end_tokens: Vec::new(),
         sampling: Sampling { seed, ..Sampling::default() },
-        top_logprobs: 0,
-        score_prompt: false,
-        adapter: None,
+        ..Generation::default()
     }
 }

@@ -20,3 +20,9 @@ pub use predict::{Hardware, LayerOutline, Machine, Outline, Prediction, Workload
 pub use replicas::{Holder, READ_COST_TOKENS, Replicas};
 pub use shard::{ShardId, ShardSet};
 pub use traffic::Usage;
+
+/// Into how many lanes a step with remote experts is cut. The track, the way out, the experts and
+/// the way back can each work on one, but each reads the weights again and needs rows to pay for it.
+pub fn lanes(rows: usize) -> usize {
+    (rows / 64).clamp(1, 4)
+}

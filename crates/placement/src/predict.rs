@@ -1,14 +1,15 @@
 //! The speed that a cluster should reach, from a model's outline and the hardware's figures.
 //!
 //! A step is the track's work, and then at each layer a round trip, the bytes through the track's
-//! link, and the busiest expert node's work. None of these overlap. The gate picks at random, and
-//! replicas are chosen as a track chooses them.
+//! link, and the busiest expert node's work. They overlap only as far as the step has lanes. The gate
+//! picks at random, and replicas are chosen as a track chooses them.
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::index::sample;
 
-use crate::replicas::{Demand, Portion, choose};
+use crate::lanes;
+use crate::replicas::{Demand, READ_COST_TOKENS, Wanted, choose};
 
 /// Random steps to take the mean of.
 const TRIALS: usize = 64;
@@ -118,32 +119,39 @@ fn dispatch(layer: &LayerOutline, tokens: usize, hardware: &Hardware) -> (f64, f
         0 => (1, hardware.track),
         nodes => (nodes, hardware.expert),
     };
+    let expert_seconds = |tokens: usize| {
+        let operations = 2.0 * (layer.shard_weights * tokens as u64) as f64;
+        machine.seconds((layer.shard_bytes * tokens.min(1) as u64) as f64, operations)
+    };
+    // Each further copy is dealt round the nodes by a stride that changes with every lap.
+    let holders = |expert: usize| {
+        let stride = 1 + expert / nodes % (nodes - 1).max(1);
+        (0..hardware.replicas.min(nodes)).map(move |copy| (expert + copy * stride) % nodes)
+    };
+    let token_seconds = expert_seconds(1) / (1 + READ_COST_TOKENS) as f64;
+    let visit_cost = layer.row_bytes as f64 / hardware.link_bytes_per_second / token_seconds;
     let (mut random, mut seconds, mut rows) = (SmallRng::seed_from_u64(0), 0.0, 0);
     for _ in 0..TRIALS {
-        let mut rows_of = vec![Vec::new(); layer.experts];
+        let (mut demands, mut numbers, mut pairs) =
+            (Vec::new(), vec![None; layer.experts], Vec::new());
         for row in 0..tokens {
-            let chosen = sample(&mut random, layer.experts, layer.top_k);
-            chosen.iter().for_each(|expert| rows_of[expert].push(row));
+            for expert in sample(&mut random, layer.experts, layer.top_k) {
+                let demand = *numbers[expert].get_or_insert_with(|| {
+                    demands.push(Demand { tokens: 0, holders: holders(expert).collect() });
+                    demands.len() - 1
+                });
+                demands[demand].tokens += 1;
+                pairs.push(Wanted { row, demand });
+            }
         }
-        // Each further copy is dealt round the nodes by a stride that changes with every lap.
-        let holders = |expert: usize| {
-            let stride = 1 + expert / nodes % (nodes - 1).max(1);
-            (0..hardware.replicas.min(nodes)).map(move |copy| (expert + copy * stride) % nodes)
-        };
-        let used: Vec<_> = (0..layer.experts).filter(|&e| !rows_of[e].is_empty()).collect();
-        let demand =
-            |&e: &usize| Demand { tokens: rows_of[e].len(), holders: holders(e).collect() };
-        let demands: Vec<_> = used.iter().map(demand).collect();
-
-        let (mut times, mut visits) = (vec![0.0; nodes], vec![false; nodes * tokens]);
-        for Portion { demand, node, tokens: count } in choose(&demands, &vec![1.0; nodes]) {
-            let operations = 2.0 * (layer.shard_weights * count as u64) as f64;
-            times[node] +=
-                machine.seconds((layer.shard_bytes * count.min(1) as u64) as f64, operations);
-            rows_of[used[demand]].drain(..count).for_each(|row| visits[row * nodes + node] = true);
-        }
-        seconds += times.into_iter().fold(0.0, f64::max);
-        rows += visits.into_iter().filter(|&visited| visited).count();
+        let shares = choose(&pairs, &demands, &vec![1.0; nodes], visit_cost);
+        let times = shares.iter().map(|share| {
+            let mut tokens = vec![0; demands.len()];
+            share.pairs.iter().for_each(|&pair| tokens[pairs[pair].demand] += 1);
+            tokens.into_iter().map(expert_seconds).sum()
+        });
+        seconds += times.fold(0.0, f64::max);
+        rows += shares.iter().map(|share| share.rows).sum::<usize>();
     }
     (seconds / TRIALS as f64, rows as f64 / TRIALS as f64)
 }
@@ -183,8 +191,10 @@ pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Pr
     step.network_seconds =
         round_trips * hardware.round_trip_seconds + link_bytes / hardware.link_bytes_per_second;
     step.link_bytes_per_token = link_bytes / tokens as f64;
-    step.tokens_per_second =
-        tokens as f64 / (step.track_seconds + step.network_seconds + step.expert_seconds);
+    let parts = [step.track_seconds, step.network_seconds, step.expert_seconds];
+    let (longest, all) = (parts.into_iter().fold(0.0, f64::max), parts.iter().sum::<f64>());
+    let lanes = if hardware.expert_nodes > 0 { lanes(tokens) } else { 1 };
+    step.tokens_per_second = tokens as f64 / (longest + (all - longest) / lanes as f64);
     step
 }
 

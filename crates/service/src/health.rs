@@ -71,6 +71,8 @@ pub fn routes(readiness: Readiness, registry: Registry) -> Router {
     };
     Router::new()
         .route("/healthz", get(|| async { "ok\n" }))
+        // vLLM's name, which load testers and gateways ask.
+        .route("/health", get(ready.clone()))
         .route("/readyz", get(ready))
         .route("/readyz/node", get(started))
         .route("/metrics", get(metrics))

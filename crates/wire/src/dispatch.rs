@@ -3,6 +3,8 @@
 //! A stream carries one call at a time. A track that gives up on a call drops the stream, so a
 //! late reply can never be counted.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +12,14 @@ use crate::{Error, Result};
 
 /// The most rows in one call, and so in one step.
 pub const MAX_ROWS: usize = 2048;
+
+/// How long either end of a call with this many rows stays awake for the other. A core that goes
+/// idle wakes so slowly, in a virtual machine, that decoding loses a fifth of its speed. Around a
+/// large call the wait is long, and a CPU quota is better spent on work.
+pub fn time_awake(rows: usize) -> Duration {
+    let micros = if rows < 64 { 2500 + 500 * rows.min(15) } else { 0 };
+    Duration::from_micros(micros as u64)
+}
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Call {

@@ -5,9 +5,11 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
 use parking_lot::Mutex;
-use quinn::{AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, ServerConfig, VarInt};
+use quinn::{AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, Runtime, ServerConfig, VarInt};
 
+use crate::pump::Pump;
 use crate::tls::{NODE_NAME, check_client_name};
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
@@ -61,6 +63,8 @@ fn transport() -> Arc<quinn::TransportConfig> {
         .ack_frequency_config(Some(acknowledgements))
         .stream_receive_window(VarInt::from_u32(2 * BUFFER_BYTES as u32))
         .send_window(8 * BUFFER_BYTES as u64)
+        // Frames leave one after the other, so that work on the first overlaps with the next.
+        .send_fairness(false)
         .max_concurrent_bidi_streams(MAX_STREAMS.into())
         .max_concurrent_uni_streams(0_u8.into())
         // Probes are datagrams that nobody reads, and each pushes the oldest out.
@@ -82,6 +86,7 @@ fn configs(credentials: &Credentials, versions: &Versions) -> Result<(ServerConf
 #[derive(Clone)]
 pub struct Endpoint {
     quic: quinn::Endpoint,
+    pump: Arc<Pump>,
     address: SocketAddr,
     granted: SocketReport,
     versions: Versions,
@@ -102,9 +107,12 @@ impl Endpoint {
             let (socket, granted) = socket::bind(address, buffer_bytes)?;
             let mut config = quinn::EndpointConfig::default();
             config.max_udp_payload_size(MAX_MTU).map_err(std::io::Error::other)?;
-            let runtime = Arc::new(quinn::TokioRuntime);
-            let quic = quinn::Endpoint::new(config, Some(server), socket.into(), runtime)?;
-            Ok(Self { address: quic.local_addr()?, quic, granted, versions, identity })
+            let pump = Pump::new(socket)?;
+            let (socket, runtime) = (pump.socket.clone(), pump.clone());
+            let quic =
+                quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, runtime)?;
+            pump.start();
+            Ok(Self { address: quic.local_addr()?, quic, pump, granted, versions, identity })
         };
         bind().map_err(|cause| Error::Bind { address, cause })
     }
@@ -190,6 +198,27 @@ impl Endpoint {
                 }
             });
         }
+    }
+
+    /// Waits for `future` on a compute thread. For the time `awake`, that thread moves the packets
+    /// itself; then it sleeps.
+    pub fn block_on<F: Future>(&self, future: F, awake: Duration) -> F::Output {
+        self.pump.block_on(future, awake)
+    }
+
+    /// Has the network thread move the packets at once, while the caller does other things.
+    pub fn give_back(&self) {
+        self.pump.give_back();
+    }
+
+    /// Runs `task` on whichever thread moves the packets. Dropping the result cancels it.
+    pub fn beside_packets<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
+        &self,
+        task: F,
+    ) -> impl Future<Output = T> + use<T, F> {
+        let (task, result) = task.remote_handle();
+        self.pump.spawn(task.boxed());
+        result
     }
 
     /// Tells all peers, so that they need not wait for the idle limit.

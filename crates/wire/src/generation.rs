@@ -2,13 +2,15 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::prefix::PrefixKey;
+
 /// The most alternatives that a position can report.
 pub const MAX_TOP_LOGPROBS: u8 = 20;
 
 /// One sequence to generate. A request with `n` choices makes `n` of these.
 ///
 /// It has no `Debug`, so that a prompt cannot reach a log by accident.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Generation {
     /// For logs.
     pub request_id: String,
@@ -26,6 +28,8 @@ pub struct Generation {
     pub score_prompt: bool,
     /// The adapter to apply, by its id in the cluster.
     pub adapter: Option<u32>,
+    /// It shares cached prefixes with the generations that have the same.
+    pub cache_scope: PrefixKey,
 }
 
 /// How the next token is chosen. Steps apply in the order of the fields.
@@ -86,8 +90,10 @@ pub enum Report {
 /// `Finished` or `Failed`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
-    /// It has left the queue.
-    Scheduled,
+    /// It has left the queue, and so much of its prompt was in the cache.
+    Scheduled {
+        cached_tokens: u32,
+    },
     /// With `score_prompt`, one for each prompt token but the first, in order.
     Prompt(ScoredToken),
     Token(ScoredToken),

@@ -14,9 +14,7 @@ pub enum Message {
     Invite {
         session: u64,
     },
-    Accepted {
-        kv_pages: u32,
-    },
+    Accepted(Capacity),
     /// It belongs to another group.
     Taken,
     /// The followers' ids, by rank.
@@ -28,11 +26,47 @@ pub enum Message {
     Ready,
     /// Before the first state: a GPU's identity and NCCL's address, if the member would use it.
     Offer(Option<([u8; 16], Vec<u8>)>),
-    Step(Vec<Stretch>),
+    Step(Step),
     /// One track's rows at a sync point, as little-endian f32.
     State(Bytes),
     /// The last message, where a member knows why its step failed.
     Failed(Failure),
+}
+
+/// Of a KV cache, in pages.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Capacity {
+    pub pages: usize,
+    /// Those of them that may hold a prefix which no sequence uses.
+    pub idle_pages: usize,
+    /// In host memory, for the prefixes that a GPU evicts.
+    pub host_pages: usize,
+}
+
+impl Capacity {
+    /// What a group of the two has.
+    pub fn shared_with(self, other: Self) -> Self {
+        Self {
+            pages: self.pages.min(other.pages),
+            idle_pages: self.idle_pages.min(other.idle_pages),
+            host_pages: self.host_pages.min(other.host_pages),
+        }
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Step {
+    /// In this order, before the stretches run.
+    pub moves: Vec<Move>,
+    pub stretches: Vec<Stretch>,
+}
+
+/// A copy between a page of the cache and a slot in host memory.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Move {
+    pub page: u32,
+    pub slot: u32,
+    pub to_host: bool,
 }
 
 /// Consecutive positions of one sequence.

@@ -2,15 +2,18 @@
 //!
 //! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc
 //! for control, or length-prefixed frames for dispatches, one generation, a track group, shards
-//! on their way to another node, or a survey of the link.
+//! on their way to another node, a survey of the link, or a question about cached prefixes.
 
 pub mod control;
+mod crowding;
 pub mod dispatch;
 mod endpoint;
 mod frame;
 pub mod generation;
 pub mod group;
 mod link;
+pub mod prefix;
+mod pump;
 mod socket;
 mod survey;
 mod tls;

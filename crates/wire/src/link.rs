@@ -10,6 +10,7 @@ use crate::control::{self, ControlClient};
 use crate::dispatch::{Call, Reply};
 use crate::generation::{Generation, Report};
 use crate::group::Message;
+use crate::prefix::PrefixKey;
 use crate::transfer::{Piece, Request};
 use crate::{Channel, Error, LinkReport, Result, survey, version};
 
@@ -19,6 +20,7 @@ const GENERATION: u8 = 2;
 const GROUP: u8 = 3;
 const TRANSFER: u8 = 4;
 const SURVEY: u8 = 5;
+const LOOKUP: u8 = 6;
 
 /// A stream that a peer opened.
 pub enum Stream {
@@ -27,6 +29,8 @@ pub enum Stream {
     Generation(Channel<Report, Generation>),
     Group(Channel<Message, Message>),
     Transfer(Channel<Piece, Request>),
+    /// For each key, whether the track holds that step of a prefix.
+    Lookup(Channel<Vec<bool>, Vec<PrefixKey>>),
 }
 
 impl Stream {
@@ -41,6 +45,7 @@ impl Stream {
             GENERATION => Self::Generation(Channel::new(send, receive)),
             GROUP => Self::Group(Channel::new(send, receive)),
             TRANSFER => Self::Transfer(Channel::new(send, receive)),
+            LOOKUP => Self::Lookup(Channel::new(send, receive)),
             SURVEY => {
                 return survey::answer(connection, Channel::new(send, receive))
                     .await
@@ -90,6 +95,10 @@ impl Link {
 
     pub async fn transfer(&self) -> Result<Channel<Request, Piece>> {
         self.open(TRANSFER).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    pub async fn lookup(&self) -> Result<Channel<Vec<PrefixKey>, Vec<bool>>> {
+        self.open(LOOKUP).await.map(|(send, receive)| Channel::new(send, receive))
     }
 
     /// Fills the link for half a second. It must be new.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use trackyard_kernels::{Device, Gating, PAGE_TOKENS, Segment};
+use trackyard_kernels::{Device, Gating};
 use trackyard_model::Model;
-use trackyard_wire::group::Stretch;
 
+use super::lane::Passage;
 use super::weights::{Attention, Body, Linear, LoadedNorm, Part, Track};
 use crate::experts::Experts;
 
@@ -16,6 +16,9 @@ const STEP_SHARE: f32 = 1.0 / 2048.0;
 /// Where a norm follows the experts, their output may have any size. This is of their input's RMS.
 const FINE_STEP_SHARE: f32 = 1.0 / (1 << 20) as f32;
 
+/// A lane, and its state on one track.
+pub(super) type Traveller<'a, D> = (&'a mut Passage<D>, &'a mut <D as Device>::Rows);
+
 /// The buffers of the products.
 struct Work<D: Device> {
     operand: D::Operand,
@@ -23,20 +26,14 @@ struct Work<D: Device> {
     projected: D::Rows,
     /// All query heads' results.
     attended: D::Rows,
-    routes: D::Routes,
-    sums: D::Sums,
     scratch: D::Scratch,
 }
 
 pub(super) struct Layers<D: Device> {
     pub device: Arc<D>,
     pub model: Arc<Model>,
-    experts: Experts<D>,
-    caches: Vec<D::Cache>,
-    /// For each page table.
-    batches: Vec<D::Batch>,
-    /// For each row of the step.
-    adapters: Vec<Option<u32>>,
+    pub experts: Experts<D>,
+    pub caches: Vec<D::Cache>,
     normed: D::Rows,
     update: D::Rows,
     work: Work<D>,
@@ -84,118 +81,107 @@ impl<D: Device> Work<D> {
     }
 }
 
+/// Whether an expert layer's sums go straight into the state.
+fn adds_directly<D: Device>(part: &Part<D>) -> bool {
+    part.update_norm.is_none() && part.keeps_state
+}
+
 impl<D: Device> Layers<D> {
     pub fn new(
         device: Arc<D>,
         model: Arc<Model>,
         experts: Experts<D>,
         caches: Vec<D::Cache>,
-        tables: usize,
     ) -> Self {
-        let (operand, projected, attended, routes, sums, scratch) = Default::default();
-        let work = Work { operand, projected, attended, routes, sums, scratch };
-        let (adapters, normed, update) = Default::default();
-        let batches = (0..tables).map(|_| Default::default()).collect();
-        Self { device, model, experts, caches, batches, adapters, normed, update, work }
-    }
-
-    pub fn rows(&self) -> usize {
-        self.adapters.len()
-    }
-
-    /// Each stretch must have a table for each batch.
-    pub fn set_rows(&mut self, stretches: &[Stretch]) -> Result<()> {
-        self.adapters.clear();
-        self.adapters
-            .extend(stretches.iter().flat_map(|s| std::iter::repeat_n(s.adapter, s.rows as usize)));
-        for (table, batch) in self.batches.iter_mut().enumerate() {
-            let segment = |stretch: &Stretch| {
-                let (first_position, rows, table) = (
-                    stretch.first_position as usize,
-                    stretch.rows as usize,
-                    &stretch.tables[table],
-                );
-                // No kernel reads a page that its window has left.
-                let pages = std::iter::repeat_n(0, table.released as usize)
-                    .chain(table.pages.iter().copied());
-                let pages = pages.take((first_position + rows).div_ceil(PAGE_TOKENS)).collect();
-                Segment { first_position, rows, pages, adapter: stretch.adapter }
-            };
-            self.device.set_batch(&stretches.iter().map(segment).collect::<Vec<_>>(), batch)?;
-        }
-        Ok(())
-    }
-
-    pub fn clear(&self, rows: &mut D::Rows) -> Result<()> {
-        Ok(self.device.zeros(self.rows(), self.model.spec.width, rows)?)
+        let (operand, projected, attended, scratch, normed, update) = Default::default();
+        let work = Work { operand, projected, attended, scratch };
+        Self { device, model, experts, caches, normed, update, work }
     }
 
     /// Buffers are never swapped instead, so that a GPU sees the same addresses in every step.
-    pub fn copy(&self, from: &D::Rows, to: &mut D::Rows) -> Result<()> {
-        self.clear(to)?;
+    pub fn copy(&self, rows: usize, from: &D::Rows, to: &mut D::Rows) -> Result<()> {
+        self.device.zeros(rows, self.model.spec.width, to)?;
         Ok(self.device.add(to, from, 1.0)?)
     }
 
-    fn normalize(&mut self, state: &mut D::Rows, norm: &Option<LoadedNorm<D>>) -> Result<()> {
+    fn normalize(
+        &mut self,
+        (passage, state): &mut Traveller<D>,
+        norm: &Option<LoadedNorm<D>>,
+    ) -> Result<()> {
         let Some((weight, norm)) = norm else { return Ok(()) };
         self.device.rms_norm(state, weight, *norm, &mut self.normed)?;
-        self.copy(&self.normed, state)
+        self.copy(passage.adapters.len(), &self.normed, state)
     }
 
-    pub fn run(&mut self, track: &Track<D>, state: &mut D::Rows) -> Result<()> {
-        self.normalize(state, &track.entry_norm)?;
-        for part in &track.parts {
-            self.run_part(part, state)?;
-            self.normalize(state, &part.post_norm)?;
+    /// Each lane runs until it has called its experts, and comes back for their sums in its next turn.
+    pub fn run(&mut self, track: &Track<D>, lanes: &mut [Traveller<D>]) -> Result<()> {
+        let calls = |part: &Part<D>| matches!(part.body, Body::Experts { .. });
+        lanes.iter_mut().try_for_each(|lane| self.normalize(lane, &track.entry_norm))?;
+        let mut called = None;
+        for turn in track.parts.split_inclusive(calls).chain([&[][..]]) {
+            for lane in &mut *lanes {
+                called.into_iter().try_for_each(|part| self.end_part(part, lane))?;
+                for part in turn {
+                    self.begin_part(part, lane)?;
+                    if !calls(part) {
+                        self.end_part(part, lane)?;
+                    }
+                }
+            }
+            called = turn.last().filter(|part| calls(part));
         }
-        self.normalize(state, &track.exit_norm)
+        lanes.iter_mut().try_for_each(|lane| self.normalize(lane, &track.exit_norm))
     }
 
-    fn run_part(&mut self, part: &Part<D>, state: &mut D::Rows) -> Result<()> {
-        let (rows, device, spec, work) =
-            (self.rows(), &*self.device, &self.model.spec, &mut self.work);
+    fn begin_part(&mut self, part: &Part<D>, (passage, state): &mut Traveller<D>) -> Result<()> {
+        let (device, spec, work) = (&*self.device, &self.model.spec, &mut self.work);
         let input = match &part.pre_norm {
             Some((weight, norm)) => {
                 device.rms_norm(state, weight, *norm, &mut self.normed).map(|()| &self.normed)?
             }
-            None => &*state,
+            None => &**state,
         };
         match &part.body {
             Body::Attention(weights) => {
                 let cache = &mut self.caches[weights.slot.cache];
-                work.attend(device, weights, input, cache, &mut self.batches, &mut self.update)?;
+                work.attend(device, weights, input, cache, &mut passage.batches, &mut self.update)
             }
             Body::Dense(mlp, encoding) => {
                 device.encode(input, *encoding, &mut work.operand)?;
-                device.mlp(mlp, &work.operand, &mut work.scratch, &mut self.update)?;
+                Ok(device.mlp(mlp, &work.operand, &mut work.scratch, &mut self.update)?)
             }
             &Body::Experts { ref gate, layer } => {
-                let (experts, direct) =
-                    (&spec.experts[&layer], part.update_norm.is_none() && part.keeps_state);
-                let (measure, step_share) = match direct {
-                    true => (&*state, STEP_SHARE / spec.residual_scale),
+                let (experts, Passage { lane, adapters, routes, sums, .. }) =
+                    (&spec.experts[&layer], passage);
+                let (measure, step_share) = match adds_directly(part) {
+                    true => (&**state, STEP_SHARE / spec.residual_scale),
                     false => (input, FINE_STEP_SHARE),
                 };
                 let gating =
                     Gating { top_k: experts.top_k, step_share, logit_cap: experts.logit_cap };
                 multiply(device, gate, input, &mut work.operand, &mut work.projected)?;
-                device.gate(&work.projected, measure, gating, &mut work.routes)?;
+                device.gate(&work.projected, measure, gating, routes)?;
                 if experts.encoding != gate.1 {
                     device.encode(input, experts.encoding, &mut work.operand)?;
                 }
-                let (place, call) = ((layer, &self.adapters[..]), (&work.operand, &work.routes));
-                self.experts.run(device, place, call, &mut work.scratch, &mut work.sums)?;
-                if direct {
-                    return Ok(device.combine(
-                        state,
-                        &work.sums,
-                        &work.routes,
-                        spec.residual_scale,
-                    )?);
-                }
-                device.zeros(rows, spec.width, &mut self.update)?;
-                device.combine(&mut self.update, &work.sums, &work.routes, 1.0)?;
+                let (place, call) = ((*lane, layer, &adapters[..]), (&work.operand, &*routes));
+                self.experts.call(device, place, call, &mut work.scratch, sums)
             }
+        }
+    }
+
+    fn end_part(&mut self, part: &Part<D>, lane: &mut Traveller<D>) -> Result<()> {
+        let (device, spec, (passage, state)) = (&*self.device, &self.model.spec, &mut *lane);
+        let rows = passage.adapters.len();
+        if matches!(part.body, Body::Experts { .. }) {
+            self.experts.collect(device, passage.lane, &mut passage.sums)?;
+            if adds_directly(part) {
+                device.combine(state, &passage.sums, &passage.routes, spec.residual_scale)?;
+                return self.normalize(lane, &part.post_norm);
+            }
+            device.zeros(rows, spec.width, &mut self.update)?;
+            device.combine(&mut self.update, &passage.sums, &passage.routes, 1.0)?;
         }
         let update = match &part.update_norm {
             Some((weight, norm)) => device
@@ -206,13 +192,14 @@ impl<D: Device> Layers<D> {
         if !part.keeps_state {
             device.zeros(rows, spec.width, state)?;
         }
-        Ok(device.add(state, update, spec.residual_scale)?)
+        device.add(state, update, spec.residual_scale)?;
+        self.normalize(lane, &part.post_norm)
     }
 
-    /// Leaves only these rows in `state`, which must be as many as `set_rows` last named.
+    /// Leaves only these rows in `state`.
     pub fn narrow(&mut self, state: &mut D::Rows, rows: &[usize]) -> Result<()> {
         self.device.select(state, rows, &mut self.update)?;
-        self.copy(&self.update, state)
+        self.copy(rows.len(), &self.update, state)
     }
 
     /// Of these rows of `state`, with the scratch that sampling needs.

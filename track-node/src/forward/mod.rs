@@ -1,23 +1,29 @@
 //! The one forward pass, for every family, device and size of group.
 
+mod lane;
 mod layers;
+mod tier;
 mod weights;
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use trackyard_kernels::{Device, Draw, Input, Scored};
-use trackyard_model::Model;
+use trackyard_model::{Model, ModelSpec};
 use trackyard_wire::dispatch::MAX_ROWS;
-use trackyard_wire::group::Stretch;
+use trackyard_wire::group::{Capacity, Step, Stretch};
 
+use self::lane::{Lane, cut};
 use self::layers::Layers;
+use self::tier::Tier;
 use self::weights::{Loader, Track, Vocabulary};
 use crate::experts::Experts;
 use crate::group::{Seat, Session, Syncer};
 use crate::metrics::TrackMetrics;
 use crate::paging::{Paging, cache_shape};
+
+/// Rows of logits at a time: a whole chunk of them would outweigh the track's weights.
+const LOGIT_ROWS: usize = 48;
 
 pub(crate) struct Forward<D: Device> {
     seat: Seat,
@@ -28,22 +34,10 @@ pub(crate) struct Forward<D: Device> {
     /// For each block, this node's tracks.
     blocks: Vec<Vec<Track<D>>>,
     tables: usize,
-    state: D::Rows,
-    /// For each track of the model, its state at the end of a block of several.
-    results: Vec<D::Rows>,
-    /// The rows of `state` that need logits.
-    scored: Vec<usize>,
+    tier: Tier,
+    /// All that any step has needed.
+    lanes: Vec<Lane<D>>,
     metrics: TrackMetrics,
-}
-
-/// Only the rows that need logits.
-fn narrowed(stretches: &[Stretch]) -> Vec<Stretch> {
-    let narrow = |s: &Stretch| Stretch {
-        first_position: s.first_position + s.rows - s.scored,
-        rows: s.scored,
-        ..s.clone()
-    };
-    stretches.iter().filter(|stretch| stretch.scored > 0).map(narrow).collect()
 }
 
 impl<D: Device> Forward<D> {
@@ -52,7 +46,7 @@ impl<D: Device> Forward<D> {
         model: Arc<Model>,
         (seat, nccl): (Seat, bool),
         experts: Experts<D>,
-        pages: usize,
+        capacity: Capacity,
         metrics: TrackMetrics,
     ) -> Result<Self> {
         let (paging, tracks) = (Paging::of(&model.spec)?, model.spec.tracks());
@@ -60,15 +54,14 @@ impl<D: Device> Forward<D> {
         for track in seat.tracks(tracks) {
             let shape = cache_shape(&model.spec, track)?;
             for _ in 0..paging.caches {
-                caches.push(device.new_cache(&shape, pages)?);
+                caches.push(device.new_cache(&shape, capacity.pages)?);
             }
         }
         let loader = Loader { device: &*device, model: &model, paging: &paging };
         let vocabulary = seat.leads().then(|| loader.vocabulary()).transpose()?;
         let (blocks, tables) = (loader.blocks(seat.tracks(tracks))?, paging.windows.len());
-        let results = (0..tracks).map(|_| Default::default()).collect();
-        let (layers, (state, scored)) =
-            (Layers::new(device, model, experts, caches, tables), Default::default());
+        let (layers, tier) =
+            (Layers::new(device, model, experts, caches), Tier::new(capacity.host_pages));
         let syncer = Syncer::new(seat, nccl, metrics.sync_seconds.clone());
         Ok(Self {
             seat,
@@ -77,11 +70,14 @@ impl<D: Device> Forward<D> {
             vocabulary,
             blocks,
             tables,
-            state,
-            results,
-            scored,
+            tier,
+            lanes: Vec::new(),
             metrics,
         })
+    }
+
+    pub fn spec(&self) -> &ModelSpec {
+        &self.layers.model.spec
     }
 
     /// A follower has these from the network.
@@ -95,106 +91,133 @@ impl<D: Device> Forward<D> {
                 && s.tables.len() == self.tables
         };
         ensure!(
-            rows <= MAX_ROWS as u64 && stretches.iter().all(fits),
+            (1..=MAX_ROWS as u64).contains(&rows) && stretches.iter().all(fits),
             "the step does not fit the model"
         );
         Ok(())
     }
 
-    /// Takes the stretches through all blocks, with the rest of the group. Only the lead has inputs.
-    pub fn run(
-        &mut self,
-        stretches: &[Stretch],
-        inputs: &[Input],
-        session: &mut Session,
-    ) -> Result<()> {
-        self.check(stretches)?;
-        let model = self.layers.model.clone();
-        self.layers.set_rows(stretches)?;
-        if let Some(Vocabulary { embedding, .. }) = &self.vocabulary {
-            self.layers.device.embed(
-                &embedding.0,
-                inputs,
-                model.spec.embedding_scale,
-                &mut self.state,
-            )?;
-        }
-        let ends = stretches.iter().scan(0, |end, stretch| {
-            *end += stretch.rows as usize;
-            Some(*end - stretch.scored as usize..*end)
-        });
-        self.scored = ends.flatten().collect();
-        self.metrics.tokens.inc_by(self.layers.rows() as u64);
+    /// Takes a step through all blocks, with the rest of the group. Only the lead has inputs.
+    pub fn run(&mut self, step: &Step, inputs: &[Input], session: &mut Session) -> Result<()> {
+        self.check(&step.stretches)?;
+        self.tier.run(&*self.layers.device, &mut self.layers.caches, &step.moves)?;
+        let mut lanes = std::mem::take(&mut self.lanes);
+        let ran = self
+            .enter(&mut lanes, &step.stretches, inputs)
+            .and_then(|count| self.run_blocks(lanes[..count].iter_mut().collect(), session));
+        self.lanes = lanes;
+        ran
+    }
 
+    /// Returns how many of the lanes are in use.
+    fn enter(
+        &self,
+        lanes: &mut Vec<Lane<D>>,
+        stretches: &[Stretch],
+        mut inputs: &[Input],
+    ) -> Result<usize> {
+        let (device, spec) = (&*self.layers.device, self.spec());
+        let shares = cut(stretches, self.layers.experts.is_remote() && !spec.experts.is_empty());
+        let count = shares.len();
+        lanes.extend((lanes.len()..count).map(|lane| Lane::new(lane, self.tables, spec.tracks())));
+        lanes.iter_mut().for_each(|lane| lane.scored.clear());
+        for (lane, stretches) in lanes.iter_mut().zip(shares) {
+            lane.set(device, stretches)?;
+            if let Some(Vocabulary { embedding, .. }) = &self.vocabulary {
+                let inputs = inputs.split_off(..lane.rows()).context("a row has no input")?;
+                device.embed(&embedding.0, inputs, spec.embedding_scale, &mut lane.state)?;
+            }
+            self.metrics.tokens.inc_by(lane.rows() as u64);
+        }
+        Ok(count)
+    }
+
+    fn run_blocks(&mut self, mut lanes: Vec<&mut Lane<D>>, session: &mut Session) -> Result<()> {
+        let model = self.layers.model.clone();
         let (mut behind, with_state) = ((1, 1.0), model.spec.blocks_with_state());
         for (index, block) in model.spec.blocks.iter().enumerate() {
-            let narrows = index == with_state && self.scored.len() < self.layers.rows();
-            if narrows && self.scored.is_empty() {
+            if index == with_state && lanes.iter().all(|lane| lane.scored.is_empty()) {
                 break;
             }
-            self.sync(behind, block.tracks.len(), session)?;
-            if narrows {
-                self.layers.set_rows(&narrowed(stretches))?;
-                if !self.blocks[index].is_empty() {
-                    self.layers.narrow(&mut self.state, &self.scored)?;
+            self.sync(&mut lanes, behind, block.tracks.len(), session)?;
+            if index == with_state {
+                lanes.retain(|lane| !lane.scored.is_empty());
+                for lane in lanes.iter_mut().filter(|lane| lane.scored.len() < lane.rows()) {
+                    if !self.blocks[index].is_empty() {
+                        self.layers.narrow(&mut lane.state, &lane.scored)?;
+                    }
+                    lane.set(&self.layers.device, lane.narrowed())?;
                 }
-                self.scored = (0..self.scored.len()).collect();
             }
-            for (track, result) in self.blocks[index]
-                .iter()
-                .zip(&mut self.results[self.seat.tracks(block.tracks.len())])
+            for (track, number) in
+                self.blocks[index].iter().zip(self.seat.tracks(block.tracks.len()))
             {
-                if block.tracks.len() == 1 {
-                    self.layers.run(track, &mut self.state)?;
-                } else {
-                    self.layers.copy(&self.state, result)?;
-                    self.layers.run(track, result)?;
+                let mut travellers = Vec::new();
+                for lane in &mut lanes {
+                    let state = if block.tracks.len() == 1 {
+                        &mut lane.state
+                    } else {
+                        self.layers.copy(lane.rows(), &lane.state, &mut lane.results[number])?;
+                        &mut lane.results[number]
+                    };
+                    travellers.push((&mut lane.passage, state));
                 }
+                self.layers.run(track, &mut travellers)?;
             }
             behind = (block.tracks.len(), block.scale);
         }
-        self.sync(behind, 1, session)
+        self.sync(&mut lanes, behind, 1, session)
     }
 
     /// Brings the state after a block of `tracks` to the nodes that have one of the `next_tracks`.
     fn sync(
         &mut self,
+        lanes: &mut [&mut Lane<D>],
         (tracks, scale): (usize, f32),
         next_tracks: usize,
         session: &mut Session,
     ) -> Result<()> {
         let (device, readers) = (&*self.layers.device, next_tracks.min(self.seat.nodes));
-        let parts = if tracks == 1 {
-            std::slice::from_mut(&mut self.state)
-        } else {
-            &mut self.results[..tracks]
-        };
-        if self.seat.nodes > 1 && (tracks > 1 || readers > 1) {
-            let shape = (self.layers.rows(), self.layers.model.spec.width);
-            self.syncer.share((device, session), parts, shape, readers)?;
-        }
-        if tracks > 1 {
-            self.metrics.syncs.inc();
-        }
-        if tracks > 1 && self.seat.rank < readers {
-            // In the order of the tracks, so that the sum does not depend on who ran them.
-            self.layers.clear(&mut self.state)?;
-            self.results[..tracks]
-                .iter()
-                .try_for_each(|part| device.add(&mut self.state, part, scale))?;
+        self.metrics.syncs.inc_by((tracks > 1).into());
+        for lane in lanes {
+            let (rows, width) = (lane.rows(), self.layers.model.spec.width);
+            let parts = match tracks {
+                1 => std::slice::from_mut(&mut lane.state),
+                _ => &mut lane.results[..tracks],
+            };
+            if self.seat.nodes > 1 && (tracks > 1 || readers > 1) {
+                self.syncer.share((device, session), parts, (rows, width), readers)?;
+            }
+            if tracks > 1 && self.seat.rank < readers {
+                // In the order of the tracks, so that the sum does not depend on who ran them.
+                device.zeros(rows, width, &mut lane.state)?;
+                let mut results = lane.results[..tracks].iter();
+                results.try_for_each(|part| device.add(&mut lane.state, part, scale))?;
+            }
         }
         Ok(())
     }
 
-    /// One draw for each of these of the last run's scored rows.
-    pub fn sample(&mut self, scored: Range<usize>, draws: &[Draw]) -> Result<Vec<Option<Scored>>> {
+    /// One draw for each of the last run's scored rows.
+    pub fn sample(&mut self, mut draws: &[Draw]) -> Result<Vec<Option<Scored>>> {
         let Vocabulary { embedding, final_norm, output } =
             self.vocabulary.as_ref().context("only the lead samples")?;
         let (device, scale) = (self.layers.device.clone(), self.layers.model.spec.logit_scale);
-        let output = output.as_ref().unwrap_or(embedding);
-        let (logits, scratch) =
-            self.layers.logits(&self.state, &self.scored[scored], final_norm, output)?;
-        Ok(device.sample(logits, scale, draws, scratch)?)
+        let (output, mut results) = (output.as_ref().unwrap_or(embedding), Vec::new());
+        for lane in &self.lanes {
+            for rows in lane.scored.chunks(LOGIT_ROWS) {
+                let draws = draws.split_off(..rows.len()).context("a row has no draw")?;
+                let (logits, scratch) =
+                    self.layers.logits(&lane.state, rows, final_norm, output)?;
+                results.extend(device.sample(logits, scale, draws, scratch)?);
+            }
+        }
+        Ok(results)
+    }
+
+    /// Gives up any calls to experts, since no step follows at once.
+    pub fn rest(&mut self) {
+        self.layers.experts.rest();
     }
 
     /// Waits for a run that nothing was sampled from.

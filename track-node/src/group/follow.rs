@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
-use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use trackyard_cluster::Peers;
-use trackyard_wire::group::Message;
+use trackyard_wire::Endpoint;
+use trackyard_wire::group::{Capacity, Message};
 
 use super::session::{Mate, Session, Stream};
 use super::{MEETING_LIMIT, Seat};
@@ -19,16 +19,22 @@ type Claim = (u64, mpsc::Sender<(usize, Stream)>);
 #[derive(Clone)]
 pub(crate) struct Follower {
     seat: Seat,
-    kv_pages: usize,
+    capacity: Capacity,
+    endpoint: Endpoint,
     peers: Peers,
     claim: Arc<Mutex<Option<Claim>>>,
     engine: mpsc::Sender<Session>,
 }
 
 impl Follower {
-    pub fn new(peers: Peers, seat: Seat, kv_pages: usize) -> (Self, mpsc::Receiver<Session>) {
+    pub fn new(
+        endpoint: Endpoint,
+        peers: Peers,
+        seat: Seat,
+        capacity: Capacity,
+    ) -> (Self, mpsc::Receiver<Session>) {
         let (engine, sessions) = mpsc::channel(1);
-        (Self { seat, kv_pages, peers, claim: Arc::default(), engine }, sessions)
+        (Self { seat, capacity, endpoint, peers, claim: Arc::default(), engine }, sessions)
     }
 
     pub fn is_free(&self) -> bool {
@@ -74,8 +80,8 @@ impl Follower {
         mut lead: Stream,
         mut arrivals: mpsc::Receiver<(usize, Stream)>,
     ) -> Result<Session> {
-        let Self { seat, kv_pages, .. } = *self;
-        lead.send(&Message::Accepted { kv_pages: kv_pages as u32 }).await?;
+        let Self { seat, capacity, .. } = *self;
+        lead.send(&Message::Accepted(capacity)).await?;
         let Message::Roster(roster) = lead.expect().await? else {
             bail!("the lead sent no roster")
         };
@@ -105,12 +111,6 @@ impl Follower {
         }
         lead.send(&Message::Ready).await?;
         mates.insert(0, Mate { id: "its lead".into(), rank: 0, stream: lead });
-        Ok(Session {
-            id,
-            kv_pages,
-            mates,
-            runtime: Some(Handle::current()),
-            over: Default::default(),
-        })
+        Ok(Session::new(id, capacity, mates, Some(self.endpoint.clone())))
     }
 }

@@ -7,11 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use futures::future::select_all;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
-use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 use trackyard_cluster::{Node, Peer, PeerTable, Peers, State};
 use trackyard_wire::generation::Failure;
-use trackyard_wire::group::Message;
+use trackyard_wire::group::{Capacity, Message};
 
 use super::session::{Mate, Session};
 use super::{MEETING_LIMIT, Seat};
@@ -49,18 +48,18 @@ impl Current {
     }
 }
 
-/// With its KV pages, if it is free.
-async fn invite(peer: &Peer, session: u64, rank: usize) -> Result<(Mate, usize)> {
+/// With its capacity, if it is free.
+async fn invite(peer: &Peer, session: u64, rank: usize) -> Result<(Mate, Capacity)> {
     let mut stream = peer.link.group().await?;
     stream.send(&Message::Invite { session }).await?;
-    let Message::Accepted { kv_pages } = stream.expect().await? else { bail!("it is taken") };
-    Ok((Mate { id: peer.member.id.clone(), rank, stream }, kv_pages as usize))
+    let Message::Accepted(capacity) = stream.expect().await? else { bail!("it is taken") };
+    Ok((Mate { id: peer.member.id.clone(), rank, stream }, capacity))
 }
 
 /// Invites in order of rank, so that two leads never each hold a part of the last free followers.
-async fn gather(table: &PeerTable, seat: Seat, kv_pages: usize) -> Result<Session> {
-    let (mates, runtime, over) = (Vec::new(), Some(Handle::current()), Default::default());
-    let mut session = Session { id: rand::random(), kv_pages, mates, runtime, over };
+async fn gather(node: &Node, table: &PeerTable, seat: Seat, capacity: Capacity) -> Result<Session> {
+    let mut session =
+        Session::new(rand::random(), capacity, Vec::new(), Some(node.endpoint.clone()));
     for rank in 1..seat.nodes {
         let fits = |peer: &&Arc<Peer>| {
             peer.member.rank == Some(rank) && peer.member.state == State::Serving
@@ -72,8 +71,8 @@ async fn gather(table: &PeerTable, seat: Seat, kv_pages: usize) -> Result<Sessio
                 break;
             }
         }
-        let (mate, pages) = found.with_context(|| format!("a free track node of rank {rank}"))?;
-        session.kv_pages = session.kv_pages.min(pages);
+        let (mate, theirs) = found.with_context(|| format!("a free track node of rank {rank}"))?;
+        session.capacity = session.capacity.shared_with(theirs);
         session.mates.push(mate);
     }
     let roster = Message::Roster(session.mates.iter().map(|mate| mate.id.clone()).collect());
@@ -98,7 +97,7 @@ async fn gather(table: &PeerTable, seat: Seat, kv_pages: usize) -> Result<Sessio
 pub(crate) async fn keep_group(
     node: &Node,
     mut peers: Peers,
-    (seat, kv_pages): (Seat, usize),
+    (seat, capacity): (Seat, Capacity),
     current: &Current,
     context_tokens: impl Fn(usize) -> usize,
     is_idle: impl Fn() -> bool,
@@ -113,18 +112,18 @@ pub(crate) async fn keep_group(
         }
     };
     if seat.nodes == 1 {
-        current.replace(Some(Session::alone(kv_pages))).await;
-        publish(Vec::new(), kv_pages);
+        current.replace(Some(Session::alone(capacity))).await;
+        publish(Vec::new(), capacity.pages);
         return std::future::pending().await;
     }
     loop {
         let table = peers.table();
-        match gather(&table, seat, kv_pages).await {
+        match gather(node, &table, seat, capacity).await {
             Ok(session) => {
                 let followers: Vec<_> = session.mates.iter().map(|mate| mate.id.clone()).collect();
                 let links = followers.iter().map(|id| Box::pin(table.live[id].link.closed()));
                 let (losses, over, pages) =
-                    (select_all(links), session.over.clone(), session.kv_pages);
+                    (select_all(links), session.over.clone(), session.capacity.pages);
                 current.replace(Some(session)).await;
                 tracing::info!("{} leads {}", node.id, followers.join(", "));
                 publish(followers.clone(), pages);

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use futures::FutureExt;
 use futures::future::{join_all, try_join_all};
-use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
-use trackyard_wire::Channel;
+use trackyard_wire::dispatch::time_awake;
 use trackyard_wire::generation::Failure;
-use trackyard_wire::group::{Message, Stretch};
+use trackyard_wire::group::{Capacity, Message, Step};
+use trackyard_wire::{Channel, Endpoint};
 
 /// A member whose engine is stuck still acknowledges packets. This outlasts its wait for experts.
 pub(super) const SYNC_LIMIT: Duration = Duration::from_secs(120);
@@ -28,11 +28,13 @@ pub(super) struct Mate {
 pub(crate) struct Session {
     /// The members' caches hold what one lead wrote within one session.
     pub id: u64,
-    /// The fewest that any member has.
-    pub kv_pages: usize,
+    /// The least that any member has.
+    pub capacity: Capacity,
     /// The lead comes first.
     pub(super) mates: Vec<Mate>,
-    pub(super) runtime: Option<Handle>,
+    pub(super) endpoint: Option<Endpoint>,
+    /// As for the latest step.
+    awake: Duration,
     pub(super) over: CancellationToken,
 }
 
@@ -55,9 +57,28 @@ impl Mate {
 }
 
 impl Session {
-    pub fn alone(kv_pages: usize) -> Self {
-        let (mates, runtime, over) = Default::default();
-        Self { id: 0, kv_pages, mates, runtime, over }
+    pub fn alone(capacity: Capacity) -> Self {
+        Self::new(0, capacity, Vec::new(), None)
+    }
+
+    pub(super) fn new(
+        id: u64,
+        capacity: Capacity,
+        mates: Vec<Mate>,
+        endpoint: Option<Endpoint>,
+    ) -> Self {
+        Self {
+            id,
+            capacity,
+            mates,
+            endpoint,
+            awake: Duration::ZERO,
+            over: CancellationToken::new(),
+        }
+    }
+
+    fn note(&mut self, step: &Step) {
+        self.awake = time_awake(step.stretches.iter().map(|stretch| stretch.rows as usize).sum());
     }
 
     pub fn is_over(&self) -> bool {
@@ -70,7 +91,7 @@ impl Session {
         limit: Duration,
         plan: impl Fn(usize) -> (&'a [Message], usize),
     ) -> Result<Vec<Vec<Message>>> {
-        let Some(runtime) = &self.runtime else { return Ok(Vec::new()) };
+        let Some(endpoint) = &self.endpoint else { return Ok(Vec::new()) };
         let all = try_join_all(self.mates.iter_mut().map(async |mate| {
             let (sent, expected) = plan(mate.rank);
             let exchange = tokio::time::timeout(limit, mate.exchange(sent, expected)).await;
@@ -79,25 +100,31 @@ impl Session {
         }));
         // A member that waits for a live one must still learn that another is gone.
         let ended = || Failure::Interrupted("the track group lost a member".into());
-        Ok(runtime.block_on(self.over.run_until_cancelled(all)).ok_or_else(ended)??)
+        Ok(endpoint
+            .block_on(self.over.run_until_cancelled(all), self.awake)
+            .ok_or_else(ended)??)
     }
 
-    pub fn announce(&mut self, stretches: &[Stretch]) -> Result<()> {
+    pub fn announce(&mut self, step: &Step) -> Result<()> {
         if !self.mates.is_empty() {
-            let step = [Message::Step(stretches.to_vec())];
+            self.note(step);
+            let step = [Message::Step(step.clone())];
             self.exchange(SYNC_LIMIT, |_| (&step, 0))?;
         }
         Ok(())
     }
 
-    pub fn next_step(&mut self) -> Result<Vec<Stretch>> {
+    pub fn next_step(&mut self) -> Result<Step> {
         match self
             .exchange(Duration::MAX, |rank| (&[], usize::from(rank == 0)))?
             .into_iter()
             .flatten()
             .next()
         {
-            Some(Message::Step(stretches)) => Ok(stretches),
+            Some(Message::Step(step)) => {
+                self.note(&step);
+                Ok(step)
+            }
             _ => bail!("the lead spoke out of turn"),
         }
     }
@@ -120,10 +147,11 @@ impl Session {
 
     /// Tells the others why, and ends the group. A node alone goes on.
     pub fn abort(&mut self, failure: &Failure) {
-        let Some(runtime) = &self.runtime else { return };
+        let Some(endpoint) = &self.endpoint else { return };
         let last = Message::Failed(failure.clone());
         let farewells = join_all(self.mates.iter_mut().map(|mate| mate.stream.send(&last)));
-        let _ = runtime.block_on(async { tokio::time::timeout(FAREWELL_LIMIT, farewells).await });
+        let farewells = async { tokio::time::timeout(FAREWELL_LIMIT, farewells).await };
+        let _ = endpoint.block_on(farewells, Duration::ZERO);
         self.over.cancel();
     }
 }

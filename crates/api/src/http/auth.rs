@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use subtle::ConstantTimeEq;
@@ -15,7 +15,7 @@ pub async fn require_key(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let message = match bearer_token(&request) {
+    let message = match bearer_token(request.headers()) {
         Some(token) if token.ct_eq(key.as_bytes()).into() => return Ok(next.run(request).await),
         Some(_) => "the API key is wrong",
         None => "an API key is required, as `Authorization: Bearer KEY`",
@@ -23,9 +23,9 @@ pub async fn require_key(
     Err(ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"))
 }
 
-fn bearer_token(request: &Request) -> Option<&[u8]> {
+pub fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     const SCHEME: &[u8] = b"Bearer ";
-    let value = request.headers().get(header::AUTHORIZATION)?;
+    let value = headers.get(header::AUTHORIZATION)?;
     let (scheme, token) = value.as_bytes().split_at_checked(SCHEME.len())?;
     scheme.eq_ignore_ascii_case(SCHEME).then_some(token.trim_ascii_start())
 }

@@ -7,7 +7,7 @@ use trackyard_wire::generation::{Event, Failure, FinishReason, ScoredToken};
 
 use super::opening::{Echo, Opening};
 use super::stop::StopFilter;
-use super::{Delta, End, EndReason, ShownToken};
+use super::{Delta, End, EndReason, ShownToken, TokenCounts};
 use crate::text::{Decoder, Vocabulary};
 
 /// What all choices of a request have in common.
@@ -32,10 +32,12 @@ pub struct Choice {
     /// Counted from the start of the prompt.
     characters: usize,
     generated_tokens: usize,
+    /// Those of the first attempt. Usage counts a prompt once, so other choices start with zero.
+    cached_tokens: Option<usize>,
 }
 
 impl Choice {
-    pub fn new(rules: Arc<Rules>, opening: Opening) -> Self {
+    pub fn new(rules: Arc<Rules>, opening: Opening, is_first: bool) -> Self {
         Self {
             rules,
             echo: opening.echo,
@@ -47,6 +49,7 @@ impl Choice {
             shown_bytes: 0,
             characters: opening.characters,
             generated_tokens: 0,
+            cached_tokens: (!is_first).then_some(0),
         }
     }
 
@@ -54,7 +57,9 @@ impl Choice {
     pub fn handle(&mut self, event: Event, vocabulary: &Vocabulary) -> Result<Delta, Failure> {
         let mut delta = Delta::default();
         match event {
-            Event::Scheduled => {}
+            Event::Scheduled { cached_tokens } => {
+                self.cached_tokens.get_or_insert(cached_tokens as usize);
+            }
             Event::Prompt(score) => self.prompt_scores.push(score),
             Event::Token(token) => {
                 self.echo_prompt(&mut delta)?;
@@ -139,6 +144,7 @@ impl Choice {
     }
 
     fn end(&self, reason: EndReason) -> End {
-        End { reason, generated_tokens: self.generated_tokens }
+        let cached = self.cached_tokens.unwrap_or(0);
+        End { reason, tokens: TokenCounts { generated: self.generated_tokens, cached } }
     }
 }

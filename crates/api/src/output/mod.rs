@@ -45,7 +45,22 @@ pub struct ShownToken {
 #[derive(Clone, Copy)]
 pub struct End {
     pub reason: EndReason,
-    pub generated_tokens: usize,
+    pub tokens: TokenCounts,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct TokenCounts {
+    pub generated: usize,
+    /// Of the prompt.
+    pub cached: usize,
+}
+
+impl TokenCounts {
+    /// With those of the choice, if this delta ends it.
+    pub fn with(self, delta: &Delta) -> Self {
+        let more = delta.end.map_or(Self::default(), |end| end.tokens);
+        Self { generated: self.generated + more.generated, cached: self.cached + more.cached }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -51,7 +51,7 @@ impl Resumable {
         loop {
             let event = self.events.next().await?;
             match &event {
-                Event::Scheduled => return Some(event),
+                Event::Scheduled { .. } => return Some(event),
                 Event::Prompt(_) => {
                     self.scores_seen += 1;
                     if self.scores_seen <= self.scores_passed {

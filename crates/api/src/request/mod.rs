@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use axum::http::StatusCode;
 use trackyard_wire::generation::{Failure, Generation, Sampling};
+use trackyard_wire::prefix::PrefixKey;
 
 pub use fields::Object;
 pub use options::Delivery;
@@ -70,20 +71,24 @@ impl ValidRequest {
             let opening = Opening::new(vocabulary, &tokens, added_tokens, text, route.echo);
             for choice in (0..).take(options.choices) {
                 let generation = Generation {
-                    request_id: String::new(),
                     prompt: tokens.clone(),
-                    generated: Vec::new(),
                     max_tokens,
                     end_tokens: end_tokens.to_vec(),
                     sampling: Sampling { seed, choice, ..sampling.clone() },
                     top_logprobs: route.logprobs.unwrap_or(0),
                     score_prompt: route.echo && rules.logprobs,
-                    adapter: None,
+                    ..Generation::default()
                 };
-                sequences.push((generation, Choice::new(rules.clone(), opening.clone())));
+                sequences
+                    .push((generation, Choice::new(rules.clone(), opening.clone(), choice == 0)));
             }
         }
         Ok(Self { sequences, prompt_tokens, logprobs: rules.logprobs, delivery: options.delivery })
+    }
+
+    pub fn within(mut self, cache_scope: PrefixKey) -> Self {
+        self.sequences.iter_mut().for_each(|(generation, _)| generation.cache_scope = cache_scope);
+        self
     }
 
     pub fn sequence_count(&self) -> usize {

@@ -14,7 +14,7 @@ pub use chat::Chat;
 pub use completion::Completion;
 
 use crate::error::ApiError;
-use crate::output::{Delta, Deltas};
+use crate::output::{Delta, Deltas, TokenCounts};
 use crate::request::{Delivery, ValidRequest};
 use crate::text::{TextModel, Vocabulary};
 
@@ -67,6 +67,12 @@ struct Usage {
     prompt_tokens: usize,
     completion_tokens: usize,
     total_tokens: usize,
+    prompt_tokens_details: PromptDetails,
+}
+
+#[derive(Serialize)]
+struct PromptDetails {
+    cached_tokens: usize,
 }
 
 impl Reply {
@@ -101,17 +107,18 @@ impl Reply {
         self.logprobs.then_some(&self.text.vocabulary)
     }
 
-    /// Reports usage if `completion_tokens` is given.
+    /// Reports usage if `counts` are given.
     fn envelope<C>(
         &self,
         object: &'static str,
         choices: Vec<C>,
-        completion_tokens: Option<usize>,
+        counts: Option<TokenCounts>,
     ) -> Envelope<'_, C> {
-        let usage = completion_tokens.map(|completion_tokens| Usage {
+        let usage = counts.map(|counts| Usage {
             prompt_tokens: self.prompt_tokens,
-            completion_tokens,
-            total_tokens: self.prompt_tokens + completion_tokens,
+            completion_tokens: counts.generated,
+            total_tokens: self.prompt_tokens + counts.generated,
+            prompt_tokens_details: PromptDetails { cached_tokens: counts.cached },
         });
         Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage }
     }
@@ -125,8 +132,4 @@ fn json_logprob(logprob: f32) -> f64 {
 
 fn finish_reason(delta: &Delta) -> Option<&'static str> {
     delta.end.map(|end| end.reason.name())
-}
-
-fn generated_tokens(delta: &Delta) -> usize {
-    delta.end.map_or(0, |end| end.generated_tokens)
 }

@@ -7,9 +7,9 @@ use axum::response::{IntoResponse, Response};
 use futures::{StreamExt, stream};
 use serde::Serialize;
 
-use super::{Reply, Shape, generated_tokens};
+use super::{Reply, Shape};
 use crate::error::ApiError;
-use crate::output::Deltas;
+use crate::output::{Deltas, TokenCounts};
 
 /// Well under the idle timeout of common proxies, which a long prefill can outlast.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
@@ -17,7 +17,7 @@ const KEEP_ALIVE: Duration = Duration::from_secs(10);
 type Written = Result<Event, axum::Error>;
 
 pub fn respond<S: Shape>(reply: Reply, deltas: Deltas, include_usage: bool) -> Response {
-    let writer = Writer { reply, deltas, include_usage, completion_tokens: 0 };
+    let writer = Writer { reply, deltas, include_usage, counts: TokenCounts::default() };
     let openings = (0..writer.reply.choices).filter_map(S::opening_chunk);
     let openings: Vec<_> = openings.map(|it| writer.event::<S>(vec![it], None)).collect();
     let rest = stream::unfold(Some(writer), |writer| async { Some(writer?.next::<S>().await) });
@@ -31,7 +31,7 @@ struct Writer {
     reply: Reply,
     deltas: Deltas,
     include_usage: bool,
-    completion_tokens: usize,
+    counts: TokenCounts,
 }
 
 impl Writer {
@@ -39,7 +39,7 @@ impl Writer {
     async fn next<S: Shape>(mut self) -> (Vec<Written>, Option<Self>) {
         match self.deltas.next().await {
             Some(Ok((index, delta))) => {
-                self.completion_tokens += generated_tokens(&delta);
+                self.counts = self.counts.with(&delta);
                 let chunk = S::chunk(index, &delta, self.reply.logprobs());
                 let event = self.event::<S>(vec![chunk], None);
                 (vec![event], Some(self))
@@ -51,13 +51,17 @@ impl Writer {
             None => {
                 let usage = self
                     .include_usage
-                    .then(|| self.event::<S>(Vec::<()>::new(), Some(self.completion_tokens)));
+                    .then(|| self.event::<S>(Vec::<()>::new(), Some(self.counts)));
                 (usage.into_iter().chain([Ok(Event::default().data("[DONE]"))]).collect(), None)
             }
         }
     }
 
-    fn event<S: Shape>(&self, choices: Vec<impl Serialize>, tokens: Option<usize>) -> Written {
-        Event::default().json_data(self.reply.envelope(S::CHUNK_OBJECT, choices, tokens))
+    fn event<S: Shape>(
+        &self,
+        choices: Vec<impl Serialize>,
+        counts: Option<TokenCounts>,
+    ) -> Written {
+        Event::default().json_data(self.reply.envelope(S::CHUNK_OBJECT, choices, counts))
     }
 }

@@ -4,9 +4,9 @@ use axum::Json;
 use axum::response::{IntoResponse, Response};
 use futures::TryStreamExt;
 
-use super::{Reply, Shape, generated_tokens};
+use super::{Reply, Shape};
 use crate::error::ApiError;
-use crate::output::{Delta, Deltas};
+use crate::output::{Delta, Deltas, TokenCounts};
 
 pub async fn respond<S: Shape>(reply: Reply, mut deltas: Deltas) -> Result<Response, ApiError> {
     let mut wholes: Vec<_> = (0..reply.choices).map(|_| Delta::default()).collect();
@@ -17,8 +17,8 @@ pub async fn respond<S: Shape>(reply: Reply, mut deltas: Deltas) -> Result<Respo
     let write = tokio::task::spawn_blocking(move || {
         let choices = wholes.iter().enumerate();
         let choices = choices.map(|(index, whole)| S::choice(index, whole, reply.logprobs()));
-        let completion_tokens = wholes.iter().map(generated_tokens).sum();
-        Json(reply.envelope(S::OBJECT, choices.collect(), Some(completion_tokens))).into_response()
+        let counts = wholes.iter().fold(TokenCounts::default(), TokenCounts::with);
+        Json(reply.envelope(S::OBJECT, choices.collect(), Some(counts))).into_response()
     });
     write.await.map_err(|_| ApiError::internal("the response could not be written"))
 }

@@ -87,7 +87,11 @@ impl Backend for Script {
     }
 
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
-        let nameless = |generation| Generation { request_id: String::new(), ..generation };
+        let nameless = |generation| Generation {
+            request_id: String::new(),
+            cache_scope: Default::default(),
+            ..generation
+        };
         self.received.lock().unwrap().extend(generations.iter().cloned().map(nameless));
         let start = |generation| {
             let alive = self.alive.clone();

@@ -1,7 +1,6 @@
 //! A tiny model, through the scheduler and the forward pass that serve.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::Result;
 use serde_json::json;
@@ -22,15 +21,7 @@ fn load<D: Device>(device: &Arc<D>, format: WeightFormat, chunk_tokens: usize) -
         "num_key_value_heads": 2, "num_local_experts": 7, "num_experts_per_tok": 3,
         "embedding_multiplier": 8.0, "attention_multiplier": 0.3, "logits_scaling": 0.5,
     });
-    let options = Options {
-        memory_bytes: 2 << 20,
-        kv_cache_bytes: None,
-        chunk_tokens,
-        max_running: 4,
-        max_waiting: 0,
-        nccl: false,
-        expert_wait: Duration::ZERO,
-    };
+    let options = Options { chunk_tokens, ..Options::small(2 << 20) };
     let model = Arc::new(Model::random(ModelSpec::from_config(config, format)?));
     Solo::load(device.clone(), model, ExpertsAt::Track, &options)
 }

@@ -27,14 +27,13 @@ fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
 }
 
 fn wire_bytes<D: Device>(device: &D, encoding: Encoding) -> Result<Vec<f32>> {
-    let (width, mut bytes, no_routes) = (1100, Vec::new(), Default::default());
+    let (width, no_routes) = (1100, Default::default());
     let mut values = random(4, 3 * width);
     values[..32].fill(0.0);
     values[32..64].iter_mut().for_each(|value| *value *= 1e-37);
     let input = operand(device, &values, width, encoding)?;
     let (sent, _) = device.download_call(&input, &no_routes)?;
-    (0..3).try_for_each(|row| sent.write_row(row, &mut bytes))?;
-    Ok(bytes.into_iter().map(f32::from).collect())
+    Ok(sent.to_bytes().into_iter().map(f32::from).collect())
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::prices::Prices;
 use crate::Holder;
 
 /// A call is slow after this, and so many times what calls of its size take on any node. An
@@ -51,6 +52,7 @@ pub struct Failover {
     usual_times: BTreeMap<u32, Duration>,
     /// The layers that it takes until the budget is whole again.
     debt: u32,
+    pub(super) prices: Prices,
 }
 
 fn size_class(cost: f64) -> u32 {
@@ -58,6 +60,13 @@ fn size_class(cost: f64) -> u32 {
 }
 
 impl Failover {
+    /// With `ignores_link`, replicas are chosen by load alone.
+    pub fn new(ignores_link: bool) -> Self {
+        let mut failover = Self::default();
+        failover.prices.ignores_link = ignores_link;
+        failover
+    }
+
     /// Forgets the nodes that are gone.
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.troubles.retain(|id, _| keep(id));

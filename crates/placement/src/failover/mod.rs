@@ -4,6 +4,7 @@
 //! is a sum, so it counts whole or not at all, and the first to arrive cancels its rivals.
 
 mod health;
+mod prices;
 #[cfg(test)]
 mod tests;
 
@@ -13,8 +14,8 @@ use std::time::Duration;
 
 pub use self::health::Failover;
 use self::health::Overdue;
-use crate::replicas::{Demand, Portion, choose};
-use crate::{READ_COST_TOKENS, Replicas, ShardId};
+use crate::replicas::{Demand, Share, Wanted, choose};
+use crate::{Replicas, ShardId};
 
 /// How often a node that owes a reply is asked for a sign of life.
 pub const PROBE_PAUSE: Duration = Duration::from_millis(15);
@@ -51,9 +52,15 @@ struct Call {
 }
 
 /// One layer of one step.
+#[derive(Default)]
 pub struct Gather {
     /// For each pair.
     shards: Vec<ShardId>,
+    pairs_per_row: usize,
+    /// The track's other layers, whose calls may be in the nodes' queues.
+    ahead: usize,
+    /// Of rows to nodes, so far.
+    visits: usize,
     counted: Vec<bool>,
     uncounted: usize,
     calls: BTreeMap<CallId, Call>,
@@ -67,21 +74,32 @@ pub struct Gather {
 }
 
 impl Gather {
-    /// A pair may be without a working replica for `wait`.
-    pub fn new(shards: Vec<ShardId>, wait: Duration) -> Self {
+    /// The pairs are in order of row. One may be without a working replica for `wait`.
+    pub fn new(shards: Vec<ShardId>, pairs_per_row: usize, wait: Duration) -> Self {
         let (counted, uncounted) = (vec![false; shards.len()], shards.len());
-        let (calls, issued, cancelled, failures, stuck_since) = Default::default();
-        Self { shards, counted, uncounted, calls, issued, cancelled, failures, stuck_since, wait }
+        Self { shards, pairs_per_row, counted, uncounted, wait, ..Self::default() }
+    }
+
+    pub fn behind(self, ahead: usize) -> Self {
+        Self { ahead, ..self }
     }
 
     pub fn is_done(&self) -> bool {
         self.uncounted == 0
     }
 
-    /// Whether the reply counts.
-    pub fn replied(&mut self, id: CallId, failover: &mut Failover, now: Duration) -> bool {
-        let Some(call) = self.calls.remove(&id) else { return false };
-        failover.note_reply(&call.node, call.cost, now - call.sent_at, call.overdue.is_none());
+    /// If the reply counts, its time on the network: all but that in the node's queue and compute.
+    pub fn replied(
+        &mut self,
+        id: CallId,
+        [queue, compute]: [Duration; 2],
+        failover: &mut Failover,
+        now: Duration,
+    ) -> Option<Duration> {
+        let call = self.calls.remove(&id)?;
+        let (took, cost) = (now - call.sent_at, call.cost * (1 + self.ahead) as f64);
+        failover.note_reply(&call.node, cost, took, call.overdue.is_none());
+        failover.prices.note_compute(compute, call.cost);
         call.pairs.iter().for_each(|&pair| self.counted[pair] = true);
         self.uncounted -= call.pairs.len();
         let is_rival = |_: &CallId, other: &mut Call| other.pairs.iter().any(|&p| self.counted[p]);
@@ -95,7 +113,11 @@ impl Gather {
             }
             self.cancelled.push(id);
         }
-        true
+        let network = took.saturating_sub(queue + compute);
+        if self.is_done() {
+            failover.prices.note_layer(network, self.visits);
+        }
+        Some(network)
     }
 
     /// The node refused the call, or its link broke.
@@ -129,7 +151,8 @@ impl Gather {
                 failover.note_silence(&call.node, count);
                 Some(Overdue::Silent)
             } else {
-                (elapsed > failover.patience(call.cost)).then_some(Overdue::Slow)
+                (elapsed > failover.patience(call.cost * (1 + self.ahead) as f64))
+                    .then_some(Overdue::Slow)
             };
             if elapsed >= PROBE_PAUSE / 2 {
                 actions.push(Action::Probe(node));
@@ -179,7 +202,8 @@ impl Gather {
         if !again {
             failover.note_step();
         }
-        self.send(&orphans, replicas, &standings, (again, now), &mut actions);
+        let nodes = (replicas, failover.prices.visit_cost());
+        self.send(&orphans, nodes, &standings, (again, now), &mut actions);
 
         // Overdue calls are raced by nodes that show no sign of trouble.
         let overdue = self.calls.iter().filter_map(|(&id, call)| Some((id, call.overdue?)));
@@ -194,7 +218,7 @@ impl Gather {
             // Unless all have another replica, the call must be waited for anyway.
             let can_race = pairs.iter().all(|&pair| has_holder(self.shards[pair], &standings));
             if can_race && !pairs.is_empty() && failover.may_retry(cause) {
-                self.send(&pairs, replicas, &standings, (true, now), &mut actions);
+                self.send(&pairs, nodes, &standings, (true, now), &mut actions);
             }
         }
         Ok(actions)
@@ -213,36 +237,33 @@ impl Gather {
     fn send(
         &mut self,
         pairs: &[usize],
-        replicas: &Replicas,
+        (replicas, visit_cost): (&Replicas, f64),
         standings: &[Option<impl Ord + Copy>],
         (again, now): (bool, Duration),
         actions: &mut Vec<Action>,
     ) {
-        let mut by_shard = BTreeMap::<ShardId, Vec<usize>>::new();
-        pairs.iter().for_each(|&pair| by_shard.entry(self.shards[pair]).or_default().push(pair));
-        let demands = by_shard.iter().map(|(&shard, pairs)| {
-            let holders = replicas.holders(shard).iter().copied();
-            let best = holders.clone().filter_map(|node| standings[node]).min();
-            let holders = holders.filter(|&node| standings[node] == best).collect();
-            Demand { tokens: pairs.len(), holders }
-        });
-        let speeds: Vec<_> = replicas.nodes.iter().map(|node| node.speed).collect();
-        let portions = choose(&demands.collect::<Vec<_>>(), &speeds);
-
-        let mut unsent: Vec<&[usize]> = by_shard.values().map(Vec::as_slice).collect();
-        let mut shares = BTreeMap::<usize, (Vec<usize>, usize)>::new();
-        for Portion { demand, node, tokens } in portions.into_iter().filter(|p| p.tokens > 0) {
-            let (pairs, cost) = shares.entry(node).or_default();
-            pairs.extend(unsent[demand].split_off(..tokens).unwrap_or_default());
-            *cost += READ_COST_TOKENS + tokens;
+        let (mut by_shard, mut demands, mut wanted) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for &pair in pairs {
+            let demand = *by_shard.entry(self.shards[pair]).or_insert_with_key(|&shard| {
+                let holders = replicas.holders(shard).iter().copied();
+                let best = holders.clone().filter_map(|node| standings[node]).min();
+                let holders = holders.filter(|&node| standings[node] == best).collect();
+                demands.push(Demand { tokens: 0, holders });
+                demands.len() - 1
+            });
+            demands[demand].tokens += 1;
+            wanted.push(Wanted { row: pair / self.pairs_per_row, demand });
         }
-        for (node, (mut pairs, cost)) in shares {
-            pairs.sort_unstable();
+        let speeds: Vec<_> = replicas.nodes.iter().map(|node| node.speed).collect();
+        let shares = choose(&wanted, &demands, &speeds, visit_cost).into_iter().enumerate();
+        for (node, Share { pairs: own, rows, cost }) in shares.filter(|(_, share)| share.rows > 0) {
+            let pairs: Vec<_> = own.into_iter().map(|index| pairs[index]).collect();
+            self.visits += rows;
             self.issued += 1;
             let call = Call {
                 node: replicas.nodes[node].id.clone(),
                 pairs: pairs.clone(),
-                cost: cost as f64 / speeds[node],
+                cost,
                 sent_at: now,
                 heard: None,
                 unanswered_probes: 0,

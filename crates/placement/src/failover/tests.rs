@@ -37,7 +37,7 @@ impl Bench {
     }
 
     fn layer(&mut self) -> Result<Duration, ShardId> {
-        let (mut gather, start, mut due) = (Gather::new(shards(), WAIT), self.now, Vec::new());
+        let (mut gather, start, mut due) = (Gather::new(shards(), 2, WAIT), self.now, Vec::new());
         while !gather.is_done() {
             let heard = |node: usize| self.times[node].map_or(0, |_| self.now.as_millis() as u64);
             if self.now.as_millis().is_multiple_of(PROBE_PAUSE.as_millis()) {
@@ -51,7 +51,7 @@ impl Bench {
             }
             self.now += MS;
             for (_, call) in due.extract_if(.., |(at, _)| *at <= self.now) {
-                gather.replied(call, &mut self.failover, self.now);
+                gather.replied(call, [Duration::ZERO; 2], &mut self.failover, self.now);
             }
         }
         Ok(self.now - start)

@@ -33,13 +33,14 @@ pub(super) struct Track {
 
 impl Track {
     fn next_layer(&self, now: u32, random: &mut SmallRng) -> Layer {
-        let (layer, pairs) = (random.random_range(0..LAYERS), random.random_range(1..40));
+        let (layer, pairs) = (random.random_range(0..LAYERS), random.random_range(1..90));
         let mut pick = || match random.random_bool(0.3) {
             true => self.favourite,
             false => random.random_range(0..EXPERTS),
         };
         let shards: Vec<_> = (0..pairs).map(|_| ShardId::new(layer, pick())).collect();
-        let (gather, counts) = (Gather::new(shards.clone(), time(WAIT)), vec![0; pairs]);
+        let (gather, counts) =
+            (Gather::new(shards.clone(), 1 + pairs % 3, time(WAIT)), vec![0; pairs]);
         Layer { gather, shards, counts, flights: Vec::new(), started_at: now }
     }
 
@@ -122,9 +123,14 @@ impl Track {
                 continue;
             }
             shards.for_each(|id| *expert.usage.tokens.entry(id).or_default() += 30);
-            match layer.gather.replied(call, &mut self.failover, time(now)) {
-                true => pairs.iter().for_each(|&pair| layer.counts[pair] += 1),
-                false => tally.late_replies += 1,
+            match layer.gather.replied(
+                call,
+                [time(0), time(1) / 100],
+                &mut self.failover,
+                time(now),
+            ) {
+                Some(_) => pairs.iter().for_each(|&pair| layer.counts[pair] += 1),
+                None => tally.late_replies += 1,
             }
         }
     }

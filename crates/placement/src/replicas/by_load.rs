@@ -1,64 +1,28 @@
-//! Which replica runs each expert in one step.
+//! The choice that reads each expert on as few nodes as balance allows.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
-use std::sync::Arc;
 
-use crate::{ShardId, ShardSet};
-
-/// Reading an expert's weights takes about as long as running this many tokens through them.
-pub const READ_COST_TOKENS: usize = 6;
-
-/// An expert node, as a track sees it.
-#[derive(Clone, Debug)]
-pub struct Holder {
-    pub id: Arc<str>,
-    pub speed: f64,
-    pub draining: bool,
-    pub held: ShardSet,
-}
-
-/// The expert nodes that a track reaches, which are known by their index here.
-#[derive(Default)]
-pub struct Replicas {
-    pub(crate) nodes: Vec<Holder>,
-    holders: HashMap<ShardId, Vec<usize>>,
-}
-
-impl Replicas {
-    pub fn new(nodes: Vec<Holder>) -> Self {
-        let mut holders = HashMap::<_, Vec<_>>::new();
-        for (index, node) in nodes.iter().enumerate() {
-            node.held.iter().for_each(|id| holders.entry(*id).or_default().push(index));
-        }
-        Self { nodes, holders }
-    }
-
-    pub(crate) fn holders(&self, shard: ShardId) -> &[usize] {
-        self.holders.get(&shard).map_or(&[], Vec::as_slice)
-    }
-
-    pub(crate) fn index_of(&self, id: &str) -> Option<usize> {
-        self.nodes.iter().position(|node| *node.id == *id)
-    }
-}
-
-pub(crate) struct Demand {
-    pub tokens: usize,
-    /// The nodes that may run the expert. There is at least one.
-    pub holders: Vec<usize>,
-}
+use super::{Demand, READ_COST_TOKENS, Wanted};
 
 /// Some of a demand's tokens, and the node that runs them.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) struct Portion {
-    pub demand: usize,
-    pub node: usize,
-    pub tokens: usize,
+struct Portion {
+    demand: usize,
+    node: usize,
+    tokens: usize,
+}
+
+/// The node for each pair.
+pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
+    let mut nodes = vec![Vec::new(); demands.len()];
+    for Portion { demand, node, tokens } in choose(demands, speeds) {
+        nodes[demand].extend(std::iter::repeat_n(node, tokens));
+    }
+    pairs.iter().filter_map(|pair| nodes[pair.demand].pop()).collect()
 }
 
 /// Shares out the demands so that the busiest node finishes early.
-pub(crate) fn choose(demands: &[Demand], speeds: &[f64]) -> Vec<Portion> {
+fn choose(demands: &[Demand], speeds: &[f64]) -> Vec<Portion> {
     let mut order: Vec<usize> = (0..demands.len()).collect();
     // Those without a choice go first, so that the others can even things out.
     order.sort_by_key(|&i| (demands[i].holders.len().min(2), Reverse(demands[i].tokens)));

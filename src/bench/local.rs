@@ -1,6 +1,7 @@
-//! `trackyard bench`
+//! `trackyard bench --config`: a model's shape with random weights, on this machine.
 
 use std::io::{Write, stdout};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -8,7 +9,7 @@ use serde_json::json;
 use trackyard_doctor::{Workload, time_model};
 use trackyard_kernels::Device;
 use trackyard_model::{Model, ModelSpec};
-use trackyard_track_node::{ExpertsAt, Solo};
+use trackyard_track_node::{ExpertsAt, Options, Solo};
 
 use crate::devices::{AnyDevice, on_device};
 use crate::flags;
@@ -21,7 +22,7 @@ fn measure<D: Device>(
     flags: &flags::Bench,
 ) -> Result<()> {
     let workload = Workload {
-        prompt_tokens: flags.prompt_tokens.get() as usize,
+        prompt_tokens: flags.prompt_tokens as usize,
         output_tokens: flags.output_tokens.get() as usize,
         streams: flags.streams.get().into(),
         rounds: flags.rounds.get().into(),
@@ -32,8 +33,13 @@ fn measure<D: Device>(
         longest <= limit,
         "the run needs a context of {longest} tokens, but the model has {limit}"
     );
-    let (description, options) =
-        (experts.identity(&device).0, flags.scheduling.options(memory_bytes));
+    // Random weights say nothing about what guesses or a cache would save.
+    let options = Options {
+        draft_tokens: 0,
+        prefix_cache_bytes: 0,
+        ..flags.scheduling.options(memory_bytes)
+    };
+    let description = experts.identity(&device).0;
     let model = Arc::new(Model::random(spec));
     let mut solo = Solo::load(Arc::new(device), model.clone(), experts, &options)?;
     let speed = time_model(&mut solo, &model.spec, &workload)?;
@@ -57,10 +63,10 @@ fn measure<D: Device>(
     Ok(())
 }
 
-pub fn run(flags: flags::Bench) -> Result<()> {
-    let spec = ModelSpec::read(&flags.config, flags.weights)?;
+pub fn run(config: &Path, flags: &flags::Bench) -> Result<()> {
+    let spec = ModelSpec::read(config, flags.weights)?;
     let machine = flags.compute.open_machine(flags.expert_device)?;
     machine.check_room(&spec)?;
     let experts = machine.experts.map_or(ExpertsAt::Track, AnyDevice::into_experts);
-    on_device!(machine.track, |device| measure(device, experts, machine.memory_bytes, spec, &flags))
+    on_device!(machine.track, |device| measure(device, experts, machine.memory_bytes, spec, flags))
 }

@@ -1,0 +1,58 @@
+//! What the link costs beside the experts' work, as the calls so far have shown.
+
+use std::time::Duration;
+
+/// The weight that the past keeps with each new measurement.
+const MEMORY: f64 = 0.9;
+/// A layer with fewer visits of rows to nodes shows the link's latency, and one with more its rate.
+const FEW_VISITS: usize = 16;
+const MANY_VISITS: usize = 64;
+
+/// Seconds for each unit, in which large measurements count most.
+#[derive(Default)]
+struct Rate {
+    seconds: f64,
+    units: f64,
+}
+
+impl Rate {
+    fn note(&mut self, seconds: f64, units: f64) {
+        (self.seconds, self.units) = (MEMORY * self.seconds + seconds, MEMORY * self.units + units);
+    }
+
+    fn get(&self) -> f64 {
+        if self.units > 0.0 { self.seconds / self.units } else { 0.0 }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Prices {
+    pub ignores_link: bool,
+    token: Rate,
+    latency: Rate,
+    visit: Rate,
+}
+
+impl Prices {
+    pub fn note_compute(&mut self, time: Duration, cost: f64) {
+        self.token.note(time.as_secs_f64(), cost);
+    }
+
+    /// `time` is what the layer's last reply spent outside its node.
+    pub fn note_layer(&mut self, time: Duration, visits: usize) {
+        let seconds = time.as_secs_f64();
+        match visits {
+            ..FEW_VISITS => self.latency.note(seconds, 1.0),
+            MANY_VISITS.. => {
+                self.visit.note((seconds - self.latency.get()).max(0.0), visits as f64)
+            }
+            _ => {}
+        }
+    }
+
+    /// In tokens on a median node.
+    pub fn visit_cost(&self) -> f64 {
+        let is_known = !self.ignores_link && self.token.get() > 0.0;
+        if is_known { self.visit.get() / self.token.get() } else { 0.0 }
+    }
+}

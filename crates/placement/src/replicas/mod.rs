@@ -1,0 +1,149 @@
+//! Which replica runs each expert in one step.
+
+mod by_load;
+mod by_rows;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use crate::{ShardId, ShardSet};
+
+/// Reading an expert's weights takes about as long as running this many tokens through them.
+pub const READ_COST_TOKENS: usize = 6;
+
+/// An expert node, as a track sees it.
+#[derive(Clone, Debug)]
+pub struct Holder {
+    pub id: Arc<str>,
+    pub speed: f64,
+    pub draining: bool,
+    pub held: ShardSet,
+}
+
+/// The expert nodes that a track reaches, which are known by their index here.
+#[derive(Default)]
+pub struct Replicas {
+    pub(crate) nodes: Vec<Holder>,
+    holders: HashMap<ShardId, Vec<usize>>,
+}
+
+impl Replicas {
+    pub fn new(nodes: Vec<Holder>) -> Self {
+        let mut holders = HashMap::<_, Vec<_>>::new();
+        for (index, node) in nodes.iter().enumerate() {
+            node.held.iter().for_each(|id| holders.entry(*id).or_default().push(index));
+        }
+        Self { nodes, holders }
+    }
+
+    pub(crate) fn holders(&self, shard: ShardId) -> &[usize] {
+        self.holders.get(&shard).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn index_of(&self, id: &str) -> Option<usize> {
+        self.nodes.iter().position(|node| *node.id == *id)
+    }
+}
+
+pub(crate) struct Demand {
+    pub tokens: usize,
+    /// The nodes that may run the expert. There is at least one.
+    pub holders: Vec<usize>,
+}
+
+/// One pair of token and expert. A row's pairs stand together.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted {
+    pub row: usize,
+    pub demand: usize,
+}
+
+/// What one node gets.
+#[derive(Clone, Default)]
+pub(crate) struct Share {
+    /// Indices of those wanted, in order.
+    pub pairs: Vec<usize>,
+    pub rows: usize,
+    /// Its predicted time, in tokens on a median node.
+    pub cost: f64,
+}
+
+fn shares(pairs: &[Wanted], nodes: Vec<usize>, demands: usize, speeds: &[f64]) -> Vec<Share> {
+    let (mut shares, mut readers) =
+        (vec![Share::default(); speeds.len()], vec![Vec::new(); demands]);
+    for (index, (pair, node)) in pairs.iter().zip(nodes).enumerate() {
+        let (share, readers) = (&mut shares[node], &mut readers[pair.demand]);
+        if !readers.contains(&node) {
+            readers.push(node);
+            share.cost += READ_COST_TOKENS as f64 / speeds[node];
+        }
+        share.rows +=
+            usize::from(share.pairs.last().is_none_or(|&last| pairs[last].row != pair.row));
+        share.pairs.push(index);
+        share.cost += 1.0 / speeds[node];
+    }
+    shares
+}
+
+/// Each node's share, by whichever choice should be done sooner. All rows pass through the track's
+/// one link, once for each node that they visit, and a visit takes as long as `visit_cost` tokens.
+pub(crate) fn choose(
+    pairs: &[Wanted],
+    demands: &[Demand],
+    speeds: &[f64],
+    visit_cost: f64,
+) -> Vec<Share> {
+    let time = |shares: &[Share]| {
+        let visits: usize = shares.iter().map(|share| share.rows).sum();
+        shares.iter().map(|share| share.cost).fold(0.0, f64::max) + visit_cost * visits as f64
+    };
+    let by_load = shares(pairs, by_load::assign(pairs, demands, speeds), demands.len(), speeds);
+    if visit_cost == 0.0 || demands.iter().all(|demand| demand.holders.len() == 1) {
+        return by_load;
+    }
+    let by_rows = shares(pairs, by_rows::assign(pairs, demands, speeds), demands.len(), speeds);
+    if time(&by_rows) < time(&by_load) { by_rows } else { by_load }
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::prelude::*;
+
+    use super::*;
+
+    /// Rows that take 8 of 128 experts, each on two nodes: their visits, and the balance of pairs.
+    fn visits(rows: usize, nodes: usize, visit_cost: f64) -> (usize, f64) {
+        let mut random = SmallRng::seed_from_u64(1);
+        let mut some = |of, count| rand::seq::index::sample(&mut random, of, count).into_vec();
+        let mut demands: Vec<_> =
+            (0..128).map(|_| Demand { tokens: 0, holders: some(nodes, 2) }).collect();
+        let row = |row| some(128, 8).into_iter().map(move |demand| Wanted { row, demand });
+        let pairs: Vec<_> = (0..rows).flat_map(row).collect();
+        pairs.iter().for_each(|pair| demands[pair.demand].tokens += 1);
+        let shares = choose(&pairs, &demands, &vec![1.0; nodes], visit_cost);
+        for (node, share) in shares.iter().enumerate() {
+            assert!(share.pairs.iter().all(|&p| demands[pairs[p].demand].holders.contains(&node)));
+        }
+        let counts = shares.iter().map(|share| share.pairs.len());
+        assert_eq!(counts.clone().sum::<usize>(), pairs.len());
+        let balance = (pairs.len() / nodes) as f64 / counts.max().unwrap() as f64;
+        (shares.iter().map(|share| share.rows).sum(), balance)
+    }
+
+    #[test]
+    fn on_a_slow_link_rows_visit_a_quarter_fewer_nodes_in_balance() {
+        for nodes in [2, 3, 4, 8] {
+            let ((by_load, _), (by_rows, balance)) =
+                (visits(256, nodes, 0.0), visits(256, nodes, 8.0));
+            assert!(
+                4 * by_rows <= 3 * by_load && balance > 0.85,
+                "{nodes}: {by_rows} of {by_load}, {balance}"
+            );
+        }
+    }
+
+    #[test]
+    fn few_rows_on_a_fast_link_go_by_load() {
+        assert_eq!([1, 16].map(|rows| visits(rows, 2, 0.5).0), [2, visits(16, 2, 0.0).0]);
+    }
+}

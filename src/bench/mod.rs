@@ -1,0 +1,15 @@
+//! `trackyard bench`
+
+mod load;
+mod local;
+
+use anyhow::Result;
+
+use crate::flags::Bench;
+
+pub async fn run(flags: Bench) -> Result<()> {
+    match &flags.config {
+        Some(config) => local::run(config, &flags),
+        None => load::run(&flags).await,
+    }
+}

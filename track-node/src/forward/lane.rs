@@ -1,0 +1,131 @@
+//! A step's rows in lanes, which take turns: while the experts have one, the track works on the next.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use trackyard_kernels::{Device, PAGE_TOKENS, Segment};
+use trackyard_wire::group::Stretch;
+
+/// Where a lane's rows belong, and what an expert layer leaves of them while they are away.
+pub(super) struct Passage<D: Device> {
+    pub lane: usize,
+    /// For each page table.
+    pub batches: Vec<D::Batch>,
+    /// For each row.
+    pub adapters: Vec<Option<u32>>,
+    pub routes: D::Routes,
+    pub sums: D::Sums,
+}
+
+pub(super) struct Lane<D: Device> {
+    pub passage: Passage<D>,
+    pub stretches: Vec<Stretch>,
+    pub state: D::Rows,
+    /// For each track of the model, its state at the end of a block of several.
+    pub results: Vec<D::Rows>,
+    /// The rows of `state` that need logits.
+    pub scored: Vec<usize>,
+}
+
+/// The part of a stretch with these of its rows.
+fn part_of(stretch: &Stretch, rows: Range<u32>) -> Stretch {
+    Stretch {
+        first_position: stretch.first_position + rows.start,
+        rows: rows.len() as u32,
+        scored: rows.end.saturating_sub(rows.start.max(stretch.rows - stretch.scored)),
+        ..stretch.clone()
+    }
+}
+
+/// Into lanes of about one size. They run in order, so each finds the keys of those before it.
+pub(super) fn cut(stretches: &[Stretch], may_overlap: bool) -> Vec<Vec<Stretch>> {
+    let rows: usize = stretches.iter().map(|stretch| stretch.rows as usize).sum();
+    let count = if may_overlap { trackyard_placement::lanes(rows) } else { 1 };
+    let (size, mut lanes, mut dealt) = (rows.div_ceil(count), vec![Vec::new(); count], 0);
+    for stretch in stretches {
+        let mut first = 0;
+        while first < stretch.rows {
+            let taken = (stretch.rows - first).min((size - dealt % size) as u32);
+            lanes[dealt / size].push(part_of(stretch, first..first + taken));
+            (first, dealt) = (first + taken, dealt + taken as usize);
+        }
+    }
+    lanes
+}
+
+impl<D: Device> Lane<D> {
+    pub fn new(lane: usize, tables: usize, tracks: usize) -> Self {
+        let (adapters, routes, sums, stretches, state, scored) = Default::default();
+        let batches = (0..tables).map(|_| Default::default()).collect();
+        let results = (0..tracks).map(|_| Default::default()).collect();
+        Self {
+            passage: Passage { lane, batches, adapters, routes, sums },
+            stretches,
+            state,
+            results,
+            scored,
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.passage.adapters.len()
+    }
+
+    /// Each stretch must have a table for each batch.
+    pub fn set(&mut self, device: &D, stretches: Vec<Stretch>) -> Result<()> {
+        let Passage { batches, adapters, .. } = &mut self.passage;
+        adapters.clear();
+        self.scored.clear();
+        for stretch in &stretches {
+            adapters.extend(std::iter::repeat_n(stretch.adapter, stretch.rows as usize));
+            self.scored.extend(adapters.len() - stretch.scored as usize..adapters.len());
+        }
+        for (table, batch) in batches.iter_mut().enumerate() {
+            let segment = |stretch: &Stretch| {
+                let (first_position, rows) =
+                    (stretch.first_position as usize, stretch.rows as usize);
+                let table = &stretch.tables[table];
+                // No kernel reads a page that its window has left.
+                let pages = std::iter::repeat_n(0, table.released as usize)
+                    .chain(table.pages.iter().copied());
+                let pages = pages.take((first_position + rows).div_ceil(PAGE_TOKENS)).collect();
+                Segment { first_position, rows, pages, adapter: stretch.adapter }
+            };
+            device.set_batch(&stretches.iter().map(segment).collect::<Vec<_>>(), batch)?;
+        }
+        self.stretches = stretches;
+        Ok(())
+    }
+
+    /// Only the rows that need logits.
+    pub fn narrowed(&self) -> Vec<Stretch> {
+        let scored = self.stretches.iter().filter(|stretch| stretch.scored > 0);
+        scored.map(|s| part_of(s, s.rows - s.scored..s.rows)).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lanes_keep_the_order_of_rows_and_which_are_scored() {
+        let stretch = |(first_position, rows, scored)| Stretch {
+            first_position,
+            rows,
+            scored,
+            adapter: None,
+            tables: Vec::new(),
+        };
+        let stretches = [(9, 1, 1), (0, 150, 30), (7, 49, 0)].map(stretch);
+        let shape = |lane: Vec<Stretch>| {
+            lane.iter().map(|s| (s.first_position, s.rows, s.scored)).collect::<Vec<_>>()
+        };
+        let lanes: Vec<_> = cut(&stretches, true).into_iter().map(shape).collect();
+        assert_eq!(
+            lanes,
+            [&[(9, 1, 1), (0, 66, 0)][..], &[(66, 67, 13)], &[(133, 17, 17), (7, 49, 0)]]
+        );
+        assert_eq!(cut(&stretches, false).len(), 1);
+    }
+}

@@ -1,0 +1,267 @@
+//! Decides what each step runs and who holds which KV pages. It touches no tensor and no clock.
+
+mod draft;
+mod pace;
+mod pool;
+mod sequence;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use trackyard_kernels::PAGE_TOKENS;
+use trackyard_wire::group::{Capacity, Move};
+
+pub(crate) use self::pace::{Pace, Work};
+pub(crate) use self::pool::Index;
+use self::pool::Pool;
+pub(crate) use self::sequence::{Prompt, Sequence};
+use crate::Options;
+use crate::paging::Demand;
+
+/// The share of the pause limit that a step is planned for. The rest is for wrong predictions. A
+/// prompt alone gets more, since it only delays what may arrive.
+const SHARED_STEP: f64 = 0.5;
+const LONE_STEP: f64 = 0.9;
+/// Prompts get this many rows however slow the machine is.
+const LEAST_CHUNK: usize = 8;
+/// Then no later sequence is admitted until it has been.
+const MOST_OVERTAKEN: usize = 32;
+/// A guess is run if it promises this many times the step's tokens per second.
+const DRAFT_MARGIN: f64 = 1.25;
+/// Below this chance it is not, since a row's predicted time may be far too low.
+const LEAST_CHANCE: f64 = 0.4;
+
+/// Positions to run of the sequence at this index of [`Scheduler::running`].
+pub(crate) struct Chunk {
+    pub sequence: usize,
+    pub positions: Range<usize>,
+    /// Guesses, which stand at the last of the positions.
+    pub draft: Vec<u32>,
+}
+
+#[derive(Default)]
+pub(crate) struct Step {
+    pub chunks: Vec<Chunk>,
+    pub work: Work,
+    pub preempted: usize,
+}
+
+/// A step in the making.
+#[derive(Default)]
+struct Plan {
+    /// By a sequence's number: its rows, less its draft.
+    shares: BTreeMap<u64, (usize, Vec<u32>)>,
+    work: Work,
+    /// What is left of `chunk_tokens`.
+    spare_rows: usize,
+}
+
+pub(crate) struct Scheduler<T> {
+    pub pace: Pace,
+    pool: Pool,
+    index: Index,
+    demand: Demand,
+    options: Options,
+    arrivals: u64,
+    /// The length at which a request ends.
+    final_length: fn(&T) -> usize,
+    /// Both in order of arrival.
+    pub running: Vec<Sequence<T>>,
+    pub waiting: Vec<Sequence<T>>,
+}
+
+fn insert<T>(sequences: &mut Vec<Sequence<T>>, sequence: Sequence<T>) -> usize {
+    let index = sequences.partition_point(|other| other.number < sequence.number);
+    sequences.insert(index, sequence);
+    index
+}
+
+impl<T> Scheduler<T> {
+    /// It has no pages until [`Scheduler::restart`].
+    pub fn new(
+        demand: Demand,
+        pace: Pace,
+        options: Options,
+        final_length: fn(&T) -> usize,
+    ) -> Self {
+        let (pool, index, arrivals, running, waiting) = Default::default();
+        Self { pace, pool, index, demand, options, arrivals, final_length, running, waiting }
+    }
+
+    pub fn index(&self) -> Index {
+        self.index.clone()
+    }
+
+    /// One that would outgrow the whole cache must be removed before the next plan.
+    pub fn add(&mut self, prompt: Prompt, request: T) {
+        self.arrivals += 1;
+        let mut sequence = Sequence::new(prompt, request, self.arrivals, &self.demand);
+        sequence.likely_cached = sequence.cached_pages(&self.pool, &self.demand) * PAGE_TOKENS;
+        self.waiting.push(sequence);
+    }
+
+    /// The waiting requests that would outgrow the whole cache.
+    pub fn too_long(&mut self) -> impl Iterator<Item = &mut T> {
+        let (demand, total, length) = (&self.demand, self.pool.capacity.pages, self.final_length);
+        let requests = self.waiting.iter_mut().map(|sequence| &mut sequence.request);
+        requests.filter(move |request| demand.pages(length(request)) > total)
+    }
+
+    pub fn requests(&mut self) -> impl Iterator<Item = &mut T> {
+        self.running.iter_mut().chain(&mut self.waiting).map(|sequence| &mut sequence.request)
+    }
+
+    /// Removes the sequences that `over` picks, and frees their pages.
+    pub fn remove(&mut self, over: impl Fn(&T) -> bool) {
+        self.waiting.retain(|sequence| !over(&sequence.request));
+        for mut sequence in self.running.extract_if(.., |sequence| over(&sequence.request)) {
+            sequence.stop(&mut self.pool, &self.demand);
+        }
+    }
+
+    /// Starts over with an empty cache. Returns how many sequences were running.
+    pub fn restart(&mut self, capacity: Capacity) -> usize {
+        let running = self.running.len();
+        (0..running).for_each(|_| self.preempt_youngest());
+        self.pool = Pool::new(capacity, self.index.clone());
+        running
+    }
+
+    /// Those that sequences hold, and those that hold a prefix for nobody.
+    pub fn pages(&self) -> (usize, usize) {
+        (self.pool.used(), self.pool.kept())
+    }
+
+    /// What the device must do before the step that was last planned.
+    pub fn take_moves(&mut self) -> Vec<Move> {
+        std::mem::take(&mut self.pool.moves)
+    }
+
+    /// Every decoding sequence gets its token, then prompts get their time, and guesses what is left.
+    pub fn plan(&mut self) -> Step {
+        let preempted = self.grow();
+        let mut plan = Plan { spare_rows: self.demand.chunk_tokens, ..Plan::default() };
+        for sequence in self.running.iter().filter(|sequence| sequence.is_decoding()) {
+            plan.work = self.pace.with_decode(plan.work, sequence.computed);
+            plan.shares.insert(sequence.number, (1, Vec::new()));
+        }
+        self.plan_prompts(&mut plan);
+        self.plan_drafts(&mut plan);
+        let chunks = self.running.iter().enumerate().filter_map(|(index, sequence)| {
+            let (rows, draft) = plan.shares.remove(&sequence.number)?;
+            let positions = sequence.computed..sequence.computed + rows + draft.len();
+            Some(Chunk { sequence: index, positions, draft })
+        });
+        Step { chunks: chunks.collect(), work: plan.work, preempted }
+    }
+
+    /// The oldest prompt gets half the time, so that it finishes. The shortest share the rest.
+    fn plan_prompts(&mut self, plan: &mut Plan) {
+        let begun =
+            self.running.iter().filter(|s| !s.is_decoding()).map(|s| (s.pending(), s.number));
+        let queued = self.waiting.iter().map(|s| (s.pending() - s.likely_cached, s.number));
+        let mut prompts: Vec<_> = begun.chain(queued).collect();
+        prompts.sort_unstable();
+        let Some(oldest) = prompts.iter().map(|&(_, number)| number).min() else { return };
+
+        let share =
+            if self.running.len() + self.waiting.len() > 1 { SHARED_STEP } else { LONE_STEP };
+        let without = self.pace.predict(plan.work);
+        // Where decoding alone takes that long, prompts still get half of each step.
+        let time = (share * self.options.pause_limit.as_secs_f64() - without).max(without);
+        self.grant(plan, oldest, (plan.spare_rows.div_ceil(2), without + time / 2.0));
+        for (_, number) in prompts {
+            if !self.grant(plan, number, (plan.spare_rows, without + time)) {
+                break;
+            }
+        }
+    }
+
+    /// Adds at most `rows` of a prompt, while the step stays within `seconds`. False once it is full.
+    fn grant(&mut self, plan: &mut Plan, number: u64, (rows, seconds): (usize, f64)) -> bool {
+        let least = LEAST_CHUNK.saturating_sub(self.demand.chunk_tokens - plan.spare_rows);
+        if rows == 0 || least == 0 && self.pace.predict(plan.work) >= seconds {
+            return false;
+        }
+        let found = self.running.binary_search_by_key(&number, |sequence| sequence.number);
+        let Some(index) = found.ok().or_else(|| self.admit(number)) else { return true };
+        let (sequence, (given, _)) = (&self.running[index], plan.shares.entry(number).or_default());
+        let (first, wanted) = (sequence.computed + *given, sequence.pending() - *given);
+        let with = |rows: usize| self.pace.with_chunk(plan.work, first..first + rows);
+        let fits =
+            |rows: &usize| *rows <= least.max(1) || self.pace.predict(with(*rows)) <= seconds;
+        let granted = (1..=wanted.min(rows)).take_while(fits).count();
+        (plan.work, *given) = (with(granted), *given + granted);
+        plan.spare_rows -= granted;
+        granted == wanted
+    }
+
+    fn admit(&mut self, number: u64) -> Option<usize> {
+        let index = self.waiting.binary_search_by_key(&number, |s| s.number).ok()?;
+        let may_pass = index == 0 || self.waiting[0].overtaken < MOST_OVERTAKEN;
+        let has_place = may_pass && self.running.len() < self.options.max_running;
+        if !(has_place && self.waiting[index].start(&mut self.pool, &self.demand)) {
+            return None;
+        }
+        self.waiting[..index].iter_mut().for_each(|sequence| sequence.overtaken += 1);
+        Some(insert(&mut self.running, self.waiting.remove(index)))
+    }
+
+    /// Adds guesses for as long as they raise the step's expected tokens per second.
+    fn plan_drafts(&mut self, plan: &mut Plan) {
+        let decoding = self.running.iter_mut().filter(|sequence| sequence.is_decoding());
+        // Each with the chance that its draft so far is right.
+        let mut open: Vec<_> = decoding.map(|sequence| (sequence, 1.0)).collect();
+        let mut expected = open.len() as f64;
+        for _ in 0..self.options.draft_tokens.min(self.demand.chunk_tokens - 1) {
+            open.retain_mut(|(sequence, chance)| {
+                let Some((_, draft)) = plan.shares.get_mut(&sequence.number) else { return false };
+                sequence.drafter.follow(&sequence.tokens);
+                let Some((token, odds)) = sequence.drafter.guess(&sequence.tokens, draft) else {
+                    return false;
+                };
+                *chance *= odds;
+                let position = sequence.tokens.len() + draft.len();
+                let work = self.pace.with_chunk(plan.work, position..position + 1);
+                let (before, after) = (self.pace.predict(plan.work), self.pace.predict(work));
+                let pays = *chance * before >= DRAFT_MARGIN * expected * (after - before);
+                let is_taken = pays
+                    && *chance >= LEAST_CHANCE
+                    && plan.spare_rows > 0
+                    && position + 1 < (self.final_length)(&sequence.request)
+                    && sequence.fill(&mut self.pool, &self.demand, draft.len() + 1);
+                if is_taken {
+                    draft.push(token);
+                    (plan.work, expected) = (work, expected + *chance);
+                    plan.spare_rows -= 1;
+                }
+                is_taken
+            });
+        }
+    }
+
+    /// Gives running sequences room for their new tokens. Where there is none, the youngest start
+    /// over later, so that the oldest always finishes.
+    fn grow(&mut self) -> usize {
+        self.running.iter_mut().for_each(|sequence| sequence.settle(&mut self.pool, &self.demand));
+        let (mut index, mut preempted) = (0, 0);
+        while index < self.running.len() {
+            if self.running[index].fill(&mut self.pool, &self.demand, 0) {
+                index += 1;
+            } else {
+                self.preempt_youngest();
+                preempted += 1;
+            }
+        }
+        preempted
+    }
+
+    fn preempt_youngest(&mut self) {
+        if let Some(mut youngest) = self.running.pop() {
+            youngest.stop(&mut self.pool, &self.demand);
+            insert(&mut self.waiting, youngest);
+        }
+    }
+}

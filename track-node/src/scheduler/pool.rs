@@ -1,0 +1,206 @@
+//! The KV cache's pages: who uses them, which prefixes they hold, and which go next.
+//!
+//! A full page is named by its table and the key of the tokens up to its end. Once no sequence uses
+//! it, it is idle: it counts as free, but is found by its name until its room is needed.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use trackyard_wire::group::{Capacity, Move};
+use trackyard_wire::prefix::PrefixKey;
+
+pub(super) type Name = (usize, PrefixKey);
+
+#[derive(Clone, Copy)]
+enum Place {
+    Page(u32),
+    /// By its key in [`Pool::on_host`].
+    Host(u64),
+}
+
+/// Where each name is. The network thread reads it for routers.
+#[derive(Clone, Default)]
+pub(crate) struct Index(Arc<Mutex<HashMap<Name, Place>>>);
+
+impl Index {
+    fn get(&self, name: Name) -> Option<Place> {
+        self.0.lock().get(&name).copied()
+    }
+
+    /// In the first table, which is enough to choose a group by.
+    pub fn holds(&self, key: PrefixKey) -> bool {
+        self.get((0, key)).is_some()
+    }
+}
+
+#[derive(Clone, Default)]
+struct Page {
+    users: u32,
+    name: Option<Name>,
+    /// Its key in [`Pool::idle`].
+    left_at: u64,
+}
+
+/// Hands out returned numbers first, and the lowest, so that memory beyond them is never touched.
+#[derive(Default)]
+struct Numbers {
+    ever_used: usize,
+    returned: BTreeSet<u32>,
+}
+
+impl Numbers {
+    fn take(&mut self, total: usize) -> Option<u32> {
+        self.returned.pop_first().or_else(|| {
+            (self.ever_used < total).then(|| {
+                self.ever_used += 1;
+                self.ever_used as u32 - 1
+            })
+        })
+    }
+
+    fn taken(&self) -> usize {
+        self.ever_used - self.returned.len()
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Pool {
+    pub capacity: Capacity,
+    numbers: Numbers,
+    pages: Vec<Page>,
+    index: Index,
+    /// Both by when they were left, as counted by `clock`.
+    idle: BTreeMap<u64, u32>,
+    on_host: BTreeMap<u64, (Name, u32)>,
+    slots: Numbers,
+    clock: u64,
+    /// What the device must do before the next step.
+    pub moves: Vec<Move>,
+}
+
+impl Pool {
+    pub fn new(capacity: Capacity, index: Index) -> Self {
+        index.0.lock().clear();
+        Self { capacity, index, ..Self::default() }
+    }
+
+    pub fn keeps_prefixes(&self) -> bool {
+        self.capacity.idle_pages > 0
+    }
+
+    pub fn used(&self) -> usize {
+        self.numbers.taken() - self.idle.len()
+    }
+
+    pub fn free(&self) -> usize {
+        self.capacity.pages - self.used()
+    }
+
+    /// Pages that hold a prefix for nobody, here or on the host.
+    pub fn kept(&self) -> usize {
+        self.idle.len() + self.on_host.len()
+    }
+
+    pub fn has(&self, name: Name) -> bool {
+        self.index.get(name).is_some()
+    }
+
+    /// Whether sharing it would cost no free page.
+    pub fn is_in_use(&self, name: Name) -> bool {
+        matches!(self.index.get(name), Some(Place::Page(page)) if self.pages[page as usize].users > 0)
+    }
+
+    /// `None` if none is free.
+    pub fn take(&mut self) -> Option<u32> {
+        let page = self.numbers.take(self.capacity.pages).or_else(|| self.evict())?;
+        self.pages.resize(self.numbers.ever_used, Page::default());
+        self.pages[page as usize].users = 1;
+        Some(page)
+    }
+
+    /// The pages with these names, as far as they exist and there is room for them.
+    pub fn share(&mut self, names: &[Name]) -> Vec<Option<u32>> {
+        // All are secured first, since making room for one could evict another.
+        let (mut pages, mut slots) = (vec![None; names.len()], Vec::new());
+        for (at, &name) in names.iter().enumerate() {
+            match self.index.get(name) {
+                Some(Place::Page(page)) => {
+                    let state = &mut self.pages[page as usize];
+                    self.idle.remove(&std::mem::take(&mut state.left_at));
+                    state.users += 1;
+                    pages[at] = Some(page);
+                }
+                Some(Place::Host(left_at)) => {
+                    self.index.0.lock().remove(&name);
+                    slots.extend(self.on_host.remove(&left_at).map(|(_, slot)| (at, slot)));
+                }
+                None => {}
+            }
+        }
+        // Apart from the next loop, so that the device makes all copies to the host in one go.
+        slots.iter().for_each(|&(at, _)| pages[at] = self.take());
+        for (at, slot) in slots {
+            self.slots.returned.insert(slot);
+            if let Some(page) = pages[at] {
+                self.moves.push(Move { page, slot, to_host: false });
+                self.name(page, names[at]);
+            }
+        }
+        pages
+    }
+
+    /// It takes the name from any older copy, which would be evicted before the pages after it.
+    pub fn name(&mut self, page: u32, name: Name) {
+        let older = self.index.0.lock().insert(name, Place::Page(page));
+        match older {
+            Some(Place::Page(older)) => {
+                let state = &mut self.pages[older as usize];
+                state.name = None;
+                self.numbers.returned.extend(self.idle.remove(&std::mem::take(&mut state.left_at)));
+            }
+            Some(Place::Host(left_at)) => {
+                self.slots.returned.extend(self.on_host.remove(&left_at).map(|(_, slot)| slot));
+            }
+            None => {}
+        }
+        self.pages[page as usize].name = Some(name);
+    }
+
+    /// Pages are evicted in the order in which they are left.
+    pub fn leave(&mut self, page: u32) {
+        let state = &mut self.pages[page as usize];
+        state.users -= 1;
+        match (state.users, state.name) {
+            (1.., _) => {}
+            (0, None) => _ = self.numbers.returned.insert(page),
+            (0, Some(_)) => {
+                self.clock += 1;
+                state.left_at = self.clock;
+                self.idle.insert(self.clock, page);
+                if self.idle.len() > self.capacity.idle_pages {
+                    let evicted = self.evict();
+                    self.numbers.returned.extend(evicted);
+                }
+            }
+        }
+    }
+
+    fn evict(&mut self) -> Option<u32> {
+        let (left_at, page) = self.idle.pop_first()?;
+        let name = std::mem::take(&mut self.pages[page as usize]).name?;
+        let mut index = self.index.0.lock();
+        index.remove(&name);
+        let slot = self.slots.take(self.capacity.host_pages).or_else(|| {
+            let (_, (oldest, slot)) = self.on_host.pop_first()?;
+            index.remove(&oldest);
+            Some(slot)
+        });
+        if let Some(slot) = slot {
+            self.moves.push(Move { page, slot, to_host: true });
+            self.on_host.insert(left_at, (name, slot));
+            index.insert(name, Place::Host(left_at));
+        }
+        Some(page)
+    }
+}

@@ -1,0 +1,171 @@
+//! A sequence's tokens, and its pages in each table.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use trackyard_kernels::PAGE_TOKENS;
+use trackyard_wire::group::PageTable;
+use trackyard_wire::prefix::{PrefixKey, STEP_TOKENS};
+
+use super::draft::Drafter;
+use super::pool::{Name, Pool};
+use crate::paging::Demand;
+
+const _: () = assert!(STEP_TOKENS == PAGE_TOKENS);
+
+/// What a sequence starts from.
+pub(crate) struct Prompt {
+    pub tokens: Vec<u32>,
+    pub cache_scope: PrefixKey,
+    /// Then it needs logits, which no cache has.
+    pub is_scored: bool,
+}
+
+/// Always `computed < tokens.len()` when a step is planned. A running sequence then has pages for
+/// all its tokens; or in a table with a window, for those that its next chunk can see.
+pub(crate) struct Sequence<T> {
+    pub tokens: Vec<u32>,
+    /// How many of them have their keys and values in the cache.
+    pub computed: usize,
+    pub tables: Vec<PageTable>,
+    pub request: T,
+    /// Lower for one that came earlier.
+    pub(super) number: u64,
+    /// How many later ones were admitted while it waited.
+    pub(super) overtaken: usize,
+    /// The tokens that were cached when it came.
+    pub(super) likely_cached: usize,
+    pub(super) drafter: Drafter,
+    is_scored: bool,
+    /// The scope, and then the key of each full page so far.
+    keys: Vec<PrefixKey>,
+    named_pages: usize,
+}
+
+/// The first page that a window still needs, once so many tokens are computed.
+fn first_seen(window: Option<usize>, computed: usize) -> usize {
+    window.map_or(0, |window| (computed + 1).saturating_sub(window)) / PAGE_TOKENS
+}
+
+impl<T> Sequence<T> {
+    pub(super) fn new(prompt: Prompt, request: T, number: u64, demand: &Demand) -> Self {
+        Self {
+            tokens: prompt.tokens,
+            computed: 0,
+            tables: vec![PageTable::default(); demand.windows.len()],
+            request,
+            number,
+            overtaken: 0,
+            likely_cached: 0,
+            drafter: Drafter::default(),
+            is_scored: prompt.is_scored,
+            keys: vec![prompt.cache_scope],
+            named_pages: 0,
+        }
+    }
+
+    pub(super) fn pending(&self) -> usize {
+        self.tokens.len() - self.computed
+    }
+
+    pub(super) fn is_decoding(&self) -> bool {
+        self.computed > 0 && self.pending() == 1
+    }
+
+    fn update_keys(&mut self) {
+        let known = self.keys.len() - 1;
+        self.keys.extend(self.keys[known].chain(&self.tokens[known * PAGE_TOKENS..]));
+    }
+
+    fn names(&self, table: usize, pages: Range<usize>) -> impl Iterator<Item = Name> {
+        self.keys[1..][pages].iter().map(move |&key| (table, key))
+    }
+
+    /// The most pages that it could skip: up to there, every layer has what it would still read.
+    pub(super) fn cached_pages(&mut self, pool: &Pool, demand: &Demand) -> usize {
+        if self.is_scored || !pool.keeps_prefixes() {
+            return 0;
+        }
+        self.update_keys();
+        // For each table, where its unbroken run of pages begins.
+        let (mut runs, mut best) = (vec![0; self.tables.len()], 0);
+        // The last token is always run, for its logits.
+        for end in 1..=(self.tokens.len() - 1) / PAGE_TOKENS {
+            for (table, run) in runs.iter_mut().enumerate() {
+                *run = if pool.has((table, self.keys[end])) { *run } else { end };
+            }
+            let mut tables = runs.iter().zip(&demand.windows);
+            if tables.all(|(&run, &window)| run <= first_seen(window, end * PAGE_TOKENS)) {
+                best = end;
+            }
+        }
+        best
+    }
+
+    /// Takes its cached prefix and new pages, if the whole prompt fits. Windows take theirs chunk
+    /// by chunk all the same.
+    pub(super) fn start(&mut self, pool: &mut Pool, demand: &Demand) -> bool {
+        let cached = self.cached_pages(pool, demand);
+        let seen = |window| first_seen(window, cached * PAGE_TOKENS)..cached;
+        let tables = demand.windows.iter().enumerate();
+        let names: Vec<_> = tables.flat_map(|(table, &w)| self.names(table, seen(w))).collect();
+        let is_shared = |name: &&Name| demand.windows[name.0].is_none() && pool.is_in_use(**name);
+        if demand.pages(self.tokens.len()) > pool.free() + names.iter().filter(is_shared).count() {
+            return false;
+        }
+        for (page, (table, _)) in pool.share(&names).into_iter().zip(names) {
+            self.tables[table].pages.extend(page);
+        }
+        for (table, &window) in self.tables.iter_mut().zip(&demand.windows) {
+            table.released = seen(window).start as u32;
+        }
+        (self.computed, self.named_pages) = (cached * PAGE_TOKENS, cached);
+        self.fill(pool, demand, 0)
+    }
+
+    /// Takes the pages for its tokens and `extra` more. False, and none is taken, if too few are free.
+    pub(super) fn fill(&mut self, pool: &mut Pool, demand: &Demand, extra: usize) -> bool {
+        let (all, next) = (self.tokens.len() + extra, self.computed + demand.chunk_tokens);
+        let missing = |table: &PageTable, window: &Option<usize>| {
+            let end = window.map_or(all, |_| all.min(next));
+            end.div_ceil(PAGE_TOKENS).saturating_sub(table.released as usize + table.pages.len())
+        };
+        let needed: usize =
+            self.tables.iter().zip(&demand.windows).map(|(t, w)| missing(t, w)).sum();
+        let enough = needed <= pool.free();
+        for (table, window) in self.tables.iter_mut().zip(&demand.windows).filter(|_| enough) {
+            table.pages.extend((0..missing(table, window)).filter_map(|_| pool.take()));
+        }
+        enough
+    }
+
+    /// Offers its newly full pages to others, and leaves those that its windows have passed.
+    pub(super) fn settle(&mut self, pool: &mut Pool, demand: &Demand) {
+        let full = self.named_pages..self.computed / PAGE_TOKENS;
+        if pool.keeps_prefixes() && !full.is_empty() {
+            self.update_keys();
+            for (index, table) in self.tables.iter().enumerate() {
+                let pages = &table.pages[full.start - table.released as usize..];
+                self.names(index, full.clone())
+                    .zip(pages)
+                    .for_each(|(n, &page)| pool.name(page, n));
+            }
+        }
+        self.named_pages = full.end;
+        for (table, &window) in self.tables.iter_mut().zip(&demand.windows) {
+            let first = first_seen(window, self.computed);
+            table.pages.drain(..first - table.released as usize).for_each(|page| pool.leave(page));
+            table.released = first as u32;
+        }
+    }
+
+    /// Leaves all its pages, the last first: a prefix is of use without its end.
+    pub(super) fn stop(&mut self, pool: &mut Pool, demand: &Demand) {
+        self.settle(pool, demand);
+        let tables = self.tables.iter_mut().map(std::mem::take);
+        let mut pages: Vec<_> = tables.flat_map(|t| (t.released..).zip(t.pages)).collect();
+        pages.sort_by_key(|&(index, _)| Reverse(index));
+        pages.into_iter().for_each(|(_, page)| pool.leave(page));
+        (self.computed, self.named_pages) = (0, 0);
+    }
+}

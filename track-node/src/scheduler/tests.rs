@@ -1,0 +1,219 @@
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use proptest::prelude::*;
+use trackyard_wire::prefix::PrefixKey;
+
+use super::*;
+
+/// Runs the steps on a cache whose slots remember their table, scope and all tokens up to theirs.
+struct Bench {
+    /// A request is its scope and its final length.
+    scheduler: Scheduler<(u8, usize)>,
+    pages: HashMap<u32, [u64; PAGE_TOKENS]>,
+    host: HashMap<u32, [u64; PAGE_TOKENS]>,
+    rows: usize,
+}
+
+fn marks(table: usize, scope: u8, tokens: &[u32]) -> Vec<u64> {
+    let mix = |mark: &mut u64, token: &u32| {
+        *mark = (*mark ^ u64::from(*token)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(23);
+        Some(*mark)
+    };
+    tokens.iter().scan((table as u64 + 1) << 32 | u64::from(scope) << 48, mix).collect()
+}
+
+/// What the model says next: mostly a cycle, so that guesses are often right.
+fn next_token(tokens: &[u32]) -> u32 {
+    (tokens.len() % 4 + usize::from(tokens.len().is_multiple_of(19))) as u32
+}
+
+fn uncached(pages: usize) -> Capacity {
+    Capacity { pages, ..Capacity::default() }
+}
+
+impl Bench {
+    fn new(capacity: Capacity, demand: Demand, max_running: usize, draft_tokens: usize) -> Self {
+        let pace = Pace::with_seconds([0.01, 0.0, 1e-4, 0.0, 1e-6], demand.windows.clone());
+        let pause_limit = Duration::from_secs(1);
+        let options = Options { max_running, draft_tokens, pause_limit, ..Options::small(0) };
+        let mut scheduler = Scheduler::new(demand, pace, options, |&(_, length)| length);
+        scheduler.restart(capacity);
+        Self { scheduler, pages: HashMap::new(), host: HashMap::new(), rows: 0 }
+    }
+
+    fn plain(capacity: Capacity, chunk_tokens: usize) -> Self {
+        Self::new(capacity, Demand { windows: vec![None], chunk_tokens }, 8, 0)
+    }
+
+    fn add(&mut self, scope: u8, tokens: Vec<u32>, generated: usize) {
+        let (request, cache_scope) =
+            ((scope, tokens.len() + generated), PrefixKey::scope(&[&[scope]]));
+        self.scheduler.add(Prompt { tokens, cache_scope, is_scored: false }, request);
+    }
+
+    /// Returns each chunk's rows.
+    fn advance(&mut self) -> Vec<usize> {
+        let Self { scheduler, pages, host, .. } = self;
+        let (step, capacity) = (scheduler.plan(), scheduler.pool.capacity);
+        for Move { page, slot, to_host } in scheduler.take_moves() {
+            assert!((slot as usize) < capacity.host_pages);
+            if to_host {
+                host.insert(slot, pages[&page])
+            } else {
+                pages.insert(page, host[&slot])
+            };
+        }
+        let tables = scheduler.running.iter().flat_map(|sequence| &sequence.tables);
+        let held: BTreeSet<_> = tables.flat_map(|table| table.pages.clone()).collect();
+        assert_eq!(held.len(), scheduler.pages().0);
+        assert!(held.iter().all(|&page| (page as usize) < capacity.pages));
+        assert!(scheduler.pages().1 <= capacity.idle_pages + capacity.host_pages);
+        for Chunk { sequence, positions, draft } in &step.chunks {
+            let sequence = &mut scheduler.running[*sequence];
+            let tokens = [&sequence.tokens[..], draft].concat();
+            assert!(positions.start == sequence.computed && !positions.is_empty());
+            for (index, table) in sequence.tables.iter().enumerate() {
+                let window = scheduler.demand.windows[index].unwrap_or(usize::MAX);
+                let marks = marks(index, sequence.request.0, &tokens);
+                let first = (positions.start + 1).saturating_sub(window);
+                for (at, &mark) in marks[..positions.end].iter().enumerate().skip(first) {
+                    let page = table.pages[at / PAGE_TOKENS - table.released as usize];
+                    let slot = &mut pages.entry(page).or_default()[at % PAGE_TOKENS];
+                    *slot = if positions.contains(&at) { mark } else { *slot };
+                    assert_eq!(*slot, mark, "position {at} holds something else");
+                }
+            }
+            sequence.computed = positions.end - draft.len();
+            while sequence.computed == sequence.tokens.len() {
+                sequence.tokens.push(next_token(&sequence.tokens));
+                let was_guessed = tokens.get(sequence.computed) == sequence.tokens.last();
+                sequence.computed += usize::from(was_guessed);
+            }
+            assert!(sequence.tokens.len() <= sequence.request.1);
+            if sequence.tokens.len() == sequence.request.1 {
+                sequence.request.1 = 0;
+            }
+        }
+        scheduler.remove(|&(_, length)| length == 0);
+        self.rows += step.work.rows;
+        step.chunks.iter().map(|chunk| chunk.positions.len()).collect()
+    }
+
+    /// Returns the rows that it took.
+    fn run(&mut self, scope: u8, tokens: impl IntoIterator<Item = u32>, generated: usize) -> usize {
+        self.add(scope, tokens.into_iter().collect(), generated);
+        self.rows = 0;
+        while !self.advance().is_empty() {}
+        self.rows
+    }
+}
+
+proptest! {
+    #[test]
+    fn everything_finishes_on_its_own_keys_and_values_and_all_pages_come_back(
+        requests in prop::collection::vec((0..2_u8, 1..70_u32, 0..70_u32, 1..26_usize, 0..9), 1..16),
+        spare in 0..12_usize, chunk in 1..70_usize, max_running in 1..6_usize, drafts in 0..9_usize,
+        windows in prop::collection::vec(prop::option::of(1..40_usize), 1..4),
+        idle_pages in 0..30_usize, host_pages in 0..20_usize,
+    ) {
+        let demand = Demand { windows, chunk_tokens: chunk };
+        let capacity = Capacity { pages: demand.pages(96) + spare, idle_pages, host_pages };
+        let mut bench = Bench::new(capacity, demand, max_running, drafts);
+        for (scope, length, fork, generated, steps) in requests {
+            bench.add(scope, (0..length).map(|at| at % 4 + u32::from(at == fork)).collect(), generated);
+            (0..steps).for_each(|_| drop(bench.advance()));
+        }
+        for _ in 0..20_000 {
+            let rows = bench.advance();
+            prop_assert!(rows.len() <= max_running);
+            prop_assert!(rows.iter().sum::<usize>() <= chunk + max_running);
+            if rows.is_empty() {
+                break;
+            }
+        }
+        let Scheduler { running, waiting, pool, .. } = &bench.scheduler;
+        prop_assert_eq!((running.len(), waiting.len(), pool.used()), (0, 0, 0));
+    }
+}
+
+#[test]
+fn a_long_prompt_goes_in_chunks_beside_the_decoding() {
+    let mut bench = Bench::plain(uncached(100), 32);
+    bench.add(0, vec![0; 4], 9);
+    bench.add(0, vec![0; 70], 9);
+    assert_eq!([(); 4].map(|()| bench.advance()), [[4, 28], [1, 32], [1, 10], [1, 1]]);
+}
+
+#[test]
+fn chunks_shrink_with_depth_and_a_short_prompt_overtakes() {
+    let mut bench = Bench::plain(uncached(1000), 512);
+    bench.add(0, vec![0; 9000], 1);
+    let alone: Vec<_> = (0..25).map(|_| bench.advance()[0]).collect();
+    assert!(alone[0] == 512 && alone[24] < 150, "{alone:?}");
+    bench.add(0, vec![0; 4000], 1);
+    bench.add(0, vec![0; 20], 9);
+    let rows = bench.advance();
+    let share = rows[0] as f64 / alone[24] as f64;
+    assert!(share < SHARED_STEP / LONE_STEP && rows.last() == Some(&20), "{rows:?}");
+}
+
+#[test]
+fn short_prompts_cannot_keep_a_long_one_from_its_pages() {
+    let mut bench = Bench::plain(uncached(8), 512);
+    bench.add(0, vec![0; 4], 9);
+    bench.add(0, vec![0; 120], 1);
+    let starts = (0..200).position(|_| {
+        bench.add(0, vec![0; 4], 3);
+        bench.advance().contains(&120)
+    });
+    assert!(starts.is_some_and(|step| step <= MOST_OVERTAKEN + 4), "{starts:?}");
+}
+
+#[test]
+fn the_youngest_is_preempted_and_keeps_its_tokens() {
+    let mut bench = Bench::plain(uncached(2), 32);
+    bench.add(0, vec![0; 16], 2);
+    bench.add(0, vec![0; 10], 2);
+    assert_eq!([(); 3].map(|()| bench.advance()), [&[16, 10][..], &[1], &[11]]);
+}
+
+#[test]
+fn a_prefix_is_found_within_its_scope_and_loses_its_end_first() {
+    let mut bench = Bench::plain(Capacity { pages: 100, idle_pages: 8, host_pages: 0 }, 512);
+    assert_eq!([bench.run(0, 0..100, 1), bench.run(0, 0..96, 1)], [100, 16]);
+    assert_eq!([bench.run(1, 0..50, 1), bench.run(0, 0..100, 1)], [50, 20]);
+}
+
+#[test]
+fn evicted_pages_come_back_from_the_host() {
+    for (host_pages, rows) in [(0, 84), (12, 4)] {
+        let mut bench = Bench::plain(Capacity { pages: 8, idle_pages: 8, host_pages }, 512);
+        assert_eq!([0, 1, 0, 1].map(|scope| bench.run(scope, 0..100, 1)), [100, 100, rows, rows]);
+    }
+}
+
+#[test]
+fn a_hit_goes_back_to_where_the_windows_have_their_pages() {
+    let demand = Demand { windows: vec![None, Some(20)], chunk_tokens: 16 };
+    let mut bench = Bench::new(Capacity { pages: 99, idle_pages: 14, host_pages: 0 }, demand, 8, 0);
+    bench.run(0, 0..161, 1);
+    // Of the window's ten pages, the last four are kept.
+    let cached = |tokens: u32| {
+        bench.add(0, (0..tokens).collect(), 1);
+        bench.scheduler.waiting.pop().unwrap().likely_cached
+    };
+    assert_eq!([161, 130, 120].map(cached), [160, 128, 0]);
+}
+
+#[test]
+fn guesses_save_steps_where_rows_are_cheap_and_are_left_out_where_they_are_not() {
+    for (row_seconds, saves) in [(1e-4, true), (1.0, false)] {
+        let mut bench =
+            Bench::new(uncached(99), Demand { windows: vec![None], chunk_tokens: 64 }, 8, 8);
+        bench.scheduler.pace = Pace::with_seconds([0.01, 0.0, row_seconds, 0.0, 0.0], vec![None]);
+        bench.add(0, vec![0], 200);
+        let steps = (0..).take_while(|_| !bench.advance().is_empty()).count();
+        assert!(if saves { steps < 120 } else { (steps, bench.rows) == (200, 200) }, "{steps}");
+    }
+}
