@@ -14,6 +14,7 @@ from pathlib import Path
 from tests.harness import Cluster, Node, request
 
 from . import granite
+from .workloads import PLAIN
 
 PROMPT_TOKENS, WINDOW_TOKENS = 500, 2000
 TARGETS = {4: 0.95, 8: 0.90}
@@ -91,7 +92,7 @@ def main() -> None:
     for nodes in options.nodes:
         with Cluster() as cluster:
             cluster.etcd()
-            cluster.node("track")
+            cluster.node("track", *PLAIN)
             router, experts = granite.start(cluster, nodes, 1)
             for name, text in texts:
                 cells = follow(router, experts, text, options.windows)

@@ -1,151 +1,140 @@
 """Trackyard beside llama.cpp on Granite, in alternation and with the same threads.
 
-docs/performance.md says how to build the peer and run this.
+docs/performance.md says how to build the peer and run this. It needs matplotlib.
 """
 
 import argparse
 import json
 import os
-import statistics
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from statistics import median
 
-from tests.harness import (
-    GRANITE,
-    ROOT,
-    Cluster,
-    Node,
-    Process,
-    free_port,
-    request,
-    serve,
-    wait_for_shards,
-)
+import matplotlib.pyplot as plt
+import numpy as np
 
-PREFILL_TOKENS = 512
-DECODE_TOKENS = 128
-SHARDS = 768
-KV_PAGE_BYTES = 24 * 2 * 8 * 64 * 16 * 2
-MEGABYTE = 1e6
+from tests.harness import GRANITE, Cluster, run, serve
 
-# The tokens of a prompt, and those generated.
-PHASES = {"prefill": (PREFILL_TOKENS, 0), "decode": (0, DECODE_TOKENS)}
+from . import granite
+from .llama_cpp import Peer
+from .workloads import DECODE, DEEP, PLAIN, PREFILL, STREAMS, Comparison, Workload, alternate, speed
 
-TARGETS = {
-    ("one process", "prefill"): 2,
-    ("one process", "decode"): 1.1,
-    ("remote experts", "decode"): 2,
-}
+# For q8 and q4.
+AGAINST_PEER = {DECODE: (1.4, 1.5), PREFILL: (3, 2.5), STREAMS: (3, 2), DEEP: (1.7, 2)}
+AGAINST_RPC = (3, 4)
+AGAINST_ITSELF = {DECODE: (0.8, 0.7), PREFILL: (0.85, 0.85), STREAMS: (0.85, 0.85)}
+# With AVX2, for all but one stream's decode in one process.
+LEAST_TARGET = 1.2
 
 
 @dataclass
-class Peer:
-    command: list[object]
-    flash_attention: dict[str, str] = field(default_factory=dict)
+class Row:
+    weights: str
+    name: str
+    # The threads and replicas of Trackyard's processes, and what it is set against.
+    layout: str
+    speeds: Comparison
+    target: float
+    bandwidth_share: float | None = None
 
-    def speeds(self, phase: str, settings: str, repeats: int) -> list[float]:
-        prompt, generated = PHASES[phase]
-        command = [*self.command, "-p", prompt, "-n", generated, "-fa", settings, "-r", repeats]
-        words = [*map(str, command), "-o", "json"]
-        result = subprocess.run(words, check=True, capture_output=True)
-        return [row["avg_ts"] for row in json.loads(result.stdout)]
-
-    def measure(self, phase: str) -> float:
-        """With or without flash attention, whichever was faster at the first call."""
-        if phase not in self.flash_attention:
-            off, on = self.speeds(phase, "0,1", repeats=1)
-            self.flash_attention[phase] = "1" if on > off else "0"
-        return self.speeds(phase, self.flash_attention[phase], repeats=1)[0]
+    def __str__(self) -> str:
+        verdict = f"{self.target}{', missed' * (self.speeds.ratio < self.target)}"
+        share = f"{self.bandwidth_share:.0%}" if self.bandwidth_share else ""
+        cells = [f"`{self.weights}` {self.name}", self.layout, str(self.speeds), verdict, share]
+        return f"| {' | '.join(cells)} |"
 
 
-@contextmanager
-def rpc_server(programs: Path, threads: int) -> Iterator[list[object]]:
-    """The flags that put the peer's experts on it."""
-    port = free_port()
-    with Process(programs / "ggml-rpc-server", "-p", port, "-t", threads) as server:
-        time.sleep(1)
-        assert server.process.poll() is None, server.log()
-        address = f"127.0.0.1:{port}"
-        yield ["--rpc", address, "-ngl", "0", "-ot", f"exps=RPC0[{address}]"]
-
-
-def measure(node: Node, phase: str) -> float:
-    """Through the HTTP API, so each figure includes the request's own cost."""
-    text = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
-    prompt, generated = (max(1, tokens) for tokens in PHASES[phase])
-    body = {"prompt": text[:prompt], "max_tokens": generated, "ignore_eos": True, "seed": 1}
-    url, start = f"{node.url}/v1/completions", time.perf_counter()
-    status, reply = request(url, json.dumps(body).encode())
-    assert status == 200 and json.loads(reply)["usage"]["completion_tokens"] == generated
-    return sum(PHASES[phase]) / (time.perf_counter() - start)
-
-
-def alternate(layout: str, node: Node, peer: Peer, rounds: int) -> None:
-    """Each ratio is of two runs in a row, since a shared machine's speed drifts."""
-    for phase in PHASES:
-        measure(node, phase)
-        pairs = [(peer.measure(phase), measure(node, phase)) for _ in range(rounds)]
-        theirs, ours = (statistics.median(side) for side in zip(*pairs, strict=True))
-        ratios = [ours / theirs for theirs, ours in pairs]
-        spread = f"{statistics.median(ratios):.2f} | {min(ratios):.2f}–{max(ratios):.2f}"
-        target = TARGETS.get((layout, phase))
-        missed = target and statistics.median(ratios) < target
-        verdict = f"{target or ''}{', MISSED' if missed else ''}"
-        print(
-            f"| {layout}, {phase} | {ours:.1f} | {theirs:.1f} | {spread} | {verdict} |", flush=True
-        )
-
-
-@contextmanager
-def two_expert_nodes(weights: str, threads: int) -> Iterator[tuple[Node, dict[str, float]]]:
-    """The router of a running cluster, and what starting it cost."""
-    with Cluster() as cluster:
-        cluster.etcd()
+def read_rate(threads: int) -> float:
+    """Bytes per second that a plain loop gets from memory."""
+    arrays = [np.ones(512 << 20, np.uint8) for _ in range(threads)]
+    with ThreadPoolExecutor(threads) as pool:
         start = time.perf_counter()
-        router = cluster.router(GRANITE, "--weights", weights, "--replicas", 1)
-        track = cluster.node("track", "--threads", threads)
-        experts = [cluster.node("expert", "--threads", max(1, threads // 2)) for _ in range(2)]
-        router.ready()
-        costs = {"cluster ready, s": time.perf_counter() - start}
-        wait_for_shards(router, [SHARDS // 2] * 2)
-        yield router, costs
-        pages = PREFILL_TOKENS // 16
-        costs["track less KV pages, MB"] = (
-            track.resident_bytes() - pages * KV_PAGE_BYTES
-        ) / MEGABYTE
-        costs["larger expert node, MB"] = max(e.resident_bytes() for e in experts) / MEGABYTE
+        list(pool.map(lambda array: [array.max() for _ in range(8)], arrays))
+    return 8 * sum(array.nbytes for array in arrays) / (time.perf_counter() - start)
+
+
+def bytes_per_token(weights: str, workload: Workload) -> float:
+    sizes = json.loads(run("plan", "--model", GRANITE, "--weights", weights, "--json").stdout)
+    context = workload.prompt_tokens + workload.decoded_tokens / 2
+    return float(sizes["weight_bytes_per_token"] + context * sizes["kv_bytes_per_token"])
+
+
+def compare(weights: str, options: argparse.Namespace) -> Iterator[Row]:
+    column, threads = ["q8", "q4"].index(weights), len(os.sched_getaffinity(0))
+    peer = Peer(options.llama_cpp, options.ggufs / f"{weights}.gguf", threads)
+    isa, is_avx2 = [f"--isa={options.isa}"] * bool(options.isa), options.isa == "avx2"
+    alone, split = f"{threads} threads", f"{threads} + 2 × {threads // 2} threads, 2 replicas"
+    with serve(GRANITE, "--weights", weights, *PLAIN, *isa) as node, Cluster() as cluster:
+        router = granite.on_shared_cores(cluster, weights, *isa)
+        for each in [node.ready(), router]:
+            speed(each, PREFILL)
+        for workload, targets in AGAINST_PEER.items():
+            with ExitStack() as stack:
+                runs: dict[str, Callable[[], float]] = {"peer": peer.best(stack, workload)}
+                runs["ours"] = partial(speed, node, workload)
+                if workload in AGAINST_ITSELF:
+                    runs["split"] = partial(speed, router, workload)
+                if workload == DECODE:
+                    remote = stack.enter_context(peer.with_remote_experts())
+                    runs["rpc"] = remote.best(stack, DECODE)
+                if workload in [DECODE, DEEP]:
+                    runs["memory"] = partial(read_rate, threads)
+                found = alternate(runs, options.rounds)
+
+            target = LEAST_TARGET if is_avx2 and workload != DECODE else targets[column]
+            row = Row(
+                weights, workload.name, alone, Comparison(found["ours"], found["peer"]), target
+            )
+            if "memory" in found:
+                read = median(found["ours"]) * bytes_per_token(weights, workload)
+                row.bandwidth_share = read / median(found["memory"])
+            yield row
+            if "rpc" in found:
+                speeds = Comparison(found["split"], found["rpc"])
+                target = LEAST_TARGET if is_avx2 else AGAINST_RPC[column]
+                yield Row(weights, "decode, against RPC", split, speeds, target)
+            if "split" in found:
+                speeds, name = Comparison(found["split"], found["ours"]), workload.name
+                target = AGAINST_ITSELF[workload][column]
+                yield Row(weights, f"{name}, against one process", split, speeds, target)
+
+
+def plot(rows: list[Row], path: Path) -> None:
+    figure, panel = plt.subplots(figsize=(8, 0.8 + 0.27 * len(rows)), layout="constrained")
+    names = [f"{row.weights} {row.name}" for row in rows]
+    colours = ["#b8c4d0" if row.weights == "q8" else "#7f95ab" for row in rows]
+    panel.barh(names, [row.speeds.ratio for row in rows], color=colours)
+    lows, highs = ([row.speeds.ratios[end] for row in rows] for end in [0, -1])
+    panel.hlines(range(len(rows)), lows, highs, color="#33475b")
+    targets = [row.target for row in rows]
+    panel.plot(targets, names, "|", color="#c2452d", ms=12, mew=2, label="target")
+    panel.set(xlabel="times as fast as llama.cpp, or as one process")
+    panel.invert_yaxis()
+    panel.legend()
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama-cpp", type=Path, required=True, help="its build/bin folder")
-    parser.add_argument("--gguf", type=Path, required=True, help="Granite as Q8_0 or Q4_0")
-    parser.add_argument("--weights", choices=["q8", "q4"], default="q8")
-    parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    parser.add_argument("--ggufs", type=Path, required=True, help="has q8.gguf and q4.gguf")
+    parser.add_argument("--weights", nargs="+", choices=["q8", "q4"], default=["q8", "q4"])
+    parser.add_argument("--isa", help="for Trackyard; build the peer for the same")
     parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    threads, rounds = options.threads, options.rounds
-    bench: list[object] = [options.llama_cpp / "llama-bench", "-m", options.gguf, "-t", threads]
-
-    print(f"| {options.weights}, tokens/s | Trackyard | llama.cpp | Ratio | Range | Target |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    start = time.perf_counter()
-    with serve(GRANITE, "--weights", options.weights, "--threads", threads) as node:
-        node.ready()
-        ready = {"one process ready, s": time.perf_counter() - start}
-        alternate("one process", node, Peer(bench), rounds)
-    with (
-        two_expert_nodes(options.weights, threads) as (router, costs),
-        rpc_server(options.llama_cpp, threads) as remote,
-    ):
-        alternate("remote experts", router, Peer(bench + remote), rounds)
-    print("\n| Cost | |\n| --- | --- |")
-    for name, value in (ready | costs).items():
-        print(f"| {name} | {value:.1f} |")
+    parser.add_argument("--plot", type=Path, default=Path("compare.png"))
+    options, rows = parser.parse_args(), []
+    print("| Tokens/s | Layout | Trackyard | The other | Ratio | Range | Target | Of bandwidth |")
+    print("| --- " * 8 + "|")
+    for weights in options.weights:
+        for row in compare(weights, options):
+            print(row, flush=True)
+            rows.append(row)
+    plot(rows, options.plot)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,27 @@
 """What the benchmarks of a cluster share: Granite, its streams, and nodes with one thread."""
 
 import json
+import os
+import sys
 import time
+import uuid
+from collections.abc import Sequence
 from typing import Any
 
-from tests.harness import GRANITE, Cluster, Node, request, serve, wait_until_settled
+from tests.harness import (
+    GRANITE,
+    ROOT,
+    Cluster,
+    Node,
+    Process,
+    free_port,
+    request,
+    serve,
+    wait_until_settled,
+)
 from tests.streams import Body, undisturbed
+
+from .workloads import PLAIN
 
 PROMPTS = ["The history of rail", "def parse(line):", "从前有一座山", "Dear Anna,", "A recipe for"]
 
@@ -35,9 +51,45 @@ def start(cluster: Cluster, experts: int, replicas: int, *flags: object) -> tupl
     return router, nodes
 
 
+def halves_of_the_cores() -> list[list[str]]:
+    """Commands that keep two nodes from meeting on one core, as two hosts would not."""
+    cores = sorted(os.sched_getaffinity(0))
+    halves = [cores[: len(cores) // 2], cores[len(cores) // 2 :]]
+    return [["taskset", "-c", ",".join(map(str, half))] for half in halves]
+
+
+def behind_delay(cluster: Cluster, milliseconds: float) -> list[str]:
+    """The flags of a node that others reach through a relay, with that delay each way."""
+    port, advertised = free_port(), free_port()
+    cluster.enter_context(
+        Process(sys.executable, ROOT / "benches/delay.py", advertised, port, milliseconds)
+    )
+    return [f"--listen=127.0.0.1:{port}", f"--advertise=127.0.0.1:{advertised}"]
+
+
+def on_shared_cores(
+    cluster: Cluster,
+    weights: str,
+    *flags: object,
+    track: Sequence[str] = PLAIN,
+    added_ms: float = 0,
+) -> Node:
+    """The router of a track with all cores, and of two expert nodes that have half each."""
+    cluster.etcd()
+    cluster.node("track", *track, *flags)
+    experts = []
+    for half in halves_of_the_cores():
+        addresses = behind_delay(cluster, added_ms / 2) if added_ms else []
+        experts.append(cluster.node("expert", *flags, *addresses, under=half))
+    router = cluster.router(GRANITE, "--weights", weights, "--replicas=2")
+    wait_until_settled(router, experts, 2)
+    return router
+
+
 def complete(node: Node, prompts: object, max_tokens: int) -> float:
-    """Returns the seconds that it took."""
+    """Returns the seconds that it took, with nothing cached."""
     body = {"prompt": prompts, "max_tokens": max_tokens, "ignore_eos": True}
+    body["cache_salt"] = uuid.uuid4().hex
     began = time.perf_counter()
     status, reply = request(f"{node.url}/v1/completions", json.dumps(body).encode())
     assert status == 200, reply

@@ -4,59 +4,41 @@ It needs root, for the network namespaces.
 """
 
 import argparse
-import json
-import statistics
 from contextlib import ExitStack
+from functools import partial
 
-from tests.harness import GRANITE, ROOT, Cluster, Node, wait_until_settled
+from tests.harness import GRANITE, Cluster, Node, wait_until_settled
 from tests.network import Network
 
 from . import granite
+from .workloads import DECODE, PLAIN, PREFILL, STREAMS, Comparison, alternate, speed
 
-PROMPT_TOKENS, DECODE_TOKENS = 512, 64
 SETTINGS = [("4MiB", 9000), ("208KiB", 1450)]
 
 
-def start(
-    stack: ExitStack, bridge: Network, buffer: str, mtu: int, count: int
-) -> tuple[Node, Node]:
+def start(stack: ExitStack, bridge: Network, buffer: str, mtu: int) -> tuple[Node, Node]:
     """Returns the router and the track."""
-    cluster, flags = (
-        stack.enter_context(Cluster(bridge.address)),
-        ["--threads=1", f"--udp-buffer={buffer}"],
-    )
+    cluster, flag = stack.enter_context(Cluster(bridge.address)), f"--udp-buffer={buffer}"
     cluster.etcd()
-    track, *experts = (
-        bridge.host(mtu).node(cluster, r, *flags) for r in ["track"] + ["expert"] * count
-    )
-    router = cluster.router(GRANITE, "--replicas=1", "--rebalance=0")
-    wait_until_settled(router, experts, 1)
+    track = bridge.host(mtu).node(cluster, "track", flag, *PLAIN)
+    experts = [
+        bridge.host(mtu).node(cluster, "expert", flag, under=half)
+        for half in granite.halves_of_the_cores()
+    ]
+    router = cluster.router(GRANITE, "--replicas=2")
+    wait_until_settled(router, experts, 2)
     return router, track
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--nodes", type=int, default=2)
     options = parser.parse_args()
-    text = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
-    work = {
-        "prefill": ((text * PROMPT_TOKENS)[:PROMPT_TOKENS], 1, PROMPT_TOKENS),
-        "decode": (text[:1], DECODE_TOKENS, DECODE_TOKENS),
-    }
     with Network() as bridge, ExitStack() as stack:
-        routers, tracks = zip(
-            *(start(stack, bridge, *s, options.nodes) for s in SETTINGS), strict=True
-        )
-        for name, (prompt, max_tokens, tokens) in work.items():
-            rounds = [
-                [tokens / granite.complete(router, prompt, max_tokens) for router in routers]
-                for _ in range(options.rounds)
-            ]
-            tuned, pod = (statistics.median(speeds) for speeds in zip(*rounds, strict=True))
-            ratios = sorted(pod / tuned for tuned, pod in rounds)
-            spread = f"{statistics.median(ratios):.2f} | {ratios[0]:.2f}–{ratios[-1]:.2f}"
-            print(f"| {name} | {tuned:.1f} | {pod:.1f} | {spread} |")
+        (tuned, pod), tracks = zip(*(start(stack, bridge, *s) for s in SETTINGS), strict=True)
+        for workload in [DECODE, PREFILL, STREAMS]:
+            runs = {"pod": partial(speed, pod, workload), "tuned": partial(speed, tuned, workload)}
+            print(f"| {workload.name} | {Comparison(*alternate(runs, options.rounds).values())} |")
         for setting, track in zip(SETTINGS, tracks, strict=True):
             names = [
                 "link_sent_packets_total",

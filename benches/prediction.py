@@ -12,6 +12,7 @@ from typing import Any
 from tests.harness import GRANITE, ROOT, Cluster, Node, run, serve
 
 from . import granite
+from .workloads import PLAIN
 
 TINY = ROOT / "tests/fixtures/granitemoe-bf16"
 CONFIG = ROOT / "benches/configs/granite.json"
@@ -30,7 +31,7 @@ def hardware() -> dict[str, float]:
     few, many = (speed for speed in report["speeds"] if speed["name"] == "experts q8")
     with Cluster() as cluster:
         cluster.etcd()
-        router, track = cluster.router(TINY), cluster.node("track", "--threads=1")
+        router, track = cluster.router(TINY), cluster.node("track", *PLAIN, "--threads=1")
         expert = granite.start_expert(cluster)
 
         def network(prompt: object, max_tokens: int) -> tuple[float, float, float]:
@@ -87,10 +88,10 @@ def main() -> None:
         with Cluster() as cluster:
             if nodes:
                 cluster.etcd()
-                cluster.node("track", "--threads=1")
+                cluster.node("track", *PLAIN, "--threads=1")
                 node, _ = granite.start(cluster, nodes, replicas, "--rebalance=0")
             else:
-                node = cluster.enter_context(serve(GRANITE, "--threads=1")).ready()
+                node = cluster.enter_context(serve(GRANITE, *PLAIN, "--threads=1")).ready()
             measured = measure(node, text, rounds)
         for row, speed in zip(plan["predictions"], measured, strict=True):
             predicted = row["tokens_per_second" if nodes else "one_machine_tokens_per_second"]

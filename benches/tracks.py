@@ -7,7 +7,6 @@ import argparse
 import json
 import shutil
 import statistics
-import sys
 import tempfile
 import time
 import warnings
@@ -20,7 +19,10 @@ import safetensors.torch
 import tamm.utils.json
 from tamm.models.afm_text import AFMParallelTrackMoEConfig, AFMTextV7
 
-from tests.harness import ROOT, Cluster, Node, Process, free_port, request, serve
+from tests.harness import ROOT, Cluster, Node, request, serve
+
+from .granite import behind_delay
+from .workloads import PLAIN
 
 # The client calls /v1/completions deprecated.
 warnings.filterwarnings("ignore", "deprecated")
@@ -76,15 +78,10 @@ def two_track_nodes(stack: ExitStack, model: Path, delay_ms: int) -> tuple[Node,
     """The router and the lead."""
     cluster = stack.enter_context(Cluster())
     cluster.etcd()
-    router, lead = cluster.router(model, "--tracks=2"), cluster.node("track", "--threads=1")
+    router, lead = cluster.router(model, "--tracks=2"), cluster.node("track", *PLAIN, "--threads=1")
     lead.wait_for_log("waiting for a place")
-    port = advertised = free_port()
-    if delay_ms:
-        advertised = free_port()
-        relay = (sys.executable, ROOT / "benches/delay.py", advertised, port, delay_ms)
-        stack.enter_context(Process(*relay))
-    addresses = (f"--listen=127.0.0.1:{port}", f"--advertise=127.0.0.1:{advertised}")
-    cluster.node("track", "--threads=1", *addresses)
+    addresses = behind_delay(cluster, delay_ms) if delay_ms else []
+    cluster.node("track", *PLAIN, "--threads=1", *addresses)
     return router.ready(), lead
 
 
@@ -144,7 +141,7 @@ def shared_kv(folder: Path, rounds: int) -> None:
     shape = {"vocab_size": 258, "hidden_dim": 512, "num_layers": 8, "num_heads": 8}
     configs = [AFMTextV7.Config(num_kv_reuse_layers=count, **shape) for count in [3, 0]]
     models = [checkpoint(folder / f"shared-{i}", config) for i, config in enumerate(configs)]
-    with serve(models[0]) as shared, serve(models[1]) as plain:
+    with serve(models[0], *PLAIN) as shared, serve(models[1], *PLAIN) as plain:
         memory = shared.ready().metric("kv_page_bytes") / plain.ready().metric("kv_page_bytes")
         ratios = [seconds(shared, 1024, 1) / seconds(plain, 1024, 1) for _ in range(rounds)]
     sooner = 1 - statistics.median(ratios)

@@ -1,0 +1,80 @@
+"""The peer: llama.cpp's own benchmark programs, at their best settings."""
+
+import json
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from tests.harness import Process, free_port
+
+from .workloads import DEEP, Workload
+
+MOST_RUNS = 50
+
+
+@dataclass(frozen=True)
+class Peer:
+    programs: Path
+    model: Path
+    threads: int
+    flags: tuple[str, ...] = ()
+
+    def command(self, program: str, *flags: object) -> list[str]:
+        words = [self.programs / program, "-m", self.model, "-t", self.threads, *self.flags, *flags]
+        return [str(word) for word in words]
+
+    @contextmanager
+    def with_remote_experts(self) -> Iterator[Self]:
+        address = f"127.0.0.1:{(port := free_port())}"
+        with Process(self.programs / "ggml-rpc-server", "-p", port, "-t", self.threads) as server:
+            time.sleep(1)
+            assert server.process.poll() is None, server.log()
+            yield replace(
+                self, flags=("--rpc", address, "-ngl", "0", "-ot", f"exps=RPC0[{address}]")
+            )
+
+    def batched(self, workload: Workload, attention: str) -> float:
+        sizes = ("-npp", workload.prompt_tokens, "-ntg", workload.decoded_tokens)
+        flags = (*sizes, "-npl", workload.streams, "-c", 4096, "-fa", attention)
+        command = self.command("llama-batched-bench", *flags, "--output-format", "jsonl")
+        output = subprocess.run(command, check=True, capture_output=True).stdout
+        return float(json.loads(output)["speed_tg"])
+
+    def single(self, stack: ExitStack, workload: Workload, attention: str) -> Callable[[], float]:
+        """One process, frozen between its runs, so that a long context is computed once."""
+        counts = ",".join([str(workload.decoded_tokens or workload.prompt_tokens)] * MOST_RUNS)
+        sizes = ("-p", 0, "-n", counts) if workload.decoded_tokens else ("-p", counts, "-n", 0)
+        depth = ("-d", workload.prompt_tokens * (workload == DEEP))
+        flags = (*sizes, *depth, "-fa", attention, "-r", 1, "--delay", 1, "-o", "jsonl")
+        # The first run is never counted, which warms it up.
+        command = self.command("llama-bench", *flags, "--no-warmup")
+        process = stack.enter_context(
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+        )
+        stack.callback(process.kill)
+
+        def run() -> float:
+            assert process.stdout
+            process.send_signal(signal.SIGCONT)
+            line = process.stdout.readline()
+            process.send_signal(signal.SIGSTOP)
+            assert line, f"this failed: {command}"
+            return float(json.loads(line)["avg_ts"])
+
+        run()
+        return run
+
+    def best(self, stack: ExitStack, workload: Workload) -> Callable[[], float]:
+        """With or without flash attention, whichever is faster."""
+
+        def start(attention: str) -> Callable[[], float]:
+            if workload.streams > 1:
+                return lambda: self.batched(workload, attention)
+            return self.single(stack, workload, attention)
+
+        return max([start("off"), start("on")], key=lambda run: run())

@@ -1,0 +1,90 @@
+"""What is timed, and how Trackyard is: through HTTP, with a request for each stream."""
+
+import json
+import random
+import statistics
+import time
+import urllib.request
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tests.harness import ROOT, Node
+
+TEXT: list[int] = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
+# So that every token is computed, and once.
+PLAIN = ["--prefix-cache=0", "--draft-tokens=0"]
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    prompt_tokens: int
+    # With none, the prompt is what is timed.
+    decoded_tokens: int
+    streams: int = 1
+
+
+DECODE = Workload("decode, one stream", 1, 128)
+PREFILL = Workload("prefill, 512 tokens", 512, 0)
+STREAMS = Workload("decode, 16 streams", 4, 48, streams=16)
+DEEP = Workload("decode after 4,096 tokens", 4096, 64)
+
+
+def passage(tokens: int) -> list[int]:
+    """Prose from a random place, round and round."""
+    start = random.randrange(len(TEXT))
+    return [TEXT[(start + index) % len(TEXT)] for index in range(tokens)]
+
+
+def arrivals(node: Node, prompt: object, max_tokens: int, **options: object) -> list[float]:
+    """The clock at the request, and at each chunk of its answer."""
+    body = {
+        "prompt": prompt,
+        "max_tokens": max_tokens,
+        "ignore_eos": True,
+        "stream": True,
+    } | options
+    url, times = f"{node.url}/v1/completions", [time.perf_counter()]
+    with urllib.request.urlopen(url, json.dumps(body).encode(), timeout=3600) as response:
+        for line in response:
+            if line.startswith(b"data: {"):
+                times.append(time.perf_counter())
+                assert not line.startswith(b'data: {"error"'), line
+    return times
+
+
+def speed(node: Node, workload: Workload) -> float:
+    """Tokens per second. Only a long prompt's time is left out of a decode."""
+    prompts = [passage(workload.prompt_tokens) for _ in range(workload.streams)]
+    tokens, is_deep = workload.decoded_tokens, workload.prompt_tokens > PREFILL.prompt_tokens
+    with ThreadPoolExecutor(workload.streams) as pool:
+        times = list(pool.map(lambda p: arrivals(node, p, max(1, tokens) + is_deep), prompts))
+    seconds = max(each[-1] for each in times) - min(each[is_deep] for each in times)
+    return workload.streams * (tokens or workload.prompt_tokens) / seconds
+
+
+def alternate(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """One after the other in each round, since a shared machine's speed drifts."""
+    results = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
+    return {name: [result[name] for result in results] for name in runs}
+
+
+@dataclass
+class Comparison:
+    ours: Sequence[float]
+    theirs: Sequence[float]
+
+    @property
+    def ratios(self) -> list[float]:
+        return sorted(a / b for a, b in zip(self.ours, self.theirs, strict=True))
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.ratios)
+
+    def __str__(self) -> str:
+        """Cells of a table: both medians, the median ratio and its range."""
+        ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
+        spread = f"{self.ratios[0]:.2f}–{self.ratios[-1]:.2f}"
+        return f"{ours:.1f} | {theirs:.1f} | {self.ratio:.2f} | {spread}"
