@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -80,8 +80,7 @@ def compare(weights: str, options: argparse.Namespace) -> Iterator[Row]:
                 if workload in AGAINST_ITSELF:
                     runs["split"] = partial(speed, router, workload)
                 if workload == DECODE:
-                    remote = stack.enter_context(peer.with_remote_experts())
-                    runs["rpc"] = remote.best(stack, DECODE)
+                    runs["rpc"] = replace(peer, has_remote_experts=True).best(stack, DECODE)
                 if workload in [DECODE, DEEP]:
                     runs["memory"] = partial(read_rate, threads)
                 found = alternate(runs, options.rounds)
@@ -125,7 +124,7 @@ def main() -> None:
     parser.add_argument("--ggufs", type=Path, required=True, help="has q8.gguf and q4.gguf")
     parser.add_argument("--weights", nargs="+", choices=["q8", "q4"], default=["q8", "q4"])
     parser.add_argument("--isa", help="for Trackyard; build the peer for the same")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("compare.png"))
     options, rows = parser.parse_args(), []
     print("| Tokens/s | Layout | Trackyard | The other | Ratio | Range | Target | Of bandwidth |")

@@ -4,11 +4,10 @@ import json
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from tests.harness import Process, free_port
 
@@ -22,21 +21,20 @@ class Peer:
     programs: Path
     model: Path
     threads: int
-    flags: tuple[str, ...] = ()
+    has_remote_experts: bool = False
 
     def command(self, program: str, *flags: object) -> list[str]:
-        words = [self.programs / program, "-m", self.model, "-t", self.threads, *self.flags, *flags]
+        words = [self.programs / program, "-m", self.model, "-t", self.threads, *flags]
         return [str(word) for word in words]
 
-    @contextmanager
-    def with_remote_experts(self) -> Iterator[Self]:
+    def start_server(self, stack: ExitStack) -> list[str]:
+        """Returns the flags that put the experts there. A server takes only one client."""
         address = f"127.0.0.1:{(port := free_port())}"
-        with Process(self.programs / "ggml-rpc-server", "-p", port, "-t", self.threads) as server:
-            time.sleep(1)
-            assert server.process.poll() is None, server.log()
-            yield replace(
-                self, flags=("--rpc", address, "-ngl", "0", "-ot", f"exps=RPC0[{address}]")
-            )
+        server = Process(self.programs / "ggml-rpc-server", "-p", port, "-t", self.threads)
+        stack.enter_context(server)
+        time.sleep(1)
+        assert server.process.poll() is None, server.log()
+        return ["--rpc", address, "-ngl", "0", "-ot", f"exps=RPC0[{address}]"]
 
     def batched(self, workload: Workload, attention: str) -> float:
         sizes = ("-npp", workload.prompt_tokens, "-ntg", workload.decoded_tokens)
@@ -51,8 +49,9 @@ class Peer:
         sizes = ("-p", 0, "-n", counts) if workload.decoded_tokens else ("-p", counts, "-n", 0)
         depth = ("-d", workload.prompt_tokens * (workload == DEEP))
         flags = (*sizes, *depth, "-fa", attention, "-r", 1, "--delay", 1, "-o", "jsonl")
+        remote = self.start_server(stack) if self.has_remote_experts else []
         # The first run is never counted, which warms it up.
-        command = self.command("llama-bench", *flags, "--no-warmup")
+        command = self.command("llama-bench", *remote, *flags, "--no-warmup")
         process = stack.enter_context(
             subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
         )
