@@ -65,6 +65,8 @@ pub(crate) struct Scheduler<T> {
     demand: Demand,
     options: Options,
     arrivals: u64,
+    /// The prompt that had the last step to itself.
+    lone: Option<u64>,
     /// The length at which a request ends.
     final_length: fn(&T) -> usize,
     /// Both in order of arrival.
@@ -87,7 +89,18 @@ impl<T> Scheduler<T> {
         final_length: fn(&T) -> usize,
     ) -> Self {
         let (pool, index, arrivals, running, waiting) = Default::default();
-        Self { pace, pool, index, demand, options, arrivals, final_length, running, waiting }
+        Self {
+            pace,
+            pool,
+            index,
+            demand,
+            options,
+            arrivals,
+            lone: None,
+            final_length,
+            running,
+            waiting,
+        }
     }
 
     pub fn index(&self) -> Index {
@@ -159,6 +172,11 @@ impl<T> Scheduler<T> {
 
     /// The oldest prompt gets half the time, so that it finishes. The shortest share the rest.
     fn plan_prompts(&mut self, plan: &mut Plan) {
+        let was_lone = self.lone.take();
+        // It now bars the way, so it needs its pages even if it gets no time yet.
+        if let Some(first) = self.waiting.first().filter(|s| s.overtaken >= MOST_OVERTAKEN) {
+            self.admit(first.number);
+        }
         let begun =
             self.running.iter().filter(|s| !s.is_decoding()).map(|s| (s.pending(), s.number));
         let queued = self.waiting.iter().map(|s| (s.pending() - s.likely_cached, s.number));
@@ -166,14 +184,27 @@ impl<T> Scheduler<T> {
         prompts.sort_unstable();
         let Some(oldest) = prompts.iter().map(|&(_, number)| number).min() else { return };
 
-        let share =
-            if self.running.len() + self.waiting.len() > 1 { SHARED_STEP } else { LONE_STEP };
+        self.lone = (self.running.len() + self.waiting.len() == 1).then_some(oldest);
+        let share = if self.lone.is_some() { LONE_STEP } else { SHARED_STEP };
         let without = self.pace.predict(plan.work);
         // Where decoding alone takes that long, prompts still get half of each step.
         let time = (share * self.options.pause_limit.as_secs_f64() - without).max(without);
+        let mut numbers: Vec<_> = prompts.into_iter().map(|(_, number)| number).collect();
+        // What arrived during a lone step has waited for most of the limit already.
+        if was_lone.is_some() && self.lone.is_none() {
+            numbers.retain(|&number| Some(number) != was_lone);
+            self.grant_in_order(plan, &numbers, without + time);
+            if plan.spare_rows < self.demand.chunk_tokens {
+                return;
+            }
+        }
         self.grant(plan, oldest, (plan.spare_rows.div_ceil(2), without + time / 2.0));
-        for (_, number) in prompts {
-            if !self.grant(plan, number, (plan.spare_rows, without + time)) {
+        self.grant_in_order(plan, &numbers, without + time);
+    }
+
+    fn grant_in_order(&mut self, plan: &mut Plan, numbers: &[u64], seconds: f64) {
+        for &number in numbers {
+            if !self.grant(plan, number, (plan.spare_rows, seconds)) {
                 break;
             }
         }

@@ -151,11 +151,23 @@ fn chunks_shrink_with_depth_and_a_short_prompt_overtakes() {
     bench.add(0, vec![0; 9000], 1);
     let alone: Vec<_> = (0..25).map(|_| bench.advance()[0]).collect();
     assert!(alone[0] == 512 && alone[24] < 150, "{alone:?}");
-    bench.add(0, vec![0; 4000], 1);
     bench.add(0, vec![0; 20], 9);
+    assert_eq!(bench.advance(), [20]);
+    bench.add(0, vec![0; 30], 9);
     let rows = bench.advance();
     let share = rows[0] as f64 / alone[24] as f64;
-    assert!(share < SHARED_STEP / LONE_STEP && rows.last() == Some(&20), "{rows:?}");
+    assert!(share < SHARED_STEP / LONE_STEP && rows[1..] == [1, 30], "{rows:?}");
+}
+
+#[test]
+fn a_second_long_prompt_does_not_bar_short_ones() {
+    let mut bench = Bench::plain(uncached(2000), 64);
+    bench.add(0, vec![0; 9000], 1);
+    bench.add(0, vec![0; 9000], 1);
+    for _ in 0..2 * MOST_OVERTAKEN {
+        bench.add(0, vec![0; 5], 1);
+        assert_eq!(bench.advance().last(), Some(&5));
+    }
 }
 
 #[test]
