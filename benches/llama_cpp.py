@@ -1,6 +1,7 @@
 """The peer: llama.cpp's own benchmark programs, at their best settings."""
 
 import json
+import os
 import signal
 import subprocess
 import time
@@ -14,6 +15,8 @@ from tests.harness import Process, free_port
 from .workloads import DEEP, Workload
 
 MOST_RUNS = 50
+# Client and server share the cores. By default, the idle side spins away most of their time.
+SHARING = {"GOMP_SPINCOUNT": "3000"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,8 @@ class Peer:
     def start_server(self, stack: ExitStack) -> list[str]:
         """Returns the flags that put the experts there. A server takes only one client."""
         address = f"127.0.0.1:{(port := free_port())}"
-        server = Process(self.programs / "ggml-rpc-server", "-p", port, "-t", self.threads)
-        stack.enter_context(server)
+        command = (self.programs / "ggml-rpc-server", "-p", port, "-t", self.threads)
+        server = stack.enter_context(Process(*command, env=SHARING))
         time.sleep(1)
         assert server.process.poll() is None, server.log()
         return ["--rpc", address, "-ngl", "0", "-ot", f"exps=RPC0[{address}]"]
@@ -50,10 +53,10 @@ class Peer:
         depth = ("-d", workload.prompt_tokens * (workload == DEEP))
         flags = (*sizes, *depth, "-fa", attention, "-r", 1, "--delay", 1, "-o", "jsonl")
         remote = self.start_server(stack) if self.has_remote_experts else []
-        # The first run is never counted, which warms it up.
-        command = self.command("llama-bench", *remote, *flags, "--no-warmup")
+        command = self.command("llama-bench", *remote, *flags)
+        env = os.environ | (SHARING if remote else {})
         process = stack.enter_context(
-            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+            subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=env)
         )
         stack.callback(process.kill)
 
@@ -65,7 +68,6 @@ class Peer:
             assert line, f"this failed: {command}"
             return float(json.loads(line)["avg_ts"])
 
-        run()
         return run
 
     def best(self, stack: ExitStack, workload: Workload) -> Callable[[], float]:
@@ -76,4 +78,5 @@ class Peer:
                 return lambda: self.batched(workload, attention)
             return self.single(stack, workload, attention)
 
-        return max([start("off"), start("on")], key=lambda run: run())
+        # Each is tried as it starts, so that no two run at once.
+        return max(map(start, ["off", "on"]), key=lambda run: run())

@@ -31,10 +31,14 @@ STREAMS = Workload("decode, 16 streams", 4, 48, streams=16)
 DEEP = Workload("decode after 4,096 tokens", 4096, 64)
 
 
+def passages(count: int, tokens: int) -> list[list[int]]:
+    """Prose from different random places, round and round."""
+    starts = random.sample(range(len(TEXT)), count)
+    return [[TEXT[(start + index) % len(TEXT)] for index in range(tokens)] for start in starts]
+
+
 def passage(tokens: int) -> list[int]:
-    """Prose from a random place, round and round."""
-    start = random.randrange(len(TEXT))
-    return [TEXT[(start + index) % len(TEXT)] for index in range(tokens)]
+    return passages(1, tokens)[0]
 
 
 def arrivals(node: Node, prompt: object, max_tokens: int, **options: object) -> list[float]:
@@ -56,7 +60,7 @@ def arrivals(node: Node, prompt: object, max_tokens: int, **options: object) -> 
 
 def speed(node: Node, workload: Workload) -> float:
     """Tokens per second. Only a long prompt's time is left out of a decode."""
-    prompts = [passage(workload.prompt_tokens) for _ in range(workload.streams)]
+    prompts = passages(workload.streams, workload.prompt_tokens)
     tokens, is_deep = workload.decoded_tokens, workload.prompt_tokens > PREFILL.prompt_tokens
     with ThreadPoolExecutor(workload.streams) as pool:
         times = list(pool.map(lambda p: arrivals(node, p, max(1, tokens) + is_deep), prompts))
