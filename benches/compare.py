@@ -59,7 +59,8 @@ def read_rate(threads: int) -> float:
 
 
 def bytes_per_token(weights: str, workload: Workload) -> float:
-    sizes = json.loads(run("plan", "--model", GRANITE, "--weights", weights, "--json").stdout)
+    plan = run("plan", "--model", GRANITE, "--weights", weights, "--memory=8GB", "--json")
+    sizes = json.loads(plan.stdout)
     context = workload.prompt_tokens + workload.decoded_tokens / 2
     return float(sizes["weight_bytes_per_token"] + context * sizes["kv_bytes_per_token"])
 
