@@ -5,6 +5,7 @@ import socket
 import sys
 import time
 from collections import deque
+from pathlib import Path
 
 HOST = "127.0.0.1"
 Address = tuple[str, int]
@@ -34,4 +35,6 @@ def relay(listen: int, target: int, delay_seconds: float) -> None:
 
 
 if __name__ == "__main__":
+    # Or each timer would fire 50 µs late.
+    Path("/proc/self/timerslack_ns").write_text("1")
     relay(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]) / 1000)
