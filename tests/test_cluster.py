@@ -34,7 +34,10 @@ def start_tiny(cluster, replicas, *track_flags):
 
 def test_the_openai_client_streams_granite_from_two_expert_nodes(cluster):
     cluster.etcd()
-    router, track = cluster.router(GRANITE, "--replicas", 1), cluster.node("track")
+    router, track = (
+        cluster.router(GRANITE, "--replicas", 1),
+        cluster.node("track", "--draft-tokens=0"),
+    )
     experts = [cluster.node("expert"), cluster.node("expert")]
     wait_for_shards(router.ready(), [384, 384])
 

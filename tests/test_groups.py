@@ -68,7 +68,7 @@ def test_split_heads_stay_accurate(name, flags):
 
 
 def test_split_heads_share_the_cache_and_dispatch_each_token_once(tiny):
-    with serve(TINY, "--tracks=2", "--expert-nodes=2") as node:
+    with serve(TINY, "--tracks=2", "--expert-nodes=2", "--draft-tokens=0") as node:
         complete(node.ready(), [1] * 30, max_tokens=11, echo=True)
         assert node.metric("expert_tokens_total") == 40 * TINY_LAYERS * TINY_TOP_K
         assert node.metric("kv_page_bytes") == tiny.metric("kv_page_bytes")

@@ -170,7 +170,8 @@ def test_each_alert_fires_on_its_cause_and_has_a_runbook(tmp_path):
 def test_a_model_of_15000_shards_has_few_series(cluster, tmp_path):
     cluster.etcd()
     router = cluster.router(random_moe(tmp_path / "model", layers=58, experts=256), "--replicas=1")
-    track, experts = cluster.node("track"), [cluster.node("expert") for _ in range(2)]
+    track = cluster.node("track", "--draft-tokens=0")
+    experts = [cluster.node("expert") for _ in range(2)]
     wait_until_settled(router, experts, 1)
     complete(router, "Many experts", max_tokens=10)
     router.wait(lambda: router.samples("hot_expert_load"), "the router had looked")
