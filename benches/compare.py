@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from statistics import median
 
@@ -24,7 +25,8 @@ from . import granite
 from .llama_cpp import Peer
 from .workloads import DECODE, DEEP, PLAIN, PREFILL, STREAMS, Comparison, Workload, alternate, speed
 
-# For q8 and q4.
+FORMATS = ["q8", "q4"]
+# For each of them.
 AGAINST_PEER = {DECODE: (1.4, 1.5), PREFILL: (3, 2.5), STREAMS: (3, 2), DEEP: (1.7, 2)}
 AGAINST_RPC = (3, 4)
 AGAINST_ITSELF = {DECODE: (0.8, 0.7), PREFILL: (0.85, 0.85), STREAMS: (0.85, 0.85)}
@@ -65,11 +67,15 @@ def bytes_per_token(weights: str, workload: Workload) -> float:
     return float(sizes["weight_bytes_per_token"] + context * sizes["kv_bytes_per_token"])
 
 
-def compare(weights: str, options: argparse.Namespace) -> Iterator[Row]:
-    column, threads = ["q8", "q4"].index(weights), len(os.sched_getaffinity(0))
+def split_layout(threads: int) -> str:
+    return f"{threads} + 2 × {threads // 2} threads, 2 replicas"
+
+
+def against_peer(weights: str, options: argparse.Namespace) -> Iterator[Row]:
+    column, threads = FORMATS.index(weights), len(os.sched_getaffinity(0))
     peer = Peer(options.llama_cpp, options.ggufs / f"{weights}.gguf", threads)
     isa, is_avx2 = [f"--isa={options.isa}"] * bool(options.isa), options.isa == "avx2"
-    alone, split = f"{threads} threads", f"{threads} + 2 × {threads // 2} threads, 2 replicas"
+    alone, split = f"{threads} threads", split_layout(threads)
     with serve(GRANITE, "--weights", weights, *PLAIN, *isa) as node, Cluster() as cluster:
         router = granite.on_shared_cores(cluster, weights, *isa)
         for each in [node.ready(), router]:
@@ -78,9 +84,8 @@ def compare(weights: str, options: argparse.Namespace) -> Iterator[Row]:
             with ExitStack() as stack:
                 runs: dict[str, Callable[[], float]] = {"peer": peer.best(stack, workload)}
                 runs["ours"] = partial(speed, node, workload)
-                if workload in AGAINST_ITSELF:
-                    runs["split"] = partial(speed, router, workload)
                 if workload == DECODE:
+                    runs["split"] = partial(speed, router, workload)
                     runs["rpc"] = replace(peer, has_remote_experts=True).best(stack, DECODE)
                 if workload in [DECODE, DEEP]:
                     runs["memory"] = partial(read_rate, threads)
@@ -98,10 +103,19 @@ def compare(weights: str, options: argparse.Namespace) -> Iterator[Row]:
                 speeds = Comparison(found["split"], found["rpc"])
                 target = LEAST_TARGET if is_avx2 else AGAINST_RPC[column]
                 yield Row(weights, "decode, against RPC", split, speeds, target)
-            if "split" in found:
-                speeds, name = Comparison(found["split"], found["ours"]), workload.name
-                target = AGAINST_ITSELF[workload][column]
-                yield Row(weights, f"{name}, against one process", split, speeds, target)
+
+
+def against_itself(weights: str, options: argparse.Namespace) -> Iterator[Row]:
+    threads, isa = len(os.sched_getaffinity(0)), [f"--isa={options.isa}"] * bool(options.isa)
+    with serve(GRANITE, "--weights", weights, *PLAIN, *isa) as node, Cluster() as cluster:
+        servers = {"split": granite.on_shared_cores(cluster, weights, *isa), "one": node.ready()}
+        for each in servers.values():
+            speed(each, PREFILL)
+        for workload, targets in AGAINST_ITSELF.items():
+            runs = {name: partial(speed, each, workload) for name, each in servers.items()}
+            speeds = Comparison(*alternate(runs, options.rounds).values())
+            name, target = f"{workload.name}, against one process", targets[FORMATS.index(weights)]
+            yield Row(weights, name, split_layout(threads), speeds, target)
 
 
 def plot(rows: list[Row], path: Path) -> None:
@@ -121,9 +135,9 @@ def plot(rows: list[Row], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="its build/bin folder")
-    parser.add_argument("--ggufs", type=Path, required=True, help="has q8.gguf and q4.gguf")
-    parser.add_argument("--weights", nargs="+", choices=["q8", "q4"], default=["q8", "q4"])
+    parser.add_argument("--llama-cpp", type=Path, help="its build/bin folder; else it is left out")
+    parser.add_argument("--ggufs", type=Path, default=Path(), help="has q8.gguf and q4.gguf")
+    parser.add_argument("--weights", nargs="+", choices=FORMATS, default=FORMATS)
     parser.add_argument("--isa", help="for Trackyard; build the peer for the same")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--plot", type=Path, default=Path("compare.png"))
@@ -131,7 +145,8 @@ def main() -> None:
     print("| Tokens/s | Layout | Trackyard | The other | Ratio | Range | Target | Of bandwidth |")
     print("| --- " * 8 + "|")
     for weights in options.weights:
-        for row in compare(weights, options):
+        beside_peer = against_peer(weights, options) if options.llama_cpp else []
+        for row in chain(beside_peer, against_itself(weights, options)):
             print(row, flush=True)
             rows.append(row)
     plot(rows, options.plot)

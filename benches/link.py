@@ -19,7 +19,7 @@ SHAPE |= {"num_attention_heads": 64, "num_key_value_heads": 4, "max_position_emb
 # A token's own embedding must outweigh attention's average, or all would choose the same experts.
 SCALES = {"embedding_multiplier": 100, "residual_multiplier": 1, "attention_multiplier": 128**-0.5}
 PROMPT_TOKENS = 1024
-# So slow a cluster would otherwise get chunks that are too small for lanes.
+# It lets a whole chunk into a step, however slow the link.
 PATIENT_MS = 20_000
 
 

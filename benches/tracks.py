@@ -8,7 +8,6 @@ import json
 import shutil
 import statistics
 import tempfile
-import time
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
@@ -19,9 +18,9 @@ import safetensors.torch
 import tamm.utils.json
 from tamm.models.afm_text import AFMParallelTrackMoEConfig, AFMTextV7
 
-from tests.harness import ROOT, Cluster, Node, request, serve
+from tests.harness import ROOT, Cluster, Node, serve
 
-from .granite import behind_delay
+from .granite import behind_delay, complete
 from .workloads import PLAIN
 
 # The client calls /v1/completions deprecated.
@@ -66,14 +65,6 @@ def ordinary() -> Any:
     return AFMTextV7.Config(num_layers=LAYERS, num_kv_reuse_layers=0, **shape, **heads)
 
 
-def seconds(node: Node, prompt_tokens: int, max_tokens: int) -> float:
-    body = {"prompt": [65] * prompt_tokens, "max_tokens": max_tokens, "ignore_eos": True}
-    url, start = f"{node.url}/v1/completions", time.perf_counter()
-    status, reply = request(url, json.dumps(body).encode())
-    assert status == 200, reply
-    return time.perf_counter() - start
-
-
 def two_track_nodes(stack: ExitStack, model: Path, delay_ms: int) -> tuple[Node, Node]:
     """The router and the lead."""
     cluster = stack.enter_context(Cluster())
@@ -94,7 +85,7 @@ def time_syncs(models: dict[str, Path], delay_ms: int, rounds: int) -> dict[str,
             for name, (router, lead) in groups.items():
                 before = lead.metric("sync_seconds_sum")
                 times = [
-                    seconds(router, 1, DECODE_TOKENS),
+                    complete(router, [65], DECODE_TOKENS),
                     lead.metric("sync_seconds_sum") - before,
                 ]
                 samples[name].append([1000 * value / DECODE_TOKENS for value in times])
@@ -143,7 +134,7 @@ def shared_kv(folder: Path, rounds: int) -> None:
     models = [checkpoint(folder / f"shared-{i}", config) for i, config in enumerate(configs)]
     with serve(models[0], *PLAIN) as shared, serve(models[1], *PLAIN) as plain:
         memory = shared.ready().metric("kv_page_bytes") / plain.ready().metric("kv_page_bytes")
-        ratios = [seconds(shared, 1024, 1) / seconds(plain, 1024, 1) for _ in range(rounds)]
+        ratios = [complete(shared, [65] * 1024, 1) / complete(plain, [65] * 1024, 1) for _ in range(rounds)]
     sooner = 1 - statistics.median(ratios)
     print(
         f"3 of 8 layers share KV: {1 - memory:.1%} less KV memory, first token {sooner:.0%} sooner"

@@ -46,6 +46,7 @@ impl Scheduling {
                 .map_or_else(|| Memory::detect().available_bytes / 4, |size| size.0),
             pause_limit: Duration::from_millis(self.pause_limit_ms.get().into()),
             draft_tokens: self.draft_tokens.into(),
+            lanes: self.lanes,
             ignores_link: self.replica_choice == ReplicaChoice::Load,
             chunk_tokens: self.chunk_tokens.get().into(),
             max_running: self.max_running.get().into(),

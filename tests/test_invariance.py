@@ -42,7 +42,8 @@ def baseline(request):
         *(f"--expert-nodes {count}" for count in range(4)),
         *(f"--chunk-tokens {size}" for size in [1, 5, 16, 67]),
         *(f"--threads {count}" for count in [2, 3, 7]),
-        "--expert-nodes 3 --chunk-tokens 13 --threads 5 --max-running 2",
+        "--expert-nodes 2 --lanes 3",
+        "--expert-nodes 3 --chunk-tokens 13 --threads 5 --max-running 2 --lanes 4",
     ],
 )
 def test_any_layout_among_other_streams(baseline, flags):

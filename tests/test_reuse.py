@@ -12,9 +12,9 @@ OTHER = TEXT[::-1]
 # Windows, shared KV and split heads.
 LAYOUTS = [
     (TINY, ()),
-    (TINY, ("--tracks=2", "--expert-nodes=2")),
+    (TINY, ("--tracks=2", "--expert-nodes=2", "--lanes=2")),
     (FIXTURES / "pt-moe", ("--tracks=3", "--chunk-tokens=24")),
-    (FIXTURES / "shared-kv", ("--expert-nodes=1",)),
+    (FIXTURES / "shared-kv", ("--expert-nodes=1", "--lanes=4")),
 ]
 
 

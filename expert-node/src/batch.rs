@@ -53,7 +53,7 @@ impl Batch {
         let used = tokens.into_iter().zip(&spec.experts).filter(|&(tokens, _)| tokens > 0);
         let work =
             used.map(|(tokens, mlp)| (READ_COST_TOKENS + tokens) as f64 * mlp.bytes() as f64).sum();
-        let mut input = Operand::from_bytes(spec.encoding, 0, model.width, &[])?;
+        let mut input = Operand::empty(spec.encoding, model.width);
         calls.iter().try_for_each(|call| input.read_rows(call.rows.len(), &call.activations))?;
         Ok(Self { layer, input, routes, work })
     }

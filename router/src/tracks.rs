@@ -36,6 +36,10 @@ fn lost(track: &str, cause: impl std::fmt::Display) -> Failure {
     Failure::Interrupted(format!("lost {track}: {cause}"))
 }
 
+fn final_length(generation: &Generation) -> usize {
+    generation.prompt.len() + generation.max_tokens as usize
+}
+
 impl Tracks {
     pub fn new(peers: Peers, served: &Served, admission: Arc<Admission>) -> Self {
         Self { peers, admission, context_tokens: served.context_tokens, tickets: Mutex::default() }
@@ -60,13 +64,22 @@ impl Tracks {
         Some((track, ticket))
     }
 
-    /// Tries each track that is large enough, until one admits the generation.
-    async fn start(&self, generation: &Generation) -> Result<EventStream, Failure> {
-        let tokens = generation.prompt.len() + generation.max_tokens as usize;
+    /// Starts the choices of one prompt, on tracks that are large enough.
+    async fn start(&self, choices: &[Generation]) -> Result<Vec<EventStream>, Failure> {
         let mut tracks = self.serving();
-        tracks.retain(|track| tokens <= track.member.context_tokens);
-        let head_starts = head_starts(&tracks, generation).await;
-        let mut tracks = tracks.into_iter().zip(head_starts).collect();
+        tracks.retain(|track| final_length(&choices[0]) <= track.member.context_tokens);
+        let head_starts = head_starts(&tracks, &choices[0]).await;
+        let tracks: Vec<_> = tracks.into_iter().zip(head_starts).collect();
+        try_join_all(choices.iter().map(|choice| self.place(choice, tracks.clone()))).await
+    }
+
+    /// Tries each track, until one admits the generation.
+    async fn place(
+        &self,
+        generation: &Generation,
+        mut tracks: Vec<(Arc<Peer>, f64)>,
+    ) -> Result<EventStream, Failure> {
+        let tokens = final_length(generation);
         let mut failure = Failure::Unavailable(format!("no track group holds {tokens} tokens"));
         while let Some((track, ticket)) = self.choose(&mut tracks) {
             let id = &track.member.id;
@@ -142,12 +155,13 @@ impl Backend for Tracks {
         let deadline = Instant::now() + self.admission.wait;
         loop {
             self.admission.enter().await?;
-            match try_join_all(generations.iter().map(|generation| self.start(generation))).await {
+            let prompts = generations.chunk_by(|a, b| a.prompt == b.prompt);
+            match try_join_all(prompts.map(|choices| self.start(choices))).await {
                 // The last track was lost before the router knew.
                 Err(Failure::Interrupted(_)) if Instant::now() < deadline => {
                     sleep(RESUME_PAUSE).await
                 }
-                started => return started,
+                started => return Ok(started?.into_iter().flatten().collect()),
             }
         }
     }
@@ -155,7 +169,7 @@ impl Backend for Tracks {
     async fn resume(&self, generation: Generation) -> Result<EventStream, Failure> {
         let deadline = Instant::now() + self.admission.wait;
         loop {
-            match self.start(&generation).await {
+            match self.start(std::slice::from_ref(&generation)).await {
                 Err(failure) if Instant::now() >= deadline => {
                     let cause = format!(
                         "lost a track, and none took over in {:?}: {failure}",
@@ -164,7 +178,7 @@ impl Backend for Tracks {
                     return Err(Failure::Unavailable(cause));
                 }
                 Err(_) => sleep(RESUME_PAUSE).await,
-                Ok(events) => return Ok(events),
+                Ok(mut events) => return Ok(events.remove(0)),
             }
         }
     }

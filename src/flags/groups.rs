@@ -169,6 +169,10 @@ pub struct Scheduling {
     /// The most tokens that a step guesses ahead for one sequence; 0 guesses none
     #[arg(long, env = "TRACKYARD_DRAFT_TOKENS", default_value = "8")]
     pub draft_tokens: u8,
+    /// Parts of a step that take turns at the experts [default: as many as pay]
+    #[arg(long, env = "TRACKYARD_LANES")]
+    #[arg(value_parser = value_parser!(u8).range(1..=trackyard_placement::MAX_LANES as i64))]
+    pub lanes: Option<u8>,
     /// What a replica is chosen by
     #[arg(long, env = "TRACKYARD_REPLICA_CHOICE", default_value = "time")]
     pub replica_choice: ReplicaChoice,

@@ -3,13 +3,16 @@
 use std::sync::Arc;
 
 use tokio_util::task::AbortOnDropHandle;
-use trackyard_cluster::{Cluster, Node, Peer, PeerTable, Peers, Role, State};
+use trackyard_cluster::{Cluster, Member, Node, Peer, PeerTable, Peers, Role, State};
 use trackyard_placement::{Holder, Placement, Replicas};
 
 pub(crate) struct Directory {
     /// In the order of `replicas`.
     pub peers: Vec<Arc<Peer>>,
     pub replicas: Replicas,
+    /// Whether they all run on the CPUs that this track runs on.
+    pub shares_processors: bool,
+    cpu_host: Option<String>,
     sources: (Peers, Cluster),
     /// What the two above were made from.
     seen: (Arc<PeerTable>, Arc<Placement>),
@@ -26,13 +29,19 @@ async fn publish_links(node: Node, mut peers: Peers) {
     }
 }
 
+fn cpu_host(member: &Member) -> Option<String> {
+    member.device.starts_with("cpu").then(|| member.host.clone())
+}
+
 impl Directory {
     pub fn new(node: &Node) -> Self {
         let table = Peers::new(node, &[Role::Expert]);
         let _publisher =
             AbortOnDropHandle::new(tokio::spawn(publish_links(node.clone(), table.clone())));
         let (peers, replicas, seen) = Default::default();
-        Self { peers, replicas, sources: (table, node.cluster.clone()), seen, _publisher }
+        let (cpu_host, sources) = (cpu_host(&node.member.borrow()), (table, node.cluster.clone()));
+        let shares_processors = cpu_host.is_some();
+        Self { peers, replicas, shares_processors, cpu_host, sources, seen, _publisher }
     }
 
     /// Whether anything has changed.
@@ -42,6 +51,8 @@ impl Directory {
             return false;
         }
         self.peers = table.live.values().cloned().collect();
+        self.shares_processors = self.cpu_host.is_some()
+            && self.peers.iter().all(|peer| cpu_host(&peer.member) == self.cpu_host);
         let holders = self.peers.iter().map(|peer| Holder {
             id: peer.member.id.as_str().into(),
             speed: placement.speed(&peer.member.id),

@@ -58,6 +58,7 @@ pub(crate) struct Engine<D: Device> {
     session: Option<u64>,
     scheduler: Scheduler<Request>,
     forward: Forward<D>,
+    lanes: Option<u8>,
     metrics: TrackMetrics,
 }
 
@@ -73,7 +74,7 @@ impl<D: Device> Engine<D> {
         let pace = Pace::new(forward.spec(), room.demand.windows.clone());
         let final_length = |request: &Request| request.final_length;
         let scheduler = Scheduler::new(room.demand.clone(), pace, options.clone(), final_length);
-        Self { arrivals, group, session: None, scheduler, forward, metrics }
+        Self { arrivals, group, session: None, scheduler, forward, lanes: options.lanes, metrics }
     }
 
     pub fn index(&self) -> Index {
@@ -157,7 +158,7 @@ impl<D: Device> Engine<D> {
     }
 
     fn step(&mut self, chunks: &[Chunk], session: &mut Session) -> Result<()> {
-        let mut step = Step { moves: self.scheduler.take_moves(), stretches: Vec::new() };
+        let mut step = Step { moves: self.scheduler.take_moves(), ..Step::default() };
         let (mut inputs, mut draws) = (Vec::new(), Vec::new());
         for Chunk { sequence, positions, draft } in chunks {
             let Sequence { tokens, tables, request, .. } = &mut self.scheduler.running[*sequence];
@@ -178,6 +179,7 @@ impl<D: Device> Engine<D> {
             });
         }
 
+        step.lanes = self.lanes.unwrap_or_else(|| self.forward.lanes(inputs.len()) as u8);
         session.announce(&step)?;
         self.forward.run(&step, &inputs, session)?;
         let mut results = self.forward.sample(&draws)?;

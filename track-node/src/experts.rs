@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use trackyard_experts::{AnswerCalls, Shards};
 use trackyard_kernels::Device;
 use trackyard_model::{LayerId, Model};
+use trackyard_placement::Overlap;
 use trackyard_service::Metrics;
 
 use crate::ExpertsAt;
@@ -52,8 +53,9 @@ impl<D: Device> Experts<D> {
         }
     }
 
-    pub fn is_remote(&self) -> bool {
-        matches!(self, Self::Remote(_))
+    pub fn overlap(&self) -> Overlap {
+        let Self::Remote(dispatcher) = self else { return Overlap::Nothing };
+        dispatcher.overlap()
     }
 
     /// The sums are in `out` once [`Experts::collect`] has returned for this lane.

@@ -68,6 +68,8 @@ pub struct Options {
     pub pause_limit: Duration,
     /// Guesses for one sequence in one step.
     pub draft_tokens: usize,
+    /// For every step, instead of as many as seem to pay.
+    pub lanes: Option<u8>,
     /// Sequences in one step.
     pub max_running: usize,
     /// Sequences that may wait beyond those.
@@ -90,6 +92,7 @@ impl Options {
             chunk_tokens: 64,
             pause_limit: Duration::MAX,
             draft_tokens: 0,
+            lanes: None,
             max_running: 4,
             max_waiting: 4,
             expert_wait: Duration::from_secs(30),

@@ -69,9 +69,13 @@ pub struct Operand {
 }
 
 impl Operand {
+    pub fn empty(encoding: Encoding, width: usize) -> Self {
+        Self { encoding, width, ..Self::default() }
+    }
+
     /// Reads rows as [`Operand::to_bytes`] wrote them.
     pub fn from_bytes(encoding: Encoding, rows: usize, width: usize, bytes: &[u8]) -> Result<Self> {
-        let mut operand = Self { encoding, width, ..Self::default() };
+        let mut operand = Self::empty(encoding, width);
         operand.read_rows(rows, bytes).map(|()| operand)
     }
 

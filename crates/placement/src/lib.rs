@@ -5,6 +5,7 @@
 
 mod controller;
 mod failover;
+mod lanes;
 mod plan;
 mod predict;
 mod replicas;
@@ -15,14 +16,9 @@ mod traffic;
 
 pub use controller::{Assignment, Controller, Placement, Report, Sight};
 pub use failover::{Action, CallId, Failover, Gather, PROBE_PAUSE};
+pub use lanes::{MAX_LANES, Overlap};
 pub use plan::{Node, Policy, Shard, plan};
 pub use predict::{Hardware, LayerOutline, Machine, Outline, Prediction, Workload, predict};
 pub use replicas::{Holder, READ_COST_TOKENS, Replicas};
 pub use shard::{ShardId, ShardSet};
 pub use traffic::Usage;
-
-/// Into how many lanes a step with remote experts is cut. The track, the way out, the experts and
-/// the way back can each work on one, but each reads the weights again and needs rows to pay for it.
-pub fn lanes(rows: usize) -> usize {
-    (rows / 64).clamp(1, 4)
-}

@@ -8,7 +8,7 @@ use rand::SeedableRng;
 use rand::rngs::SmallRng;
 use rand::seq::index::sample;
 
-use crate::lanes;
+use crate::Overlap;
 use crate::replicas::{Demand, READ_COST_TOKENS, Wanted, choose};
 
 /// Random steps to take the mean of.
@@ -193,7 +193,8 @@ pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Pr
     step.link_bytes_per_token = link_bytes / tokens as f64;
     let parts = [step.track_seconds, step.network_seconds, step.expert_seconds];
     let (longest, all) = (parts.into_iter().fold(0.0, f64::max), parts.iter().sum::<f64>());
-    let lanes = if hardware.expert_nodes > 0 { lanes(tokens) } else { 1 };
+    let overlap = if hardware.expert_nodes > 0 { Overlap::Experts } else { Overlap::Nothing };
+    let lanes = overlap.lanes(tokens);
     step.tokens_per_second = tokens as f64 / (longest + (all - longest) / lanes as f64);
     step
 }

@@ -59,6 +59,8 @@ pub struct Step {
     /// In this order, before the stretches run.
     pub moves: Vec<Move>,
     pub stretches: Vec<Stretch>,
+    /// The most that its rows are cut into.
+    pub lanes: u8,
 }
 
 /// A copy between a page of the cache and a slot in host memory.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 use trackyard_cluster::{Node, Peer};
 use trackyard_kernels::{Pair, Sums};
 use trackyard_model::LayerId;
-use trackyard_placement::{Action, CallId, Failover, Gather, PROBE_PAUSE, ShardId};
+use trackyard_placement::{Action, CallId, Failover, Gather, Overlap, PROBE_PAUSE, ShardId};
 use trackyard_wire::Endpoint;
 use trackyard_wire::dispatch::time_awake;
 use trackyard_wire::generation::Failure;
@@ -49,6 +49,8 @@ struct Open {
     gather: Gather,
     flights: HashMap<CallId, Flight>,
     sent_at: Instant,
+    /// The track has worked on other things for so long since. What that hides of a link is free.
+    unattended: Duration,
     /// The latest failure of a call.
     trouble: String,
 }
@@ -64,6 +66,8 @@ pub(crate) struct Dispatcher {
     /// The idle streams of each link.
     streams: HashMap<usize, Vec<Stream>>,
     start: Instant,
+    /// When the track last turned to its own work.
+    left_at: Instant,
     /// It runs on from layer to layer, since setting a timer wakes the network thread.
     ticks: Interval,
     wait: Duration,
@@ -84,21 +88,36 @@ impl Dispatcher {
             landings,
             streams,
             start: Instant::now(),
+            left_at: Instant::now(),
             ticks,
             wait: options.expert_wait,
             metrics: DispatchMetrics::new(&node.metrics)?,
         })
     }
 
+    pub fn overlap(&self) -> Overlap {
+        match (self.failover.is_bound_by_link(), self.directory.shares_processors) {
+            (true, _) => Overlap::Link,
+            (false, true) => Overlap::Nothing,
+            (false, false) => Overlap::Experts,
+        }
+    }
+
+    fn come_back(&mut self) {
+        let away = self.left_at.elapsed();
+        self.open.values_mut().for_each(|open| open.unattended += away);
+    }
+
     /// Returns once the frames are on their way.
     pub fn send(&mut self, lane: usize, call: LayerCall) -> Result<()> {
+        self.come_back();
         let (LayerId { track, layer }, pairs) = (call.layer, &call.routes.pairs);
         let shards = pairs.iter().map(|pair| ShardId::on_track(track, layer, pair.expert as usize));
         let gather = Gather::new(shards.collect(), pairs.len() / call.rows(), self.wait);
         self.sums.entry(lane).or_default().reset(call.rows(), call.width);
-        let (awake, (flights, trouble)) = (time_awake(call.rows()), Default::default());
-        let gather = gather.behind(self.open.len());
-        self.open.insert(lane, Open { call, gather, flights, sent_at: Instant::now(), trouble });
+        let (awake, (flights, unattended, trouble)) = (time_awake(call.rows()), Default::default());
+        let (gather, sent_at) = (gather.behind(self.open.len()), Instant::now());
+        self.open.insert(lane, Open { call, gather, flights, sent_at, unattended, trouble });
         let endpoint = self.endpoint.clone();
         let sending = async {
             self.act(false)?;
@@ -107,13 +126,15 @@ impl Dispatcher {
             }
             Ok(())
         };
-        endpoint.block_on(sending, awake)
+        endpoint.block_on(sending, awake).inspect(|()| self.left_at = Instant::now())
     }
 
     pub fn collect(&mut self, lane: usize) -> Result<&mut Sums> {
+        self.come_back();
         let awake =
             self.open.get(&lane).map_or(Duration::ZERO, |open| time_awake(open.call.rows()));
         self.endpoint.clone().block_on(self.gather(lane), awake)?;
+        self.left_at = Instant::now();
         Ok(self.sums.entry(lane).or_default())
     }
 
@@ -189,12 +210,14 @@ impl Dispatcher {
                 return open.gather.failed(id, now);
             }
         };
-        if let Some(network) = open.gather.replied(id, answer.spent, &mut self.failover, now) {
+        let [queue, compute] = answer.spent;
+        let spent = [queue + open.unattended, compute];
+        if let Some(network) = open.gather.replied(id, spent, &mut self.failover, now) {
             let bytes = answer.add_to(&flight.pairs, self.sums.entry(lane).or_default());
             self.metrics.received_bytes.inc_by(bytes as u64);
             if open.gather.is_done() {
                 let parts =
-                    self.metrics.parts.iter().zip([network, answer.spent[0], answer.spent[1]]);
+                    self.metrics.parts.iter().zip([network, queue, compute]);
                 parts.for_each(|(part, time)| part.observe(time.as_secs_f64()));
                 self.metrics.seconds.observe(open.sent_at.elapsed().as_secs_f64());
                 self.open.remove(&lane);

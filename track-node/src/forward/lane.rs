@@ -38,10 +38,10 @@ fn part_of(stretch: &Stretch, rows: Range<u32>) -> Stretch {
 }
 
 /// Into lanes of about one size. They run in order, so each finds the keys of those before it.
-pub(super) fn cut(stretches: &[Stretch], may_overlap: bool) -> Vec<Vec<Stretch>> {
+pub(super) fn cut(stretches: &[Stretch], most: usize) -> Vec<Vec<Stretch>> {
     let rows: usize = stretches.iter().map(|stretch| stretch.rows as usize).sum();
-    let count = if may_overlap { trackyard_placement::lanes(rows) } else { 1 };
-    let (size, mut lanes, mut dealt) = (rows.div_ceil(count), vec![Vec::new(); count], 0);
+    let size = rows.div_ceil(most);
+    let (mut lanes, mut dealt) = (vec![Vec::new(); rows.div_ceil(size)], 0);
     for stretch in stretches {
         let mut first = 0;
         while first < stretch.rows {
@@ -121,11 +121,11 @@ mod tests {
         let shape = |lane: Vec<Stretch>| {
             lane.iter().map(|s| (s.first_position, s.rows, s.scored)).collect::<Vec<_>>()
         };
-        let lanes: Vec<_> = cut(&stretches, true).into_iter().map(shape).collect();
+        let lanes: Vec<_> = cut(&stretches, 3).into_iter().map(shape).collect();
         assert_eq!(
             lanes,
             [&[(9, 1, 1), (0, 66, 0)][..], &[(66, 67, 13)], &[(133, 17, 17), (7, 49, 0)]]
         );
-        assert_eq!(cut(&stretches, false).len(), 1);
+        assert_eq!(cut(&stretches[..1], 4).len(), 1);
     }
 }

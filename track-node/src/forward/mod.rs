@@ -10,6 +10,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use trackyard_kernels::{Device, Draw, Input, Scored};
 use trackyard_model::{Model, ModelSpec};
+use trackyard_placement::MAX_LANES;
 use trackyard_wire::dispatch::MAX_ROWS;
 use trackyard_wire::group::{Capacity, Step, Stretch};
 
@@ -80,8 +81,13 @@ impl<D: Device> Forward<D> {
         &self.layers.model.spec
     }
 
-    /// A follower has these from the network.
-    fn check(&self, stretches: &[Stretch]) -> Result<()> {
+    /// How many pay for a step of this size.
+    pub fn lanes(&self, rows: usize) -> usize {
+        if self.spec().experts.is_empty() { 1 } else { self.layers.experts.overlap().lanes(rows) }
+    }
+
+    /// A follower has it from the network.
+    fn check(&self, Step { stretches, lanes, .. }: &Step) -> Result<()> {
         let rows: u64 = stretches.iter().map(|stretch| u64::from(stretch.rows)).sum();
         let context = self.layers.model.spec.context_tokens as u64;
         let fits = |s: &Stretch| {
@@ -91,7 +97,7 @@ impl<D: Device> Forward<D> {
                 && s.tables.len() == self.tables
         };
         ensure!(
-            (1..=MAX_ROWS as u64).contains(&rows) && stretches.iter().all(fits),
+            (1..=MAX_ROWS as u64).contains(&rows) && (1..=MAX_LANES).contains(&(*lanes).into()) && stretches.iter().all(fits),
             "the step does not fit the model"
         );
         Ok(())
@@ -99,11 +105,11 @@ impl<D: Device> Forward<D> {
 
     /// Takes a step through all blocks, with the rest of the group. Only the lead has inputs.
     pub fn run(&mut self, step: &Step, inputs: &[Input], session: &mut Session) -> Result<()> {
-        self.check(&step.stretches)?;
+        self.check(step)?;
         self.tier.run(&*self.layers.device, &mut self.layers.caches, &step.moves)?;
         let mut lanes = std::mem::take(&mut self.lanes);
         let ran = self
-            .enter(&mut lanes, &step.stretches, inputs)
+            .enter(&mut lanes, step, inputs)
             .and_then(|count| self.run_blocks(lanes[..count].iter_mut().collect(), session));
         self.lanes = lanes;
         ran
@@ -113,11 +119,11 @@ impl<D: Device> Forward<D> {
     fn enter(
         &self,
         lanes: &mut Vec<Lane<D>>,
-        stretches: &[Stretch],
+        step: &Step,
         mut inputs: &[Input],
     ) -> Result<usize> {
         let (device, spec) = (&*self.layers.device, self.spec());
-        let shares = cut(stretches, self.layers.experts.is_remote() && !spec.experts.is_empty());
+        let shares = cut(&step.stretches, step.lanes.into());
         let count = shares.len();
         lanes.extend((lanes.len()..count).map(|lane| Lane::new(lane, self.tables, spec.tracks())));
         lanes.iter_mut().for_each(|lane| lane.scored.clear());

@@ -23,7 +23,7 @@ use crate::paging::Demand;
 /// The share of the pause limit that a step is planned for. The rest is for wrong predictions. A
 /// prompt alone gets more, since it only delays what may arrive.
 const SHARED_STEP: f64 = 0.5;
-const LONE_STEP: f64 = 0.9;
+const LONE_STEP: f64 = 0.75;
 /// Prompts get this many rows however slow the machine is.
 const LEAST_CHUNK: usize = 8;
 /// Then no later sequence is admitted until it has been.

@@ -67,6 +67,11 @@ impl Failover {
         failover
     }
 
+    /// Whether recent large calls took longer on the link than in their experts.
+    pub fn is_bound_by_link(&self) -> bool {
+        self.prices.is_bound_by_link()
+    }
+
     /// Forgets the nodes that are gone.
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.troubles.retain(|id, _| keep(id));

@@ -43,8 +43,9 @@ pub enum Action {
 struct Call {
     node: Arc<str>,
     pairs: Vec<usize>,
-    /// Its predicted time, in tokens on a median node.
+    /// Its predicted time, in tokens on a median node; and that with the calls ahead of it.
     cost: f64,
+    queued_cost: f64,
     sent_at: Duration,
     heard: Option<u64>,
     unanswered_probes: u32,
@@ -88,17 +89,17 @@ impl Gather {
         self.uncounted == 0
     }
 
-    /// If the reply counts, its time on the network: all but that in the node's queue and compute.
+    /// If the reply counts, its time on the network: all but that in queues and in compute.
     pub fn replied(
         &mut self,
         id: CallId,
-        [queue, compute]: [Duration; 2],
+        [queued, compute]: [Duration; 2],
         failover: &mut Failover,
         now: Duration,
     ) -> Option<Duration> {
         let call = self.calls.remove(&id)?;
-        let (took, cost) = (now - call.sent_at, call.cost * (1 + self.ahead) as f64);
-        failover.note_reply(&call.node, cost, took, call.overdue.is_none());
+        let took = now - call.sent_at;
+        failover.note_reply(&call.node, call.queued_cost, took, call.overdue.is_none());
         failover.prices.note_compute(compute, call.cost);
         call.pairs.iter().for_each(|&pair| self.counted[pair] = true);
         self.uncounted -= call.pairs.len();
@@ -113,9 +114,9 @@ impl Gather {
             }
             self.cancelled.push(id);
         }
-        let network = took.saturating_sub(queue + compute);
+        let network = took.saturating_sub(queued + compute);
         if self.is_done() {
-            failover.prices.note_layer(network, self.visits);
+            failover.prices.note_layer([network, compute], self.visits);
         }
         Some(network)
     }
@@ -151,8 +152,7 @@ impl Gather {
                 failover.note_silence(&call.node, count);
                 Some(Overdue::Silent)
             } else {
-                (elapsed > failover.patience(call.cost * (1 + self.ahead) as f64))
-                    .then_some(Overdue::Slow)
+                (elapsed > failover.patience(call.queued_cost)).then_some(Overdue::Slow)
             };
             if elapsed >= PROBE_PAUSE / 2 {
                 actions.push(Action::Probe(node));
@@ -264,6 +264,7 @@ impl Gather {
                 node: replicas.nodes[node].id.clone(),
                 pairs: pairs.clone(),
                 cost,
+                queued_cost: cost * (1 + self.ahead) as f64,
                 sent_at: now,
                 heard: None,
                 unanswered_probes: 0,

@@ -6,7 +6,7 @@ use std::time::Duration;
 const MEMORY: f64 = 0.9;
 /// A layer with fewer visits of rows to nodes shows the link's latency, and one with more its rate.
 const FEW_VISITS: usize = 16;
-const MANY_VISITS: usize = 64;
+const MANY_VISITS: usize = 24;
 
 /// Seconds for each unit, in which large measurements count most.
 #[derive(Default)]
@@ -31,6 +31,8 @@ pub(super) struct Prices {
     token: Rate,
     latency: Rate,
     visit: Rate,
+    /// Of the same layers as `visit`: their time on the link, for each second in their experts.
+    link_share: Rate,
 }
 
 impl Prices {
@@ -38,16 +40,22 @@ impl Prices {
         self.token.note(time.as_secs_f64(), cost);
     }
 
-    /// `time` is what the layer's last reply spent outside its node.
-    pub fn note_layer(&mut self, time: Duration, visits: usize) {
-        let seconds = time.as_secs_f64();
+    /// The times are those of the layer's last reply.
+    pub fn note_layer(&mut self, [network, compute]: [Duration; 2], visits: usize) {
+        let seconds = network.as_secs_f64();
         match visits {
             ..FEW_VISITS => self.latency.note(seconds, 1.0),
             MANY_VISITS.. => {
-                self.visit.note((seconds - self.latency.get()).max(0.0), visits as f64)
+                let transfer = (seconds - self.latency.get()).max(0.0);
+                self.visit.note(transfer, visits as f64);
+                self.link_share.note(transfer, compute.as_secs_f64());
             }
             _ => {}
         }
+    }
+
+    pub fn is_bound_by_link(&self) -> bool {
+        self.link_share.get() > 1.0
     }
 
     /// In tokens on a median node.
