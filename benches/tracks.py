@@ -4,7 +4,6 @@ Needs torch, tamm and matplotlib beside the tests' packages: python -m benches.t
 """
 
 import argparse
-import json
 import shutil
 import statistics
 import tempfile
@@ -134,7 +133,10 @@ def shared_kv(folder: Path, rounds: int) -> None:
     models = [checkpoint(folder / f"shared-{i}", config) for i, config in enumerate(configs)]
     with serve(models[0], *PLAIN) as shared, serve(models[1], *PLAIN) as plain:
         memory = shared.ready().metric("kv_page_bytes") / plain.ready().metric("kv_page_bytes")
-        ratios = [complete(shared, [65] * 1024, 1) / complete(plain, [65] * 1024, 1) for _ in range(rounds)]
+        ratios = [
+            complete(shared, [65] * 1024, 1) / complete(plain, [65] * 1024, 1)
+            for _ in range(rounds)
+        ]
     sooner = 1 - statistics.median(ratios)
     print(
         f"3 of 8 layers share KV: {1 - memory:.1%} less KV memory, first token {sooner:.0%} sooner"

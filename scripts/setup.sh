@@ -73,14 +73,15 @@ need_build_tools() {
     [ -f "$includes/google/protobuf/descriptor.proto" ] || apt_get install libprotobuf-dev
 }
 
-# Puts a Python with tests/requirements.txt first on the path.
+# Puts a Python with the tests' requirements first on the path.
 need_python() {
     need python3 python3
     python3 -c 'import ensurepip' 2>/dev/null || apt_get install python3-venv
-    if ! cmp -s tests/requirements.txt "$TOOLS/python/requirements.txt"; then
+    if ! cat tests/requirements{,-data}.txt | cmp -s - "$TOOLS/python/requirements.txt"; then
         python3 -m venv --clear "$TOOLS/python"
         "$TOOLS/python/bin/pip" install -q -r tests/requirements.txt
-        cp tests/requirements.txt "$TOOLS/python/"
+        "$TOOLS/python/bin/pip" install -q --no-deps -r tests/requirements-data.txt
+        cat tests/requirements{,-data}.txt >"$TOOLS/python/requirements.txt"
     fi
     PATH=$TOOLS/python/bin:$PATH
 }

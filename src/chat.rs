@@ -47,11 +47,17 @@ pub async fn talk(flags: flags::Chat) -> Result<()> {
     }
 }
 
-/// Prints the answer as it comes, and returns it.
+/// Prints the answer as it comes, and returns it. Reasoning goes to stderr.
 async fn stream_answer(client: &Client, request: &Value) -> Result<String> {
-    let (mut answer, mut out) = (String::new(), std::io::stdout());
+    let (mut answer, mut out, mut has_reasoned) = (String::new(), std::io::stdout(), false);
     let show = |chunk: Value| {
-        let text = chunk["choices"][0]["delta"]["content"].as_str().unwrap_or_default();
+        let part = |name| chunk["choices"][0]["delta"][name].as_str().unwrap_or_default();
+        let (reasoning, text) = (part("reasoning_content"), part("content"));
+        eprint!("{}", printable(reasoning));
+        if has_reasoned && answer.is_empty() && !text.is_empty() {
+            eprintln!("\n");
+        }
+        has_reasoned |= !reasoning.is_empty();
         answer.push_str(text);
         write!(out, "{}", printable(text))?;
         Ok(out.flush()?)

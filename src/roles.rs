@@ -67,9 +67,8 @@ struct Front {
 impl Front {
     async fn new(api: Api) -> Result<(Self, Checkpoint)> {
         let listener = bind_http((api.host, api.port).into()).await?;
-        let mut checkpoint =
-            Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
-        checkpoint.spec = checkpoint.spec.for_group(api.tracks.into())?;
+        let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
+        let checkpoint = checkpoint.for_group(api.tracks.into())?;
         let spec = &checkpoint.spec;
         let context_tokens = api.max_model_len.map_or(spec.context_tokens, NonZeroUsize::get);
         ensure!(
@@ -78,12 +77,14 @@ impl Front {
             spec.context_tokens
         );
         let text = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
+        let encoding =
+            spec.experts.values().next().map_or(api.weights.encoding(), |it| it.encoding);
         let record = ModelRecord {
             source: checkpoint.source.clone(),
             pin: checkpoint.pin.clone(),
             config: checkpoint.config.clone(),
             weights: api.weights.name().into(),
-            activations: api.weights.encoding().name().into(),
+            activations: encoding.name().into(),
             tracks: api.tracks.into(),
             allow_mixed_numerics: false,
         };

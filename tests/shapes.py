@@ -4,13 +4,38 @@ import json
 import math
 import random
 import shutil
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+
+from .checkpoints import write_files
 
 TINY = Path(__file__).parent / "fixtures/granitemoe-bf16"
 NARROW = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 16}
 ONE = b"\x80\x3f"
 # Tensors are pieced together from so many random weights.
 POOL = 1 << 22
+
+
+def write_random(
+    folder: Path, shapes: Mapping[str, Sequence[int]], width: int, files: int = 1
+) -> None:
+    """Vectors are ones. Matrices are such that a product with `width` inputs keeps their size."""
+    # The upper byte of a bf16 of either sign.
+    least, generator = 0x3F - round(math.log(width, 16)) - 1, random.Random(0)
+    weights = bytearray(generator.randbytes(2 * POOL))
+    weights[1::2] = weights[1::2].translate(bytes(least + b % 2 + (b & 0x80) for b in range(256)))
+
+    def content(name: str) -> Iterator[bytes | memoryview]:
+        left = 2 * math.prod(shapes[name])
+        while left:
+            if len(shapes[name]) == 1:
+                piece: bytes | memoryview = ONE * (left // 2)
+            else:
+                piece = memoryview(weights)[2 * generator.randrange(POOL // 2) :][:left]
+            left -= len(piece)
+            yield piece
+
+    write_files(folder, {name: ("BF16", shape) for name, shape in shapes.items()}, content, files)
 
 
 def random_moe(folder: Path, layers: int, experts: int, top_k: int = 8, **sizes: float) -> Path:
@@ -41,20 +66,5 @@ def random_moe(folder: Path, layers: int, experts: int, top_k: int = 8, **sizes:
     }
     shapes = {"embed_tokens": [config["vocab_size"], width], "norm": [width]}
     shapes |= {f"layers.{i}.{name}": shape for i in range(layers) for name, shape in layer.items()}
-    header, end = {}, 0
-    for name, shape in shapes.items():
-        offsets = [end, end := end + 2 * math.prod(shape)]
-        header[f"model.{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": offsets}
-
-    # The upper byte of a bf16 of either sign, so that a product keeps its input's size.
-    least = 0x3F - round(math.log(width, 16)) - 1
-    generator, text = random.Random(0), json.dumps(header).encode()
-    weights = bytearray(generator.randbytes(2 * POOL))
-    weights[1::2] = weights[1::2].translate(bytes(least + b % 2 + (b & 0x80) for b in range(256)))
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for shape in shapes.values():
-            left = 2 * math.prod(shape) - (file.write(ONE * width) if len(shape) == 1 else 0)
-            while left:
-                left -= file.write(memoryview(weights)[2 * generator.randrange(POOL // 2) :][:left])
+    write_random(folder, {f"model.{name}.weight": shape for name, shape in shapes.items()}, width)
     return folder

@@ -57,5 +57,5 @@ def test_what_cannot_be_planned_is_named(tmp_path):
     assert "does not hold one shard" in refusal("plan", "--model", TINY, "--memory=1kB")
     assert "is too few" in refusal("plan", "--model", TINY, "--memory=100kB", "--nodes=2")
     assert "missing.json" in refusal("plan", "--model", "a/missing.json", "--memory=1GB")
-    edit_config(model := copy_of_tiny(tmp_path), model_type="qwen3_moe")
-    assert "moe_intermediate_size" in refusal("plan", "--model", model, "--memory=1GB")
+    edit_config(model := copy_of_tiny(tmp_path), model_type="qwen3_moe", head_dim=0)
+    assert "head_dim" in refusal("plan", "--model", model, "--memory=1GB")

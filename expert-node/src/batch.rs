@@ -23,7 +23,7 @@ fn layer_of(call: &Call) -> LayerId {
 pub(crate) fn may_join(spec: &ModelSpec, calls: &[&Call], next: &Call) -> bool {
     let (layer, rows) = (layer_of(next), calls.iter().map(|call| call.rows.len()).sum::<usize>());
     let is_bound_by_reading = |layer: &trackyard_model::ExpertsSpec| {
-        rows * layer.top_k <= 2 * READ_COST_TOKENS * layer.experts.len()
+        rows * layer.gating.top_k <= 2 * READ_COST_TOKENS * layer.experts.len()
     };
     calls.iter().all(|call| layer_of(call) == layer)
         && rows + next.rows.len() <= MAX_ROWS
@@ -38,10 +38,10 @@ impl Batch {
         let spec = model.experts.get(&layer);
         let spec = spec.with_context(|| format!("there are no experts in {layer}"))?;
         ensure!(rows <= MAX_ROWS, "{rows} rows are over the limit of {MAX_ROWS}");
-        let mut routes = Routes::default();
+        let (mut routes, top_k) = (Routes::default(), spec.gating.top_k);
         for (row, sent) in (0..).zip(calls.iter().flat_map(|call| &call.rows)) {
             ensure!(sent.adapter.is_none(), "this node holds no adapters");
-            ensure!(sent.experts.len() <= spec.top_k, "a row has over {} experts", spec.top_k);
+            ensure!(sent.experts.len() <= top_k, "a row has over {top_k} experts");
             routes.step_exponents.push(sent.step_exponent);
             let pair = |&(expert, weight): &(u16, f32)| Pair { row, expert: expert.into(), weight };
             routes.pairs.extend(sent.experts.iter().map(pair));

@@ -22,15 +22,15 @@ function grow(change) {
 
 async function stream(conversation, answer, signal) {
   const body = { model, messages: conversation, stream: true, stream_options: { include_usage: true } };
-  const asked = performance.now();
+  const [asked, reasoning] = [performance.now(), make("p", "reasoning")];
   let first;
   const response = await call("v1/chat/completions", { method: "POST", body: JSON.stringify(body), signal });
   for await (const { choices, usage } of events(response)) {
-    const text = choices[0]?.delta.content;
-    if (text) {
-      first ??= performance.now();
-      grow(() => answer.append(text));
-    }
+    const { content, reasoning_content: thought } = choices[0]?.delta ?? {};
+    if (content || thought) first ??= performance.now();
+    if (thought && !reasoning.isConnected) answer.before(reasoning);
+    if (thought) grow(() => reasoning.append(thought));
+    if (content) grow(() => answer.append(content));
     if (usage && first) {
       const speed = (1000 * (usage.completion_tokens - 1)) / Math.max(performance.now() - first, 1);
       byId("speed").textContent = `first token in ${duration((first - asked) / 1000)}, ${count(speed)} tokens/s`;

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use trackyard_experts::is_device_lost;
 use trackyard_kernels::{Device, Input, Scored};
 use trackyard_wire::generation::{Event, Failure};
-use trackyard_wire::group::{Step, Stretch};
+use trackyard_wire::group::{Capacity, Step, Stretch};
 
 use crate::Options;
 use crate::forward::Forward;
@@ -59,6 +59,7 @@ pub(crate) struct Engine<D: Device> {
     scheduler: Scheduler<Request>,
     forward: Forward<D>,
     lanes: Option<u8>,
+    states: Option<Capacity>,
     metrics: TrackMetrics,
 }
 
@@ -74,7 +75,16 @@ impl<D: Device> Engine<D> {
         let pace = Pace::new(forward.spec(), room.demand.windows.clone());
         let final_length = |request: &Request| request.final_length;
         let scheduler = Scheduler::new(room.demand.clone(), pace, options.clone(), final_length);
-        Self { arrivals, group, session: None, scheduler, forward, lanes: options.lanes, metrics }
+        Self {
+            arrivals,
+            group,
+            session: None,
+            scheduler,
+            forward,
+            lanes: options.lanes,
+            states: room.states,
+            metrics,
+        }
     }
 
     pub fn index(&self) -> Index {
@@ -117,11 +127,14 @@ impl<D: Device> Engine<D> {
         let (used, kept) = self.scheduler.pages();
         self.metrics.kv_pages_used.set(used as i64);
         self.metrics.kv_pages_kept.set(kept as i64);
+        self.metrics.states_used.set(self.scheduler.states_used() as i64);
     }
 
     fn advance(&mut self, session: &mut Session) -> Result<()> {
         if self.session.replace(session.id) != Some(session.id) {
-            self.metrics.preemptions.inc_by(self.scheduler.restart(session.capacity) as u64);
+            self.metrics
+                .preemptions
+                .inc_by(self.scheduler.restart(session.capacity, self.states) as u64);
             self.metrics.kv_pages.set(session.capacity.pages as i64);
         }
         // The intake knows this node's cache, and a follower's may be smaller.
@@ -158,9 +171,10 @@ impl<D: Device> Engine<D> {
     }
 
     fn step(&mut self, chunks: &[Chunk], session: &mut Session) -> Result<()> {
-        let mut step = Step { moves: self.scheduler.take_moves(), ..Step::default() };
+        let (moves, state_moves) = self.scheduler.take_moves();
+        let mut step = Step { moves, state_moves, ..Step::default() };
         let (mut inputs, mut draws) = (Vec::new(), Vec::new());
-        for Chunk { sequence, positions, draft } in chunks {
+        for Chunk { sequence, positions, draft, state } in chunks {
             let Sequence { tokens, tables, request, .. } = &mut self.scheduler.running[*sequence];
             if let Some((asked, cached)) = request.note_scheduled(positions.start) {
                 self.metrics.prefix_queries.inc_by(asked as u64);
@@ -176,6 +190,7 @@ impl<D: Device> Engine<D> {
                 scored: scored.len() as u32,
                 adapter: request.adapter,
                 tables: tables.clone(),
+                state: state.clone(),
             });
         }
 

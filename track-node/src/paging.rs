@@ -4,8 +4,10 @@
 //! are cut into runs of one length, each with a table, and the n-th layers of all runs share a
 //! cache. A page is then the same size in every table, and one pool serves them all.
 
+use std::ops::Range;
+
 use anyhow::{Result, bail, ensure};
-use trackyard_kernels::{AttentionShape, PAGE_TOKENS};
+use trackyard_kernels::{PAGE_TOKENS, PageLayout};
 use trackyard_model::{ModelSpec, Retention};
 
 /// Where a layer's keys and values are.
@@ -31,16 +33,21 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
 }
 
 /// That of all the track's layers.
-pub(crate) fn cache_shape(spec: &ModelSpec, track: usize) -> Result<AttentionShape> {
+pub(crate) fn page_layout(spec: &ModelSpec, track: usize) -> Result<PageLayout> {
     let mut shapes = spec.attentions(track).map(|attention| attention.shape);
     let Some(first) = shapes.next() else { bail!("track {track} has no attention") };
     ensure!(shapes.all(|shape| shape == first), "a track's layers must have one shape of heads");
-    Ok(first)
+    Ok(PageLayout::Attention(first))
+}
+
+/// For each recurrent layer of these tracks. One page of each makes a sequence's state.
+pub(crate) fn state_layouts(spec: &ModelSpec, tracks: Range<usize>) -> Vec<PageLayout> {
+    tracks.flat_map(|track| spec.deltas(track)).map(|it| PageLayout::Recurrent(it.shape)).collect()
 }
 
 impl Paging {
     pub fn of(spec: &ModelSpec) -> Result<Self> {
-        let kinds: Vec<_> = spec.attentions(0).map(|attention| attention.state.retention).collect();
+        let kinds: Vec<_> = spec.attentions(0).map(|attention| attention.retention).collect();
         let owned = kinds.iter().filter(|kind| !matches!(kind, Retention::Shared(_)));
         let counts = owned.map(|kind| kinds.iter().filter(|other| *other == kind).count());
         let caches = counts.fold(0, greatest_common_divisor);
@@ -53,7 +60,7 @@ impl Paging {
                     slots.push(slots[earlier]);
                     continue;
                 }
-                other => bail!("a track cannot keep {other:?} state"),
+                Retention::Shared(later) => bail!("layer {layer} cannot read the cache of {later}"),
             };
             let previous =
                 kinds[..layer].iter().rposition(|other| *other == kind).map(|l| slots[l]);

@@ -17,7 +17,7 @@ use crate::experts::Experts;
 use crate::forward::Forward;
 use crate::group::{Seat, take_rank};
 use crate::metrics::TrackMetrics;
-use crate::paging::{Demand, Paging, cache_shape};
+use crate::paging::{Demand, Paging, page_layout, state_layouts};
 use crate::request::Limits;
 use crate::{ExpertsAt, Options};
 
@@ -26,10 +26,21 @@ use crate::{ExpertsAt, Options};
 pub(crate) struct Room {
     pub seat: Seat,
     pub capacity: Capacity,
+    /// Of recurrent states, if the node has such layers.
+    pub states: Option<Capacity>,
     page_bytes: u64,
     nccl: bool,
     pub demand: Demand,
     pub limits: Limits,
+}
+
+/// `kept` pages may hold prefixes in the host's memory.
+fn capacity(device: &impl Device, pages: u64, kept: u64) -> Capacity {
+    let [pages, kept] = [pages, kept].map(|count| count.min(u32::MAX.into()) as usize);
+    match device.caches_on_host() || kept == 0 {
+        true => Capacity { pages, idle_pages: kept, host_pages: 0 },
+        false => Capacity { pages, idle_pages: pages, host_pages: kept },
+    }
 }
 
 impl Room {
@@ -49,13 +60,15 @@ impl Room {
         let (paging, tracks, mut page_bytes) = (Paging::of(spec)?, seat.tracks(spec.tracks()), 0);
         for track in tracks.clone() {
             page_bytes +=
-                (paging.caches * device.cache_page_bytes(&cache_shape(spec, track)?)) as u64;
+                (paging.caches * device.cache_page_bytes(page_layout(spec, track)?)) as u64;
         }
         let demand = Demand { windows: paging.windows, chunk_tokens: options.chunk_tokens };
         let own_experts =
             if matches!(experts, ExpertsAt::Track) { spec.expert_bytes(tracks.clone()) } else { 0 };
-        let (weights, one_page) =
-            (spec.track_bytes(tracks) + own_experts, page_bytes * demand.pages(1) as u64);
+        let layouts = state_layouts(spec, tracks.clone()).into_iter();
+        let state_bytes: u64 = layouts.map(|layout| device.cache_page_bytes(layout) as u64).sum();
+        let one_page = page_bytes * demand.pages(1) as u64 + state_bytes;
+        let weights = spec.track_bytes(tracks) + own_experts;
         let least_cache = options.kv_cache_bytes.unwrap_or(one_page);
         ensure!(
             weights.saturating_add(least_cache) <= options.memory_bytes,
@@ -70,19 +83,24 @@ impl Room {
             "too little memory: one page of the KV cache takes {}",
             ByteSize(one_page)
         );
-        let pages = options.kv_cache_bytes.unwrap_or(options.memory_bytes - weights) / page_bytes;
+        let mut cache_bytes = options.kv_cache_bytes.unwrap_or(options.memory_bytes - weights);
+        // States get at most half of either, but for the one that a sequence needs.
+        let kept_bytes = options.prefix_cache_bytes / if state_bytes > 0 { 2 } else { 1 };
+        let states = kept_bytes.checked_div(state_bytes).map(|kept| {
+            let room = ((cache_bytes - one_page) / 2 / state_bytes).max(1);
+            let count = room.min((kept + options.max_running as u64).min(u32::MAX.into()));
+            cache_bytes -= count * state_bytes;
+            capacity(device, count, kept)
+        });
+        let pages = cache_bytes / page_bytes;
         let usable = options.max_running * demand.pages(spec.context_tokens);
         let kv_pages = usable.min(pages.min(u32::MAX.into()) as usize);
         let limits = Limits {
             vocab_size: spec.vocab_size,
             context_tokens: demand.context_tokens(kv_pages, spec.context_tokens),
         };
-        let kept = (options.prefix_cache_bytes / page_bytes).min(u32::MAX.into()) as usize;
-        let capacity = match device.caches_on_host() || kept == 0 {
-            true => Capacity { pages: kv_pages, idle_pages: kept, host_pages: 0 },
-            false => Capacity { pages: kv_pages, idle_pages: kv_pages, host_pages: kept },
-        };
-        Ok(Self { seat, capacity, page_bytes, nccl: options.nccl, demand, limits })
+        let capacity = capacity(device, kv_pages as u64, kept_bytes / page_bytes);
+        Ok(Self { seat, capacity, states, page_bytes, nccl: options.nccl, demand, limits })
     }
 
     pub fn load<D: Device>(
@@ -95,6 +113,7 @@ impl Room {
         let experts = Experts::load(experts, dispatcher, &device, &model, tracks, metrics)?;
         let metrics = TrackMetrics::new(metrics, experts.metrics())?;
         metrics.kv_pages.set(self.capacity.pages as i64);
+        metrics.states.set(self.states.map_or(0, |states| states.pages) as i64);
         metrics.kv_page_bytes.set(self.page_bytes as i64);
         Ok((
             Forward::load(
@@ -102,7 +121,7 @@ impl Room {
                 model,
                 (self.seat, self.nccl),
                 experts,
-                self.capacity,
+                (self.capacity, self.states.unwrap_or_default()),
                 metrics.clone(),
             )?,
             metrics,
@@ -120,8 +139,8 @@ pub(crate) async fn start<D: Device>(
     node.member.send_modify(|member| member.model = record.identity());
     node.readiness.wait_for(format!("the files of {record}"));
     let weights = record.weights.parse().map_err(Error::msg)?;
-    let mut checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
-    checkpoint.spec = checkpoint.spec.for_group(record.tracks)?;
+    let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
+    let checkpoint = checkpoint.for_group(record.tracks)?;
     let seat = Seat { rank: take_rank(node, record.tracks).await?, nodes: record.tracks };
     node.readiness.wait_for(format!("{record} to load"));
     let room = Room::new(&*device, &checkpoint.spec, seat, &experts, options)?;

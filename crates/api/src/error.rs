@@ -7,7 +7,8 @@ use serde_json::{Value, json};
 use trackyard_wire::generation::Failure;
 
 /// The message may quote the request, so it goes to the client and never to a log.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct ApiError {
     status: StatusCode,
     message: String,

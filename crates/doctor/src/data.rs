@@ -38,13 +38,14 @@ pub fn routes<D: Device>(
 ) -> Result<D::Routes> {
     let (logits, residual) = (rows(device, logits, experts)?, rows(device, logits, experts)?);
     let mut routes = D::Routes::default();
-    device.gate(
-        &logits,
-        &residual,
-        Gating { top_k, step_share: 1.0 / 2048.0, logit_cap: Some(30.0) },
-        &mut routes,
-    )?;
+    let gating = Gating { logit_cap: Some(30.0), ..Gating::new(top_k) };
+    device.gate(&logits, (gating, None), (&residual, 1.0 / 2048.0), &mut routes)?;
     Ok(routes)
+}
+
+pub fn with_bias(weights: Tensor) -> Result<Tensor> {
+    let bias = Tensor::from_floats(&random(11, weights.rows()), 1)?;
+    Ok(weights.with_bias(&bias)?)
 }
 
 /// The gate, up and down projections.

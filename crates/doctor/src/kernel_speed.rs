@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use trackyard_kernels::{
-    AttentionShape, Device, Draw, Encoding, Gating, Norm, PAGE_TOKENS, Pick, Rope, Segment,
-    WeightFormat,
+    AttentionShape, Device, Draw, Encoding, Gating, Norm, PAGE_TOKENS, PageLayout, Pick, Rope,
+    Segment, WeightFormat,
 };
 use trackyard_model::{ModelSpec, random_tensor};
 
@@ -42,7 +42,7 @@ impl Shape {
         inner: 768,
         experts: 128,
         top_k: 8,
-        attention: AttentionShape { heads: 32, kv_heads: 4, head_width: 128, scale: 0.088 },
+        attention: AttentionShape::new(32, 4, 128, 0.088),
         vocabulary: 151_936,
     };
 
@@ -55,7 +55,7 @@ impl Shape {
             width: spec.width,
             inner: experts.experts[0].gate.outputs(),
             experts: experts.experts.len(),
-            top_k: experts.top_k,
+            top_k: experts.gating.top_k,
             attention: attention.shape,
             vocabulary: spec.vocab_size,
         })
@@ -128,7 +128,11 @@ impl<D: Device> Timer<'_, D> {
         for _ in 0..copies {
             let mut layer = device.new_experts(experts)?;
             for expert in 0..experts {
-                device.set_expert(&mut layer, expert, Some(device.load_mlp(&tensors, format)?))?;
+                device.set_expert(
+                    &mut layer,
+                    expert,
+                    Some(device.load_mlp(&tensors, format, Default::default())?),
+                )?;
             }
             layers.push(layer);
         }
@@ -189,17 +193,16 @@ impl<D: Device> Timer<'_, D> {
     ) -> Result<()> {
         let (device, shape) = (self.device, &self.shape.attention);
         let (width, pages) = (shape.qkv_width(), context.div_ceil(PAGE_TOKENS));
-        let bytes = sequences * pages * device.cache_page_bytes(shape);
+        let bytes = sequences * pages * device.cache_page_bytes(PageLayout::Attention(*shape));
         let copies = if count > 1 { 1 } else { self.copies(bytes)?.min(8) };
-        let segment = |index: usize, rows| Segment {
-            first_position: context - rows,
-            rows,
-            pages: (index * pages..(index + 1) * pages).map(|page| page as u32).collect(),
-            adapter: None,
+        let segment = |index: usize, rows| {
+            let pages = (index * pages..(index + 1) * pages).map(|page| page as u32);
+            Segment::new(context - rows, rows, pages.collect())
         };
         let (mut batch, mut out) = Default::default();
         let history = rows(device, &random(5, context * width), width)?;
-        let mut cache = device.new_cache(shape, copies * sequences * pages)?;
+        let mut cache =
+            device.new_cache(PageLayout::Attention(*shape), copies * sequences * pages)?;
         for index in 0..copies * sequences {
             device.set_batch(&[segment(index, context)], &mut batch)?;
             device.append(&mut cache, &history, &batch)?;
@@ -214,12 +217,12 @@ impl<D: Device> Timer<'_, D> {
         let mut qkv = rows(device, &random(6, tokens * width), width)?;
         let work = [bytes, 4 * tokens * (context - count / 2) * shape.query_width()];
         self.time((name, tokens), work, copies, |copy| {
-            device.attend(&cache, &qkv, None, &mut batches[copy], &mut out)
+            device.attend(&cache, &qkv, None, None, &mut batches[copy], &mut out)
         })?;
         if count > 1 {
             let (batch, turned) = (&mut batches[0], tokens * (width - shape.kv_width()));
             self.time(("rope", tokens), [8 * turned, 3 * turned], 1, |_| {
-                device.rotate(&mut qkv, shape, Rope { theta: 1e6, adjacent: false }, batch)
+                device.rotate(&mut qkv, shape, Rope::new(1e6, shape.head_width), batch)
             })?;
             let work = [12 * tokens * shape.kv_width(), 0];
             self.time(("append", tokens), work, 1, |_| device.append(&mut cache, &qkv, batch))?;
@@ -247,9 +250,8 @@ impl<D: Device> Timer<'_, D> {
         self.time(("encode int8", tokens), [5 * values, 2 * values], 1, |_| {
             device.encode(&input, Encoding::Int8, &mut operand)
         })?;
-        let gating = Gating { top_k, step_share: 1e-3, logit_cap: None };
         self.time(("gate", tokens), [4 * (values + tokens * experts), 2 * values], 1, |_| {
-            device.gate(&logits, &input, gating, &mut routes)
+            device.gate(&logits, (Gating::new(top_k), None), (&input, 1e-3), &mut routes)
         })?;
         let mut zeros = trackyard_kernels::Sums::default();
         zeros.reset(tokens, width);
@@ -278,7 +280,7 @@ pub fn time_kernels<D: Device>(
     memory_bytes: u64,
 ) -> Result<Vec<KernelSpeed>> {
     let mut timer = Timer { device, shape, memory_bytes, speeds: Vec::new() };
-    for format in WeightFormat::ALL {
+    for format in WeightFormat::CHOICES {
         timer.experts(format, &[DECODE_TOKENS, prompt_tokens])?;
         timer.products(format, &[1, prompt_tokens])?;
     }

@@ -1,6 +1,7 @@
 //! What one step runs: stretches of sequences, and the attention that they get.
 
-use crate::error::{Result, check_index, check_shape};
+use crate::error::{Error, Result, check_index, check_shape};
+use crate::{DeltaShape, Recurrence};
 
 /// Positions in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
@@ -21,25 +22,18 @@ pub struct Segment {
     /// The sequence's cache pages, from position 0 to the segment's end.
     pub pages: Vec<u32>,
     pub adapter: Option<u32>,
+    /// For recurrent layers only.
+    pub recurrence: Recurrence,
 }
 
-/// Rotary positions.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rope {
-    pub theta: f32,
-    /// Whether an element turns with its neighbour, or with its like in the head's other half.
-    pub adjacent: bool,
-}
-
-impl Rope {
-    /// In f32, as the models were trained.
-    pub(crate) fn frequencies(self, pairs: usize) -> Vec<f32> {
-        (0..pairs).map(|pair| 1.0 / libm::powf(self.theta, pair as f32 / pairs as f32)).collect()
+impl Segment {
+    pub fn new(first_position: usize, rows: usize, pages: Vec<u32>) -> Self {
+        Self { first_position, rows, pages, adapter: None, recurrence: Recurrence::default() }
     }
 }
 
-/// A row holds all query heads, then all key heads, then all value heads. A layer that reads
-/// the cache of another has only the queries.
+/// A row holds all query heads, then all key heads, then all value heads. It may also hold only
+/// the queries, or only the rest.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionShape {
     pub heads: usize,
@@ -47,9 +41,15 @@ pub struct AttentionShape {
     pub head_width: usize,
     /// Multiplies the scores.
     pub scale: f32,
+    /// Where set, there is one key head and no value head: the value is the key's first columns.
+    pub latent_width: Option<usize>,
 }
 
 impl AttentionShape {
+    pub const fn new(heads: usize, kv_heads: usize, head_width: usize, scale: f32) -> Self {
+        Self { heads, kv_heads, head_width, scale, latent_width: None }
+    }
+
     pub fn query_width(&self) -> usize {
         self.heads * self.head_width
     }
@@ -58,8 +58,43 @@ impl AttentionShape {
         self.kv_heads * self.head_width
     }
 
+    /// Of one head.
+    pub fn value_width(&self) -> usize {
+        self.latent_width.unwrap_or(self.head_width)
+    }
+
+    /// What the cache keeps of a position.
+    pub fn cached_width(&self) -> usize {
+        self.kv_width() * if self.latent_width.is_some() { 1 } else { 2 }
+    }
+
     pub fn qkv_width(&self) -> usize {
-        self.query_width() + 2 * self.kv_width()
+        self.query_width() + self.cached_width()
+    }
+}
+
+/// What a page of a cache holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PageLayout {
+    /// [`PAGE_TOKENS`] positions.
+    Attention(AttentionShape),
+    /// One state.
+    Recurrent(DeltaShape),
+}
+
+impl PageLayout {
+    pub(crate) fn attention(self) -> Result<AttentionShape> {
+        let Self::Attention(shape) = self else {
+            return Err(Error::Device("the cache has no keys".into()));
+        };
+        Ok(shape)
+    }
+
+    pub(crate) fn recurrent(self) -> Result<DeltaShape> {
+        let Self::Recurrent(shape) = self else {
+            return Err(Error::Device("the cache has no recurrent state".into()));
+        };
+        Ok(shape)
     }
 }
 
@@ -87,18 +122,25 @@ impl Positions {
         Ok(())
     }
 
-    pub fn check_rows(
+    pub fn check_rows(&self, operation: &'static str, rows: usize) -> Result<()> {
+        check_shape(operation, "rows", self.rows.len(), rows)
+    }
+
+    /// The rows have all of `shape`, or only the part that is `needed`.
+    pub fn check_attention(
         &self,
         operation: &'static str,
         (rows, width): (usize, usize),
-        shape: &AttentionShape,
+        (shape, needed): (&AttentionShape, usize),
+        pages: usize,
     ) -> Result<()> {
-        check_shape(operation, "rows", self.rows.len(), rows)?;
-        let only_queries = width == shape.query_width();
-        check_shape(operation, "width", if only_queries { width } else { shape.qkv_width() }, width)
-    }
-
-    pub fn check_pages(&self, operation: &'static str, pages: usize) -> Result<()> {
+        self.check_rows(operation, rows)?;
+        check_shape(
+            operation,
+            "width",
+            if width == needed { width } else { shape.qkv_width() },
+            width,
+        )?;
         self.highest_page
             .map_or(Ok(()), |page| check_index(operation, "page", page as usize, pages))
     }

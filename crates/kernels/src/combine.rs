@@ -6,34 +6,11 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::error::{Result, check_index, check_shape};
-
 /// Keeps a step and its inverse within the normal range of an f32.
 pub(crate) const MAX_STEP_EXPONENT: i32 = 100;
 /// The most steps that one expert may contribute. The limit is on terms, not on sums, so that it
 /// cannot depend on placement; 2^16 such terms still fit an i64.
 pub(crate) const MAX_STEPS: f32 = (1_u64 << 47) as f32;
-
-/// Top-k of the gate's logits, weighted by the softmax over those k.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Gating {
-    pub top_k: usize,
-    /// A row's step is this share of its residual's RMS, rounded down to a power of two.
-    pub step_share: f32,
-    /// Makes each logit `cap × tanh(logit / cap)`.
-    pub logit_cap: Option<f32>,
-}
-
-impl Gating {
-    pub(crate) fn check(
-        &self,
-        (rows, experts): (usize, usize),
-        residual_rows: usize,
-    ) -> Result<()> {
-        check_shape("gate", "rows", residual_rows, rows)?;
-        check_index("gate", "top-k rank", self.top_k.wrapping_sub(1), experts)
-    }
-}
 
 /// One expert's part in one row.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]

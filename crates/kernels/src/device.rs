@@ -2,8 +2,9 @@ use std::borrow::Cow;
 use std::ops::Range;
 
 use crate::{
-    AttentionShape, Draw, Encoding, Gating, Input, MlpShape, Norm, Offer, Operand, Result, Rope,
-    Routes, Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
+    AttentionShape, DeltaWeights, Draw, Encoding, Gating, Input, MatrixShape, MlpShape, Norm,
+    Offer, Operand, PageLayout, Result, Rope, Routes, Scored, Segment, Squash, Sums, Swiglu,
+    Tensor, Transfer, WeightFormat,
 };
 
 /// What the forward pass asks of the hardware.
@@ -20,7 +21,7 @@ pub trait Device: Send + Sync + 'static {
     type Mlp: Send + Sync;
     /// One layer's experts, of which any may be absent.
     type Experts: Send + Sync;
-    /// One layer's paged keys and values.
+    /// One layer's pages, of keys and values or of recurrent states.
     type Cache: Send;
 
     /// Activations: one row of floats per token.
@@ -41,10 +42,27 @@ pub trait Device: Send + Sync + 'static {
     fn describe(&self) -> String;
 
     fn load_vector(&self, values: &Tensor) -> Result<Self::Vector>;
+    /// Its rows are unspecified until they are written.
+    fn new_matrix(&self, shape: MatrixShape) -> Result<Self::Matrix>;
+    /// Packs the rows of all `parts` from `first` on, which is a multiple of [`crate::BLOCK`].
+    fn write_rows(&self, matrix: &mut Self::Matrix, first: usize, parts: &[Tensor]) -> Result<()>;
     /// Stacks the rows of `parts` into one matrix.
-    fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Self::Matrix>;
+    fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Self::Matrix> {
+        let mut matrix = self.new_matrix(MatrixShape {
+            rows: parts.iter().map(Tensor::rows).sum(),
+            columns: parts.first().map_or(0, Tensor::columns),
+            format,
+            has_bias: parts.iter().any(Tensor::has_bias),
+        })?;
+        self.write_rows(&mut matrix, 0, parts).map(|()| matrix)
+    }
     /// Takes the gate, up and down projections, in that order.
-    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self::Mlp>;
+    fn load_mlp(
+        &self,
+        parts: &[Tensor; 3],
+        format: WeightFormat,
+        swiglu: Swiglu,
+    ) -> Result<Self::Mlp>;
     /// Takes what [`Device::export_expert`] gave on a device of the same numerics class.
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Self::Mlp>;
     /// Appends an expert's weights to `out`, packed as they are in memory.
@@ -63,8 +81,8 @@ pub trait Device: Send + Sync + 'static {
     ) -> Result<()>;
     /// The rows that an expert has ever run. It never waits for the device.
     fn expert_tokens(&self, experts: &Self::Experts, expert: usize) -> u64;
-    fn cache_page_bytes(&self, shape: &AttentionShape) -> usize;
-    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Self::Cache>;
+    fn cache_page_bytes(&self, layout: PageLayout) -> usize;
+    fn new_cache(&self, layout: PageLayout, pages: usize) -> Result<Self::Cache>;
     /// Whether caches take the host's memory, and only as they are written.
     fn caches_on_host(&self) -> bool;
     /// The bytes of these pages, one after the other.
@@ -88,11 +106,11 @@ pub trait Device: Send + Sync + 'static {
         norm: Norm,
         out: &mut Self::Rows,
     ) -> Result<()>;
-    /// Normalises each of these heads by itself. A head is as wide as `weight`.
+    /// Normalises each head in these columns by itself. A head is as wide as `weight`.
     fn norm_heads(
         &self,
         rows: &mut Self::Rows,
-        heads: Range<usize>,
+        columns: Range<usize>,
         weight: &Self::Vector,
         epsilon: f32,
     ) -> Result<()>;
@@ -103,6 +121,20 @@ pub trait Device: Send + Sync + 'static {
         input: &Self::Operand,
         out: &mut Self::Rows,
     ) -> Result<()>;
+    /// Multiplies each head of `input` by its own rows of the matrix: so many outputs, from a
+    /// multiple of [`crate::BLOCK`] on.
+    fn product_by_head(
+        &self,
+        matrix_and_outputs: (&Self::Matrix, usize),
+        input: &Self::Rows,
+        operand: &mut Self::Operand,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+    /// Makes each head of `out` that of the first side, and then that of the second.
+    fn join_heads(&self, sides: [&Self::Rows; 2], heads: usize, out: &mut Self::Rows)
+    -> Result<()>;
+    /// `rows *= squash(gates)`, with a gate for each column or one for the whole row.
+    fn modulate(&self, rows: &mut Self::Rows, gates: &Self::Rows, squash: Squash) -> Result<()>;
     /// `residual += scale × update`
     fn add(&self, residual: &mut Self::Rows, update: &Self::Rows, scale: f32) -> Result<()>;
 
@@ -117,13 +149,23 @@ pub trait Device: Send + Sync + 'static {
     /// Writes the keys and values in `qkv` to their pages.
     fn append(&self, cache: &mut Self::Cache, qkv: &Self::Rows, batch: &Self::Batch) -> Result<()>;
     /// Causal attention of the queries in `qkv` over the cache. A `window` counts the query's own
-    /// position.
+    /// position. A head's sink is one more score in its softmax, which has no value.
     fn attend(
         &self,
         cache: &Self::Cache,
         qkv: &Self::Rows,
         window: Option<usize>,
+        sinks: Option<&Self::Vector>,
         batch: &mut Self::Batch,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+    /// Takes each segment's state through its rows by the gated delta rule.
+    fn recur(
+        &self,
+        cache: &mut Self::Cache,
+        input: &Self::Rows,
+        weights: &DeltaWeights<Self::Vector>,
+        batch: &Self::Batch,
         out: &mut Self::Rows,
     ) -> Result<()>;
 
@@ -134,11 +176,12 @@ pub trait Device: Send + Sync + 'static {
         scratch: &mut Self::Scratch,
         out: &mut Self::Rows,
     ) -> Result<()>;
+    /// A row's step is that share of its residual's RMS, rounded down to a power of two.
     fn gate(
         &self,
         logits: &Self::Rows,
-        residual: &Self::Rows,
-        gating: Gating,
+        gating_and_choice_bias: (Gating, Option<&Self::Vector>),
+        residual_and_share: (&Self::Rows, f32),
         out: &mut Self::Routes,
     ) -> Result<()>;
     /// Runs every pair in `routes`. A row whose expert is absent becomes faulty.

@@ -3,7 +3,7 @@
 use half::f16;
 
 use crate::error::{Error, Result, check_index, check_shape};
-use crate::format::BLOCK;
+use crate::format::{BLOCK, MatrixShape, MlpShape, WeightFormat};
 
 /// The element type of a tensor in a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,13 +27,30 @@ pub struct Tensor {
     pub(crate) dtype: Dtype,
     columns: usize,
     bytes: Vec<u8>,
+    /// For each row, or empty.
+    bias: Vec<f32>,
 }
 
 impl Tensor {
     pub fn new(dtype: Dtype, rows: usize, columns: usize, bytes: Vec<u8>) -> Result<Self> {
         check_index("tensor", "element", 0, rows * columns)?;
         check_shape("tensor", "bytes", rows * columns * dtype.bytes(), bytes.len())?;
-        Ok(Self { dtype, columns, bytes })
+        Ok(Self { dtype, columns, bytes, bias: Vec::new() })
+    }
+
+    pub fn from_floats(values: &[f32], columns: usize) -> Result<Self> {
+        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self::new(Dtype::F32, values.len() / columns.max(1), columns, bytes)
+    }
+
+    pub fn with_bias(self, bias: &Self) -> Result<Self> {
+        let bias = bias.to_floats()?;
+        check_shape("tensor", "biases", self.rows(), bias.len())?;
+        Ok(Self { bias, ..self })
+    }
+
+    pub(crate) fn has_bias(&self) -> bool {
+        !self.bias.is_empty()
     }
 
     pub fn rows(&self) -> usize {
@@ -44,11 +61,10 @@ impl Tensor {
         self.columns
     }
 
-    /// Its one row.
-    pub(crate) fn to_vector(&self) -> Result<Vec<f32>> {
-        check_shape("load_vector", "rows", 1, self.rows())?;
-        let mut vector = vec![0.0; self.columns];
-        self.read_row(0, &mut vector);
+    /// Row by row. All are finite.
+    pub fn to_floats(&self) -> Result<Vec<f32>> {
+        let mut vector = vec![0.0; self.rows() * self.columns];
+        vector.chunks_mut(self.columns).enumerate().for_each(|(row, out)| self.read_row(row, out));
         let finite = vector.iter().all(|value| value.is_finite());
         finite.then_some(vector).ok_or(Error::NonFinite("f32"))
     }
@@ -85,19 +101,27 @@ impl Tensor {
 /// Where a packed row comes from: a tensor and a row of it, or nowhere for padding.
 pub(crate) type Source<'a> = Option<(&'a Tensor, usize)>;
 
+pub(crate) fn bias_of(source: &Source) -> f32 {
+    source.and_then(|(tensor, row)| tensor.bias.get(row).copied()).unwrap_or(0.0)
+}
+
 /// The rows of all parts in turn, and their columns.
 pub(crate) fn stack(parts: &[Tensor]) -> Result<(Vec<Source<'_>>, usize)> {
     let columns = parts.first().map_or(0, Tensor::columns);
     let mut sources = Vec::new();
     for part in parts {
-        check_shape("load_matrix", "columns", columns, part.columns())?;
+        check_shape("write_rows", "columns", columns, part.columns())?;
         sources.extend((0..part.rows()).map(|row| Some((part, row))));
     }
     Ok((sources, columns))
 }
 
 /// The gate and up projections in turns of `run` rows, padded to whole blocks; and the down one.
-pub(crate) fn interleave_mlp(parts: &[Tensor; 3], run: usize) -> Result<[Vec<Source<'_>>; 2]> {
+pub(crate) fn interleave_mlp(
+    parts: &[Tensor; 3],
+    format: WeightFormat,
+    run: usize,
+) -> Result<[(MatrixShape, Vec<Source<'_>>); 2]> {
     let [gate, up, down] = parts;
     let (inner, width) = (gate.rows(), gate.columns());
     check_shape("load_mlp", "up rows", inner, up.rows())?;
@@ -108,5 +132,10 @@ pub(crate) fn interleave_mlp(parts: &[Tensor; 3], run: usize) -> Result<[Vec<Sou
         let row = index / (2 * run) * run + index % run;
         (row < inner).then_some(([gate, up][index / run % 2], row))
     });
-    Ok([gate_up.collect(), (0..width).map(|row| Some((down, row))).collect()])
+    let has_bias = parts.iter().any(Tensor::has_bias);
+    let shapes = MlpShape { width, inner, format, has_bias, swiglu: Default::default() }.matrices();
+    Ok([
+        (shapes[0], gate_up.collect()),
+        (shapes[1], (0..width).map(|row| Some((down, row))).collect()),
+    ])
 }

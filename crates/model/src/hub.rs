@@ -19,11 +19,12 @@ use crate::{Error, Result};
 
 /// The client has no timeout of its own, so a download that gains nothing for this long is ended.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
-const OPTIONAL_TEXT_FILES: [&str; 4] = [
+const OPTIONAL_TEXT_FILES: [&str; 5] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
 ];
 
 struct Bar(ProgressBar);
@@ -102,7 +103,11 @@ impl Snapshot {
         for name in OPTIONAL_TEXT_FILES {
             self.fetch(name).await?;
         }
-        self.require("tokenizer.json").await.map(drop)
+        if self.fetch("tokenizer.json").await?.is_none() {
+            // Kimi K2 has only this.
+            self.fetch("tiktoken.model").await?.ok_or_else(|| self.missing("tokenizer.json"))?;
+        }
+        Ok(())
     }
 
     pub async fn weight_files(&self) -> Result<BTreeSet<String>> {

@@ -12,6 +12,7 @@ mod slice;
 mod source;
 mod spec;
 mod split;
+mod storage;
 mod tensors;
 
 pub use error::{Error, Result};
@@ -21,7 +22,7 @@ pub use random::random_tensor;
 pub use slice::Slice;
 pub use source::{Checkpoint, Fetch};
 pub use spec::{
-    AttentionSpec, BlockSpec, BodySpec, ExpertsSpec, LayerId, MatrixSpec, MlpSpec, ModelSpec,
-    NormSpec, PartSpec, Retention, StateSpec, TrackSpec,
+    AttentionSpec, BlockSpec, BodySpec, DeltaSpec, ExpertsSpec, LatentSpec, LayerId, MatrixSpec,
+    MlpSpec, ModelSpec, NormSpec, PartSpec, Retention, SharedSpec, TrackSpec,
 };
 pub use split::dealt;

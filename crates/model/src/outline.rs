@@ -5,16 +5,15 @@ use std::path::Path;
 use trackyard_kernels::{Encoding, WeightFormat};
 use trackyard_placement::{LayerOutline, Outline};
 
-use crate::error::{parse_json, read_text};
 use crate::hub::Snapshot;
 use crate::source::is_hub_id;
-use crate::{Error, ModelSpec, Result, Slice, families};
+use crate::{ModelSpec, Result, Slice};
 
 /// A key or value in the cache.
-pub(crate) const KV_BYTES: u64 = 2;
+const KV_BYTES: u64 = 2;
 
 /// The activations out, and sums back, nearly all of which fit two bytes.
-pub(crate) fn row_bytes(encoding: Encoding, width: usize) -> u64 {
+fn row_bytes(encoding: Encoding, width: usize) -> u64 {
     (encoding.row_bytes(width) + 2 * width) as u64
 }
 
@@ -28,7 +27,7 @@ fn of_spec(spec: &ModelSpec) -> Outline {
         let count = layer.experts.len();
         LayerOutline {
             experts: count,
-            top_k: layer.top_k,
+            top_k: layer.gating.top_k,
             shard_bytes: layer.experts.iter().map(|mlp| mlp.bytes()).sum::<u64>() / count as u64,
             shard_weights: weights(layer.experts.iter().flat_map(|mlp| mlp.parts())) / count as u64,
             row_bytes: row_bytes(layer.encoding, spec.width),
@@ -48,9 +47,11 @@ fn of_spec(spec: &ModelSpec) -> Outline {
             - logit_weights * (1 + u64::from(spec.output.is_some())),
         logit_weights,
         kv_bytes_per_token: states
-            .map(|attention| KV_BYTES * attention.state.row_width as u64)
+            .map(|attention| KV_BYTES * attention.shape.cached_width() as u64)
             .sum(),
-        attention_operations: attentions().map(|a| 4 * a.output.parts[0].inputs() as u64).sum(),
+        attention_operations: attentions()
+            .map(|a| (2 * a.shape.heads * (a.shape.head_width + a.shape.value_width())) as u64)
+            .sum(),
         syncs: spec.blocks.iter().filter(|block| block.tracks.len() > 1).count(),
         state_bytes: (spec.width * size_of::<f32>()) as u64,
         expert_tracks: spec.experts.keys().map(|layer| layer.track + 1).max().unwrap_or(0),
@@ -65,9 +66,5 @@ pub async fn outline(model: &str, weights: WeightFormat, tracks: usize) -> Resul
         path if path.exists() || !is_hub_id(model) || model.ends_with(".json") => path.into(),
         _ => Snapshot::open(model, "main").await?.folder.join("config.json"),
     };
-    let config = read_text(&path)?;
-    match families::unserved_outline(&parse_json(&config, &path)?, weights, tracks) {
-        Some(outline) => outline.map_err(|cause| Error::file(&path, cause)),
-        None => Ok(of_spec(&ModelSpec::parse(&config, &path, weights)?.for_group(tracks)?)),
-    }
+    Ok(of_spec(&ModelSpec::read(&path, weights)?.for_group(tracks)?))
 }

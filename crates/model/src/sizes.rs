@@ -2,20 +2,70 @@
 
 use std::ops::Range;
 
-use crate::{BodySpec, MatrixSpec, MlpSpec, ModelSpec, Slice};
+use trackyard_kernels::DeltaWeights;
+
+use crate::{BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, ModelSpec, NormSpec, PartSpec, Slice};
 
 impl MatrixSpec {
     fn bytes(&self) -> u64 {
-        let rows = self.parts.iter().map(Slice::outputs).sum();
-        self.format.matrix_bytes(rows, self.parts.first().map_or(0, Slice::inputs)) as u64
+        self.shape().bytes() as u64
     }
 }
 
 impl MlpSpec {
     /// In memory, once loaded.
     pub fn bytes(&self) -> u64 {
-        let bytes = |part: &Slice| self.format.matrix_bytes(part.outputs(), part.inputs()) as u64;
-        self.parts().into_iter().map(bytes).sum()
+        self.shape().bytes() as u64
+    }
+}
+
+/// What a track holds of one part.
+#[derive(Default)]
+struct Weights<'a> {
+    matrices: Vec<&'a MatrixSpec>,
+    mlp: Option<&'a MlpSpec>,
+    norms: Vec<&'a NormSpec>,
+    vectors: Vec<&'a Slice>,
+}
+
+impl<'a> Weights<'a> {
+    fn of(part: &'a PartSpec, model: &'a ModelSpec) -> Self {
+        let mut all = Self::default();
+        all.norms
+            .extend([&part.pre_norm, &part.update_norm, &part.post_norm].into_iter().flatten());
+        match &part.body {
+            BodySpec::Attention(spec) => {
+                all.matrices.extend([&spec.qkv, &spec.output].into_iter().chain(&spec.gate));
+                all.norms.extend(spec.query_norm.iter().chain(&spec.key_norm));
+                all.vectors.extend(&spec.sinks);
+                if let Some(spec) = &spec.latent {
+                    all.matrices.extend([
+                        &spec.plain_queries,
+                        &spec.turning_queries,
+                        &spec.absorb,
+                        &spec.expand,
+                    ]);
+                    all.matrices.extend(spec.query_bottleneck.iter().map(|(matrix, _)| matrix));
+                    all.norms.extend(
+                        spec.query_bottleneck.iter().map(|(_, norm)| norm).chain([&spec.norm]),
+                    );
+                }
+            }
+            BodySpec::Delta(spec) => {
+                let DeltaWeights { convolution, log_rates, biases } = &spec.weights;
+                all.matrices.extend([&spec.input, &spec.gate, &spec.output]);
+                all.norms.push(&spec.norm);
+                all.vectors.extend([convolution, log_rates, biases]);
+            }
+            BodySpec::Dense(mlp) => all.mlp = Some(mlp),
+            BodySpec::Experts(layer) => {
+                let ExpertsSpec { gate, choice_bias, shared, .. } = &model.experts[layer];
+                all.matrices.extend(shared.iter().flat_map(|shared| &shared.gate).chain([gate]));
+                all.mlp = shared.as_ref().map(|shared| &shared.mlp);
+                all.vectors.extend(choice_bias);
+            }
+        }
+        all
     }
 }
 
@@ -41,43 +91,41 @@ impl ModelSpec {
     pub fn bytes_per_token(&self) -> u64 {
         let chosen = self.experts.values().map(|spec| {
             let all: u64 = spec.experts.iter().map(MlpSpec::bytes).sum();
-            all * spec.top_k as u64 / spec.experts.len() as u64
+            all * spec.gating.top_k as u64 / spec.experts.len() as u64
         });
         let only_looked_up = self.output.as_ref().map_or(0, |_| self.embedding.bytes());
         self.track_bytes(0..self.tracks()) - only_looked_up + chosen.sum::<u64>()
     }
 
+    fn weights(&self, track: usize) -> impl Iterator<Item = Weights<'_>> {
+        self.parts(track).map(|part| Weights::of(part, self))
+    }
+
     pub(crate) fn matrices(&self, track: usize) -> impl Iterator<Item = &MatrixSpec> {
-        let attention = self.attentions(track).flat_map(|spec| [&spec.qkv, &spec.output]);
-        let gates = self.experts.iter().filter(move |(id, _)| id.track == track);
         let vocabulary =
             [&self.embedding].into_iter().chain(&self.output).filter(move |_| track == 0);
-        attention.chain(gates.map(|(_, spec)| &spec.gate)).chain(vocabulary)
+        self.weights(track).flat_map(|weights| weights.matrices).chain(vocabulary)
     }
 
+    /// Shared experts too.
     pub(crate) fn dense_mlps(&self, track: usize) -> impl Iterator<Item = &MlpSpec> {
-        self.parts(track).filter_map(|part| match &part.body {
-            BodySpec::Dense(mlp) => Some(&**mlp),
-            _ => None,
-        })
+        self.weights(track).filter_map(|weights| weights.mlp)
     }
 
-    /// All that the model reads from its checkpoint.
+    /// All that the model reads from its checkpoint, less the biases of its matrices.
     pub(crate) fn slices(&self) -> impl Iterator<Item = &Slice> {
         let (tracks, shares) =
             (0..self.tracks(), self.blocks.iter().flat_map(|block| &block.tracks));
-        let norms = shares.flat_map(|share| {
-            let parts = share.parts.iter().flat_map(|part| {
-                let heads = part.attention().into_iter().flat_map(|a| [&a.query_norm, &a.key_norm]);
-                heads.chain([&part.pre_norm, &part.update_norm, &part.post_norm])
-            });
-            parts.chain([&share.entry_norm, &share.exit_norm]).flatten()
-        });
-        let norms = norms.chain([&self.final_norm]).flat_map(|norm| &norm.weight);
+        let parts = || tracks.clone().flat_map(|track| self.weights(track));
+        let norms = shares.flat_map(|share| share.entry_norm.iter().chain(&share.exit_norm));
+        let norms =
+            norms.chain(parts().flat_map(|weights| weights.norms)).chain([&self.final_norm]);
+        let vectors =
+            norms.flat_map(|norm| &norm.weight).chain(parts().flat_map(|weights| weights.vectors));
         let matrices = tracks.clone().flat_map(|track| self.matrices(track)).flat_map(|m| &m.parts);
         let mlps = tracks
             .flat_map(|track| self.dense_mlps(track))
             .chain(self.shards().map(|(.., mlp)| mlp));
-        norms.chain(matrices).chain(mlps.flat_map(MlpSpec::parts))
+        vectors.chain(matrices).chain(mlps.flat_map(MlpSpec::parts))
     }
 }

@@ -2,20 +2,47 @@
 
 use std::ops::Range;
 
-/// A rectangle of a tensor, whose last dimension is its columns and whose others are its rows.
+/// Evenly spaced rows or columns.
+#[derive(Clone, Copy, Debug, Hash)]
+struct Span {
+    first: usize,
+    count: usize,
+    step: usize,
+}
+
+impl Span {
+    fn all(count: usize) -> Self {
+        Self { first: 0, count, step: 1 }
+    }
+
+    fn within(self, inner: Self) -> Self {
+        let first = self.first + inner.first * self.step;
+        Self { first, count: inner.count, step: self.step * inner.step }
+    }
+
+    fn indices(self) -> impl Iterator<Item = usize> {
+        (self.first..).step_by(self.step).take(self.count)
+    }
+}
+
+impl From<Range<usize>> for Span {
+    fn from(range: Range<usize>) -> Self {
+        Self { first: range.start, count: range.len(), step: 1 }
+    }
+}
+
+/// A grid in a tensor, whose last dimension is its columns and whose others are its rows.
 #[derive(Clone, Debug, Hash)]
 pub struct Slice {
     pub tensor: String,
     /// Of the whole tensor.
     pub shape: Vec<usize>,
-    pub rows: Range<usize>,
-    pub columns: Range<usize>,
+    rows: Span,
+    columns: Span,
     /// Whether a column is an output, instead of a row.
-    pub transposed: bool,
-}
-
-fn within(outer: &Range<usize>, inner: Range<usize>) -> Range<usize> {
-    outer.start + inner.start..outer.start + inner.end
+    transposed: bool,
+    /// It has the same outputs, and one input.
+    pub(crate) bias: Option<Box<Slice>>,
 }
 
 impl Slice {
@@ -25,65 +52,99 @@ impl Slice {
         Self {
             tensor: tensor.into(),
             shape: shape.into(),
-            rows: 0..rows,
-            columns: 0..columns,
+            rows: Span::all(rows),
+            columns: Span::all(columns),
             transposed: false,
+            bias: None,
         }
     }
 
     /// Part `index` of those that have `rows` rows each.
     pub(crate) fn part(&self, index: usize, rows: usize) -> Self {
-        Self { rows: index * rows..(index + 1) * rows, ..self.clone() }
+        Self { rows: (index * rows..(index + 1) * rows).into(), ..self.clone() }
     }
 
     pub(crate) fn transposed(&self) -> Self {
         Self { transposed: !self.transposed, ..self.clone() }
     }
 
-    pub(crate) fn with_outputs(&self, outputs: Range<usize>) -> Self {
-        match self.transposed {
-            false => Self { rows: within(&self.rows, outputs), ..self.clone() },
-            true => Self { columns: within(&self.columns, outputs), ..self.clone() },
-        }
+    /// `bias` is one row.
+    pub(crate) fn with_bias(self, bias: Self) -> Self {
+        Self { bias: Some(Box::new(bias.transposed())), ..self }
     }
 
+    fn picked(&self, outputs: Span) -> Self {
+        let bias = self.bias.as_ref().map(|bias| Box::new(bias.picked(outputs)));
+        let mut slice = Self { bias, ..self.clone() };
+        let span = if self.transposed { &mut slice.columns } else { &mut slice.rows };
+        *span = span.within(outputs);
+        slice
+    }
+
+    pub(crate) fn with_outputs(&self, outputs: Range<usize>) -> Self {
+        self.picked(outputs.into())
+    }
+
+    /// The even outputs, and the odd ones.
+    pub(crate) fn alternating(&self) -> [Self; 2] {
+        [0, 1].map(|first| self.picked(Span { first, count: self.outputs() / 2, step: 2 }))
+    }
+
+    /// The outputs are `count` groups of one size. These are some of each group's.
+    pub(crate) fn of_each(&self, count: usize, outputs: Range<usize>) -> Vec<Self> {
+        let starts = (0..count).map(|group| group * (self.outputs() / count));
+        starts.map(|start| self.with_outputs(start + outputs.start..start + outputs.end)).collect()
+    }
+
+    /// The bias goes with the first input, so that shares of the inputs add up to the whole.
     pub(crate) fn with_inputs(&self, inputs: Range<usize>) -> Self {
-        self.transposed().with_outputs(inputs).transposed()
+        let bias = self.bias.clone().filter(|_| inputs.start == 0);
+        let plain = Self { bias: None, ..self.transposed() };
+        Self { bias, ..plain.with_outputs(inputs).transposed() }
     }
 
     pub fn outputs(&self) -> usize {
-        if self.transposed { self.columns.len() } else { self.rows.len() }
+        if self.transposed { self.columns.count } else { self.rows.count }
     }
 
     pub fn inputs(&self) -> usize {
-        if self.transposed { self.rows.len() } else { self.columns.len() }
+        if self.transposed { self.rows.count } else { self.columns.count }
     }
 
     pub(crate) fn stored_columns(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
     }
 
-    /// From the bytes of whole stored rows, of elements of `N` bytes, to one row for each output.
-    pub(crate) fn arrange<const N: usize>(&self, stored: Vec<u8>) -> Vec<u8> {
+    /// From its first stored row to its last.
+    pub(crate) fn stored_rows(&self) -> Range<usize> {
+        let Span { first, count, step } = self.rows;
+        first..first + (count - 1) * step + 1
+    }
+
+    /// Whether it is those rows as they are.
+    pub(crate) fn is_as_stored(&self) -> bool {
+        !self.transposed && self.rows.step == 1 && self.columns.count == self.stored_columns()
+    }
+
+    /// From the bytes of those rows, of elements of `N` bytes, to one row for each output.
+    pub(crate) fn arrange<const N: usize>(&self, stored: &[u8]) -> Vec<u8> {
         /// Rows at a time, so that a column's reads stay in the cache for its neighbours.
         const BAND: usize = 32;
-        let stride = self.stored_columns();
-        if !self.transposed && self.columns.len() == stride {
-            return stored;
-        }
-        let rows: Vec<_> = stored
-            .as_chunks::<N>()
-            .0
-            .chunks(stride)
-            .map(|row| &row[self.columns.clone()])
-            .collect();
-        if !self.transposed {
-            return rows.concat().into_flattened();
-        }
-        let mut out = vec![[0; N]; rows.len() * self.columns.len()];
-        for (band, first) in rows.chunks(BAND).zip((0..).step_by(BAND)) {
-            for (column, out) in out.chunks_mut(rows.len()).enumerate() {
-                out[first..].iter_mut().zip(band).for_each(|(out, row)| *out = row[column]);
+        let rows = stored.as_chunks::<N>().0.chunks(self.stored_columns());
+        let rows: Vec<_> = rows.step_by(self.rows.step).collect();
+        let mut out = vec![[0; N]; rows.len() * self.columns.count];
+        if self.transposed {
+            for (band, first) in rows.chunks(BAND).zip((0..).step_by(BAND)) {
+                for (column, out) in self.columns.indices().zip(out.chunks_mut(rows.len())) {
+                    out[first..].iter_mut().zip(band).for_each(|(out, row)| *out = row[column]);
+                }
+            }
+        } else {
+            for (row, out) in rows.iter().zip(out.chunks_mut(self.columns.count)) {
+                match self.columns {
+                    Span { first, count, step: 1 } => out.copy_from_slice(&row[first..][..count]),
+                    span => out.iter_mut().zip(span.indices()).for_each(|(out, at)| *out = row[at]),
+                }
             }
         }
         out.into_flattened()

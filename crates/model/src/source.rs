@@ -7,6 +7,7 @@ use tokio::runtime::Handle;
 use trackyard_kernels::WeightFormat;
 
 use crate::error::{parse_json, read_text};
+use crate::families::HasTensor;
 use crate::file::{Remote, WeightsFile};
 use crate::hub::Snapshot;
 use crate::tensors::{Tensors, files_in};
@@ -20,7 +21,10 @@ pub struct Checkpoint {
     pub pin: String,
     /// The text of its `config.json`.
     pub config: String,
+    /// Its tensors' names are a guess. Those in a [`Model`] are the ones that the files have.
     pub spec: ModelSpec,
+    weights: WeightFormat,
+    nodes: usize,
     folder: PathBuf,
     hub: Option<Arc<Snapshot>>,
 }
@@ -47,15 +51,16 @@ impl ModelSpec {
     /// From a `config.json`, or from the one in a folder.
     pub fn read(path: &Path, weights: WeightFormat) -> Result<Self> {
         let path = &if path.is_dir() { path.join("config.json") } else { path.into() };
-        Self::parse(&read_text(path)?, path, weights)
+        Self::parse(&read_text(path)?, path, weights, &|_| false)
     }
 
-    pub(crate) fn parse(config: &str, path: &Path, weights: WeightFormat) -> Result<Self> {
-        families::spec(parse_json(config, path)?, weights).map_err(|cause| Error::file(path, cause))
+    fn parse(config: &str, path: &Path, weights: WeightFormat, has: HasTensor) -> Result<Self> {
+        families::spec(&parse_json(config, path)?, weights, has)
+            .map_err(|cause| Error::file(path, cause))
     }
 
     pub fn from_config(config: serde_json::Value, weights: WeightFormat) -> Result<Self> {
-        families::spec(config, weights).map_err(|cause| Error::model("config", cause))
+        families::spec(&config, weights, &|_| false).map_err(|cause| Error::model("config", cause))
     }
 }
 
@@ -78,9 +83,14 @@ impl Checkpoint {
     pub fn pinned(source: &str, pin: &str, config: &str, weights: WeightFormat) -> Result<Self> {
         let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
         let folder = hub.as_ref().map_or(source.into(), |snapshot| snapshot.folder.clone());
-        let spec = ModelSpec::parse(config, &folder.join("config.json"), weights)?;
+        let spec = ModelSpec::parse(config, &folder.join("config.json"), weights, &|_| false)?;
         let (source, pin, config) = (source.into(), pin.into(), config.into());
-        Ok(Self { source, pin, config, spec, folder, hub: hub.map(Arc::new) })
+        Ok(Self { source, pin, config, spec, weights, nodes: 1, folder, hub: hub.map(Arc::new) })
+    }
+
+    /// For a group of so many track nodes.
+    pub fn for_group(self, nodes: usize) -> Result<Self> {
+        Ok(Self { spec: self.spec.for_group(nodes)?, nodes, ..self })
     }
 
     async fn on_hub(id: &str, revision: &str, weights: WeightFormat) -> Result<Self> {
@@ -129,18 +139,20 @@ impl Checkpoint {
             return Err(Error::model(&self.source, "this machine has no such folder"));
         }
         let (folder, pin, source) = (self.folder.clone(), self.pin.clone(), self.source.clone());
-        let (is_folder, spec) = (self.hub.is_none(), self.spec.clone());
+        let (is_folder, config) = (self.hub.is_none(), self.config.clone());
+        let (weights, nodes, path) = (self.weights, self.nodes, folder.join("config.json"));
         let open = move || {
-            if !is_folder {
-                return Model::new(spec, Tensors::open(files)?);
+            let tensors =
+                if is_folder { Tensors::in_folder(&folder) } else { Tensors::open(files) }?;
+            if is_folder {
+                let found = tensors.fingerprint(read_text(&path)?.as_bytes())?;
+                if found != pin {
+                    let cause = format!("this copy is {found}, but the cluster serves {pin}");
+                    return Err(Error::model(&source, cause));
+                }
             }
-            let tensors = Tensors::in_folder(&folder)?;
-            let found = tensors.fingerprint(read_text(&folder.join("config.json"))?.as_bytes())?;
-            if found != pin {
-                let cause = format!("this copy is {found}, but the cluster serves {pin}");
-                return Err(Error::model(&source, cause));
-            }
-            Model::new(spec, tensors)
+            let spec = ModelSpec::parse(&config, &path, weights, &|name| tensors.has(name))?;
+            Model::new(spec.for_group(nodes)?, tensors)
         };
         tokio::task::spawn_blocking(open)
             .await

@@ -5,10 +5,15 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 
-use trackyard_kernels::{AttentionShape, Encoding, MlpShape, Norm, Rope, WeightFormat};
+use trackyard_kernels::{
+    AttentionShape, BLOCK, DeltaShape, DeltaWeights, Encoding, Gating, MatrixShape, MlpShape, Norm,
+    Rope, Swiglu, WeightFormat,
+};
 
 use crate::Slice;
+use crate::storage::Quantization;
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
@@ -28,6 +33,7 @@ pub struct ModelSpec {
     pub final_norm: NormSpec,
     /// `None` where it is tied to the embedding.
     pub output: Option<MatrixSpec>,
+    pub(crate) quantization: Quantization,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -72,6 +78,7 @@ pub struct PartSpec {
 #[derive(Clone, Debug)]
 pub enum BodySpec {
     Attention(Box<AttentionSpec>),
+    Delta(Box<DeltaSpec>),
     Dense(Box<MlpSpec>),
     /// Those in [`ModelSpec::experts`].
     Experts(LayerId),
@@ -81,6 +88,8 @@ pub enum BodySpec {
 pub struct NormSpec {
     /// `None` for ones.
     pub weight: Option<Slice>,
+    /// Added to each weight.
+    pub offset: f32,
     pub width: usize,
     pub norm: Norm,
 }
@@ -89,23 +98,49 @@ pub struct NormSpec {
 pub struct AttentionSpec {
     pub shape: AttentionShape,
     pub rope: Option<Rope>,
-    /// For each head, after the rotation.
+    /// Each is of one head, or of all heads as one, as its width says.
     pub query_norm: Option<NormSpec>,
     pub key_norm: Option<NormSpec>,
-    pub state: StateSpec,
-    /// Queries, keys and values; or queries alone where the state is shared.
+    /// Whether those come after the rotation.
+    pub norms_last: bool,
+    pub retention: Retention,
+    /// Queries, keys and values; or queries alone where the cache is shared; or a latent alone.
     pub qkv: MatrixSpec,
+    pub latent: Option<LatentSpec>,
+    pub sinks: Option<Slice>,
+    /// Its sigmoid multiplies the heads' results.
+    pub gate: Option<MatrixSpec>,
     pub output: MatrixSpec,
 }
 
-/// What a layer keeps of a sequence.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct StateSpec {
-    /// Values per row. A row is a position, except in recurrent state.
-    pub row_width: usize,
-    pub retention: Retention,
+/// Keys and values are never made from the latent. Their matrices go onto the queries and the
+/// results instead, so that attention reads only what is cached.
+#[derive(Clone, Debug)]
+pub struct LatentSpec {
+    /// Of the latent's columns that do not turn.
+    pub norm: NormSpec,
+    /// What the queries are made from, if not from the input.
+    pub query_bottleneck: Option<(MatrixSpec, NormSpec)>,
+    pub plain_queries: MatrixSpec,
+    pub turning_queries: MatrixSpec,
+    /// Both by head: from a plain query into the latent's space, and from there to a value.
+    pub absorb: MatrixSpec,
+    pub expand: MatrixSpec,
 }
 
+/// A gated DeltaNet layer.
+#[derive(Clone, Debug)]
+pub struct DeltaSpec {
+    pub shape: DeltaShape,
+    pub input: MatrixSpec,
+    pub weights: DeltaWeights<Slice>,
+    /// Of each head's result, which the SiLU of `gate` then multiplies.
+    pub norm: NormSpec,
+    pub gate: MatrixSpec,
+    pub output: MatrixSpec,
+}
+
+/// Which positions a layer's cache keeps.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Retention {
     /// Keys and values of every position.
@@ -114,21 +149,27 @@ pub enum Retention {
     Window(usize),
     /// Nothing: the layer reads the state of this earlier one.
     Shared(usize),
-    /// One compressed row for every position.
-    Latent,
-    /// One row that each position updates.
-    Recurrent,
 }
 
 #[derive(Clone, Debug)]
 pub struct ExpertsSpec {
     pub gate: MatrixSpec,
-    pub top_k: usize,
-    pub logit_cap: Option<f32>,
+    pub gating: Gating,
+    /// Added to the scores that experts are chosen by.
+    pub choice_bias: Option<Slice>,
     /// How a row is sent to this layer's experts, all of which must take it.
     pub encoding: Encoding,
     /// Each is one shard, and may have its own size.
     pub experts: Vec<MlpSpec>,
+    pub shared: Option<SharedSpec>,
+}
+
+/// An expert that every row takes, and so stays with the track.
+#[derive(Clone, Debug)]
+pub struct SharedSpec {
+    pub mlp: MlpSpec,
+    /// One output, whose sigmoid is the expert's weight.
+    pub gate: Option<MatrixSpec>,
 }
 
 /// A SwiGLU block.
@@ -138,6 +179,7 @@ pub struct MlpSpec {
     pub up: Slice,
     pub down: Slice,
     pub format: WeightFormat,
+    pub swiglu: Swiglu,
 }
 
 /// Slices stacked into one matrix.
@@ -145,6 +187,8 @@ pub struct MlpSpec {
 pub struct MatrixSpec {
     pub parts: Vec<Slice>,
     pub format: WeightFormat,
+    /// Then each part multiplies its own head of the input.
+    pub is_by_head: bool,
 }
 
 impl BlockSpec {
@@ -172,27 +216,91 @@ impl PartSpec {
     }
 }
 
+impl ExpertsSpec {
+    pub(crate) fn new(gate: MatrixSpec, gating: Gating, experts: Vec<MlpSpec>) -> Self {
+        let encoding = experts.first().map(|mlp| mlp.format.encoding()).unwrap_or_default();
+        Self { gate, gating, choice_bias: None, encoding, experts, shared: None }
+    }
+}
+
 impl AttentionSpec {
+    /// Of all positions, and with nothing else.
+    pub(crate) fn new(shape: AttentionShape, qkv: MatrixSpec, output: MatrixSpec) -> Self {
+        let (rope, query_norm, key_norm, norms_last, latent, sinks, gate) = Default::default();
+        let retention = Retention::Full;
+        Self {
+            shape,
+            rope,
+            query_norm,
+            key_norm,
+            norms_last,
+            retention,
+            qkv,
+            latent,
+            sinks,
+            gate,
+            output,
+        }
+    }
+
     pub fn has_own_state(&self) -> bool {
-        !matches!(self.state.retention, Retention::Shared(_))
+        !matches!(self.retention, Retention::Shared(_))
     }
 }
 
 impl NormSpec {
     pub(crate) fn new(weight: Slice, epsilon: f32) -> Self {
-        Self { width: weight.inputs(), weight: Some(weight), norm: Norm::new(epsilon) }
+        Self { width: weight.inputs(), weight: Some(weight), offset: 0.0, norm: Norm::new(epsilon) }
     }
 }
 
 impl MatrixSpec {
     pub(crate) fn new(slice: Slice, format: WeightFormat) -> Self {
-        Self { parts: vec![slice], format }
+        Self::stacked(vec![slice], format)
+    }
+
+    pub(crate) fn stacked(parts: Vec<Slice>, format: WeightFormat) -> Self {
+        Self { parts, format, is_by_head: false }
+    }
+
+    pub(crate) fn shape(&self) -> MatrixShape {
+        let alignment = if self.is_by_head { BLOCK } else { 1 };
+        MatrixShape {
+            rows: self.parts.iter().map(|part| part.outputs().next_multiple_of(alignment)).sum(),
+            columns: self.parts.first().map_or(0, Slice::inputs),
+            format: self.format,
+            has_bias: self.parts.iter().any(|part| part.bias.is_some()),
+        }
+    }
+
+    /// The parts of those of these outputs that it has.
+    pub(crate) fn outputs(&self, wanted: Range<usize>) -> Vec<Slice> {
+        let mut first = 0;
+        let cut = |part: &Slice| {
+            let [start, end] =
+                [wanted.start, wanted.end].map(|at| at.saturating_sub(first).min(part.outputs()));
+            first += part.outputs();
+            (start < end).then(|| part.with_outputs(start..end))
+        };
+        self.parts.iter().filter_map(cut).collect()
     }
 }
 
 impl MlpSpec {
+    pub(crate) fn new([gate, up, down]: [Slice; 3], format: WeightFormat) -> Self {
+        Self { gate, up, down, format, swiglu: Swiglu::default() }
+    }
+
     pub fn shape(&self) -> MlpShape {
-        MlpShape { width: self.gate.inputs(), inner: self.gate.outputs(), format: self.format }
+        let Self { gate, format, swiglu, .. } = self;
+        let has_bias = self.parts().iter().any(|part| part.bias.is_some());
+        MlpShape {
+            width: gate.inputs(),
+            inner: gate.outputs(),
+            format: *format,
+            has_bias,
+            swiglu: *swiglu,
+        }
     }
 
     pub(crate) fn parts(&self) -> [&Slice; 3] {
@@ -209,9 +317,15 @@ impl ModelSpec {
         self.blocks.iter().filter_map(move |block| block.tracks.get(track)).flat_map(|t| &t.parts)
     }
 
-    /// One for each layer.
     pub fn attentions(&self, track: usize) -> impl Iterator<Item = &AttentionSpec> {
         self.parts(track).filter_map(PartSpec::attention)
+    }
+
+    pub fn deltas(&self, track: usize) -> impl Iterator<Item = &DeltaSpec> {
+        self.parts(track).filter_map(|part| match &part.body {
+            BodySpec::Delta(delta) => Some(&**delta),
+            _ => None,
+        })
     }
 
     pub fn shard(&self, layer: LayerId, expert: usize) -> Option<&MlpSpec> {
@@ -227,7 +341,10 @@ impl ModelSpec {
 
     /// The blocks up to the last that writes a cache. Later ones matter only to scored rows.
     pub fn blocks_with_state(&self) -> usize {
-        let writes = |part: &PartSpec| part.attention().is_some_and(AttentionSpec::has_own_state);
+        let writes = |part: &PartSpec| match &part.body {
+            BodySpec::Attention(attention) => attention.has_own_state(),
+            body => matches!(body, BodySpec::Delta(_)),
+        };
         self.blocks
             .iter()
             .rposition(|block| block.tracks[0].parts.iter().any(writes))

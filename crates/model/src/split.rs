@@ -10,17 +10,23 @@ pub fn dealt(count: usize, shares: usize, index: usize) -> Range<usize> {
 }
 
 fn some_heads(all: &AttentionSpec, kv_heads: Range<usize>) -> AttentionSpec {
-    let (mut spec, group) = (all.clone(), all.shape.heads / all.shape.kv_heads);
-    let columns = |heads: usize| {
-        kv_heads.start * heads * all.shape.head_width..kv_heads.end * heads * all.shape.head_width
-    };
-    for (part, heads) in spec.qkv.parts.iter_mut().zip([group, 1, 1]) {
-        *part = part.with_outputs(columns(heads));
-    }
-    spec.output.parts.iter_mut().for_each(|part| *part = part.with_inputs(columns(group)));
+    let (mut spec, shape) = (all.clone(), all.shape);
+    let group = shape.heads / shape.kv_heads;
+    let own =
+        |first: usize, each: usize| first + kv_heads.start * each..first + kv_heads.end * each;
+    let queries = own(0, group * shape.head_width);
+    let [keys, values] =
+        [0, shape.kv_width()].map(|after| own(shape.query_width() + after, shape.head_width));
+    spec.qkv.parts = [queries.clone(), keys, values].map(|rows| all.qkv.outputs(rows)).concat();
+    spec.gate.iter_mut().for_each(|gate| gate.parts = gate.outputs(queries.clone()));
+    spec.output.parts.iter_mut().for_each(|part| *part = part.with_inputs(queries.clone()));
+    spec.sinks = spec.sinks.map(|sinks| sinks.with_inputs(own(0, group)));
     (spec.shape.heads, spec.shape.kv_heads) = (group * kv_heads.len(), kv_heads.len());
-    spec.state.row_width = all.state.row_width / all.shape.kv_heads * kv_heads.len();
     spec
+}
+
+fn has_norm_across_heads(spec: &AttentionSpec) -> bool {
+    spec.query_norm.iter().chain(&spec.key_norm).any(|norm| norm.width > spec.shape.head_width)
 }
 
 /// Attention is a sum over heads, so it is a block whose tracks have some heads each.
@@ -51,6 +57,10 @@ impl ModelSpec {
             tracks if (1..=tracks).contains(&nodes) => return Ok(self),
             tracks if !self.splits_by_heads => return refuse(tracks, "tracks"),
             _ if !(1..=kv_heads).contains(&nodes) => return refuse(kv_heads, "KV heads"),
+            _ if self.attentions(0).any(has_norm_across_heads) => {
+                let cause = "the model's heads share a norm, and cannot be split";
+                return Err(Error::Group(format!("--tracks is {nodes}, but {cause}")));
+            }
             _ => {}
         }
         self.blocks =

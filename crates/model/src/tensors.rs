@@ -10,19 +10,20 @@ use std::sync::Arc;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use trackyard_kernels::{Dtype, Tensor};
 
 use crate::error::read_json;
 use crate::file::WeightsFile;
-use crate::{Error, Result, Slice};
+use crate::{Error, Result};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 pub(crate) const INDEX_FILE: &str = "model.safetensors.index.json";
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
-/// Fine-tunes share their headers, so a fingerprint reads this many places of each tensor.
+/// Fine-tunes share their headers, so a fingerprint reads this many places of each tensor; or
+/// fewer, down to one, where every node would otherwise make more reads than the second number.
 const FINGERPRINT_SAMPLES: usize = 16;
+const FINGERPRINT_READS: usize = 16_384;
 const FINGERPRINT_SAMPLE_BYTES: usize = 256;
 
 /// The files that an index names.
@@ -51,14 +52,14 @@ pub(crate) fn files_in(folder: &Path) -> Result<BTreeSet<String>> {
     }
 }
 
-struct Location {
+pub(crate) struct Location {
     file: Arc<WeightsFile>,
     data_start: u64,
-    info: TensorInfo,
+    pub info: TensorInfo,
 }
 
 impl Location {
-    fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+    pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
         self.file.read(self.data_start + (self.info.data_offsets.0 + offset) as u64, len)
     }
 }
@@ -104,47 +105,25 @@ impl Tensors {
         Ok(Self(tensors))
     }
 
-    fn locate(&self, slice: &Slice) -> Result<(&Location, Dtype)> {
-        let error = |cause: String| Error::tensor(&slice.tensor, cause);
-        let location = self.0.get(&slice.tensor);
-        let location = location.ok_or_else(|| error("it is missing from the checkpoint".into()))?;
-        let (found, expected) = (&location.info.shape, &slice.shape);
-        if found != expected {
-            return Err(error(format!("its shape is {found:?}, but the config says {expected:?}")));
-        }
-        let dtype = match location.info.dtype {
-            safetensors::Dtype::BF16 => Dtype::Bf16,
-            safetensors::Dtype::F16 => Dtype::F16,
-            safetensors::Dtype::F32 => Dtype::F32,
-            other => return Err(error(format!("its type is {other}, not BF16, F16 or F32"))),
-        };
-        Ok((location, dtype))
+    pub fn find(&self, name: &str) -> Result<&Location> {
+        self.0.get(name).ok_or_else(|| Error::tensor(name, "it is missing from the checkpoint"))
     }
 
-    pub fn check(&self, slice: &Slice) -> Result<()> {
-        self.locate(slice).map(drop)
-    }
-
-    pub fn read(&self, slice: &Slice) -> Result<Tensor> {
-        let (location, dtype) = self.locate(slice)?;
-        let row_bytes = slice.stored_columns() * dtype.bytes();
-        let bytes = location.read(slice.rows.start * row_bytes, slice.rows.len() * row_bytes)?;
-        let bytes =
-            if dtype == Dtype::F32 { slice.arrange::<4>(bytes) } else { slice.arrange::<2>(bytes) };
-        Tensor::new(dtype, slice.outputs(), slice.inputs(), bytes)
-            .map_err(|cause| Error::tensor(&slice.tensor, cause))
+    pub fn has(&self, name: &str) -> bool {
+        self.0.contains_key(name)
     }
 
     /// Cluster records hold this, so it must not change between releases.
     pub fn fingerprint(&self, config: &[u8]) -> Result<String> {
         let mut digest = Sha256::new_with_prefix(config);
+        let samples = (FINGERPRINT_READS / self.0.len().max(1)).clamp(1, FINGERPRINT_SAMPLES);
         for (name, location) in &self.0 {
             let bytes = location.info.data_offsets.1 - location.info.data_offsets.0;
             digest.update(name);
             digest.update((bytes as u64).to_le_bytes());
             let len = FINGERPRINT_SAMPLE_BYTES.min(bytes);
-            for sample in 0..FINGERPRINT_SAMPLES {
-                let offset = (bytes - len) * sample / (FINGERPRINT_SAMPLES - 1);
+            for sample in 0..samples {
+                let offset = (bytes - len) * sample / (samples - 1).max(1);
                 digest.update(location.read(offset, len)?);
             }
         }

@@ -58,6 +58,8 @@ impl Capacity {
 pub struct Step {
     /// In this order, before the stretches run.
     pub moves: Vec<Move>,
+    /// The same for recurrent states, which only the lead has.
+    pub state_moves: Vec<Move>,
     pub stretches: Vec<Stretch>,
     /// The most that its rows are cut into.
     pub lanes: u8,
@@ -80,6 +82,24 @@ pub struct Stretch {
     pub scored: u32,
     pub adapter: Option<u32>,
     pub tables: Vec<PageTable>,
+    pub state: Option<StatePlan>,
+}
+
+/// Where a stretch finds its recurrent state, and where it leaves it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct StatePlan {
+    pub start: StateAt,
+    /// For the prefix cache, in order.
+    pub snapshots: Vec<StateAt>,
+    /// Before any guesses.
+    pub end: StateAt,
+}
+
+/// The page with the state after so many positions.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StateAt {
+    pub page: u32,
+    pub position: u32,
 }
 
 /// The pages of one sequence, in the layers that share this table.

@@ -216,8 +216,7 @@ impl Dispatcher {
             let bytes = answer.add_to(&flight.pairs, self.sums.entry(lane).or_default());
             self.metrics.received_bytes.inc_by(bytes as u64);
             if open.gather.is_done() {
-                let parts =
-                    self.metrics.parts.iter().zip([network, queue, compute]);
+                let parts = self.metrics.parts.iter().zip([network, queue, compute]);
                 parts.for_each(|(part, time)| part.observe(time.as_secs_f64()));
                 self.metrics.seconds.observe(open.sent_at.elapsed().as_secs_f64());
                 self.open.remove(&lane);

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use trackyard_kernels::{Device, PAGE_TOKENS, Segment};
-use trackyard_wire::group::Stretch;
+use trackyard_kernels::{Device, PAGE_TOKENS, Recurrence, SavedState, Segment};
+use trackyard_wire::group::{StateAt, StatePlan, Stretch};
 
 /// Where a lane's rows belong, and what an expert layer leaves of them while they are away.
 pub(super) struct Passage<D: Device> {
@@ -27,10 +27,27 @@ pub(super) struct Lane<D: Device> {
     pub scored: Vec<usize>,
 }
 
+/// The parts of a stretch hand its state on through its own page.
+fn state_of(whole: &StatePlan, is_first: bool, positions: Range<u32>) -> StatePlan {
+    let own = |position: u32| StateAt { position: position.min(whole.end.position), ..whole.end };
+    let (start, end) =
+        (if is_first { whole.start } else { own(positions.start) }, own(positions.end));
+    let is_passed = |at: &StateAt| start.position < at.position && at.position <= end.position;
+    StatePlan { start, snapshots: whole.snapshots.iter().copied().filter(is_passed).collect(), end }
+}
+
+fn recurrence(plan: &StatePlan) -> Recurrence {
+    let saved = |at: &StateAt| SavedState { page: at.page, position: at.position as usize };
+    let saves = plan.snapshots.iter().chain([&plan.end]).map(saved).collect();
+    Recurrence { start: saved(&plan.start), saves }
+}
+
 /// The part of a stretch with these of its rows.
 fn part_of(stretch: &Stretch, rows: Range<u32>) -> Stretch {
+    let positions = stretch.first_position + rows.start..stretch.first_position + rows.end;
     Stretch {
-        first_position: stretch.first_position + rows.start,
+        first_position: positions.start,
+        state: stretch.state.as_ref().map(|whole| state_of(whole, rows.start == 0, positions)),
         rows: rows.len() as u32,
         scored: rows.end.saturating_sub(rows.start.max(stretch.rows - stretch.scored)),
         ..stretch.clone()
@@ -89,7 +106,8 @@ impl<D: Device> Lane<D> {
                 let pages = std::iter::repeat_n(0, table.released as usize)
                     .chain(table.pages.iter().copied());
                 let pages = pages.take((first_position + rows).div_ceil(PAGE_TOKENS)).collect();
-                Segment { first_position, rows, pages, adapter: stretch.adapter }
+                let recurrence = stretch.state.as_ref().map(recurrence).unwrap_or_default();
+                Segment { first_position, rows, pages, adapter: stretch.adapter, recurrence }
             };
             device.set_batch(&stretches.iter().map(segment).collect::<Vec<_>>(), batch)?;
         }
@@ -116,6 +134,7 @@ mod tests {
             scored,
             adapter: None,
             tables: Vec::new(),
+            state: None,
         };
         let stretches = [(9, 1, 1), (0, 150, 30), (7, 49, 0)].map(stretch);
         let shape = |lane: Vec<Stretch>| {

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
-use trackyard_kernels::{Device, Gating};
+use anyhow::{Result, ensure};
+use trackyard_kernels::{Device, Squash};
 use trackyard_model::Model;
 
 use super::lane::Passage;
-use super::weights::{Attention, Body, Linear, LoadedNorm, Part, Track};
+use super::mixers::{Work, multiply};
+use super::weights::{Body, Dense, Linear, LoadedNorm, Part, Shared, Track};
 use crate::experts::Experts;
 
 /// The combine's step as a share of the residual's RMS, before rounding down to a power of two.
@@ -19,66 +20,27 @@ const FINE_STEP_SHARE: f32 = 1.0 / (1 << 20) as f32;
 /// A lane, and its state on one track.
 pub(super) type Traveller<'a, D> = (&'a mut Passage<D>, &'a mut <D as Device>::Rows);
 
-/// The buffers of the products.
-struct Work<D: Device> {
-    operand: D::Operand,
-    /// Queries, keys and values; or the logits of the gate or the vocabulary.
-    projected: D::Rows,
-    /// All query heads' results.
-    attended: D::Rows,
-    scratch: D::Scratch,
-}
-
 pub(super) struct Layers<D: Device> {
     pub device: Arc<D>,
     pub model: Arc<Model>,
     pub experts: Experts<D>,
     pub caches: Vec<D::Cache>,
+    /// For each recurrent layer.
+    pub states: Vec<D::Cache>,
     normed: D::Rows,
     update: D::Rows,
     work: Work<D>,
 }
 
-fn multiply<D: Device>(
+fn dense<D: Device>(
     device: &D,
-    linear: &Linear<D>,
+    (mlp, encoding): &Dense<D>,
     input: &D::Rows,
-    operand: &mut D::Operand,
+    work: &mut Work<D>,
     out: &mut D::Rows,
 ) -> Result<()> {
-    device.encode(input, linear.1, operand)?;
-    Ok(device.product(&linear.0, operand, out)?)
-}
-
-impl<D: Device> Work<D> {
-    fn attend(
-        &mut self,
-        device: &D,
-        weights: &Attention<D>,
-        input: &D::Rows,
-        cache: &mut D::Cache,
-        batches: &mut [D::Batch],
-        out: &mut D::Rows,
-    ) -> Result<()> {
-        let (shape, qkv) = (&weights.shape, &mut self.projected);
-        multiply(device, &weights.qkv, input, &mut self.operand, qkv)?;
-        if let Some(rope) = weights.rope {
-            // Every table has the same positions, and a batch keeps its angles.
-            device.rotate(qkv, shape, rope, &mut batches[0])?;
-        }
-        let heads = [0..shape.heads, shape.heads..shape.heads + shape.kv_heads];
-        for (norm, heads) in [&weights.query_norm, &weights.key_norm].into_iter().zip(heads) {
-            if let Some((weight, norm)) = norm {
-                device.norm_heads(qkv, heads, weight, norm.epsilon)?;
-            }
-        }
-        let batch = &mut batches[weights.slot.table];
-        if weights.appends {
-            device.append(cache, qkv, batch)?;
-        }
-        device.attend(cache, qkv, weights.window, batch, &mut self.attended)?;
-        multiply(device, &weights.output, &self.attended, &mut self.operand, out)
-    }
+    device.encode(input, *encoding, &mut work.operand)?;
+    Ok(device.mlp(mlp, &work.operand, &mut work.scratch, out)?)
 }
 
 /// Whether an expert layer's sums go straight into the state.
@@ -92,10 +54,10 @@ impl<D: Device> Layers<D> {
         model: Arc<Model>,
         experts: Experts<D>,
         caches: Vec<D::Cache>,
+        states: Vec<D::Cache>,
     ) -> Self {
-        let (operand, projected, attended, scratch, normed, update) = Default::default();
-        let work = Work { operand, projected, attended, scratch };
-        Self { device, model, experts, caches, normed, update, work }
+        let (normed, update) = Default::default();
+        Self { device, model, experts, caches, states, normed, update, work: Work::new() }
     }
 
     /// Buffers are never swapped instead, so that a GPU sees the same addresses in every step.
@@ -116,7 +78,7 @@ impl<D: Device> Layers<D> {
 
     /// Each lane runs until it has called its experts, and comes back for their sums in its next turn.
     pub fn run(&mut self, track: &Track<D>, lanes: &mut [Traveller<D>]) -> Result<()> {
-        let calls = |part: &Part<D>| matches!(part.body, Body::Experts { .. });
+        let calls = |part: &Part<D>| matches!(part.body, Body::Experts(_));
         lanes.iter_mut().try_for_each(|lane| self.normalize(lane, &track.entry_norm))?;
         let mut called = None;
         for turn in track.parts.split_inclusive(calls).chain([&[][..]]) {
@@ -147,26 +109,37 @@ impl<D: Device> Layers<D> {
                 let cache = &mut self.caches[weights.slot.cache];
                 work.attend(device, weights, input, cache, &mut passage.batches, &mut self.update)
             }
-            Body::Dense(mlp, encoding) => {
-                device.encode(input, *encoding, &mut work.operand)?;
-                Ok(device.mlp(mlp, &work.operand, &mut work.scratch, &mut self.update)?)
+            Body::Delta(weights) => {
+                let cache = &mut self.states[weights.cache];
+                work.recur(device, weights, input, cache, &passage.batches[0], &mut self.update)
             }
-            &Body::Experts { ref gate, layer } => {
-                let (experts, Passage { lane, adapters, routes, sums, .. }) =
-                    (&spec.experts[&layer], passage);
-                let (measure, step_share) = match adds_directly(part) {
+            Body::Dense(mlp) => dense(device, mlp, input, work, &mut self.update),
+            Body::Experts(weights) => {
+                let Passage { lane, adapters, routes, sums, .. } = passage;
+                let experts = &spec.experts[&weights.layer];
+                let steps = match adds_directly(part) {
                     true => (&**state, STEP_SHARE / spec.residual_scale),
                     false => (input, FINE_STEP_SHARE),
                 };
-                let gating =
-                    Gating { top_k: experts.top_k, step_share, logit_cap: experts.logit_cap };
-                multiply(device, gate, input, &mut work.operand, &mut work.projected)?;
-                device.gate(&work.projected, measure, gating, routes)?;
-                if experts.encoding != gate.1 {
+                multiply(device, &weights.gate, input, &mut work.operand, &mut work.projected)?;
+                let gating = (experts.gating, weights.choice_bias.as_ref());
+                device.gate(&work.projected, gating, steps, routes)?;
+                if experts.encoding != weights.gate.1 {
                     device.encode(input, experts.encoding, &mut work.operand)?;
                 }
-                let (place, call) = ((*lane, layer, &adapters[..]), (&work.operand, &*routes));
-                self.experts.call(device, place, call, &mut work.scratch, sums)
+                let (place, call) =
+                    ((*lane, weights.layer, &adapters[..]), (&work.operand, &*routes));
+                self.experts.call(device, place, call, &mut work.scratch, sums)?;
+
+                // While the rows are away.
+                let Some(Shared { mlp, gate }) = &weights.shared else { return Ok(()) };
+                ensure!(adds_directly(part), "a shared expert's output cannot have a norm");
+                dense(device, mlp, input, work, &mut self.update)?;
+                if let Some(gate) = gate {
+                    multiply(device, gate, input, &mut work.operand, &mut work.gates)?;
+                    device.modulate(&mut self.update, &work.gates, Squash::Sigmoid)?;
+                }
+                Ok(device.add(state, &self.update, spec.residual_scale)?)
             }
         }
     }
@@ -174,7 +147,7 @@ impl<D: Device> Layers<D> {
     fn end_part(&mut self, part: &Part<D>, lane: &mut Traveller<D>) -> Result<()> {
         let (device, spec, (passage, state)) = (&*self.device, &self.model.spec, &mut *lane);
         let rows = passage.adapters.len();
-        if matches!(part.body, Body::Experts { .. }) {
+        if matches!(part.body, Body::Experts(_)) {
             self.experts.collect(device, passage.lane, &mut passage.sums)?;
             if adds_directly(part) {
                 device.combine(state, &passage.sums, &passage.routes, spec.residual_scale)?;

@@ -2,6 +2,7 @@
 
 mod lane;
 mod layers;
+mod mixers;
 mod tier;
 mod weights;
 
@@ -21,7 +22,7 @@ use self::weights::{Loader, Track, Vocabulary};
 use crate::experts::Experts;
 use crate::group::{Seat, Session, Syncer};
 use crate::metrics::TrackMetrics;
-use crate::paging::{Paging, cache_shape};
+use crate::paging::{Paging, page_layout, state_layouts};
 
 /// Rows of logits at a time: a whole chunk of them would outweigh the track's weights.
 const LOGIT_ROWS: usize = 48;
@@ -36,6 +37,7 @@ pub(crate) struct Forward<D: Device> {
     blocks: Vec<Vec<Track<D>>>,
     tables: usize,
     tier: Tier,
+    state_tier: Tier,
     /// All that any step has needed.
     lanes: Vec<Lane<D>>,
     metrics: TrackMetrics,
@@ -47,22 +49,24 @@ impl<D: Device> Forward<D> {
         model: Arc<Model>,
         (seat, nccl): (Seat, bool),
         experts: Experts<D>,
-        capacity: Capacity,
+        (capacity, states): (Capacity, Capacity),
         metrics: TrackMetrics,
     ) -> Result<Self> {
         let (paging, tracks) = (Paging::of(&model.spec)?, model.spec.tracks());
         let mut caches = Vec::new();
         for track in seat.tracks(tracks) {
-            let shape = cache_shape(&model.spec, track)?;
+            let layout = page_layout(&model.spec, track)?;
             for _ in 0..paging.caches {
-                caches.push(device.new_cache(&shape, capacity.pages)?);
+                caches.push(device.new_cache(layout, capacity.pages)?);
             }
         }
+        let layouts = state_layouts(&model.spec, seat.tracks(tracks)).into_iter();
+        let state_caches = layouts.map(|layout| device.new_cache(layout, states.pages));
+        let state_caches = state_caches.collect::<Result<_, _>>()?;
         let loader = Loader { device: &*device, model: &model, paging: &paging };
         let vocabulary = seat.leads().then(|| loader.vocabulary()).transpose()?;
         let (blocks, tables) = (loader.blocks(seat.tracks(tracks))?, paging.windows.len());
-        let (layers, tier) =
-            (Layers::new(device, model, experts, caches), Tier::new(capacity.host_pages));
+        let layers = Layers::new(device, model, experts, caches, state_caches);
         let syncer = Syncer::new(seat, nccl, metrics.sync_seconds.clone());
         Ok(Self {
             seat,
@@ -71,7 +75,8 @@ impl<D: Device> Forward<D> {
             vocabulary,
             blocks,
             tables,
-            tier,
+            tier: Tier::new(capacity.host_pages),
+            state_tier: Tier::new(states.host_pages),
             lanes: Vec::new(),
             metrics,
         })
@@ -97,7 +102,9 @@ impl<D: Device> Forward<D> {
                 && s.tables.len() == self.tables
         };
         ensure!(
-            (1..=MAX_ROWS as u64).contains(&rows) && (1..=MAX_LANES).contains(&(*lanes).into()) && stretches.iter().all(fits),
+            (1..=MAX_ROWS as u64).contains(&rows)
+                && (1..=MAX_LANES).contains(&(*lanes).into())
+                && stretches.iter().all(fits),
             "the step does not fit the model"
         );
         Ok(())
@@ -107,6 +114,13 @@ impl<D: Device> Forward<D> {
     pub fn run(&mut self, step: &Step, inputs: &[Input], session: &mut Session) -> Result<()> {
         self.check(step)?;
         self.tier.run(&*self.layers.device, &mut self.layers.caches, &step.moves)?;
+        if self.seat.leads() {
+            self.state_tier.run(
+                &*self.layers.device,
+                &mut self.layers.states,
+                &step.state_moves,
+            )?;
+        }
         let mut lanes = std::mem::take(&mut self.lanes);
         let ran = self
             .enter(&mut lanes, step, inputs)
@@ -116,12 +130,7 @@ impl<D: Device> Forward<D> {
     }
 
     /// Returns how many of the lanes are in use.
-    fn enter(
-        &self,
-        lanes: &mut Vec<Lane<D>>,
-        step: &Step,
-        mut inputs: &[Input],
-    ) -> Result<usize> {
+    fn enter(&self, lanes: &mut Vec<Lane<D>>, step: &Step, mut inputs: &[Input]) -> Result<usize> {
         let (device, spec) = (&*self.layers.device, self.spec());
         let shares = cut(&step.stretches, step.lanes.into());
         let count = shares.len();

@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use trackyard_kernels::{AttentionShape, Device, Encoding, Norm, Rope};
+use trackyard_kernels::{AttentionShape, DeltaWeights, Device, Encoding, Norm, Rope};
 use trackyard_model::{
-    AttentionSpec, BodySpec, LayerId, MatrixSpec, Model, NormSpec, PartSpec, TrackSpec,
+    AttentionSpec, BodySpec, DeltaSpec, LatentSpec, LayerId, MatrixSpec, MlpSpec, Model, NormSpec,
+    PartSpec, SharedSpec, Slice, TrackSpec,
 };
 
-use crate::paging::{Paging, Slot};
+use crate::paging::{Paging, Slot, state_layouts};
 
 pub(super) type LoadedNorm<D> = (<D as Device>::Vector, Norm);
 /// With the encoding of its input.
 pub(super) type Linear<D> = (<D as Device>::Matrix, Encoding);
+pub(super) type Dense<D> = (<D as Device>::Mlp, Encoding);
 
 pub(super) struct Vocabulary<D: Device> {
     pub embedding: Linear<D>,
@@ -35,9 +37,10 @@ pub(super) struct Part<D: Device> {
 }
 
 pub(super) enum Body<D: Device> {
-    Attention(Attention<D>),
-    Dense(D::Mlp, Encoding),
-    Experts { gate: Linear<D>, layer: LayerId },
+    Attention(Box<Attention<D>>),
+    Delta(Box<Delta<D>>),
+    Dense(Dense<D>),
+    Experts(Box<Sparse<D>>),
 }
 
 pub(super) struct Attention<D: Device> {
@@ -45,12 +48,57 @@ pub(super) struct Attention<D: Device> {
     pub rope: Option<Rope>,
     pub query_norm: Option<LoadedNorm<D>>,
     pub key_norm: Option<LoadedNorm<D>>,
+    pub norms_last: bool,
     pub qkv: Linear<D>,
+    pub latent: Option<Latent<D>>,
+    pub sinks: Option<D::Vector>,
+    pub gate: Option<Linear<D>>,
     pub output: Linear<D>,
     /// Its cache is counted over all this node's tracks.
     pub slot: Slot,
     pub window: Option<usize>,
     pub appends: bool,
+}
+
+pub(super) struct Latent<D: Device> {
+    pub norm: LoadedNorm<D>,
+    pub query_bottleneck: Option<(Linear<D>, LoadedNorm<D>)>,
+    pub plain_queries: Linear<D>,
+    pub turning_queries: Linear<D>,
+    pub absorb: D::Matrix,
+    pub expand: D::Matrix,
+    pub value_width: usize,
+}
+
+pub(super) struct Delta<D: Device> {
+    pub input: Linear<D>,
+    pub weights: DeltaWeights<D::Vector>,
+    pub norm: LoadedNorm<D>,
+    pub gate: Linear<D>,
+    pub output: Linear<D>,
+    pub output_width: usize,
+    /// Among this node's recurrent layers.
+    pub cache: usize,
+}
+
+/// All of an expert layer that stays with the track.
+pub(super) struct Sparse<D: Device> {
+    pub layer: LayerId,
+    pub gate: Linear<D>,
+    pub choice_bias: Option<D::Vector>,
+    pub shared: Option<Shared<D>>,
+}
+
+pub(super) struct Shared<D: Device> {
+    pub mlp: Dense<D>,
+    pub gate: Option<Linear<D>>,
+}
+
+/// One track's layers of each kind that have been loaded, and where its caches start.
+struct Counts {
+    attentions: usize,
+    first_cache: usize,
+    next_state: usize,
 }
 
 pub(super) struct Loader<'a, D> {
@@ -72,39 +120,97 @@ impl<D: Device> Loader<'_, D> {
         Ok((self.model.load_matrix(self.device, spec)?, spec.format.encoding()))
     }
 
+    fn any_linear(&self, spec: &Option<MatrixSpec>) -> Result<Option<Linear<D>>> {
+        spec.as_ref().map(|spec| self.linear(spec)).transpose()
+    }
+
+    fn any_vector(&self, slice: &Option<Slice>) -> Result<Option<D::Vector>> {
+        Ok(slice.as_ref().map(|slice| self.model.load_vector(self.device, slice)).transpose()?)
+    }
+
+    fn dense(&self, spec: &MlpSpec) -> Result<Dense<D>> {
+        Ok((self.model.load_mlp(self.device, spec)?, spec.format.encoding()))
+    }
+
     pub fn vocabulary(&self) -> Result<Vocabulary<D>> {
         let spec = &self.model.spec;
         Ok(Vocabulary {
             embedding: self.linear(&spec.embedding)?,
             final_norm: self.norm(&spec.final_norm)?,
-            output: spec.output.as_ref().map(|matrix| self.linear(matrix)).transpose()?,
+            output: self.any_linear(&spec.output)?,
         })
     }
 
-    fn attention(&self, spec: &AttentionSpec, slot: Slot) -> Result<Attention<D>> {
+    fn attention(&self, spec: &AttentionSpec, counts: &mut Counts) -> Result<Attention<D>> {
+        let Slot { table, cache } = self.paging.slots[counts.attentions];
+        counts.attentions += 1;
         Ok(Attention {
             shape: spec.shape,
             rope: spec.rope,
             query_norm: self.any_norm(&spec.query_norm)?,
             key_norm: self.any_norm(&spec.key_norm)?,
+            norms_last: spec.norms_last,
             qkv: self.linear(&spec.qkv)?,
+            latent: spec.latent.as_ref().map(|spec| self.latent(spec)).transpose()?,
+            sinks: self.any_vector(&spec.sinks)?,
+            gate: self.any_linear(&spec.gate)?,
             output: self.linear(&spec.output)?,
-            slot,
-            window: self.paging.windows[slot.table],
+            slot: Slot { table, cache: counts.first_cache + cache },
+            window: self.paging.windows[table],
             appends: spec.has_own_state(),
         })
     }
 
-    fn part(&self, spec: &PartSpec, next_slot: &mut impl FnMut() -> Slot) -> Result<Part<D>> {
-        let body = match &spec.body {
-            BodySpec::Attention(spec) => Body::Attention(self.attention(spec, next_slot())?),
-            BodySpec::Dense(spec) => {
-                Body::Dense(self.model.load_mlp(self.device, spec)?, spec.format.encoding())
-            }
-            BodySpec::Experts(layer) => Body::Experts {
-                gate: self.linear(&self.model.spec.experts[layer].gate)?,
-                layer: *layer,
+    fn latent(&self, spec: &LatentSpec) -> Result<Latent<D>> {
+        let bottleneck = |(matrix, norm): &_| anyhow::Ok((self.linear(matrix)?, self.norm(norm)?));
+        Ok(Latent {
+            norm: self.norm(&spec.norm)?,
+            query_bottleneck: spec.query_bottleneck.as_ref().map(bottleneck).transpose()?,
+            plain_queries: self.linear(&spec.plain_queries)?,
+            turning_queries: self.linear(&spec.turning_queries)?,
+            absorb: self.linear(&spec.absorb)?.0,
+            expand: self.linear(&spec.expand)?.0,
+            value_width: spec.expand.parts[0].outputs(),
+        })
+    }
+
+    fn delta(&self, spec: &DeltaSpec, counts: &mut Counts) -> Result<Delta<D>> {
+        let vector = |slice| self.model.load_vector(self.device, slice);
+        counts.next_state += 1;
+        Ok(Delta {
+            input: self.linear(&spec.input)?,
+            weights: DeltaWeights {
+                convolution: vector(&spec.weights.convolution)?,
+                log_rates: vector(&spec.weights.log_rates)?,
+                biases: vector(&spec.weights.biases)?,
             },
+            norm: self.norm(&spec.norm)?,
+            gate: self.linear(&spec.gate)?,
+            output: self.linear(&spec.output)?,
+            output_width: spec.shape.output_width(),
+            cache: counts.next_state - 1,
+        })
+    }
+
+    fn sparse(&self, layer: LayerId) -> Result<Sparse<D>> {
+        let spec = &self.model.spec.experts[&layer];
+        let shared = |SharedSpec { mlp, gate }: &_| {
+            anyhow::Ok(Shared { mlp: self.dense(mlp)?, gate: self.any_linear(gate)? })
+        };
+        Ok(Sparse {
+            layer,
+            gate: self.linear(&spec.gate)?,
+            choice_bias: self.any_vector(&spec.choice_bias)?,
+            shared: spec.shared.as_ref().map(shared).transpose()?,
+        })
+    }
+
+    fn part(&self, spec: &PartSpec, counts: &mut Counts) -> Result<Part<D>> {
+        let body = match &spec.body {
+            BodySpec::Attention(spec) => Body::Attention(self.attention(spec, counts)?.into()),
+            BodySpec::Delta(spec) => Body::Delta(self.delta(spec, counts)?.into()),
+            BodySpec::Dense(spec) => Body::Dense(self.dense(spec)?),
+            BodySpec::Experts(layer) => Body::Experts(self.sparse(*layer)?.into()),
         };
         Ok(Part {
             pre_norm: self.any_norm(&spec.pre_norm)?,
@@ -115,31 +221,25 @@ impl<D: Device> Loader<'_, D> {
         })
     }
 
-    fn track(&self, spec: &TrackSpec, mut next_slot: impl FnMut() -> Slot) -> Result<Track<D>> {
+    fn track(&self, spec: &TrackSpec, counts: &mut Counts) -> Result<Track<D>> {
         Ok(Track {
             entry_norm: self.any_norm(&spec.entry_norm)?,
-            parts: spec
-                .parts
-                .iter()
-                .map(|part| self.part(part, &mut next_slot))
-                .collect::<Result<_>>()?,
+            parts: spec.parts.iter().map(|part| self.part(part, counts)).collect::<Result<_>>()?,
             exit_norm: self.any_norm(&spec.exit_norm)?,
         })
     }
 
     /// For each block, those of `tracks` that it has.
     pub fn blocks(&self, tracks: Range<usize>) -> Result<Vec<Vec<Track<D>>>> {
-        let (mut blocks, mut layers_so_far) = (Vec::new(), vec![0; tracks.len()]);
+        let counts = tracks.clone().map(|track| Counts {
+            attentions: 0,
+            first_cache: (track - tracks.start) * self.paging.caches,
+            next_state: state_layouts(&self.model.spec, tracks.start..track).len(),
+        });
+        let (mut blocks, mut counts) = (Vec::new(), counts.collect::<Vec<_>>());
         for block in &self.model.spec.blocks {
-            let own = block.tracks.iter().skip(tracks.start).zip(&mut layers_so_far).enumerate();
-            let own = own.map(|(index, (spec, layer))| {
-                self.track(spec, || {
-                    let Slot { table, cache } = self.paging.slots[*layer];
-                    *layer += 1;
-                    Slot { table, cache: index * self.paging.caches + cache }
-                })
-            });
-            blocks.push(own.collect::<Result<_>>()?);
+            let own = block.tracks.iter().skip(tracks.start).zip(&mut counts);
+            blocks.push(own.map(|(spec, counts)| self.track(spec, counts)).collect::<Result<_>>()?);
         }
         Ok(blocks)
     }

@@ -4,18 +4,19 @@ mod draft;
 mod pace;
 mod pool;
 mod sequence;
+mod state;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use trackyard_kernels::PAGE_TOKENS;
-use trackyard_wire::group::{Capacity, Move};
+use trackyard_kernels::{MAX_REPLAYED, PAGE_TOKENS};
+use trackyard_wire::group::{Capacity, Move, StatePlan};
 
 pub(crate) use self::pace::{Pace, Work};
 pub(crate) use self::pool::Index;
-use self::pool::Pool;
+use self::pool::{Pool, Pools};
 pub(crate) use self::sequence::{Prompt, Sequence};
 use crate::Options;
 use crate::paging::Demand;
@@ -39,6 +40,7 @@ pub(crate) struct Chunk {
     pub positions: Range<usize>,
     /// Guesses, which stand at the last of the positions.
     pub draft: Vec<u32>,
+    pub state: Option<StatePlan>,
 }
 
 #[derive(Default)]
@@ -60,7 +62,7 @@ struct Plan {
 
 pub(crate) struct Scheduler<T> {
     pub pace: Pace,
-    pool: Pool,
+    pools: Pools,
     index: Index,
     demand: Demand,
     options: Options,
@@ -88,10 +90,10 @@ impl<T> Scheduler<T> {
         options: Options,
         final_length: fn(&T) -> usize,
     ) -> Self {
-        let (pool, index, arrivals, running, waiting) = Default::default();
+        let (pools, index, arrivals, running, waiting) = Default::default();
         Self {
             pace,
-            pool,
+            pools,
             index,
             demand,
             options,
@@ -111,13 +113,14 @@ impl<T> Scheduler<T> {
     pub fn add(&mut self, prompt: Prompt, request: T) {
         self.arrivals += 1;
         let mut sequence = Sequence::new(prompt, request, self.arrivals, &self.demand);
-        sequence.likely_cached = sequence.cached_pages(&self.pool, &self.demand) * PAGE_TOKENS;
+        sequence.likely_cached = sequence.cached_pages(&self.pools, &self.demand).0 * PAGE_TOKENS;
         self.waiting.push(sequence);
     }
 
     /// The waiting requests that would outgrow the whole cache.
     pub fn too_long(&mut self) -> impl Iterator<Item = &mut T> {
-        let (demand, total, length) = (&self.demand, self.pool.capacity.pages, self.final_length);
+        let (demand, total, length) =
+            (&self.demand, self.pools.pages.capacity.pages, self.final_length);
         let requests = self.waiting.iter_mut().map(|sequence| &mut sequence.request);
         requests.filter(move |request| demand.pages(length(request)) > total)
     }
@@ -130,26 +133,32 @@ impl<T> Scheduler<T> {
     pub fn remove(&mut self, over: impl Fn(&T) -> bool) {
         self.waiting.retain(|sequence| !over(&sequence.request));
         for mut sequence in self.running.extract_if(.., |sequence| over(&sequence.request)) {
-            sequence.stop(&mut self.pool, &self.demand);
+            sequence.stop(&mut self.pools, &self.demand);
         }
     }
 
     /// Starts over with an empty cache. Returns how many sequences were running.
-    pub fn restart(&mut self, capacity: Capacity) -> usize {
+    pub fn restart(&mut self, pages: Capacity, states: Option<Capacity>) -> usize {
         let running = self.running.len();
         (0..running).for_each(|_| self.preempt_youngest());
-        self.pool = Pool::new(capacity, self.index.clone());
+        let states = states.map(|states| Pool::new(states, Index::default()));
+        self.pools = Pools { pages: Pool::new(pages, self.index.clone()), states };
         running
     }
 
     /// Those that sequences hold, and those that hold a prefix for nobody.
     pub fn pages(&self) -> (usize, usize) {
-        (self.pool.used(), self.pool.kept())
+        (self.pools.pages.used(), self.pools.pages.kept())
     }
 
-    /// What the device must do before the step that was last planned.
-    pub fn take_moves(&mut self) -> Vec<Move> {
-        std::mem::take(&mut self.pool.moves)
+    pub fn states_used(&self) -> usize {
+        self.pools.states.as_ref().map_or(0, Pool::used)
+    }
+
+    /// What the device must do before the step that was last planned, with pages and with states.
+    pub fn take_moves(&mut self) -> (Vec<Move>, Vec<Move>) {
+        let take = |pool: &mut Pool| std::mem::take(&mut pool.moves);
+        (take(&mut self.pools.pages), self.pools.states.as_mut().map(take).unwrap_or_default())
     }
 
     /// Every decoding sequence gets its token, then prompts get their time, and guesses what is left.
@@ -162,10 +171,11 @@ impl<T> Scheduler<T> {
         }
         self.plan_prompts(&mut plan);
         self.plan_drafts(&mut plan);
-        let chunks = self.running.iter().enumerate().filter_map(|(index, sequence)| {
+        let chunks = self.running.iter_mut().enumerate().filter_map(|(index, sequence)| {
             let (rows, draft) = plan.shares.remove(&sequence.number)?;
             let positions = sequence.computed..sequence.computed + rows + draft.len();
-            Some(Chunk { sequence: index, positions, draft })
+            let state = sequence.plan_state(&mut self.pools, sequence.computed + rows);
+            Some(Chunk { sequence: index, positions, draft, state })
         });
         Step { chunks: chunks.collect(), work: plan.work, preempted }
     }
@@ -233,7 +243,7 @@ impl<T> Scheduler<T> {
         let index = self.waiting.binary_search_by_key(&number, |s| s.number).ok()?;
         let may_pass = index == 0 || self.waiting[0].overtaken < MOST_OVERTAKEN;
         let has_place = may_pass && self.running.len() < self.options.max_running;
-        if !(has_place && self.waiting[index].start(&mut self.pool, &self.demand)) {
+        if !(has_place && self.waiting[index].start(&mut self.pools, &self.demand)) {
             return None;
         }
         self.waiting[..index].iter_mut().for_each(|sequence| sequence.overtaken += 1);
@@ -246,7 +256,8 @@ impl<T> Scheduler<T> {
         // Each with the chance that its draft so far is right.
         let mut open: Vec<_> = decoding.map(|sequence| (sequence, 1.0)).collect();
         let mut expected = open.len() as f64;
-        for _ in 0..self.options.draft_tokens.min(self.demand.chunk_tokens - 1) {
+        let most = self.pools.states.as_ref().map_or(usize::MAX, |_| MAX_REPLAYED);
+        for _ in 0..self.options.draft_tokens.min(self.demand.chunk_tokens - 1).min(most) {
             open.retain_mut(|(sequence, chance)| {
                 let Some((_, draft)) = plan.shares.get_mut(&sequence.number) else { return false };
                 sequence.drafter.follow(&sequence.tokens);
@@ -262,7 +273,7 @@ impl<T> Scheduler<T> {
                     && *chance >= LEAST_CHANCE
                     && plan.spare_rows > 0
                     && position + 1 < (self.final_length)(&sequence.request)
-                    && sequence.fill(&mut self.pool, &self.demand, draft.len() + 1);
+                    && sequence.fill(&mut self.pools.pages, &self.demand, draft.len() + 1);
                 if is_taken {
                     draft.push(token);
                     (plan.work, expected) = (work, expected + *chance);
@@ -276,10 +287,10 @@ impl<T> Scheduler<T> {
     /// Gives running sequences room for their new tokens. Where there is none, the youngest start
     /// over later, so that the oldest always finishes.
     fn grow(&mut self) -> usize {
-        self.running.iter_mut().for_each(|sequence| sequence.settle(&mut self.pool, &self.demand));
+        self.running.iter_mut().for_each(|sequence| sequence.settle(&mut self.pools, &self.demand));
         let (mut index, mut preempted) = (0, 0);
         while index < self.running.len() {
-            if self.running[index].fill(&mut self.pool, &self.demand, 0) {
+            if self.running[index].fill(&mut self.pools.pages, &self.demand, 0) {
                 index += 1;
             } else {
                 self.preempt_youngest();
@@ -291,7 +302,7 @@ impl<T> Scheduler<T> {
 
     fn preempt_youngest(&mut self) {
         if let Some(mut youngest) = self.running.pop() {
-            youngest.stop(&mut self.pool, &self.demand);
+            youngest.stop(&mut self.pools, &self.demand);
             insert(&mut self.waiting, youngest);
         }
     }

@@ -33,17 +33,18 @@ impl Pace {
     pub fn new(spec: &ModelSpec, windows: Vec<Option<usize>>) -> Self {
         let (tracks, layer) = (0..spec.tracks(), spec.experts.values().next());
         let shapes = tracks.clone().flat_map(|track| spec.attentions(track)).map(|a| a.shape);
-        let (queries, keys) =
-            shapes.fold((0, 0), |(q, k), shape| (q + shape.query_width(), k + shape.kv_width()));
+        let (queries, keys) = shapes
+            .fold((0, 0), |(q, k), shape| (q + shape.query_width(), k + shape.cached_width()));
         let seconds = [
             spec.track_bytes(tracks.clone()) as f64 / READ_RATE,
             spec.expert_bytes(tracks) as f64 / READ_RATE,
             spec.bytes_per_token() as f64 / MULTIPLY_RATE,
-            4.0 * keys as f64 / READ_RATE,
+            2.0 * keys as f64 / READ_RATE,
             // Floats multiply at a quarter of the rate, for keys and for values.
             8.0 * queries as f64 / MULTIPLY_RATE,
         ];
-        let chosen = layer.map_or(1.0, |layer| layer.top_k as f64 / layer.experts.len() as f64);
+        let chosen =
+            layer.map_or(1.0, |layer| layer.gating.top_k as f64 / layer.experts.len() as f64);
         Self { seconds, chosen, windows }
     }
 

@@ -65,6 +65,13 @@ impl Numbers {
 }
 
 #[derive(Default)]
+pub(super) struct Pools {
+    pub pages: Pool,
+    /// For a model with recurrent layers. A page of these is a whole state.
+    pub states: Option<Pool>,
+}
+
+#[derive(Default)]
 pub(super) struct Pool {
     pub capacity: Capacity,
     numbers: Numbers,
@@ -152,10 +159,16 @@ impl Pool {
 
     /// It takes the name from any older copy, which would be evicted before the pages after it.
     pub fn name(&mut self, page: u32, name: Name) {
-        let older = self.index.0.lock().insert(name, Place::Page(page));
-        match older {
-            Some(Place::Page(older)) => {
-                let state = &mut self.pages[older as usize];
+        self.forget(name);
+        self.index.0.lock().insert(name, Place::Page(page));
+        self.pages[page as usize].name = Some(name);
+    }
+
+    pub fn forget(&mut self, name: Name) {
+        let place = self.index.0.lock().remove(&name);
+        match place {
+            Some(Place::Page(page)) => {
+                let state = &mut self.pages[page as usize];
                 state.name = None;
                 self.numbers.returned.extend(self.idle.remove(&std::mem::take(&mut state.left_at)));
             }
@@ -164,7 +177,6 @@ impl Pool {
             }
             None => {}
         }
-        self.pages[page as usize].name = Some(name);
     }
 
     /// Pages are evicted in the order in which they are left.

@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::ops::Range;
 
 use trackyard_kernels::PAGE_TOKENS;
-use trackyard_wire::group::PageTable;
+use trackyard_wire::group::{PageTable, StatePlan};
 use trackyard_wire::prefix::{PrefixKey, STEP_TOKENS};
 
 use super::draft::Drafter;
-use super::pool::{Name, Pool};
+use super::pool::{Name, Pool, Pools};
+use super::state::{State, snapshot_name};
 use crate::paging::Demand;
 
 const _: () = assert!(STEP_TOKENS == PAGE_TOKENS);
@@ -40,6 +41,7 @@ pub(crate) struct Sequence<T> {
     /// The scope, and then the key of each full page so far.
     keys: Vec<PrefixKey>,
     named_pages: usize,
+    state: Option<State>,
 }
 
 /// The first page that a window still needs, once so many tokens are computed.
@@ -61,6 +63,7 @@ impl<T> Sequence<T> {
             is_scored: prompt.is_scored,
             keys: vec![prompt.cache_scope],
             named_pages: 0,
+            state: None,
         }
     }
 
@@ -82,13 +85,15 @@ impl<T> Sequence<T> {
     }
 
     /// The most pages that it could skip: up to there, every layer has what it would still read.
-    pub(super) fn cached_pages(&mut self, pool: &Pool, demand: &Demand) -> usize {
+    /// And how many that would be, were it not for recurrent layers.
+    pub(super) fn cached_pages(&mut self, pools: &Pools, demand: &Demand) -> (usize, usize) {
+        let Pools { pages: pool, states } = pools;
         if self.is_scored || !pool.keeps_prefixes() {
-            return 0;
+            return (0, 0);
         }
         self.update_keys();
         // For each table, where its unbroken run of pages begins.
-        let (mut runs, mut best) = (vec![0; self.tables.len()], 0);
+        let (mut runs, mut best) = (vec![0; self.tables.len()], (0, 0));
         // The last token is always run, for its logits.
         for end in 1..=(self.tokens.len() - 1) / PAGE_TOKENS {
             for (table, run) in runs.iter_mut().enumerate() {
@@ -96,7 +101,9 @@ impl<T> Sequence<T> {
             }
             let mut tables = runs.iter().zip(&demand.windows);
             if tables.all(|(&run, &window)| run <= first_seen(window, end * PAGE_TOKENS)) {
-                best = end;
+                let name = snapshot_name(&self.keys, end * PAGE_TOKENS);
+                let has_state = states.as_ref().is_none_or(|states| states.has(name));
+                best = (if has_state { end } else { best.0 }, end);
             }
         }
         best
@@ -104,14 +111,20 @@ impl<T> Sequence<T> {
 
     /// Takes its cached prefix and new pages, if the whole prompt fits. Windows take theirs chunk
     /// by chunk all the same.
-    pub(super) fn start(&mut self, pool: &mut Pool, demand: &Demand) -> bool {
-        let cached = self.cached_pages(pool, demand);
+    pub(super) fn start(&mut self, pools: &mut Pools, demand: &Demand) -> bool {
+        let (cached, branch) = self.cached_pages(pools, demand);
+        let Pools { pages: pool, states } = pools;
         let seen = |window| first_seen(window, cached * PAGE_TOKENS)..cached;
         let tables = demand.windows.iter().enumerate();
         let names: Vec<_> = tables.flat_map(|(table, &w)| self.names(table, seen(w))).collect();
         let is_shared = |name: &&Name| demand.windows[name.0].is_none() && pool.is_in_use(**name);
         if demand.pages(self.tokens.len()) > pool.free() + names.iter().filter(is_shared).count() {
             return false;
+        }
+        if let Some(states) = states {
+            let marks = [cached * PAGE_TOKENS, branch * PAGE_TOKENS, self.tokens.len()];
+            let Some(state) = State::start(states, &self.keys, marks) else { return false };
+            self.state = Some(state);
         }
         for (page, (table, _)) in pool.share(&names).into_iter().zip(names) {
             self.tables[table].pages.extend(page);
@@ -139,8 +152,19 @@ impl<T> Sequence<T> {
         enough
     }
 
+    /// For a step whose rows are certain up to `end`.
+    pub(super) fn plan_state(&mut self, pools: &mut Pools, end: usize) -> Option<StatePlan> {
+        let states = pools.states.as_mut()?;
+        self.update_keys();
+        Some(self.state.as_mut()?.plan(states, &self.keys, end))
+    }
+
     /// Offers its newly full pages to others, and leaves those that its windows have passed.
-    pub(super) fn settle(&mut self, pool: &mut Pool, demand: &Demand) {
+    pub(super) fn settle(&mut self, pools: &mut Pools, demand: &Demand) {
+        let Pools { pages: pool, states } = pools;
+        if let Some((state, states)) = self.state.as_mut().zip(states.as_mut()) {
+            state.settle(states, &self.keys, self.computed);
+        }
         let full = self.named_pages..self.computed / PAGE_TOKENS;
         if pool.keeps_prefixes() && !full.is_empty() {
             self.update_keys();
@@ -160,12 +184,15 @@ impl<T> Sequence<T> {
     }
 
     /// Leaves all its pages, the last first: a prefix is of use without its end.
-    pub(super) fn stop(&mut self, pool: &mut Pool, demand: &Demand) {
-        self.settle(pool, demand);
+    pub(super) fn stop(&mut self, pools: &mut Pools, demand: &Demand) {
+        self.settle(pools, demand);
+        if let Some((state, states)) = self.state.take().zip(pools.states.as_mut()) {
+            state.stop(states);
+        }
         let tables = self.tables.iter_mut().map(std::mem::take);
         let mut pages: Vec<_> = tables.flat_map(|t| (t.released..).zip(t.pages)).collect();
         pages.sort_by_key(|&(index, _)| Reverse(index));
-        pages.into_iter().for_each(|(_, page)| pool.leave(page));
+        pages.into_iter().for_each(|(_, page)| pools.pages.leave(page));
         (self.computed, self.named_pages) = (0, 0);
     }
 }

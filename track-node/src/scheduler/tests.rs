@@ -12,7 +12,20 @@ struct Bench {
     scheduler: Scheduler<(u8, usize)>,
     pages: HashMap<u32, [u64; PAGE_TOKENS]>,
     host: HashMap<u32, [u64; PAGE_TOKENS]>,
+    /// A state is the mark of its last token.
+    states: HashMap<u32, u64>,
+    host_states: HashMap<u32, u64>,
     rows: usize,
+}
+
+fn run_moves<T: Copy>(moves: Vec<Move>, device: &mut HashMap<u32, T>, host: &mut HashMap<u32, T>) {
+    for Move { page, slot, to_host } in moves {
+        if to_host {
+            host.insert(slot, device[&page])
+        } else {
+            device.insert(page, host[&slot])
+        };
+    }
 }
 
 fn marks(table: usize, scope: u8, tokens: &[u32]) -> Vec<u64> {
@@ -38,8 +51,14 @@ impl Bench {
         let pause_limit = Duration::from_secs(1);
         let options = Options { max_running, draft_tokens, pause_limit, ..Options::small(0) };
         let mut scheduler = Scheduler::new(demand, pace, options, |&(_, length)| length);
-        scheduler.restart(capacity);
-        Self { scheduler, pages: HashMap::new(), host: HashMap::new(), rows: 0 }
+        scheduler.restart(capacity, None);
+        let (pages, host, states, host_states) = Default::default();
+        Self { scheduler, pages, host, states, host_states, rows: 0 }
+    }
+
+    fn with_states(mut self, states: Option<Capacity>) -> Self {
+        self.scheduler.restart(self.scheduler.pools.pages.capacity, states);
+        self
     }
 
     fn plain(capacity: Capacity, chunk_tokens: usize) -> Self {
@@ -54,22 +73,18 @@ impl Bench {
 
     /// Returns each chunk's rows.
     fn advance(&mut self) -> Vec<usize> {
-        let Self { scheduler, pages, host, .. } = self;
-        let (step, capacity) = (scheduler.plan(), scheduler.pool.capacity);
-        for Move { page, slot, to_host } in scheduler.take_moves() {
-            assert!((slot as usize) < capacity.host_pages);
-            if to_host {
-                host.insert(slot, pages[&page])
-            } else {
-                pages.insert(page, host[&slot])
-            };
-        }
+        let Self { scheduler, pages, host, states, host_states, .. } = self;
+        let (step, capacity) = (scheduler.plan(), scheduler.pools.pages.capacity);
+        let (moves, state_moves) = scheduler.take_moves();
+        assert!(moves.iter().all(|each| (each.slot as usize) < capacity.host_pages));
+        run_moves(moves, pages, host);
+        run_moves(state_moves, states, host_states);
         let tables = scheduler.running.iter().flat_map(|sequence| &sequence.tables);
         let held: BTreeSet<_> = tables.flat_map(|table| table.pages.clone()).collect();
         assert_eq!(held.len(), scheduler.pages().0);
         assert!(held.iter().all(|&page| (page as usize) < capacity.pages));
         assert!(scheduler.pages().1 <= capacity.idle_pages + capacity.host_pages);
-        for Chunk { sequence, positions, draft } in &step.chunks {
+        for Chunk { sequence, positions, draft, state } in &step.chunks {
             let sequence = &mut scheduler.running[*sequence];
             let tokens = [&sequence.tokens[..], draft].concat();
             assert!(positions.start == sequence.computed && !positions.is_empty());
@@ -83,6 +98,13 @@ impl Bench {
                     *slot = if positions.contains(&at) { mark } else { *slot };
                     assert_eq!(*slot, mark, "position {at} holds something else");
                 }
+            }
+            if let Some(StatePlan { start, snapshots, end }) = state {
+                let marks = marks(0, sequence.request.0, &sequence.tokens);
+                assert!(positions.start - start.position as usize <= MAX_REPLAYED);
+                let mark = |position: u32| marks[position as usize - 1];
+                assert!(start.position == 0 || states[&start.page] == mark(start.position));
+                states.extend(snapshots.iter().chain([end]).map(|at| (at.page, mark(at.position))));
             }
             sequence.computed = positions.end - draft.len();
             while sequence.computed == sequence.tokens.len() {
@@ -113,13 +135,15 @@ proptest! {
     #[test]
     fn everything_finishes_on_its_own_keys_and_values_and_all_pages_come_back(
         requests in prop::collection::vec((0..2_u8, 1..70_u32, 0..70_u32, 1..26_usize, 0..9), 1..16),
-        spare in 0..12_usize, chunk in 1..70_usize, max_running in 1..6_usize, drafts in 0..9_usize,
+        spare in 0..12_usize, chunk in 1..70_usize, max_running in 1..6_usize, drafts in 0..12_usize,
         windows in prop::collection::vec(prop::option::of(1..40_usize), 1..4),
         idle_pages in 0..30_usize, host_pages in 0..20_usize,
+        states in prop::option::of((1..7_usize, 0..5_usize, 0..3_usize)),
     ) {
         let demand = Demand { windows, chunk_tokens: chunk };
         let capacity = Capacity { pages: demand.pages(96) + spare, idle_pages, host_pages };
-        let mut bench = Bench::new(capacity, demand, max_running, drafts);
+        let states = states.map(|(pages, idle_pages, host_pages)| Capacity { pages, idle_pages, host_pages });
+        let mut bench = Bench::new(capacity, demand, max_running, drafts).with_states(states);
         for (scope, length, fork, generated, steps) in requests {
             bench.add(scope, (0..length).map(|at| at % 4 + u32::from(at == fork)).collect(), generated);
             (0..steps).for_each(|_| drop(bench.advance()));
@@ -132,8 +156,9 @@ proptest! {
                 break;
             }
         }
-        let Scheduler { running, waiting, pool, .. } = &bench.scheduler;
-        prop_assert_eq!((running.len(), waiting.len(), pool.used()), (0, 0, 0));
+        let Scheduler { running, waiting, pools, .. } = &bench.scheduler;
+        prop_assert_eq!((running.len(), waiting.len(), pools.pages.used()), (0, 0, 0));
+        prop_assert_eq!(bench.scheduler.states_used(), 0);
     }
 }
 
@@ -216,6 +241,22 @@ fn a_hit_goes_back_to_where_the_windows_have_their_pages() {
         bench.scheduler.waiting.pop().unwrap().likely_cached
     };
     assert_eq!([161, 130, 120].map(cached), [160, 128, 0]);
+}
+
+#[test]
+fn a_state_is_kept_near_the_end_of_a_prompt_and_an_answer_and_where_prompts_have_branched() {
+    let roomy = Capacity { pages: 200, idle_pages: 200, host_pages: 0 };
+    let mut bench = Bench::plain(roomy, 512).with_states(Some(roomy));
+    assert_eq!([bench.run(0, 0..100, 1), bench.run(0, 0..120, 1)], [100, 40]);
+    let branches = [7, 8].map(|next| bench.run(0, (0..50).chain([next; 30]), 1));
+    assert_eq!(branches, [80, 32]);
+
+    let mut conversation = vec![9];
+    (0..299).for_each(|_| conversation.push(next_token(&conversation)));
+    let kept = |bench: &Bench| bench.scheduler.pools.states.as_ref().unwrap().kept();
+    let before = kept(&bench);
+    bench.run(1, [9], 299);
+    assert_eq!((kept(&bench) - before, bench.run(1, conversation, 1)), (1, 300 - 256));
 }
 
 #[test]

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use trackyard_wire::generation::{Event, Failure, FinishReason, ScoredToken};
 
 use super::opening::{Echo, Opening};
+use super::reasoning::Split;
 use super::stop::StopFilter;
-use super::{Delta, End, EndReason, ShownToken, TokenCounts};
+use super::{Delta, End, EndReason, ShownToken, Splitter, TokenCounts};
 use crate::text::{Decoder, Vocabulary};
 
 /// What all choices of a request have in common.
@@ -23,6 +24,8 @@ pub struct Choice {
     echo: Option<Arc<Echo>>,
     prompt_scores: Vec<ScoredToken>,
     decoder: Decoder,
+    splitter: Splitter,
+    /// Only the answer is searched.
     filter: StopFilter,
     /// Tokens whose logprobs would give away held-back text, each with the value that
     /// `shown_bytes` must reach first.
@@ -43,6 +46,7 @@ impl Choice {
             echo: opening.echo,
             prompt_scores: Vec::new(),
             decoder: opening.decoder,
+            splitter: opening.splitter,
             filter: StopFilter::default(),
             held_tokens: VecDeque::new(),
             decoded_bytes: 0,
@@ -97,9 +101,12 @@ impl Choice {
         self.generated_tokens += 1;
         let id = token.id;
         let mut text = String::new();
-        if !vocabulary.is_special(id) && !self.rules.end_tokens.contains(&id) {
+        let is_read = !vocabulary.is_special(id) || self.splitter.reads(vocabulary.bytes(id));
+        if is_read && !self.rules.end_tokens.contains(&id) {
             self.decoder.push(vocabulary, id, &mut text);
         }
+        let Split { reasoning, answer: text } = self.splitter.push(id, &text);
+        delta.reasoning = reasoning;
         self.decoded_bytes += text.len();
         if self.rules.logprobs {
             // A token that ends within a character also waits for that character.
@@ -114,6 +121,8 @@ impl Choice {
     fn finish(&mut self, reason: FinishReason, delta: &mut Delta) {
         let mut text = String::new();
         self.decoder.flush(&mut text);
+        let Split { reasoning, answer: text } = self.splitter.finish(&text);
+        delta.reasoning = reasoning;
         self.filter_text(&text, delta);
         if delta.end.is_none() {
             let rest = self.filter.flush();
@@ -144,7 +153,7 @@ impl Choice {
     }
 
     fn end(&self, reason: EndReason) -> End {
-        let cached = self.cached_tokens.unwrap_or(0);
-        End { reason, tokens: TokenCounts { generated: self.generated_tokens, cached } }
+        let (cached, reasoning) = (self.cached_tokens.unwrap_or(0), self.splitter.reasoning_tokens);
+        End { reason, tokens: TokenCounts { generated: self.generated_tokens, reasoning, cached } }
     }
 }

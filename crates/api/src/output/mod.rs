@@ -3,6 +3,7 @@
 mod choice;
 mod opening;
 mod progress;
+mod reasoning;
 mod resume;
 mod run;
 mod stop;
@@ -11,11 +12,13 @@ use trackyard_wire::generation::ScoredToken;
 
 pub use choice::{Choice, Rules};
 pub use opening::Opening;
+pub use reasoning::{Markup, Splitter, THINK_TAGS};
 pub use run::{Deltas, Runner};
 
 /// The next part of one choice. An unstreamed answer is its deltas joined, so the two agree.
 #[derive(Default)]
 pub struct Delta {
+    pub reasoning: String,
     pub text: String,
     /// Empty unless logprobs were asked for.
     pub tokens: Vec<ShownToken>,
@@ -24,13 +27,17 @@ pub struct Delta {
 
 impl Delta {
     pub fn append(&mut self, next: Delta) {
+        self.reasoning.push_str(&next.reasoning);
         self.text.push_str(&next.text);
         self.tokens.extend(next.tokens);
         self.end = next.end;
     }
 
     fn is_empty(&self) -> bool {
-        self.text.is_empty() && self.tokens.is_empty() && self.end.is_none()
+        self.reasoning.is_empty()
+            && self.text.is_empty()
+            && self.tokens.is_empty()
+            && self.end.is_none()
     }
 }
 
@@ -51,6 +58,8 @@ pub struct End {
 #[derive(Clone, Copy, Default)]
 pub struct TokenCounts {
     pub generated: usize,
+    /// Of those.
+    pub reasoning: usize,
     /// Of the prompt.
     pub cached: usize,
 }
@@ -59,7 +68,11 @@ impl TokenCounts {
     /// With those of the choice, if this delta ends it.
     pub fn with(self, delta: &Delta) -> Self {
         let more = delta.end.map_or(Self::default(), |end| end.tokens);
-        Self { generated: self.generated + more.generated, cached: self.cached + more.cached }
+        Self {
+            generated: self.generated + more.generated,
+            reasoning: self.reasoning + more.reasoning,
+            cached: self.cached + more.cached,
+        }
     }
 }
 

@@ -2,12 +2,14 @@
 
 use std::sync::Arc;
 
+use super::{Markup, Splitter};
 use crate::text::{Decoder, Vocabulary};
 
 #[derive(Clone)]
 pub struct Opening {
     /// The decoder as the prompt leaves it, which decides a leading space or a split character.
     pub(super) decoder: Decoder,
+    pub(super) splitter: Splitter,
     pub(super) characters: usize,
     pub(super) echo: Option<Arc<Echo>>,
 }
@@ -26,6 +28,7 @@ impl Opening {
         added_tokens: usize,
         text: Option<String>,
         echo: bool,
+        markup: Markup,
     ) -> Self {
         let mut decoder = Decoder::default();
         let mut decoded = String::new();
@@ -41,7 +44,8 @@ impl Opening {
                 characters += decoded[start..].chars().count();
             }
         }
+        let splitter = Splitter::new(markup, text.as_deref().unwrap_or_default());
         let echo = echo.then(|| Arc::new(Echo { text: text.unwrap_or(decoded), tokens: placed }));
-        Self { decoder, characters: written.unwrap_or(characters), echo }
+        Self { decoder, splitter, characters: written.unwrap_or(characters), echo }
     }
 }

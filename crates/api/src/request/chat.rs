@@ -5,17 +5,30 @@ use trackyard_wire::generation::MAX_TOP_LOGPROBS;
 use super::fields::{Field, Object};
 use super::options::{Options, RouteOptions};
 use super::prompt::Prompt;
-use super::{Served, ValidRequest, unsupported};
+use super::{Served, ValidRequest, reasoning, unsupported};
 use crate::error::ApiError;
-use crate::text::{Message, TextModel};
+use crate::text::{Conversation, Message, TextModel};
 
 const MAX_MESSAGES: usize = 4096;
+const MAX_TOOLS: usize = 1024;
+/// A message's other strings that templates may read.
+const PASSED_ON: [&str; 4] = ["name", "tool_call_id", "reasoning_content", "thinking"];
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
-    let route =
-        RouteOptions { echo: false, logprobs: logprobs(body)?, default_max_tokens: u32::MAX };
-    let options = Options::read(body, route, served.text.vocabulary.size())?;
+    let route = RouteOptions {
+        echo: false,
+        logprobs: logprobs(body)?,
+        default_max_tokens: u32::MAX,
+        markup: served.text.markup,
+    };
+    let options = Options::read(body, route, served.text)?;
+    // The model's calls would come back as text, where a client would not look for them.
+    if body.get("tool_choice").is_none_or(|choice| choice.value != "none")
+        && let Some(tools) = tools(body)?
+    {
+        return Err(unsupported::error(&tools, r#"[], or with a `tool_choice` of "none""#));
+    }
     // The template writes the special tokens itself.
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(false);
     let text = render(body, served.text)?;
@@ -32,7 +45,26 @@ pub fn render(body: &Object, model: &TextModel) -> Result<String, ApiError> {
         return Err(ApiError::invalid("messages", "must not be empty"));
     }
     let messages = objects.iter().map(message).collect::<Result<Vec<_>, _>>()?;
-    model.render_chat(messages, body.flag("add_generation_prompt")?.unwrap_or(true))
+    model.render_chat(Conversation {
+        messages,
+        tools: tools(body)?.map(|tools| tools.value),
+        add_generation_prompt: body.flag("add_generation_prompt")?.unwrap_or(true),
+        variables: reasoning::variables(body, model)?,
+    })
+}
+
+/// A list of tools or of calls, each with a function that has a name.
+fn check_functions(list: &Field) -> Result<(), ApiError> {
+    list.list(MAX_TOOLS)?.try_for_each(|item| {
+        item.object()?.require("function")?.object()?.require("name")?.string().map(drop)
+    })
+}
+
+/// `None` for an empty list.
+fn tools<'a>(body: &Object<'a>) -> Result<Option<Field<'a>>, ApiError> {
+    let Some(tools) = body.get("tools") else { return Ok(None) };
+    check_functions(&tools)?;
+    Ok(tools.value.get(0).map(|_| tools))
 }
 
 fn logprobs(body: &Object) -> Result<Option<u8>, ApiError> {
@@ -55,8 +87,15 @@ fn message<'a>(object: &Object<'a>) -> Result<Message<'a>, ApiError> {
         None if role == "assistant" => String::new(),
         _ => content(&object.require("content")?)?,
     };
-    let (name, tool_call_id) = (object.string("name")?, object.string("tool_call_id")?);
-    Ok(Message { role, content, name, tool_call_id })
+    let mut message = Message { role, content, ..Message::default() };
+    for name in PASSED_ON {
+        message.others.extend(object.string(name)?.map(|text| (name, text)));
+    }
+    if let Some(calls) = object.get("tool_calls") {
+        check_functions(&calls)?;
+        message.tool_calls = calls.value.as_array().cloned().unwrap_or_default();
+    }
+    Ok(message)
 }
 
 fn content(field: &Field) -> Result<String, ApiError> {

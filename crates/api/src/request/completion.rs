@@ -8,6 +8,7 @@ use super::options::{Options, RouteOptions};
 use super::prompt::Prompt;
 use super::{MAX_SEQUENCES_PER_REQUEST, Served, ValidRequest};
 use crate::error::ApiError;
+use crate::output::Markup;
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 
@@ -16,8 +17,9 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
         echo: body.flag("echo")?.unwrap_or(false),
         logprobs: body.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?,
         default_max_tokens: DEFAULT_MAX_TOKENS,
+        markup: Markup::None,
     };
-    let options = Options::read(body, route, served.text.vocabulary.size())?;
+    let options = Options::read(body, route, served.text)?;
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(true);
 
     let fields = batch(body.require("prompt")?)?;

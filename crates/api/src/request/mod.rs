@@ -5,6 +5,7 @@ pub mod completion;
 mod fields;
 mod options;
 mod prompt;
+mod reasoning;
 mod sampling;
 mod unsupported;
 
@@ -18,6 +19,7 @@ pub use fields::Object;
 pub use options::Delivery;
 use options::Options;
 use prompt::Prompt;
+pub use sampling::Defaults;
 
 use crate::error::ApiError;
 use crate::output::{Choice, Opening, Rules};
@@ -60,7 +62,7 @@ impl ValidRequest {
             let prompt = prompt?;
             let max_tokens = prompt.max_tokens(
                 options.max_tokens,
-                route.default_max_tokens,
+                served.text.defaults.max_tokens.unwrap_or(route.default_max_tokens),
                 served.context_tokens,
             )?;
             prompt_tokens += prompt.tokens.len();
@@ -68,7 +70,8 @@ impl ValidRequest {
             let seed = options.seed.map_or_else(rand::random, i64::cast_unsigned);
             let Prompt { tokens, text, added_tokens, .. } = prompt;
             let vocabulary = &served.text.vocabulary;
-            let opening = Opening::new(vocabulary, &tokens, added_tokens, text, route.echo);
+            let opening =
+                Opening::new(vocabulary, &tokens, added_tokens, text, route.echo, route.markup);
             for choice in (0..).take(options.choices) {
                 let generation = Generation {
                     prompt: tokens.clone(),

@@ -5,6 +5,8 @@ use trackyard_wire::generation::Sampling;
 use super::fields::{Field, Object};
 use super::{MAX_SEQUENCES_PER_REQUEST, sampling, unsupported};
 use crate::error::ApiError;
+use crate::output::Markup;
+use crate::text::TextModel;
 
 // Together these bound the text that is held back, and the search for each token.
 const MAX_STOP_STRINGS: usize = 32;
@@ -22,6 +24,7 @@ pub struct RouteOptions {
     /// The number of alternatives, if logprobs are wanted at all.
     pub logprobs: Option<u8>,
     pub default_max_tokens: u32,
+    pub markup: Markup,
 }
 
 pub struct Options {
@@ -36,7 +39,7 @@ pub struct Options {
 }
 
 impl Options {
-    pub fn read(body: &Object, route: RouteOptions, vocab_size: usize) -> Result<Self, ApiError> {
+    pub fn read(body: &Object, route: RouteOptions, model: &TextModel) -> Result<Self, ApiError> {
         unsupported::refuse(body, unsupported::IN_GENERATION)?;
         let choices = body.integer("n", 1..=MAX_SEQUENCES_PER_REQUEST)?.unwrap_or(1);
         if let Some(best_of) = body.get("best_of").filter(|field| *field.value != choices) {
@@ -50,7 +53,7 @@ impl Options {
             choices,
             max_tokens: body.integer("max_completion_tokens", token_range)?.or(max_tokens),
             ignore_eos: body.flag("ignore_eos")?.unwrap_or(false),
-            sampling: sampling::read(body, vocab_size)?,
+            sampling: sampling::read(body, &model.defaults, model.vocabulary.size())?,
             seed: body.integer("seed", i64::MIN..=i64::MAX)?,
             stop: stop_strings(body)?,
             delivery: delivery(body)?,

@@ -13,20 +13,41 @@ const MAX_LOGIT_BIASES: usize = 1024;
 /// A lower temperature is greedy in effect, and dividing by it could overflow.
 const MIN_TEMPERATURE: f32 = 1e-5;
 
+/// A checkpoint's own, for what a request leaves out.
+pub struct Defaults {
+    sampling: Sampling,
+    pub max_tokens: Option<u32>,
+}
+
+impl Defaults {
+    /// From fields like a request's.
+    pub fn read(fields: &Value) -> Result<Self, ApiError> {
+        let (fields, plain) =
+            (Object::root(fields)?, Self { sampling: Sampling::default(), max_tokens: None });
+        Ok(Self {
+            sampling: read(&fields, &plain, 0)?,
+            max_tokens: fields.integer("max_tokens", 1..=u32::MAX)?,
+        })
+    }
+}
+
 /// Leaves `seed` and `choice` to be set for each sequence.
-pub fn read(body: &Object, vocab_size: usize) -> Result<Sampling, ApiError> {
-    let temperature = body.number("temperature", 0.0..=2.0)?.unwrap_or(1.0);
-    let top_k = body.integer("top_k", -1..=i64::from(u32::MAX))?.unwrap_or(0);
+pub fn read(body: &Object, defaults: &Defaults, vocab_size: usize) -> Result<Sampling, ApiError> {
+    let defaults = &defaults.sampling;
+    let temperature = body.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature);
+    let top_k = body.integer("top_k", -1..=i64::from(u32::MAX))?.unwrap_or(defaults.top_k.into());
     Ok(Sampling {
-        repetition_penalty: body.number("repetition_penalty", 0.01..=10.0)?.unwrap_or(1.0),
+        repetition_penalty: body
+            .number("repetition_penalty", 0.01..=10.0)?
+            .unwrap_or(defaults.repetition_penalty),
         frequency_penalty: body.number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
         presence_penalty: body.number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
         logit_bias: logit_bias(body, vocab_size)?,
         temperature: if temperature < MIN_TEMPERATURE { 0.0 } else { temperature },
         top_k: u32::try_from(top_k).unwrap_or(0),
         // Clients send 0 to mean the likeliest token alone, not no token at all.
-        top_p: body.number("top_p", 0.0..=1.0)?.unwrap_or(1.0).max(f32::MIN_POSITIVE),
-        min_p: body.number("min_p", 0.0..=1.0)?.unwrap_or(0.0),
+        top_p: body.number("top_p", 0.0..=1.0)?.unwrap_or(defaults.top_p).max(f32::MIN_POSITIVE),
+        min_p: body.number("min_p", 0.0..=1.0)?.unwrap_or(defaults.min_p),
         ..Sampling::default()
     })
 }

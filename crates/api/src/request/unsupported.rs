@@ -33,21 +33,18 @@ pub const IN_GENERATION: Table = &[
 pub const IN_CHAT: Table = &[
     ("audio", &[]),
     ("chat_template", &[]),
-    ("chat_template_kwargs", &["{}"]),
     ("continue_final_message", &["false"]),
     ("documents", &["[]"]),
     ("echo", &["false"]),
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("modalities", &[r#"["text"]"#]),
-    ("reasoning_effort", &[r#""none""#]),
-    ("tools", &["[]"]),
     ("tool_choice", &[r#""none""#, r#""auto""#]),
     ("verbosity", &[r#""medium""#]),
     ("web_search_options", &[]),
 ];
 
-pub const IN_MESSAGE: Table = &[("audio", &[]), ("function_call", &[]), ("tool_calls", &["[]"])];
+pub const IN_MESSAGE: Table = &[("audio", &[]), ("function_call", &[])];
 
 pub fn refuse(object: &Object, table: Table) -> Result<(), ApiError> {
     for (name, no_ops) in table {

@@ -21,7 +21,7 @@ impl Shape for Chat {
         whole: &'a Delta,
         logprobs: Option<&'a Vocabulary>,
     ) -> impl Serialize {
-        let body = Body::Message { role: "assistant", content: &whole.text };
+        let body = Body::Message { role: "assistant", text: whole.into() };
         Choice::new(index, body, whole, logprobs)
     }
 
@@ -30,7 +30,7 @@ impl Shape for Chat {
         delta: &'a Delta,
         logprobs: Option<&'a Vocabulary>,
     ) -> impl Serialize {
-        Choice::new(index, Body::Delta { content: &delta.text }, delta, logprobs)
+        Choice::new(index, Body::Delta(delta.into()), delta, logprobs)
     }
 
     fn opening_chunk(index: usize) -> Option<Value> {
@@ -51,8 +51,25 @@ struct Choice<'a> {
 #[derive(Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Body<'a> {
-    Message { role: &'static str, content: &'a str },
-    Delta { content: &'a str },
+    Message {
+        role: &'static str,
+        #[serde(flatten)]
+        text: Text<'a>,
+    },
+    Delta(Text<'a>),
+}
+
+#[derive(Serialize)]
+struct Text<'a> {
+    #[serde(skip_serializing_if = "str::is_empty")]
+    reasoning_content: &'a str,
+    content: &'a str,
+}
+
+impl<'a> From<&'a Delta> for Text<'a> {
+    fn from(delta: &'a Delta) -> Self {
+        Self { reasoning_content: &delta.reasoning, content: &delta.text }
+    }
 }
 
 #[derive(Serialize)]

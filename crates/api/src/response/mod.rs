@@ -68,6 +68,12 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptDetails,
+    completion_tokens_details: CompletionDetails,
+}
+
+#[derive(Serialize)]
+struct CompletionDetails {
+    reasoning_tokens: usize,
 }
 
 #[derive(Serialize)]
@@ -119,6 +125,7 @@ impl Reply {
             completion_tokens: counts.generated,
             total_tokens: self.prompt_tokens + counts.generated,
             prompt_tokens_details: PromptDetails { cached_tokens: counts.cached },
+            completion_tokens_details: CompletionDetails { reasoning_tokens: counts.reasoning },
         });
         Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage }
     }

@@ -13,7 +13,8 @@ async fn answers_from_the_template_and_counts_the_end_token() {
     let choice = json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"});
     assert_eq!(answer["choices"], json!([choice]));
     let usage = json!({"prompt_tokens": 20, "completion_tokens": 3, "total_tokens": 23,
-        "prompt_tokens_details": {"cached_tokens": 0}});
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0}});
     assert_eq!(answer["usage"], usage);
 
     let generation = &server.generations()[0];

@@ -70,10 +70,31 @@ fn stored_truncation_and_padding_are_ignored() {
 fn the_template_file_wins_and_a_list_gives_its_default() {
     let named = json!({"chat_template": [{"name": "tool_use", "template": "tools"},
         {"name": "default", "template": "listed"}]});
-    let render = |files| model(files).render_chat(Vec::new(), true).unwrap();
+    let render = |files| model(files).render_chat(Default::default()).unwrap();
     assert_eq!(render(json!({"tokenizer_config.json": named})), "listed");
     assert_eq!(
         render(json!({"tokenizer_config.json": named, "chat_template.jinja": "own"})),
         "own"
     );
+}
+
+#[tokio::test]
+async fn the_generation_config_has_the_defaults_for_sampling() {
+    let config = json!({"temperature": 0.6, "top_k": 20, "top_p": 0.95, "max_new_tokens": 9, "num_beams": 1});
+    let server = Server::of(model(json!({"generation_config.json": config})));
+    server.answer(COMPLETIONS, completion(json!({"top_k": -1}))).await;
+    let generation = &server.generations()[0];
+    let sampling = &generation.sampling;
+    assert_eq!((sampling.temperature, sampling.top_k, sampling.top_p), (0.6, 0, 0.95));
+    assert_eq!(generation.max_tokens, 9);
+
+    for (name, value) in
+        [("num_beams", json!(4)), ("top_p", json!(2)), ("suppress_tokens", json!([1]))]
+    {
+        let error =
+            load(json!({"generation_config.json": {name: value}}), VOCAB_SIZE).err().unwrap();
+        assert!(
+            ["generation_config.json", name].iter().all(|word| error.to_string().contains(word))
+        );
+    }
 }

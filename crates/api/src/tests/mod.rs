@@ -7,6 +7,7 @@ mod fixtures;
 mod harness;
 mod http;
 mod lifecycle;
+mod reasoning;
 mod templates;
 mod text;
 mod validation;

@@ -4,12 +4,13 @@ use serde_json::json;
 
 use super::fixtures::*;
 use super::harness::*;
-use crate::text::Message;
+use crate::text::{Conversation, Message};
 
 fn render(template: &str) -> String {
-    let message =
-        Message { role: "developer", content: " <a> ".into(), name: None, tool_call_id: None };
-    model_with_template(template).render_chat(vec![message], true).unwrap()
+    let message = Message { role: "developer", content: " <a> ".into(), ..Message::default() };
+    model_with_template(template)
+        .render_chat(Conversation { messages: vec![message], ..Conversation::default() })
+        .unwrap()
 }
 
 #[test]

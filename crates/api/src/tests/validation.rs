@@ -86,13 +86,14 @@ async fn a_long_wrong_value_is_quoted_in_part() {
 async fn what_is_not_implemented_is_refused_by_name() {
     let server = Server::writing("");
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]);
-    let call = json!([{"role": "assistant", "tool_calls": [{"id": "1"}]}]);
+    let call = json!([{"role": "assistant", "function_call": {"name": "f"}}]);
     for (path, body, param) in [
-        (CHAT, chat(json!({"tools": [{"type": "function"}]})), "tools"),
+        (CHAT, chat(json!({"tools": [{"function": {"name": "f"}}]})), "tools"),
+        (CHAT, chat(json!({"reasoning_effort": "high"})), "reasoning_effort"),
         (CHAT, chat(json!({"tool_choice": "required"})), "tool_choice"),
         (CHAT, chat(json!({"response_format": {"type": "json_object"}})), "response_format"),
         (CHAT, json!({"messages": image}), "messages[0].content[0].type"),
-        (CHAT, json!({"messages": call}), "messages[0].tool_calls"),
+        (CHAT, json!({"messages": call}), "messages[0].function_call"),
         (COMPLETIONS, completion(json!({"best_of": 2})), "best_of"),
         (COMPLETIONS, completion(json!({"suffix": "x"})), "suffix"),
     ] {

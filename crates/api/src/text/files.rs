@@ -1,12 +1,18 @@
-//! The optional settings files that lie beside a checkpoint's tokenizer.
+//! A checkpoint's tokenizer, and the optional settings files that lie beside it.
 
 use std::fmt::Display;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
+use tokenizers::Tokenizer;
+
+use super::defaults::request_defaults;
+use super::tiktoken;
+use crate::request::Defaults;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
+pub const DEFAULT_TEMPLATE: &str = "default";
 
 #[derive(Debug, thiserror::Error)]
 #[error("cannot load {}: {cause}", path.display())]
@@ -36,6 +42,25 @@ impl<'a> Files<'a> {
         })
     }
 
+    /// And the file that it came from.
+    pub fn tokenizer(&self) -> Result<(PathBuf, Tokenizer), LoadError> {
+        let (usual, ranks) = (self.folder.join("tokenizer.json"), self.folder.join(tiktoken::FILE));
+        let class = self.tokenizer_config.get("tokenizer_class");
+        let has_only_ranks = !usual.exists() && class.is_some_and(|class| class == tiktoken::CLASS);
+        let (tokenizer, path) = match read_text(&ranks)?.filter(|_| has_only_ranks) {
+            Some(text) => (tiktoken::tokenizer(&text, &self.tokenizer_config), ranks),
+            None => (Tokenizer::from_file(&usual), usual),
+        };
+        tokenizer.map_err(|cause| LoadError::new(&path, cause)).map(|tokenizer| (path, tokenizer))
+    }
+
+    pub fn defaults(&self) -> Result<Defaults, LoadError> {
+        let path = self.folder.join("generation_config.json");
+        let fields =
+            request_defaults(&read_object(&path)?).map_err(|cause| LoadError::new(&path, cause))?;
+        Defaults::read(&fields).map_err(|cause| LoadError::new(&path, cause))
+    }
+
     /// `bos_token`, `eos_token` and the like, by name, as a template sees them.
     pub fn special_tokens(&self) -> Map<String, Value> {
         let entries = self.special_tokens_map.iter().chain(&self.tokenizer_config);
@@ -51,8 +76,10 @@ impl<'a> Files<'a> {
     pub fn end_token_ids(&self) -> Result<Vec<u32>, LoadError> {
         for name in ["generation_config.json", "config.json"] {
             let path = self.folder.join(name);
-            let ids = match read_object(&path)?.remove("eos_token_id") {
-                None | Some(Value::Null) => continue,
+            let config = Value::from(read_object(&path)?);
+            let places = [&config["eos_token_id"], &config["text_config"]["eos_token_id"]];
+            let ids = match places.into_iter().find(|ids| !ids.is_null()).cloned() {
+                None => continue,
                 Some(ids @ Value::Array(_)) => ids,
                 Some(id) => Value::Array(vec![id]),
             };
@@ -62,17 +89,19 @@ impl<'a> Files<'a> {
         Ok(Vec::new())
     }
 
-    /// The template's source, and the file that it came from.
-    pub fn chat_template(&self) -> Result<Option<(PathBuf, String)>, LoadError> {
-        let path = self.folder.join("chat_template.jinja");
-        if let Some(source) = read_text(&path)? {
-            return Ok(Some((path, source)));
+    /// The source of the template with this name, and the file that it came from.
+    pub fn chat_template(&self, name: &str) -> Result<Option<(PathBuf, String)>, LoadError> {
+        let usual = self.folder.join("chat_template.jinja");
+        if usual.exists() {
+            let other = self.folder.join(format!("additional_chat_templates/{name}.jinja"));
+            let path = if name == DEFAULT_TEMPLATE { usual } else { other };
+            return Ok(read_text(&path)?.map(|source| (path, source)));
         }
         let source = match self.tokenizer_config.get("chat_template") {
             Some(Value::Array(named)) => {
-                named.iter().find(|entry| entry["name"] == "default").map(|it| &it["template"])
+                named.iter().find(|entry| entry["name"] == name).map(|it| &it["template"])
             }
-            single => single,
+            single => single.filter(|_| name == DEFAULT_TEMPLATE),
         };
         let path = self.folder.join(TOKENIZER_CONFIG);
         Ok(source.and_then(Value::as_str).map(|source| (path, source.to_owned())))

@@ -1,8 +1,10 @@
 //! A checkpoint's text side: tokenizer, chat template and end tokens.
 
 mod decoder;
+mod defaults;
 mod files;
 mod template;
+mod tiktoken;
 mod tojson;
 mod vocabulary;
 
@@ -12,17 +14,23 @@ use serde_json::Value;
 use tokenizers::{Encoding, Model, Tokenizer};
 
 pub use decoder::Decoder;
-use files::Files;
 pub use files::LoadError;
+use files::{DEFAULT_TEMPLATE, Files};
 use template::ChatTemplate;
-pub use template::Message;
+pub use template::{Conversation, Message};
 pub use vocabulary::Vocabulary;
 
 use crate::error::ApiError;
+use crate::output::{Markup, THINK_TAGS};
+use crate::request::Defaults;
 
 pub struct TextModel {
     tokenizer: Tokenizer,
     template: Option<ChatTemplate>,
+    /// Where the checkpoint has another for conversations with tools.
+    tools_template: Option<ChatTemplate>,
+    pub(crate) markup: Markup,
+    pub(crate) defaults: Defaults,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) end_tokens: Vec<u32>,
 }
@@ -30,9 +38,9 @@ pub struct TextModel {
 impl TextModel {
     /// Reads `tokenizer.json` and the files beside it. `vocab_size` is the width of the logits.
     pub fn load(folder: &Path, vocab_size: usize) -> Result<Self, LoadError> {
-        let path = folder.join("tokenizer.json");
+        let files = Files::read(folder)?;
+        let (path, mut tokenizer) = files.tokenizer()?;
         let failed = |cause| LoadError::new(&path, cause);
-        let mut tokenizer = Tokenizer::from_file(&path).map_err(failed)?;
         tokenizer.with_padding(None).with_truncation(None).map_err(failed)?;
 
         // Only added tokens may lie beyond the logits: some checkpoints list placeholders there,
@@ -43,7 +51,6 @@ impl TextModel {
             return Err(LoadError::new(&path, cause));
         }
 
-        let files = Files::read(folder)?;
         let special_tokens = files.special_tokens();
         let mut end_tokens = files.end_token_ids()?;
         let named_end = special_tokens.get("eos_token").and_then(Value::as_str);
@@ -52,12 +59,19 @@ impl TextModel {
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
-        let template = files.chat_template()?.map(|(path, source)| {
-            ChatTemplate::new(&source, special_tokens).map_err(|cause| LoadError::new(&path, cause))
-        });
+        let template = |name| {
+            let Some((path, source)) = files.chat_template(name)? else { return Ok(None) };
+            let template = ChatTemplate::new(&source, special_tokens.clone());
+            template.map(Some).map_err(|cause| LoadError::new(&path, cause))
+        };
+        let (template, tools_template) = (template(DEFAULT_TEMPLATE)?, template("tool_use")?);
+        let shows_thinking = template.as_ref().is_some_and(|it| it.mentions(THINK_TAGS[1]));
         Ok(Self {
             vocabulary: Vocabulary::new(&tokenizer, vocab_size).map_err(failed)?,
-            template: template.transpose()?,
+            markup: Markup::detect(|token| tokenizer.token_to_id(token), shows_thinking),
+            defaults: files.defaults()?,
+            template,
+            tools_template,
             tokenizer,
             end_tokens,
         })
@@ -75,18 +89,19 @@ impl TextModel {
         self.tokenizer.id_to_token(id)
     }
 
-    pub(crate) fn render_chat(
-        &self,
-        messages: Vec<Message>,
-        add_generation_prompt: bool,
-    ) -> Result<String, ApiError> {
-        let template = self.template.as_ref().ok_or_else(|| {
+    pub(crate) fn template_mentions(&self, word: &str) -> bool {
+        self.template.as_ref().is_some_and(|template| template.mentions(word))
+    }
+
+    pub(crate) fn render_chat(&self, conversation: Conversation) -> Result<String, ApiError> {
+        let for_tools = self.tools_template.as_ref().filter(|_| conversation.tools.is_some());
+        let template = for_tools.or(self.template.as_ref()).ok_or_else(|| {
             ApiError::invalid(
                 "messages",
                 "needs a chat template, and this model has none; use /v1/completions",
             )
         })?;
-        template.render(messages, add_generation_prompt).map_err(|cause| {
+        template.render(conversation).map_err(|cause| {
             ApiError::invalid("messages", format_args!("was refused by the chat template: {cause}"))
         })
     }

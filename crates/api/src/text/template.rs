@@ -1,5 +1,6 @@
 //! Chat templates, rendered as transformers renders them.
 
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use minijinja::value::ValueKind;
@@ -13,19 +14,28 @@ const NAME: &str = "chat_template";
 /// Instructions per rendering. Real templates spend a few hundred on a message.
 const FUEL: u64 = 5_000_000;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Message<'a> {
     pub role: &'a str,
     pub content: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub name: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub tool_call_id: Option<&'a str>,
+    /// As the client sent them.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub tool_calls: Vec<serde_json::Value>,
+    #[serde(flatten)]
+    pub others: BTreeMap<&'a str, &'a str>,
+}
+
+#[derive(Default)]
+pub struct Conversation<'a> {
+    pub messages: Vec<Message<'a>>,
+    pub tools: Option<&'a serde_json::Value>,
+    pub add_generation_prompt: bool,
+    pub variables: serde_json::Map<String, serde_json::Value>,
 }
 
 pub struct ChatTemplate {
     environment: Environment<'static>,
-    knows_developer_role: bool,
+    source: String,
 }
 
 impl ChatTemplate {
@@ -50,27 +60,42 @@ impl ChatTemplate {
             environment.add_global(name, Value::from_serialize(token));
         }
         environment.add_template_owned(NAME, without_generation_tags(source))?;
-        let knows_developer_role =
-            ["'developer'", "\"developer\""].iter().any(|role| source.contains(role));
-        Ok(Self { environment, knows_developer_role })
+        Ok(Self { environment, source: source.into() })
     }
 
-    pub fn render(
-        &self,
-        messages: Vec<Message>,
-        add_generation_prompt: bool,
-    ) -> Result<String, Error> {
-        let messages = messages.into_iter().map(|message| match message.role {
-            // OpenAI's newer name for the system role, which most models have never seen.
-            "developer" if !self.knows_developer_role => Message { role: "system", ..message },
-            _ => message,
-        });
-        self.environment.get_template(NAME)?.render(context! {
-            messages => messages.collect::<Vec<_>>(),
-            add_generation_prompt,
-            tools => (),
-            documents => (),
-        })
+    pub fn mentions(&self, word: &str) -> bool {
+        self.source.contains(word)
+    }
+
+    pub fn render(&self, conversation: Conversation) -> Result<String, Error> {
+        let Conversation { mut messages, tools, add_generation_prompt, variables } = conversation;
+        // OpenAI's newer name for the system role, which most models have never seen.
+        if !["'developer'", "\"developer\""].iter().any(|role| self.mentions(role)) {
+            let renamed = messages.iter_mut().filter(|message| message.role == "developer");
+            renamed.for_each(|message| message.role = "system");
+        }
+        let template = self.environment.get_template(NAME)?;
+        let render = |messages: &Value| {
+            let variables = Value::from_serialize(&variables);
+            template.render(
+                context! { messages, add_generation_prompt, tools, documents => (), ..variables },
+            )
+        };
+        // A call's arguments come as text. Most templates want them as an object, and some cannot take one.
+        let as_sent = Value::from_serialize(&messages);
+        let calls = messages.iter_mut().flat_map(|message| &mut message.tool_calls);
+        let mut has_changed = false;
+        for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+            if let Some(Ok(object)) =
+                arguments.as_str().map(serde_json::from_str::<serde_json::Map<_, _>>)
+            {
+                (*arguments, has_changed) = (object.into(), true);
+            }
+        }
+        match has_changed {
+            true => render(&Value::from_serialize(&messages)).or_else(|_| render(&as_sent)),
+            false => render(&as_sent),
+        }
     }
 }
 

@@ -101,7 +101,7 @@ fn has_step(decoder: &DecoderWrapper, is_step: fn(&DecoderWrapper) -> bool) -> b
 
 /// Byte-level vocabularies write printable bytes as themselves, and the rest, in order, as the
 /// characters from U+0100 on.
-fn byte_level_alphabet() -> HashMap<char, u8> {
+pub(super) fn byte_level_alphabet() -> HashMap<char, u8> {
     let printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     let (kept, moved): (Vec<u8>, Vec<u8>) = (0..=u8::MAX).partition(printable);
     let kept = kept.into_iter().map(|byte| (char::from(byte), byte));

@@ -1,5 +1,6 @@
 use anyhow::Result;
-use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, Rope, Segment};
+use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, PageLayout, Rope, Segment};
+use trackyard_model::random_tensor;
 
 use super::Checker;
 use crate::data::{random, rows};
@@ -15,11 +16,14 @@ fn attend<D: Device>(
     chunks: &[usize],
 ) -> Result<Vec<f32>> {
     let (width, page_count) = (shape.qkv_width(), 2 * LENGTHS[0].div_ceil(PAGE_TOKENS));
-    let mut cache = device.new_cache(shape, page_count)?;
+    let mut cache = device.new_cache(PageLayout::Attention(*shape), page_count)?;
     let (mut batch, mut out) = Default::default();
-    let segment =
-        |first_position, rows, pages| Segment { first_position, rows, pages, adapter: None };
-    let everywhere = segment(0, page_count * PAGE_TOKENS, (0..page_count as u32).collect());
+    // Those with a window also turn only part of a head, and have sinks.
+    let plain = Rope::new(1000.0, shape.head_width);
+    let partial = Rope { first: 4, pairs: 5, adjacent: true, amplitude: 1.2, ..plain };
+    let (rope, sinks) = (window.map_or(plain, |_| partial), random_tensor(9, 1, shape.heads)?);
+    let sinks = window.map(|_| device.load_vector(&sinks)).transpose()?;
+    let everywhere = Segment::new(0, page_count * PAGE_TOKENS, (0..page_count as u32).collect());
     let spoiled = rows(device, &vec![f32::NAN; everywhere.rows * width], width)?;
     device.set_batch(&[everywhere], &mut batch)?;
     device.append(&mut cache, &spoiled, &batch)?;
@@ -31,7 +35,7 @@ fn attend<D: Device>(
         for sequence in (0..2).filter(|&sequence| start < LENGTHS[sequence]) {
             let end = LENGTHS[sequence].min(start + chunk);
             let pages = (0..(page_count - sequence) as u32).rev().step_by(2);
-            segments.push(segment(
+            segments.push(Segment::new(
                 start,
                 end - start,
                 pages.take(end.div_ceil(PAGE_TOKENS)).collect(),
@@ -43,17 +47,12 @@ fn attend<D: Device>(
         }
         let mut qkv = rows(device, &qkv, width)?;
         device.set_batch(&segments, &mut batch)?;
-        device.rotate(
-            &mut qkv,
-            shape,
-            Rope { theta: 1000.0, adjacent: window.is_some() },
-            &mut batch,
-        )?;
+        device.rotate(&mut qkv, shape, rope, &mut batch)?;
         device.append(&mut cache, &qkv, &batch)?;
-        device.attend(&cache, &qkv, window, &mut batch, &mut out)?;
+        device.attend(&cache, &qkv, window, sinks.as_ref(), &mut batch, &mut out)?;
         let mut values = device.download_rows(&out)?.into_iter();
         for (segment, result) in segments.iter().zip(&mut results) {
-            result.extend(values.by_ref().take(segment.rows * shape.query_width()));
+            result.extend(values.by_ref().take(segment.rows * shape.heads * shape.value_width()));
         }
         start += chunk;
     }
@@ -62,9 +61,11 @@ fn attend<D: Device>(
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
     let cases = [(3, 1, 10, None), (4, 2, 64, Some(300)), (2, 1, 128, None), (1, 1, 250, Some(5))];
-    for (heads, kv_heads, head_width, window) in cases {
+    let latent = [((3, 1, 576, Some(40)), Some(512)), ((66, 1, 18, Some(2)), Some(9))];
+    let cases = cases.map(|case| (case, None)).into_iter().chain(latent);
+    for ((heads, kv_heads, head_width, window), latent_width) in cases {
         let scale = 6.0 / (head_width as f32).sqrt();
-        let shape = AttentionShape { heads, kv_heads, head_width, scale };
+        let shape = AttentionShape { heads, kv_heads, head_width, scale, latent_width };
         let seen = window.map_or(String::new(), |window| format!(", window {window}"));
         let name = format!("rope, attention {heads}×{head_width}{seen}");
         let whole = attend(&*checker.device, &shape, window, &LENGTHS)?;

@@ -1,8 +1,9 @@
 use anyhow::Result;
-use trackyard_kernels::{Device, Operand, Routes, Sums, WeightFormat};
+use trackyard_kernels::{Device, Gating, Operand, Routes, Scores, Sums, Swiglu, WeightFormat};
+use trackyard_model::random_tensor;
 
 use super::{Checker, compare, tail};
-use crate::data::{mlp_tensors, operand, random, routes, rows};
+use crate::data::{mlp_tensors, operand, random, routes, rows, with_bias};
 
 const WIDTH: usize = 270;
 const EXPERTS: usize = 100;
@@ -20,7 +21,8 @@ fn inputs(rows: usize) -> Vec<f32> {
     tail(&random(2, 2048 * WIDTH), rows, WIDTH).to_vec()
 }
 
-/// Experts of several sizes, of which the last is absent. `q4` ones have `q8` ones among them.
+/// Experts of several sizes, of which the last is absent. `q4` ones have `q8` ones among them, and
+/// every third has biases and a clamped activation.
 struct Layer<D: Device> {
     experts: D::Experts,
     format: WeightFormat,
@@ -35,8 +37,18 @@ impl<D: Device> Layer<D> {
             } else {
                 format
             };
-            let tensors = mlp_tensors(expert as u64, WIDTH, [20, 41, 9, 140][expert % 4])?;
-            device.set_expert(&mut experts, expert, Some(device.load_mlp(&tensors, format)?))?;
+            let mut tensors = mlp_tensors(expert as u64, WIDTH, [20, 41, 9, 140][expert % 4])?;
+            let mut swiglu = Swiglu::default();
+            if expert % 3 == 1 {
+                let [gate, up, down] = tensors.map(with_bias);
+                (tensors, swiglu) =
+                    ([gate?, up?, down?], Swiglu { slope: 1.7, limit: 0.8, offset: 1.0 });
+            }
+            device.set_expert(
+                &mut experts,
+                expert,
+                Some(device.load_mlp(&tensors, format, swiglu)?),
+            )?;
         }
         device.set_expert(&mut experts, EXPERTS - 1, None)?;
         Ok(Self { experts, format })
@@ -90,26 +102,36 @@ impl<D: Device> Layer<D> {
     }
 }
 
-fn choices<D: Device>(device: &D) -> Result<Routes> {
+fn choices<D: Device>(device: &D, gating: Gating) -> Result<Routes> {
     let mut logits = logits(40);
     // Equal logits, where the lower expert wins; and a residual of zero.
     logits[..EXPERTS].fill(0.0);
     logits[EXPERTS..2 * EXPERTS].iter_mut().for_each(|logit| *logit *= 50.0);
-    let (no_input, routes) = (Default::default(), routes(device, &logits, EXPERTS, TOP_K)?);
+    let (logits, (no_input, mut routes)) = (rows(device, &logits, EXPERTS)?, Default::default());
+    let bias = device.load_vector(&random_tensor(3, 1, EXPERTS)?)?;
+    device.gate(&logits, (gating, Some(&bias)), (&logits, 1.0 / 2048.0), &mut routes)?;
     Ok(device.download_call(&no_input, &routes)?.1.into_owned())
 }
 
 pub(super) fn check_gate<D: Device>(checker: &mut Checker<D>) -> Result<()> {
-    compare!(checker, "gate's experts and steps", 0.0, |d| {
-        let Routes { pairs, step_exponents } = choices(d)?;
-        let pairs = pairs.iter().flat_map(|pair| [pair.row as f32, pair.expert as f32]);
-        pairs.chain(step_exponents.into_iter().map(f32::from)).collect()
-    });
-    compare!(checker, "gate's weights", 1e-5, |d| choices(d)?
-        .pairs
-        .iter()
-        .map(|p| p.weight)
-        .collect());
+    let plain = Gating::new(TOP_K);
+    for (name, gating) in [
+        ("capped", Gating { logit_cap: Some(30.0), ..plain }),
+        ("unnormalized", Gating { renormalizes: false, ..plain }),
+        (
+            "grouped",
+            Gating { scores: Scores::Sigmoid, scale: 2.5, groups: 5, kept_groups: 2, ..plain },
+        ),
+    ] {
+        compare!(checker, format!("{name} gate's experts and steps"), 0.0, |d| {
+            let Routes { pairs, step_exponents } = choices(d, gating)?;
+            let pairs = pairs.iter().flat_map(|pair| [pair.row as f32, pair.expert as f32]);
+            pairs.chain(step_exponents.into_iter().map(f32::from)).collect()
+        });
+        compare!(checker, format!("{name} gate's weights"), 1e-5, |d| {
+            choices(d, gating)?.pairs.iter().map(|pair| pair.weight).collect()
+        });
+    }
     Ok(())
 }
 

@@ -5,6 +5,7 @@ mod attention;
 mod experts;
 mod model;
 mod products;
+mod recurrence;
 mod rows;
 mod sampling;
 
@@ -113,11 +114,14 @@ pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     let mut checker = Checker { device, reference, checks: Vec::new() };
     checker.attempt("rows", rows::check);
     checker.attempt("attention", attention::check);
+    checker.attempt("recurrence", recurrence::check);
     checker.attempt("gate", experts::check_gate);
     checker.attempt("sampling", sampling::check);
     for format in WeightFormat::ALL {
         checker.attempt(&format!("products {format}"), |c| products::check(c, format));
         checker.attempt(&format!("experts {format}"), |c| experts::check(c, format));
+    }
+    for format in WeightFormat::CHOICES {
         checker.attempt(&format!("tiny model {format}"), |c| model::check(c, format));
     }
     Ok(checker.checks)

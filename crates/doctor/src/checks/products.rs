@@ -1,16 +1,11 @@
 use anyhow::Result;
-use trackyard_kernels::{Device, Dtype, Error, Input, Tensor, WeightFormat};
+use trackyard_kernels::{BLOCK, Device, Dtype, Error, Input, MatrixShape, Tensor, WeightFormat};
 use trackyard_model::random_tensor;
 
 use super::{Checker, compare, tail};
-use crate::data::{mlp_tensors, operand, random};
+use crate::data::{mlp_tensors, operand, random, rows, with_bias};
 
 const BATCHES: [usize; 6] = [1, 9, 30, 200, 600, 2048];
-
-fn floats(values: &[f32], columns: usize) -> Result<Tensor> {
-    let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    Ok(Tensor::new(Dtype::F32, values.len() / columns, columns, bytes)?)
-}
 
 /// Packs every type of source, and reads the rows back as embeddings.
 fn look_up<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
@@ -20,8 +15,10 @@ fn look_up<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
     let halves =
         noise.iter().flat_map(|v| ((v.to_bits() >> 12) as u16 & 0x83ff | 0x3000).to_le_bytes());
     let halves = Tensor::new(Dtype::F16, 6, width, halves.collect())?;
-    let table = device
-        .load_matrix(&[random_tensor(2, 13, width)?, halves, floats(&noise, width)?], format)?;
+    let table = device.load_matrix(
+        &[random_tensor(2, 13, width)?, halves, Tensor::from_floats(&noise, width)?],
+        format,
+    )?;
     let inputs: Vec<_> =
         (0..25).map(Input::Token).chain([Input::Embedding(&noise[..width])]).collect();
     device.embed(&table, &inputs, 1.5, &mut out)?;
@@ -33,7 +30,7 @@ fn refusals<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
     let refused = |weight| {
         let mut weights = random(3, 800);
         weights[777] = weight;
-        let packed = device.load_matrix(&[floats(&weights, 40)?], format);
+        let packed = device.load_matrix(&[Tensor::from_floats(&weights, 40)?], format);
         Ok(f32::from(matches!(packed, Err(Error::NonFinite(_)))))
     };
     [f32::NAN, f32::INFINITY, -f32::MAX, 1e8, 1e4].into_iter().map(refused).collect()
@@ -45,7 +42,7 @@ fn multiply<D: Device>(
     (outputs, width): (usize, usize),
     rows: usize,
 ) -> Result<Vec<f32>> {
-    let matrix = device.load_matrix(&[random_tensor(4, outputs, width)?], format)?;
+    let matrix = device.load_matrix(&[with_bias(random_tensor(4, outputs, width)?)?], format)?;
     let input = random(5, 2048 * width);
     let (input, mut out) =
         (operand(device, tail(&input, rows, width), width, format.encoding())?, Default::default());
@@ -53,10 +50,28 @@ fn multiply<D: Device>(
     Ok(device.download_rows(&out)?)
 }
 
+/// Three heads, whose results are then joined with their inputs.
+fn by_head<D: Device>(device: &D, format: WeightFormat, count: usize) -> Result<Vec<f32>> {
+    let (outputs, columns) = (2 * BLOCK + 5, 45);
+    let mut matrix =
+        device.new_matrix(MatrixShape { rows: 9 * BLOCK, columns, format, has_bias: false })?;
+    for head in 0..3 {
+        let weights = random_tensor(head as u64, outputs, columns)?;
+        device.write_rows(&mut matrix, 3 * BLOCK * head, &[weights])?;
+    }
+    let input = rows(device, tail(&random(8, 600 * columns), count, 3 * columns), 3 * columns)?;
+    let (mut operand, mut results, mut out) = Default::default();
+    device.product_by_head((&matrix, outputs), &input, &mut operand, &mut results)?;
+    device.join_heads([&results, &input], 3, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
 fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Vec<f32>> {
     let (width, mut scratch, mut out) = (45, Default::default(), Default::default());
-    let (mlp, input) =
-        (device.load_mlp(&mlp_tensors(6, width, 700)?, format)?, random(7, 200 * width));
+    let (mlp, input) = (
+        device.load_mlp(&mlp_tensors(6, width, 700)?, format, Default::default())?,
+        random(7, 200 * width),
+    );
     let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
     device.mlp(&mlp, &input, &mut scratch, &mut out)?;
     Ok(device.download_rows(&out)?)
@@ -71,6 +86,9 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
         shapes.into_iter().collect::<Result<Vec<_>>>()?.concat()
     });
     checker.in_any_batch(&name, &BATCHES, |d, rows| multiply(d, format, wide, rows))?;
+    let name = format!("product by head {format}");
+    compare!(checker, &name, 0.005, |d| by_head(d, format, 11)?);
+    checker.in_any_batch(&name, &BATCHES[..4], |d, rows| by_head(d, format, rows))?;
     let name = format!("swiglu {format}");
     compare!(checker, &name, 0.015, |d| swiglu(d, format, 11)?);
     checker.in_any_batch(&name, &BATCHES[..4], |d, rows| swiglu(d, format, rows))

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use trackyard_kernels::{Device, Encoding, Norm};
+use trackyard_kernels::{Device, Encoding, Norm, Squash};
 use trackyard_model::random_tensor;
 
 use super::{Checker, compare};
@@ -18,8 +18,11 @@ fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
         Norm { epsilon: 1e-4, weights_first: true },
         &mut residual,
     )?;
-    let head_weight = device.load_vector(&random_tensor(5, 1, width / 37 + 7)?)?;
-    device.norm_heads(&mut residual, 1..width / (width / 37 + 7), &head_weight, 0.01)?;
+    let head = width / 37 + 7;
+    let head_weight = device.load_vector(&random_tensor(5, 1, head)?)?;
+    device.norm_heads(&mut residual, 3..3 + (width / head - 1) * head, &head_weight, 0.01)?;
+    device.modulate(&mut residual, &update, Squash::Silu)?;
+    device.modulate(&mut residual, &rows(device, &random(6, 5), 1)?, Squash::Sigmoid)?;
     device.zeros(5, width, &mut normed)?;
     device.add(&mut normed, &residual, 2.0)?;
     device.select(&normed, &[4, 0, 4, 2], &mut out)?;
@@ -37,8 +40,11 @@ fn wire_bytes<D: Device>(device: &D, encoding: Encoding) -> Result<Vec<f32>> {
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
-    compare!(checker, "add, norms, select", 1e-6, |d| [normalize(d, 45)?, normalize(d, 2500)?]
-        .concat());
+    compare!(checker, "add, norms, gates, select", 2e-6, |d| [
+        normalize(d, 45)?,
+        normalize(d, 2500)?
+    ]
+    .concat());
     for encoding in [Encoding::F32, Encoding::Int8] {
         compare!(checker, format!("encode {}", encoding.name()), 0.0, |d| wire_bytes(d, encoding)?);
     }

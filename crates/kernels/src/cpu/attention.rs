@@ -7,7 +7,6 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::Cpu;
 use super::batch::Batch;
 use super::cache::{Cache, HalfVector, value_vectors};
 use super::math::{exp, max_lanes, sum_lanes};
@@ -15,7 +14,9 @@ use super::pool::Disjoint;
 use super::prefetch::prefetch;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
-use crate::{PAGE_TOKENS, Result};
+use super::{Cpu, latent};
+use crate::error::check_shape;
+use crate::{AttentionShape, PAGE_TOKENS, Result};
 
 const BLOCK_PAGES: usize = 4;
 const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
@@ -25,11 +26,13 @@ const TILE_QUERIES: usize = 4;
 struct Query<'a> {
     values: &'a [f32],
     visible: Range<usize>,
+    sink: Option<f32>,
 }
 
 /// Queries of one sequence that use one KV head, in order of position.
 struct Tile<'a> {
     cache: &'a Cache,
+    shape: &'a AttentionShape,
     pages: &'a [u32],
     kv_head: usize,
     queries: &'a [Query<'a>],
@@ -40,7 +43,7 @@ impl<'a> Tile<'a> {
     #[inline(always)]
     fn head(&self, page: usize, visible: &Range<usize>) -> (&'a [HalfVector], &'a [HalfVector]) {
         let page = page.clamp(visible.start / PAGE_TOKENS, (visible.end - 1) / PAGE_TOKENS);
-        self.cache.head(self.pages[page], self.kv_head)
+        self.cache.head(self.shape, self.pages[page], self.kv_head)
     }
 }
 
@@ -80,13 +83,18 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
     tile: &Tile,
     out: &mut [[f32; LANES]],
 ) {
-    let shape = &tile.cache.shape;
+    let shape = tile.shape;
     let vectors = value_vectors(shape);
     let queries: [&Query; Q] = from_fn(|q| &tile.queries[q.min(tile.queries.len() - 1)]);
     let visible = queries[0].visible.start..queries[Q - 1].visible.end;
     let zero = simd.splat(0.0);
     let mut largest = [f32::MIN; Q];
     let mut totals = [zero; Q];
+    for q in 0..Q {
+        if let Some(sink) = queries[q].sink {
+            (largest[q], totals[q]) = (sink, simd.splat(1.0 / LANES as f32));
+        }
+    }
     out.fill([0.0; LANES]);
 
     for block in visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS) {
@@ -186,14 +194,20 @@ pub(super) fn attend(
     cpu: &Cpu,
     cache: &Cache,
     qkv: &Rows,
-    window: Option<usize>,
+    (window, sinks): (Option<usize>, Option<&Vec<f32>>),
     batch: &Batch,
     out: &mut Rows,
 ) -> Result<()> {
-    cache.check("attend", qkv, batch)?;
-    let (shape, batch) = (&cache.shape, &batch.positions);
+    let (shape, batch) = (&cache.layout.attention()?, &batch.positions);
+    let needed = (shape, shape.query_width());
+    batch.check_attention("attend", (qkv.count, qkv.width), needed, cache.pages)?;
+    check_shape("attend", "sinks", shape.heads, sinks.map_or(shape.heads, Vec::len))?;
     let (width, group) = (shape.head_width, shape.heads / shape.kv_heads);
     let window = window.unwrap_or(usize::MAX).max(1);
+    if shape.latent_width.is_some() {
+        latent::attend(cpu, (cache, shape), qkv, (window, sinks), batch, out);
+        return Ok(());
+    }
 
     // A KV head's queries are numbered row × group + head within the group.
     let mut tiles = Vec::new();
@@ -218,10 +232,15 @@ pub(super) fn attend(
             queries.extend(places.clone().map(|(row, column)| {
                 let end = batch.rows[row].1 + 1;
                 let visible = end.saturating_sub(window)..end;
-                Query { values: &qkv.row(row)[column..][..width], visible }
+                let sink = sinks.map(|sinks| sinks[column / width]);
+                Query { values: &qkv.row(row)[column..][..width], visible, sink }
             }));
             let pages = &batch.segments[batch.rows[numbers.start / group].0].pages;
-            attend_tile(cpu.isa, &Tile { cache, pages, kv_head, queries: &queries }, &mut results);
+            attend_tile(
+                cpu.isa,
+                &Tile { cache, shape, pages, kv_head, queries: &queries },
+                &mut results,
+            );
             for ((row, column), result) in places.zip(results.chunks(value_vectors(shape))) {
                 // SAFETY: each head of each row is in one tile.
                 let out = unsafe { out.slice(row * stride + column, width) };

@@ -9,7 +9,7 @@ use crate::{AttentionShape, Result, Rope, Segment};
 pub struct Batch {
     pub(super) positions: Positions,
     /// Layers mostly share their angles, so a step computes them once.
-    angles_for: Option<(Rope, usize)>,
+    angles_for: Option<Rope>,
     /// Sine and cosine for each row and pair of elements.
     angles: Vec<(f32, f32)>,
 }
@@ -27,20 +27,24 @@ impl Batch {
         shape: &AttentionShape,
         rope: Rope,
     ) -> Result<()> {
-        self.positions.check_rows("rotate", (qkv.count, qkv.width), shape)?;
-        let half = shape.head_width / 2;
-        if self.angles_for != Some((rope, half)) {
-            let frequencies = rope.frequencies(half);
+        self.positions.check_rows("rotate", qkv.count)?;
+        rope.check(shape.head_width)?;
+        let half = rope.pairs;
+        if self.angles_for != Some(rope) {
+            let frequencies = rope.frequencies();
             self.angles.clear();
             for &(_, position) in &self.positions.rows {
-                self.angles.extend(frequencies.iter().map(|f| libm::sincosf(position as f32 * f)));
+                let angles = frequencies.iter().map(|f| libm::sincosf(position as f32 * f));
+                self.angles
+                    .extend(angles.map(|(sin, cos)| (sin * rope.amplitude, cos * rope.amplitude)));
             }
-            self.angles_for = Some((rope, half));
+            self.angles_for = Some(rope);
         }
         qkv.update(cpu, |row, values| {
             let angles = &self.angles[row * half..][..half];
             let heads = values.chunks_exact_mut(shape.head_width);
             for head in heads.take(shape.heads + shape.kv_heads) {
+                let head = &mut head[rope.first..][..2 * half];
                 let turn = |x: &mut f32, y: &mut f32, (sin, cos): &(f32, f32)| {
                     (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
                 };

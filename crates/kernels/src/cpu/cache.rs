@@ -1,7 +1,10 @@
-//! One layer's keys and values, as f16 in pages of sixteen positions.
+//! One layer's pages: keys and values as f16 for sixteen positions, or one recurrent state.
 //!
 //! Within a page and head, keys are stored element by element with a position per lane, and values
-//! position by position with an element per lane. So both products of attention sum along lanes.
+//! position by position with an element per lane. So both products of attention sum along lanes. A
+//! latent is both key and value, and is stored once, as values are.
+
+use std::ops::Range;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -9,20 +12,21 @@ use memmap2::MmapMut;
 
 use super::batch::Batch;
 use super::memory::reserve;
+use super::recurrence;
 use super::rows::Rows;
 use super::simd::LANES;
 use crate::error::{check_index, check_shape};
-use crate::{AttentionShape, PAGE_TOKENS, Result};
+use crate::{AttentionShape, PAGE_TOKENS, PageLayout, Result};
 
 pub(super) type HalfVector = [u16; LANES];
 
 const _: () = assert!(PAGE_TOKENS == LANES);
 
 pub struct Cache {
-    pub(super) shape: AttentionShape,
-    pages: usize,
+    pub(super) layout: PageLayout,
+    pub(super) pages: usize,
     /// Reserved at once, but resident only where written.
-    memory: MmapMut,
+    pub(super) memory: MmapMut,
 }
 
 /// Vectors in one position's values.
@@ -30,36 +34,48 @@ pub(super) fn value_vectors(shape: &AttentionShape) -> usize {
     shape.head_width.div_ceil(LANES)
 }
 
-fn head_vectors(shape: &AttentionShape) -> usize {
-    shape.head_width + PAGE_TOKENS * value_vectors(shape)
+fn key_vectors(shape: &AttentionShape) -> usize {
+    if shape.latent_width.is_some() { 0 } else { shape.head_width }
 }
 
-pub(super) fn page_bytes(shape: &AttentionShape) -> usize {
-    shape.kv_heads * head_vectors(shape) * size_of::<HalfVector>()
+fn head_bytes(shape: &AttentionShape) -> usize {
+    (key_vectors(shape) + PAGE_TOKENS * value_vectors(shape)) * size_of::<HalfVector>()
+}
+
+fn head_range(shape: &AttentionShape, page: u32, head: usize) -> Range<usize> {
+    let start = (page as usize * shape.kv_heads + head) * head_bytes(shape);
+    start..start + head_bytes(shape)
+}
+
+pub(super) fn page_bytes(layout: PageLayout) -> usize {
+    match layout {
+        PageLayout::Attention(shape) => shape.kv_heads * head_bytes(&shape),
+        PageLayout::Recurrent(shape) => recurrence::page_floats(&shape) * size_of::<f32>(),
+    }
 }
 
 impl Cache {
-    pub(super) fn new(shape: &AttentionShape, pages: usize) -> Result<Self> {
-        let memory = reserve(pages.saturating_mul(page_bytes(shape)))?;
-        Ok(Self { shape: *shape, pages, memory })
-    }
-
-    fn head_range(&self, page: u32, head: usize) -> std::ops::Range<usize> {
-        let bytes = head_vectors(&self.shape) * size_of::<HalfVector>();
-        let start = (page as usize * self.shape.kv_heads + head) * bytes;
-        start..start + bytes
+    pub(super) fn new(layout: PageLayout, pages: usize) -> Result<Self> {
+        let memory = reserve(pages.saturating_mul(page_bytes(layout)))?;
+        Ok(Self { layout, pages, memory })
     }
 
     /// The keys and the values of one head in one page.
     #[inline(always)]
-    pub(super) fn head(&self, page: u32, head: usize) -> (&[HalfVector], &[HalfVector]) {
-        bytemuck::cast_slice(&self.memory[self.head_range(page, head)])
-            .split_at(self.shape.head_width)
+    pub(super) fn head(
+        &self,
+        shape: &AttentionShape,
+        page: u32,
+        head: usize,
+    ) -> (&[HalfVector], &[HalfVector]) {
+        bytemuck::cast_slice(&self.memory[head_range(shape, page, head)])
+            .split_at(key_vectors(shape))
     }
 
-    fn page_range(&self, page: u32) -> Result<std::ops::Range<usize>> {
+    fn page_range(&self, page: u32) -> Result<Range<usize>> {
         check_index("move pages", "page", page as usize, self.pages)?;
-        Ok(self.head_range(page, 0).start..self.head_range(page + 1, 0).start)
+        let bytes = page_bytes(self.layout);
+        Ok(page as usize * bytes..(page as usize + 1) * bytes)
     }
 
     pub(super) fn export(&self, pages: &[u32]) -> Result<Vec<u8>> {
@@ -74,28 +90,23 @@ impl Cache {
         Ok(())
     }
 
-    pub(super) fn check(&self, operation: &'static str, qkv: &Rows, batch: &Batch) -> Result<()> {
-        batch.positions.check_rows(operation, (qkv.count, qkv.width), &self.shape)?;
-        batch.positions.check_pages(operation, self.pages)
-    }
-
     pub(super) fn append(&mut self, qkv: &Rows, batch: &Batch) -> Result<()> {
-        self.check("append", qkv, batch)?;
-        check_shape("append", "width", self.shape.qkv_width(), qkv.width)?;
-        let shape = self.shape;
-        let mut halves = vec![f16::ZERO; 2 * shape.kv_width()];
-        for (row, &(segment, position)) in batch.positions.rows.iter().enumerate() {
-            halves.convert_from_f32_slice(&qkv.row(row)[shape.query_width()..]);
-            let (keys, values) = halves.split_at(shape.kv_width());
-            let page = batch.positions.segments[segment].pages[position / PAGE_TOKENS];
+        let (shape, batch) = (&self.layout.attention()?, &batch.positions);
+        let cached = shape.cached_width();
+        batch.check_attention("append", (qkv.count, qkv.width), (shape, cached), self.pages)?;
+        let mut halves = vec![f16::ZERO; cached];
+        for (row, &(segment, position)) in batch.rows.iter().enumerate() {
+            halves.convert_from_f32_slice(&qkv.row(row)[qkv.width - cached..]);
+            let values = &halves[cached - shape.kv_width()..];
+            let page = batch.segments[segment].pages[position / PAGE_TOKENS];
             let slot = position % PAGE_TOKENS;
-            let heads = keys.chunks(shape.head_width).zip(values.chunks(shape.head_width));
+            let heads = halves.chunks(shape.head_width).zip(values.chunks(shape.head_width));
             for (head, (key, value)) in heads.enumerate() {
-                let range = self.head_range(page, head);
+                let range = head_range(shape, page, head);
                 let stored: &mut [HalfVector] = bytemuck::cast_slice_mut(&mut self.memory[range]);
-                let (keys, values) = stored.split_at_mut(shape.head_width);
+                let (keys, values) = stored.split_at_mut(key_vectors(shape));
                 keys.iter_mut().zip(key).for_each(|(lanes, key)| lanes[slot] = key.to_bits());
-                let values = values[slot * value_vectors(&shape)..].as_flattened_mut();
+                let values = values[slot * value_vectors(shape)..].as_flattened_mut();
                 values[..shape.head_width].copy_from_slice(value.reinterpret_cast());
             }
         }

@@ -1,12 +1,16 @@
 //! The two ends of an expert layer on a track: choosing experts, and taking in their sums.
 
 use super::Cpu;
-use super::math::mean_square;
+use super::math::{mean_square, sigmoid};
 use super::rows::Rows;
+use super::sample::keep_largest;
 use super::simd::kernel;
 use crate::combine::MAX_STEP_EXPONENT;
 use crate::error::check_shape;
-use crate::{Gating, Pair, Result, Routes, Sums};
+use crate::{Gating, Pair, Result, Routes, Scores, Sums};
+
+/// Sigmoids may all be zero.
+const LEAST_TOTAL: f32 = 1e-20;
 
 kernel! {
     fn step_exponent(simd, residual: &Rows, row: usize, share: f32) -> i8 {
@@ -15,30 +19,65 @@ kernel! {
     }
 }
 
+/// Leaves the experts of the best groups.
+fn keep_groups(ranked: &mut Vec<(u32, f32)>, gating: &Gating) {
+    let size = ranked.len() / gating.groups;
+    let best_two = |group: &[(u32, f32)]| {
+        let mut group = group.to_vec();
+        keep_largest(&mut group, 2);
+        group.iter().map(|(_, score)| score).sum()
+    };
+    let mut groups = (0..).zip(ranked.chunks(size).map(best_two)).collect();
+    keep_largest(&mut groups, gating.kept_groups);
+    ranked.retain(|(expert, _)| groups.iter().any(|(group, _)| *group == expert / size as u32));
+}
+
+/// Leaves one row's experts in `ranked`, with their weights.
+fn choose(logits: &[f32], gating: &Gating, bias: Option<&Vec<f32>>, ranked: &mut Vec<(u32, f32)>) {
+    let capped = |logit: f32| gating.logit_cap.map_or(logit, |cap| cap * libm::tanhf(logit / cap));
+    let merit = |(expert, &logit): (u32, &f32)| match gating.scores {
+        Scores::Softmax => (expert, logit),
+        Scores::Sigmoid => {
+            (expert, sigmoid(capped(logit)) + bias.map_or(0.0, |bias| bias[expert as usize]))
+        }
+    };
+    ranked.clear();
+    ranked.extend((0..).zip(logits).map(merit));
+    if gating.kept_groups < gating.groups {
+        keep_groups(ranked, gating);
+    }
+    keep_largest(ranked, gating.top_k);
+
+    let largest = capped(logits[ranked[0].0 as usize]);
+    let score = |logit: f32| match gating.scores {
+        Scores::Softmax => libm::expf(capped(logit) - largest),
+        Scores::Sigmoid => sigmoid(capped(logit)),
+    };
+    ranked.iter_mut().for_each(|(expert, weight)| *weight = score(logits[*expert as usize]));
+    let total = match (gating.renormalizes, gating.scores) {
+        (true, _) => ranked.iter().map(|(_, weight)| weight).sum::<f32>() + LEAST_TOTAL,
+        (false, Scores::Softmax) => logits.iter().copied().map(score).sum(),
+        (false, Scores::Sigmoid) => 1.0,
+    };
+    ranked.iter_mut().for_each(|(_, weight)| *weight = *weight / total * gating.scale);
+}
+
 pub(super) fn gate(
     cpu: &Cpu,
     logits: &Rows,
-    residual: &Rows,
-    gating: Gating,
+    (gating, bias): (Gating, Option<&Vec<f32>>),
+    (residual, step_share): (&Rows, f32),
     out: &mut Routes,
 ) -> Result<()> {
-    gating.check((logits.count, logits.width), residual.count)?;
+    gating.check((logits.count, logits.width), residual.count, bias.map(Vec::len))?;
     out.step_exponents.clear();
     out.pairs.clear();
     let mut ranked = Vec::with_capacity(logits.width);
     for row in 0..logits.count {
-        out.step_exponents.push(step_exponent(cpu.isa, residual, row, gating.step_share));
-        ranked.clear();
-        ranked.extend((0..).zip(logits.row(row).iter().copied()));
-        super::sample::keep_largest(&mut ranked, gating.top_k);
-        if let Some(cap) = gating.logit_cap {
-            ranked.iter_mut().for_each(|(_, logit)| *logit = cap * libm::tanhf(*logit / cap));
-        }
-        let largest = ranked[0].1;
-        ranked.iter_mut().for_each(|(_, logit)| *logit = libm::expf(*logit - largest));
-        let total: f32 = ranked.iter().map(|(_, weight)| weight).sum();
+        out.step_exponents.push(step_exponent(cpu.isa, residual, row, step_share));
+        choose(logits.row(row), &gating, bias, &mut ranked);
         let row = row as u32;
-        out.pairs.extend(ranked.iter().map(|&(expert, w)| Pair { row, expert, weight: w / total }));
+        out.pairs.extend(ranked.iter().map(|&(expert, weight)| Pair { row, expert, weight }));
     }
     Ok(())
 }

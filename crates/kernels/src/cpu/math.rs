@@ -1,6 +1,7 @@
 //! Functions that libraries compute differently from one platform to the next.
 
 use super::simd::{LANES, Simd};
+use crate::Squash;
 
 /// `e^x` within two units in the last place. Exactly 1 at 0, and exactly 0 from -88 down.
 #[inline(always)]
@@ -23,6 +24,23 @@ pub(super) fn exp<S: Simd>(simd: S, x: S::F32) -> S::F32 {
         series = simd.fma(series, rest, simd.splat(coefficient));
     }
     simd.mul(series, simd.shift_into_exponent(shifted))
+}
+
+/// `x / (1 + e^y)`: the sigmoid of `-y` with an `x` of 1, and its SiLU with an `x` of `-y`.
+#[inline(always)]
+pub(super) fn over_one_plus_exp<S: Simd>(simd: S, x: S::F32, y: S::F32) -> S::F32 {
+    simd.div(x, simd.add(simd.splat(1.0), exp(simd, y)))
+}
+
+#[inline(always)]
+pub(super) fn squash<S: Simd>(simd: S, values: &[f32; LANES], kind: Squash) -> [f32; LANES] {
+    let values = simd.load(values);
+    let above = if kind == Squash::Silu { values } else { simd.splat(1.0) };
+    simd.store(over_one_plus_exp(simd, above, simd.sub(simd.splat(0.0), values)))
+}
+
+pub(super) fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + libm::expf(-x))
 }
 
 #[inline(always)]

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::Cpu;
-use super::math::exp;
+use super::math::over_one_plus_exp;
 use super::matrix::Matrix;
 use super::pool::Disjoint;
 use super::prefetch::{CACHE_LINE, prefetch};
@@ -15,28 +15,35 @@ use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
 use crate::tensor::interleave_mlp;
-use crate::{Error, MlpShape, Operand, Pair, Result, Routes, Sums, Tensor, WeightFormat};
+use crate::{Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, WeightFormat};
 
 pub struct Mlp {
     /// Each strip is a panel of the gate projection and the same panel of the up projection.
     gate_up: Matrix,
     down: Matrix,
+    swiglu: Swiglu,
 }
 
 impl Mlp {
-    pub(super) fn pack(cpu: &Cpu, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self> {
-        let [gate_up, down] = interleave_mlp(parts, LANES)?;
-        Ok(Self {
-            gate_up: Matrix::pack(cpu, &gate_up, parts[0].columns(), format)?,
-            down: Matrix::pack(cpu, &down, parts[2].columns(), format)?,
-        })
+    pub(super) fn pack(
+        cpu: &Cpu,
+        parts: &[Tensor; 3],
+        format: WeightFormat,
+        swiglu: Swiglu,
+    ) -> Result<Self> {
+        let [gate_up, down] = interleave_mlp(parts, format, LANES)?.map(|(shape, sources)| {
+            let mut matrix = Matrix::zeros(cpu, shape)?;
+            matrix.write(cpu, 0, &sources).map(|()| matrix)
+        });
+        Ok(Self { gate_up: gate_up?, down: down?, swiglu })
     }
 
     pub(super) fn import(cpu: &Cpu, shape: MlpShape, packed: &[u8]) -> Result<Self> {
         let ([gate_up, down], bytes) = (shape.matrices(), shape.split(packed));
         Ok(Self {
-            gate_up: Matrix::import(cpu, gate_up, shape.format, bytes.0)?,
-            down: Matrix::import(cpu, down, shape.format, bytes.1)?,
+            gate_up: Matrix::import(cpu, gate_up, bytes.0)?,
+            down: Matrix::import(cpu, down, bytes.1)?,
+            swiglu: shape.swiglu,
         })
     }
 }
@@ -81,15 +88,16 @@ struct Group<'a> {
 }
 
 kernel! {
-    /// Writes `silu(gate) × up` as block `block` of `blocks` in each row.
-    fn swiglu(simd, strips: [&[Strip]; 2], block: usize, blocks: usize, out: &OperandWriter) {
+    /// Writes the activations as block `block` of each row.
+    fn swiglu(simd, mlp: &Mlp, strips: [&[Strip]; 2], block: usize, out: &OperandWriter) {
+        let (Swiglu { slope, limit, offset }, blocks) = (mlp.swiglu, mlp.gate_up.strips() / 2);
         for (row, halves) in strips[0].iter().zip(strips[1]).enumerate() {
             let mut values = [[0.0; LANES]; 2];
             for (values, [gate, up]) in values.iter_mut().zip([halves.0, halves.1]) {
-                let gate = simd.load(gate);
-                let decay = exp(simd, simd.sub(simd.splat(0.0), gate));
-                let silu = simd.div(gate, simd.add(simd.splat(1.0), decay));
-                *values = simd.store(simd.mul(silu, simd.load(up)));
+                let gate = simd.min(simd.splat(limit), simd.load(gate));
+                let up = simd.max(simd.splat(-limit), simd.min(simd.splat(limit), simd.load(up)));
+                let silu = over_one_plus_exp(simd, gate, simd.mul(gate, simd.splat(-slope)));
+                *values = simd.store(simd.mul(silu, simd.add(up, simd.splat(offset))));
             }
             // SAFETY: `activate` gives each block of a group to one task.
             unsafe { out.write(row * blocks + block, &bytemuck::cast(values)) };
@@ -103,7 +111,8 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
     let mut tasks = Vec::new();
     for (index, (group, inner)) in groups.iter().zip(&mut scratch.0).enumerate() {
         check_input("mlp", &group.mlp.gate_up, input)?;
-        inner.reshape(group.mlp.down.format.encoding(), group.rows.len(), group.mlp.down.columns);
+        let down = group.mlp.down.shape;
+        inner.reshape(down.format.encoding(), group.rows.len(), down.columns);
         tasks.extend((0..inner.blocks_per_row()).map(|block| (index, block)));
     }
     tasks.sort_by_key(|&(index, block)| groups[index].mlp.gate_up.node_of(2 * block));
@@ -119,8 +128,7 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
                 out.resize(rows.len(), Strip::default());
                 multiply_strip(cpu.isa, [order[half], order[half + 1]], input, rows, out);
             }
-            let blocks = mlp.gate_up.strips() / 2;
-            swiglu(cpu.isa, [&strips[0], &strips[1]], block, blocks, &writers[index]);
+            swiglu(cpu.isa, mlp, [&strips[0], &strips[1]], block, &writers[index]);
         }
     });
     Ok(())

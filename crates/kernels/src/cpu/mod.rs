@@ -2,9 +2,11 @@
 
 mod attention;
 mod batch;
+mod blocks;
 mod cache;
 mod gate;
 mod isa;
+mod latent;
 mod math;
 mod matrix;
 mod memory;
@@ -13,6 +15,7 @@ mod numa;
 mod pool;
 mod prefetch;
 mod product;
+mod recurrence;
 mod rows;
 mod sample;
 mod simd;
@@ -31,8 +34,9 @@ use self::{batch::Batch, cache::Cache, matrix::Matrix, rows::Rows};
 use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Error, Gating, Input, MlpShape, Norm, Offer, Operand,
-    Result, Rope, Routes, Scored, Segment, Sums, Tensor, Transfer, WeightFormat,
+    AttentionShape, DeltaWeights, Device, Draw, Encoding, Error, Gating, Input, MatrixShape,
+    MlpShape, Norm, Offer, Operand, PageLayout, Result, Rope, Routes, Scored, Segment, Squash,
+    Sums, Swiglu, Tensor, Transfer, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits. A test pins the two together.
@@ -86,16 +90,21 @@ impl Device for Cpu {
     }
 
     fn load_vector(&self, values: &Tensor) -> Result<Vec<f32>> {
-        values.to_vector()
+        values.to_floats()
     }
 
-    fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Matrix> {
+    fn new_matrix(&self, shape: MatrixShape) -> Result<Matrix> {
+        Matrix::zeros(self, shape)
+    }
+
+    fn write_rows(&self, matrix: &mut Matrix, first: usize, parts: &[Tensor]) -> Result<()> {
         let (sources, columns) = stack(parts)?;
-        Matrix::pack(self, &sources, columns, format)
+        matrix.shape.check_rows(first, sources.len(), columns)?;
+        matrix.write(self, first, &sources)
     }
 
-    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Mlp> {
-        Mlp::pack(self, parts, format)
+    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat, swiglu: Swiglu) -> Result<Mlp> {
+        Mlp::pack(self, parts, format, swiglu)
     }
 
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Mlp> {
@@ -118,12 +127,12 @@ impl Device for Cpu {
         experts.tokens(expert)
     }
 
-    fn cache_page_bytes(&self, shape: &AttentionShape) -> usize {
-        cache::page_bytes(shape)
+    fn cache_page_bytes(&self, layout: PageLayout) -> usize {
+        cache::page_bytes(layout)
     }
 
-    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
-        Cache::new(shape, pages)
+    fn new_cache(&self, layout: PageLayout, pages: usize) -> Result<Cache> {
+        Cache::new(layout, pages)
     }
 
     fn caches_on_host(&self) -> bool {
@@ -163,20 +172,40 @@ impl Device for Cpu {
     fn norm_heads(
         &self,
         rows: &mut Rows,
-        heads: Range<usize>,
+        columns: Range<usize>,
         weight: &Vec<f32>,
         epsilon: f32,
     ) -> Result<()> {
-        rows::norm_heads(self, rows, heads, weight, epsilon)
+        rows::norm_heads(self, rows, columns, weight, epsilon)
     }
 
     fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
-        rows::encode(self, rows, encoding, out);
+        rows::encode(self, (rows, 1), encoding, out);
         Ok(())
     }
 
     fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
         product::product(self, matrix, input, out)
+    }
+
+    fn product_by_head(
+        &self,
+        (matrix, outputs): (&Matrix, usize),
+        input: &Rows,
+        operand: &mut Operand,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let heads = matrix.shape.heads(outputs, input.width)?;
+        rows::encode(self, (input, heads), matrix.shape.format.encoding(), operand);
+        product::by_head(self, matrix, (heads, outputs), operand, out)
+    }
+
+    fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
+        rows::join_heads(self, sides, heads, out)
+    }
+
+    fn modulate(&self, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
+        rows::modulate(self, rows, gates, squash)
     }
 
     fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
@@ -202,18 +231,36 @@ impl Device for Cpu {
         cache: &Cache,
         qkv: &Rows,
         window: Option<usize>,
+        sinks: Option<&Vec<f32>>,
         batch: &mut Batch,
         out: &mut Rows,
     ) -> Result<()> {
-        attention::attend(self, cache, qkv, window, batch, out)
+        attention::attend(self, cache, qkv, (window, sinks), batch, out)
+    }
+
+    fn recur(
+        &self,
+        cache: &mut Cache,
+        input: &Rows,
+        weights: &DeltaWeights<Vec<f32>>,
+        batch: &Batch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        recurrence::recur(self, cache, input, weights, batch, out)
     }
 
     fn mlp(&self, mlp: &Mlp, input: &Operand, scratch: &mut Scratch, out: &mut Rows) -> Result<()> {
         mlp::dense(self, mlp, input, scratch, out)
     }
 
-    fn gate(&self, logits: &Rows, residual: &Rows, gating: Gating, out: &mut Routes) -> Result<()> {
-        gate::gate(self, logits, residual, gating, out)
+    fn gate(
+        &self,
+        logits: &Rows,
+        gating: (Gating, Option<&Vec<f32>>),
+        steps: (&Rows, f32),
+        out: &mut Routes,
+    ) -> Result<()> {
+        gate::gate(self, logits, gating, steps, out)
     }
 
     fn run_experts(

@@ -175,6 +175,17 @@ impl<'a, T> Disjoint<'a, T> {
         assert!(start <= self.len && len <= self.len - start);
         unsafe { std::slice::from_raw_parts_mut(self.start.add(start), len) }
     }
+
+    /// # Safety
+    /// It may overlap nothing from [`Disjoint::slice`] that is alive.
+    #[inline(always)]
+    pub unsafe fn read(&self, start: usize, len: usize) -> &[T]
+    where
+        T: Sync,
+    {
+        assert!(start <= self.len && len <= self.len - start);
+        unsafe { std::slice::from_raw_parts(self.start.add(start), len) }
+    }
 }
 
 #[cfg(test)]

@@ -2,7 +2,8 @@
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
 use super::Cpu;
-use super::matrix::{Bf16Block, Block, Matrix, Q4Block, Q8Block};
+use super::blocks::{Bf16Block, Block, Mxfp4Block, Q4Block, Q8Block};
+use super::matrix::Matrix;
 use super::pool::Disjoint;
 use super::prefetch::Prefetch;
 use super::rows::Rows;
@@ -63,7 +64,7 @@ impl Multiply for Bf16Block {
 }
 
 macro_rules! multiply_integers {
-    ($block:ty, $dot:ident) => {
+    ($block:ty, $dot:ident, |$simd:ident, $weights:ident| $scales:expr) => {
         impl Multiply for $block {
             type Input = Int8Block;
 
@@ -81,7 +82,8 @@ macro_rules! multiply_integers {
             ) {
                 let dots = simd.$dot(weights, rows);
                 for panel in 0..P {
-                    let scales = simd.load_f16(&weights[panel].scales);
+                    let ($simd, $weights) = (simd, weights[panel]);
+                    let scales = $scales;
                     for row in 0..R {
                         let scale = simd.mul(scales, simd.splat(rows[row].scale));
                         sums[panel][row] = simd.fma(dots[panel][row], scale, sums[panel][row]);
@@ -91,8 +93,9 @@ macro_rules! multiply_integers {
         }
     };
 }
-multiply_integers!(Q8Block, dot_q8);
-multiply_integers!(Q4Block, dot_q4);
+multiply_integers!(Q8Block, dot_q8, |simd, block| simd.load_f16(&block.scales));
+multiply_integers!(Q4Block, dot_q4, |simd, block| simd.load_f16(&block.scales));
+multiply_integers!(Mxfp4Block, dot_mxfp4, |simd, block| simd.load(&block.scales()));
 
 #[inline(always)]
 fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
@@ -180,33 +183,56 @@ kernel! {
         rows: &[u32],
         out: &mut [Strip],
     ) {
-        match strips[0].0.format {
+        let (matrix, strip) = strips[0];
+        match matrix.shape.format {
             WeightFormat::Bf16 => strip_as::<_, Bf16Block>(simd, strips, input, rows, out),
             WeightFormat::Q8 => strip_as::<_, Q8Block>(simd, strips, input, rows, out),
             WeightFormat::Q4 => strip_as::<_, Q4Block>(simd, strips, input, rows, out),
+            WeightFormat::Mxfp4 => strip_as::<_, Mxfp4Block>(simd, strips, input, rows, out),
+        }
+        if let Some(bias) = matrix.bias.get(strip) {
+            for outputs in &mut out[..rows.len()] {
+                outputs.as_flattened_mut().iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
+            }
         }
     }
 }
 
 pub(super) fn check_input(operation: &'static str, matrix: &Matrix, input: &Operand) -> Result<()> {
-    matrix.format.check_input(operation, matrix.columns, (input.encoding, input.width))
+    matrix.shape.format.check_input(operation, matrix.shape.columns, (input.encoding, input.width))
 }
 
 pub(super) fn product(cpu: &Cpu, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
+    by_head(cpu, matrix, (1, matrix.shape.rows), input, out)
+}
+
+/// `input` has a row for each head of each row of `out`.
+pub(super) fn by_head(
+    cpu: &Cpu,
+    matrix: &Matrix,
+    (heads, outputs): (usize, usize),
+    input: &Operand,
+    out: &mut Rows,
+) -> Result<()> {
     check_input("product", matrix, input)?;
-    let rows: Vec<u32> = (0..input.rows as u32).collect();
-    out.reshape(input.rows, matrix.rows);
+    let (count, head_strips) = (input.rows / heads, outputs.div_ceil(BLOCK));
+    let rows_of = |head| (head as u32..input.rows as u32).step_by(heads);
+    let rows: Vec<u32> = (0..heads).flat_map(rows_of).collect();
+    out.reshape(count, heads * outputs);
     let stride = out.stride();
     let out = Disjoint::new(out.values_mut());
     cpu.pool.run(matrix.strips(), |strips| {
-        let mut results = vec![Strip::default(); rows.len()];
+        let mut results = vec![Strip::default(); count];
         for strip in strips {
-            let next = (matrix, (strip + 1) % matrix.strips());
-            multiply_strip(cpu.isa, [(matrix, strip), next], input, &rows, &mut results);
+            let (head, first) = (strip / head_strips, strip % head_strips * BLOCK);
+            let (next, rows) =
+                ((matrix, (strip + 1) % matrix.strips()), &rows[head * count..][..count]);
+            multiply_strip(cpu.isa, [(matrix, strip), next], input, rows, &mut results);
+            let columns = BLOCK.min(outputs - first);
             for (row, result) in results.iter().enumerate() {
                 // SAFETY: each strip's columns belong to one task.
-                let out = unsafe { out.slice(row * stride + strip * BLOCK, BLOCK) };
-                out.copy_from_slice(result.as_flattened());
+                let out = unsafe { out.slice(row * stride + head * outputs + first, columns) };
+                out.copy_from_slice(&result.as_flattened()[..columns]);
             }
         }
     });

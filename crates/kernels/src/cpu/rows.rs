@@ -3,15 +3,15 @@
 use std::ops::Range;
 
 use super::Cpu;
-use super::math::mean_square;
+use super::math::{mean_square, sigmoid, squash};
 use super::matrix::Matrix;
 use super::pool::Disjoint;
-use super::simd::kernel;
+use super::simd::{LANES, kernel};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::norm::check_heads;
+use crate::norm::{check_gates, check_heads, check_joined};
 use crate::operand::Int8Block;
-use crate::{Encoding, Input, Norm, Operand, Result};
+use crate::{Encoding, Input, Norm, Operand, Result, Squash};
 
 /// Each row is padded with zeros to whole blocks, so that no kernel needs a tail loop.
 #[derive(Default)]
@@ -71,16 +71,16 @@ impl Rows {
 }
 
 pub(super) fn embed(table: &Matrix, inputs: &[Input], scale: f32, out: &mut Rows) -> Result<()> {
-    out.reshape(inputs.len(), table.columns);
+    out.reshape(inputs.len(), table.shape.columns);
     for (row, input) in inputs.iter().enumerate() {
         let out = out.row_mut(row);
         match *input {
             Input::Token(token) => {
-                check_index("embed", "token", token as usize, table.rows)?;
+                check_index("embed", "token", token as usize, table.shape.rows)?;
                 table.read_row(token as usize, out);
             }
             Input::Embedding(values) => {
-                check_shape("embed", "width", table.columns, values.len())?;
+                check_shape("embed", "width", table.shape.columns, values.len())?;
                 out.copy_from_slice(values);
             }
         }
@@ -127,17 +127,50 @@ pub(super) fn rms_norm(
 pub(super) fn norm_heads(
     cpu: &Cpu,
     rows: &mut Rows,
-    heads: Range<usize>,
+    columns: Range<usize>,
     weight: &[f32],
     epsilon: f32,
 ) -> Result<()> {
-    check_heads(&heads, weight.len(), rows.width)?;
+    check_heads(&columns, weight.len(), rows.width)?;
     rows.update(cpu, |_, row| {
-        let columns = &mut row[heads.start * weight.len()..heads.end * weight.len()];
+        let columns = &mut row[columns.clone()];
         let before = columns.to_vec();
         for (head, out) in before.chunks(weight.len()).zip(columns.chunks_mut(weight.len())) {
             normalize(cpu.isa, head, weight, Norm::new(epsilon), out);
         }
+    });
+    Ok(())
+}
+
+pub(super) fn join_heads(cpu: &Cpu, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
+    check_joined(sides.map(|side| (side.count, side.width)), heads)?;
+    let [first, second] = sides.map(|side| side.width / heads);
+    out.reshape(sides[0].count, heads * (first + second));
+    out.update(cpu, |row, out| {
+        for (head, out) in out.chunks_mut(first + second).enumerate() {
+            out[..first].copy_from_slice(&sides[0].row(row)[head * first..][..first]);
+            out[first..].copy_from_slice(&sides[1].row(row)[head * second..][..second]);
+        }
+    });
+    Ok(())
+}
+
+kernel! {
+    fn modulate_row(simd, row: &mut [f32], gates: &[f32], kind: Squash) {
+        for (values, gates) in row.chunks_mut(LANES).zip(gates.as_chunks().0) {
+            values.iter_mut().zip(squash(simd, gates, kind)).for_each(|(value, by)| *value *= by);
+        }
+    }
+}
+
+pub(super) fn modulate(cpu: &Cpu, rows: &mut Rows, gates: &Rows, kind: Squash) -> Result<()> {
+    check_gates((rows.count, rows.width), (gates.count, gates.width))?;
+    rows.update(cpu, |row, values| match *gates.row(row) {
+        [gate] => {
+            let factor = sigmoid(gate) * if kind == Squash::Silu { gate } else { 1.0 };
+            values.iter_mut().for_each(|value| *value *= factor);
+        }
+        _ => modulate_row(cpu.isa, values, gates.padded(row), kind),
     });
     Ok(())
 }
@@ -179,17 +212,30 @@ impl<'a> OperandWriter<'a> {
 }
 
 kernel! {
-    fn encode_row(_simd, rows: &Rows, row: usize, out: &OperandWriter) {
-        let blocks = rows.padded(row).as_chunks().0;
-        for (index, values) in blocks.iter().enumerate() {
+    fn encode_row(_simd, values: &[f32], row: usize, out: &OperandWriter) {
+        let ((whole, rest), mut last) = (values.as_chunks(), [0.0; BLOCK]);
+        last[..rest.len()].copy_from_slice(rest);
+        let blocks = values.len().div_ceil(BLOCK);
+        for index in 0..blocks {
             // SAFETY: `encode` gives each row to one task.
-            unsafe { out.write(row * blocks.len() + index, values) };
+            unsafe { out.write(row * blocks + index, whole.get(index).unwrap_or(&last)) };
         }
     }
 }
 
-pub(super) fn encode(cpu: &Cpu, rows: &Rows, encoding: Encoding, out: &mut Operand) {
-    out.reshape(encoding, rows.count, rows.width);
+/// Each of a row's `heads` becomes a row of `out`.
+pub(super) fn encode(
+    cpu: &Cpu,
+    (rows, heads): (&Rows, usize),
+    encoding: Encoding,
+    out: &mut Operand,
+) {
+    let width = rows.width / heads;
+    out.reshape(encoding, rows.count * heads, width);
     let out = OperandWriter::new(out);
-    cpu.pool.run(rows.count, |range| range.for_each(|row| encode_row(cpu.isa, rows, row, &out)));
+    cpu.pool.run(rows.count * heads, |range| {
+        for row in range {
+            encode_row(cpu.isa, &rows.row(row / heads)[row % heads * width..][..width], row, &out);
+        }
+    });
 }

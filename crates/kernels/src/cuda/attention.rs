@@ -1,41 +1,71 @@
-//! The paged cache, and how a step's attention is cut into the tasks of `attention.cu`.
+//! How a step's attention is cut into the tasks of `attention.cu`.
 
 use bytemuck::cast_slice;
 
 use super::batch::Batch;
 use super::buffer::Buffer;
+use super::cache::Cache;
 use super::compile::{Program, source};
-use super::driver::{Address, Kernel};
-use super::rows::{Rows, RowsView, StepKind};
+use super::driver::Address;
+use super::rows::{Rows, RowsView, StepKind, Vector};
 use super::{Cuda, mirrored};
-use crate::error::{check_index, check_shape};
+use crate::error::check_shape;
 use crate::{AttentionShape, Error, PAGE_TOKENS, Result, Segment};
 
 /// Wider heads do not fit a thread's registers.
 const MAX_HEAD_WIDTH: usize = 256;
+/// A latent may be wider, since its values are summed in pieces; but it must fit shared memory.
+const MAX_LATENT_HEAD_WIDTH: usize = 640;
+const PIECE_WIDTH: usize = 128;
 /// Short enough that one sequence's decoding spreads over the GPU. It is part of the arithmetic.
 const SPAN_TOKENS: usize = 256;
 const TASK_QUERIES: usize = 64;
 /// Beyond any context, and below the distance that a later position wraps around to.
 const NO_WINDOW: usize = 1 << 30;
 
-fn padded_width(shape: &AttentionShape) -> usize {
-    shape.head_width.next_multiple_of(16)
+/// How the kernel sees a head, with its widths padded.
+struct Cut {
+    /// Keys and values, or one latent.
+    sides: usize,
+    row_width: usize,
+    pieces: usize,
+    piece_width: usize,
 }
 
-pub(super) fn program(width: usize) -> Program<2> {
-    let block_tokens = if width > 128 { 32 } else { 64 };
-    Program {
+impl Cut {
+    fn of(shape: &AttentionShape) -> Self {
+        let [key, value] = [shape.head_width, shape.value_width()].map(|n| n.next_multiple_of(16));
+        let piece_width = shape.latent_width.map_or(value, |_| value.min(PIECE_WIDTH));
+        let (sides, pieces) =
+            (shape.cached_width() / shape.kv_width(), value.div_ceil(piece_width));
+        Self { sides, row_width: key.max(pieces * piece_width), pieces, piece_width }
+    }
+}
+
+pub(super) fn program(shape: &AttentionShape) -> Result<Program<2>> {
+    let most = shape.latent_width.map_or(MAX_HEAD_WIDTH, |_| MAX_LATENT_HEAD_WIDTH);
+    if shape.head_width > most || shape.head_width % 2 == 1 {
+        return Err(Error::Device(format!(
+            "on a GPU, a head has an even width of at most {most}, not {}",
+            shape.head_width
+        )));
+    }
+    let Cut { sides, row_width, pieces, piece_width } = Cut::of(shape);
+    let block_tokens = if row_width > 128 { 32 } else { 64 };
+    Ok(Program {
         source: source!("attention.cu"),
         kernels: ["attend", "merge"],
         threads: 2 * TASK_QUERIES,
-        shared_bytes: 2 * 2 * block_tokens * (2 * width + 16),
+        shared_bytes: 2 * sides * block_tokens * (2 * row_width + 16),
         constants: vec![
-            ("WIDTH", width),
+            ("SIDES", sides),
+            ("ROW_WIDTH", row_width),
+            ("PIECES", pieces),
+            ("PIECE_WIDTH", piece_width),
             ("BLOCK_TOKENS", block_tokens),
             ("SPAN_TOKENS", SPAN_TOKENS),
         ],
-    }
+    })
 }
 
 mirrored! {
@@ -43,7 +73,8 @@ mirrored! {
         qkv: RowsView,
         places: Address,
         cache: Address,
-        heads: u32,
+        sides: u64,
+        first_column: u32,
         kv_heads: u32,
         head_width: u32,
         padded_width: u32,
@@ -68,6 +99,8 @@ mirrored! {
         qkv: Address,
         partials: Address,
         out: Address,
+        sinks: Address,
+        value_width: u64,
         heads: u32,
         kv_heads: u32,
         head_width: u32,
@@ -77,15 +110,9 @@ mirrored! {
     }
 }
 
-pub struct Cache {
-    shape: AttentionShape,
-    pages: usize,
-    memory: Buffer,
-    kernels: [Kernel; 2],
-}
-
 pub(super) fn page_bytes(shape: &AttentionShape) -> usize {
-    shape.kv_heads * 2 * PAGE_TOKENS * padded_width(shape) * size_of::<u16>()
+    let Cut { sides, row_width, .. } = Cut::of(shape);
+    shape.kv_heads * sides * PAGE_TOKENS * row_width * size_of::<u16>()
 }
 
 /// A step's tasks, for the layers that have this many heads to a KV head, and this window.
@@ -100,13 +127,13 @@ pub(super) struct Plan {
     part_count: usize,
 }
 
-/// A segment with few queries gets a task for each span, and any other for each tile of queries.
+/// A segment with few queries or one row gets a task for each span, and any other for each tile of queries.
 fn cut(segments: &[Segment], group: usize, window: usize) -> (Vec<Task>, Vec<Parts>) {
     let (mut tasks, mut parts) = (Vec::new(), Vec::<Parts>::new());
     let (mut first_page, mut first_part) = (0, 0);
     for segment in segments {
         let queries = segment.rows * group;
-        let by_span = queries <= TASK_QUERIES;
+        let by_span = queries <= TASK_QUERIES || segment.rows == 1;
         let mut parts_per_row = 1;
         for first_query in (0..queries).step_by(TASK_QUERIES) {
             let count = TASK_QUERIES.min(queries - first_query);
@@ -159,110 +186,68 @@ impl Plan {
     }
 }
 
-impl Cache {
-    pub(super) fn new(cuda: &Cuda, shape: &AttentionShape, pages: usize) -> Result<Self> {
-        if shape.head_width > MAX_HEAD_WIDTH || shape.head_width % 2 == 1 {
-            return Err(Error::Device(format!(
-                "on a GPU, a head has an even width of at most {MAX_HEAD_WIDTH}, not {}",
-                shape.head_width
-            )));
-        }
-        let kernels = cuda.attention_kernels(padded_width(shape))?;
-        let memory = Buffer::new(&cuda.queue, pages.saturating_mul(page_bytes(shape)))?;
-        Ok(Self { shape: *shape, pages, memory, kernels })
+pub(super) fn append(cuda: &Cuda, cache: &mut Cache, qkv: &Rows, batch: &Batch) -> Result<()> {
+    let shape = &cache.layout.attention()?;
+    let (needed, cut) = ((shape, shape.cached_width()), Cut::of(shape));
+    batch.positions.check_attention("append", (qkv.count, qkv.width), needed, cache.pages)?;
+    let step = Append {
+        qkv: qkv.view(),
+        places: batch.places,
+        cache: cache.memory.address,
+        sides: cut.sides as u64,
+        first_column: (qkv.width - shape.cached_width()) as u32,
+        kv_heads: shape.kv_heads as u32,
+        head_width: shape.head_width as u32,
+        padded_width: cut.row_width as u32,
+    };
+    cuda.row_step(StepKind::Append, (qkv.count, shape.kv_width()), step, &[step.qkv.layout()]);
+    Ok(())
+}
+
+pub(super) fn attend(
+    cuda: &Cuda,
+    cache: &Cache,
+    qkv: &Rows,
+    (window, sinks): (Option<usize>, Option<&Vector>),
+    batch: &mut Batch,
+    out: &mut Rows,
+) -> Result<()> {
+    let shape = &cache.layout.attention()?;
+    let (needed, cut) = ((shape, shape.query_width()), Cut::of(shape));
+    batch.positions.check_attention("attend", (qkv.count, qkv.width), needed, cache.pages)?;
+    check_shape("attend", "sinks", shape.heads, sinks.map_or(shape.heads, |sinks| sinks.len))?;
+    let (group, window) =
+        (shape.heads / shape.kv_heads, window.unwrap_or(NO_WINDOW).clamp(1, NO_WINDOW));
+    // Plans are made in order, so a free one comes after all that this step has made.
+    let usable = |plan: &Plan| plan.made_for.is_none_or(|made_for| made_for == (group, window));
+    let index = batch.plans.iter().position(usable).unwrap_or(batch.plans.len());
+    batch.plans.resize_with(batch.plans.len().max(index + 1), Plan::default);
+    let plan = &mut batch.plans[index];
+    if plan.made_for.is_none() {
+        plan.make(cuda, &batch.positions.segments, group, window)?;
     }
 
-    fn page_address(&self, page: u32) -> Result<Address> {
-        check_index("move pages", "page", page as usize, self.pages)?;
-        Ok(self.memory.address + u64::from(page) * page_bytes(&self.shape) as u64)
-    }
-
-    pub(super) fn export(&self, cuda: &Cuda, pages: &[u32]) -> Result<Vec<u8>> {
-        let addresses: Result<Vec<_>> = pages.iter().map(|&page| self.page_address(page)).collect();
-        let mut bytes = vec![0; pages.len() * page_bytes(&self.shape)];
-        cuda.queue
-            .download(addresses?.into_iter().zip(bytes.chunks_mut(page_bytes(&self.shape))))?;
-        Ok(bytes)
-    }
-
-    pub(super) fn import(&mut self, cuda: &Cuda, page: u32, bytes: &[u8]) -> Result<()> {
-        check_shape("import_page", "bytes", page_bytes(&self.shape), bytes.len())?;
-        cuda.queue.upload(self.page_address(page)?, bytes)
-    }
-
-    fn check(&self, operation: &'static str, qkv: &Rows, batch: &Batch) -> Result<()> {
-        batch.positions.check_rows(operation, (qkv.count, qkv.width), &self.shape)?;
-        batch.positions.check_pages(operation, self.pages)
-    }
-
-    pub(super) fn append(&mut self, cuda: &Cuda, qkv: &Rows, batch: &Batch) -> Result<()> {
-        self.check("append", qkv, batch)?;
-        check_shape("append", "width", self.shape.qkv_width(), qkv.width)?;
-        let step = Append {
-            qkv: qkv.view(),
-            places: batch.places,
-            cache: self.memory.address,
-            heads: self.shape.heads as u32,
-            kv_heads: self.shape.kv_heads as u32,
-            head_width: self.shape.head_width as u32,
-            padded_width: padded_width(&self.shape) as u32,
-        };
-        cuda.row_step(
-            StepKind::Append,
-            (qkv.count, self.shape.kv_width()),
-            step,
-            &[step.qkv.layout()],
-        );
-        Ok(())
-    }
-
-    pub(super) fn attend(
-        &self,
-        cuda: &Cuda,
-        qkv: &Rows,
-        window: Option<usize>,
-        batch: &mut Batch,
-        out: &mut Rows,
-    ) -> Result<()> {
-        self.check("attend", qkv, batch)?;
-        let shape = &self.shape;
-        let (group, window) =
-            (shape.heads / shape.kv_heads, window.unwrap_or(NO_WINDOW).clamp(1, NO_WINDOW));
-        // Plans are made in order, so a free one comes after all that this step has made.
-        let usable = |plan: &Plan| plan.made_for.is_none_or(|made_for| made_for == (group, window));
-        let index = batch.plans.iter().position(usable).unwrap_or(batch.plans.len());
-        batch.plans.resize_with(batch.plans.len().max(index + 1), Plan::default);
-        let plan = &mut batch.plans[index];
-        if plan.made_for.is_none() {
-            plan.make(cuda, &batch.positions.segments, group, window)?;
-        }
-
-        let partial_bytes = (padded_width(shape) + 2) * size_of::<f32>();
-        let attention = Attention {
-            tasks: plan.tasks,
-            parts: plan.parts,
-            pages: batch.pages,
-            cache: self.memory.address,
-            qkv: qkv.view().values,
-            partials: batch
-                .partials
-                .reserve(&cuda.queue, plan.part_count * shape.heads * partial_bytes)?,
-            out: out.reshape(cuda, qkv.count, shape.query_width())?.values,
-            heads: shape.heads as u32,
-            kv_heads: shape.kv_heads as u32,
-            head_width: shape.head_width as u32,
-            window: window as u32,
-            scale: shape.scale,
-            qkv_width: qkv.width as u32,
-        };
-        let [attend, mut merge] = self.kernels;
-        merge.shared_bytes = 0;
-        cuda.queue.launch(attend, [plan.task_count, shape.kv_heads], &attention);
-        cuda.queue.launch(
-            merge,
-            [out.count, out.width.div_ceil(merge.threads as usize)],
-            &attention,
-        );
-        Ok(())
-    }
+    let part_bytes = shape.heads * cut.pieces * (cut.piece_width + 2) * size_of::<f32>();
+    let attention = Attention {
+        tasks: plan.tasks,
+        parts: plan.parts,
+        pages: batch.pages,
+        cache: cache.memory.address,
+        qkv: qkv.view().values,
+        partials: batch.partials.reserve(&cuda.queue, plan.part_count * part_bytes)?,
+        out: out.reshape(cuda, qkv.count, shape.heads * shape.value_width())?.values,
+        sinks: sinks.map_or(0, |sinks| sinks.values.address),
+        value_width: shape.value_width() as u64,
+        heads: shape.heads as u32,
+        kv_heads: shape.kv_heads as u32,
+        head_width: shape.head_width as u32,
+        window: window as u32,
+        scale: shape.scale,
+        qkv_width: qkv.width as u32,
+    };
+    let [attend, mut merge] = cache.kernels;
+    merge.shared_bytes = 0;
+    cuda.queue.launch(attend, [plan.task_count, shape.kv_heads * cut.pieces], &attention);
+    cuda.queue.launch(merge, [out.count, out.width.div_ceil(merge.threads as usize)], &attention);
+    Ok(())
 }

@@ -6,13 +6,13 @@ use super::attention::Plan;
 use super::buffer::Buffer;
 use super::driver::Address;
 use super::rows::{Rows, RowsView, StepKind};
-use super::{Cuda, mirrored};
+use super::{Cuda, mirrored, recurrence};
 use crate::batch::Positions;
 use crate::{AttentionShape, PAGE_TOKENS, Result, Rope, Segment};
 
 mirrored! {
     struct Place { position: u32, page: u32 }
-    struct Rotate { qkv: RowsView, places: Address, frequencies: Address, heads: u32, half_width: u32, adjacent: u64 }
+    struct Rotate { qkv: RowsView, places: Address, frequencies: Address, heads: u32, head_width: u32, first: u32, pairs: u32, adjacent: u32, amplitude: f32 }
 }
 
 #[derive(Default)]
@@ -23,10 +23,12 @@ pub struct Batch {
     pub(super) places: Address,
     /// Those of all segments, in order.
     pub(super) pages: Address,
+    /// For each segment.
+    pub(super) runs: Address,
     pub(super) plans: Vec<Plan>,
     pub(super) partials: Buffer,
-    /// For each rotation and half width so far.
-    frequencies: Vec<((Rope, usize), Buffer)>,
+    /// For each rotation so far.
+    frequencies: Vec<(Rope, Buffer)>,
 }
 
 impl Batch {
@@ -40,20 +42,21 @@ impl Batch {
         };
         let places: Vec<Place> = positions.rows.iter().map(place).collect();
         let pages: Vec<u32> = segments.iter().flat_map(|segment| &segment.pages).copied().collect();
-        [self.places, self.pages] =
-            self.tables.write_tables(&cuda.queue, [cast_slice(&places), cast_slice(&pages)])?;
+        let runs = recurrence::runs(segments);
+        let tables = [cast_slice(&places), cast_slice(&pages), cast_slice(&runs)];
+        [self.places, self.pages, self.runs] = self.tables.write_tables(&cuda.queue, tables)?;
         // Only now, so that after a failure no kernel reads tables that are not there.
         self.positions = positions;
         Ok(())
     }
 
-    fn frequencies(&mut self, cuda: &Cuda, rope: Rope, half: usize) -> Result<Address> {
-        if let Some((_, known)) = self.frequencies.iter().find(|(key, _)| *key == (rope, half)) {
+    fn frequencies(&mut self, cuda: &Cuda, rope: Rope) -> Result<Address> {
+        if let Some((_, known)) = self.frequencies.iter().find(|(key, _)| *key == rope) {
             return Ok(known.address);
         }
         let mut buffer = Buffer::default();
-        let address = buffer.write(&cuda.queue, cast_slice(&rope.frequencies(half)))?;
-        self.frequencies.push(((rope, half), buffer));
+        let address = buffer.write(&cuda.queue, cast_slice(&rope.frequencies()))?;
+        self.frequencies.push((rope, buffer));
         Ok(address)
     }
 
@@ -64,20 +67,26 @@ impl Batch {
         shape: &AttentionShape,
         rope: Rope,
     ) -> Result<()> {
-        self.positions.check_rows("rotate", (qkv.count, qkv.width), shape)?;
-        let (heads, half) = (
-            (shape.heads + shape.kv_heads).min(qkv.width / shape.head_width),
-            shape.head_width / 2,
-        );
+        self.positions.check_rows("rotate", qkv.count)?;
+        rope.check(shape.head_width)?;
+        let heads = (shape.heads + shape.kv_heads).min(qkv.width / shape.head_width);
         let step = Rotate {
             qkv: qkv.view(),
             places: self.places,
-            frequencies: self.frequencies(cuda, rope, half)?,
+            frequencies: self.frequencies(cuda, rope)?,
             heads: heads as u32,
-            half_width: half as u32,
+            head_width: shape.head_width as u32,
+            first: rope.first as u32,
+            pairs: rope.pairs as u32,
             adjacent: rope.adjacent.into(),
+            amplitude: rope.amplitude,
         };
-        cuda.row_step(StepKind::Rotate, (qkv.count, heads * half), step, &[step.qkv.layout()]);
+        cuda.row_step(
+            StepKind::Rotate,
+            (qkv.count, heads * rope.pairs),
+            step,
+            &[step.qkv.layout()],
+        );
         Ok(())
     }
 }

@@ -24,13 +24,15 @@ const HEADERS: [(&str, &str); 4] = [
     source!("experts.cuh"),
 ];
 
+pub(super) type Constants = Vec<(&'static str, usize)>;
+
 /// A file, the kernels in it, and the constants that it is compiled with.
 pub(super) struct Program<const N: usize> {
     pub source: (&'static str, &'static str),
     pub kernels: [&'static str; N],
     pub threads: usize,
     pub shared_bytes: usize,
-    pub constants: Vec<(&'static str, usize)>,
+    pub constants: Constants,
 }
 
 impl<const N: usize> Program<N> {

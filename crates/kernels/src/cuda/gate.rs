@@ -5,10 +5,11 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::buffer::Buffer;
 use super::driver::Address;
-use super::rows::{Operand, Rows, RowsView, StepKind};
+use super::mlp::MAX_EXPERTS;
+use super::rows::{Operand, Rows, RowsView, StepKind, Vector};
 use super::{Cuda, mirrored};
 use crate::error::{check_index, check_shape};
-use crate::{Gating, Pair, Result};
+use crate::{Gating, Pair, Result, Scores};
 
 mirrored! {
     struct Gate {
@@ -16,10 +17,15 @@ mirrored! {
         residual: RowsView,
         pairs: Address,
         step_exponents: Address,
+        choice_bias: Address,
         top_k: u32,
         step_share: f32,
         logit_cap: f32,
-        unused: u32,
+        scale: f32,
+        is_sigmoid: u32,
+        renormalizes: u32,
+        groups: u32,
+        kept_groups: u32,
     }
     struct Combine {
         residual: RowsView,
@@ -113,11 +119,12 @@ impl Sums {
 pub(super) fn gate(
     cuda: &Cuda,
     logits: &Rows,
-    residual: &Rows,
-    gating: Gating,
+    (gating, bias): (Gating, Option<&Vector>),
+    (residual, step_share): (&Rows, f32),
     out: &mut Routes,
 ) -> Result<()> {
-    gating.check((logits.count, logits.width), residual.count)?;
+    gating.check((logits.count, logits.width), residual.count, bias.map(|bias| bias.len))?;
+    check_index("gate", "experts", logits.width, MAX_EXPERTS + 1)?;
     out.reshape(cuda, logits.count, logits.count * gating.top_k)?;
     let step = Gate {
         logits: logits.view(),
@@ -125,9 +132,14 @@ pub(super) fn gate(
         pairs: out.pairs.address,
         step_exponents: out.step_exponents.address,
         top_k: gating.top_k as u32,
-        step_share: gating.step_share,
+        choice_bias: bias.map_or(0, |bias| bias.values.address),
+        step_share,
         logit_cap: gating.logit_cap.unwrap_or(0.0),
-        unused: 0,
+        scale: gating.scale,
+        is_sigmoid: (gating.scores == Scores::Sigmoid).into(),
+        renormalizes: gating.renormalizes.into(),
+        groups: gating.groups as u32,
+        kept_groups: gating.kept_groups as u32,
     };
     let pairs = (step.pairs, gating.top_k * size_of::<Pair>());
     let touches = [step.logits.layout(), step.residual.layout(), pairs];

@@ -7,11 +7,12 @@ use super::compile::{Program, source};
 use super::driver::Address;
 use super::product::Products;
 use super::queue::Queue;
+use super::rows::Operand;
 use super::{Cuda, mirrored};
 use crate::error::check_shape;
 use crate::format::BLOCK;
-use crate::tensor::Source;
-use crate::{Dtype, Error, Result, WeightFormat};
+use crate::tensor::{Source, bias_of};
+use crate::{Dtype, Error, MatrixShape, Result, WeightFormat};
 
 pub(super) const PANEL_ROWS: usize = 16;
 /// The most of a checkpoint that is on the GPU at a time, unless one panel is larger.
@@ -23,7 +24,7 @@ pub(super) fn program() -> Program<1> {
 }
 
 mirrored! {
-    struct MatrixView { weights: Address, panels: u32, blocks: u32, bits: u32, unused: u32 }
+    struct MatrixView { weights: Address, panels: u32, blocks: u32, bits: u32, has_bias: u32 }
     struct SourceRow { offset_bytes: u32, dtype: u32 }
     struct Pack { source: Address, rows: Address, out: Address, unfit: Address, columns: u32, bits: u32 }
 }
@@ -33,6 +34,8 @@ pub(super) fn bits(format: WeightFormat) -> usize {
         WeightFormat::Bf16 => 16,
         WeightFormat::Q8 => 8,
         WeightFormat::Q4 => 4,
+        // As `weights.cuh` names it.
+        WeightFormat::Mxfp4 => 3,
     }
 }
 
@@ -49,9 +52,7 @@ pub(super) struct Slab {
 }
 
 pub struct Matrix {
-    pub(super) format: WeightFormat,
-    pub(super) rows: usize,
-    pub(super) columns: usize,
+    pub(super) shape: MatrixShape,
     pub(super) products: Arc<Products>,
     weights: Buffer,
 }
@@ -74,27 +75,39 @@ fn gather(sources: &[Source]) -> (Vec<u8>, Vec<SourceRow>) {
     (bytes, rows)
 }
 
+/// Those of the panels, and those with the biases.
+fn bytes(shape: MatrixShape) -> [usize; 2] {
+    let panels = shape.rows.div_ceil(PANEL_ROWS);
+    let weights = panels * panel_bytes(shape.format, shape.columns);
+    [weights, weights + usize::from(shape.has_bias) * panels * PANEL_ROWS * size_of::<f32>()]
+}
+
 impl Matrix {
-    /// Every source must have `columns` columns.
-    pub(super) fn pack(
-        cuda: &Cuda,
-        sources: &[Source],
-        columns: usize,
-        format: WeightFormat,
-    ) -> Result<Self> {
-        let (queue, panel_bytes) = (&cuda.queue, panel_bytes(format, columns));
-        let products = cuda.products(format)?;
-        let weights = Buffer::new(queue, sources.len().div_ceil(PANEL_ROWS) * panel_bytes)?;
+    pub(super) fn new(cuda: &Cuda, shape: MatrixShape) -> Result<Self> {
+        let products = cuda.products(shape.format)?;
+        Ok(Self { shape, products, weights: Buffer::new(&cuda.queue, bytes(shape)[1])? })
+    }
+
+    /// Every source must have the matrix's columns, and `first` must start a panel.
+    pub(super) fn write(&mut self, cuda: &Cuda, first: usize, sources: &[Source]) -> Result<()> {
+        let (queue, MatrixShape { columns, format, has_bias, .. }) = (&cuda.queue, self.shape);
+        if has_bias {
+            let mut biases: Vec<_> = sources.iter().map(bias_of).collect();
+            biases.resize(biases.len().next_multiple_of(PANEL_ROWS), 0.0);
+            let offset = bytes(self.shape)[0] + first * size_of::<f32>();
+            queue.upload(self.weights.address + offset as u64, bytemuck::cast_slice(&biases))?;
+        }
         let slab_panels = (SLAB_BYTES / (PANEL_ROWS * columns.max(1) * size_of::<f32>())).max(1);
         let mut slab = super::lock(&cuda.slab);
         let mut unfit = [0; 4];
         slab.unfit.write(queue, &unfit)?;
-        for (index, sources) in sources.chunks(slab_panels * PANEL_ROWS).enumerate() {
+        let first_panels = (first / PANEL_ROWS..).step_by(slab_panels);
+        for (panel, sources) in first_panels.zip(sources.chunks(slab_panels * PANEL_ROWS)) {
             let (bytes, rows) = gather(sources);
             let pack = Pack {
                 source: slab.source.write(queue, &bytes)?,
                 rows: slab.rows.write(queue, bytemuck::cast_slice(&rows))?,
-                out: weights.address + (index * slab_panels * panel_bytes) as u64,
+                out: self.weights.address + (panel * panel_bytes(format, columns)) as u64,
                 unfit: slab.unfit.address,
                 columns: columns as u32,
                 bits: bits(format) as u32,
@@ -102,42 +115,32 @@ impl Matrix {
             queue.launch(cuda.kernels.pack, [rows.len() / PANEL_ROWS, 1], &pack);
         }
         queue.download([(slab.unfit.address, &mut unfit[..])])?;
-        if unfit != [0; 4] {
-            return Err(Error::NonFinite(format.name()));
-        }
-        Ok(Self { format, rows: sources.len(), columns, products, weights })
+        (unfit == [0; 4]).then_some(()).ok_or(Error::NonFinite(format.name()))
     }
 
-    pub(super) fn import(
-        cuda: &Cuda,
-        (rows, columns): (usize, usize),
-        format: WeightFormat,
-        packed: &[u8],
-    ) -> Result<Self> {
-        let bytes = rows.div_ceil(PANEL_ROWS) * panel_bytes(format, columns);
-        check_shape("import_mlp", "bytes", bytes, packed.len())?;
-        let mut weights = Buffer::new(&cuda.queue, bytes)?;
-        weights.write(&cuda.queue, packed)?;
-        Ok(Self { format, rows, columns, products: cuda.products(format)?, weights })
+    pub(super) fn import(cuda: &Cuda, shape: MatrixShape, packed: &[u8]) -> Result<Self> {
+        check_shape("import_mlp", "bytes", bytes(shape)[1], packed.len())?;
+        let mut matrix = Self::new(cuda, shape)?;
+        matrix.weights.write(&cuda.queue, packed).map(|_| matrix)
     }
 
     pub(super) fn export(&self, queue: &Queue, out: &mut Vec<u8>) -> Result<()> {
         let start = out.len();
-        out.resize(start + self.panels() * panel_bytes(self.format, self.columns), 0);
+        out.resize(start + bytes(self.shape)[1], 0);
         queue.download([(self.weights.address, &mut out[start..])])
     }
 
-    pub(super) fn panels(&self) -> usize {
-        self.rows.div_ceil(PANEL_ROWS)
+    pub(super) fn check_input(&self, operation: &'static str, input: &Operand) -> Result<()> {
+        self.shape.format.check_input(operation, self.shape.columns, (input.encoding, input.width))
     }
 
     pub(super) fn view(&self) -> MatrixView {
         MatrixView {
             weights: self.weights.address,
-            panels: self.panels() as u32,
-            blocks: self.columns.div_ceil(BLOCK) as u32,
-            bits: bits(self.format) as u32,
-            unused: 0,
+            panels: self.shape.rows.div_ceil(PANEL_ROWS) as u32,
+            blocks: self.shape.columns.div_ceil(BLOCK) as u32,
+            bits: bits(self.shape.format) as u32,
+            has_bias: self.shape.has_bias.into(),
         }
     }
 }

@@ -15,9 +15,9 @@ use super::{Cuda, Scratch, mirrored};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::tensor::interleave_mlp;
-use crate::{Error, MlpShape, Result, Tensor, WeightFormat};
+use crate::{Error, MlpShape, Result, Swiglu, Tensor, WeightFormat};
 
-const MAX_EXPERTS: usize = 2048;
+pub(super) const MAX_EXPERTS: usize = 2048;
 
 pub(super) fn program() -> Program<1> {
     let (source, constants) = (source!("group.cu"), vec![("MAX_EXPERTS", MAX_EXPERTS)]);
@@ -25,7 +25,7 @@ pub(super) fn program() -> Program<1> {
 }
 
 mirrored! {
-    struct MlpView { gate_up: MatrixView, down: MatrixView }
+    struct MlpView { gate_up: MatrixView, down: MatrixView, swiglu: Swiglu, unused: u32 }
     struct Slot { row: u32, factor: f32 }
     struct Group { mlp: MlpView, first_slot: u32, slots: u32 }
     struct Grouping {
@@ -50,31 +50,40 @@ mirrored! {
 pub struct Mlp {
     gate_up: Matrix,
     down: Matrix,
+    swiglu: Swiglu,
 }
 
 impl Mlp {
-    pub(super) fn pack(cuda: &Cuda, parts: &[Tensor; 3], format: WeightFormat) -> Result<Self> {
-        let [gate_up, down] = interleave_mlp(parts, PANEL_ROWS / 2)?;
-        Ok(Self {
-            gate_up: Matrix::pack(cuda, &gate_up, parts[0].columns(), format)?,
-            down: Matrix::pack(cuda, &down, parts[2].columns(), format)?,
-        })
+    pub(super) fn pack(
+        cuda: &Cuda,
+        parts: &[Tensor; 3],
+        format: WeightFormat,
+        swiglu: Swiglu,
+    ) -> Result<Self> {
+        let [gate_up, down] =
+            interleave_mlp(parts, format, PANEL_ROWS / 2)?.map(|(shape, sources)| {
+                let mut matrix = Matrix::new(cuda, shape)?;
+                matrix.write(cuda, 0, &sources).map(|()| matrix)
+            });
+        Ok(Self { gate_up: gate_up?, down: down?, swiglu })
     }
 
     pub(super) fn import(cuda: &Cuda, shape: MlpShape, packed: &[u8]) -> Result<Self> {
         let ([gate_up, down], bytes) = (shape.matrices(), shape.split(packed));
         Ok(Self {
-            gate_up: Matrix::import(cuda, gate_up, shape.format, bytes.0)?,
-            down: Matrix::import(cuda, down, shape.format, bytes.1)?,
+            gate_up: Matrix::import(cuda, gate_up, bytes.0)?,
+            down: Matrix::import(cuda, down, bytes.1)?,
+            swiglu: shape.swiglu,
         })
     }
 
-    fn check_input(&self, input: &Operand) -> Result<()> {
-        self.gate_up.format.check_input("mlp", self.gate_up.columns, (input.encoding, input.width))
+    fn view(&self) -> MlpView {
+        let (gate_up, down) = (self.gate_up.view(), self.down.view());
+        MlpView { gate_up, down, swiglu: self.swiglu, unused: 0 }
     }
 
     fn inner_stride(&self) -> usize {
-        self.down.columns.next_multiple_of(BLOCK)
+        self.down.shape.columns.next_multiple_of(BLOCK)
     }
 }
 
@@ -91,9 +100,16 @@ pub(super) fn dense(
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
-    mlp.check_input(input)?;
+    mlp.gate_up.check_input("mlp", input)?;
     let inner = scratch.inner_rows(cuda, input.rows, mlp.inner_stride())?;
-    let to = (inner.address, inner.stride);
+    let to = Product {
+        matrix: mlp.gate_up.view(),
+        out: inner.address,
+        out_stride: inner.stride as u32,
+        heads: 1,
+        swiglu: mlp.swiglu,
+        ..Product::default()
+    };
     product::launch_dense(cuda, &mlp.gate_up, |kernels| kernels.activate, input.into(), to);
     product::product(cuda, &mlp.down, inner, out)
 }
@@ -121,8 +137,7 @@ impl Experts {
 
     pub(super) fn set(&mut self, expert: usize, mlp: Option<Mlp>) -> Result<()> {
         check_index("set_expert", "expert", expert, self.mlps.len())?;
-        let view = |mlp: &Mlp| MlpView { gate_up: mlp.gate_up.view(), down: mlp.down.view() };
-        let entry = mlp.as_ref().map(view).unwrap_or_default();
+        let entry = mlp.as_ref().map(Mlp::view).unwrap_or_default();
         let to = self.table.address + (expert * size_of::<MlpView>()) as u64;
         self.queue.upload(to, bytemuck::bytes_of(&entry))?;
         self.mlps[expert] = mlp;
@@ -161,7 +176,7 @@ pub(super) fn run_experts(
     check_shape("run_experts", "rows", input.rows, routes.rows)?;
     let (mut held, mut stride, mut formats) = (0, 0, Vec::<&Arc<Products>>::new());
     for mlp in experts.mlps.iter().flatten() {
-        mlp.check_input(input)?;
+        mlp.gate_up.check_input("mlp", input)?;
         (held, stride) = (held + 1, stride.max(mlp.inner_stride()));
         if !formats.iter().any(|known| Arc::ptr_eq(known, &mlp.down.products)) {
             formats.push(&mlp.down.products);

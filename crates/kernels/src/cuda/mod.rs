@@ -3,6 +3,7 @@
 mod attention;
 mod batch;
 mod buffer;
+mod cache;
 mod compile;
 mod driver;
 mod gate;
@@ -11,6 +12,7 @@ mod mlp;
 mod nccl;
 mod product;
 mod queue;
+mod recurrence;
 mod rows;
 mod sample;
 #[cfg(test)]
@@ -24,10 +26,10 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use self::attention::Cache;
 use self::batch::Batch;
 use self::buffer::Buffer;
-use self::compile::Compiler;
+use self::cache::Cache;
+use self::compile::{Compiler, Constants, Program};
 use self::driver::{Gpu, Kernel};
 use self::gate::{Routes, Sums};
 use self::matrix::{Matrix, Slab};
@@ -38,8 +40,9 @@ use self::queue::Queue;
 use self::rows::{Operand, Rows, Vector};
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Device, Draw, Encoding, Gating, Input, MlpShape, Norm, Offer, Result, Rope,
-    Scored, Segment, Tensor, Transfer, WeightFormat,
+    AttentionShape, DeltaWeights, Device, Draw, Encoding, Gating, Input, MatrixShape, MlpShape,
+    Norm, Offer, PageLayout, Result, Rope, Scored, Segment, Squash, Swiglu, Tensor, Transfer,
+    WeightFormat,
 };
 
 /// Raise this with any change to a result's bits.
@@ -82,7 +85,7 @@ pub struct Cuda {
     kernels: Kernels,
     // These are compiled as weights and caches need them, so never during a request.
     products: Mutex<HashMap<WeightFormat, Arc<Products>>>,
-    attention: Mutex<HashMap<usize, [Kernel; 2]>>,
+    cache_kernels: Mutex<HashMap<Constants, [Kernel; 2]>>,
     slab: Mutex<Slab>,
 }
 
@@ -112,8 +115,8 @@ impl Cuda {
         let [sample] = compiler.load(&gpu, &sample::program())?;
         let (queue, kernels) =
             (Arc::new(Queue::new(gpu)?), Kernels { rows, select, pack, group, sample });
-        let (products, attention, slab) = Default::default();
-        Ok(Self { ordinal, queue, compiler, kernels, products, attention, slab })
+        let (products, cache_kernels, slab) = Default::default();
+        Ok(Self { ordinal, queue, compiler, kernels, products, cache_kernels, slab })
     }
 
     pub fn free_bytes(&self) -> Result<u64> {
@@ -131,9 +134,9 @@ impl Cuda {
         load_once(&self.products, format, || Products::load(self, format).map(Arc::new))
     }
 
-    fn attention_kernels(&self, width: usize) -> Result<[Kernel; 2]> {
-        let load = || self.compiler.load(&self.queue.gpu, &attention::program(width));
-        load_once(&self.attention, width, load)
+    fn cache_kernels(&self, program: &Program<2>) -> Result<[Kernel; 2]> {
+        let load = || self.compiler.load(&self.queue.gpu, program);
+        load_once(&self.cache_kernels, program.constants.clone(), load)
     }
 }
 
@@ -160,18 +163,23 @@ impl Device for Cuda {
     }
 
     fn load_vector(&self, values: &Tensor) -> Result<Vector> {
-        let (host, mut values) = (values.to_vector()?, Buffer::default());
+        let (host, mut values) = (values.to_floats()?, Buffer::default());
         values.write(&self.queue, bytemuck::cast_slice(&host))?;
         Ok(Vector { values, len: host.len() })
     }
 
-    fn load_matrix(&self, parts: &[Tensor], format: WeightFormat) -> Result<Matrix> {
-        let (sources, columns) = stack(parts)?;
-        Matrix::pack(self, &sources, columns, format)
+    fn new_matrix(&self, shape: MatrixShape) -> Result<Matrix> {
+        Matrix::new(self, shape)
     }
 
-    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat) -> Result<Mlp> {
-        Mlp::pack(self, parts, format)
+    fn write_rows(&self, matrix: &mut Matrix, first: usize, parts: &[Tensor]) -> Result<()> {
+        let (sources, columns) = stack(parts)?;
+        matrix.shape.check_rows(first, sources.len(), columns)?;
+        matrix.write(self, first, &sources)
+    }
+
+    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat, swiglu: Swiglu) -> Result<Mlp> {
+        Mlp::pack(self, parts, format, swiglu)
     }
 
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Mlp> {
@@ -194,12 +202,12 @@ impl Device for Cuda {
         experts.tokens(expert)
     }
 
-    fn cache_page_bytes(&self, shape: &AttentionShape) -> usize {
-        attention::page_bytes(shape)
+    fn cache_page_bytes(&self, layout: PageLayout) -> usize {
+        cache::page_bytes(layout)
     }
 
-    fn new_cache(&self, shape: &AttentionShape, pages: usize) -> Result<Cache> {
-        Cache::new(self, shape, pages)
+    fn new_cache(&self, layout: PageLayout, pages: usize) -> Result<Cache> {
+        Cache::new(self, layout, pages)
     }
 
     fn caches_on_host(&self) -> bool {
@@ -237,20 +245,40 @@ impl Device for Cuda {
     fn norm_heads(
         &self,
         rows: &mut Rows,
-        heads: Range<usize>,
+        columns: Range<usize>,
         weight: &Vector,
         epsilon: f32,
     ) -> Result<()> {
-        rows::norm_heads(self, rows, heads, weight, epsilon)
+        rows::norm_heads(self, rows, columns, weight, epsilon)
     }
 
     fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
-        rows::encode(self, rows, encoding, out)
+        rows::encode(self, (rows, 1), encoding, out)
     }
 
     fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
-        matrix.format.check_input("product", matrix.columns, (input.encoding, input.width))?;
+        matrix.check_input("product", input)?;
         product::product(self, matrix, input.into(), out)
+    }
+
+    fn product_by_head(
+        &self,
+        (matrix, outputs): (&Matrix, usize),
+        input: &Rows,
+        operand: &mut Operand,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let heads = matrix.shape.heads(outputs, input.width)?;
+        rows::encode(self, (input, heads), matrix.shape.format.encoding(), operand)?;
+        product::by_head(self, matrix, (heads, outputs), (&*operand).into(), out)
+    }
+
+    fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
+        rows::join_heads(self, sides, heads, out)
+    }
+
+    fn modulate(&self, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
+        rows::modulate(self, rows, gates, squash)
     }
 
     fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
@@ -268,7 +296,7 @@ impl Device for Cuda {
     }
 
     fn append(&self, cache: &mut Cache, qkv: &Rows, batch: &Batch) -> Result<()> {
-        cache.append(self, qkv, batch)
+        attention::append(self, cache, qkv, batch)
     }
 
     fn attend(
@@ -276,18 +304,36 @@ impl Device for Cuda {
         cache: &Cache,
         qkv: &Rows,
         window: Option<usize>,
+        sinks: Option<&Vector>,
         batch: &mut Batch,
         out: &mut Rows,
     ) -> Result<()> {
-        cache.attend(self, qkv, window, batch, out)
+        attention::attend(self, cache, qkv, (window, sinks), batch, out)
+    }
+
+    fn recur(
+        &self,
+        cache: &mut Cache,
+        input: &Rows,
+        weights: &DeltaWeights<Vector>,
+        batch: &Batch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        recurrence::recur(self, cache, input, weights, batch, out)
     }
 
     fn mlp(&self, mlp: &Mlp, input: &Operand, scratch: &mut Scratch, out: &mut Rows) -> Result<()> {
         mlp::dense(self, mlp, input, scratch, out)
     }
 
-    fn gate(&self, logits: &Rows, residual: &Rows, gating: Gating, out: &mut Routes) -> Result<()> {
-        gate::gate(self, logits, residual, gating, out)
+    fn gate(
+        &self,
+        logits: &Rows,
+        gating: (Gating, Option<&Vector>),
+        steps: (&Rows, f32),
+        out: &mut Routes,
+    ) -> Result<()> {
+        gate::gate(self, logits, gating, steps, out)
     }
 
     fn run_experts(

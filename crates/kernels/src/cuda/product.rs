@@ -2,12 +2,12 @@
 
 use super::compile::{Program, source};
 use super::driver::{Address, Kernel};
-use super::matrix::{Matrix, MatrixView, bits, panel_bytes};
+use super::matrix::{Matrix, MatrixView, PANEL_ROWS, bits, panel_bytes};
 use super::rows::{Operand, Rows};
 use super::{Cuda, mirrored};
 use crate::combine::MAX_STEPS;
 use crate::format::BLOCK;
-use crate::{Result, WeightFormat};
+use crate::{Result, Swiglu, WeightFormat};
 
 /// What a block of threads computes, and what each of its warps does. No tile changes a bit.
 #[derive(Clone, Copy)]
@@ -74,6 +74,8 @@ mirrored! {
         rows: u32,
         input_stride: u32,
         out_stride: u32,
+        heads: u32,
+        swiglu: Swiglu,
         unused: u32,
     }
 }
@@ -114,30 +116,42 @@ impl From<&Operand> for Bf16Rows {
     }
 }
 
+/// `product` says what its input does not. Its matrix is `matrix`, or one head of that.
 pub(super) fn launch_dense(
     cuda: &Cuda,
     matrix: &Matrix,
     kernel: fn(TileKernels) -> Kernel,
     input: Bf16Rows,
-    (out, out_stride): (Address, usize),
+    product: Product,
 ) {
-    let index = Tile::choose(cuda, matrix.products.0.len(), matrix.panels(), 1, input.count);
-    let grid =
-        [matrix.panels().div_ceil(TILES[index].panels), input.count.div_ceil(TILES[index].tokens)];
-    let product = Product {
-        matrix: matrix.view(),
-        input: input.address,
-        out,
-        rows: input.count as u32,
-        input_stride: input.stride as u32,
-        out_stride: out_stride as u32,
-        ..Product::default()
-    };
+    let (panels, heads) = (product.matrix.panels as usize, product.heads as usize);
+    let rows = input.count / heads;
+    let index = Tile::choose(cuda, matrix.products.0.len(), panels, heads, rows);
+    let grid = [panels.div_ceil(TILES[index].panels), heads * rows.div_ceil(TILES[index].tokens)];
+    let (input, input_stride) = (input.address, input.stride as u32);
+    let product = Product { input, input_stride, rows: rows as u32, ..product };
     cuda.queue.launch(kernel(matrix.products.0[index]), grid, &product);
 }
 
 pub(super) fn product(cuda: &Cuda, matrix: &Matrix, input: Bf16Rows, out: &mut Rows) -> Result<()> {
-    let out = out.reshape(cuda, input.count, matrix.rows)?;
-    launch_dense(cuda, matrix, |kernels| kernels.product, input, (out.values, matrix.rows));
+    by_head(cuda, matrix, (1, matrix.shape.rows), input, out)
+}
+
+/// `input` has a row for each head of each row of `out`.
+pub(super) fn by_head(
+    cuda: &Cuda,
+    matrix: &Matrix,
+    (heads, outputs): (usize, usize),
+    input: Bf16Rows,
+    out: &mut Rows,
+) -> Result<()> {
+    let product = Product {
+        matrix: MatrixView { panels: outputs.div_ceil(PANEL_ROWS) as u32, ..matrix.view() },
+        out: out.reshape(cuda, input.count / heads, heads * outputs)?.values,
+        out_stride: outputs as u32,
+        heads: heads as u32,
+        ..Product::default()
+    };
+    launch_dense(cuda, matrix, |kernels| kernels.product, input, product);
     Ok(())
 }

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const STAGING_BYTES: usize = 32 << 20;
 const STAGING_ALIGNMENT: usize = 256;
 pub(super) const MAX_ROW_STEPS: usize = 6;
-pub(super) const STEP_WORDS: usize = 9;
+pub(super) const STEP_WORDS: usize = 12;
 
 /// A buffer, and the bytes of each row in it.
 pub(super) type RowLayout = (Address, usize);

@@ -8,21 +8,24 @@ use super::buffer::Buffer;
 use super::compile::{Program, source};
 use super::driver::Address;
 use super::matrix::{Matrix, MatrixView};
+use super::mlp::MAX_EXPERTS;
 use super::queue::{MAX_ROW_STEPS, RowLayout, STEP_WORDS};
 use super::{Cuda, NO_TOKEN, mirrored};
 use crate::combine::MAX_STEP_EXPONENT;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::norm::check_heads;
-use crate::{Encoding, Input, Norm, Result};
+use crate::norm::{check_gates, check_heads, check_joined};
+use crate::{Encoding, Gating, Input, Norm, Result, Squash};
 
 pub(super) fn program() -> Program<2> {
     Program {
         source: source!("rows.cu"),
         kernels: ["rows", "select_rows"],
         threads: 1024,
-        shared_bytes: 128,
+        shared_bytes: (32 + Gating::MAX_GROUPS + MAX_EXPERTS) * size_of::<f32>(),
         constants: vec![
+            ("MAX_EXPERTS", MAX_EXPERTS),
+            ("MAX_GROUPS", Gating::MAX_GROUPS),
             ("MAX_ROW_STEPS", MAX_ROW_STEPS),
             ("STEP_BYTES", 8 * STEP_WORDS),
             ("MAX_STEP_EXPONENT", MAX_STEP_EXPONENT as usize),
@@ -42,6 +45,8 @@ pub(super) enum StepKind {
     Combine,
     NormHeads,
     Zero,
+    JoinHeads,
+    Modulate,
 }
 
 mirrored! {
@@ -51,6 +56,8 @@ mirrored! {
     struct NormHeads { rows: RowsView, weight: Address, first: u32, end: u32, head_width: u32, epsilon: f32 }
     struct Encode { rows: RowsView, wire: Address, decoded: Address, is_int8: u32, unused: u32 }
     struct Add { residual: RowsView, update: RowsView, scale: f32, unused: u32 }
+    struct JoinHeads { sides: [RowsView; 2], out: RowsView, heads: u64 }
+    struct Modulate { rows: RowsView, gates: RowsView, is_silu: u64 }
     struct Select { out: RowsView, rows: Address, wanted: Address }
 }
 
@@ -127,16 +134,16 @@ pub(super) fn embed(
     scale: f32,
     out: &mut Rows,
 ) -> Result<()> {
-    let view = out.reshape(cuda, inputs.len(), table.columns)?;
+    let view = out.reshape(cuda, inputs.len(), table.shape.columns)?;
     let mut tokens = Vec::with_capacity(inputs.len());
     for (row, input) in inputs.iter().enumerate() {
         tokens.push(match *input {
             Input::Token(token) => {
-                check_index("embed", "token", token as usize, table.rows)?;
+                check_index("embed", "token", token as usize, table.shape.rows)?;
                 token
             }
             Input::Embedding(values) => {
-                check_shape("embed", "width", table.columns, values.len())?;
+                check_shape("embed", "width", table.shape.columns, values.len())?;
                 let to = view.values + (row * size_of_val(values)) as u64;
                 cuda.queue.upload(to, bytemuck::cast_slice(values))?;
                 NO_TOKEN
@@ -180,12 +187,12 @@ pub(super) fn rms_norm(
 pub(super) fn norm_heads(
     cuda: &Cuda,
     rows: &mut Rows,
-    heads: Range<usize>,
+    columns: Range<usize>,
     weight: &Vector,
     epsilon: f32,
 ) -> Result<()> {
-    check_heads(&heads, weight.len, rows.width)?;
-    let (first, end, head_width) = (heads.start as u32, heads.end as u32, weight.len as u32);
+    check_heads(&columns, weight.len, rows.width)?;
+    let (first, end, head_width) = (columns.start as u32, columns.end as u32, weight.len as u32);
     let step = NormHeads {
         rows: rows.view(),
         weight: weight.values.address,
@@ -194,7 +201,40 @@ pub(super) fn norm_heads(
         head_width,
         epsilon,
     };
-    cuda.row_step(StepKind::NormHeads, (rows.count, 32 * heads.len()), step, &[step.rows.layout()]);
+    cuda.row_step(
+        StepKind::NormHeads,
+        (rows.count, 32 * columns.len() / weight.len),
+        step,
+        &[step.rows.layout()],
+    );
+    Ok(())
+}
+
+pub(super) fn join_heads(
+    cuda: &Cuda,
+    sides: [&Rows; 2],
+    heads: usize,
+    out: &mut Rows,
+) -> Result<()> {
+    check_joined(sides.map(|side| (side.count, side.width)), heads)?;
+    let shape = (sides[0].count, sides[0].width + sides[1].width);
+    let (sides, out) = (sides.map(Rows::view), out.reshape(cuda, shape.0, shape.1)?);
+    let touches = [sides[0], sides[1], out].map(RowsView::layout);
+    cuda.row_step(
+        StepKind::JoinHeads,
+        shape,
+        JoinHeads { sides, out, heads: heads as u64 },
+        &touches,
+    );
+    Ok(())
+}
+
+pub(super) fn modulate(cuda: &Cuda, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
+    check_gates((rows.count, rows.width), (gates.count, gates.width))?;
+    let is_silu = (squash == Squash::Silu).into();
+    let step = Modulate { rows: rows.view(), gates: gates.view(), is_silu };
+    let touches = [step.rows.layout(), step.gates.layout()];
+    cuda.row_step(StepKind::Modulate, (rows.count, rows.width), step, &touches);
     Ok(())
 }
 
@@ -234,13 +274,15 @@ fn fill(
     Ok(())
 }
 
+/// Each of a row's `heads` becomes a row of `out`.
 pub(super) fn encode(
     cuda: &Cuda,
-    rows: &Rows,
+    (rows, heads): (&Rows, usize),
     encoding: Encoding,
     out: &mut Operand,
 ) -> Result<()> {
-    fill(cuda, rows.count, rows.view(), encoding, out)
+    let view = RowsView { width: (rows.width / heads) as u64, ..rows.view() };
+    fill(cuda, rows.count * heads, view, encoding, out)
 }
 
 pub(super) fn upload_operand(cuda: &Cuda, host: &crate::Operand, out: &mut Operand) -> Result<()> {

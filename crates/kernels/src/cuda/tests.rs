@@ -2,6 +2,7 @@
 
 use super::compile::{Compiler, Program};
 use super::*;
+use crate::DeltaShape;
 
 fn compile<const N: usize>(architecture: u32, program: Program<N>) {
     let (cubin, report) = Compiler::new(None).unwrap().compile(&program, architecture).unwrap();
@@ -13,7 +14,8 @@ fn compile<const N: usize>(architecture: u32, program: Program<N>) {
     }
     // An array that is indexed at run time, or a spill, would put a hot loop's values in memory.
     // Only the widest heads have more of them than a thread has registers.
-    let may_spill = usize::from(program.constants.contains(&("WIDTH", 256)));
+    let may_spill = [256, 576].map(|width| program.constants.contains(&("ROW_WIDTH", width)));
+    let may_spill = usize::from(may_spill.contains(&true));
     assert!(report.matches(" 0 bytes stack frame").count() + may_spill >= N, "{context}");
 }
 
@@ -22,9 +24,15 @@ fn compile_everything(architecture: u32) {
     compile(architecture, matrix::program());
     compile(architecture, mlp::program());
     compile(architecture, sample::program());
-    for width in [16, 64, 128, 256] {
-        compile(architecture, attention::program(width));
+    for (width, latent_width) in
+        [(16, None), (64, None), (128, None), (256, None), (576, Some(512))]
+    {
+        let shape = AttentionShape { latent_width, ..AttentionShape::new(1, 1, width, 1.0) };
+        compile(architecture, attention::program(&shape).unwrap());
     }
+    let shape =
+        DeltaShape { key_heads: 16, key_width: 128, value_heads: 32, value_width: 128, taps: 4 };
+    compile(architecture, recurrence::program(&shape).unwrap());
     for format in WeightFormat::ALL {
         product::TILES.iter().for_each(|tile| compile(architecture, tile.program(format)));
     }

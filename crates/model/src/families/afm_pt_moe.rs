@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde_json::Value;
-use trackyard_kernels::{AttentionShape, Norm, Rope};
+use trackyard_kernels::{AttentionShape, Gating, Norm, Rope};
 
-use super::{Formats, check_divides, check_size, positive, tamm};
+use super::{Formats, Source, check_divides, check_size, positive, tamm};
 use crate::{
     AttentionSpec, BlockSpec, BodySpec, ExpertsSpec, LayerId, MatrixSpec, ModelSpec, NormSpec,
-    PartSpec, Retention, Slice, StateSpec, TrackSpec,
+    PartSpec, Retention, Slice, TrackSpec,
 };
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
@@ -168,6 +167,7 @@ impl Scope<'_> {
         };
         Some(NormSpec {
             weight: Some(self.tensor(name, &[width]).part(self.track, 1)),
+            offset: 0.0,
             width,
             norm,
         })
@@ -199,14 +199,14 @@ impl Scope<'_> {
         };
         let fused = self.linear("qkv_transform.fused_linear", width, shape.qkv_width());
         let output = self.linear("output_transform", shape.query_width(), width);
+        let [qkv, output] = [fused, output].map(|it| MatrixSpec::new(it, self.formats.attention));
         self.part(BodySpec::Attention(Box::new(AttentionSpec {
-            shape,
             rope,
             query_norm: head_norm("qk_norm.query_norm"),
             key_norm: head_norm("qk_norm.key_norm"),
-            state: StateSpec { row_width: 2 * shape.kv_width(), retention },
-            qkv: tamm::qkv(fused, &shape, self.formats),
-            output: MatrixSpec::new(output, self.formats.attention),
+            norms_last: true,
+            retention,
+            ..AttentionSpec::new(shape, qkv, output)
         })))
     }
 
@@ -225,16 +225,13 @@ impl Scope<'_> {
             };
             tamm::mlp(linear, width, config.sparse_feed_forward_hidden_dim, self.formats)
         };
-        ExpertsSpec {
-            gate: MatrixSpec::new(
-                self.linear("router.input_transform", width, count),
-                self.formats.gate,
-            ),
-            top_k: config.num_experts_per_token,
+        let gate =
+            MatrixSpec::new(self.linear("router.input_transform", width, count), self.formats.gate);
+        let gating = Gating {
             logit_cap: config.experts_router_logits_cap,
-            encoding: self.formats.feed_forward.encoding(),
-            experts: (0..count).map(expert).collect(),
-        }
+            ..Gating::new(config.num_experts_per_token)
+        };
+        ExpertsSpec::new(gate, gating, (0..count).map(expert).collect())
     }
 }
 
@@ -242,12 +239,12 @@ fn in_turn<T: Copy>(pattern: &[T], layer: usize) -> T {
     pattern[layer % pattern.len()]
 }
 
-pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String> {
+pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, String> {
     let config: &Config = &tamm::parse_options(config)?;
     config.check()?;
     let attention_width = ("attention_hidden_dim", config.attention_hidden_dim);
     let shape = tamm::shape(attention_width, config.num_heads, config.num_kv_heads)?;
-    let rope = tamm::rope(config.rope_theta)?;
+    let rope = tamm::rope(config.rope_theta, &shape)?;
     let scale = match config.tracks_combine_op.to_lowercase().as_str() {
         "mean" => 1.0 / config.num_tracks as f32,
         "sum" => 1.0,

@@ -1,12 +1,10 @@
 //! Apple's dense model, whose last layers read the keys and values of an earlier one.
 
 use serde::Deserialize;
-use serde_json::Value;
 
-use super::{Formats, check_size, tamm};
+use super::{Source, check_size, tamm};
 use crate::{
-    AttentionSpec, BlockSpec, BodySpec, MatrixSpec, ModelSpec, NormSpec, PartSpec, Retention,
-    Slice, StateSpec,
+    AttentionSpec, BlockSpec, BodySpec, MatrixSpec, ModelSpec, NormSpec, PartSpec, Retention, Slice,
 };
 
 const NORM_EPSILON: f32 = 1e-5;
@@ -40,12 +38,12 @@ impl Default for Config {
     }
 }
 
-pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String> {
+pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, String> {
     let config: Config = tamm::parse_options(config)?;
     let (width, layers, reusing) =
         (config.hidden_dim, config.num_layers, config.num_kv_reuse_layers);
     let shape = tamm::shape(("hidden_dim", width), config.num_heads, config.num_kv_heads)?;
-    let rope = Some(tamm::rope(config.rope_theta)?);
+    let rope = Some(tamm::rope(config.rope_theta, &shape)?);
     let inner = (width as f64 * config.hidden_dim_scale_factor).round_ties_even() as usize;
     check_size("hidden_dim × hidden_dim_scale_factor", inner, 1 << 20)?;
     check_size("num_layers", layers, 1 << 9)?;
@@ -63,16 +61,16 @@ pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String
         let (qkv, query_norm, key_norm) = if retention == Retention::Full {
             let fused = tensor("attention.qkv_transform.fused_linear", &[shape.qkv_width(), width]);
             (
-                tamm::qkv(fused, &shape, formats),
+                MatrixSpec::new(fused, formats.attention),
                 head_norm("qk_norm.query"),
                 head_norm("qk_norm.key"),
             )
         } else {
             (square("attention.q_transform"), head_norm("q_norm.query"), None)
         };
-        let state = StateSpec { row_width: 2 * shape.kv_width(), retention };
-        let output = square("attention.output_transform");
-        let attention = AttentionSpec { shape, rope, query_norm, key_norm, state, qkv, output };
+        let plain = AttentionSpec::new(shape, qkv, square("attention.output_transform"));
+        let attention =
+            AttentionSpec { rope, query_norm, key_norm, norms_last: true, retention, ..plain };
         let linear = |name: &str, inputs, outputs| {
             tensor(&format!("feed_forward.{name}"), &[outputs, inputs])
         };

@@ -1,166 +1,215 @@
-//! The pre-norm decoder that most hub families are variations of.
+//! The pre-norm decoder that the hub's families are variations of.
 
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
-use serde_json::Value;
-use trackyard_kernels::{AttentionShape, Rope};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 
-use super::{Formats, check_divides, check_size, parse};
-use crate::{
-    AttentionSpec, BlockSpec, BodySpec, LayerId, MatrixSpec, ModelSpec, NormSpec, PartSpec,
-    Retention, Slice, StateSpec,
-};
+use super::layer::{FeedForward, Layer};
+use super::rope::RopeConfig;
+use super::{Source, check_size, parse};
+use crate::storage::Quantization;
+use crate::{BlockSpec, BodySpec, LayerId, MatrixSpec, ModelSpec, NormSpec, PartSpec, Slice};
 
-/// Defaults are those of transformers.
+const MAX_CONTEXT_TOKENS: usize = 1 << 24;
+
 #[derive(Deserialize)]
-#[serde(default)]
-pub(super) struct Decoder {
+pub(super) struct Config {
     pub hidden_size: usize,
     pub intermediate_size: usize,
     vocab_size: usize,
-    num_hidden_layers: usize,
-    num_attention_heads: usize,
-    num_key_value_heads: Option<usize>,
-    head_dim: Option<usize>,
+    pub num_hidden_layers: usize,
+    pub num_attention_heads: usize,
+    pub num_key_value_heads: Option<usize>,
+    pub head_dim: Option<usize>,
     max_position_embeddings: usize,
-    rms_norm_eps: f32,
+    pub rms_norm_eps: f32,
+    #[serde(default)]
     tie_word_embeddings: bool,
-    rope_theta: f32,
-    rope_parameters: Option<RopeConfig>,
-    rope_scaling: Option<RopeConfig>,
-    hidden_act: String,
-    attention_bias: bool,
-    mlp_bias: bool,
-    quantization_config: Option<Value>,
+    #[serde(default)]
+    pub attention_bias: bool,
+    #[serde(default)]
+    pub mlp_bias: bool,
+    pub sliding_window: Option<usize>,
+    #[serde(default)]
+    pub num_experts: usize,
+    #[serde(default)]
+    pub num_experts_per_tok: usize,
+    pub moe_intermediate_size: Option<usize>,
+    #[serde(default)]
+    pub norm_topk_prob: bool,
 }
 
-impl Default for Decoder {
-    fn default() -> Self {
-        Self {
-            hidden_size: 4096,
-            intermediate_size: 11008,
-            vocab_size: 32000,
-            num_hidden_layers: 32,
-            num_attention_heads: 32,
-            num_key_value_heads: None,
-            head_dim: None,
-            max_position_embeddings: 2048,
-            rms_norm_eps: 1e-6,
-            tie_word_embeddings: false,
-            rope_theta: 10000.0,
-            rope_parameters: None,
-            rope_scaling: None,
-            hidden_act: "silu".into(),
-            attention_bias: false,
-            mlp_bias: false,
-            quantization_config: None,
-        }
+pub(super) struct Decoder<'a> {
+    pub source: Source<'a>,
+    /// The config over its defaults, without what is null.
+    settings: Value,
+    pub config: Config,
+    pub rope: RopeConfig,
+    pub quantization: Quantization,
+    /// Whether stored norm weights count from one instead of zero.
+    pub has_centred_norms: bool,
+}
+
+/// Refuses a setting that is there and is none of `allowed`.
+fn only(settings: &Value, name: &str, allowed: &[Value]) -> Result<(), String> {
+    match &settings[name] {
+        value if value.is_null() || allowed.contains(value) => Ok(()),
+        value => Err(format!("{name} is {value}, which is not supported")),
     }
 }
 
-#[derive(Deserialize)]
-struct RopeConfig {
-    rope_type: Option<String>,
-    r#type: Option<String>,
-    rope_theta: Option<f32>,
+fn quantization(settings: &Value) -> Result<Quantization, String> {
+    #[derive(Deserialize)]
+    struct Fp8 {
+        #[serde(default = "usual_block")]
+        weight_block_size: Option<[usize; 2]>,
+    }
+    fn usual_block() -> Option<[usize; 2]> {
+        Some([128, 128])
+    }
+    match (settings.is_null(), settings["quant_method"].as_str()) {
+        (true, _) => Ok(Quantization::None),
+        (_, Some("mxfp4")) => Ok(Quantization::Mxfp4),
+        (_, Some("fp8")) => {
+            only(settings, "fmt", &[json!("e4m3")])?;
+            only(settings, "expert_dtype", &[json!("fp8")])?;
+            let block = parse::<Fp8>(settings)?.weight_block_size;
+            block
+                .iter()
+                .flatten()
+                .try_for_each(|&side| check_size("weight_block_size", side, 1 << 20))?;
+            Ok(Quantization::Fp8(block))
+        }
+        _ => Err(format!("quant_method {} is not supported", settings["quant_method"])),
+    }
 }
 
-impl Decoder {
-    pub fn parse(config: &Value) -> Result<Self, String> {
-        let decoder: Self = parse(config)?;
-        check_size("hidden_size", decoder.hidden_size, 1 << 16)?;
-        check_size("intermediate_size", decoder.intermediate_size, 1 << 20)?;
-        check_size("vocab_size", decoder.vocab_size, 1 << 22)?;
-        check_size("num_hidden_layers", decoder.num_hidden_layers, 1 << 9)?;
-        check_size("num_attention_heads", decoder.num_attention_heads, 1 << 10)?;
-        check_size("max_position_embeddings", decoder.max_position_embeddings, 1 << 24)?;
-        let unsupported = [
-            ("a hidden_act other than silu", !["silu", "swish"].contains(&&*decoder.hidden_act)),
-            ("attention_bias", decoder.attention_bias),
-            ("mlp_bias", decoder.mlp_bias),
-            ("quantization_config", decoder.quantization_config.is_some()),
-        ];
-        match unsupported.iter().find(|(_, present)| *present) {
-            Some((setting, _)) => Err(format!("{setting} is not supported")),
-            None => Ok(decoder),
+impl<'a> Decoder<'a> {
+    /// `defaults` are those of transformers for this family, as far as they are not Llama's.
+    pub fn new(source: Source<'a>, defaults: Value) -> Result<Self, String> {
+        let llama = json!({
+            "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008,
+            "num_hidden_layers": 32, "num_attention_heads": 32, "max_position_embeddings": 2048,
+            "rms_norm_eps": 1e-6, "rope_theta": 10000,
+        });
+        let layers = [&llama, &defaults, source.config].into_iter().filter_map(Value::as_object);
+        let mut settings = serde_json::Map::new();
+        // A null turns a default off, but for that of the positions.
+        for (name, value) in
+            layers.flatten().filter(|(name, value)| !value.is_null() || *name != "rope_parameters")
+        {
+            let is_count = ["num_local_experts", "n_routed_experts"].contains(&name.as_str());
+            settings
+                .insert(if is_count { "num_experts".into() } else { name.clone() }, value.clone());
+        }
+        settings.retain(|_, value| !value.is_null());
+        let settings = Value::from(settings);
+
+        let config: Config = parse(&settings)?;
+        check_size("hidden_size", config.hidden_size, 1 << 16)?;
+        check_size("vocab_size", config.vocab_size, 1 << 22)?;
+        check_size("num_hidden_layers", config.num_hidden_layers, 1 << 9)?;
+        check_size("num_attention_heads", config.num_attention_heads, 1 << 10)?;
+        check_size("max_position_embeddings", config.max_position_embeddings, MAX_CONTEXT_TOKENS)?;
+        only(&settings, "hidden_act", &[json!("silu"), json!("swish")])?;
+        only(&settings, "is_causal", &[json!(true)])?;
+        only(&settings, "per_layer_config", &[json!({})])?;
+        only(&settings, "dual_chunk_attention_config", &[])?;
+        let rope = RopeConfig::read(&settings)?;
+        let turns_part = rope.partial_rotary_factor.is_some_and(|share| share != 1.0);
+        if turns_part && defaults["partial_rotary_factor"].is_null() {
+            return Err("partial_rotary_factor is not supported in this family".into());
+        }
+        let quantization = quantization(&settings["quantization_config"])
+            .map_err(|cause| format!("quantization_config: {cause}"))?;
+        if quantization == Quantization::Mxfp4 && settings["model_type"] != "gpt_oss" {
+            return Err("quantization_config: mxfp4 is supported only for gpt_oss".into());
+        }
+        Ok(Self { source, settings, config, rope, quantization, has_centred_norms: false })
+    }
+
+    /// The settings that only some families have.
+    pub fn options<T: DeserializeOwned>(&self) -> Result<T, String> {
+        parse(&self.settings)
+    }
+
+    /// Refuses a setting that is there and is none of `allowed`.
+    pub fn only(&self, name: &str, allowed: &[Value]) -> Result<(), String> {
+        only(&self.settings, name, allowed)
+    }
+
+    /// For each layer, whether it is of the `other` type instead of having full attention.
+    pub fn layer_types(
+        &self,
+        other: &str,
+        by_default: impl Fn(usize) -> bool,
+    ) -> Result<Vec<bool>, String> {
+        let (count, types) = (self.config.num_hidden_layers, &self.settings["layer_types"]);
+        if types.is_null() {
+            return Ok((0..count).map(by_default).collect());
+        }
+        let types = types.as_array().filter(|types| types.len() == count);
+        let types = types.ok_or_else(|| format!("layer_types must be a list of {count}"))?;
+        match types.iter().find(|kind| *kind != other && *kind != "full_attention") {
+            Some(kind) => Err(format!("layer_types has {kind}, which is not supported")),
+            None => Ok(types.iter().map(|kind| kind == other).collect()),
         }
     }
 
-    fn rope(&self) -> Result<Rope, String> {
-        let config = self.rope_scaling.as_ref().or(self.rope_parameters.as_ref());
-        let kind = config.and_then(|config| config.rope_type.as_ref().or(config.r#type.as_ref()));
-        if let Some(kind) = kind.filter(|kind| *kind != "default") {
-            return Err(format!("rope_type {kind:?} is not supported"));
+    pub fn norm(&self, name: &str, width: usize) -> NormSpec {
+        let weight = Slice::whole(format!("{name}.weight"), &[width]);
+        NormSpec {
+            offset: self.has_centred_norms.into(),
+            ..NormSpec::new(weight, self.config.rms_norm_eps)
         }
-        Ok(Rope {
-            theta: config.and_then(|config| config.rope_theta).unwrap_or(self.rope_theta),
-            adjacent: false,
-        })
     }
 
-    fn shape(&self) -> Result<AttentionShape, String> {
-        let heads = self.num_attention_heads;
-        let kv_heads = self.num_key_value_heads.unwrap_or(heads);
-        check_divides(("num_key_value_heads", kv_heads), ("num_attention_heads", heads))?;
-        let head_width = self.head_dim.unwrap_or(self.hidden_size / heads);
-        check_size("head_dim", head_width, 1 << 12)?;
-        if head_width % 2 == 1 {
-            return Err(format!("head_dim must be even, but is {head_width}"));
-        }
-        Ok(AttentionShape { heads, kv_heads, head_width, scale: 1.0 / (head_width as f32).sqrt() })
-    }
-
-    /// `feed_forward` gets a layer, and the prefix of its tensor names.
+    /// `halves` makes a layer's two halves.
     pub fn spec(
         &self,
-        formats: Formats,
-        mut feed_forward: impl FnMut(LayerId, &str) -> BodySpec,
+        halves: impl Fn(&Layer) -> Result<(BodySpec, FeedForward), String>,
     ) -> Result<ModelSpec, String> {
-        let (width, shape, rope) = (self.hidden_size, self.shape()?, self.rope()?);
-        let norm = |name: String| {
-            NormSpec::new(Slice::whole(name + ".weight", &[width]), self.rms_norm_eps)
-        };
-        let layer = |layer: usize| {
-            let prefix = format!("model.layers.{layer}");
-            let projection = |name: &str, shape: [usize; 2]| {
-                Slice::whole(format!("{prefix}.self_attn.{name}_proj.weight"), &shape)
+        let Config { hidden_size: width, vocab_size, .. } = self.config;
+        let is_nested = (self.source.has)("model.language_model.embed_tokens.weight");
+        let root = if is_nested { "model.language_model" } else { "model" };
+        let (mut parts, mut experts) = (Vec::new(), BTreeMap::new());
+        for index in 0..self.config.num_hidden_layers {
+            let layer = Layer::new(self, index, format!("{root}.layers.{index}"));
+            let (mixer, feed_forward) = halves(&layer)?;
+            let feed_forward = match feed_forward {
+                FeedForward::Dense(mlp) => BodySpec::Dense(mlp),
+                FeedForward::Sparse(spec) => {
+                    let id = LayerId { track: 0, layer: index };
+                    experts.insert(id, *spec);
+                    BodySpec::Experts(id)
+                }
             };
-            let qkv =
-                [("q", shape.query_width()), ("k", shape.kv_width()), ("v", shape.kv_width())];
-            let parts = qkv.map(|(name, rows)| projection(name, [rows, width])).into();
-            let output = projection("o", [width, shape.query_width()]);
-            let attention = BodySpec::Attention(Box::new(AttentionSpec {
-                shape,
-                rope: Some(rope),
-                query_norm: None,
-                key_norm: None,
-                state: StateSpec { row_width: 2 * shape.kv_width(), retention: Retention::Full },
-                qkv: MatrixSpec { parts, format: formats.attention },
-                output: MatrixSpec::new(output, formats.attention),
-            }));
-            let feed_forward = feed_forward(LayerId { track: 0, layer }, &prefix);
-            [
-                PartSpec::new(norm(format!("{prefix}.input_layernorm")), attention),
-                PartSpec::new(norm(format!("{prefix}.post_attention_layernorm")), feed_forward),
-            ]
+            parts.push(PartSpec::new(layer.norm("input_layernorm", width), mixer));
+            parts.push(PartSpec::new(layer.norm("post_attention_layernorm", width), feed_forward));
+        }
+        let vocabulary = |name: String| {
+            MatrixSpec::new(
+                Slice::whole(name, &[vocab_size, width]),
+                self.source.formats.vocabulary,
+            )
         };
-        let vocabulary = |name: &str| {
-            MatrixSpec::new(Slice::whole(name, &[self.vocab_size, width]), formats.vocabulary)
-        };
+        let stretched = self.rope.stretched_context().min(MAX_CONTEXT_TOKENS);
         Ok(ModelSpec {
-            vocab_size: self.vocab_size,
+            vocab_size,
             width,
-            context_tokens: self.max_position_embeddings,
+            context_tokens: self.config.max_position_embeddings.max(stretched),
             embedding_scale: 1.0,
             residual_scale: 1.0,
             logit_scale: 1.0,
-            embedding: vocabulary("model.embed_tokens.weight"),
-            blocks: vec![BlockSpec::single((0..self.num_hidden_layers).flat_map(layer).collect())],
+            embedding: vocabulary(format!("{root}.embed_tokens.weight")),
+            blocks: vec![BlockSpec::single(parts)],
             splits_by_heads: true,
-            experts: BTreeMap::new(),
-            final_norm: norm("model.norm".into()),
-            output: (!self.tie_word_embeddings).then(|| vocabulary("lm_head.weight")),
+            experts,
+            final_norm: self.norm(&format!("{root}.norm"), width),
+            output: (!self.config.tie_word_embeddings).then(|| vocabulary("lm_head.weight".into())),
+            quantization: self.quantization,
         })
     }
 }

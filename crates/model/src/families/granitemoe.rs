@@ -1,15 +1,18 @@
-use std::collections::BTreeMap;
-
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::json;
 
-use super::{Formats, check_size, decoder::Decoder, parse, positive};
-use crate::{BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, ModelSpec, Slice};
+use super::decoder::Decoder;
+use super::{Source, positive};
+use crate::ModelSpec;
+
+/// The gate's module and the two fused tensors, as the hub has them and as transformers holds them.
+const SPELLINGS: [[&str; 3]; 2] = [
+    ["router.layer", "input_linear.weight", "output_linear.weight"],
+    ["router", "experts.gate_up_proj", "experts.down_proj"],
+];
 
 #[derive(Deserialize)]
-struct Config {
-    num_local_experts: Option<usize>,
-    num_experts_per_tok: Option<usize>,
+struct Multipliers {
     embedding_multiplier: Option<f32>,
     attention_multiplier: Option<f32>,
     residual_multiplier: Option<f32>,
@@ -20,46 +23,22 @@ fn multiplier(name: &str, value: Option<f32>) -> Result<f32, String> {
     positive(name, value.unwrap_or(1.0))
 }
 
-pub(super) fn spec(config: &Value, formats: Formats) -> Result<ModelSpec, String> {
-    let (decoder, config) = (Decoder::parse(config)?, parse::<Config>(config)?);
-    let (width, inner) = (decoder.hidden_size, decoder.intermediate_size);
-    let count = config.num_local_experts.unwrap_or(8);
-    let top_k = config.num_experts_per_tok.unwrap_or(2);
-    check_size("num_local_experts", count, 1 << 11)?;
-    check_size("num_experts_per_tok", top_k, count)?;
-
-    let mut experts = BTreeMap::new();
-    let mut spec = decoder.spec(formats, |id, layer| {
-        let tensor = |name: &str, shape: &[usize]| {
-            Slice::whole(format!("{layer}.block_sparse_moe.{name}.weight"), shape)
-        };
-        let gate_up = tensor("input_linear", &[count, 2 * inner, width]);
-        let down = tensor("output_linear", &[count, width, inner]);
-        let expert = |index: usize| MlpSpec {
-            gate: gate_up.part(2 * index, inner),
-            up: gate_up.part(2 * index + 1, inner),
-            down: down.part(index, width),
-            format: formats.feed_forward,
-        };
-        let spec = ExpertsSpec {
-            gate: MatrixSpec::new(tensor("router.layer", &[count, width]), formats.gate),
-            top_k,
-            logit_cap: None,
-            encoding: formats.feed_forward.encoding(),
-            experts: (0..count).map(expert).collect(),
-        };
-        experts.insert(id, spec);
-        BodySpec::Experts(id)
+pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
+    let decoder = Decoder::new(source, json!({"num_experts": 8, "num_experts_per_tok": 2}))?;
+    let given: Multipliers = decoder.options()?;
+    let spec = decoder.spec(|layer| {
+        let mut attention = layer.attention(false)?;
+        attention.shape.scale = multiplier("attention_multiplier", given.attention_multiplier)?;
+        let names = SPELLINGS[usize::from(layer.has("block_sparse_moe.experts.down_proj"))];
+        let [gate, gate_up, down] = names.map(|name| format!("block_sparse_moe.{name}"));
+        let experts =
+            layer.experts_of(&gate, |index| layer.fused_expert([&gate_up, &down], index))?;
+        Ok((attention.into(), experts.into()))
     })?;
-    spec.experts = experts;
-    spec.embedding_scale = multiplier("embedding_multiplier", config.embedding_multiplier)?;
-    spec.residual_scale = multiplier("residual_multiplier", config.residual_multiplier)?;
-    spec.logit_scale = 1.0 / multiplier("logits_scaling", config.logits_scaling)?;
-    let attention_scale = multiplier("attention_multiplier", config.attention_multiplier)?;
-    for part in &mut spec.blocks[0].tracks[0].parts {
-        if let BodySpec::Attention(attention) = &mut part.body {
-            attention.shape.scale = attention_scale;
-        }
-    }
-    Ok(spec)
+    Ok(ModelSpec {
+        embedding_scale: multiplier("embedding_multiplier", given.embedding_multiplier)?,
+        residual_scale: multiplier("residual_multiplier", given.residual_multiplier)?,
+        logit_scale: 1.0 / multiplier("logits_scaling", given.logits_scaling)?,
+        ..spec
+    })
 }

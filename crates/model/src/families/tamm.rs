@@ -47,19 +47,11 @@ pub(super) fn shape(
     check_divides(("num_kv_heads", kv_heads), ("num_heads", heads))?;
     let head_width = width.1 / heads;
     check_divides(("a rotary pair", 2), ("the width of a head", head_width))?;
-    Ok(AttentionShape { heads, kv_heads, head_width, scale: 1.0 / (head_width as f32).sqrt() })
+    Ok(AttentionShape::new(heads, kv_heads, head_width, 1.0 / (head_width as f32).sqrt()))
 }
 
-pub(super) fn rope(theta: f32) -> Result<Rope, String> {
-    Ok(Rope { theta: positive("rope_theta", theta)?, adjacent: true })
-}
-
-/// From the projection that makes all three.
-pub(super) fn qkv(fused: Slice, shape: &AttentionShape, formats: Formats) -> MatrixSpec {
-    let (keys, values) = (shape.query_width(), shape.query_width() + shape.kv_width());
-    let parts = [0..keys, keys..values, values..shape.qkv_width()]
-        .map(|outputs| fused.with_outputs(outputs));
-    MatrixSpec { parts: parts.into(), format: formats.attention }
+pub(super) fn rope(theta: f32, shape: &AttentionShape) -> Result<Rope, String> {
+    Ok(Rope { adjacent: true, ..Rope::new(positive("rope_theta", theta)?, shape.head_width) })
 }
 
 /// `linear` gets a name within the block, and the numbers of inputs and outputs.
@@ -69,12 +61,9 @@ pub(super) fn mlp(
     inner: usize,
     formats: Formats,
 ) -> MlpSpec {
-    MlpSpec {
-        gate: linear("hidden_transform.linear_0", width, inner),
-        up: linear("hidden_transform.linear_1", width, inner),
-        down: linear("output_transform", inner, width),
-        format: formats.feed_forward,
-    }
+    let [gate, up] = ["hidden_transform.linear_0", "hidden_transform.linear_1"]
+        .map(|name| linear(name, width, inner));
+    MlpSpec::new([gate, up, linear("output_transform", inner, width)], formats.feed_forward)
 }
 
 /// The output matrix is always the embedding, whether or not the file has a copy.
@@ -102,5 +91,6 @@ pub(super) fn model(
         experts: BTreeMap::new(),
         final_norm: NormSpec::new(Slice::whole("output_norm.weight", &[width]), epsilon),
         output: None,
+        quantization: Default::default(),
     })
 }

@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::{LANES, Simd};
-use crate::cpu::matrix::{Q4Block, Q8Block};
+use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 type Lanes = [__m256; 2];
@@ -153,6 +153,50 @@ impl Simd for Avx2 {
                     for half in 0..2 {
                         let sum = _mm256_madd_epi16(sums[row][half], ones);
                         out[panel][row][half] = _mm256_cvtepi32_ps(_mm256_sub_epi32(sum, offset));
+                    }
+                }
+            }
+        }
+        out
+    }
+
+    #[inline(always)]
+    fn dot_mxfp4<const P: usize, const R: usize>(
+        self,
+        weights: [&Mxfp4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let mut out = [[self.splat(0.0); R]; P];
+        unsafe {
+            let (ones, nibble) = (_mm256_set1_epi16(1), _mm256_set1_epi8(0xf));
+            let table = cast([Mxfp4Block::UNSIGNED_LEVELS; 2]);
+            for panel in 0..P {
+                let mut sums = [[_mm256_setzero_si256(); 2]; R];
+                for pair in 0..4 {
+                    let packed: [__m256i; 2] = cast(weights[panel].groups[pair]);
+                    for half in 0..2 {
+                        let low = _mm256_and_si256(packed[half], nibble);
+                        let high = _mm256_and_si256(_mm256_srli_epi16::<4>(packed[half]), nibble);
+                        let levels =
+                            [_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high)];
+                        for row in 0..R {
+                            let first = _mm256_set1_epi32(rows[row].group(2 * pair));
+                            let second = _mm256_set1_epi32(rows[row].group(2 * pair + 1));
+                            // Unlike those of `q4`, a whole block's products do not fit 16 bits.
+                            let pairs = _mm256_add_epi16(
+                                _mm256_maddubs_epi16(levels[0], first),
+                                _mm256_maddubs_epi16(levels[1], second),
+                            );
+                            sums[row][half] =
+                                _mm256_add_epi32(sums[row][half], _mm256_madd_epi16(pairs, ones));
+                        }
+                    }
+                }
+                for row in 0..R {
+                    let offset = _mm256_set1_epi32(12 * rows[row].sum);
+                    for half in 0..2 {
+                        out[panel][row][half] =
+                            _mm256_cvtepi32_ps(_mm256_sub_epi32(sums[row][half], offset));
                     }
                 }
             }

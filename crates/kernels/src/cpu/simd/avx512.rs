@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::{LANES, Simd};
-use crate::cpu::matrix::{Q4Block, Q8Block};
+use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 #[derive(Clone, Copy)]
@@ -34,11 +34,25 @@ impl Unsigned for Q4Block {
 
     #[inline(always)]
     fn group(&self, _: Avx512, index: usize) -> __m512i {
-        let packed = cast(self.groups[index / 2]);
-        unsafe {
-            let shifted = if index % 2 == 1 { _mm512_srli_epi32::<4>(packed) } else { packed };
-            _mm512_and_si512(shifted, _mm512_set1_epi8(0xf))
-        }
+        nibbles(cast(self.groups[index / 2]), index)
+    }
+}
+
+impl Unsigned for Mxfp4Block {
+    const OFFSET: i32 = 12;
+
+    #[inline(always)]
+    fn group(&self, _: Avx512, index: usize) -> __m512i {
+        let codes = nibbles(cast(self.groups[index / 2]), index);
+        unsafe { _mm512_shuffle_epi8(cast([Self::UNSIGNED_LEVELS; 4]), codes) }
+    }
+}
+
+#[inline(always)]
+fn nibbles(packed: __m512i, group: usize) -> __m512i {
+    unsafe {
+        let shifted = if group % 2 == 1 { _mm512_srli_epi32::<4>(packed) } else { packed };
+        _mm512_and_si512(shifted, _mm512_set1_epi8(0xf))
     }
 }
 
@@ -153,6 +167,15 @@ impl Simd for Avx512 {
     fn dot_q4<const P: usize, const R: usize>(
         self,
         weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[__m512; R]; P] {
+        self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn dot_mxfp4<const P: usize, const R: usize>(
+        self,
+        weights: [&Mxfp4Block; P],
         rows: [&Int8Block; R],
     ) -> [[__m512; R]; P] {
         self.dot(weights, rows)

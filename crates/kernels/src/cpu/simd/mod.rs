@@ -11,7 +11,7 @@ pub(super) mod avx512;
 pub(super) mod neon;
 pub(super) mod scalar;
 
-use super::matrix::{Q4Block, Q8Block};
+use super::blocks::{Mxfp4Block, Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 pub(super) const LANES: usize = 16;
@@ -52,6 +52,11 @@ pub(super) trait Simd: Copy {
     fn dot_q4<const P: usize, const R: usize>(
         self,
         weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Self::F32; R]; P];
+    fn dot_mxfp4<const P: usize, const R: usize>(
+        self,
+        weights: [&Mxfp4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
 }

@@ -8,7 +8,8 @@ use std::arch::{aarch64::*, asm};
 use bytemuck::cast;
 
 use super::{LANES, Simd};
-use crate::cpu::matrix::{Q4Block, Q8Block};
+use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
+use crate::format::MXFP4_LEVELS;
 use crate::operand::Int8Block;
 
 type Lanes = [float32x4_t; 4];
@@ -32,14 +33,23 @@ impl Signed for Q8Block {
 impl Signed for Q4Block {
     #[inline(always)]
     fn quarter(&self, group: usize, quarter: usize) -> int8x16_t {
-        let packed = cast(self.groups[group / 2].as_chunks::<4>().0[quarter]);
-        unsafe {
-            let nibbles = match group % 2 {
-                0 => vandq_u8(packed, vdupq_n_u8(0xf)),
-                _ => vshrq_n_u8::<4>(packed),
-            };
-            vsubq_s8(cast(nibbles), vdupq_n_s8(8))
-        }
+        let nibbles = nibbles(cast(self.groups[group / 2].as_chunks::<4>().0[quarter]), group);
+        unsafe { vsubq_s8(cast(nibbles), vdupq_n_s8(8)) }
+    }
+}
+
+impl Signed for Mxfp4Block {
+    #[inline(always)]
+    fn quarter(&self, group: usize, quarter: usize) -> int8x16_t {
+        let codes = nibbles(cast(self.groups[group / 2].as_chunks::<4>().0[quarter]), group);
+        unsafe { vqtbl1q_s8(cast(MXFP4_LEVELS), codes) }
+    }
+}
+
+#[inline(always)]
+fn nibbles(packed: uint8x16_t, group: usize) -> uint8x16_t {
+    unsafe {
+        if group % 2 == 1 { vshrq_n_u8::<4>(packed) } else { vandq_u8(packed, vdupq_n_u8(0xf)) }
     }
 }
 
@@ -208,6 +218,15 @@ impl Simd for Neon {
     fn dot_q4<const P: usize, const R: usize>(
         self,
         weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn dot_mxfp4<const P: usize, const R: usize>(
+        self,
+        weights: [&Mxfp4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         self.dot(weights, rows)

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use half::f16;
 
 use super::{LANES, Simd};
-use crate::cpu::matrix::{Q4Block, Q8Block};
+use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 type Lanes = [f32; LANES];
@@ -86,6 +86,14 @@ impl Simd for Scalar {
     fn dot_q4<const P: usize, const R: usize>(
         self,
         weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        weights.map(|block| rows.map(|row| dot(|lane, column| block.level(lane, column), row)))
+    }
+
+    fn dot_mxfp4<const P: usize, const R: usize>(
+        self,
+        weights: [&Mxfp4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         weights.map(|block| rows.map(|row| dot(|lane, column| block.level(lane, column), row)))

@@ -1,6 +1,6 @@
 use super::*;
 use crate::cpu::batch::Batch;
-use crate::{AttentionShape, PAGE_TOKENS, Rope, Segment};
+use crate::{AttentionShape, PAGE_TOKENS, PageLayout, Rope, Segment};
 
 const TOKENS: usize = 150;
 
@@ -14,16 +14,15 @@ pub(super) fn attend(
 ) -> Vec<f32> {
     let width = shape.qkv_width();
     let pages: Vec<u32> = (0..(qkv.len() / width).div_ceil(PAGE_TOKENS) as u32).rev().collect();
-    let mut cache = cpu.new_cache(shape, pages.len()).unwrap();
+    let mut cache = cpu.new_cache(PageLayout::Attention(*shape), pages.len()).unwrap();
     let (mut batch, mut out) = (Batch::default(), Rows::default());
     let mut step = |first_position, input: &[f32]| {
         let mut input = rows(input, width);
-        let segment =
-            Segment { first_position, rows: input.count, pages: pages.clone(), adapter: None };
+        let segment = Segment::new(first_position, input.count, pages.clone());
         cpu.set_batch(&[segment], &mut batch).unwrap();
-        cpu.rotate(&mut input, shape, Rope { theta: 1000.0, adjacent: false }, &mut batch).unwrap();
+        cpu.rotate(&mut input, shape, Rope::new(1000.0, shape.head_width), &mut batch).unwrap();
         cpu.append(&mut cache, &input, &batch).unwrap();
-        cpu.attend(&cache, &input, window, &mut batch, &mut out).unwrap();
+        cpu.attend(&cache, &input, window, None, &mut batch, &mut out).unwrap();
         values(&out)
     };
     step(0, &vec![f32::NAN; pages.len() * PAGE_TOKENS * width]);
@@ -55,8 +54,11 @@ fn by_the_formula(shape: &AttentionShape, window: Option<usize>, qkv: &[f32]) ->
             let weight = |p: usize| (dot(&query, &keys[kv_head][p]) * f64::from(shape.scale)).exp();
             let weights: Vec<_> = visible.map(|p| (p, weight(p))).collect();
             let total: f64 = weights.iter().map(|(_, weight)| weight).sum();
-            out.extend((0..size).map(|i| {
-                let value = |p| f64::from(head(p, shape.heads + shape.kv_heads + kv_head)[i]);
+            out.extend((0..shape.value_width()).map(|i| {
+                let value = |p: usize| match shape.latent_width {
+                    Some(_) => f64::from(keys[0][p][i]),
+                    None => f64::from(head(p, shape.heads + shape.kv_heads + kv_head)[i]),
+                };
                 weights.iter().map(|&(p, weight)| weight * value(p)).sum::<f64>() / total
             }));
         }
@@ -66,10 +68,13 @@ fn by_the_formula(shape: &AttentionShape, window: Option<usize>, qkv: &[f32]) ->
 
 #[test]
 fn attention_follows_the_formula_in_chunks_of_any_size() {
-    for (heads, kv_heads, head_width, window) in
-        [(3, 1, 18, None), (2, 2, 6, Some(70)), (2, 1, 80, Some(5))]
-    {
-        let shape = AttentionShape { heads, kv_heads, head_width, scale: 1.5 };
+    for (heads, kv_heads, head_width, latent_width, window) in [
+        (3, 1, 18, None, None),
+        (2, 2, 6, None, Some(70)),
+        (2, 1, 80, None, Some(5)),
+        (19, 1, 26, Some(21), None),
+    ] {
+        let shape = AttentionShape { heads, kv_heads, head_width, scale: 1.5, latent_width };
         let qkv = random(7, TOKENS * shape.qkv_width());
         let got = on_every_isa(|cpu| {
             let whole = attend(cpu, &shape, window, &qkv, TOKENS);

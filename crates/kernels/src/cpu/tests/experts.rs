@@ -14,7 +14,7 @@ fn weights(expert: usize) -> [Vec<f32>; 3] {
 fn load(cpu: &Cpu, expert: usize, format: WeightFormat) -> Mlp {
     let [gate, up, down] = weights(expert);
     let parts = [tensor(&gate, WIDTH), tensor(&up, WIDTH), tensor(&down, down.len() / WIDTH)];
-    cpu.load_mlp(&parts, format).unwrap()
+    cpu.load_mlp(&parts, format, Default::default()).unwrap()
 }
 
 fn by_the_formula(expert: usize, input: &[f32]) -> Vec<f64> {
@@ -29,9 +29,8 @@ fn by_the_formula(expert: usize, input: &[f32]) -> Vec<f64> {
 
 fn routes(cpu: &Cpu) -> Routes {
     let (logits, residual) = (random(50, ROWS * EXPERTS), random(51, ROWS * WIDTH));
-    let (gating, mut routes) =
-        (Gating { top_k: 3, step_share: 1.0 / 2048.0, logit_cap: None }, Routes::default());
-    cpu.gate(&rows(&logits, EXPERTS), &rows(&residual, WIDTH), gating, &mut routes).unwrap();
+    let (steps, mut routes) = ((&rows(&residual, WIDTH), 1.0 / 2048.0), Routes::default());
+    cpu.gate(&rows(&logits, EXPERTS), (Gating::new(3), None), steps, &mut routes).unwrap();
     routes
 }
 
@@ -59,9 +58,8 @@ pub(super) fn input() -> Vec<f32> {
 fn the_gate_takes_the_top_k_and_names_a_step() {
     let routes = on_every_isa(|cpu| {
         let (logits, residual) = (rows(&[1.0, 3.0, 1.0, -2.0], 4), rows(&[3.0; 7], 7));
-        let (gating, mut routes) =
-            (Gating { top_k: 2, step_share: 0.25, logit_cap: None }, Routes::default());
-        cpu.gate(&logits, &residual, gating, &mut routes).unwrap();
+        let mut routes = Routes::default();
+        cpu.gate(&logits, (Gating::new(2), None), (&residual, 0.25), &mut routes).unwrap();
         routes
     });
     assert_eq!(routes.step_exponents, [-1]);

@@ -5,6 +5,7 @@ mod attention;
 mod experts;
 mod pinned;
 mod product;
+mod recurrence;
 mod sampling;
 
 use std::fmt::Debug;
@@ -25,8 +26,7 @@ fn random(seed: u64, count: usize) -> Vec<f32> {
 }
 
 fn tensor(values: &[f32], columns: usize) -> Tensor {
-    let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-    Tensor::new(Dtype::F32, values.len() / columns, columns, bytes).unwrap()
+    Tensor::from_floats(values, columns).unwrap()
 }
 
 fn rows(values: &[f32], width: usize) -> Rows {
@@ -49,8 +49,11 @@ fn encoded(cpu: &Cpu, values: &[f32], width: usize, encoding: Encoding) -> Opera
 }
 
 fn unpacked(matrix: &Matrix) -> Vec<f32> {
-    let mut values = vec![0.0; matrix.rows * matrix.columns];
-    values.chunks_mut(matrix.columns).enumerate().for_each(|(row, out)| matrix.read_row(row, out));
+    let mut values = vec![0.0; matrix.shape.rows * matrix.shape.columns];
+    values
+        .chunks_mut(matrix.shape.columns)
+        .enumerate()
+        .for_each(|(row, out)| matrix.read_row(row, out));
     values
 }
 

@@ -5,9 +5,9 @@ use crate::cpu::ARITHMETIC_VERSION;
 use crate::{AttentionShape, Draw, Norm, Pick, Sampler, WeightFormat};
 
 fn results(cpu: &Cpu) -> Vec<f32> {
-    let shape = AttentionShape { heads: 2, kv_heads: 1, head_width: 20, scale: 0.7 };
+    let shape = AttentionShape::new(2, 1, 20, 0.7);
     let mut results = attention::attend(cpu, &shape, None, &random(1, 90 * 80), 90);
-    for format in WeightFormat::ALL {
+    for format in WeightFormat::CHOICES {
         results.extend(experts::layer(cpu, format, &experts::input()));
     }
     let mut normed = Rows::default();
@@ -24,6 +24,10 @@ fn results(cpu: &Cpu) -> Vec<f32> {
         results.extend([scored.token as f32, scored.logprob]);
     }
     results.extend(values(&normed));
+    let latent = AttentionShape { latent_width: Some(12), ..shape };
+    results.extend(attention::attend(cpu, &latent, None, &random(1, 90 * 60), 90));
+    results.extend(recurrence::outputs(cpu, recurrence::TOKENS, 0));
+    results.extend(experts::layer(cpu, WeightFormat::Mxfp4, &experts::input()));
     results
 }
 

@@ -62,6 +62,22 @@ fn the_largest_levels_do_not_saturate() {
 }
 
 #[test]
+fn mxfp4_keeps_whatever_it_can_hold() {
+    let magnitudes = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+    // Each row has another largest code, and another scale.
+    let weight = |index: usize| {
+        let (row, sign) = (index / 32, if index.is_multiple_of(3) { -1.0 } else { 1.0 });
+        sign * magnitudes[index % (row % 8 + 1)] * 2_f32.powi(row as i32 - 20)
+    };
+    let weights: Vec<f32> = (0..24 * 32).map(weight).collect();
+    let load = |cpu: &Cpu| cpu.load_matrix(&[tensor(&weights, 32)], WeightFormat::Mxfp4).unwrap();
+    assert_eq!(on_every_isa(|cpu| unpacked(&load(cpu))), weights);
+    let full =
+        on_every_isa(|cpu| multiply(cpu, WeightFormat::Mxfp4, &[6.0; 32], &[-127.0; 32], 32));
+    assert_eq!(full, [-6.0 * 127.0 * 32.0]);
+}
+
+#[test]
 fn every_source_type_packs_to_the_same_weights() {
     let exact: Vec<f32> = (-35..35).map(|step| step as f32 / 8.0).collect();
     let halves = |convert: fn(f32) -> [u8; 2]| exact.iter().flat_map(|&v| convert(v)).collect();

@@ -1,16 +1,21 @@
-// Paged attention with a running softmax, for heads padded to WIDTH.
+// Paged attention with a running softmax, for heads padded to ROW_WIDTH.
 //
 // The context is cut into spans and blocks, both fixed by absolute position. A span's softmax
 // starts afresh, and spans are folded in order. A prompt's tile folds them as it goes; a decoding
 // sequence gives each span to its own block of threads, and `merge` folds them in the same way.
 // What a query cannot see has a weight of exactly zero, and changes no bit.
+//
+// With one side, the values are the keys' first columns. They are too many for a thread's
+// registers, so each of PIECES blocks of threads works out all the scores, and sums its own piece
+// of them.
 
 #include "common.cuh"
 
 constexpr int WARP_QUERIES = 16;
 constexpr int BLOCK_PAGES = BLOCK_TOKENS / PAGE_TOKENS;
-constexpr int ROW_CHUNKS = WIDTH * sizeof(u16) / sizeof(Chunk);
-constexpr int SLICES = WIDTH / 16;
+constexpr int ROW_CHUNKS = ROW_WIDTH * sizeof(u16) / sizeof(Chunk);
+constexpr int KEY_SLICES = ROW_WIDTH / 16;
+constexpr int SLICES = PIECE_WIDTH / 16;
 // Finite, so that the difference of two is a number.
 constexpr float NO_SCORE = -1e30f;
 static_assert(SPAN_TOKENS % BLOCK_TOKENS == 0, "a span is whole blocks");
@@ -38,7 +43,7 @@ struct Softmax {
 };
 
 struct Partial {
-    float values[WIDTH];
+    float values[PIECE_WIDTH];
     Softmax softmax;
 };
 
@@ -52,12 +57,15 @@ struct Attention {
     // For each row.
     const Parts* parts;
     const u32* pages;
-    // [page][KV head][keys, values][position][WIDTH], as f16.
+    // [page][KV head][side][position][ROW_WIDTH], as f16.
     const Chunk* cache;
     const float* qkv;
-    // [part][head]
+    // [part][head][piece]
     Partial* partials;
     float* out;
+    // For each head, or null.
+    const float* sinks;
+    u64 value_width;
     u32 heads;
     u32 kv_heads;
     u32 head_width;
@@ -67,7 +75,10 @@ struct Attention {
 };
 
 // Keys, then values. One chunk more puts eight rows in different banks.
-using Stage = Chunk[2][BLOCK_TOKENS][ROW_CHUNKS + 1];
+using Stage = Chunk[SIDES][BLOCK_TOKENS][ROW_CHUNKS + 1];
+
+INLINE u32 kv_head() { return blockIdx.y / PIECES; }
+INLINE u32 piece() { return blockIdx.y % PIECES; }
 
 // Takes the next span into a softmax, and then into each of its values.
 struct Fold {
@@ -87,13 +98,13 @@ struct Fold {
 
 // Positions outside the task become zeros: they may hold another sequence's NaN.
 INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage) {
-    for (u32 part = warp(); part < 2 * BLOCK_PAGES; part += THREADS / WARP) {
+    for (u32 part = warp(); part < SIDES * BLOCK_PAGES; part += THREADS / WARP) {
         const u32 side = part / BLOCK_PAGES, offset = part % BLOCK_PAGES * PAGE_TOKENS;
         const u32 first = block * BLOCK_TOKENS + offset;
         const u32 nearest = min(max(first, task.start), task.end - 1);
         const u64 head =
-            u64(a.pages[task.first_page + nearest / PAGE_TOKENS]) * a.kv_heads + blockIdx.y;
-        const Chunk* from = a.cache + (2 * head + side) * PAGE_TOKENS * ROW_CHUNKS;
+            u64(a.pages[task.first_page + nearest / PAGE_TOKENS]) * a.kv_heads + kv_head();
+        const Chunk* from = a.cache + (SIDES * head + side) * PAGE_TOKENS * ROW_CHUNKS;
 #pragma unroll
         for (int start = 0; start < PAGE_TOKENS * ROW_CHUNKS; start += WARP) {
             const u32 chunk = start + lane(), slot = chunk / ROW_CHUNKS;
@@ -106,7 +117,7 @@ INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage)
 
 // A lane's part of its warp's queries: two of them, shared with three other lanes.
 struct Queries {
-    u32 fragments[SLICES][4];
+    u32 fragments[KEY_SLICES][4];
     u32 positions[2];
     // Null for a query that only pads the tile.
     Partial* partials[2];
@@ -120,15 +131,17 @@ struct Queries {
         for (int q = 0; q < 2; q++) {
             const u32 index = warp() * WARP_QUERIES + 8 * q + lane() / 4;
             const u32 number = task.first_query + min(index, task.queries - 1);
-            const u32 row = number / group, head = blockIdx.y * group + number % group;
+            const u32 row = number / group, head = kv_head() * group + number % group;
             const u64 part = task.first_part + row * task.parts_per_row;
             positions[q] = task.first_position + row;
-            partials[q] = index < task.queries ? a.partials + part * a.heads + head : nullptr;
+            partials[q] = index < task.queries
+                              ? a.partials + (part * a.heads + head) * PIECES + piece()
+                              : nullptr;
             earlier[q] = {NO_SCORE, 0.0f};
             const float* query =
                 a.qkv + u64(task.first_row + row) * a.qkv_width + head * a.head_width;
 #pragma unroll
-            for (int eighth = 0; eighth < 2 * SLICES; eighth++) {
+            for (int eighth = 0; eighth < 2 * KEY_SLICES; eighth++) {
                 const u32 column = 8 * eighth + lane() % 4 * 2;
                 fragments[eighth / 2][eighth % 2 * 2 + q] =
                     column < a.head_width ? to_f16_pair(query[column], query[column + 1]) : 0;
@@ -172,7 +185,7 @@ struct Queries {
         float scores[2 * BLOCK_PAGES][4] = {};
         u32 loaded[4];
 #pragma unroll
-        for (int slice = 0; slice < SLICES; slice++) {
+        for (int slice = 0; slice < KEY_SLICES; slice++) {
 #pragma unroll
             for (int page = 0; page < BLOCK_PAGES; page++) {
                 const Chunk* key = stage[0][page * PAGE_TOKENS + lane() / 16 * 8 + lane() % 8];
@@ -193,8 +206,9 @@ struct Queries {
             }
 #pragma unroll
             for (int slice = 0; slice < SLICES; slice++) {
-                const Chunk* value = stage[1][page * PAGE_TOKENS + lane() % 16];
-                load_matrices_transposed(loaded, value + 2 * slice + lane() / 16);
+                const Chunk* value = stage[SIDES - 1][page * PAGE_TOKENS + lane() % 16];
+                load_matrices_transposed(loaded,
+                                         value + 2 * (piece() * SLICES + slice) + lane() / 16);
                 mma_f16(values[2 * slice], weights, loaded);
                 mma_f16(values[2 * slice + 1], weights, loaded + 2);
             }
@@ -224,7 +238,7 @@ struct Queries {
     }
 };
 
-// A block of threads for each task and KV head.
+// A block of threads for each task, KV head and piece.
 KERNEL(attend, Attention) {
     const Task task = a.tasks[blockIdx.x];
     if (task.queries == 0) return;
@@ -248,15 +262,18 @@ KERNEL(attend, Attention) {
 // A block of threads for each row and run of its columns.
 KERNEL(merge, Attention) {
     const u32 row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
-    const u32 width = a.heads * a.head_width;
+    const u32 width = a.heads * a.value_width;
     if (column >= width) return;
     const Parts parts = a.parts[row];
+    const u32 head = column / u32(a.value_width), within = column % u32(a.value_width);
     Softmax softmax = {NO_SCORE, 0.0f};
+    if (a.sinks) softmax = {a.sinks[head] * LOG2_E, 1.0f};
     float value = 0.0f;
 #pragma unroll 4
     for (u64 part = parts.first; part < parts.first + parts.count; part++) {
-        const Partial& partial = a.partials[part * a.heads + column / a.head_width];
-        value = Fold(softmax, partial.softmax)(value, partial.values[column % a.head_width]);
+        const Partial& partial =
+            a.partials[(part * a.heads + head) * PIECES + within / PIECE_WIDTH];
+        value = Fold(softmax, partial.softmax)(value, partial.values[within % PIECE_WIDTH]);
     }
     a.out[u64(row) * width + column] = value / softmax.total;
 }

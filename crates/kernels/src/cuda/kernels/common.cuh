@@ -37,6 +37,7 @@ INLINE u32 warp() { return threadIdx.x / WARP; }
 INLINE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
 INLINE u16 to_bf16(float value) { return to_bf16_pair(value, 0.0f); }
 INLINE float exponential(float x) { return power_of_two(x * LOG2_E); }
+INLINE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
 
 // Orders as the magnitude does, with NaN the largest, so that none is dropped.
 INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }

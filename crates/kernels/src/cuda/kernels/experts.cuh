@@ -9,10 +9,23 @@ struct Pair {
     float weight;
 };
 
+struct Swiglu {
+    float slope, limit, offset;
+
+    // Not `fminf`, which would drop a NaN.
+    INLINE float operator()(float gate, float up) const {
+        gate = gate > limit ? limit : gate;
+        up = up > limit ? limit : up < -limit ? -limit : up;
+        return gate * sigmoid(slope * gate) * (up + offset);
+    }
+};
+
 struct Mlp {
     // Each panel is eight rows of the gate projection, then the same eight of the up projection.
     Matrix gate_up;
     Matrix down;
+    Swiglu swiglu;
+    u32 unused;
 };
 
 // A pair, among those of its expert.

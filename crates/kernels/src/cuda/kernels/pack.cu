@@ -77,6 +77,34 @@ INLINE bool store(const LaneValues& values, WeightBlock<BITS>& out) {
     return is_finite(from_f16(halves)) && is_finite(from_f16(halves >> 16));
 }
 
+// The value of largest magnitude becomes 4 or 6, which loses nothing of a block that was MXFP4.
+INLINE bool store(const LaneValues& values, WeightBlock<MXFP4>& out) {
+    typename WeightBlock<4>::Levels codes = {};
+    bool fits = true;
+#pragma unroll
+    for (int row = 0; row < 2; row++) {
+        u32 largest = 0;
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            largest = max(largest, magnitude_bits(values[i / 2 * 2 + row][i % 2]));
+        largest = reduce_lanes<4>(largest, Largest());
+        const u32 exponent = max(largest >> 23, 4u) - 2;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int p = i / 2 * 2 + row;
+            const float size = fabsf(values[p][i % 2]) * __uint_as_float((254 - exponent) << 23);
+            const u32 code = (size > 0.25f) + (size > 0.75f) + (size > 1.25f) + (size > 1.75f) +
+                             (size > 2.5f) + (size > 3.5f) + (size > 5.0f) +
+                             8 * (values[p][i % 2] < 0.0f);
+            codes.words[p / 4] |= code << (p % 4 * 4 + i % 2 * 16);
+        }
+        if (lane() % 4 == 0) out.exponents[lane() / 4][row] = exponent;
+        fits &= is_finite(2.0f * __uint_as_float(largest));
+    }
+    out.levels[lane()] = codes;
+    return fits;
+}
+
 // A block of threads for each panel.
 KERNEL(pack, Pack) {
     const SourceRow* rows = a.rows + blockIdx.x * PANEL_ROWS + lane() / 4;
@@ -91,7 +119,8 @@ KERNEL(pack, Pack) {
         u64 index = u64(blockIdx.x) * blocks + block;
         bool fits = a.bits == 16  ? store(values, static_cast<WeightBlock<16>*>(a.out)[index])
                     : a.bits == 8 ? store(values, static_cast<WeightBlock<8>*>(a.out)[index])
-                                  : store(values, static_cast<WeightBlock<4>*>(a.out)[index]);
+                    : a.bits == 4 ? store(values, static_cast<WeightBlock<4>*>(a.out)[index])
+                                  : store(values, static_cast<WeightBlock<MXFP4>*>(a.out)[index]);
         if (!fits) *a.unfit = 1;
     }
 }

@@ -35,6 +35,9 @@ struct Product {
     u32 rows;
     u32 input_stride;
     u32 out_stride;
+    // A row of a dense product is this many rows in memory, each with its own panels.
+    u32 heads;
+    Swiglu swiglu;
     u32 unused;
 };
 
@@ -103,6 +106,18 @@ INLINE void accumulate(const Stage& stage, int block, Sums& sums) {
     }
 }
 
+INLINE void start_from_bias(Matrix matrix, u32 first_panel, Sums& sums) {
+    const void* end =
+        static_cast<const Weights*>(matrix.weights) + u64(matrix.panels) * matrix.blocks;
+#pragma unroll
+    for (int index = 0; index < WARP_PANELS; index++) {
+        const u32 panel = min(first_panel + index, matrix.panels - 1);
+        const float* bias = static_cast<const float*>(end) + panel * PANEL_ROWS + lane() / 4;
+#pragma unroll
+        for (int i = 0; i < 4 * WARP_OCTETS; i++) sums[index][i / 4][i % 4] = bias[i % 4 / 2 * 8];
+    }
+}
+
 // `input_row(token)` is where a token's input is. `writer(token)(panel, upper, lower)` takes its
 // outputs for rows g and g + 8 of a panel, where g is `lane() / 4`.
 template <class InputRow, class Writer>
@@ -130,6 +145,7 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
     auto& stages = shared_memory<Stage[STAGES]>();
     const bool has_tokens = warp_token() < tokens;
     Sums sums = {};
+    if (matrix.has_bias) start_from_bias(matrix, first_panel + warp_panel(), sums);
     for (int step = 0; step < STAGES - 1; step++) feeder.fetch_next(stages[step]);
     for (int left = matrix.blocks, now = 0, spent = STAGES - 1; left > 0; left -= STAGE_BLOCKS) {
         wait_for_copies<STAGES - 2>();
@@ -167,15 +183,19 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
 INLINE Group own_group(const Product& a) {
     if (a.groups) return a.groups[blockIdx.y];
     const u32 first = blockIdx.y * TOKENS;
-    return {{a.matrix, a.matrix}, first, min(a.rows - first, u32(TOKENS))};
+    return {{a.matrix, a.matrix, a.swiglu}, first, min(a.rows - first, u32(TOKENS))};
 }
 
 // Writes rows of floats.
 KERNEL(product, Product) {
-    const u32 first = blockIdx.y * TOKENS;
-    const auto input_row = [&](u32 token) { return first + token; };
-    multiply(a, a.matrix, min(a.rows - first, u32(TOKENS)), input_row, [&](u32 token) {
-        float* out = static_cast<float*>(a.out) + u64(first + token) * a.out_stride;
+    const u32 first = blockIdx.y / a.heads * TOKENS, head = blockIdx.y % a.heads;
+    // Each head starts at an even panel.
+    Matrix matrix = a.matrix;
+    const u64 skipped = u64(head) * (matrix.panels + matrix.panels % 2) * matrix.blocks;
+    matrix.weights = static_cast<const Weights*>(matrix.weights) + skipped;
+    const auto input_row = [&](u32 token) { return (first + token) * a.heads + head; };
+    multiply(a, matrix, min(a.rows - first, u32(TOKENS)), input_row, [&](u32 token) {
+        float* out = static_cast<float*>(a.out) + u64(input_row(token)) * a.out_stride;
         return [&, out](u32 panel, float upper, float lower) {
             const u32 column = panel * PANEL_ROWS + lane() / 4;
             if (column < a.out_stride) out[column] = upper;
@@ -184,7 +204,7 @@ KERNEL(product, Product) {
     });
 }
 
-// Writes silu(gate) x up, as the input of the down projection.
+// Writes the input of the down projection.
 KERNEL(activate, Product) {
     const Group group = own_group(a);
     const auto input_row = [&](u32 token) {
@@ -192,9 +212,8 @@ KERNEL(activate, Product) {
     };
     multiply(a, group.mlp.gate_up, group.slots, input_row, [&](u32 token) {
         u16* out = static_cast<u16*>(a.out) + u64(group.first_slot + token) * a.out_stride;
-        return [out](u32 panel, float gate, float up) {
-            out[panel * 8 + lane() / 4] =
-                to_bf16(gate * reciprocal(1.0f + exponential(-gate)) * up);
+        return [out, swiglu = group.mlp.swiglu](u32 panel, float gate, float up) {
+            out[panel * 8 + lane() / 4] = to_bf16(swiglu(gate, up));
         };
     });
 }

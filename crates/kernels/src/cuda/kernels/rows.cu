@@ -53,8 +53,10 @@ struct Embed {
             look_up<16>(token);
         } else if (table.bits == 8) {
             look_up<8>(token);
-        } else {
+        } else if (table.bits == 4) {
             look_up<4>(token);
+        } else {
+            look_up<MXFP4>(token);
         }
     }
 };
@@ -77,12 +79,13 @@ struct Normalize {
 struct NormHeads {
     Rows rows;
     const float* weight;
+    // Columns.
     u32 first, end, head_width;
     float epsilon;
 
     INLINE void run() const {
-        for (u32 head = first + warp(); head < end; head += blockDim.x / WARP) {
-            float* values = rows.own() + head * head_width;
+        for (u32 head = warp(); first + head * head_width < end; head += blockDim.x / WARP) {
+            float* values = rows.own() + first + head * head_width;
             float sum = 0.0f;
             for (u32 i = lane(); i < head_width; i += WARP) sum = fmaf(values[i], values[i], sum);
             const float scale = 1.0f / sqrtf(reduce_lanes<WARP>(sum, Sum()) / head_width + epsilon);
@@ -97,6 +100,32 @@ struct Zero {
 
     INLINE void run() const {
         FOR_EACH (column, out.width) out.own()[column] = 0.0f;
+    }
+};
+
+struct JoinHeads {
+    Rows first, second, out;
+    u64 heads;
+
+    INLINE void run() const {
+        const u32 before = u32(first.width) / u32(heads), after = u32(second.width) / u32(heads);
+        FOR_EACH (column, out.width) {
+            const u32 head = column / (before + after), within = column % (before + after);
+            out.own()[column] = within < before ? first.own()[head * before + within]
+                                                : second.own()[head * after + within - before];
+        }
+    }
+};
+
+struct Modulate {
+    Rows rows, gates;
+    u64 is_silu;
+
+    INLINE void run() const {
+        FOR_EACH (column, rows.width) {
+            const float gate = gates.own()[gates.width == 1 ? 0 : column];
+            rows.own()[column] *= sigmoid(gate) * (is_silu ? gate : 1.0f);
+        }
     }
 };
 
@@ -155,21 +184,23 @@ struct Rotate {
     Rows qkv;
     const Place* places;
     const float* frequencies;
-    u32 heads;
-    u32 half_width;
-    u64 adjacent;
+    u32 heads, head_width;
+    u32 first_column, pairs;
+    u32 adjacent;
+    float amplitude;
 
     INLINE void run() const {
         constexpr double TURN = 6.283185307179586;
         const float position = places[blockIdx.x].position;
-        FOR_EACH (index, heads * half_width) {
+        FOR_EACH (index, heads * pairs) {
             // The angle is an f32, as in training, and loses nothing on its way to the first turn.
-            const u32 pair = index % half_width;
+            const u32 pair = index % pairs;
             const double turns = double(position * frequencies[pair]) * (1.0 / TURN);
-            const float angle = (turns - rint(turns)) * TURN, sin = sine(angle),
-                        cos = cosine(angle);
-            float* first = qkv.own() + 2 * index - (adjacent ? 0 : pair);
-            float* second = first + (adjacent ? 1 : half_width);
+            const float angle = (turns - rint(turns)) * TURN;
+            const float sin = sine(angle) * amplitude, cos = cosine(angle) * amplitude;
+            float* head = qkv.own() + index / pairs * head_width + first_column;
+            float* first = head + (adjacent ? 2 * pair : pair);
+            float* second = first + (adjacent ? 1 : pairs);
             const float x = *first, y = *second;
             *first = x * cos - y * sin;
             *second = y * cos + x * sin;
@@ -182,7 +213,8 @@ struct Append {
     const Place* places;
     // Pairs of f16, laid out as attention.cu says.
     u32* cache;
-    u32 heads;
+    u64 sides;
+    u32 first_column;
     u32 kv_heads;
     u32 head_width;
     u32 padded_width;
@@ -190,10 +222,11 @@ struct Append {
     INLINE void run() const {
         const Place place = places[blockIdx.x];
         const u32 pairs = padded_width / 2;
-        FOR_EACH (index, 2 * kv_heads * pairs) {
+        FOR_EACH (index, sides * kv_heads * pairs) {
             const u32 head = index / pairs, column = index % pairs * 2;
-            const float* from = qkv.own() + (heads + head) * head_width + column;
-            const u64 side = (u64(place.page) * kv_heads + head % kv_heads) * 2 + head / kv_heads;
+            const float* from = qkv.own() + first_column + head * head_width + column;
+            const u64 side =
+                (u64(place.page) * kv_heads + head % kv_heads) * sides + head / kv_heads;
             const u64 row = side * PAGE_TOKENS + place.position % PAGE_TOKENS;
             cache[row * pairs + column / 2] =
                 column < head_width ? to_f16_pair(from[0], from[1]) : 0;
@@ -201,18 +234,64 @@ struct Append {
     }
 };
 
+// The number of values that are ahead of this one.
+INLINE u32 rank_among(const float* values, u32 count, u32 index) {
+    const u64 key = rank_key(values[index], index);
+    u32 rank = 0;
+#pragma unroll 8
+    for (u32 other = 0; other < count; other++) rank += rank_key(values[other], other) > key;
+    return rank;
+}
+
 struct Gate {
     Rows logits, residual;
     Pair* pairs;
     i8* step_exponents;
+    // Null for none.
+    const float* choice_bias;
     u32 top_k;
     float step_share;
     // Zero for none.
     float logit_cap;
+    float scale;
+    u32 is_sigmoid, renormalizes;
+    u32 groups, kept_groups;
 
-    INLINE float capped(float logit) const {
+    // What experts and their groups are chosen by.
+    struct Merits {
+        float reduction[WARP];
+        float groups[MAX_GROUPS];
+        float experts[MAX_EXPERTS];
+    };
+
+    INLINE float capped(u32 expert) const {
+        const float logit = logits.own()[expert];
         if (logit_cap == 0.0f) return logit;
         return logit_cap * (1.0f - 2.0f / (exponential(2.0f * logit / logit_cap) + 1.0f));
+    }
+
+    INLINE float score(u32 expert, u32 best) const {
+        return is_sigmoid ? sigmoid(capped(expert)) : exponential(capped(expert) - capped(best));
+    }
+
+    INLINE void drop_groups(Merits& merits) const {
+        const u32 size = u32(logits.width) / groups;
+        const float lowest = __uint_as_float(0xff800000);
+        FOR_EACH (group, groups) {
+            float best = lowest, second = size > 1 ? lowest : 0.0f;
+            for (u32 index = 0; index < size; index++) {
+                const float merit = merits.experts[group * size + index];
+                second = fmaxf(second, fminf(best, merit));
+                best = fmaxf(best, merit);
+            }
+            merits.groups[group] = best + second;
+        }
+        __syncthreads();
+        FOR_EACH (expert, logits.width) {
+            const bool is_kept = rank_among(merits.groups, groups, expert / size) < kept_groups;
+            if (!is_kept) merits.experts[expert] = lowest;
+        }
+        __syncthreads();
     }
 
     INLINE void run() const {
@@ -220,24 +299,30 @@ struct Gate {
         const int exponent = min(max(int(step >> 23) - 127, -MAX_STEP_EXPONENT), MAX_STEP_EXPONENT);
         if (threadIdx.x == 0) step_exponents[blockIdx.x] = exponent;
 
-        // An expert's rank is the number of those ahead of it.
-        const float* row = logits.own();
-        Pair* chosen = pairs + u64(blockIdx.x) * top_k;
+        Merits& merits = shared_memory<Merits>();
         FOR_EACH (expert, logits.width) {
-            const u64 key = rank_key(row[expert], expert);
-            u32 rank = 0;
-#pragma unroll 8
-            for (u32 other = 0; other < logits.width; other++)
-                rank += rank_key(row[other], other) > key;
-            if (rank < top_k) chosen[rank] = {blockIdx.x, expert, capped(row[expert])};
+            const float bias = choice_bias ? choice_bias[expert] : 0.0f;
+            merits.experts[expert] = is_sigmoid ? score(expert, 0) + bias : logits.own()[expert];
         }
         __syncthreads();
-        const float largest = chosen[0].weight;
+        if (kept_groups < groups) drop_groups(merits);
+        Pair* chosen = pairs + u64(blockIdx.x) * top_k;
+        FOR_EACH (expert, logits.width) {
+            const u32 rank = rank_among(merits.experts, logits.width, expert);
+            if (rank < top_k) chosen[rank] = {blockIdx.x, expert, 0.0f};
+        }
+        __syncthreads();
+
+        const u32 best = chosen[0].expert;
         float total = 0.0f;
-        FOR_EACH (rank, top_k) total += exponential(chosen[rank].weight - largest);
-        total = reduce_block(total, Sum());
+        FOR_EACH (index, renormalizes ? top_k : logits.width) {
+            total += score(renormalizes ? chosen[index].expert : index, best);
+        }
+        // Sigmoids may all be zero.
+        total = reduce_block(total, Sum()) + 1e-20f;
+        if (is_sigmoid && !renormalizes) total = 1.0f;
         FOR_EACH (rank, top_k)
-            chosen[rank].weight = exponential(chosen[rank].weight - largest) / total;
+            chosen[rank].weight = score(chosen[rank].expert, best) / total * scale;
     }
 };
 
@@ -269,7 +354,9 @@ struct Step {
         GATE,
         COMBINE,
         NORM_HEADS,
-        ZERO
+        ZERO,
+        JOIN_HEADS,
+        MODULATE
     } kind;
     union {
         Embed embed;
@@ -282,6 +369,8 @@ struct Step {
         Combine combine;
         NormHeads norm_heads;
         Zero zero;
+        JoinHeads join_heads;
+        Modulate modulate;
     };
 };
 static_assert(sizeof(Step) == STEP_BYTES, "the host lays steps out differently");
@@ -305,6 +394,8 @@ KERNEL(rows, Steps) {
             case Step::COMBINE: step.combine.run(); break;
             case Step::NORM_HEADS: step.norm_heads.run(); break;
             case Step::ZERO: step.zero.run(); break;
+            case Step::JOIN_HEADS: step.join_heads.run(); break;
+            case Step::MODULATE: step.modulate.run(); break;
         }
         __syncthreads();
     }

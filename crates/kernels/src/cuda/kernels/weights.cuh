@@ -9,6 +9,8 @@
 
 constexpr int PANEL_ROWS = 16;
 constexpr int LANE_PAIRS = 8;
+// A format goes by its bits, and this one by those beside the sign.
+constexpr int MXFP4 = 3;
 
 struct Matrix {
     const void* weights;
@@ -16,7 +18,8 @@ struct Matrix {
     u32 blocks;
     // Of a weight. Zero for an expert that is not held.
     u32 bits;
-    u32 unused;
+    // Then a float for each row follows the panels.
+    u32 has_bias;
 };
 
 INLINE u32 pair_column(int pair, u32 lane) { return 8 * (pair / 2) + 2 * (lane % 4); }
@@ -65,5 +68,28 @@ struct WeightBlock<16> {
         const Chunk own[2] = {halves[0][lane], halves[1][lane]};
 #pragma unroll
         for (int p = 0; p < LANE_PAIRS; p++) pairs[p] = own[p / 4].words[p % 4];
+    }
+};
+
+template <>
+struct WeightBlock<MXFP4> {
+    // Codes, in the order of four-bit levels.
+    typename WeightBlock<4>::Levels levels[WARP];
+    // The bits of a bf16's exponent: for row g, and then for row g + 8.
+    u8 exponents[8][2];
+
+    INLINE void unpack(u32 lane, u32 (&pairs)[LANE_PAIRS]) const {
+        // A code's bits at the lowest end of a bf16's range are its value over this.
+        constexpr u32 TWO_TO_126 = 0x7e807e80, MINUS_ZERO = 0x80008000;
+        const auto own = levels[lane];
+        const u32 scales[2] = {exponents[lane / 4][0] * 0x00800080u,
+                               exponents[lane / 4][1] * 0x00800080u};
+#pragma unroll
+        for (int p = 0; p < LANE_PAIRS; p++) {
+            const u32 codes = own.words[p / 4] >> p % 4 * 4;
+            const u32 tiny = mask_into(codes << 6, 0x01c001c0, codes << 12 & MINUS_ZERO);
+            const u32 value = fma_bf16_pairs(tiny, TWO_TO_126, MINUS_ZERO);
+            pairs[p] = fma_bf16_pairs(value, scales[p % 2], MINUS_ZERO);
+        }
     }
 };

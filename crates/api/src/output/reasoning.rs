@@ -1,0 +1,153 @@
+//! Tells a model's reasoning from its answer, in text that arrives in pieces.
+
+pub const THINK_TAGS: [&str; 2] = ["<think>", "</think>"];
+
+/// How a model marks its reasoning.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Markup {
+    None,
+    /// An answer may start with a block between [`THINK_TAGS`], which the prompt may have opened.
+    Think,
+    /// Messages, each with a header that names its channel. Only these tokens count, never text
+    /// that looks like them.
+    Harmony {
+        start: u32,
+        channel: u32,
+        message: u32,
+        end: u32,
+    },
+}
+
+impl Markup {
+    pub fn detect(id_of: impl Fn(&str) -> Option<u32>, template_shows_thinking: bool) -> Self {
+        match ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"].map(&id_of) {
+            [Some(start), Some(channel), Some(message), Some(end)] => {
+                Self::Harmony { start, channel, message, end }
+            }
+            _ if template_shows_thinking || id_of(THINK_TAGS[1]).is_some() => Self::Think,
+            _ => Self::None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    /// Nothing but white space has come, or the start of a tag.
+    Undecided,
+    Header,
+    Reasoning,
+    Answer,
+}
+
+#[derive(Default)]
+pub struct Split {
+    pub reasoning: String,
+    pub answer: String,
+}
+
+#[derive(Clone)]
+pub struct Splitter {
+    markup: Markup,
+    place: Place,
+    /// Text that has no place yet.
+    held: String,
+    /// Templates put newlines around each tag, and take them away again from a conversation's history.
+    is_after_tag: bool,
+    /// Those that were no part of the answer.
+    pub reasoning_tokens: usize,
+}
+
+impl Splitter {
+    pub fn new(markup: Markup, prompt: &str) -> Self {
+        let prompt = prompt.trim_end();
+        let place = match markup {
+            Markup::Think if prompt.ends_with(THINK_TAGS[0]) => Place::Reasoning,
+            Markup::Think => Place::Undecided,
+            _ => Place::Answer,
+        };
+        let is_after_tag = place == Place::Reasoning;
+        Self { markup, place, held: String::new(), is_after_tag, reasoning_tokens: 0 }
+    }
+
+    /// Whether it needs the text of this special token, which is otherwise not shown.
+    pub fn reads(&self, bytes: &[u8]) -> bool {
+        let is_tag = THINK_TAGS.iter().any(|tag| tag.as_bytes() == bytes);
+        self.markup == Markup::Think && self.place != Place::Answer && is_tag
+    }
+
+    pub fn push(&mut self, id: u32, text: &str) -> Split {
+        let was_reasoning = self.place == Place::Reasoning;
+        self.held.push_str(text);
+        let split = match self.markup {
+            Markup::None => self.flush(),
+            Markup::Think => self.split_at_tags(),
+            Markup::Harmony { start, channel, message, end } => {
+                if id == message {
+                    // A preamble on the commentary channel is for the user, unless it has a recipient.
+                    let header = std::mem::take(&mut self.held);
+                    let is_hidden = header.contains("analysis") || header.contains("to=");
+                    self.place = if is_hidden { Place::Reasoning } else { Place::Answer };
+                } else if [start, channel, end].contains(&id) {
+                    self.place = Place::Header;
+                }
+                if self.place == Place::Header { Split::default() } else { self.flush() }
+            }
+        };
+        self.reasoning_tokens += usize::from(was_reasoning || self.place == Place::Reasoning);
+        split
+    }
+
+    fn split_at_tags(&mut self) -> Split {
+        let ([open, close], mut split) = (THINK_TAGS, Split::default());
+        if self.place == Place::Undecided {
+            match self.held.trim_start() {
+                rest if rest.starts_with(open) => {
+                    self.pass_tag(rest.len() - open.len(), Place::Reasoning)
+                }
+                rest if open.starts_with(rest) => return split,
+                _ => self.place = Place::Answer,
+            }
+        }
+        self.skip_newlines();
+        if self.place == Place::Reasoning {
+            let Some((before, after)) = self.held.split_once(close) else {
+                let unfinished = (0..close.len()).rfind(|&len| self.held.ends_with(&close[..len]));
+                let certain =
+                    self.held[..self.held.len() - unfinished.unwrap_or(0)].trim_end_matches('\n');
+                split.reasoning = self.held.drain(..certain.len()).collect();
+                return split;
+            };
+            split.reasoning = before.trim_end_matches('\n').into();
+            self.pass_tag(after.len(), Place::Answer);
+            self.skip_newlines();
+        }
+        Split { answer: std::mem::take(&mut self.held), ..split }
+    }
+
+    fn pass_tag(&mut self, bytes_after: usize, place: Place) {
+        self.held.drain(..self.held.len() - bytes_after);
+        (self.place, self.is_after_tag) = (place, true);
+    }
+
+    fn skip_newlines(&mut self) {
+        if self.is_after_tag {
+            self.held = self.held.trim_start_matches('\n').into();
+            self.is_after_tag = self.held.is_empty();
+        }
+    }
+
+    /// At the end of the text, what was held back turns out to be ordinary.
+    pub fn finish(&mut self, rest: &str) -> Split {
+        self.held.push_str(rest);
+        self.flush()
+    }
+
+    fn flush(&mut self) -> Split {
+        let text = std::mem::take(&mut self.held);
+        match self.place {
+            Place::Header => Split::default(),
+            Place::Reasoning => Split { reasoning: text, ..Split::default() },
+            Place::Undecided | Place::Answer => Split { answer: text, ..Split::default() },
+        }
+    }
+}

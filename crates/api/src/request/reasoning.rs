@@ -1,0 +1,45 @@
+//! `chat_template_kwargs` and `reasoning_effort`, as a template's variables.
+
+use serde_json::{Map, Value};
+
+use super::fields::Object;
+use super::unsupported;
+use crate::error::ApiError;
+use crate::output::Markup;
+use crate::text::TextModel;
+
+const MAX_VARIABLES: usize = 64;
+/// Those that come from the request's own fields.
+const RESERVED: [&str; 4] = ["messages", "tools", "documents", "add_generation_prompt"];
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
+/// What templates call their switch for reasoning.
+const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+
+pub fn variables(body: &Object, model: &TextModel) -> Result<Map<String, Value>, ApiError> {
+    let mut variables = Map::new();
+    if let Some(field) = body.get("reasoning_effort") {
+        let effort = field.string()?;
+        let is_harmony = matches!(model.markup, Markup::Harmony { .. });
+        let known = if is_harmony { &HARMONY_EFFORTS[..] } else { &EFFORTS };
+        if !known.contains(&effort) {
+            return Err(field.must_be(format!("one of {}", known.join(", "))));
+        }
+        let has_switch =
+            ["reasoning_effort", SWITCHES[0]].iter().any(|name| model.template_mentions(name));
+        if effort != "none" && model.markup == Markup::None && !has_switch {
+            return Err(unsupported::error(&field, r#""none" by a model that does not reason"#));
+        }
+        variables.insert("reasoning_effort".into(), effort.into());
+        variables.extend(SWITCHES.map(|name| (name.into(), (effort != "none").into())));
+    }
+    if let Some(given) = body.object("chat_template_kwargs")? {
+        for (name, field) in given.members(MAX_VARIABLES)? {
+            if RESERVED.contains(&name) {
+                return Err(ApiError::invalid(&field.path, "must not be set there"));
+            }
+            variables.insert(name.into(), field.value.clone());
+        }
+    }
+    Ok(variables)
+}

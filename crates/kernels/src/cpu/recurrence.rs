@@ -1,0 +1,218 @@
+//! The gated delta rule, one position after the other, so that chunks cannot change a bit.
+//!
+//! A page has each value head's matrix, and then the inputs that it keeps. A matrix is stored in
+//! tiles of value columns, each with a row for every key column. No sum crosses lanes.
+#![allow(clippy::needless_range_loop, reason = "indices name registers")]
+
+use super::Cpu;
+use super::batch::Batch;
+use super::cache::Cache;
+use super::math::{mean_square, sigmoid, squash};
+use super::pool::Disjoint;
+use super::rows::Rows;
+use super::simd::{LANES, Simd, kernel};
+use crate::recurrence::UNIT_EPSILON;
+use crate::{DeltaShape, DeltaWeights, Recurrence, Result, Segment, Squash};
+
+/// Enough sums at once to hide the latency of each.
+const TILE_VECTORS: usize = 4;
+const TILE_COLUMNS: usize = TILE_VECTORS * LANES;
+type TileRow = [[f32; LANES]; TILE_VECTORS];
+
+fn head_floats(shape: &DeltaShape) -> usize {
+    shape.key_width * shape.value_width.next_multiple_of(TILE_COLUMNS)
+}
+
+pub(super) fn page_floats(shape: &DeltaShape) -> usize {
+    let kept = shape.kept_rows() * shape.input_width();
+    shape.value_heads * head_floats(shape) + kept.next_multiple_of(LANES)
+}
+
+/// Where a page keeps the input of a position.
+fn kept_at(shape: &DeltaShape, page: u32, position: usize) -> usize {
+    let start = page as usize * page_floats(shape) + shape.value_heads * head_floats(shape);
+    start + position % shape.kept_rows() * shape.input_width()
+}
+
+/// One sequence's part of a step.
+struct Run<'a> {
+    shape: &'a DeltaShape,
+    weights: &'a DeltaWeights<Vec<f32>>,
+    memory: &'a Disjoint<'a, f32>,
+    segment: &'a Segment,
+    rows: &'a Rows,
+    first_row: usize,
+}
+
+/// What a position brings to one head.
+struct Token {
+    query: Vec<f32>,
+    key: Vec<f32>,
+    /// And then the head's output.
+    value: Vec<f32>,
+}
+
+impl Run<'_> {
+    #[inline(always)]
+    fn input(&self, position: usize) -> &[f32] {
+        if let Some(row) = position.checked_sub(self.segment.first_position) {
+            return self.rows.row(self.first_row + row);
+        }
+        let start = kept_at(self.shape, self.segment.recurrence.start.page, position);
+        // SAFETY: kept inputs are written only after all tasks have ended.
+        unsafe { self.memory.read(start, self.shape.input_width()) }
+    }
+
+    /// Fills `out` with `width` channels from `first` on, and zeros.
+    #[inline(always)]
+    fn convolve<S: Simd>(
+        &self,
+        simd: S,
+        position: usize,
+        [first, width]: [usize; 2],
+        out: &mut [f32],
+    ) {
+        out.fill(0.0);
+        for (tap, weights) in self.weights.convolution.chunks(self.shape.channels()).enumerate() {
+            let Some(seen) = (position + tap + 1).checked_sub(self.shape.taps) else { continue };
+            let terms = weights[first..][..width].iter().zip(&self.input(seen)[first..]);
+            out.iter_mut().zip(terms).for_each(|(out, (weight, value))| *out += weight * value);
+        }
+        for values in out.as_chunks_mut().0 {
+            *values = squash(simd, values, Squash::Silu);
+        }
+    }
+
+    /// Gives `out` this length.
+    #[inline(always)]
+    fn direction<S: Simd>(
+        &self,
+        simd: S,
+        position: usize,
+        head: usize,
+        length: f32,
+        out: &mut [f32],
+    ) {
+        let width = self.shape.key_width;
+        self.convolve(simd, position, [head * width, width], out);
+        let scale = length / (mean_square(simd, out) * out.len() as f32 + UNIT_EPSILON).sqrt();
+        out.iter_mut().for_each(|value| *value *= scale);
+    }
+
+    /// The write strength and the decay.
+    fn gates(&self, position: usize, head: usize) -> (f32, f32) {
+        let logits = &self.input(position)[self.shape.channels()..];
+        let step = logits[self.shape.value_heads + head] + self.weights.biases[head];
+        let softplus = if step > 20.0 { step } else { libm::log1pf(libm::expf(step)) };
+        (sigmoid(logits[head]), libm::expf(-libm::expf(self.weights.log_rates[head]) * softplus))
+    }
+}
+
+kernel! {
+    fn advance(simd, run: &Run, position: usize, head: usize, state: &mut [f32], token: &mut Token) {
+        let &DeltaShape { key_heads, key_width, value_heads, value_width, .. } = run.shape;
+        let (Token { query, key, value }, key_head) = (token, head / (value_heads / key_heads));
+        run.direction(simd, position, key_head, 1.0 / (key_width as f32).sqrt(), query);
+        run.direction(simd, position, key_heads + key_head, 1.0, key);
+        let first = 2 * key_heads * key_width + head * value_width;
+        run.convolve(simd, position, [first, value_width], value);
+        let (strength, decay) = run.gates(position, head);
+        let (strength, decay) = (simd.splat(strength), simd.splat(decay));
+
+        let tiles = bytemuck::cast_slice_mut::<f32, TileRow>(state).chunks_mut(key_width);
+        for (tile, values) in tiles.zip(bytemuck::cast_slice_mut::<f32, TileRow>(value)) {
+            let [mut change, mut out] = [[simd.splat(0.0); TILE_VECTORS]; 2];
+            for (row, &key) in tile.iter().zip(&*key) {
+                for v in 0..TILE_VECTORS {
+                    change[v] = simd.fma(simd.splat(key), simd.load(&row[v]), change[v]);
+                }
+            }
+            for v in 0..TILE_VECTORS {
+                let recalled = simd.mul(change[v], decay);
+                change[v] = simd.mul(simd.sub(simd.load(&values[v]), recalled), strength);
+            }
+            for ((row, &key), &query) in tile.iter_mut().zip(&*key).zip(&*query) {
+                for v in 0..TILE_VECTORS {
+                    let decayed = simd.mul(simd.load(&row[v]), decay);
+                    let updated = simd.fma(simd.splat(key), change[v], decayed);
+                    out[v] = simd.fma(simd.splat(query), updated, out[v]);
+                    row[v] = simd.store(updated);
+                }
+            }
+            for v in 0..TILE_VECTORS {
+                values[v] = simd.store(out[v]);
+            }
+        }
+    }
+}
+
+fn keep_inputs(
+    shape: &DeltaShape,
+    segment: &Segment,
+    (rows, first_row): (&Rows, usize),
+    memory: &mut [f32],
+) {
+    let (Recurrence { start, saves }, width) = (&segment.recurrence, shape.input_width());
+    for &save in saves {
+        for position in shape.kept_positions(save, segment.first_position + segment.rows) {
+            let [from, to] = [start.page, save.page].map(|page| kept_at(shape, page, position));
+            match position.checked_sub(segment.first_position) {
+                Some(row) => memory[to..][..width].copy_from_slice(rows.row(first_row + row)),
+                None => memory.copy_within(from..from + width, to),
+            }
+        }
+    }
+}
+
+pub(super) fn recur(
+    cpu: &Cpu,
+    cache: &mut Cache,
+    rows: &Rows,
+    weights: &DeltaWeights<Vec<f32>>,
+    batch: &Batch,
+    out: &mut Rows,
+) -> Result<()> {
+    let (shape, batch) = (&cache.layout.recurrent()?, &batch.positions);
+    let lengths = [&weights.convolution, &weights.log_rates, &weights.biases].map(Vec::len);
+    shape.check(batch, (rows.count, rows.width), lengths, cache.pages)?;
+    let first_row = |segment| batch.rows.partition_point(|&(other, _)| other < segment);
+    let (heads, width, floats) = (shape.value_heads, shape.value_width, head_floats(shape));
+    out.reshape(rows.count, shape.output_width());
+    let stride = out.stride();
+    let out = Disjoint::new(out.values_mut());
+    let memory = &Disjoint::new(bytemuck::cast_slice_mut(&mut cache.memory));
+    cpu.pool.run(batch.segments.len() * heads, |tasks| {
+        let [query, key] = [(); 2].map(|()| vec![0.0; shape.key_width.next_multiple_of(LANES)]);
+        let mut token =
+            Token { query, key, value: vec![0.0; width.next_multiple_of(TILE_COLUMNS)] };
+        let mut state = vec![0.0; floats];
+        for task in tasks {
+            let (segment, head) = (&batch.segments[task / heads], task % heads);
+            let run =
+                Run { shape, weights, memory, segment, rows, first_row: first_row(task / heads) };
+            let Recurrence { start, saves } = &segment.recurrence;
+            let place = |page: u32| page as usize * page_floats(shape) + head * floats;
+            // SAFETY, of all below: the check has left each written page to one segment, and a head
+            // has its own part of a page and of a row.
+            match start.position {
+                0 => state.fill(0.0),
+                _ => state.copy_from_slice(unsafe { memory.read(place(start.page), floats) }),
+            }
+            for position in start.position..segment.first_position + segment.rows {
+                advance(cpu.isa, &run, position, head, &mut state, &mut token);
+                if let Some(row) = position.checked_sub(segment.first_position) {
+                    let at = (run.first_row + row) * stride + head * width;
+                    unsafe { out.slice(at, width) }.copy_from_slice(&token.value[..width]);
+                }
+                for save in saves.iter().filter(|save| save.position == position + 1) {
+                    unsafe { memory.slice(place(save.page), floats) }.copy_from_slice(&state);
+                }
+            }
+        }
+    });
+    for (index, segment) in batch.segments.iter().enumerate() {
+        let memory = bytemuck::cast_slice_mut(&mut cache.memory);
+        keep_inputs(shape, segment, (rows, first_row(index)), memory);
+    }
+    Ok(())
+}

@@ -1,0 +1,51 @@
+//! How a gate turns its logits into experts and their weights.
+
+use crate::error::{Result, check_index, check_shape};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scores {
+    /// Over all experts.
+    Softmax,
+    /// Of each expert by itself. A bias may shift the choice, and never the weights.
+    Sigmoid,
+}
+
+/// The experts with the highest scores, weighted by them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Gating {
+    pub top_k: usize,
+    pub scores: Scores,
+    /// Whether the chosen weights add up to one before `scale`.
+    pub renormalizes: bool,
+    pub scale: f32,
+    /// Experts form groups of one size. A row chooses within those whose best two are the best.
+    pub groups: usize,
+    pub kept_groups: usize,
+    /// Makes each logit `cap × tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
+}
+
+impl Gating {
+    pub const MAX_GROUPS: usize = 64;
+
+    /// The softmax over the chosen logits.
+    pub fn new(top_k: usize) -> Self {
+        let (scores, renormalizes) = (Scores::Softmax, true);
+        Self { top_k, scores, renormalizes, scale: 1.0, groups: 1, kept_groups: 1, logit_cap: None }
+    }
+
+    pub(crate) fn check(
+        &self,
+        (rows, experts): (usize, usize),
+        residual_rows: usize,
+        biases: Option<usize>,
+    ) -> Result<()> {
+        check_shape("gate", "rows", residual_rows, rows)?;
+        check_shape("gate", "biases", experts, biases.unwrap_or(experts))?;
+        check_index("gate", "group", self.groups.wrapping_sub(1), Self::MAX_GROUPS)?;
+        check_index("gate", "kept group", self.kept_groups.wrapping_sub(1), self.groups)?;
+        let group = experts / self.groups;
+        check_shape("gate", "experts", group * self.groups, experts)?;
+        check_index("gate", "top-k rank", self.top_k.wrapping_sub(1), group * self.kept_groups)
+    }
+}

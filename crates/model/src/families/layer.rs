@@ -1,0 +1,173 @@
+//! One layer of a [`Decoder`]: its tensors by their usual names, and the usual halves made of them.
+
+use trackyard_kernels::{AttentionShape, Gating};
+
+use super::decoder::{Config, Decoder};
+use super::{Formats, check_divides, check_size};
+use crate::{
+    AttentionSpec, BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, NormSpec, Retention, SharedSpec,
+    Slice,
+};
+
+const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+const MAX_INNER: usize = 1 << 20;
+
+pub(super) enum FeedForward {
+    Dense(Box<MlpSpec>),
+    Sparse(Box<ExpertsSpec>),
+}
+
+impl From<ExpertsSpec> for FeedForward {
+    fn from(spec: ExpertsSpec) -> Self {
+        Self::Sparse(Box::new(spec))
+    }
+}
+
+impl From<AttentionSpec> for BodySpec {
+    fn from(spec: AttentionSpec) -> Self {
+        Self::Attention(Box::new(spec))
+    }
+}
+
+pub(super) struct Layer<'a> {
+    pub decoder: &'a Decoder<'a>,
+    pub config: &'a Config,
+    pub formats: Formats,
+    pub index: usize,
+    prefix: String,
+}
+
+impl<'a> Layer<'a> {
+    pub fn new(decoder: &'a Decoder, index: usize, prefix: String) -> Self {
+        Self { decoder, config: &decoder.config, formats: decoder.source.formats, index, prefix }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        (self.decoder.source.has)(&format!("{}.{name}", self.prefix))
+    }
+
+    pub fn tensor(&self, name: &str, shape: &[usize]) -> Slice {
+        Slice::whole(format!("{}.{name}", self.prefix), shape)
+    }
+
+    /// `shape` is its outputs and inputs.
+    pub fn linear(&self, name: &str, shape: [usize; 2], has_bias: bool) -> Slice {
+        let weight = self.tensor(&format!("{name}.weight"), &shape);
+        match has_bias {
+            true => weight.with_bias(self.tensor(&format!("{name}.bias"), &shape[..1])),
+            false => weight,
+        }
+    }
+
+    /// One that every token meets.
+    pub fn matrix(&self, parts: impl Into<Vec<Slice>>) -> MatrixSpec {
+        MatrixSpec::stacked(parts.into(), self.formats.attention)
+    }
+
+    pub fn norm(&self, name: &str, width: usize) -> NormSpec {
+        self.decoder.norm(&format!("{}.{name}", self.prefix), width)
+    }
+
+    pub fn attention(&self, is_windowed: bool) -> Result<AttentionSpec, String> {
+        let &Config { hidden_size: width, num_attention_heads: heads, attention_bias, .. } =
+            self.config;
+        let kv_heads = self.config.num_key_value_heads.unwrap_or(heads);
+        check_divides(("num_key_value_heads", kv_heads), ("num_attention_heads", heads))?;
+        let head_width = self.config.head_dim.unwrap_or(width / heads);
+        check_size("head_dim", head_width, 1 << 12)?;
+        let window = self.config.sliding_window.filter(|_| is_windowed);
+        check_size("sliding_window", window.unwrap_or(1), 1 << 24)?;
+
+        let shape =
+            AttentionShape::new(heads, kv_heads, head_width, 1.0 / (head_width as f32).sqrt());
+        let linear =
+            |name, shape| self.linear(&format!("self_attn.{name}_proj"), shape, attention_bias);
+        let qkv = [("q", shape.query_width()), ("k", shape.kv_width()), ("v", shape.kv_width())];
+        let qkv = self.matrix(qkv.map(|(name, rows)| linear(name, [rows, width])));
+        let output = self.matrix([linear("o", [width, shape.query_width()])]);
+        Ok(AttentionSpec {
+            rope: Some(self.decoder.rope.rope(head_width)?),
+            retention: window.map_or(Retention::Full, Retention::Window),
+            ..AttentionSpec::new(shape, qkv, output)
+        })
+    }
+
+    /// Norms of these widths for the queries and the keys.
+    pub fn with_norms(&self, spec: AttentionSpec, [query, key]: [usize; 2]) -> AttentionSpec {
+        let query_norm = Some(self.norm("self_attn.q_norm", query));
+        AttentionSpec { query_norm, key_norm: Some(self.norm("self_attn.k_norm", key)), ..spec }
+    }
+
+    pub fn with_head_norms(&self, spec: AttentionSpec) -> AttentionSpec {
+        let width = spec.shape.head_width;
+        self.with_norms(spec, [width; 2])
+    }
+
+    /// `names` are those of the gate, up and down projections.
+    pub fn mlp(&self, module: &str, names: [&str; 3], inner: usize) -> MlpSpec {
+        let (width, has_bias) = (self.config.hidden_size, self.config.mlp_bias);
+        let shapes = [[inner, width], [inner, width], [width, inner]];
+        let linear =
+            |at: usize| self.linear(&format!("{module}.{}", names[at]), shapes[at], has_bias);
+        MlpSpec::new(std::array::from_fn(linear), self.formats.feed_forward)
+    }
+
+    pub fn dense(&self) -> Result<FeedForward, String> {
+        check_size("intermediate_size", self.config.intermediate_size, MAX_INNER)?;
+        Ok(FeedForward::Dense(Box::new(self.mlp(
+            "mlp",
+            PROJECTIONS,
+            self.config.intermediate_size,
+        ))))
+    }
+
+    /// `None` for a size of zero.
+    pub fn shared(&self, module: &str, inner: usize) -> Result<Option<SharedSpec>, String> {
+        check_size("the shared experts' size", inner.max(1), MAX_INNER)?;
+        let mlp =
+            MlpSpec { format: self.formats.attention, ..self.mlp(module, PROJECTIONS, inner) };
+        Ok((inner > 0).then_some(SharedSpec { mlp, gate: None }))
+    }
+
+    pub fn expert_size(&self) -> usize {
+        self.config.moe_intermediate_size.unwrap_or(self.config.intermediate_size)
+    }
+
+    /// With the gate in `module`, and the softmax over the chosen.
+    pub fn experts_of(
+        &self,
+        module: &str,
+        expert: impl Fn(usize) -> MlpSpec,
+    ) -> Result<ExpertsSpec, String> {
+        let &Config { hidden_size, num_experts: count, num_experts_per_tok: top_k, .. } =
+            self.config;
+        check_size("the number of experts", count, 1 << 11)?;
+        check_size("num_experts_per_tok", top_k, count)?;
+        check_size("an expert's intermediate_size", self.expert_size(), MAX_INNER)?;
+        let gate =
+            MatrixSpec::new(self.linear(module, [count, hidden_size], false), self.formats.gate);
+        Ok(ExpertsSpec::new(gate, Gating::new(top_k), (0..count).map(expert).collect()))
+    }
+
+    /// From a tensor with all gate and up projections, and one with all down projections.
+    pub fn fused_expert(&self, [gate_up, down]: [&str; 2], index: usize) -> MlpSpec {
+        let (count, width, inner) =
+            (self.config.num_experts, self.config.hidden_size, self.expert_size());
+        let gate_up = self.tensor(gate_up, &[count, 2 * inner, width]);
+        let down = self.tensor(down, &[count, width, inner]).part(index, width);
+        let parts = [gate_up.part(2 * index, inner), gate_up.part(2 * index + 1, inner), down];
+        MlpSpec::new(parts, self.formats.feed_forward)
+    }
+
+    /// Fused, or each with tensors of its own.
+    pub fn experts(&self) -> Result<ExpertsSpec, String> {
+        let fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
+        let is_fused = self.has(fused[0]);
+        let mut spec = self.experts_of("mlp.gate", |index| match is_fused {
+            true => self.fused_expert(fused, index),
+            false => self.mlp(&format!("mlp.experts.{index}"), PROJECTIONS, self.expert_size()),
+        })?;
+        spec.gating.renormalizes = self.config.norm_topk_prob;
+        Ok(spec)
+    }
+}

@@ -1,0 +1,136 @@
+"""Each family against transformers, from the tiny checkpoints that `make_families.py` writes."""
+
+import json
+import re
+
+import pytest
+
+from .checkpoints import read_tensors, write_tensors
+from .common import FIXTURES, answer, copy_of_tiny, edit_config, median_error, reference, refusal
+from .emulator import emulated
+from .harness import serve
+
+FAMILIES = FIXTURES / "families"
+NAMES = sorted(path.stem for path in FAMILIES.glob("*.json"))
+LIMIT = 0.002
+# Its experts take int8 activations whatever `--weights` is.
+LIMITS = {"gpt_oss-mxfp4": 0.02}
+
+
+def error(name, *flags, model=None):
+    with serve(model or FAMILIES / name, *flags, env=emulated()) as node:
+        found = median_error(node.ready(), reference(f"families/{name}"))
+    print(f"median error {found:.4f}")
+    return found
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("chunk", [512, 1], ids=["prefill", "decode"])
+def test_logprobs_agree_with_transformers(name, chunk):
+    assert error(name, "--weights=bf16", "--chunk-tokens", chunk) < LIMITS.get(name, LIMIT)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("weights", "limit"), [("bf16", 0.03), ("q8", 0.07), ("q4", 0.25)])
+def test_the_same_bits_with_no_expert_nodes_and_with_three(name, weights, limit):
+    with serve(FAMILIES / name, "--weights", weights, "--threads=1") as node:
+        alone = answer(node.ready())
+        assert median_error(node, reference(f"families/{name}")) < limit
+    flags = ("--weights", weights, "--expert-nodes=3", "--chunk-tokens=23", "--lanes=3")
+    with serve(FAMILIES / name, *flags) as node:
+        assert answer(node.ready()) == alone
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "gpt_oss", "glm4_moe", "qwen3_next"])
+def test_split_heads(name):
+    assert error(name, "--weights=bf16", "--tracks=2") < LIMIT
+
+
+@pytest.mark.parametrize(
+    ("name", "named"), [("olmoe", "share a norm"), ("deepseek_v3", "1 KV heads")]
+)
+def test_heads_that_cannot_be_split(name, named):
+    assert named in refusal("serve", "--model", FAMILIES / name, "--port=0", "--tracks=2")
+
+
+NO_SCALING = {"rope_scaling": None, "rope_parameters": {"rope_type": "default"}}
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama3", NO_SCALING),
+        ("llama3", {"mlp_bias": False}),
+        ("qwen3", {"use_sliding_window": False}),
+        ("qwen3", "q_norm"),
+        ("qwen3_moe", "k_norm"),
+        ("qwen3_moe", NO_SCALING),
+        ("qwen3_moe", {"norm_topk_prob": False}),
+        ("qwen3_moe-fp8", {"norm_topk_prob": True}),
+        ("qwen3_moe-fp8", "experts.*scale_inv"),
+        ("mixtral", {"sliding_window": 14}),
+        ("olmoe", {"norm_topk_prob": True}),
+        ("olmoe", "q_norm"),
+        ("gpt_oss", {"layer_types": ["full_attention"] * 3}),
+        ("gpt_oss", {"swiglu_limit": 7}),
+        ("gpt_oss", {"attention_bias": False}),
+        ("gpt_oss", NO_SCALING),
+        ("gpt_oss", "sinks"),
+        ("gpt_oss", "router.bias"),
+        ("gpt_oss", "down_proj_bias"),
+        ("gpt_oss-mxfp4", "down_proj_scales"),
+        ("glm4_moe", {"partial_rotary_factor": 1}),
+        ("glm4_moe", {"n_shared_experts": 0}),
+        ("glm4_moe", "e_score_correction_bias"),
+        ("deepseek_v3", {"topk_group": 4}),
+        ("deepseek_v3", {"rope_interleave": False}),
+        ("deepseek_v3", {"routed_scaling_factor": 1}),
+        ("deepseek_v3", NO_SCALING),
+        ("deepseek_v3", "kv_a_layernorm"),
+        ("qwen3_next", "A_log"),
+        ("qwen3_next", "conv1d"),
+        ("qwen3_next", "shared_expert_gate"),
+        ("qwen3_5_moe", "dt_bias"),
+        ("qwen3_5_moe_text", "in_proj_b"),
+    ],
+    ids=str,
+)
+def test_a_broken_feature_would_be_noticed(name, change, tmp_path):
+    """A change is to the config, or names tensors whose values are put in reverse order."""
+    model = copy_of_tiny(tmp_path, FAMILIES / name)
+    if isinstance(change, dict):
+        edit_config(model, **change)
+    else:
+        tensors = read_tensors(model)
+        picked = {
+            n: t.ravel()[::-1].reshape(t.shape) for n, t in tensors.items() if re.search(change, n)
+        }
+        write_tensors(model, tensors | picked)
+    assert error(name, "--weights=bf16", model=model) > 2 * LIMITS.get(name, LIMIT)
+
+
+def test_latent_attention_caches_only_the_latent():
+    config = json.loads((FAMILIES / "deepseek_v3/config.json").read_text())
+    token_bytes = (
+        2 * config["num_hidden_layers"] * (config["kv_lora_rank"] + config["qk_rope_head_dim"])
+    )
+    with serve(FAMILIES / "deepseek_v3") as node:
+        assert node.ready().metric("kv_page_bytes") == 16 * token_bytes
+
+
+def test_mxfp4_experts_travel_at_their_stored_size(cluster):
+    model = FAMILIES / "gpt_oss-mxfp4"
+    with serve(model) as node:
+        alone = answer(node.ready())
+    cluster.etcd()
+    router, _, first = cluster.router(model), cluster.node("track"), cluster.node("expert")
+    router.ready()
+    second = cluster.node("expert")
+    router.wait(lambda: router.status()["min_replicas"] == 2, "both had all shards")
+    first.stop()
+    assert answer(router) == alone and second.metric("shards_loaded_total", source="peer") == 10
+    # Biases are held as f32.
+    stored = [(n, t.nbytes) for n, t in read_tensors(model).items() if ".experts." in n]
+    assert second.metric("shard_bytes") == sum(
+        size * (1 + n.endswith("bias")) for n, size in stored
+    )

@@ -1,0 +1,132 @@
+"""The families' real chat templates, which trl ships, against transformers' rendering of them."""
+
+import importlib.metadata
+import json
+import re
+from pathlib import Path
+
+import pytest
+from transformers import PreTrainedTokenizerFast
+
+from .common import copy_of_tiny
+from .harness import request, serve
+
+TEMPLATES = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
+FAMILY = r"qwen3(?!_vl)|mistral(_v\d)?$|gptoss|glm4|deepseekv3|llama3"
+NAMES = sorted(
+    path.stem
+    for path in TEMPLATES.glob("*.jinja")
+    if re.match(FAMILY, path.stem) and "training" not in path.stem
+)
+
+PARAMETERS = {
+    "city": {"type": "string", "description": "Its <name>, as in “Zürich”"},
+    "unit": {"type": "string", "enum": ["km", "mi"], "default": "km"},
+    "stops": {"type": "array", "items": {"type": "integer"}, "minItems": 1},
+    "via": {"type": ["string", "null"]},
+    "seat": {"type": "object", "properties": {"row": {"type": "number", "maximum": 2.5}}},
+    "fast": {"type": "boolean", "default": False},
+}
+SCHEMA = {
+    "type": "object",
+    "properties": PARAMETERS,
+    "required": ["city"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "route", "description": "Finds one.", "parameters": SCHEMA},
+    },
+    {"type": "function", "function": {"name": "now", "description": "The time.", "parameters": {}}},
+]
+ARGUMENTS = {
+    "city": 'Zürich\'s "HB"',
+    "stops": [1, 2],
+    "seat": {"row": 1.0},
+    "fast": True,
+    "via": None,
+}
+QUESTION = {"role": "user", "content": " Which train?\n"}
+HISTORY = [
+    {"role": "system", "content": "Be brief."},
+    QUESTION,
+    {"role": "assistant", "content": "<think>\nhm\n</think>\n\nThe 8:15."},
+    {"role": "user", "content": "And back?"},
+    {"role": "assistant", "content": "The 9:00.", "reasoning_content": "later"},
+    {"role": "user", "content": "Thanks"},
+]
+
+
+def calling(arguments):
+    call = {
+        "id": "call12345",
+        "type": "function",
+        "function": {"name": "route", "arguments": arguments},
+    }
+    result = {"role": "tool", "tool_call_id": "call12345", "content": '{"at": "8:15"}'}
+    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+
+
+CASES = [
+    {"messages": [QUESTION]},
+    {"messages": HISTORY},
+    {"messages": HISTORY[:5], "add_generation_prompt": False},
+    {"messages": [QUESTION], "chat_template_kwargs": {"enable_thinking": False}},
+    {"messages": HISTORY, "chat_template_kwargs": {"thinking": True, "reasoning_effort": "high"}},
+    {"messages": [QUESTION], "tools": TOOLS},
+    {"messages": HISTORY, "tools": TOOLS},
+    {"messages": calling(json.dumps(ARGUMENTS)), "tools": TOOLS},
+]
+
+
+def by_transformers(tokenizer, messages, chat_template_kwargs=None, **options):
+    """`None` where the template refuses. Arguments are an object, unless it takes only text."""
+    options = {
+        "add_generation_prompt": True,
+        "tokenize": False,
+        **options,
+        **(chat_template_kwargs or {}),
+    }
+    for attempt in [calling(ARGUMENTS), messages] if messages[-1]["role"] == "tool" else [messages]:
+        try:
+            return tokenizer.apply_chat_template(attempt, **options)
+        except Exception as error:
+            print(error)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_template_renders_as_in_transformers(name, tmp_path):
+    model = copy_of_tiny(tmp_path)
+    (model / "chat_template.jinja").write_bytes((TEMPLATES / f"{name}.jinja").read_bytes())
+    config = model / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"bos_token": "<|turn|>"}))
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
+    expected = [by_transformers(tokenizer, **case) for case in CASES]
+    assert expected.count(None) <= 1
+    with serve(model) as node:
+        for case, text in zip(CASES, expected, strict=True):
+            status, reply = request(f"{node.ready().url}/tokenize", json.dumps(case).encode())
+            assert status == (200 if text else 400), reply
+            assert not text or tokenizer.decode(json.loads(reply)["tokens"]) == text
+
+
+@pytest.mark.parametrize(("effort", "field"), [("high", "reasoning_content"), ("none", "content")])
+def test_the_openai_client_gets_reasoning_that_the_template_has_opened(effort, field, tmp_path):
+    model = copy_of_tiny(tmp_path)
+    (model / "chat_template.jinja").write_bytes((TEMPLATES / "qwen3_5_think.jinja").read_bytes())
+    options = {
+        "messages": [QUESTION],
+        "reasoning_effort": effort,
+        "max_tokens": 3,
+        "logit_bias": {"65": 100},
+    }
+    with serve(model) as node:
+        create = node.ready().client().chat.completions.create
+        message = create(model="m", **options).choices[0].message
+        deltas = [chunk.choices[0].delta for chunk in create(model="m", stream=True, **options)]
+    assert {k: v for k, v in message.model_dump().items() if v} == {
+        "role": "assistant",
+        field: "AAA",
+    }
+    assert "".join(getattr(delta, field, "") for delta in deltas) == "AAA"
