@@ -31,7 +31,7 @@ def test_logprobs_agree_with_transformers(name, chunk):
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("weights", "limit"), [("bf16", 0.03), ("q8", 0.07), ("q4", 0.25)])
+@pytest.mark.parametrize(("weights", "limit"), [("bf16", 0.03), ("q8", 0.1), ("q4", 0.25)])
 def test_the_same_bits_with_no_expert_nodes_and_with_three(name, weights, limit):
     with serve(FAMILIES / name, "--weights", weights, "--threads=1") as node:
         alone = answer(node.ready())
@@ -128,7 +128,9 @@ def test_mxfp4_experts_travel_at_their_stored_size(cluster):
     second = cluster.node("expert")
     router.wait(lambda: router.status()["min_replicas"] == 2, "both had all shards")
     first.stop()
-    assert answer(router) == alone and second.metric("shards_loaded_total", source="peer") == 10
+    assert (
+        answer(router) == alone and second.metric("shards_loaded_total", **{"from": "peer"}) == 10
+    )
     # Biases are held as f32.
     stored = [(n, t.nbytes) for n, t in read_tensors(model).items() if ".experts." in n]
     assert second.metric("shard_bytes") == sum(

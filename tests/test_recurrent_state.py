@@ -53,7 +53,7 @@ def test_wrong_guesses_leave_no_trace(layout):
 
 
 def test_a_gpu_moves_snapshots_to_the_host_and_back():
-    with serve(MODEL, "--device=cuda", "--kv-cache=90kB", env=emulated()) as node:
+    with serve(MODEL, "--device=cuda", "--kv-cache=48kB", env=emulated()) as node:
         found = [ask(node.ready(), prompt[:60], max_tokens=2) for prompt in [TEXT, OTHER] * 2]
         assert node.metric("recurrent_states") == 2
     answers, cached = zip(*found, strict=True)

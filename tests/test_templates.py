@@ -103,7 +103,8 @@ def test_a_template_renders_as_in_transformers(name, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | {"bos_token": "<|turn|>"}))
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     expected = [by_transformers(tokenizer, **case) for case in CASES]
-    assert expected.count(None) <= 1
+    # Mixtral's first template takes no system message and no tool.
+    assert expected.count(None) <= (5 if name.startswith("mistral") else 0)
     with serve(model) as node:
         for case, text in zip(CASES, expected, strict=True):
             status, reply = request(f"{node.ready().url}/tokenize", json.dumps(case).encode())

@@ -11,8 +11,8 @@ use crate::text::{Conversation, Message, TextModel};
 
 const MAX_MESSAGES: usize = 4096;
 const MAX_TOOLS: usize = 1024;
-/// A message's other strings that templates may read.
-const PASSED_ON: [&str; 4] = ["name", "tool_call_id", "reasoning_content", "thinking"];
+/// What clients call an earlier turn's reasoning. Templates read the first two.
+const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
@@ -88,8 +88,12 @@ fn message<'a>(object: &Object<'a>) -> Result<Message<'a>, ApiError> {
         _ => content(&object.require("content")?)?,
     };
     let mut message = Message { role, content, ..Message::default() };
-    for name in PASSED_ON {
+    for name in ["name", "tool_call_id"].into_iter().chain(REASONING) {
         message.others.extend(object.string(name)?.map(|text| (name, text)));
+    }
+    if let Some(&text) = REASONING.iter().find_map(|name| message.others.get(name)) {
+        message.others.entry(REASONING[0]).or_insert(text);
+        message.others.entry(REASONING[1]).or_insert(text);
     }
     if let Some(calls) = object.get("tool_calls") {
         check_functions(&calls)?;

@@ -33,7 +33,8 @@ async fn a_prompt_in_a_batch_is_generated_as_it_is_alone() {
         assert_eq!(answer["choices"][index]["text"], text);
     }
     let usage = json!({"prompt_tokens": 4, "completion_tokens": 4, "total_tokens": 8,
-        "prompt_tokens_details": {"cached_tokens": 0}});
+        "prompt_tokens_details": {"cached_tokens": 0},
+        "completion_tokens_details": {"reasoning_tokens": 0}});
     assert_eq!(answer["usage"], usage);
 
     let batch = server.generations();

@@ -20,6 +20,10 @@ fn renders_as_python_does() {
         ("{{ messages[0].content.strip().upper() }}{{ eos_token }}{{ bos_token }}", "<A></s>"),
         ("{% for i in [1, 2] %}{{ i }}{% break %}{% endfor %}", "1"),
         ("{{ tools }} {{ tools is iterable }} {{ 'a' in controls }}", "None False False"),
+        (
+            r#"{{ {'a': ["it's\n", 1e-7, none]} }}{{ nothing | items | list }}"#,
+            r#"{'a': ["it's\n", 1e-07, None]}[]"#,
+        ),
         ("{{ messages[0].name is defined }}", "False"),
         ("a\n  {% generation %}\nb {%- endgeneration %}\nc", "a\nbc"),
         ("{{ messages[0].role }}", "system"),

@@ -3,6 +3,7 @@
 mod decoder;
 mod defaults;
 mod files;
+mod python;
 mod template;
 mod tiktoken;
 mod tojson;

@@ -7,6 +7,7 @@ use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
 
+use super::python;
 use super::tojson::tojson;
 
 const NAME: &str = "chat_template";
@@ -50,6 +51,12 @@ impl ChatTemplate {
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        environment.add_filter("string", python::str);
+        environment.set_formatter(|out, _, value| Ok(out.write_str(&python::str(value))?));
+        environment.add_filter("items", |value: &Value| match value.is_undefined() {
+            true => Ok(Value::from(Vec::<Value>::new())),
+            false => minijinja::filters::items(value),
+        });
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         // Python cannot iterate over `None`, and templates rely on that to detect absent tools.

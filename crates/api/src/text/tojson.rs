@@ -5,6 +5,8 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
+use super::python;
+
 pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
     let invalid = |cause: String| Error::new(ErrorKind::InvalidOperation, cause);
     let indent = options.get::<Option<u8>>("indent")?.map(usize::from);
@@ -46,7 +48,7 @@ impl Layout<'_> {
                 ('{', entries.collect(), '}')
             }
             Value::Number(number) if number.is_f64() => {
-                return python_float(number.as_f64().unwrap_or_default());
+                return python::float(number.as_f64().unwrap_or_default());
             }
             scalar => return scalar.to_string(),
         };
@@ -57,14 +59,6 @@ impl Layout<'_> {
         let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
         format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
     }
-}
-
-/// Python gives an exponent a sign and at least two digits.
-fn python_float(number: f64) -> String {
-    let text = format!("{number:?}");
-    let Some((mantissa, exponent)) = text.split_once('e') else { return text };
-    let (sign, digits) = exponent.strip_prefix('-').map_or(('+', exponent), |it| ('-', it));
-    format!("{mantissa}e{sign}{digits:0>2}")
 }
 
 fn escape_non_ascii(json: &str) -> String {

@@ -267,7 +267,6 @@ KERNEL(merge, Attention) {
     const Parts parts = a.parts[row];
     const u32 head = column / u32(a.value_width), within = column % u32(a.value_width);
     Softmax softmax = {NO_SCORE, 0.0f};
-    if (a.sinks) softmax = {a.sinks[head] * LOG2_E, 1.0f};
     float value = 0.0f;
 #pragma unroll 4
     for (u64 part = parts.first; part < parts.first + parts.count; part++) {
@@ -275,5 +274,7 @@ KERNEL(merge, Attention) {
             a.partials[(part * a.heads + head) * PIECES + within / PIECE_WIDTH];
         value = Fold(softmax, partial.softmax)(value, partial.values[within % PIECE_WIDTH]);
     }
+    // Last, since a prompt's spans have been folded already.
+    if (a.sinks) value = Fold(softmax, {a.sinks[head] * LOG2_E, 1.0f})(value, 0.0f);
     a.out[u64(row) * width + column] = value / softmax.total;
 }

@@ -105,6 +105,8 @@ KERNEL(recur, Recur) {
         for (int row = 0; row < KEY_WIDTH; row++) {
             recalled = fmaf(shared.key[row], state[row], recalled);
         }
+        // Or the compiler would keep the whole key in registers too.
+        __syncthreads();
         const float change = (value - recalled * decay) * sigmoid(logits[0]);
 #pragma unroll
         for (int row = 0; row < KEY_WIDTH; row++) {
