@@ -22,12 +22,12 @@ def answer_of(model):
         return answer(node.ready())
 
 
-def in_fp8(values):
+def in_fp8(values, block=BLOCK):
     """The FP8 values, a scale for each block, and what the two make."""
-    grid = [-(-size // side) for size, side in zip(values.shape[-2:], BLOCK, strict=True)]
+    grid = [-(-size // side) for size, side in zip(values.shape[-2:], block, strict=True)]
     scales = np.random.default_rng(0).uniform(0.01, 0.02, (*values.shape[:-2], *grid))
     scales = scales.astype(np.float32)
-    spread = scales.repeat(BLOCK[0], -2).repeat(BLOCK[1], -1)[
+    spread = scales.repeat(block[0], -2).repeat(block[1], -1)[
         ..., : values.shape[-2], : values.shape[-1]
     ]
     small = (values.astype(np.float32) / spread).astype(ml_dtypes.float8_e4m3fn)
@@ -53,13 +53,31 @@ def test_fp8_weights_are_their_values_times_their_scales(source, tmp_path):
     assert answer_of(small) == answer_of(floats)
 
 
+@pytest.mark.parametrize(("strategy", "block"), [("channel", [1, 4096]), ("block", BLOCK)])
+def test_fp8_as_compressed_tensors_has_it(strategy, block, tmp_path):
+    source = FAMILIES / "glm4_moe"
+    tensors, scaled, plain = read_tensors(source), {}, {}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scaled[name], scaled[f"{name}_scale"], plain[name] = in_fp8(tensors[name], block)
+    floats, small = (copy_of_tiny(tmp_path / name, source) for name in ["floats", "fp8"])
+    write_tensors(floats, tensors | plain)
+    write_tensors(small, tensors | scaled)
+    weights = {"num_bits": 8, "type": "float", "strategy": strategy, "block_structure": BLOCK}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    edit_config(
+        small, quantization_config=settings | {"config_groups": {"a": {"weights": weights}}}
+    )
+    assert answer_of(small) == answer_of(floats)
+
+
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
         (None, "it is FP8, but no quantization_config says so"),
         ({"quant_method": "fp8"}, "_scale_inv: its shape is"),
         ({"quant_method": "fp8", "weight_block_size": None}, "no weight_block_size"),
-        ({"quant_method": "compressed-tensors"}, '"compressed-tensors" is not supported'),
+        ({"quant_method": "awq"}, '"awq" is not supported'),
+        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
     ],
 )
 def test_fp8_that_the_config_does_not_explain(settings, named, tmp_path):

@@ -58,14 +58,14 @@ HISTORY = [
 ]
 
 
-def calling(arguments):
+def calling(arguments, content=None):
     call = {
         "id": "call12345",
         "type": "function",
         "function": {"name": "route", "arguments": arguments},
     }
     result = {"role": "tool", "tool_call_id": "call12345", "content": '{"at": "8:15"}'}
-    return [QUESTION, {"role": "assistant", "content": "", "tool_calls": [call]}, result]
+    return [QUESTION, {"role": "assistant", "content": content, "tool_calls": [call]}, result]
 
 
 CASES = [
@@ -81,16 +81,23 @@ CASES = [
 
 
 def by_transformers(tokenizer, messages, chat_template_kwargs=None, **options):
-    """`None` where the template refuses. Arguments are an object, unless it takes only text."""
+    """`None` where the template refuses. A call has the first form that the template shows."""
+    shows_calls = "tool_calls" in tokenizer.chat_template
     options = {
         "add_generation_prompt": True,
         "tokenize": False,
         **options,
         **(chat_template_kwargs or {}),
     }
-    for attempt in [calling(ARGUMENTS), messages] if messages[-1]["role"] == "tool" else [messages]:
+    has_call = messages[-1]["role"] == "tool"
+    forms = [
+        calling(a, content) for content in ["", None] for a in [ARGUMENTS, json.dumps(ARGUMENTS)]
+    ]
+    for attempt in forms if has_call else [messages]:
         try:
-            return tokenizer.apply_chat_template(attempt, **options)
+            text = tokenizer.apply_chat_template(attempt, **options)
+            if not has_call or "route" in text.split(QUESTION["content"])[1] or not shows_calls:
+                return text
         except Exception as error:
             print(error)
 

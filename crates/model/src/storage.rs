@@ -18,8 +18,9 @@ const MXFP4_VALUES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 pub(crate) enum Quantization {
     #[default]
     None,
-    /// With the rows and columns that share a scale, unless a whole matrix does.
-    Fp8(Option<[usize; 2]>),
+    /// With the rows and columns that share a scale, unless a whole matrix does, and the end of the
+    /// scales' name.
+    Fp8(Option<[usize; 2]>, &'static str),
     Mxfp4,
 }
 
@@ -101,8 +102,8 @@ impl<'a> Storage<'a> {
         let values = checked(tensors, name, Some(shape), ("BF16, F16, F32 or F8_E4M3", is_weight))?;
         let form = match (float_type(values.info.dtype), quantization) {
             (Some(dtype), _) => Form::Floats(dtype),
-            (None, Quantization::Fp8(block)) => {
-                let name = format!("{name}_scale_inv");
+            (None, Quantization::Fp8(block, suffix)) => {
+                let name = format!("{name}{suffix}");
                 let grid = block
                     .map(|[high, wide]| within(&[rows.div_ceil(high), columns.div_ceil(wide)]));
                 let is_scale =

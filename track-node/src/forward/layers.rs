@@ -139,7 +139,12 @@ impl<D: Device> Layers<D> {
                     multiply(device, gate, input, &mut work.operand, &mut work.gates)?;
                     device.modulate(&mut self.update, &work.gates, Squash::Sigmoid)?;
                 }
-                Ok(device.add(state, &self.update, spec.residual_scale)?)
+                device.add(state, &self.update, spec.residual_scale)?;
+                // A device that puts work off would otherwise start on it once the rows are back.
+                if matches!(self.experts, Experts::Remote(_)) {
+                    device.finish()?;
+                }
+                Ok(())
             }
         }
     }

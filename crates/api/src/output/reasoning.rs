@@ -63,6 +63,7 @@ impl Splitter {
         let place = match markup {
             Markup::Think if prompt.ends_with(THINK_TAGS[0]) => Place::Reasoning,
             Markup::Think => Place::Undecided,
+            Markup::Harmony { .. } if prompt.ends_with("<|start|>assistant") => Place::Header,
             _ => Place::Answer,
         };
         let is_after_tag = place == Place::Reasoning;

@@ -87,17 +87,21 @@ fn message<'a>(object: &Object<'a>) -> Result<Message<'a>, ApiError> {
         None if role == "assistant" => String::new(),
         _ => content(&object.require("content")?)?,
     };
-    let mut message = Message { role, content, ..Message::default() };
+    let is_empty = content.is_empty();
+    let mut message = Message { role, content: Some(content), ..Message::default() };
     for name in ["name", "tool_call_id"].into_iter().chain(REASONING) {
         message.others.extend(object.string(name)?.map(|text| (name, text)));
-    }
-    if let Some(&text) = REASONING.iter().find_map(|name| message.others.get(name)) {
-        message.others.entry(REASONING[0]).or_insert(text);
-        message.others.entry(REASONING[1]).or_insert(text);
     }
     if let Some(calls) = object.get("tool_calls") {
         check_functions(&calls)?;
         message.tool_calls = calls.value.as_array().cloned().unwrap_or_default();
+    }
+    if let Some(&text) = REASONING.iter().find_map(|name| message.others.get(name)) {
+        message.others.entry(REASONING[0]).or_insert(text);
+        // Harmony's template takes the content of a call for its thinking, and refuses to have both.
+        if message.tool_calls.is_empty() || is_empty {
+            message.others.entry(REASONING[1]).or_insert(text);
+        }
     }
     Ok(message)
 }

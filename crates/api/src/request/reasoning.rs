@@ -30,6 +30,12 @@ pub fn variables(body: &Object, model: &TextModel) -> Result<Map<String, Value>,
         if effort != "none" && model.markup == Markup::None && !has_switch {
             return Err(unsupported::error(&field, r#""none" by a model that does not reason"#));
         }
+        if effort == "none" && !has_switch && model.always_reasons() {
+            return Err(unsupported::error(
+                &field,
+                "another effort by a model that always reasons",
+            ));
+        }
         variables.insert("reasoning_effort".into(), effort.into());
         variables.extend(SWITCHES.map(|name| (name.into(), (effort != "none").into())));
     }

@@ -12,7 +12,8 @@ fn unsupported() -> Value {
         "no_repeat_ngram_size": 0, "min_new_tokens": 0, "min_length": 0, "guidance_scale": 1,
         "bad_words_ids": [], "suppress_tokens": [], "begin_suppress_tokens": [], "stop_strings": [],
         "sequence_bias": [], "top_h": null, "forced_bos_token_id": null, "forced_eos_token_id": null,
-        "watermarking_config": null,
+        "watermarking_config": null, "exponential_decay_length_penalty": null, "dola_layers": null,
+        "encoder_repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "force_words_ids": [],
     })
 }
 

@@ -94,6 +94,18 @@ impl TextModel {
         self.template.as_ref().is_some_and(|template| template.mentions(word))
     }
 
+    /// Whether the template opens a think block although it is asked not to.
+    pub(crate) fn always_reasons(&self) -> bool {
+        let question = Message { role: "user", content: Some("?".into()), ..Message::default() };
+        let text = self.render_chat(Conversation {
+            messages: vec![question],
+            add_generation_prompt: true,
+            variables: [("thinking".into(), false.into())].into_iter().collect(),
+            tools: None,
+        });
+        text.is_ok_and(|text| text.trim_end().ends_with(THINK_TAGS[0]))
+    }
+
     pub(crate) fn render_chat(&self, conversation: Conversation) -> Result<String, ApiError> {
         let for_tools = self.tools_template.as_ref().filter(|_| conversation.tools.is_some());
         let template = for_tools.or(self.template.as_ref()).ok_or_else(|| {

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::layer::{FeedForward, Layer};
+use super::quantization::quantization;
 use super::rope::RopeConfig;
 use super::{Source, check_size, parse};
 use crate::storage::Quantization;
@@ -53,36 +54,10 @@ pub(super) struct Decoder<'a> {
 }
 
 /// Refuses a setting that is there and is none of `allowed`.
-fn only(settings: &Value, name: &str, allowed: &[Value]) -> Result<(), String> {
+pub(super) fn only(settings: &Value, name: &str, allowed: &[Value]) -> Result<(), String> {
     match &settings[name] {
         value if value.is_null() || allowed.contains(value) => Ok(()),
         value => Err(format!("{name} is {value}, which is not supported")),
-    }
-}
-
-fn quantization(settings: &Value) -> Result<Quantization, String> {
-    #[derive(Deserialize)]
-    struct Fp8 {
-        #[serde(default = "usual_block")]
-        weight_block_size: Option<[usize; 2]>,
-    }
-    fn usual_block() -> Option<[usize; 2]> {
-        Some([128, 128])
-    }
-    match (settings.is_null(), settings["quant_method"].as_str()) {
-        (true, _) => Ok(Quantization::None),
-        (_, Some("mxfp4")) => Ok(Quantization::Mxfp4),
-        (_, Some("fp8")) => {
-            only(settings, "fmt", &[json!("e4m3")])?;
-            only(settings, "expert_dtype", &[json!("fp8")])?;
-            let block = parse::<Fp8>(settings)?.weight_block_size;
-            block
-                .iter()
-                .flatten()
-                .try_for_each(|&side| check_size("weight_block_size", side, 1 << 20))?;
-            Ok(Quantization::Fp8(block))
-        }
-        _ => Err(format!("quant_method {} is not supported", settings["quant_method"])),
     }
 }
 

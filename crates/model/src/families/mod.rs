@@ -11,6 +11,7 @@ mod layer;
 mod llama;
 mod mixtral;
 mod olmoe;
+mod quantization;
 mod qwen3;
 mod qwen3_next;
 mod rope;

@@ -26,6 +26,9 @@ pub(super) struct RopeConfig {
     truncate: Option<bool>,
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
+    // One checkpoint has this. transformers ignores it, and we follow transformers.
+    #[serde(rename = "attn_factor")]
+    _attn_factor: Option<Value>,
     // These tell an image's three coordinates apart, which in text are equal.
     #[serde(rename = "mrope_section")]
     _section: Option<Value>,
