@@ -7,6 +7,7 @@ mod devices;
 mod diagnosis;
 mod doctor;
 mod flags;
+mod front;
 mod plan;
 mod roles;
 mod status;

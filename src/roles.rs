@@ -1,31 +1,25 @@
 //! Turns flags into running nodes.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures::future::try_join_all;
-use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
-use trackyard_api::{ApiConfig, TextModel};
-use trackyard_cluster::{
-    Cluster, EtcdOptions, LEASE, ModelRecord, Node, NodeOptions, Role, Site, View,
-};
-use trackyard_model::{Checkpoint, Fetch, dealt};
-use trackyard_router::{Served, ShardId};
+use trackyard_cluster::{Cluster, EtcdOptions, LEASE, Node, NodeOptions, Role, Site, View};
+use trackyard_model::{Fetch, dealt};
 use trackyard_service::{Memory, host_name, shutdown_signal};
 use trackyard_track_node::{ExpertsAt, Surplus};
 use trackyard_wire::{Credentials, EndpointOptions};
 
 use crate::devices::{AnyDevice, on_device};
-use crate::flags::{
-    self, Addresses, Api, Compute, Membership, ReplicaChoice, Scheduling, SyncKind,
-};
+use crate::flags::{self, Addresses, Compute, Membership, ReplicaChoice, Scheduling, SyncKind};
+
+use crate::front::{Front, bind_http};
 
 /// For the requests of `serve`, which has no flag for it.
 const SERVE_DRAIN_LIMIT: Duration = Duration::from_secs(25);
@@ -55,58 +49,6 @@ impl Scheduling {
             expert_wait: seconds(self.expert_wait),
         }
     }
-}
-
-/// All that a router needs before it joins a cluster.
-struct Front {
-    listener: TcpListener,
-    served: Served,
-    api: (ApiConfig, TextModel),
-}
-
-impl Front {
-    async fn new(api: Api) -> Result<(Self, Checkpoint)> {
-        let listener = bind_http((api.host, api.port).into()).await?;
-        let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
-        let checkpoint = checkpoint.for_group(api.tracks.into())?;
-        let spec = &checkpoint.spec;
-        let context_tokens = api.max_model_len.map_or(spec.context_tokens, NonZeroUsize::get);
-        ensure!(
-            context_tokens <= spec.context_tokens,
-            "--max-model-len is {context_tokens}, but the model's limit is {}",
-            spec.context_tokens
-        );
-        let text = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
-        let encoding =
-            spec.experts.values().next().map_or(api.weights.encoding(), |it| it.encoding);
-        let record = ModelRecord {
-            source: checkpoint.source.clone(),
-            pin: checkpoint.pin.clone(),
-            config: checkpoint.config.clone(),
-            weights: api.weights.name().into(),
-            activations: encoding.name().into(),
-            tracks: api.tracks.into(),
-            allow_mixed_numerics: false,
-        };
-        let shards = spec
-            .shards()
-            .map(|(id, expert, mlp)| (ShardId::on_track(id.track, id.layer, expert), mlp.bytes()));
-        let served = Served { record, shards: shards.collect(), context_tokens };
-        let model_name = api.served_model_name.unwrap_or(api.model);
-        let api = (ApiConfig { model_name, api_key: api.api_key }, text);
-        Ok((Self { listener, served, api }, checkpoint))
-    }
-
-    async fn run(self, node: Node, options: trackyard_router::Options) -> Result<()> {
-        let address = self.listener.local_addr()?;
-        node.member.send_modify(|member| member.http_address = address.to_string());
-        tracing::info!("{} serves the API at http://{address}", node.id);
-        trackyard_router::run(node, self.listener, self.served, self.api, options).await
-    }
-}
-
-async fn bind_http(address: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
 impl Membership {

@@ -12,7 +12,7 @@ use trackyard_placement::{Assignment, Placement, ShardId};
 use trackyard_service::Metrics;
 use trackyard_track_node::ExpertsAt;
 use trackyard_wire::dispatch::{Call, Reply, Row};
-use trackyard_wire::generation::{Event, Failure, Generation, Report, Sampling};
+use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Sampling};
 use trackyard_wire::transfer::{Piece, Request};
 use trackyard_wire::{Credentials, Link, MAX_FRAME_BYTES};
 
@@ -93,9 +93,10 @@ fn generation() -> Generation {
 
 async fn generate(track: &Link, generation: &Generation) -> Vec<Event> {
     let (mut channel, mut events) = (track.generation().await.unwrap(), Vec::new());
-    channel.send(generation).await.unwrap();
+    channel.send(&Order::Generate(generation.clone().into())).await.unwrap();
     while let Some(report) = channel.receive().await.unwrap() {
         match report {
+            Report::NeedsSpellings => panic!("there is no grammar"),
             Report::Admitted | Report::Event(Event::Scheduled { .. }) => {}
             Report::Event(event) => events.push(event),
         }
@@ -141,7 +142,7 @@ async fn an_expert_node_names_what_is_wrong_with_a_call() {
     assert!(send(|call| call.track = 1).await.contains("track 1"));
     assert!(send(|call| call.rows[0].experts[0].0 = 7).await.contains("no expert 7"));
     assert!(send(|call| call.rows[0].experts = vec![(0, 1.0); 4]).await.contains("over 3 experts"));
-    assert!(send(|call| call.rows[0].adapter = Some(1)).await.contains("adapters"));
+    assert_eq!(send(|call| call.rows[0].adapter = Some(1)).await, "not held");
     assert!(send(|call| call.activations.truncate(5)).await.contains("expected bytes 108, got 5"));
     assert_eq!(send(|call| call.rows[0].experts[0].1 = f32::NAN).await, "0 good rows");
     assert_eq!(send(|call| *call = Call::default()).await, "0 good rows");
@@ -183,10 +184,10 @@ async fn a_request_for_a_shard_that_does_not_exist_is_refused() {
     let [_, expert] = start().await;
     let mut channel = expert.transfer().await.unwrap();
     for (track, layer, expert) in [(1, 0, 0), (0, 3, 0), (0, 0, u16::MAX)] {
-        channel.send(&Request { track, layer, expert }).await.unwrap();
+        channel.send(&Request { track, layer, expert, adapter: None }).await.unwrap();
         assert!(matches!(channel.expect().await.unwrap(), Piece::Refused(_)));
     }
-    channel.send(&Request { track: 0, layer: 2, expert: 6 }).await.unwrap();
+    channel.send(&Request { track: 0, layer: 2, expert: 6, adapter: None }).await.unwrap();
     assert!(
         matches!(channel.expect().await.unwrap(), Piece::Bytes(b) if b.starts_with(b"TYSHARD1"))
     );
@@ -200,7 +201,7 @@ async fn a_track_checks_generations_itself() {
         |g| g.prompt[0] = 263,
         |g| g.generated = vec![263],
         |g| g.max_tokens = u32::MAX,
-        |g| g.adapter = Some(1),
+        |g| g.top_logprobs = 21,
         |g| g.sampling.temperature = f32::NAN,
         |g| g.sampling.logit_bias = vec![(263, 1.0)],
     ];

@@ -20,6 +20,7 @@ EVERYTHING = {
         "volume": {"nfs": {}},
     },
     "apiKey": {"secret": "key"},
+    "adminKey": {"secret": "admin"},
     "hubToken": {"secret": "hub"},
     "etcd": {
         "urls": ["https://a", "https://b"],

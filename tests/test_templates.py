@@ -102,6 +102,10 @@ def by_transformers(tokenizer, messages, chat_template_kwargs=None, **options):
             print(error)
 
 
+def shows_tools(tokenizer):
+    return "Finds one." in (by_transformers(tokenizer, [QUESTION], tools=TOOLS) or "")
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_a_template_renders_as_in_transformers(name, tmp_path):
     model = copy_of_tiny(tmp_path)
@@ -109,11 +113,13 @@ def test_a_template_renders_as_in_transformers(name, tmp_path):
     config = model / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"bos_token": "<|turn|>"}))
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-    expected = [by_transformers(tokenizer, **case) for case in CASES]
+    # Where a template leaves tools out we add them, as test_tools.py checks.
+    cases = [case for case in CASES if "tools" not in case or shows_tools(tokenizer)]
+    expected = [by_transformers(tokenizer, **case) for case in cases]
     # Mixtral's first template takes no system message and no tool.
     assert expected.count(None) <= (5 if name.startswith("mistral") else 0)
     with serve(model) as node:
-        for case, text in zip(CASES, expected, strict=True):
+        for case, text in zip(cases, expected, strict=True):
             status, reply = request(f"{node.ready().url}/tokenize", json.dumps(case).encode())
             assert status == (200 if text else 400), reply
             assert not text or tokenizer.decode(json.loads(reply)["tokens"]) == text

@@ -8,6 +8,8 @@ use trackyard_wire::dispatch::{Call, MAX_ROWS};
 
 pub(crate) struct Batch {
     pub layer: LayerId,
+    /// For each row.
+    pub adapters: Vec<Option<u32>>,
     pub input: Operand,
     pub routes: Routes,
     /// As in `Load`.
@@ -40,7 +42,6 @@ impl Batch {
         ensure!(rows <= MAX_ROWS, "{rows} rows are over the limit of {MAX_ROWS}");
         let (mut routes, top_k) = (Routes::default(), spec.gating.top_k);
         for (row, sent) in (0..).zip(calls.iter().flat_map(|call| &call.rows)) {
-            ensure!(sent.adapter.is_none(), "this node holds no adapters");
             ensure!(sent.experts.len() <= top_k, "a row has over {top_k} experts");
             routes.step_exponents.push(sent.step_exponent);
             let pair = |&(expert, weight): &(u16, f32)| Pair { row, expert: expert.into(), weight };
@@ -55,6 +56,7 @@ impl Batch {
             used.map(|(tokens, mlp)| (READ_COST_TOKENS + tokens) as f64 * mlp.bytes() as f64).sum();
         let mut input = Operand::empty(spec.encoding, model.width);
         calls.iter().try_for_each(|call| input.read_rows(call.rows.len(), &call.activations))?;
-        Ok(Self { layer, input, routes, work })
+        let adapters = calls.iter().flat_map(|call| &call.rows).map(|row| row.adapter).collect();
+        Ok(Self { layer, adapters, input, routes, work })
     }
 }

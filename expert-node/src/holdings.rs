@@ -8,11 +8,12 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use prometheus::IntGauge;
 use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep_until};
 use trackyard_cluster::{Node, State, View};
 use trackyard_kernels::Device;
 use trackyard_placement::{Assignment, ShardId, ShardSet};
 
+use crate::adapters::Adapters;
 use crate::place_of;
 use crate::supply::{OutOfReach, RETRY_PAUSE, Supply};
 
@@ -24,6 +25,7 @@ const ROUND: Duration = Duration::from_millis(200);
 pub(crate) struct Holdings<'a, D: Device> {
     node: &'a Node,
     supply: &'a Supply<D>,
+    adapters: Adapters<'a, D>,
     /// Without a new assignment the last one stands: a missing record drops no shard.
     assignment: Option<Assignment>,
     /// Loaded and offered.
@@ -47,6 +49,7 @@ impl<'a, D: Device> Holdings<'a, D> {
         Ok(Self {
             node,
             supply,
+            adapters: Adapters::new(supply),
             assignment,
             held,
             withdrawn,
@@ -64,11 +67,33 @@ impl<'a, D: Device> Holdings<'a, D> {
         loop {
             let view = cluster.view();
             self.obey(&view);
+            let (own, round_end) = (self.node.member.borrow().clone(), Instant::now() + ROUND);
+            let mut arrived = Vec::new();
+            {
+                let parts = self.adapters.catch_up((&view, &own), &self.held, round_end);
+                let mut parts = std::pin::pin!(parts);
+                // A shard on its way may have the link to a peer that the parts wait for.
+                loop {
+                    tokio::select! {
+                        biased;
+                        result = &mut parts => break result?,
+                        Some(load) = loads.next() => arrived.push(load),
+                    }
+                }
+            }
             self.publish();
+            if !arrived.is_empty() {
+                arrived.into_iter().try_for_each(|(id, result)| self.note_load(id, result))?;
+                continue;
+            }
             self.drop_unused().await?;
             let mut queue = self.missing(&view);
-            let is_settled = self.withdrawn.is_empty() && loads.is_empty() && self.has_all();
+            let is_settled = self.withdrawn.is_empty()
+                && loads.is_empty()
+                && self.has_all()
+                && self.adapters.is_settled();
             if is_settled {
+                self.adapters.rest();
                 self.publish();
                 // A node that drains leaves its cache for its next start.
                 if !self.node.shutdown.is_cancelled()
@@ -81,7 +106,7 @@ impl<'a, D: Device> Holdings<'a, D> {
                 cluster.changed().await;
                 continue;
             }
-            let mut round = std::pin::pin!(sleep(ROUND));
+            let mut round = std::pin::pin!(sleep_until(round_end.max(Instant::now() + ROUND / 4)));
             loop {
                 while loads.len() < supply.loads_at_once
                     && let Some(id) = self.reserve(&mut queue)
@@ -205,6 +230,7 @@ impl<'a, D: Device> Holdings<'a, D> {
             let before = member.clone();
             (member.shards, member.stamp) = (self.held.clone(), stamp);
             (member.cached, member.trouble) = (ShardSet::default(), trouble);
+            self.adapters.describe(member);
             *member != before
         });
     }

@@ -1,6 +1,7 @@
 //! The expert node: holds the shards that placement gives it, and answers dispatches.
 
 mod activity;
+mod adapters;
 mod batch;
 mod cache;
 mod drain;

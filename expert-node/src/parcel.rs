@@ -2,14 +2,15 @@
 //!
 //! The checksum also covers the model, the numerics class and the shard's id, so bytes that are
 //! whole but belong elsewhere fail it too.
+//! An adapter's part of a shard travels alike: the words in its first half, and then both halves.
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use trackyard_experts::Shards;
-use trackyard_kernels::Device;
-use trackyard_model::{MlpSpec, ModelSpec};
-use trackyard_placement::ShardId;
+use trackyard_experts::{Parts, Shards};
+use trackyard_kernels::{Device, LowRank};
+use trackyard_model::{Adapter, MlpSpec, ModelSpec};
+use trackyard_placement::{Need, ShardId};
 
 use crate::place_of;
 
@@ -45,32 +46,48 @@ impl<D: Device> Parcels<D> {
         self.spec_of(id).map_or(0, MlpSpec::bytes)
     }
 
-    pub fn most_bytes(&self, id: ShardId) -> usize {
-        HEADER_BYTES + self.shard_bytes(id) as usize
+    pub fn most_bytes(&self, (id, adapter): Need) -> usize {
+        let part_bytes = |_| self.spec_of(id).map_or(0, Adapter::most_bytes);
+        HEADER_BYTES + adapter.map_or(self.shard_bytes(id) as usize, part_bytes)
     }
 
-    fn header(&self, id: ShardId, packed: &[u8]) -> Vec<u8> {
-        let name = format!("{} {} {} {}\n", self.kind, id.track, id.layer, id.expert);
+    fn header(&self, (id, adapter): Need, packed: &[u8]) -> Vec<u8> {
+        let adapter = adapter.map_or(String::new(), |adapter| format!(" {adapter}"));
+        let name = format!("{} {} {} {}{adapter}\n", self.kind, id.track, id.layer, id.expert);
         let checksum = blake3::Hasher::new().update(name.as_bytes()).update(packed).finalize();
         [&TAG[..], checksum.as_bytes()].concat()
     }
 
-    pub fn pack(&self, id: ShardId) -> Result<Vec<u8>> {
-        let (mut parcel, (layer, expert)) = (Vec::with_capacity(self.most_bytes(id)), place_of(id));
+    pub fn pack(&self, need @ (id, adapter): Need) -> Result<Vec<u8>> {
+        let (mut parcel, (layer, expert)) =
+            (Vec::with_capacity(self.most_bytes(need)), place_of(id));
         parcel.resize(HEADER_BYTES, 0);
-        self.shards.export(layer, expert, &mut parcel)?;
-        let header = self.header(id, &parcel[HEADER_BYTES..]);
+        if let Some(adapter) = adapter {
+            let [first, second] = self.shards.export_part(adapter, (layer, expert))?;
+            let words = [&[first.words().len() as u32], first.words(), second.words()];
+            parcel.extend(words.into_iter().flatten().flat_map(|word| word.to_le_bytes()));
+        } else {
+            self.shards.export(layer, expert, &mut parcel)?;
+        }
+        let header = self.header(need, &parcel[HEADER_BYTES..]);
         parcel[..HEADER_BYTES].copy_from_slice(&header);
         Ok(parcel)
     }
 
-    /// Loads the shard, unless the parcel is [`Damaged`].
-    pub fn unpack(&self, id: ShardId, parcel: &[u8]) -> Result<()> {
+    /// Loads the shard or its part, unless the parcel is [`Damaged`].
+    pub fn unpack(&self, need @ (id, adapter): Need, parcel: &[u8]) -> Result<()> {
         let parts = parcel.split_at_checked(HEADER_BYTES);
         let (_, packed) =
-            parts.filter(|(header, packed)| *header == self.header(id, packed)).ok_or(Damaged)?;
+            parts.filter(|(header, packed)| *header == self.header(need, packed)).ok_or(Damaged)?;
         let (shape, (layer, expert)) =
             (self.spec_of(id).context("no such shard")?.shape(), place_of(id));
-        Ok(self.shards.import(layer, expert, shape, packed)?)
+        let Some(adapter) = adapter else {
+            return Ok(self.shards.import(layer, expert, shape, packed)?);
+        };
+        let mut words = packed.as_chunks().0.iter().copied().map(u32::from_le_bytes);
+        let count = words.next().ok_or(Damaged)? as usize;
+        let first = LowRank::from_words(words.by_ref().take(count).collect())?;
+        let part = [first, LowRank::from_words(words.collect())?];
+        Ok(self.shards.set_part(adapter, (layer, expert), part)?)
     }
 }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use trackyard_cluster::Node;
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Error, Fetch, Model};
-use trackyard_placement::{ShardId, ShardSet};
+use trackyard_placement::{Need, ShardId, ShardSet};
 
 use crate::cache::Cache;
 use crate::parcel::{Damaged, Parcels};
@@ -40,9 +40,9 @@ pub(crate) struct Supply<D: Device> {
 }
 
 /// `Ok(false)` for a parcel that is damaged.
-async fn unpack<D: Device>(parcels: &Parcels<D>, id: ShardId, parcel: Vec<u8>) -> Result<bool> {
+async fn unpack<D: Device>(parcels: &Parcels<D>, need: Need, parcel: Vec<u8>) -> Result<bool> {
     let parcels = parcels.clone();
-    match spawn_blocking(move || parcels.unpack(id, &parcel)).await? {
+    match spawn_blocking(move || parcels.unpack(need, &parcel)).await? {
         Err(error) if error.is::<Damaged>() => Ok(false),
         result => result.map(|()| true),
     }
@@ -105,14 +105,14 @@ impl<D: Device> Supply<D> {
     pub async fn load(&self, id: ShardId) -> Result<()> {
         let from = if self.load_cached(id).await? {
             "cache"
-        } else if self.load_from_peer(id).await? {
+        } else if self.load_from_peer((id, None)).await? {
             "peer"
         } else {
             self.load_from_checkpoint(id).await.map(|()| "checkpoint")?
         };
         if let Some(cache) = self.cache.clone().filter(|_| from != "cache") {
             let parcels = self.parcels.clone();
-            spawn_blocking(move || parcels.pack(id).map(|parcel| cache.write(id, &parcel)))
+            spawn_blocking(move || parcels.pack((id, None)).map(|parcel| cache.write(id, &parcel)))
                 .await??;
         }
         self.loaded.with_label_values(&[from]).inc();
@@ -122,17 +122,17 @@ impl<D: Device> Supply<D> {
     async fn load_cached(&self, id: ShardId) -> Result<bool> {
         let Some(cache) = self.cache.clone() else { return Ok(false) };
         let Some(parcel) = spawn_blocking(move || cache.read(id)).await? else { return Ok(false) };
-        let is_whole = unpack(&self.parcels, id, parcel).await?;
+        let is_whole = unpack(&self.parcels, (id, None), parcel).await?;
         if !is_whole {
             tracing::warn!("the cached copy of {id} is not used: {Damaged}");
         }
         Ok(is_whole)
     }
 
-    async fn load_from_peer(&self, id: ShardId) -> Result<bool> {
+    pub async fn load_from_peer(&self, need @ (id, _): Need) -> Result<bool> {
         let mut peers = self.peers.lock().await;
-        while let Some((peer, parcel)) = peers.fetch(id, self.parcels.most_bytes(id)).await {
-            if unpack(&self.parcels, id, parcel).await? {
+        while let Some((peer, parcel)) = peers.fetch(need, self.parcels.most_bytes(need)).await {
+            if unpack(&self.parcels, need, parcel).await? {
                 return Ok(true);
             }
             peers.shun(&peer, format!("{id}: {Damaged}"));

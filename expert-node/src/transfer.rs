@@ -14,7 +14,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
 use trackyard_cluster::{Member, Node, Peer, Role};
 use trackyard_kernels::Device;
-use trackyard_placement::ShardId;
+use trackyard_placement::{Need, ShardId};
 use trackyard_service::Metrics;
 use trackyard_wire::Channel;
 use trackyard_wire::transfer::{Piece, Request};
@@ -60,10 +60,11 @@ impl<D: Device> Sender<D> {
     }
 
     pub async fn answer(&self, mut channel: Channel<Piece, Request>) -> trackyard_wire::Result<()> {
-        while let Some(Request { track, layer, expert }) = channel.receive().await? {
+        while let Some(Request { track, layer, expert, adapter }) = channel.receive().await? {
             let (_place, parcels) = (self.places.acquire().await, self.parcels.clone());
             let packed =
-                spawn_blocking(move || parcels.pack(ShardId { track, layer, expert })).await;
+                spawn_blocking(move || parcels.pack((ShardId { track, layer, expert }, adapter)))
+                    .await;
             let pieces = match packed.unwrap_or_else(|panic| Err(panic.into())).map(Bytes::from) {
                 Ok(parcel) => {
                     let pieces = parcel
@@ -122,7 +123,11 @@ impl Receiver {
     }
 
     /// A parcel that is not checked yet, and who sent it.
-    pub async fn fetch(&mut self, id: ShardId, most_bytes: usize) -> Option<(String, Vec<u8>)> {
+    pub async fn fetch(
+        &mut self,
+        need @ (id, adapter): Need,
+        most_bytes: usize,
+    ) -> Option<(String, Vec<u8>)> {
         self.shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
         let (view, own) = (self.node.cluster.peek(), self.node.member.borrow().clone());
         let offers = |member: &&Member| {
@@ -130,12 +135,13 @@ impl Receiver {
                 == (Role::Expert, &own.model, &own.numerics)
                 && member.id != own.id
                 && member.shards.contains(&id)
+                && adapter.is_none_or(|adapter| member.adapters.contains(&adapter))
                 && !self.shunned.contains_key(&member.id)
         };
         let mut holders: Vec<_> = view.members.iter().filter(offers).collect();
         holders.shuffle(&mut rand::rng());
         for holder in holders {
-            match self.ask(holder, id, most_bytes).await {
+            match self.ask(holder, need, most_bytes).await {
                 Ok(Some(parcel)) => return Some((holder.id.clone(), parcel)),
                 Ok(None) => {}
                 Err(cause) => self.shun(&holder.id, cause),
@@ -148,14 +154,14 @@ impl Receiver {
     async fn ask(
         &mut self,
         holder: &Member,
-        id: ShardId,
+        (ShardId { track, layer, expert }, adapter): Need,
         most_bytes: usize,
     ) -> Result<Option<Vec<u8>>> {
         let mut stream = match self.streams.remove(&holder.id) {
             Some(stream) => stream,
             None => Peer::connect(&self.node.endpoint, holder).await?.link.transfer().await?,
         };
-        stream.send(&Request { track: id.track, layer: id.layer, expert: id.expert }).await?;
+        stream.send(&Request { track, layer, expert, adapter }).await?;
         let mut parcel = Vec::with_capacity(most_bytes);
         let parcel = loop {
             match timeout(PIECE_LIMIT, stream.expect()).await.context("it has stalled")?? {

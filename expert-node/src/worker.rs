@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
 use trackyard_cluster::Node;
-use trackyard_experts::{AnswerCalls, HostCalls, Shards, is_device_lost};
+use trackyard_experts::{AnswerCalls, Error, HostCalls, Shards, is_device_lost};
 use trackyard_kernels::Device;
 use trackyard_model::ModelSpec;
 use trackyard_wire::dispatch::{Call, PackedRow, Reply, Spent, time_awake};
@@ -117,7 +117,7 @@ impl<D: Device> Worker<D> {
             }
             Err(error) => {
                 let reply = match error.downcast_ref() {
-                    Some(trackyard_experts::Error::NotHeld { .. }) => Reply::NotHeld,
+                    Some(Error::NotHeld { .. } | Error::NoPart(_)) => Reply::NotHeld,
                     _ => Reply::Refused(error.to_string()),
                 };
                 let _ = jobs.into_iter().next().map(|job| job.reply.send(reply));
@@ -137,9 +137,9 @@ impl<D: Device> Worker<D> {
     }
 
     fn compute(&mut self, calls: &[&Call]) -> Result<Vec<Option<PackedRow>>> {
-        let Batch { layer, input, routes, work } = Batch::new(&self.spec, calls)?;
+        let Batch { layer, adapters, input, routes, work } = Batch::new(&self.spec, calls)?;
         let pairs = routes.pairs.len();
-        let sums = self.experts.answer(layer, input, routes)?;
+        let sums = self.experts.answer((layer, &adapters), input, routes)?;
         self.activity.count(calls.len(), pairs, work);
         Ok(sums.rows().map(|row| row.map(PackedRow::new)).collect())
     }

@@ -29,6 +29,9 @@ holdSeconds: 120
 # Secrets that you have made. Without the first, the API and the page are open to all who reach them.
 apiKey: {secret: "", key: api-key}
 hubToken: {secret: "", key: token}
+# For adding adapters at run time, and for a guard that TRACKYARD_GUARD_URL in router.env names.
+adminKey: {secret: "", key: admin-key}
+guardKey: {secret: "", key: guard-key}
 
 logFormat: json
 # Variables for every node, such as TRACKYARD_LOG or HF_ENDPOINT. Each role has its own `env` too.

@@ -1,5 +1,6 @@
 //! The router: the API's way into the cluster, the elected placement controller, and the live page.
 
+mod adapters;
 mod admission;
 mod affinity;
 mod controller;
@@ -22,6 +23,8 @@ use trackyard_cluster::{Member, ModelRecord, Node, Peers, Role, State};
 pub use trackyard_placement::ShardId;
 use trackyard_service::serve_http;
 
+use self::adapters::Catalog;
+pub use self::adapters::{AdapterOptions, check_adapter_name};
 use self::admission::Admission;
 use self::coverage::Coverage;
 pub use self::diagnosis::THIS_ROUTER;
@@ -67,20 +70,24 @@ pub async fn run(
     node: Node,
     listener: TcpListener,
     served: Served,
-    (api, text): (ApiConfig, TextModel),
+    (api, text, mut adapters): (ApiConfig, TextModel, AdapterOptions),
     options: Options,
 ) -> Result<()> {
     node.member.send_modify(|member| member.model = served.record.identity());
     let (served, peers) = (Arc::new(served), Peers::new(&node, &[Role::Track, Role::Expert]));
     let admission = Arc::new(Admission::new(node.readiness.clone(), &options));
-    let backend = Arc::new(tracks::Tracks::new(peers.clone(), &served, admission.clone()));
+    let catalog = Arc::new(Catalog::new(node.cluster.clone(), peers.clone(), served.clone()));
+    let backend =
+        tracks::Tracks::new(catalog.clone(), &served, text.spellings(), admission.clone());
+    let initial = std::mem::take(&mut adapters.initial);
+    let admin = adapters::admin::routes(catalog.clone(), adapters, &api.model_name);
     let requests =
         Arc::new(RequestMetrics::new(&node.metrics, &api.model_name, options.vllm_metrics)?);
     let monitor = Monitor::new(&node, peers.clone(), served.clone(), requests.clone())?;
     let protected = status::routes(&node, peers.clone(), served.clone(), &api.model_name)
         .merge(monitor.routes())
         .merge(diagnosis::routes(&node, peers.clone()));
-    let routes = trackyard_api::routes(api, text, backend, requests, protected)
+    let routes = trackyard_api::routes(api, text, Arc::new(backend), requests, [protected, admin])
         .merge(trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone()))
         .merge(page::routes());
     let http = serve_http(listener, routes, node.shutdown.clone());
@@ -90,10 +97,11 @@ pub async fn run(
             .clone()
             .publish_model(&served.record, options.replace_model, &node.readiness)
             .await?;
+        catalog.add_all(&initial).await?;
         node.member.send_modify(|member| member.state = State::Serving);
         node.readiness.set_started(true);
         tokio::select! {
-            result = keep_model_published(&node, &served.record) => result,
+            result = keep_published(&node, &served.record, &catalog) => result,
             result = report_coverage(&node, peers.clone(), &served, &admission, options.replicas) => result,
             Err(error) = monitor.run() => Err(error),
             Err(error) = controller::run(&node, peers.clone(), &served, &options) => Err(error),
@@ -109,13 +117,14 @@ pub async fn run(
     .await
 }
 
-/// Puts the record back if etcd loses it.
-async fn keep_model_published(node: &Node, record: &ModelRecord) -> Result<()> {
+/// Puts the records back if etcd loses them.
+async fn keep_published(node: &Node, record: &ModelRecord, catalog: &Catalog) -> Result<()> {
     let mut cluster = node.cluster.clone();
     // The router's readiness does not depend on etcd once it serves.
     let aside = trackyard_service::Readiness::new("the model record");
     loop {
         cluster.publish_model(record, false, &aside).await?;
+        catalog.keep_published().await;
         cluster.changed().await;
     }
 }

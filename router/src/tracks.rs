@@ -8,12 +8,13 @@ use futures::future::{BoxFuture, try_join_all};
 use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use trackyard_api::{Backend, EventStream};
-use trackyard_cluster::{Peer, Peers};
+use trackyard_api::{AdapterName, Backend, EventStream};
+use trackyard_cluster::{Peer, Peers, Role};
 use trackyard_wire::Channel;
-use trackyard_wire::generation::{Event, Failure, Generation, Report};
+use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Spellings};
 
 use crate::Served;
+use crate::adapters::{Catalog, group_holds};
 use crate::admission::Admission;
 use crate::affinity::head_starts;
 
@@ -27,6 +28,9 @@ type Ticket = Arc<()>;
 
 pub(crate) struct Tracks {
     peers: Peers,
+    catalog: Arc<Catalog>,
+    /// An [`Order::Spell`].
+    spell: Order,
     admission: Arc<Admission>,
     context_tokens: usize,
     tickets: Mutex<HashMap<String, Ticket>>,
@@ -41,8 +45,32 @@ fn final_length(generation: &Generation) -> usize {
 }
 
 impl Tracks {
-    pub fn new(peers: Peers, served: &Served, admission: Arc<Admission>) -> Self {
-        Self { peers, admission, context_tokens: served.context_tokens, tickets: Mutex::default() }
+    pub fn new(
+        catalog: Arc<Catalog>,
+        served: &Served,
+        spellings: Spellings,
+        admission: Arc<Admission>,
+    ) -> Self {
+        let (peers, spell) = (catalog.peers.clone(), Order::Spell(spellings));
+        let (context_tokens, tickets) = (served.context_tokens, Mutex::default());
+        Self { peers, catalog, spell, admission, context_tokens, tickets }
+    }
+
+    /// Leaves the groups that can run it.
+    fn keep_holders(&self, id: u32, tracks: &mut Vec<Arc<Peer>>) -> Result<(), Failure> {
+        let (adapters, peers) = (self.catalog.current(), self.peers.peek());
+        let found = adapters.by_name.iter().find(|(_, record)| record.id() == id);
+        // One that was removed under a request has expert parts if any node says so.
+        let is_spread = || peers.with_role(Role::Expert).any(|it| it.member.adapters.contains(&id));
+        let has_experts = found.map_or_else(is_spread, |(_, record)| record.has_experts);
+        if let Some(lack) = self.catalog.lack(id, has_experts) {
+            return Err(Failure::Interrupted(match found {
+                Some((name, _)) => format!("the adapter {name} is not ready: {lack}"),
+                None => "the adapter has been removed".into(),
+            }));
+        }
+        tracks.retain(|track| group_holds(&track.member, &peers, id));
+        Ok(())
     }
 
     fn serving(&self) -> Vec<Arc<Peer>> {
@@ -68,6 +96,7 @@ impl Tracks {
     async fn start(&self, choices: &[Generation]) -> Result<Vec<EventStream>, Failure> {
         let mut tracks = self.serving();
         tracks.retain(|track| final_length(&choices[0]) <= track.member.context_tokens);
+        choices[0].adapter.map_or(Ok(()), |id| self.keep_holders(id, &mut tracks))?;
         let head_starts = head_starts(&tracks, &choices[0]).await;
         let tracks: Vec<_> = tracks.into_iter().zip(head_starts).collect();
         try_join_all(choices.iter().map(|choice| self.place(choice, tracks.clone()))).await
@@ -83,7 +112,8 @@ impl Tracks {
         let mut failure = Failure::Unavailable(format!("no track group holds {tokens} tokens"));
         while let Some((track, ticket)) = self.choose(&mut tracks) {
             let id = &track.member.id;
-            failure = match tokio::time::timeout(ADMISSION_LIMIT, offer(&track, generation)).await {
+            let offer = offer(&track, generation, &self.spell);
+            failure = match tokio::time::timeout(ADMISSION_LIMIT, offer).await {
                 Ok(Ok((channel, Report::Admitted))) => {
                     let (admission, lead) = (self.admission.clone(), id.clone());
                     let cut_off = async move { admission.until_cut_off(&lead).await }.boxed();
@@ -104,17 +134,22 @@ impl Tracks {
 async fn offer(
     track: &Peer,
     generation: &Generation,
-) -> trackyard_wire::Result<(Channel<Generation, Report>, Report)> {
+    spell: &Order,
+) -> trackyard_wire::Result<(Channel<Order, Report>, Report)> {
     let mut channel = track.link.generation().await?;
-    channel.send(generation).await?;
-    let answer = channel.expect().await?;
+    channel.send(&Order::Generate(generation.clone().into())).await?;
+    let mut answer = channel.expect().await?;
+    if matches!(answer, Report::NeedsSpellings) {
+        channel.send(spell).await?;
+        answer = channel.expect().await?;
+    }
     Ok((channel, answer))
 }
 
 /// A generation on a track.
 struct Running {
     track: String,
-    channel: Channel<Generation, Report>,
+    channel: Channel<Order, Report>,
     cut_off: BoxFuture<'static, ()>,
     _ticket: Ticket,
 }
@@ -125,7 +160,7 @@ impl Running {
             biased;
             report = self.channel.expect() => match report {
                 Ok(Report::Event(event)) => return event,
-                Ok(Report::Admitted) => "it answered out of turn".into(),
+                Ok(_) => "it answered out of turn".into(),
                 Err(cause) => cause.to_string(),
             },
             () = &mut self.cut_off => "it does not reach all shards".into(),
@@ -151,13 +186,20 @@ impl Backend for Tracks {
         largest.unwrap_or(usize::MAX).min(self.context_tokens)
     }
 
+    fn adapters(&self) -> Vec<AdapterName> {
+        let adapters = self.catalog.current();
+        let all = adapters.by_name.iter();
+        all.map(|(name, it)| AdapterName { name: name.clone(), id: it.id(), pin: it.pin.clone() })
+            .collect()
+    }
+
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
         let deadline = Instant::now() + self.admission.wait;
         loop {
             self.admission.enter().await?;
             let prompts = generations.chunk_by(|a, b| a.prompt == b.prompt);
             match try_join_all(prompts.map(|choices| self.start(choices))).await {
-                // The last track was lost before the router knew.
+                // The last track was lost before the router knew, or an adapter is still loading.
                 Err(Failure::Interrupted(_)) if Instant::now() < deadline => {
                     sleep(RESUME_PAUSE).await
                 }

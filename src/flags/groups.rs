@@ -17,6 +17,11 @@ fn buffer_size(text: &str) -> Result<usize, String> {
     size.map(|size| size as usize).ok_or("it must be from 64KiB to 1GiB".into())
 }
 
+fn named(text: &str) -> Result<(String, String), String> {
+    let pair = text.split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into()));
+    pair.ok_or("it must be a name, = and a value".into())
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Model and API")]
 pub struct Api {
@@ -56,6 +61,37 @@ pub struct Api {
     /// Show request metrics under vLLM's prefix too, for its dashboards and for gateways
     #[arg(long, env = "TRACKYARD_VLLM_METRICS", value_parser = BoolishValueParser::new())]
     pub vllm_metrics: bool,
+    /// A LoRA adapter as PEFT saves it, in a folder or on the hub; requests name it as their model
+    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH", value_delimiter = ',')]
+    #[arg(value_parser = named)]
+    pub adapter: Vec<(String, String)>,
+    /// The bearer token for adding and removing adapters, which is off without one
+    #[arg(long, env = "TRACKYARD_ADMIN_KEY", hide_env_values = true)]
+    #[arg(value_parser = NonEmptyStringValueParser::new())]
+    pub admin_key: Option<String>,
+    #[command(flatten)]
+    pub guard: Guard,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Safety check")]
+pub struct Guard {
+    /// An OpenAI-compatible API, such as http://HOST:8000/v1, whose model judges prompts and answers
+    #[arg(long, env = "TRACKYARD_GUARD_URL", requires = "guard_category")]
+    pub guard_url: Option<reqwest::Url>,
+    /// What it is to block; repeat this, or separate them with semicolons
+    #[arg(long, env = "TRACKYARD_GUARD_CATEGORY", value_name = "NAME=DESCRIPTION")]
+    #[arg(value_parser = named, value_delimiter = ';', requires = "guard_url")]
+    pub guard_category: Vec<(String, String)>,
+    /// Its model's name [default: none is sent]
+    #[arg(long, env = "TRACKYARD_GUARD_MODEL", requires = "guard_url")]
+    pub guard_model: Option<String>,
+    /// Its bearer token
+    #[arg(long, env = "TRACKYARD_GUARD_KEY", hide_env_values = true, requires = "guard_url")]
+    pub guard_key: Option<String>,
+    /// Take its verdict as plain words, for a model that was trained to give one so
+    #[arg(long, env = "TRACKYARD_GUARD_PLAIN", value_parser = BoolishValueParser::new())]
+    pub guard_plain: bool,
 }
 
 #[derive(Args)]

@@ -58,6 +58,7 @@ impl Directory {
             speed: placement.speed(&peer.member.id),
             draining: peer.member.state == State::Draining,
             held: peer.member.shards.clone(),
+            adapters: peer.member.adapters.clone(),
         });
         (self.replicas, self.seen) = (Replicas::new(holders.collect()), (table, placement));
         true

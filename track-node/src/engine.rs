@@ -173,7 +173,7 @@ impl<D: Device> Engine<D> {
     fn step(&mut self, chunks: &[Chunk], session: &mut Session) -> Result<()> {
         let (moves, state_moves) = self.scheduler.take_moves();
         let mut step = Step { moves, state_moves, ..Step::default() };
-        let (mut inputs, mut draws) = (Vec::new(), Vec::new());
+        let (mut inputs, mut draws, mut usable) = (Vec::new(), Vec::new(), Vec::new());
         for Chunk { sequence, positions, draft, state } in chunks {
             let Sequence { tokens, tables, request, .. } = &mut self.scheduler.running[*sequence];
             if let Some((asked, cached)) = request.note_scheduled(positions.start) {
@@ -181,7 +181,9 @@ impl<D: Device> Engine<D> {
                 self.metrics.prefix_hits.inc_by(cached as u64);
             }
             let scored = positions.start.max(request.next_scored)..positions.end;
-            draws.extend(scored.clone().map(|position| request.draw(tokens, draft, position)));
+            let (own, guesses) = request.draws(tokens, draft, scored.clone());
+            draws.extend(own);
+            usable.push(guesses);
             let known = &tokens[positions.start..positions.end - draft.len()];
             inputs.extend(known.iter().chain(draft).copied().map(Input::Token));
             step.stretches.push(Stretch {
@@ -199,8 +201,8 @@ impl<D: Device> Engine<D> {
         self.forward.run(&step, &inputs, session)?;
         let mut results = self.forward.sample(&draws)?;
         self.forward.finish()?;
-        for (chunk, stretch) in chunks.iter().zip(&step.stretches) {
-            self.accept(chunk, results.drain(..stretch.scored as usize));
+        for ((chunk, stretch), usable) in chunks.iter().zip(&step.stretches).zip(usable) {
+            self.accept((chunk, usable), results.drain(..stretch.scored as usize));
         }
         Ok(())
     }
@@ -208,7 +210,7 @@ impl<D: Device> Engine<D> {
     /// A row after a wrong guess has seen that guess, so it and the rest are thrown away.
     fn accept(
         &mut self,
-        chunk: &Chunk,
+        (chunk, usable_guesses): (&Chunk, usize),
         mut results: impl ExactSizeIterator<Item = Option<Scored>>,
     ) {
         let Sequence { tokens, computed, request, .. } =
@@ -217,7 +219,7 @@ impl<D: Device> Engine<D> {
         results.by_ref().take(certain).for_each(|scored| request.accept(tokens, scored));
         *computed = chunk.positions.end - chunk.draft.len();
         self.metrics.drafted.inc_by(chunk.draft.len() as u64);
-        for (guess, scored) in chunk.draft.iter().zip(results) {
+        for (guess, scored) in chunk.draft[..usable_guesses].iter().zip(results) {
             if request.is_over() || tokens.last() != Some(guess) {
                 break;
             }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use trackyard_experts::{AnswerCalls, Shards};
+use trackyard_experts::{AnswerCalls, Parts, Shards};
 use trackyard_kernels::Device;
 use trackyard_model::{LayerId, Model};
 use trackyard_placement::Overlap;
@@ -53,6 +53,15 @@ impl<D: Device> Experts<D> {
         }
     }
 
+    /// Of those in this process.
+    pub fn parts(&self) -> Option<Arc<dyn Parts>> {
+        match self {
+            Self::Local(shards) => Some(shards.clone()),
+            Self::Beside(experts) => Some(experts.parts()),
+            Self::Remote(_) => None,
+        }
+    }
+
     pub fn overlap(&self) -> Overlap {
         let Self::Remote(dispatcher) = self else { return Overlap::Nothing };
         dispatcher.overlap()
@@ -69,10 +78,13 @@ impl<D: Device> Experts<D> {
     ) -> Result<()> {
         match self {
             // All are held, so the routes can stay on the device.
-            Self::Local(shards) => shards.run(layer, &[], (input, routes), scratch, out)?,
+            Self::Local(shards) => {
+                shards.run((layer, adapters), &[], (input, routes), scratch, out)?
+            }
             Self::Beside(experts) => {
                 let (input, routes) = device.download_call(input, routes)?;
-                let sums = experts.answer(layer, input.into_owned(), routes.into_owned())?;
+                let sums =
+                    experts.answer((layer, adapters), input.into_owned(), routes.into_owned())?;
                 device.upload_sums(&mut sums.into_owned(), out)?;
             }
             Self::Remote(dispatcher) => {

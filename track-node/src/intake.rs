@@ -3,14 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use trackyard_service::REQUEST_LOG;
-use trackyard_wire::Channel;
-use trackyard_wire::generation::{Event, Failure, Generation, Report};
+use trackyard_wire::generation::{Event, Failure, Generation, Order, Report};
 use trackyard_wire::prefix::{MAX_ASKED_KEYS, PrefixKey};
+use trackyard_wire::{Channel, Error};
 
+use crate::adapters::Hold;
+use crate::grammars::Grammars;
 use crate::request::{Limits, Request};
 use crate::scheduler::{Index, Prompt};
 
@@ -63,9 +65,13 @@ impl Drop for Entry {
     }
 }
 
+pub(crate) type HoldAdapter = Arc<dyn Fn(u32) -> Result<Hold, Failure> + Send + Sync>;
+
 #[derive(Clone)]
 pub(crate) struct Intake {
     limits: Limits,
+    adapters: HoldAdapter,
+    grammars: Arc<Grammars>,
     capacity: usize,
     places: Arc<Semaphore>,
     draining: CancellationToken,
@@ -74,10 +80,15 @@ pub(crate) struct Intake {
 }
 
 impl Intake {
-    pub fn new(limits: Limits, capacity: usize) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
+    pub fn new(
+        limits: Limits,
+        capacity: usize,
+        adapters: HoldAdapter,
+    ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
         let places = Arc::new(Semaphore::new(capacity));
-        (Self { limits, capacity, places, draining: CancellationToken::new(), engine }, arrivals)
+        let (grammars, draining) = (Grammars::new(limits.vocab_size).into(), Default::default());
+        (Self { limits, adapters, grammars, capacity, places, draining, engine }, arrivals)
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.
@@ -86,21 +97,54 @@ impl Intake {
         let _ = self.places.acquire_many(self.capacity as u32).await;
     }
 
-    /// Returning drops the request's receiver, which is how the engine learns to cancel it.
-    pub async fn serve(
+    /// With the spellings that its grammar needs.
+    async fn receive(
         &self,
-        mut channel: Channel<Report, Generation>,
-    ) -> trackyard_wire::Result<()> {
-        let Ok(generation) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };
+        channel: &mut Channel<Report, Order>,
+    ) -> trackyard_wire::Result<Generation> {
+        let out_of_turn = || Error::Malformed("an order out of turn".into());
+        let Order::Generate(generation) = channel.expect().await? else {
+            return Err(out_of_turn());
+        };
+        if generation.grammar.as_ref().is_some_and(|grammar| !self.grammars.can_read(grammar)) {
+            channel.send(&Report::NeedsSpellings).await?;
+            let Order::Spell(spellings) = channel.expect().await? else {
+                return Err(out_of_turn());
+            };
+            self.grammars.learn(spellings);
+        }
+        Ok(*generation)
+    }
+
+    async fn admit(
+        &self,
+        mut generation: Generation,
+        events: mpsc::UnboundedSender<Event>,
+    ) -> Result<(Arrival, SemaphorePermit<'_>), Failure> {
+        self.limits.check(&generation)?;
+        if self.draining.is_cancelled() {
+            return Err(Failure::Interrupted("the track is stopping".into()));
+        }
+        let full = format!("the queue is full: the track has {} sequences", self.capacity);
+        let place = self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?;
+        let hold = generation.adapter.map(&*self.adapters).transpose()?;
+        let guide = match generation.grammar.take() {
+            Some(grammar) => {
+                Some(self.grammars.guide(grammar, generation.generated.clone()).await?)
+            }
+            None => None,
+        };
+        Ok((Request::new(generation, (guide, hold), events), place))
+    }
+
+    /// Returning drops the request's receiver, which is how the engine learns to cancel it.
+    pub async fn serve(&self, mut channel: Channel<Report, Order>) -> trackyard_wire::Result<()> {
+        let Ok(generation) = timeout(PEER_LIMIT, self.receive(&mut channel)).await else {
+            return Ok(());
+        };
         let (generation, (sender, mut events)) = (generation?, mpsc::unbounded_channel());
         let mut entry = Entry::new(&generation);
-        let admission = Request::new(generation, self.limits, sender).and_then(|arrival| {
-            if self.draining.is_cancelled() {
-                return Err(Failure::Interrupted("the track is stopping".into()));
-            }
-            let full = format!("the queue is full: the track has {} sequences", self.capacity);
-            Ok((arrival, self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?))
-        });
+        let admission = self.admit(generation, sender).await;
         let _place = match admission {
             Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
             Err(failure) => {

@@ -1,11 +1,13 @@
 //! The track node: scheduler, KV cache, forward pass, gate, dispatch and combine, track sync,
 //! sampling.
 
+mod adapters;
 mod directory;
 mod dispatch;
 mod engine;
 mod experts;
 mod forward;
+mod grammars;
 mod group;
 mod intake;
 mod metrics;
@@ -115,6 +117,7 @@ pub async fn run<D: Device>(
         let Some((room, forward, metrics)) = node.start(starting).await? else { return Ok(()) };
         node.readiness.set_started(true);
         let (seat, peers) = (room.seat, group::track_peers(&node, room.seat.nodes));
+        let keeper = adapters::Keeper::new(&node, &forward);
         let work = async {
             match seat.leads() {
                 true => roles::lead(&node, peers.clone(), room, forward, metrics, &options).await,
@@ -123,6 +126,7 @@ pub async fn run<D: Device>(
         };
         tokio::select! {
             result = work => result,
+            never = keeper.run() => match never {},
             () = group::until_surplus(&node, seat, &peers) => Err(Surplus.into()),
         }
     })

@@ -2,13 +2,17 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use tokio::sync::mpsc;
+use trackyard_grammar::Guide;
 use trackyard_kernels::{Adjustment, Draw, Pick, Sampler, Scored};
 use trackyard_wire::generation::{
     Event, Failure, FinishReason, Generation, MAX_TOP_LOGPROBS, Sampling, ScoredToken,
 };
 
+use crate::adapters::Hold;
+use crate::grammars::unfollowable;
 use crate::scheduler::Prompt;
 
 #[derive(Clone, Copy)]
@@ -17,7 +21,13 @@ pub(crate) struct Limits {
     pub context_tokens: usize,
 }
 
-/// The router has checked all this with better words. A track does not rely on it.
+impl Limits {
+    /// The router has checked all this with better words. A track does not rely on it.
+    pub fn check(self, generation: &Generation) -> Result<(), Failure> {
+        check(generation, self).map_err(Failure::Invalid)
+    }
+}
+
 fn check(generation: &Generation, limits: Limits) -> Result<(), String> {
     let Generation { prompt, generated, sampling, .. } = generation;
     let total = prompt.len() + (generation.max_tokens as usize).max(generated.len());
@@ -35,7 +45,6 @@ fn check(generation: &Generation, limits: Limits) -> Result<(), String> {
     let rules = [
         (!prompt.is_empty(), "the prompt is empty"),
         (known, "a token is outside the vocabulary"),
-        (generation.adapter.is_none(), "the track holds no adapters"),
         (generation.top_logprobs <= MAX_TOP_LOGPROBS, "top_logprobs is out of range"),
         (finite, "a penalty or bias is out of range"),
         (sampling.repetition_penalty > 0.0, "repetition_penalty is out of range"),
@@ -76,6 +85,9 @@ pub(crate) struct Request {
     sampling: Sampling,
     alternatives: usize,
     pub adapter: Option<u32>,
+    _hold: Option<Hold>,
+    /// After the tokens so far.
+    guide: Option<Guide>,
     history: BTreeMap<u32, History>,
     /// The first position whose logits are still needed.
     pub next_scored: usize,
@@ -85,13 +97,12 @@ pub(crate) struct Request {
 }
 
 impl Request {
-    /// Also returns the tokens so far.
+    /// Of a generation that is within the limits. Also returns the tokens so far.
     pub fn new(
         generation: Generation,
-        limits: Limits,
+        (guide, hold): (Option<Guide>, Option<Hold>),
         events: mpsc::UnboundedSender<Event>,
-    ) -> Result<(Prompt, Self), Failure> {
-        check(&generation, limits).map_err(Failure::Invalid)?;
+    ) -> (Prompt, Self) {
         let Generation { prompt, generated, sampling, .. } = generation;
         let mut history: BTreeMap<u32, History> = BTreeMap::new();
         if sampling.repetition_penalty != 1.0 {
@@ -111,16 +122,15 @@ impl Request {
             sampling,
             alternatives: generation.top_logprobs.into(),
             adapter: generation.adapter,
+            _hold: hold,
+            guide,
             history,
             next_scored: if scores_prompt { 0 } else { tokens.len() - 1 },
             was_scheduled: false,
             events: Some(events),
         };
         request.finish_if_complete();
-        Ok((
-            Prompt { tokens, cache_scope: generation.cache_scope, is_scored: scores_prompt },
-            request,
-        ))
+        (Prompt { tokens, cache_scope: generation.cache_scope, is_scored: scores_prompt }, request)
     }
 
     /// Finished, failed, or left by its client.
@@ -137,16 +147,45 @@ impl Request {
         })
     }
 
-    /// What to do with the logits at `position`, which predict the token after it. Within `draft`,
-    /// that is the draw which it would get if the guesses up to there had been generated.
-    pub fn draw(&self, tokens: &[u32], draft: &[u32], position: usize) -> Draw {
-        let pick = match tokens.get(position + 1) {
-            Some(&next) => Pick::Given(next),
-            None => {
-                Pick::Sampled(self.sampler(position + 1, &draft[..position + 1 - tokens.len()]))
+    /// For the next token, and after each guess of `draft` for as long as the grammar allows them.
+    fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
+        let Some(guide) = &mut self.guide else { return Vec::new() };
+        let mut masks = match guide.allowed(&self.end_tokens) {
+            Ok(first) => vec![first],
+            Err(cause) => {
+                self.end(Event::Failed(unfollowable(cause)));
+                return Vec::new();
             }
         };
-        Draw { pick, alternatives: self.alternatives }
+        let mut ahead = Cow::Borrowed(&*guide);
+        masks.extend(draft.iter().map_while(|&guess| {
+            let ahead = ahead.to_mut();
+            ahead.advance(&[guess]).and_then(|()| ahead.allowed(&self.end_tokens)).ok()
+        }));
+        masks
+    }
+
+    /// What to do with the logits at `positions`, each of which predicts the token after it. Within
+    /// `draft`, that is the draw which it would get if the guesses up to there had been generated.
+    /// Also returns how many guesses can count.
+    pub fn draws(
+        &mut self,
+        tokens: &[u32],
+        draft: &[u32],
+        positions: Range<usize>,
+    ) -> (Vec<Draw>, usize) {
+        let samples = !positions.is_empty() && positions.end >= tokens.len();
+        let mut masks = if samples { self.masks(draft) } else { Vec::new() }.into_iter();
+        let usable = if self.guide.is_some() { masks.len().saturating_sub(1) } else { draft.len() };
+        let pick = |position: usize| match tokens.get(position + 1) {
+            Some(&next) => Pick::Given(next),
+            None => Pick::Sampled(Sampler {
+                allowed: masks.next().unwrap_or_default(),
+                ..self.sampler(position + 1, &draft[..position + 1 - tokens.len()])
+            }),
+        };
+        let draws = positions.map(pick).map(|pick| Draw { pick, alternatives: self.alternatives });
+        (draws.collect(), usable)
     }
 
     fn sampler(&self, position: usize, guessed: &[u32]) -> Sampler {
@@ -162,6 +201,7 @@ impl Request {
         });
         Sampler {
             adjustments: adjustments.filter(|a| a.penalty != 1.0 || a.bias != 0.0).collect(),
+            allowed: Vec::new(),
             temperature: sampling.temperature,
             top_k: sampling.top_k as usize,
             top_p: sampling.top_p,
@@ -185,13 +225,18 @@ impl Request {
             self.send(Event::Token(ScoredToken { id, logprob, top }));
             if self.end_tokens.contains(&id) {
                 self.end(Event::Finished(FinishReason::EndToken));
+            } else if let Some(Err(cause)) = self.guide.as_mut().map(|guide| guide.advance(&[id])) {
+                self.end(Event::Failed(unfollowable(cause)));
             }
         }
         self.finish_if_complete();
     }
 
     fn finish_if_complete(&mut self) {
-        if self.next_scored + 1 >= self.final_length {
+        let is_past_prompt = self.next_scored + 1 >= self.prompt_tokens;
+        if is_past_prompt && self.guide.as_ref().is_some_and(Guide::is_complete) {
+            self.end(Event::Finished(FinishReason::EndToken));
+        } else if self.next_scored + 1 >= self.final_length {
             self.end(Event::Finished(FinishReason::Length));
         }
     }
@@ -240,8 +285,7 @@ mod tests {
             sampling,
             ..Generation::default()
         };
-        let limits = Limits { vocab_size: 4, context_tokens: 11 };
-        let (_, request) = Request::new(generation, limits, mpsc::unbounded_channel().0).unwrap();
+        let (_, request) = Request::new(generation, (None, None), mpsc::unbounded_channel().0);
         let adjustments = request.sampler(5, &[]).adjustments;
         let got: Vec<_> = adjustments.iter().map(|a| (a.token, a.penalty, a.bias)).collect();
         assert_eq!(got, [(1, 2.0, 0.0), (2, 2.0, 8.25), (3, 1.0, -1.0)]);

@@ -11,6 +11,7 @@ use trackyard_service::spawn_thread;
 use trackyard_wire::Stream;
 
 use crate::Options;
+use crate::adapters::Hold;
 use crate::engine::{self, Engine};
 use crate::forward::Forward;
 use crate::group::{Current, Follower, keep_group};
@@ -29,7 +30,9 @@ pub(crate) async fn lead<D: Device>(
     metrics: TrackMetrics,
     options: &Options,
 ) -> Result<()> {
-    let (intake, arrivals) = Intake::new(room.limits, options.max_running + options.max_waiting);
+    let (library, places) = (forward.adapters.clone(), options.max_running + options.max_waiting);
+    let hold = Arc::new(move |id| library.get(id).map(|loaded| loaded as Hold));
+    let (intake, arrivals) = Intake::new(room.limits, places, hold);
     let current = Arc::new(Current::default());
     let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());
     let (serving, index) = (intake.clone(), engine.index());

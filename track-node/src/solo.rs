@@ -46,8 +46,9 @@ impl<D: Device> Solo<D> {
         let mut streams = Vec::new();
         for generation in generations {
             let (sender, events) = mpsc::unbounded_channel();
+            self.limits.check(generation)?;
             // The engine is ours, so its end of the channel is open.
-            let _ = self.arrivals.send(Request::new(generation.clone(), self.limits, sender)?);
+            let _ = self.arrivals.send(Request::new(generation.clone(), (None, None), sender));
             streams.push(events);
         }
         self.engine.run_until_idle()?;

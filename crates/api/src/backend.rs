@@ -6,10 +6,20 @@ use trackyard_wire::generation::{Event, Failure, Generation};
 /// The progress of one generation.
 pub type EventStream = futures::stream::BoxStream<'static, Event>;
 
+#[derive(Clone)]
+pub struct AdapterName {
+    pub name: String,
+    pub id: u32,
+    /// Differs for other weights.
+    pub pin: String,
+}
+
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
     /// The most tokens (prompt + generated) that one sequence can have right now.
     fn context_tokens(&self) -> usize;
+
+    fn adapters(&self) -> Vec<AdapterName>;
 
     /// Admits all generations or none; one stream each, in order. Dropping a stream cancels its
     /// generation.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use trackyard_wire::generation::Failure;
 
 /// The message may quote the request, so it goes to the client and never to a log.
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
     status: StatusCode,
@@ -38,7 +38,28 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
-    pub fn body(&self) -> Value {
+    /// For a request that was translated: each pair is part of a parameter's name, and the client's
+    /// word for it.
+    pub(crate) fn renamed(self, names: &[(&str, &str)]) -> Self {
+        let Some(old) = &self.param else { return self };
+        let new = names.iter().fold(old.clone(), |name, (from, to)| name.replacen(from, to, 1));
+        let message = self.message.replacen(&format!("`{old}`"), &format!("`{new}`"), 1);
+        Self { message, param: Some(new), ..self }
+    }
+
+    pub(crate) fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+    }
+
+    pub(crate) fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -66,6 +87,8 @@ impl From<Failure> for ApiError {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
+        // For a route that has another shape.
+        response.extensions_mut().insert(self.clone());
         let (name, value) = match self.status {
             StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),
             StatusCode::UNAUTHORIZED => (header::WWW_AUTHENTICATE, "Bearer"),

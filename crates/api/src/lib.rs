@@ -1,10 +1,13 @@
 //! The OpenAI front end, over a [`Backend`] that sees only token ids.
 //!
-//! A request passes through `http` (key, body), `request` (validation, prompt), the backend,
-//! `output` (text, stop strings) and `response` (OpenAI's shapes).
+//! A request passes through `http` (key, body), `request` (validation, prompt), `constraint` (its
+//! grammar), the backend, `output` (text, calls, stop strings) and `response` (each API's shapes).
 
 mod backend;
+mod calls;
+mod constraint;
 mod error;
+mod guard;
 mod http;
 mod metrics;
 mod output;
@@ -14,8 +17,10 @@ mod response;
 mod tests;
 mod text;
 
-pub use backend::{Backend, EventStream};
-pub use http::{ApiConfig, routes};
+pub use backend::{AdapterName, Backend, EventStream};
+pub use error::ApiError;
+pub use guard::{Guard, GuardConfig};
+pub use http::{ApiConfig, NewAdapter, behind_admin_key, routes};
 pub use metrics::RequestMetrics;
 pub use request::MAX_SEQUENCES_PER_REQUEST;
 pub use text::{LoadError, TextModel};

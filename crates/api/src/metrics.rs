@@ -23,6 +23,8 @@ pub struct RequestMetrics {
     pub(crate) resumptions: IntCounter,
     pub(crate) failures: IntCounter,
     pub(crate) http_requests: IntCounterVec,
+    pub(crate) guard_hits: IntCounterVec,
+    pub(crate) guard_failures: IntCounter,
     successes: IntCounterVec,
 }
 
@@ -35,7 +37,7 @@ impl RequestMetrics {
         let seconds =
             |name, help| shared.histogram(name, help, exponential_buckets(0.001, 1.6, 30)?);
         let tokens = |name, help| shared.histogram(name, help, exponential_buckets(1.0, 2.0, 19)?);
-        let reasons = [EndReason::Stop, EndReason::Length].map(EndReason::name);
+        let reasons = EndReason::ALL.map(EndReason::name);
         let metrics = Self {
             kv_cache_usage: shared
                 .fraction("kv_cache_usage_perc", "KV pages in use, from 0 to 1")?,
@@ -63,6 +65,12 @@ impl RequestMetrics {
                 "HTTP responses begun",
                 &["route", "status"],
             )?,
+            guard_hits: own.open_counters(
+                "guard_hits_total",
+                "Prompts and answers that the guard has blocked",
+                &["category", "side"],
+            )?,
+            guard_failures: own.counter("guard_failures_total", "Checks without a verdict")?,
             successes: shared.counters(
                 "request_success_total",
                 "Sequences that ran to their end",

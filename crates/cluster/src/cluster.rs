@@ -7,9 +7,11 @@ use trackyard_placement::Placement;
 use trackyard_service::Readiness;
 
 use crate::backoff::Backoff;
-use crate::records::{self, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY};
+use crate::records::{
+    self, ADAPTERS_KEY, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY,
+};
 use crate::store::{Etcd, Guard, Memory, Put, Store};
-use crate::{EtcdOptions, Member, ModelRecord, View};
+use crate::{Adapters, EtcdOptions, Member, ModelRecord, View};
 
 /// Proof that a router was the controller. Writes made with it fail once it no longer is.
 #[derive(Clone, Copy, PartialEq)]
@@ -165,6 +167,15 @@ impl Cluster {
             &[Guard::Created(CONTROLLER_KEY, by.0), unchanged],
         )
         .await
+    }
+
+    /// False if they have changed since `view`.
+    pub async fn write_adapters(&self, adapters: &Adapters, view: &View) -> Result<bool> {
+        if let Some(cause) = view.unreadable.get(ADAPTERS_KEY) {
+            bail!("cannot read the cluster's adapters: {cause}");
+        }
+        let unchanged = Guard::Modified(ADAPTERS_KEY, view.adapters_revision);
+        self.put(ADAPTERS_KEY, adapters, false, &[unchanged]).await
     }
 
     /// Gives up this process's records, without waiting for the lease to run out.

@@ -3,6 +3,7 @@
 //! Everything is level-triggered. A node looks at the latest [`View`] and repairs what differs, so
 //! it needs no history and survives an etcd that lost its own.
 
+mod adapters;
 mod backoff;
 mod cluster;
 mod control;
@@ -13,11 +14,12 @@ mod store;
 mod view;
 mod vitals;
 
+pub use adapters::{AdapterWatch, Wanted};
 pub use backoff::Backoff;
 pub use cluster::{Cluster, Leadership};
 pub use node::{Node, NodeOptions, Site};
 pub use peers::{Peer, PeerTable, Peers};
-pub use records::{Member, ModelRecord, Role, State};
+pub use records::{AdapterRecord, Adapters, Member, ModelRecord, Role, State};
 pub use store::EtcdOptions;
 pub use view::View;
 pub use vitals::SURVEY_LIMIT;

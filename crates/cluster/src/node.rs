@@ -123,6 +123,8 @@ impl Node {
             cached: Default::default(),
             trouble: None,
             links: None,
+            adapters: Default::default(),
+            adapter_troubles: Vec::new(),
         };
         let mut metrics = Metrics::new(&options.registry, &id);
         metrics.shard_series = options.shard_series;

@@ -1,6 +1,6 @@
 //! What a cluster stores: JSON under `/trackyard/<cluster>/`.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use anyhow::{Result, ensure};
@@ -11,6 +11,7 @@ use trackyard_placement::ShardSet;
 const VERSION: u32 = 1;
 
 pub(crate) const MODEL_KEY: &str = "model";
+pub(crate) const ADAPTERS_KEY: &str = "adapters";
 pub(crate) const PLACEMENT_KEY: &str = "placement";
 pub(crate) const CONTROLLER_KEY: &str = "controller";
 pub(crate) const MEMBER_PREFIX: &str = "nodes/";
@@ -62,6 +63,32 @@ impl fmt::Display for ModelRecord {
         let mixed = if self.allow_mixed_numerics { ", mixed numerics" } else { "" };
         let group = if self.tracks > 1 { format!(", --tracks {}", self.tracks) } else { "".into() };
         write!(f, "{} ({:.19}, {}{group}{mixed})", self.source, self.pin, self.weights)
+    }
+}
+
+/// The adapters that the cluster serves. The record stays when the last is removed, so a missing
+/// one means that etcd has lost it.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Adapters {
+    /// The [`ModelRecord::pin`] of their base.
+    pub model: String,
+    pub by_name: BTreeMap<String, AdapterRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AdapterRecord {
+    /// As a [`ModelRecord`] has them.
+    pub source: String,
+    pub pin: String,
+    /// Whether expert nodes hold parts of it.
+    pub has_experts: bool,
+}
+
+impl AdapterRecord {
+    /// What requests and members call it. Being of its contents, it never names other weights later.
+    pub fn id(&self) -> u32 {
+        let digits = self.pin.chars().filter_map(|digit| digit.to_digit(16));
+        digits.fold(0, |id, digit| id << 4 | digit)
     }
 }
 
@@ -131,6 +158,10 @@ pub struct Member {
     pub trouble: Option<String>,
     /// The expert nodes that a track reaches, if it dispatches.
     pub links: Option<BTreeSet<String>>,
+    /// Those of which it has all its parts. An expert node has them for every one of `shards`.
+    pub adapters: BTreeSet<u32>,
+    /// Those that it cannot load, and why.
+    pub adapter_troubles: Vec<(u32, String)>,
 }
 
 /// Whoever created this record, under its lease, is the controller.
@@ -145,7 +176,8 @@ pub(crate) mod tests {
 
     // Records as version 1 stores them. Every later release must read these.
     pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","config":"{}","weights":"q8","activations":"int8","tracks":1,"allow_mixed_numerics":false}"#;
-    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","name":"n","release":"0.1.0","address":"h:1","http_address":"h:2","host":"h","zone":"","preemptible":false,"device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}],"stamp":7,"cached":[],"trouble":null,"links":null}"#;
+    pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","name":"n","release":"0.1.0","address":"h:1","http_address":"h:2","host":"h","zone":"","preemptible":false,"device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}],"stamp":7,"cached":[],"trouble":null,"links":null,"adapters":[3],"adapter_troubles":[]}"#;
+    const ADAPTERS: &str = r#"{"version":1,"model":"abc","by_name":{"n":{"source":"a/c","pin":"def","has_experts":true}}}"#;
     const PLACEMENT: &str = r#"{"version":1,"nodes":{"e":{"planned":[],"kept":[{"track":0,"layer":1,"experts":[2]}],"keeps_all":false,"stamp":7,"speed":1.0}}}"#;
 
     fn check<T: Serialize + DeserializeOwned>(stored: &str) {
@@ -159,6 +191,7 @@ pub(crate) mod tests {
     #[test]
     fn version_1_records_keep_their_form() {
         check::<ModelRecord>(MODEL);
+        check::<Adapters>(ADAPTERS);
         check::<Member>(MEMBER);
         check::<trackyard_placement::Placement>(PLACEMENT);
         check::<Controller>(r#"{"version":1,"id":"r"}"#);

@@ -3,11 +3,14 @@ use std::sync::Arc;
 
 use trackyard_placement::Placement;
 
-use crate::records::{self, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY};
-use crate::{Leadership, Member, ModelRecord, State};
+use crate::records::{
+    self, ADAPTERS_KEY, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY,
+};
+use crate::{Adapters, Leadership, Member, ModelRecord, State};
 
 enum Record {
     Model(ModelRecord),
+    Adapters(Arc<Adapters>),
     Placement(Arc<Placement>),
     Controller(Controller),
     Member(Box<Member>),
@@ -29,6 +32,7 @@ impl Entry {
     pub fn new(key: &str, value: &[u8], created: i64, modified: i64) -> Self {
         let record = match key {
             MODEL_KEY => records::decode(value).map(Record::Model),
+            ADAPTERS_KEY => records::decode(value).map(Arc::new).map(Record::Adapters),
             PLACEMENT_KEY => records::decode(value).map(Arc::new).map(Record::Placement),
             CONTROLLER_KEY => records::decode(value).map(Record::Controller),
             _ if key.starts_with(MEMBER_PREFIX) => records::decode(value).map(Record::Member),
@@ -44,6 +48,8 @@ pub struct View {
     /// While the store does not answer: where it is, and why.
     pub outage: Option<String>,
     pub model: Option<ModelRecord>,
+    pub adapters: Option<Arc<Adapters>>,
+    pub(crate) adapters_revision: i64,
     /// Oldest first.
     pub members: Vec<Member>,
     pub placement: Arc<Placement>,
@@ -58,12 +64,14 @@ pub struct View {
 impl View {
     pub(crate) fn read(entries: &Entries) -> Self {
         let placement_revision = entries.get(PLACEMENT_KEY).map_or(0, |entry| entry.modified);
-        let mut view = Self { placement_revision, ..Self::default() };
+        let adapters_revision = entries.get(ADAPTERS_KEY).map_or(0, |entry| entry.modified);
+        let mut view = Self { placement_revision, adapters_revision, ..Self::default() };
         let mut entries: Vec<_> = entries.iter().collect();
         entries.sort_by_key(|(_, entry)| entry.created);
         for (key, entry) in entries {
             match &entry.record {
                 Ok(Record::Model(model)) => view.model = Some(model.clone()),
+                Ok(Record::Adapters(adapters)) => view.adapters = Some(adapters.clone()),
                 Ok(Record::Placement(placement)) => view.placement = placement.clone(),
                 Ok(Record::Controller(Controller { id })) => {
                     view.controller = Some((id.clone(), entry.created));

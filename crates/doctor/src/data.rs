@@ -56,7 +56,15 @@ pub fn mlp_tensors(seed: u64, width: usize, inner: usize) -> Result<[Tensor; 3]>
 
 /// The model's own distribution.
 pub fn sampler(uniform: f64) -> Sampler {
-    Sampler { adjustments: Vec::new(), temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, uniform }
+    Sampler {
+        adjustments: Vec::new(),
+        allowed: Vec::new(),
+        temperature: 1.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        uniform,
+    }
 }
 
 pub fn generation(

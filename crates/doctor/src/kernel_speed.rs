@@ -153,7 +153,7 @@ impl<D: Device> Timer<'_, D> {
             let (mut scratch, mut sums) = Default::default();
             self.time((&format!("experts {format}"), tokens), work, turns, |turn| {
                 device.run_experts(
-                    &layers[turn % copies],
+                    (&layers[turn % copies], &[]),
                     &input,
                     &routes[turn],
                     &mut scratch,

@@ -8,17 +8,18 @@ use trackyard_kernels::{Device, Operand, Routes, Sums};
 use trackyard_model::{LayerId, Model};
 use trackyard_service::Metrics;
 
-use crate::{Error, Shards, TokenCounts};
+use crate::{Error, Parts, Shards, TokenCounts};
 
 pub trait AnswerCalls: Send {
     /// Runs all pairs or none.
     fn answer(
         &mut self,
-        layer: LayerId,
+        layer_and_adapters: (LayerId, &[Option<u32>]),
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
     fn counts(&self) -> TokenCounts;
+    fn parts(&self) -> Arc<dyn Parts>;
 }
 
 pub struct HostCalls<D: Device> {
@@ -39,19 +40,23 @@ impl<D: Device> HostCalls<D> {
 impl<D: Device> AnswerCalls for HostCalls<D> {
     fn answer(
         &mut self,
-        layer: LayerId,
+        layer_and_adapters: (LayerId, &[Option<u32>]),
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error> {
         let (device, pairs) = (&self.shards.device, routes.pairs.clone());
         device.upload_call((input, routes), &mut self.input, &mut self.routes)?;
         let call = (&self.input, &self.routes);
-        self.shards.run(layer, &pairs, call, &mut self.scratch, &mut self.sums)?;
+        self.shards.run(layer_and_adapters, &pairs, call, &mut self.scratch, &mut self.sums)?;
         Ok(device.download_sums(&self.sums)?)
     }
 
     fn counts(&self) -> TokenCounts {
         self.shards.counts()
+    }
+
+    fn parts(&self) -> Arc<dyn Parts> {
+        self.shards.clone()
     }
 }
 

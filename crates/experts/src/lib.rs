@@ -1,11 +1,13 @@
 //! Runs a set of shards on device buffers, for an expert node or inside a track.
 
 mod calls;
+mod parts;
 mod shards;
 
 use trackyard_model::LayerId;
 
 pub use calls::{AnswerCalls, ExpertDevice, HostCalls};
+pub use parts::Parts;
 pub use shards::{Shards, TokenCounts};
 
 #[derive(Debug, thiserror::Error)]
@@ -14,6 +16,8 @@ pub enum Error {
     NoSuchShard { layer: LayerId, expert: usize },
     #[error("expert {expert} of {layer} is not held here")]
     NotHeld { layer: LayerId, expert: usize },
+    #[error("an adapter's part of {0} is not held here")]
+    NoPart(LayerId),
     #[error(transparent)]
     Model(#[from] trackyard_model::Error),
     #[error(transparent)]

@@ -12,15 +12,17 @@ use crate::Error;
 /// Reads the tokens of each track, layer and expert that is held, or has run here before.
 pub type TokenCounts = Arc<dyn Fn() -> Vec<([usize; 3], u64)> + Send + Sync>;
 
-struct Layer<D: Device> {
+pub(crate) struct Layer<D: Device> {
     experts: D::Experts,
-    held: Vec<bool>,
+    pub held: Vec<bool>,
+    /// By adapter: its updates, and for each expert whether they have been set.
+    pub parts: BTreeMap<u32, (D::Updates, Vec<bool>)>,
 }
 
 /// The shards that one node holds. They can come and go while others run.
 pub struct Shards<D: Device> {
     pub(crate) device: Arc<D>,
-    layers: BTreeMap<LayerId, RwLock<Layer<D>>>,
+    pub(crate) layers: BTreeMap<LayerId, RwLock<Layer<D>>>,
 }
 
 impl<D: Device> Shards<D> {
@@ -30,7 +32,7 @@ impl<D: Device> Shards<D> {
         for (&layer, spec) in &spec.experts {
             let (experts, held) =
                 (device.new_experts(spec.experts.len())?, vec![false; spec.experts.len()]);
-            layers.insert(layer, RwLock::new(Layer { experts, held }));
+            layers.insert(layer, RwLock::new(Layer { experts, held, parts: BTreeMap::new() }));
         }
         let shards = Arc::new(Self { device, layers });
         let (counts, help) = (shards.counts(), "Tokens that each expert has run on this node");
@@ -82,6 +84,10 @@ impl<D: Device> Shards<D> {
         let held = mlp.is_some();
         self.device.set_expert(&mut layer.experts, expert, mlp)?;
         layer.held[expert] = held;
+        for (updates, is_set) in layer.parts.values_mut().filter(|_| !held) {
+            self.device.set_update(updates, expert, Default::default())?;
+            is_set[expert] = false;
+        }
         Ok(())
     }
 
@@ -111,21 +117,33 @@ impl<D: Device> Shards<D> {
         counts
     }
 
-    /// Runs nothing unless the experts of `required` are all held.
+    /// Runs nothing unless the experts of `required` are all held, with their rows' adapters.
     pub fn run(
         &self,
-        layer: LayerId,
+        (layer, adapters): (LayerId, &[Option<u32>]),
         required: &[Pair],
         (input, routes): (&D::Operand, &D::Routes),
         scratch: &mut D::Scratch,
         out: &mut D::Sums,
     ) -> Result<(), Error> {
         let shards = self.layers.get(&layer).ok_or(Error::NoSuchShard { layer, expert: 0 })?.read();
-        for expert in required.iter().map(|pair| pair.expert as usize) {
+        let part = |id: u32| shards.parts.get(&id).ok_or(Error::NoPart(layer));
+        for (row, expert) in required.iter().map(|pair| (pair.row as usize, pair.expert as usize)) {
             if !*shards.held.get(expert).ok_or(Error::NoSuchShard { layer, expert })? {
                 return Err(Error::NotHeld { layer, expert });
             }
+            if let Some(&Some(id)) = adapters.get(row)
+                && !part(id)?.1[expert]
+            {
+                return Err(Error::NoPart(layer));
+            }
         }
-        Ok(self.device.run_experts(&shards.experts, input, routes, scratch, out)?)
+        let mut updates = Vec::new();
+        if adapters.iter().any(Option::is_some) {
+            for id in adapters {
+                updates.push(id.map(part).transpose()?.map(|(updates, _)| updates));
+            }
+        }
+        Ok(self.device.run_experts((&shards.experts, &updates), input, routes, scratch, out)?)
     }
 }

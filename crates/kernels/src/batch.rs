@@ -21,14 +21,13 @@ pub struct Segment {
     pub rows: usize,
     /// The sequence's cache pages, from position 0 to the segment's end.
     pub pages: Vec<u32>,
-    pub adapter: Option<u32>,
     /// For recurrent layers only.
     pub recurrence: Recurrence,
 }
 
 impl Segment {
     pub fn new(first_position: usize, rows: usize, pages: Vec<u32>) -> Self {
-        Self { first_position, rows, pages, adapter: None, recurrence: Recurrence::default() }
+        Self { first_position, rows, pages, recurrence: Recurrence::default() }
     }
 }
 

@@ -4,8 +4,11 @@ use std::ops::Range;
 use crate::{
     AttentionShape, DeltaWeights, Draw, Encoding, Gating, Input, MatrixShape, MlpShape, Norm,
     Offer, Operand, PageLayout, Result, Rope, Routes, Scored, Segment, Squash, Sums, Swiglu,
-    Tensor, Transfer, WeightFormat,
+    Tensor, Transfer, Update, WeightFormat,
 };
+
+/// One for each row, or none at all.
+pub type ByRow<'a, T> = &'a [Option<&'a T>];
 
 /// What the forward pass asks of the hardware.
 ///
@@ -21,6 +24,8 @@ pub trait Device: Send + Sync + 'static {
     type Mlp: Send + Sync;
     /// One layer's experts, of which any may be absent.
     type Experts: Send + Sync;
+    /// What one adapter adds to a matrix, a SwiGLU block, each head or each of a layer's experts.
+    type Updates: Send + Sync;
     /// One layer's pages, of keys and values or of recurrent states.
     type Cache: Send;
 
@@ -81,6 +86,10 @@ pub trait Device: Send + Sync + 'static {
     ) -> Result<()>;
     /// The rows that an expert has ever run. It never waits for the device.
     fn expert_tokens(&self, experts: &Self::Experts, expert: usize) -> u64;
+    /// All are empty at first.
+    fn new_updates(&self, count: usize) -> Result<Self::Updates>;
+    fn set_update(&self, updates: &mut Self::Updates, index: usize, update: Update) -> Result<()>;
+    fn export_update(&self, updates: &Self::Updates, index: usize) -> Result<Update>;
     fn cache_page_bytes(&self, layout: PageLayout) -> usize;
     fn new_cache(&self, layout: PageLayout, pages: usize) -> Result<Self::Cache>;
     /// Whether caches take the host's memory, and only as they are written.
@@ -130,6 +139,15 @@ pub trait Device: Send + Sync + 'static {
         operand: &mut Self::Operand,
         out: &mut Self::Rows,
     ) -> Result<()>;
+    /// Adds each row's update to its product in `out`. After [`Device::product_by_head`], `input`
+    /// is the operand which that has left.
+    fn adapt(
+        &self,
+        updates: ByRow<Self::Updates>,
+        input: &Self::Operand,
+        scratch: &mut Self::Scratch,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
     /// Makes each head of `out` that of the first side, and then that of the second.
     fn join_heads(&self, sides: [&Self::Rows; 2], heads: usize, out: &mut Self::Rows)
     -> Result<()>;
@@ -171,7 +189,7 @@ pub trait Device: Send + Sync + 'static {
 
     fn mlp(
         &self,
-        mlp: &Self::Mlp,
+        mlp_and_updates: (&Self::Mlp, ByRow<Self::Updates>),
         input: &Self::Operand,
         scratch: &mut Self::Scratch,
         out: &mut Self::Rows,
@@ -187,7 +205,7 @@ pub trait Device: Send + Sync + 'static {
     /// Runs every pair in `routes`. A row whose expert is absent becomes faulty.
     fn run_experts(
         &self,
-        experts: &Self::Experts,
+        experts_and_updates: (&Self::Experts, ByRow<Self::Updates>),
         input: &Self::Operand,
         routes: &Self::Routes,
         scratch: &mut Self::Scratch,

@@ -20,6 +20,8 @@ pub enum Pick {
 pub struct Sampler {
     /// At most one for each token.
     pub adjustments: Vec<Adjustment>,
+    /// A bit for each token, of which at least one is set. Empty allows all.
+    pub allowed: Vec<u32>,
     /// Zero takes the likeliest token.
     pub temperature: f32,
     /// Zero is off.
@@ -53,7 +55,12 @@ pub(crate) fn check_draws(draws: &[Draw], (rows, vocabulary): (usize, usize)) ->
     draws.iter().try_for_each(|draw| {
         let highest = match &draw.pick {
             Pick::Given(token) => *token,
-            Pick::Sampled(sampler) => sampler.adjustments.iter().fold(0, |a, b| a.max(b.token)),
+            Pick::Sampled(Sampler { adjustments, allowed, .. }) => {
+                if !allowed.is_empty() {
+                    check_shape("sample", "mask words", vocabulary.div_ceil(32), allowed.len())?;
+                }
+                adjustments.iter().fold(0, |a, b| a.max(b.token))
+            }
         };
         check_index("sample", "token", highest as usize, vocabulary)
     })

@@ -11,6 +11,8 @@ pub enum Error {
     Tensor { name: String, cause: String },
     #[error("model {model}: {cause}")]
     Source { model: String, cause: String },
+    #[error("adapter {adapter}: {cause}")]
+    Adapter { adapter: String, cause: String },
     #[error("{0}")]
     Group(String),
 }

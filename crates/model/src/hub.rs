@@ -78,10 +78,10 @@ impl Snapshot {
         Ok(Self { client, id: id.into(), offline, commit: revision.into(), folder: PathBuf::new() })
     }
 
-    /// Resolves `revision` by fetching the config.
-    pub async fn open(id: &str, revision: &str) -> Result<Self> {
+    /// Resolves `revision` by fetching a file at the top of the repository.
+    pub async fn open(id: &str, revision: &str, file: &str) -> Result<Self> {
         let mut snapshot = Self::unresolved(id, revision)?;
-        snapshot.folder = snapshot.require("config.json").await?;
+        snapshot.folder = snapshot.require(file).await?;
         snapshot.folder.pop();
         snapshot.commit = snapshot.folder.file_name().unwrap_or_default().display().to_string();
         Ok(snapshot)

@@ -1,5 +1,6 @@
 //! Reads a checkpoint, from a folder or the hub, into one [`ModelSpec`].
 
+mod adapter;
 mod error;
 mod families;
 mod file;
@@ -15,6 +16,7 @@ mod split;
 mod storage;
 mod tensors;
 
+pub use adapter::{Adapter, Target};
 pub use error::{Error, Result};
 pub use model::Model;
 pub use outline::outline;

@@ -64,7 +64,7 @@ pub async fn outline(model: &str, weights: WeightFormat, tracks: usize) -> Resul
     let path = match Path::new(model) {
         path if path.is_dir() => path.join("config.json"),
         path if path.exists() || !is_hub_id(model) || model.ends_with(".json") => path.into(),
-        _ => Snapshot::open(model, "main").await?.folder.join("config.json"),
+        _ => Snapshot::open(model, "main", "config.json").await?.folder.join("config.json"),
     };
     Ok(of_spec(&ModelSpec::read(&path, weights)?.for_group(tracks)?))
 }

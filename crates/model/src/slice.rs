@@ -111,6 +111,20 @@ impl Slice {
         if self.transposed { self.rows.count } else { self.columns.count }
     }
 
+    pub(crate) fn is_transposed(&self) -> bool {
+        self.transposed
+    }
+
+    /// Its rows and its columns in the tensor.
+    pub(crate) fn grid(&self) -> [Vec<usize>; 2] {
+        [self.rows, self.columns].map(|span| span.indices().collect())
+    }
+
+    /// Whether it has every other output.
+    pub(crate) fn alternates(&self) -> bool {
+        self.rows.step.max(self.columns.step) == 2
+    }
+
     pub(crate) fn stored_columns(&self) -> usize {
         self.shape.last().copied().unwrap_or(1)
     }

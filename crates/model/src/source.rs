@@ -94,7 +94,7 @@ impl Checkpoint {
     }
 
     async fn on_hub(id: &str, revision: &str, weights: WeightFormat) -> Result<Self> {
-        let snapshot = Snapshot::open(id, revision).await?;
+        let snapshot = Snapshot::open(id, revision, "config.json").await?;
         let config = read_text(&snapshot.folder.join("config.json"))?;
         Self::pinned(id, &snapshot.commit, &config, weights)
     }

@@ -38,7 +38,7 @@ enum Form<'a> {
     Mxfp4 { exponents: &'a Location },
 }
 
-fn float_type(stored: Type) -> Option<Dtype> {
+pub(crate) fn float_type(stored: Type) -> Option<Dtype> {
     match stored {
         Type::BF16 => Some(Dtype::Bf16),
         Type::F16 => Some(Dtype::F16),

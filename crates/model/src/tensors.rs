@@ -109,6 +109,10 @@ impl Tensors {
         self.0.get(name).ok_or_else(|| Error::tensor(name, "it is missing from the checkpoint"))
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.keys().map(String::as_str)
+    }
+
     pub fn has(&self, name: &str) -> bool {
         self.0.contains_key(name)
     }

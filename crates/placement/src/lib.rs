@@ -19,6 +19,6 @@ pub use failover::{Action, CallId, Failover, Gather, PROBE_PAUSE};
 pub use lanes::{MAX_LANES, Overlap};
 pub use plan::{Node, Policy, Shard, plan};
 pub use predict::{Hardware, LayerOutline, Machine, Outline, Prediction, Workload, predict};
-pub use replicas::{Holder, READ_COST_TOKENS, Replicas};
+pub use replicas::{Holder, Need, READ_COST_TOKENS, Replicas};
 pub use shard::{ShardId, ShardSet};
 pub use traffic::Usage;

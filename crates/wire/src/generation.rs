@@ -1,4 +1,4 @@
-//! What a router asks of a track, and what comes back: token ids only, never text.
+//! What a router asks of a track, and what comes back: token ids and grammars, never chat.
 
 use serde::{Deserialize, Serialize};
 
@@ -28,8 +28,41 @@ pub struct Generation {
     pub score_prompt: bool,
     /// The adapter to apply, by its id in the cluster.
     pub adapter: Option<u32>,
+    /// What the generated tokens must spell, in llguidance's form of Lark.
+    pub grammar: Option<Grammar>,
     /// It shares cached prefixes with the generations that have the same.
     pub cache_scope: PrefixKey,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Grammar {
+    pub lark: String,
+    /// The [`Spellings::digest`] that it is to be read with.
+    pub spellings: [u8; 32],
+}
+
+/// For each token its bytes, and whether it is special: a grammar allows those only by id.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Spellings(pub Vec<(Vec<u8>, bool)>);
+
+impl Spellings {
+    pub fn digest(&self) -> [u8; 32] {
+        let mut hasher = blake3::Hasher::new();
+        for (bytes, is_special) in &self.0 {
+            hasher
+                .update(&bytes.len().to_le_bytes())
+                .update(bytes)
+                .update(&[u8::from(*is_special)]);
+        }
+        hasher.finalize().into()
+    }
+}
+
+/// What a router sends on a generation's stream: the generation, and its spellings if asked.
+#[derive(Serialize, Deserialize)]
+pub enum Order {
+    Generate(Box<Generation>),
+    Spell(Spellings),
 }
 
 /// How the next token is chosen. Steps apply in the order of the fields.
@@ -79,11 +112,12 @@ pub struct ScoredToken {
     pub top: Vec<(u32, f32)>,
 }
 
-/// What a track sends on a generation's stream: `Admitted` and then events, or one `Failed` event.
+/// What a track sends on it: perhaps `NeedsSpellings`; then `Admitted` and events, or one `Failed`.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     Admitted,
     Event(Event),
+    NeedsSpellings,
 }
 
 /// A generation's progress: `Scheduled`, any `Prompt`s, any `Token`s, and at any point one
@@ -103,7 +137,7 @@ pub enum Event {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum FinishReason {
-    /// The last `Token` was one of `end_tokens`.
+    /// The last `Token` was one of `end_tokens`, or has completed the grammar.
     EndToken,
     Length,
 }

@@ -8,7 +8,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::control::{self, ControlClient};
 use crate::dispatch::{Call, Reply};
-use crate::generation::{Generation, Report};
+use crate::generation::{Order, Report};
 use crate::group::Message;
 use crate::prefix::PrefixKey;
 use crate::transfer::{Piece, Request};
@@ -26,7 +26,7 @@ const LOOKUP: u8 = 6;
 pub enum Stream {
     Control(control::Server),
     Dispatch(Channel<Reply, Call>),
-    Generation(Channel<Report, Generation>),
+    Generation(Channel<Report, Order>),
     Group(Channel<Message, Message>),
     Transfer(Channel<Piece, Request>),
     /// For each key, whether the track holds that step of a prefix.
@@ -85,7 +85,7 @@ impl Link {
         self.open(DISPATCH).await.map(|(send, receive)| Channel::new(send, receive))
     }
 
-    pub async fn generation(&self) -> Result<Channel<Generation, Report>> {
+    pub async fn generation(&self) -> Result<Channel<Order, Report>> {
         self.open(GENERATION).await.map(|(send, receive)| Channel::new(send, receive))
     }
 

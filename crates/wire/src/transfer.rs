@@ -9,6 +9,8 @@ pub struct Request {
     pub track: u16,
     pub layer: u16,
     pub expert: u16,
+    /// Asks for this adapter's part of the shard instead.
+    pub adapter: Option<u32>,
 }
 
 /// The answer is any `Bytes` and then `End`, or one `Refused`.

@@ -56,8 +56,12 @@ TRACKYARD_ADVERTISE: {fieldRef: {fieldPath: status.podIP}}
 TRACKYARD_MACHINE: {fieldRef: {fieldPath: spec.nodeName}}
 TRACKYARD_ZONE: {fieldRef: {fieldPath: "metadata.labels['topology.kubernetes.io/zone']"}}
 TRACKYARD_THREADS: {resourceFieldRef: {resource: requests.cpu, divisor: "1"}}
-{{- else if $values.apiKey.secret }}
-TRACKYARD_API_KEY: {secretKeyRef: {name: {{ $values.apiKey.secret | quote }}, key: {{ $values.apiKey.key | quote }}}}
+{{- else }}
+{{- range $name, $key := dict "API" $values.apiKey "ADMIN" $values.adminKey "GUARD" $values.guardKey }}
+{{- if $key.secret }}
+TRACKYARD_{{ $name }}_KEY: {secretKeyRef: {name: {{ $key.secret | quote }}, key: {{ $key.key | quote }}}}
+{{- end }}
+{{- end }}
 {{- end }}
 {{- with $values.hubToken.secret }}
 HF_TOKEN: {secretKeyRef: {name: {{ . | quote }}, key: {{ $values.hubToken.key | quote }}}}

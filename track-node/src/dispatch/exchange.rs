@@ -19,7 +19,7 @@ pub(crate) struct LayerCall {
     pub(super) width: usize,
     pub(super) routes: Routes,
     /// Both for each row.
-    adapters: Vec<Option<u32>>,
+    pub(super) adapters: Vec<Option<u32>>,
     activations: Vec<u8>,
 }
 

@@ -114,6 +114,9 @@ impl Dispatcher {
         let (LayerId { track, layer }, pairs) = (call.layer, &call.routes.pairs);
         let shards = pairs.iter().map(|pair| ShardId::on_track(track, layer, pair.expert as usize));
         let gather = Gather::new(shards.collect(), pairs.len() / call.rows(), self.wait);
+        let has_adapters = call.adapters.iter().any(Option::is_some);
+        let gather =
+            if has_adapters { gather.with_adapters(call.adapters.clone()) } else { gather };
         self.sums.entry(lane).or_default().reset(call.rows(), call.width);
         let (awake, (flights, unattended, trouble)) = (time_awake(call.rows()), Default::default());
         let (gather, sent_at) = (gather.behind(self.open.len()), Instant::now());
@@ -169,6 +172,9 @@ impl Dispatcher {
         let (Directory { peers, replicas, .. }, now) = (&self.directory, self.start.elapsed());
         let heard = |node: usize| peers[node].link.acknowledgements();
         for (&lane, Open { call, gather, flights, trouble, .. }) in &mut self.open {
+            if ticked && gather.lacks_part(replicas) {
+                return Err(crate::adapters::missing().into());
+            }
             let probes = ticked.then(|| gather.tick(&mut self.failover, replicas, heard, now));
             let actions =
                 gather.poll(&mut self.failover, replicas, heard, now).map_err(|shard| {

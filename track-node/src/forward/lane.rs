@@ -1,18 +1,23 @@
 //! A step's rows in lanes, which take turns: while the experts have one, the track works on the next.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 use trackyard_kernels::{Device, PAGE_TOKENS, Recurrence, SavedState, Segment};
 use trackyard_wire::group::{StateAt, StatePlan, Stretch};
+
+use crate::adapters::{Library, Loaded};
 
 /// Where a lane's rows belong, and what an expert layer leaves of them while they are away.
 pub(super) struct Passage<D: Device> {
     pub lane: usize,
     /// For each page table.
     pub batches: Vec<D::Batch>,
-    /// For each row.
+    /// For each row, its adapter if that changes experts.
     pub adapters: Vec<Option<u32>>,
+    /// For each row, unless none has one.
+    pub loaded: Vec<Option<Arc<Loaded<D>>>>,
     pub routes: D::Routes,
     pub sums: D::Sums,
 }
@@ -72,11 +77,11 @@ pub(super) fn cut(stretches: &[Stretch], most: usize) -> Vec<Vec<Stretch>> {
 
 impl<D: Device> Lane<D> {
     pub fn new(lane: usize, tables: usize, tracks: usize) -> Self {
-        let (adapters, routes, sums, stretches, state, scored) = Default::default();
+        let (adapters, loaded, routes, sums, stretches, state, scored) = Default::default();
         let batches = (0..tables).map(|_| Default::default()).collect();
         let results = (0..tracks).map(|_| Default::default()).collect();
         Self {
-            passage: Passage { lane, batches, adapters, routes, sums },
+            passage: Passage { lane, batches, adapters, loaded, routes, sums },
             stretches,
             state,
             results,
@@ -89,12 +94,18 @@ impl<D: Device> Lane<D> {
     }
 
     /// Each stretch must have a table for each batch.
-    pub fn set(&mut self, device: &D, stretches: Vec<Stretch>) -> Result<()> {
-        let Passage { batches, adapters, .. } = &mut self.passage;
+    pub fn set(&mut self, library: &Library<D>, stretches: Vec<Stretch>) -> Result<()> {
+        let (device, Passage { batches, adapters, loaded, .. }) =
+            (&library.device, &mut self.passage);
+        let has_adapters = stretches.iter().any(|stretch| stretch.adapter.is_some());
         adapters.clear();
+        loaded.clear();
         self.scored.clear();
         for stretch in &stretches {
-            adapters.extend(std::iter::repeat_n(stretch.adapter, stretch.rows as usize));
+            let own = stretch.adapter.map(|id| library.get(id)).transpose()?;
+            let for_experts = stretch.adapter.filter(|_| own.iter().any(|own| own.has_experts));
+            adapters.extend(std::iter::repeat_n(for_experts, stretch.rows as usize));
+            loaded.resize(if has_adapters { adapters.len() } else { 0 }, own);
             self.scored.extend(adapters.len() - stretch.scored as usize..adapters.len());
         }
         for (table, batch) in batches.iter_mut().enumerate() {
@@ -107,7 +118,7 @@ impl<D: Device> Lane<D> {
                     .chain(table.pages.iter().copied());
                 let pages = pages.take((first_position + rows).div_ceil(PAGE_TOKENS)).collect();
                 let recurrence = stretch.state.as_ref().map(recurrence).unwrap_or_default();
-                Segment { first_position, rows, pages, adapter: stretch.adapter, recurrence }
+                Segment { first_position, rows, pages, recurrence }
             };
             device.set_batch(&stretches.iter().map(segment).collect::<Vec<_>>(), batch)?;
         }

@@ -7,8 +7,8 @@ use trackyard_kernels::{Device, Squash};
 use trackyard_model::Model;
 
 use super::lane::Passage;
-use super::mixers::{Work, multiply};
-use super::weights::{Body, Dense, Linear, LoadedNorm, Part, Shared, Track};
+use super::mixers::Work;
+use super::weights::{Body, Linear, LoadedNorm, Part, Shared, Track};
 use crate::experts::Experts;
 
 /// The combine's step as a share of the residual's RMS, before rounding down to a power of two.
@@ -32,17 +32,6 @@ pub(super) struct Layers<D: Device> {
     work: Work<D>,
 }
 
-fn dense<D: Device>(
-    device: &D,
-    (mlp, encoding): &Dense<D>,
-    input: &D::Rows,
-    work: &mut Work<D>,
-    out: &mut D::Rows,
-) -> Result<()> {
-    device.encode(input, *encoding, &mut work.operand)?;
-    Ok(device.mlp(mlp, &work.operand, &mut work.scratch, out)?)
-}
-
 /// Whether an expert layer's sums go straight into the state.
 fn adds_directly<D: Device>(part: &Part<D>) -> bool {
     part.update_norm.is_none() && part.keeps_state
@@ -57,7 +46,8 @@ impl<D: Device> Layers<D> {
         states: Vec<D::Cache>,
     ) -> Self {
         let (normed, update) = Default::default();
-        Self { device, model, experts, caches, states, normed, update, work: Work::new() }
+        let work = Work::new(device.clone());
+        Self { device, model, experts, caches, states, normed, update, work }
     }
 
     /// Buffers are never swapped instead, so that a GPU sees the same addresses in every step.
@@ -98,6 +88,7 @@ impl<D: Device> Layers<D> {
 
     fn begin_part(&mut self, part: &Part<D>, (passage, state): &mut Traveller<D>) -> Result<()> {
         let (device, spec, work) = (&*self.device, &self.model.spec, &mut self.work);
+        work.products.adapters.clone_from(&passage.loaded);
         let input = match &part.pre_norm {
             Some((weight, norm)) => {
                 device.rms_norm(state, weight, *norm, &mut self.normed).map(|()| &self.normed)?
@@ -113,7 +104,7 @@ impl<D: Device> Layers<D> {
                 let cache = &mut self.states[weights.cache];
                 work.recur(device, weights, input, cache, &passage.batches[0], &mut self.update)
             }
-            Body::Dense(mlp) => dense(device, mlp, input, work, &mut self.update),
+            Body::Dense(mlp) => work.products.dense(mlp, input, &mut self.update),
             Body::Experts(weights) => {
                 let Passage { lane, adapters, routes, sums, .. } = passage;
                 let experts = &spec.experts[&weights.layer];
@@ -121,22 +112,23 @@ impl<D: Device> Layers<D> {
                     true => (&**state, STEP_SHARE / spec.residual_scale),
                     false => (input, FINE_STEP_SHARE),
                 };
-                multiply(device, &weights.gate, input, &mut work.operand, &mut work.projected)?;
+                let products = &mut work.products;
+                products.multiply(&weights.gate, input, &mut work.projected)?;
                 let gating = (experts.gating, weights.choice_bias.as_ref());
                 device.gate(&work.projected, gating, steps, routes)?;
-                if experts.encoding != weights.gate.1 {
-                    device.encode(input, experts.encoding, &mut work.operand)?;
+                if experts.encoding != weights.gate.encoding {
+                    device.encode(input, experts.encoding, &mut products.operand)?;
                 }
                 let (place, call) =
-                    ((*lane, weights.layer, &adapters[..]), (&work.operand, &*routes));
-                self.experts.call(device, place, call, &mut work.scratch, sums)?;
+                    ((*lane, weights.layer, &adapters[..]), (&products.operand, &*routes));
+                self.experts.call(device, place, call, &mut products.scratch, sums)?;
 
                 // While the rows are away.
                 let Some(Shared { mlp, gate }) = &weights.shared else { return Ok(()) };
                 ensure!(adds_directly(part), "a shared expert's output cannot have a norm");
-                dense(device, mlp, input, work, &mut self.update)?;
+                products.dense(mlp, input, &mut self.update)?;
                 if let Some(gate) = gate {
-                    multiply(device, gate, input, &mut work.operand, &mut work.gates)?;
+                    products.multiply(gate, input, &mut work.gates)?;
                     device.modulate(&mut self.update, &work.gates, Squash::Sigmoid)?;
                 }
                 device.add(state, &self.update, spec.residual_scale)?;
@@ -174,6 +166,11 @@ impl<D: Device> Layers<D> {
         self.normalize(lane, &part.post_norm)
     }
 
+    /// Or a removed adapter would seem to be in use.
+    pub fn forget_adapters(&mut self) {
+        self.work.products.adapters.clear();
+    }
+
     /// Leaves only these rows in `state`.
     pub fn narrow(&mut self, state: &mut D::Rows, rows: &[usize]) -> Result<()> {
         self.device.select(state, rows, &mut self.update)?;
@@ -191,7 +188,7 @@ impl<D: Device> Layers<D> {
         let (device, work) = (&*self.device, &mut self.work);
         device.select(state, rows, &mut self.update)?;
         device.rms_norm(&self.update, weight, *norm, &mut self.normed)?;
-        multiply(device, output, &self.normed, &mut work.operand, &mut work.projected)?;
-        Ok((&work.projected, &mut work.scratch))
+        work.products.multiply(output, &self.normed, &mut work.projected)?;
+        Ok((&work.projected, &mut work.products.scratch))
     }
 }

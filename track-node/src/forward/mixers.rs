@@ -1,13 +1,16 @@
 //! The halves of layers that look at earlier positions: attention, and the gated delta rule.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use trackyard_kernels::{Device, Squash};
 
-use super::weights::{Attention, Delta, Latent, Linear};
+use super::products::Products;
+use super::weights::{Attention, Delta, Latent};
 
 /// The buffers of the products.
 pub(super) struct Work<D: Device> {
-    pub operand: D::Operand,
+    pub products: Products<D>,
     /// Queries, keys and values; or a latent; or the logits of the gate or the vocabulary.
     pub projected: D::Rows,
     pub gates: D::Rows,
@@ -17,18 +20,6 @@ pub(super) struct Work<D: Device> {
     absorbed: D::Rows,
     turning: D::Rows,
     queries: D::Rows,
-    pub scratch: D::Scratch,
-}
-
-pub(super) fn multiply<D: Device>(
-    device: &D,
-    linear: &Linear<D>,
-    input: &D::Rows,
-    operand: &mut D::Operand,
-    out: &mut D::Rows,
-) -> Result<()> {
-    device.encode(input, linear.1, operand)?;
-    Ok(device.product(&linear.0, operand, out)?)
 }
 
 fn norm_heads<D: Device>(device: &D, weights: &Attention<D>, qkv: &mut D::Rows) -> Result<()> {
@@ -43,10 +34,10 @@ fn norm_heads<D: Device>(device: &D, weights: &Attention<D>, qkv: &mut D::Rows) 
 }
 
 impl<D: Device> Work<D> {
-    pub fn new() -> Self {
-        let (operand, projected, gates, attended, absorbed, turning, queries, scratch) =
-            Default::default();
-        Self { operand, projected, gates, attended, absorbed, turning, queries, scratch }
+    pub fn new(device: Arc<D>) -> Self {
+        let (projected, gates, attended, absorbed, turning, queries) = Default::default();
+        let products = Products::new(device);
+        Self { products, projected, gates, attended, absorbed, turning, queries }
     }
 
     /// Fills `queries`, with the other buffers but `projected` as scratch.
@@ -57,15 +48,15 @@ impl<D: Device> Work<D> {
         input: &D::Rows,
     ) -> Result<()> {
         let mut input = input;
-        let Self { operand, attended: plain, absorbed, turning, queries, .. } = self;
+        let Self { products, attended: plain, absorbed, turning, queries, .. } = self;
         if let Some((matrix, (weight, norm))) = &weights.query_bottleneck {
-            multiply(device, matrix, input, operand, plain)?;
+            products.multiply(matrix, input, plain)?;
             device.rms_norm(plain, weight, *norm, queries)?;
             input = queries;
         }
-        multiply(device, &weights.plain_queries, input, operand, plain)?;
-        multiply(device, &weights.turning_queries, input, operand, turning)?;
-        device.product_by_head((&weights.absorb, rank), plain, operand, absorbed)?;
+        products.multiply(&weights.plain_queries, input, plain)?;
+        products.multiply(&weights.turning_queries, input, turning)?;
+        products.by_head((&weights.absorb, rank), plain, absorbed)?;
         Ok(device.join_heads([absorbed, turning], heads, queries)?)
     }
 
@@ -83,7 +74,7 @@ impl<D: Device> Work<D> {
         let mut rotate = |rows: &mut D::Rows| {
             weights.rope.map_or(Ok(()), |rope| device.rotate(rows, shape, rope, &mut batches[0]))
         };
-        multiply(device, &weights.qkv, input, &mut self.operand, &mut self.projected)?;
+        self.products.multiply(&weights.qkv, input, &mut self.projected)?;
         if let Some(latent) = &weights.latent {
             let (rank, (weight, norm)) = (shape.value_width(), &latent.norm);
             device.norm_heads(&mut self.projected, 0..rank, weight, norm.epsilon)?;
@@ -98,27 +89,22 @@ impl<D: Device> Work<D> {
             rotate(&mut self.projected)?;
         }
 
-        let Self { operand, projected, gates, attended, absorbed, queries, .. } = self;
+        let Self { products, projected, gates, attended, absorbed, queries, .. } = self;
         let (batch, sinks) = (&mut batches[weights.slot.table], weights.sinks.as_ref());
         if weights.appends {
             device.append(cache, projected, batch)?;
         }
         if let Some(latent) = &weights.latent {
             device.attend(cache, queries, weights.window, sinks, batch, absorbed)?;
-            device.product_by_head(
-                (&latent.expand, latent.value_width),
-                absorbed,
-                operand,
-                attended,
-            )?;
+            products.by_head((&latent.expand, latent.value_width), absorbed, attended)?;
         } else {
             device.attend(cache, projected, weights.window, sinks, batch, attended)?;
         }
         if let Some(gate) = &weights.gate {
-            multiply(device, gate, input, operand, gates)?;
+            products.multiply(gate, input, gates)?;
             device.modulate(attended, gates, Squash::Sigmoid)?;
         }
-        multiply(device, &weights.output, attended, operand, out)
+        products.multiply(&weights.output, attended, out)
     }
 
     pub fn recur(
@@ -130,13 +116,13 @@ impl<D: Device> Work<D> {
         batch: &D::Batch,
         out: &mut D::Rows,
     ) -> Result<()> {
-        let (Self { operand, projected, gates, attended, .. }, (weight, norm)) =
+        let (Self { products, projected, gates, attended, .. }, (weight, norm)) =
             (self, &weights.norm);
-        multiply(device, &weights.input, input, operand, projected)?;
-        multiply(device, &weights.gate, input, operand, gates)?;
+        products.multiply(&weights.input, input, projected)?;
+        products.multiply(&weights.gate, input, gates)?;
         device.recur(cache, projected, &weights.weights, batch, attended)?;
         device.norm_heads(attended, 0..weights.output_width, weight, norm.epsilon)?;
         device.modulate(attended, gates, Squash::Silu)?;
-        multiply(device, &weights.output, attended, operand, out)
+        products.multiply(&weights.output, attended, out)
     }
 }

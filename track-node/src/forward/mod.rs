@@ -3,6 +3,7 @@
 mod lane;
 mod layers;
 mod mixers;
+mod products;
 mod tier;
 mod weights;
 
@@ -19,6 +20,7 @@ use self::lane::{Lane, cut};
 use self::layers::Layers;
 use self::tier::Tier;
 use self::weights::{Loader, Track, Vocabulary};
+use crate::adapters::Library;
 use crate::experts::Experts;
 use crate::group::{Seat, Session, Syncer};
 use crate::metrics::TrackMetrics;
@@ -28,6 +30,7 @@ use crate::paging::{Paging, page_layout, state_layouts};
 const LOGIT_ROWS: usize = 48;
 
 pub(crate) struct Forward<D: Device> {
+    pub adapters: Arc<Library<D>>,
     seat: Seat,
     syncer: Syncer<D>,
     layers: Layers<D>,
@@ -63,12 +66,21 @@ impl<D: Device> Forward<D> {
         let layouts = state_layouts(&model.spec, seat.tracks(tracks)).into_iter();
         let state_caches = layouts.map(|layout| device.new_cache(layout, states.pages));
         let state_caches = state_caches.collect::<Result<_, _>>()?;
-        let loader = Loader { device: &*device, model: &model, paging: &paging };
+        let loader = Loader {
+            device: &*device,
+            model: &model,
+            paging: &paging,
+            targets: Default::default(),
+        };
         let vocabulary = seat.leads().then(|| loader.vocabulary()).transpose()?;
         let (blocks, tables) = (loader.blocks(seat.tracks(tracks))?, paging.windows.len());
+        let (targets, parts) = (loader.targets.into_inner(), experts.parts());
+        let adapters =
+            Library { device: device.clone(), targets, parts, loaded: Default::default() };
         let layers = Layers::new(device, model, experts, caches, state_caches);
         let syncer = Syncer::new(seat, nccl, metrics.sync_seconds.clone());
         Ok(Self {
+            adapters: Arc::new(adapters),
             seat,
             syncer,
             layers,
@@ -125,6 +137,8 @@ impl<D: Device> Forward<D> {
         let ran = self
             .enter(&mut lanes, step, inputs)
             .and_then(|count| self.run_blocks(lanes[..count].iter_mut().collect(), session));
+        lanes.iter_mut().for_each(|lane| lane.passage.loaded.clear());
+        self.layers.forget_adapters();
         self.lanes = lanes;
         ran
     }
@@ -137,10 +151,10 @@ impl<D: Device> Forward<D> {
         lanes.extend((lanes.len()..count).map(|lane| Lane::new(lane, self.tables, spec.tracks())));
         lanes.iter_mut().for_each(|lane| lane.scored.clear());
         for (lane, stretches) in lanes.iter_mut().zip(shares) {
-            lane.set(device, stretches)?;
+            lane.set(&self.adapters, stretches)?;
             if let Some(Vocabulary { embedding, .. }) = &self.vocabulary {
                 let inputs = inputs.split_off(..lane.rows()).context("a row has no input")?;
-                device.embed(&embedding.0, inputs, spec.embedding_scale, &mut lane.state)?;
+                device.embed(&embedding.packed, inputs, spec.embedding_scale, &mut lane.state)?;
             }
             self.metrics.tokens.inc_by(lane.rows() as u64);
         }
@@ -161,7 +175,7 @@ impl<D: Device> Forward<D> {
                     if !self.blocks[index].is_empty() {
                         self.layers.narrow(&mut lane.state, &lane.scored)?;
                     }
-                    lane.set(&self.layers.device, lane.narrowed())?;
+                    lane.set(&self.adapters, lane.narrowed())?;
                 }
             }
             for (track, number) in

@@ -1,20 +1,28 @@
 //! A node's own weights on its device: those of its tracks, but for the routed experts.
 
+use std::cell::RefCell;
 use std::ops::Range;
 
 use anyhow::Result;
 use trackyard_kernels::{AttentionShape, DeltaWeights, Device, Encoding, Norm, Rope};
 use trackyard_model::{
     AttentionSpec, BodySpec, DeltaSpec, LatentSpec, LayerId, MatrixSpec, MlpSpec, Model, NormSpec,
-    PartSpec, SharedSpec, Slice, TrackSpec,
+    PartSpec, SharedSpec, Slice, Target, TrackSpec,
 };
 
 use crate::paging::{Paging, Slot, state_layouts};
 
 pub(super) type LoadedNorm<D> = (<D as Device>::Vector, Norm);
-/// With the encoding of its input.
-pub(super) type Linear<D> = (<D as Device>::Matrix, Encoding);
-pub(super) type Dense<D> = (<D as Device>::Mlp, Encoding);
+pub(super) type Linear<D> = Weights<<D as Device>::Matrix>;
+pub(super) type Dense<D> = Weights<<D as Device>::Mlp>;
+
+pub(super) struct Weights<T> {
+    pub packed: T,
+    /// Of its input.
+    pub encoding: Encoding,
+    /// Its place among [`Loader::targets`].
+    pub target: usize,
+}
 
 pub(super) struct Vocabulary<D: Device> {
     pub embedding: Linear<D>,
@@ -65,8 +73,8 @@ pub(super) struct Latent<D: Device> {
     pub query_bottleneck: Option<(Linear<D>, LoadedNorm<D>)>,
     pub plain_queries: Linear<D>,
     pub turning_queries: Linear<D>,
-    pub absorb: D::Matrix,
-    pub expand: D::Matrix,
+    pub absorb: Linear<D>,
+    pub expand: Linear<D>,
     pub value_width: usize,
 }
 
@@ -105,6 +113,8 @@ pub(super) struct Loader<'a, D> {
     pub device: &'a D,
     pub model: &'a Model,
     pub paging: &'a Paging,
+    /// All that has been loaded and that adapters may change.
+    pub targets: RefCell<Vec<Target>>,
 }
 
 impl<D: Device> Loader<'_, D> {
@@ -116,8 +126,15 @@ impl<D: Device> Loader<'_, D> {
         spec.as_ref().map(|spec| self.norm(spec)).transpose()
     }
 
+    fn listed<T>(&self, packed: T, encoding: Encoding, target: Target) -> Weights<T> {
+        let mut targets = self.targets.borrow_mut();
+        targets.push(target);
+        Weights { packed, encoding, target: targets.len() - 1 }
+    }
+
     fn linear(&self, spec: &MatrixSpec) -> Result<Linear<D>> {
-        Ok((self.model.load_matrix(self.device, spec)?, spec.format.encoding()))
+        let packed = self.model.load_matrix(self.device, spec)?;
+        Ok(self.listed(packed, spec.format.encoding(), Target::Matrix(spec.clone())))
     }
 
     fn any_linear(&self, spec: &Option<MatrixSpec>) -> Result<Option<Linear<D>>> {
@@ -129,7 +146,8 @@ impl<D: Device> Loader<'_, D> {
     }
 
     fn dense(&self, spec: &MlpSpec) -> Result<Dense<D>> {
-        Ok((self.model.load_mlp(self.device, spec)?, spec.format.encoding()))
+        let packed = self.model.load_mlp(self.device, spec)?;
+        Ok(self.listed(packed, spec.format.encoding(), Target::Mlp(spec.clone().into())))
     }
 
     pub fn vocabulary(&self) -> Result<Vocabulary<D>> {
@@ -168,8 +186,8 @@ impl<D: Device> Loader<'_, D> {
             query_bottleneck: spec.query_bottleneck.as_ref().map(bottleneck).transpose()?,
             plain_queries: self.linear(&spec.plain_queries)?,
             turning_queries: self.linear(&spec.turning_queries)?,
-            absorb: self.linear(&spec.absorb)?.0,
-            expand: self.linear(&spec.expand)?.0,
+            absorb: self.linear(&spec.absorb)?,
+            expand: self.linear(&spec.expand)?,
             value_width: spec.expand.parts[0].outputs(),
         })
     }

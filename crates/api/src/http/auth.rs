@@ -15,7 +15,7 @@ pub async fn require_key(
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let message = match bearer_token(request.headers()) {
+    let message = match given_key(request.headers()) {
         Some(token) if token.ct_eq(key.as_bytes()).into() => return Ok(next.run(request).await),
         Some(_) => "the API key is wrong",
         None => "an API key is required, as `Authorization: Bearer KEY`",
@@ -23,7 +23,12 @@ pub async fn require_key(
     Err(ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"))
 }
 
-pub fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
+/// Anthropic's clients have a header of their own.
+pub fn given_key(headers: &HeaderMap) -> Option<&[u8]> {
+    bearer_token(headers).or_else(|| headers.get("x-api-key").map(|key| key.as_bytes()))
+}
+
+fn bearer_token(headers: &HeaderMap) -> Option<&[u8]> {
     const SCHEME: &[u8] = b"Bearer ";
     let value = headers.get(header::AUTHORIZATION)?;
     let (scheme, token) = value.as_bytes().split_at_checked(SCHEME.len())?;

@@ -1,75 +1,85 @@
 //! The routes, and what every request passes on its way to one.
 
+mod admin;
 mod auth;
 mod generate;
 pub mod intake;
 mod models;
+mod openapi;
 mod request_id;
+mod table;
 mod tokenize;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use axum::Router;
 use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
-use axum::response::Response;
-use axum::routing::{get, post};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Json, Router};
 
 use crate::backend::Backend;
 use crate::error::ApiError;
+use crate::guard::Guard;
 use crate::metrics::RequestMetrics;
 use crate::output::Runner;
-use crate::request::{Object, Served, check_model};
+use crate::request::{Object, Served, find_model};
 use crate::text::TextModel;
+pub use admin::{NewAdapter, behind_admin_key};
 use intake::Intake;
 
 pub struct ApiConfig {
     /// The id that clients give as `model`.
     pub model_name: String,
     pub api_key: Option<String>,
+    pub guard: Option<Guard>,
 }
 
-/// The whole API, with the routes of `protected` behind the same key.
+/// The whole API, with the routes of `protected` behind the same key. Those of `admin` have their own.
 pub fn routes(
     config: ApiConfig,
     text: TextModel,
     backend: Arc<dyn Backend>,
     metrics: Arc<RequestMetrics>,
-    protected: Router,
+    [protected, admin]: [Router; 2],
 ) -> Router {
-    let api = Api {
+    let (text, guard) = (Arc::new(text), config.guard.map(Arc::new));
+    let api = Arc::new(Api {
         model_name: config.model_name,
         started: chrono::Utc::now().timestamp(),
         intake: Intake::new(),
-        runner: Runner { backend, text: Arc::new(text), metrics: metrics.clone() },
-    };
-    let mut router = Router::new()
-        .route("/v1/chat/completions", post(generate::chat))
-        .route("/v1/completions", post(generate::completion))
+        runner: Runner { backend, text, metrics: metrics.clone(), guard },
+        description: OnceLock::new(),
+    });
+    let mut router = table::all()
+        .into_iter()
+        .fold(Router::new(), |router, route| router.route(route.path, route.handler))
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
-        .route("/tokenize", post(tokenize::tokenize))
-        .route("/detokenize", post(tokenize::detokenize))
-        .with_state(Arc::new(api))
+        .with_state(api.clone())
         .merge(protected)
         .method_not_allowed_fallback(wrong_method);
     if let Some(key) = config.api_key {
         router = router.route_layer(from_fn_with_state(Arc::from(key), auth::require_key));
     }
     router
+        .merge(admin)
+        .route("/openapi.json", get(openapi::serve).with_state(api))
         .fallback(no_route)
+        .layer(from_fn(in_anthropic_shape))
         .layer(from_fn_with_state(metrics, count_response))
         .layer(from_fn(request_id::identify))
 }
 
-struct Api {
+pub struct Api {
     model_name: String,
     /// In seconds of Unix time.
     started: i64,
     intake: Intake,
     runner: Runner,
+    description: OnceLock<serde_json::Value>,
 }
 
 impl Api {
@@ -80,14 +90,23 @@ impl Api {
         work: impl FnOnce(&Object, &Served) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let api = self.clone();
-        let result = self.intake.process(body, move |body| {
-            if let Some(model) = body.string("model")? {
-                check_model(model, &api.model_name)?;
-            }
-            let Runner { text, backend, .. } = &api.runner;
-            work(body, &Served { text, context_tokens: backend.context_tokens() })
-        });
-        result.await
+        self.intake.process(body, move |body| work(body, &api.served(body)?)).await
+    }
+
+    fn served(&self, body: &Object) -> Result<Served<'_>, ApiError> {
+        let Runner { text, backend, .. } = &self.runner;
+        let model = body.string("model")?.unwrap_or(&self.model_name);
+        let adapter = find_model(model, &self.model_name, backend.adapters())?;
+        Ok(Served { text, context_tokens: backend.context_tokens(), adapter })
+    }
+}
+
+async fn in_anthropic_shape(request: Request, next: Next) -> Response {
+    let is_theirs = request.uri().path().starts_with("/v1/messages");
+    let (head, body) = next.run(request).await.into_parts();
+    match head.extensions.get::<ApiError>().filter(|_| is_theirs).map(ApiError::anthropic_body) {
+        Some(error) => (head, Json(error)).into_response(),
+        None => Response::from_parts(head, body),
     }
 }
 

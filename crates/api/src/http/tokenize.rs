@@ -1,4 +1,4 @@
-//! `/tokenize` and `/detokenize`, in vLLM's shapes.
+//! `/tokenize` and `/detokenize` in vLLM's shapes, and Anthropic's `count_tokens`.
 
 use std::sync::Arc;
 
@@ -6,13 +6,16 @@ use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use axum::routing::{MethodRouter, post};
 use serde::Serialize;
 use serde_json::json;
 
 use super::Api;
 use crate::error::ApiError;
-use crate::request::chat;
+use crate::request::{Object, Served, chat, messages};
 use crate::text::Decoder;
+
+pub type Answer = fn(&Object, &Served) -> Result<Response, ApiError>;
 
 #[derive(Serialize)]
 struct Tokenized<'a> {
@@ -22,39 +25,42 @@ struct Tokenized<'a> {
     token_strs: Option<Vec<Option<String>>>,
 }
 
-pub async fn tokenize(State(api): State<Arc<Api>>, body: Body) -> Result<Response, ApiError> {
-    let response = api.process(body, |body, served| {
-        let add_special = body.flag("add_special_tokens")?;
-        let spell = body.flag("return_token_strs")?.unwrap_or(false);
-        let model = served.text;
-        let encoding = match (body.string("prompt")?, body.get("messages")) {
-            (Some(prompt), None) => model.encode(prompt, add_special.unwrap_or(true))?,
-            (None, Some(_)) => {
-                model.encode(&chat::render(body, model)?, add_special.unwrap_or(false))?
-            }
-            _ => return Err(ApiError::invalid("prompt", "or `messages` is required, not both")),
-        };
-        let tokens = encoding.get_ids();
-        let tokenized = Tokenized {
-            count: tokens.len(),
-            max_model_len: served.context_tokens,
-            tokens,
-            token_strs: spell.then(|| tokens.iter().map(|&id| model.spelling(id)).collect()),
-        };
-        Ok(Json(tokenized).into_response())
-    });
-    response.await
+pub fn route(answer: Answer) -> MethodRouter<Arc<Api>> {
+    post(async move |State(api): State<Arc<Api>>, body: Body| api.process(body, answer).await)
 }
 
-pub async fn detokenize(State(api): State<Arc<Api>>, body: Body) -> Result<Response, ApiError> {
-    let response = api.process(body, |body, served| {
-        let vocabulary = &served.text.vocabulary;
-        let (mut decoder, mut text) = (Decoder::default(), String::new());
-        for id in body.require("tokens")?.token_ids(vocabulary.size())? {
-            decoder.push(vocabulary, id, &mut text);
+pub fn tokenize(body: &Object, served: &Served) -> Result<Response, ApiError> {
+    let add_special = body.flag("add_special_tokens")?;
+    let spell = body.flag("return_token_strs")?.unwrap_or(false);
+    let model = served.text;
+    let encoding = match (body.string("prompt")?, body.get("messages")) {
+        (Some(prompt), None) => model.encode(prompt, add_special.unwrap_or(true))?,
+        (None, Some(_)) => {
+            model.encode(&chat::render(body, model)?, add_special.unwrap_or(false))?
         }
-        decoder.flush(&mut text);
-        Ok(Json(json!({"prompt": text})).into_response())
-    });
-    response.await
+        _ => return Err(ApiError::invalid("prompt", "or `messages` is required, not both")),
+    };
+    let tokens = encoding.get_ids();
+    let tokenized = Tokenized {
+        count: tokens.len(),
+        max_model_len: served.context_tokens,
+        tokens,
+        token_strs: spell.then(|| tokens.iter().map(|&id| model.spelling(id)).collect()),
+    };
+    Ok(Json(tokenized).into_response())
+}
+
+pub fn detokenize(body: &Object, served: &Served) -> Result<Response, ApiError> {
+    let vocabulary = &served.text.vocabulary;
+    let (mut decoder, mut text) = (Decoder::default(), String::new());
+    for id in body.require("tokens")?.token_ids(vocabulary.size())? {
+        decoder.push(vocabulary, id, &mut text);
+    }
+    decoder.flush(&mut text);
+    Ok(Json(json!({"prompt": text})).into_response())
+}
+
+pub fn count_tokens(body: &Object, served: &Served) -> Result<Response, ApiError> {
+    let count = served.text.encode(&messages::render(body, served.text)?, false)?.len();
+    Ok(Json(json!({"input_tokens": count})).into_response())
 }

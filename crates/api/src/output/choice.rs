@@ -9,6 +9,7 @@ use super::opening::{Echo, Opening};
 use super::reasoning::Split;
 use super::stop::StopFilter;
 use super::{Delta, End, EndReason, ShownToken, Splitter, TokenCounts};
+use crate::calls::CallParser;
 use crate::text::{Decoder, Vocabulary};
 
 /// What all choices of a request have in common.
@@ -25,7 +26,8 @@ pub struct Choice {
     prompt_scores: Vec<ScoredToken>,
     decoder: Decoder,
     splitter: Splitter,
-    /// Only the answer is searched.
+    parser: Option<CallParser>,
+    /// Only the answer's text is searched.
     filter: StopFilter,
     /// Tokens whose logprobs would give away held-back text, each with the value that
     /// `shown_bytes` must reach first.
@@ -47,6 +49,7 @@ impl Choice {
             prompt_scores: Vec::new(),
             decoder: opening.decoder,
             splitter: opening.splitter,
+            parser: opening.parser,
             filter: StopFilter::default(),
             held_tokens: VecDeque::new(),
             decoded_bytes: 0,
@@ -105,8 +108,8 @@ impl Choice {
         if is_read && !self.rules.end_tokens.contains(&id) {
             self.decoder.push(vocabulary, id, &mut text);
         }
-        let Split { reasoning, answer: text } = self.splitter.push(id, &text);
-        delta.reasoning = reasoning;
+        let split = self.splitter.push(id, &text);
+        let text = self.sort(split, delta);
         self.decoded_bytes += text.len();
         if self.rules.logprobs {
             // A token that ends within a character also waits for that character.
@@ -118,16 +121,27 @@ impl Choice {
         self.filter_text(&text, delta);
     }
 
+    /// Returns what is neither reasoning nor a call.
+    fn sort(&mut self, Split { reasoning, answer, recipient }: Split, delta: &mut Delta) -> String {
+        delta.reasoning = reasoning;
+        let Some(parser) = &mut self.parser else { return answer };
+        let before = recipient.map(|name| parser.begin(name, &mut delta.calls));
+        before.unwrap_or_default() + &parser.push(&answer, &mut delta.calls)
+    }
+
     fn finish(&mut self, reason: FinishReason, delta: &mut Delta) {
         let mut text = String::new();
         self.decoder.flush(&mut text);
-        let Split { reasoning, answer: text } = self.splitter.finish(&text);
-        delta.reasoning = reasoning;
+        let split = self.splitter.finish(&text);
+        let mut text = self.sort(split, delta);
+        let has_calls = self.parser.as_ref().is_some_and(|parser| parser.calls > 0);
+        text.extend(self.parser.as_mut().map(|it| it.finish(reason == FinishReason::EndToken)));
         self.filter_text(&text, delta);
         if delta.end.is_none() {
             let rest = self.filter.flush();
             self.show(&rest, delta);
             delta.end = Some(self.end(match reason {
+                FinishReason::EndToken if has_calls => EndReason::ToolCalls,
                 FinishReason::EndToken => EndReason::Stop,
                 FinishReason::Length => EndReason::Length,
             }));
@@ -137,8 +151,8 @@ impl Choice {
     fn filter_text(&mut self, text: &str, delta: &mut Delta) {
         let filtered = self.filter.push(text, &self.rules.stop);
         self.show(&filtered.text, delta);
-        if filtered.stopped {
-            delta.end = Some(self.end(EndReason::Stop));
+        if filtered.stop.is_some() {
+            delta.end = Some(End { stop: filtered.stop, ..self.end(EndReason::Stop) });
         }
     }
 
@@ -152,8 +166,9 @@ impl Choice {
         }
     }
 
-    fn end(&self, reason: EndReason) -> End {
+    pub fn end(&self, reason: EndReason) -> End {
         let (cached, reasoning) = (self.cached_tokens.unwrap_or(0), self.splitter.reasoning_tokens);
-        End { reason, tokens: TokenCounts { generated: self.generated_tokens, reasoning, cached } }
+        let tokens = TokenCounts { generated: self.generated_tokens, reasoning, cached };
+        End { reason, stop: None, tokens }
     }
 }

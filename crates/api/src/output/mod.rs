@@ -1,5 +1,6 @@
 //! From the backend's tokens to the text and logprobs that a client may see, in no API's shape.
 
+mod check;
 mod choice;
 mod opening;
 mod progress;
@@ -10,9 +11,11 @@ mod stop;
 
 use trackyard_wire::generation::ScoredToken;
 
+use crate::calls::CallDelta;
+
 pub use choice::{Choice, Rules};
 pub use opening::Opening;
-pub use reasoning::{Markup, Splitter, THINK_TAGS};
+pub use reasoning::{HARMONY_TOKENS, Markup, Splitter, THINK_TAGS};
 pub use run::{Deltas, Runner};
 
 /// The next part of one choice. An unstreamed answer is its deltas joined, so the two agree.
@@ -20,6 +23,7 @@ pub use run::{Deltas, Runner};
 pub struct Delta {
     pub reasoning: String,
     pub text: String,
+    pub calls: Vec<CallDelta>,
     /// Empty unless logprobs were asked for.
     pub tokens: Vec<ShownToken>,
     pub end: Option<End>,
@@ -29,6 +33,12 @@ impl Delta {
     pub fn append(&mut self, next: Delta) {
         self.reasoning.push_str(&next.reasoning);
         self.text.push_str(&next.text);
+        for call in next.calls {
+            match self.calls.last_mut().filter(|last| last.index == call.index) {
+                Some(last) => last.arguments.push_str(&call.arguments),
+                None => self.calls.push(call),
+            }
+        }
         self.tokens.extend(next.tokens);
         self.end = next.end;
     }
@@ -36,6 +46,7 @@ impl Delta {
     fn is_empty(&self) -> bool {
         self.reasoning.is_empty()
             && self.text.is_empty()
+            && self.calls.is_empty()
             && self.tokens.is_empty()
             && self.end.is_none()
     }
@@ -52,6 +63,8 @@ pub struct ShownToken {
 #[derive(Clone, Copy)]
 pub struct End {
     pub reason: EndReason,
+    /// Which of the stop strings ended it.
+    pub stop: Option<usize>,
     pub tokens: TokenCounts,
 }
 
@@ -76,17 +89,23 @@ impl TokenCounts {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum EndReason {
     Stop,
     Length,
+    ToolCalls,
+    ContentFilter,
 }
 
 impl EndReason {
+    pub const ALL: [Self; 4] = [Self::Stop, Self::Length, Self::ToolCalls, Self::ContentFilter];
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Stop => "stop",
             Self::Length => "length",
+            Self::ToolCalls => "tool_calls",
+            Self::ContentFilter => "content_filter",
         }
     }
 }

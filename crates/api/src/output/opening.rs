@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{Markup, Splitter};
+use crate::calls::{CallParser, Calling};
 use crate::text::{Decoder, Vocabulary};
 
 #[derive(Clone)]
@@ -10,6 +11,7 @@ pub struct Opening {
     /// The decoder as the prompt leaves it, which decides a leading space or a split character.
     pub(super) decoder: Decoder,
     pub(super) splitter: Splitter,
+    pub(super) parser: Option<CallParser>,
     pub(super) characters: usize,
     pub(super) echo: Option<Arc<Echo>>,
 }
@@ -46,6 +48,11 @@ impl Opening {
         }
         let splitter = Splitter::new(markup, text.as_deref().unwrap_or_default());
         let echo = echo.then(|| Arc::new(Echo { text: text.unwrap_or(decoded), tokens: placed }));
-        Self { decoder, splitter, characters: written.unwrap_or(characters), echo }
+        Self { decoder, splitter, parser: None, characters: written.unwrap_or(characters), echo }
+    }
+
+    pub fn with_calls(mut self, calling: Option<Arc<Calling>>) -> Self {
+        self.splitter.takes_calls = calling.is_some();
+        Self { parser: calling.map(CallParser::new), ..self }
     }
 }

@@ -2,6 +2,12 @@
 
 pub const THINK_TAGS: [&str; 2] = ["<think>", "</think>"];
 
+/// The first four give the format away.
+pub const HARMONY_TOKENS: [&str; 5] =
+    ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"];
+/// White space that may yet turn out to stand beside a tag.
+const MAX_HELD_BYTES: usize = 64;
+
 /// How a model marks its reasoning.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Markup {
@@ -20,8 +26,8 @@ pub enum Markup {
 
 impl Markup {
     pub fn detect(id_of: impl Fn(&str) -> Option<u32>, template_shows_thinking: bool) -> Self {
-        match ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"].map(&id_of) {
-            [Some(start), Some(channel), Some(message), Some(end)] => {
+        match HARMONY_TOKENS.map(&id_of) {
+            [Some(start), Some(channel), Some(message), Some(end), _] => {
                 Self::Harmony { start, channel, message, end }
             }
             _ if template_shows_thinking || id_of(THINK_TAGS[1]).is_some() => Self::Think,
@@ -43,6 +49,8 @@ enum Place {
 pub struct Split {
     pub reasoning: String,
     pub answer: String,
+    /// The function whose arguments the answer is from here on.
+    pub recipient: Option<String>,
 }
 
 #[derive(Clone)]
@@ -53,6 +61,8 @@ pub struct Splitter {
     held: String,
     /// Templates put newlines around each tag, and take them away again from a conversation's history.
     is_after_tag: bool,
+    /// Otherwise a message to a function counts as reasoning.
+    pub takes_calls: bool,
     /// Those that were no part of the answer.
     pub reasoning_tokens: usize,
 }
@@ -67,11 +77,22 @@ impl Splitter {
             _ => Place::Answer,
         };
         let is_after_tag = place == Place::Reasoning;
-        Self { markup, place, held: String::new(), is_after_tag, reasoning_tokens: 0 }
+        Self {
+            markup,
+            place,
+            held: String::new(),
+            is_after_tag,
+            takes_calls: false,
+            reasoning_tokens: 0,
+        }
     }
 
-    /// Whether it needs the text of this special token, which is otherwise not shown.
+    /// Whether it or the reader of calls needs the text of this special token, which is otherwise
+    /// not shown. Where there can be calls, a grammar allows no other such tokens.
     pub fn reads(&self, bytes: &[u8]) -> bool {
+        if self.takes_calls && !matches!(self.markup, Markup::Harmony { .. }) {
+            return true;
+        }
         let is_tag = THINK_TAGS.iter().any(|tag| tag.as_bytes() == bytes);
         self.markup == Markup::Think && self.place != Place::Answer && is_tag
     }
@@ -83,15 +104,23 @@ impl Splitter {
             Markup::None => self.flush(),
             Markup::Think => self.split_at_tags(),
             Markup::Harmony { start, channel, message, end } => {
+                let mut recipient = None;
                 if id == message {
                     // A preamble on the commentary channel is for the user, unless it has a recipient.
                     let header = std::mem::take(&mut self.held);
-                    let is_hidden = header.contains("analysis") || header.contains("to=");
+                    let name = header.split_once("to=functions.").filter(|_| self.takes_calls);
+                    recipient = name.and_then(|(_, rest)| rest.split(' ').next()).map(String::from);
+                    let is_hidden = recipient.is_none()
+                        && (header.contains("analysis") || header.contains("to="));
                     self.place = if is_hidden { Place::Reasoning } else { Place::Answer };
                 } else if [start, channel, end].contains(&id) {
                     self.place = Place::Header;
+                    self.held.push(' ');
                 }
-                if self.place == Place::Header { Split::default() } else { self.flush() }
+                match self.place {
+                    Place::Header => Split::default(),
+                    _ => Split { recipient, ..self.flush() },
+                }
             }
         };
         self.reasoning_tokens += usize::from(was_reasoning || self.place == Place::Reasoning);
@@ -105,7 +134,7 @@ impl Splitter {
                 rest if rest.starts_with(open) => {
                     self.pass_tag(rest.len() - open.len(), Place::Reasoning)
                 }
-                rest if open.starts_with(rest) => return split,
+                rest if open.starts_with(rest) && self.held.len() < MAX_HELD_BYTES => return split,
                 _ => self.place = Place::Answer,
             }
         }
@@ -115,7 +144,9 @@ impl Splitter {
                 let unfinished = (0..close.len()).rfind(|&len| self.held.ends_with(&close[..len]));
                 let certain =
                     self.held[..self.held.len() - unfinished.unwrap_or(0)].trim_end_matches('\n');
-                split.reasoning = self.held.drain(..certain.len()).collect();
+                let least =
+                    self.held.floor_char_boundary(self.held.len().saturating_sub(MAX_HELD_BYTES));
+                split.reasoning = self.held.drain(..certain.len().max(least)).collect();
                 return split;
             };
             split.reasoning = before.trim_end_matches('\n').into();

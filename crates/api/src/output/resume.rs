@@ -77,10 +77,12 @@ impl Resumable {
 
     /// Returns the last event, if the generation does not go on.
     async fn resume(&mut self) -> Option<Event> {
-        let Generation { generated, end_tokens, max_tokens, .. } = &self.generation;
+        let Generation { generated, end_tokens, max_tokens, grammar, .. } = &self.generation;
         if generated.last().is_some_and(|last| end_tokens.contains(last)) {
             return Some(Event::Finished(FinishReason::EndToken));
-        } else if !generated.is_empty() && generated.len() >= *max_tokens as usize {
+        }
+        // Only a track knows whether the last token has completed a grammar.
+        if grammar.is_none() && !generated.is_empty() && generated.len() >= *max_tokens as usize {
             return Some(Event::Finished(FinishReason::Length));
         }
         tokio::time::sleep(self.fruitless * FRUITLESS_PAUSE).await;

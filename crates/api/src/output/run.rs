@@ -5,14 +5,16 @@ use std::sync::Arc;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio::time::Instant;
-use trackyard_wire::generation::Failure;
+use trackyard_wire::generation::{Failure, Generation};
 
+use super::check::{Check, prompt_text};
 use super::progress::Progress;
 use super::resume::Resumable;
-use super::{Choice, Delta};
+use super::{Choice, Delta, EndReason};
 use crate::backend::Backend;
+use crate::guard::{Guard, Subject};
 use crate::metrics::RequestMetrics;
-use crate::request::ValidRequest;
+use crate::request::{Delivery, ValidRequest};
 use crate::text::TextModel;
 
 /// The deltas of all choices as they come, each with its choice's index. Dropping this cancels
@@ -23,9 +25,34 @@ pub struct Runner {
     pub backend: Arc<dyn Backend>,
     pub text: Arc<TextModel>,
     pub metrics: Arc<RequestMetrics>,
+    pub guard: Option<Arc<Guard>>,
 }
 
 impl Runner {
+    /// For each generation, the check of its answer. `None` if the guard blocks a prompt.
+    async fn checks(
+        &self,
+        generations: &[Generation],
+        is_streamed: bool,
+    ) -> Result<Option<Vec<Check>>, Failure> {
+        let (Some(guard), mut checks) = (&self.guard, Vec::new()) else {
+            return Ok(Some(Vec::new()));
+        };
+        for choices in generations.chunk_by(|a, b| a.prompt == b.prompt) {
+            let text: Arc<str> = prompt_text(&choices[0].prompt, &self.text.vocabulary).into();
+            if guard
+                .blocks(Subject { text: &text, passed_bytes: 0, prompt: None }, &self.metrics)
+                .await?
+            {
+                return Ok(None);
+            }
+            let check =
+                |_| Check::new(guard.clone(), self.metrics.clone(), text.clone(), is_streamed);
+            checks.extend(choices.iter().map(check));
+        }
+        Ok(Some(checks))
+    }
+
     pub async fn start(
         &self,
         request: ValidRequest,
@@ -33,13 +60,25 @@ impl Runner {
         arrival: Instant,
     ) -> Result<Deltas, Failure> {
         let prompt_tokens = request.prompt_tokens;
+        let is_streamed = matches!(request.delivery, Delivery::Stream { .. });
         let (mut generations, choices) = request.into_sequences();
         generations.iter_mut().for_each(|generation| generation.request_id = id.into());
         let begin = |generation| Progress::new(self.metrics.clone(), generation, arrival);
         let mut progress: Vec<_> = generations.iter().map(begin).collect();
-        let streams = self.backend.generate(generations.clone()).await;
-        let streams =
-            streams.inspect_err(|_| progress.iter_mut().for_each(|p| p.outcome = "refused"))?;
+        let started = async {
+            let Some(checks) = self.checks(&generations, is_streamed).await? else {
+                return Ok(None);
+            };
+            self.backend.generate(generations.clone()).await.map(|streams| Some((streams, checks)))
+        };
+        let started = started
+            .await
+            .inspect_err(|_| progress.iter_mut().for_each(|p| p.outcome = "refused"))?;
+        let Some((streams, checks)) = started else {
+            progress.iter_mut().for_each(|progress| progress.end(EndReason::ContentFilter));
+            let ends: Vec<_> = choices.iter().map(blocked).enumerate().map(Ok).collect();
+            return Ok(stream::iter(ends).boxed());
+        };
         if streams.len() != choices.len() {
             let (started, asked) = (streams.len(), choices.len());
             let message = format!("the backend started {started} of {asked} generations");
@@ -47,20 +86,27 @@ impl Runner {
         }
         self.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
 
+        let mut checks = checks.into_iter();
         let sequences = streams.into_iter().zip(generations).zip(choices).zip(progress).enumerate();
         let sequences = sequences.map(|(index, (((events, generation), choice), progress))| {
             let resumptions = self.metrics.resumptions.clone();
             let events = Resumable::new(self.backend.clone(), generation, events, resumptions);
-            Sequence { index, events, choice, text: self.text.clone(), progress }.deltas()
+            let (text, check) = (self.text.clone(), checks.next());
+            Sequence { index, events, choice, check, text, progress }.deltas()
         });
         Ok(stream::select_all(sequences).boxed())
     }
+}
+
+fn blocked(choice: &Choice) -> Delta {
+    Delta { end: Some(choice.end(EndReason::ContentFilter)), ..Delta::default() }
 }
 
 struct Sequence {
     index: usize,
     events: Resumable,
     choice: Choice,
+    check: Option<Check>,
     text: Arc<TextModel>,
     progress: Progress,
 }
@@ -83,7 +129,15 @@ impl Sequence {
                 Failure::Internal("the backend dropped the generation before its end".into())
             })?;
             self.progress.note(&event);
-            let delta = self.choice.handle(event, &self.text.vocabulary)?;
+            let mut delta = self.choice.handle(event, &self.text.vocabulary)?;
+            if let Some(check) = &mut self.check {
+                if !check.hold(delta) {
+                    continue;
+                }
+                let released =
+                    check.release().await.inspect_err(|_| self.progress.outcome = "failed")?;
+                delta = released.unwrap_or_else(|| blocked(&self.choice));
+            }
             if let Some(end) = delta.end {
                 self.progress.end(end.reason);
             }

@@ -9,7 +9,8 @@ pub struct StopFilter {
 pub struct Filtered {
     /// Text that is certain to be no part of a stop string.
     pub text: String,
-    pub stopped: bool,
+    /// The index of the one that has ended the text.
+    pub stop: Option<usize>,
 }
 
 impl StopFilter {
@@ -18,19 +19,19 @@ impl StopFilter {
         text.push_str(piece);
 
         // The match that ends first wins, so the result does not depend on where pieces end.
-        let matches = stops.iter().filter_map(|stop| {
+        let matches = stops.iter().enumerate().filter_map(|(index, stop)| {
             let start = text.find(stop.as_str())?;
-            Some((start + stop.len(), start))
+            Some((start + stop.len(), start, index))
         });
-        if let Some((_, start)) = matches.min() {
+        if let Some((_, start, index)) = matches.min() {
             text.truncate(start);
-            return Filtered { text, stopped: true };
+            return Filtered { text, stop: Some(index) };
         }
 
         let mut starts = text.char_indices().map(|(start, _)| start);
         let undecided = starts.find(|&at| stops.iter().any(|stop| stop.starts_with(&text[at..])));
         self.held = text.split_off(undecided.unwrap_or(text.len()));
-        Filtered { text, stopped: false }
+        Filtered { text, stop: None }
     }
 
     /// At the end of the text, what was held back turns out to be ordinary.

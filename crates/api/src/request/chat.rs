@@ -5,12 +5,12 @@ use trackyard_wire::generation::MAX_TOP_LOGPROBS;
 use super::fields::{Field, Object};
 use super::options::{Options, RouteOptions};
 use super::prompt::Prompt;
-use super::{Served, ValidRequest, reasoning, unsupported};
+use super::{Served, ValidRequest, form, reasoning, tools, unsupported};
+use crate::constraint::Constraint;
 use crate::error::ApiError;
 use crate::text::{Conversation, Message, TextModel};
 
-const MAX_MESSAGES: usize = 4096;
-const MAX_TOOLS: usize = 1024;
+pub const MAX_MESSAGES: usize = 4096;
 /// What clients call an earlier turn's reasoning. Templates read the first two.
 const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
@@ -23,17 +23,13 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
         markup: served.text.markup,
     };
     let options = Options::read(body, route, served.text)?;
-    // The model's calls would come back as text, where a client would not look for them.
-    if body.get("tool_choice").is_none_or(|choice| choice.value != "none")
-        && let Some(tools) = tools(body)?
-    {
-        return Err(unsupported::error(&tools, r#"[], or with a `tool_choice` of "none""#));
-    }
+    let constraint = Constraint { form: form::read(body)?, tools: tools::read(body)? };
     // The template writes the special tokens itself.
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(false);
     let text = render(body, served.text)?;
-    let prompt = Prompt::from_text("messages", text, add_special_tokens, served);
-    ValidRequest::new([prompt], options, served)
+    let prompt = Prompt::from_text("messages", text.clone(), add_special_tokens, served)?;
+    let compiled = constraint.compile(served.text, served.text.markup, &text)?;
+    ValidRequest::new([Ok(prompt)], options, compiled, served)
 }
 
 /// The conversation as the text that the model reads.
@@ -47,24 +43,10 @@ pub fn render(body: &Object, model: &TextModel) -> Result<String, ApiError> {
     let messages = objects.iter().map(message).collect::<Result<Vec<_>, _>>()?;
     model.render_chat(Conversation {
         messages,
-        tools: tools(body)?.map(|tools| tools.value),
+        tools: (!tools::list(body)?.is_empty()).then(|| &body.value()["tools"]),
         add_generation_prompt: body.flag("add_generation_prompt")?.unwrap_or(true),
         variables: reasoning::variables(body, model)?,
     })
-}
-
-/// A list of tools or of calls, each with a function that has a name.
-fn check_functions(list: &Field) -> Result<(), ApiError> {
-    list.list(MAX_TOOLS)?.try_for_each(|item| {
-        item.object()?.require("function")?.object()?.require("name")?.string().map(drop)
-    })
-}
-
-/// `None` for an empty list.
-fn tools<'a>(body: &Object<'a>) -> Result<Option<Field<'a>>, ApiError> {
-    let Some(tools) = body.get("tools") else { return Ok(None) };
-    check_functions(&tools)?;
-    Ok(tools.value.get(0).map(|_| tools))
 }
 
 fn logprobs(body: &Object) -> Result<Option<u8>, ApiError> {
@@ -78,23 +60,23 @@ fn logprobs(body: &Object) -> Result<Option<u8>, ApiError> {
 
 fn message<'a>(object: &Object<'a>) -> Result<Message<'a>, ApiError> {
     unsupported::refuse(object, unsupported::IN_MESSAGE)?;
-    let role_field = object.require("role")?;
-    let role = role_field.string()?;
-    if !ROLES.contains(&role) {
-        return Err(role_field.must_be(format!("one of {}", ROLES.join(", "))));
-    }
+    let role = object.require("role")?.one_of(&ROLES)?;
     let content = match object.get("content") {
         None if role == "assistant" => String::new(),
-        _ => content(&object.require("content")?)?,
+        _ => text_of(&object.require("content")?, &["text"])?,
     };
     let is_empty = content.is_empty();
     let mut message = Message { role, content: Some(content), ..Message::default() };
     for name in ["name", "tool_call_id"].into_iter().chain(REASONING) {
         message.others.extend(object.string(name)?.map(|text| (name, text)));
     }
-    if let Some(calls) = object.get("tool_calls") {
-        check_functions(&calls)?;
-        message.tool_calls = calls.value.as_array().cloned().unwrap_or_default();
+    for call in object.objects("tool_calls", tools::MAX_TOOLS)? {
+        call.string("id")?;
+        let (mut written, (_, function)) = (call.value().clone(), tools::function(&call)?);
+        if function.get("arguments").is_none_or(|arguments| arguments.value == "") {
+            written["function"]["arguments"] = "{}".into();
+        }
+        message.tool_calls.push(written);
     }
     if let Some(&text) = REASONING.iter().find_map(|name| message.others.get(name)) {
         message.others.entry(REASONING[0]).or_insert(text);
@@ -106,19 +88,18 @@ fn message<'a>(object: &Object<'a>) -> Result<Message<'a>, ApiError> {
     Ok(message)
 }
 
-fn content(field: &Field) -> Result<String, ApiError> {
-    if let Some(text) = field.value.as_str() {
-        return Ok(text.to_owned());
+/// A string, or parts of these types, which are joined by newlines.
+pub fn text_of(field: &Field, types: &[&str]) -> Result<String, ApiError> {
+    if field.value.is_string() {
+        return field.string().map(String::from);
     }
     let parts = field.list(usize::MAX).map_err(|_| field.must_be("a string or a list of parts"))?;
-    Ok(parts.map(text_part).collect::<Result<Vec<_>, _>>()?.join("\n"))
+    Ok(parts.map(|part| text_part(part, types)).collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
-fn text_part<'a>(part: Field<'a>) -> Result<&'a str, ApiError> {
+fn text_part<'a>(part: Field<'a>, types: &[&str]) -> Result<&'a str, ApiError> {
     let part = part.object()?;
     let kind = part.require("type")?;
-    if kind.string()? != "text" {
-        return Err(unsupported::error(&kind, r#""text""#));
-    }
+    unsupported::unless_one_of(&kind, types)?;
     part.require("text")?.string()
 }

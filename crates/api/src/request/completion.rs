@@ -6,7 +6,8 @@ use trackyard_wire::generation::MAX_TOP_LOGPROBS;
 use super::fields::{Field, Object};
 use super::options::{Options, RouteOptions};
 use super::prompt::Prompt;
-use super::{MAX_SEQUENCES_PER_REQUEST, Served, ValidRequest};
+use super::{MAX_SEQUENCES_PER_REQUEST, Served, ValidRequest, form};
+use crate::constraint::Constraint;
 use crate::error::ApiError;
 use crate::output::Markup;
 
@@ -20,6 +21,7 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
         markup: Markup::None,
     };
     let options = Options::read(body, route, served.text)?;
+    let constraint = Constraint { form: form::read(body)?, tools: None };
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(true);
 
     let fields = batch(body.require("prompt")?)?;
@@ -32,13 +34,13 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
         return Err(ApiError::invalid("n", complaint));
     }
     let prompts = fields.iter().map(|field| match field.value {
-        Value::String(text) => {
-            Prompt::from_text(&field.path, text.clone(), add_special_tokens, served)
+        Value::String(_) => {
+            Prompt::from_text(&field.path, field.string()?.into(), add_special_tokens, served)
         }
         Value::Array(_) => Prompt::from_ids(field, served),
         _ => Err(field.must_be("a string or a list of token ids")),
     });
-    ValidRequest::new(prompts, options, served)
+    ValidRequest::new(prompts, options, constraint.compile(served.text, Markup::None, "")?, served)
 }
 
 /// One field for each prompt. A list of numbers is one prompt, not a batch.

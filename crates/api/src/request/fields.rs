@@ -5,8 +5,9 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 
 use axum::http::StatusCode;
-use serde_json::Value;
+use serde_json::{Value, json};
 
+use super::Survey;
 use crate::error::ApiError;
 
 /// How much of a wrong value an error quotes.
@@ -16,26 +17,60 @@ const QUOTED_CHARACTERS: usize = 80;
 pub struct Field<'a> {
     pub path: String,
     pub value: &'a Value,
+    survey: Option<&'a Survey>,
+}
+
+fn number_form(range: &RangeInclusive<f64>) -> Value {
+    json!({"type": "number", "minimum": range.start(), "maximum": range.end()})
+}
+
+fn integer_form(range: &RangeInclusive<impl Display>) -> Value {
+    let [least, most] = [range.start(), range.end()].map(|it| it.to_string().parse::<i64>().ok());
+    json!({"type": "integer", "minimum": least, "maximum": most})
+}
+
+fn word_form(words: &[&str]) -> Value {
+    json!({"type": "string", "enum": words})
 }
 
 /// A field that is known to be an object.
 pub struct Object<'a>(Field<'a>);
 
 impl<'a> Field<'a> {
+    /// For a value that is not in the request as such.
+    pub fn new(path: &str, value: &'a Value) -> Self {
+        Self { path: path.into(), value, survey: None }
+    }
+
+    fn note(&self, form: impl FnOnce() -> Value) {
+        if let Some(survey) = self.survey {
+            survey.form(&self.path, form());
+        }
+    }
+
     pub fn must_be(&self, expected: impl Display) -> ApiError {
         let given = quote(self.value);
         ApiError::invalid(&self.path, format_args!("must be {expected}, but is {given}"))
     }
 
     pub fn string(&self) -> Result<&'a str, ApiError> {
+        self.note(|| json!({"type": "string"}));
         self.value.as_str().ok_or_else(|| self.must_be("a string"))
     }
 
+    pub fn one_of(&self, words: &[&str]) -> Result<&'a str, ApiError> {
+        self.note(|| word_form(words));
+        let word = self.value.as_str().filter(|word| words.contains(word));
+        word.ok_or_else(|| self.must_be(format!("one of {}", words.join(", "))))
+    }
+
     pub fn object(self) -> Result<Object<'a>, ApiError> {
+        self.survey.inspect(|survey| survey.object(&self.path, self.value));
         if self.value.is_object() { Ok(Object(self)) } else { Err(self.must_be("an object")) }
     }
 
     pub fn number(&self, range: RangeInclusive<f64>) -> Result<f32, ApiError> {
+        self.note(|| number_form(&range));
         match self.value.as_f64() {
             Some(number) if range.contains(&number) => Ok(number as f32),
             _ => Err(self.must_be(format!("a number from {} to {}", range.start(), range.end()))),
@@ -46,16 +81,19 @@ impl<'a> Field<'a> {
     where
         T: TryFrom<i64> + PartialOrd + Display,
     {
+        self.note(|| integer_form(&range));
         match self.value.as_i64().and_then(|integer| T::try_from(integer).ok()) {
             Some(integer) if range.contains(&integer) => Ok(integer),
             _ => Err(self.must_be(format!("an integer from {} to {}", range.start(), range.end()))),
         }
     }
 
-    pub fn list(&self, most: usize) -> Result<impl Iterator<Item = Field<'a>>, ApiError> {
+    pub fn list(&self, most: usize) -> Result<impl Iterator<Item = Field<'a>> + use<'a>, ApiError> {
+        self.note(|| json!({"type": "array", "maxItems": most.min(u32::MAX as usize)}));
         let items = self.value.as_array().ok_or_else(|| self.must_be("a list"))?;
         self.check_count(items.len(), most)?;
-        let item = |(index, value)| Field { path: format!("{}[{index}]", self.path), value };
+        let (path, survey) = (self.path.clone(), self.survey);
+        let item = move |(index, value)| Field { path: format!("{path}[{index}]"), value, survey };
         Ok(items.iter().enumerate().map(item))
     }
 
@@ -66,6 +104,7 @@ impl<'a> Field<'a> {
 
     /// Checks `id`, which the caller has read from this field.
     pub fn token_id(&self, id: Option<u64>, vocab_size: usize) -> Result<u32, ApiError> {
+        self.note(|| integer_form(&(0..=vocab_size - 1)));
         id.and_then(|id| u32::try_from(id).ok())
             .filter(|&id| (id as usize) < vocab_size)
             .ok_or_else(|| {
@@ -88,25 +127,56 @@ impl<'a> Object<'a> {
             let message = format!("the body must be a JSON object, but is {}", quote(value));
             return Err(ApiError::new(StatusCode::BAD_REQUEST, message));
         }
-        Ok(Self(Field { path: String::new(), value }))
+        Ok(Self(Field::new("", value)))
+    }
+
+    pub fn surveyed(value: &'a Value, survey: &'a Survey) -> Result<Self, ApiError> {
+        Field { path: String::new(), value, survey: Some(survey) }.object()
+    }
+
+    pub fn value(&self) -> &'a Value {
+        self.0.value
+    }
+
+    pub fn path(&self) -> &str {
+        &self.0.path
+    }
+
+    /// The member, if it is present. What it may be is noted either way.
+    pub fn get_as(&self, name: &str, form: impl FnOnce() -> Value) -> Option<Field<'a>> {
+        if let Some(survey) = self.0.survey {
+            survey.form(&self.path_of(name), form());
+        }
+        self.get(name)
     }
 
     pub fn get(&self, name: &str) -> Option<Field<'a>> {
+        self.0.survey.inspect(|survey| survey.member(&self.path_of(name)));
         let value = self.0.value.get(name).filter(|value| !value.is_null())?;
-        Some(Field { path: self.path_of(name), value })
+        Some(Field { path: self.path_of(name), value, survey: self.0.survey })
     }
 
     pub fn require(&self, name: &str) -> Result<Field<'a>, ApiError> {
+        self.0.survey.inspect(|survey| survey.required(&self.path_of(name), self.0.value));
         self.get(name).ok_or_else(|| ApiError::invalid(&self.path_of(name), "is required"))
     }
 
     pub fn flag(&self, name: &str) -> Result<Option<bool>, ApiError> {
         let read = |field: Field| field.value.as_bool().ok_or_else(|| field.must_be("a boolean"));
-        self.get(name).map(read).transpose()
+        self.get_as(name, || json!({"type": "boolean"})).map(read).transpose()
     }
 
     pub fn string(&self, name: &str) -> Result<Option<&'a str>, ApiError> {
-        self.get(name).map(|field| field.string()).transpose()
+        self.get_as(name, || json!({"type": "string"})).map(|field| field.string()).transpose()
+    }
+
+    pub fn one_of(&self, name: &str, words: &[&str]) -> Result<Option<&'a str>, ApiError> {
+        self.get_as(name, || word_form(words)).map(|field| field.one_of(words)).transpose()
+    }
+
+    /// None where the list is absent.
+    pub fn objects(&self, name: &str, most: usize) -> Result<Vec<Object<'a>>, ApiError> {
+        self.get(name).map_or(Ok(Vec::new()), |list| list.list(most)?.map(Field::object).collect())
     }
 
     pub fn object(&self, name: &str) -> Result<Option<Object<'a>>, ApiError> {
@@ -114,21 +184,30 @@ impl<'a> Object<'a> {
     }
 
     pub fn number(&self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f32>, ApiError> {
-        self.get(name).map(|field| field.number(range)).transpose()
+        self.get_as(name, || number_form(&range)).map(|field| field.number(range)).transpose()
     }
 
     pub fn integer<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
     where
         T: TryFrom<i64> + PartialOrd + Display,
     {
-        self.get(name).map(|field| field.integer(range)).transpose()
+        self.get_as(name, || integer_form(&range)).map(|field| field.integer(range)).transpose()
     }
 
     /// The members that are present, by name.
     pub fn members(&self, most: usize) -> Result<Vec<(&'a str, Field<'a>)>, ApiError> {
         let names = self.0.value.as_object().into_iter().flat_map(|members| members.keys());
         self.0.check_count(names.clone().count(), most)?;
-        Ok(names.filter_map(|name| Some((name.as_str(), self.get(name)?))).collect())
+        // Any name stands for all in a survey.
+        let key = |name| if self.0.survey.is_some() { "*" } else { name };
+        let member = |name: &'a String| {
+            let value = self.0.value.get(name).filter(|value| !value.is_null())?;
+            Some((
+                &**name,
+                Field { path: self.path_of(key(&**name)), value, survey: self.0.survey },
+            ))
+        };
+        Ok(names.filter_map(member).collect())
     }
 
     fn path_of(&self, name: &str) -> String {

@@ -3,10 +3,15 @@
 pub mod chat;
 pub mod completion;
 mod fields;
+mod form;
+pub mod messages;
 mod options;
 mod prompt;
 mod reasoning;
+pub mod responses;
 mod sampling;
+mod survey;
+mod tools;
 mod unsupported;
 
 use std::sync::Arc;
@@ -20,7 +25,10 @@ pub use options::Delivery;
 use options::Options;
 use prompt::Prompt;
 pub use sampling::Defaults;
+pub use survey::Survey;
 
+use crate::backend::AdapterName;
+use crate::constraint::Compiled;
 use crate::error::ApiError;
 use crate::output::{Choice, Opening, Rules};
 use crate::text::TextModel;
@@ -32,13 +40,15 @@ pub const MAX_SEQUENCES_PER_REQUEST: usize = 128;
 pub struct Served<'a> {
     pub text: &'a TextModel,
     pub context_tokens: usize,
+    /// The one that the request names.
+    pub adapter: Option<AdapterName>,
 }
 
 pub struct ValidRequest {
     /// In the order of the response's choices.
     sequences: Vec<(Generation, Choice)>,
     pub prompt_tokens: usize,
-    pub logprobs: bool,
+    pub rules: Arc<Rules>,
     pub delivery: Delivery,
 }
 
@@ -47,6 +57,7 @@ impl ValidRequest {
     fn new(
         prompts: impl IntoIterator<Item = Result<Prompt, ApiError>>,
         options: Options,
+        Compiled { grammar, calling }: Compiled,
         served: &Served,
     ) -> Result<Self, ApiError> {
         let (route, sampling) = (options.route, options.sampling);
@@ -56,7 +67,7 @@ impl ValidRequest {
             end_tokens: end_tokens.to_vec(),
             logprobs: route.logprobs.is_some(),
         });
-        let mut sequences = Vec::new();
+        let (mut sequences, calling) = (Vec::new(), calling.map(Arc::new));
         let mut prompt_tokens = 0;
         for prompt in prompts {
             let prompt = prompt?;
@@ -72,6 +83,7 @@ impl ValidRequest {
             let vocabulary = &served.text.vocabulary;
             let opening =
                 Opening::new(vocabulary, &tokens, added_tokens, text, route.echo, route.markup);
+            let opening = opening.with_calls(calling.clone());
             for choice in (0..).take(options.choices) {
                 let generation = Generation {
                     prompt: tokens.clone(),
@@ -80,17 +92,22 @@ impl ValidRequest {
                     sampling: Sampling { seed, choice, ..sampling.clone() },
                     top_logprobs: route.logprobs.unwrap_or(0),
                     score_prompt: route.echo && rules.logprobs,
+                    grammar: grammar.clone(),
                     ..Generation::default()
                 };
                 sequences
                     .push((generation, Choice::new(rules.clone(), opening.clone(), choice == 0)));
             }
         }
-        Ok(Self { sequences, prompt_tokens, logprobs: rules.logprobs, delivery: options.delivery })
+        Ok(Self { sequences, prompt_tokens, rules, delivery: options.delivery })
     }
 
-    pub fn within(mut self, cache_scope: PrefixKey) -> Self {
-        self.sequences.iter_mut().for_each(|(generation, _)| generation.cache_scope = cache_scope);
+    /// It shares cached prefixes with requests that have the same key, salt and adapter.
+    pub fn within(mut self, [key, salt]: [&[u8]; 2], adapter: Option<&AdapterName>) -> Self {
+        let scope = PrefixKey::scope(&[key, salt, adapter.map_or(&[], |it| it.pin.as_bytes())]);
+        for (generation, _) in &mut self.sequences {
+            (generation.cache_scope, generation.adapter) = (scope, adapter.map(|it| it.id));
+        }
         self
     }
 
@@ -113,9 +130,15 @@ impl Served<'_> {
     }
 }
 
-pub fn check_model(asked: &str, served: &str) -> Result<(), ApiError> {
-    if asked == served {
-        return Ok(());
+/// The adapter of that name, or `None` for the model itself.
+pub fn find_model(
+    asked: &str,
+    served: &str,
+    adapters: Vec<AdapterName>,
+) -> Result<Option<AdapterName>, ApiError> {
+    let adapter = adapters.into_iter().find(|adapter| adapter.name == asked);
+    if asked == served || adapter.is_some() {
+        return Ok(adapter.filter(|_| asked != served));
     }
     let asked = fields::quote(&asked.into());
     let message = format!("the model {asked} does not exist; this server has {served:?}");

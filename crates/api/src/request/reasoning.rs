@@ -11,20 +11,17 @@ use crate::text::TextModel;
 const MAX_VARIABLES: usize = 64;
 /// Those that come from the request's own fields.
 const RESERVED: [&str; 4] = ["messages", "tools", "documents", "add_generation_prompt"];
-const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
+pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 /// What templates call their switch for reasoning.
-const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
+pub const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 
 pub fn variables(body: &Object, model: &TextModel) -> Result<Map<String, Value>, ApiError> {
     let mut variables = Map::new();
-    if let Some(field) = body.get("reasoning_effort") {
-        let effort = field.string()?;
-        let is_harmony = matches!(model.markup, Markup::Harmony { .. });
-        let known = if is_harmony { &HARMONY_EFFORTS[..] } else { &EFFORTS };
-        if !known.contains(&effort) {
-            return Err(field.must_be(format!("one of {}", known.join(", "))));
-        }
+    let is_harmony = matches!(model.markup, Markup::Harmony { .. });
+    let known = if is_harmony { &HARMONY_EFFORTS[..] } else { &EFFORTS };
+    if let Some(effort) = body.one_of("reasoning_effort", known)? {
+        let field = body.require("reasoning_effort")?;
         let has_switch =
             ["reasoning_effort", SWITCHES[0]].iter().any(|name| model.template_mentions(name));
         if effort != "none" && model.markup == Markup::None && !has_switch {

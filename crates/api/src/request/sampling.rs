@@ -56,8 +56,8 @@ fn logit_bias(body: &Object, vocab_size: usize) -> Result<Vec<(u32, f32)>, ApiEr
     let Some(object) = body.object("logit_bias")? else { return Ok(Vec::new()) };
     let mut biases = BTreeMap::new();
     for (key, bias) in object.members(MAX_LOGIT_BIASES)? {
-        let key_field = Field { path: "logit_bias".into(), value: &Value::from(key) };
-        let id = key_field.token_id(key.parse().ok(), vocab_size)?;
+        let id =
+            Field::new("logit_bias", &Value::from(key)).token_id(key.parse().ok(), vocab_size)?;
         biases.insert(id, bias.number(-100.0..=100.0)?);
     }
     Ok(biases.into_iter().collect())

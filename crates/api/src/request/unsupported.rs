@@ -1,29 +1,24 @@
 //! Fields of OpenAI's and vLLM's APIs that would change the result and are not implemented.
 //! Ignoring one would give a wrong answer that looks right, so only no-op values pass.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::fields::{Field, Object, quote};
 use crate::error::ApiError;
 
 /// Field names, each with the JSON of the values that ask for nothing.
-type Table = &'static [(&'static str, &'static [&'static str])];
+pub type Table = &'static [(&'static str, &'static [&'static str])];
 
 pub const IN_GENERATION: Table = &[
     ("allowed_token_ids", &[]),
     ("bad_words", &["[]"]),
-    ("guided_choice", &[]),
     ("guided_grammar", &[]),
-    ("guided_json", &[]),
-    ("guided_regex", &[]),
     ("include_stop_str_in_output", &["false"]),
     ("min_tokens", &["0"]),
     ("prompt_embeds", &[]),
     ("prompt_logprobs", &[]),
-    ("response_format", &[r#"{"type":"text"}"#]),
     ("skip_special_tokens", &["true"]),
     ("stop_token_ids", &["[]"]),
-    ("structured_outputs", &["{}"]),
     ("suffix", &[r#""""#]),
     ("truncate_prompt_tokens", &[]),
     ("typical_p", &["1", "1.0"]),
@@ -39,7 +34,6 @@ pub const IN_CHAT: Table = &[
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("modalities", &[r#"["text"]"#]),
-    ("tool_choice", &[r#""none""#, r#""auto""#]),
     ("verbosity", &[r#""medium""#]),
     ("web_search_options", &[]),
 ];
@@ -48,13 +42,25 @@ pub const IN_MESSAGE: Table = &[("audio", &[]), ("function_call", &[])];
 
 pub fn refuse(object: &Object, table: Table) -> Result<(), ApiError> {
     for (name, no_ops) in table {
-        if let Some(field) = object.get(name)
+        let form = || {
+            let values = no_ops.iter().filter_map(|text| text.parse::<Value>().ok());
+            let values: Vec<_> = values.chain([Value::Null]).collect();
+            json!({"description": "Not supported: other values are refused.", "enum": values})
+        };
+        if let Some(field) = object.get_as(name, form)
             && !no_ops.contains(&without_nulls(field.value).to_string().as_str())
         {
             return Err(error(&field, &no_ops.join(" or ")));
         }
     }
     Ok(())
+}
+
+/// For a field that has more values elsewhere than here.
+pub fn unless_one_of<'a>(field: &Field<'a>, words: &[&str]) -> Result<&'a str, ApiError> {
+    field.one_of(words).map_err(|_| {
+        error(field, &words.iter().map(|word| format!("{word:?}")).collect::<Vec<_>>().join(" or "))
+    })
 }
 
 /// `supported` lists the values that would have passed, if any.

@@ -5,7 +5,8 @@ use std::borrow::Cow;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::{Shape, finish_reason, json_logprob};
+use super::choices::{Shape, finish_reason, json_logprob};
+use crate::calls::CallDelta;
 use crate::output::Delta;
 use crate::text::Vocabulary;
 
@@ -21,7 +22,13 @@ impl Shape for Chat {
         whole: &'a Delta,
         logprobs: Option<&'a Vocabulary>,
     ) -> impl Serialize {
-        let body = Body::Message { role: "assistant", text: whole.into() };
+        let mut text = Text::from(whole);
+        // Clients send the message back, and some servers refuse an index there.
+        text.tool_calls
+            .iter_mut()
+            .filter_map(Value::as_object_mut)
+            .for_each(|call| drop(call.shift_remove("index")));
+        let body = Body::Message { role: "assistant", text };
         Choice::new(index, body, whole, logprobs)
     }
 
@@ -63,12 +70,26 @@ enum Body<'a> {
 struct Text<'a> {
     #[serde(skip_serializing_if = "str::is_empty")]
     reasoning_content: &'a str,
-    content: &'a str,
+    /// Null beside calls alone.
+    content: Option<&'a str>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    tool_calls: Vec<Value>,
+}
+
+fn tool_call(call: &CallDelta) -> Value {
+    let mut written = json!({"index": call.index, "function": {"arguments": call.arguments}});
+    if let Some((id, name)) = &call.opening {
+        (written["id"], written["type"]) = (id.as_str().into(), "function".into());
+        written["function"]["name"] = name.as_str().into();
+    }
+    written
 }
 
 impl<'a> From<&'a Delta> for Text<'a> {
     fn from(delta: &'a Delta) -> Self {
-        Self { reasoning_content: &delta.reasoning, content: &delta.text }
+        let content = Some(&*delta.text).filter(|text| !text.is_empty() || delta.calls.is_empty());
+        let tool_calls = delta.calls.iter().map(tool_call).collect();
+        Self { reasoning_content: &delta.reasoning, content, tool_calls }
     }
 }
 

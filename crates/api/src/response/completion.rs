@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use serde::{Serialize, Serializer};
 use trackyard_wire::generation::ScoredToken;
 
-use super::{Shape, finish_reason, json_logprob};
+use super::choices::{Shape, finish_reason, json_logprob};
 use crate::output::Delta;
 use crate::text::Vocabulary;
 

@@ -1,43 +1,48 @@
-//! Deltas in OpenAI's shapes, whole or as server-sent events.
+//! Deltas in each API's shapes, whole or as server-sent events.
 
+mod blocks;
 mod chat;
+mod choices;
 mod completion;
-mod stream;
-mod whole;
+mod messages;
+mod responses;
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use axum::response::Response;
-use serde::Serialize;
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures::{StreamExt, TryStreamExt, stream};
+use serde_json::{Value, json};
 
-pub use chat::Chat;
-pub use completion::Completion;
+pub use messages::Messages;
+pub use responses::Responses;
 
 use crate::error::ApiError;
-use crate::output::{Delta, Deltas, TokenCounts};
-use crate::request::{Delivery, ValidRequest};
-use crate::text::{TextModel, Vocabulary};
+use crate::output::{Delta, Deltas, Rules};
+use crate::request::{Delivery, Object, ValidRequest};
+use crate::text::TextModel;
 
-/// How one route writes its choices. `logprobs` is given when the client asked for them.
-pub trait Shape: 'static {
-    const ID_PREFIX: &str;
-    const OBJECT: &str;
-    const CHUNK_OBJECT: &str;
+pub type Chat = choices::Choices<chat::Chat>;
+pub type Completion = choices::Choices<completion::Completion>;
 
-    fn choice<'a>(
-        index: usize,
-        whole: &'a Delta,
-        logprobs: Option<&'a Vocabulary>,
-    ) -> impl Serialize;
+/// Well under the idle timeout of common proxies, which a long prefill can outlast.
+const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-    fn chunk<'a>(
-        index: usize,
-        delta: &'a Delta,
-        logprobs: Option<&'a Vocabulary>,
-    ) -> impl Serialize;
+pub type Frame = Result<Event, axum::Error>;
 
-    /// What a stream says of a choice before its first token.
-    fn opening_chunk(index: usize) -> Option<serde_json::Value>;
+/// How one route writes an answer. A stream is `opening`, deltas, and `closing` or `failure`.
+pub trait Dialect: Send + Sized + 'static {
+    /// The request's fields that the answer repeats.
+    const ECHOED: &[&str] = &[];
+
+    fn new(reply: Reply) -> Self;
+    fn opening(&mut self) -> Vec<Frame>;
+    fn delta(&mut self, index: usize, delta: Delta) -> Vec<Frame>;
+    fn closing(self) -> Vec<Frame>;
+    fn failure(self, error: ApiError) -> Frame;
+    /// With all deltas of each choice joined.
+    fn whole(self, wholes: Vec<Delta>) -> Response;
 }
 
 /// What stays the same throughout one response.
@@ -48,95 +53,65 @@ pub struct Reply {
     text: Arc<TextModel>,
     choices: usize,
     prompt_tokens: usize,
-    logprobs: bool,
+    rules: Arc<Rules>,
     delivery: Delivery,
+    echoed: Vec<(&'static str, Value)>,
 }
 
-#[derive(Serialize)]
-struct Envelope<'a, C> {
-    id: &'a str,
-    object: &'static str,
-    created: i64,
-    model: &'a str,
-    choices: Vec<C>,
-    usage: Option<Usage>,
-}
-
-#[derive(Serialize)]
-struct Usage {
-    prompt_tokens: usize,
-    completion_tokens: usize,
-    total_tokens: usize,
-    prompt_tokens_details: PromptDetails,
-    completion_tokens_details: CompletionDetails,
-}
-
-#[derive(Serialize)]
-struct CompletionDetails {
-    reasoning_tokens: usize,
-}
-
-#[derive(Serialize)]
-struct PromptDetails {
-    cached_tokens: usize,
+/// An event that is named as its `type`, with these other members.
+fn typed_frame(kind: &str, members: Value) -> Frame {
+    let mut data = json!({"type": kind});
+    members.as_object().into_iter().flatten().for_each(|(name, value)| data[name] = value.clone());
+    Event::default().event(kind).json_data(data)
 }
 
 impl Reply {
-    pub fn new<S: Shape>(
-        request: &ValidRequest,
+    pub fn new<D: Dialect>(
+        (request, body): (&ValidRequest, &Object),
         id: &str,
         model: &str,
         text: Arc<TextModel>,
     ) -> Self {
+        let given = |&name: &&'static str| Some((name, body.get(name)?.value.clone()));
         Self {
-            id: format!("{}-{id}", S::ID_PREFIX),
+            id: id.into(),
             created: chrono::Utc::now().timestamp(),
             model: model.to_owned(),
             text,
             choices: request.sequence_count(),
             prompt_tokens: request.prompt_tokens,
-            logprobs: request.logprobs,
+            rules: request.rules.clone(),
             delivery: request.delivery,
+            echoed: D::ECHOED.iter().filter_map(given).collect(),
         }
     }
 
-    pub async fn send<S: Shape>(self, deltas: Deltas) -> Result<Response, ApiError> {
-        match self.delivery {
-            Delivery::Whole => whole::respond::<S>(self, deltas).await,
-            Delivery::Stream { include_usage } => {
-                Ok(stream::respond::<S>(self, deltas, include_usage))
-            }
+    pub async fn send<D: Dialect>(self, mut deltas: Deltas) -> Result<Response, ApiError> {
+        if matches!(self.delivery, Delivery::Stream { .. }) {
+            return Ok(streamed(D::new(self), deltas));
         }
-    }
-
-    fn logprobs(&self) -> Option<&Vocabulary> {
-        self.logprobs.then_some(&self.text.vocabulary)
-    }
-
-    /// Reports usage if `counts` are given.
-    fn envelope<C>(
-        &self,
-        object: &'static str,
-        choices: Vec<C>,
-        counts: Option<TokenCounts>,
-    ) -> Envelope<'_, C> {
-        let usage = counts.map(|counts| Usage {
-            prompt_tokens: self.prompt_tokens,
-            completion_tokens: counts.generated,
-            total_tokens: self.prompt_tokens + counts.generated,
-            prompt_tokens_details: PromptDetails { cached_tokens: counts.cached },
-            completion_tokens_details: CompletionDetails { reasoning_tokens: counts.reasoning },
-        });
-        Envelope { id: &self.id, object, created: self.created, model: &self.model, choices, usage }
+        let mut wholes: Vec<_> = (0..self.choices).map(|_| Delta::default()).collect();
+        while let Some((index, delta)) = deltas.try_next().await? {
+            wholes[index].append(delta);
+        }
+        // The logprobs of a batch of long prompts come to many megabytes.
+        let write = tokio::task::spawn_blocking(move || D::new(self).whole(wholes));
+        write.await.map_err(|_| ApiError::internal("the response could not be written"))
     }
 }
 
-/// Widened, so that a reader gets the exact value whether it parses to 32 or 64 bits. JSON has no
-/// infinity, and OpenAI writes -9999 in its place.
-fn json_logprob(logprob: f32) -> f64 {
-    if logprob.is_finite() { logprob.into() } else { -9999.0 }
-}
-
-fn finish_reason(delta: &Delta) -> Option<&'static str> {
-    delta.end.map(|end| end.reason.name())
+fn streamed(mut dialect: impl Dialect, deltas: Deltas) -> Response {
+    let opening = stream::iter(dialect.opening());
+    let rest = stream::unfold(Some((dialect, deltas)), |state| async {
+        let (mut dialect, mut deltas) = state?;
+        Some(match deltas.next().await {
+            Some(Ok((index, delta))) => (dialect.delta(index, delta), Some((dialect, deltas))),
+            Some(Err(failure)) => (vec![dialect.failure(failure.into())], None),
+            None => (dialect.closing(), None),
+        })
+    });
+    let events = Sse::new(opening.chain(rest.flat_map(stream::iter)));
+    // Without this header, nginx collects the events into one buffer.
+    ([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
+        .into_response()
 }

@@ -17,7 +17,7 @@ use tower::ServiceExt;
 use trackyard_wire::generation::{Event, Failure, FinishReason, Generation, ScoredToken};
 
 use super::fixtures::{TEMPLATE, ids, model_with_template};
-use crate::{ApiConfig, Backend, EventStream, TextModel, routes};
+use crate::{AdapterName, ApiConfig, Backend, EventStream, TextModel, routes};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
@@ -86,6 +86,10 @@ impl Backend for Script {
         self.context_tokens
     }
 
+    fn adapters(&self) -> Vec<AdapterName> {
+        Vec::new()
+    }
+
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
         let nameless = |generation| Generation {
             request_id: String::new(),
@@ -128,12 +132,14 @@ pub struct Server {
 
 impl Server {
     pub fn with(text: TextModel, script: Script, api_key: Option<&str>) -> Self {
-        let config = ApiConfig { model_name: MODEL.into(), api_key: api_key.map(String::from) };
+        let config =
+            ApiConfig { model_name: MODEL.into(), api_key: api_key.map(String::from), guard: None };
         let (script, registry) = (Arc::new(script), Registry::new());
         let protected = Router::new().route("/v1/cluster", get(async || "{}"));
         let metrics = trackyard_service::Metrics::new(&registry, "n");
         let metrics = crate::RequestMetrics::new(&metrics, "m", false).unwrap();
-        let router = routes(config, text, script.clone(), metrics.into(), protected);
+        let router =
+            routes(config, text, script.clone(), metrics.into(), [protected, Router::new()]);
         Self { router, script, registry }
     }
 

@@ -1,5 +1,6 @@
 //! The API as a client sees it, over a scripted backend and small tokenizers.
 
+mod calls;
 mod chat;
 mod checkpoint;
 mod completions;

@@ -7,22 +7,28 @@ mod python;
 mod template;
 mod tiktoken;
 mod tojson;
+mod tools;
 mod vocabulary;
 
 use std::path::Path;
+use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::{Encoding, Model, Tokenizer};
+use trackyard_grammar::Compiler;
+use trackyard_wire::generation::Spellings;
 
 pub use decoder::Decoder;
 pub use files::LoadError;
 use files::{DEFAULT_TEMPLATE, Files};
 use template::ChatTemplate;
 pub use template::{Conversation, Message};
+use tools::Shown;
 pub use vocabulary::Vocabulary;
 
+use crate::calls::CallFormat;
 use crate::error::ApiError;
-use crate::output::{Markup, THINK_TAGS};
+use crate::output::{HARMONY_TOKENS, Markup, THINK_TAGS};
 use crate::request::Defaults;
 
 pub struct TextModel {
@@ -30,6 +36,13 @@ pub struct TextModel {
     template: Option<ChatTemplate>,
     /// Where the checkpoint has another for conversations with tools.
     tools_template: Option<ChatTemplate>,
+    shown: Shown,
+    /// Made for the first request that has a grammar.
+    compiler: OnceLock<Result<Compiler, String>>,
+    /// `None` where the template writes calls in a way that is not known.
+    pub(crate) call_format: Option<&'static CallFormat>,
+    /// The special tokens that mark calls or reasoning.
+    pub(crate) markers: Vec<(String, u32)>,
     pub(crate) markup: Markup,
     pub(crate) defaults: Defaults,
     pub(crate) vocabulary: Vocabulary,
@@ -67,7 +80,24 @@ impl TextModel {
         };
         let (template, tools_template) = (template(DEFAULT_TEMPLATE)?, template("tool_use")?);
         let shows_thinking = template.as_ref().is_some_and(|it| it.mentions(THINK_TAGS[1]));
+        let for_tools = tools_template.as_ref().or(template.as_ref());
+        let shown = for_tools.map(Shown::by).unwrap_or_default();
+        let mentions = |word: &str| for_tools.is_some_and(|template| template.mentions(word));
+        let call_format = CallFormat::detect(shown.call.as_deref(), mentions);
+        let is_marker = |text: &str| {
+            THINK_TAGS.iter().chain(&HARMONY_TOKENS).any(|tag| *tag == text)
+                || call_format.is_some_and(|format| format.has_literal(text))
+        };
+        let added = tokenizer.get_added_tokens_decoder().into_iter();
+        let special = added.filter(|(id, token)| token.special && (*id as usize) < vocab_size);
+        let mut markers: Vec<_> = special.map(|(id, token)| (token.content, id)).collect();
+        markers.retain(|(text, _)| !text.is_empty() && is_marker(text));
+        markers.sort();
         Ok(Self {
+            shown,
+            compiler: OnceLock::new(),
+            call_format,
+            markers,
             vocabulary: Vocabulary::new(&tokenizer, vocab_size).map_err(failed)?,
             markup: Markup::detect(|token| tokenizer.token_to_id(token), shows_thinking),
             defaults: files.defaults()?,
@@ -83,6 +113,18 @@ impl TextModel {
         self.tokenizer.encode_fast(text, add_special).map_err(|cause| {
             ApiError::invalid("prompt", format_args!("cannot be tokenized: {cause}"))
         })
+    }
+
+    /// What a track needs to follow this model's grammars.
+    pub fn spellings(&self) -> Spellings {
+        let is_special = |id| self.vocabulary.is_special(id) || self.end_tokens.contains(&id);
+        let ids = 0..self.vocabulary.size() as u32;
+        Spellings(ids.map(|id| (self.vocabulary.bytes(id).to_vec(), is_special(id))).collect())
+    }
+
+    pub(crate) fn compiler(&self) -> Result<&Compiler, ApiError> {
+        let compiler = self.compiler.get_or_init(|| Compiler::new(&self.spellings()));
+        compiler.as_ref().map_err(|cause| ApiError::internal(format!("no grammar works: {cause}")))
     }
 
     /// The token as the tokenizer's own vocabulary spells it.
@@ -106,7 +148,8 @@ impl TextModel {
         text.is_ok_and(|text| text.trim_end().ends_with(THINK_TAGS[0]))
     }
 
-    pub(crate) fn render_chat(&self, conversation: Conversation) -> Result<String, ApiError> {
+    pub(crate) fn render_chat(&self, mut conversation: Conversation) -> Result<String, ApiError> {
+        self.shown.fill_in(self.call_format, &mut conversation);
         let for_tools = self.tools_template.as_ref().filter(|_| conversation.tools.is_some());
         let template = for_tools.or(self.template.as_ref()).ok_or_else(|| {
             ApiError::invalid(

@@ -6,7 +6,6 @@ use std::fmt::Write;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
-use serde_json::json;
 
 use super::python;
 use super::tojson::tojson;
@@ -38,8 +37,6 @@ pub struct Conversation<'a> {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
-    /// DeepSeek V3's shows calls only then. Others print a null, or fail on it.
-    wants_calls_without_content: bool,
 }
 
 impl ChatTemplate {
@@ -70,29 +67,7 @@ impl ChatTemplate {
             environment.add_global(name, Value::from_serialize(token));
         }
         environment.add_template_owned(NAME, without_generation_tags(source))?;
-        let mut template =
-            Self { environment, source: source.into(), wants_calls_without_content: false };
-        if template.sample_call().is_none() {
-            template.wants_calls_without_content = true;
-            template.wants_calls_without_content = template.sample_call().is_some();
-        }
-        Ok(template)
-    }
-
-    /// A conversation that ends in a call, if the template shows calls.
-    pub fn sample_call(&self) -> Option<String> {
-        const NAME: &str = "sample_function";
-        let function = json!({"name": NAME, "arguments": r#"{"sample_key": "sample_value"}"#});
-        let call = json!({"id": "call00001", "type": "function", "function": function});
-        let message = |role, content: &str, tool_calls| Message {
-            role,
-            content: Some(content.into()),
-            tool_calls,
-            ..Message::default()
-        };
-        let messages = vec![message("user", "?", vec![]), message("assistant", "", vec![call])];
-        let text = self.render(Conversation { messages, ..Conversation::default() });
-        text.ok().filter(|text| text.contains(NAME))
+        Ok(Self { environment, source: source.into() })
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -105,9 +80,6 @@ impl ChatTemplate {
         if !["'developer'", "\"developer\""].iter().any(|role| self.mentions(role)) {
             let renamed = messages.iter_mut().filter(|message| message.role == "developer");
             renamed.for_each(|message| message.role = "system");
-        }
-        for message in messages.iter_mut().filter(|message| !message.tool_calls.is_empty()) {
-            message.content.take_if(|text| text.is_empty() && self.wants_calls_without_content);
         }
         let template = self.environment.get_template(NAME)?;
         let render = |messages: &Value| {

@@ -58,7 +58,7 @@ impl<D: Device> Layer<D> {
     fn answer(&self, device: &D, call: (Operand, Routes)) -> Result<Sums> {
         let (mut input, mut routes, mut scratch, mut sums) = Default::default();
         device.upload_call(call, &mut input, &mut routes)?;
-        device.run_experts(&self.experts, &input, &routes, &mut scratch, &mut sums)?;
+        device.run_experts((&self.experts, &[]), &input, &routes, &mut scratch, &mut sums)?;
         Ok(device.download_sums(&sums)?.into_owned())
     }
 
@@ -70,7 +70,7 @@ impl<D: Device> Layer<D> {
             (routes(device, &logits(count), EXPERTS, TOP_K)?, Default::default());
         if nodes == 0 {
             device.run_experts(
-                &self.experts,
+                (&self.experts, &[]),
                 &input,
                 &routes,
                 &mut Default::default(),

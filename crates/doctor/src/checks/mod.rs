@@ -1,6 +1,7 @@
 //! Each kernel is held to the scalar reference within rounding, and to itself bit for bit however
 //! its rows are batched. Shapes are odd on purpose, and large enough to reach every tile of a GPU.
 
+mod adapters;
 mod attention;
 mod experts;
 mod model;
@@ -116,6 +117,7 @@ pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     checker.attempt("attention", attention::check);
     checker.attempt("recurrence", recurrence::check);
     checker.attempt("gate", experts::check_gate);
+    checker.attempt("adapters", adapters::check);
     checker.attempt("sampling", sampling::check);
     for format in WeightFormat::ALL {
         checker.attempt(&format!("products {format}"), |c| products::check(c, format));

@@ -73,7 +73,7 @@ fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Ve
         random(7, 200 * width),
     );
     let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
-    device.mlp(&mlp, &input, &mut scratch, &mut out)?;
+    device.mlp((&mlp, &[]), &input, &mut scratch, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
 

@@ -21,9 +21,13 @@ const SETTINGS: [fn(&mut Sampler); 10] = [
 
 fn draw<D: Device>(device: &D, vocabulary: usize) -> Result<Vec<Option<Scored>>> {
     let uniforms = random(1, 3 * SETTINGS.len()).into_iter().map(|value| f64::from(value.abs()));
-    let sampled = uniforms.zip(SETTINGS.iter().cycle()).map(|(uniform, configure)| {
+    let settings = uniforms.zip(SETTINGS.iter().cycle()).enumerate();
+    let sampled = settings.map(|(index, (uniform, configure))| {
         let mut sampler = sampler(uniform);
         configure(&mut sampler);
+        if index % 3 == 1 {
+            sampler.allowed = vec![0x0120_0410; vocabulary.div_ceil(32)];
+        }
         Pick::Sampled(sampler)
     });
     let picks = [0, 0, 60].map(Pick::Given).into_iter().chain(sampled);

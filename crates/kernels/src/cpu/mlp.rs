@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::Cpu;
+use super::low_rank::{Deltas, Updates, adapt, add};
 use super::math::over_one_plus_exp;
 use super::matrix::Matrix;
 use super::pool::Disjoint;
@@ -13,9 +14,13 @@ use super::simd::{LANES, kernel};
 use crate::combine::MAX_STEPS;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
+use crate::low_rank::check_fit;
 use crate::operand::largest_magnitude;
 use crate::tensor::interleave_mlp;
-use crate::{Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, WeightFormat};
+use crate::{
+    ByRow, Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, Update,
+    WeightFormat, mlp_update_shapes,
+};
 
 pub struct Mlp {
     /// Each strip is a panel of the gate projection and the same panel of the up projection.
@@ -75,9 +80,12 @@ impl Experts {
     }
 }
 
-/// The inner activations of each group.
 #[derive(Default)]
-pub struct Scratch(Vec<Operand>);
+pub struct Scratch {
+    /// The inner activations of each group.
+    inner: Vec<Operand>,
+    pub(super) deltas: Deltas,
+}
 
 /// The rows that one block of weights has to process.
 struct Group<'a> {
@@ -85,6 +93,28 @@ struct Group<'a> {
     rows: Vec<u32>,
     /// For experts, what turns each row's output into steps.
     factors: Vec<f32>,
+    /// For each row, unless no row of the batch has one.
+    updates: Vec<Option<&'a Update>>,
+    /// The rows of the groups before it.
+    first_job: usize,
+}
+
+impl Mlp {
+    /// Each row's entry `index`.
+    fn updates<'a>(
+        &self,
+        all: ByRow<'a, Updates>,
+        (rows, index): (&[u32], usize),
+    ) -> Result<Vec<Option<&'a Update>>> {
+        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
+        let checked = |updates: &'a Updates| {
+            let update = updates.get(index)?;
+            (0..2).try_for_each(|half| check_fit(update[half].shape(), shapes[half]))?;
+            Ok(update)
+        };
+        let own = rows.iter().map_while(|&row| all.get(row as usize));
+        own.map(|updates| updates.map(checked).transpose()).collect()
+    }
 }
 
 kernel! {
@@ -107,26 +137,35 @@ kernel! {
 
 /// Computes every group's inner activations, already encoded for its down projection.
 fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch) -> Result<()> {
-    scratch.0.resize_with(scratch.0.len().max(groups.len()), Operand::default);
+    let Scratch { inner: inners, deltas } = scratch;
+    inners.resize_with(inners.len().max(groups.len()), Operand::default);
     let mut tasks = Vec::new();
-    for (index, (group, inner)) in groups.iter().zip(&mut scratch.0).enumerate() {
+    for (index, (group, inner)) in groups.iter().zip(&mut *inners).enumerate() {
         check_input("mlp", &group.mlp.gate_up, input)?;
         let down = group.mlp.down.shape;
         inner.reshape(down.format.encoding(), group.rows.len(), down.columns);
         tasks.extend((0..inner.blocks_per_row()).map(|block| (index, block)));
     }
     tasks.sort_by_key(|&(index, block)| groups[index].mlp.gate_up.node_of(2 * block));
-    let writers: Vec<_> = scratch.0[..groups.len()].iter_mut().map(OperandWriter::new).collect();
+    let rows = groups.iter().flat_map(|group| group.updates.iter().zip(&group.rows));
+    deltas.compute(cpu, rows.map(|(update, &row)| update.map(|it| (&it[0], input, row as usize))));
+    let writers: Vec<_> = inners[..groups.len()].iter_mut().map(OperandWriter::new).collect();
     cpu.pool.run(tasks.len(), |range| {
         let mut strips = [Vec::new(), Vec::new()];
         for task in range {
             let ((index, block), next) = (tasks[task], tasks[(task + 1) % tasks.len()]);
-            let Group { mlp, rows, .. } = &groups[index];
+            let Group { mlp, rows, updates, first_job, .. } = &groups[index];
             let [first, second] = [0, 1].map(|half| (&mlp.gate_up, 2 * block + half));
             let order = [first, second, (&groups[next.0].mlp.gate_up, 2 * next.1)];
             for (half, out) in strips.iter_mut().enumerate() {
                 out.resize(rows.len(), Strip::default());
                 multiply_strip(cpu.isa, [order[half], order[half + 1]], input, rows, out);
+                for (job, strip) in (*first_job..).zip(&mut out[..updates.len()]) {
+                    for (outputs, first) in strip.iter_mut().zip([0, mlp.gate_up.strips() / 2]) {
+                        let own = deltas.of(job, first + block).into_iter();
+                        own.for_each(|deltas| add(outputs, &deltas[half * LANES..]));
+                    }
+                }
             }
             swiglu(cpu.isa, mlp, [&strips[0], &strips[1]], block, &writers[index]);
         }
@@ -136,26 +175,29 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
 
 pub(super) fn dense(
     cpu: &Cpu,
-    mlp: &Mlp,
+    (mlp, updates): (&Mlp, ByRow<Updates>),
     input: &Operand,
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
-    let group = Group { mlp, rows: (0..input.rows as u32).collect(), factors: Vec::new() };
+    let rows: Vec<_> = (0..input.rows as u32).collect();
+    let own = mlp.updates(updates, (&rows, 0))?;
+    let group = Group { mlp, rows, factors: Vec::new(), updates: own, first_job: 0 };
     activate(cpu, &[group], input, scratch)?;
-    product(cpu, &mlp.down, &scratch.0[0], out)
+    product(cpu, &mlp.down, &scratch.inner[0], out)?;
+    adapt(cpu, (updates, 1), &scratch.inner[0], &mut scratch.deltas, out)
 }
 
 /// Marks the rows of an absent expert as faulty.
 fn group_by_expert<'a>(
-    experts: &'a Experts,
+    (experts, updates): (&'a Experts, ByRow<'a, Updates>),
     routes: &Routes,
     sums: &mut Sums,
 ) -> Result<Vec<Group<'a>>> {
     let (mut pairs, rows) = (routes.pairs.clone(), routes.step_exponents.len());
     pairs.iter().try_for_each(|pair| check_index("run_experts", "row", pair.row as usize, rows))?;
     pairs.sort_by_key(|pair| pair.expert);
-    let mut groups = Vec::new();
+    let (mut groups, mut first_job) = (Vec::new(), 0);
     for pairs in pairs.chunk_by(|a, b| a.expert == b.expert) {
         let Some((Some(mlp), tokens)) = experts.0.get(pairs[0].expert as usize) else {
             pairs.iter().for_each(|pair| sums.mark_faulty(pair.row as usize));
@@ -165,8 +207,11 @@ fn group_by_expert<'a>(
         let factor = |pair: &Pair| {
             libm::ldexpf(pair.weight, -i32::from(routes.step_exponents[pair.row as usize]))
         };
-        let rows = pairs.iter().map(|pair| pair.row).collect();
-        groups.push(Group { mlp, rows, factors: pairs.iter().map(factor).collect() });
+        let rows: Vec<_> = pairs.iter().map(|pair| pair.row).collect();
+        let updates = mlp.updates(updates, (&rows, pairs[0].expert as usize))?;
+        let factors = pairs.iter().map(factor).collect();
+        groups.push(Group { mlp, rows, factors, updates, first_job });
+        first_job += pairs.len();
     }
     Ok(groups)
 }
@@ -217,16 +262,24 @@ kernel! {
 
 pub(super) fn run_experts(
     cpu: &Cpu,
-    experts: &Experts,
+    experts: (&Experts, ByRow<Updates>),
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,
     out: &mut Sums,
 ) -> Result<()> {
     check_shape("run_experts", "rows", input.rows, routes.step_exponents.len())?;
+    if !experts.1.is_empty() {
+        check_shape("run_experts", "updates", input.rows, experts.1.len())?;
+    }
     out.reset(input.rows, input.width);
     let groups = group_by_expert(experts, routes, out)?;
     activate(cpu, &groups, input, scratch)?;
+    let Scratch { inner: inners, deltas } = scratch;
+    let jobs = groups.iter().zip(&*inners).flat_map(|(group, inner)| {
+        (0..).zip(&group.updates).map(move |(row, update)| update.map(|it| (&it[1], inner, row)))
+    });
+    deltas.compute(cpu, jobs);
 
     let sums = SumsWriter {
         width: input.width,
@@ -237,12 +290,16 @@ pub(super) fn run_experts(
     let in_order: Vec<u32> = (0..most_rows as u32).collect();
     cpu.pool.run(input.blocks_per_row(), |strips| {
         let mut outputs = vec![Strip::default(); most_rows];
-        for (index, (group, inner)) in groups.iter().zip(&scratch.0).enumerate() {
+        for (index, (group, inner)) in groups.iter().zip(&*inners).enumerate() {
             let (rows, down) = (&in_order[..group.rows.len()], &group.mlp.down);
             let next_group = (&groups[(index + 1) % groups.len()].mlp.down, strips.start);
             for strip in strips.clone() {
                 let next = if strip + 1 < strips.end { (down, strip + 1) } else { next_group };
                 multiply_strip(cpu.isa, [(down, strip), next], inner, rows, &mut outputs);
+                for (job, outputs) in (group.first_job..).zip(&mut outputs[..group.updates.len()]) {
+                    let own = deltas.of(job, strip).into_iter();
+                    own.for_each(|deltas| add(outputs.as_flattened_mut(), deltas));
+                }
                 add_steps(cpu.isa, group, strip, &outputs, &sums);
             }
         }

@@ -7,6 +7,7 @@ mod cache;
 mod gate;
 mod isa;
 mod latent;
+mod low_rank;
 mod math;
 mod matrix;
 mod memory;
@@ -29,14 +30,15 @@ use std::ops::Range;
 
 pub use isa::Isa;
 
+use self::low_rank::Updates;
 use self::mlp::{Experts, Mlp, Scratch};
 use self::{batch::Batch, cache::Cache, matrix::Matrix, rows::Rows};
 use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, DeltaWeights, Device, Draw, Encoding, Error, Gating, Input, MatrixShape,
+    AttentionShape, ByRow, DeltaWeights, Device, Draw, Encoding, Error, Gating, Input, MatrixShape,
     MlpShape, Norm, Offer, Operand, PageLayout, Result, Rope, Routes, Scored, Segment, Squash,
-    Sums, Swiglu, Tensor, Transfer, WeightFormat,
+    Sums, Swiglu, Tensor, Transfer, Update, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits. A test pins the two together.
@@ -68,6 +70,7 @@ impl Device for Cpu {
     type Matrix = Matrix;
     type Mlp = Mlp;
     type Experts = Experts;
+    type Updates = Updates;
     type Cache = Cache;
     type Rows = Rows;
     type Operand = Operand;
@@ -125,6 +128,20 @@ impl Device for Cpu {
 
     fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
         experts.tokens(expert)
+    }
+
+    fn new_updates(&self, count: usize) -> Result<Updates> {
+        Ok(Updates(vec![Update::default(); count]))
+    }
+
+    fn set_update(&self, updates: &mut Updates, index: usize, update: Update) -> Result<()> {
+        updates.get(index)?;
+        updates.0[index] = update;
+        Ok(())
+    }
+
+    fn export_update(&self, updates: &Updates, index: usize) -> Result<Update> {
+        updates.get(index).cloned()
     }
 
     fn cache_page_bytes(&self, layout: PageLayout) -> usize {
@@ -200,6 +217,16 @@ impl Device for Cpu {
         product::by_head(self, matrix, (heads, outputs), operand, out)
     }
 
+    fn adapt(
+        &self,
+        updates: ByRow<Updates>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        low_rank::adapt(self, (updates, 0), input, &mut scratch.deltas, out)
+    }
+
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
         rows::join_heads(self, sides, heads, out)
     }
@@ -249,7 +276,13 @@ impl Device for Cpu {
         recurrence::recur(self, cache, input, weights, batch, out)
     }
 
-    fn mlp(&self, mlp: &Mlp, input: &Operand, scratch: &mut Scratch, out: &mut Rows) -> Result<()> {
+    fn mlp(
+        &self,
+        mlp: (&Mlp, ByRow<Updates>),
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
         mlp::dense(self, mlp, input, scratch, out)
     }
 
@@ -265,7 +298,7 @@ impl Device for Cpu {
 
     fn run_experts(
         &self,
-        experts: &Experts,
+        experts: (&Experts, ByRow<Updates>),
         input: &Operand,
         routes: &Routes,
         scratch: &mut Scratch,

@@ -82,6 +82,11 @@ fn choose(isa: Isa, mut logits: Vec<f32>, sampler: &Sampler, weights: &mut [f32]
         // An extreme penalty can overflow.
         *logit = (penalized + adjustment.bias).clamp(f32::MIN, f32::MAX);
     }
+    for (logits, word) in logits.chunks_mut(32).zip(&sampler.allowed) {
+        for (bit, logit) in logits.iter_mut().enumerate() {
+            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+        }
+    }
     let largest = largest(isa, &logits);
     let likeliest = logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32;
     if sampler.temperature == 0.0 {

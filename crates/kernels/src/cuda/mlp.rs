@@ -7,6 +7,7 @@ use super::buffer::Buffer;
 use super::compile::{Program, source};
 use super::driver::{Address, Pinned};
 use super::gate::{Routes, Sums};
+use super::low_rank::{Adaptation, Updates, adapt, distinct};
 use super::matrix::{Matrix, MatrixView, PANEL_ROWS};
 use super::product::{self, Bf16Rows, Product, Products, TILES, Tile};
 use super::queue::Queue;
@@ -15,7 +16,7 @@ use super::{Cuda, Scratch, mirrored};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::tensor::interleave_mlp;
-use crate::{Error, MlpShape, Result, Swiglu, Tensor, WeightFormat};
+use crate::{ByRow, Error, MlpShape, Result, Swiglu, Tensor, WeightFormat, mlp_update_shapes};
 
 pub(super) const MAX_EXPERTS: usize = 2048;
 
@@ -25,7 +26,7 @@ pub(super) fn program() -> Program<1> {
 }
 
 mirrored! {
-    struct MlpView { gate_up: MatrixView, down: MatrixView, swiglu: Swiglu, unused: u32 }
+    struct MlpView { gate_up: MatrixView, down: MatrixView, swiglu: Swiglu, expert: u32 }
     struct Slot { row: u32, factor: f32 }
     struct Group { mlp: MlpView, first_slot: u32, slots: u32 }
     struct Grouping {
@@ -77,9 +78,15 @@ impl Mlp {
         })
     }
 
-    fn view(&self) -> MlpView {
+    fn view(&self, expert: usize) -> MlpView {
         let (gate_up, down) = (self.gate_up.view(), self.down.view());
-        MlpView { gate_up, down, swiglu: self.swiglu, unused: 0 }
+        MlpView { gate_up, down, swiglu: self.swiglu, expert: expert as u32 }
+    }
+
+    fn check_updates(&self, updates: &[&Updates], index: usize) -> Result<()> {
+        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
+        let check = |it: &&Updates| (0..2).try_for_each(|half| it.check(index, half, shapes[half]));
+        updates.iter().try_for_each(check)
     }
 
     fn inner_stride(&self) -> usize {
@@ -91,11 +98,44 @@ impl Scratch {
     fn inner_rows(&mut self, cuda: &Cuda, count: usize, stride: usize) -> Result<Bf16Rows> {
         Ok(Bf16Rows { address: self.work.reserve(&cuda.queue, 2 * count * stride)?, count, stride })
     }
+
+    /// Room for what adapters add to so many slots, with no input yet. Its `out` is null if no
+    /// row has an update.
+    fn adaptation(
+        &mut self,
+        cuda: &Cuda,
+        (updates, rows): (ByRow<Updates>, usize),
+        (slots, stride): (usize, usize),
+    ) -> Result<Adaptation> {
+        if updates.is_empty() {
+            return Ok(Adaptation::default());
+        }
+        Ok(Adaptation {
+            tables: self.tables(cuda, updates, rows)?,
+            out: self.deltas.reserve(&cuda.queue, slots * stride * size_of::<f32>())?,
+            out_stride: stride as u32,
+            heads: 1,
+            ..Adaptation::default()
+        })
+    }
+}
+
+impl Adaptation {
+    /// Returns the product that takes these deltas.
+    fn precede(self, cuda: &Cuda, grid: [usize; 2], input: Bf16Rows, product: Product) -> Product {
+        if self.out != 0 {
+            let (input, input_stride) = (input.address, input.stride as u32);
+            let Product { groups, slots, .. } = product;
+            let adaptation = Self { input, input_stride, groups, slots, ..self };
+            cuda.queue.launch(cuda.kernels.adapt, grid, &adaptation);
+        }
+        Product { deltas: self.out, delta_stride: self.out_stride, ..product }
+    }
 }
 
 pub(super) fn dense(
     cuda: &Cuda,
-    mlp: &Mlp,
+    (mlp, updates): (&Mlp, ByRow<Updates>),
     input: &Operand,
     scratch: &mut Scratch,
     out: &mut Rows,
@@ -110,8 +150,13 @@ pub(super) fn dense(
         swiglu: mlp.swiglu,
         ..Product::default()
     };
+    mlp.check_updates(&distinct(updates), 0)?;
+    let adaptation =
+        scratch.adaptation(cuda, (updates, input.rows), (input.rows, 2 * inner.stride))?;
+    let to = adaptation.precede(cuda, [input.rows, 1], input.into(), to);
     product::launch_dense(cuda, &mlp.gate_up, |kernels| kernels.activate, input.into(), to);
-    product::product(cuda, &mlp.down, inner, out)
+    product::product(cuda, &mlp.down, inner, out)?;
+    adapt(cuda, (updates, 1), (inner, mlp.down.shape.columns), scratch, out)
 }
 
 /// One layer's experts, with a table of them on the GPU, so that routes need not visit the host.
@@ -137,7 +182,7 @@ impl Experts {
 
     pub(super) fn set(&mut self, expert: usize, mlp: Option<Mlp>) -> Result<()> {
         check_index("set_expert", "expert", expert, self.mlps.len())?;
-        let entry = mlp.as_ref().map(Mlp::view).unwrap_or_default();
+        let entry = mlp.as_ref().map(|mlp| mlp.view(expert)).unwrap_or_default();
         let to = self.table.address + (expert * size_of::<MlpView>()) as u64;
         self.queue.upload(to, bytemuck::bytes_of(&entry))?;
         self.mlps[expert] = mlp;
@@ -167,7 +212,7 @@ impl Drop for Experts {
 
 pub(super) fn run_experts(
     cuda: &Cuda,
-    experts: &Experts,
+    (experts, updates): (&Experts, ByRow<Updates>),
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,
@@ -175,7 +220,10 @@ pub(super) fn run_experts(
 ) -> Result<()> {
     check_shape("run_experts", "rows", input.rows, routes.rows)?;
     let (mut held, mut stride, mut formats) = (0, 0, Vec::<&Arc<Products>>::new());
-    for mlp in experts.mlps.iter().flatten() {
+    let adapters = distinct(updates);
+    for (expert, mlp) in (0..).zip(&experts.mlps).filter_map(|(at, mlp)| Some((at, mlp.as_ref()?)))
+    {
+        mlp.check_updates(&adapters, expert)?;
         mlp.gate_up.check_input("mlp", input)?;
         (held, stride) = (held + 1, stride.max(mlp.inner_stride()));
         if !formats.iter().any(|known| Arc::ptr_eq(known, &mlp.down.products)) {
@@ -226,10 +274,16 @@ pub(super) fn run_experts(
         ..Product::default()
     };
     let [up, down] = panels.map(|panels| [panels.div_ceil(tile.panels), group_count]);
+    let slot_shape = (pairs, input.width.max(2 * stride));
+    let adaptation = scratch.adaptation(cuda, (updates, input.rows), slot_shape)?;
+    let grid = [tile.tokens, group_count];
     // Each format's kernels pass over the experts of the others.
-    for kernels in formats.iter().map(|products| products.0[index]) {
-        cuda.queue.launch(kernels.activate, up, &between(input.into(), inner.address, stride));
-        cuda.queue.launch(kernels.contribute, down, &between(inner, grouping.sums, input.width));
-    }
+    let kernels = formats.iter().map(|products| products.0[index]);
+    let to = between(input.into(), inner.address, stride);
+    let to = adaptation.precede(cuda, grid, input.into(), to);
+    kernels.clone().for_each(|kernels| cuda.queue.launch(kernels.activate, up, &to));
+    let to = between(inner, grouping.sums, input.width);
+    let to = Adaptation { half: 1, ..adaptation }.precede(cuda, grid, inner, to);
+    kernels.for_each(|kernels| cuda.queue.launch(kernels.contribute, down, &to));
     Ok(())
 }

@@ -7,6 +7,7 @@ mod cache;
 mod compile;
 mod driver;
 mod gate;
+mod low_rank;
 mod matrix;
 mod mlp;
 mod nccl;
@@ -32,6 +33,7 @@ use self::cache::Cache;
 use self::compile::{Compiler, Constants, Program};
 use self::driver::{Gpu, Kernel};
 use self::gate::{Routes, Sums};
+use self::low_rank::Updates;
 use self::matrix::{Matrix, Slab};
 use self::mlp::{Experts, Mlp};
 use self::nccl::Collective;
@@ -40,9 +42,9 @@ use self::queue::Queue;
 use self::rows::{Operand, Rows, Vector};
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, DeltaWeights, Device, Draw, Encoding, Gating, Input, MatrixShape, MlpShape,
-    Norm, Offer, PageLayout, Result, Rope, Scored, Segment, Squash, Swiglu, Tensor, Transfer,
-    WeightFormat,
+    AttentionShape, ByRow, DeltaWeights, Device, Draw, Encoding, Gating, Input, MatrixShape,
+    MlpShape, Norm, Offer, PageLayout, Result, Rope, Scored, Segment, Squash, Swiglu, Tensor,
+    Transfer, Update, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits.
@@ -66,6 +68,7 @@ struct Kernels {
     pack: Kernel,
     group: Kernel,
     sample: Kernel,
+    adapt: Kernel,
 }
 
 #[derive(Default)]
@@ -74,6 +77,9 @@ pub struct Scratch {
     work: Buffer,
     groups: Buffer,
     slots: Buffer,
+    /// Each row's table of updates, and what they add to each slot.
+    tables: Buffer,
+    deltas: Buffer,
     draws: Buffer,
     results: Buffer,
 }
@@ -113,8 +119,9 @@ impl Cuda {
         let [pack] = compiler.load(&gpu, &matrix::program())?;
         let [group] = compiler.load(&gpu, &mlp::program())?;
         let [sample] = compiler.load(&gpu, &sample::program())?;
+        let [adapt] = compiler.load(&gpu, &low_rank::program())?;
         let (queue, kernels) =
-            (Arc::new(Queue::new(gpu)?), Kernels { rows, select, pack, group, sample });
+            (Arc::new(Queue::new(gpu)?), Kernels { rows, select, pack, group, sample, adapt });
         let (products, cache_kernels, slab) = Default::default();
         Ok(Self { ordinal, queue, compiler, kernels, products, cache_kernels, slab })
     }
@@ -145,6 +152,7 @@ impl Device for Cuda {
     type Matrix = Matrix;
     type Mlp = Mlp;
     type Experts = Experts;
+    type Updates = Updates;
     type Cache = Cache;
     type Rows = Rows;
     type Operand = Operand;
@@ -200,6 +208,18 @@ impl Device for Cuda {
 
     fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
         experts.tokens(expert)
+    }
+
+    fn new_updates(&self, count: usize) -> Result<Updates> {
+        Updates::new(self, count)
+    }
+
+    fn set_update(&self, updates: &mut Updates, index: usize, update: Update) -> Result<()> {
+        updates.set(self, index, &update)
+    }
+
+    fn export_update(&self, updates: &Updates, index: usize) -> Result<Update> {
+        updates.export(self, index)
     }
 
     fn cache_page_bytes(&self, layout: PageLayout) -> usize {
@@ -273,6 +293,16 @@ impl Device for Cuda {
         product::by_head(self, matrix, (heads, outputs), (&*operand).into(), out)
     }
 
+    fn adapt(
+        &self,
+        updates: ByRow<Updates>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        low_rank::adapt(self, (updates, 0), (input.into(), input.width), scratch, out)
+    }
+
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
         rows::join_heads(self, sides, heads, out)
     }
@@ -322,7 +352,13 @@ impl Device for Cuda {
         recurrence::recur(self, cache, input, weights, batch, out)
     }
 
-    fn mlp(&self, mlp: &Mlp, input: &Operand, scratch: &mut Scratch, out: &mut Rows) -> Result<()> {
+    fn mlp(
+        &self,
+        mlp: (&Mlp, ByRow<Updates>),
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
         mlp::dense(self, mlp, input, scratch, out)
     }
 
@@ -338,7 +374,7 @@ impl Device for Cuda {
 
     fn run_experts(
         &self,
-        experts: &Experts,
+        experts: (&Experts, ByRow<Updates>),
         input: &Operand,
         routes: &Routes,
         scratch: &mut Scratch,

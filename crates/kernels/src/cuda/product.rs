@@ -71,12 +71,13 @@ mirrored! {
         input: Address,
         out: Address,
         faulty: Address,
+        deltas: Address,
         rows: u32,
         input_stride: u32,
         out_stride: u32,
         heads: u32,
         swiglu: Swiglu,
-        unused: u32,
+        delta_stride: u32,
     }
 }
 

@@ -25,12 +25,15 @@ mirrored! {
         top_k: u32,
         top_p: f32,
         min_p: f32,
+        mask: u32,
+        unused: u32,
     }
     struct ScoredView { token: u32, logprob: f32 }
     struct Sampling {
         logits: Address,
         draws: Address,
         adjustments: Address,
+        masks: Address,
         results: Address,
         work: Address,
         vocabulary: u32,
@@ -40,14 +43,23 @@ mirrored! {
     }
 }
 
-fn view(draw: &Draw, vocabulary: usize, adjustments: &mut Vec<Adjustment>) -> DrawView {
+fn view(
+    draw: &Draw,
+    vocabulary: usize,
+    adjustments: &mut Vec<Adjustment>,
+    masks: &mut Vec<u32>,
+) -> DrawView {
     let alternatives = draw.alternatives.min(vocabulary) as u32;
     match &draw.pick {
         Pick::Given(token) => DrawView { given: *token, alternatives, ..DrawView::default() },
         Pick::Sampled(sampler) => {
             let first_adjustment = adjustments.len() as u32;
             adjustments.extend(&sampler.adjustments);
+            let mask = if sampler.allowed.is_empty() { NO_TOKEN } else { masks.len() as u32 };
+            masks.extend(&sampler.allowed);
             DrawView {
+                mask,
+                unused: 0,
                 uniform: sampler.uniform,
                 given: NO_TOKEN,
                 alternatives,
@@ -70,17 +82,19 @@ pub(super) fn sample(
     scratch: &mut Scratch,
 ) -> Result<Vec<Option<Scored>>> {
     check_draws(draws, (logits.count, logits.width))?;
-    let (queue, mut adjustments) = (&cuda.queue, Vec::new());
+    let (queue, mut adjustments, mut masks) = (&cuda.queue, Vec::new(), Vec::new());
     let views: Vec<_> =
-        draws.iter().map(|draw| view(draw, logits.width, &mut adjustments)).collect();
+        draws.iter().map(|draw| view(draw, logits.width, &mut adjustments, &mut masks)).collect();
     let per_row = 1 + views.iter().map(|view| view.alternatives as usize).max().unwrap_or(0);
     let mut results = vec![ScoredView::default(); draws.len() * per_row];
-    let [draws, adjustments] =
-        scratch.draws.write_tables(queue, [cast_slice(&views), cast_slice(&adjustments)])?;
+    let [draws, adjustments, masks] = scratch
+        .draws
+        .write_tables(queue, [cast_slice(&views), cast_slice(&adjustments), cast_slice(&masks)])?;
     let sampling = Sampling {
         logits: logits.view().values,
         draws,
         adjustments,
+        masks,
         results: scratch.results.reserve(queue, size_of_val(&results[..]))?,
         work: scratch.work.reserve(queue, 3 * logits.count * logits.width * size_of::<u32>())?,
         vocabulary: logits.width as u32,

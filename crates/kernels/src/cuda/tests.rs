@@ -24,6 +24,7 @@ fn compile_everything(architecture: u32) {
     compile(architecture, matrix::program());
     compile(architecture, mlp::program());
     compile(architecture, sample::program());
+    compile(architecture, low_rank::program());
     for (width, latent_width) in
         [(16, None), (64, None), (128, None), (256, None), (576, Some(512))]
     {

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use self::health::Failover;
 use self::health::Overdue;
-use crate::replicas::{Demand, Share, Wanted, choose};
+use crate::replicas::{Demand, Need, Share, Wanted, choose};
 use crate::{Replicas, ShardId};
 
 /// How often a node that owes a reply is asked for a sign of life.
@@ -57,6 +57,8 @@ struct Call {
 pub struct Gather {
     /// For each pair.
     shards: Vec<ShardId>,
+    /// For each row, or empty.
+    adapters: Vec<Option<u32>>,
     pairs_per_row: usize,
     /// The track's other layers, whose calls may be in the nodes' queues.
     ahead: usize,
@@ -83,6 +85,20 @@ impl Gather {
 
     pub fn behind(self, ahead: usize) -> Self {
         Self { ahead, ..self }
+    }
+
+    pub fn with_adapters(self, adapters: Vec<Option<u32>>) -> Self {
+        Self { adapters, ..self }
+    }
+
+    fn need(&self, pair: usize) -> Need {
+        (self.shards[pair], self.adapters.get(pair / self.pairs_per_row).copied().flatten())
+    }
+
+    /// Whether a pair can be run only without its adapter. Waiting would hold up the other rows.
+    pub fn lacks_part(&self, replicas: &Replicas) -> bool {
+        let pairs = 0..self.adapters.len() * self.pairs_per_row;
+        pairs.filter(|&pair| !self.counted[pair]).any(|pair| replicas.lacks_part(self.need(pair)))
     }
 
     pub fn is_done(&self) -> bool {
@@ -187,10 +203,10 @@ impl Gather {
             (!is_barred).then(|| failover.standing(node, || heard(index), now))
         };
         let mut standings: Vec<_> = replicas.nodes.iter().enumerate().map(standing).collect();
-        let has_holder = |shard, standings: &[Option<_>]| {
-            replicas.holders(shard).iter().any(|&node| standings[node].is_some())
+        let has_holder = |need, standings: &[Option<_>]| {
+            replicas.able(need).any(|node| standings[node].is_some())
         };
-        let homeless = orphans.extract_if(.., |pair| !has_holder(self.shards[*pair], &standings));
+        let homeless = orphans.extract_if(.., |pair| !has_holder(self.need(*pair), &standings));
         if let Some(pair) = homeless.last() {
             if now >= *self.stuck_since.get_or_insert(now) + self.wait {
                 return Err(self.shards[pair]);
@@ -216,7 +232,7 @@ impl Gather {
             let mut pairs = self.pairs_without(|call| call.overdue.is_none());
             pairs.retain(|pair| self.calls[&id].pairs.binary_search(pair).is_ok());
             // Unless all have another replica, the call must be waited for anyway.
-            let can_race = pairs.iter().all(|&pair| has_holder(self.shards[pair], &standings));
+            let can_race = pairs.iter().all(|&pair| has_holder(self.need(pair), &standings));
             if can_race && !pairs.is_empty() && failover.may_retry(cause) {
                 self.send(&pairs, nodes, &standings, (true, now), &mut actions);
             }
@@ -244,8 +260,11 @@ impl Gather {
     ) {
         let (mut by_shard, mut demands, mut wanted) = (BTreeMap::new(), Vec::new(), Vec::new());
         for &pair in pairs {
-            let demand = *by_shard.entry(self.shards[pair]).or_insert_with_key(|&shard| {
-                let holders = replicas.holders(shard).iter().copied();
+            // Rows stay together, and read the expert once, if all its copies have their adapters.
+            let need @ (shard, adapter) = self.need(pair);
+            let is_choosy = |_: &u32| replicas.able(need).count() < replicas.holders(shard).len();
+            let demand = *by_shard.entry((shard, adapter.filter(is_choosy))).or_insert_with(|| {
+                let holders = replicas.able(need);
                 let best = holders.clone().filter_map(|node| standings[node]).min();
                 let holders = holders.filter(|&node| standings[node] == best).collect();
                 demands.push(Demand { tokens: 0, holders });

@@ -23,6 +23,7 @@ impl Bench {
     fn new(nodes: usize) -> Self {
         let held: crate::ShardSet = shards().into_iter().collect();
         let holder = |n: usize| Holder {
+            adapters: Default::default(),
             id: n.to_string().into(),
             speed: 1.0,
             draining: false,

@@ -3,13 +3,16 @@
 mod by_load;
 mod by_rows;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use crate::{ShardId, ShardSet};
 
 /// Reading an expert's weights takes about as long as running this many tokens through them.
 pub const READ_COST_TOKENS: usize = 6;
+
+/// A shard, and the adapter whose part of it a row needs.
+pub type Need = (ShardId, Option<u32>);
 
 /// An expert node, as a track sees it.
 #[derive(Clone, Debug)]
@@ -18,6 +21,8 @@ pub struct Holder {
     pub speed: f64,
     pub draining: bool,
     pub held: ShardSet,
+    /// Those whose parts it has for all of them.
+    pub adapters: BTreeSet<u32>,
 }
 
 /// The expert nodes that a track reaches, which are known by their index here.
@@ -38,6 +43,17 @@ impl Replicas {
 
     pub(crate) fn holders(&self, shard: ShardId) -> &[usize] {
         self.holders.get(&shard).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn able(&self, (shard, adapter): Need) -> impl Iterator<Item = usize> + Clone {
+        let has =
+            move |node: &usize| adapter.is_none_or(|id| self.nodes[*node].adapters.contains(&id));
+        self.holders(shard).iter().copied().filter(has)
+    }
+
+    /// Whether the shard has copies, and none of them has the adapter's part.
+    pub fn lacks_part(&self, need: Need) -> bool {
+        !self.holders(need.0).is_empty() && self.able(need).next().is_none()
     }
 
     pub(crate) fn index_of(&self, id: &str) -> Option<usize> {

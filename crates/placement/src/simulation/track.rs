@@ -64,6 +64,7 @@ impl Track {
             (0..experts.len()).filter(|&n| experts[n].answers_track(now)).collect();
         let reports = linked.iter().filter_map(|&node| experts[node].seen_by_track.latest.clone());
         let holders = reports.map(|r| Holder {
+            adapters: Default::default(),
             id: r.id.into(),
             speed: 1.0,
             draining: r.draining,

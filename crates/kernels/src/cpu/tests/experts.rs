@@ -40,7 +40,7 @@ fn run(cpu: &Cpu, format: WeightFormat, input: &[f32], routes: &Routes) -> Sums 
         cpu.set_expert(&mut experts, expert, Some(load(cpu, expert, format))).unwrap();
     }
     let (input, mut sums) = (encoded(cpu, input, WIDTH, format.encoding()), Sums::default());
-    cpu.run_experts(&experts, &input, routes, &mut Scratch::default(), &mut sums).unwrap();
+    cpu.run_experts((&experts, &[]), &input, routes, &mut Scratch::default(), &mut sums).unwrap();
     sums
 }
 
@@ -90,7 +90,7 @@ fn a_dense_block_follows_the_formula() {
     let got = on_every_isa(|cpu| {
         let (mlp, mut out) = (load(cpu, 3, WeightFormat::Bf16), Rows::default());
         let input = encoded(cpu, &input(), WIDTH, Encoding::F32);
-        cpu.mlp(&mlp, &input, &mut Scratch::default(), &mut out).unwrap();
+        cpu.mlp((&mlp, &[]), &input, &mut Scratch::default(), &mut out).unwrap();
         values(&out)
     });
     let expected: Vec<_> = input().chunks(WIDTH).flat_map(|row| by_the_formula(3, row)).collect();

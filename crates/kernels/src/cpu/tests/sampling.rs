@@ -7,7 +7,15 @@ fn logits() -> Vec<f32> {
 }
 
 pub(super) fn sampler(uniform: f64) -> Sampler {
-    Sampler { adjustments: Vec::new(), temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, uniform }
+    Sampler {
+        adjustments: Vec::new(),
+        allowed: Vec::new(),
+        temperature: 1.0,
+        top_k: 0,
+        top_p: 1.0,
+        min_p: 0.0,
+        uniform,
+    }
 }
 
 fn draw(cpu: &Cpu, logits: &[f32], pick: Pick) -> Option<Scored> {

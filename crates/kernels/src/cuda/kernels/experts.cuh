@@ -25,7 +25,8 @@ struct Mlp {
     Matrix gate_up;
     Matrix down;
     Swiglu swiglu;
-    u32 unused;
+    // Its index in its layer.
+    u32 expert;
 };
 
 // A pair, among those of its expert.

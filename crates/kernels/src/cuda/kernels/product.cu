@@ -32,13 +32,15 @@ struct Product {
     const u16* input;
     void* out;
     u8* faulty;
+    // What adapters add to each slot's outputs, or null.
+    const float* deltas;
     u32 rows;
     u32 input_stride;
     u32 out_stride;
     // A row of a dense product is this many rows in memory, each with its own panels.
     u32 heads;
     Swiglu swiglu;
-    u32 unused;
+    u32 delta_stride;
 };
 
 using Sums = float[WARP_PANELS][WARP_OCTETS][4];
@@ -212,8 +214,13 @@ KERNEL(activate, Product) {
     };
     multiply(a, group.mlp.gate_up, group.slots, input_row, [&](u32 token) {
         u16* out = static_cast<u16*>(a.out) + u64(group.first_slot + token) * a.out_stride;
-        return [out, swiglu = group.mlp.swiglu](u32 panel, float gate, float up) {
-            out[panel * 8 + lane() / 4] = to_bf16(swiglu(gate, up));
+        const u64 first_delta = u64(group.first_slot + token) * a.delta_stride + lane() / 4;
+        return [&, out, first_delta](u32 panel, float gate, float up) {
+            if (a.deltas) {
+                gate += a.deltas[first_delta + panel * 8];
+                up += a.deltas[first_delta + (group.mlp.gate_up.panels + panel) * 8];
+            }
+            out[panel * 8 + lane() / 4] = to_bf16(group.mlp.swiglu(gate, up));
         };
     });
 }
@@ -225,8 +232,11 @@ KERNEL(contribute, Product) {
     multiply(a, group.mlp.down, group.slots, input_row, [&](u32 token) {
         const Slot slot = a.slots[group.first_slot + token];
         u64* sums = static_cast<u64*>(a.out) + u64(slot.row) * a.out_stride;
-        return [&, slot, sums](u32 panel, float upper, float lower) {
+        const u64 first_delta = u64(group.first_slot + token) * a.delta_stride;
+        return [&, slot, sums, first_delta](u32 panel, float upper, float lower) {
             const u32 column = panel * PANEL_ROWS + lane() / 4;
+            if (a.deltas && column < a.out_stride) upper += a.deltas[first_delta + column];
+            if (a.deltas && column + 8 < a.out_stride) lower += a.deltas[first_delta + column + 8];
             const float steps[2] = {upper * slot.factor, lower * slot.factor};
             // The sums of a faulty row are never read, so they may take anything.
             if (column < a.out_stride) atomicAdd(sums + column, u64(__float2ll_rn(steps[0])));

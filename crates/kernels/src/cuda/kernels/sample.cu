@@ -5,6 +5,7 @@
 #include "common.cuh"
 
 constexpr float LARGEST_FLOAT = 3.40282347e38f;
+constexpr u32 MINUS_INFINITY_BITS = 0xff800000;
 // The mass of the likeliest token. That of 2^22 tokens still fits.
 constexpr float FULL_MASS = 1ull << 40;
 
@@ -25,6 +26,9 @@ struct Draw {
     u32 top_k;
     float top_p;
     float min_p;
+    // Where its bits start, one for each token that it may take; or NO_TOKEN.
+    u32 mask;
+    u32 unused;
 };
 
 struct Scored {
@@ -36,6 +40,7 @@ struct Sampling {
     const float* logits;
     const Draw* draws;
     const Adjustment* adjustments;
+    const u32* masks;
     // For each row, the choice and then its alternatives. NO_TOKEN for a row that is not finite.
     Scored* results;
     // Three words for each logit.
@@ -165,13 +170,18 @@ struct Candidates {
 
 // `values` come as logits, and are left as weights.
 INLINE u32 choose(const Sampling& a, const Draw& draw, float* values, u32 likeliest) {
-    if (draw.adjustments > 0) {
+    if (draw.adjustments > 0 || draw.mask != NO_TOKEN) {
         FOR_EACH (index, draw.adjustments) {
             const Adjustment change = a.adjustments[draw.first_adjustment + index];
             const float logit = values[change.token];
             const float penalized = logit > 0.0f ? logit / change.penalty : logit * change.penalty;
             values[change.token] =
                 fminf(fmaxf(penalized + change.bias, -LARGEST_FLOAT), LARGEST_FLOAT);
+        }
+        __syncthreads();
+        FOR_EACH (token, draw.mask == NO_TOKEN ? 0 : a.vocabulary) {
+            const bool is_allowed = a.masks[draw.mask + token / 32] >> token % 32 & 1;
+            if (!is_allowed) values[token] = __uint_as_float(MINUS_INFINITY_BITS);
         }
         __syncthreads();
         likeliest = index_of(best_behind(values, a.vocabulary, ~0ull));

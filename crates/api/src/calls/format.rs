@@ -1,0 +1,200 @@
+//! The text around each family's calls.
+
+use rand::distr::{Alphanumeric, SampleString};
+use serde_json::Value;
+
+/// Calls are `opener lead NAME middle ARGUMENTS end (next NAME middle ARGUMENTS end)* close`.
+#[derive(PartialEq)]
+pub struct CallFormat {
+    /// What gives it away, in a call that the template has written or else in the template.
+    signature: &'static str,
+    /// The first is the one that is taught.
+    pub openers: &'static [&'static str],
+    /// Where the opener could be ordinary text too.
+    pub only_at_start: bool,
+    pub lead: &'static str,
+    /// Whether a colon and the call's number follow its name.
+    pub is_numbered: bool,
+    pub middle: &'static str,
+    /// Without them, the arguments are a JSON object.
+    pub tags: Option<Tags>,
+    pub end: &'static str,
+    /// Absent where a turn has one call.
+    pub next: Option<&'static str>,
+    pub close: &'static str,
+}
+
+/// An argument is `key NAME value VALUE close after`.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Tags {
+    pub key: &'static str,
+    pub value: &'static str,
+    pub close: &'static str,
+    pub after: &'static str,
+}
+
+/// Also for models that have no format of their own.
+const QWEN: CallFormat = CallFormat {
+    signature: "<tool_call>\n{\"name\"",
+    openers: &["<tool_call>"],
+    only_at_start: false,
+    lead: "\n{\"name\": \"",
+    is_numbered: false,
+    middle: "\", \"arguments\": ",
+    tags: None,
+    end: "}\n</tool_call>",
+    next: Some("\n<tool_call>\n{\"name\": \""),
+    close: "",
+};
+
+const QWEN_CODER: CallFormat = CallFormat {
+    signature: "<tool_call>\n<function=",
+    lead: "\n<function=",
+    middle: ">\n",
+    tags: Some(Tags { key: "<parameter=", value: ">\n", close: "\n</parameter>", after: "\n" }),
+    end: "</function>\n</tool_call>",
+    next: Some("\n<tool_call>\n<function="),
+    ..QWEN
+};
+
+const GLM_TAGS: Tags =
+    Tags { key: "<arg_key>", value: "</arg_key>\n<arg_value>", close: "</arg_value>", after: "\n" };
+const GLM: CallFormat = CallFormat {
+    signature: GLM_TAGS.value,
+    lead: "",
+    middle: "\n",
+    tags: Some(GLM_TAGS),
+    end: "</tool_call>",
+    next: Some("\n<tool_call>"),
+    ..QWEN
+};
+const GLM_4_7: CallFormat = CallFormat {
+    signature: "</arg_key><arg_value>",
+    middle: "",
+    tags: Some(Tags { value: "</arg_key><arg_value>", after: "", ..GLM_TAGS }),
+    next: Some("<tool_call>"),
+    ..GLM
+};
+
+/// The real Granite writes the second opener, though its template asks for the first.
+const GRANITE: CallFormat = CallFormat {
+    signature: "<|tool_call|>",
+    openers: &["<|tool_call|>", "<tool_call>"],
+    lead: "[{\"name\": \"",
+    end: "}",
+    next: Some(", {\"name\": \""),
+    close: "]",
+    ..QWEN
+};
+const MISTRAL: CallFormat = CallFormat {
+    signature: "[TOOL_CALLS] [",
+    openers: &["[TOOL_CALLS]"],
+    lead: " [{\"name\": \"",
+    ..GRANITE
+};
+const MISTRAL_UNSPACED: CallFormat =
+    CallFormat { signature: "[TOOL_CALLS][", lead: GRANITE.lead, ..MISTRAL };
+
+const LLAMA: CallFormat = CallFormat {
+    signature: "{\"name\": \"sample_function\", \"parameters\": {\"sample_key\"",
+    openers: &["{\"name\": \"", "<|python_tag|>{\"name\": \""],
+    only_at_start: true,
+    lead: "",
+    middle: "\", \"parameters\": ",
+    end: "}",
+    next: None,
+    ..QWEN
+};
+
+const DEEPSEEK: CallFormat = CallFormat {
+    signature: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    openers: &["<｜tool▁calls▁begin｜>"],
+    lead: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+    middle: "\n```json\n",
+    end: "\n```<｜tool▁call▁end｜>",
+    next: Some("\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>"),
+    close: "<｜tool▁calls▁end｜>",
+    ..QWEN
+};
+const DEEPSEEK_3_1: CallFormat = CallFormat {
+    signature: "<｜tool▁sep｜>{",
+    lead: "<｜tool▁call▁begin｜>",
+    middle: "<｜tool▁sep｜>",
+    end: "<｜tool▁call▁end｜>",
+    next: Some("<｜tool▁call▁begin｜>"),
+    ..DEEPSEEK
+};
+
+const KIMI: CallFormat = CallFormat {
+    signature: "<|tool_call_argument_begin|>",
+    openers: &["<|tool_calls_section_begin|>"],
+    lead: "<|tool_call_begin|>functions.",
+    is_numbered: true,
+    middle: "<|tool_call_argument_begin|>",
+    end: "<|tool_call_end|>",
+    next: Some("<|tool_call_begin|>functions."),
+    close: "<|tool_calls_section_end|>",
+    ..QWEN
+};
+
+/// Its calls are messages, whose header has the name.
+pub const HARMONY: CallFormat =
+    CallFormat { signature: " to=functions.", openers: &[], end: "", next: None, ..QWEN };
+
+const ALL: [&CallFormat; 12] = [
+    &QWEN_CODER,
+    &QWEN,
+    &GLM,
+    &GLM_4_7,
+    &GRANITE,
+    &MISTRAL,
+    &MISTRAL_UNSPACED,
+    &LLAMA,
+    &DEEPSEEK,
+    &DEEPSEEK_3_1,
+    &KIMI,
+    &HARMONY,
+];
+
+impl CallFormat {
+    /// From a call as the template writes it, if it writes any. `None` for an unknown format.
+    pub fn detect(sample: Option<&str>, mentions: impl Fn(&str) -> bool) -> Option<&'static Self> {
+        match sample {
+            Some(sample) => ALL.into_iter().find(|format| sample.contains(format.signature)),
+            None => Some(if mentions(GRANITE.signature) { &GRANITE } else { &QWEN }),
+        }
+    }
+
+    pub fn has_literal(&self, text: &str) -> bool {
+        let tags = self.tags.iter().flat_map(|tags| [tags.key, tags.value, tags.close]);
+        let own = [self.lead, self.middle, self.end, self.close].into_iter().chain(self.next);
+        self.openers.iter().copied().chain(own).chain(tags).any(|literal| literal.contains(text))
+    }
+
+    /// Kimi reads its own form back, and Mistral's templates insist on nine letters and digits.
+    pub fn new_id(&self, name: &str, number: usize) -> String {
+        let random = |length| Alphanumeric.sample_string(&mut rand::rng(), length);
+        match self {
+            _ if self.is_numbered => format!("functions.{name}:{number}"),
+            _ if self.openers == MISTRAL.openers => random(9),
+            _ => format!("call_{}", random(24)),
+        }
+    }
+
+    /// `calls` are OpenAI's, with their arguments as text or as an object.
+    pub fn write(&self, calls: &[Value]) -> String {
+        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
+        let write = |(number, call): (usize, &Value)| {
+            let (name, given) = (text(&call["function"]["name"]), &call["function"]["arguments"]);
+            let number = if self.is_numbered { format!(":{number}") } else { String::new() };
+            let arguments = self.tags.map_or(text(given), |Tags { key, value, close, after }| {
+                let members = given.as_object().into_iter().flatten();
+                members.map(|(k, v)| format!("{key}{k}{value}{}{close}{after}", text(v))).collect()
+            });
+            format!("{name}{number}{}{arguments}{}", self.middle, self.end)
+        };
+        let all: Vec<_> = calls.iter().enumerate().map(write).collect();
+        let (opener, next) = (self.openers.first().unwrap_or(&""), self.next.unwrap_or_default());
+        format!("{opener}{}{}{}", self.lead, all.join(next), self.close)
+    }
+}

@@ -1,0 +1,36 @@
+//! Finds the end of JSON that arrives in pieces, and that a grammar has kept well formed.
+
+#[derive(Clone, Copy, Default)]
+pub struct JsonScan {
+    has_begun: bool,
+    depth: usize,
+    in_string: bool,
+    is_escaped: bool,
+}
+
+impl JsonScan {
+    /// Where in `text` the value ends: at its last bracket, or before the tag after a plain value.
+    pub fn end(&mut self, text: &str) -> Option<usize> {
+        for (at, byte) in text.bytes().enumerate() {
+            match byte {
+                _ if self.is_escaped => self.is_escaped = false,
+                b'\\' => self.is_escaped = true,
+                b'"' => self.in_string = !self.in_string,
+                _ if self.in_string => {}
+                b'{' | b'[' => self.depth += 1,
+                b'}' | b']' if self.depth > 1 => self.depth -= 1,
+                b'}' | b']' => return Some(at + 1),
+                b'<' | b'\n' if self.depth == 0 && self.has_begun => return Some(at),
+                _ => {}
+            }
+            self.has_begun |= !byte.is_ascii_whitespace();
+        }
+        None
+    }
+}
+
+/// As it stands between the quotes of a JSON string.
+pub fn escaped(text: &str) -> String {
+    let quoted = serde_json::Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].into()
+}

@@ -1,0 +1,199 @@
+//! Tells a model's calls from its text, as both arrive in pieces.
+//!
+//! Once a call has opened, the request's grammar dictates its form, so nothing here can fail.
+
+use std::sync::Arc;
+
+use super::json::{JsonScan, escaped};
+use super::{CallDelta, Calling, Spelling, Tags, is_name_character};
+
+/// White space before a call is no part of the text, and so much of it is held back.
+const HELD_SPACE_BYTES: usize = 16;
+
+#[derive(Clone, Copy)]
+enum State {
+    Start,
+    Text,
+    /// Until this text, which a name follows.
+    BeforeName(&'static str),
+    Name,
+    BeforeArguments,
+    Json(JsonScan),
+    /// Until the next argument, or the call's end.
+    BetweenTags(Tags),
+    Key(Tags),
+    Bare(Tags),
+    BareOrNull(Tags),
+    Done,
+}
+
+#[derive(Clone)]
+pub struct CallParser {
+    calling: Arc<Calling>,
+    state: State,
+    held: String,
+    /// Of the current call.
+    name: String,
+    has_arguments: bool,
+    pub calls: usize,
+}
+
+/// Where `text` ends in the start of one of the markers, or else its length.
+fn undecided(text: &str, markers: &[&str]) -> usize {
+    let longest = markers.iter().map(|marker| marker.len()).max().unwrap_or(0);
+    let mut starts =
+        (text.len().saturating_sub(longest)..text.len()).filter(|&at| text.is_char_boundary(at));
+    starts.find(|&at| markers.iter().any(|it| it.starts_with(&text[at..]))).unwrap_or(text.len())
+}
+
+impl CallParser {
+    pub fn new(calling: Arc<Calling>) -> Self {
+        let state = if calling.only_at_start { State::Start } else { State::Text };
+        let (held, name, has_arguments, calls) = Default::default();
+        Self { calling, state, held, name, has_arguments, calls }
+    }
+
+    /// Returns the text that is certain to be no call.
+    pub fn push(&mut self, piece: &str, out: &mut Vec<CallDelta>) -> String {
+        let mut text = String::new();
+        self.held.push_str(piece);
+        while let Some(next) = self.step(&mut text, out) {
+            self.state = next;
+        }
+        text
+    }
+
+    /// For a call whose name came apart from the text. Returns the text before it.
+    pub fn begin(&mut self, name: String, out: &mut Vec<CallDelta>) -> String {
+        self.open(name, out);
+        self.state = State::Json(JsonScan::default());
+        self.take(self.held.len())
+    }
+
+    /// What was held back is ordinary text, unless the answer was cut off within an opener.
+    pub fn finish(&mut self, is_whole: bool) -> String {
+        match self.state {
+            State::Start | State::Text if is_whole => self.take(self.held.len()),
+            State::Start | State::Text => {
+                self.take(undecided(&self.held, self.calling.format.openers))
+            }
+            _ => String::new(),
+        }
+    }
+
+    fn take(&mut self, bytes: usize) -> String {
+        self.held.drain(..bytes).collect()
+    }
+
+    /// What stands before the first of the markers, and which that is.
+    fn take_until(&mut self, markers: &[&'static str]) -> Option<(String, &'static str)> {
+        let (at, marker) =
+            markers.iter().filter_map(|&it| Some((self.held.find(it)?, it))).min()?;
+        let mut before = self.take(at + marker.len());
+        before.truncate(at);
+        Some((before, marker))
+    }
+
+    fn open(&mut self, name: String, out: &mut Vec<CallDelta>) {
+        let id = self.calling.format.new_id(&name, self.calling.earlier_calls + self.calls);
+        let opening = Some((id, name.clone()));
+        out.push(CallDelta { index: self.calls, opening, arguments: String::new() });
+        (self.name, self.has_arguments, self.calls) = (name, false, self.calls + 1);
+    }
+
+    fn write(&self, arguments: &str, out: &mut Vec<CallDelta>) {
+        match out.last_mut() {
+            Some(last) => last.arguments.push_str(arguments),
+            None if arguments.is_empty() => {}
+            None => out.push(CallDelta {
+                index: self.calls - 1,
+                opening: None,
+                arguments: arguments.into(),
+            }),
+        }
+    }
+
+    fn after_call(&self) -> State {
+        self.calling.format.next.map_or(State::Done, State::BeforeName)
+    }
+
+    /// `None` once more text is needed.
+    fn step(&mut self, text: &mut String, out: &mut Vec<CallDelta>) -> Option<State> {
+        let format = self.calling.format;
+        match self.state {
+            State::Start if format.openers.iter().any(|it| self.held.starts_with(it)) => {
+                self.take_until(format.openers).map(|_| State::BeforeName(format.lead))
+            }
+            State::Start => (undecided(&self.held, format.openers) > 0).then_some(State::Text),
+            State::Text => {
+                let openers = if self.calling.only_at_start { &[] } else { format.openers };
+                if let Some((before, _)) = self.take_until(openers) {
+                    text.push_str(before.trim_end());
+                    return Some(State::BeforeName(format.lead));
+                }
+                let end = undecided(&self.held, openers);
+                let least = self.held.floor_char_boundary(end.saturating_sub(HELD_SPACE_BYTES));
+                text.push_str(&self.take(self.held[..end].trim_end().len().max(least)));
+                None
+            }
+            State::BeforeName(literal) => self.take_until(&[literal]).map(|_| State::Name),
+            State::Name => {
+                let name = self.take(self.held.find(|c| !is_name_character(c))?);
+                self.open(name, out);
+                Some(State::BeforeArguments)
+            }
+            State::BeforeArguments => {
+                self.take_until(&[format.middle])?;
+                Some(format.tags.map_or(State::Json(JsonScan::default()), State::BetweenTags))
+            }
+            State::Json(mut scan) => {
+                let end = scan.end(&self.held);
+                let json = self.take(end.unwrap_or(self.held.len()));
+                self.write(&json, out);
+                self.state = State::Json(scan);
+                end.map(|_| format.tags.map_or(self.after_call(), State::BetweenTags))
+            }
+            State::BetweenTags(tags) => {
+                if self.take_until(&[tags.key, format.end])?.1 == tags.key {
+                    return Some(State::Key(tags));
+                }
+                self.write(if self.has_arguments { "}" } else { "{}" }, out);
+                Some(self.after_call())
+            }
+            State::Key(tags) => {
+                let (key, _) = self.take_until(&[tags.value])?;
+                let before =
+                    if std::mem::replace(&mut self.has_arguments, true) { ", " } else { "{" };
+                self.write(&format!("{before}\"{}\": ", escaped(&key)), out);
+                Some(match self.calling.spellings.get(&(self.name.clone(), key)) {
+                    Some(Spelling::Json) => State::Json(JsonScan::default()),
+                    Some(Spelling::BareOrNull) => State::BareOrNull(tags),
+                    Some(Spelling::Bare) | None => self.open_string(tags, out),
+                })
+            }
+            State::BareOrNull(tags) => {
+                let null = format!("null{}", tags.close);
+                if self.held.starts_with(&null) {
+                    self.write("null", out);
+                    return Some(State::BetweenTags(tags));
+                }
+                (!null.starts_with(&self.held)).then(|| self.open_string(tags, out))
+            }
+            State::Bare(tags) => {
+                let Some((rest, _)) = self.take_until(&[tags.close]) else {
+                    let certain = self.take(undecided(&self.held, &[tags.close]));
+                    self.write(&escaped(&certain), out);
+                    return None;
+                };
+                self.write(&(escaped(&rest) + "\""), out);
+                Some(State::BetweenTags(tags))
+            }
+            State::Done => None,
+        }
+    }
+
+    fn open_string(&self, tags: Tags, out: &mut Vec<CallDelta>) -> State {
+        self.write("\"", out);
+        State::Bare(tags)
+    }
+}

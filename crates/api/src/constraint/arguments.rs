@@ -1,0 +1,137 @@
+//! The grammar of one tool's arguments.
+
+use serde_json::{Map, Value, json};
+
+use super::Tool;
+use super::lark::{ANY_TEXT, Lark, either, quoted};
+use crate::calls::{Spelling, Tags};
+use crate::error::ApiError;
+
+const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
+const ANNOTATIONS: [&str; 7] =
+    ["title", "description", "default", "examples", "$schema", "$id", "$comment"];
+const OF_OBJECTS: [&str; 4] = ["type", "properties", "required", "additionalProperties"];
+
+fn keywords(schema: &Value) -> impl Iterator<Item = &str> {
+    let names = schema.as_object().into_iter().flat_map(Map::keys);
+    names.map(String::as_str).filter(|name| !ANNOTATIONS.contains(name))
+}
+
+fn list(value: &Value) -> &[Value] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+/// A string goes bare, as these models write it, unless only JSON's grammar can hold it to its schema.
+fn spelling(schema: &Value, is_enforced: bool) -> Spelling {
+    let options = schema.get("anyOf").map_or(std::slice::from_ref(schema), list);
+    let all = options.iter().chain([schema]);
+    let is_plain = all.flat_map(keywords).all(|name| ["type", "anyOf"].contains(&name));
+    let mut types: Vec<_> =
+        options.iter().flat_map(|it| list(&it["type"])).map(Value::as_str).collect();
+    types.sort_unstable();
+    match types[..] {
+        _ if is_enforced
+            && (!is_plain || schema.get("anyOf").and(schema.get("type")).is_some()) =>
+        {
+            Spelling::Json
+        }
+        [Some("string")] => Spelling::Bare,
+        [Some("null"), Some("string")] => Spelling::BareOrNull,
+        _ => Spelling::Json,
+    }
+}
+
+/// The values of a schema that only lists some one-line strings.
+fn choices(schema: &Value) -> Option<Vec<&str>> {
+    let is_plain =
+        keywords(schema).all(|name| name == "enum" || schema[name] == "string" && name == "type");
+    let values = schema["enum"].as_array().filter(|values| is_plain && !values.is_empty())?;
+    values.iter().map(|value| value.as_str().filter(|text| !text.contains(['<', '\n']))).collect()
+}
+
+impl Tool<'_> {
+    fn refusal(&self, keyword: &str) -> ApiError {
+        let complaint = format!("cannot be enforced in this model's form of calls: {keyword}");
+        ApiError::invalid(&self.param, complaint)
+    }
+
+    pub(super) fn object(&self, lark: &mut Lark) -> Result<String, ApiError> {
+        let mut schema = match self.parameters {
+            _ if !self.is_enforced => json!({}),
+            Some(given) => given.clone(),
+            None => json!({"additionalProperties": false}),
+        };
+        if schema.get("type").is_some_and(|kind| kind != "object") {
+            return Err(ApiError::invalid(&self.param, r#"must have the type "object""#));
+        }
+        schema["type"] = "object".into();
+        lark.json(&self.param, &schema)
+    }
+
+    /// One parameter's schema, with the definitions that it may refer to.
+    fn alone(&self, property: &Value, whole: &Value) -> Result<Value, ApiError> {
+        let mut schema = json!({"allOf": [property]});
+        for name in DEFINITIONS.iter().filter(|name| whole.get(name).is_some()) {
+            schema[name] = whole[name].clone();
+        }
+        let text = schema.to_string();
+        let is_defined =
+            |rest: &str| DEFINITIONS.iter().any(|it| rest.starts_with(&format!("#/{it}/")));
+        match text.split("\"$ref\":\"").skip(1).all(is_defined) {
+            true => Ok(schema),
+            false => Err(self.refusal("a $ref to anything but $defs")),
+        }
+    }
+
+    /// Enforced ones come in the schema's order. `note` learns how each is spelt.
+    pub(super) fn tagged(
+        &self,
+        lark: &mut Lark,
+        tags: Tags,
+        mut note: impl FnMut(&str, Spelling),
+    ) -> Result<String, ApiError> {
+        let schema = self.parameters.unwrap_or(&Value::Null);
+        let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
+        if self.is_enforced {
+            let is_known = |name: &&str| OF_OBJECTS.contains(name) || DEFINITIONS.contains(name);
+            let is_listed = |name: &Value| {
+                name.as_str().is_some_and(|it| schema["properties"].get(it).is_some())
+            };
+            let unlisted =
+                (!required.iter().all(is_listed)).then_some("required, beyond properties");
+            let unknown = keywords(schema).find(|name| !is_known(name)).or(unlisted);
+            unknown.map_or(Ok(()), |keyword| Err(self.refusal(keyword)))?;
+        }
+        let (text, close) = (lark.terminal(ANY_TEXT), lark.literal(tags.close));
+        let bare = lark.through(&text, &[tags.close]);
+        let [key, value, after] = [tags.key, tags.value, tags.after].map(|it| lark.literal(it));
+        let mut arguments = Vec::new();
+        for (name, property) in schema["properties"].as_object().into_iter().flatten() {
+            if name.contains(['<', '>', '\n']) {
+                return Err(self.refusal(&format!("the property {name:?}")));
+            }
+            let (spelt, body) = match (choices(property), spelling(property, self.is_enforced)) {
+                (Some(choices), _) => {
+                    (Spelling::Bare, format!("{} {close}", lark.choice(&choices)))
+                }
+                (_, Spelling::Json) => {
+                    let own =
+                        if self.is_enforced { self.alone(property, schema)? } else { json!({}) };
+                    (Spelling::Json, format!("{} {close}", lark.json(&self.param, &own)?))
+                }
+                (_, spelt) => (spelt, bare.clone()),
+            };
+            note(name, spelt);
+            let is_optional = self.is_enforced && !required.iter().any(|it| it == name);
+            let rule = lark.rule(&format!("{key} {} {value} {body} {after}", quoted(name)));
+            arguments.push(if is_optional { rule + "?" } else { rule });
+        }
+        Ok(match self.is_enforced {
+            true => arguments.join(" "),
+            false if arguments.is_empty() => {
+                format!("({key} /[\\w.-]{{1,64}}/ {value} {bare} {after})*")
+            }
+            false => either(arguments) + "*",
+        })
+    }
+}

@@ -1,0 +1,203 @@
+//! What a request allows the model to write, as one grammar: reasoning, then text, JSON or calls.
+//!
+//! A request with tools always has one. Its text is free until a call opens, and from there on the
+//! form and the names are right whatever the model.
+
+mod arguments;
+mod lark;
+
+use std::collections::HashMap;
+
+use serde_json::Value;
+use trackyard_wire::generation::Grammar;
+
+use self::lark::{ANY_TEXT, Lark, either, quoted};
+use crate::calls::{CallFormat, Calling, HARMONY};
+use crate::error::ApiError;
+use crate::output::{Markup, THINK_TAGS};
+use crate::text::TextModel;
+
+pub enum Form<'a> {
+    Json(Value),
+    Regex(&'a str),
+    Choice(Vec<&'a str>),
+}
+
+pub struct Tool<'a> {
+    pub name: &'a str,
+    pub parameters: Option<&'a Value>,
+    /// The parameter to blame for them.
+    pub param: String,
+    pub is_enforced: bool,
+}
+
+pub struct Tools<'a> {
+    /// Empty where the model sees tools and must call none.
+    pub callable: Vec<Tool<'a>>,
+    pub is_required: bool,
+    pub is_parallel: bool,
+    pub earlier_calls: usize,
+}
+
+#[derive(Default)]
+pub struct Constraint<'a> {
+    /// Of the answer's text, with the parameter that asks for it.
+    pub form: Option<(String, Form<'a>)>,
+    pub tools: Option<Tools<'a>>,
+}
+
+#[derive(Default)]
+pub struct Compiled {
+    pub grammar: Option<Grammar>,
+    pub calling: Option<Calling>,
+}
+
+/// Each tool's name, and its arguments.
+type Functions<'a> = Vec<(&'a str, String)>;
+
+/// All that follows an opener.
+fn calls(lark: &mut Lark, format: &CallFormat, functions: &Functions, is_parallel: bool) -> String {
+    let number = if format.is_numbered { "/:[0-9]{1,5}/" } else { "" };
+    let [lead, middle, end, close] =
+        [format.lead, format.middle, format.end, format.close].map(|text| lark.literal(text));
+    let each =
+        functions.iter().map(|(name, rest)| format!("{} {number} {middle} {rest}", quoted(name)));
+    let call = lark.rule(&format!("{} {end}", either(each)));
+    let next = format.next.filter(|_| is_parallel);
+    let more = next.map_or(String::new(), |next| format!("({} {call})*", lark.literal(next)));
+    lark.rule(&format!("{lead} {call} {more} {close}"))
+}
+
+/// `answer` is `None` where only a call will do.
+fn harmony(lark: &mut Lark, answer: Option<&str>, functions: &Functions, is_free: bool) -> String {
+    let text = lark.terminal(ANY_TEXT);
+    let [channel, message, next] =
+        ["<|channel|>", "<|message|>", "<|end|><|start|>assistant"].map(|it| lark.literal(it));
+    let json = format!("(\" \" {}? \"json\")?", lark.rule(&lark.literal("<|constrain|>")));
+    let calls = functions.iter().map(|(name, arguments)| {
+        let to = quoted(&format!(" to=functions.{name}"));
+        format!("({to} {channel} \"commentary\" | {channel} \"commentary\" {to}) {json} {message} {arguments}")
+    });
+    let last = answer.map(|answer| format!("{channel} \"final\" {json} {message} {answer}"));
+    let aside = if is_free { r#"("analysis" | "commentary")"# } else { "\"analysis\"" };
+    format!("({channel} {aside} {message} {text} {next})* {}", either(calls.chain(last)))
+}
+
+/// A think block, where the prompt has opened one or the model may.
+fn thought(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
+    let ([open, close], prompt) = (THINK_TAGS, prompt.trim_end());
+    if prompt.ends_with(close) && !is_free {
+        return String::new();
+    }
+    let text = lark.terminal(ANY_TEXT);
+    let rest = lark.through(&text, &[close]) + if is_free { "" } else { r" /\n{1,2}/?" };
+    if prompt.ends_with(open) {
+        return rest;
+    }
+    // One terminal with its white space, since free text would take that.
+    let spelt = lark.terminal(&format!(r"/\s{{0,4}}/ {}", quoted(open)));
+    let opener = match lark.literal(open) {
+        token if token != quoted(open) => format!(r"({spelt} | /\s{{1,4}}/? {token})"),
+        _ => spelt,
+    };
+    format!("({opener} {rest})?")
+}
+
+impl Constraint<'_> {
+    pub fn compile(
+        &self,
+        model: &TextModel,
+        markup: Markup,
+        prompt: &str,
+    ) -> Result<Compiled, ApiError> {
+        let Some(param) =
+            self.form.as_ref().map(|it| &*it.0).or(self.tools.as_ref().map(|_| "tools"))
+        else {
+            return Ok(Compiled::default());
+        };
+        let mut lark = Lark::new(model);
+        let format = model.call_format;
+        let mut calling = format.zip(self.tools.as_ref()).map(|(format, tools)| Calling {
+            format,
+            only_at_start: format.only_at_start || self.form.is_some(),
+            spellings: HashMap::new(),
+            earlier_calls: tools.earlier_calls,
+        });
+        let mut functions = Functions::new();
+        for tool in self.tools.iter().flat_map(|tools| &tools.callable) {
+            let complaint = "cannot be called: this model's form of calls is not known";
+            let calling = calling.as_mut().ok_or_else(|| ApiError::invalid("tools", complaint))?;
+            let note = |key: &str, spelt| {
+                calling.spellings.extend([((tool.name.into(), key.into()), spelt)])
+            };
+            let arguments = match calling.format.tags {
+                Some(tags) => tool.tagged(&mut lark, tags, note)?,
+                None => tool.object(&mut lark)?,
+            };
+            functions.push((tool.name, arguments));
+        }
+        let is_required = self.tools.as_ref().is_some_and(|tools| tools.is_required);
+        if self.form.is_some()
+            && !is_required
+            && !functions.is_empty()
+            && format.is_some_and(|it| it.only_at_start)
+        {
+            return Err(ApiError::invalid(param, "cannot be told from a call of this model's"));
+        }
+        let form = match &self.form {
+            _ if is_required => None,
+            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)?),
+            Some((param, Form::Regex(regex))) => Some(lark.regex(param, regex)),
+            Some((_, Form::Choice(texts))) => Some(lark.choice(texts)),
+            None => None,
+        };
+        let is_free = form.is_none() && !is_required;
+        let start = match markup {
+            Markup::Harmony { .. } => {
+                let answer = form.or_else(|| is_free.then(|| lark.terminal(ANY_TEXT)));
+                harmony(&mut lark, answer.as_deref(), &functions, is_free)
+            }
+            Markup::Think => {
+                let thought = thought(&mut lark, prompt, is_free);
+                format!("{thought} {}", self.answer(&mut lark, (format, true), form, &functions))
+            }
+            Markup::None => self.answer(&mut lark, (format, false), form, &functions),
+        };
+        let calling = calling.filter(|_| !functions.is_empty());
+        Ok(Compiled { grammar: Some(lark.finish(&start, param)?), calling })
+    }
+
+    /// All that follows the reasoning.
+    fn answer(
+        &self,
+        lark: &mut Lark,
+        (format, may_think): (Option<&CallFormat>, bool),
+        form: Option<String>,
+        functions: &Functions,
+    ) -> String {
+        let (Some(tools), Some(format)) = (&self.tools, format.filter(|it| **it != HARMONY)) else {
+            return form.unwrap_or_else(|| lark.terminal(ANY_TEXT));
+        };
+        let calls =
+            (!functions.is_empty()).then(|| calls(lark, format, functions, tools.is_parallel));
+        let openers = either(format.openers.iter().map(|opener| lark.literal(opener)));
+        let at_start = calls.as_ref().map(|calls| format!("{openers} {calls}"));
+        if form.is_some() || tools.is_required {
+            return either(at_start.into_iter().chain(form));
+        }
+        let no_thought = if may_think {
+            format!(r" & ~(/\s*/ {} {ANY_TEXT})", quoted(THINK_TAGS[0]))
+        } else {
+            String::new()
+        };
+        let text = lark.terminal(&format!("{ANY_TEXT}{no_thought}"));
+        let before = if format.only_at_start { "" } else { ANY_TEXT };
+        let spelt = either(format.openers.iter().map(|opener| quoted(opener)));
+        let plain = lark.terminal(&format!("{text} & ~({before} {spelt} {ANY_TEXT})"));
+        let called = match calls.filter(|_| !format.only_at_start) {
+            Some(calls) => Some(format!("{} {calls}", lark.through(&text, format.openers))),
+            None => at_start,
+        };
+        either(called.into_iter().chain([plain]))
+    }
+}

@@ -1,0 +1,44 @@
+//! What the routes that manage adapters share with the rest of the API.
+
+use std::sync::Arc;
+
+use axum::Router;
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::StatusCode;
+use axum::middleware::{Next, from_fn, from_fn_with_state};
+use axum::response::Response;
+
+use super::auth::require_key;
+use super::intake::Intake;
+use crate::error::ApiError;
+use crate::request::Object;
+
+/// Without a key, they refuse everyone.
+pub fn behind_admin_key(routes: Router, key: Option<String>) -> Router {
+    let routes = routes.method_not_allowed_fallback(super::wrong_method);
+    match key {
+        Some(key) => routes.route_layer(from_fn_with_state(Arc::from(key), require_key)),
+        None => routes.route_layer(from_fn(refuse)),
+    }
+}
+
+async fn refuse(_: Request, _: Next) -> Result<Response, ApiError> {
+    Err(ApiError::new(StatusCode::FORBIDDEN, "this route is off, since there is no --admin-key"))
+}
+
+pub struct NewAdapter {
+    pub name: String,
+    pub path: String,
+}
+
+impl NewAdapter {
+    pub(super) fn read(body: &Object) -> Result<Self, ApiError> {
+        let string = |name| body.require(name)?.string().map(String::from);
+        Ok(Self { name: string("name")?, path: string("path")? })
+    }
+
+    pub async fn receive(body: Body) -> Result<Self, ApiError> {
+        Intake::new().process(body, Self::read).await
+    }
+}

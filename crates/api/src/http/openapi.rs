@@ -1,0 +1,87 @@
+//! `/openapi.json`. The schemas of bodies are what validation itself reads, in `samples.json`,
+//! which has every kind of list item and every variant of a field.
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use serde_json::{Value, json};
+
+use super::{Api, NewAdapter, table};
+use crate::error::ApiError;
+use crate::request::{Object, Survey};
+
+const SAMPLES: &str = include_str!("samples.json");
+const ADAPTERS: &str = "/v1/adapters";
+const WITHOUT_BODY: [[&str; 3]; 11] = [
+    ["get", "/v1/models", "List the model and its adapters"],
+    ["get", "/v1/models/{id}", "Describe one of them"],
+    ["get", ADAPTERS, "List the adapters and their state; takes the admin key"],
+    ["delete", "/v1/adapters/{name}", "Remove an adapter; takes the admin key"],
+    ["get", "/v1/cluster", "The cluster's state"],
+    ["get", "/healthz", "Whether the process works"],
+    ["get", "/health", "Whether the cluster can serve"],
+    ["get", "/readyz", "Whether the cluster can serve"],
+    ["get", "/readyz/node", "Whether this node has started"],
+    ["get", "/metrics", "Metrics for Prometheus"],
+    ["get", "/openapi.json", "This description"],
+];
+
+fn operation(path: &str, summary: &str) -> Value {
+    let names = path.split('/').filter_map(|part| part.strip_prefix('{')?.strip_suffix('}'));
+    let parameter =
+        |name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}});
+    json!({
+        "summary": summary,
+        "parameters": names.map(parameter).collect::<Vec<_>>(),
+        "responses": {"200": {"description": "The answer"}, "default": {"description": "An error"}},
+    })
+}
+
+fn with_body(
+    mut operation: Value,
+    samples: &Value,
+    read: impl Fn(&Object) -> Result<(), ApiError>,
+) -> Value {
+    let survey = Survey::default();
+    for sample in samples.as_array().into_iter().flatten() {
+        // A model may refuse a sample, but only after its fields have been read.
+        let _ = Object::surveyed(sample, &survey).and_then(|body| read(&body));
+    }
+    let body = json!({"schema": survey.schema(""), "example": samples[0]});
+    operation["requestBody"] = json!({"required": true, "content": {"application/json": body}});
+    operation["responses"]["200"]["content"]["application/json"]["schema"]["type"] =
+        "object".into();
+    operation
+}
+
+fn describe(api: &Api) -> Value {
+    let (samples, mut paths) = (SAMPLES.parse::<Value>().unwrap_or_default(), json!({}));
+    for table::Route { path, summary, read, can_stream, .. } in table::all() {
+        let read = |body: &Object| read(body, &api.served(body)?);
+        let mut post = with_body(operation(path, summary), &samples[path], read);
+        if can_stream {
+            post["responses"]["200"]["content"]["text/event-stream"] = json!({});
+        }
+        paths[path]["post"] = post;
+    }
+    let add = operation(ADAPTERS, "Add or replace an adapter; takes the admin key");
+    paths[ADAPTERS]["post"] =
+        with_body(add, &samples[ADAPTERS], |it| NewAdapter::read(it).map(drop));
+    for [method, path, summary] in WITHOUT_BODY {
+        paths[path][method] = operation(path, summary);
+    }
+    json!({
+        "openapi": "3.1.0",
+        "info": {"title": "Trackyard", "version": env!("CARGO_PKG_VERSION")},
+        "components": {"securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
+        "security": [{"key": []}, {}],
+        "paths": paths,
+    })
+}
+
+pub async fn serve(State(api): State<Arc<Api>>) -> Result<Json<Value>, ApiError> {
+    let describe = move || api.description.get_or_init(|| describe(&api)).clone();
+    let description = tokio::task::spawn_blocking(describe).await;
+    description.map(Json).map_err(|_| ApiError::internal("the description could not be made"))
+}

@@ -1,0 +1,73 @@
+//! Holds an answer back until the guard has passed it.
+
+use std::sync::Arc;
+
+use trackyard_wire::generation::Failure;
+
+use super::Delta;
+use crate::guard::{Guard, Subject};
+use crate::metrics::RequestMetrics;
+use crate::text::{Decoder, Vocabulary};
+
+/// A stream is checked after so many new bytes at first, and up to the second number later on, so
+/// that a slow guard does not fall ever further behind.
+const BATCH_BYTES: [usize; 2] = [200, 2000];
+
+/// With a line break for each special token.
+pub fn prompt_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
+    let (mut decoder, mut text) = (Decoder::default(), String::new());
+    for &id in tokens {
+        match vocabulary.is_special(id) {
+            true => text.push('\n'),
+            false => decoder.push(vocabulary, id, &mut text),
+        }
+    }
+    text
+}
+
+pub struct Check {
+    guard: Arc<Guard>,
+    metrics: Arc<RequestMetrics>,
+    prompt: Arc<str>,
+    is_streamed: bool,
+    /// All that has been passed, and then what is held.
+    text: String,
+    passed_bytes: usize,
+    held: Delta,
+}
+
+impl Check {
+    pub fn new(
+        guard: Arc<Guard>,
+        metrics: Arc<RequestMetrics>,
+        prompt: Arc<str>,
+        is_streamed: bool,
+    ) -> Self {
+        let (text, passed_bytes, held) = Default::default();
+        Self { guard, metrics, prompt, is_streamed, text, passed_bytes, held }
+    }
+
+    /// Returns whether it is time for a verdict.
+    pub fn hold(&mut self, delta: Delta) -> bool {
+        self.text.extend([&*delta.reasoning, &delta.text]);
+        for call in &delta.calls {
+            self.text.extend(call.opening.iter().map(|(_, name)| format!("\n{name} ")));
+            self.text.push_str(&call.arguments);
+        }
+        self.held.append(delta);
+        let batch = (self.passed_bytes / 4).clamp(BATCH_BYTES[0], BATCH_BYTES[1]);
+        self.held.end.is_some() || self.is_streamed && self.text.len() - self.passed_bytes >= batch
+    }
+
+    /// What was held, or `None` for a hit.
+    pub async fn release(&mut self) -> Result<Option<Delta>, Failure> {
+        let subject = Subject {
+            text: &self.text,
+            passed_bytes: self.passed_bytes,
+            prompt: Some(&self.prompt),
+        };
+        let is_hit = self.guard.blocks(subject, &self.metrics).await?;
+        self.passed_bytes = self.text.len();
+        Ok((!is_hit).then(|| std::mem::take(&mut self.held)))
+    }
+}

@@ -1,0 +1,242 @@
+//! What each family writes must pass the request's grammar, and come back as calls.
+
+use serde_json::{Value, json};
+use trackyard_grammar::Compiler;
+
+use super::fixtures::*;
+use super::harness::*;
+use crate::TextModel;
+
+const FIRST_ADDED: u32 = FIRST_PIECE + PIECES.len() as u32;
+const JSON: &str =
+    r#"{"city": "a \"</tool_call>\" }\n€", "stops": [1, 2], "via": null, "fast": true}"#;
+const CITY: &str = "a \"</tool_call>\" }\n€";
+
+/// Each has two calls where it can, the first with `JSON` or `CITY`; and its special tokens.
+const WRITTEN: [(&str, &[&str]); 11] = [
+    (
+        "<tool_call>\n{\"name\": \"route\", \"arguments\": JSON}\n</tool_call>\n<tool_call>\n{\"name\": \"route_2\", \"arguments\": {}}\n</tool_call>",
+        &[],
+    ),
+    (
+        "<tool_call>\n<function=route>\n<parameter=city>\nCITY\n</parameter>\n<parameter=stops>\n[1, 2]\n</parameter>\n<parameter=via>\nnull\n</parameter>\n<parameter=fast>\ntrue\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=route_2>\n</function>\n</tool_call>",
+        &[],
+    ),
+    (
+        "<tool_call>route\n<arg_key>city</arg_key>\n<arg_value>CITY</arg_value>\n<arg_key>stops</arg_key>\n<arg_value>[1, 2]</arg_value>\n<arg_key>via</arg_key>\n<arg_value>null</arg_value>\n<arg_key>fast</arg_key>\n<arg_value>true</arg_value>\n</tool_call>\n<tool_call>route_2\n</tool_call>",
+        &["<tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+    ),
+    (
+        "<tool_call>route<arg_key>city</arg_key><arg_value>CITY</arg_value><arg_key>stops</arg_key><arg_value>[1, 2]</arg_value><arg_key>via</arg_key><arg_value>null</arg_value><arg_key>fast</arg_key><arg_value>true</arg_value></tool_call><tool_call>route_2</tool_call>",
+        &[],
+    ),
+    (
+        "<|tool_call|>[{\"name\": \"route\", \"arguments\": JSON}, {\"name\": \"route_2\", \"arguments\": {}}]",
+        &["<|tool_call|>"],
+    ),
+    (
+        "<tool_call>[{\"name\": \"route\", \"arguments\": JSON}, {\"name\": \"route_2\", \"arguments\": {}}]",
+        &["<|tool_call|>"],
+    ),
+    (
+        "[TOOL_CALLS] [{\"name\": \"route\", \"arguments\": JSON}, {\"name\": \"route_2\", \"arguments\": {}}]",
+        &["[TOOL_CALLS]"],
+    ),
+    (
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>route\n```json\nJSON\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>route_2\n```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        &[],
+    ),
+    (
+        "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>route<｜tool▁sep｜>JSON<｜tool▁call▁end｜><｜tool▁call▁begin｜>route_2<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+        &["<｜tool▁calls▁begin｜>", "<｜tool▁sep｜>"],
+    ),
+    (
+        "<|tool_calls_section_begin|><|tool_call_begin|>functions.route:0<|tool_call_argument_begin|>JSON<|tool_call_end|><|tool_call_begin|>functions.route_2:1<|tool_call_argument_begin|>{}<|tool_call_end|><|tool_calls_section_end|>",
+        &[
+            "<|tool_calls_section_begin|>",
+            "<|tool_call_begin|>",
+            "<|tool_call_argument_begin|>",
+            "<|tool_call_end|>",
+        ],
+    ),
+    ("<|python_tag|>{\"name\": \"route\", \"parameters\": JSON}", &["<|python_tag|>"]),
+];
+const HARMONY: [&str; 5] = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"];
+
+struct Family {
+    /// How its template shows a call.
+    sample: String,
+    special: Vec<&'static str>,
+}
+
+impl Family {
+    fn new((written, special): (&str, &[&'static str])) -> Self {
+        let sample =
+            written.replace("route", "sample_function").replace("JSON", r#"{"sample_key": "#);
+        let granite = if special == ["<|tool_call|>"] { special[0] } else { "" };
+        Self { sample: format!("{granite}{sample} sample_value"), special: special.into() }
+    }
+
+    fn model(&self) -> TextModel {
+        let mut tokenizer = byte_level_tokenizer();
+        let added = (FIRST_ADDED..).zip(&self.special).map(|(id, name)| added_token(id, name));
+        tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
+        let template = format!(
+            "{{# </think> #}}{{% if not add_generation_prompt %}}sample_purpose {}{{% endif %}}\
+             -{{{{ opening }}}}",
+            self.sample
+        );
+        let config = json!({"chat_template": template, "eos_token": "</s>"});
+        model(json!({"tokenizer.json": tokenizer, "tokenizer_config.json": config}))
+    }
+
+    /// The answer's choice if the grammar allows all of `text`, and a stream must agree with it.
+    async fn answer(&self, text: &str, fields: Value) -> Option<Value> {
+        let model = self.model();
+        let tokens = [model.encode(text, false).unwrap().get_ids(), &[END]].concat();
+        let (compiler, mut script) =
+            (Compiler::new(&model.spellings()).unwrap(), Script::writing(tokens.clone()));
+        script.context_tokens = 1000;
+        let (server, body) = (Server::with(model, script, None), chat(merged(tools(), fields)));
+        let whole = server.answer(CHAT, body.clone()).await["choices"][0].take();
+        let mut guide =
+            compiler.compile(&server.generations()[0].grammar.as_ref().unwrap().lark).unwrap();
+        for token in tokens {
+            if guide.is_complete() {
+                (token == END).then_some(())?;
+                break;
+            }
+            (guide.allowed(&[END]).unwrap()[token as usize / 32] >> (token % 32) & 1 == 1)
+                .then_some(())?;
+            (token != END).then(|| guide.advance(&[token]).unwrap());
+        }
+        let (chunks, message) = (server.chunks(CHAT, body).await, &whole["message"]);
+        assert_eq!(
+            pieces(&chunks, "/delta/content").concat(),
+            message["content"].as_str().unwrap_or("")
+        );
+        let calls = message["tool_calls"].as_array().into_iter().flatten();
+        let arguments: String =
+            calls.map(|it| it["function"]["arguments"].as_str().unwrap()).collect();
+        assert_eq!(pieces(&chunks, "/delta/tool_calls/0/function/arguments").concat(), arguments);
+        Some(whole)
+    }
+}
+
+fn tools() -> Value {
+    let properties = json!({
+        "city": {"type": "string"}, "stops": {"$ref": "#/$defs/stops"},
+        "via": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "fast": {"type": "boolean"},
+    });
+    let stops = json!({"type": "array", "items": {"type": "integer", "maximum": 5}});
+    let schema = json!({"properties": properties, "required": ["city"], "$defs": {"stops": stops}});
+    json!({"tools": [{"function": {"name": "route", "parameters": schema}}, {"function": {"name": "route_2"}}]})
+}
+
+fn filled(written: &str) -> String {
+    written.replace("JSON", JSON).replace("CITY", CITY)
+}
+
+fn assert_calls(choice: Option<Value>, written: &str, [reasoning, content]: [Value; 2]) {
+    let choice = choice.unwrap_or_else(|| panic!("the grammar refuses {written}"));
+    let message = &choice["message"];
+    let calls = message["tool_calls"].as_array().unwrap().iter().map(|call| {
+        let function = &call["function"];
+        json!([function["name"], function["arguments"].as_str().unwrap().parse::<Value>().unwrap()])
+    });
+    let expected = [json!(["route", JSON.parse::<Value>().unwrap()]), json!(["route_2", {}])];
+    assert_eq!(
+        calls.collect::<Vec<_>>(),
+        expected[..written.matches("route").count()],
+        "{written}"
+    );
+    assert_eq!([&message["reasoning_content"], &message["content"]], [&reasoning, &content]);
+    assert_eq!(choice["finish_reason"], "tool_calls");
+}
+
+#[tokio::test]
+async fn each_family_has_its_calls_read() {
+    for each @ (written, _) in WRITTEN {
+        let (family, text) = (Family::new(each), filled(written));
+        for choice in ["auto", "required"] {
+            let fields = json!({"tool_choice": choice});
+            assert_calls(family.answer(&text, fields.clone()).await, written, Default::default());
+            let thought = format!("<think>\nno <tool_call> yet\n</think>\n\n{text}");
+            let expected = ["no <tool_call> yet".into(), Value::Null];
+            assert_calls(family.answer(&thought, fields).await, written, expected);
+        }
+        if written.contains("route_2") {
+            let announced = family.answer(&format!("Wait <here>.\n\n{text}"), json!({})).await;
+            assert_calls(announced, written, [Value::Null, "Wait <here>.".into()]);
+        }
+        let plain = family.answer("No {call} <tool ", json!({})).await.unwrap();
+        assert_eq!(plain["message"], json!({"role": "assistant", "content": "No {call} <tool "}));
+    }
+}
+
+#[tokio::test]
+async fn the_grammar_refuses_what_the_request_rules_out() {
+    for each @ (written, _) in WRITTEN {
+        let (family, text) = (Family::new(each), filled(written));
+        let (required, too_high) =
+            (json!({"tool_choice": "required"}), text.replace("[1, 2]", "[1, 7]"));
+        assert!(family.answer(&too_high, json!({})).await.is_some());
+        let mut refused = vec![
+            (text.replace("route", "other"), json!({})),
+            (text.clone(), json!({"tool_choice": "none"})),
+            (text.clone(), json!({"tool_choice": {"function": {"name": "route_2"}}})),
+            (too_high, required.clone()),
+            ("No call".into(), required),
+        ];
+        refused.extend(
+            written.contains("route_2").then(|| (text, json!({"parallel_tool_calls": false}))),
+        );
+        for (text, fields) in refused {
+            assert!(family.answer(&text, fields.clone()).await.is_none(), "{fields} allows {text}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn harmony_has_the_name_in_either_place_of_a_header() {
+    let family = Family::new((" to=functions.", &HARMONY));
+    let opening = json!({"chat_template_kwargs": {"opening": "<|start|>assistant"}});
+    let analysis = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant";
+    for header in [
+        " to=functions.route<|channel|>commentary json",
+        "<|channel|>commentary to=functions.route <|constrain|>json",
+    ] {
+        let call = format!("{header}<|message|>{JSON}");
+        assert_calls(family.answer(&call, opening.clone()).await, "route", Default::default());
+        let answer = family.answer(&format!("{analysis}{call}"), opening.clone()).await;
+        assert_calls(answer, "route", ["hm".into(), Value::Null]);
+    }
+    let fields = merged(opening, json!({"response_format": {"type": "json_object"}}));
+    let last = |text| format!("{analysis}<|channel|>final<|message|>{text}");
+    assert_eq!(
+        family.answer(&last("{}"), fields.clone()).await.unwrap()["message"]["content"],
+        "{}"
+    );
+    assert!(family.answer(&last("no"), fields).await.is_none());
+}
+
+#[tokio::test]
+async fn a_form_binds_the_answer_and_not_the_reasoning() {
+    let json = |opening| json!({"response_format": {"type": "json_object"}, "chat_template_kwargs": {"opening": opening}});
+    for special in [&[][..], &["<think>", "</think>"]] {
+        let family = Family::new((WRITTEN[0].0, special));
+        for (opening, before) in
+            [("", ""), ("", "\n<think>a</think>\n"), ("<think>\n", "a\n</think>\n\n")]
+        {
+            let answer =
+                family.answer(&format!("{before}{{\"<tool_call>\": 1}}"), json(opening)).await;
+            assert_eq!(answer.unwrap()["message"]["content"], "{\"<tool_call>\": 1}");
+            let call =
+                family.answer(&format!("{before}{}", filled(WRITTEN[0].0)), json(opening)).await;
+            assert_eq!(call.unwrap()["finish_reason"], "tool_calls");
+            for wrong in ["text".into(), format!("{{{}}}", " ".repeat(30)), "{\n\n\n}".into()] {
+                assert!(family.answer(&format!("{before}{wrong}"), json(opening)).await.is_none());
+            }
+        }
+    }
+}

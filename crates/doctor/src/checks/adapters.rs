@@ -1,0 +1,95 @@
+use anyhow::Result;
+use trackyard_kernels::{
+    Device, Expansion, LowRank, Shrink, Swiglu, Update, WeightFormat, mlp_update_shapes,
+};
+
+use super::{Checker, compare, tail};
+use crate::data::{mlp_tensors, operand, random, routes, rows};
+
+const WIDTH: usize = 70;
+const INNERS: [usize; 3] = [20, 41, 9];
+const ROWS: usize = 150;
+const FORMAT: WeightFormat = WeightFormat::Q8;
+
+/// Two projections of unequal rank, with outputs between them that have none.
+fn low_rank(seed: u64, (outputs, inputs): (usize, usize)) -> Result<LowRank> {
+    let (ranks, third) = ([3, 18], outputs / 3);
+    let shrinks = ranks.map(|rank| Shrink { weights: random(seed, rank * inputs), scale: 0.05 });
+    let expansions = [0, 1].map(|shrink| Expansion {
+        shrink,
+        first_output: shrink * (third + 2),
+        weights: random(seed + 1, ranks[shrink] * (1 + shrink) * (third - 1)),
+    });
+    Ok(LowRank::new((outputs, inputs), &shrinks, &expansions)?)
+}
+
+/// Each goes through an export.
+fn load<D: Device>(device: &D, all: Vec<Update>) -> Result<D::Updates> {
+    let mut updates = device.new_updates(all.len())?;
+    for (index, update) in all.into_iter().enumerate() {
+        device.set_update(&mut updates, index, update)?;
+        let exported = device.export_update(&updates, index)?;
+        device.set_update(&mut updates, index, exported)?;
+    }
+    Ok(updates)
+}
+
+fn for_experts<D: Device>(device: &D, seed: u64) -> Result<D::Updates> {
+    let update = |&inner: &usize| {
+        let [gate_up, down] = mlp_update_shapes(WIDTH, inner).map(|shape| low_rank(seed, shape));
+        Ok([gate_up?, if inner == INNERS[2] { LowRank::default() } else { down? }])
+    };
+    load(device, INNERS.iter().map(update).collect::<Result<_>>()?)
+}
+
+/// Counted from the last row, which has none.
+fn in_turns<T>(adapters: &[T; 2], rows: usize) -> Vec<Option<&T>> {
+    let all = (0..rows).rev().map(|row| adapters.get((row + 2) % 3));
+    all.filter(|_| rows > 1).collect()
+}
+
+fn inputs(count: usize, width: usize) -> Vec<f32> {
+    tail(&random(5, ROWS * width), count, width).to_vec()
+}
+
+fn by_head<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
+    let heads = |seed: u64| {
+        let head = |head| Ok([low_rank(seed + head, (41, WIDTH))?, LowRank::default()]);
+        load(device, (0..2).map(head).collect::<Result<_>>()?)
+    };
+    let input = operand(device, &inputs(count, 2 * WIDTH), WIDTH, FORMAT.encoding())?;
+    let (adapters, mut out) = ([heads(1)?, heads(4)?], rows(device, &inputs(count, 82), 82)?);
+    device.adapt(&in_turns(&adapters, count), &input, &mut Default::default(), &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
+/// The first expert as a dense block, added to all of them as experts.
+fn in_blocks<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
+    let mlp = |at: usize| {
+        anyhow::Ok(device.load_mlp(
+            &mlp_tensors(7, WIDTH, INNERS[at])?,
+            FORMAT,
+            Swiglu::default(),
+        )?)
+    };
+    let mut experts = device.new_experts(INNERS.len())?;
+    for expert in 0..INNERS.len() {
+        device.set_expert(&mut experts, expert, Some(mlp(expert)?))?;
+    }
+    let adapters = [for_experts(device, 1)?, for_experts(device, 4)?];
+    let input = operand(device, &inputs(count, WIDTH), WIDTH, FORMAT.encoding())?;
+    let routes = routes(device, &inputs(count, INNERS.len()), INNERS.len(), 2)?;
+    let (updates, (mut scratch, mut sums, mut out)) =
+        (in_turns(&adapters, count), Default::default());
+    device.mlp((&mlp(0)?, &updates), &input, &mut scratch, &mut out)?;
+    device.run_experts((&experts, &updates), &input, &routes, &mut scratch, &mut sums)?;
+    device.combine(&mut out, &sums, &routes, 1.0)?;
+    Ok(device.download_rows(&out)?)
+}
+
+pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
+    compare!(checker, "adapted heads", 0.01, |d| by_head(d, 20)?);
+    compare!(checker, "adapted experts", 0.015, |d| in_blocks(d, 20)?);
+    checker.in_any_batch("adapted heads", &[1, 5, ROWS], by_head)?;
+    checker.in_any_batch("adapted experts", &[1, 5, ROWS], in_blocks)
+}

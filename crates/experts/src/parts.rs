@@ -1,0 +1,78 @@
+//! Adapters' parts of the shards that a node holds.
+
+use std::collections::btree_map::Entry;
+
+use trackyard_kernels::{Device, Update};
+use trackyard_model::{Adapter, LayerId, ModelSpec};
+
+use crate::{Error, Shards};
+
+/// Of any device. These wait for the call that is running a layer.
+pub trait Parts: Send + Sync {
+    /// The shards that are held without this adapter's part.
+    fn lacking(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)>;
+    /// A shard that has gone meanwhile is passed over.
+    fn set_part(&self, adapter: u32, at: (LayerId, usize), part: Update) -> Result<(), Error>;
+    fn export_part(&self, adapter: u32, at: (LayerId, usize)) -> Result<Update, Error>;
+    fn drop_parts(&self, adapter: u32);
+
+    fn read_parts(
+        &self,
+        (id, adapter): (u32, &Adapter),
+        spec: &ModelSpec,
+        (layer, experts): (LayerId, &[usize]),
+    ) -> Result<(), Error> {
+        let mut parts = experts.iter().zip(adapter.parts(spec, layer, experts)?);
+        parts.try_for_each(|(&expert, part)| self.set_part(id, (layer, expert), part))
+    }
+}
+
+impl<D: Device> Parts for Shards<D> {
+    fn lacking(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)> {
+        let layers = self.layers.iter().map(|(&id, layer)| {
+            let layer = layer.read_recursive();
+            let is_set = |expert: usize| layer.parts.get(&adapter).is_some_and(|it| it.1[expert]);
+            (
+                id,
+                (0..layer.held.len())
+                    .filter(|&it| layer.held[it] && !is_set(it))
+                    .collect::<Vec<_>>(),
+            )
+        });
+        layers.filter(|(_, experts)| !experts.is_empty()).collect()
+    }
+
+    fn set_part(
+        &self,
+        adapter: u32,
+        (layer, expert): (LayerId, usize),
+        part: Update,
+    ) -> Result<(), Error> {
+        let layer = &mut *self.layers.get(&layer).ok_or(Error::NoPart(layer))?.write();
+        if layer.held.get(expert) != Some(&true) {
+            return Ok(());
+        }
+        let count = layer.held.len();
+        let (updates, is_set) = match layer.parts.entry(adapter) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert((self.device.new_updates(count)?, vec![false; count])),
+        };
+        self.device.set_update(updates, expert, part)?;
+        is_set[expert] = true;
+        Ok(())
+    }
+
+    fn export_part(&self, adapter: u32, (id, expert): (LayerId, usize)) -> Result<Update, Error> {
+        let layer = self.layers.get(&id).ok_or(Error::NoPart(id))?.read();
+        let part =
+            layer.parts.get(&adapter).filter(|(_, is_set)| is_set.get(expert) == Some(&true));
+        Ok(self.device.export_update(&part.ok_or(Error::NoPart(id))?.0, expert)?)
+    }
+
+    fn drop_parts(&self, adapter: u32) {
+        for layer in self.layers.values() {
+            // Freed outside the lock.
+            let _parts = layer.write().parts.remove(&adapter);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Adapters' updates on the GPU, for `low_rank.cu`.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::buffer::Buffer;
+use super::compile::{Program, source};
+use super::driver::Address;
+use super::product::Bf16Rows;
+use super::rows::Rows;
+use super::{Cuda, Scratch, mirrored};
+use crate::error::{check_index, check_shape};
+use crate::low_rank::check_fit;
+use crate::{ByRow, LowRank, MAX_RANKS, Result, Update};
+
+pub(super) fn program() -> Program<1> {
+    let (source, constants) = (source!("low_rank.cu"), vec![("MAX_RANKS", MAX_RANKS)]);
+    Program { source, kernels: ["adapt"], threads: 256, shared_bytes: 4 * MAX_RANKS, constants }
+}
+
+mirrored! {
+    struct Adaptation {
+        tables: Address,
+        groups: Address,
+        slots: Address,
+        input: Address,
+        out: Address,
+        input_stride: u32,
+        out_stride: u32,
+        heads: u32,
+        half: u32,
+        adds: u32,
+        unused: u32,
+    }
+}
+
+#[derive(Default)]
+struct Half {
+    buffer: Buffer,
+    words: usize,
+    shape: Option<(usize, usize)>,
+}
+
+pub struct Updates {
+    entries: Vec<[Half; 2]>,
+    /// The address of each half, or zero.
+    table: Buffer,
+}
+
+impl Updates {
+    pub(super) fn new(cuda: &Cuda, count: usize) -> Result<Self> {
+        let mut table = Buffer::default();
+        table.write(&cuda.queue, &vec![0; count * size_of::<[Address; 2]>()])?;
+        Ok(Self { entries: (0..count).map(|_| Default::default()).collect(), table })
+    }
+
+    fn get(&self, index: usize) -> Result<&[Half; 2]> {
+        check_index("adapter", "update", index, self.entries.len())?;
+        Ok(&self.entries[index])
+    }
+
+    pub(super) fn set(&mut self, cuda: &Cuda, index: usize, update: &Update) -> Result<()> {
+        self.get(index)?;
+        let mut halves: [Half; 2] = Default::default();
+        for (half, packed) in halves.iter_mut().zip(update).filter(|(_, it)| !it.is_empty()) {
+            half.buffer.write(&cuda.queue, cast_slice(packed.words()))?;
+            (half.words, half.shape) = (packed.words().len(), packed.shape());
+        }
+        let to = self.table.address + (index * size_of::<[Address; 2]>()) as u64;
+        cuda.queue.upload(to, cast_slice(&halves.each_ref().map(|half| half.buffer.address)))?;
+        self.entries[index] = halves;
+        Ok(())
+    }
+
+    pub(super) fn export(&self, cuda: &Cuda, index: usize) -> Result<Update> {
+        let [first, second] = self.get(index)?.each_ref().map(|half| {
+            let mut words = vec![0; half.words];
+            cuda.queue.download([(half.buffer.address, cast_slice_mut(&mut words))])?;
+            LowRank::from_words(words)
+        });
+        Ok([first?, second?])
+    }
+
+    pub(super) fn check(&self, index: usize, half: usize, shape: (usize, usize)) -> Result<()> {
+        check_fit(self.get(index)?[half].shape, shape)
+    }
+}
+
+/// Each that some row has, once.
+pub(super) fn distinct<'a>(updates: ByRow<'a, Updates>) -> Vec<&'a Updates> {
+    let mut all: Vec<_> = updates.iter().flatten().copied().collect();
+    all.sort_by_key(|updates| updates.table.address);
+    all.dedup_by_key(|updates| updates.table.address);
+    all
+}
+
+impl Scratch {
+    pub(super) fn tables(
+        &mut self,
+        cuda: &Cuda,
+        updates: ByRow<Updates>,
+        rows: usize,
+    ) -> Result<Address> {
+        check_shape("adapt", "rows", rows, updates.len())?;
+        let tables: Vec<_> = updates.iter().map(|it| it.map_or(0, |it| it.table.address)).collect();
+        self.tables.write(&cuda.queue, cast_slice(&tables))
+    }
+}
+
+/// `half` is that of each [`Update`].
+pub(super) fn adapt(
+    cuda: &Cuda,
+    (updates, half): (ByRow<Updates>, usize),
+    (input, inputs): (Bf16Rows, usize),
+    scratch: &mut Scratch,
+    out: &mut Rows,
+) -> Result<()> {
+    if updates.is_empty() {
+        return Ok(());
+    }
+    let tables = scratch.tables(cuda, updates, out.count)?;
+    let heads = (input.count / out.count).max(1);
+    check_shape("adapt", "input rows", heads * out.count, input.count)?;
+    let outputs = out.width / heads;
+    for updates in distinct(updates) {
+        (0..heads).try_for_each(|head| updates.check(head, half, (outputs, inputs)))?;
+    }
+    let adaptation = Adaptation {
+        tables,
+        input: input.address,
+        out: out.view().values,
+        input_stride: input.stride as u32,
+        out_stride: outputs as u32,
+        heads: heads as u32,
+        half: half as u32,
+        adds: 1,
+        ..Adaptation::default()
+    };
+    cuda.queue.launch(cuda.kernels.adapt, [input.count, 1], &adaptation);
+    Ok(())
+}

@@ -1,0 +1,154 @@
+//! What an adapter adds to a matrix's outputs, packed alike for every device.
+//!
+//! The input is shrunk to a few ranks, and those are expanded to the outputs. Where a matrix stacks
+//! several projections, each block of outputs reads only the ranks of its own.
+
+use half::bf16;
+
+use crate::error::{Error, Result, check_index, check_shape};
+use crate::format::BLOCK;
+
+/// Of all projections in one matrix.
+pub const MAX_RANKS: usize = 1024;
+/// The inputs, the outputs and the ranks.
+const HEADER_WORDS: usize = 3;
+const MAX_SIDE: usize = 1 << 24;
+
+/// A block of bf16. Its first half is in the words' low halves.
+pub(crate) type Pairs = [u32; BLOCK / 2];
+
+/// Some ranks, which one or more projections expand.
+pub struct Shrink {
+    /// A row of inputs for each rank.
+    pub weights: Vec<f32>,
+    pub scale: f32,
+}
+
+pub struct Expansion {
+    /// An index of the shrinks.
+    pub shrink: usize,
+    pub first_output: usize,
+    /// A row of that shrink's ranks for each output.
+    pub weights: Vec<f32>,
+}
+
+/// The header; a scale for each rank; for each block of outputs its first rank, its ranks and where
+/// their weights start; the shrinking weights by rank; the expanding ones by block. Or no words.
+#[derive(Clone, Default)]
+pub struct LowRank(pub(crate) Vec<u32>);
+
+/// For a matrix, the first alone. For a SwiGLU block, that of the gate and up projections, the
+/// latter from the next whole block on; and that of the down projection.
+pub type Update = [LowRank; 2];
+
+pub(crate) struct Sections<'a> {
+    pub scales: &'a [f32],
+    pub spans: &'a [[u32; 3]],
+    pub shrink: &'a [Pairs],
+    pub expand: &'a [Pairs],
+}
+
+fn pack(value: impl Fn(usize) -> f32) -> Pairs {
+    let bits = |at| u32::from(bf16::from_f32(value(at)).to_bits());
+    std::array::from_fn(|lane| bits(lane) | bits(lane + BLOCK / 2) << 16)
+}
+
+impl LowRank {
+    pub fn new(
+        (outputs, inputs): (usize, usize),
+        shrinks: &[Shrink],
+        expansions: &[Expansion],
+    ) -> Result<Self> {
+        if expansions.is_empty() {
+            return Ok(Self::default());
+        }
+        let (mut scales, mut ranks_of) = (Vec::new(), Vec::new());
+        for Shrink { weights, scale } in shrinks {
+            let first = scales.len();
+            scales.resize(first + weights.len() / inputs, scale.to_bits());
+            ranks_of.push(first..scales.len());
+        }
+        // For each output, its first rank and its weights.
+        let mut rows = vec![None; outputs.next_multiple_of(BLOCK)];
+        for Expansion { shrink, first_output, weights } in expansions {
+            let ranks = &ranks_of[*shrink];
+            for (row, weights) in rows[*first_output..].iter_mut().zip(weights.chunks(ranks.len()))
+            {
+                *row = Some((ranks.start, weights));
+            }
+        }
+        let (mut spans, mut expand) = (Vec::new(), Vec::new());
+        for block in rows.chunks(BLOCK) {
+            let first = block.iter().flatten().map(|row| row.0).min().unwrap_or(0);
+            let end = block.iter().flatten().map(|row| row.0 + row.1.len()).max().unwrap_or(0);
+            spans.extend([first, end - first, expand.len()].map(|word| word as u32));
+            expand.extend((first..end).map(|rank| {
+                let weight = |(own, row): (usize, &[f32])| row.get(rank.checked_sub(own)?).copied();
+                pack(|output| block[output].and_then(weight).unwrap_or(0.0))
+            }));
+        }
+        let blocks = shrinks.iter().flat_map(|it| it.weights.chunks(inputs));
+        let blocks = blocks.flat_map(|row| row.chunks(BLOCK));
+        let shrink = blocks.flat_map(|block| pack(|at| block.get(at).copied().unwrap_or(0.0)));
+        let mut words = [inputs, outputs, scales.len()].map(|word| word as u32).to_vec();
+        words.extend(scales.into_iter().chain(spans));
+        words.resize(words.len().next_multiple_of(BLOCK / 2), 0);
+        words.extend(shrink.chain(expand.into_flattened()));
+        Self::from_words(words)
+    }
+
+    /// Kernels rely on these checks.
+    pub fn from_words(words: Vec<u32>) -> Result<Self> {
+        let packed = Self(words);
+        if packed.is_empty() {
+            return Ok(packed);
+        }
+        let malformed = || Error::Encoding("an adapter's weights are malformed".into());
+        let [inputs, outputs, ranks] =
+            packed.0.first_chunk::<HEADER_WORDS>().ok_or_else(malformed)?.map(|n| n as usize);
+        check_index("adapter", "ranks", ranks, MAX_RANKS + 1)?;
+        check_index("adapter", "side", inputs.max(outputs), MAX_SIDE)?;
+        let Sections { spans, expand, .. } = packed.split().ok_or_else(malformed)?;
+        let fits = |span: &[u32; 3]| {
+            let [first, count, start] = span.map(|word| word as usize);
+            first + count <= ranks && start + count <= expand.len()
+        };
+        spans.iter().all(fits).then_some(packed).ok_or_else(malformed)
+    }
+
+    pub fn words(&self) -> &[u32] {
+        &self.0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Its outputs and inputs, unless it is empty.
+    pub(crate) fn shape(&self) -> Option<(usize, usize)> {
+        self.0.first_chunk().map(|&[inputs, outputs]| (outputs as usize, inputs as usize))
+    }
+
+    pub(crate) fn split(&self) -> Option<Sections<'_>> {
+        let (header, rest) = self.0.split_first_chunk::<HEADER_WORDS>()?;
+        let [inputs, outputs, ranks] = header.map(|word| word as usize);
+        let (scales, rest) = rest.split_at_checked(ranks)?;
+        let spans = rest.as_chunks().0.get(..outputs.div_ceil(BLOCK))?;
+        let first = (HEADER_WORDS + ranks + 3 * spans.len()).div_ceil(BLOCK / 2);
+        let weights = self.0.as_chunks().0.get(first..)?;
+        let (shrink, expand) = weights.split_at_checked(ranks * inputs.div_ceil(BLOCK))?;
+        Some(Sections { scales: bytemuck::cast_slice(scales), spans, shrink, expand })
+    }
+}
+
+/// That an update, if there is one, has these outputs and inputs.
+pub(crate) fn check_fit(found: Option<(usize, usize)>, expected: (usize, usize)) -> Result<()> {
+    let (outputs, inputs) = found.unwrap_or(expected);
+    check_shape("adapter", "outputs", expected.0, outputs)?;
+    check_shape("adapter", "inputs", expected.1, inputs)
+}
+
+/// Those of the two halves of a SwiGLU block's update.
+pub fn mlp_update_shapes(width: usize, inner: usize) -> [(usize, usize); 2] {
+    [(2 * inner.next_multiple_of(BLOCK), width), (width, inner)]
+}

@@ -1,0 +1,100 @@
+//! A LoRA adapter as PEFT saves it, in a folder or on the hub.
+
+mod config;
+mod modules;
+mod updates;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tokio::runtime::Handle;
+
+use self::config::Config;
+use self::modules::{Module, Place};
+pub use self::updates::Target;
+use crate::error::{parse_json, read_text};
+use crate::file::{Remote, WeightsFile};
+use crate::hub::Snapshot;
+use crate::source::is_hub_id;
+use crate::tensors::Tensors;
+use crate::{Error, ModelSpec, Result};
+
+const CONFIG_FILE: &str = "adapter_config.json";
+const WEIGHTS_FILE: &str = "adapter_model.safetensors";
+
+/// One that fits a model.
+pub struct Adapter {
+    /// A hub id, or a folder's absolute path.
+    pub source: String,
+    /// The hub commit, or the folder's fingerprint.
+    pub pin: String,
+    config: Config,
+    tensors: Tensors,
+    modules: BTreeMap<Place, Module>,
+}
+
+fn refusal(adapter: &str, cause: impl ToString) -> Error {
+    Error::Adapter { adapter: adapter.into(), cause: cause.to_string() }
+}
+
+impl Adapter {
+    /// `path` is a folder or else a hub id, and `model` the base's source.
+    pub async fn find(path: &str, model: &str, spec: Arc<ModelSpec>) -> Result<Self> {
+        let adapter = if Path::new(path).is_dir() {
+            let folder = std::path::absolute(path).map_err(|cause| refusal(path, cause))?;
+            Self::open(&folder.components().collect::<PathBuf>().display().to_string(), None, spec)
+                .await?
+        } else if is_hub_id(path) {
+            Self::open(path, Some(Snapshot::open(path, "main", CONFIG_FILE).await?), spec).await?
+        } else {
+            return Err(refusal(path, "it is neither a folder nor a hub id like owner/name"));
+        };
+        adapter.config.check_base(model).map_err(|cause| refusal(path, cause))?;
+        Ok(adapter)
+    }
+
+    /// What another node has found.
+    pub async fn pinned(source: &str, pin: &str, spec: Arc<ModelSpec>) -> Result<Self> {
+        let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
+        let adapter = Self::open(source, hub, spec).await?;
+        if adapter.pin != pin {
+            let cause = format!("this copy is {}, but the cluster serves {pin}", adapter.pin);
+            return Err(refusal(source, cause));
+        }
+        Ok(adapter)
+    }
+
+    async fn open(source: &str, hub: Option<Snapshot>, spec: Arc<ModelSpec>) -> Result<Self> {
+        let (source, hub) = (source.to_owned(), hub.map(Arc::new));
+        let folder = hub.as_ref().map_or(source.clone().into(), |hub| hub.folder.clone());
+        if let Some(hub) = &hub {
+            hub.require(CONFIG_FILE).await?;
+        }
+        let (commit, name) = (hub.as_ref().map(|hub| hub.commit.clone()), source.clone());
+        let remote = hub.map(|snapshot| Remote {
+            snapshot,
+            name: WEIGHTS_FILE.into(),
+            runtime: Handle::current(),
+            keep: true,
+        });
+        let open = move || {
+            let path = folder.join(CONFIG_FILE);
+            let text = read_text(&path)?;
+            let config = Config::read(&parse_json(&text, &path)?);
+            let config = config.map_err(|cause| refusal(&source, cause))?;
+            let tensors =
+                Tensors::open(vec![WeightsFile { path: folder.join(WEIGHTS_FILE), remote }])?;
+            let modules = modules::find(&tensors, &config, &spec);
+            let modules = modules.map_err(|cause| refusal(&source, cause))?;
+            let pin = commit.map_or_else(|| tensors.fingerprint(text.as_bytes()), Ok)?;
+            Ok(Self { source, pin, config, tensors, modules })
+        };
+        tokio::task::spawn_blocking(open).await.map_err(|cause| refusal(&name, cause))?
+    }
+
+    /// Whether it changes routed experts.
+    pub fn has_experts(&self) -> bool {
+        self.modules.keys().any(Place::is_routed)
+    }
+}

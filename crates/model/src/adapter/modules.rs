@@ -1,0 +1,150 @@
+//! Which of a model's weights each module of an adapter belongs to.
+//!
+//! Experts and gates go by their role, since transformers names and fuses them otherwise in memory
+//! than in a checkpoint, and otherwise from one version to the next.
+
+use std::collections::BTreeMap;
+
+use super::config::Config;
+use crate::storage::float_type;
+use crate::tensors::Tensors;
+use crate::{ExpertsSpec, LayerId, ModelSpec, Slice};
+
+pub(super) const MAX_RANK: usize = 256;
+const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
+const PROJECTIONS: [[&str; 2]; 3] = [["gate_proj", "w1"], ["up_proj", "w3"], ["down_proj", "w2"]];
+const GATES: [&str; 3] = ["gate", "router", "router.layer"];
+const FUSED: [&str; 4] = ["experts", "experts.base_layer", "input_linear", "output_linear"];
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Place {
+    /// By its name from the layer's number on.
+    Linear(String),
+    Gate(usize),
+    /// A layer, an expert, and its gate, up or down projection.
+    Expert(usize, usize, usize),
+    /// All of a layer's gate and up projections, or else all its down projections.
+    Fused {
+        layer: usize,
+        is_down: bool,
+    },
+}
+
+pub(super) struct Module {
+    name: String,
+    pub rank: usize,
+    pub scale: f32,
+    /// Of matrices.
+    pub count: usize,
+    /// Whether its first factor is on the outputs.
+    pub is_flipped: bool,
+}
+
+impl Module {
+    pub fn tensors(&self) -> [String; 2] {
+        SUFFIXES.map(|suffix| format!("{}{suffix}", self.name))
+    }
+}
+
+impl Place {
+    /// A name has the model's prefix before `layers.`, and a parameter's after the module.
+    fn named(name: &str) -> Option<Self> {
+        let own = name.split_once("layers.").filter(|_| !name.contains("visual."))?.1;
+        let own = own.trim_end_matches(".weight");
+        let (layer, rest) = own.split_once('.')?;
+        let (layer, (block, rest)) = (layer.parse().ok()?, rest.split_once('.')?);
+        let expert = rest.strip_prefix("experts.").and_then(|rest| rest.split_once('.'));
+        Some(match expert {
+            _ if !["mlp", "block_sparse_moe"].contains(&block) => Self::Linear(own.into()),
+            _ if GATES.contains(&rest) => Self::Gate(layer),
+            _ if FUSED.contains(&rest) => Self::Fused { layer, is_down: false },
+            Some((expert, projection)) => {
+                let projection = PROJECTIONS.iter().position(|it| it.contains(&projection))?;
+                Self::Expert(layer, expert.parse().ok()?, projection)
+            }
+            None => Self::Linear(own.into()),
+        })
+    }
+
+    pub fn of(slice: &Slice) -> Option<Self> {
+        Self::named(&slice.tensor)
+    }
+
+    pub fn is_routed(&self) -> bool {
+        matches!(self, Self::Expert(..) | Self::Fused { .. })
+    }
+}
+
+/// The outputs and inputs of all that a track holds.
+fn track_shapes(spec: &ModelSpec) -> BTreeMap<Place, [usize; 2]> {
+    let tracks = 0..spec.tracks();
+    let matrices = tracks.clone().flat_map(|track| spec.matrices(track)).flat_map(|it| &it.parts);
+    let mlps = tracks.flat_map(|track| spec.dense_mlps(track)).flat_map(|mlp| mlp.parts());
+    let shape = |slice: &Slice| Some((Place::of(slice)?, slice.shape[..].try_into().ok()?));
+    matrices.chain(mlps).filter_map(shape).collect()
+}
+
+pub(super) fn find(
+    tensors: &Tensors,
+    config: &Config,
+    spec: &ModelSpec,
+) -> Result<BTreeMap<Place, Module>, String> {
+    let (mut modules, track_shapes) = (BTreeMap::new(), track_shapes(spec));
+    let experts = |layer| spec.experts.get(&LayerId { track: 0, layer });
+    for tensor in tensors.names() {
+        let name = SUFFIXES.iter().find_map(|suffix| tensor.strip_suffix(suffix));
+        let name = name.ok_or_else(|| format!("{tensor} is no lora_A or lora_B of a layer"))?;
+        let [first, second] = SUFFIXES.map(|suffix| {
+            let info = &tensors.find(&format!("{name}{suffix}")).map_err(|e| e.to_string())?.info;
+            let shape = info.shape[..].try_into().ok().filter(|_| float_type(info.dtype).is_some());
+            shape.ok_or_else(|| format!("{name}{suffix} is no matrix of floats"))
+        });
+        let ([ranks, inputs], [outputs, second_ranks]): ([usize; 2], [usize; 2]) =
+            (first?, second?);
+        let mut label = name.trim_start_matches("base_model.model.").to_owned();
+        let unknown = format!("{label} is no attention or feed-forward matrix of this model");
+        let mut place = Place::named(name).ok_or(&unknown)?;
+        let (mut count, mut is_flipped) = (1, false);
+        let expected = match &mut place {
+            &mut Place::Expert(layer, expert, projection) => {
+                let mlp = experts(layer).and_then(|spec| spec.experts.get(expert));
+                let slice = mlp.ok_or(unknown)?.parts()[projection];
+                [slice.outputs(), slice.inputs()]
+            }
+            Place::Fused { layer, is_down } => {
+                let ExpertsSpec { experts, .. } = experts(*layer).ok_or(unknown)?;
+                let (shape, alternates) = (experts[0].shape(), experts[0].gate.alternates());
+                // Only gpt-oss has alternating outputs, and only it has its inputs first.
+                (count, is_flipped) = (experts.len(), config.has_inputs_first() && !alternates);
+                let mut shapes = [[2 * shape.inner, shape.width], [shape.width, shape.inner]];
+                shapes.iter_mut().filter(|_| is_flipped).for_each(|shape| shape.reverse());
+                *is_down = [outputs, inputs] == shapes[1];
+                label = label.trim_end_matches(".base_layer").into();
+                label += match label.ends_with("experts") {
+                    true => [".gate_up_proj", ".down_proj"][usize::from(*is_down)],
+                    false => ".weight",
+                };
+                shapes[usize::from(*is_down)]
+            }
+            place => *track_shapes.get(place).ok_or(unknown)?,
+        };
+        if [outputs, inputs] != expected {
+            let shape = [outputs, inputs];
+            return Err(format!("it is for another model: {label} is {shape:?}, not {expected:?}"));
+        }
+        let rank = ranks / count;
+        if ranks != second_ranks || ranks % count != 0 || !(1..=MAX_RANK).contains(&rank) {
+            return Err(format!("{label} must have one rank, from 1 to {MAX_RANK}"));
+        }
+        // A gate is a parameter or a module, depending on the version of transformers.
+        let scale = match place {
+            Place::Gate(_) => config.scale(&[&label, &format!("{label}.weight")], rank)?,
+            _ => config.scale(&[&label], rank)?,
+        };
+        let module = Module { name: name.into(), rank, scale, count, is_flipped };
+        if modules.insert(place, module).is_some_and(|other| other.name != name) {
+            return Err(format!("it has {label} twice"));
+        }
+    }
+    if modules.is_empty() { Err("it has no tensors".into()) } else { Ok(modules) }
+}

@@ -1,0 +1,112 @@
+//! `/v1/adapters`, behind a key of its own.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::rejection::PathRejection;
+use axum::extract::{Path, State};
+use axum::http::StatusCode;
+use axum::routing::{delete, get};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use tokio::time::{error::Elapsed, timeout};
+use trackyard_api::{ApiError, NewAdapter, behind_admin_key};
+use trackyard_cluster::AdapterRecord;
+
+use super::{AdapterOptions, Catalog, FindAdapter, check_adapter_name, insert};
+
+/// Then the answer says what is still missing, and loading goes on.
+const LOAD_LIMIT: Duration = Duration::from_secs(50);
+
+struct Admin {
+    catalog: Arc<Catalog>,
+    find: FindAdapter,
+    model_name: String,
+}
+
+pub(crate) fn routes(catalog: Arc<Catalog>, options: AdapterOptions, model_name: &str) -> Router {
+    let admin = Admin { catalog, find: options.find, model_name: model_name.into() };
+    let routes = Router::new()
+        .route("/v1/adapters", get(list).post(add))
+        .route("/v1/adapters/{*name}", delete(remove));
+    behind_admin_key(routes.with_state(Arc::new(admin)), options.admin_key)
+}
+
+fn unchanged(cause: anyhow::Error) -> ApiError {
+    let is_outage = cause.is::<Elapsed>();
+    let status = if is_outage { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::CONFLICT };
+    ApiError::new(status, cause.to_string())
+}
+
+impl Admin {
+    fn describe(&self, name: &str, record: &AdapterRecord) -> Value {
+        let lack = self.catalog.lack(record.id(), record.has_experts);
+        json!({
+            "name": name, "path": record.source, "revision": record.pin,
+            "ready": lack.is_none(), "waiting_for": lack,
+        })
+    }
+
+    /// Fails with the cause, if a node cannot load it.
+    async fn until_loaded(&self, record: &AdapterRecord) -> Result<(), String> {
+        let mut peers = self.catalog.peers.clone();
+        loop {
+            peers.table();
+            self.catalog.trouble(record.id()).map_or(Ok(()), Err)?;
+            if self.catalog.lack(record.id(), record.has_experts).is_none() {
+                return Ok(());
+            }
+            peers.changed().await;
+        }
+    }
+
+    async fn add(&self, NewAdapter { name, path }: NewAdapter) -> Result<Value, ApiError> {
+        let refused = |param| move |cause| ApiError::invalid(param, format!("is refused: {cause}"));
+        check_adapter_name(&name, &self.model_name).map_err(refused("name"))?;
+        let record = (self.find)(path).await.map_err(refused("path"))?;
+        let before = self.catalog.current().by_name.get(&name).cloned();
+        self.catalog.change(|all| insert(all, &name, &record)).await.map_err(unchanged)?;
+        if let Ok(Err(cause)) = timeout(LOAD_LIMIT, self.until_loaded(&record)).await {
+            let undone = self.catalog.change(|all| {
+                if all.get(&name) == Some(&record) {
+                    all.remove(&name);
+                    all.extend(before.clone().map(|before| (name.clone(), before)));
+                }
+                Ok(())
+            });
+            undone.await.map_err(unchanged)?;
+            return Err(refused("path")(anyhow::Error::msg(cause)));
+        }
+        Ok(self.describe(&name, &record))
+    }
+}
+
+async fn list(State(admin): State<Arc<Admin>>) -> Json<Value> {
+    let adapters = admin.catalog.current();
+    let all: Vec<_> = adapters.by_name.iter().map(|(name, it)| admin.describe(name, it)).collect();
+    Json(json!({"object": "list", "data": all}))
+}
+
+async fn add(State(admin): State<Arc<Admin>>, body: Body) -> Result<Json<Value>, ApiError> {
+    let new = NewAdapter::receive(body).await?;
+    // A client that leaves must not leave a change half made.
+    let added = tokio::spawn(async move { admin.add(new).await }).await;
+    added.map_err(|_| ApiError::internal("the adapter could not be added"))?.map(Json)
+}
+
+async fn remove(
+    State(admin): State<Arc<Admin>>,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, ApiError> {
+    let Path(name) = name.map_err(|cause| ApiError::new(cause.status(), cause.body_text()))?;
+    if !admin.catalog.current().by_name.contains_key(&name) {
+        return Err(ApiError::new(StatusCode::NOT_FOUND, format!("there is no adapter {name:?}")));
+    }
+    let removed = admin.catalog.change(|all| {
+        all.remove(&name);
+        Ok(())
+    });
+    removed.await.map_err(unchanged)?;
+    Ok(Json(json!({"name": name, "deleted": true})))
+}

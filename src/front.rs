@@ -1,0 +1,98 @@
+//! From the flags of `serve` and `router` to a router.
+
+use std::net::SocketAddr;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use futures::FutureExt;
+use tokio::net::TcpListener;
+use trackyard_api::{ApiConfig, Guard, GuardConfig, TextModel};
+use trackyard_cluster::{AdapterRecord, ModelRecord, Node};
+use trackyard_model::{Adapter, Checkpoint};
+use trackyard_router::{AdapterOptions, Served, ShardId, check_adapter_name};
+
+use crate::flags::{self, Api};
+
+fn guard(flags: flags::Guard) -> Result<Option<Guard>> {
+    let Some(url) = flags.guard_url else { return Ok(None) };
+    let (model, key, categories) = (flags.guard_model, flags.guard_key, flags.guard_category);
+    let config = GuardConfig { url, model, key, categories, is_plain: flags.guard_plain };
+    Guard::new(config).map(Some).map_err(anyhow::Error::msg)
+}
+
+async fn adapters(api: &Api, model_name: &str, base: &Checkpoint) -> Result<AdapterOptions> {
+    let is_shared = api.admin_key.is_some() && api.admin_key == api.api_key;
+    ensure!(!is_shared, "--admin-key must differ from --api-key");
+    let (source, spec) = (base.source.clone(), Arc::new(base.spec.clone()));
+    let find = move |path: String| {
+        let (source, spec) = (source.clone(), spec.clone());
+        let found = async move {
+            let adapter = Adapter::find(&path, &source, spec).await?;
+            let has_experts = adapter.has_experts();
+            Ok(AdapterRecord { source: adapter.source, pin: adapter.pin, has_experts })
+        };
+        found.boxed()
+    };
+    let mut initial: Vec<(String, _)> = Vec::new();
+    for (name, path) in &api.adapter {
+        check_adapter_name(name, model_name)?;
+        ensure!(initial.iter().all(|(other, _)| other != name), "--adapter has {name} twice");
+        initial.push((name.clone(), find(path.clone()).await?));
+    }
+    Ok(AdapterOptions { initial, find: Box::new(find), admin_key: api.admin_key.clone() })
+}
+
+/// All that a router needs before it joins a cluster.
+pub struct Front {
+    pub listener: TcpListener,
+    pub served: Served,
+    api: (ApiConfig, TextModel, AdapterOptions),
+}
+
+impl Front {
+    pub async fn new(api: Api) -> Result<(Self, Checkpoint)> {
+        let listener = bind_http((api.host, api.port).into()).await?;
+        let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
+        let checkpoint = checkpoint.for_group(api.tracks.into())?;
+        let spec = &checkpoint.spec;
+        let context_tokens = api.max_model_len.map_or(spec.context_tokens, NonZeroUsize::get);
+        ensure!(
+            context_tokens <= spec.context_tokens,
+            "--max-model-len is {context_tokens}, but the model's limit is {}",
+            spec.context_tokens
+        );
+        let text = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
+        let encoding =
+            spec.experts.values().next().map_or(api.weights.encoding(), |it| it.encoding);
+        let record = ModelRecord {
+            source: checkpoint.source.clone(),
+            pin: checkpoint.pin.clone(),
+            config: checkpoint.config.clone(),
+            weights: api.weights.name().into(),
+            activations: encoding.name().into(),
+            tracks: api.tracks.into(),
+            allow_mixed_numerics: false,
+        };
+        let shards = spec
+            .shards()
+            .map(|(id, expert, mlp)| (ShardId::on_track(id.track, id.layer, expert), mlp.bytes()));
+        let served = Served { record, shards: shards.collect(), context_tokens };
+        let model_name = api.served_model_name.as_ref().unwrap_or(&api.model).clone();
+        let adapters = adapters(&api, &model_name, &checkpoint).await?;
+        let config = ApiConfig { model_name, api_key: api.api_key, guard: guard(api.guard)? };
+        let api = (config, text, adapters);
+        Ok((Self { listener, served, api }, checkpoint))
+    }
+
+    pub async fn run(self, node: Node, options: trackyard_router::Options) -> Result<()> {
+        let address = self.listener.local_addr()?;
+        node.member.send_modify(|member| member.http_address = address.to_string());
+        tracing::info!("{} serves the API at http://{address}", node.id);
+        trackyard_router::run(node, self.listener, self.served, self.api, options).await
+    }
+}
+
+pub async fn bind_http(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
