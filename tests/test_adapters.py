@@ -7,7 +7,7 @@ import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
+import ml_dtypes
 import openai
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -201,7 +201,7 @@ def test_the_admin_routes_have_a_key_of_their_own(tiny, tmp_path):
             assert add(node, name, ADAPTERS / "granite")[0] == 400
         adapter = copied(tmp_path)
         tensors = load_file(adapter / WEIGHTS)
-        next(iter(tensors.values()))[0, 0] = np.nan
+        next(iter(tensors.values()))[0, 0] = ml_dtypes.bfloat16("nan")
         save_file(tensors, adapter / WEIGHTS)
         status, message = add(node, "damaged", adapter)
         assert status == 400 and next(iter(tensors)) in message

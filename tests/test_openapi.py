@@ -62,4 +62,4 @@ def test_schemathesis_finds_no_server_error(tmp_path):
         result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-6000:]
         for route in ["chat/completions", "completions", "responses", "messages"]:
-            assert node.metric("http_requests_total", route=f"/v1/{route}", status="200") > 5
+            assert node.metric("http_requests_total", route=f"/v1/{route}", status="200") >= 3

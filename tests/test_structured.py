@@ -3,6 +3,7 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import jsonschema
 import openai
@@ -63,6 +64,15 @@ def test_each_way_to_ask_streamed_and_not(tiny, fields, pattern):
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
 
 
+def test_dates_are_in_the_calendar(tiny):
+    schema = {"type": "string", "format": "date-time"}
+    # Left to these, it would write the year 0, 29 February and a 60th second.
+    for liked in ["0", "920", "6920", "9206"]:
+        bias = {str(ord(digit)): 90 - 15 * rank for rank, digit in enumerate(liked)} | {"46": -100}
+        [choice] = ask(tiny, response_format=in_schema(schema), logit_bias=bias).choices
+        assert datetime.fromisoformat(json.loads(choice.message.content).upper()).tzinfo
+
+
 def chain(length):
     links = {f"d{i}": listing({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
     return {"$defs": links | {f"d{length}": WHOLE}, "$ref": "#/$defs/d0"}
@@ -78,7 +88,7 @@ def chain(length):
         ({"type": "string", "pattern": "(?<=a)b"}, "look-around"),
         ({"$ref": "https://example.invalid/schema"}, "example.invalid"),
         (WHOLE | {"minimum": 6000}, "minimum"),
-        (chain(2000), "$ref"),
+        ({"description": "a" * 2**20}, "1048576 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -94,13 +104,27 @@ def test_deep_and_large_constraints_bring_no_node_down(tiny):
     for _ in range(100):
         nested = listing(nested)
     schemas = [
-        chain(990),
+        chain(15000),
         nested,
         {"$ref": "#"},
         listing(WHOLE, 10**9),
         {"enum": list(range(10**5))},
     ]
-    regexes = ["(" * 5000 + ")" * 5000, "(a{1000}){1000}", "(a|b)*a(a|b){200}", "[", ""]
+    regexes = [
+        "(" * 5000 + ")" * 5000,
+        "(a{1000}){1000}",
+        "(a|b)*a(a|b){200}",
+        "[",
+        "",
+        "a?" * 200000,
+        "ab" * 400000,
+    ]
+    regexes += ["(a" * 120 + ")?" * 120, "|".join(map(str, range(10**5)))]
+    deep = '{"items":' * 100 + '{"$ref":"#/$defs/NEXT"}' + "}" * 100
+    links = {str(i): json.loads(deep.replace("NEXT", str(i + 1))) for i in range(980)}
+    schemas += [{"$defs": links | {"980": {}}, "$ref": "#/$defs/0"}, {"const": "a" * 10**6}]
+    links = {f"{i:x}": {"$ref": f"#/$defs/{i + 1:x}"} for i in range(34000)}
+    schemas += [{"$defs": links | {f"{34000:x}": WHOLE}, "$ref": "#/$defs/0", "minimum": 1}]
     for fields in [{"guided_json": s} for s in schemas] + [{"guided_regex": r} for r in regexes]:
         body = json.dumps({"prompt": "a", "max_tokens": 20} | fields).encode()
         status, reply = request(f"{tiny.url}/v1/completions", body)

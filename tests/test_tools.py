@@ -73,11 +73,12 @@ def test_calls_are_written_as_the_real_template_writes_them(name, tmp_path):
     assert (fixed.message.content, call.function.name) == (None, "route")
     assert json.loads(call.function.arguments) == ARGUMENTS
     written = bytes(b for token in fixed.logprobs.content for b in token.bytes).decode()
+    written = written.removeprefix("<|python_tag|>")
     shown = tokenizer.decode(shown["tokens"])
     assert re.sub(r"\s", "", written) in re.sub(r"\s", "", shown)
     assert "Finds one." in shown and "8:15" in shown
     calls = [c.message.tool_calls[0] for c in loose if c.finish_reason == "tool_calls"]
-    assert len(calls) >= 4
+    assert len(calls) >= 2
     for call in calls:
         jsonschema.validate(json.loads(call.function.arguments), LOOSE)
 

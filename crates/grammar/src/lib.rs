@@ -15,6 +15,11 @@ const MAX_ERROR_CHARACTERS: usize = 400;
 /// The trie has a field of fixed width for a token's length.
 const MAX_TOKEN_BYTES: usize = 255;
 
+const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+/// llguidance compiles by recursion, as deep as a grammar of that size can go. Only what is touched
+/// of this takes memory.
+const STACK_BYTES: usize = 1 << 30;
+
 /// Its first lines: the rest is the parser's state, or a backtrace.
 fn brief(error: impl std::fmt::Display) -> String {
     let error = format!("{error:#}");
@@ -51,6 +56,17 @@ impl Compiler {
 
     /// At the start of the text.
     pub fn compile(&self, lark: &str) -> Result<Guide, String> {
+        if lark.len() > MAX_GRAMMAR_BYTES {
+            return Err(format!("its grammar has over {MAX_GRAMMAR_BYTES} bytes"));
+        }
+        std::thread::scope(|scope| {
+            let thread = std::thread::Builder::new().name("grammar".into()).stack_size(STACK_BYTES);
+            let thread = thread.spawn_scoped(scope, || self.compile_here(lark)).map_err(brief)?;
+            thread.join().map_err(|_| "it does not compile")?
+        })
+    }
+
+    fn compile_here(&self, lark: &str) -> Result<Guide, String> {
         let create = || self.factory.create_parser(TopLevelGrammar::from_lark(lark.into()));
         let parser = panic_utils::catch_unwind(std::panic::AssertUnwindSafe(create));
         let matcher = Matcher::new(Ok(parser.map_err(brief)?));

@@ -173,7 +173,7 @@ fn member(id: &str, shards: impl IntoIterator<Item = crate::ShardId>) -> Member 
         "id": id, "role": "expert", "state": "serving", "name": "", "release": "", "address": "",
         "http_address": "", "host": "", "zone": "", "preemptible": false, "device": "",
         "numerics": "", "model": "", "memory_bytes": 0, "group": [], "context_tokens": 0,
-        "shards": [], "stamp": 0, "cached": [],
+        "shards": [], "stamp": 0, "cached": [], "adapters": [], "adapter_troubles": [],
     });
     Member { shards: shards.into_iter().collect(), ..serde_json::from_value(record).unwrap() }
 }

@@ -65,7 +65,7 @@ impl Tool<'_> {
             return Err(ApiError::invalid(&self.param, r#"must have the type "object""#));
         }
         schema["type"] = "object".into();
-        lark.json(&self.param, &schema)
+        Ok(lark.json(&self.param, &schema))
     }
 
     /// One parameter's schema, with the definitions that it may refer to.
@@ -117,7 +117,7 @@ impl Tool<'_> {
                 (_, Spelling::Json) => {
                     let own =
                         if self.is_enforced { self.alone(property, schema)? } else { json!({}) };
-                    (Spelling::Json, format!("{} {close}", lark.json(&self.param, &own)?))
+                    (Spelling::Json, format!("{} {close}", lark.json(&self.param, &own)))
                 }
                 (_, spelt) => (spelt, bare.clone()),
             };

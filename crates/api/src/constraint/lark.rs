@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use trackyard_grammar::regex_to_lark;
 use trackyard_wire::generation::Grammar;
 
+use super::dates::keep_to_the_calendar;
 use crate::error::ApiError;
 use crate::text::TextModel;
 
@@ -11,8 +12,6 @@ pub const ANY_TEXT: &str = "/(?s:.*)/";
 /// Between two parts of JSON: a space, or a new line and its indent. A model that may write any
 /// amount can go on until its tokens run out.
 const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
-/// llguidance follows references by recursion.
-const MAX_REFERENCES: usize = 1000;
 
 pub struct Lark<'a> {
     model: &'a TextModel,
@@ -63,15 +62,12 @@ impl<'a> Lark<'a> {
         self.terminal(&either(texts.iter().map(|text| quoted(text))))
     }
 
-    pub fn json(&mut self, param: &str, schema: &Value) -> Result<String, ApiError> {
-        let mut schema = schema.as_object().cloned().unwrap_or_default();
+    pub fn json(&mut self, param: &str, schema: &Value) -> String {
+        let mut schema = Value::from(schema.as_object().cloned().unwrap_or_default());
+        keep_to_the_calendar(&mut schema);
         // It replaces a client's own, which could ask to skip keywords.
-        schema.insert("x-guidance".into(), json!({"whitespace_pattern": JSON_SPACE}));
-        let schema = Value::from(schema).to_string();
-        if schema.matches("\"$ref\":").count() > MAX_REFERENCES {
-            return Err(ApiError::invalid(param, format!("has over {MAX_REFERENCES} of $ref")));
-        }
-        Ok(self.client_rule(param, format!("%json {schema}")))
+        schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
+        self.client_rule(param, format!("%json {schema}"))
     }
 
     /// With special tokens where the model has them.

@@ -4,6 +4,7 @@
 //! form and the names are right whatever the model.
 
 mod arguments;
+mod dates;
 mod lark;
 
 use std::collections::HashMap;
@@ -146,7 +147,7 @@ impl Constraint<'_> {
         }
         let form = match &self.form {
             _ if is_required => None,
-            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)?),
+            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)),
             Some((param, Form::Regex(regex))) => Some(lark.regex(param, regex)),
             Some((_, Form::Choice(texts))) => Some(lark.choice(texts)),
             None => None,

@@ -157,7 +157,7 @@ impl<'a> Object<'a> {
     }
 
     pub fn require(&self, name: &str) -> Result<Field<'a>, ApiError> {
-        self.0.survey.inspect(|survey| survey.required(&self.path_of(name), self.0.value));
+        self.0.survey.inspect(|survey| survey.required(&self.path_of(name)));
         self.get(name).ok_or_else(|| ApiError::invalid(&self.path_of(name), "is required"))
     }
 

@@ -2,7 +2,6 @@
 //! description cannot drift from the code.
 
 use std::cell::RefCell;
-use std::collections::HashSet;
 
 use serde_json::{Map, Value, json};
 
@@ -11,9 +10,9 @@ struct Note {
     /// Without indices, and with `*` for the keys of a map.
     path: String,
     forms: Vec<Value>,
-    /// The objects that were read here, and those in which this member was required.
-    objects: HashSet<*const Value>,
-    required_in: HashSet<*const Value>,
+    /// Of an object, the members that every sample had.
+    always_has: Option<Vec<String>>,
+    was_required: bool,
 }
 
 #[derive(Default)]
@@ -50,11 +49,15 @@ impl Survey {
 
     pub fn object(&self, path: &str, object: &Value) {
         self.form(path, json!({"type": "object"}));
-        self.with(path, |note| note.objects.extend([std::ptr::from_ref(object)]));
+        let names = object.as_object().into_iter().flat_map(Map::keys);
+        self.with(path, |note| {
+            let always_has = note.always_has.get_or_insert_with(|| names.cloned().collect());
+            always_has.retain(|name| object.get(name).is_some());
+        });
     }
 
-    pub fn required(&self, path: &str, within: &Value) {
-        self.with(path, |note| note.required_in.extend([std::ptr::from_ref(within)]));
+    pub fn required(&self, path: &str) {
+        self.with(path, |note| note.was_required = true);
     }
 
     /// Of the whole body, for the empty path.
@@ -72,8 +75,9 @@ impl Survey {
                 form["items"] = self.schema(&format!("{path}[]"));
             } else if form["type"] == "object" {
                 let named = members.clone().filter(|(name, _)| *name != "*");
-                let required =
-                    named.clone().filter(|(_, it)| it.required_in.len() == note.objects.len());
+                let required = named.clone().filter(|(name, it)| {
+                    it.was_required && note.always_has.iter().flatten().any(|had| had == name)
+                });
                 let schemas: Map<_, _> =
                     named.map(|(name, it)| (name.into(), self.schema(&it.path))).collect();
                 form["properties"] = schemas.into();

@@ -161,8 +161,10 @@ async fn each_family_has_its_calls_read() {
         for choice in ["auto", "required"] {
             let fields = json!({"tool_choice": choice});
             assert_calls(family.answer(&text, fields.clone()).await, written, Default::default());
-            let thought = format!("<think>\nno <tool_call> yet\n</think>\n\n{text}");
-            let expected = ["no <tool_call> yet".into(), Value::Null];
+            // Reasoning may spell a marker, though it cannot have a special token.
+            let musing = if family.special.is_empty() { "no <tool_call> yet" } else { "not yet" };
+            let thought = format!("<think>\n{musing}\n</think>\n\n{text}");
+            let expected = [musing.into(), Value::Null];
             assert_calls(family.answer(&thought, fields).await, written, expected);
         }
         if written.contains("route_2") {

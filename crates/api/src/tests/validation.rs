@@ -88,10 +88,9 @@ async fn what_is_not_implemented_is_refused_by_name() {
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]);
     let call = json!([{"role": "assistant", "function_call": {"name": "f"}}]);
     for (path, body, param) in [
-        (CHAT, chat(json!({"tools": [{"function": {"name": "f"}}]})), "tools"),
+        (CHAT, chat(json!({"tools": [{"type": "custom"}]})), "tools[0].type"),
         (CHAT, chat(json!({"reasoning_effort": "high"})), "reasoning_effort"),
-        (CHAT, chat(json!({"tool_choice": "required"})), "tool_choice"),
-        (CHAT, chat(json!({"response_format": {"type": "json_object"}})), "response_format"),
+        (CHAT, chat(json!({"structured_outputs": {"grammar": ""}})), "structured_outputs.grammar"),
         (CHAT, json!({"messages": image}), "messages[0].content[0].type"),
         (CHAT, json!({"messages": call}), "messages[0].function_call"),
         (COMPLETIONS, completion(json!({"best_of": 2})), "best_of"),
