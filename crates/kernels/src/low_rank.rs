@@ -108,7 +108,7 @@ impl LowRank {
             packed.0.first_chunk::<HEADER_WORDS>().ok_or_else(malformed)?.map(|n| n as usize);
         check_index("adapter", "ranks", ranks, MAX_RANKS + 1)?;
         check_index("adapter", "side", inputs.max(outputs), MAX_SIDE)?;
-        let Sections { spans, expand, .. } = packed.split().ok_or_else(malformed)?;
+        let Sections { spans, expand, .. } = split(&packed.0).ok_or_else(malformed)?;
         let fits = |span: &[u32; 3]| {
             let [first, count, start] = span.map(|word| word as usize);
             first + count <= ranks && start + count <= expand.len()
@@ -123,22 +123,22 @@ impl LowRank {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
+}
 
-    /// Its outputs and inputs, unless it is empty.
-    pub(crate) fn shape(&self) -> Option<(usize, usize)> {
-        self.0.first_chunk().map(|&[inputs, outputs]| (outputs as usize, inputs as usize))
-    }
+/// The outputs and inputs of a [`LowRank`]'s words, unless it is empty.
+pub(crate) fn shape(words: &[u32]) -> Option<(usize, usize)> {
+    words.first_chunk().map(|&[inputs, outputs]| (outputs as usize, inputs as usize))
+}
 
-    pub(crate) fn split(&self) -> Option<Sections<'_>> {
-        let (header, rest) = self.0.split_first_chunk::<HEADER_WORDS>()?;
-        let [inputs, outputs, ranks] = header.map(|word| word as usize);
-        let (scales, rest) = rest.split_at_checked(ranks)?;
-        let spans = rest.as_chunks().0.get(..outputs.div_ceil(BLOCK))?;
-        let first = (HEADER_WORDS + ranks + 3 * spans.len()).div_ceil(BLOCK / 2);
-        let weights = self.0.as_chunks().0.get(first..)?;
-        let (shrink, expand) = weights.split_at_checked(ranks * inputs.div_ceil(BLOCK))?;
-        Some(Sections { scales: bytemuck::cast_slice(scales), spans, shrink, expand })
-    }
+pub(crate) fn split(words: &[u32]) -> Option<Sections<'_>> {
+    let (header, rest) = words.split_first_chunk::<HEADER_WORDS>()?;
+    let [inputs, outputs, ranks] = header.map(|word| word as usize);
+    let (scales, rest) = rest.split_at_checked(ranks)?;
+    let spans = rest.as_chunks().0.get(..outputs.div_ceil(BLOCK))?;
+    let first = (HEADER_WORDS + ranks + 3 * spans.len()).div_ceil(BLOCK / 2);
+    let weights = words.as_chunks().0.get(first..)?;
+    let (shrink, expand) = weights.split_at_checked(ranks * inputs.div_ceil(BLOCK))?;
+    Some(Sections { scales: bytemuck::cast_slice(scales), spans, shrink, expand })
 }
 
 /// That an update, if there is one, has these outputs and inputs.

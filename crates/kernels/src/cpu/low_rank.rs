@@ -2,30 +2,97 @@
 
 use super::Cpu;
 use super::math::sum_lanes;
+use super::memory::Region;
 use super::pool::Disjoint;
+use super::prefetch::{CACHE_LINE, prefetch};
 use super::rows::Rows;
 use super::simd::{LANES, kernel};
 use crate::error::{check_index, check_shape};
-use crate::low_rank::{Sections, check_fit};
+use crate::format::BLOCK;
+use crate::low_rank::{check_fit, shape, split};
 use crate::{ByRow, Encoding, LowRank, MAX_RANKS, Operand, Result, Update};
 
-pub struct Updates(pub(super) Vec<Update>);
+/// Every line is asked for so long before its turn. An update is too short for the hardware to learn
+/// that it is read in order.
+const READ_AHEAD_BYTES: usize = 4096;
+
+/// The words of a [`LowRank`], on huge pages like all weights.
+#[derive(Default)]
+pub(super) struct Held(Option<Region>);
+
+impl Held {
+    fn new(cpu: &Cpu, packed: &LowRank) -> Result<Self> {
+        let bytes: &[u8] = bytemuck::cast_slice(packed.words());
+        let mut region =
+            (!bytes.is_empty()).then(|| cpu.arenas[0].allocate(bytes.len())).transpose()?;
+        region.iter_mut().for_each(|region| region.bytes_mut().copy_from_slice(bytes));
+        Ok(Self(region))
+    }
+
+    fn words(&self) -> &[u32] {
+        self.0.as_ref().map_or(&[], |region| bytemuck::cast_slice(region.bytes()))
+    }
+
+    pub fn check(&self, outputs_and_inputs: (usize, usize)) -> Result<()> {
+        check_fit(shape(self.words()), outputs_and_inputs)
+    }
+}
+
+pub struct Updates(Vec<[Held; 2]>);
 
 impl Updates {
-    pub(super) fn get(&self, index: usize) -> Result<&Update> {
+    pub(super) fn new(count: usize) -> Self {
+        Self((0..count).map(|_| Default::default()).collect())
+    }
+
+    pub(super) fn get(&self, index: usize) -> Result<&[Held; 2]> {
         check_index("adapter", "update", index, self.0.len())?;
         Ok(&self.0[index])
+    }
+
+    pub(super) fn set(&mut self, cpu: &Cpu, index: usize, update: &Update) -> Result<()> {
+        self.get(index)?;
+        self.0[index] = [Held::new(cpu, &update[0])?, Held::new(cpu, &update[1])?];
+        Ok(())
+    }
+
+    pub(super) fn export(&self, index: usize) -> Result<Update> {
+        Ok(self.get(index)?.each_ref().map(|held| LowRank(held.words().into())))
+    }
+}
+
+/// Runs through one update's words, and on into those of the next.
+struct Ahead<'a> {
+    address: *const u8,
+    end: *const u8,
+    next: &'a [u32],
+}
+
+impl Ahead<'_> {
+    #[inline(always)]
+    fn step(&mut self) {
+        if self.address >= self.end {
+            let next = std::mem::take(&mut self.next).as_ptr_range();
+            (self.address, self.end) = (next.start.cast(), next.end.cast());
+        }
+        prefetch::<2>(self.address);
+        self.address = self.address.wrapping_add(CACHE_LINE);
     }
 }
 
 type Block = [[f32; LANES]; 2];
 
 kernel! {
-    fn apply(simd, weights: &Sections, input: &[Block], shrunk: &mut [f32], out: &mut [Block]) {
+    fn apply(simd, words: [&[u32]; 2], input: &[Block], shrunk: &mut [f32], out: &mut [Block]) {
+        let Some(weights) = split(words[0]) else { return };
+        let own = words[0].as_ptr_range();
+        let address = own.start.cast::<u8>().wrapping_add(READ_AHEAD_BYTES);
+        let mut ahead = Ahead { address, end: own.end.cast(), next: words[1] };
         let ranks = weights.shrink.chunks(input.len()).zip(weights.scales);
         for (shrunk, (row, scale)) in shrunk.iter_mut().zip(ranks) {
             let mut sums = [simd.splat(0.0); 2];
             for (pairs, values) in row.iter().zip(input) {
+                ahead.step();
                 let [low, high] = simd.load_bf16_pairs(pairs);
                 sums[0] = simd.fma(low, simd.load(&values[0]), sums[0]);
                 sums[1] = simd.fma(high, simd.load(&values[1]), sums[1]);
@@ -35,6 +102,7 @@ kernel! {
         for (out, span) in out.iter_mut().zip(weights.spans) {
             let ([first, ranks, start], mut sums) = (span.map(|n| n as usize), [simd.splat(0.0); 2]);
             for (pairs, &value) in weights.expand[start..][..ranks].iter().zip(&shrunk[first..]) {
+                ahead.step();
                 let [low, high] = simd.load_bf16_pairs(pairs);
                 sums[0] = simd.fma(low, simd.splat(value), sums[0]);
                 sums[1] = simd.fma(high, simd.splat(value), sums[1]);
@@ -61,7 +129,7 @@ kernel! {
 }
 
 /// An update, and the row that it takes.
-pub(super) type Job<'a> = (&'a LowRank, &'a Operand, usize);
+pub(super) type Job<'a> = (&'a Held, &'a Operand, usize);
 
 /// What updates add to the outputs of some rows.
 #[derive(Default)]
@@ -76,11 +144,11 @@ impl Deltas {
         let (mut tasks, mut blocks) = (Vec::new(), 0);
         self.starts.clear();
         for job in jobs {
-            let task = job.and_then(|(update, input, row)| Some((update.split()?, input, row)));
-            self.starts.push(task.as_ref().map(|_| blocks));
-            if let Some(task) = task {
-                let count = task.0.spans.len();
-                tasks.push((task, blocks));
+            let job = job.filter(|(update, ..)| update.0.is_some());
+            self.starts.push(job.map(|_| blocks));
+            if let Some((update, input, row)) = job {
+                let count = shape(update.words()).map_or(0, |(outputs, _)| outputs.div_ceil(BLOCK));
+                tasks.push((update.words(), (input, row), blocks..blocks + count));
                 blocks += count;
             }
         }
@@ -88,16 +156,18 @@ impl Deltas {
             return;
         }
         // Rows with the same weights then find them in the cache.
-        tasks.sort_by_key(|((weights, ..), _)| weights.shrink.as_ptr());
+        tasks.sort_by_key(|(words, ..)| words.as_ptr());
         self.blocks.resize(self.blocks.len().max(blocks), Block::default());
         let out = Disjoint::new(&mut self.blocks);
         cpu.pool.run(tasks.len(), |range| {
             let (mut values, mut shrunk) = (Vec::new(), [0.0; MAX_RANKS]);
-            for ((weights, input, row), start) in &tasks[range] {
+            for task in range {
+                let ((words, (input, row), blocks), next) =
+                    (&tasks[task], &tasks[(task + 1) % tasks.len()]);
                 decode(cpu.isa, input, *row, &mut values);
                 // SAFETY: each task has blocks of its own.
-                let out = unsafe { out.slice(*start, weights.spans.len()) };
-                apply(cpu.isa, weights, &values, &mut shrunk, out);
+                let out = unsafe { out.slice(blocks.start, blocks.len()) };
+                apply(cpu.isa, [words, next.0], &values, &mut shrunk, out);
             }
         });
     }
@@ -133,7 +203,7 @@ pub(super) fn adapt(
     let job = |row: usize| {
         let Some(updates) = updates[row / heads] else { return Ok(None) };
         let update = &updates.get(row % heads)?[half];
-        check_fit(update.shape(), (outputs, input.width)).map(|()| Some((update, input, row)))
+        update.check((outputs, input.width)).map(|()| Some((update, input, row)))
     };
     deltas.compute(cpu, (0..input.rows).map(job).collect::<Result<Vec<_>>>()?.into_iter());
     for row in 0..input.rows {

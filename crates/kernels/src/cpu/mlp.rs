@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::Cpu;
-use super::low_rank::{Deltas, Updates, adapt, add};
+use super::low_rank::{Deltas, Held, Updates, adapt, add};
 use super::math::over_one_plus_exp;
 use super::matrix::Matrix;
 use super::pool::Disjoint;
@@ -14,12 +14,11 @@ use super::simd::{LANES, kernel};
 use crate::combine::MAX_STEPS;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::low_rank::check_fit;
 use crate::operand::largest_magnitude;
 use crate::tensor::interleave_mlp;
 use crate::{
-    ByRow, Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, Update,
-    WeightFormat, mlp_update_shapes,
+    ByRow, Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, WeightFormat,
+    mlp_update_shapes,
 };
 
 pub struct Mlp {
@@ -94,7 +93,7 @@ struct Group<'a> {
     /// For experts, what turns each row's output into steps.
     factors: Vec<f32>,
     /// For each row, unless no row of the batch has one.
-    updates: Vec<Option<&'a Update>>,
+    updates: Vec<Option<&'a [Held; 2]>>,
     /// The rows of the groups before it.
     first_job: usize,
 }
@@ -105,11 +104,11 @@ impl Mlp {
         &self,
         all: ByRow<'a, Updates>,
         (rows, index): (&[u32], usize),
-    ) -> Result<Vec<Option<&'a Update>>> {
+    ) -> Result<Vec<Option<&'a [Held; 2]>>> {
         let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
         let checked = |updates: &'a Updates| {
             let update = updates.get(index)?;
-            (0..2).try_for_each(|half| check_fit(update[half].shape(), shapes[half]))?;
+            (0..2).try_for_each(|half| update[half].check(shapes[half]))?;
             Ok(update)
         };
         let own = rows.iter().map_while(|&row| all.get(row as usize));

@@ -131,17 +131,15 @@ impl Device for Cpu {
     }
 
     fn new_updates(&self, count: usize) -> Result<Updates> {
-        Ok(Updates(vec![Update::default(); count]))
+        Ok(Updates::new(count))
     }
 
     fn set_update(&self, updates: &mut Updates, index: usize, update: Update) -> Result<()> {
-        updates.get(index)?;
-        updates.0[index] = update;
-        Ok(())
+        updates.set(self, index, &update)
     }
 
     fn export_update(&self, updates: &Updates, index: usize) -> Result<Update> {
-        updates.get(index).cloned()
+        updates.export(index)
     }
 
     fn cache_page_bytes(&self, layout: PageLayout) -> usize {

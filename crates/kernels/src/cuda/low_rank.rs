@@ -9,7 +9,7 @@ use super::product::Bf16Rows;
 use super::rows::Rows;
 use super::{Cuda, Scratch, mirrored};
 use crate::error::{check_index, check_shape};
-use crate::low_rank::check_fit;
+use crate::low_rank::{check_fit, shape};
 use crate::{ByRow, LowRank, MAX_RANKS, Result, Update};
 
 pub(super) fn program() -> Program<1> {
@@ -63,7 +63,7 @@ impl Updates {
         let mut halves: [Half; 2] = Default::default();
         for (half, packed) in halves.iter_mut().zip(update).filter(|(_, it)| !it.is_empty()) {
             half.buffer.write(&cuda.queue, cast_slice(packed.words()))?;
-            (half.words, half.shape) = (packed.words().len(), packed.shape());
+            (half.words, half.shape) = (packed.words().len(), shape(packed.words()));
         }
         let to = self.table.address + (index * size_of::<[Address; 2]>()) as u64;
         cuda.queue.upload(to, cast_slice(&halves.each_ref().map(|half| half.buffer.address)))?;
