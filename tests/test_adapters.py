@@ -28,9 +28,9 @@ MIXED = [
 WEIGHTS = "adapter_model.safetensors"
 
 
-def error(node, model, expected):
+def error(node, model, expected, key="none"):
     options = {"prompt": expected["tokens"], "max_tokens": 0, "echo": True, "logprobs": 0}
-    got = node.client().completions.create(model=model, **options).choices[0].logprobs
+    got = node.client(key).completions.create(model=model, **options).choices[0].logprobs
     pairs = zip(got.token_logprobs[1:], expected["logprobs"], strict=True)
     return statistics.median(abs(a - b) for a, b in pairs)
 
@@ -206,6 +206,11 @@ def test_the_admin_routes_have_a_key_of_their_own(tiny, tmp_path):
         status, message = add(node, "damaged", adapter)
         assert status == 400 and next(iter(tensors)) in message
         assert admin(node, "GET")[1]["data"] == []
+        assert add(node, "kept", ADAPTERS / "granite")[0] == 200
+        before = admin(node, "GET")
+        assert add(node, "kept", adapter)[0] == 400 and admin(node, "GET") == before
+        assert add(node, "kept", ADAPTERS / "granite-down")[0] == 200
+        assert error(node, "kept", reference("adapters/granite-down"), "user") < 0.05
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,7 @@ def test_window_layers_give_their_pages_back():
         ("pt-moe", {"attention_layer_pattern": []}, [], "attention_layer_pattern"),
         ("pt-moe", {"tracks_combine_op": "max"}, [], "mean or sum"),
         ("pt-moe", {"adapters": {"a": 1}}, [], "adapters"),
-        ("pt-moe", {"num_tracks": 2}, [], "but the config says [2, 6]"),
+        ("pt-moe", {"num_tracks": 2}, [], "but the config says [2, 36]"),
         ("shared-kv", {"num_kv_reuse_layers": 4}, [], "(4) must be below num_layers (4)"),
     ],
 )

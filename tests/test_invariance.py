@@ -77,7 +77,7 @@ def test_one_batch_of_prompts_equals_each_alone(tiny):
 def test_a_long_prompt_goes_to_the_experts_in_lanes():
     prompt, answers = list(range(250)) * 2, []
     for nodes in [0, 2]:
-        with serve(TINY, "--expert-nodes", nodes) as node:
+        with serve(TINY, "--expert-nodes", nodes, "--lanes=4") as node:
             answers.append(complete(node.ready(), prompt, max_tokens=0, echo=True))
             if nodes:
                 steps = node.metric("step_seconds_count")

@@ -65,12 +65,12 @@ def test_each_way_to_ask_streamed_and_not(tiny, fields, pattern):
 
 
 def test_dates_are_in_the_calendar(tiny):
-    schema = {"type": "string", "format": "date-time"}
+    schema = record(default={"type": "string", "format": "date-time", "uniqueItems": False})
     # Left to these, it would write the year 0, 29 February and a 60th second.
     for liked in ["0", "920", "6920", "9206"]:
         bias = {str(ord(digit)): 90 - 15 * rank for rank, digit in enumerate(liked)} | {"46": -100}
         [choice] = ask(tiny, response_format=in_schema(schema), logit_bias=bias).choices
-        assert datetime.fromisoformat(json.loads(choice.message.content).upper()).tzinfo
+        assert datetime.fromisoformat(json.loads(choice.message.content)["default"].upper()).tzinfo
 
 
 def chain(length):
@@ -83,6 +83,7 @@ def chain(length):
     [
         (record(a=listing(WHOLE) | {"uniqueItems": True}), "uniqueItems"),
         ({"not": WHOLE, "x-guidance": {"lenient": True}}, '"not"'),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"oneOf": [WHOLE, {"type": "number"}]}, "oneOf"),
         ({"type": "string", "format": "shoe-size"}, "shoe-size"),
         ({"type": "string", "pattern": "(?<=a)b"}, "look-around"),

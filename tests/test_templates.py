@@ -96,7 +96,7 @@ def by_transformers(tokenizer, messages, chat_template_kwargs=None, **options):
     for attempt in forms if has_call else [messages]:
         try:
             text = tokenizer.apply_chat_template(attempt, **options)
-            if not has_call or "route" in text.split(QUESTION["content"])[1] or not shows_calls:
+            if not has_call or "route" in text.split("Which train?")[1] or not shows_calls:
                 return text
         except Exception as error:
             print(error)
@@ -116,8 +116,8 @@ def test_a_template_renders_as_in_transformers(name, tmp_path):
     # Where a template leaves tools out we add them, as test_tools.py checks.
     cases = [case for case in CASES if "tools" not in case or shows_tools(tokenizer)]
     expected = [by_transformers(tokenizer, **case) for case in cases]
-    # Mixtral's first template takes no system message and no tool.
-    assert expected.count(None) <= (5 if name.startswith("mistral") else 0)
+    # The first of Mixtral takes no system message, and those of Qwen3.8 no effort of `high`.
+    assert expected.count(None) <= (5 if name.startswith("mistral") else name.startswith("qwen3_8"))
     with serve(model) as node:
         for case, text in zip(cases, expected, strict=True):
             status, reply = request(f"{node.ready().url}/tokenize", json.dumps(case).encode())

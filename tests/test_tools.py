@@ -12,7 +12,7 @@ import pydantic
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from .common import copy_of_tiny
+from .common import copy_of_tiny, edit_config
 from .harness import GRANITE, ROOT, request, serve
 from .schemas import TEXT, WHOLE, listing, record
 from .test_templates import QUESTION, TEMPLATES, calling
@@ -48,8 +48,7 @@ def test_calls_are_written_as_the_real_template_writes_them(name, tmp_path):
     (model / "chat_template.jinja").write_bytes((TEMPLATES / f"{name}.jinja").read_bytes())
     config = model / "tokenizer_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | {"bos_token": "<|turn|>"}))
-    longer = json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 4096}
-    (model / "config.json").write_text(json.dumps(longer))
+    edit_config(model, max_position_embeddings=4096)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     off = {"chat_template_kwargs": {"enable_thinking": False}}
     options = {
@@ -200,12 +199,36 @@ def test_the_other_apis_end_and_fail_in_their_own_words(granite, tiny):
     with pytest.raises(anthropic.BadRequestError, match=r"tools\[0\].input_schema.*not"):
         claude(granite).create(tools=[odd], tool_choice={"type": "any"}, **options)
 
+    assert claude(tiny).create(model="m", messages=ASK, max_tokens=20000).usage.output_tokens
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        claude(tiny).create(model="m", messages=ASK * 99, max_tokens=1)
+
     responses = tiny.client().responses
     cut = responses.create(model="m", input="a", max_output_tokens=2, extra_body={"seed": 1})
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    for name, value in [("previous_response_id", "resp_1"), ("tools", [{"type": "web_search"}])]:
+    for name, value in [("previous_response_id", "resp_1"), ("tools", [{"type": "file_search"}])]:
         with pytest.raises(openai.BadRequestError, match=name):
             responses.create(model="m", input="a", **{name: value})
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_6", "glm4moe"])
+def test_what_agents_send_passes_strict_templates(name, tmp_path):
+    model = copy_of_tiny(tmp_path)
+    (model / "chat_template.jinja").write_bytes((TEMPLATES / f"{name}.jinja").read_bytes())
+    edit_config(model, max_position_embeddings=4096)
+    rules = [{"role": "developer", "content": f"Rule {number}"} for number in range(2)]
+    cut_off = {"type": "function_call", "call_id": "a", "name": "f", "arguments": '{"a": "x'}
+    result = {"type": "function_call_output", "call_id": "a", "output": "It was cut off."}
+    tools = [{"type": "web_search"}, {"type": "function", "name": "f", "description": ""}]
+    with serve(model) as node:
+        options = {"model": "m", "instructions": "Help.", "tools": tools, "max_output_tokens": 1}
+        options |= {"reasoning": {"effort": "medium"}, "text": {"verbosity": "low"}}
+        create = node.ready().client().responses.create
+        turns = [rules[0], *ASK, cut_off, result, *ASK]
+        counts = [
+            create(input=turns + more, **options).usage.input_tokens for more in [[], rules[1:]]
+        ]
+    assert counts[1] > counts[0] + len(rules[1]["content"])
 
 
 def test_reasoning_comes_as_its_own_block(tmp_path):

@@ -14,7 +14,7 @@ use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Spellings};
 
 use crate::Served;
-use crate::adapters::{Catalog, group_holds};
+use crate::adapters::{Catalog, STAGED, group_holds};
 use crate::admission::Admission;
 use crate::affinity::head_starts;
 
@@ -188,7 +188,7 @@ impl Backend for Tracks {
 
     fn adapters(&self) -> Vec<AdapterName> {
         let adapters = self.catalog.current();
-        let all = adapters.by_name.iter();
+        let all = adapters.by_name.iter().filter(|(name, _)| !name.ends_with(STAGED));
         all.map(|(name, it)| AdapterName { name: name.clone(), id: it.id(), pin: it.pin.clone() })
             .collect()
     }

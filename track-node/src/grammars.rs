@@ -1,24 +1,29 @@
 //! Compiles generations' grammars. A track has no tokenizer, so a router tells it the spellings.
 
+use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use trackyard_grammar::{Compiler, Guide};
 use trackyard_wire::generation::{Failure, Grammar, Spellings};
+use trackyard_wire::prefix::PrefixKey;
 
 /// Routers may disagree on the tokenizer while they are being replaced.
 const KEPT_VOCABULARIES: usize = 2;
+/// For the other choices of a request, and the next turn of an agent.
+const KEPT_GRAMMARS: usize = 16;
 
+/// The latest first. They are scoped as prefixes are, so that speed gives none away.
+type Compiled = VecDeque<((PrefixKey, Grammar), Guide)>;
 type Slot = Arc<(Spellings, OnceLock<Result<Compiler, String>>)>;
 
 pub(crate) struct Grammars {
     vocab_size: usize,
     /// By digest, the newest last.
     known: Mutex<Vec<([u8; 32], Slot)>>,
-    /// Compiling takes a core from the model.
-    turn: Arc<Semaphore>,
+    /// One compiles at a time, since that takes a core from the model.
+    compiled: Arc<tokio::sync::Mutex<Compiled>>,
 }
 
 pub(crate) fn unfollowable(cause: impl std::fmt::Display) -> Failure {
@@ -27,7 +32,7 @@ pub(crate) fn unfollowable(cause: impl std::fmt::Display) -> Failure {
 
 impl Grammars {
     pub fn new(vocab_size: usize) -> Self {
-        Self { vocab_size, known: Mutex::default(), turn: Arc::new(Semaphore::new(1)) }
+        Self { vocab_size, known: Mutex::default(), compiled: Arc::default() }
     }
 
     fn slot(&self, grammar: &Grammar) -> Option<Slot> {
@@ -48,14 +53,28 @@ impl Grammars {
     }
 
     /// At the place after `generated`.
-    pub async fn guide(&self, grammar: Grammar, generated: Vec<u32>) -> Result<Guide, Failure> {
+    pub async fn guide(
+        &self,
+        grammar: Grammar,
+        scope: PrefixKey,
+        generated: Vec<u32>,
+    ) -> Result<Guide, Failure> {
         let slot =
             self.slot(&grammar).ok_or_else(|| unfollowable("its tokens are not the model's"))?;
-        let turn = self.turn.clone().acquire_owned().await;
+        let key = (scope, grammar);
+        let mut compiled = self.compiled.clone().lock_owned().await;
         let compile = move || {
-            let _turn = turn;
-            let compiler = slot.1.get_or_init(|| Compiler::new(&slot.0)).as_ref()?;
-            let mut guide = compiler.compile(&grammar.lark)?;
+            let found = compiled.iter().position(|(known, _)| *known == key);
+            let start = match found.and_then(|index| compiled.remove(index)) {
+                Some((_, start)) => start,
+                None => {
+                    slot.1.get_or_init(|| Compiler::new(&slot.0)).as_ref()?.compile(&key.1.lark)?
+                }
+            };
+            let mut guide = start.independent();
+            compiled.truncate(KEPT_GRAMMARS - 1);
+            compiled.push_front((key, start));
+            drop(compiled);
             guide.advance(&generated).map(|()| guide)
         };
         spawn_blocking(compile).await.map_err(unfollowable)?.map_err(unfollowable)

@@ -129,9 +129,11 @@ impl Intake {
         let place = self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?;
         let hold = generation.adapter.map(&*self.adapters).transpose()?;
         let guide = match generation.grammar.take() {
-            Some(grammar) => {
-                Some(self.grammars.guide(grammar, generation.generated.clone()).await?)
-            }
+            Some(grammar) => Some(
+                self.grammars
+                    .guide(grammar, generation.cache_scope, generation.generated.clone())
+                    .await?,
+            ),
             None => None,
         };
         Ok((Request::new(generation, (guide, hold), events), place))

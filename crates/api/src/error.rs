@@ -56,7 +56,10 @@ impl ApiError {
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
-        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+        // Its clients look for these words, and then shorten the conversation.
+        let start =
+            if self.code == Some("context_length_exceeded") { "prompt is too long: " } else { "" };
+        json!({"type": "error", "error": {"type": kind, "message": format!("{start}{self}")}})
     }
 
     pub(crate) fn body(&self) -> Value {

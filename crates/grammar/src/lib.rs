@@ -15,15 +15,19 @@ const MAX_ERROR_CHARACTERS: usize = 400;
 /// The trie has a field of fixed width for a token's length.
 const MAX_TOKEN_BYTES: usize = 255;
 
-const MAX_GRAMMAR_BYTES: usize = 1 << 20;
+pub const MAX_GRAMMAR_BYTES: usize = 1 << 20;
 /// llguidance compiles by recursion, as deep as a grammar of that size can go. Only what is touched
 /// of this takes memory.
 const STACK_BYTES: usize = 1 << 30;
 
-/// Its first lines: the rest is the parser's state, or a backtrace.
+/// Without the parser's state, a backtrace, or the numbered lines of a grammar that no client wrote.
 fn brief(error: impl std::fmt::Display) -> String {
     let error = format!("{error:#}");
-    error.split("\n<").next().unwrap_or_default().chars().take(MAX_ERROR_CHARACTERS).collect()
+    let is_listing = |line: &str| {
+        line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit()).starts_with('|')
+    };
+    let lines = error.lines().take_while(|line| !line.starts_with('<') && !is_listing(line));
+    lines.collect::<Vec<_>>().join("\n").chars().take(MAX_ERROR_CHARACTERS).collect()
 }
 
 pub struct Compiler {
@@ -85,6 +89,11 @@ pub struct Guide {
 }
 
 impl Guide {
+    /// Unlike a clone, it shares no tables, which grow with use up to a limit.
+    pub fn independent(&self) -> Self {
+        Self { matcher: self.matcher.deep_clone(), tokens: self.tokens }
+    }
+
     /// A bit for each token. `ends` are among them where the text may end.
     pub fn allowed(&mut self, ends: &[u32]) -> Result<Vec<u32>, String> {
         let mut allowed = self.matcher.compute_mask().map_err(brief)?;

@@ -14,7 +14,7 @@ use tokio::time::{error::Elapsed, timeout};
 use trackyard_api::{ApiError, NewAdapter, behind_admin_key};
 use trackyard_cluster::AdapterRecord;
 
-use super::{AdapterOptions, Catalog, FindAdapter, check_adapter_name, insert};
+use super::{AdapterOptions, Catalog, FindAdapter, STAGED, check_adapter_name, insert};
 
 /// Then the answer says what is still missing, and loading goes on.
 const LOAD_LIMIT: Duration = Duration::from_secs(50);
@@ -65,19 +65,16 @@ impl Admin {
         let refused = |param| move |cause| ApiError::invalid(param, format!("is refused: {cause}"));
         check_adapter_name(&name, &self.model_name).map_err(refused("name"))?;
         let record = (self.find)(path).await.map_err(refused("path"))?;
-        let before = self.catalog.current().by_name.get(&name).cloned();
-        self.catalog.change(|all| insert(all, &name, &record)).await.map_err(unchanged)?;
-        if let Ok(Err(cause)) = timeout(LOAD_LIMIT, self.until_loaded(&record)).await {
-            let undone = self.catalog.change(|all| {
-                if all.get(&name) == Some(&record) {
-                    all.remove(&name);
-                    all.extend(before.clone().map(|before| (name.clone(), before)));
-                }
-                Ok(())
-            });
-            undone.await.map_err(unchanged)?;
-            return Err(refused("path")(anyhow::Error::msg(cause)));
-        }
+        // Requests for an adapter of that name go on with it until the nodes have the new one.
+        let staged = format!("{name}{STAGED}");
+        self.catalog.change(|all| insert(all, &staged, &record)).await.map_err(unchanged)?;
+        let loaded = timeout(LOAD_LIMIT, self.until_loaded(&record)).await.unwrap_or(Ok(()));
+        let settled = self.catalog.change(|all| {
+            all.remove(&staged);
+            if loaded.is_ok() { insert(all, &name, &record) } else { Ok(()) }
+        });
+        settled.await.map_err(unchanged)?;
+        loaded.map_err(anyhow::Error::msg).map_err(refused("path"))?;
         Ok(self.describe(&name, &record))
     }
 }

@@ -2,7 +2,7 @@
 
 pub(crate) mod admin;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,6 +15,8 @@ use crate::Served;
 
 pub const MAX_ADAPTERS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;
+/// Ends the name of one that is being added. No other name has a space.
+pub(crate) const STAGED: &str = " (loading)";
 const WRITE_LIMIT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
@@ -45,7 +47,8 @@ fn insert(all: &mut ByName, name: &str, record: &AdapterRecord) -> Result<()> {
     let twin = all.iter().find(|(_, other)| other.id() == record.id() && other.pin != record.pin);
     ensure!(twin.is_none(), "the id of {name} is taken by chance; save it again with any change");
     all.insert(name.into(), record.clone());
-    ensure!(all.len() <= MAX_ADAPTERS, "a cluster takes {MAX_ADAPTERS} adapters");
+    let names: BTreeSet<_> = all.keys().map(|name| name.trim_end_matches(STAGED)).collect();
+    ensure!(names.len() <= MAX_ADAPTERS, "a cluster takes {MAX_ADAPTERS} adapters");
     Ok(())
 }
 

@@ -16,6 +16,8 @@ pub enum Spelling {
     Bare,
     BareOrNull,
     Json,
+    /// JSON if it parses, and otherwise a bare string.
+    Either,
 }
 
 /// What the reader of one request's calls must know.

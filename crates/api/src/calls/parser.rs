@@ -24,6 +24,7 @@ enum State {
     Key(Tags),
     Bare(Tags),
     BareOrNull(Tags),
+    Either(Tags),
     Done,
 }
 
@@ -167,6 +168,7 @@ impl CallParser {
                 self.write(&format!("{before}\"{}\": ", escaped(&key)), out);
                 Some(match self.calling.spellings.get(&(self.name.clone(), key)) {
                     Some(Spelling::Json) => State::Json(JsonScan::default()),
+                    Some(Spelling::Either) => State::Either(tags),
                     Some(Spelling::BareOrNull) => State::BareOrNull(tags),
                     Some(Spelling::Bare) | None => self.open_string(tags, out),
                 })
@@ -186,6 +188,12 @@ impl CallParser {
                     return None;
                 };
                 self.write(&(escaped(&rest) + "\""), out);
+                Some(State::BetweenTags(tags))
+            }
+            State::Either(tags) => {
+                let (text, _) = self.take_until(&[tags.close])?;
+                let value = text.parse().unwrap_or(serde_json::Value::String(text));
+                self.write(&value.to_string(), out);
                 Some(State::BetweenTags(tags))
             }
             State::Done => None,

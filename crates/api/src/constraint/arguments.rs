@@ -37,16 +37,34 @@ fn spelling(schema: &Value, is_enforced: bool) -> Spelling {
         }
         [Some("string")] => Spelling::Bare,
         [Some("null"), Some("string")] => Spelling::BareOrNull,
+        _ if !is_enforced && types.iter().any(|it| it.is_none_or(|it| it == "string")) => {
+            Spelling::Either
+        }
         _ => Spelling::Json,
     }
 }
 
 /// The values of a schema that only lists some one-line strings.
 fn choices(schema: &Value) -> Option<Vec<&str>> {
-    let is_plain =
-        keywords(schema).all(|name| name == "enum" || schema[name] == "string" && name == "type");
-    let values = schema["enum"].as_array().filter(|values| is_plain && !values.is_empty())?;
+    let mut others = keywords(schema).filter(|name| *name != "type" || schema[name] != "string");
+    let values = match [others.next(), others.next()] {
+        [Some("enum"), None] => schema["enum"].as_array().filter(|values| !values.is_empty())?,
+        [Some("const"), None] => std::slice::from_ref(&schema["const"]),
+        _ => return None,
+    };
     values.iter().map(|value| value.as_str().filter(|text| !text.contains(['<', '\n']))).collect()
+}
+
+/// What a schema that is only a reference stands for.
+fn referred<'a>(schema: &Value, whole: &'a Value) -> Option<&'a Value> {
+    let reference = schema["$ref"].as_str().filter(|_| keywords(schema).count() == 1)?;
+    whole.pointer(reference.strip_prefix('#')?)
+}
+
+fn references(schema: &Value) -> Vec<String> {
+    let text = schema.to_string();
+    let rests = text.split("\"$ref\":\"").skip(1);
+    rests.filter_map(|rest| rest.split('"').next()).map(String::from).collect()
 }
 
 impl Tool<'_> {
@@ -65,22 +83,25 @@ impl Tool<'_> {
             return Err(ApiError::invalid(&self.param, r#"must have the type "object""#));
         }
         schema["type"] = "object".into();
-        Ok(lark.json(&self.param, &schema))
+        lark.json(&self.param, &schema)
     }
 
-    /// One parameter's schema, with the definitions that it may refer to.
+    /// One parameter's schema, with the definitions that it reaches.
     fn alone(&self, property: &Value, whole: &Value) -> Result<Value, ApiError> {
-        let mut schema = json!({"allOf": [property]});
-        for name in DEFINITIONS.iter().filter(|name| whole.get(name).is_some()) {
-            schema[name] = whole[name].clone();
+        let (mut schema, mut open) = (json!({"allOf": [property]}), references(property));
+        while let Some(reference) = open.pop() {
+            let (group, name) = match reference.split('/').collect::<Vec<_>>()[..] {
+                ["#", group, name, ..] if DEFINITIONS.contains(&group) => (group, name),
+                _ => return Err(self.refusal("a $ref to anything but $defs")),
+            };
+            if let Some(definition) =
+                whole[group].get(name).filter(|_| schema[group].get(name).is_none())
+            {
+                open.extend(references(definition));
+                schema[group][name] = definition.clone();
+            }
         }
-        let text = schema.to_string();
-        let is_defined =
-            |rest: &str| DEFINITIONS.iter().any(|it| rest.starts_with(&format!("#/{it}/")));
-        match text.split("\"$ref\":\"").skip(1).all(is_defined) {
-            true => Ok(schema),
-            false => Err(self.refusal("a $ref to anything but $defs")),
-        }
+        Ok(schema)
     }
 
     /// Enforced ones come in the schema's order. `note` learns how each is spelt.
@@ -110,14 +131,15 @@ impl Tool<'_> {
             if name.contains(['<', '>', '\n']) {
                 return Err(self.refusal(&format!("the property {name:?}")));
             }
-            let (spelt, body) = match (choices(property), spelling(property, self.is_enforced)) {
+            let meant = referred(property, schema).unwrap_or(property);
+            let (spelt, body) = match (choices(meant), spelling(meant, self.is_enforced)) {
                 (Some(choices), _) => {
                     (Spelling::Bare, format!("{} {close}", lark.choice(&choices)))
                 }
                 (_, Spelling::Json) => {
                     let own =
                         if self.is_enforced { self.alone(property, schema)? } else { json!({}) };
-                    (Spelling::Json, format!("{} {close}", lark.json(&self.param, &own)))
+                    (Spelling::Json, format!("{} {close}", lark.json(&self.param, &own)?))
                 }
                 (_, spelt) => (spelt, bare.clone()),
             };

@@ -1,10 +1,10 @@
 //! Writes a grammar in llguidance's form of Lark.
 
 use serde_json::{Value, json};
-use trackyard_grammar::regex_to_lark;
+use trackyard_grammar::{MAX_GRAMMAR_BYTES, regex_to_lark};
 use trackyard_wire::generation::Grammar;
 
-use super::dates::keep_to_the_calendar;
+use super::schema::adjust;
 use crate::error::ApiError;
 use crate::text::TextModel;
 
@@ -18,6 +18,11 @@ pub struct Lark<'a> {
     lines: Vec<String>,
     /// What clients wrote, by parameter.
     given: Vec<(String, String)>,
+    given_bytes: usize,
+}
+
+fn refusal(param: &str, cause: impl std::fmt::Display) -> ApiError {
+    ApiError::invalid(param, format!("cannot be enforced: {cause}"))
 }
 
 pub fn quoted(text: &str) -> String {
@@ -30,7 +35,7 @@ pub fn either(alternatives: impl IntoIterator<Item = String>) -> String {
 
 impl<'a> Lark<'a> {
     pub fn new(model: &'a TextModel) -> Self {
-        Self { model, lines: Vec::new(), given: Vec::new() }
+        Self { model, lines: Vec::new(), given: Vec::new(), given_bytes: 0 }
     }
 
     fn define(&mut self, prefix: &str, options: &str, body: &str) -> String {
@@ -48,13 +53,20 @@ impl<'a> Lark<'a> {
         self.define("T", "", body)
     }
 
-    fn client_rule(&mut self, param: &str, body: String) -> String {
+    fn client_rule(&mut self, param: &str, body: String) -> Result<String, ApiError> {
+        self.given_bytes += body.len();
+        if self.given_bytes > MAX_GRAMMAR_BYTES {
+            return Err(refusal(param, format!("its grammar has over {MAX_GRAMMAR_BYTES} bytes")));
+        }
         let name = self.rule(&body);
         self.given.push((param.into(), body));
-        name
+        Ok(name)
     }
 
-    pub fn regex(&mut self, param: &str, regex: &str) -> String {
+    pub fn regex(&mut self, param: &str, regex: &str) -> Result<String, ApiError> {
+        if (regex.len() - regex.trim_end_matches('\\').len()) % 2 == 1 {
+            return Err(refusal(param, "it ends in a backslash"));
+        }
         self.client_rule(param, format!("/{}/", regex_to_lark(regex, "")))
     }
 
@@ -62,9 +74,9 @@ impl<'a> Lark<'a> {
         self.terminal(&either(texts.iter().map(|text| quoted(text))))
     }
 
-    pub fn json(&mut self, param: &str, schema: &Value) -> String {
+    pub fn json(&mut self, param: &str, schema: &Value) -> Result<String, ApiError> {
         let mut schema = Value::from(schema.as_object().cloned().unwrap_or_default());
-        keep_to_the_calendar(&mut schema);
+        adjust(&mut schema).map_err(|keyword| refusal(param, keyword))?;
         // It replaces a client's own, which could ask to skip keywords.
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
         self.client_rule(param, format!("%json {schema}"))
@@ -106,6 +118,6 @@ impl<'a> Lark<'a> {
             Some((param.as_str(), compiler.compile(&format!("start: {body}")).err()?))
         });
         let (param, cause) = fault.unwrap_or((param, cause));
-        Err(ApiError::invalid(param, format!("cannot be enforced: {cause}")))
+        Err(refusal(param, cause))
     }
 }

@@ -4,8 +4,8 @@
 //! form and the names are right whatever the model.
 
 mod arguments;
-mod dates;
 mod lark;
+mod schema;
 
 use std::collections::HashMap;
 
@@ -147,8 +147,8 @@ impl Constraint<'_> {
         }
         let form = match &self.form {
             _ if is_required => None,
-            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)),
-            Some((param, Form::Regex(regex))) => Some(lark.regex(param, regex)),
+            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)?),
+            Some((param, Form::Regex(regex))) => Some(lark.regex(param, regex)?),
             Some((_, Form::Choice(texts))) => Some(lark.choice(texts)),
             None => None,
         };
@@ -192,12 +192,14 @@ impl Constraint<'_> {
             String::new()
         };
         let text = lark.terminal(&format!("{ANY_TEXT}{no_thought}"));
-        let before = if format.only_at_start { "" } else { ANY_TEXT };
+        // Newlines after a thought are dropped, so what follows them is still the start.
+        let before = if format.only_at_start { r"/\n*/" } else { ANY_TEXT };
         let spelt = either(format.openers.iter().map(|opener| quoted(opener)));
         let plain = lark.terminal(&format!("{text} & ~({before} {spelt} {ANY_TEXT})"));
         let called = match calls.filter(|_| !format.only_at_start) {
             Some(calls) => Some(format!("{} {calls}", lark.through(&text, format.openers))),
-            None => at_start,
+            None => at_start
+                .map(|calls| format!("{} {calls}", if may_think { r"/\n{1,2}/?" } else { "" })),
         };
         either(called.into_iter().chain([plain]))
     }

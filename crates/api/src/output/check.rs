@@ -33,6 +33,8 @@ pub struct Check {
     /// All that has been passed, and then what is held.
     text: String,
     passed_bytes: usize,
+    /// What logprobs show, which includes markers and text that is held back or dropped.
+    spelt: (Decoder, String),
     held: Delta,
 }
 
@@ -43,8 +45,8 @@ impl Check {
         prompt: Arc<str>,
         is_streamed: bool,
     ) -> Self {
-        let (text, passed_bytes, held) = Default::default();
-        Self { guard, metrics, prompt, is_streamed, text, passed_bytes, held }
+        let (text, passed_bytes, spelt, held) = Default::default();
+        Self { guard, metrics, prompt, is_streamed, text, passed_bytes, spelt, held }
     }
 
     /// Returns whether it is time for a verdict.
@@ -60,14 +62,18 @@ impl Check {
     }
 
     /// What was held, or `None` for a hit.
-    pub async fn release(&mut self) -> Result<Option<Delta>, Failure> {
-        let subject = Subject {
-            text: &self.text,
-            passed_bytes: self.passed_bytes,
-            prompt: Some(&self.prompt),
-        };
-        let is_hit = self.guard.blocks(subject, &self.metrics).await?;
-        self.passed_bytes = self.text.len();
-        Ok((!is_hit).then(|| std::mem::take(&mut self.held)))
+    pub async fn release(&mut self, vocabulary: &Vocabulary) -> Result<Option<Delta>, Failure> {
+        let (decoder, spelt) = &mut self.spelt;
+        let spelt_before = spelt.len();
+        self.held.tokens.iter().for_each(|token| decoder.push(vocabulary, token.id, spelt));
+        let passed_before = std::mem::replace(&mut self.passed_bytes, self.text.len());
+        let others = (*spelt != self.text).then_some((&*spelt, spelt_before));
+        for (text, passed_bytes) in [(&self.text, passed_before)].into_iter().chain(others) {
+            let subject = Subject { text, passed_bytes, prompt: Some(&self.prompt) };
+            if self.guard.blocks(subject, &self.metrics).await? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(std::mem::take(&mut self.held)))
     }
 }

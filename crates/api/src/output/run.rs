@@ -134,8 +134,10 @@ impl Sequence {
                 if !check.hold(delta) {
                     continue;
                 }
-                let released =
-                    check.release().await.inspect_err(|_| self.progress.outcome = "failed")?;
+                let released = check
+                    .release(&self.text.vocabulary)
+                    .await
+                    .inspect_err(|_| self.progress.outcome = "failed")?;
                 delta = released.unwrap_or_else(|| blocked(&self.choice));
             }
             if let Some(end) = delta.end {

@@ -1,5 +1,6 @@
 //! The body of `/v1/chat/completions`.
 
+use serde_json::Value;
 use trackyard_wire::generation::MAX_TOP_LOGPROBS;
 
 use super::fields::{Field, Object};
@@ -8,6 +9,7 @@ use super::prompt::Prompt;
 use super::{Served, ValidRequest, form, reasoning, tools, unsupported};
 use crate::constraint::Constraint;
 use crate::error::ApiError;
+use crate::output::Markup;
 use crate::text::{Conversation, Message, TextModel};
 
 pub const MAX_MESSAGES: usize = 4096;
@@ -16,10 +18,19 @@ const REASONING: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 
 pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
+    validate_up_to(body, served, None)
+}
+
+/// `wished_tokens` are generated as far as the context has room for them.
+pub fn validate_up_to(
+    body: &Object,
+    served: &Served,
+    wished_tokens: Option<u32>,
+) -> Result<ValidRequest, ApiError> {
     let route = RouteOptions {
         echo: false,
         logprobs: logprobs(body)?,
-        default_max_tokens: u32::MAX,
+        default_max_tokens: wished_tokens.or(served.text.defaults.max_tokens).unwrap_or(u32::MAX),
         markup: served.text.markup,
     };
     let options = Options::read(body, route, served.text)?;
@@ -41,9 +52,15 @@ pub fn render(body: &Object, model: &TextModel) -> Result<String, ApiError> {
         return Err(ApiError::invalid("messages", "must not be empty"));
     }
     let messages = objects.iter().map(message).collect::<Result<Vec<_>, _>>()?;
+    let mut tools = (!tools::list(body)?.is_empty()).then(|| body.value()["tools"].clone());
+    // Its template fails on a tool that has no description.
+    if let (Markup::Harmony { .. }, Some(Value::Array(tools))) = (model.markup, &mut tools) {
+        let all = tools.iter_mut().map(|tool| &mut tool["function"]["description"]);
+        all.filter(|it| it.is_null()).for_each(|description| *description = "".into());
+    }
     model.render_chat(Conversation {
         messages,
-        tools: (!tools::list(body)?.is_empty()).then(|| &body.value()["tools"]),
+        tools: tools.as_ref(),
         add_generation_prompt: body.flag("add_generation_prompt")?.unwrap_or(true),
         variables: reasoning::variables(body, model)?,
     })

@@ -17,7 +17,7 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
     let route = RouteOptions {
         echo: body.flag("echo")?.unwrap_or(false),
         logprobs: body.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?,
-        default_max_tokens: DEFAULT_MAX_TOKENS,
+        default_max_tokens: served.text.defaults.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
         markup: Markup::None,
     };
     let options = Options::read(body, route, served.text)?;

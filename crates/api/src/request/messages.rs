@@ -23,9 +23,15 @@ const OWN_NAMES: [(&str, &str); 4] = [
 
 pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
     let max_tokens = body.require("max_tokens")?.integer(1..=u32::MAX)?;
-    let mut translated = translate(body, served.text)?;
-    translated["max_tokens"] = max_tokens.into();
-    chat::validate(&Object::root(&translated)?, served).map_err(|error| error.renamed(&OWN_NAMES))
+    let translated = translate(body, served.text)?;
+    let last = translated["messages"].as_array().and_then(|all| all.last());
+    if last.is_some_and(|last| last["role"] == "assistant") {
+        let complaint = "must not end in the assistant's turn, since that cannot be continued";
+        return Err(ApiError::invalid("messages", complaint).with_code("unsupported_parameter"));
+    }
+    // Agents ask for the same large number however long the conversation has grown.
+    let request = chat::validate_up_to(&Object::root(&translated)?, served, Some(max_tokens));
+    request.map_err(|error| error.renamed(&OWN_NAMES))
 }
 
 pub fn render(body: &Object, model: &TextModel) -> Result<String, ApiError> {
@@ -106,10 +112,6 @@ fn translate(body: &Object, model: &TextModel) -> Result<Value, ApiError> {
     let mut messages = Vec::from_iter(system.map(|it| json!({"role": "system", "content": it})));
     let mut turns = body.require("messages")?.list(MAX_MESSAGES)?;
     turns.try_for_each(|turn| add_turn(&turn.object()?, &mut messages))?;
-    if messages.last().is_some_and(|last| last["role"] == "assistant") {
-        let complaint = "must not end in the assistant's turn, since that cannot be continued";
-        return Err(ApiError::invalid("messages", complaint).with_code("unsupported_parameter"));
-    }
     let tool = |tool: &Object| {
         tool.get("type").iter().try_for_each(|kind| unless_one_of(kind, &["custom"]).map(drop))?;
         chat_tool(tool, "input_schema")

@@ -73,7 +73,7 @@ impl ValidRequest {
             let prompt = prompt?;
             let max_tokens = prompt.max_tokens(
                 options.max_tokens,
-                served.text.defaults.max_tokens.unwrap_or(route.default_max_tokens),
+                route.default_max_tokens,
                 served.context_tokens,
             )?;
             prompt_tokens += prompt.tokens.len();

@@ -9,6 +9,8 @@ use super::tools::MAX_TOOLS;
 use super::unsupported::{self, Table, unless_one_of};
 use super::{Served, ValidRequest};
 use crate::error::ApiError;
+use crate::output::Markup;
+use crate::text::TextModel;
 
 /// Nothing is stored, so nothing can be referred to.
 const UNSUPPORTED: Table = &[
@@ -29,7 +31,7 @@ const OWN_NAMES: [(&str, &str); 4] = [
 ];
 
 pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
-    let translated = translate(body)?;
+    let translated = translate(body, served.text)?;
     chat::validate(&Object::root(&translated)?, served).map_err(|error| error.renamed(&OWN_NAMES))
 }
 
@@ -55,12 +57,8 @@ fn add_item(item: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
             let role =
                 item.require("role")?.one_of(&["system", "developer", "user", "assistant"])?;
             let content = text_of(&item.require("content")?, &TEXT_PARTS)?;
-            match (role, &mut messages[..]) {
-                ("assistant", _) => append(&mut assistant(messages)["content"], &content),
-                // Most templates take one system message, and only as the first.
-                ("system" | "developer", [only]) if only["role"] == "system" => {
-                    append(&mut only["content"], &content)
-                }
+            match role {
+                "assistant" => append(&mut assistant(messages)["content"], &content),
                 _ => messages.push(json!({"role": role, "content": content})),
             }
         }
@@ -108,7 +106,7 @@ fn response_format(format: &Object) -> Result<Value, ApiError> {
     })
 }
 
-fn translate(body: &Object) -> Result<Value, ApiError> {
+fn translate(body: &Object, model: &TextModel) -> Result<Value, ApiError> {
     unsupported::refuse(body, UNSUPPORTED)?;
     let instructions = body.string("instructions")?;
     let mut messages =
@@ -133,14 +131,17 @@ fn translate(body: &Object) -> Result<Value, ApiError> {
         }
         mode => mode.map(|mode| mode.one_of(&["auto", "none", "required"])).transpose()?.into(),
     };
-    let text = body.object("text")?;
-    text.iter()
-        .try_for_each(|text| unsupported::refuse(text, &[("verbosity", &[r#""medium""#])]))?;
-    let format = text.map(|text| text.object("format")).transpose()?.flatten();
+    let format = body.object("text")?.map(|text| text.object("format")).transpose()?.flatten();
+    // Agents send an effort, and offer a web search, whatever the model and the server.
     let effort = body.object("reasoning")?.map(|it| it.one_of("effort", &EFFORTS)).transpose()?;
+    let effort = effort.filter(|_| model.markup != Markup::None);
+    let mut tools = body.objects("tools", MAX_TOOLS)?;
+    tools.retain(|tool| {
+        !tool.value()["type"].as_str().is_some_and(|it| it.starts_with("web_search"))
+    });
     Ok(json!({
         "messages": messages,
-        "tools": body.objects("tools", MAX_TOOLS)?.iter().map(tool).collect::<Result<Vec<_>, _>>()?,
+        "tools": tools.iter().map(tool).collect::<Result<Vec<_>, _>>()?,
         "tool_choice": tool_choice,
         "parallel_tool_calls": body.flag("parallel_tool_calls")?,
         "response_format": format.as_ref().map(response_format).transpose()?,

@@ -200,6 +200,20 @@ async fn the_grammar_refuses_what_the_request_rules_out() {
 }
 
 #[tokio::test]
+async fn a_tagged_value_of_unclear_type_may_be_a_bare_string() {
+    let properties = json!({"unit": {"$ref": "#/$defs/unit"}, "any": {}, "mixed": {"type": ["string", "integer"]}});
+    let schema = json!({"properties": properties, "$defs": {"unit": {"enum": ["fahrenheit"]}}});
+    let values = [("unit", "fahrenheit"), ("any", "north"), ("mixed", "12")];
+    let tags =
+        values.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).concat();
+    let text = format!("<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>");
+    let fields = json!({"tools": [{"function": {"name": "f", "parameters": schema}}]});
+    let choice = Family::new(WRITTEN[1]).answer(&text, fields).await.unwrap();
+    let expected = r#"{"unit": "fahrenheit", "any": "north", "mixed": 12}"#;
+    assert_eq!(choice["message"]["tool_calls"][0]["function"]["arguments"], expected);
+}
+
+#[tokio::test]
 async fn harmony_has_the_name_in_either_place_of_a_header() {
     let family = Family::new((" to=functions.", &HARMONY));
     let opening = json!({"chat_template_kwargs": {"opening": "<|start|>assistant"}});

@@ -93,9 +93,9 @@ impl ChatTemplate {
         let calls = messages.iter_mut().flat_map(|message| &mut message.tool_calls);
         let mut has_changed = false;
         for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
-            if let Some(Ok(object)) =
-                arguments.as_str().map(serde_json::from_str::<serde_json::Map<_, _>>)
-            {
+            // Those of a call that was cut off do not parse.
+            if let Some(text) = arguments.as_str() {
+                let object: serde_json::Map<_, _> = serde_json::from_str(text).unwrap_or_default();
                 (*arguments, has_changed) = (object.into(), true);
             }
         }

@@ -1,4 +1,4 @@
-//! Fills in what a chat template leaves out of tools, calls and their results.
+//! Fills in what a chat template leaves out of tools, calls, results and later instructions.
 
 use serde_json::{Value, json};
 
@@ -14,6 +14,8 @@ pub struct Shown {
     /// DeepSeek V3's shows calls only then. Others print a null, or fail on it.
     wants_null_content: bool,
     results: bool,
+    /// System messages after the first.
+    later_instructions: bool,
 }
 
 fn sample_call() -> Value {
@@ -52,7 +54,10 @@ impl Shown {
             (up_to_call(wants_null_content), message("tool", "sample_result"));
         result.others.insert("tool_call_id", "call00001");
         whole.push(result);
+        let instructed = [("system", "a"), ("system", "sample_rule"), ("user", "?")];
+        let instructed = instructed.map(|(role, text)| message(role, text)).into();
         Self {
+            later_instructions: render(instructed, "sample_rule").is_some(),
             tools: render(vec![message("user", "?")], "sample_purpose").is_some(),
             call: calls.into_iter().flatten().next(),
             wants_null_content,
@@ -69,6 +74,9 @@ impl Shown {
                 message.content.get_or_insert_default().push_str(&calls);
             }
         }
+        if !self.later_instructions {
+            keep_one_instruction(messages);
+        }
         if !self.results {
             results_as_user(messages);
         }
@@ -84,17 +92,27 @@ impl Shown {
     }
 }
 
+/// Joins the messages in a row whose role is one of these.
+fn join_runs(messages: &mut Vec<Message>, roles: &[&str]) {
+    messages.dedup_by(|next, first| {
+        let are_joined = roles.contains(&first.role) && roles.contains(&next.role);
+        if let Some(more) = next.content.as_ref().filter(|_| are_joined) {
+            first.content.get_or_insert_default().extend(["\n", more]);
+        }
+        are_joined
+    });
+}
+
+fn keep_one_instruction(messages: &mut Vec<Message>) {
+    const ROLES: [&str; 2] = ["system", "developer"];
+    join_runs(messages, &ROLES);
+    let later = messages.iter_mut().skip(1).filter(|message| ROLES.contains(&message.role));
+    later.for_each(|message| message.role = "user");
+}
+
 /// One turn for all of a turn's results, since some templates insist that roles alternate.
 fn results_as_user(messages: &mut Vec<Message>) {
-    messages.dedup_by(|next, first| {
-        let are_results = first.role == "tool" && next.role == "tool";
-        if let Some((text, more)) =
-            first.content.as_mut().zip(next.content.as_ref()).filter(|_| are_results)
-        {
-            *text += &format!("\n{more}");
-        }
-        are_results
-    });
+    join_runs(messages, &["tool"]);
     for result in messages.iter_mut().filter(|message| message.role == "tool") {
         let text = result.content.take().unwrap_or_default();
         *result = message("user", format!("<tool_response>\n{text}\n</tool_response>"));
