@@ -49,9 +49,11 @@ KERNEL(adapt, Adaptation) {
         return;
     }
     const u32 outputs = words[1], ranks = words[2], warps = blockDim.x / WARP;
-    const u32 in_blocks = (words[0] + BLOCK - 1) / BLOCK, out_blocks = (outputs + BLOCK - 1) / BLOCK;
+    const u32 in_blocks = (words[0] + BLOCK - 1) / BLOCK,
+              out_blocks = (outputs + BLOCK - 1) / BLOCK;
     const u32* spans = words + HEADER_WORDS + ranks;
-    const u32 table_blocks = (HEADER_WORDS + ranks + 3 * out_blocks + BLOCK_WORDS - 1) / BLOCK_WORDS;
+    const u32 table_blocks =
+        (HEADER_WORDS + ranks + 3 * out_blocks + BLOCK_WORDS - 1) / BLOCK_WORDS;
     const u32* shrink = words + table_blocks * BLOCK_WORDS;
     const u32* expand = shrink + u64(ranks) * in_blocks * BLOCK_WORDS;
     const u16* input = a.input + u64(input_row) * a.input_stride + lane();
