@@ -80,6 +80,14 @@ CASES = [
 ]
 
 
+def with_template(folder, name, **special_tokens):
+    model = copy_of_tiny(folder)
+    (model / "chat_template.jinja").write_bytes((TEMPLATES / f"{name}.jinja").read_bytes())
+    config = model / "tokenizer_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | special_tokens))
+    return model
+
+
 def by_transformers(tokenizer, messages, chat_template_kwargs=None, **options):
     """`None` where the template refuses. A call has the first form that the template shows."""
     shows_calls = "tool_calls" in tokenizer.chat_template
@@ -108,10 +116,7 @@ def shows_tools(tokenizer):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_template_renders_as_in_transformers(name, tmp_path):
-    model = copy_of_tiny(tmp_path)
-    (model / "chat_template.jinja").write_bytes((TEMPLATES / f"{name}.jinja").read_bytes())
-    config = model / "tokenizer_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"bos_token": "<|turn|>"}))
+    model = with_template(tmp_path, name, bos_token="<|turn|>")
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     # Where a template leaves tools out we add them, as test_tools.py checks.
     cases = [case for case in CASES if "tools" not in case or shows_tools(tokenizer)]
@@ -127,8 +132,7 @@ def test_a_template_renders_as_in_transformers(name, tmp_path):
 
 @pytest.mark.parametrize(("effort", "field"), [("high", "reasoning_content"), ("none", "content")])
 def test_the_openai_client_gets_reasoning_that_the_template_has_opened(effort, field, tmp_path):
-    model = copy_of_tiny(tmp_path)
-    (model / "chat_template.jinja").write_bytes((TEMPLATES / "qwen3_5_think.jinja").read_bytes())
+    model = with_template(tmp_path, "qwen3_5_think")
     options = {
         "messages": [QUESTION],
         "reasoning_effort": effort,

@@ -12,10 +12,10 @@ import pydantic
 import pytest
 from transformers import PreTrainedTokenizerFast
 
-from .common import copy_of_tiny, edit_config
+from .common import edit_config
 from .harness import GRANITE, ROOT, request, serve
 from .schemas import TEXT, WHOLE, listing, record
-from .test_templates import QUESTION, TEMPLATES, calling
+from .test_templates import QUESTION, calling, with_template
 
 FAMILIES = ["qwen3", "qwen3_coder_next", "qwen3_6", "glm4moe", "glm4_7", "deepseekv3_v2"]
 FAMILIES += ["deepseekv3_v3", "deepseekv3_v5", "llama3_1", "mistral"]
@@ -44,10 +44,7 @@ def route(schema):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_calls_are_written_as_the_real_template_writes_them(name, tmp_path):
-    model = copy_of_tiny(tmp_path)
-    (model / "chat_template.jinja").write_bytes((TEMPLATES / f"{name}.jinja").read_bytes())
-    config = model / "tokenizer_config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"bos_token": "<|turn|>"}))
+    model = with_template(tmp_path, name, bos_token="<|turn|>")
     edit_config(model, max_position_embeddings=4096)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     off = {"chat_template_kwargs": {"enable_thinking": False}}
@@ -213,8 +210,7 @@ def test_the_other_apis_end_and_fail_in_their_own_words(granite, tiny):
 
 @pytest.mark.parametrize("name", ["gptoss", "qwen3_6", "glm4moe"])
 def test_what_agents_send_passes_strict_templates(name, tmp_path):
-    model = copy_of_tiny(tmp_path)
-    (model / "chat_template.jinja").write_bytes((TEMPLATES / f"{name}.jinja").read_bytes())
+    model = with_template(tmp_path, name)
     edit_config(model, max_position_embeddings=4096)
     rules = [{"role": "developer", "content": f"Rule {number}"} for number in range(2)]
     cut_off = {"type": "function_call", "call_id": "a", "name": "f", "arguments": '{"a": "x'}
@@ -232,8 +228,7 @@ def test_what_agents_send_passes_strict_templates(name, tmp_path):
 
 
 def test_reasoning_comes_as_its_own_block(tmp_path):
-    model = copy_of_tiny(tmp_path)
-    (model / "chat_template.jinja").write_bytes((TEMPLATES / "qwen3_5_think.jinja").read_bytes())
+    model = with_template(tmp_path, "qwen3_5_think")
     options = {"model": "m", "extra_body": {"seed": 1}}
     with serve(model) as node:
         with claude(node.ready()).stream(messages=ASK, max_tokens=9, **options) as stream:
