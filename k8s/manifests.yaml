@@ -270,7 +270,7 @@ spec:
               cpu: 2
           args: [expert]
           env:
-            - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.7aa2aa1a"}
+            - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.ca7f2e40"}
             - {name: "TRACKYARD_DEVICE", value: "cpu"}
             - {name: "TRACKYARD_DRAIN_LIMIT", value: "93"}
             - {name: "TRACKYARD_ETCD", value: "https://trackyard-etcd:2379"}
@@ -388,7 +388,7 @@ spec:
           args: [router]
           env:
             - {name: "TRACKYARD_ALLOW_MIXED_NUMERICS", value: "false"}
-            - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.7aa2aa1a"}
+            - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.ca7f2e40"}
             - {name: "TRACKYARD_DRAIN_LIMIT", value: "240"}
             - {name: "TRACKYARD_ETCD", value: "https://trackyard-etcd:2379"}
             - {name: "TRACKYARD_ETCD_CA", value: "/tls/ca.crt"}
@@ -404,7 +404,6 @@ spec:
             - {name: "TRACKYARD_TLS_DIR", value: "/tls"}
             - {name: "TRACKYARD_TRACKS", value: "1"}
             - {name: "TRACKYARD_VLLM_METRICS", value: "false"}
-            - {name: "TRACKYARD_WEIGHTS", value: "q8"}
           ports:
             - {name: http, containerPort: 8000}
           startupProbe:
@@ -504,7 +503,7 @@ spec:
               cpu: 2
           args: [track]
           env:
-            - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.7aa2aa1a"}
+            - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.ca7f2e40"}
             - {name: "TRACKYARD_DEVICE", value: "cpu"}
             - {name: "TRACKYARD_DRAIN_LIMIT", value: "60"}
             - {name: "TRACKYARD_ETCD", value: "https://trackyard-etcd:2379"}

@@ -1,4 +1,4 @@
-//! Requests to a router, for `status`, `chat`, `bench` and `doctor`.
+//! Requests to a router, for `status`, `chat`, `bench`, `doctor` and `eval`.
 
 use std::time::Duration;
 
@@ -21,7 +21,11 @@ pub struct Client {
 
 impl Client {
     pub fn new(server: Server) -> Result<Self> {
-        let http = reqwest::Client::builder().read_timeout(SILENCE_LIMIT).build()?;
+        Self::with_silence_limit(server, SILENCE_LIMIT)
+    }
+
+    pub fn with_silence_limit(server: Server, limit: Duration) -> Result<Self> {
+        let http = reqwest::Client::builder().read_timeout(limit).build()?;
         // People paste the base URL of their OpenAI client, or leave out the scheme.
         let base = server.url.trim_end_matches('/').trim_end_matches("/v1");
         let base = if base.contains("://") { base.into() } else { format!("http://{base}") };
@@ -76,7 +80,8 @@ impl Client {
         let status = response.status();
         if !status.is_success() {
             let body: Value = response.json().await.unwrap_or_default();
-            bail!("{status}: {}", body["error"]["message"].as_str().unwrap_or(path));
+            let message = printable(body["error"]["message"].as_str().unwrap_or(path));
+            return Err(anyhow!("{message}").context(status));
         }
         Ok(response)
     }

@@ -1,7 +1,7 @@
 //! Turns flags into a device and the memory that may be used on it.
 
 use std::fmt;
-use std::num::NonZeroUsize;
+use std::num::{NonZeroU16, NonZeroUsize};
 use std::str::FromStr;
 
 use anyhow::{Result, ensure};
@@ -101,11 +101,15 @@ pub struct Machine {
     pub experts: Option<AnyDevice>,
 }
 
+pub fn threads(asked: Option<NonZeroU16>) -> NonZeroUsize {
+    // The standard library takes the container's quota and the affinity mask into account.
+    let available = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+    asked.map_or_else(available, Into::into)
+}
+
 impl Compute {
     pub fn threads(&self) -> NonZeroUsize {
-        // The standard library takes the container's quota and the affinity mask into account.
-        let available = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
-        self.threads.map_or_else(available, Into::into)
+        threads(self.threads)
     }
 
     pub fn open_named(&self, name: DeviceName, threads: NonZeroUsize) -> Result<AnyDevice> {

@@ -7,8 +7,8 @@ use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use serde_json::json;
 use trackyard_doctor::{Check, KernelSpeed, Shape, check, time_kernels};
+use trackyard_kernels::Device;
 use trackyard_kernels::cpu::Isa;
-use trackyard_kernels::{Device, WeightFormat};
 use trackyard_model::ModelSpec;
 use trackyard_service::Memory;
 
@@ -50,7 +50,7 @@ fn examine<D: Device>(
     flags: &flags::Doctor,
 ) -> Result<()> {
     let shape = match &flags.config {
-        Some(path) => Shape::of(&ModelSpec::read(path, WeightFormat::Bf16)?)?,
+        Some(path) => Shape::of(&ModelSpec::read(path, None)?)?,
         None => Shape::QWEN3_30B_A3B,
     };
     let show = |text: String| if flags.json { Ok(()) } else { writeln!(stdout(), "{text}\n") };

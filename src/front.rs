@@ -63,13 +63,16 @@ impl Front {
             spec.context_tokens
         );
         let text = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
-        let encoding =
-            spec.experts.values().next().map_or(api.weights.encoding(), |it| it.encoding);
+        let encoding = spec
+            .experts
+            .values()
+            .next()
+            .map_or(spec.weights.feed_forward().encoding(), |it| it.encoding);
         let record = ModelRecord {
             source: checkpoint.source.clone(),
             pin: checkpoint.pin.clone(),
             config: checkpoint.config.clone(),
-            weights: api.weights.name().into(),
+            weights: spec.weights.name().into(),
             activations: encoding.name().into(),
             tracks: api.tracks.into(),
             allow_mixed_numerics: false,

@@ -3,9 +3,11 @@
 mod bench;
 mod chat;
 mod client;
+mod compress;
 mod devices;
 mod diagnosis;
 mod doctor;
+mod eval;
 mod flags;
 mod front;
 mod plan;
@@ -35,6 +37,8 @@ async fn run(command: Command) -> Result<()> {
         },
         Command::Bench(flags) => bench::run(flags).await,
         Command::Plan(flags) => plan::run(flags).await,
+        Command::Compress(flags) => compress::run(flags).await,
+        Command::Eval(flags) => eval::run(flags).await,
         Command::Certs { dir } => {
             Credentials::generate()?.write(&dir)?;
             eprintln!("wrote ca.crt, tls.crt and tls.key to {}", dir.display());

@@ -8,7 +8,7 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
 use serde_json::json;
-use trackyard_kernels::WeightFormat;
+use trackyard_model::Weights;
 use trackyard_placement::{Hardware, Machine, Outline, Prediction, Workload, predict};
 
 use crate::flags::positive_size;
@@ -27,9 +27,9 @@ pub struct Flags {
     /// A config.json, its folder, or a hub id
     #[arg(long, env = "TRACKYARD_MODEL")]
     model: String,
-    /// bf16, q8 or q4
-    #[arg(long, env = "TRACKYARD_WEIGHTS", default_value = "q8")]
-    weights: WeightFormat,
+    /// bf16, q8, q4, astc or palette [default: q8, or what the model is compressed to]
+    #[arg(long, env = "TRACKYARD_WEIGHTS")]
+    weights: Option<Weights>,
     /// Copies of each shard
     #[arg(long, env = "TRACKYARD_REPLICAS", default_value = "2")]
     replicas: NonZeroU8,
@@ -138,7 +138,7 @@ fn describe(
         format!(
             "experts: {} at {}, in {shards} shards",
             size(outline.expert_bytes()),
-            flags.weights
+            flags.weights.unwrap_or_default()
         ),
         format!(
             "a track group: {}, and {} of KV per token",
@@ -162,9 +162,10 @@ fn describe(
     lines.join("\n")
 }
 
-pub async fn run(flags: Flags) -> Result<()> {
-    let outline =
+pub async fn run(mut flags: Flags) -> Result<()> {
+    let (outline, weights) =
         trackyard_model::outline(&flags.model, flags.weights, flags.tracks.get().into()).await?;
+    flags.weights = Some(weights);
     let nodes_for = |replicas: usize| {
         let needed = outline.nodes_needed(flags.memory.0, replicas);
         needed.with_context(|| format!("--memory {} does not hold one shard", size(flags.memory.0)))

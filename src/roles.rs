@@ -198,6 +198,14 @@ pub async fn router(flags: flags::Router) -> Result<()> {
 }
 
 pub async fn serve(flags: flags::Serve) -> Result<()> {
+    serve_until(flags, |_| Ok(shutdown_signal()?)).await
+}
+
+/// `starting` gets the API's address once the files are there, and returns what ends the serving.
+pub async fn serve_until(
+    flags: flags::Serve,
+    starting: impl FnOnce(SocketAddr) -> Result<CancellationToken>,
+) -> Result<()> {
     let machine = flags.compute.open_machine(flags.expert_device)?;
     let vllm_metrics = flags.api.vllm_metrics;
     let (front, checkpoint) = Front::new(flags.api).await?;
@@ -208,10 +216,11 @@ pub async fn serve(flags: flags::Serve) -> Result<()> {
     checkpoint.weights(Fetch::WholeFiles).await?;
 
     // The router drains first, while the others still serve its requests.
-    let (signal, rest) = (shutdown_signal()?, CancellationToken::new());
+    let address = front.listener.local_addr()?;
+    let (signal, rest) = (starting(address)?, CancellationToken::new());
     let (cluster, credentials, registry) =
         (Cluster::in_memory(), Credentials::generate()?, Default::default());
-    let http_port = front.listener.local_addr()?.port();
+    let http_port = address.port();
     let node = |role, shutdown: &CancellationToken| {
         let options = NodeOptions::new(role, credentials.clone(), shutdown.clone());
         Node::new(

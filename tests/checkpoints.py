@@ -13,14 +13,15 @@ TYPES: dict[str, Any] = {
     "BF16": ml_dtypes.bfloat16,
     "F32": np.float32,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "I8": np.int8,
     "U8": np.uint8,
 }
 # A tensor's type and shape.
 Layout = tuple[str, Sequence[int]]
 
 
-def read_tensors(folder: Path) -> dict[str, Any]:
-    data = (folder / "model.safetensors").read_bytes()
+def read_tensors(folder: Path, file: str = "model.safetensors") -> dict[str, Any]:
+    data = (folder / file).read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     header = json.loads(data[8:start])
     header.pop("__metadata__", None)

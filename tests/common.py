@@ -92,3 +92,10 @@ def refusal(*arguments, env=None):
     [line] = result.stderr.splitlines()
     assert line.startswith("error: ")
     return line
+
+
+def figures(*flags, env=None):
+    """What `eval` finds, by task and measure."""
+    result = run("eval", "--json", *flags, env=env)
+    assert result.returncode == 0, result.stderr
+    return {(it["task"], it["measure"]): it for it in json.loads(result.stdout)["figures"]}

@@ -5,7 +5,6 @@ use std::num::NonZeroUsize;
 
 use futures::future::join_all;
 use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role, State};
-use trackyard_kernels::WeightFormat;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::Checkpoint;
 use trackyard_placement::{Assignment, Placement, ShardId};
@@ -34,7 +33,7 @@ async fn start_with_metrics() -> ([Link; 2], Metrics) {
         Node::new(cluster.clone(), options).unwrap()
     });
     let Checkpoint { source, pin, config, spec, .. } =
-        Checkpoint::find(TINY, None, WeightFormat::Q8).await.unwrap();
+        Checkpoint::find(TINY, None, None).await.unwrap();
     let (weights, activations) = ("q8".into(), "int8".into());
     let record = ModelRecord {
         source,

@@ -93,7 +93,7 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
 
 async fn prepare<D: Device>(node: &Node, device: D, options: &Options) -> Result<Supply<D>> {
     let record = node.cluster.clone().wait_for_model(&node.readiness).await?;
-    let weights = record.weights.parse().map_err(Error::msg)?;
+    let weights = Some(record.weights.parse().map_err(Error::msg)?);
     let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
     let spec = Arc::new(checkpoint.spec.clone());
     let smallest = spec.shards().map(|(_, _, mlp)| mlp.bytes()).min().unwrap_or(0);

@@ -11,7 +11,8 @@ model:
   name: ibm-granite/granite-3.1-1b-a400m-instruct
   # A branch, tag or commit. If empty, routers take the commit that running ones serve, or else `main`.
   revision: ""
-  weights: q8
+  # bf16, q8 or q4. If empty, q8 or what the model is compressed to.
+  weights: ""
   # Its name in the API, if not the one above.
   servedName: ""
   # Track nodes in a group.

@@ -44,7 +44,7 @@ fn measure<D: Device>(
     let mut solo = Solo::load(Arc::new(device), model.clone(), experts, &options)?;
     let speed = time_model(&mut solo, &model.spec, &workload)?;
 
-    let (weights, mut out) = (flags.weights.name(), stdout());
+    let (weights, mut out) = (model.spec.weights.name(), stdout());
     if flags.json {
         let report = json!({"device": description, "weights": weights, "streams": streams, "tokens_per_second": speed});
         return Ok(writeln!(out, "{report:#}")?);

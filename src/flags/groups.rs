@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Args, ValueEnum, value_parser};
-use trackyard_kernels::{WeightFormat, cpu::Isa};
+use trackyard_kernels::cpu::Isa;
+use trackyard_model::Weights;
 use trackyard_service::Metrics;
 
 use crate::devices::DeviceName;
@@ -35,9 +36,9 @@ pub struct Api {
     /// A branch, tag or commit on the hub [default: what the cluster serves, or main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// bf16, q8 or q4
-    #[arg(long, env = "TRACKYARD_WEIGHTS", default_value = "q8")]
-    pub weights: WeightFormat,
+    /// bf16, q8 or q4 [default: q8, or what the model is compressed to]
+    #[arg(long, env = "TRACKYARD_WEIGHTS")]
+    pub weights: Option<Weights>,
     /// Track nodes in a group; they share out a model's tracks, or else its attention heads
     #[arg(long, env = "TRACKYARD_TRACKS", default_value = "1")]
     #[arg(value_parser = value_parser!(u8).range(1..))]
@@ -73,7 +74,7 @@ pub struct Api {
     pub guard: Guard,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Safety check")]
 pub struct Guard {
     /// An OpenAI-compatible API, such as http://HOST:8000/v1, whose model judges prompts and answers
@@ -155,7 +156,7 @@ pub struct Addresses {
     pub preemptible: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Compute")]
 pub struct Compute {
     /// cpu, cuda or cuda:N
@@ -186,7 +187,7 @@ pub enum ReplicaChoice {
     Load,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Scheduling")]
 pub struct Scheduling {
     /// The KV cache's part of --memory [default: all that the weights leave]

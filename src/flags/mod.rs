@@ -1,5 +1,6 @@
 //! The command line. Every flag is also a `TRACKYARD_*` variable.
 
+mod eval;
 mod groups;
 mod roles;
 mod tools;
@@ -9,7 +10,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, ValueEnum};
 
-pub use self::{groups::*, roles::*, tools::*};
+pub use self::{eval::*, groups::*, roles::*, tools::*};
 
 pub fn positive_size(text: &str) -> Result<ByteSize, String> {
     text.parse().and_then(|size: ByteSize| (size.0 > 0).then_some(size).ok_or("it is zero".into()))
@@ -60,6 +61,10 @@ pub enum Command {
     Bench(Bench),
     /// Predict the nodes that a model needs, and its speed on them
     Plan(crate::plan::Flags),
+    /// Write a smaller copy of a model, which --model then serves as it is
+    Compress(crate::compress::Flags),
+    /// Measure the quality of a model or a server, alone or against a reference
+    Eval(Eval),
 }
 
 #[cfg(test)]

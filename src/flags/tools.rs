@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum, value_parser};
-use trackyard_kernels::WeightFormat;
+use trackyard_model::Weights;
 
 use super::{Compute, Scheduling};
 use crate::devices::DeviceName;
@@ -96,14 +96,9 @@ pub struct Bench {
     /// A model's config.json or its folder, to time with random weights instead of a server
     #[arg(long, env = "TRACKYARD_CONFIG", help_heading = "Without a server")]
     pub config: Option<PathBuf>,
-    /// bf16, q8 or q4
-    #[arg(
-        long,
-        env = "TRACKYARD_WEIGHTS",
-        default_value = "q8",
-        help_heading = "Without a server"
-    )]
-    pub weights: WeightFormat,
+    /// bf16, q8, q4, astc or palette [default: q8, or what the model is compressed to]
+    #[arg(long, env = "TRACKYARD_WEIGHTS", help_heading = "Without a server")]
+    pub weights: Option<Weights>,
     /// What the experts compute on [default: --device]
     #[arg(long, env = "TRACKYARD_EXPERT_DEVICE", help_heading = "Without a server")]
     pub expert_device: Option<DeviceName>,

@@ -26,6 +26,7 @@ use trackyard_cluster::Node;
 pub use trackyard_experts::ExpertDevice;
 use trackyard_kernels::Device;
 
+pub use self::forward::{FeedForward, Layerwise, Watcher};
 pub use self::solo::Solo;
 
 /// Ends a node that should start again, to load the tracks of another rank.

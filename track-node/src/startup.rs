@@ -138,7 +138,7 @@ pub(crate) async fn start<D: Device>(
     let record = node.cluster.clone().wait_for_model(&node.readiness).await?;
     node.member.send_modify(|member| member.model = record.identity());
     node.readiness.wait_for(format!("the files of {record}"));
-    let weights = record.weights.parse().map_err(Error::msg)?;
+    let weights = Some(record.weights.parse().map_err(Error::msg)?);
     let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
     let checkpoint = checkpoint.for_group(record.tracks)?;
     let seat = Seat { rank: take_rank(node, record.tracks).await?, nodes: record.tracks };

@@ -122,8 +122,12 @@ impl<D: Device> Timer<'_, D> {
         let (device, &Shape { width, inner, experts, top_k, .. }) = (self.device, self.shape);
         let expert_bytes =
             2 * format.matrix_bytes(inner, width) + format.matrix_bytes(width, inner);
-        let (copies, tensors) =
+        let (copies, mut tensors) =
             (self.copies(experts * expert_bytes)?, mlp_tensors(1, width, inner)?);
+        // Once, instead of for every copy.
+        for tensor in tensors.iter_mut().filter(|_| format.has_row_scales()) {
+            *tensor = tensor.rounded(format)?;
+        }
         let mut layers = Vec::new();
         for _ in 0..copies {
             let mut layer = device.new_experts(experts)?;
@@ -131,7 +135,7 @@ impl<D: Device> Timer<'_, D> {
                 device.set_expert(
                     &mut layer,
                     expert,
-                    Some(device.load_mlp(&tensors, format, Default::default())?),
+                    Some(device.load_mlp(&tensors, [format; 2], Default::default())?),
                 )?;
             }
             layers.push(layer);
@@ -283,6 +287,9 @@ pub fn time_kernels<D: Device>(
     for format in WeightFormat::CHOICES {
         timer.experts(format, &[DECODE_TOKENS, prompt_tokens])?;
         timer.products(format, &[1, prompt_tokens])?;
+    }
+    for format in [WeightFormat::Astc, WeightFormat::Palette3] {
+        timer.experts(format, &[DECODE_TOKENS, prompt_tokens])?;
     }
     let context = DECODE_CONTEXT_TOKENS.min(4 * prompt_tokens);
     timer.attention(&format!("attention after {context}"), DECODE_TOKENS, context, 1)?;

@@ -65,9 +65,11 @@ pub trait Device: Send + Sync + 'static {
     fn load_mlp(
         &self,
         parts: &[Tensor; 3],
-        format: WeightFormat,
+        formats: [WeightFormat; 2],
         swiglu: Swiglu,
     ) -> Result<Self::Mlp>;
+    /// Makes an update part of the block. Every row takes it, and then its own.
+    fn set_recovery(&self, mlp: &mut Self::Mlp, update: &Update) -> Result<()>;
     /// Takes what [`Device::export_expert`] gave on a device of the same numerics class.
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Self::Mlp>;
     /// Appends an expert's weights to `out`, packed as they are in memory.

@@ -1,10 +1,11 @@
 //! The formats of weights in memory, and of the activations that they take.
 
-use std::{fmt, str::FromStr};
+use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Error, check_index, check_shape};
+use crate::{LowRank, Update, mlp_update_shapes};
 
 /// Values that share one scale. Matrices are padded with zeros to a multiple of it, both ways.
 pub const BLOCK: usize = 32;
@@ -19,14 +20,36 @@ pub enum WeightFormat {
     Q4,
     /// 32 floats of four bits and a power of two: 4.25 bits per weight.
     Mxfp4,
+    /// 36 weights in an ASTC block of 128 bits, and a scale for each row.
+    Astc,
+    /// Indices of so many bits into a [`crate::Palette`], four more bits for each 32, and a scale
+    /// for each row.
+    Palette2,
+    Palette3,
+    Palette4,
 }
+
+/// Rows that devices interleave.
+pub(crate) const PANEL_ROWS: usize = 16;
+/// Starts a panel of a format with row scales: those, and a palette.
+pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<crate::Palette>();
 
 /// Twice the value of each MXFP4 code.
 pub(crate) const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl WeightFormat {
-    pub const ALL: [Self; 4] = [Self::Bf16, Self::Q8, Self::Q4, Self::Mxfp4];
-    /// Those to ask for. MXFP4 is only for weights that were trained to fit it.
+    pub const ALL: [Self; 8] = [
+        Self::Bf16,
+        Self::Q8,
+        Self::Q4,
+        Self::Mxfp4,
+        Self::Astc,
+        Self::Palette2,
+        Self::Palette3,
+        Self::Palette4,
+    ];
+    pub const PALETTES: [Self; 3] = [Self::Palette2, Self::Palette3, Self::Palette4];
+    /// Those that any weights may be rounded to as they load.
     pub const CHOICES: [Self; 3] = [Self::Bf16, Self::Q8, Self::Q4];
 
     pub fn name(self) -> &'static str {
@@ -35,14 +58,52 @@ impl WeightFormat {
             Self::Q8 => "q8",
             Self::Q4 => "q4",
             Self::Mxfp4 => "mxfp4",
+            Self::Astc => "astc",
+            Self::Palette2 => "palette2",
+            Self::Palette3 => "palette3",
+            Self::Palette4 => "palette4",
         }
+    }
+
+    /// Of one weight in memory.
+    pub fn code_bits(self) -> usize {
+        match self {
+            Self::Bf16 => 16,
+            Self::Q8 => 8,
+            Self::Q4 | Self::Mxfp4 | Self::Palette4 => 4,
+            Self::Astc | Self::Palette3 => 3,
+            Self::Palette2 => 2,
+        }
+    }
+
+    /// The weights of a row that share a scale.
+    pub fn span(self) -> usize {
+        if self == Self::Astc { crate::astc::TEXELS } else { BLOCK }
+    }
+
+    /// Of that scale.
+    pub(crate) fn span_bits(self) -> usize {
+        match self {
+            Self::Bf16 => 0,
+            Self::Q8 | Self::Q4 | Self::Astc => 16,
+            Self::Mxfp4 => 8,
+            Self::Palette2 | Self::Palette3 | Self::Palette4 => 4,
+        }
+    }
+
+    pub fn is_palette(self) -> bool {
+        Self::PALETTES.contains(&self)
+    }
+
+    pub fn has_row_scales(self) -> bool {
+        self == Self::Astc || self.is_palette()
     }
 
     /// The form of activation that a product with this format consumes.
     pub fn encoding(self) -> Encoding {
         match self {
             Self::Bf16 => Encoding::F32,
-            Self::Q8 | Self::Q4 | Self::Mxfp4 => Encoding::Int8,
+            _ => Encoding::Int8,
         }
     }
 
@@ -59,29 +120,28 @@ impl WeightFormat {
         check_shape(operation, "width", columns, width)
     }
 
+    pub(crate) fn header_bytes(self) -> usize {
+        if self.has_row_scales() { HEADER_BYTES } else { 0 }
+    }
+
+    /// Of 32 columns of a panel.
+    pub(crate) fn block_bytes(self) -> usize {
+        PANEL_ROWS * (BLOCK * self.code_bits() + self.span_bits()) / 8
+    }
+
+    /// A GPU copies 16 bytes at a time.
+    pub(crate) fn panel_bytes(self, columns: usize) -> usize {
+        (self.header_bytes() + columns.div_ceil(BLOCK) * self.block_bytes()).next_multiple_of(16)
+    }
+
     pub fn matrix_bytes(self, rows: usize, columns: usize) -> usize {
-        let block_bytes = match self {
-            Self::Bf16 => 2 * BLOCK,
-            Self::Q8 => BLOCK + 2,
-            Self::Q4 => BLOCK / 2 + 2,
-            Self::Mxfp4 => BLOCK / 2 + 1,
-        };
-        rows.next_multiple_of(BLOCK) * columns.div_ceil(BLOCK) * block_bytes
+        rows.next_multiple_of(BLOCK) / PANEL_ROWS * self.panel_bytes(columns)
     }
 }
 
 impl fmt::Display for WeightFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())
-    }
-}
-
-impl FromStr for WeightFormat {
-    type Err = String;
-
-    fn from_str(name: &str) -> Result<Self, String> {
-        let found = Self::CHOICES.into_iter().find(|format| format.name() == name);
-        found.ok_or_else(|| format!("unknown weight format {name:?}: use bf16, q8 or q4"))
     }
 }
 
@@ -141,26 +201,42 @@ impl Default for Swiglu {
 pub struct MlpShape {
     pub width: usize,
     pub inner: usize,
-    pub format: WeightFormat,
+    /// Of the gate and up projections, and of the down one.
+    pub formats: [WeightFormat; 2],
     pub has_bias: bool,
     pub swiglu: Swiglu,
+    /// Of the update that is part of each of those two; zero for none.
+    pub recovery_rank: usize,
 }
 
 impl MlpShape {
     /// The interleaved gate and up projections, and the down one.
     pub(crate) fn matrices(self) -> [MatrixShape; 2] {
-        let Self { width, inner, format, has_bias, .. } = self;
-        [(2 * inner.next_multiple_of(BLOCK), width), (width, inner)]
-            .map(|(rows, columns)| MatrixShape { rows, columns, format, has_bias })
+        let (has_bias, sides) = (self.has_bias, mlp_update_shapes(self.width, self.inner));
+        std::array::from_fn(|half| {
+            let ((rows, columns), format) = (sides[half], self.formats[half]);
+            MatrixShape { rows, columns, format, has_bias }
+        })
+    }
+
+    fn recovery_bytes(self) -> [usize; 2] {
+        let sides = mlp_update_shapes(self.width, self.inner);
+        sides.map(|sides| LowRank::bytes(sides, self.recovery_rank))
     }
 
     pub fn bytes(self) -> usize {
-        self.matrices().map(MatrixShape::bytes).iter().sum()
+        self.matrices().map(MatrixShape::bytes).iter().chain(&self.recovery_bytes()).sum()
     }
 
-    /// The packed bytes of the two matrices.
-    pub(crate) fn split(self, packed: &[u8]) -> (&[u8], &[u8]) {
-        packed.split_at(self.matrices()[0].bytes().min(packed.len()))
+    /// An exported block is its two matrices, and then the halves of its recovery.
+    pub(crate) fn split(self, mut packed: &[u8]) -> crate::Result<([&[u8]; 2], Update)> {
+        let [first, second] = self.recovery_bytes();
+        let [second, first] = [second, first].map(|bytes| {
+            let own = packed.split_off(packed.len().saturating_sub(bytes)..).unwrap_or_default();
+            LowRank::from_words(own.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
+        });
+        let matrices = packed.split_at(self.matrices()[0].bytes().min(packed.len()));
+        Ok((matrices.into(), [first?, second?]))
     }
 }
 

@@ -3,7 +3,9 @@
 //! Every operation has one arithmetic and one order of reduction, whatever the number of rows,
 //! threads or the instruction set. That is what lets the cluster promise the same bits anywhere.
 
+pub mod astc;
 mod batch;
+mod coded;
 mod collective;
 mod combine;
 pub mod cpu;
@@ -21,6 +23,7 @@ mod sampling;
 mod tensor;
 
 pub use batch::{AttentionShape, Input, PAGE_TOKENS, PageLayout, Segment};
+pub use coded::{CodedRow, MAX_PALETTE_LEVEL, Palette};
 pub use collective::{Offer, Transfer};
 pub use combine::{Pair, Routes, Sums};
 pub use device::{ByRow, Device};
@@ -33,4 +36,4 @@ pub use operand::Operand;
 pub use recurrence::{DeltaShape, DeltaWeights, MAX_REPLAYED, MAX_SAVES, Recurrence, SavedState};
 pub use rope::{Rope, RopeScaling};
 pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};
-pub use tensor::{Dtype, Tensor};
+pub use tensor::{Dtype, Form, Tensor};

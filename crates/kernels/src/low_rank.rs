@@ -116,6 +116,13 @@ impl LowRank {
         spans.iter().all(fits).then_some(packed).ok_or_else(malformed)
     }
 
+    /// Of one whose outputs all have these ranks.
+    pub(crate) fn bytes((outputs, inputs): (usize, usize), ranks: usize) -> usize {
+        let [outputs, inputs] = [outputs, inputs].map(|side| side.div_ceil(BLOCK));
+        let table = (HEADER_WORDS + ranks + 3 * outputs).div_ceil(BLOCK / 2);
+        if ranks == 0 { 0 } else { (table + ranks * (outputs + inputs)) * size_of::<Pairs>() }
+    }
+
     pub fn words(&self) -> &[u32] {
         &self.0
     }

@@ -4,6 +4,7 @@ use half::f16;
 
 use crate::error::{Error, Result, check_index, check_shape};
 use crate::format::{BLOCK, MatrixShape, MlpShape, WeightFormat};
+use crate::{CodedRow, MAX_PALETTE_LEVEL, Palette, astc};
 
 /// The element type of a tensor in a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,9 +23,25 @@ impl Dtype {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    Floats(Dtype),
+    /// Rows as [`CodedRow::write`] gives them. Only palettes need the second field.
+    Coded(WeightFormat, Palette),
+}
+
+impl Form {
+    pub fn row_bytes(self, columns: usize) -> usize {
+        match self {
+            Self::Floats(dtype) => columns * dtype.bytes(),
+            Self::Coded(format, _) => format.stored_row_bytes(columns),
+        }
+    }
+}
+
 /// A row-major, little-endian matrix as a checkpoint holds it. A row is one output.
 pub struct Tensor {
-    pub(crate) dtype: Dtype,
+    form: Form,
     columns: usize,
     bytes: Vec<u8>,
     /// For each row, or empty.
@@ -33,9 +50,44 @@ pub struct Tensor {
 
 impl Tensor {
     pub fn new(dtype: Dtype, rows: usize, columns: usize, bytes: Vec<u8>) -> Result<Self> {
+        Self::of_form(Form::Floats(dtype), rows, columns, bytes)
+    }
+
+    pub fn of_form(form: Form, rows: usize, columns: usize, bytes: Vec<u8>) -> Result<Self> {
         check_index("tensor", "element", 0, rows * columns)?;
-        check_shape("tensor", "bytes", rows * columns * dtype.bytes(), bytes.len())?;
-        Ok(Self { dtype, columns, bytes, bias: Vec::new() })
+        check_shape("tensor", "bytes", rows * form.row_bytes(columns), bytes.len())?;
+        let levels = -MAX_PALETTE_LEVEL..=MAX_PALETTE_LEVEL;
+        let flaw = match form {
+            Form::Coded(WeightFormat::Bf16, _) => Some("bf16 has no codes"),
+            Form::Coded(WeightFormat::Astc, _) => {
+                let mut blocks =
+                    bytes.chunks(form.row_bytes(columns)).flat_map(|row| row.as_chunks().0);
+                (!blocks.all(astc::is_ours)).then_some("it has an ASTC block of another mode")
+            }
+            Form::Coded(_, palette) => (!palette.levels.iter().all(|level| levels.contains(level)))
+                .then_some("its palette has a level that is too large"),
+            Form::Floats(_) => None,
+        };
+        let tensor = Self { form, columns, bytes, bias: Vec::new() };
+        flaw.map_or(Ok(tensor), |flaw| Err(Error::Encoding(flaw.into())))
+    }
+
+    /// As a device would hold it.
+    pub fn rounded(&self, format: WeightFormat) -> Result<Self> {
+        let (mut reader, mut bytes) = (RowReader::new(format, self.columns), Vec::new());
+        for row in 0..self.rows() {
+            reader.coded(self, row).ok_or(Error::NonFinite(format.name()))?.write(&mut bytes);
+        }
+        let form = Form::Coded(format, reader.row.palette);
+        Ok(Self { form, columns: self.columns, bytes, bias: self.bias.clone() })
+    }
+
+    pub fn form(&self) -> Form {
+        self.form
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        self.bytes
     }
 
     pub fn from_floats(values: &[f32], columns: usize) -> Result<Self> {
@@ -54,7 +106,7 @@ impl Tensor {
     }
 
     pub fn rows(&self) -> usize {
-        self.bytes.len() / (self.columns * self.dtype.bytes())
+        self.bytes.len() / self.form.row_bytes(self.columns)
     }
 
     pub fn columns(&self) -> usize {
@@ -71,31 +123,83 @@ impl Tensor {
 
     #[inline(always)]
     pub(crate) fn row_bytes(&self, row: usize) -> &[u8] {
-        let length = self.columns * self.dtype.bytes();
+        let length = self.form.row_bytes(self.columns);
         &self.bytes[row * length..][..length]
     }
 
     #[inline(always)]
     pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
         let bytes = self.row_bytes(row);
-        match self.dtype {
-            Dtype::Bf16 => {
+        match self.form {
+            Form::Coded(format, palette) => {
+                let mut coded = CodedRow { palette, ..CodedRow::new(format, self.columns) };
+                coded.read(bytes);
+                (0..self.columns).zip(out).for_each(|(column, out)| *out = coded.weight(column));
+            }
+            Form::Floats(Dtype::Bf16) => {
                 for (value, raw) in out.iter_mut().zip(bytes.as_chunks().0) {
                     *value = f32::from_bits(u32::from(u16::from_le_bytes(*raw)) << 16);
                 }
             }
-            Dtype::F16 => {
+            Form::Floats(Dtype::F16) => {
                 for (value, raw) in out.iter_mut().zip(bytes.as_chunks().0) {
                     *value = f16::from_le_bytes(*raw).to_f32();
                 }
             }
-            Dtype::F32 => {
+            Form::Floats(Dtype::F32) => {
                 for (value, raw) in out.iter_mut().zip(bytes.as_chunks().0) {
                     *value = f32::from_le_bytes(*raw);
                 }
             }
         }
     }
+}
+
+/// Gives the rows of any tensor in one format.
+pub(crate) struct RowReader {
+    floats: Vec<[f32; BLOCK]>,
+    row: CodedRow,
+}
+
+impl RowReader {
+    pub fn new(format: WeightFormat, columns: usize) -> Self {
+        let floats = vec![[0.0; BLOCK]; columns.div_ceil(BLOCK)];
+        Self { floats, row: CodedRow::new(format, columns) }
+    }
+
+    /// Padded with zeros.
+    #[inline(always)]
+    pub fn floats(&mut self, tensor: &Tensor, row: usize) -> &[[f32; BLOCK]] {
+        tensor.read_row(row, self.floats.as_flattened_mut());
+        &self.floats
+    }
+
+    /// `None` if its weights do not fit the format.
+    #[inline(always)]
+    pub fn coded(&mut self, tensor: &Tensor, row: usize) -> Option<&CodedRow> {
+        match tensor.form {
+            Form::Coded(format, palette) if format == self.row.format => {
+                self.row.palette = palette;
+                self.row.read(tensor.row_bytes(row));
+            }
+            _ => {
+                self.floats(tensor, row);
+                self.row.round(&self.floats);
+            }
+        }
+        self.row.is_finite().then_some(&self.row)
+    }
+}
+
+/// That rows which are coded already are in this format, with the one palette that a panel has.
+pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()> {
+    let forms = || sources.iter().flatten().map(|(tensor, _)| tensor.form);
+    let cause = match forms().find(|form| matches!(form, Form::Coded(..))) {
+        Some(Form::Coded(found, _)) if found != format => format!("it is {found}, not {format}"),
+        Some(first) if forms().any(|form| form != first) => "its parts are stored unlike".into(),
+        _ => return Ok(()),
+    };
+    Err(Error::Encoding(cause))
 }
 
 /// Where a packed row comes from: a tensor and a row of it, or nowhere for padding.
@@ -119,7 +223,7 @@ pub(crate) fn stack(parts: &[Tensor]) -> Result<(Vec<Source<'_>>, usize)> {
 /// The gate and up projections in turns of `run` rows, padded to whole blocks; and the down one.
 pub(crate) fn interleave_mlp(
     parts: &[Tensor; 3],
-    format: WeightFormat,
+    formats: [WeightFormat; 2],
     run: usize,
 ) -> Result<[(MatrixShape, Vec<Source<'_>>); 2]> {
     let [gate, up, down] = parts;
@@ -133,7 +237,8 @@ pub(crate) fn interleave_mlp(
         (row < inner).then_some(([gate, up][index / run % 2], row))
     });
     let has_bias = parts.iter().any(Tensor::has_bias);
-    let shapes = MlpShape { width, inner, format, has_bias, swiglu: Default::default() }.matrices();
+    let (swiglu, recovery_rank) = Default::default();
+    let shapes = MlpShape { width, inner, formats, has_bias, swiglu, recovery_rank }.matrices();
     Ok([
         (shapes[0], gate_up.collect()),
         (shapes[1], (0..width).map(|row| Some((down, row))).collect()),

@@ -26,6 +26,10 @@ impl Error {
         Self::Tensor { name: name.into(), cause: cause.to_string() }
     }
 
+    pub(crate) fn missing(tensor: &str) -> Self {
+        Self::tensor(tensor, "it is missing from the checkpoint")
+    }
+
     pub(crate) fn model(model: &str, cause: impl Display) -> Self {
         Self::Source { model: model.into(), cause: cause.to_string() }
     }

@@ -1,8 +1,8 @@
 //! A weights file that is read by byte range, on this machine or on the hub.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
 use std::io::Write;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -25,14 +25,19 @@ pub(crate) struct WeightsFile {
     pub remote: Option<Remote>,
 }
 
-/// Whole or not at all.
-fn write_new(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let folder = path.parent().unwrap_or(path);
-    std::fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(path).map(drop)?)
+/// Whole or not at all, and readable by whoever the umask allows.
+pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || {
+        let folder = path.parent().unwrap_or(path);
+        std::fs::create_dir_all(folder)?;
+        let mut file = tempfile::Builder::new()
+            .permissions(Permissions::from_mode(0o666))
+            .tempfile_in(folder)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        std::io::Result::Ok(file.persist(path).map(drop)?)
+    };
+    write().map_err(|cause| Error::file(path, cause))
 }
 
 impl Remote {
@@ -44,7 +49,7 @@ impl Remote {
         }
         let bytes = self.runtime.block_on(self.snapshot.read_range(&self.name, range))?;
         if self.keep {
-            write_new(&path, &bytes).map_err(|cause| Error::file(&path, cause))?;
+            write_whole(&path, &bytes)?;
         }
         Ok(bytes)
     }

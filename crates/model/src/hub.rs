@@ -19,7 +19,9 @@ use crate::{Error, Result};
 
 /// The client has no timeout of its own, so a download that gains nothing for this long is ended.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
-const OPTIONAL_TEXT_FILES: [&str; 5] = [
+/// Kimi K2 has only the second.
+pub(crate) const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
+pub(crate) const OPTIONAL_TEXT_FILES: [&str; 5] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
@@ -103,9 +105,9 @@ impl Snapshot {
         for name in OPTIONAL_TEXT_FILES {
             self.fetch(name).await?;
         }
-        if self.fetch("tokenizer.json").await?.is_none() {
-            // Kimi K2 has only this.
-            self.fetch("tiktoken.model").await?.ok_or_else(|| self.missing("tokenizer.json"))?;
+        let [usual, other] = TOKENIZER_FILES;
+        if self.fetch(usual).await?.is_none() {
+            self.fetch(other).await?.ok_or_else(|| self.missing(usual))?;
         }
         Ok(())
     }

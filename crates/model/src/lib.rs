@@ -1,6 +1,7 @@
 //! Reads a checkpoint, from a folder or the hub, into one [`ModelSpec`].
 
 mod adapter;
+mod compressed;
 mod error;
 mod families;
 mod file;
@@ -15,9 +16,12 @@ mod spec;
 mod split;
 mod storage;
 mod tensors;
+mod weights;
 
 pub use adapter::{Adapter, Target};
+pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_index};
 pub use error::{Error, Result};
+pub use file::write_whole;
 pub use model::Model;
 pub use outline::outline;
 pub use random::random_tensor;
@@ -28,3 +32,4 @@ pub use spec::{
     MlpSpec, ModelSpec, NormSpec, PartSpec, Retention, SharedSpec, TrackSpec,
 };
 pub use split::dealt;
+pub use weights::Weights;

@@ -2,7 +2,8 @@ use std::ops::Range;
 
 use trackyard_kernels::{BLOCK, Device, Dtype, Tensor};
 
-use crate::random::random_slice;
+use crate::compressed::{Piece, read_recovery};
+use crate::random::{random_recovery, random_slice};
 use crate::storage::Storage;
 use crate::tensors::Tensors;
 use crate::{Error, MatrixSpec, MlpSpec, ModelSpec, NormSpec, Result, Slice};
@@ -48,10 +49,11 @@ fn read_together(storage: &Storage, slices: &[&Slice]) -> Result<Vec<Tensor>> {
 
 impl Model {
     pub(crate) fn new(spec: ModelSpec, tensors: Tensors) -> Result<Self> {
-        for slice in
-            spec.slices().flat_map(|slice| [slice].into_iter().chain(slice.bias.as_deref()))
-        {
-            Storage::of(&tensors, slice, spec.quantization)?;
+        for (slice, _) in spec.slices() {
+            match spec.is_compressed() {
+                true => Piece::of(&tensors, slice).map(drop)?,
+                false => Storage::of(&tensors, slice, spec.quantization).map(drop)?,
+            }
         }
         Ok(Self { spec, tensors: Some(tensors) })
     }
@@ -61,10 +63,14 @@ impl Model {
         Self { spec, tensors: None }
     }
 
-    fn read_weights(&self, slices: &[&Slice]) -> Result<Vec<Tensor>> {
+    /// One for each slice, without its bias.
+    pub fn read_weights(&self, slices: &[&Slice]) -> Result<Vec<Tensor>> {
         let Some(tensors) = &self.tensors else {
             return slices.iter().map(|&slice| naming([slice], random_slice(slice))).collect();
         };
+        if self.spec.is_compressed() {
+            return slices.iter().map(|slice| Piece::of(tensors, slice)?.read()).collect();
+        }
         let mut read = Vec::new();
         for run in slices.chunk_by(|a, b| a.tensor == b.tensor) {
             read.extend(read_together(
@@ -89,6 +95,15 @@ impl Model {
             None => Ok(weights),
         };
         slices.iter().zip(self.read_weights(&slices)?).map(join).collect()
+    }
+
+    /// A slice's rows without their biases, a bounded number at a time.
+    pub fn bands(&self, slice: &Slice) -> impl Iterator<Item = Result<Tensor>> {
+        let rows = BAND_WEIGHTS.div_ceil(slice.inputs());
+        (0..slice.outputs()).step_by(rows).map(move |first| {
+            let band = slice.with_outputs(first..slice.outputs().min(first + rows));
+            Ok(self.read_weights(&[&band])?.remove(0))
+        })
     }
 
     pub fn load_vector<D: Device>(&self, device: &D, slice: &Slice) -> Result<D::Vector> {
@@ -126,6 +141,14 @@ impl Model {
     pub fn load_mlp<D: Device>(&self, device: &D, mlp: &MlpSpec) -> Result<D::Mlp> {
         let mut parts = self.read(mlp.parts())?;
         let parts = std::array::from_fn(|_| parts.remove(0));
-        naming(mlp.parts(), device.load_mlp(&parts, mlp.format, mlp.swiglu))
+        let mut loaded = naming(mlp.parts(), device.load_mlp(&parts, mlp.formats, mlp.swiglu))?;
+        if mlp.recovery_rank > 0 {
+            let recovery = match &self.tensors {
+                Some(tensors) => read_recovery(tensors, mlp)?,
+                None => naming(mlp.parts(), random_recovery(mlp.shape()))?,
+            };
+            naming(mlp.parts(), device.set_recovery(&mut loaded, &recovery))?;
+        }
+        Ok(loaded)
     }
 }

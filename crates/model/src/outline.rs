@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use trackyard_kernels::{Encoding, WeightFormat};
+use trackyard_kernels::Encoding;
 use trackyard_placement::{LayerOutline, Outline};
 
 use crate::hub::Snapshot;
 use crate::source::is_hub_id;
-use crate::{ModelSpec, Result, Slice};
+use crate::{ModelSpec, Result, Slice, Weights};
 
 /// A key or value in the cache.
 const KV_BYTES: u64 = 2;
@@ -60,11 +60,16 @@ fn of_spec(spec: &ModelSpec) -> Outline {
 }
 
 /// `model` is a `config.json`, its folder or a hub id. `tracks` nodes make a group.
-pub async fn outline(model: &str, weights: WeightFormat, tracks: usize) -> Result<Outline> {
+pub async fn outline(
+    model: &str,
+    weights: Option<Weights>,
+    tracks: usize,
+) -> Result<(Outline, Weights)> {
     let path = match Path::new(model) {
         path if path.is_dir() => path.join("config.json"),
         path if path.exists() || !is_hub_id(model) || model.ends_with(".json") => path.into(),
         _ => Snapshot::open(model, "main", "config.json").await?.folder.join("config.json"),
     };
-    Ok(of_spec(&ModelSpec::read(&path, weights)?.for_group(tracks)?))
+    let spec = ModelSpec::read(&path, weights)?.for_group(tracks)?;
+    Ok((of_spec(&spec), spec.weights))
 }

@@ -2,7 +2,9 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-use trackyard_kernels::{Dtype, Tensor};
+use trackyard_kernels::{
+    Dtype, Expansion, LowRank, MlpShape, Shrink, Tensor, Update, mlp_update_shapes,
+};
 
 use crate::Slice;
 
@@ -38,4 +40,20 @@ pub(crate) fn random_slice(slice: &Slice) -> trackyard_kernels::Result<Tensor> {
         1 => uniform(seed.finish(), (1, slice.inputs()), 1.0, 0.5),
         outputs => random_tensor(seed.finish(), outputs, slice.inputs()),
     }
+}
+
+pub(crate) fn random_recovery(shape: MlpShape) -> trackyard_kernels::Result<Update> {
+    let [first, second] = mlp_update_shapes(shape.width, shape.inner).map(|(outputs, inputs)| {
+        let shrink = Shrink {
+            weights: random_tensor(1, shape.recovery_rank, inputs)?.to_floats()?,
+            scale: 0.1,
+        };
+        let weights = random_tensor(2, outputs, shape.recovery_rank)?.to_floats()?;
+        LowRank::new(
+            (outputs, inputs),
+            &[shrink],
+            &[Expansion { shrink: 0, first_output: 0, weights }],
+        )
+    });
+    Ok([first?, second?])
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use trackyard_kernels::DeltaWeights;
+use trackyard_kernels::{DeltaWeights, WeightFormat};
 
 use crate::{BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, ModelSpec, NormSpec, PartSpec, Slice};
 
@@ -112,8 +112,8 @@ impl ModelSpec {
         self.weights(track).filter_map(|weights| weights.mlp)
     }
 
-    /// All that the model reads from its checkpoint, less the biases of its matrices.
-    pub(crate) fn slices(&self) -> impl Iterator<Item = &Slice> {
+    /// All that the model reads from its checkpoint, with its format unless it is a vector.
+    pub fn slices(&self) -> impl Iterator<Item = (&Slice, Option<WeightFormat>)> {
         let (tracks, shares) =
             (0..self.tracks(), self.blocks.iter().flat_map(|block| &block.tracks));
         let parts = || tracks.clone().flat_map(|track| self.weights(track));
@@ -122,10 +122,15 @@ impl ModelSpec {
             norms.chain(parts().flat_map(|weights| weights.norms)).chain([&self.final_norm]);
         let vectors =
             norms.flat_map(|norm| &norm.weight).chain(parts().flat_map(|weights| weights.vectors));
-        let matrices = tracks.clone().flat_map(|track| self.matrices(track)).flat_map(|m| &m.parts);
+        let matrices = tracks.clone().flat_map(|track| self.matrices(track));
+        let matrices = matrices.flat_map(|it| it.parts.iter().map(|part| (part, it.format)));
         let mlps = tracks
             .flat_map(|track| self.dense_mlps(track))
-            .chain(self.shards().map(|(.., mlp)| mlp));
-        vectors.chain(matrices).chain(mlps.flat_map(MlpSpec::parts))
+            .chain(self.shards().map(|(.., mlp)| mlp))
+            .flat_map(|mlp| mlp.parts().into_iter().zip([0, 0, 1].map(|half| mlp.formats[half])));
+        let matrices = matrices.chain(mlps).flat_map(|(slice, format)| {
+            [(slice, Some(format))].into_iter().chain(slice.bias().map(|bias| (bias, None)))
+        });
+        vectors.map(|slice| (slice, None)).chain(matrices)
     }
 }

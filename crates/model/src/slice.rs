@@ -20,6 +20,28 @@ impl Span {
         Self { first, count: inner.count, step: self.step * inner.step }
     }
 
+    /// The reverse of [`Span::within`], where these are a run of `outer`.
+    fn run_of(self, outer: Self) -> Option<Range<usize>> {
+        let offset = self.first.checked_sub(outer.first)?;
+        let first = offset.checked_div(outer.step).filter(|_| offset.is_multiple_of(outer.step))?;
+        (self.step == outer.step && first + self.count <= outer.count)
+            .then_some(first..first + self.count)
+    }
+
+    /// As Python writes a slice.
+    fn name(self) -> String {
+        let step = if self.step == 1 { String::new() } else { format!(":{}", self.step) };
+        format!("{}:{}{step}", self.first, self.first + self.count * self.step)
+    }
+
+    fn named(name: &str) -> Option<Self> {
+        let mut numbers =
+            name.split(':').map(|number| number.parse::<u32>().ok().map(|n| n as usize));
+        let (first, end, step) =
+            (numbers.next()??, numbers.next()??, numbers.next().unwrap_or(Some(1))?);
+        Some(Self { first, count: end.checked_sub(first)?.checked_div(step)?, step })
+    }
+
     fn indices(self) -> impl Iterator<Item = usize> {
         (self.first..).step_by(self.step).take(self.count)
     }
@@ -101,6 +123,34 @@ impl Slice {
         let bias = self.bias.clone().filter(|_| inputs.start == 0);
         let plain = Self { bias: None, ..self.transposed() };
         Self { bias, ..plain.with_outputs(inputs).transposed() }
+    }
+
+    /// Compressed checkpoints hold this, so it must not change between releases.
+    pub fn name(&self) -> String {
+        let (rows, columns) = (self.rows.name(), self.columns.name());
+        format!("{}[{rows},{columns}]{}", self.tensor, if self.transposed { ".T" } else { "" })
+    }
+
+    /// The slice of the same tensor that has this [`Slice::name`].
+    pub(crate) fn named(&self, name: &str) -> Option<Self> {
+        let (grid, suffix) = name.strip_prefix(&self.tensor)?.strip_prefix('[')?.split_once(']')?;
+        let (rows, columns) = grid.split_once(',')?;
+        let (rows, columns) = (Span::named(rows)?, Span::named(columns)?);
+        Some(Self { rows, columns, transposed: suffix == ".T", ..self.clone() })
+    }
+
+    /// As a part of a tensor that holds `outer` with a row for each output.
+    pub(crate) fn within(&self, outer: &Self) -> Option<Self> {
+        let mut runs = [self.rows.run_of(outer.rows)?, self.columns.run_of(outer.columns)?];
+        runs.rotate_left(self.transposed.into());
+        let ([outputs, inputs], whole) =
+            (runs, Self::whole(&self.tensor, &[outer.outputs(), outer.inputs()]));
+        (self.transposed == outer.transposed)
+            .then(|| whole.with_outputs(outputs).with_inputs(inputs))
+    }
+
+    pub fn bias(&self) -> Option<&Self> {
+        self.bias.as_deref()
     }
 
     pub fn outputs(&self) -> usize {

@@ -4,14 +4,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use tokio::runtime::Handle;
-use trackyard_kernels::WeightFormat;
 
 use crate::error::{parse_json, read_text};
 use crate::families::HasTensor;
 use crate::file::{Remote, WeightsFile};
-use crate::hub::Snapshot;
+use crate::hub::{OPTIONAL_TEXT_FILES, Snapshot, TOKENIZER_FILES};
 use crate::tensors::{Tensors, files_in};
-use crate::{Error, Model, ModelSpec, Result, families};
+use crate::{Compression, Error, Model, ModelSpec, Result, Weights, families};
 
 /// A model whose config has been read. Its other files are fetched only when a role needs them.
 pub struct Checkpoint {
@@ -23,7 +22,6 @@ pub struct Checkpoint {
     pub config: String,
     /// Its tensors' names are a guess. Those in a [`Model`] are the ones that the files have.
     pub spec: ModelSpec,
-    weights: WeightFormat,
     nodes: usize,
     folder: PathBuf,
     hub: Option<Arc<Snapshot>>,
@@ -49,24 +47,28 @@ pub(crate) fn is_hub_id(model: &str) -> bool {
 
 impl ModelSpec {
     /// From a `config.json`, or from the one in a folder.
-    pub fn read(path: &Path, weights: WeightFormat) -> Result<Self> {
+    pub fn read(path: &Path, weights: Option<Weights>) -> Result<Self> {
         let path = &if path.is_dir() { path.join("config.json") } else { path.into() };
         Self::parse(&read_text(path)?, path, weights, &|_| false)
     }
 
-    fn parse(config: &str, path: &Path, weights: WeightFormat, has: HasTensor) -> Result<Self> {
+    fn parse(config: &str, path: &Path, weights: Option<Weights>, has: HasTensor) -> Result<Self> {
         families::spec(&parse_json(config, path)?, weights, has)
             .map_err(|cause| Error::file(path, cause))
     }
 
-    pub fn from_config(config: serde_json::Value, weights: WeightFormat) -> Result<Self> {
+    pub fn from_config(config: serde_json::Value, weights: Option<Weights>) -> Result<Self> {
         families::spec(&config, weights, &|_| false).map_err(|cause| Error::model("config", cause))
     }
 }
 
 impl Checkpoint {
     /// `model` is a folder or else a hub id. `revision` applies to the hub only.
-    pub async fn find(model: &str, revision: Option<&str>, weights: WeightFormat) -> Result<Self> {
+    pub async fn find(
+        model: &str,
+        revision: Option<&str>,
+        weights: Option<Weights>,
+    ) -> Result<Self> {
         if Path::new(model).is_dir() {
             if revision.is_some() {
                 return Err(Error::model(model, "it is a folder, which has no revisions"));
@@ -80,12 +82,21 @@ impl Checkpoint {
     }
 
     /// What another node has found. This needs neither the hub nor the folder yet.
-    pub fn pinned(source: &str, pin: &str, config: &str, weights: WeightFormat) -> Result<Self> {
+    pub fn pinned(source: &str, pin: &str, config: &str, weights: Option<Weights>) -> Result<Self> {
         let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
         let folder = hub.as_ref().map_or(source.into(), |snapshot| snapshot.folder.clone());
         let spec = ModelSpec::parse(config, &folder.join("config.json"), weights, &|_| false)?;
+        if !spec.is_compressed() && !Weights::AT_LOAD.contains(&spec.weights) {
+            let cause = format!("for {0}, first run trackyard compress --format {0}", spec.weights);
+            return Err(Error::model(source, cause));
+        }
         let (source, pin, config) = (source.into(), pin.into(), config.into());
-        Ok(Self { source, pin, config, spec, weights, nodes: 1, folder, hub: hub.map(Arc::new) })
+        Ok(Self { source, pin, config, spec, nodes: 1, folder, hub: hub.map(Arc::new) })
+    }
+
+    /// The commit, unless it is a folder.
+    pub fn revision(&self) -> Option<&str> {
+        self.hub.as_ref().map(|_| &self.pin[..])
     }
 
     /// For a group of so many track nodes.
@@ -93,16 +104,22 @@ impl Checkpoint {
         Ok(Self { spec: self.spec.for_group(nodes)?, nodes, ..self })
     }
 
-    async fn on_hub(id: &str, revision: &str, weights: WeightFormat) -> Result<Self> {
+    async fn on_hub(id: &str, revision: &str, weights: Option<Weights>) -> Result<Self> {
         let snapshot = Snapshot::open(id, revision, "config.json").await?;
         let config = read_text(&snapshot.folder.join("config.json"))?;
         Self::pinned(id, &snapshot.commit, &config, weights)
     }
 
-    fn in_folder(path: &str, weights: WeightFormat) -> Result<Self> {
+    fn in_folder(path: &str, weights: Option<Weights>) -> Result<Self> {
         // Not canonical: a symbolic link is how hosts give one name to different mounts.
         let folder = std::path::absolute(path).map_err(|cause| Error::model(path, cause))?;
         let folder: PathBuf = folder.components().collect();
+        if folder.join(Compression::JOB_FILE).exists() {
+            return Err(Error::model(
+                path,
+                "its compression is unfinished; run that command again",
+            ));
+        }
         let config = read_text(&folder.join("config.json"))?;
         let mut found = Self::pinned(&folder.display().to_string(), "", &config, weights)?;
         found.pin = Tensors::in_folder(&folder)?.fingerprint(config.as_bytes())?;
@@ -115,6 +132,13 @@ impl Checkpoint {
             snapshot.fetch_text_files().await?;
         }
         Ok(&self.folder)
+    }
+
+    /// Those that this machine has of them, each with its place in the folder.
+    pub async fn text_file_names(&self) -> Result<Vec<(PathBuf, &'static str)>> {
+        let folder = self.text_files().await?;
+        let names = OPTIONAL_TEXT_FILES.into_iter().chain(TOKENIZER_FILES);
+        Ok(names.map(|name| (folder.join(name), name)).filter(|(path, _)| path.exists()).collect())
     }
 
     /// Whether this machine has all the weights.
@@ -140,7 +164,8 @@ impl Checkpoint {
         }
         let (folder, pin, source) = (self.folder.clone(), self.pin.clone(), self.source.clone());
         let (is_folder, config) = (self.hub.is_none(), self.config.clone());
-        let (weights, nodes, path) = (self.weights, self.nodes, folder.join("config.json"));
+        let (weights, nodes, path) =
+            (Some(self.spec.weights), self.nodes, folder.join("config.json"));
         let open = move || {
             let tensors =
                 if is_folder { Tensors::in_folder(&folder) } else { Tensors::open(files) }?;
@@ -150,6 +175,15 @@ impl Checkpoint {
                     let cause = format!("this copy is {found}, but the cluster serves {pin}");
                     return Err(Error::model(&source, cause));
                 }
+            }
+            let compression = Compression::of(&parse_json(&config, &path)?).ok().flatten();
+            if compression.map(|it| tensors.digest().map(|found| found == it.digest)).transpose()?
+                == Some(false)
+            {
+                return Err(Error::model(
+                    &source,
+                    "its weights files are not those that its config was made with",
+                ));
             }
             let spec = ModelSpec::parse(&config, &path, weights, &|name| tensors.has(name))?;
             Model::new(spec.for_group(nodes)?, tensors)

@@ -12,8 +12,8 @@ use trackyard_kernels::{
     Rope, Swiglu, WeightFormat,
 };
 
-use crate::Slice;
 use crate::storage::Quantization;
+use crate::{Slice, Weights};
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
@@ -33,6 +33,7 @@ pub struct ModelSpec {
     pub final_norm: NormSpec,
     /// `None` where it is tied to the embedding.
     pub output: Option<MatrixSpec>,
+    pub weights: Weights,
     pub(crate) quantization: Quantization,
 }
 
@@ -178,8 +179,11 @@ pub struct MlpSpec {
     pub gate: Slice,
     pub up: Slice,
     pub down: Slice,
-    pub format: WeightFormat,
+    /// Of the gate and up projections, and of the down one.
+    pub formats: [WeightFormat; 2],
     pub swiglu: Swiglu,
+    /// Of the adapter that makes up for some of their rounding; zero for none.
+    pub recovery_rank: usize,
 }
 
 /// Slices stacked into one matrix.
@@ -218,7 +222,7 @@ impl PartSpec {
 
 impl ExpertsSpec {
     pub(crate) fn new(gate: MatrixSpec, gating: Gating, experts: Vec<MlpSpec>) -> Self {
-        let encoding = experts.first().map(|mlp| mlp.format.encoding()).unwrap_or_default();
+        let encoding = experts.first().map(|mlp| mlp.formats[0].encoding()).unwrap_or_default();
         Self { gate, gating, choice_bias: None, encoding, experts, shared: None }
     }
 }
@@ -288,23 +292,23 @@ impl MatrixSpec {
 
 impl MlpSpec {
     pub(crate) fn new([gate, up, down]: [Slice; 3], format: WeightFormat) -> Self {
-        Self { gate, up, down, format, swiglu: Swiglu::default() }
+        Self { gate, up, down, formats: [format; 2], swiglu: Swiglu::default(), recovery_rank: 0 }
     }
 
     pub fn shape(&self) -> MlpShape {
-        let Self { gate, format, swiglu, .. } = self;
+        let &Self { formats, swiglu, recovery_rank, .. } = self;
         let has_bias = self.parts().iter().any(|part| part.bias.is_some());
-        MlpShape {
-            width: gate.inputs(),
-            inner: gate.outputs(),
-            format: *format,
-            has_bias,
-            swiglu: *swiglu,
-        }
+        let (width, inner) = (self.gate.inputs(), self.gate.outputs());
+        MlpShape { width, inner, formats, has_bias, swiglu, recovery_rank }
     }
 
-    pub(crate) fn parts(&self) -> [&Slice; 3] {
+    pub fn parts(&self) -> [&Slice; 3] {
         [&self.gate, &self.up, &self.down]
+    }
+
+    /// The projections that have each of the formats.
+    pub fn halves(&self) -> [Vec<&Slice>; 2] {
+        [vec![&self.gate, &self.up], vec![&self.down]]
     }
 }
 
@@ -337,6 +341,41 @@ impl ModelSpec {
         self.experts.iter().flat_map(|(&layer, spec)| {
             spec.experts.iter().enumerate().map(move |(expert, mlp)| (layer, expert, mlp))
         })
+    }
+
+    /// Each layer's routed experts or its dense SwiGLU block, by track block and then by track.
+    pub fn feed_forwards(&self) -> impl Iterator<Item = &[MlpSpec]> {
+        let parts =
+            self.blocks.iter().flat_map(|block| &block.tracks).flat_map(|track| &track.parts);
+        parts.filter_map(|part| match &part.body {
+            BodySpec::Dense(mlp) => Some(std::slice::from_ref(&**mlp)),
+            BodySpec::Experts(layer) => Some(&self.experts[layer].experts[..]),
+            _ => None,
+        })
+    }
+
+    /// `change` takes a layer's place among [`ModelSpec::feed_forwards`], and a block's in it.
+    pub(crate) fn change_feed_forwards<E>(
+        &mut self,
+        mut change: impl FnMut(usize, usize, &mut MlpSpec) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (tracks, mut layer) = (self.blocks.iter_mut().flat_map(|block| &mut block.tracks), 0);
+        for part in tracks.flat_map(|track| &mut track.parts) {
+            let mlps = match &mut part.body {
+                BodySpec::Dense(mlp) => std::slice::from_mut(&mut **mlp),
+                BodySpec::Experts(id) => {
+                    self.experts.get_mut(id).map_or(&mut [][..], |it| &mut it.experts)
+                }
+                _ => continue,
+            };
+            mlps.iter_mut().enumerate().try_for_each(|(index, mlp)| change(layer, index, mlp))?;
+            layer += 1;
+        }
+        Ok(())
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.quantization == Quantization::Pieces
     }
 
     /// The blocks up to the last that writes a cache. Later ones matter only to scored rows.

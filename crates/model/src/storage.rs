@@ -22,6 +22,8 @@ pub(crate) enum Quantization {
     /// scales' name.
     Fp8(Option<[usize; 2]>, &'static str),
     Mxfp4,
+    /// Whatever that says, since the checkpoint has been compressed.
+    Pieces,
 }
 
 pub(crate) struct Storage<'a> {
@@ -62,7 +64,7 @@ fn from_e4m3(byte: u8) -> f32 {
 }
 
 /// Checks that a tensor has this shape, and a type for which `is_right` holds.
-fn checked<'a>(
+pub(crate) fn checked<'a>(
     tensors: &'a Tensors,
     name: &str,
     shape: Option<&[usize]>,

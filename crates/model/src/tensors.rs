@@ -4,6 +4,7 @@
 //! counts as its memory, and a file that shrinks gives an error instead of a signal.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
@@ -11,6 +12,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
+use crate::compressed::Checksums;
 use crate::error::read_json;
 use crate::file::WeightsFile;
 use crate::{Error, Result};
@@ -56,11 +58,28 @@ pub(crate) struct Location {
     file: Arc<WeightsFile>,
     data_start: u64,
     pub info: TensorInfo,
+    checksums: Option<Checksums>,
 }
 
 impl Location {
-    pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+    pub fn bytes(&self) -> usize {
+        self.info.data_offsets.1 - self.info.data_offsets.0
+    }
+
+    fn read_unchecked(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
         self.file.read(self.data_start + (self.info.data_offsets.0 + offset) as u64, len)
+    }
+
+    pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
+        let Some(checksums) = &self.checksums else { return self.read_unchecked(offset, len) };
+        let cover = Checksums::cover(&(offset..offset + len), self.bytes());
+        let mut bytes = self.read_unchecked(cover.start, cover.len())?;
+        checksums
+            .check(cover.start, &bytes)
+            .map_err(|cause| Error::file(&self.file.path, cause))?;
+        bytes.drain(..offset - cover.start);
+        bytes.truncate(len);
+        Ok(bytes)
     }
 }
 
@@ -89,32 +108,57 @@ pub(crate) struct Tensors(BTreeMap<String, Location>);
 
 impl Tensors {
     pub fn in_folder(folder: &Path) -> Result<Self> {
+        Self::named(folder, files_in(folder)?)
+    }
+
+    pub fn named(folder: &Path, files: impl IntoIterator<Item = String>) -> Result<Self> {
         let file = |name| WeightsFile { path: folder.join(name), remote: None };
-        Self::open(files_in(folder)?.into_iter().map(file).collect())
+        Self::open(files.into_iter().map(file).collect())
     }
 
     pub fn open(files: Vec<WeightsFile>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for file in files.into_iter().map(Arc::new) {
             let (data_start, header) = read_header(&file)?;
-            for (name, info) in header.tensors() {
-                tensors
-                    .insert(name, Location { file: file.clone(), data_start, info: info.clone() });
+            let mut deal = Checksums::dealer(&header);
+            for (name, info) in BTreeMap::from_iter(header.tensors()) {
+                let checksums = deal(&name, info.data_offsets.1 - info.data_offsets.0);
+                tensors.insert(
+                    name,
+                    Location { file: file.clone(), data_start, info: info.clone(), checksums },
+                );
             }
         }
         Ok(Self(tensors))
     }
 
     pub fn find(&self, name: &str) -> Result<&Location> {
-        self.0.get(name).ok_or_else(|| Error::tensor(name, "it is missing from the checkpoint"))
+        self.0.get(name).ok_or_else(|| Error::missing(name))
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.0.keys().map(String::as_str)
     }
 
+    pub fn starting_with<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = &'a str> {
+        let later = self.0.range::<str, _>((Bound::Included(prefix), Bound::Unbounded));
+        later.map(|(name, _)| name.as_str()).take_while(move |name| name.starts_with(prefix))
+    }
+
+    /// Whole, or in pieces.
     pub fn has(&self, name: &str) -> bool {
-        self.0.contains_key(name)
+        self.0.contains_key(name) || self.starting_with(&format!("{name}[")).next().is_some()
+    }
+
+    /// Of the checksums, which every tensor must have.
+    pub fn digest(&self) -> Result<String> {
+        let mut digest = blake3::Hasher::new();
+        for Location { file, checksums, .. } in self.0.values() {
+            let checksums =
+                checksums.as_ref().ok_or_else(|| Error::file(&file.path, "it has no checksums"))?;
+            digest.update(checksums.digits.as_bytes());
+        }
+        Ok(digest.finalize().to_string())
     }
 
     /// Cluster records hold this, so it must not change between releases.
@@ -122,13 +166,13 @@ impl Tensors {
         let mut digest = Sha256::new_with_prefix(config);
         let samples = (FINGERPRINT_READS / self.0.len().max(1)).clamp(1, FINGERPRINT_SAMPLES);
         for (name, location) in &self.0 {
-            let bytes = location.info.data_offsets.1 - location.info.data_offsets.0;
+            let bytes = location.bytes();
             digest.update(name);
             digest.update((bytes as u64).to_le_bytes());
             let len = FINGERPRINT_SAMPLE_BYTES.min(bytes);
             for sample in 0..samples {
                 let offset = (bytes - len) * sample / (samples - 1).max(1);
-                digest.update(location.read(offset, len)?);
+                digest.update(location.read_unchecked(offset, len)?);
             }
         }
         Ok(format!("sha256:{:x}", digest.finalize()))

@@ -27,7 +27,7 @@ TRACKYARD_ETCD_KEY: /tls/tls.key
 TRACKYARD_HOST: 0.0.0.0
 TRACKYARD_MODEL: {{ $model.name | quote }}
 TRACKYARD_REVISION: {{ $model.revision | quote }}
-TRACKYARD_WEIGHTS: {{ $model.weights }}
+TRACKYARD_WEIGHTS: {{ $model.weights | quote }}
 TRACKYARD_TRACKS: {{ $model.tracks }}
 TRACKYARD_SERVED_MODEL_NAME: {{ $values.model.servedName | quote }}
 TRACKYARD_REPLICAS: {{ $values.shardReplicas }}

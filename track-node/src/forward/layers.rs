@@ -56,7 +56,7 @@ impl<D: Device> Layers<D> {
         Ok(self.device.add(to, from, 1.0)?)
     }
 
-    fn normalize(
+    pub fn normalize(
         &mut self,
         (passage, state): &mut Traveller<D>,
         norm: &Option<LoadedNorm<D>>,
@@ -86,7 +86,11 @@ impl<D: Device> Layers<D> {
         lanes.iter_mut().try_for_each(|lane| self.normalize(lane, &track.exit_norm))
     }
 
-    fn begin_part(&mut self, part: &Part<D>, (passage, state): &mut Traveller<D>) -> Result<()> {
+    pub fn begin_part(
+        &mut self,
+        part: &Part<D>,
+        (passage, state): &mut Traveller<D>,
+    ) -> Result<()> {
         let (device, spec, work) = (&*self.device, &self.model.spec, &mut self.work);
         work.products.adapters.clone_from(&passage.loaded);
         let input = match &part.pre_norm {
@@ -141,7 +145,7 @@ impl<D: Device> Layers<D> {
         }
     }
 
-    fn end_part(&mut self, part: &Part<D>, lane: &mut Traveller<D>) -> Result<()> {
+    pub fn end_part(&mut self, part: &Part<D>, lane: &mut Traveller<D>) -> Result<()> {
         let (device, spec, (passage, state)) = (&*self.device, &self.model.spec, &mut *lane);
         let rows = passage.adapters.len();
         if matches!(part.body, Body::Experts(_)) {

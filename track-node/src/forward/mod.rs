@@ -2,6 +2,7 @@
 
 mod lane;
 mod layers;
+mod layerwise;
 mod mixers;
 mod products;
 mod tier;
@@ -18,6 +19,7 @@ use trackyard_wire::group::{Capacity, Step, Stretch};
 
 use self::lane::{Lane, cut};
 use self::layers::Layers;
+pub use self::layerwise::{FeedForward, Layerwise, Watcher};
 use self::tier::Tier;
 use self::weights::{Loader, Track, Vocabulary};
 use crate::adapters::Library;

@@ -103,8 +103,9 @@ pub(super) struct Shared<D: Device> {
 }
 
 /// One track's layers of each kind that have been loaded, and where its caches start.
-struct Counts {
-    attentions: usize,
+#[derive(Default)]
+pub(super) struct Counts {
+    pub attentions: usize,
     first_cache: usize,
     next_state: usize,
 }
@@ -122,7 +123,7 @@ impl<D: Device> Loader<'_, D> {
         Ok((self.model.load_norm(self.device, spec)?, spec.norm))
     }
 
-    fn any_norm(&self, spec: &Option<NormSpec>) -> Result<Option<LoadedNorm<D>>> {
+    pub fn any_norm(&self, spec: &Option<NormSpec>) -> Result<Option<LoadedNorm<D>>> {
         spec.as_ref().map(|spec| self.norm(spec)).transpose()
     }
 
@@ -147,7 +148,7 @@ impl<D: Device> Loader<'_, D> {
 
     fn dense(&self, spec: &MlpSpec) -> Result<Dense<D>> {
         let packed = self.model.load_mlp(self.device, spec)?;
-        Ok(self.listed(packed, spec.format.encoding(), Target::Mlp(spec.clone().into())))
+        Ok(self.listed(packed, spec.formats[0].encoding(), Target::Mlp(spec.clone().into())))
     }
 
     pub fn vocabulary(&self) -> Result<Vocabulary<D>> {
@@ -223,7 +224,7 @@ impl<D: Device> Loader<'_, D> {
         })
     }
 
-    fn part(&self, spec: &PartSpec, counts: &mut Counts) -> Result<Part<D>> {
+    pub fn part(&self, spec: &PartSpec, counts: &mut Counts) -> Result<Part<D>> {
         let body = match &spec.body {
             BodySpec::Attention(spec) => Body::Attention(self.attention(spec, counts)?.into()),
             BodySpec::Delta(spec) => Body::Delta(self.delta(spec, counts)?.into()),

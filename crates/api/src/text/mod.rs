@@ -115,6 +115,11 @@ impl TextModel {
         })
     }
 
+    /// As `/v1/completions` would have a prompt.
+    pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, ApiError> {
+        Ok(self.encode(text, true)?.get_ids().into())
+    }
+
     /// What a track needs to follow this model's grammars.
     pub fn spellings(&self) -> Spellings {
         let is_special = |id| self.vocabulary.is_special(id) || self.end_tokens.contains(&id);

@@ -63,14 +63,16 @@ fn by_head<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     Ok(device.download_rows(&out)?)
 }
 
-/// The first expert as a dense block, added to all of them as experts.
+/// The first expert as a dense block, added to all of them as experts. The first two have a recovery.
 fn in_blocks<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     let mlp = |at: usize| {
-        anyhow::Ok(device.load_mlp(
-            &mlp_tensors(7, WIDTH, INNERS[at])?,
-            FORMAT,
-            Swiglu::default(),
-        )?)
+        let tensors = mlp_tensors(7, WIDTH, INNERS[at])?;
+        let mut mlp = device.load_mlp(&tensors, [FORMAT; 2], Swiglu::default())?;
+        if at < 2 {
+            let [first, second] = mlp_update_shapes(WIDTH, INNERS[at]).map(|it| low_rank(9, it));
+            device.set_recovery(&mut mlp, &[first?, second?])?;
+        }
+        anyhow::Ok(mlp)
     };
     let mut experts = device.new_experts(INNERS.len())?;
     for expert in 0..INNERS.len() {

@@ -1,4 +1,5 @@
 use anyhow::Result;
+use trackyard_kernels::WeightFormat::{Astc, Bf16, Mxfp4, Q4, Q8};
 use trackyard_kernels::{Device, Gating, Operand, Routes, Scores, Sums, Swiglu, WeightFormat};
 use trackyard_model::random_tensor;
 
@@ -21,8 +22,10 @@ fn inputs(rows: usize) -> Vec<f32> {
     tail(&random(2, 2048 * WIDTH), rows, WIDTH).to_vec()
 }
 
-/// Experts of several sizes, of which the last is absent. `q4` ones have `q8` ones among them, and
-/// every third has biases and a clamped activation.
+pub(super) const FORMATS: [WeightFormat; 5] = [Bf16, Q8, Q4, Mxfp4, Astc];
+
+/// Experts of several sizes, of which the last is absent. `q4` ones have `q8` ones among them, ASTC
+/// ones have palettes, and every third has biases and a clamped activation.
 struct Layer<D: Device> {
     experts: D::Experts,
     format: WeightFormat,
@@ -32,10 +35,11 @@ impl<D: Device> Layer<D> {
     fn load(device: &D, format: WeightFormat) -> Result<Self> {
         let mut experts = device.new_experts(EXPERTS)?;
         for expert in 0..EXPERTS {
-            let format = if format == WeightFormat::Q4 && expert % 9 == 0 {
-                WeightFormat::Q8
-            } else {
-                format
+            let formats = match format {
+                Q4 if expert % 9 == 0 => [Q8; 2],
+                Astc => [expert % 5, expert % 7]
+                    .map(|at| *WeightFormat::PALETTES.get(at).unwrap_or(&Astc)),
+                _ => [format; 2],
             };
             let mut tensors = mlp_tensors(expert as u64, WIDTH, [20, 41, 9, 140][expert % 4])?;
             let mut swiglu = Swiglu::default();
@@ -47,7 +51,7 @@ impl<D: Device> Layer<D> {
             device.set_expert(
                 &mut experts,
                 expert,
-                Some(device.load_mlp(&tensors, format, swiglu)?),
+                Some(device.load_mlp(&tensors, formats, swiglu)?),
             )?;
         }
         device.set_expert(&mut experts, EXPERTS - 1, None)?;

@@ -17,6 +17,7 @@ use anyhow::Result;
 use serde::Serialize;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::{Device, WeightFormat};
+use trackyard_model::Weights;
 
 #[derive(Serialize)]
 pub struct Check {
@@ -121,9 +122,11 @@ pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     checker.attempt("sampling", sampling::check);
     for format in WeightFormat::ALL {
         checker.attempt(&format!("products {format}"), |c| products::check(c, format));
+    }
+    for format in experts::FORMATS {
         checker.attempt(&format!("experts {format}"), |c| experts::check(c, format));
     }
-    for format in WeightFormat::CHOICES {
+    for format in Weights::AT_LOAD {
         checker.attempt(&format!("tiny model {format}"), |c| model::check(c, format));
     }
     Ok(checker.checks)

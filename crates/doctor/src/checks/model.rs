@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::json;
-use trackyard_kernels::{Device, WeightFormat};
-use trackyard_model::{Model, ModelSpec};
+use trackyard_kernels::Device;
+use trackyard_model::{Model, ModelSpec, Weights};
 use trackyard_track_node::{ExpertsAt, Options, Solo};
 use trackyard_wire::generation::{Generation, ScoredToken};
 
@@ -14,7 +14,7 @@ use crate::data::generation;
 
 const VOCABULARY: usize = 150;
 
-fn load<D: Device>(device: &Arc<D>, format: WeightFormat, chunk_tokens: usize) -> Result<Solo<D>> {
+fn load<D: Device>(device: &Arc<D>, format: Weights, chunk_tokens: usize) -> Result<Solo<D>> {
     let config = json!({
         "model_type": "granitemoe", "vocab_size": VOCABULARY, "hidden_size": 72,
         "intermediate_size": 41, "num_hidden_layers": 2, "num_attention_heads": 6,
@@ -22,7 +22,7 @@ fn load<D: Device>(device: &Arc<D>, format: WeightFormat, chunk_tokens: usize) -
         "embedding_multiplier": 8.0, "attention_multiplier": 0.3, "logits_scaling": 0.5,
     });
     let options = Options { chunk_tokens, ..Options::small(2 << 20) };
-    let model = Arc::new(Model::random(ModelSpec::from_config(config, format)?));
+    let model = Arc::new(Model::random(ModelSpec::from_config(config, Some(format))?));
     Solo::load(device.clone(), model, ExpertsAt::Track, &options)
 }
 
@@ -30,7 +30,7 @@ fn logprobs(tokens: &[ScoredToken]) -> Vec<f32> {
     tokens.iter().map(|token| token.logprob).collect()
 }
 
-pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -> Result<()> {
+pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: Weights) -> Result<()> {
     let asked = Generation { score_prompt: true, ..generation(1, VOCABULARY, 50, 30) };
     let others = [2, 3].map(|seed| generation(seed, VOCABULARY, 9 * seed as usize, 20));
     let batch = [&others[..], std::slice::from_ref(&asked)].concat();

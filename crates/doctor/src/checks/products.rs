@@ -50,6 +50,16 @@ fn multiply<D: Device>(
     Ok(device.download_rows(&out)?)
 }
 
+/// Each weight of a matrix that was coded before it came to the device.
+fn stored<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
+    const WIDTH: usize = 340;
+    let matrix = device.load_matrix(&[random_tensor(9, 21, WIDTH)?.rounded(format)?], format)?;
+    let ones: Vec<_> = (0..WIDTH * WIDTH).map(|at| f32::from(at % (WIDTH + 1) == 0)).collect();
+    let mut out = Default::default();
+    device.product(&matrix, &operand(device, &ones, WIDTH, format.encoding())?, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
 /// Three heads, whose results are then joined with their inputs.
 fn by_head<D: Device>(device: &D, format: WeightFormat, count: usize) -> Result<Vec<f32>> {
     let (outputs, columns) = (2 * BLOCK + 5, 45);
@@ -69,7 +79,7 @@ fn by_head<D: Device>(device: &D, format: WeightFormat, count: usize) -> Result<
 fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Vec<f32>> {
     let (width, mut scratch, mut out) = (45, Default::default(), Default::default());
     let (mlp, input) = (
-        device.load_mlp(&mlp_tensors(6, width, 700)?, format, Default::default())?,
+        device.load_mlp(&mlp_tensors(6, width, 700)?, [format; 2], Default::default())?,
         random(7, 200 * width),
     );
     let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
@@ -78,7 +88,12 @@ fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Ve
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -> Result<()> {
-    compare!(checker, format!("pack, embed {format}"), 0.004, |d| look_up(d, format)?);
+    if !format.has_row_scales() {
+        compare!(checker, format!("pack, embed {format}"), 0.004, |d| look_up(d, format)?);
+    }
+    if format != WeightFormat::Bf16 {
+        compare!(checker, format!("stored {format}"), 0.005, |d| stored(d, format)?);
+    }
     compare!(checker, format!("refuse bad {format} weights"), 0.0, |d| refusals(d, format)?);
     let (wide, name) = ((1403, 275), format!("product {format}"));
     compare!(checker, &name, 0.005, |d| {
@@ -86,6 +101,10 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
         shapes.into_iter().collect::<Result<Vec<_>>>()?.concat()
     });
     checker.in_any_batch(&name, &BATCHES, |d, rows| multiply(d, format, wide, rows))?;
+    // Only feed-forward layers have the others, which the check of experts covers.
+    if format.has_row_scales() {
+        return Ok(());
+    }
     let name = format!("product by head {format}");
     compare!(checker, &name, 0.005, |d| by_head(d, format, 11)?);
     checker.in_any_batch(&name, &BATCHES[..4], |d, rows| by_head(d, format, rows))?;

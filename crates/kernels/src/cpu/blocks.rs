@@ -1,64 +1,89 @@
-//! Each weight format's form of 32 columns of 16 rows, and how values are rounded to it.
+//! Each weight format's form of 32 columns of 16 rows.
+
+use std::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
-use half::{bf16, f16};
+use half::bf16;
 
-use super::simd::LANES;
-use crate::format::{BLOCK, MXFP4_LEVELS};
-use crate::operand::{Int8Block, largest_magnitude, round_small};
+use super::simd::{LANES, Simd};
+use crate::Palette;
+use crate::format::BLOCK;
+use crate::operand::largest_magnitude;
 
-/// 32 columns of a panel.
+/// 32 columns of a panel, with what [`crate::CodedRow::block`] gives for each row.
 pub(super) trait Block: Pod {
-    /// Stores one row's values. False if they do not fit the format.
-    fn pack(&mut self, lane: usize, values: &[f32; BLOCK]) -> bool;
-    fn weight(&self, lane: usize, column: usize) -> f32;
+    fn set(&mut self, lane: usize, codes: &[u8; BLOCK], span: u16);
+    fn get(&self, lane: usize) -> ([u8; BLOCK], u16);
 }
 
-#[derive(Clone, Copy)]
+/// Comes before the blocks of a format with row scales.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Header {
+    /// As bf16.
+    pub scales: [u16; LANES],
+    pub palette: Palette,
+}
+
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Bf16Block {
     /// Two columns per lane, the first in the low half.
     pub pairs: [[u32; LANES]; BLOCK / 2],
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Q8Block {
-    /// Four columns per lane, each in -127..=127.
+    /// Four columns per lane.
     pub groups: [[[i8; 4]; LANES]; 8],
     pub scales: [u16; LANES],
 }
 
-#[derive(Clone, Copy)]
+/// Codes of a few bits. As in [`Q8Block`], a lane has a byte for each of a group's four columns,
+/// which as many groups share as fit. Of three bits, the last two groups get what is left over.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
+pub(super) struct Planes<const BITS: usize>(pub [[u32; LANES]; BITS]);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Q4Block {
-    /// Four columns per lane in the low nibbles and the next four in the high ones, each plus 8.
-    pub groups: [[[u8; 4]; LANES]; 4],
+    pub codes: Planes<4>,
     pub scales: [u16; LANES],
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Mxfp4Block {
-    /// Codes, laid out as in [`Q4Block`].
-    pub groups: [[[u8; 4]; LANES]; 4],
-    /// The bits of an f32's exponent, for half the format's scale, since levels count halves.
+    pub codes: Planes<4>,
     pub exponents: [u8; LANES],
 }
 
-// SAFETY: all four are arrays of integers without padding.
-unsafe impl Zeroable for Bf16Block {}
-unsafe impl Pod for Bf16Block {}
-unsafe impl Zeroable for Q8Block {}
-unsafe impl Pod for Q8Block {}
-unsafe impl Zeroable for Q4Block {}
-unsafe impl Pod for Q4Block {}
-unsafe impl Zeroable for Mxfp4Block {}
-unsafe impl Pod for Mxfp4Block {}
+/// The mode of a stored ASTC block is always the same, which leaves room to give each texel three
+/// bits of its own.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct AstcBlock {
+    pub codes: Planes<3>,
+    pub endpoints: [u16; LANES],
+}
 
-impl Block for Bf16Block {
+#[derive(Clone, Copy, Zeroable)]
+#[repr(C)]
+pub(super) struct PaletteBlock<const BITS: usize> {
+    pub codes: Planes<BITS>,
+    /// The first eight lanes' in the low halves.
+    pub multipliers: [u8; LANES / 2],
+}
+
+// SAFETY: it is two arrays of integers, without padding.
+unsafe impl<const BITS: usize> Pod for PaletteBlock<BITS> {}
+
+impl Bf16Block {
+    /// False if the values do not fit.
     #[inline(always)]
-    fn pack(&mut self, lane: usize, values: &[f32; BLOCK]) -> bool {
+    pub fn set(&mut self, lane: usize, values: &[f32; BLOCK]) -> bool {
         for (pair, &[first, second]) in self.pairs.iter_mut().zip(values.as_chunks().0) {
             let [first, second] = [first, second].map(|v| u32::from(bf16::from_f32(v).to_bits()));
             pair[lane] = first | second << 16;
@@ -66,135 +91,125 @@ impl Block for Bf16Block {
         bf16::from_f32(largest_magnitude(values)).is_finite()
     }
 
-    fn weight(&self, lane: usize, column: usize) -> f32 {
+    pub fn weight(&self, lane: usize, column: usize) -> f32 {
         bf16::from_bits((self.pairs[column / 2][lane] >> (16 * (column % 2))) as u16).to_f32()
     }
 }
 
-impl Q8Block {
+/// In every byte.
+const ONES: u32 = 0x0101_0101;
+
+impl<const BITS: usize> Planes<BITS> {
+    /// Where a group's bits are: a plane, how far they were moved up, and which they are.
     #[inline(always)]
-    pub fn level(&self, lane: usize, column: usize) -> i32 {
-        self.groups[column / 4][lane][column % 4].into()
+    fn fields(group: usize) -> [(usize, u32, u32); 2] {
+        let (each, all) = (8 / BITS, ((1 << BITS) - 1) * ONES);
+        match group.checked_sub(each * BITS) {
+            None => [(group / each, (group % each * BITS) as u32, all), (0, 0, 0)],
+            Some(late) => [(late, 6, 3 * ONES), (BITS - 1, 4 + late as u32, 4 * ONES)],
+        }
+    }
+
+    #[inline(always)]
+    fn set(&mut self, lane: usize, codes: &[u8; BLOCK]) {
+        let mut words = [0; BITS];
+        for (group, four) in codes.as_chunks().0.iter().enumerate() {
+            for (plane, shift, mask) in Self::fields(group) {
+                words[plane] |= (u32::from_le_bytes(*four) & mask) << shift;
+            }
+        }
+        for (plane, word) in self.0.iter_mut().zip(words) {
+            plane[lane] = word;
+        }
+    }
+
+    #[inline(always)]
+    fn get(&self, lane: usize) -> [u8; BLOCK] {
+        let field = |(plane, shift, mask): (usize, u32, u32)| self.0[plane][lane] >> shift & mask;
+        let groups: [u32; 8] = from_fn(|group| Self::fields(group).map(field).iter().sum());
+        bytemuck::cast(groups)
+    }
+
+    /// A byte for each code.
+    #[inline(always)]
+    pub fn group<S: Simd>(&self, simd: S, group: usize) -> S::Words {
+        let mut codes = simd.words(0);
+        for (plane, shift, mask) in Self::fields(group) {
+            let moved = simd.shift_right(bytemuck::cast(self.0[plane]), shift);
+            codes = simd.xor(codes, simd.and(moved, simd.words(mask)));
+        }
+        codes
     }
 }
 
 impl Block for Q8Block {
     #[inline(always)]
-    fn pack(&mut self, lane: usize, values: &[f32; BLOCK]) -> bool {
-        let quantized = Int8Block::quantize(values);
-        for (group, levels) in self.groups.iter_mut().zip(quantized.values.as_chunks().0) {
-            group[lane] = *levels;
+    fn set(&mut self, lane: usize, codes: &[u8; BLOCK], span: u16) {
+        for (group, four) in self.groups.iter_mut().zip(codes.as_chunks::<4>().0) {
+            group[lane] = bytemuck::cast(*four);
         }
-        set_scale(&mut self.scales[lane], quantized.scale)
+        self.scales[lane] = span;
     }
 
-    fn weight(&self, lane: usize, column: usize) -> f32 {
-        self.level(lane, column) as f32 * f16::from_bits(self.scales[lane]).to_f32()
+    #[inline(always)]
+    fn get(&self, lane: usize) -> ([u8; BLOCK], u16) {
+        (bytemuck::cast(self.groups.each_ref().map(|group| group[lane])), self.scales[lane])
     }
 }
 
-impl Q4Block {
-    #[inline(always)]
-    pub fn level(&self, lane: usize, column: usize) -> i32 {
-        i32::from(nibble(&self.groups, lane, column)) - 8
-    }
-}
-
-impl Block for Q4Block {
-    /// The value of largest magnitude gets level -8, the end that has no mirror image. The scale
-    /// is then fitted to the levels by least squares.
-    #[inline(always)]
-    fn pack(&mut self, lane: usize, values: &[f32; BLOCK]) -> bool {
-        let largest = largest_magnitude(values);
-        let positive = values.iter().fold(false, |found, &value| found | (value == largest));
-        let mut scale = largest / if positive { -8.0 } else { 8.0 };
-        let mut nibbles = [8_u8; BLOCK];
-        if scale.is_normal() {
-            let inverse = 1.0 / scale;
-            let (mut along, mut norm) = ([0.0_f32; 8], 0);
-            for (nibbles, values) in
-                nibbles.as_chunks_mut::<8>().0.iter_mut().zip(values.as_chunks::<8>().0)
-            {
-                for index in 0..8 {
-                    let level = round_small(values[index] * inverse).min(7);
-                    nibbles[index] = (level + 8) as u8;
-                    along[index] += values[index] * level as f32;
-                    norm += level * level;
-                }
+macro_rules! planes_and_spans {
+    ($($block:ty: $spans:ident;)+) => {$(
+        impl Block for $block {
+            #[inline(always)]
+            fn set(&mut self, lane: usize, codes: &[u8; BLOCK], span: u16) {
+                self.codes.set(lane, codes);
+                self.$spans[lane] = span as _;
             }
-            scale = along.iter().sum::<f32>() / norm as f32;
-        }
-        set_nibbles(&mut self.groups, lane, &nibbles);
-        set_scale(&mut self.scales[lane], scale)
-    }
 
-    fn weight(&self, lane: usize, column: usize) -> f32 {
-        self.level(lane, column) as f32 * f16::from_bits(self.scales[lane]).to_f32()
-    }
-}
-
-impl Mxfp4Block {
-    /// Each code's level plus 12, for instructions that take unsigned bytes.
-    #[cfg(target_arch = "x86_64")]
-    pub const UNSIGNED_LEVELS: [u8; 16] =
-        [12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0];
-
-    #[inline(always)]
-    pub fn level(&self, lane: usize, column: usize) -> i32 {
-        MXFP4_LEVELS[usize::from(nibble(&self.groups, lane, column))].into()
-    }
-
-    #[inline(always)]
-    pub fn scales(&self) -> [f32; LANES] {
-        let mut scales = [0.0; LANES];
-        for (scale, &exponent) in scales.iter_mut().zip(&self.exponents) {
-            *scale = f32::from_bits(u32::from(exponent) << 23);
-        }
-        scales
-    }
-}
-
-impl Block for Mxfp4Block {
-    /// The value of largest magnitude gets level 8 or 12, which loses nothing of a block that was
-    /// MXFP4 before.
-    #[inline(always)]
-    fn pack(&mut self, lane: usize, values: &[f32; BLOCK]) -> bool {
-        let largest = largest_magnitude(values);
-        let exponent = (largest.to_bits() >> 23).max(4) - 3;
-        let (inverse, mut codes) = (f32::from_bits((254 - exponent) << 23), [0; BLOCK]);
-        for (code, value) in codes.iter_mut().zip(values) {
-            for halfway in [0.5, 1.5, 2.5, 3.5, 5.0, 7.0, 10.0] {
-                *code += u8::from(value.abs() * inverse > halfway);
+            #[inline(always)]
+            fn get(&self, lane: usize) -> ([u8; BLOCK], u16) {
+                (self.codes.get(lane), self.$spans[lane].into())
             }
-            *code |= u8::from(*value < 0.0) << 3;
         }
-        set_nibbles(&mut self.groups, lane, &codes);
-        self.exponents[lane] = exponent as u8;
-        (largest * 2.0).is_finite()
-    }
-
-    fn weight(&self, lane: usize, column: usize) -> f32 {
-        self.level(lane, column) as f32 * self.scales()[lane]
-    }
+    )+};
+}
+planes_and_spans! {
+    Q4Block: scales;
+    Mxfp4Block: exponents;
+    AstcBlock: endpoints;
 }
 
-type Nibbles = [[[u8; 4]; LANES]; 4];
+impl<const BITS: usize> Block for PaletteBlock<BITS> {
+    #[inline(always)]
+    fn set(&mut self, lane: usize, codes: &[u8; BLOCK], span: u16) {
+        self.codes.set(lane, codes);
+        let (both, shift) = (&mut self.multipliers[lane % 8], lane / 8 * 4);
+        *both = *both & !(0xf << shift) | (span as u8) << shift;
+    }
 
-#[inline(always)]
-fn nibble(groups: &Nibbles, lane: usize, column: usize) -> u8 {
-    (groups[column / 8][lane][column % 4] >> (column & 4)) & 0xf
-}
-
-#[inline(always)]
-fn set_nibbles(groups: &mut Nibbles, lane: usize, nibbles: &[u8; BLOCK]) {
-    for (group, eight) in groups.iter_mut().zip(nibbles.as_chunks::<8>().0) {
-        group[lane] = std::array::from_fn(|index| eight[index] | eight[index + 4] << 4);
+    fn get(&self, lane: usize) -> ([u8; BLOCK], u16) {
+        (self.codes.get(lane), u16::from(self.multipliers[lane % 8] >> (lane / 8 * 4) & 0xf))
     }
 }
 
-#[inline(always)]
-fn set_scale(slot: &mut u16, scale: f32) -> bool {
-    let scale = f16::from_f32(scale);
-    *slot = scale.to_bits();
-    scale.is_finite()
+/// Evaluates one expression for bf16, and the other with `B` as the format's block.
+macro_rules! for_format {
+    ($format:expr, $bf16:expr, $coded:expr) => {{
+        use $crate::{WeightFormat as F, cpu::blocks as b};
+        match $format {
+            F::Bf16 => $bf16,
+            F::Q8 => for_format!(@ b::Q8Block, $coded),
+            F::Q4 => for_format!(@ b::Q4Block, $coded),
+            F::Mxfp4 => for_format!(@ b::Mxfp4Block, $coded),
+            F::Astc => for_format!(@ b::AstcBlock, $coded),
+            F::Palette2 => for_format!(@ b::PaletteBlock<2>, $coded),
+            F::Palette3 => for_format!(@ b::PaletteBlock<3>, $coded),
+            F::Palette4 => for_format!(@ b::PaletteBlock<4>, $coded),
+        }
+    }};
+    (@ $block:ty, $coded:expr) => {{
+        type B = $block;
+        $coded
+    }};
 }
+pub(super) use for_format;

@@ -21,7 +21,7 @@ const READ_AHEAD_BYTES: usize = 4096;
 pub(super) struct Held(Option<Region>);
 
 impl Held {
-    fn new(cpu: &Cpu, packed: &LowRank) -> Result<Self> {
+    pub fn new(cpu: &Cpu, packed: &LowRank) -> Result<Self> {
         let bytes: &[u8] = bytemuck::cast_slice(packed.words());
         let mut region =
             (!bytes.is_empty()).then(|| cpu.arenas[0].allocate(bytes.len())).transpose()?;
@@ -29,7 +29,7 @@ impl Held {
         Ok(Self(region))
     }
 
-    fn words(&self) -> &[u32] {
+    pub fn words(&self) -> &[u32] {
         self.0.as_ref().map_or(&[], |region| bytemuck::cast_slice(region.bytes()))
     }
 
@@ -83,6 +83,7 @@ impl Ahead<'_> {
 type Block = [[f32; LANES]; 2];
 
 kernel! {
+    /// Adds the first update to `out`. The second is the next to be read.
     fn apply(simd, words: [&[u32]; 2], input: &[Block], shrunk: &mut [f32], out: &mut [Block]) {
         let Some(weights) = split(words[0]) else { return };
         let own = words[0].as_ptr_range();
@@ -107,7 +108,9 @@ kernel! {
                 sums[0] = simd.fma(low, simd.splat(value), sums[0]);
                 sums[1] = simd.fma(high, simd.splat(value), sums[1]);
             }
-            *out = [simd.store(sums[0]), simd.store(sums[1])];
+            for (out, sum) in out.iter_mut().zip(sums) {
+                *out = simd.store(simd.add(simd.load(out), sum));
+            }
         }
     }
 }
@@ -128,8 +131,8 @@ kernel! {
     }
 }
 
-/// An update, and the row that it takes.
-pub(super) type Job<'a> = (&'a Held, &'a Operand, usize);
+/// The weights' recovery, an adapter's update, and the row that they take.
+pub(super) type Job<'a> = (&'a Held, Option<&'a Held>, &'a Operand, usize);
 
 /// What updates add to the outputs of some rows.
 #[derive(Default)]
@@ -140,15 +143,15 @@ pub(super) struct Deltas {
 }
 
 impl Deltas {
-    pub fn compute<'a>(&mut self, cpu: &Cpu, jobs: impl Iterator<Item = Option<Job<'a>>>) {
+    pub fn compute<'a>(&mut self, cpu: &Cpu, jobs: impl Iterator<Item = Job<'a>>) {
         let (mut tasks, mut blocks) = (Vec::new(), 0);
         self.starts.clear();
-        for job in jobs {
-            let job = job.filter(|(update, ..)| update.0.is_some());
-            self.starts.push(job.map(|_| blocks));
-            if let Some((update, input, row)) = job {
-                let count = shape(update.words()).map_or(0, |(outputs, _)| outputs.div_ceil(BLOCK));
-                tasks.push((update.words(), (input, row), blocks..blocks + count));
+        for (recovery, update, input, row) in jobs {
+            let both = [recovery.words(), update.map_or(&[][..], Held::words)];
+            let outputs = both.into_iter().find_map(shape).map(|(outputs, _)| outputs);
+            self.starts.push(outputs.map(|_| blocks));
+            if let Some(count) = outputs.map(|outputs| outputs.div_ceil(BLOCK)) {
+                tasks.push((both, (input, row), blocks..blocks + count));
                 blocks += count;
             }
         }
@@ -156,18 +159,22 @@ impl Deltas {
             return;
         }
         // Rows with the same weights then find them in the cache.
-        tasks.sort_by_key(|(words, ..)| words.as_ptr());
+        tasks.sort_by_key(|(both, ..)| both.map(<[u32]>::as_ptr));
         self.blocks.resize(self.blocks.len().max(blocks), Block::default());
         let out = Disjoint::new(&mut self.blocks);
         cpu.pool.run(tasks.len(), |range| {
             let (mut values, mut shrunk) = (Vec::new(), [0.0; MAX_RANKS]);
             for task in range {
-                let ((words, (input, row), blocks), next) =
+                let (([recovery, update], (input, row), blocks), next) =
                     (&tasks[task], &tasks[(task + 1) % tasks.len()]);
                 decode(cpu.isa, input, *row, &mut values);
                 // SAFETY: each task has blocks of its own.
                 let out = unsafe { out.slice(blocks.start, blocks.len()) };
-                apply(cpu.isa, [words, next.0], &values, &mut shrunk, out);
+                out.fill(Block::default());
+                let next = next.0[usize::from(next.0[0].is_empty())];
+                let after = if update.is_empty() { next } else { update };
+                apply(cpu.isa, [recovery, after], &values, &mut shrunk, out);
+                apply(cpu.isa, [update, next], &values, &mut shrunk, out);
             }
         });
     }
@@ -188,22 +195,25 @@ pub(super) fn add(outputs: &mut [f32], deltas: &[f32]) {
 /// `half` is that of each [`Update`].
 pub(super) fn adapt(
     cpu: &Cpu,
-    (updates, half): (ByRow<Updates>, usize),
+    (recovery, updates, half): (&Held, ByRow<Updates>, usize),
     input: &Operand,
     deltas: &mut Deltas,
     out: &mut Rows,
 ) -> Result<()> {
-    if updates.is_empty() {
+    if !updates.is_empty() {
+        check_shape("adapt", "rows", out.count, updates.len())?;
+    } else if recovery.0.is_none() {
         return Ok(());
     }
-    check_shape("adapt", "rows", out.count, updates.len())?;
     let heads = (input.rows / out.count).max(1);
     check_shape("adapt", "input rows", heads * out.count, input.rows)?;
     let outputs = out.width / heads;
     let job = |row: usize| {
-        let Some(updates) = updates[row / heads] else { return Ok(None) };
+        let Some(Some(updates)) = updates.get(row / heads) else {
+            return Ok((recovery, None, input, row));
+        };
         let update = &updates.get(row % heads)?[half];
-        update.check((outputs, input.width)).map(|()| Some((update, input, row)))
+        update.check((outputs, input.width)).map(|()| (recovery, Some(update), input, row))
     };
     deltas.compute(cpu, (0..input.rows).map(job).collect::<Result<Vec<_>>>()?.into_iter());
     for row in 0..input.rows {

@@ -6,45 +6,56 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use bytemuck::{Pod, cast_slice, cast_slice_mut};
+use half::bf16;
+
 use super::Cpu;
-use super::blocks::{Bf16Block, Block, Mxfp4Block, Q4Block, Q8Block};
+use super::blocks::{Bf16Block, Block, Header, for_format};
 use super::memory::Region;
 use super::pool::Disjoint;
 use super::simd::{LANES, kernel};
 use crate::error::check_shape;
 use crate::format::BLOCK;
-use crate::tensor::{Source, bias_of};
-use crate::{Error, MatrixShape, Result, WeightFormat};
+use crate::tensor::{RowReader, Source, bias_of, check_forms};
+use crate::{CodedRow, Error, MatrixShape, Result};
 
 #[inline(always)]
-fn pack_panel_as<B: Block>(sources: &[Source], row: &mut [[f32; BLOCK]], out: &mut [u8]) -> bool {
-    let blocks: &mut [B] = bytemuck::cast_slice_mut(out);
-    let mut fits = true;
-    for (lane, source) in sources.iter().enumerate() {
-        // Padding keeps its zero bytes, which mean zero in every format.
-        let Some((tensor, index)) = source else { continue };
-        tensor.read_row(*index, row.as_flattened_mut());
-        for (block, values) in blocks.iter_mut().zip(&*row) {
-            fits &= block.pack(lane, values);
-        }
+fn pack_row<B: Block>(row: &CodedRow, lane: usize, blocks: &mut [B]) {
+    for (index, block) in blocks.iter_mut().enumerate() {
+        let (codes, span) = row.block(index);
+        block.set(lane, codes, span);
     }
-    fits
 }
 
 kernel! {
+    /// `None` if a weight does not fit the format.
     fn pack_panel(
         _simd,
-        format: WeightFormat,
+        shape: MatrixShape,
         sources: &[Source],
-        row: &mut [[f32; BLOCK]],
+        reader: &mut RowReader,
         out: &mut [u8],
-    ) -> bool {
-        match format {
-            WeightFormat::Bf16 => pack_panel_as::<Bf16Block>(sources, row, out),
-            WeightFormat::Q8 => pack_panel_as::<Q8Block>(sources, row, out),
-            WeightFormat::Q4 => pack_panel_as::<Q4Block>(sources, row, out),
-            WeightFormat::Mxfp4 => pack_panel_as::<Mxfp4Block>(sources, row, out),
+    ) -> Option<()> {
+        let (header, rest) = out.split_at_mut(shape.format.header_bytes());
+        let blocks = &mut rest[..shape.columns.div_ceil(BLOCK) * shape.format.block_bytes()];
+        for (lane, source) in sources.iter().enumerate() {
+            // Padding keeps its zero bytes, which mean zero in every format.
+            let Some((tensor, index)) = *source else { continue };
+            for_format!(
+                shape.format,
+                for (block, values) in cast_slice_mut(blocks).iter_mut().zip(reader.floats(tensor, index)) {
+                    Bf16Block::set(block, lane, values).then_some(())?;
+                },
+                {
+                    let row = reader.coded(tensor, index)?;
+                    pack_row::<B>(row, lane, cast_slice_mut(blocks));
+                    if let [Header { scales, palette }] = cast_slice_mut(header) {
+                        (scales[lane], *palette) = (row.scale.to_bits(), row.palette);
+                    }
+                }
+            );
         }
+        Some(())
     }
 }
 
@@ -61,7 +72,7 @@ pub struct Matrix {
 impl Matrix {
     pub(super) fn zeros(cpu: &Cpu, shape: MatrixShape) -> Result<Self> {
         let MatrixShape { rows, columns, format, has_bias } = shape;
-        let (strips, panel_bytes) = (rows.div_ceil(BLOCK), format.matrix_bytes(BLOCK, columns) / 2);
+        let (strips, panel_bytes) = (rows.div_ceil(BLOCK), format.panel_bytes(columns));
         let (part_panels, mut parts) = (2 * strips.div_ceil(cpu.arenas.len()).max(1), Vec::new());
         for (node, first) in (0..2 * strips).step_by(part_panels).enumerate() {
             let mut part =
@@ -75,8 +86,8 @@ impl Matrix {
 
     /// Every source must have the matrix's columns, and `first` must start a panel.
     pub(super) fn write(&mut self, cpu: &Cpu, first: usize, sources: &[Source]) -> Result<()> {
-        let Self { part_panels, panel_bytes, shape: MatrixShape { columns, format, .. }, .. } =
-            *self;
+        let Self { part_panels, panel_bytes, shape, .. } = *self;
+        check_forms(sources, shape.format)?;
         let biases = self.bias.as_flattened_mut().iter_mut().skip(first);
         biases.zip(sources).for_each(|(bias, source)| *bias = bias_of(source));
         let panels: Vec<_> = (first / LANES..).zip(sources.chunks(LANES)).collect();
@@ -84,25 +95,25 @@ impl Matrix {
             self.parts.iter_mut().map(|part| Disjoint::new(part.bytes_mut())).collect();
         let fits = AtomicBool::new(true);
         cpu.pool.run(panels.len(), |range| {
-            let mut row = vec![[0.0; BLOCK]; columns.div_ceil(BLOCK)];
+            let mut reader = RowReader::new(shape.format, shape.columns);
             for &(panel, sources) in &panels[range] {
                 // SAFETY: each panel belongs to one task.
                 let out = unsafe {
                     parts[panel / part_panels].slice(panel % part_panels * panel_bytes, panel_bytes)
                 };
-                if !pack_panel(cpu.isa, format, sources, &mut row, out) {
+                if pack_panel(cpu.isa, shape, sources, &mut reader, out).is_none() {
                     fits.store(false, Relaxed);
                 }
             }
         });
-        fits.into_inner().then_some(()).ok_or(Error::NonFinite(format.name()))
+        fits.into_inner().then_some(()).ok_or(Error::NonFinite(shape.format.name()))
     }
 
     pub(super) fn import(cpu: &Cpu, shape: MatrixShape, mut packed: &[u8]) -> Result<Self> {
         check_shape("import_mlp", "bytes", shape.bytes(), packed.len())?;
         let mut matrix = Self::zeros(cpu, shape)?;
         let parts = matrix.parts.iter_mut().map(Region::bytes_mut);
-        for out in parts.chain([bytemuck::cast_slice_mut(&mut matrix.bias)]) {
+        for out in parts.chain([cast_slice_mut(&mut matrix.bias)]) {
             let (piece, rest) = packed.split_at(out.len());
             out.copy_from_slice(piece);
             packed = rest;
@@ -112,7 +123,7 @@ impl Matrix {
 
     pub(super) fn export(&self, out: &mut Vec<u8>) {
         self.parts.iter().for_each(|part| out.extend_from_slice(part.bytes()));
-        out.extend_from_slice(bytemuck::cast_slice(&self.bias));
+        out.extend_from_slice(cast_slice(&self.bias));
     }
 
     /// The NUMA node that holds it.
@@ -137,22 +148,39 @@ impl Matrix {
 
     /// `B` must be the block of this matrix's format.
     #[inline(always)]
-    pub(super) fn panel<B: Block>(&self, index: usize) -> &[B] {
-        bytemuck::cast_slice(self.panel_bytes(index, 1))
+    pub(super) fn panel<B: Pod>(&self, index: usize) -> (Option<&Header>, &[B]) {
+        let (header, rest) = self.panel_bytes(index, 1).split_at(self.shape.format.header_bytes());
+        let blocks = &rest[..self.shape.columns.div_ceil(BLOCK) * size_of::<B>()];
+        (cast_slice(header).first(), cast_slice(blocks))
+    }
+
+    fn coded_row<B: Block>(&self, row: usize) -> CodedRow {
+        let (format, lane, (header, blocks)) =
+            (self.shape.format, row % LANES, self.panel::<B>(row / LANES));
+        let mut row = CodedRow::new(format, self.shape.columns);
+        for (start, block) in (0..).step_by(BLOCK).zip(blocks) {
+            let (codes, span) = block.get(lane);
+            row.codes[start..][..BLOCK].copy_from_slice(&codes);
+            row.spans[(start + BLOCK - 1) / format.span()] = span;
+        }
+        if let Some(Header { scales, palette }) = header {
+            (row.scale, row.palette) = (bf16::from_bits(scales[lane]), *palette);
+        }
+        row
     }
 
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
-        fn read<B: Block>(panel: &[B], lane: usize, out: &mut [f32]) {
-            for (column, value) in out.iter_mut().enumerate() {
-                *value = panel[column / BLOCK].weight(lane, column % BLOCK);
+        let out = out.iter_mut().enumerate();
+        for_format!(
+            self.shape.format,
+            {
+                let blocks = self.panel::<Bf16Block>(row / LANES).1;
+                out.for_each(|(at, out)| *out = blocks[at / BLOCK].weight(row % LANES, at % BLOCK));
+            },
+            {
+                let row = self.coded_row::<B>(row);
+                out.for_each(|(column, out)| *out = row.weight(column));
             }
-        }
-        let (panel, lane) = (row / LANES, row % LANES);
-        match self.shape.format {
-            WeightFormat::Bf16 => read::<Bf16Block>(self.panel(panel), lane, out),
-            WeightFormat::Q8 => read::<Q8Block>(self.panel(panel), lane, out),
-            WeightFormat::Q4 => read::<Q4Block>(self.panel(panel), lane, out),
-            WeightFormat::Mxfp4 => read::<Mxfp4Block>(self.panel(panel), lane, out),
-        }
+        )
     }
 }

@@ -17,14 +17,15 @@ use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
 use crate::tensor::interleave_mlp;
 use crate::{
-    ByRow, Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, WeightFormat,
-    mlp_update_shapes,
+    ByRow, Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, Update,
+    WeightFormat, mlp_update_shapes,
 };
 
 pub struct Mlp {
     /// Each strip is a panel of the gate projection and the same panel of the up projection.
     gate_up: Matrix,
     down: Matrix,
+    recovery: [Held; 2],
     swiglu: Swiglu,
 }
 
@@ -32,23 +33,35 @@ impl Mlp {
     pub(super) fn pack(
         cpu: &Cpu,
         parts: &[Tensor; 3],
-        format: WeightFormat,
+        formats: [WeightFormat; 2],
         swiglu: Swiglu,
     ) -> Result<Self> {
-        let [gate_up, down] = interleave_mlp(parts, format, LANES)?.map(|(shape, sources)| {
+        let [gate_up, down] = interleave_mlp(parts, formats, LANES)?.map(|(shape, sources)| {
             let mut matrix = Matrix::zeros(cpu, shape)?;
             matrix.write(cpu, 0, &sources).map(|()| matrix)
         });
-        Ok(Self { gate_up: gate_up?, down: down?, swiglu })
+        Ok(Self { gate_up: gate_up?, down: down?, recovery: Default::default(), swiglu })
     }
 
     pub(super) fn import(cpu: &Cpu, shape: MlpShape, packed: &[u8]) -> Result<Self> {
-        let ([gate_up, down], bytes) = (shape.matrices(), shape.split(packed));
-        Ok(Self {
-            gate_up: Matrix::import(cpu, gate_up, bytes.0)?,
-            down: Matrix::import(cpu, down, bytes.1)?,
+        let ([gate_up, down], (bytes, recovery)) = (shape.matrices(), shape.split(packed)?);
+        let mut mlp = Self {
+            gate_up: Matrix::import(cpu, gate_up, bytes[0])?,
+            down: Matrix::import(cpu, down, bytes[1])?,
+            recovery: Default::default(),
             swiglu: shape.swiglu,
-        })
+        };
+        mlp.set_recovery(cpu, &recovery).map(|()| mlp)
+    }
+
+    pub(super) fn set_recovery(&mut self, cpu: &Cpu, update: &Update) -> Result<()> {
+        let recovery = [Held::new(cpu, &update[0])?, Held::new(cpu, &update[1])?];
+        self.check(&recovery).map(|()| self.recovery = recovery)
+    }
+
+    fn check(&self, update: &[Held; 2]) -> Result<()> {
+        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
+        (0..2).try_for_each(|half| update[half].check(shapes[half]))
     }
 }
 
@@ -71,6 +84,9 @@ impl Experts {
         let mlp = mlp.ok_or(Error::Absent(expert))?;
         mlp.gate_up.export(out);
         mlp.down.export(out);
+        mlp.recovery
+            .iter()
+            .for_each(|half| out.extend_from_slice(bytemuck::cast_slice(half.words())));
         Ok(())
     }
 
@@ -92,9 +108,9 @@ struct Group<'a> {
     rows: Vec<u32>,
     /// For experts, what turns each row's output into steps.
     factors: Vec<f32>,
-    /// For each row, unless no row of the batch has one.
+    /// For each row, unless neither it nor any row of the batch has an update.
     updates: Vec<Option<&'a [Held; 2]>>,
-    /// The rows of the groups before it.
+    /// The updates of the groups before it.
     first_job: usize,
 }
 
@@ -105,11 +121,12 @@ impl Mlp {
         all: ByRow<'a, Updates>,
         (rows, index): (&[u32], usize),
     ) -> Result<Vec<Option<&'a [Held; 2]>>> {
-        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
+        if all.is_empty() && self.recovery.iter().any(|half| !half.words().is_empty()) {
+            return Ok(vec![None; rows.len()]);
+        }
         let checked = |updates: &'a Updates| {
             let update = updates.get(index)?;
-            (0..2).try_for_each(|half| update[half].check(shapes[half]))?;
-            Ok(update)
+            self.check(update).map(|()| update)
         };
         let own = rows.iter().map_while(|&row| all.get(row as usize));
         own.map(|updates| updates.map(checked).transpose()).collect()
@@ -146,8 +163,11 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
         tasks.extend((0..inner.blocks_per_row()).map(|block| (index, block)));
     }
     tasks.sort_by_key(|&(index, block)| groups[index].mlp.gate_up.node_of(2 * block));
-    let rows = groups.iter().flat_map(|group| group.updates.iter().zip(&group.rows));
-    deltas.compute(cpu, rows.map(|(update, &row)| update.map(|it| (&it[0], input, row as usize))));
+    let jobs = groups.iter().flat_map(|Group { mlp, rows, updates, .. }| {
+        let rows = updates.iter().zip(rows);
+        rows.map(|(update, &row)| (&mlp.recovery[0], update.map(|it| &it[0]), input, row as usize))
+    });
+    deltas.compute(cpu, jobs);
     let writers: Vec<_> = inners[..groups.len()].iter_mut().map(OperandWriter::new).collect();
     cpu.pool.run(tasks.len(), |range| {
         let mut strips = [Vec::new(), Vec::new()];
@@ -184,7 +204,7 @@ pub(super) fn dense(
     let group = Group { mlp, rows, factors: Vec::new(), updates: own, first_job: 0 };
     activate(cpu, &[group], input, scratch)?;
     product(cpu, &mlp.down, &scratch.inner[0], out)?;
-    adapt(cpu, (updates, 1), &scratch.inner[0], &mut scratch.deltas, out)
+    adapt(cpu, (&mlp.recovery[1], updates, 1), &scratch.inner[0], &mut scratch.deltas, out)
 }
 
 /// Marks the rows of an absent expert as faulty.
@@ -209,8 +229,9 @@ fn group_by_expert<'a>(
         let rows: Vec<_> = pairs.iter().map(|pair| pair.row).collect();
         let updates = mlp.updates(updates, (&rows, pairs[0].expert as usize))?;
         let factors = pairs.iter().map(factor).collect();
+        let jobs = updates.len();
         groups.push(Group { mlp, rows, factors, updates, first_job });
-        first_job += pairs.len();
+        first_job += jobs;
     }
     Ok(groups)
 }
@@ -276,7 +297,8 @@ pub(super) fn run_experts(
     activate(cpu, &groups, input, scratch)?;
     let Scratch { inner: inners, deltas } = scratch;
     let jobs = groups.iter().zip(&*inners).flat_map(|(group, inner)| {
-        (0..).zip(&group.updates).map(move |(row, update)| update.map(|it| (&it[1], inner, row)))
+        let (recovery, rows) = (&group.mlp.recovery[1], (0..).zip(&group.updates));
+        rows.map(move |(row, update)| (recovery, update.map(|it| &it[1]), inner, row))
     });
     deltas.compute(cpu, jobs);
 

@@ -12,6 +12,7 @@ mod math;
 mod matrix;
 mod memory;
 mod mlp;
+mod multiply;
 mod numa;
 mod pool;
 mod prefetch;
@@ -106,8 +107,17 @@ impl Device for Cpu {
         matrix.write(self, first, &sources)
     }
 
-    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat, swiglu: Swiglu) -> Result<Mlp> {
-        Mlp::pack(self, parts, format, swiglu)
+    fn load_mlp(
+        &self,
+        parts: &[Tensor; 3],
+        formats: [WeightFormat; 2],
+        swiglu: Swiglu,
+    ) -> Result<Mlp> {
+        Mlp::pack(self, parts, formats, swiglu)
+    }
+
+    fn set_recovery(&self, mlp: &mut Mlp, update: &Update) -> Result<()> {
+        mlp.set_recovery(self, update)
     }
 
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Mlp> {
@@ -222,7 +232,7 @@ impl Device for Cpu {
         scratch: &mut Scratch,
         out: &mut Rows,
     ) -> Result<()> {
-        low_rank::adapt(self, (updates, 0), input, &mut scratch.deltas, out)
+        low_rank::adapt(self, (&Default::default(), updates, 0), input, &mut scratch.deltas, out)
     }
 
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
@@ -332,7 +342,7 @@ impl Device for Cpu {
     }
 
     fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
-        Ok((0..rows.count).flat_map(|row| rows.row(row)).copied().collect())
+        Ok((0..rows.count).map(|row| rows.row(row)).collect::<Vec<_>>().concat())
     }
 
     fn offer_collective(&self, _: bool) -> Result<Offer> {

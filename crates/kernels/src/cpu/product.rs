@@ -2,15 +2,15 @@
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
 use super::Cpu;
-use super::blocks::{Bf16Block, Block, Mxfp4Block, Q4Block, Q8Block};
+use super::blocks::{Bf16Block, for_format};
 use super::matrix::Matrix;
+use super::multiply::{Input, Multiply};
 use super::pool::Disjoint;
 use super::prefetch::Prefetch;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
-use crate::operand::Int8Block;
-use crate::{Operand, Result, WeightFormat};
+use crate::{Operand, Result};
 
 /// With no more, the time is that of reading. That is fastest for one panel after the other, asked
 /// for just ahead. With more rows, the next strip is fetched while this one is multiplied.
@@ -21,81 +21,6 @@ const READ_AHEAD_BYTES: usize = 4096;
 pub(super) type Strip = [[f32; LANES]; 2];
 /// A strip's weights, by its number.
 pub(super) type StripOf<'a> = (&'a Matrix, usize);
-
-trait Multiply: Block {
-    type Input;
-    fn row(input: &Operand, row: usize) -> &[Self::Input];
-    /// Adds one block's products to a tile of `P` panels by `R` rows.
-    fn accumulate<S: Simd, const P: usize, const R: usize>(
-        simd: S,
-        weights: [&Self; P],
-        rows: [&Self::Input; R],
-        sums: &mut [[S::F32; R]; P],
-    );
-}
-
-impl Multiply for Bf16Block {
-    type Input = [f32; BLOCK];
-
-    #[inline(always)]
-    fn row(input: &Operand, row: usize) -> &[Self::Input] {
-        input.float_row(row)
-    }
-
-    #[inline(always)]
-    fn accumulate<S: Simd, const P: usize, const R: usize>(
-        simd: S,
-        weights: [&Self; P],
-        rows: [&Self::Input; R],
-        sums: &mut [[S::F32; R]; P],
-    ) {
-        for pair in 0..BLOCK / 2 {
-            for panel in 0..P {
-                let columns = simd.load_bf16_pairs(&weights[panel].pairs[pair]);
-                for half in 0..2 {
-                    for row in 0..R {
-                        let value = simd.splat(rows[row][2 * pair + half]);
-                        sums[panel][row] = simd.fma(columns[half], value, sums[panel][row]);
-                    }
-                }
-            }
-        }
-    }
-}
-
-macro_rules! multiply_integers {
-    ($block:ty, $dot:ident, |$simd:ident, $weights:ident| $scales:expr) => {
-        impl Multiply for $block {
-            type Input = Int8Block;
-
-            #[inline(always)]
-            fn row(input: &Operand, row: usize) -> &[Int8Block] {
-                input.integer_row(row)
-            }
-
-            #[inline(always)]
-            fn accumulate<S: Simd, const P: usize, const R: usize>(
-                simd: S,
-                weights: [&Self; P],
-                rows: [&Int8Block; R],
-                sums: &mut [[S::F32; R]; P],
-            ) {
-                let dots = simd.$dot(weights, rows);
-                for panel in 0..P {
-                    let ($simd, $weights) = (simd, weights[panel]);
-                    let scales = $scales;
-                    for row in 0..R {
-                        let scale = simd.mul(scales, simd.splat(rows[row].scale));
-                        sums[panel][row] = simd.fma(dots[panel][row], scale, sums[panel][row]);
-                    }
-                }
-            }
-        }
-    };
-}
-multiply_integers!(Q8Block, dot_q8, |simd, block| simd.load_f16(&block.scales));
-multiply_integers!(Q4Block, dot_q4, |simd, block| simd.load_f16(&block.scales));
-multiply_integers!(Mxfp4Block, dot_mxfp4, |simd, block| simd.load(&block.scales()));
 
 #[inline(always)]
 fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
@@ -108,17 +33,29 @@ fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
     ahead: &mut Prefetch,
 ) {
     let blocks = input.blocks_per_row();
-    let panels: [&[B]; P] = std::array::from_fn(|p| &matrix.panel(first_panel + p)[..blocks]);
-    let rows: [&[B::Input]; R] = std::array::from_fn(|r| B::row(input, rows[r] as usize));
+    let panels: [_; P] = std::array::from_fn(|p| matrix.panel::<B>(first_panel + p));
+    let (headers, panels) = (panels.map(|panel| panel.0), panels.map(|panel| &panel.1[..blocks]));
+    let mut tables = [[simd.words(0); 2]; P];
+    for panel in 0..P {
+        tables[panel] = B::tables(simd, headers[panel]);
+    }
+    let rows: [&[B::Input]; R] = std::array::from_fn(|r| B::Input::row(input, rows[r] as usize));
     let mut sums = [[simd.splat(0.0); R]; P];
     for block in 0..blocks {
         // SAFETY: every panel and row was cut to `blocks` elements above.
         let weights = panels.map(|panel| unsafe { panel.get_unchecked(block) });
         let values = rows.map(|row| unsafe { row.get_unchecked(block) });
         ahead.step();
-        B::accumulate(simd, weights, values, &mut sums);
+        B::accumulate(simd, (block, weights, &mut tables), values, &mut sums);
     }
     for panel in 0..P {
+        if let Some(header) = headers[panel] {
+            let scales =
+                simd.load(&header.scales.map(|bits| f32::from_bits(u32::from(bits) << 16)));
+            for row in 0..R {
+                sums[panel][row] = simd.mul(sums[panel][row], scales);
+            }
+        }
         for row in 0..R {
             out[row][(first_panel + panel) % 2] = simd.store(sums[panel][row]);
         }
@@ -184,12 +121,11 @@ kernel! {
         out: &mut [Strip],
     ) {
         let (matrix, strip) = strips[0];
-        match matrix.shape.format {
-            WeightFormat::Bf16 => strip_as::<_, Bf16Block>(simd, strips, input, rows, out),
-            WeightFormat::Q8 => strip_as::<_, Q8Block>(simd, strips, input, rows, out),
-            WeightFormat::Q4 => strip_as::<_, Q4Block>(simd, strips, input, rows, out),
-            WeightFormat::Mxfp4 => strip_as::<_, Mxfp4Block>(simd, strips, input, rows, out),
-        }
+        for_format!(
+            matrix.shape.format,
+            strip_as::<_, Bf16Block>(simd, strips, input, rows, out),
+            strip_as::<_, B>(simd, strips, input, rows, out)
+        );
         if let Some(bias) = matrix.bias.get(strip) {
             for outputs in &mut out[..rows.len()] {
                 outputs.as_flattened_mut().iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);

@@ -17,10 +17,11 @@ macro_rules! source {
 }
 pub(super) use source;
 
-const HEADERS: [(&str, &str); 4] = [
+const HEADERS: [(&str, &str); 5] = [
     source!("intrinsics.cuh"),
     source!("common.cuh"),
     source!("weights.cuh"),
+    source!("readers.cuh"),
     source!("experts.cuh"),
 ];
 

@@ -1,11 +1,14 @@
 //! Adapters' updates on the GPU, for `low_rank.cu`.
 
+use std::sync::Arc;
+
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::buffer::Buffer;
 use super::compile::{Program, source};
 use super::driver::Address;
 use super::product::Bf16Rows;
+use super::queue::Queue;
 use super::rows::Rows;
 use super::{Cuda, Scratch, mirrored};
 use crate::error::{check_index, check_shape};
@@ -24,6 +27,7 @@ mirrored! {
         slots: Address,
         input: Address,
         out: Address,
+        recovery: Address,
         input_stride: u32,
         out_stride: u32,
         heads: u32,
@@ -34,10 +38,27 @@ mirrored! {
 }
 
 #[derive(Default)]
-struct Half {
-    buffer: Buffer,
+pub(super) struct Half {
+    pub buffer: Buffer,
     words: usize,
-    shape: Option<(usize, usize)>,
+    pub shape: Option<(usize, usize)>,
+}
+
+impl Half {
+    pub fn upload(queue: &Arc<Queue>, update: &Update) -> Result<[Self; 2]> {
+        let mut halves: [Self; 2] = Default::default();
+        for (half, packed) in halves.iter_mut().zip(update).filter(|(_, it)| !it.is_empty()) {
+            half.buffer.write(queue, cast_slice(packed.words()))?;
+            (half.words, half.shape) = (packed.words().len(), shape(packed.words()));
+        }
+        Ok(halves)
+    }
+
+    pub fn download(&self, queue: &Queue) -> Result<LowRank> {
+        let mut words = vec![0; self.words];
+        queue.download([(self.buffer.address, cast_slice_mut(&mut words))])?;
+        LowRank::from_words(words)
+    }
 }
 
 pub struct Updates {
@@ -60,11 +81,7 @@ impl Updates {
 
     pub(super) fn set(&mut self, cuda: &Cuda, index: usize, update: &Update) -> Result<()> {
         self.get(index)?;
-        let mut halves: [Half; 2] = Default::default();
-        for (half, packed) in halves.iter_mut().zip(update).filter(|(_, it)| !it.is_empty()) {
-            half.buffer.write(&cuda.queue, cast_slice(packed.words()))?;
-            (half.words, half.shape) = (packed.words().len(), shape(packed.words()));
-        }
+        let halves = Half::upload(&cuda.queue, update)?;
         let to = self.table.address + (index * size_of::<[Address; 2]>()) as u64;
         cuda.queue.upload(to, cast_slice(&halves.each_ref().map(|half| half.buffer.address)))?;
         self.entries[index] = halves;
@@ -72,11 +89,7 @@ impl Updates {
     }
 
     pub(super) fn export(&self, cuda: &Cuda, index: usize) -> Result<Update> {
-        let [first, second] = self.get(index)?.each_ref().map(|half| {
-            let mut words = vec![0; half.words];
-            cuda.queue.download([(half.buffer.address, cast_slice_mut(&mut words))])?;
-            LowRank::from_words(words)
-        });
+        let [first, second] = self.get(index)?.each_ref().map(|half| half.download(&cuda.queue));
         Ok([first?, second?])
     }
 
@@ -94,27 +107,31 @@ pub(super) fn distinct<'a>(updates: ByRow<'a, Updates>) -> Vec<&'a Updates> {
 }
 
 impl Scratch {
+    /// Null if no row has an update.
     pub(super) fn tables(
         &mut self,
         cuda: &Cuda,
         updates: ByRow<Updates>,
         rows: usize,
     ) -> Result<Address> {
+        if updates.is_empty() {
+            return Ok(0);
+        }
         check_shape("adapt", "rows", rows, updates.len())?;
         let tables: Vec<_> = updates.iter().map(|it| it.map_or(0, |it| it.table.address)).collect();
         self.tables.write(&cuda.queue, cast_slice(&tables))
     }
 }
 
-/// `half` is that of each [`Update`].
+/// `recovery` may be null, and `half` is that of each [`Update`].
 pub(super) fn adapt(
     cuda: &Cuda,
-    (updates, half): (ByRow<Updates>, usize),
+    (recovery, updates, half): (Address, ByRow<Updates>, usize),
     (input, inputs): (Bf16Rows, usize),
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
-    if updates.is_empty() {
+    if updates.is_empty() && recovery == 0 {
         return Ok(());
     }
     let tables = scratch.tables(cuda, updates, out.count)?;
@@ -126,6 +143,7 @@ pub(super) fn adapt(
     }
     let adaptation = Adaptation {
         tables,
+        recovery,
         input: input.address,
         out: out.view().values,
         input_stride: input.stride as u32,

@@ -1,7 +1,8 @@
-//! Weights on the GPU, which packs them itself. `weights.cuh` has the layout.
+//! Weights on the GPU. `weights.cuh` has the layout.
 
 use std::sync::Arc;
 
+use super::arrange::arrange;
 use super::buffer::Buffer;
 use super::compile::{Program, source};
 use super::driver::Address;
@@ -10,11 +11,10 @@ use super::queue::Queue;
 use super::rows::Operand;
 use super::{Cuda, mirrored};
 use crate::error::check_shape;
-use crate::format::BLOCK;
-use crate::tensor::{Source, bias_of};
-use crate::{Dtype, Error, MatrixShape, Result, WeightFormat};
+use crate::format::{BLOCK, PANEL_ROWS};
+use crate::tensor::{Source, bias_of, check_forms};
+use crate::{Dtype, Error, Form, MatrixShape, Result, WeightFormat};
 
-pub(super) const PANEL_ROWS: usize = 16;
 /// The most of a checkpoint that is on the GPU at a time, unless one panel is larger.
 const SLAB_BYTES: usize = 16 << 20;
 
@@ -29,18 +29,14 @@ mirrored! {
     struct Pack { source: Address, rows: Address, out: Address, unfit: Address, columns: u32, bits: u32 }
 }
 
+/// As `weights.cuh` names a format.
 pub(super) fn bits(format: WeightFormat) -> usize {
     match format {
-        WeightFormat::Bf16 => 16,
-        WeightFormat::Q8 => 8,
-        WeightFormat::Q4 => 4,
-        // As `weights.cuh` names it.
         WeightFormat::Mxfp4 => 3,
+        WeightFormat::Astc => 6,
+        _ if format.is_palette() => 32 + format.code_bits(),
+        _ => format.code_bits(),
     }
-}
-
-pub(super) fn panel_bytes(format: WeightFormat, columns: usize) -> usize {
-    format.matrix_bytes(BLOCK, columns) / (BLOCK / PANEL_ROWS)
 }
 
 /// What packing reuses from matrix to matrix.
@@ -57,28 +53,29 @@ pub struct Matrix {
     weights: Buffer,
 }
 
-/// The rows' bytes, and where each row of their panels is in them.
-fn gather(sources: &[Source]) -> (Vec<u8>, Vec<SourceRow>) {
+/// The rows' bytes, and where each row of their panels is in them; unless some are coded.
+fn gather(sources: &[Source]) -> Option<(Vec<u8>, Vec<SourceRow>)> {
     let mut bytes = Vec::new();
     let mut rows = vec![SourceRow::default(); sources.len().next_multiple_of(PANEL_ROWS)];
     for (row, source) in rows.iter_mut().zip(sources) {
         let Some((tensor, index)) = source else { continue };
-        let dtype = match tensor.dtype {
-            Dtype::Bf16 => 1,
-            Dtype::F16 => 2,
-            Dtype::F32 => 3,
+        let dtype = match tensor.form() {
+            Form::Floats(Dtype::Bf16) => 1,
+            Form::Floats(Dtype::F16) => 2,
+            Form::Floats(Dtype::F32) => 3,
+            Form::Coded(..) => return None,
         };
         *row = SourceRow { offset_bytes: bytes.len() as u32, dtype };
         bytes.extend_from_slice(tensor.row_bytes(*index));
         bytes.resize(bytes.len().next_multiple_of(size_of::<f32>()), 0);
     }
-    (bytes, rows)
+    Some((bytes, rows))
 }
 
 /// Those of the panels, and those with the biases.
 fn bytes(shape: MatrixShape) -> [usize; 2] {
     let panels = shape.rows.div_ceil(PANEL_ROWS);
-    let weights = panels * panel_bytes(shape.format, shape.columns);
+    let weights = panels * shape.format.panel_bytes(shape.columns);
     [weights, weights + usize::from(shape.has_bias) * panels * PANEL_ROWS * size_of::<f32>()]
 }
 
@@ -91,6 +88,7 @@ impl Matrix {
     /// Every source must have the matrix's columns, and `first` must start a panel.
     pub(super) fn write(&mut self, cuda: &Cuda, first: usize, sources: &[Source]) -> Result<()> {
         let (queue, MatrixShape { columns, format, has_bias, .. }) = (&cuda.queue, self.shape);
+        check_forms(sources, format)?;
         if has_bias {
             let mut biases: Vec<_> = sources.iter().map(bias_of).collect();
             biases.resize(biases.len().next_multiple_of(PANEL_ROWS), 0.0);
@@ -103,11 +101,15 @@ impl Matrix {
         slab.unfit.write(queue, &unfit)?;
         let first_panels = (first / PANEL_ROWS..).step_by(slab_panels);
         for (panel, sources) in first_panels.zip(sources.chunks(slab_panels * PANEL_ROWS)) {
-            let (bytes, rows) = gather(sources);
+            let out = self.weights.address + (panel * format.panel_bytes(columns)) as u64;
+            let Some((bytes, rows)) = gather(sources).filter(|_| !format.has_row_scales()) else {
+                queue.upload(out, bytemuck::cast_slice(&arrange(self.shape, sources)?))?;
+                continue;
+            };
             let pack = Pack {
                 source: slab.source.write(queue, &bytes)?,
                 rows: slab.rows.write(queue, bytemuck::cast_slice(&rows))?,
-                out: self.weights.address + (panel * panel_bytes(format, columns)) as u64,
+                out,
                 unfit: slab.unfit.address,
                 columns: columns as u32,
                 bits: bits(format) as u32,

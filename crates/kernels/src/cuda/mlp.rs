@@ -7,16 +7,19 @@ use super::buffer::Buffer;
 use super::compile::{Program, source};
 use super::driver::{Address, Pinned};
 use super::gate::{Routes, Sums};
-use super::low_rank::{Adaptation, Updates, adapt, distinct};
-use super::matrix::{Matrix, MatrixView, PANEL_ROWS};
+use super::low_rank::{Adaptation, Half, Updates, adapt, distinct};
+use super::matrix::{Matrix, MatrixView};
 use super::product::{self, Bf16Rows, Product, Products, TILES, Tile};
 use super::queue::Queue;
 use super::rows::{Operand, Rows};
 use super::{Cuda, Scratch, mirrored};
 use crate::error::{check_index, check_shape};
-use crate::format::BLOCK;
+use crate::format::{BLOCK, PANEL_ROWS};
+use crate::low_rank::check_fit;
 use crate::tensor::interleave_mlp;
-use crate::{ByRow, Error, MlpShape, Result, Swiglu, Tensor, WeightFormat, mlp_update_shapes};
+use crate::{
+    ByRow, Error, MlpShape, Result, Swiglu, Tensor, Update, WeightFormat, mlp_update_shapes,
+};
 
 pub(super) const MAX_EXPERTS: usize = 2048;
 
@@ -26,7 +29,7 @@ pub(super) fn program() -> Program<1> {
 }
 
 mirrored! {
-    struct MlpView { gate_up: MatrixView, down: MatrixView, swiglu: Swiglu, expert: u32 }
+    struct MlpView { gate_up: MatrixView, down: MatrixView, swiglu: Swiglu, expert: u32, recovery: [Address; 2] }
     struct Slot { row: u32, factor: f32 }
     struct Group { mlp: MlpView, first_slot: u32, slots: u32 }
     struct Grouping {
@@ -51,6 +54,7 @@ mirrored! {
 pub struct Mlp {
     gate_up: Matrix,
     down: Matrix,
+    recovery: [Half; 2],
     swiglu: Swiglu,
 }
 
@@ -58,29 +62,44 @@ impl Mlp {
     pub(super) fn pack(
         cuda: &Cuda,
         parts: &[Tensor; 3],
-        format: WeightFormat,
+        formats: [WeightFormat; 2],
         swiglu: Swiglu,
     ) -> Result<Self> {
         let [gate_up, down] =
-            interleave_mlp(parts, format, PANEL_ROWS / 2)?.map(|(shape, sources)| {
+            interleave_mlp(parts, formats, PANEL_ROWS / 2)?.map(|(shape, sources)| {
                 let mut matrix = Matrix::new(cuda, shape)?;
                 matrix.write(cuda, 0, &sources).map(|()| matrix)
             });
-        Ok(Self { gate_up: gate_up?, down: down?, swiglu })
+        Ok(Self { gate_up: gate_up?, down: down?, recovery: Default::default(), swiglu })
     }
 
     pub(super) fn import(cuda: &Cuda, shape: MlpShape, packed: &[u8]) -> Result<Self> {
-        let ([gate_up, down], bytes) = (shape.matrices(), shape.split(packed));
-        Ok(Self {
-            gate_up: Matrix::import(cuda, gate_up, bytes.0)?,
-            down: Matrix::import(cuda, down, bytes.1)?,
+        let ([gate_up, down], (bytes, recovery)) = (shape.matrices(), shape.split(packed)?);
+        let mut mlp = Self {
+            gate_up: Matrix::import(cuda, gate_up, bytes[0])?,
+            down: Matrix::import(cuda, down, bytes[1])?,
+            recovery: Default::default(),
             swiglu: shape.swiglu,
-        })
+        };
+        mlp.set_recovery(cuda, &recovery).map(|()| mlp)
+    }
+
+    pub(super) fn set_recovery(&mut self, cuda: &Cuda, update: &Update) -> Result<()> {
+        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
+        let recovery = Half::upload(&cuda.queue, update)?;
+        (0..2).try_for_each(|half| check_fit(recovery[half].shape, shapes[half]))?;
+        self.recovery = recovery;
+        Ok(())
+    }
+
+    /// Null where there is none.
+    fn recovery(&self) -> [Address; 2] {
+        self.recovery.each_ref().map(|half| half.buffer.address)
     }
 
     fn view(&self, expert: usize) -> MlpView {
-        let (gate_up, down) = (self.gate_up.view(), self.down.view());
-        MlpView { gate_up, down, swiglu: self.swiglu, expert: expert as u32 }
+        let (gate_up, down, recovery) = (self.gate_up.view(), self.down.view(), self.recovery());
+        MlpView { gate_up, down, swiglu: self.swiglu, expert: expert as u32, recovery }
     }
 
     fn check_updates(&self, updates: &[&Updates], index: usize) -> Result<()> {
@@ -99,15 +118,15 @@ impl Scratch {
         Ok(Bf16Rows { address: self.work.reserve(&cuda.queue, 2 * count * stride)?, count, stride })
     }
 
-    /// Room for what adapters add to so many slots, with no input yet. Its `out` is null if no
-    /// row has an update.
+    /// Room for what updates add to so many slots, with no input yet. Its `out` is null if there
+    /// are none.
     fn adaptation(
         &mut self,
         cuda: &Cuda,
-        (updates, rows): (ByRow<Updates>, usize),
+        (recovers, updates, rows): (bool, ByRow<Updates>, usize),
         (slots, stride): (usize, usize),
     ) -> Result<Adaptation> {
-        if updates.is_empty() {
+        if updates.is_empty() && !recovers {
             return Ok(Adaptation::default());
         }
         Ok(Adaptation {
@@ -151,12 +170,12 @@ pub(super) fn dense(
         ..Product::default()
     };
     mlp.check_updates(&distinct(updates), 0)?;
-    let adaptation =
-        scratch.adaptation(cuda, (updates, input.rows), (input.rows, 2 * inner.stride))?;
-    let to = adaptation.precede(cuda, [input.rows, 1], input.into(), to);
+    let ([recovery, down_recovery], slot_shape) = (mlp.recovery(), (input.rows, 2 * inner.stride));
+    let adaptation = scratch.adaptation(cuda, (recovery != 0, updates, input.rows), slot_shape)?;
+    let to = Adaptation { recovery, ..adaptation }.precede(cuda, [input.rows, 1], input.into(), to);
     product::launch_dense(cuda, &mlp.gate_up, |kernels| kernels.activate, input.into(), to);
     product::product(cuda, &mlp.down, inner, out)?;
-    adapt(cuda, (updates, 1), (inner, mlp.down.shape.columns), scratch, out)
+    adapt(cuda, (down_recovery, updates, 1), (inner, mlp.down.shape.columns), scratch, out)
 }
 
 /// One layer's experts, with a table of them on the GPU, so that routes need not visit the host.
@@ -192,7 +211,11 @@ impl Experts {
 
     pub(super) fn export(&self, expert: usize, out: &mut Vec<u8>) -> Result<()> {
         let mlp = self.mlps.get(expert).and_then(Option::as_ref).ok_or(Error::Absent(expert))?;
-        [&mlp.gate_up, &mlp.down].iter().try_for_each(|matrix| matrix.export(&self.queue, out))
+        [&mlp.gate_up, &mlp.down].iter().try_for_each(|matrix| matrix.export(&self.queue, out))?;
+        for half in mlp.recovery.iter().filter(|half| half.shape.is_some()) {
+            out.extend_from_slice(bytemuck::cast_slice(half.download(&self.queue)?.words()));
+        }
+        Ok(())
     }
 
     pub(super) fn tokens(&self, expert: usize) -> u64 {
@@ -219,15 +242,19 @@ pub(super) fn run_experts(
     out: &mut Sums,
 ) -> Result<()> {
     check_shape("run_experts", "rows", input.rows, routes.rows)?;
-    let (mut held, mut stride, mut formats) = (0, 0, Vec::<&Arc<Products>>::new());
-    let adapters = distinct(updates);
+    let (mut held, mut stride, mut recovers) = (0, 0, false);
+    let (adapters, mut formats) = (distinct(updates), <[Vec<&Arc<Products>>; 2]>::default());
     for (expert, mlp) in (0..).zip(&experts.mlps).filter_map(|(at, mlp)| Some((at, mlp.as_ref()?)))
     {
         mlp.check_updates(&adapters, expert)?;
         mlp.gate_up.check_input("mlp", input)?;
         (held, stride) = (held + 1, stride.max(mlp.inner_stride()));
-        if !formats.iter().any(|known| Arc::ptr_eq(known, &mlp.down.products)) {
-            formats.push(&mlp.down.products);
+        recovers |= mlp.recovery() != [0; 2];
+        for (formats, Matrix { products, .. }) in formats.iter_mut().zip([&mlp.gate_up, &mlp.down])
+        {
+            if !formats.iter().any(|known| Arc::ptr_eq(known, products)) {
+                formats.push(products);
+            }
         }
     }
     // The host does not know the routes, so it launches for the most groups that they could make.
@@ -235,7 +262,7 @@ pub(super) fn run_experts(
     let panels = [2 * stride / PANEL_ROWS, input.width.div_ceil(PANEL_ROWS)];
     // Few experts get over twice the mean.
     let rows = (2 * pairs).div_ceil(busy.max(1)).min(input.rows);
-    let usable = formats.iter().map(|products| products.0.len()).min().unwrap_or(0);
+    let usable = formats.iter().flatten().map(|products| products.0.len()).min().unwrap_or(0);
     let index = Tile::choose(cuda, usable, panels[0].min(panels[1]), busy, rows);
     let tile = TILES[index];
     let group_count = busy + (pairs - busy) / tile.tokens;
@@ -275,15 +302,15 @@ pub(super) fn run_experts(
     };
     let [up, down] = panels.map(|panels| [panels.div_ceil(tile.panels), group_count]);
     let slot_shape = (pairs, input.width.max(2 * stride));
-    let adaptation = scratch.adaptation(cuda, (updates, input.rows), slot_shape)?;
+    let adaptation = scratch.adaptation(cuda, (recovers, updates, input.rows), slot_shape)?;
     let grid = [tile.tokens, group_count];
     // Each format's kernels pass over the experts of the others.
-    let kernels = formats.iter().map(|products| products.0[index]);
+    let kernels = |half: usize| formats[half].iter().map(|products| products.0[index]);
     let to = between(input.into(), inner.address, stride);
     let to = adaptation.precede(cuda, grid, input.into(), to);
-    kernels.clone().for_each(|kernels| cuda.queue.launch(kernels.activate, up, &to));
+    kernels(0).for_each(|kernels| cuda.queue.launch(kernels.activate, up, &to));
     let to = between(inner, grouping.sums, input.width);
     let to = Adaptation { half: 1, ..adaptation }.precede(cuda, grid, inner, to);
-    kernels.for_each(|kernels| cuda.queue.launch(kernels.contribute, down, &to));
+    kernels(1).for_each(|kernels| cuda.queue.launch(kernels.contribute, down, &to));
     Ok(())
 }

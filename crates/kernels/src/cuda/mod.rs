@@ -1,5 +1,6 @@
 //! An NVIDIA GPU as a [`Device`].
 
+mod arrange;
 mod attention;
 mod batch;
 mod buffer;
@@ -186,8 +187,17 @@ impl Device for Cuda {
         matrix.write(self, first, &sources)
     }
 
-    fn load_mlp(&self, parts: &[Tensor; 3], format: WeightFormat, swiglu: Swiglu) -> Result<Mlp> {
-        Mlp::pack(self, parts, format, swiglu)
+    fn load_mlp(
+        &self,
+        parts: &[Tensor; 3],
+        formats: [WeightFormat; 2],
+        swiglu: Swiglu,
+    ) -> Result<Mlp> {
+        Mlp::pack(self, parts, formats, swiglu)
+    }
+
+    fn set_recovery(&self, mlp: &mut Mlp, update: &Update) -> Result<()> {
+        mlp.set_recovery(self, update)
     }
 
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Mlp> {
@@ -300,7 +310,7 @@ impl Device for Cuda {
         scratch: &mut Scratch,
         out: &mut Rows,
     ) -> Result<()> {
-        low_rank::adapt(self, (updates, 0), (input.into(), input.width), scratch, out)
+        low_rank::adapt(self, (0, updates, 0), (input.into(), input.width), scratch, out)
     }
 
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {

@@ -2,11 +2,11 @@
 
 use super::compile::{Program, source};
 use super::driver::{Address, Kernel};
-use super::matrix::{Matrix, MatrixView, PANEL_ROWS, bits, panel_bytes};
+use super::matrix::{Matrix, MatrixView, bits};
 use super::rows::{Operand, Rows};
 use super::{Cuda, mirrored};
 use crate::combine::MAX_STEPS;
-use crate::format::BLOCK;
+use crate::format::{BLOCK, PANEL_ROWS};
 use crate::{Result, Swiglu, WeightFormat};
 
 /// What a block of threads computes, and what each of its warps does. No tile changes a bit.
@@ -32,7 +32,8 @@ pub(super) const TILES: [Tile; 4] = [
 impl Tile {
     pub fn program(self, format: WeightFormat) -> Program<3> {
         let columns = self.stage_blocks * BLOCK;
-        let stage = self.panels * panel_bytes(format, columns) + self.tokens * (2 * columns + 16);
+        let stage = self.panels * self.stage_blocks * format.block_bytes()
+            + self.tokens * (2 * columns + 16);
         Program {
             source: source!("product.cu"),
             kernels: ["product", "activate", "contribute"],

@@ -134,6 +134,12 @@ pub(super) fn embed(
     scale: f32,
     out: &mut Rows,
 ) -> Result<()> {
+    if table.shape.format.has_row_scales() {
+        return Err(crate::Error::Encoding(format!(
+            "an embedding cannot be {}",
+            table.shape.format
+        )));
+    }
     let view = out.reshape(cuda, inputs.len(), table.shape.columns)?;
     let mut tokens = Vec::with_capacity(inputs.len());
     for (row, input) in inputs.iter().enumerate() {

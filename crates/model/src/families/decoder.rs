@@ -184,6 +184,7 @@ impl<'a> Decoder<'a> {
             experts,
             final_norm: self.norm(&format!("{root}.norm"), width),
             output: (!self.config.tie_word_embeddings).then(|| vocabulary("lm_head.weight".into())),
+            weights: Default::default(),
             quantization: self.quantization,
         })
     }

@@ -32,7 +32,7 @@ fn expert(layer: &Layer, index: usize, swiglu: Swiglu) -> MlpSpec {
     };
     let [gate, up] = linear("gate_up_proj", 2 * inner, width).alternating();
     let format = if is_packed { WeightFormat::Mxfp4 } else { layer.formats.feed_forward };
-    MlpSpec { gate, up, down: linear("down_proj", width, inner), format, swiglu }
+    MlpSpec { swiglu, ..MlpSpec::new([gate, up, linear("down_proj", width, inner)], format) }
 }
 
 pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {

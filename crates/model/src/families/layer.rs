@@ -124,8 +124,10 @@ impl<'a> Layer<'a> {
     /// `None` for a size of zero.
     pub fn shared(&self, module: &str, inner: usize) -> Result<Option<SharedSpec>, String> {
         check_size("the shared experts' size", inner.max(1), MAX_INNER)?;
-        let mlp =
-            MlpSpec { format: self.formats.attention, ..self.mlp(module, PROJECTIONS, inner) };
+        let mlp = MlpSpec {
+            formats: [self.formats.attention; 2],
+            ..self.mlp(module, PROJECTIONS, inner)
+        };
         Ok((inner > 0).then_some(SharedSpec { mlp, gate: None }))
     }
 

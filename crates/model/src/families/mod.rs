@@ -23,7 +23,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use trackyard_kernels::WeightFormat;
 
-use crate::ModelSpec;
+use crate::{Compression, ModelSpec, Weights};
 
 type Family = fn(Source) -> Result<ModelSpec, String>;
 
@@ -68,19 +68,17 @@ struct Formats {
 }
 
 impl Formats {
-    fn new(weights: WeightFormat) -> Self {
-        // What every token meets is a small part of a model's memory and a large part of the
-        // error that four bits cause.
-        let sensitive = if weights == WeightFormat::Q4 { WeightFormat::Q8 } else { weights };
+    fn new(weights: Weights) -> Self {
+        let (feed_forward, sensitive) = (weights.feed_forward(), weights.sensitive());
         // A slightly wrong gate picks another expert altogether.
-        let gate = WeightFormat::Bf16;
-        Self { feed_forward: weights, attention: sensitive, vocabulary: sensitive, gate }
+        Self { feed_forward, attention: sensitive, vocabulary: sensitive, gate: WeightFormat::Bf16 }
     }
 }
 
+/// Without a format that was asked for, it has that of its compression, or the default one.
 pub(crate) fn spec(
     config: &Value,
-    weights: WeightFormat,
+    asked: Option<Weights>,
     has: HasTensor,
 ) -> Result<ModelSpec, String> {
     config.as_object().ok_or("expected a JSON object")?;
@@ -91,7 +89,14 @@ pub(crate) fn spec(
         let known = FAMILIES.map(|(name, _)| name).join(", ");
         return Err(format!("unsupported architecture {model_type:?}; supported are {known}"));
     };
-    family(Source { config, formats: Formats::new(weights), has })
+    let compression = Compression::of(config)?;
+    let weights = compression.as_ref().map(|it| it.format).or(asked).unwrap_or_default();
+    if let Some(asked) = asked.filter(|asked| *asked != weights) {
+        return Err(format!("it is compressed to {weights}, not {asked}; leave --weights out"));
+    }
+    let mut spec =
+        ModelSpec { weights, ..family(Source { config, formats: Formats::new(weights), has })? };
+    compression.iter().try_for_each(|compression| compression.apply(&mut spec)).map(|()| spec)
 }
 
 fn parse<T: DeserializeOwned>(config: &Value) -> Result<T, String> {

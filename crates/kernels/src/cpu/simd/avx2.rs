@@ -7,11 +7,12 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd};
-use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
+use super::{LANES, NARROW_OFFSET, Simd};
+use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 type Lanes = [__m256; 2];
+type Words = [__m256i; 2];
 
 #[derive(Clone, Copy)]
 pub struct Avx2(());
@@ -24,9 +25,9 @@ impl Avx2 {
 }
 
 macro_rules! lanewise {
-    ($($name:ident($($argument:ident),+) = $intrinsic:ident;)+) => {$(
+    ($type:ty: $($name:ident($($argument:ident),+) = $intrinsic:ident;)+) => {$(
         #[inline(always)]
-        fn $name(self, $($argument: Lanes),+) -> Lanes {
+        fn $name(self, $($argument: $type),+) -> $type {
             unsafe { [$intrinsic($($argument[0]),+), $intrinsic($($argument[1]),+)] }
         }
     )+};
@@ -34,8 +35,10 @@ macro_rules! lanewise {
 
 impl Simd for Avx2 {
     type F32 = Lanes;
+    type Words = Words;
 
     lanewise! {
+        Lanes:
         add(a, b) = _mm256_add_ps;
         sub(a, b) = _mm256_sub_ps;
         mul(a, b) = _mm256_mul_ps;
@@ -43,6 +46,48 @@ impl Simd for Avx2 {
         fma(a, b, c) = _mm256_fmadd_ps;
         max(a, b) = _mm256_max_ps;
         min(a, b) = _mm256_min_ps;
+    }
+    lanewise! {
+        Words:
+        and(a, b) = _mm256_and_si256;
+        xor(a, b) = _mm256_xor_si256;
+        add_words(a, b) = _mm256_add_epi32;
+        look_up(table, indices) = _mm256_shuffle_epi8;
+    }
+
+    #[inline(always)]
+    fn widen(self, halves: &[u16; LANES]) -> Words {
+        let [low, high]: [__m128i; 2] = cast(*halves);
+        unsafe { [_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high)] }
+    }
+
+    #[inline(always)]
+    fn times(self, [a, b]: Words, factor: u32) -> Words {
+        let factor = cast([factor as u16; 16]);
+        unsafe { [_mm256_mullo_epi16(a, factor), _mm256_mullo_epi16(b, factor)] }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, [a, b]: Words, bits: u32) -> Words {
+        let bits = cast([bits; 8]);
+        unsafe { [_mm256_sllv_epi32(a, bits), _mm256_sllv_epi32(b, bits)] }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, [a, b]: Words, bits: u32) -> Words {
+        let bits = cast([bits; 8]);
+        unsafe { [_mm256_srlv_epi32(a, bits), _mm256_srlv_epi32(b, bits)] }
+    }
+
+    #[inline(always)]
+    fn signed_low_bytes(self, words: Words) -> Lanes {
+        let [a, b] = self.shift_left(words, 24);
+        unsafe {
+            [
+                _mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(a)),
+                _mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(b)),
+            ]
+        }
     }
 
     #[inline(always)]
@@ -133,7 +178,7 @@ impl Simd for Avx2 {
             for panel in 0..P {
                 let mut sums = [[_mm256_setzero_si256(); 2]; R];
                 for group in 0..8 {
-                    let mut levels: [__m256i; 2] = cast(weights[panel].groups[group / 2]);
+                    let mut levels: [__m256i; 2] = cast(weights[panel].codes.0[group / 2]);
                     for half in 0..2 {
                         if group % 2 == 1 {
                             levels[half] = _mm256_srli_epi16::<4>(levels[half]);
@@ -160,45 +205,31 @@ impl Simd for Avx2 {
         out
     }
 
+    /// Four products fit 16 bits: 4 × 63 × 127 < 2^15.
     #[inline(always)]
-    fn dot_mxfp4<const P: usize, const R: usize>(
-        self,
-        weights: [&Mxfp4Block; P],
-        rows: [&Int8Block; R],
-    ) -> [[Lanes; R]; P] {
-        let mut out = [[self.splat(0.0); R]; P];
+    fn dot_narrow<const R: usize>(self, levels: [Words; 8], rows: [&Int8Block; R]) -> [Lanes; R] {
+        let mut out = [self.splat(0.0); R];
         unsafe {
-            let (ones, nibble) = (_mm256_set1_epi16(1), _mm256_set1_epi8(0xf));
-            let table = cast([Mxfp4Block::UNSIGNED_LEVELS; 2]);
-            for panel in 0..P {
-                let mut sums = [[_mm256_setzero_si256(); 2]; R];
-                for pair in 0..4 {
-                    let packed: [__m256i; 2] = cast(weights[panel].groups[pair]);
-                    for half in 0..2 {
-                        let low = _mm256_and_si256(packed[half], nibble);
-                        let high = _mm256_and_si256(_mm256_srli_epi16::<4>(packed[half]), nibble);
-                        let levels =
-                            [_mm256_shuffle_epi8(table, low), _mm256_shuffle_epi8(table, high)];
-                        for row in 0..R {
-                            let first = _mm256_set1_epi32(rows[row].group(2 * pair));
-                            let second = _mm256_set1_epi32(rows[row].group(2 * pair + 1));
-                            // Unlike those of `q4`, a whole block's products do not fit 16 bits.
-                            let pairs = _mm256_add_epi16(
-                                _mm256_maddubs_epi16(levels[0], first),
-                                _mm256_maddubs_epi16(levels[1], second),
-                            );
-                            sums[row][half] =
-                                _mm256_add_epi32(sums[row][half], _mm256_madd_epi16(pairs, ones));
-                        }
-                    }
-                }
+            let (ones, mut sums) = (_mm256_set1_epi16(1), [self.words(0); R]);
+            for row in 0..R {
+                sums[row] = self.words((-i32::from(NARROW_OFFSET) * rows[row].sum) as u32);
+            }
+            for pair in 0..4 {
                 for row in 0..R {
-                    let offset = _mm256_set1_epi32(12 * rows[row].sum);
+                    let first = _mm256_set1_epi32(rows[row].group(2 * pair));
+                    let second = _mm256_set1_epi32(rows[row].group(2 * pair + 1));
                     for half in 0..2 {
-                        out[panel][row][half] =
-                            _mm256_cvtepi32_ps(_mm256_sub_epi32(sums[row][half], offset));
+                        let fours = _mm256_add_epi16(
+                            _mm256_maddubs_epi16(levels[2 * pair][half], first),
+                            _mm256_maddubs_epi16(levels[2 * pair + 1][half], second),
+                        );
+                        sums[row][half] =
+                            _mm256_add_epi32(sums[row][half], _mm256_madd_epi16(fours, ones));
                     }
                 }
+            }
+            for row in 0..R {
+                out[row] = [_mm256_cvtepi32_ps(sums[row][0]), _mm256_cvtepi32_ps(sums[row][1])];
             }
         }
         out

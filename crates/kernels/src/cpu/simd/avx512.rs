@@ -8,7 +8,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 
 use super::{LANES, Simd};
-use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
+use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 #[derive(Clone, Copy)]
@@ -33,26 +33,8 @@ impl Unsigned for Q4Block {
     const OFFSET: i32 = 8;
 
     #[inline(always)]
-    fn group(&self, _: Avx512, index: usize) -> __m512i {
-        nibbles(cast(self.groups[index / 2]), index)
-    }
-}
-
-impl Unsigned for Mxfp4Block {
-    const OFFSET: i32 = 12;
-
-    #[inline(always)]
-    fn group(&self, _: Avx512, index: usize) -> __m512i {
-        let codes = nibbles(cast(self.groups[index / 2]), index);
-        unsafe { _mm512_shuffle_epi8(cast([Self::UNSIGNED_LEVELS; 4]), codes) }
-    }
-}
-
-#[inline(always)]
-fn nibbles(packed: __m512i, group: usize) -> __m512i {
-    unsafe {
-        let shifted = if group % 2 == 1 { _mm512_srli_epi32::<4>(packed) } else { packed };
-        _mm512_and_si512(shifted, _mm512_set1_epi8(0xf))
+    fn group(&self, simd: Avx512, index: usize) -> __m512i {
+        self.codes.group(simd, index)
     }
 }
 
@@ -98,9 +80,9 @@ impl Avx512 {
 }
 
 macro_rules! lanewise {
-    ($($name:ident($($argument:ident),+) = $intrinsic:ident;)+) => {$(
+    ($type:ty: $($name:ident($($argument:ident),+) = $intrinsic:ident;)+) => {$(
         #[inline(always)]
-        fn $name(self, $($argument: __m512),+) -> __m512 {
+        fn $name(self, $($argument: $type),+) -> $type {
             unsafe { $intrinsic($($argument),+) }
         }
     )+};
@@ -108,9 +90,11 @@ macro_rules! lanewise {
 
 impl Simd for Avx512 {
     type F32 = __m512;
+    type Words = __m512i;
     const WIDE: bool = true;
 
     lanewise! {
+        __m512:
         add(a, b) = _mm512_add_ps;
         sub(a, b) = _mm512_sub_ps;
         mul(a, b) = _mm512_mul_ps;
@@ -118,6 +102,38 @@ impl Simd for Avx512 {
         fma(a, b, c) = _mm512_fmadd_ps;
         max(a, b) = _mm512_max_ps;
         min(a, b) = _mm512_min_ps;
+    }
+    lanewise! {
+        __m512i:
+        and(a, b) = _mm512_and_si512;
+        xor(a, b) = _mm512_xor_si512;
+        add_words(a, b) = _mm512_add_epi32;
+        look_up(table, indices) = _mm512_shuffle_epi8;
+    }
+
+    #[inline(always)]
+    fn widen(self, halves: &[u16; LANES]) -> __m512i {
+        unsafe { _mm512_cvtepu16_epi32(cast(*halves)) }
+    }
+
+    #[inline(always)]
+    fn times(self, words: __m512i, factor: u32) -> __m512i {
+        unsafe { _mm512_mullo_epi16(words, _mm512_set1_epi16(factor as i16)) }
+    }
+
+    #[inline(always)]
+    fn shift_left(self, words: __m512i, bits: u32) -> __m512i {
+        unsafe { _mm512_sllv_epi32(words, self.words(bits)) }
+    }
+
+    #[inline(always)]
+    fn shift_right(self, words: __m512i, bits: u32) -> __m512i {
+        unsafe { _mm512_srlv_epi32(words, self.words(bits)) }
+    }
+
+    #[inline(always)]
+    fn signed_low_bytes(self, words: __m512i) -> __m512 {
+        unsafe { _mm512_cvtepi32_ps(_mm512_srai_epi32::<24>(self.shift_left(words, 24))) }
     }
 
     #[inline(always)]
@@ -167,15 +183,6 @@ impl Simd for Avx512 {
     fn dot_q4<const P: usize, const R: usize>(
         self,
         weights: [&Q4Block; P],
-        rows: [&Int8Block; R],
-    ) -> [[__m512; R]; P] {
-        self.dot(weights, rows)
-    }
-
-    #[inline(always)]
-    fn dot_mxfp4<const P: usize, const R: usize>(
-        self,
-        weights: [&Mxfp4Block; P],
         rows: [&Int8Block; R],
     ) -> [[__m512; R]; P] {
         self.dot(weights, rows)

@@ -11,14 +11,17 @@ pub(super) mod avx512;
 pub(super) mod neon;
 pub(super) mod scalar;
 
-use super::blocks::{Mxfp4Block, Q4Block, Q8Block};
+use super::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 pub(super) const LANES: usize = 16;
+pub(super) const NARROW_OFFSET: i8 = 32;
 
 /// A value of an implementing type proves that the CPU has its instructions.
 pub(super) trait Simd: Copy {
     type F32: Copy;
+    /// Of 32 bits.
+    type Words: bytemuck::Pod;
     /// Whether the registers hold tiles of two panels by six rows, instead of one by four.
     const WIDE: bool = false;
     const TILE_ROWS: usize = if Self::WIDE { 6 } else { 4 };
@@ -43,6 +46,23 @@ pub(super) trait Simd: Copy {
     /// Shifts each lane's bits left by the width of the mantissa.
     fn shift_into_exponent(self, vector: Self::F32) -> Self::F32;
 
+    #[inline(always)]
+    fn words(self, value: u32) -> Self::Words {
+        bytemuck::cast([value; LANES])
+    }
+    fn widen(self, halves: &[u16; LANES]) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    /// Of each half of a word by itself. No product may overflow.
+    fn times(self, words: Self::Words, factor: u32) -> Self::Words;
+    fn shift_left(self, words: Self::Words, bits: u32) -> Self::Words;
+    fn shift_right(self, words: Self::Words, bits: u32) -> Self::Words;
+    /// Each byte picks one of the 16 that its four lanes have in `table`, or with its top bit zero.
+    /// Its three bits between are clear.
+    fn look_up(self, table: Self::Words, indices: Self::Words) -> Self::Words;
+    fn signed_low_bytes(self, words: Self::Words) -> Self::F32;
+
     /// The exact, unscaled products of one block of `P` panels with one block of `R` rows.
     fn dot_q8<const P: usize, const R: usize>(
         self,
@@ -54,11 +74,20 @@ pub(super) trait Simd: Copy {
         weights: [&Q4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
-    fn dot_mxfp4<const P: usize, const R: usize>(
+    /// For levels from 0 to 63, each [`NARROW_OFFSET`] too large, laid out as in [`Q8Block`].
+    #[inline(always)]
+    fn dot_narrow<const R: usize>(
         self,
-        weights: [&Mxfp4Block; P],
+        levels: [Self::Words; 8],
         rows: [&Int8Block; R],
-    ) -> [[Self::F32; R]; P];
+    ) -> [Self::F32; R] {
+        let block = Q8Block { groups: bytemuck::cast(levels), scales: [0; LANES] };
+        let [mut dots] = self.dot_q8([&block], rows);
+        for (dot, row) in dots.iter_mut().zip(rows) {
+            *dot = self.sub(*dot, self.splat((i32::from(NARROW_OFFSET) * row.sum) as f32));
+        }
+        dots
+    }
 }
 
 impl Int8Block {

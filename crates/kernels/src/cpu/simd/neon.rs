@@ -8,11 +8,11 @@ use std::arch::{aarch64::*, asm};
 use bytemuck::cast;
 
 use super::{LANES, Simd};
-use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
-use crate::format::MXFP4_LEVELS;
+use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 type Lanes = [float32x4_t; 4];
+type Words = [uint32x4_t; 4];
 
 #[derive(Clone, Copy)]
 pub struct Neon(());
@@ -33,16 +33,8 @@ impl Signed for Q8Block {
 impl Signed for Q4Block {
     #[inline(always)]
     fn quarter(&self, group: usize, quarter: usize) -> int8x16_t {
-        let nibbles = nibbles(cast(self.groups[group / 2].as_chunks::<4>().0[quarter]), group);
+        let nibbles = nibbles(cast(self.codes.0[group / 2].as_chunks::<4>().0[quarter]), group);
         unsafe { vsubq_s8(cast(nibbles), vdupq_n_s8(8)) }
-    }
-}
-
-impl Signed for Mxfp4Block {
-    #[inline(always)]
-    fn quarter(&self, group: usize, quarter: usize) -> int8x16_t {
-        let codes = nibbles(cast(self.groups[group / 2].as_chunks::<4>().0[quarter]), group);
-        unsafe { vqtbl1q_s8(cast(MXFP4_LEVELS), codes) }
     }
 }
 
@@ -122,7 +114,7 @@ impl Neon {
 macro_rules! quarters {
     ($q:ident => $value:expr) => {
         unsafe {
-            let mut out = [vdupq_n_f32(0.0); 4];
+            let mut out = [bytemuck::Zeroable::zeroed(); 4];
             for $q in 0..4 {
                 out[$q] = $value;
             }
@@ -133,6 +125,7 @@ macro_rules! quarters {
 
 impl Simd for Neon {
     type F32 = Lanes;
+    type Words = Words;
 
     #[inline(always)]
     fn splat(self, value: f32) -> Lanes {
@@ -206,6 +199,52 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn widen(self, halves: &[u16; LANES]) -> Words {
+        let halves: [uint16x4_t; 4] = cast(*halves);
+        quarters!(q => vmovl_u16(halves[q]))
+    }
+
+    #[inline(always)]
+    fn and(self, a: Words, b: Words) -> Words {
+        quarters!(q => vandq_u32(a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn xor(self, a: Words, b: Words) -> Words {
+        quarters!(q => veorq_u32(a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn add_words(self, a: Words, b: Words) -> Words {
+        quarters!(q => vaddq_u32(a[q], b[q]))
+    }
+
+    #[inline(always)]
+    fn times(self, words: Words, factor: u32) -> Words {
+        quarters!(q => vmulq_n_u32(words[q], factor))
+    }
+
+    #[inline(always)]
+    fn shift_left(self, words: Words, bits: u32) -> Words {
+        quarters!(q => vshlq_u32(words[q], vdupq_n_s32(bits as i32)))
+    }
+
+    #[inline(always)]
+    fn shift_right(self, words: Words, bits: u32) -> Words {
+        quarters!(q => vshlq_u32(words[q], vdupq_n_s32(-(bits as i32))))
+    }
+
+    #[inline(always)]
+    fn look_up(self, table: Words, indices: Words) -> Words {
+        quarters!(q => cast(vqtbl1q_u8(cast(table[q]), cast(indices[q]))))
+    }
+
+    #[inline(always)]
+    fn signed_low_bytes(self, words: Words) -> Lanes {
+        quarters!(q => vcvtq_f32_s32(vshrq_n_s32::<24>(cast(vshlq_n_u32::<24>(words[q])))))
+    }
+
+    #[inline(always)]
     fn dot_q8<const P: usize, const R: usize>(
         self,
         weights: [&Q8Block; P],
@@ -218,15 +257,6 @@ impl Simd for Neon {
     fn dot_q4<const P: usize, const R: usize>(
         self,
         weights: [&Q4Block; P],
-        rows: [&Int8Block; R],
-    ) -> [[Lanes; R]; P] {
-        self.dot(weights, rows)
-    }
-
-    #[inline(always)]
-    fn dot_mxfp4<const P: usize, const R: usize>(
-        self,
-        weights: [&Mxfp4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         self.dot(weights, rows)

@@ -2,26 +2,35 @@
 
 use std::array::from_fn;
 
+use bytemuck::cast;
 use half::f16;
 
 use super::{LANES, Simd};
-use crate::cpu::blocks::{Mxfp4Block, Q4Block, Q8Block};
+use crate::cpu::blocks::{Block, Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 type Lanes = [f32; LANES];
+type Words = [u32; LANES];
 
 #[derive(Clone, Copy)]
 pub struct Scalar;
 
-fn dot(weight: impl Fn(usize, usize) -> i32, row: &Int8Block) -> Lanes {
-    from_fn(|lane| {
-        let terms = row.values.iter().enumerate();
-        terms.map(|(column, &value)| weight(lane, column) * i32::from(value)).sum::<i32>() as f32
-    })
+/// `level` takes a block's code.
+fn dot<const R: usize>(
+    block: &impl Block,
+    level: fn(u8) -> i32,
+    rows: [&Int8Block; R],
+) -> [Lanes; R] {
+    let levels: [_; LANES] = from_fn(|lane| block.get(lane).0.map(level));
+    let dot = |levels: &[i32], row: &Int8Block| {
+        levels.iter().zip(row.values).map(|(level, value)| level * i32::from(value)).sum::<i32>()
+    };
+    rows.map(|row| from_fn(|lane| dot(&levels[lane], row) as f32))
 }
 
 impl Simd for Scalar {
     type F32 = Lanes;
+    type Words = Words;
 
     fn splat(self, value: f32) -> Lanes {
         [value; LANES]
@@ -75,12 +84,51 @@ impl Simd for Scalar {
         vector.map(|value| f32::from_bits(value.to_bits() << 23))
     }
 
+    fn widen(self, halves: &[u16; LANES]) -> Words {
+        halves.map(u32::from)
+    }
+
+    fn and(self, a: Words, b: Words) -> Words {
+        from_fn(|i| a[i] & b[i])
+    }
+
+    fn xor(self, a: Words, b: Words) -> Words {
+        from_fn(|i| a[i] ^ b[i])
+    }
+
+    fn add_words(self, a: Words, b: Words) -> Words {
+        from_fn(|i| a[i].wrapping_add(b[i]))
+    }
+
+    fn times(self, words: Words, factor: u32) -> Words {
+        words.map(|word| word * factor)
+    }
+
+    fn shift_left(self, words: Words, bits: u32) -> Words {
+        words.map(|word| word << bits)
+    }
+
+    fn shift_right(self, words: Words, bits: u32) -> Words {
+        words.map(|word| word >> bits)
+    }
+
+    fn look_up(self, table: Words, indices: Words) -> Words {
+        let [table, indices]: [[[u8; 16]; 4]; 2] = cast([table, indices]);
+        let pick =
+            |quarter: usize, index: u8| table[quarter].get(usize::from(index)).map_or(0, |it| *it);
+        cast::<[_; 4], _>(from_fn(|quarter| indices[quarter].map(|index| pick(quarter, index))))
+    }
+
+    fn signed_low_bytes(self, words: Words) -> Lanes {
+        words.map(|word| f32::from(word as i8))
+    }
+
     fn dot_q8<const P: usize, const R: usize>(
         self,
         weights: [&Q8Block; P],
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
-        weights.map(|block| rows.map(|row| dot(|lane, column| block.level(lane, column), row)))
+        weights.map(|block| dot(block, |code| (code as i8).into(), rows))
     }
 
     fn dot_q4<const P: usize, const R: usize>(
@@ -88,14 +136,6 @@ impl Simd for Scalar {
         weights: [&Q4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
-        weights.map(|block| rows.map(|row| dot(|lane, column| block.level(lane, column), row)))
-    }
-
-    fn dot_mxfp4<const P: usize, const R: usize>(
-        self,
-        weights: [&Mxfp4Block; P],
-        rows: [&Int8Block; R],
-    ) -> [[Lanes; R]; P] {
-        weights.map(|block| rows.map(|row| dot(|lane, column| block.level(lane, column), row)))
+        weights.map(|block| dot(block, |code| i32::from(code) - 8, rows))
     }
 }

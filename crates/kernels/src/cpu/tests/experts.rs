@@ -14,7 +14,7 @@ fn weights(expert: usize) -> [Vec<f32>; 3] {
 fn load(cpu: &Cpu, expert: usize, format: WeightFormat) -> Mlp {
     let [gate, up, down] = weights(expert);
     let parts = [tensor(&gate, WIDTH), tensor(&up, WIDTH), tensor(&down, down.len() / WIDTH)];
-    cpu.load_mlp(&parts, format, Default::default()).unwrap()
+    cpu.load_mlp(&parts, [format; 2], Default::default()).unwrap()
 }
 
 fn by_the_formula(expert: usize, input: &[f32]) -> Vec<f64> {

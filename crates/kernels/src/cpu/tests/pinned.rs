@@ -31,14 +31,21 @@ fn results(cpu: &Cpu) -> Vec<f32> {
     results
 }
 
+fn digest(results: impl Fn(&Cpu) -> Vec<f32>) -> u64 {
+    on_every_isa(results).iter().fold(0, |digest, value| {
+        (digest ^ u64::from(value.to_bits())).wrapping_mul(0x0100_0000_01b3)
+    })
+}
+
 #[test]
 fn the_arithmetic_is_that_of_its_version() {
-    let digest = on_every_isa(results).iter().fold(0_u64, |digest, value| {
-        (digest ^ u64::from(value.to_bits())).wrapping_mul(0x0100_0000_01b3)
-    });
+    let with_row_scales = |cpu: &Cpu| {
+        let formats = WeightFormat::ALL.into_iter().filter(|format| format.has_row_scales());
+        formats.flat_map(|format| experts::layer(cpu, format, &experts::input())).collect()
+    };
     assert_eq!(
-        (ARITHMETIC_VERSION, digest),
-        (1, 11592736753948008204),
+        (ARITHMETIC_VERSION, digest(results), digest(with_row_scales)),
+        (1, 11592736753948008204, 0),
         "new bits need a new version"
     );
 }

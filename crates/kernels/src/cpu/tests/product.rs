@@ -1,6 +1,6 @@
 use super::*;
 use crate::cpu::{math::exp, simd::kernel};
-use crate::{Input, Norm, WeightFormat};
+use crate::{Form, Input, Norm, Palette, WeightFormat};
 
 fn multiply(
     cpu: &Cpu,
@@ -50,7 +50,7 @@ fn a_row_does_not_depend_on_its_batch() {
 
 #[test]
 fn the_largest_levels_do_not_saturate() {
-    for format in [WeightFormat::Q8, WeightFormat::Q4] {
+    for format in [WeightFormat::Q8, WeightFormat::Q4, WeightFormat::Astc, WeightFormat::Palette4] {
         for (weight, value) in [(1.0, 1.0), (1.0, -1.0), (-1.0, 1.0), (-1.0, -1.0)] {
             // One opposite weight puts all the others on q4's highest level.
             let mut weights = [weight; 32];
@@ -59,6 +59,49 @@ fn the_largest_levels_do_not_saturate() {
             assert!((got[0] / (weight * value) - 30.0).abs() < 0.3, "{format}: {got:?}");
         }
     }
+}
+
+#[test]
+fn stored_rows_give_the_products_of_their_weights() {
+    for format in WeightFormat::ALL.into_iter().filter(|format| *format != WeightFormat::Bf16) {
+        for (outputs, width) in [(9, 1), (17, 33), (40, 290), (33, 650)] {
+            let (floats, input) = (random(1, outputs * width), random(2, 7 * width));
+            let stored = || tensor(&floats, width).rounded(format).unwrap();
+            let weights = stored().to_floats().unwrap();
+            let exact: Vec<_> = floats.iter().map(|&weight| f64::from(weight)).collect();
+            assert!(
+                relative_error(&weights, &exact) < 1.6 / f64::from(1 << format.code_bits()) + 0.05,
+                "{format}"
+            );
+            let got = on_every_isa(|cpu| {
+                let (matrix, mut out) =
+                    (cpu.load_matrix(&[stored()], format).unwrap(), Rows::default());
+                assert_eq!(unpacked(&matrix), weights);
+                cpu.product(&matrix, &encoded(cpu, &input, width, Encoding::Int8), &mut out)
+                    .unwrap();
+                assert_eq!(values(&out), multiply(cpu, format, &floats, &input, width));
+                values(&out)
+            });
+            let expected: Vec<_> = input
+                .chunks(width)
+                .flat_map(|x| weights.chunks(width).map(|w| dot(w, x)))
+                .collect();
+            assert!(relative_error(&got, &expected) < 0.006, "{format} {outputs}×{width}");
+        }
+    }
+}
+
+#[test]
+fn stored_rows_that_kernels_cannot_take_are_refused() {
+    let refusal = |form: Form| {
+        Tensor::of_form(form, 1, 32, vec![0; form.row_bytes(32)]).err().unwrap().to_string()
+    };
+    assert!(refusal(Form::Coded(WeightFormat::Astc, Palette::default())).contains("another mode"));
+    let wide = Palette { levels: [32; 16], ..Palette::default() };
+    assert!(refusal(Form::Coded(WeightFormat::Palette2, wide)).contains("too large"));
+    let stored = tensor(&random(1, 32), 32).rounded(WeightFormat::Q4).unwrap();
+    let loaded = cpu(Isa::fastest(), 1).load_matrix(&[stored], WeightFormat::Q8);
+    assert_eq!(loaded.err().unwrap().to_string(), "it is q4, not q8");
 }
 
 #[test]

@@ -27,6 +27,8 @@ struct Mlp {
     Swiglu swiglu;
     // Its index in its layer.
     u32 expert;
+    // Updates of the two matrices that every row takes, or null.
+    const u32* recovery[2];
 };
 
 // A pair, among those of its expert.

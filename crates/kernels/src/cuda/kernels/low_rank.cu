@@ -1,4 +1,4 @@
-// An adapter's update of one row, by a block of threads. `low_rank.rs` describes the words.
+// The updates of one row, by a block of threads. `low_rank.rs` describes the words.
 
 #include "experts.cuh"
 
@@ -10,13 +10,15 @@ struct Update {
 };
 
 struct Adaptation {
-    // For each row, its updates by head or by expert; or null.
+    // For each row, its updates by head or by expert. Null for none, as is the whole.
     const Update* const* tables;
     // Either groups and their slots, or rows with this many heads each.
     const Group* groups;
     const Slot* slots;
     const u16* input;
     float* out;
+    // What every row takes first, unless groups have their own; or null.
+    const u32* recovery;
     u32 input_stride;
     u32 out_stride;
     u32 heads;
@@ -31,23 +33,7 @@ INLINE float own_weight(const u32* block) {
     return from_bf16(block[lane() % BLOCK_WORDS] >> lane() / BLOCK_WORDS * 16);
 }
 
-KERNEL(adapt, Adaptation) {
-    u32 slot = blockIdx.x, row = slot / a.heads, entry = slot % a.heads, input_row = slot;
-    if (a.groups) {
-        const Group* group = a.groups + blockIdx.y;
-        if (blockIdx.x >= group->slots) return;
-        slot += group->first_slot;
-        row = a.slots[slot].row;
-        entry = group->mlp.expert;
-        input_row = a.half == 0 ? row : slot;
-    }
-    const u32* words = a.tables[row] ? a.tables[row][entry].halves[a.half] : nullptr;
-    float* out = a.out + u64(slot) * a.out_stride;
-    if (!words) {
-        // Adding this changes no bit.
-        FOR_EACH (column, a.adds ? 0 : a.out_stride) out[column] = -0.0f;
-        return;
-    }
+INLINE void apply(const u32* words, const u16* row, float* out, bool adds) {
     const u32 outputs = words[1], ranks = words[2], warps = blockDim.x / WARP;
     const u32 in_blocks = (words[0] + BLOCK - 1) / BLOCK,
               out_blocks = (outputs + BLOCK - 1) / BLOCK;
@@ -56,7 +42,7 @@ KERNEL(adapt, Adaptation) {
         (HEADER_WORDS + ranks + 3 * out_blocks + BLOCK_WORDS - 1) / BLOCK_WORDS;
     const u32* shrink = words + table_blocks * BLOCK_WORDS;
     const u32* expand = shrink + u64(ranks) * in_blocks * BLOCK_WORDS;
-    const u16* input = a.input + u64(input_row) * a.input_stride + lane();
+    const u16* input = row + lane();
 
     auto& shrunk = shared_memory<float[MAX_RANKS]>();
     for (u32 rank = warp(); rank < ranks; rank += warps) {
@@ -78,6 +64,29 @@ KERNEL(adapt, Adaptation) {
             sum += own_weight(weights + rank * BLOCK_WORDS) * shrunk[first + rank];
         }
         const u32 column = block * BLOCK + lane();
-        if (column < outputs) out[column] = a.adds ? out[column] + sum : sum;
+        if (column < outputs) out[column] = adds ? out[column] + sum : sum;
     }
+}
+
+KERNEL(adapt, Adaptation) {
+    u32 slot = blockIdx.x, row = slot / a.heads, entry = slot % a.heads, input_row = slot;
+    const u32* recovery = a.recovery;
+    if (a.groups) {
+        const Group* group = a.groups + blockIdx.y;
+        if (blockIdx.x >= group->slots) return;
+        slot += group->first_slot;
+        row = a.slots[slot].row;
+        entry = group->mlp.expert;
+        input_row = a.half == 0 ? row : slot;
+        recovery = group->mlp.recovery[a.half];
+    }
+    const u32* own = a.tables && a.tables[row] ? a.tables[row][entry].halves[a.half] : nullptr;
+    const u16* input = a.input + u64(input_row) * a.input_stride;
+    float* out = a.out + u64(slot) * a.out_stride;
+    if (recovery) apply(recovery, input, out, a.adds);
+    // Ends the reads of the first's ranks.
+    if (recovery && own) __syncthreads();
+    if (own) apply(own, input, out, a.adds || recovery);
+    // Adding this changes no bit.
+    FOR_EACH (column, a.adds || recovery || own ? 0 : a.out_stride) out[column] = -0.0f;
 }

@@ -5,17 +5,20 @@
 // in a padded octet of its own as in the largest batch.
 
 #include "experts.cuh"
+#include "readers.cuh"
 
-using Weights = WeightBlock<BITS>;
+using Weights = Reader<BITS>::Block;
+using Readers = Reader<BITS>[WARP_PANELS];
 
 constexpr int WARPS = THREADS / WARP;
 constexpr int WARPS_DOWN = PANELS / WARP_PANELS;
 constexpr int WARP_OCTETS = WARP_TOKENS / 8;
-constexpr int WEIGHT_CHUNKS = sizeof(Weights) / sizeof(Chunk);
+constexpr int STAGE_CHUNKS = STAGE_BLOCKS * sizeof(Weights) / sizeof(Chunk);
 constexpr int INPUT_CHUNKS = BLOCK * sizeof(u16) / sizeof(Chunk);
 constexpr int ROW_CHUNKS = STAGE_BLOCKS * INPUT_CHUNKS;
 static_assert(WARPS == WARPS_DOWN * TOKENS / WARP_TOKENS, "warps must cover the tile");
 static_assert(PANELS % WARPS == 0 && TOKENS * ROW_CHUNKS % THREADS == 0, "and share its copies");
+static_assert(STAGE_BLOCKS * sizeof(Weights) % sizeof(Chunk) == 0, "which are of whole chunks");
 
 struct Stage {
     Weights weights[PANELS][STAGE_BLOCKS];
@@ -45,6 +48,13 @@ struct Product {
 
 using Sums = float[WARP_PANELS][WARP_OCTETS][4];
 
+INLINE int whole_chunks(int blocks) { return (blocks * int(sizeof(Weights)) + 15) / 16; }
+
+INLINE const Chunk* panel_start(Matrix matrix, u64 panel) {
+    const u32 chunks = Reader<BITS>::HEADER_BYTES / sizeof(Chunk) + whole_chunks(matrix.blocks);
+    return static_cast<const Chunk*>(matrix.weights) + panel * chunks;
+}
+
 // One thread's share of the copies into shared memory.
 struct Feeder {
     static constexpr int OWN_PANELS = PANELS / WARPS;
@@ -63,12 +73,12 @@ struct Feeder {
 #pragma unroll
         for (int own = 0; own < OWN_PANELS; own++) {
             Chunk* to = reinterpret_cast<Chunk*>(stage.weights[own * WARPS + warp()]) + lane();
-            const int chunks = min(blocks_left, STAGE_BLOCKS) * WEIGHT_CHUNKS - lane();
+            const int chunks = whole_chunks(min(blocks_left, STAGE_BLOCKS)) - lane();
 #pragma unroll
-            for (int start = 0; start < STAGE_BLOCKS * WEIGHT_CHUNKS; start += WARP) {
+            for (int start = 0; start < STAGE_CHUNKS; start += WARP) {
                 if (start < chunks) copy_async(to + start, panels[own] + start);
             }
-            panels[own] += STAGE_BLOCKS * WEIGHT_CHUNKS;
+            panels[own] += STAGE_CHUNKS;
         }
 #pragma unroll
         for (int own = 0; own < OWN_ROWS; own++) {
@@ -85,11 +95,11 @@ struct Feeder {
 INLINE u32 warp_panel() { return warp() % WARPS_DOWN * WARP_PANELS; }
 INLINE u32 warp_token() { return warp() / WARPS_DOWN * WARP_TOKENS; }
 
-INLINE void accumulate(const Stage& stage, int block, Sums& sums) {
+INLINE void accumulate(const Stage& stage, int block, Readers& readers, Sums& sums) {
     u32 weights[WARP_PANELS][LANE_PAIRS], inputs[WARP_OCTETS][4];
 #pragma unroll
     for (int panel = 0; panel < WARP_PANELS; panel++) {
-        stage.weights[warp_panel() + panel][block].unpack(lane(), weights[panel]);
+        readers[panel].next(stage.weights[warp_panel() + panel][block], weights[panel]);
     }
 #pragma unroll
     for (int octet = 0; octet < WARP_OCTETS; octet++) {
@@ -109,8 +119,7 @@ INLINE void accumulate(const Stage& stage, int block, Sums& sums) {
 }
 
 INLINE void start_from_bias(Matrix matrix, u32 first_panel, Sums& sums) {
-    const void* end =
-        static_cast<const Weights*>(matrix.weights) + u64(matrix.panels) * matrix.blocks;
+    const void* end = panel_start(matrix, matrix.panels);
 #pragma unroll
     for (int index = 0; index < WARP_PANELS; index++) {
         const u32 panel = min(first_panel + index, matrix.panels - 1);
@@ -133,9 +142,8 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
 #pragma unroll
     for (int own = 0; own < Feeder::OWN_PANELS; own++) {
         const u64 panel = min(first_panel + own * WARPS + warp(), matrix.panels - 1);
-        const Weights* weights = static_cast<const Weights*>(matrix.weights);
         feeder.panels[own] =
-            reinterpret_cast<const Chunk*>(weights + panel * matrix.blocks) + lane();
+            panel_start(matrix, panel) + Reader<BITS>::HEADER_BYTES / sizeof(Chunk) + lane();
     }
 #pragma unroll
     for (int own = 0; own < Feeder::OWN_ROWS; own++) {
@@ -146,6 +154,12 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
 
     auto& stages = shared_memory<Stage[STAGES]>();
     const bool has_tokens = warp_token() < tokens;
+    Readers readers;
+#pragma unroll
+    for (int own = 0; own < WARP_PANELS; own++) {
+        const u32 panel = min(first_panel + warp_panel() + own, matrix.panels - 1);
+        readers[own].start(reinterpret_cast<const Header*>(panel_start(matrix, panel)));
+    }
     Sums sums = {};
     if (matrix.has_bias) start_from_bias(matrix, first_panel + warp_panel(), sums);
     for (int step = 0; step < STAGES - 1; step++) feeder.fetch_next(stages[step]);
@@ -154,14 +168,16 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
         // Also ends all reads of the spent stage.
         __syncthreads();
         // The tensor cores get work before the copies are issued.
-        if (has_tokens) accumulate(stages[now], 0, sums);
+        if (has_tokens) accumulate(stages[now], 0, readers, sums);
         feeder.fetch_next(stages[spent]);
         if (has_tokens && left >= STAGE_BLOCKS) {
 #pragma unroll
-            for (int block = 1; block < STAGE_BLOCKS; block++) accumulate(stages[now], block, sums);
+            for (int block = 1; block < STAGE_BLOCKS; block++)
+                accumulate(stages[now], block, readers, sums);
         } else if (has_tokens && STAGE_BLOCKS > 2) {
 #pragma unroll 1
-            for (int block = 1; block < left; block++) accumulate(stages[now], block, sums);
+            for (int block = 1; block < left; block++)
+                accumulate(stages[now], block, readers, sums);
         }
         spent = now;
         now = now == STAGES - 1 ? 0 : now + 1;
@@ -193,8 +209,7 @@ KERNEL(product, Product) {
     const u32 first = blockIdx.y / a.heads * TOKENS, head = blockIdx.y % a.heads;
     // Each head starts at an even panel.
     Matrix matrix = a.matrix;
-    const u64 skipped = u64(head) * (matrix.panels + matrix.panels % 2) * matrix.blocks;
-    matrix.weights = static_cast<const Weights*>(matrix.weights) + skipped;
+    matrix.weights = panel_start(matrix, u64(head) * (matrix.panels + matrix.panels % 2));
     const auto input_row = [&](u32 token) { return (first + token) * a.heads + head; };
     multiply(a, matrix, min(a.rows - first, u32(TOKENS)), input_row, [&](u32 token) {
         float* out = static_cast<float*>(a.out) + u64(input_row(token)) * a.out_stride;

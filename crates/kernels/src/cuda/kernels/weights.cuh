@@ -9,8 +9,10 @@
 
 constexpr int PANEL_ROWS = 16;
 constexpr int LANE_PAIRS = 8;
-// A format goes by its bits, and this one by those beside the sign.
-constexpr int MXFP4 = 3;
+// A format goes by its bits: MXFP4 by those beside the sign, ASTC by its levels, and a palette by
+// its bits plus a constant.
+constexpr int MXFP4 = 3, ASTC = 6, PALETTE = 32;
+constexpr u32 MINUS_ZERO = 0x80008000;
 
 struct Matrix {
     const void* weights;
@@ -23,6 +25,15 @@ struct Matrix {
 };
 
 INLINE u32 pair_column(int pair, u32 lane) { return 8 * (pair / 2) + 2 * (lane % 4); }
+
+// The first and third byte, in two's complement, as bf16.
+INLINE u32 signed_bytes(u32 bits) {
+    // The low seven bits of 128 count in ones, and the sign bit turns the 128 that is taken away
+    // into 256.
+    constexpr u32 AT_128 = 0x43004300, MINUS_ONE = 0xbf80bf80;
+    const u32 offset = mask_into(bits, 0x00800080, AT_128);
+    return fma_bf16_pairs(offset, MINUS_ONE, mask_into(bits, 0x007f007f, AT_128));
+}
 
 // Pairs are in order of p, each with its first value in the low half of a word.
 template <int BITS_PER_WEIGHT>
@@ -39,8 +50,7 @@ struct WeightBlock {
 
     INLINE void unpack(u32 lane, u32 (&pairs)[LANE_PAIRS]) const {
         // In bf16, the low seven bits of 128 count in ones.
-        constexpr u32 AT_128 = 0x43004300, MINUS_136 = 0xc308c308;
-        constexpr u32 ONE = 0x3f803f80, MINUS_ONE = 0xbf80bf80, MINUS_ZERO = 0x80008000;
+        constexpr u32 AT_128 = 0x43004300, MINUS_136 = 0xc308c308, ONE = 0x3f803f80;
         const Levels own = levels[lane];
         const u32 both = scales[lane / 4];
         const u32 row_scales[2] = {__byte_perm(both, 0, 0x1010), __byte_perm(both, 0, 0x3232)};
@@ -51,9 +61,7 @@ struct WeightBlock {
             if constexpr (BITS_PER_WEIGHT == 4) {
                 level = fma_bf16_pairs(mask_into(bits, 0x000f000f, AT_128), ONE, MINUS_136);
             } else {
-                // The sign bit turns the 128 that is taken away into 256.
-                u32 offset = mask_into(bits, 0x00800080, AT_128);
-                level = fma_bf16_pairs(offset, MINUS_ONE, mask_into(bits, 0x007f007f, AT_128));
+                level = signed_bytes(bits);
             }
             pairs[p] = fma_bf16_pairs(level, row_scales[p % 2], MINUS_ZERO);
         }
@@ -80,7 +88,7 @@ struct WeightBlock<MXFP4> {
 
     INLINE void unpack(u32 lane, u32 (&pairs)[LANE_PAIRS]) const {
         // A code's bits at the lowest end of a bf16's range are its value over this.
-        constexpr u32 TWO_TO_126 = 0x7e807e80, MINUS_ZERO = 0x80008000;
+        constexpr u32 TWO_TO_126 = 0x7e807e80;
         const auto own = levels[lane];
         const u32 scales[2] = {exponents[lane / 4][0] * 0x00800080u,
                                exponents[lane / 4][1] * 0x00800080u};

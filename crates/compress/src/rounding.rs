@@ -1,0 +1,149 @@
+//! Rounds a matrix column by column, and lets later columns make up for the errors of earlier
+//! ones, as GPTQ does.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use anyhow::Result;
+use ndarray::linalg::general_mat_mul;
+use ndarray::{Array1, Array2, Axis, s};
+use trackyard_kernels::{CodedRow, Form, Tensor, WeightFormat};
+use trackyard_model::Recovery;
+
+use crate::grid::{Grid, LANES, Lanes, inverse};
+use crate::linear::main_directions;
+use crate::palette;
+
+pub(crate) struct Rounded<'a> {
+    form: Form,
+    rows: Vec<CodedRow>,
+    /// Columns by rows: each weight less its rounded value.
+    errors: Array2<f32>,
+    factor: Option<&'a Array2<f32>>,
+}
+
+/// What one span of [`LANES`] rows needs. Each entry is a column.
+struct Span<'a> {
+    columns: Range<usize>,
+    /// The weights, and those with the feedback from earlier spans.
+    exact: Vec<Lanes>,
+    wanted: Vec<Lanes>,
+    importance: &'a [f32],
+    /// How much of each earlier column's error each one takes on.
+    feedback: Option<&'a Array2<f32>>,
+}
+
+impl Span<'_> {
+    /// Leaves the errors in `exact`.
+    fn round(&mut self, grid: &Grid, index: usize, rows: &mut [CodedRow]) {
+        let mut fit = grid.search(&self.wanted, self.importance);
+        for (lane, row) in rows.iter_mut().enumerate() {
+            row.spans[index] = grid.snap(&mut fit.offset[lane], &mut fit.scale[lane]);
+        }
+        let inverses = fit.scale.map(inverse);
+        for (at, column) in self.columns.clone().enumerate() {
+            let mut wanted = self.wanted[at];
+            if let Some(feedback) = self.feedback {
+                for (earlier, errors) in self.exact[..at].iter().enumerate() {
+                    let share = feedback[[at, self.columns.start + earlier]];
+                    wanted = from_fn(|lane| wanted[lane] + share * errors[lane]);
+                }
+            }
+            let levels = grid.nearest(&wanted, &fit.offset, &inverses);
+            self.exact[at] = from_fn(|lane| {
+                self.exact[at][lane] - fit.offset[lane] - fit.scale[lane] * levels[lane]
+            });
+            rows.iter_mut()
+                .zip(grid.codes(&levels))
+                .for_each(|(row, code)| row.codes[column] = code);
+        }
+    }
+}
+
+fn lanes_of(row: &[f32], group: usize) -> Lanes {
+    row.as_chunks().0[group]
+}
+
+impl<'a> Rounded<'a> {
+    /// `factor` is what [`crate::linear::Moments::factor`] gives.
+    pub fn new(
+        matrix: &Array2<f32>,
+        format: WeightFormat,
+        factor: Option<&'a Array2<f32>>,
+    ) -> Self {
+        let grid =
+            if format.is_palette() { palette::learn(matrix, format) } else { Grid::new(format) };
+        let (width, padded) = (matrix.ncols(), matrix.nrows().next_multiple_of(LANES));
+        let mut rows = vec![CodedRow::new(format, width); matrix.nrows()];
+        // A column holds its weights until it is rounded.
+        let (mut errors, mut scales) = (Array2::zeros((width, padded)), Array1::zeros(padded));
+        for (index, (row, weights)) in rows.iter_mut().zip(matrix.rows()).enumerate() {
+            (row.scale, row.palette) = (grid.row_scale(&weights.to_vec()), grid.palette());
+            scales[index] = row.scale.to_f32();
+        }
+        errors.slice_mut(s![.., ..matrix.nrows()]).assign(&matrix.t());
+        errors *= &scales.mapv(inverse);
+
+        for (index, first) in (0..width).step_by(format.span()).enumerate() {
+            let columns = first..width.min(first + format.span());
+            let own = factor.map_or(Array1::ones(columns.len()), |it| {
+                it.diag().slice(s![columns.clone()]).to_owned()
+            });
+            let feedback = factor.map(|it| {
+                &it.slice(s![columns.clone(), ..columns.end]) / &own.view().insert_axis(Axis(1))
+            });
+            let mut wanted = errors.slice(s![columns.clone(), ..]).to_owned();
+            if let Some(feedback) = &feedback {
+                general_mat_mul(
+                    1.0,
+                    &feedback.slice(s![.., ..first]),
+                    &errors.slice(s![..first, ..]),
+                    1.0,
+                    &mut wanted,
+                );
+            }
+            let (importance, wanted) = ((&own * &own).to_vec(), wanted.into_raw_vec_and_offset().0);
+            let exact = &mut errors.as_slice_mut().unwrap_or_default()
+                [first * padded..columns.end * padded];
+            for (group, rows) in rows.chunks_mut(LANES).enumerate() {
+                let [from, wanted] = [&*exact, &wanted]
+                    .map(|all| all.chunks(padded).map(|row| lanes_of(row, group)).collect());
+                let mut span = Span {
+                    columns: columns.clone(),
+                    exact: from,
+                    wanted,
+                    importance: &importance,
+                    feedback: feedback.as_ref(),
+                };
+                span.round(&grid, index, rows);
+                exact
+                    .chunks_mut(padded)
+                    .zip(span.exact)
+                    .for_each(|(row, errors)| row.as_chunks_mut().0[group] = errors);
+            }
+        }
+        let errors = (errors * scales).slice_move(s![.., ..matrix.nrows()]);
+        Self { form: Form::Coded(format, grid.palette()), rows, errors, factor }
+    }
+
+    pub fn is_finite(&self) -> bool {
+        self.errors.sum().is_finite() && self.rows.iter().all(CodedRow::is_finite)
+    }
+
+    pub fn tensor(&self, rows: Range<usize>) -> Result<Tensor> {
+        let mut bytes = Vec::new();
+        self.rows[rows.clone()].iter().for_each(|row| row.write(&mut bytes));
+        Ok(Tensor::of_form(self.form, rows.len(), self.errors.nrows(), bytes)?)
+    }
+
+    /// Takes out the error in the directions of the output that have the most of it.
+    pub fn recovery(&self, rank: usize) -> Recovery {
+        let felt = self.factor.map(|factor| factor.dot(&self.errors));
+        let directions = main_directions(felt.as_ref().unwrap_or(&self.errors), rank);
+        let shrink = directions.dot(&self.errors.t());
+        Recovery {
+            shrink: shrink.iter().copied().collect(),
+            expand: directions.t().iter().copied().collect(),
+        }
+    }
+}

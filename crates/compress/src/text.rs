@@ -1,0 +1,28 @@
+//! Which parts of a text to calibrate with.
+
+use anyhow::{Result, ensure};
+
+const EXCERPT_TOKENS: usize = 512;
+/// About the fewest and the most that so many tokens take.
+const EXCERPT_BYTES: [usize; 2] = [2048, 8192];
+
+/// From all over the text, with at most `tokens` together. Only these parts are tokenized.
+pub fn excerpts(
+    text: &str,
+    (tokens, context_tokens): (usize, usize),
+    tokenize: impl Fn(&str) -> Result<Vec<u32>>,
+) -> Result<Vec<Vec<u32>>> {
+    let (text, each) = (text.trim(), EXCERPT_TOKENS.min(context_tokens).min(tokens));
+    let count = (tokens / each).min(text.len().div_ceil(EXCERPT_BYTES[0]));
+    let mut all = Vec::new();
+    for index in 0..count {
+        let [start, next] = [index, index + 1].map(|index| index * text.len() / count);
+        let [start, end] =
+            [start, next.min(start + EXCERPT_BYTES[1])].map(|at| text.floor_char_boundary(at));
+        let mut excerpt = tokenize(&text[start..end])?;
+        excerpt.truncate(each);
+        all.extend((excerpt.len() > 1).then_some(excerpt));
+    }
+    ensure!(!all.is_empty(), "it has too little text");
+    Ok(all)
+}

@@ -1,0 +1,64 @@
+//! Estimates with their 95% confidence intervals.
+
+use serde::Serialize;
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+const Z: f64 = 1.959_964;
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Estimate {
+    pub value: f64,
+    /// `None` where there is too little to tell.
+    pub interval: Option<[f64; 2]>,
+}
+
+impl Estimate {
+    /// Of independent samples, by Student's t.
+    pub(crate) fn mean(samples: &[f64]) -> Self {
+        let count = samples.len() as f64;
+        let value = samples.iter().sum::<f64>() / count;
+        let variance = samples.iter().map(|it| (it - value).powi(2)).sum::<f64>() / (count - 1.0);
+        let t = StudentsT::new(0.0, 1.0, count - 1.0).ok().map(|it| it.inverse_cdf(0.975));
+        let half = t.map(|t| t * (variance / count).sqrt());
+        Self { value, interval: half.map(|half| [value - half, value + half]) }
+    }
+
+    /// With Wilson's interval.
+    pub(crate) fn share(hits: usize, count: usize) -> Self {
+        let (value, count) = (hits as f64 / count as f64, count as f64);
+        let (centre, spread) =
+            (value + Z * Z / (2.0 * count), value * (1.0 - value) + Z * Z / (4.0 * count));
+        let ends = [-Z, Z].map(|z| (centre + z * (spread / count).sqrt()) / (1.0 + Z * Z / count));
+        Self { value, interval: Some(ends) }.map(|share| share.clamp(0.0, 1.0))
+    }
+
+    /// Of two shares on the same problems, with the interval of Agresti and Min.
+    pub(crate) fn paired(wins: usize, losses: usize, count: usize) -> Self {
+        let (gain, split, more) =
+            (wins as f64 - losses as f64, (wins + losses + 1) as f64, count as f64 + 2.0);
+        let ends = [-Z, Z].map(|z| (gain + z * (split - gain * gain / more).sqrt()) / more);
+        Self { value: gain / count as f64, interval: Some(ends) }.map(|it| it.clamp(-1.0, 1.0))
+    }
+
+    /// `change` must keep the order of values.
+    pub(crate) fn map(self, change: impl Fn(f64) -> f64) -> Self {
+        Self { value: change(self.value), interval: self.interval.map(|ends| ends.map(&change)) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn intervals_are_the_published_ones() {
+        let ends = |it: Estimate| it.interval.map(|ends| ends.map(|end| (end * 1e4).round()));
+        // Newcombe 1998, table II.
+        assert_eq!(ends(Estimate::share(81, 263)), Some([2553.0, 3662.0]));
+        assert_eq!(ends(Estimate::share(0, 20)), Some([0.0, 1611.0]));
+        // With two degrees of freedom, t is 4.3027.
+        assert_eq!(ends(Estimate::mean(&[1.0, 2.0, 3.0])), Some([-4841.0, 44841.0]));
+        assert_eq!(ends(Estimate::mean(&[1.0])), None);
+        assert_eq!(ends(Estimate::paired(16, 8, 86)), Some([-188.0, 2006.0]));
+    }
+}

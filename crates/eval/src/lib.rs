@@ -1,0 +1,35 @@
+//! Measures a model's quality, alone or against a reference. `docs/evaluation.md` has the methods.
+
+mod answers;
+mod echoes;
+mod files;
+mod intervals;
+mod predictions;
+mod retrieval;
+mod task;
+
+use anyhow::Result;
+use serde::Serialize;
+use serde_json::Value;
+
+pub use self::echoes::Echoes;
+pub use self::files::read_text;
+pub use self::intervals::Estimate;
+pub use self::predictions::{Chunking, Prediction, Tally};
+pub use self::task::{Outcome, Task};
+
+/// An OpenAI-compatible API, and one of its models.
+pub trait Server {
+    /// Sets the body's `model`.
+    fn post(&self, path: &str, body: Value) -> impl Future<Output = Result<Value>>;
+}
+
+#[derive(Serialize)]
+pub struct Figure {
+    pub task: String,
+    pub measure: &'static str,
+    #[serde(flatten)]
+    pub estimate: Estimate,
+    /// Of tokens or problems.
+    pub count: usize,
+}

@@ -1,0 +1,237 @@
+//! Each weight format's product of one block, which unpacks the weights in registers.
+#![allow(clippy::needless_range_loop, reason = "indices name registers")]
+
+use std::array::from_fn;
+
+use bytemuck::{Pod, cast};
+
+use super::blocks::{
+    AstcBlock, Bf16Block, Header, Mxfp4Block, PaletteBlock, Planes, Q4Block, Q8Block,
+};
+use super::simd::{LANES, NARROW_OFFSET, Simd};
+use crate::format::{BLOCK, MXFP4_LEVELS};
+use crate::operand::Int8Block;
+use crate::{Operand, astc};
+
+/// What a panel's codes are looked up in.
+type Tables<S> = [<S as Simd>::Words; 2];
+/// A block's index, the block of each panel, and each panel's tables.
+type Step<'a, S, B, const P: usize> = (usize, [&'a B; P], &'a mut [Tables<S>; P]);
+type Tile<S, const P: usize, const R: usize> = [[<S as Simd>::F32; R]; P];
+
+pub(super) trait Input: Sized {
+    fn row(input: &Operand, row: usize) -> &[Self];
+}
+
+impl Input for [f32; BLOCK] {
+    #[inline(always)]
+    fn row(input: &Operand, row: usize) -> &[Self] {
+        input.float_row(row)
+    }
+}
+
+impl Input for Int8Block {
+    #[inline(always)]
+    fn row(input: &Operand, row: usize) -> &[Self] {
+        input.integer_row(row)
+    }
+}
+
+pub(super) trait Multiply: Pod {
+    type Input: Input;
+
+    /// Those to start a panel with.
+    #[inline(always)]
+    fn tables<S: Simd>(simd: S, _: Option<&Header>) -> Tables<S> {
+        [simd.words(0); 2]
+    }
+
+    /// Adds one block's products to a tile of `P` panels by `R` rows. Blocks come in order.
+    fn accumulate<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        step: Step<S, Self, P>,
+        rows: [&Self::Input; R],
+        sums: &mut Tile<S, P, R>,
+    );
+}
+
+impl Multiply for Bf16Block {
+    type Input = [f32; BLOCK];
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        (_, weights, _): Step<S, Self, P>,
+        rows: [&Self::Input; R],
+        sums: &mut Tile<S, P, R>,
+    ) {
+        for pair in 0..BLOCK / 2 {
+            for panel in 0..P {
+                let columns = simd.load_bf16_pairs(&weights[panel].pairs[pair]);
+                for half in 0..2 {
+                    for row in 0..R {
+                        let value = simd.splat(rows[row][2 * pair + half]);
+                        sums[panel][row] = simd.fma(columns[half], value, sums[panel][row]);
+                    }
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn add_scaled<S: Simd, const R: usize>(
+    simd: S,
+    (dots, scales): ([S::F32; R], S::F32),
+    rows: [&Int8Block; R],
+    sums: &mut [S::F32; R],
+) {
+    for row in 0..R {
+        sums[row] = simd.fma(dots[row], simd.mul(scales, simd.splat(rows[row].scale)), sums[row]);
+    }
+}
+
+macro_rules! multiply_levels {
+    ($block:ty, $dot:ident) => {
+        impl Multiply for $block {
+            type Input = Int8Block;
+
+            #[inline(always)]
+            fn accumulate<S: Simd, const P: usize, const R: usize>(
+                simd: S,
+                (_, weights, _): Step<S, Self, P>,
+                rows: [&Int8Block; R],
+                sums: &mut Tile<S, P, R>,
+            ) {
+                let dots = simd.$dot(weights, rows);
+                for panel in 0..P {
+                    let scales = simd.load_f16(&weights[panel].scales);
+                    add_scaled(simd, (dots[panel], scales), rows, &mut sums[panel]);
+                }
+            }
+        }
+    };
+}
+multiply_levels!(Q8Block, dot_q8);
+multiply_levels!(Q4Block, dot_q4);
+
+#[inline(always)]
+fn narrow_table<S: Simd>(levels: [i8; 16]) -> S::Words {
+    cast([levels.map(|level| level.wrapping_add(NARROW_OFFSET)); 4])
+}
+
+#[inline(always)]
+fn dot_looked_up<S: Simd, const BITS: usize, const R: usize>(
+    simd: S,
+    (codes, table): (&Planes<BITS>, S::Words),
+    rows: [&Int8Block; R],
+) -> [S::F32; R] {
+    let mut levels = [table; 8];
+    for group in 0..8 {
+        levels[group] = simd.look_up(table, codes.group(simd, group));
+    }
+    simd.dot_narrow(levels, rows)
+}
+
+impl Multiply for Mxfp4Block {
+    type Input = Int8Block;
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        (_, weights, _): Step<S, Self, P>,
+        rows: [&Int8Block; R],
+        sums: &mut Tile<S, P, R>,
+    ) {
+        for panel in 0..P {
+            let Self { codes, exponents } = weights[panel];
+            let dots = dot_looked_up(simd, (codes, narrow_table::<S>(MXFP4_LEVELS)), rows);
+            let mut scales = [0.0; LANES];
+            for (scale, &exponent) in scales.iter_mut().zip(exponents) {
+                *scale = f32::from_bits(u32::from(exponent) << 23);
+            }
+            add_scaled(simd, (dots, simd.load(&scales)), rows, &mut sums[panel]);
+        }
+    }
+}
+
+impl<const BITS: usize> Multiply for PaletteBlock<BITS> {
+    type Input = Int8Block;
+
+    #[inline(always)]
+    fn tables<S: Simd>(_: S, header: Option<&Header>) -> Tables<S> {
+        let palette = header.map(|header| header.palette).unwrap_or_default();
+        [narrow_table::<S>(palette.levels), cast([palette.multipliers; 4])]
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        (_, weights, tables): Step<S, Self, P>,
+        rows: [&Int8Block; R],
+        sums: &mut Tile<S, P, R>,
+    ) {
+        for panel in 0..P {
+            let (Self { codes, multipliers }, [levels, table]) = (weights[panel], tables[panel]);
+            let dots = dot_looked_up(simd, (codes, levels), rows);
+            let (mut both, mut indices) = (u64::from_le_bytes(*multipliers), [[0; 4]; 2]);
+            for half in &mut indices {
+                (*half, both) = ([both; 4], both >> 4);
+            }
+            let own: [u32; LANES] = from_fn(|lane| lane as u32 % 8);
+            let indices = simd.and(simd.look_up(cast(indices), cast(own)), simd.words(0xf));
+            let scales = simd.signed_low_bytes(simd.look_up(table, indices));
+            add_scaled(simd, (dots, scales), rows, &mut sums[panel]);
+        }
+    }
+}
+
+/// Each lane's six levels, as [`astc::luminance`] has them: four in one word and two in another.
+#[inline(always)]
+fn astc_tables<S: Simd>(simd: S, endpoints: &[u16; LANES]) -> Tables<S> {
+    let (both, fields) = (simd.widen(endpoints), simd.words(0x00ff_00ff));
+    // Two fields of 16 bits work on a level and its mirror image at once.
+    let ends = simd.and(simd.xor(both, simd.shift_left(both, 8)), fields);
+    let swapped = simd.xor(simd.shift_left(ends, 16), simd.shift_right(ends, 16));
+    let mut inner = [ends; 2];
+    for (levels, &share) in inner.iter_mut().zip(&astc::SHARES[1..]) {
+        let mixed = simd.add_words(simd.times(ends, 64 - share), simd.times(swapped, share));
+        let carry = simd.shift_right(simd.add_words(mixed, simd.words(0x0020_0020)), 8);
+        *levels =
+            simd.and(simd.shift_right(simd.add_words(mixed, simd.and(carry, fields)), 6), fields);
+    }
+    // Levels 0, 1, 5 and 4; and 2 and 3. Flipping the top bit takes the zero point away.
+    let outer = simd.xor(ends, simd.shift_left(inner[0], 8));
+    [simd.xor(outer, simd.words(0x8080_8080)), simd.xor(inner[1], simd.words(0x8080_8080))]
+}
+
+impl Multiply for AstcBlock {
+    type Input = Int8Block;
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        (index, weights, tables): Step<S, Self, P>,
+        rows: [&Int8Block; R],
+        sums: &mut Tile<S, P, R>,
+    ) {
+        // Each code's byte in the first table, or with the top bit in the second.
+        const PLACES: [u8; 16] = [0, 1, 0x80, 0x82, 3, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+        let own: [u32; LANES] = from_fn(|lane| lane as u32 % 4 * 0x0404_0404);
+        for panel in 0..P {
+            let spans = [tables[panel], astc_tables(simd, &weights[panel].endpoints)];
+            let mut levels = [simd.words(0); 8];
+            for group in 0..8 {
+                let [first, second] = spans[usize::from(group >= index % 9)];
+                let places =
+                    simd.look_up(cast([PLACES; 4]), weights[panel].codes.group(simd, group));
+                let places = simd.xor(places, cast(own));
+                let second = simd.look_up(second, simd.xor(places, simd.words(0x8080_8080)));
+                levels[group] = simd.xor(simd.look_up(first, places), second);
+            }
+            tables[panel] = spans[1];
+            let [dots] = simd.dot_q8([&Q8Block { groups: cast(levels), scales: [0; LANES] }], rows);
+            add_scaled(simd, (dots, simd.splat(1.0)), rows, &mut sums[panel]);
+        }
+    }
+}

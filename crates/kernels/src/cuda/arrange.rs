@@ -1,0 +1,80 @@
+//! Lays coded rows out as `weights.cuh` has them. The GPU rounds floats itself, in `pack.cu`.
+
+use half::{bf16, f16};
+
+use crate::format::{BLOCK, PANEL_ROWS};
+use crate::tensor::{RowReader, Source};
+use crate::{CodedRow, Error, MatrixShape, Result, WeightFormat};
+
+/// Words that start as zeros.
+struct Bits<'a>(&'a mut [u32]);
+
+impl Bits<'_> {
+    fn put(&mut self, first_bit: usize, value: impl Into<u32>) {
+        self.0[first_bit / 32] |= value.into() << (first_bit % 32);
+    }
+
+    /// `side` is 0 for rows g, and 1 for rows g + 8.
+    fn put_code(
+        &mut self,
+        format: WeightFormat,
+        (g, side): (usize, usize),
+        column: usize,
+        code: u8,
+    ) {
+        let (lane, step, second) = (4 * g + column % 8 / 2, column / 8, column % 2);
+        let (bits, pair) = (format.code_bits(), 2 * step + side);
+        let nibble = 4 * (step % 2 + 2 * second + 4 * (step / 2));
+        if !format.has_row_scales() {
+            let (word, place) = (pair * bits / 16, pair * bits % 16);
+            self.put(16 * bits * lane + 32 * word + place + 16 * second, code);
+        } else if bits == 4 {
+            self.put(64 * lane + 32 * side + nibble, code);
+        } else {
+            self.put(32 * lane + nibble + 2 * side, code & 3);
+            if bits == 3 {
+                self.put(32 * (32 + lane / 2) + nibble + 2 * (lane % 2) + side, code >> 2);
+            }
+        }
+    }
+
+    fn put_row(&mut self, row: &CodedRow, (g, side): (usize, usize)) {
+        let (format, place) = (row.format, 2 * g + side);
+        let (header, blocks) = self.0.split_at_mut(format.header_bytes() / 4);
+        if format.has_row_scales() {
+            Bits(header).put(16 * place, row.scale.to_bits());
+            bytemuck::cast_slice_mut(&mut header[PANEL_ROWS / 2..])
+                .copy_from_slice(bytemuck::bytes_of(&row.palette));
+        }
+        for (index, block) in blocks.chunks_exact_mut(format.block_bytes() / 4).enumerate() {
+            let (mut block, (codes, span)) = (Bits(block), row.block(index));
+            for (column, &code) in codes.iter().enumerate() {
+                block.put_code(format, (g, side), column, code);
+            }
+            let span = match format {
+                WeightFormat::Q8 | WeightFormat::Q4 => {
+                    bf16::from_f32(f16::from_bits(span).to_f32()).to_bits()
+                }
+                // Here, levels do not count halves.
+                WeightFormat::Mxfp4 => span + 1,
+                _ => span,
+            };
+            block.put(PANEL_ROWS * BLOCK * format.code_bits() + format.span_bits() * place, span);
+        }
+    }
+}
+
+/// Whole panels.
+pub(super) fn arrange(shape: MatrixShape, sources: &[Source]) -> Result<Vec<u32>> {
+    let MatrixShape { columns, format, .. } = shape;
+    let (mut reader, words) = (RowReader::new(format, columns), format.panel_bytes(columns) / 4);
+    let mut panels = vec![0; sources.len().div_ceil(PANEL_ROWS) * words];
+    for (panel, sources) in panels.chunks_mut(words).zip(sources.chunks(PANEL_ROWS)) {
+        for (at, source) in sources.iter().enumerate() {
+            let Some((tensor, index)) = *source else { continue };
+            let row = reader.coded(tensor, index).ok_or(Error::NonFinite(format.name()))?;
+            Bits(panel).put_row(row, (at % 8, at / 8));
+        }
+    }
+    Ok(panels)
+}

@@ -1,0 +1,119 @@
+//! `trackyard eval`
+
+mod subject;
+mod whole;
+
+use std::io::{Write, stdout};
+
+use anyhow::{Context, Result};
+use indicatif::ProgressBar;
+use serde_json::json;
+use trackyard_eval::{Chunking, Echoes, Figure, Outcome, Task, read_text};
+
+use self::subject::{Connection, Subject};
+use crate::client::printable;
+use crate::flags::{Eval, Tasks};
+use crate::table::table;
+
+const RETRIEVAL_PROBLEMS: usize = 20;
+
+impl Tasks {
+    fn read(&self) -> Result<Vec<Task>> {
+        let tasks = self.gsm8k.iter().map(|path| Task::gsm8k(path));
+        let tasks = tasks.chain(self.mgsm.iter().map(|path| Task::mgsm(path)));
+        let tasks = tasks.chain(self.mmlu.iter().map(|path| Task::mmlu(path)));
+        let (mut tasks, limit) =
+            (tasks.collect::<Result<Vec<_>>>()?, self.limit.map(|it| it.get().into()));
+        tasks.iter_mut().for_each(|task| task.limit(limit.unwrap_or(usize::MAX)));
+        if let Some(text) = self.retrieval.as_deref().map(read_text).transpose()? {
+            for tokens in &self.retrieval_tokens {
+                let task = Task::retrieval(
+                    &text,
+                    tokens.get() as usize,
+                    limit.unwrap_or(RETRIEVAL_PROBLEMS),
+                );
+                tasks.push(task.context("--retrieval")?);
+            }
+        }
+        Ok(tasks)
+    }
+
+    fn chunking(&self) -> Chunking {
+        Chunking { count: self.chunks.get(), tokens: self.chunk_length.into() }
+    }
+
+    /// All that takes an API.
+    async fn ask(
+        &self,
+        server: &Connection,
+        text: Option<&str>,
+        tasks: &[Task],
+    ) -> Result<Replies> {
+        let mut replies = Replies::default();
+        if let Some(text) = text {
+            replies.echoes =
+                Some(Echoes::ask(server, text, self.chunking(), self.top_logprobs).await?);
+        }
+        for task in tasks {
+            tracing::info!("asking {} for {}: {} problems", server.name(), task.name, task.size());
+            let (bar, limits) = (
+                ProgressBar::new(task.size() as u64),
+                (self.streams.get().into(), self.max_tokens.get()),
+            );
+            replies.outcomes.push(task.run(server, limits, || bar.inc(1)).await?);
+        }
+        Ok(replies)
+    }
+}
+
+#[derive(Default)]
+struct Replies {
+    echoes: Option<Echoes>,
+    outcomes: Vec<Vec<Outcome>>,
+}
+
+fn describe(figures: &[Figure]) -> String {
+    let row = |Figure { task, measure, estimate, count }: &Figure| {
+        let interval = estimate.interval.map(|[low, high]| format!("{low:.4} to {high:.4}"));
+        [
+            printable(task),
+            (*measure).into(),
+            format!("{:.4}", estimate.value),
+            interval.unwrap_or_default(),
+            count.to_string(),
+        ]
+    };
+    table(["TASK", "MEASURE", "VALUE", "95% INTERVAL", "COUNT"], figures.iter().map(row))
+}
+
+pub async fn run(flags: Eval) -> Result<()> {
+    // A file that cannot be read is found before any work is done.
+    let (tasks, mut text) =
+        (flags.tasks.read()?, flags.tasks.text.as_deref().map(read_text).transpose()?);
+    let (subjects, mut tally) = (Subject::all(&flags).await?, None);
+    if let Some(local) = subjects.iter().map(Subject::checkpoint).collect::<Option<Vec<_>>>()
+        && let Some(text) = text.take()
+    {
+        tally = Some(whole::tally(&local, &text, flags.tasks.chunking(), &flags.compute).await?);
+    }
+    // One after the other, so that two models never need memory together.
+    let mut replies = Vec::new();
+    for subject in subjects.iter().filter(|_| text.is_some() || !tasks.is_empty()) {
+        let ask =
+            async |server: &Connection| flags.tasks.ask(server, text.as_deref(), &tasks).await;
+        replies.push(subject.with_server(&flags, ask).await?);
+    }
+    let reference = replies.get(1);
+    if let Some(echoes) = replies.first().and_then(|own| own.echoes.as_ref()) {
+        tally = Some(echoes.tally(reference.and_then(|it| it.echoes.as_ref()))?);
+    }
+    let mut figures = tally.map_or(Vec::new(), |tally| tally.figures("text"));
+    for (index, task) in tasks.iter().enumerate() {
+        figures.extend(
+            task.figures(&replies[0].outcomes[index], reference.map(|it| &it.outcomes[index][..])),
+        );
+    }
+    let report =
+        if flags.json { format!("{:#}", json!({"figures": figures})) } else { describe(&figures) };
+    Ok(writeln!(stdout(), "{report}")?)
+}

@@ -1,0 +1,155 @@
+//! What is measured: a server, or a model that this process serves for as long.
+
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use reqwest::StatusCode;
+use serde_json::Value;
+use tokio::sync::oneshot;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+use trackyard_model::{Checkpoint, Weights};
+
+use crate::client::{Client, printable};
+use crate::flags::{Api, Eval, Serve, Server};
+use crate::roles::serve_until;
+
+/// An answer is not streamed, and may wait behind long prompts.
+const SILENCE_LIMIT: Duration = Duration::from_secs(3600);
+/// After a 429, in seconds.
+const PAUSES: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
+const READY_POLL: Duration = Duration::from_millis(50);
+
+pub struct Connection {
+    client: Client,
+    model: Value,
+}
+
+impl Connection {
+    async fn open(server: Server, model: Option<String>) -> Result<Self> {
+        let model = match model {
+            Some(name) => name.into(),
+            None => Client::new(server.clone())?.model().await?,
+        };
+        ensure!(model.is_string(), "{} lists no model; name one", server.url);
+        Ok(Self { client: Client::with_silence_limit(server, SILENCE_LIMIT)?, model })
+    }
+
+    pub fn name(&self) -> String {
+        printable(self.model.as_str().unwrap_or_default())
+    }
+}
+
+impl trackyard_eval::Server for Connection {
+    async fn post(&self, path: &str, mut body: Value) -> Result<Value> {
+        body["model"] = self.model.clone();
+        let mut pauses = PAUSES.into_iter();
+        loop {
+            let reply = self.client.post(path, &body).await;
+            let is_busy = |error: &anyhow::Error| {
+                error.downcast_ref() == Some(&StatusCode::TOO_MANY_REQUESTS)
+            };
+            match pauses.next().filter(|_| reply.as_ref().is_err_and(is_busy)) {
+                Some(seconds) => sleep(Duration::from_secs(seconds)).await,
+                None => return reply?.json().await.context("the server's reply is not JSON"),
+            }
+        }
+    }
+}
+
+pub enum Subject {
+    Remote(Connection),
+    Local(Box<Checkpoint>),
+}
+
+fn local_flags(checkpoint: &Checkpoint, flags: &Eval) -> Serve {
+    let api = Api {
+        model: checkpoint.source.clone(),
+        revision: checkpoint.revision().map(String::from),
+        weights: Some(checkpoint.spec.weights),
+        tracks: 1,
+        served_model_name: None,
+        max_model_len: None,
+        host: Ipv4Addr::LOCALHOST.into(),
+        port: 0,
+        api_key: None,
+        vllm_metrics: false,
+        adapter: Vec::new(),
+        admin_key: None,
+        guard: Default::default(),
+    };
+    Serve {
+        api,
+        expert_nodes: 0,
+        expert_device: None,
+        compute: flags.compute.clone(),
+        scheduling: flags.scheduling.clone(),
+    }
+}
+
+impl Subject {
+    async fn remote(url: &str, api_key: &Option<String>, model: &Option<String>) -> Result<Self> {
+        let server = Server { url: url.into(), api_key: api_key.clone() };
+        Connection::open(server, model.clone()).await.map(Self::Remote)
+    }
+
+    async fn local(model: &str, asked: Option<Weights>, default: Weights) -> Result<Self> {
+        let mut found = Checkpoint::find(model, None, asked).await?;
+        if asked.is_none() && !found.spec.is_compressed() {
+            found = Checkpoint::pinned(&found.source, &found.pin, &found.config, Some(default))?;
+        }
+        Ok(Self::Local(found.into()))
+    }
+
+    /// The one to measure, and then any reference.
+    pub async fn all(flags: &Eval) -> Result<Vec<Self>> {
+        let mut all = vec![match &flags.url {
+            Some(url) => Self::remote(url, &flags.api_key, &flags.model).await?,
+            None => {
+                Self::local(flags.model.as_deref().unwrap_or_default(), flags.weights, Weights::Q8)
+                    .await?
+            }
+        }];
+        let other = &flags.reference;
+        if let Some(name) = &other.reference {
+            let reference = match name.contains("://") {
+                true => Self::remote(name, &other.reference_key, &other.reference_model).await,
+                false => Self::local(name, other.reference_weights, Weights::Bf16).await,
+            };
+            all.push(reference.context("--reference")?);
+        }
+        Ok(all)
+    }
+
+    pub fn checkpoint(&self) -> Option<&Checkpoint> {
+        if let Self::Local(checkpoint) = self { Some(checkpoint) } else { None }
+    }
+
+    pub async fn with_server<T>(
+        &self,
+        flags: &Eval,
+        work: impl AsyncFnOnce(&Connection) -> Result<T>,
+    ) -> Result<T> {
+        let checkpoint = match self {
+            Self::Remote(connection) => return work(connection).await,
+            Self::Local(checkpoint) => checkpoint,
+        };
+        let (stop, (sender, address)) = (CancellationToken::new(), oneshot::channel());
+        let serving = serve_until(local_flags(checkpoint, flags), |address| {
+            let _ = sender.send(address);
+            Ok(stop.clone())
+        });
+        let asking = async {
+            let _stop = stop.clone().drop_guard();
+            let server = Server { url: address.await?.to_string(), api_key: None };
+            let connection = Connection::open(server, Some(checkpoint.source.clone())).await?;
+            // A node that cannot start ends the other half.
+            while connection.client.get("/v1/cluster").await?["ready"] != true {
+                sleep(READY_POLL).await;
+            }
+            work(&connection).await
+        };
+        tokio::try_join!(biased; serving, asking).map(|((), result)| result)
+    }
+}

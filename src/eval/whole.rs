@@ -1,0 +1,68 @@
+//! Predictions over the whole vocabulary, which only models on this machine can give.
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use trackyard_api::TextModel;
+use trackyard_eval::{Chunking, Prediction, Tally};
+use trackyard_kernels::Device;
+use trackyard_model::{Checkpoint, Fetch, Model};
+use trackyard_track_node::Layerwise;
+
+use crate::devices::on_device;
+use crate::flags::Compute;
+
+/// That go through a layer each time that it is loaded.
+const TOKENS_AT_ONCE: usize = 1 << 15;
+
+fn measure<D: Device>(
+    device: Arc<D>,
+    models: &[Arc<Model>],
+    chunks: &[Vec<u32>],
+    chunking: Chunking,
+) -> Result<Tally> {
+    let mut tally = Tally::default();
+    for chunks in chunks.chunks(TOKENS_AT_ONCE / chunking.tokens) {
+        let run = |model: &Arc<Model>| {
+            tracing::info!("running {} chunks in {}", chunks.len(), model.spec.weights);
+            Layerwise::run(&device, model, chunks, None)
+        };
+        let mut runs = models.iter().map(run).collect::<Result<Vec<_>>>()?;
+        for (index, tokens) in chunks.iter().enumerate() {
+            let predict = |run: &mut Layerwise<D>| {
+                let rows =
+                    run.logprobs(index, chunking.scored())?.into_iter().zip(chunking.scored());
+                Ok(rows.map(|(all, at)| Prediction::Whole(all, tokens[at + 1])).collect())
+            };
+            let all = runs.iter_mut().map(predict).collect::<Result<Vec<Vec<_>>>>()?;
+            tally.add(&all[0], all.get(1).map(Vec::as_slice))?;
+        }
+    }
+    Ok(tally)
+}
+
+/// Of the first, against the second if there is one.
+pub async fn tally(
+    checkpoints: &[&Checkpoint],
+    text: &str,
+    chunking: Chunking,
+    compute: &Compute,
+) -> Result<Tally> {
+    let (mut models, mut cuts) = (Vec::new(), Vec::new());
+    for checkpoint in checkpoints {
+        let (vocabulary, limit) = (checkpoint.spec.vocab_size, checkpoint.spec.context_tokens);
+        ensure!(
+            chunking.tokens <= limit,
+            "--chunk-length is {}, but the model's limit is {limit}",
+            chunking.tokens
+        );
+        let tokenizer = TextModel::load(checkpoint.text_files().await?, vocabulary)?;
+        cuts.push((vocabulary, chunking.cut(text, |text| Ok(tokenizer.tokenize(text)?))?));
+        ensure!(
+            cuts.last() == cuts.first(),
+            "the model and the reference have different tokenizers"
+        );
+        models.push(Arc::new(checkpoint.weights(Fetch::WholeFiles).await?));
+    }
+    on_device!(compute.open()?.0, |device| measure(Arc::new(device), &models, &cuts[0].1, chunking))
+}
