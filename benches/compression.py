@@ -24,14 +24,12 @@ Row = dict[str, Any]
 # The flags of `compress`, and whether it gets the text.
 OURS = {
     "q8": ("--format=q8", False),
-    "q4, uncalibrated": ("--format=q4", False),
     "q4": ("--format=q4", True),
     "palette 3.7": ("--format=palette --bits=3.7", True),
     "palette 3.05": ("--format=palette --bits=3.05", True),
     "astc, rank 5": ("--format=astc --recovery-rank=5", True),
-    "astc, uncalibrated": ("--format=astc", False),
 }
-THEIRS = ["Q8_0", "Q4_K_M", "Q3_K_S"]
+THEIRS = ["Q4_K_M", "Q3_K_S"]
 # Each must decode as fast as the other.
 RACES = {"palette 3.7": "q4", "palette 3.05": "q4", "astc, rank 5": "q8"}
 

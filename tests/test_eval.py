@@ -137,6 +137,14 @@ def test_files_as_people_save_them(parrot, task, text, encoding, tmp_path):
         ("mgsm", '"Say 1\t1\nSay "2\t2\n', "utf-8", "line 1: a quotation mark"),
         ("mmlu", CSV + "Which?,1,2,3,A\n", "utf-8", "line 5: expected 6 fields"),
         ("mmlu", "Which?,1,2,3,4,E\n" + CSV, "utf-8", 'line 1: the answer "E"'),
+        ("mmlu", '"Q1,1,2,3,4,A\nQ2,1,2,3,4,B\n"Q3",1,2,3,4,C\n', "utf-8", "line 1: a quotation"),
+        (
+            "mmlu",
+            "0,Which?,1,2,3,4,A\n",
+            "utf-8",
+            "line 1: expected 6 fields (question, four choices, answer), found 7",
+        ),
+        ("gsm8k", json.dumps([*GSM8K, {}], indent=2), "utf-8", 'line 14: it has no "question"'),
         ("mmlu", "\n", "utf-8", "it has no problems"),
     ],
 )
@@ -183,6 +191,12 @@ def test_a_local_model_answers_problems(tmp_path):
     )
     assert re.search(r"gsm8k file +cut off +1.0000 +0.4385 to 1.0000 +3", result.stdout), result
     assert "paired difference" in result.stdout
+
+
+def test_a_late_failure_keeps_the_figures_so_far(parrot, tmp_path):
+    against = ("--reference", parrot.url, "--reference-model=dull")
+    result = run("eval", *parrot.flags, *against, "--mgsm", saved(tmp_path, TSV))
+    assert result.returncode == 1 and "wrong key" in result.stderr and "0.6667" in result.stdout
 
 
 def test_what_goes_wrong_is_named(parrot, tiny, tmp_path):

@@ -40,10 +40,9 @@ impl<'a, D: Device> Adapters<'a, D> {
         offered: &ShardSet,
         deadline: Instant,
     ) -> Result<()> {
-        let known: Vec<_> = self.watch.wanted.keys().copied().collect();
-        self.watch.follow(view, own, |_| false);
+        let dropped = self.watch.follow(view, own, |_| false);
         self.watch.wanted.retain(|_, wanted| wanted.record.has_experts);
-        for id in known.into_iter().filter(|id| !self.watch.wanted.contains_key(id)) {
+        for id in dropped {
             self.opened.remove(&id);
             self.whole.remove(&id);
             let shards = self.supply.parcels.shards.clone();

@@ -9,7 +9,7 @@ use futures::{FutureExt, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use trackyard_api::{AdapterName, Backend, EventStream};
-use trackyard_cluster::{Peer, Peers, Role};
+use trackyard_cluster::{Peer, Role};
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Spellings};
 
@@ -27,7 +27,6 @@ const RESUME_PAUSE: Duration = Duration::from_millis(100);
 type Ticket = Arc<()>;
 
 pub(crate) struct Tracks {
-    peers: Peers,
     catalog: Arc<Catalog>,
     /// An [`Order::Spell`].
     spell: Order,
@@ -51,14 +50,14 @@ impl Tracks {
         spellings: Spellings,
         admission: Arc<Admission>,
     ) -> Self {
-        let (peers, spell) = (catalog.peers.clone(), Order::Spell(spellings));
+        let spell = Order::Spell(spellings);
         let (context_tokens, tickets) = (served.context_tokens, Mutex::default());
-        Self { peers, catalog, spell, admission, context_tokens, tickets }
+        Self { catalog, spell, admission, context_tokens, tickets }
     }
 
     /// Leaves the groups that can run it.
     fn keep_holders(&self, id: u32, tracks: &mut Vec<Arc<Peer>>) -> Result<(), Failure> {
-        let (adapters, peers) = (self.catalog.current(), self.peers.peek());
+        let (adapters, peers) = (self.catalog.current(), self.catalog.peers.peek());
         let found = adapters.by_name.iter().find(|(_, record)| record.id() == id);
         // One that was removed under a request has expert parts if any node says so.
         let is_spread = || peers.with_role(Role::Expert).any(|it| it.member.adapters.contains(&id));
@@ -74,7 +73,7 @@ impl Tracks {
     }
 
     fn serving(&self) -> Vec<Arc<Peer>> {
-        let (peers, cut_off) = (self.peers.peek(), self.admission.cut_off.borrow());
+        let (peers, cut_off) = (self.catalog.peers.peek(), self.admission.cut_off.borrow());
         peers.leads().filter(|lead| !cut_off.contains(&lead.member.id)).cloned().collect()
     }
 

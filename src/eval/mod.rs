@@ -42,14 +42,13 @@ impl Tasks {
         Chunking { count: self.chunks.get(), tokens: self.chunk_length.into() }
     }
 
-    /// All that takes an API.
+    /// All that takes an API. What was finished stays in `replies` if the rest fails.
     async fn ask(
         &self,
         server: &Connection,
-        text: Option<&str>,
-        tasks: &[Task],
-    ) -> Result<Replies> {
-        let mut replies = Replies::default();
+        (text, tasks): (Option<&str>, &[Task]),
+        replies: &mut Replies,
+    ) -> Result<()> {
         if let Some(text) = text {
             replies.echoes =
                 Some(Echoes::ask(server, text, self.chunking(), self.top_logprobs).await?);
@@ -62,7 +61,7 @@ impl Tasks {
             );
             replies.outcomes.push(task.run(server, limits, || bar.inc(1)).await?);
         }
-        Ok(replies)
+        Ok(())
     }
 }
 
@@ -97,23 +96,30 @@ pub async fn run(flags: Eval) -> Result<()> {
         tally = Some(whole::tally(&local, &text, flags.tasks.chunking(), &flags.compute).await?);
     }
     // One after the other, so that two models never need memory together.
-    let mut replies = Vec::new();
-    for subject in subjects.iter().filter(|_| text.is_some() || !tasks.is_empty()) {
-        let ask =
-            async |server: &Connection| flags.tasks.ask(server, text.as_deref(), &tasks).await;
-        replies.push(subject.with_server(&flags, ask).await?);
+    let (mut replies, mut outcome) = (<[Replies; 2]>::default(), Ok(()));
+    for (subject, replies) in subjects.iter().zip(&mut replies) {
+        if outcome.is_ok() && (text.is_some() || !tasks.is_empty()) {
+            let ask = async |server: &Connection| {
+                flags.tasks.ask(server, (text.as_deref(), &tasks), replies).await
+            };
+            outcome = subject.with_server(&flags, ask).await;
+        }
     }
-    let reference = replies.get(1);
-    if let Some(echoes) = replies.first().and_then(|own| own.echoes.as_ref()) {
-        tally = Some(echoes.tally(reference.and_then(|it| it.echoes.as_ref()))?);
+    let [own, reference] = replies;
+    if let Some(echoes) = own.echoes {
+        tally = echoes.tally(reference.echoes.as_ref()).map_err(|cause| outcome = Err(cause)).ok();
     }
     let mut figures = tally.map_or(Vec::new(), |tally| tally.figures("text"));
-    for (index, task) in tasks.iter().enumerate() {
-        figures.extend(
-            task.figures(&replies[0].outcomes[index], reference.map(|it| &it.outcomes[index][..])),
-        );
+    for (index, (task, own)) in tasks.iter().zip(&own.outcomes).enumerate() {
+        figures.extend(task.figures(own, reference.outcomes.get(index).map(Vec::as_slice)));
     }
-    let report =
-        if flags.json { format!("{:#}", json!({"figures": figures})) } else { describe(&figures) };
-    Ok(writeln!(stdout(), "{report}")?)
+    if !figures.is_empty() {
+        let report = if flags.json {
+            format!("{:#}", json!({"figures": figures}))
+        } else {
+            describe(&figures)
+        };
+        writeln!(stdout(), "{report}")?;
+    }
+    outcome
 }

@@ -17,7 +17,8 @@ use crate::roles::serve_until;
 
 /// An answer is not streamed, and may wait behind long prompts.
 const SILENCE_LIMIT: Duration = Duration::from_secs(3600);
-/// After a 429, in seconds.
+const BUSY: [u16; 4] = [429, 502, 503, 504];
+/// After one of those, in seconds.
 const PAUSES: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
 const READY_POLL: Duration = Duration::from_millis(50);
 
@@ -48,7 +49,7 @@ impl trackyard_eval::Server for Connection {
         loop {
             let reply = self.client.post(path, &body).await;
             let is_busy = |error: &anyhow::Error| {
-                error.downcast_ref() == Some(&StatusCode::TOO_MANY_REQUESTS)
+                error.downcast_ref().is_some_and(|it: &StatusCode| BUSY.contains(&it.as_u16()))
             };
             match pauses.next().filter(|_| reply.as_ref().is_err_and(is_busy)) {
                 Some(seconds) => sleep(Duration::from_secs(seconds)).await,
@@ -104,6 +105,13 @@ impl Subject {
 
     /// The one to measure, and then any reference.
     pub async fn all(flags: &Eval) -> Result<Vec<Self>> {
+        let other = &flags.reference;
+        let is_url = other.reference.as_ref().is_some_and(|name| name.contains("://"));
+        ensure!(flags.url.is_none() || flags.weights.is_none(), "--weights is not for a --url");
+        ensure!(
+            !is_url || other.reference_weights.is_none(),
+            "--reference-weights is not for a URL"
+        );
         let mut all = vec![match &flags.url {
             Some(url) => Self::remote(url, &flags.api_key, &flags.model).await?,
             None => {
@@ -111,9 +119,8 @@ impl Subject {
                     .await?
             }
         }];
-        let other = &flags.reference;
         if let Some(name) = &other.reference {
-            let reference = match name.contains("://") {
+            let reference = match is_url {
                 true => Self::remote(name, &other.reference_key, &other.reference_model).await,
                 false => Self::local(name, other.reference_weights, Weights::Bf16).await,
             };

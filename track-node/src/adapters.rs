@@ -103,14 +103,13 @@ impl<D: Device> Keeper<D> {
         let (mut cluster, mut watch) = (self.node.cluster.clone(), AdapterWatch::default());
         loop {
             let (view, own) = (cluster.view(), self.node.member.borrow().clone());
-            let mut dropped: Vec<_> = watch.wanted.keys().copied().collect();
-            {
+            let dropped = {
                 let loaded = &mut *self.library.loaded.write();
                 let is_used = |id| loaded.get(&id).is_some_and(|it| Arc::strong_count(it) > 1);
-                watch.follow(&view, &own, is_used);
-                loaded.retain(|id, _| watch.wanted.contains_key(id));
-            }
-            dropped.retain(|id| !watch.wanted.contains_key(id));
+                let dropped = watch.follow(&view, &own, is_used);
+                loaded.retain(|id, _| !dropped.contains(id));
+                dropped
+            };
             if let Some(parts) = self.library.parts.clone().filter(|_| !dropped.is_empty()) {
                 let _ = spawn_blocking(move || dropped.iter().for_each(|id| parts.drop_parts(*id)))
                     .await;

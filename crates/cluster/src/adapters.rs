@@ -38,9 +38,14 @@ pub struct AdapterWatch {
 
 impl AdapterWatch {
     /// A removed adapter stays for as long as the lead of a group other than `node` has it, or
-    /// `is_used` says so. A missing record removes none.
-    pub fn follow(&mut self, view: &View, node: &Member, is_used: impl Fn(u32) -> bool) {
-        let Some(adapters) = &view.adapters else { return };
+    /// `is_used` says so. A missing record removes none. Returns those that are no longer wanted.
+    pub fn follow(
+        &mut self,
+        view: &View,
+        node: &Member,
+        is_used: impl Fn(u32) -> bool,
+    ) -> Vec<u32> {
+        let Some(adapters) = &view.adapters else { return Vec::new() };
         let is_ours = node.model.starts_with(&adapters.model);
         self.wanted.values_mut().for_each(|wanted| wanted.is_listed = false);
         for record in adapters.by_name.values().filter(|_| is_ours) {
@@ -50,7 +55,8 @@ impl AdapterWatch {
         }
         let leads = |member: &Member| member.role == Role::Track && member.rank == Some(0);
         let is_led = |id| view.members.iter().any(|it| leads(it) && it.adapters.contains(&id));
-        self.wanted.retain(|&id, it| it.is_listed || is_used(id) || !leads(node) && is_led(id));
+        let stays = |id, it: &Wanted| it.is_listed || is_used(id) || !leads(node) && is_led(id);
+        self.wanted.extract_if(.., |&id, it| !stays(id, it)).map(|(id, _)| id).collect()
     }
 
     /// Whether anything is left that no change of a record will announce.

@@ -5,8 +5,6 @@ use std::array::from_fn;
 use half::{bf16, f16};
 use trackyard_kernels::{Palette, WeightFormat, astc};
 
-use crate::block::mean_square;
-
 /// Rows that are searched together, so that every step is one on vectors.
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
@@ -22,14 +20,11 @@ pub(crate) struct Grid {
     format: WeightFormat,
     /// In order.
     pub levels: Vec<f32>,
-    /// Of a palette. With the levels, they are in units of a row's [`spread`] over `unit`.
+    /// Of a palette. With the levels, they are in units of a row's [`Grid::spread`] times `unit`.
     pub multipliers: [f32; 16],
     pub unit: f32,
-}
-
-/// A row's RMS, or more if an outlier would be far beyond a palette's reach.
-pub(crate) fn spread(row: &[f32]) -> f32 {
-    mean_square(row).sqrt().max(largest(row) / 6.0)
+    /// The largest weight that a palette gives, in spreads.
+    pub reach: f32,
 }
 
 fn largest(row: &[f32]) -> f32 {
@@ -48,7 +43,7 @@ impl Grid {
             WeightFormat::Astc => astc::SHARES.map(|share| share as f32 / 64.0).into(),
             _ => (-8..8_i8).map(f32::from).collect(),
         };
-        Self { format, levels, multipliers: [0.0; 16], unit: 1.0 }
+        Self { format, levels, multipliers: [0.0; 16], unit: 1.0, reach: 1.0 }
     }
 
     pub fn palette(&self) -> Palette {
@@ -61,12 +56,19 @@ impl Grid {
         Palette { levels: from_fn(level), multipliers: self.multipliers.map(|it| it as i8) }
     }
 
+    /// The RMS of a row's ordinary weights, or more if its largest would be out of reach. A few
+    /// such outliers decide what a model does.
+    pub fn spread(&self, row: &[f32]) -> f32 {
+        let mean = row.iter().map(|value| value.abs()).sum::<f32>() / row.len() as f32;
+        (mean * std::f32::consts::FRAC_PI_2.sqrt()).max(largest(row) / self.reach)
+    }
+
     /// What a row is divided by first.
     pub fn row_scale(&self, row: &[f32]) -> bf16 {
         bf16::from_f32(match self.format {
             // With room for errors that are fed back.
-            WeightFormat::Astc => largest(row) / 112.0,
-            format if format.is_palette() => spread(row) * self.unit,
+            WeightFormat::Astc => largest(row) / 58.0,
+            format if format.is_palette() => self.spread(row) * self.unit,
             _ => 1.0,
         })
     }
@@ -157,7 +159,8 @@ impl Grid {
                 pick(errors, least),
             );
         }
-        if self.format.is_palette() { best } else { self.refit(span, importance, best) }
+        let refits = if self.format.is_palette() { 0 } else { 2 };
+        (0..refits).fold(best, |fit, _| self.refit(span, importance, fit))
     }
 
     /// By least squares, for the levels that `fit` gives.
@@ -192,8 +195,7 @@ impl Grid {
     pub fn snap(&self, offset: &mut f32, scale: &mut f32) -> u16 {
         match self.format {
             WeightFormat::Astc => {
-                let ends =
-                    [*offset, *offset + *scale].map(|end| (end + astc::ZERO as f32 + 0.5) as u8);
+                let ends = [*offset, *offset + *scale].map(astc::endpoint);
                 (*offset, *scale) = (
                     f32::from(ends[0]) - astc::ZERO as f32,
                     f32::from(ends[1]) - f32::from(ends[0]),

@@ -5,12 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use trackyard_model::{Compression, write_index, write_whole};
+use trackyard_model::{Compression, UNFINISHED_PREFIX, write_index, write_whole};
 
 use crate::{Recipe, Source};
-
-/// How `write_whole` names a file until it is whole.
-const UNFINISHED_PREFIX: &str = ".tmp";
 
 #[derive(Serialize, Deserialize)]
 struct Record {

@@ -127,10 +127,12 @@ fn run(cpu: &Arc<Cpu>, source: &Source, recipe: Recipe, out: &Path) -> Result<Re
         (0..spec.feed_forwards().count())
             .try_for_each(|layer| files.write_layer(layer, &[], &progress))?;
     } else {
+        let sequences: Vec<_> =
+            calibration.iter().cloned().chain(text::openings(calibration)).collect();
         Layerwise::run(
             cpu,
             model,
-            calibration,
+            &sequences,
             Some(&mut |layer, seen| files.write_layer(layer, seen, &progress)),
         )?;
     }

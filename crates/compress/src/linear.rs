@@ -56,6 +56,7 @@ impl Moments {
         // Back to front, so that the factor lets a column depend on the earlier ones.
         let mut flipped =
             self.sum.slice(s![..;-1, ..;-1]).t().as_standard_layout().into_owned() * (trust / mean);
+        drop(self.sum);
         flipped.diag_mut().mapv_inplace(|own| own / trust + floor);
         Some(cholesky(flipped)?.slice(s![..;-1, ..;-1]).t().as_standard_layout().into_owned())
     }

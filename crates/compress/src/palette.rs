@@ -5,14 +5,16 @@ use std::array::from_fn;
 use ndarray::Array2;
 use trackyard_kernels::{BLOCK, MAX_PALETTE_LEVEL, WeightFormat};
 
-use crate::grid::{Grid, LANES, Lanes, inverse, spread};
+use crate::grid::{Grid, LANES, Lanes, inverse};
 
 const SAMPLE_SPANS: usize = 1024;
 const ROUNDS: usize = 4;
+/// The last two multipliers are not learned, since a sample may have no outlier.
+const FOR_OUTLIERS: f32 = 3.6;
 
 // Where learning ends on normally distributed weights. The levels lean to one side, so that a
 // multiplier's sign chooses between two tables.
-const MAGNITUDES: [f32; 8] = [0.72, 0.81, 0.9, 0.98, 1.07, 1.17, 1.29, 1.52];
+const MAGNITUDES: [f32; 7] = [0.73, 0.84, 0.95, 1.06, 1.19, 1.38, 1.9];
 const LEVELS: [&[f32]; 3] = [
     &[-1.26, -0.26, 0.61, 1.8],
     &[-1.96, -1.2, -0.63, -0.14, 0.34, 0.84, 1.45, 2.4],
@@ -25,13 +27,13 @@ const LEVELS: [&[f32]; 3] = [
 pub(crate) const ERRORS: [f64; 3] = [0.097, 0.024, 0.006];
 
 /// Spans from all over the matrix, each over its row's spread.
-fn sample(matrix: &Array2<f32>) -> Vec<Vec<Lanes>> {
+fn sample(matrix: &Array2<f32>, grid: &Grid) -> Vec<Vec<Lanes>> {
     let (rows, width) = (matrix.nrows(), BLOCK.min(matrix.ncols()));
     let count = SAMPLE_SPANS.min(matrix.len() / width).next_multiple_of(LANES);
     let mut groups = vec![vec![[0.0; LANES]; width]; count / LANES];
     for index in 0..count {
         let row = matrix.row(index * rows / count).to_vec();
-        let (first, factor) = (index % (row.len() / width) * width, inverse(spread(&row)));
+        let (first, factor) = (index % (row.len() / width) * width, inverse(grid.spread(&row)));
         for (lanes, value) in groups[index / LANES].iter_mut().zip(&row[first..]) {
             lanes[index % LANES] = value * factor;
         }
@@ -58,8 +60,11 @@ fn improve(grid: &mut Grid, sample: &[Vec<Lanes>]) {
             }
         }
     }
-    let known =
-        grid.levels.iter_mut().zip(levels).chain(grid.multipliers.iter_mut().zip(multipliers));
+    let known = grid
+        .levels
+        .iter_mut()
+        .zip(levels)
+        .chain(grid.multipliers[..2 * MAGNITUDES.len()].iter_mut().zip(multipliers));
     known
         .filter(|(_, [_, norm])| *norm > 0.0)
         .for_each(|(value, [along, norm])| *value = along / norm);
@@ -75,10 +80,18 @@ fn to_whole_numbers(values: &mut [f32], most: i8) -> f32 {
 }
 
 pub(crate) fn learn(matrix: &Array2<f32>, format: WeightFormat) -> Grid {
-    let (mut grid, sample) = (Grid::new(format), sample(matrix));
+    let mut grid = Grid::new(format);
+    let set_reach = |grid: &mut Grid| {
+        grid.reach = FOR_OUTLIERS * grid.levels[grid.levels.len() - 1].max(-grid.levels[0])
+    };
     grid.levels = LEVELS[format.code_bits() - 2].into();
-    grid.multipliers = from_fn(|index| MAGNITUDES[index / 2] * [1.0, -1.0][index % 2]);
+    grid.multipliers = from_fn(|index| {
+        MAGNITUDES.get(index / 2).unwrap_or(&FOR_OUTLIERS) * [1.0, -1.0][index % 2]
+    });
+    set_reach(&mut grid);
+    let sample = sample(matrix, &grid);
     (0..ROUNDS).for_each(|_| improve(&mut grid, &sample));
+    set_reach(&mut grid);
     grid.unit = to_whole_numbers(&mut grid.levels, MAX_PALETTE_LEVEL)
         * to_whole_numbers(&mut grid.multipliers, i8::MAX);
     grid

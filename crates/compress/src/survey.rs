@@ -17,6 +17,7 @@ use trackyard_track_node::{FeedForward, Layerwise};
 
 use crate::block::{Block, Visit, mean_square};
 use crate::progress::Progress;
+use crate::text::openings;
 use crate::widths::weights_of;
 
 /// The most excerpts that traffic is counted on and that get noise, and how much of each.
@@ -99,14 +100,21 @@ pub(crate) fn importance(
 ) -> Result<Importance> {
     let layers: Vec<_> = model.spec.feed_forwards().collect();
     if calibration.is_empty() {
+        tracing::warn!("without --calibration, widths cannot follow sensitivity or traffic");
         let sizes = |mlp: &MlpSpec| mlp.halves().map(|half| weights_of(&half) as f64);
         return Ok(layers.iter().map(|mlps| mlps.iter().map(sizes).collect()).collect());
     }
     // The probes come first: a set for each layer, and one that stays undisturbed.
     let probes = some_of(calibration, PROBES);
     let (each, first_excerpt) = (probes.len(), probes.len() * (layers.len() + 1));
-    let sequences =
-        probes.iter().cycle().take(first_excerpt).cloned().chain(some_of(calibration, TRAFFIC));
+    let traffic = some_of(calibration, TRAFFIC);
+    let sequences = probes
+        .iter()
+        .cycle()
+        .take(first_excerpt)
+        .chain(&traffic)
+        .cloned()
+        .chain(openings(&traffic));
 
     let (progress, mut generator) =
         (Progress::new("measuring sensitivity", layers.len()), StdRng::seed_from_u64(0));

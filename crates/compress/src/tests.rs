@@ -13,6 +13,7 @@ use trackyard_model::{ModelSpec, Weights};
 
 use crate::linear::Moments;
 use crate::rounding::Rounded;
+use crate::text::openings;
 use crate::{Recipe, excerpts, widths};
 
 const WIDTH: usize = 150;
@@ -55,7 +56,7 @@ fn every_format_is_as_exact_as_its_bits_allow() {
     let limits = [
         (Q8, 4e-5),
         (Q4, 0.0068),
-        (Astc, 0.04),
+        (Astc, 0.041),
         (Palette2, 0.1),
         (Palette3, 0.025),
         (Palette4, 0.0063),
@@ -90,6 +91,24 @@ fn a_few_rows_do_no_harm_to_other_text() {
 #[test]
 fn a_rank_beyond_the_matrix_takes_all_error_out() {
     assert!(error(&inputs(2, 50), Palette2, None, 100) < 1e-6);
+}
+
+#[test]
+fn an_outlier_that_no_sample_meets_is_kept_and_spares_its_row() {
+    let mut exact = normal(1, (400, 1024));
+    exact[[1, 700]] = -12.0;
+    let got = Rounded::new(&exact, Palette3, None).tensor(1..2).unwrap().to_floats().unwrap();
+    let others: f32 = (0..512).map(|at| (got[at] - exact[[1, at]]).powi(2)).sum();
+    assert!((got[700] + 12.0).abs() < 0.5 && others / 512.0 < 0.035, "{} {others}", got[700]);
+}
+
+#[test]
+fn openings_keep_a_start_token() {
+    let of = |firsts: [u32; 2]| {
+        openings(&firsts.map(|first| (0..9).map(|at| first + at).collect())).collect::<Vec<_>>()
+    };
+    assert_eq!(of([0, 20]), [[1], [21]]);
+    assert_eq!(of([5, 5]), [[5, 6], [5, 6]]);
 }
 
 #[test]
@@ -145,7 +164,7 @@ fn astcenc_decodes_the_weights_that_the_kernels_multiply_by() {
         for (at, weight) in cpu.download_rows(&out).unwrap().into_iter().enumerate() {
             let level = weight / bf16::from_le_bytes(*scales[at % rows]).to_f32();
             assert!(
-                (level - (expected[at % rows][at / rows] - 128) as f32).abs() < 1e-3,
+                (level - (expected[at % rows][at / rows] - 64) as f32).abs() < 1e-3,
                 "{isa}, {at}"
             );
         }
@@ -168,10 +187,10 @@ fn bits_go_where_they_matter() {
 
 #[test]
 fn excerpts_come_from_all_over_a_text() {
-    let text = ["é".repeat(50_001), "z".repeat(100_000)].concat();
+    let text = ["é".repeat(49_001), "z".repeat(100_000)].concat();
     let chars = |text: &str| Ok(text.chars().map(u32::from).collect());
     let all = excerpts(&text, (1000, 300), chars).unwrap();
     let kinds: Vec<_> = all.iter().map(|it| (it.len(), char::from_u32(it[0]).unwrap())).collect();
-    assert_eq!(kinds, [(300, 'é'), (300, 'é'), (300, 'z')]);
+    assert_eq!(kinds, [(300, 'é'), (300, 'é'), (300, 'z'), (100, 'z')]);
     assert!(excerpts(" \n", (1000, 300), chars).is_err());
 }

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use anyhow::{Result, bail, ensure};
-use fancy_regex::Regex;
+use fancy_regex::{Captures, Regex};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Answer {
@@ -21,10 +21,28 @@ static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
         r"((?<![0-9)])[-−])?\$?([1-9][0-9]{0,2}(?:[,.'’ \u00a0\u202f][0-9]{3}(?![0-9]))+|[0-9]+)(?:[.,]([0-9]+))?",
     )
 });
-static MARK: LazyLock<Regex> =
-    LazyLock::new(|| compiled(r"(?i)answer\**(?:\s*[:：]|\s+is\b)|####|\\boxed"));
+/// `####` also starts a heading.
+static MARK: LazyLock<Regex> = LazyLock::new(|| {
+    compiled(r"(?i)answer\**(?:\s*[:：]|\s+is\b)|####(?=\s*\$?-?[0-9.,]+\s*$)|\\boxed")
+});
 /// Not the article at the start of a sentence.
-static LETTER: LazyLock<Regex> = LazyLock::new(|| compiled(r"\b(?:[B-D]\b|A\b(?! (?!is\b)[a-z]))"));
+static LETTER: LazyLock<Regex> =
+    LazyLock::new(|| compiled(r"(?<![A-Za-z])(?:[B-D]|A(?! (?!is\b|because\b)[a-z]))(?![A-Za-z])"));
+static FIRST_LETTER: LazyLock<Regex> = LazyLock::new(|| compiled(r"^\W*\K[A-D](?![A-Za-z])"));
+/// TeX's ways to group digits, and a point that starts a number.
+static SPELLING: LazyLock<Regex> =
+    LazyLock::new(|| compiled(r"\\[,!]|\{,\}|(?<=[\s$])(\.)(?=[0-9])"));
+
+/// Without its reasoning, and with numbers in one spelling.
+fn plain(reply: &str) -> String {
+    let digit =
+        |c: char| u32::from(c).checked_sub('０'.into()).and_then(|it| char::from_digit(it, 10));
+    let said = reply.rsplit("</think>").next().unwrap_or_default();
+    let said: String = said.chars().map(|c| digit(c).unwrap_or(c)).collect();
+    let respelled =
+        SPELLING.try_replacen(&said, 0, |found: &Captures| found.get(1).map_or("", |_| "0."));
+    respelled.map_or_else(|_| said.clone(), String::from)
+}
 
 /// Each with its text.
 fn numbers(text: &str) -> impl Iterator<Item = (f64, &str)> {
@@ -57,21 +75,24 @@ impl Answer {
         }
     }
 
-    /// What counts is the first after the last mark such as "Answer:". Without one, it is the last
-    /// number or the first letter.
-    pub fn is_given_by(self, reply: &str) -> bool {
+    /// The one of this kind in a reply: the first after the last mark such as "Answer:", or after
+    /// the last `=` on that line. Without a mark, it is the last number or the first letter.
+    pub fn given_in(self, reply: &str) -> Option<Self> {
+        let reply = &plain(reply);
         let marked =
             MARK.find_iter(reply).map_while(Result::ok).last().map(|mark| &reply[mark.end()..]);
-        let letter = |text| LETTER.find(text).ok()??.as_str().parse().ok();
-        let given = match self {
-            Self::Number(_) => {
-                let number =
-                    marked.and_then(|rest| numbers(rest).next()).or_else(|| numbers(reply).last());
-                number.map(|(number, _)| Self::Number(number))
-            }
-            Self::Letter(_) => marked.and_then(letter).or_else(|| letter(reply)).map(Self::Letter),
-        };
-        given == Some(self)
+        if let Self::Letter(_) = self {
+            let find = |pattern: &Regex, text: Option<&str>| {
+                pattern.find(text?).ok()??.as_str().parse().ok()
+            };
+            let after_mark = find(&FIRST_LETTER, marked).or_else(|| find(&LETTER, marked));
+            return after_mark.or_else(|| find(&LETTER, Some(reply))).map(Self::Letter);
+        }
+        let after_mark = marked.and_then(|rest| {
+            let result = rest.lines().next()?.rfind('=').unwrap_or(0);
+            numbers(&rest[result..]).next()
+        });
+        after_mark.or_else(|| numbers(reply).last()).map(|(number, _)| Self::Number(number))
     }
 }
 
@@ -81,19 +102,28 @@ mod tests {
 
     #[test]
     fn a_reply_gives_one_answer() {
-        for (reply, right, wrong) in [
-            ("9 * 2 = 18 dollars.", Number(18.0), Number(9.0)),
-            ("**Answer:** $70,000.00 after 3 years", Number(7e4), Number(3.0)),
-            ("Der Gewinn ist 70.000 $.", Number(7e4), Number(70.0)),
-            ("soit 2,5 litres", Number(2.5), Number(25.0)),
-            ("It takes 5-3", Number(3.0), Number(-3.0)),
-            ("\\boxed{-0.125} in 4 steps", Number(-0.125), Number(-125.0)),
-            ("答えは12個です。", Number(12.0), Number(2.0)),
-            ("A dog barks, so C.", Letter('C'), Letter('A')),
-            ("B is wrong. The answer is (A)", Letter('A'), Letter('B')),
+        for (reply, answer) in [
+            ("9 * 2 = 18 dollars.", Number(18.0)),
+            ("**Answer:** $70,000.00 after 3 years", Number(7e4)),
+            ("Der Gewinn ist 70.000 $.", Number(7e4)),
+            ("\\boxed{70{,}000} or 1", Number(7e4)),
+            ("Answer: \\$70,\\!000", Number(7e4)),
+            ("soit 2,5 litres", Number(2.5)),
+            ("Answer: .5", Number(0.5)),
+            ("It takes 5-3", Number(3.0)),
+            ("\\boxed{-0.125} in 4 steps", Number(-0.125)),
+            ("#### Step 2\nShe makes $18.", Number(18.0)),
+            ("Answer: 9 * 2 = 18\nThat took 2 steps.", Number(18.0)),
+            ("<think>The answer is 12? No.</think>18", Number(18.0)),
+            ("答えは１２個です。", Number(12.0)),
+            ("A dog barks, so C.", Letter('C')),
+            ("B is wrong. The answer is (A)", Letter('A')),
+            ("Answer: A since B is wrong", Letter('A')),
+            ("答案是B", Letter('B')),
         ] {
-            assert!(right.is_given_by(reply) && !wrong.is_given_by(reply), "{reply}");
+            assert_eq!(answer.given_in(reply), Some(answer), "{reply}");
         }
+        assert_eq!([Number(1.0), Letter('A')].map(|it| it.given_in("A pity.")), [None; 2]);
     }
 
     #[test]

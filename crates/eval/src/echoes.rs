@@ -76,6 +76,8 @@ impl Echoes {
                 ensure!(bytes > prompt.len(), "the server gives too few text offsets");
                 continue;
             };
+            // The next chunk may have far more tokens for its bytes.
+            bytes = chunking.tokens;
             let left_over = prompt.chars().rev().take(echoed.chars().count().saturating_sub(end));
             text = &text[prompt.len() - left_over.map(char::len_utf8).sum::<usize>()..];
             chunks.push(

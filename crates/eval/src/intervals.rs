@@ -40,6 +40,15 @@ impl Estimate {
         Self { value: gain / count as f64, interval: Some(ends) }.map(|it| it.clamp(-1.0, 1.0))
     }
 
+    /// Of samples that are each a share. Those may all be equal by chance, so it is never narrower
+    /// than if all `count` trials were independent.
+    pub(crate) fn mean_share(samples: &[f64], count: usize) -> Self {
+        let Self { value, interval } = Self::mean(samples).map(|it| it.clamp(0.0, 1.0));
+        let both =
+            interval.zip(Self::share((value * count as f64).round() as usize, count).interval);
+        Self { value, interval: both.map(|(a, b)| [a[0].min(b[0]), a[1].max(b[1])]) }
+    }
+
     /// `change` must keep the order of values.
     pub(crate) fn map(self, change: impl Fn(f64) -> f64) -> Self {
         Self { value: change(self.value), interval: self.interval.map(|ends| ends.map(&change)) }
@@ -56,6 +65,7 @@ mod tests {
         // Newcombe 1998, table II.
         assert_eq!(ends(Estimate::share(81, 263)), Some([2553.0, 3662.0]));
         assert_eq!(ends(Estimate::share(0, 20)), Some([0.0, 1611.0]));
+        assert_eq!(ends(Estimate::mean_share(&[0.0; 2], 20)), Some([0.0, 1611.0]));
         // With two degrees of freedom, t is 4.3027.
         assert_eq!(ends(Estimate::mean(&[1.0, 2.0, 3.0])), Some([-4841.0, 44841.0]));
         assert_eq!(ends(Estimate::mean(&[1.0])), None);

@@ -23,6 +23,7 @@ pub struct Task {
 #[derive(Clone, Copy)]
 pub struct Outcome {
     is_right: bool,
+    has_answer: bool,
     is_cut_off: bool,
     prompt_tokens: f64,
 }
@@ -76,23 +77,17 @@ impl Task {
     }
 
     pub fn mgsm(path: &Path) -> Result<Self> {
-        let problem = |[question, answer]: [String; 2]| {
-            ensure!(
-                !(question.contains('\t') && question.contains('\n')),
-                "a quotation mark at its start is never closed"
-            );
-            arithmetic(&question, &answer)
-        };
+        let problem = |[question, answer]: &[String; 2]| arithmetic(question, answer);
         Ok(named("mgsm", path, problems_in(path, |text| table(text, "question, answer", problem))?))
     }
 
     /// One file, or a folder with one for each subject.
     pub fn mmlu(path: &Path) -> Result<Self> {
-        let problem = |[question, a, b, c, d, answer]: [String; 6]| {
+        let problem = |[question, a, b, c, d, answer]: &[String; 6]| {
             let prompt = format!(
                 "{question}\nA. {a}\nB. {b}\nC. {c}\nD. {d}\n\nAnswer with the letter alone."
             );
-            Ok(Problem { prompt, answer: Answer::letter(&answer)? })
+            Ok(Problem { prompt, answer: Answer::letter(answer)? })
         };
         let paths = if path.is_dir() {
             tables_in(path).with_context(|| path.display().to_string())?
@@ -135,10 +130,17 @@ impl Task {
             let choice = &reply["choices"][0];
             ensure!(choice["message"].is_object(), "the server's reply has no message");
             done();
+            let parts = choice["message"]["content"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(|part| &part["text"]);
+            let said: String =
+                parts.chain([&choice["message"]["content"]]).filter_map(Value::as_str).collect();
+            let given = problem.answer.given_in(&said);
             let outcome = Outcome {
-                is_right: problem
-                    .answer
-                    .is_given_by(choice["message"]["content"].as_str().unwrap_or_default()),
+                is_right: given == Some(problem.answer),
+                has_answer: given.is_some(),
                 is_cut_off: choice["finish_reason"] == "length",
                 prompt_tokens: reply["usage"]["prompt_tokens"].as_f64().unwrap_or(f64::NAN),
             };
@@ -168,6 +170,7 @@ impl Task {
                 Estimate::paired(only(own, reference), only(reference, own), count),
             ));
         }
+        estimates.push(("no answer found", share(own, |it| !it.has_answer)));
         estimates.push(("cut off", share(own, |it| it.is_cut_off)));
         let value = own.iter().map(|it| it.prompt_tokens).sum::<f64>() / count as f64;
         estimates.extend(

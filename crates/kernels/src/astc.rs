@@ -8,7 +8,9 @@ pub const BYTES: usize = 16;
 /// How far each code is from the first endpoint to the second, in 64ths.
 pub const SHARES: [u32; 6] = [0, 12, 25, 39, 52, 64];
 /// The luminance that stands for a weight of zero.
-pub const ZERO: i32 = 128;
+pub const ZERO: i32 = 64;
+/// Without the top bit, AVX2 can add two products in 16 bits.
+const BRIGHTEST: u8 = 127;
 
 /// The block mode, the count of partitions and the endpoint mode.
 const MODE: u128 = 0x10c;
@@ -27,6 +29,12 @@ pub fn luminance([first, second]: [u8; 2], code: u8) -> u8 {
     let share = SHARES[usize::from(code)];
     let mixed = u32::from(first) * (64 - share) + u32::from(second) * share;
     ((257 * mixed + 32) >> 14) as u8
+}
+
+/// The nearest to a weight over its row's scale.
+#[inline]
+pub fn endpoint(level: f32) -> u8 {
+    ((level + ZERO as f32 + 0.5) as u8).min(BRIGHTEST)
 }
 
 fn trits(byte: u32) -> [u32; 5] {
@@ -77,7 +85,8 @@ pub(crate) fn pack(endpoints: u16, codes: &[u8; TEXELS]) -> [u8; BYTES] {
 }
 
 pub(crate) fn is_ours(block: &[u8; BYTES]) -> bool {
-    u128::from_le_bytes(*block) % (1 << MODE_BITS) == MODE
+    let too_bright = u128::from(u16::from_le_bytes([!BRIGHTEST; 2])) << MODE_BITS;
+    u128::from_le_bytes(*block) & (too_bright | ((1 << MODE_BITS) - 1)) == MODE
 }
 
 /// Returns the endpoints.

@@ -25,12 +25,16 @@ pub(crate) struct WeightsFile {
     pub remote: Option<Remote>,
 }
 
+/// Starts the name of a file until it is whole.
+pub const UNFINISHED_PREFIX: &str = ".trackyard-unfinished-";
+
 /// Whole or not at all, and readable by whoever the umask allows.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
         let folder = path.parent().unwrap_or(path);
         std::fs::create_dir_all(folder)?;
         let mut file = tempfile::Builder::new()
+            .prefix(UNFINISHED_PREFIX)
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(folder)?;
         file.write_all(bytes)?;

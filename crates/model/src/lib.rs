@@ -21,7 +21,7 @@ mod weights;
 pub use adapter::{Adapter, Target};
 pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_index};
 pub use error::{Error, Result};
-pub use file::write_whole;
+pub use file::{UNFINISHED_PREFIX, write_whole};
 pub use model::Model;
 pub use outline::outline;
 pub use random::random_tensor;

@@ -24,19 +24,15 @@ fn any_object(param: &str) -> Named<'static> {
 
 /// vLLM takes one as text too.
 fn schema(field: Field) -> Result<Named, ApiError> {
-    let schema = match field.value.is_string() {
-        true => field
-            .string()?
+    let path = field.path.clone();
+    let schema = match field.value.as_str() {
+        Some(text) => text
             .parse()
             .ok()
             .filter(Value::is_object)
             .ok_or_else(|| field.must_be("a JSON schema"))?,
-        false => field.value.clone(),
+        None => field.object()?.value().clone(),
     };
-    let path = field.path.clone();
-    if !field.value.is_string() {
-        field.object()?;
-    }
     Ok((path, Form::Json(schema)))
 }
 

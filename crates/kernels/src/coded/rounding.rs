@@ -84,13 +84,13 @@ impl CodedRow {
     }
 
     fn round_to_astc(&mut self, values: &[f32]) {
-        self.scale = bf16::from_f32(largest_magnitude(values) / 127.0);
+        self.scale = bf16::from_f32(largest_magnitude(values) / (astc::ZERO - 1) as f32);
         let inverse = self.scale.to_f32().recip();
         let spans = values.chunks(astc::TEXELS).zip(self.codes.chunks_mut(astc::TEXELS));
         for ((values, codes), span) in spans.zip(&mut self.spans) {
             let ends =
                 [f32::min, f32::max].map(|end| values.iter().copied().fold(0.0, end) * inverse);
-            *span = u16::from_le_bytes(ends.map(|end| (end + astc::ZERO as f32 + 0.5) as u8));
+            *span = u16::from_le_bytes(ends.map(astc::endpoint));
             for (code, value) in codes.iter_mut().zip(values) {
                 *code =
                     (((value * inverse - ends[0]) * 5.0 / (ends[1] - ends[0]) + 0.5) as u8).min(5);
@@ -110,7 +110,7 @@ impl CodedRow {
         self.scale = bf16::from_f32(largest / (most * 7.0 * 16.0));
         let spans = values.chunks(BLOCK).zip(self.codes.chunks_mut(BLOCK));
         for ((values, codes), span) in spans.zip(&mut self.spans) {
-            *span = ((largest_magnitude(values) / largest * 14.0) as u16).min(15);
+            *span = ((largest_magnitude(values) / largest * 16.0) as u16).min(15);
             let scale =
                 f32::from(self.palette.multipliers[usize::from(*span)]) * self.scale.to_f32();
             for (code, value) in codes.iter_mut().zip(values) {

@@ -8,16 +8,33 @@ use bytemuck::{Pod, cast};
 use super::blocks::{
     AstcBlock, Bf16Block, Header, Mxfp4Block, PaletteBlock, Planes, Q4Block, Q8Block,
 };
-use super::simd::{LANES, NARROW_OFFSET, Simd};
+use super::simd::{LANES, Simd};
 use crate::format::{BLOCK, MXFP4_LEVELS};
 use crate::operand::Int8Block;
 use crate::{Operand, astc};
 
+/// Makes the levels of palettes and of MXFP4 unsigned.
+const NARROW_OFFSET: i32 = 32;
+
 /// What a panel's codes are looked up in.
-type Tables<S> = [<S as Simd>::Words; 2];
+type Tables<S> = [[<S as Simd>::Words; 2]; 2];
 /// A block's index, the block of each panel, and each panel's tables.
 type Step<'a, S, B, const P: usize> = (usize, [&'a B; P], &'a mut [Tables<S>; P]);
 type Tile<S, const P: usize, const R: usize> = [[<S as Simd>::F32; R]; P];
+
+/// An array of a value for each group. The compiler leaves a loop rolled, with its shifts and masks
+/// as variables.
+macro_rules! groups {
+    (|$group:ident| $value:expr) => {
+        groups!($group, $value, 0 1 2 3 4 5 6 7)
+    };
+    ($group:ident, $value:expr, $($index:literal)+) => {
+        [$({
+            let $group: usize = $index;
+            $value
+        }),+]
+    };
+}
 
 pub(super) trait Input: Sized {
     fn row(input: &Operand, row: usize) -> &[Self];
@@ -43,7 +60,7 @@ pub(super) trait Multiply: Pod {
     /// Those to start a panel with.
     #[inline(always)]
     fn tables<S: Simd>(simd: S, _: Option<&Header>) -> Tables<S> {
-        [simd.words(0); 2]
+        [[simd.words(0); 2]; 2]
     }
 
     /// Adds one block's products to a tile of `P` panels by `R` rows. Blocks come in order.
@@ -117,7 +134,7 @@ multiply_levels!(Q4Block, dot_q4);
 
 #[inline(always)]
 fn narrow_table<S: Simd>(levels: [i8; 16]) -> S::Words {
-    cast([levels.map(|level| level.wrapping_add(NARROW_OFFSET)); 4])
+    cast([levels.map(|level| level.wrapping_add(NARROW_OFFSET as i8)); 4])
 }
 
 #[inline(always)]
@@ -126,11 +143,10 @@ fn dot_looked_up<S: Simd, const BITS: usize, const R: usize>(
     (codes, table): (&Planes<BITS>, S::Words),
     rows: [&Int8Block; R],
 ) -> [S::F32; R] {
-    let mut levels = [table; 8];
-    for group in 0..8 {
-        levels[group] = simd.look_up(table, codes.group(simd, group));
-    }
-    simd.dot_narrow(levels, rows)
+    simd.dot_unsigned::<NARROW_OFFSET, R>(
+        groups!(|group| simd.look_up(table, codes.group(simd, group))),
+        rows,
+    )
 }
 
 impl Multiply for Mxfp4Block {
@@ -161,7 +177,7 @@ impl<const BITS: usize> Multiply for PaletteBlock<BITS> {
     #[inline(always)]
     fn tables<S: Simd>(_: S, header: Option<&Header>) -> Tables<S> {
         let palette = header.map(|header| header.palette).unwrap_or_default();
-        [narrow_table::<S>(palette.levels), cast([palette.multipliers; 4])]
+        [[narrow_table::<S>(palette.levels), cast([palette.multipliers; 4])]; 2]
     }
 
     #[inline(always)]
@@ -172,15 +188,9 @@ impl<const BITS: usize> Multiply for PaletteBlock<BITS> {
         sums: &mut Tile<S, P, R>,
     ) {
         for panel in 0..P {
-            let (Self { codes, multipliers }, [levels, table]) = (weights[panel], tables[panel]);
+            let (Self { codes, multipliers }, [levels, table]) = (weights[panel], tables[panel][0]);
             let dots = dot_looked_up(simd, (codes, levels), rows);
-            let (mut both, mut indices) = (u64::from_le_bytes(*multipliers), [[0; 4]; 2]);
-            for half in &mut indices {
-                (*half, both) = ([both; 4], both >> 4);
-            }
-            let own: [u32; LANES] = from_fn(|lane| lane as u32 % 8);
-            let indices = simd.and(simd.look_up(cast(indices), cast(own)), simd.words(0xf));
-            let scales = simd.signed_low_bytes(simd.look_up(table, indices));
+            let scales = simd.look_up_nibbles(table, u64::from_le_bytes(*multipliers));
             add_scaled(simd, (dots, scales), rows, &mut sums[panel]);
         }
     }
@@ -188,7 +198,7 @@ impl<const BITS: usize> Multiply for PaletteBlock<BITS> {
 
 /// Each lane's six levels, as [`astc::luminance`] has them: four in one word and two in another.
 #[inline(always)]
-fn astc_tables<S: Simd>(simd: S, endpoints: &[u16; LANES]) -> Tables<S> {
+fn astc_tables<S: Simd>(simd: S, endpoints: &[u16; LANES]) -> [S::Words; 2] {
     let (both, fields) = (simd.widen(endpoints), simd.words(0x00ff_00ff));
     // Two fields of 16 bits work on a level and its mirror image at once.
     let ends = simd.and(simd.xor(both, simd.shift_left(both, 8)), fields);
@@ -200,9 +210,8 @@ fn astc_tables<S: Simd>(simd: S, endpoints: &[u16; LANES]) -> Tables<S> {
         *levels =
             simd.and(simd.shift_right(simd.add_words(mixed, simd.and(carry, fields)), 6), fields);
     }
-    // Levels 0, 1, 5 and 4; and 2 and 3. Flipping the top bit takes the zero point away.
-    let outer = simd.xor(ends, simd.shift_left(inner[0], 8));
-    [simd.xor(outer, simd.words(0x8080_8080)), simd.xor(inner[1], simd.words(0x8080_8080))]
+    // Levels 0, 1, 5 and 4; and 2 and 3.
+    [simd.xor(ends, simd.shift_left(inner[0], 8)), inner[1]]
 }
 
 impl Multiply for AstcBlock {
@@ -219,18 +228,17 @@ impl Multiply for AstcBlock {
         const PLACES: [u8; 16] = [0, 1, 0x80, 0x82, 3, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         let own: [u32; LANES] = from_fn(|lane| lane as u32 % 4 * 0x0404_0404);
         for panel in 0..P {
-            let spans = [tables[panel], astc_tables(simd, &weights[panel].endpoints)];
-            let mut levels = [simd.words(0); 8];
-            for group in 0..8 {
-                let [first, second] = spans[usize::from(group >= index % 9)];
-                let places =
-                    simd.look_up(cast([PLACES; 4]), weights[panel].codes.group(simd, group));
-                let places = simd.xor(places, cast(own));
-                let second = simd.look_up(second, simd.xor(places, simd.words(0x8080_8080)));
-                levels[group] = simd.xor(simd.look_up(first, places), second);
-            }
-            tables[panel] = spans[1];
-            let [dots] = simd.dot_q8([&Q8Block { groups: cast(levels), scales: [0; LANES] }], rows);
+            // Blocks take turns at the two places. An index into those compiles to no branch.
+            let is_earlier = (1_usize << (index % 9)) - 1;
+            tables[panel][index % 2] = astc_tables(simd, &weights[panel].endpoints);
+            let levels = groups!(|group| {
+                let [first, second] = &tables[panel][(index ^ is_earlier >> group) % 2];
+                let codes = weights[panel].codes.group(simd, group);
+                let places = simd.xor(simd.look_up(cast([PLACES; 4]), codes), cast(own));
+                let second = simd.look_up(*second, simd.xor(places, simd.words(0x8080_8080)));
+                simd.xor(simd.look_up(*first, places), second)
+            });
+            let dots = simd.dot_unsigned::<{ astc::ZERO }, R>(levels, rows);
             add_scaled(simd, (dots, simd.splat(1.0)), rows, &mut sums[panel]);
         }
     }

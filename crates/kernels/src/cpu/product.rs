@@ -35,7 +35,7 @@ fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
     let blocks = input.blocks_per_row();
     let panels: [_; P] = std::array::from_fn(|p| matrix.panel::<B>(first_panel + p));
     let (headers, panels) = (panels.map(|panel| panel.0), panels.map(|panel| &panel.1[..blocks]));
-    let mut tables = [[simd.words(0); 2]; P];
+    let mut tables = [B::tables(simd, None); P];
     for panel in 0..P {
         tables[panel] = B::tables(simd, headers[panel]);
     }

@@ -55,6 +55,12 @@ impl Compression {
             .map_err(|cause| format!("{KEY}: {cause}"))
     }
 
+    /// The original config, since some families refuse keys that they do not know.
+    pub(crate) fn taken_from(config: &Value) -> Value {
+        let entries = config.as_object().into_iter().flatten().filter(|(key, _)| *key != KEY);
+        entries.map(|(key, value)| (key, value.clone())).collect()
+    }
+
     /// The text of a `config.json` with this in it.
     pub fn added_to(&self, config: &str) -> serde_json::Result<String> {
         let mut config: serde_json::Map<_, _> =

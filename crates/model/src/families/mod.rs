@@ -94,6 +94,7 @@ pub(crate) fn spec(
     if let Some(asked) = asked.filter(|asked| *asked != weights) {
         return Err(format!("it is compressed to {weights}, not {asked}; leave --weights out"));
     }
+    let config = &Compression::taken_from(config);
     let mut spec =
         ModelSpec { weights, ..family(Source { config, formats: Formats::new(weights), has })? };
     compression.iter().try_for_each(|compression| compression.apply(&mut spec)).map(|()| spec)

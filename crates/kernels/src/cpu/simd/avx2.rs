@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, NARROW_OFFSET, Simd};
+use super::{LANES, Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
@@ -80,12 +80,14 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn signed_low_bytes(self, words: Words) -> Lanes {
-        let [a, b] = self.shift_left(words, 24);
+    fn look_up_nibbles(self, table: Words, nibbles: u64) -> Lanes {
         unsafe {
+            let low =
+                _mm_shuffle_epi8(_mm256_castsi256_si128(table[0]), cast(split_nibbles(nibbles)));
+            let high = _mm_srli_si128::<8>(low);
             [
-                _mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(a)),
-                _mm256_cvtepi32_ps(_mm256_srai_epi32::<24>(b)),
+                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(low)),
+                _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(high)),
             ]
         }
     }
@@ -205,26 +207,34 @@ impl Simd for Avx2 {
         out
     }
 
-    /// Four products fit 16 bits: 4 × 63 × 127 < 2^15.
+    /// Two products always fit 16 bits, and four of the smaller levels: 4 × 63 × 127 < 2^15.
     #[inline(always)]
-    fn dot_narrow<const R: usize>(self, levels: [Words; 8], rows: [&Int8Block; R]) -> [Lanes; R] {
+    fn dot_unsigned<const OFFSET: i32, const R: usize>(
+        self,
+        levels: [Words; 8],
+        rows: [&Int8Block; R],
+    ) -> [Lanes; R] {
         let mut out = [self.splat(0.0); R];
         unsafe {
             let (ones, mut sums) = (_mm256_set1_epi16(1), [self.words(0); R]);
             for row in 0..R {
-                sums[row] = self.words((-i32::from(NARROW_OFFSET) * rows[row].sum) as u32);
+                sums[row] = self.words((-OFFSET * rows[row].sum) as u32);
             }
             for pair in 0..4 {
                 for row in 0..R {
                     let first = _mm256_set1_epi32(rows[row].group(2 * pair));
                     let second = _mm256_set1_epi32(rows[row].group(2 * pair + 1));
                     for half in 0..2 {
-                        let fours = _mm256_add_epi16(
-                            _mm256_maddubs_epi16(levels[2 * pair][half], first),
-                            _mm256_maddubs_epi16(levels[2 * pair + 1][half], second),
-                        );
-                        sums[row][half] =
-                            _mm256_add_epi32(sums[row][half], _mm256_madd_epi16(fours, ones));
+                        let a = _mm256_maddubs_epi16(levels[2 * pair][half], first);
+                        let b = _mm256_maddubs_epi16(levels[2 * pair + 1][half], second);
+                        let both = match OFFSET {
+                            ..=32 => _mm256_madd_epi16(_mm256_add_epi16(a, b), ones),
+                            _ => _mm256_add_epi32(
+                                _mm256_madd_epi16(a, ones),
+                                _mm256_madd_epi16(b, ones),
+                            ),
+                        };
+                        sums[row][half] = _mm256_add_epi32(sums[row][half], both);
                     }
                 }
             }

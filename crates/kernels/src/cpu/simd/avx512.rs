@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
@@ -132,8 +132,12 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn signed_low_bytes(self, words: __m512i) -> __m512 {
-        unsafe { _mm512_cvtepi32_ps(_mm512_srai_epi32::<24>(self.shift_left(words, 24))) }
+    fn look_up_nibbles(self, table: __m512i, nibbles: u64) -> __m512 {
+        unsafe {
+            let bytes =
+                _mm_shuffle_epi8(_mm512_castsi512_si128(table), cast(split_nibbles(nibbles)));
+            _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(bytes))
+        }
     }
 
     #[inline(always)]

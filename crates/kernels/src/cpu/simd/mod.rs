@@ -15,7 +15,6 @@ use super::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
 pub(super) const LANES: usize = 16;
-pub(super) const NARROW_OFFSET: i8 = 32;
 
 /// A value of an implementing type proves that the CPU has its instructions.
 pub(super) trait Simd: Copy {
@@ -61,7 +60,8 @@ pub(super) trait Simd: Copy {
     /// Each byte picks one of the 16 that its four lanes have in `table`, or with its top bit zero.
     /// Its three bits between are clear.
     fn look_up(self, table: Self::Words, indices: Self::Words) -> Self::Words;
-    fn signed_low_bytes(self, words: Self::Words) -> Self::F32;
+    /// Signed bytes from the start of `table`: for eight lanes by the low nibbles, then by the high.
+    fn look_up_nibbles(self, table: Self::Words, nibbles: u64) -> Self::F32;
 
     /// The exact, unscaled products of one block of `P` panels with one block of `R` rows.
     fn dot_q8<const P: usize, const R: usize>(
@@ -74,9 +74,9 @@ pub(super) trait Simd: Copy {
         weights: [&Q4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
-    /// For levels from 0 to 63, each [`NARROW_OFFSET`] too large, laid out as in [`Q8Block`].
+    /// For levels that are `OFFSET` too large and below twice that, at most 128, laid out as in [`Q8Block`].
     #[inline(always)]
-    fn dot_narrow<const R: usize>(
+    fn dot_unsigned<const OFFSET: i32, const R: usize>(
         self,
         levels: [Self::Words; 8],
         rows: [&Int8Block; R],
@@ -84,10 +84,16 @@ pub(super) trait Simd: Copy {
         let block = Q8Block { groups: bytemuck::cast(levels), scales: [0; LANES] };
         let [mut dots] = self.dot_q8([&block], rows);
         for (dot, row) in dots.iter_mut().zip(rows) {
-            *dot = self.sub(*dot, self.splat((i32::from(NARROW_OFFSET) * row.sum) as f32));
+            *dot = self.sub(*dot, self.splat((OFFSET * row.sum) as f32));
         }
         dots
     }
+}
+
+/// The low ones, and then the high ones.
+#[inline(always)]
+fn split_nibbles(nibbles: u64) -> [u8; LANES] {
+    bytemuck::cast([nibbles, nibbles >> 4].map(|eight| eight & 0x0f0f_0f0f_0f0f_0f0f))
 }
 
 impl Int8Block {

@@ -7,7 +7,7 @@ use std::arch::{aarch64::*, asm};
 
 use bytemuck::cast;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
@@ -240,8 +240,11 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn signed_low_bytes(self, words: Words) -> Lanes {
-        quarters!(q => vcvtq_f32_s32(vshrq_n_s32::<24>(cast(vshlq_n_u32::<24>(words[q])))))
+    fn look_up_nibbles(self, table: Words, nibbles: u64) -> Lanes {
+        let bytes = unsafe { vqtbl1q_s8(cast(table[0]), cast(split_nibbles(nibbles))) };
+        let halves: [int16x4_t; 4] =
+            unsafe { cast([vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)]) };
+        quarters!(q => vcvtq_f32_s32(vmovl_s16(halves[q])))
     }
 
     #[inline(always)]

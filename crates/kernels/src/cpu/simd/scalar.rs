@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, split_nibbles};
 use crate::cpu::blocks::{Block, Q4Block, Q8Block};
 use crate::operand::Int8Block;
 
@@ -119,8 +119,9 @@ impl Simd for Scalar {
         cast::<[_; 4], _>(from_fn(|quarter| indices[quarter].map(|index| pick(quarter, index))))
     }
 
-    fn signed_low_bytes(self, words: Words) -> Lanes {
-        words.map(|word| f32::from(word as i8))
+    fn look_up_nibbles(self, table: Words, nibbles: u64) -> Lanes {
+        let table: [i8; 64] = cast(table);
+        split_nibbles(nibbles).map(|index| table[usize::from(index)].into())
     }
 
     fn dot_q8<const P: usize, const R: usize>(

@@ -48,9 +48,9 @@ INLINE u32 look_up(const Chunk& table, u32 codes) {
     return __byte_perm(low, high, mask_into(codes >> 1, 0x4444, 0x3210));
 }
 
-INLINE u32 scaled(u32 bytes, u32 both_scales, int row) {
+INLINE u32 scaled(u32 levels, u32 both_scales, int row) {
     const u32 scale = __byte_perm(both_scales, 0, row ? 0x3232 : 0x1010);
-    return fma_bf16_pairs(signed_bytes(bytes), scale, MINUS_ZERO);
+    return fma_bf16_pairs(levels, scale, MINUS_ZERO);
 }
 
 template <int FORMAT>
@@ -78,7 +78,7 @@ struct Reader<FORMAT, true> {
 #pragma unroll
         for (int p = 0; p < LANE_PAIRS; p++) {
             const u32 codes = pair_codes(block.codes.of(p % 2), p / 2);
-            pairs[p] = scaled(look_up<CODE_BITS>(levels, codes), both, p % 2);
+            pairs[p] = scaled(signed_bytes(look_up<CODE_BITS>(levels, codes)), both, p % 2);
         }
     }
 };
@@ -102,6 +102,12 @@ struct Reader<ASTC> {
         start_column = before[0][0] = before[0][1] = before[1][0] = before[1][1] = 0;
     }
 
+    // Luminances have seven bits, and 64 stands for zero.
+    static INLINE u32 less_zero(u32 bytes) {
+        constexpr u32 AT_128 = 0x43004300, MINUS_192 = 0xc340c340, ONE = 0x3f803f80;
+        return fma_bf16_pairs(mask_into(bytes, 0x007f007f, AT_128), ONE, MINUS_192);
+    }
+
     // A level and its mirror image, in the first and third byte.
     static INLINE u32 between(u32 ends, u32 share) {
         const u32 mixed = ends * (64 - share) + __byte_perm(ends, 0, 0x1032) * share;
@@ -114,16 +120,15 @@ struct Reader<ASTC> {
             const u8* endpoints = block.endpoints[lane() / 4][row];
             const u32 ends = endpoints[0] | endpoints[1] << 16, codes = block.codes.of(row);
             const u32 outer = __byte_perm(ends, between(ends, 12), 0x2640);
-            // Flipping the top bit takes the zero point away.
-            const u32 low = __byte_perm(outer, between(ends, 25), 0x6410) ^ 0x80808080;
-            const u32 high = outer >> 16 ^ 0x8080;
+            const u32 low = __byte_perm(outer, between(ends, 25), 0x6410);
+            const u32 high = outer >> 16;
 #pragma unroll
             for (int pair = 0; pair < LANE_PAIRS / 2; pair++) {
                 const bool is_early = pair_column(2 * pair, lane()) < start_column;
                 const u32 levels =
                     __byte_perm(is_early ? before[row][0] : low, is_early ? before[row][1] : high,
                                 pair_codes(codes, pair));
-                pairs[2 * pair + row] = scaled(levels, scales, row);
+                pairs[2 * pair + row] = scaled(less_zero(levels), scales, row);
             }
             before[row][0] = low;
             before[row][1] = high;
