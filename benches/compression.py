@@ -25,13 +25,12 @@ Row = dict[str, Any]
 OURS = {
     "q8": ("--format=q8", False),
     "q4": ("--format=q4", True),
-    "palette 3.7": ("--format=palette --bits=3.7", True),
     "palette 3.05": ("--format=palette --bits=3.05", True),
     "astc, rank 5": ("--format=astc --recovery-rank=5", True),
 }
 THEIRS = ["Q4_K_M", "Q3_K_S"]
 # Each must decode as fast as the other.
-RACES = {"palette 3.7": "q4", "palette 3.05": "q4", "astc, rank 5": "q8"}
+RACES = {"palette 3.05": "q4", "astc, rank 5": "q8"}
 
 
 def output(*command: object) -> str:

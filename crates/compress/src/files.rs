@@ -32,9 +32,11 @@ pub(crate) struct Files<'a> {
 fn runs(weights: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
     let (mut runs, mut room) = (Vec::<Range<usize>>::new(), 0);
     for (index, weights) in weights.enumerate() {
-        match runs.last_mut().filter(|_| weights <= room) {
-            Some(run) => run.end += 1,
-            None => (_, room) = (runs.push(index..index + 1), FILE_WEIGHTS),
+        if let Some(run) = runs.last_mut().filter(|_| weights <= room) {
+            run.end += 1;
+        } else {
+            runs.push(index..index + 1);
+            room = FILE_WEIGHTS;
         }
         room = room.saturating_sub(weights);
     }

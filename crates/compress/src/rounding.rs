@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use ndarray::linalg::general_mat_mul;
-use ndarray::{Array1, Array2, Axis, s};
+use ndarray::{Array1, Array2, Axis, aview2, s};
 use trackyard_kernels::{CodedRow, Form, Tensor, WeightFormat};
 use trackyard_model::Recovery;
 
@@ -60,8 +60,34 @@ impl Span<'_> {
     }
 }
 
-fn lanes_of(row: &[f32], group: usize) -> Lanes {
-    row.as_chunks().0[group]
+/// Rounds one span of all rows. In `work`, earlier columns have their errors, and later ones their
+/// weights.
+fn round_columns(
+    (grid, factor): (&Grid, Option<&Array2<f32>>),
+    (index, columns): (usize, Range<usize>),
+    work: &mut Array2<f32>,
+    rows: &mut [CodedRow],
+) {
+    let (earlier, mut own) =
+        work.multi_slice_mut((s![..columns.start, ..], s![columns.clone(), ..]));
+    let (mut wanted, mut importance, mut feedback) =
+        (own.to_owned(), Array1::ones(columns.len()), None);
+    if let Some(factor) = factor {
+        let diagonal = factor.diag().slice_move(s![columns.clone()]);
+        let shares =
+            &factor.slice(s![columns.clone(), ..columns.end]) / &diagonal.insert_axis(Axis(1));
+        general_mat_mul(1.0, &shares.slice(s![.., ..columns.start]), &earlier, 1.0, &mut wanted);
+        (importance, feedback) = (diagonal.pow2(), Some(shares));
+    }
+    let (importance, feedback) = (&importance.to_vec(), feedback.as_ref());
+    for (rows, first) in rows.chunks_mut(LANES).zip((0..).step_by(LANES)) {
+        let [exact, wanted] = [own.view(), wanted.view()].map(|all| {
+            all.outer_iter().map(|column| from_fn(|lane| column[first + lane])).collect()
+        });
+        let mut span = Span { columns: columns.clone(), exact, wanted, importance, feedback };
+        span.round(grid, index, rows);
+        own.slice_mut(s![.., first..first + LANES]).assign(&aview2(&span.exact));
+    }
 }
 
 impl<'a> Rounded<'a> {
@@ -75,7 +101,6 @@ impl<'a> Rounded<'a> {
             if format.is_palette() { palette::learn(matrix, format) } else { Grid::new(format) };
         let (width, padded) = (matrix.ncols(), matrix.nrows().next_multiple_of(LANES));
         let mut rows = vec![CodedRow::new(format, width); matrix.nrows()];
-        // A column holds its weights until it is rounded.
         let (mut errors, mut scales) = (Array2::zeros((width, padded)), Array1::zeros(padded));
         for (index, (row, weights)) in rows.iter_mut().zip(matrix.rows()).enumerate() {
             (row.scale, row.palette) = (grid.row_scale(&weights.to_vec()), grid.palette());
@@ -86,41 +111,7 @@ impl<'a> Rounded<'a> {
 
         for (index, first) in (0..width).step_by(format.span()).enumerate() {
             let columns = first..width.min(first + format.span());
-            let own = factor.map_or(Array1::ones(columns.len()), |it| {
-                it.diag().slice(s![columns.clone()]).to_owned()
-            });
-            let feedback = factor.map(|it| {
-                &it.slice(s![columns.clone(), ..columns.end]) / &own.view().insert_axis(Axis(1))
-            });
-            let mut wanted = errors.slice(s![columns.clone(), ..]).to_owned();
-            if let Some(feedback) = &feedback {
-                general_mat_mul(
-                    1.0,
-                    &feedback.slice(s![.., ..first]),
-                    &errors.slice(s![..first, ..]),
-                    1.0,
-                    &mut wanted,
-                );
-            }
-            let (importance, wanted) = ((&own * &own).to_vec(), wanted.into_raw_vec_and_offset().0);
-            let exact = &mut errors.as_slice_mut().unwrap_or_default()
-                [first * padded..columns.end * padded];
-            for (group, rows) in rows.chunks_mut(LANES).enumerate() {
-                let [from, wanted] = [&*exact, &wanted]
-                    .map(|all| all.chunks(padded).map(|row| lanes_of(row, group)).collect());
-                let mut span = Span {
-                    columns: columns.clone(),
-                    exact: from,
-                    wanted,
-                    importance: &importance,
-                    feedback: feedback.as_ref(),
-                };
-                span.round(&grid, index, rows);
-                exact
-                    .chunks_mut(padded)
-                    .zip(span.exact)
-                    .for_each(|(row, errors)| row.as_chunks_mut().0[group] = errors);
-            }
+            round_columns((&grid, factor), (index, columns), &mut errors, &mut rows);
         }
         let errors = (errors * scales).slice_move(s![.., ..matrix.nrows()]);
         Self { form: Form::Coded(format, grid.palette()), rows, errors, factor }

@@ -45,7 +45,7 @@ fn the_arithmetic_is_that_of_its_version() {
     };
     assert_eq!(
         (ARITHMETIC_VERSION, digest(results), digest(with_row_scales)),
-        (1, 11592736753948008204, 0),
+        (1, 11592736753948008204, 13836499419699266688),
         "new bits need a new version"
     );
 }

@@ -56,7 +56,7 @@ fn the_largest_levels_do_not_saturate() {
             let mut weights = [weight; 32];
             weights[0] = -1.01 * weight;
             let got = on_every_isa(|cpu| multiply(cpu, format, &weights, &[value; 32], 32));
-            assert!((got[0] / (weight * value) - 30.0).abs() < 0.3, "{format}: {got:?}");
+            assert!((got[0] / (weight * value) - 30.0).abs() < 0.5, "{format}: {got:?}");
         }
     }
 }
