@@ -25,6 +25,7 @@ Row = dict[str, Any]
 OURS = {
     "q8": ("--format=q8", False),
     "q4": ("--format=q4", True),
+    "palette 3.7": ("--format=palette --bits=3.7", True),
     "palette 3.05": ("--format=palette --bits=3.05", True),
     "astc, rank 5": ("--format=astc --recovery-rank=5", True),
 }

@@ -19,6 +19,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use trackyard_service::REQUEST_LOG;
 use trackyard_wire::Credentials;
 
 use crate::flags::{Cli, Command, LogFormat};
@@ -59,7 +60,12 @@ fn start(cli: Cli) -> Result<()> {
 fn main() -> ExitCode {
     let cli = Cli::parse();
     let json = cli.log_format == LogFormat::Json;
-    let logs = trackyard_service::init_logs(&cli.log, json).context("--log");
+    let filter = match cli.command {
+        // Lines for each request would bury the progress bar.
+        Command::Eval(_) => format!("{REQUEST_LOG}=off,{}", cli.log),
+        _ => cli.log.clone(),
+    };
+    let logs = trackyard_service::init_logs(&filter, json).context("--log");
     let logs_json = json && logs.is_ok();
     match logs.and_then(|()| start(cli)) {
         Ok(()) => return ExitCode::SUCCESS,
