@@ -31,7 +31,7 @@ OURS = {
 }
 THEIRS = ["Q4_K_M", "Q3_K_S"]
 # Each must decode as fast as the other.
-RACES = {"palette 3.05": "q4", "astc, rank 5": "q8"}
+RACES = {"palette 3.7": "q4", "astc, rank 5": "q8"}
 
 
 def output(*command: object) -> str:
