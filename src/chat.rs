@@ -1,20 +1,41 @@
 //! `trackyard chat`: each line of input is one turn.
 
-use std::io::{IsTerminal, Write};
+use std::fs::File;
+use std::io::{IsTerminal, Read, Write};
+use std::path::Path;
 
-use anyhow::Result;
+use anyhow::{Context, Result, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
+use trackyard_media::{MAX_FILE_BYTES, PDF, media_type};
 
 use crate::client::{Client, printable};
 use crate::flags;
 
+fn content_part(path: &Path) -> Result<Value> {
+    let mut bytes = Vec::new();
+    let read =
+        File::open(path).and_then(|it| it.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes));
+    read.with_context(|| format!("cannot read {}", path.display()))?;
+    let kind = media_type(&bytes).map_err(|complaint| anyhow!("{} {complaint}", path.display()))?;
+    let url = format!("data:{kind};base64,{}", BASE64_STANDARD.encode(bytes));
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    Ok(match kind {
+        PDF => json!({"type": "file", "file": {"filename": name, "file_data": url}}),
+        _ => json!({"type": "image_url", "image_url": {"url": url}}),
+    })
+}
+
 pub async fn talk(flags: flags::Chat) -> Result<()> {
+    let mut attached =
+        flags.attach.iter().map(|it| content_part(it)).collect::<Result<Vec<_>>>()?;
     let client = Client::new(flags.server)?;
     let model = client.model().await?;
     let interactive = std::io::stdin().is_terminal();
     if interactive {
-        eprintln!("Talking to {model}. /clear forgets the conversation, and Ctrl-D leaves.");
+        eprintln!("Talking to {model}. /attach FILE adds an image or a PDF to the next question.");
+        eprintln!("/clear forgets the conversation, and Ctrl-D leaves.");
     }
     let system =
         Vec::from_iter(flags.system.map(|text| json!({"role": "system", "content": text})));
@@ -28,8 +49,20 @@ pub async fn talk(flags: flags::Chat) -> Result<()> {
         match line.trim() {
             "" => {}
             "/clear" => messages.clone_from(&system),
+            line if line.starts_with("/attach ") => {
+                match content_part(line["/attach ".len()..].trim().as_ref()) {
+                    Ok(part) => attached.push(part),
+                    Err(error) if interactive => eprintln!("error: {error:#}"),
+                    Err(error) => return Err(error),
+                }
+            }
             question => {
-                messages.push(json!({"role": "user", "content": question}));
+                let text = json!({"type": "text", "text": question});
+                let content = match attached.is_empty() {
+                    true => json!(question),
+                    false => attached.drain(..).chain([text]).collect(),
+                };
+                messages.push(json!({"role": "user", "content": content}));
                 let request = json!({
                     "model": model, "messages": messages, "stream": true,
                     "temperature": flags.temperature, "max_tokens": flags.max_tokens,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use futures::FutureExt;
 use tokio::net::TcpListener;
-use trackyard_api::{ApiConfig, Guard, GuardConfig, TextModel};
+use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, TextModel};
 use trackyard_cluster::{AdapterRecord, ModelRecord, Node};
 use trackyard_model::{Adapter, Checkpoint};
 use trackyard_router::{AdapterOptions, Served, ShardId, check_adapter_name};
@@ -52,6 +52,8 @@ pub struct Front {
 
 impl Front {
     pub async fn new(api: Api) -> Result<(Self, Checkpoint)> {
+        let fetcher = Fetcher::new(&api.fetch_host).map_err(anyhow::Error::msg);
+        let fetcher = fetcher.context("--fetch-host")?;
         let listener = bind_http((api.host, api.port).into()).await?;
         let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
         let checkpoint = checkpoint.for_group(api.tracks.into())?;
@@ -62,7 +64,13 @@ impl Front {
             "--max-model-len is {context_tokens}, but the model's limit is {}",
             spec.context_tokens
         );
-        let text = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
+        let encoder = spec.encoder.as_ref().map(|encoder| EncoderShape {
+            placeholder: encoder.placeholder,
+            tile_pixels: encoder.tile_pixels(),
+            tile_tokens: encoder.tile_tokens(),
+        });
+        let text =
+            TextModel::with_encoder(checkpoint.text_files().await?, spec.vocab_size, encoder)?;
         let encoding = spec
             .experts
             .values()
@@ -83,7 +91,8 @@ impl Front {
         let served = Served { record, shards: shards.collect(), context_tokens };
         let model_name = api.served_model_name.as_ref().unwrap_or(&api.model).clone();
         let adapters = adapters(&api, &model_name, &checkpoint).await?;
-        let config = ApiConfig { model_name, api_key: api.api_key, guard: guard(api.guard)? };
+        let config =
+            ApiConfig { model_name, api_key: api.api_key, guard: guard(api.guard)?, fetcher };
         let api = (config, text, adapters);
         Ok((Self { listener, served, api }, checkpoint))
     }

@@ -40,6 +40,7 @@ async fn run(command: Command) -> Result<()> {
         Command::Plan(flags) => plan::run(flags).await,
         Command::Compress(flags) => compress::run(flags).await,
         Command::Eval(flags) => eval::run(flags).await,
+        Command::ReadAttachment => Ok(trackyard_media::serve_one()?),
         Command::Certs { dir } => {
             Credentials::generate()?.write(&dir)?;
             eprintln!("wrote ca.crt, tls.crt and tls.key to {}", dir.display());

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "trackyard"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Long enough to download a model.
 START_SECONDS = 900.0
 

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from .browser import chromium
 from .common import TINY, complete
 from .harness import serve, wait_until_settled
+from .pictures import SEEING, noise, saved
 from .shapes import random_moe
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -118,6 +119,27 @@ def test_it_asks_for_the_key_and_chats(visit):
         expect(page.locator("#cell")).to_contain_text(re.compile(r"gate entropy [01]\.\d\d"))
         say(page, "too long " * 50)
         expect(page.locator("#turns .bad")).to_contain_text("200")
+
+
+def test_the_chat_takes_attachments(visit):
+    def attach(*names, content):
+        files = [{"name": name, "mimeType": "image/png", "buffer": content} for name in names]
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Attach").click()
+        chooser.value.set_files(files)
+
+    with serve(SEEING, "--max-model-len=400") as node:
+        page = visit(node.ready())
+        attach(MARKUP, "unwanted.png", content=saved(noise(72, 20)))
+        page.get_by_role("button", name="unwanted.png").click()
+        say(page, "What is this?")
+        expect(page.locator("#speed")).to_contain_text("tokens/s")
+        expect(page.locator("#turns .user .file")).to_have_text(MARKUP)
+        expect(page.locator("#turns .user canvas")).to_be_visible()
+        assert node.metric("encoder_tiles_total") == 4
+        attach("notes.png", content=b"words")
+        say(page, "And this?")
+        expect(page.locator("#turns .bad")).to_contain_text("is no PNG")
 
 
 def test_what_the_model_writes_stays_text(tiny, visit):

@@ -1,6 +1,7 @@
 // The chat box. The conversation lives in this tab only.
 
 import { call, events } from "./api.js";
+import { contentPart, takeFiles } from "./attach.js";
 import { byId, count, duration, make } from "./dom.js";
 
 const turns = byId("turns");
@@ -38,11 +39,12 @@ async function stream(conversation, answer, signal) {
   }
 }
 
-async function ask(content) {
-  const [question, answer, conversation] = [{ role: "user", content }, make("p", "assistant"), messages];
-  grow(() => turns.append(make("p", "user", content), answer));
+async function ask(text, [files, labels]) {
+  const [question, answer, conversation] = [{ role: "user", content: text }, make("p", "assistant"), messages];
+  grow(() => turns.append(make("p", "user", ...labels, text), answer));
   [answering, byId("send").textContent] = [new AbortController(), "Stop"];
   try {
+    if (files.length) question.content = [...(await Promise.all(files.map(contentPart))), { type: "text", text }];
     await stream([...conversation, question], answer, answering.signal);
   } catch (error) {
     if (error.name !== "AbortError") grow(() => turns.append(make("p", "bad", error.message)));
@@ -58,12 +60,13 @@ byId("ask").addEventListener("submit", (event) => {
   if (answering) return answering.abort();
   if (!content) return;
   event.target.reset();
-  ask(content);
+  ask(content, takeFiles());
 });
 
 byId("forget").addEventListener("click", () => {
   answering?.abort();
   messages = [];
+  takeFiles();
   turns.replaceChildren();
   byId("speed").textContent = "";
 });

@@ -25,12 +25,12 @@ async fn ask(lead: &Peer, keys: &Vec<PrefixKey>) -> trackyard_wire::Result<Vec<b
 /// For each lead, how many more sequences than another it may have and still be the better choice.
 /// That grows ever more slowly with the prefix, or a long system prompt would crowd one group.
 pub(crate) async fn head_starts(leads: &[Arc<Peer>], generation: &Generation) -> Vec<f64> {
-    let Generation { prompt, cache_scope, score_prompt, .. } = generation;
+    let Generation { prompt, tiles, cache_scope, score_prompt, .. } = generation;
     if leads.len() < 2 || prompt.len() < LEAST_TOKENS || *score_prompt {
         return vec![0.0; leads.len()];
     }
     let stride = (prompt.len() / STEP_TOKENS).div_ceil(MAX_ASKED_KEYS);
-    let keys = cache_scope.chain(prompt).skip(stride - 1).step_by(stride).collect();
+    let keys = cache_scope.chain((prompt, 0), tiles).skip(stride - 1).step_by(stride).collect();
     let head_start = async |lead: &Arc<Peer>| {
         let Ok(Ok(held)) = tokio::time::timeout(ANSWER_LIMIT, ask(lead, &keys)).await else {
             return 0.0;

@@ -28,6 +28,7 @@ pub(crate) fn routes() -> Router {
         "map.js": "text/javascript",
         "heat.js": "text/javascript",
         "figures.js": "text/javascript",
+        "attach.js": "text/javascript",
         "chat.js": "text/javascript",
     };
     files.into_iter().chain([index]).fold(Router::new(), |router, (path, kind, text)| {

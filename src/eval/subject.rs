@@ -77,6 +77,7 @@ fn local_flags(checkpoint: &Checkpoint, flags: &Eval) -> Serve {
         api_key: None,
         vllm_metrics: false,
         adapter: Vec::new(),
+        fetch_host: Vec::new(),
         admin_key: None,
         guard: Default::default(),
     };

@@ -70,6 +70,9 @@ pub struct Api {
     #[arg(long, env = "TRACKYARD_ADMIN_KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     pub admin_key: Option<String>,
+    /// A host, or host:port, from which requests may have images and files fetched [default: none]
+    #[arg(long, env = "TRACKYARD_FETCH_HOST", value_name = "HOST", value_delimiter = ',')]
+    pub fetch_host: Vec<String>,
     #[command(flatten)]
     pub guard: Guard,
 }

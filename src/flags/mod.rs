@@ -45,6 +45,9 @@ pub enum Command {
         /// Gets ca.crt, tls.crt and tls.key
         dir: PathBuf,
     },
+    /// The router runs this for each image or PDF
+    #[command(name = trackyard_media::READER_COMMAND, hide = true)]
+    ReadAttachment,
     /// Run the API and the placement controller
     Router(Router),
     /// Run a track node: attention, the KV cache and sampling

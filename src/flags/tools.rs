@@ -26,6 +26,9 @@ pub struct Chat {
     /// A system prompt
     #[arg(long, env = "TRACKYARD_SYSTEM")]
     pub system: Option<String>,
+    /// An image or a PDF that goes with the first question; repeat this for several
+    #[arg(long, env = "TRACKYARD_ATTACH", value_name = "FILE")]
+    pub attach: Vec<PathBuf>,
     /// 0 always takes the likeliest token
     #[arg(long, env = "TRACKYARD_TEMPERATURE", default_value = "0.7")]
     pub temperature: f64,

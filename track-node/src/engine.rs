@@ -1,17 +1,18 @@
 //! The loops of a track node's compute thread. A lead schedules, runs and post-processes; a
 //! follower only runs.
 
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tokio::sync::mpsc;
 use trackyard_experts::is_device_lost;
-use trackyard_kernels::{Device, Input, Scored};
+use trackyard_kernels::{Device, Scored};
 use trackyard_wire::generation::{Event, Failure};
 use trackyard_wire::group::{Capacity, Step, Stretch};
 
 use crate::Options;
+use crate::encoder::Progress;
 use crate::forward::Forward;
 use crate::group::{Current, Session};
 use crate::intake::Arrival;
@@ -19,6 +20,10 @@ use crate::metrics::TrackMetrics;
 use crate::request::Request;
 use crate::scheduler::{Chunk, Index, Pace, Scheduler, Sequence};
 use crate::startup::Room;
+use crate::tiles::HeldTile;
+
+/// The encoder gets this part of the pause limit after each step, beside the step's half.
+const ENCODER_PART: u32 = 8;
 
 /// Ends the group over a failed step, and says why. Only a lost device ends the node.
 fn abort(session: &mut Session, error: anyhow::Error) -> Result<Failure> {
@@ -58,6 +63,9 @@ pub(crate) struct Engine<D: Device> {
     session: Option<u64>,
     scheduler: Scheduler<Request>,
     forward: Forward<D>,
+    /// The tile that the encoder has begun.
+    encoding: Option<(Weak<HeldTile>, Progress)>,
+    encoder_time: Duration,
     lanes: Option<u8>,
     states: Option<Capacity>,
     metrics: TrackMetrics,
@@ -81,6 +89,8 @@ impl<D: Device> Engine<D> {
             session: None,
             scheduler,
             forward,
+            encoding: None,
+            encoder_time: options.pause_limit / ENCODER_PART,
             lanes: options.lanes,
             states: room.states,
             metrics,
@@ -118,7 +128,47 @@ impl<D: Device> Engine<D> {
                     self.scheduler.requests().for_each(|r| r.end(Event::Failed(failure.clone())))
                 }
             }
+            self.encode()?;
         }
+    }
+
+    /// Works on the tiles that running sequences wait for, for a while.
+    fn encode(&mut self) -> Result<()> {
+        let start = Instant::now();
+        loop {
+            let begun = self.encoding.take().and_then(|(tile, at)| Some((tile.upgrade()?, at)));
+            let next = || Some((self.scheduler.next_tile()?, Progress::default()));
+            let Some((held, mut progress)) = begun.or_else(next) else { return Ok(()) };
+            // This thread may still hold the network, which the next step is too far off to serve.
+            self.forward.rest();
+            let Some(encoder) = &mut self.forward.encoder else { return Ok(()) };
+            let stage_start = Instant::now();
+            match encoder.advance(&held.tile, &mut progress) {
+                Ok(false) => self.encoding = Some((Arc::downgrade(&held), progress)),
+                Ok(true) => {
+                    held.rows.get_or_init(|| progress.rows);
+                    self.metrics.tiles.inc();
+                }
+                Err(error) => return self.fail_images(error),
+            }
+            self.metrics.encoder_seconds.inc_by(stage_start.elapsed().as_secs_f64());
+            if start.elapsed() >= self.encoder_time {
+                return Ok(());
+            }
+        }
+    }
+
+    fn fail_images(&mut self, error: anyhow::Error) -> Result<()> {
+        if is_device_lost(&*error) {
+            return Err(error);
+        }
+        tracing::warn!("the encoder failed: {error}");
+        for Sequence { tiles, computed, request, .. } in &mut self.scheduler.running {
+            if tiles.missing(*computed).next().is_some() {
+                request.end(Event::Failed(Failure::Internal(error.to_string())));
+            }
+        }
+        Ok(())
     }
 
     fn report(&self) {
@@ -173,7 +223,7 @@ impl<D: Device> Engine<D> {
     fn step(&mut self, chunks: &[Chunk], session: &mut Session) -> Result<()> {
         let (moves, state_moves) = self.scheduler.take_moves();
         let mut step = Step { moves, state_moves, ..Step::default() };
-        let (mut inputs, mut draws, mut usable) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut draws, mut usable) = (Vec::new(), Vec::new());
         for Chunk { sequence, positions, draft, state } in chunks {
             let Sequence { tokens, tables, request, .. } = &mut self.scheduler.running[*sequence];
             if let Some((asked, cached)) = request.note_scheduled(positions.start) {
@@ -184,8 +234,6 @@ impl<D: Device> Engine<D> {
             let (own, guesses) = request.draws(tokens, draft, scored.clone());
             draws.extend(own);
             usable.push(guesses);
-            let known = &tokens[positions.start..positions.end - draft.len()];
-            inputs.extend(known.iter().chain(draft).copied().map(Input::Token));
             step.stretches.push(Stretch {
                 first_position: positions.start as u32,
                 rows: positions.len() as u32,
@@ -196,6 +244,12 @@ impl<D: Device> Engine<D> {
             });
         }
 
+        let inputs = chunks.iter().flat_map(|Chunk { sequence, positions, draft, .. }| {
+            let Sequence { tokens, tiles, .. } = &self.scheduler.running[*sequence];
+            let all = tokens[positions.start..positions.end - draft.len()].iter().chain(draft);
+            positions.clone().zip(all).map(|(position, &token)| tiles.input(position, token))
+        });
+        let inputs: Vec<_> = inputs.collect();
         step.lanes = self.lanes.unwrap_or_else(|| self.forward.lanes(inputs.len()) as u8);
         session.announce(&step)?;
         self.forward.run(&step, &inputs, session)?;

@@ -15,6 +15,7 @@ use crate::adapters::Hold;
 use crate::grammars::Grammars;
 use crate::request::{Limits, Request};
 use crate::scheduler::{Index, Prompt};
+use crate::tiles::TileStore;
 
 /// A router that neither sends nor reads for this long loses its place.
 const PEER_LIMIT: Duration = Duration::from_secs(60);
@@ -72,6 +73,7 @@ pub(crate) struct Intake {
     limits: Limits,
     adapters: HoldAdapter,
     grammars: Arc<Grammars>,
+    tiles: Arc<TileStore>,
     capacity: usize,
     places: Arc<Semaphore>,
     draining: CancellationToken,
@@ -87,8 +89,9 @@ impl Intake {
     ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
         let places = Arc::new(Semaphore::new(capacity));
-        let (grammars, draining) = (Grammars::new(limits.vocab_size).into(), Default::default());
-        (Self { limits, adapters, grammars, capacity, places, draining, engine }, arrivals)
+        let (grammars, (tiles, draining)) =
+            (Grammars::new(limits.vocab_size).into(), Default::default());
+        (Self { limits, adapters, grammars, tiles, capacity, places, draining, engine }, arrivals)
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.
@@ -128,6 +131,8 @@ impl Intake {
         let full = format!("the queue is full: the track has {} sequences", self.capacity);
         let place = self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?;
         let hold = generation.adapter.map(&*self.adapters).transpose()?;
+        let tiles = std::mem::take(&mut generation.tiles);
+        let tiles = self.tiles.hold(generation.cache_scope, tiles, self.limits.tile)?;
         let guide = match generation.grammar.take() {
             Some(grammar) => Some(
                 self.grammars
@@ -136,7 +141,7 @@ impl Intake {
             ),
             None => None,
         };
-        Ok((Request::new(generation, (guide, hold), events), place))
+        Ok((Request::new(generation, (guide, hold, tiles), events), place))
     }
 
     /// Returning drops the request's receiver, which is how the engine learns to cancel it.

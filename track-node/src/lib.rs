@@ -1,9 +1,10 @@
-//! The track node: scheduler, KV cache, forward pass, gate, dispatch and combine, track sync,
-//! sampling.
+//! The track node: scheduler, KV cache, image encoder, forward pass, gate, dispatch and combine,
+//! track sync, sampling.
 
 mod adapters;
 mod directory;
 mod dispatch;
+mod encoder;
 mod engine;
 mod experts;
 mod forward;
@@ -17,6 +18,7 @@ mod roles;
 mod scheduler;
 mod solo;
 mod startup;
+mod tiles;
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,4 +1,4 @@
-use prometheus::{Histogram, IntCounter, IntGauge, Result};
+use prometheus::{Counter, Histogram, IntCounter, IntGauge, Result};
 use trackyard_experts::TokenCounts;
 use trackyard_service::Metrics;
 use trackyard_wire::control::Load;
@@ -59,6 +59,8 @@ pub(crate) struct TrackMetrics {
     pub preemptions: IntCounter,
     pub tokens: IntCounter,
     pub step_seconds: Histogram,
+    pub tiles: IntCounter,
+    pub encoder_seconds: Counter,
     experts: ExpertMetrics,
 }
 
@@ -86,6 +88,8 @@ impl TrackMetrics {
                 .counter("num_preemptions_total", "Sequences set back to recompute")?,
             tokens: metrics.counter("track_tokens_total", "Tokens run through the model")?,
             step_seconds: metrics.durations("step_seconds", "Time of one step")?,
+            tiles: metrics.counter("encoder_tiles_total", "Tiles of images encoded")?,
+            encoder_seconds: metrics.seconds("encoder_seconds_total", "Time that they took")?,
             experts,
         })
     }
@@ -98,7 +102,7 @@ impl TrackMetrics {
         let own = Load {
             tokens: self.tokens.get(),
             sequences: self.sequences(),
-            busy_seconds: self.step_seconds.get_sample_sum(),
+            busy_seconds: self.step_seconds.get_sample_sum() + self.encoder_seconds.get(),
             kv_pages: self.kv_pages.get() as u64,
             kv_pages_used: self.kv_pages_used.get() as u64,
             ..Load::default()

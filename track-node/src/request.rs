@@ -14,17 +14,29 @@ use trackyard_wire::generation::{
 use crate::adapters::Hold;
 use crate::grammars::unfollowable;
 use crate::scheduler::Prompt;
+use crate::tiles::{TileShape, Tiles};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     pub vocab_size: usize,
     pub context_tokens: usize,
+    /// `None` for a model without an encoder.
+    pub tile: Option<TileShape>,
 }
 
 impl Limits {
     /// The router has checked all this with better words. A track does not rely on it.
     pub fn check(self, generation: &Generation) -> Result<(), Failure> {
         check(generation, self).map_err(Failure::Invalid)
+    }
+
+    /// None may have the prompt's last position, which always runs, and runs as decoding does.
+    fn fits_tiles(self, Generation { prompt, tiles, .. }: &Generation) -> bool {
+        let Some(shape) = self.tile else { return tiles.is_empty() };
+        let starts = tiles.iter().map(|(position, _)| *position as usize);
+        let ends = starts.clone().skip(1).chain([prompt.len().saturating_sub(1)]);
+        starts.zip(ends).all(|(start, end)| start + shape.tokens <= end)
+            && tiles.iter().all(|(_, tile)| tile.pixels.len() == shape.bytes)
     }
 }
 
@@ -45,6 +57,7 @@ fn check(generation: &Generation, limits: Limits) -> Result<(), String> {
     let rules = [
         (!prompt.is_empty(), "the prompt is empty"),
         (known, "a token is outside the vocabulary"),
+        (limits.fits_tiles(generation), "an image does not fit the model or the prompt"),
         (generation.top_logprobs <= MAX_TOP_LOGPROBS, "top_logprobs is out of range"),
         (finite, "a penalty or bias is out of range"),
         (sampling.repetition_penalty > 0.0, "repetition_penalty is out of range"),
@@ -100,7 +113,7 @@ impl Request {
     /// Of a generation that is within the limits. Also returns the tokens so far.
     pub fn new(
         generation: Generation,
-        (guide, hold): (Option<Guide>, Option<Hold>),
+        (guide, hold, tiles): (Option<Guide>, Option<Hold>, Tiles),
         events: mpsc::UnboundedSender<Event>,
     ) -> (Prompt, Self) {
         let Generation { prompt, generated, sampling, .. } = generation;
@@ -130,7 +143,8 @@ impl Request {
             events: Some(events),
         };
         request.finish_if_complete();
-        (Prompt { tokens, cache_scope: generation.cache_scope, is_scored: scores_prompt }, request)
+        let cache_scope = generation.cache_scope;
+        (Prompt { tokens, tiles, cache_scope, is_scored: scores_prompt }, request)
     }
 
     /// Finished, failed, or left by its client.
@@ -285,7 +299,8 @@ mod tests {
             sampling,
             ..Generation::default()
         };
-        let (_, request) = Request::new(generation, (None, None), mpsc::unbounded_channel().0);
+        let (_, request) =
+            Request::new(generation, Default::default(), mpsc::unbounded_channel().0);
         let adjustments = request.sampler(5, &[]).adjustments;
         let got: Vec<_> = adjustments.iter().map(|a| (a.token, a.penalty, a.bias)).collect();
         assert_eq!(got, [(1, 2.0, 0.0), (2, 2.0, 8.25), (3, 1.0, -1.0)]);

@@ -14,6 +14,7 @@ use crate::group::{Current, Seat, Session};
 use crate::intake::Arrival;
 use crate::request::{Limits, Request};
 use crate::startup::Room;
+use crate::tiles::TileStore;
 use crate::{ExpertsAt, Options};
 
 pub struct Solo<D: Device> {
@@ -47,8 +48,10 @@ impl<D: Device> Solo<D> {
         for generation in generations {
             let (sender, events) = mpsc::unbounded_channel();
             self.limits.check(generation)?;
+            let (scope, tiles) = (generation.cache_scope, generation.tiles.clone());
+            let held = (None, None, TileStore::default().hold(scope, tiles, self.limits.tile)?);
             // The engine is ours, so its end of the channel is open.
-            let _ = self.arrivals.send(Request::new(generation.clone(), (None, None), sender));
+            let _ = self.arrivals.send(Request::new(generation.clone(), held, sender));
             streams.push(events);
         }
         self.engine.run_until_idle()?;

@@ -13,12 +13,14 @@ use trackyard_wire::dispatch::MAX_ROWS;
 use trackyard_wire::group::Capacity;
 
 use crate::dispatch::Dispatcher;
+use crate::encoder::Encoder;
 use crate::experts::Experts;
 use crate::forward::Forward;
 use crate::group::{Seat, take_rank};
 use crate::metrics::TrackMetrics;
 use crate::paging::{Demand, Paging, page_layout, state_layouts};
 use crate::request::Limits;
+use crate::tiles::TileShape;
 use crate::{ExpertsAt, Options};
 
 /// What a node has room for.
@@ -98,6 +100,10 @@ impl Room {
         let limits = Limits {
             vocab_size: spec.vocab_size,
             context_tokens: demand.context_tokens(kv_pages, spec.context_tokens),
+            tile: spec.encoder.as_ref().map(|encoder| TileShape {
+                bytes: 3 * encoder.tile_pixels().pow(2),
+                tokens: encoder.tile_tokens(),
+            }),
         };
         let capacity = capacity(device, kv_pages as u64, kept_bytes / page_bytes);
         Ok(Self { seat, capacity, states, page_bytes, nccl: options.nccl, demand, limits })
@@ -115,6 +121,10 @@ impl Room {
         metrics.kv_pages.set(self.capacity.pages as i64);
         metrics.states.set(self.states.map_or(0, |states| states.pages) as i64);
         metrics.kv_page_bytes.set(self.page_bytes as i64);
+        let encoder = model.spec.encoder.as_ref().filter(|_| self.seat.leads());
+        let encoder = encoder
+            .map(|spec| Encoder::load(device.clone(), &model, spec, self.demand.chunk_tokens))
+            .transpose()?;
         Ok((
             Forward::load(
                 device,
@@ -122,6 +132,7 @@ impl Room {
                 (self.seat, self.nccl),
                 experts,
                 (self.capacity, self.states.unwrap_or_default()),
+                encoder,
                 metrics.clone(),
             )?,
             metrics,

@@ -1,8 +1,9 @@
-//! The OpenAI front end, over a [`Backend`] that sees only token ids.
+//! The OpenAI front end, over a [`Backend`] that sees only token ids and tiles.
 //!
 //! A request passes through `http` (key, body), `request` (validation, prompt), `constraint` (its
 //! grammar), the backend, `output` (text, calls, stop strings) and `response` (each API's shapes).
 
+mod attachments;
 mod backend;
 mod calls;
 mod constraint;
@@ -17,10 +18,11 @@ mod response;
 mod tests;
 mod text;
 
+pub use attachments::Fetcher;
 pub use backend::{AdapterName, Backend, EventStream};
 pub use error::ApiError;
 pub use guard::{Guard, GuardConfig};
 pub use http::{ApiConfig, NewAdapter, behind_admin_key, routes};
 pub use metrics::RequestMetrics;
 pub use request::MAX_SEQUENCES_PER_REQUEST;
-pub use text::{LoadError, TextModel};
+pub use text::{EncoderShape, LoadError, TextModel};

@@ -23,11 +23,18 @@ pub struct Segment {
     pub pages: Vec<u32>,
     /// For recurrent layers only.
     pub recurrence: Recurrence,
+    /// Where set, every row attends to so many positions, instead of those up to its own.
+    pub sight: Option<usize>,
 }
 
 impl Segment {
     pub fn new(first_position: usize, rows: usize, pages: Vec<u32>) -> Self {
-        Self { first_position, rows, pages, recurrence: Recurrence::default() }
+        Self { first_position, rows, pages, recurrence: Recurrence::default(), sight: None }
+    }
+
+    /// Where the positions end that this one attends to.
+    pub(crate) fn end_for(&self, position: usize) -> usize {
+        self.sight.unwrap_or(position + 1)
     }
 }
 
@@ -110,6 +117,7 @@ impl Positions {
     pub fn set(&mut self, segments: &[Segment]) -> Result<()> {
         for segment in segments {
             let last = (segment.first_position + segment.rows).saturating_sub(1);
+            let last = last.max(segment.end_for(last).wrapping_sub(1));
             check_index("set_batch", "position", last, segment.pages.len() * PAGE_TOKENS)?;
         }
         self.segments = segments.to_vec();

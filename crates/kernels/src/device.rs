@@ -117,6 +117,14 @@ pub trait Device: Send + Sync + 'static {
         norm: Norm,
         out: &mut Self::Rows,
     ) -> Result<()>;
+    /// Takes out each row's mean and variance, and gives each column a weight and a bias.
+    fn layer_norm(
+        &self,
+        rows: &Self::Rows,
+        weight_and_bias: &[Self::Vector; 2],
+        epsilon: f32,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
     /// Normalises each head in these columns by itself. A head is as wide as `weight`.
     fn norm_heads(
         &self,
@@ -155,6 +163,8 @@ pub trait Device: Send + Sync + 'static {
     -> Result<()>;
     /// `rows *= squash(gates)`, with a gate for each column or one for the whole row.
     fn modulate(&self, rows: &mut Self::Rows, gates: &Self::Rows, squash: Squash) -> Result<()>;
+    /// In its approximation by tanh.
+    fn gelu(&self, rows: &mut Self::Rows) -> Result<()>;
     /// `residual += scale × update`
     fn add(&self, residual: &mut Self::Rows, update: &Self::Rows, scale: f32) -> Result<()>;
 
@@ -168,7 +178,7 @@ pub trait Device: Send + Sync + 'static {
     ) -> Result<()>;
     /// Writes the keys and values in `qkv` to their pages.
     fn append(&self, cache: &mut Self::Cache, qkv: &Self::Rows, batch: &Self::Batch) -> Result<()>;
-    /// Causal attention of the queries in `qkv` over the cache. A `window` counts the query's own
+    /// Attention of the queries in `qkv` over the cache. A `window` counts the query's own
     /// position. A head's sink is one more score in its softmax, which has no value.
     fn attend(
         &self,

@@ -25,6 +25,9 @@ pub enum Squash {
     Silu,
 }
 
+/// GELU is `x × sigmoid(x × (a + b × x²))`, with these.
+pub(crate) const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
+
 pub(crate) fn check_heads(columns: &Range<usize>, head_width: usize, width: usize) -> Result<()> {
     check_shape(
         "norm_heads",

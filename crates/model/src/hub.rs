@@ -21,12 +21,15 @@ use crate::{Error, Result};
 const STALL_LIMIT: Duration = Duration::from_secs(120);
 /// Kimi K2 has only the second.
 pub(crate) const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
-pub(crate) const OPTIONAL_TEXT_FILES: [&str; 5] = [
+pub(crate) const OPTIONAL_TEXT_FILES: [&str; 8] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
 ];
 
 struct Bar(ProgressBar);

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod compressed;
+mod encoder;
 mod error;
 mod families;
 mod file;
@@ -20,6 +21,7 @@ mod weights;
 
 pub use adapter::{Adapter, Target};
 pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_index};
+pub use encoder::{EncoderLayerSpec, EncoderSpec};
 pub use error::{Error, Result};
 pub use file::{UNFINISHED_PREFIX, write_whole};
 pub use model::Model;

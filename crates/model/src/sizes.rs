@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use trackyard_kernels::{DeltaWeights, WeightFormat};
 
-use crate::{BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, ModelSpec, NormSpec, PartSpec, Slice};
+use crate::{
+    BodySpec, EncoderSpec, ExpertsSpec, MatrixSpec, MlpSpec, ModelSpec, NormSpec, PartSpec, Slice,
+};
 
 impl MatrixSpec {
     fn bytes(&self) -> u64 {
@@ -78,13 +80,18 @@ impl ModelSpec {
             .sum()
     }
 
-    /// The memory that their other matrices take. The vocabulary's go with the first track.
+    /// The memory that their other matrices take. The vocabulary and the encoder go with the first.
     pub fn track_bytes(&self, tracks: Range<usize>) -> u64 {
         let bytes = |track| {
             let dense = self.dense_mlps(track).map(MlpSpec::bytes);
-            self.matrices(track).map(MatrixSpec::bytes).chain(dense).sum::<u64>()
+            let encoder = if track == 0 { self.encoder_bytes() } else { 0 };
+            self.matrices(track).map(MatrixSpec::bytes).chain(dense).sum::<u64>() + encoder
         };
         tracks.map(bytes).sum()
+    }
+
+    pub fn encoder_bytes(&self) -> u64 {
+        self.encoder.as_ref().map_or(0, EncoderSpec::bytes)
     }
 
     /// The weights that one token reads, with its experts at their layers' mean size.
@@ -94,7 +101,8 @@ impl ModelSpec {
             all * spec.gating.top_k as u64 / spec.experts.len() as u64
         });
         let only_looked_up = self.output.as_ref().map_or(0, |_| self.embedding.bytes());
-        self.track_bytes(0..self.tracks()) - only_looked_up + chosen.sum::<u64>()
+        self.track_bytes(0..self.tracks()) - self.encoder_bytes() - only_looked_up
+            + chosen.sum::<u64>()
     }
 
     fn weights(&self, track: usize) -> impl Iterator<Item = Weights<'_>> {
@@ -128,9 +136,10 @@ impl ModelSpec {
             .flat_map(|track| self.dense_mlps(track))
             .chain(self.shards().map(|(.., mlp)| mlp))
             .flat_map(|mlp| mlp.parts().into_iter().zip([0, 0, 1].map(|half| mlp.formats[half])));
-        let matrices = matrices.chain(mlps).flat_map(|(slice, format)| {
-            [(slice, Some(format))].into_iter().chain(slice.bias().map(|bias| (bias, None)))
-        });
-        vectors.map(|slice| (slice, None)).chain(matrices)
+        let matrices = matrices.chain(mlps).map(|(slice, format)| (slice, Some(format)));
+        let all = vectors.map(|slice| (slice, None)).chain(matrices);
+        all.chain(self.encoder.iter().flat_map(EncoderSpec::slices)).flat_map(|(slice, format)| {
+            [(slice, format)].into_iter().chain(slice.bias().map(|bias| (bias, None)))
+        })
     }
 }

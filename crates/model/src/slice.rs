@@ -53,12 +53,13 @@ impl From<Range<usize>> for Span {
     }
 }
 
-/// A grid in a tensor, whose last dimension is its columns and whose others are its rows.
+/// A grid in a tensor, whose last dimensions are its columns and whose others are its rows.
 #[derive(Clone, Debug, Hash)]
 pub struct Slice {
     pub tensor: String,
     /// Of the whole tensor.
     pub shape: Vec<usize>,
+    stored_columns: usize,
     rows: Span,
     columns: Span,
     /// Whether a column is an output, instead of a row.
@@ -69,11 +70,16 @@ pub struct Slice {
 
 impl Slice {
     pub(crate) fn whole(tensor: impl Into<String>, shape: &[usize]) -> Self {
-        let (columns, rows) =
-            (shape.last().copied().unwrap_or(1), shape.iter().rev().skip(1).product());
+        Self::flattened(tensor, shape, shape.len().saturating_sub(1))
+    }
+
+    /// The `leading` dimensions make its rows.
+    pub(crate) fn flattened(tensor: impl Into<String>, shape: &[usize], leading: usize) -> Self {
+        let [rows, columns] = [&shape[..leading], &shape[leading..]].map(|it| it.iter().product());
         Self {
             tensor: tensor.into(),
             shape: shape.into(),
+            stored_columns: columns,
             rows: Span::all(rows),
             columns: Span::all(columns),
             transposed: false,
@@ -176,7 +182,7 @@ impl Slice {
     }
 
     pub(crate) fn stored_columns(&self) -> usize {
-        self.shape.last().copied().unwrap_or(1)
+        self.stored_columns
     }
 
     /// From its first stored row to its last.

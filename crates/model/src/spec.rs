@@ -13,7 +13,7 @@ use trackyard_kernels::{
 };
 
 use crate::storage::Quantization;
-use crate::{Slice, Weights};
+use crate::{EncoderSpec, Slice, Weights};
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
@@ -33,6 +33,7 @@ pub struct ModelSpec {
     pub final_norm: NormSpec,
     /// `None` where it is tied to the embedding.
     pub output: Option<MatrixSpec>,
+    pub encoder: Option<EncoderSpec>,
     pub weights: Weights,
     pub(crate) quantization: Quantization,
 }

@@ -1,5 +1,6 @@
-//! What a router asks of a track, and what comes back: token ids and grammars, never chat.
+//! What a router asks of a track, and what comes back: token ids, tiles and grammars, never chat.
 
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use crate::prefix::PrefixKey;
@@ -15,6 +16,8 @@ pub struct Generation {
     /// For logs.
     pub request_id: String,
     pub prompt: Vec<u32>,
+    /// Each with the position of the first token that it takes the place of, in order.
+    pub tiles: Vec<(u32, Tile)>,
     /// Tokens that an earlier attempt produced. Penalties treat them unlike the prompt.
     pub generated: Vec<u32>,
     /// The limit on generated tokens, `generated` included. Zero only scores the prompt.
@@ -32,6 +35,23 @@ pub struct Generation {
     pub grammar: Option<Grammar>,
     /// It shares cached prefixes with the generations that have the same.
     pub cache_scope: PrefixKey,
+}
+
+/// A square of an image, as large as the model's encoder takes them.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Tile {
+    /// Red, green and blue, row by row.
+    pub pixels: Bytes,
+    /// For each colour, the factor and the offset that make its byte the encoder's input.
+    pub levels: [(f32, f32); 3],
+    /// Of the pixels, since a model has only one set of levels.
+    pub digest: [u8; 32],
+}
+
+impl Tile {
+    pub fn new(pixels: Bytes, levels: [(f32, f32); 3]) -> Self {
+        Self { digest: blake3::hash(&pixels).into(), pixels, levels }
+    }
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

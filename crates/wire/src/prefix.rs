@@ -2,12 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::generation::Tile;
+
 /// Prefixes are cached in whole steps of this many tokens.
 pub const STEP_TOKENS: usize = 16;
 /// The most keys that a track is asked about at once.
 pub const MAX_ASKED_KEYS: usize = 32;
 
-/// A hash of a scope and of all tokens up to some point.
+/// A hash of a scope and of all tokens and tiles up to some point.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PrefixKey([u8; 32]);
 
@@ -21,10 +23,21 @@ impl PrefixKey {
         Self(hasher.finalize().into())
     }
 
-    /// The key after each whole step of `tokens`.
-    pub fn chain(self, tokens: &[u32]) -> impl Iterator<Item = Self> {
-        tokens.as_chunks::<STEP_TOKENS>().0.iter().scan(self, |key, step| {
-            key.0 = blake3::keyed_hash(&key.0, step.map(u32::to_le_bytes).as_flattened()).into();
+    /// The key after each whole step of `tokens` from position `first` on, where this is the key.
+    pub fn chain(
+        self,
+        (tokens, first): (&[u32], usize),
+        tiles: &[(u32, Tile)],
+    ) -> impl Iterator<Item = Self> {
+        let steps = tokens[first..].as_chunks::<STEP_TOKENS>().0.iter();
+        steps.zip((first..).step_by(STEP_TOKENS)).scan(self, move |key, (step, start)| {
+            let mut hasher = blake3::Hasher::new_keyed(&key.0);
+            hasher.update(step.map(u32::to_le_bytes).as_flattened());
+            let before = |end| tiles.partition_point(|(position, _)| (*position as usize) < end);
+            for (position, tile) in &tiles[before(start)..before(start + STEP_TOKENS)] {
+                hasher.update(&position.to_le_bytes()).update(&tile.digest);
+            }
+            key.0 = hasher.finalize().into();
             Some(*key)
         })
     }
@@ -38,7 +51,7 @@ mod tests {
     fn a_key_depends_on_the_scope_and_on_every_earlier_token() {
         let keys = |parts: &[&[u8]], changed: usize| {
             let tokens: Vec<_> = (0..50).map(|at| u32::from(at == changed)).collect();
-            PrefixKey::scope(parts).chain(&tokens).collect::<Vec<_>>()
+            PrefixKey::scope(parts).chain((&tokens, 0), &[]).collect::<Vec<_>>()
         };
         let agree = |other: Vec<PrefixKey>| {
             other.iter().zip(keys(&[b"ab", b"c"], 49)).map(|(a, b)| *a == b).collect::<Vec<_>>()
@@ -46,5 +59,19 @@ mod tests {
         assert_eq!(agree(keys(&[b"ab", b"c"], 48)), [true; 3]);
         assert_eq!(agree(keys(&[b"ab", b"c"], 16)), [true, false, false]);
         assert_eq!(agree(keys(&[b"a", b"bc"], 49)), [false; 3]);
+    }
+
+    #[test]
+    fn a_tile_counts_from_the_step_in_which_it_starts() {
+        let keys = |position, pixel| {
+            let tile = Tile::new(vec![pixel].into(), Default::default());
+            PrefixKey::default().chain((&[7; 48], 0), &[(position, tile)]).collect::<Vec<_>>()
+        };
+        let agree = |other: Vec<PrefixKey>| {
+            other.iter().zip(keys(31, 0)).map(|(a, b)| *a == b).collect::<Vec<_>>()
+        };
+        assert_eq!(agree(keys(31, 0)), [true; 3]);
+        assert_eq!(agree(keys(31, 1)), [true, false, false]);
+        assert_eq!(agree(keys(30, 0)), [true, false, false]);
     }
 }

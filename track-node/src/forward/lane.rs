@@ -118,7 +118,7 @@ impl<D: Device> Lane<D> {
                     .chain(table.pages.iter().copied());
                 let pages = pages.take((first_position + rows).div_ceil(PAGE_TOKENS)).collect();
                 let recurrence = stretch.state.as_ref().map(recurrence).unwrap_or_default();
-                Segment { first_position, rows, pages, recurrence }
+                Segment { recurrence, ..Segment::new(first_position, rows, pages) }
             };
             device.set_batch(&stretches.iter().map(segment).collect::<Vec<_>>(), batch)?;
         }

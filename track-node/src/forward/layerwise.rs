@@ -205,11 +205,9 @@ impl<D: Device> Pass<'_, D> {
 
 fn segments(sequences: &[Vec<u32>]) -> Vec<Segment> {
     let mut pages = 0..;
-    let segment = |tokens: &Vec<u32>| Segment {
-        first_position: 0,
-        rows: tokens.len(),
-        pages: pages.by_ref().take(tokens.len().div_ceil(PAGE_TOKENS)).collect(),
-        recurrence: Default::default(),
+    let segment = |tokens: &Vec<u32>| {
+        let own = pages.by_ref().take(tokens.len().div_ceil(PAGE_TOKENS));
+        Segment::new(0, tokens.len(), own.collect())
     };
     sequences.iter().map(segment).collect()
 }

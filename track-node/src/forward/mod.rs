@@ -23,6 +23,7 @@ pub use self::layerwise::{FeedForward, Layerwise, Watcher};
 use self::tier::Tier;
 use self::weights::{Loader, Track, Vocabulary};
 use crate::adapters::Library;
+use crate::encoder::Encoder;
 use crate::experts::Experts;
 use crate::group::{Seat, Session, Syncer};
 use crate::metrics::TrackMetrics;
@@ -33,6 +34,8 @@ const LOGIT_ROWS: usize = 48;
 
 pub(crate) struct Forward<D: Device> {
     pub adapters: Arc<Library<D>>,
+    /// Only the lead has it.
+    pub encoder: Option<Encoder<D>>,
     seat: Seat,
     syncer: Syncer<D>,
     layers: Layers<D>,
@@ -55,6 +58,7 @@ impl<D: Device> Forward<D> {
         (seat, nccl): (Seat, bool),
         experts: Experts<D>,
         (capacity, states): (Capacity, Capacity),
+        encoder: Option<Encoder<D>>,
         metrics: TrackMetrics,
     ) -> Result<Self> {
         let (paging, tracks) = (Paging::of(&model.spec)?, model.spec.tracks());
@@ -83,6 +87,7 @@ impl<D: Device> Forward<D> {
         let syncer = Syncer::new(seat, nccl, metrics.sync_seconds.clone());
         Ok(Self {
             adapters: Arc::new(adapters),
+            encoder,
             seat,
             syncer,
             layers,

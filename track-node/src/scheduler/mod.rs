@@ -10,6 +10,7 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use trackyard_kernels::{MAX_REPLAYED, PAGE_TOKENS};
 use trackyard_wire::group::{Capacity, Move, StatePlan};
@@ -20,6 +21,7 @@ use self::pool::{Pool, Pools};
 pub(crate) use self::sequence::{Prompt, Sequence};
 use crate::Options;
 use crate::paging::Demand;
+use crate::tiles::HeldTile;
 
 /// The share of the pause limit that a step is planned for. The rest is for wrong predictions. A
 /// prompt alone gets more, since it only delays what may arrive.
@@ -67,6 +69,7 @@ pub(crate) struct Scheduler<T> {
     demand: Demand,
     options: Options,
     arrivals: u64,
+    tiles_begun: u64,
     /// The prompt that had the last step to itself.
     lone: Option<u64>,
     /// The length at which a request ends.
@@ -98,6 +101,7 @@ impl<T> Scheduler<T> {
             demand,
             options,
             arrivals,
+            tiles_begun: 0,
             lone: None,
             final_length,
             running,
@@ -159,6 +163,18 @@ impl<T> Scheduler<T> {
     pub fn take_moves(&mut self) -> (Vec<Move>, Vec<Move>) {
         let take = |pool: &mut Pool| std::mem::take(&mut pool.moves);
         (take(&mut self.pools.pages), self.pools.states.as_mut().map(take).unwrap_or_default())
+    }
+
+    /// The next for the encoder. The oldest prompt and the one that lacks the fewest take turns.
+    pub fn next_tile(&mut self) -> Option<Arc<HeldTile>> {
+        let lacks = self.running.iter().map(|it| (&it.tiles, it.computed));
+        let lacks = lacks.filter_map(|(tiles, computed)| {
+            Some((tiles.missing(computed).next()?, tiles.missing(computed).count()))
+        });
+        let is_oldests = self.tiles_begun.is_multiple_of(2);
+        let (tile, _) = lacks.min_by_key(|(_, count)| if is_oldests { 0 } else { *count })?;
+        self.tiles_begun += 1;
+        Some(tile.clone())
     }
 
     /// Every decoding sequence gets its token, then prompts get their time, and guesses what is left.
@@ -228,7 +244,11 @@ impl<T> Scheduler<T> {
         }
         let found = self.running.binary_search_by_key(&number, |sequence| sequence.number);
         let Some(index) = found.ok().or_else(|| self.admit(number)) else { return true };
-        let (sequence, (given, _)) = (&self.running[index], plan.shares.entry(number).or_default());
+        let sequence = &self.running[index];
+        if sequence.tiles.missing(sequence.computed).next().is_some() {
+            return true;
+        }
+        let (given, _) = plan.shares.entry(number).or_default();
         let (first, wanted) = (sequence.computed + *given, sequence.pending() - *given);
         let with = |rows: usize| self.pace.with_chunk(plan.work, first..first + rows);
         let fits =

@@ -36,7 +36,7 @@ impl Pace {
         let (queries, keys) = shapes
             .fold((0, 0), |(q, k), shape| (q + shape.query_width(), k + shape.cached_width()));
         let seconds = [
-            spec.track_bytes(tracks.clone()) as f64 / READ_RATE,
+            (spec.track_bytes(tracks.clone()) - spec.encoder_bytes()) as f64 / READ_RATE,
             spec.expert_bytes(tracks) as f64 / READ_RATE,
             spec.bytes_per_token() as f64 / MULTIPLY_RATE,
             2.0 * keys as f64 / READ_RATE,

@@ -11,12 +11,14 @@ use super::draft::Drafter;
 use super::pool::{Name, Pool, Pools};
 use super::state::{State, snapshot_name};
 use crate::paging::Demand;
+use crate::tiles::Tiles;
 
 const _: () = assert!(STEP_TOKENS == PAGE_TOKENS);
 
 /// What a sequence starts from.
 pub(crate) struct Prompt {
     pub tokens: Vec<u32>,
+    pub tiles: Tiles,
     pub cache_scope: PrefixKey,
     /// Then it needs logits, which no cache has.
     pub is_scored: bool,
@@ -26,7 +28,9 @@ pub(crate) struct Prompt {
 /// all its tokens; or in a table with a window, for those that its next chunk can see.
 pub(crate) struct Sequence<T> {
     pub tokens: Vec<u32>,
-    /// How many of them have their keys and values in the cache.
+    /// It gets no rows while it lacks one that is not in its cached prefix.
+    pub tiles: Tiles,
+    /// How many tokens have their keys and values in the cache.
     pub computed: usize,
     pub tables: Vec<PageTable>,
     pub request: T,
@@ -53,6 +57,7 @@ impl<T> Sequence<T> {
     pub(super) fn new(prompt: Prompt, request: T, number: u64, demand: &Demand) -> Self {
         Self {
             tokens: prompt.tokens,
+            tiles: prompt.tiles,
             computed: 0,
             tables: vec![PageTable::default(); demand.windows.len()],
             request,
@@ -77,7 +82,8 @@ impl<T> Sequence<T> {
 
     fn update_keys(&mut self) {
         let known = self.keys.len() - 1;
-        self.keys.extend(self.keys[known].chain(&self.tokens[known * PAGE_TOKENS..]));
+        let rest = (&self.tokens[..], known * PAGE_TOKENS);
+        self.keys.extend(self.keys[known].chain(rest, &self.tiles.placed));
     }
 
     fn names(&self, table: usize, pages: Range<usize>) -> impl Iterator<Item = Name> {

@@ -68,7 +68,10 @@ impl Bench {
     fn add(&mut self, scope: u8, tokens: Vec<u32>, generated: usize) {
         let (request, cache_scope) =
             ((scope, tokens.len() + generated), PrefixKey::scope(&[&[scope]]));
-        self.scheduler.add(Prompt { tokens, cache_scope, is_scored: false }, request);
+        self.scheduler.add(
+            Prompt { tokens, tiles: Default::default(), cache_scope, is_scored: false },
+            request,
+        );
     }
 
     /// Returns each chunk's rows.

@@ -39,6 +39,6 @@ impl NewAdapter {
     }
 
     pub async fn receive(body: Body) -> Result<Self, ApiError> {
-        Intake::new().process(body, Self::read).await
+        Intake::new().process(body, |body, _| Self::read(body)).await
     }
 }

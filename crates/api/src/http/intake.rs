@@ -1,19 +1,22 @@
 //! Reads request bodies and works on them off the async threads, within fixed bounds.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::StatusCode;
 use futures::TryStreamExt;
+use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use trackyard_wire::generation::Failure;
 
 use crate::error::ApiError;
-use crate::request::Object;
+use crate::request::{Object, attached_bytes};
 
-/// About a million tokens of English.
-pub const MAX_BODY_BYTES: usize = 4 << 20;
+const MAX_BODY_BYTES: usize = 32 << 20;
+/// Of a body without its images and files: about a million tokens of English.
+pub const MAX_TEXT_BYTES: usize = 4 << 20;
 
 /// An oversized body is read on up to this size and thrown away, since a client that is cut off
 /// while it sends reports a broken connection instead of the 413.
@@ -36,6 +39,34 @@ pub struct Intake {
     workers: Arc<Semaphore>,
 }
 
+/// A request's hold on the workers.
+pub struct Turn {
+    workers: Arc<Semaphore>,
+    permit: Cell<Option<OwnedSemaphorePermit>>,
+    text_bytes: usize,
+}
+
+async fn take_workers(workers: &Arc<Semaphore>, bytes: usize) -> Option<OwnedSemaphorePermit> {
+    let shares = bytes.div_ceil(MAX_TEXT_BYTES / WORKERS).clamp(1, WORKERS);
+    workers.clone().acquire_many_owned(shares as u32).await.ok()
+}
+
+impl Turn {
+    /// Leaves the workers to others during `wait`, which also says how much text it has added.
+    pub fn step_aside<T>(&self, wait: impl FnOnce() -> (T, usize)) -> T {
+        self.permit.take();
+        let (result, added_bytes) = wait();
+        let taking = take_workers(&self.workers, self.text_bytes + added_bytes);
+        self.permit.set(Handle::current().block_on(taking));
+        result
+    }
+}
+
+fn too_large(what: &str, most: usize, bytes: usize) -> ApiError {
+    let message = format!("{what} must have at most {most} bytes, but has at least {bytes}");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}
+
 impl Intake {
     pub fn new() -> Self {
         Self {
@@ -48,22 +79,28 @@ impl Intake {
     pub async fn process<T: Send + 'static>(
         &self,
         body: Body,
-        work: impl FnOnce(&Object) -> Result<T, ApiError> + Send + 'static,
+        work: impl FnOnce(&Object, &Turn) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let (bytes, reserved) =
             tokio::time::timeout(BODY_TIMEOUT, self.read(body)).await.map_err(|_| {
                 let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
                 ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
             })??;
-        let shares = bytes.len().div_ceil(MAX_BODY_BYTES / WORKERS).max(1);
-        let worker = self.workers.clone().acquire_many_owned(shares as u32).await;
+        let workers = self.workers.clone();
+        let permit = take_workers(&workers, bytes.len()).await.into();
         let task = tokio::task::spawn_blocking(move || {
             // The work goes on if the client leaves, so it must hold the permits itself.
-            let _permits = (worker, reserved);
+            let _reserved = reserved;
             let json = serde_json::from_slice(&bytes).map_err(|cause| {
                 ApiError::new(StatusCode::BAD_REQUEST, format!("the body is not JSON: {cause}"))
             })?;
-            work(&Object::root(&json)?)
+            let text_bytes = bytes.len().saturating_sub(attached_bytes(&json));
+            if text_bytes > MAX_TEXT_BYTES {
+                let what = "the body, without its images and files,";
+                return Err(too_large(what, MAX_TEXT_BYTES, text_bytes));
+            }
+            drop(bytes);
+            work(&Object::root(&json)?, &Turn { workers, permit, text_bytes })
         });
         task.await.map_err(|_| ApiError::internal("the request could not be processed"))?
     }
@@ -85,10 +122,7 @@ impl Intake {
             }
         }
         if received > MAX_BODY_BYTES {
-            let message = format!(
-                "the body must have at most {MAX_BODY_BYTES} bytes, but has at least {received}"
-            );
-            return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
+            return Err(too_large("the body", MAX_BODY_BYTES, received));
         }
         Ok((bytes, reserved))
     }

@@ -20,21 +20,23 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use axum::{Json, Router};
 
+use crate::attachments::{Attachment, Fetcher, Reader};
 use crate::backend::Backend;
 use crate::error::ApiError;
 use crate::guard::Guard;
 use crate::metrics::RequestMetrics;
 use crate::output::Runner;
-use crate::request::{Object, Served, find_model};
+use crate::request::{Object, ReadFiles, Served, find_model};
 use crate::text::TextModel;
 pub use admin::{NewAdapter, behind_admin_key};
-use intake::Intake;
+use intake::{Intake, Turn};
 
 pub struct ApiConfig {
     /// The id that clients give as `model`.
     pub model_name: String,
     pub api_key: Option<String>,
     pub guard: Option<Guard>,
+    pub fetcher: Fetcher,
 }
 
 /// The whole API, with the routes of `protected` behind the same key. Those of `admin` have their own.
@@ -50,6 +52,7 @@ pub fn routes(
         model_name: config.model_name,
         started: chrono::Utc::now().timestamp(),
         intake: Intake::new(),
+        reader: Reader::new(config.fetcher),
         runner: Runner { backend, text, metrics: metrics.clone(), guard },
         description: OnceLock::new(),
     });
@@ -78,6 +81,7 @@ pub struct Api {
     /// In seconds of Unix time.
     started: i64,
     intake: Intake,
+    reader: Reader,
     runner: Runner,
     description: OnceLock<serde_json::Value>,
 }
@@ -90,14 +94,26 @@ impl Api {
         work: impl FnOnce(&Object, &Served) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let api = self.clone();
-        self.intake.process(body, move |body| work(body, &api.served(body)?)).await
+        let work = move |body: &Object, turn: &Turn| {
+            let Runner { text, backend, .. } = &api.runner;
+            let read = |attachments: &[Attachment]| {
+                turn.step_aside(|| {
+                    let (images, context) = (text.images.as_ref(), backend.context_tokens());
+                    let readings = api.reader.read(attachments, images, context);
+                    let text_bytes = readings.iter().flatten().map(|it| it.text.len()).sum();
+                    (readings, text_bytes)
+                })
+            };
+            work(body, &api.served(body, &read)?)
+        };
+        self.intake.process(body, work).await
     }
 
-    fn served(&self, body: &Object) -> Result<Served<'_>, ApiError> {
+    fn served<'a>(&'a self, body: &Object, read: ReadFiles<'a>) -> Result<Served<'a>, ApiError> {
         let Runner { text, backend, .. } = &self.runner;
         let model = body.string("model")?.unwrap_or(&self.model_name);
         let adapter = find_model(model, &self.model_name, backend.adapters())?;
-        Ok(Served { text, context_tokens: backend.context_tokens(), adapter })
+        Ok(Served { text, context_tokens: backend.context_tokens(), adapter, read })
     }
 }
 

@@ -58,7 +58,7 @@ fn with_body(
 fn describe(api: &Api) -> Value {
     let (samples, mut paths) = (SAMPLES.parse::<Value>().unwrap_or_default(), json!({}));
     for table::Route { path, summary, read, can_stream, .. } in table::all() {
-        let read = |body: &Object| read(body, &api.served(body)?);
+        let read = |body: &Object| read(body, &api.served(body, &|_| Ok(Vec::new()))?);
         let mut post = with_body(operation(path, summary), &samples[path], read);
         if can_stream {
             post["responses"]["200"]["content"]["text/event-stream"] = json!({});

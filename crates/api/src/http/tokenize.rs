@@ -36,7 +36,7 @@ pub fn tokenize(body: &Object, served: &Served) -> Result<Response, ApiError> {
     let encoding = match (body.string("prompt")?, body.get("messages")) {
         (Some(prompt), None) => model.encode(prompt, add_special.unwrap_or(true))?,
         (None, Some(_)) => {
-            model.encode(&chat::render(body, model)?, add_special.unwrap_or(false))?
+            model.encode(&chat::render(body, served)?.0, add_special.unwrap_or(false))?
         }
         _ => return Err(ApiError::invalid("prompt", "or `messages` is required, not both")),
     };
@@ -61,6 +61,6 @@ pub fn detokenize(body: &Object, served: &Served) -> Result<Response, ApiError> 
 }
 
 pub fn count_tokens(body: &Object, served: &Served) -> Result<Response, ApiError> {
-    let count = served.text.encode(&messages::render(body, served.text)?, false)?.len();
+    let count = served.text.encode(&messages::render(body, served)?, false)?.len();
     Ok(Json(json!({"input_tokens": count})).into_response())
 }

@@ -1,12 +1,14 @@
 //! The body of `/v1/chat/completions`.
 
 use serde_json::Value;
-use trackyard_wire::generation::MAX_TOP_LOGPROBS;
+use trackyard_wire::generation::{MAX_TOP_LOGPROBS, Tile};
 
 use super::fields::{Field, Object};
 use super::options::{Options, RouteOptions};
+use super::parts::Parts;
 use super::prompt::Prompt;
 use super::{Served, ValidRequest, form, reasoning, tools, unsupported};
+use crate::attachments::{Attachment, Reading};
 use crate::constraint::Constraint;
 use crate::error::ApiError;
 use crate::output::Markup;
@@ -37,33 +39,64 @@ pub fn validate_up_to(
     let constraint = Constraint { form: form::read(body)?, tools: tools::read(body)? };
     // The template writes the special tokens itself.
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(false);
-    let text = render(body, served.text)?;
+    let (text, tiles) = render(body, served)?;
     let prompt = Prompt::from_text("messages", text.clone(), add_special_tokens, served)?;
+    let prompt = prompt.with_tiles(tiles, served.text);
     let compiled = constraint.compile(served.text, served.text.markup, &text)?;
     ValidRequest::new([Ok(prompt)], options, compiled, served)
 }
 
-/// The conversation as the text that the model reads.
-pub fn render(body: &Object, model: &TextModel) -> Result<String, ApiError> {
+/// The conversation as the text that the model reads, and the tiles for its placeholders.
+pub fn render(body: &Object, served: &Served) -> Result<(String, Vec<Tile>), ApiError> {
+    let (model, mut attachments) = (served.text, Vec::new());
     unsupported::refuse(body, unsupported::IN_CHAT)?;
     let list = body.require("messages")?;
     let objects = list.list(MAX_MESSAGES)?.map(Field::object).collect::<Result<Vec<_>, _>>()?;
     if objects.is_empty() {
         return Err(ApiError::invalid("messages", "must not be empty"));
     }
-    let messages = objects.iter().map(message).collect::<Result<Vec<_>, _>>()?;
+    let messages = objects.iter().map(|object| message(object, model, &mut attachments));
+    let (mut messages, parts): (Vec<_>, Vec<_>) = messages.collect::<Result<_, _>>()?;
     let mut tools = (!tools::list(body)?.is_empty()).then(|| body.value()["tools"].clone());
     // Its template fails on a tool that has no description.
     if let (Markup::Harmony { .. }, Some(Value::Array(tools))) = (model.markup, &mut tools) {
         let all = tools.iter_mut().map(|tool| &mut tool["function"]["description"]);
         all.filter(|it| it.is_null()).for_each(|description| *description = "".into());
     }
-    model.render_chat(Conversation {
-        messages,
-        tools: tools.as_ref(),
-        add_generation_prompt: body.flag("add_generation_prompt")?.unwrap_or(true),
-        variables: reasoning::variables(body, model)?,
-    })
+    let add_generation_prompt = body.flag("add_generation_prompt")?.unwrap_or(true);
+    let variables = reasoning::variables(body, model)?;
+    let readings = if attachments.is_empty() { Vec::new() } else { (served.read)(&attachments)? };
+    let mut unused = readings.iter();
+    for (message, parts) in messages.iter_mut().zip(parts) {
+        message.content = Some(parts.join(&mut unused, served));
+        copy_reasoning(message);
+    }
+    let conversation =
+        Conversation { messages, tools: tools.as_ref(), add_generation_prompt, variables };
+    let text = with_pictures(model.render_chat(conversation)?, &readings, model)?;
+    Ok((text, readings.into_iter().flat_map(|reading| reading.tiles).collect()))
+}
+
+/// Puts each picture's tokens where the template has left its placeholder.
+fn with_pictures(
+    text: String,
+    readings: &[Reading],
+    model: &TextModel,
+) -> Result<String, ApiError> {
+    let pictures: Vec<_> =
+        readings.iter().flat_map(|it| &it.pictures).map(String::as_str).collect();
+    let Some(images) = model.images.as_ref().filter(|_| !pictures.is_empty()) else {
+        return Ok(text);
+    };
+    let (placeholder, count) = (&images.placeholder, pictures.len());
+    let found = text.matches(placeholder).count();
+    if found != count {
+        let cause = if found > count { "a text spells it" } else { "the template drops some" };
+        let complaint = format!("has {count} images, but {placeholder} {found} times: {cause}");
+        return Err(ApiError::invalid("messages", complaint));
+    }
+    let pieces = text.split(placeholder).zip(pictures.into_iter().chain([""]));
+    Ok(pieces.flat_map(|(before, picture)| [before, picture]).collect())
 }
 
 fn logprobs(body: &Object) -> Result<Option<u8>, ApiError> {
@@ -75,15 +108,20 @@ fn logprobs(body: &Object) -> Result<Option<u8>, ApiError> {
     }
 }
 
-fn message<'a>(object: &Object<'a>) -> Result<Message<'a>, ApiError> {
+/// Its content is left for when the attachments have been read.
+fn message<'a>(
+    object: &Object<'a>,
+    model: &TextModel,
+    attachments: &mut Vec<Attachment<'a>>,
+) -> Result<(Message<'a>, Parts<'a>), ApiError> {
     unsupported::refuse(object, unsupported::IN_MESSAGE)?;
     let role = object.require("role")?.one_of(&ROLES)?;
     let content = match object.get("content") {
-        None if role == "assistant" => String::new(),
-        _ => text_of(&object.require("content")?, &["text"])?,
+        None if role == "assistant" => None,
+        _ => Some(object.require("content")?),
     };
-    let is_empty = content.is_empty();
-    let mut message = Message { role, content: Some(content), ..Message::default() };
+    let parts = Parts::read(content, model, attachments)?;
+    let mut message = Message { role, ..Message::default() };
     for name in ["name", "tool_call_id"].into_iter().chain(REASONING) {
         message.others.extend(object.string(name)?.map(|text| (name, text)));
     }
@@ -95,28 +133,15 @@ fn message<'a>(object: &Object<'a>) -> Result<Message<'a>, ApiError> {
         }
         message.tool_calls.push(written);
     }
+    Ok((message, parts))
+}
+
+fn copy_reasoning(message: &mut Message) {
     if let Some(&text) = REASONING.iter().find_map(|name| message.others.get(name)) {
         message.others.entry(REASONING[0]).or_insert(text);
         // Harmony's template takes the content of a call for its thinking, and refuses to have both.
-        if message.tool_calls.is_empty() || is_empty {
+        if message.tool_calls.is_empty() || message.content.as_deref() == Some("") {
             message.others.entry(REASONING[1]).or_insert(text);
         }
     }
-    Ok(message)
-}
-
-/// A string, or parts of these types, which are joined by newlines.
-pub fn text_of(field: &Field, types: &[&str]) -> Result<String, ApiError> {
-    if field.value.is_string() {
-        return field.string().map(String::from);
-    }
-    let parts = field.list(usize::MAX).map_err(|_| field.must_be("a string or a list of parts"))?;
-    Ok(parts.map(|part| text_part(part, types)).collect::<Result<Vec<_>, _>>()?.join("\n"))
-}
-
-fn text_part<'a>(part: Field<'a>, types: &[&str]) -> Result<&'a str, ApiError> {
-    let part = part.object()?;
-    let kind = part.require("type")?;
-    unsupported::unless_one_of(&kind, types)?;
-    part.require("text")?.string()
 }

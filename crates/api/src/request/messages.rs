@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::chat::{self, MAX_MESSAGES, text_of};
+use super::chat::{self, MAX_MESSAGES};
 use super::fields::{Field, Object};
+use super::parts::{self, text_of};
 use super::reasoning::{EFFORTS, SWITCHES};
 use super::responses::{append, chat_tool};
 use super::tools::MAX_TOOLS;
@@ -34,9 +35,24 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
     request.map_err(|error| error.renamed(&OWN_NAMES))
 }
 
-pub fn render(body: &Object, model: &TextModel) -> Result<String, ApiError> {
-    let translated = translate(body, model)?;
-    chat::render(&Object::root(&translated)?, model).map_err(|error| error.renamed(&OWN_NAMES))
+pub fn render(body: &Object, served: &Served) -> Result<String, ApiError> {
+    let translated = translate(body, served.text)?;
+    let rendered = chat::render(&Object::root(&translated)?, served);
+    rendered.map(|(text, _)| text).map_err(|error| error.renamed(&OWN_NAMES))
+}
+
+fn chat_part(block: &Object) -> Result<Value, ApiError> {
+    let kind = unless_one_of(&block.require("type")?, &["text", "image", "document"])?;
+    if kind == "text" {
+        return Ok(parts::text_part(block.require("text")?.string()?));
+    }
+    let source = block.require("source")?.object()?;
+    let is_link = unless_one_of(&source.require("type")?, &["base64", "url"])? == "url";
+    let source = source.require(if is_link { "url" } else { "data" })?.string()?;
+    Ok(match kind {
+        "image" => parts::image_part(block, source, None),
+        _ => parts::file_part(block, source, block.string("title")?, None),
+    })
 }
 
 /// A user's turn has its results first, each of which is a message for a template.
@@ -49,14 +65,15 @@ fn add_turn(turn: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
     }
     let kinds: &[_] = match role {
         "assistant" => &["text", "thinking", "redacted_thinking", "tool_use"],
-        _ => &["text", "tool_result"],
+        _ => &["text", "image", "document", "tool_result"],
     };
-    let mut calls = Vec::new();
+    let (mut calls, mut said) = (Vec::new(), Vec::new());
     for block in content.list(MAX_MESSAGES)? {
         let block = block.object()?;
         let string = |name| block.require(name)?.string();
         match unless_one_of(&block.require("type")?, kinds)? {
-            "text" => append(&mut message["content"], string("text")?),
+            "text" if string("text")?.is_empty() => {}
+            "text" | "image" | "document" => said.push(chat_part(&block)?),
             "thinking" => append(&mut message["reasoning_content"], string("thinking")?),
             "tool_use" => {
                 let arguments = block.require("input")?.object()?.value().to_string();
@@ -64,16 +81,23 @@ fn add_turn(turn: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
                 calls.push(json!({"id": string("id")?, "type": "function", "function": function}));
             }
             "tool_result" => {
-                let text = block.get("content").map(|it| text_of(&it, &["text"])).transpose()?;
-                let failed = if block.flag("is_error")? == Some(true) { "Error: " } else { "" };
-                let (id, text) = (string("tool_use_id")?, text.unwrap_or_default());
-                messages.push(json!({"role": "tool", "tool_call_id": id, "content": format!("{failed}{text}")}));
+                let result = block.get("content").map(|it| parts::translated(&it, chat_part));
+                let mut result = result.transpose()?.unwrap_or_default();
+                if block.flag("is_error")? == Some(true) {
+                    let first =
+                        result.extract_if(..result.len().min(1), |it| it["type"] == "text").next();
+                    let text =
+                        first.as_ref().and_then(|it| it["text"].as_str()).unwrap_or_default();
+                    result.insert(0, parts::text_part(&format!("Error: {text}")));
+                }
+                let id = string("tool_use_id")?;
+                messages.push(json!({"role": "tool", "tool_call_id": id, "content": result}));
             }
             _ => {}
         }
     }
-    if role == "assistant" || message.get("content").is_some() {
-        message["tool_calls"] = calls.into();
+    if role == "assistant" || !said.is_empty() {
+        (message["content"], message["tool_calls"]) = (said.into(), calls.into());
         messages.push(message);
     }
     Ok(())

@@ -6,6 +6,7 @@ mod fields;
 mod form;
 pub mod messages;
 mod options;
+mod parts;
 mod prompt;
 mod reasoning;
 pub mod responses;
@@ -23,10 +24,12 @@ use trackyard_wire::prefix::PrefixKey;
 pub use fields::Object;
 pub use options::Delivery;
 use options::Options;
+pub use parts::attached_bytes;
 use prompt::Prompt;
 pub use sampling::Defaults;
 pub use survey::Survey;
 
+use crate::attachments::{Attachment, MAX_TILE_BYTES, Reading};
 use crate::backend::AdapterName;
 use crate::constraint::Compiled;
 use crate::error::ApiError;
@@ -36,12 +39,18 @@ use crate::text::TextModel;
 /// The limit on prompts × `n`.
 pub const MAX_SEQUENCES_PER_REQUEST: usize = 128;
 
+/// Each choice sends the tiles again.
+const MAX_SENT_TILE_BYTES: usize = 4 * MAX_TILE_BYTES;
+
+pub type ReadFiles<'a> = &'a dyn Fn(&[Attachment]) -> Result<Vec<Reading>, ApiError>;
+
 /// What a request is checked against.
 pub struct Served<'a> {
     pub text: &'a TextModel,
     pub context_tokens: usize,
     /// The one that the request names.
     pub adapter: Option<AdapterName>,
+    pub read: ReadFiles<'a>,
 }
 
 pub struct ValidRequest {
@@ -79,7 +88,12 @@ impl ValidRequest {
             prompt_tokens += prompt.tokens.len();
             // Drawn for each prompt, or equal prompts in a batch would get equal answers.
             let seed = options.seed.map_or_else(rand::random, i64::cast_unsigned);
-            let Prompt { tokens, text, added_tokens, .. } = prompt;
+            let Prompt { tokens, tiles, text, added_tokens, .. } = prompt;
+            let tile_bytes: usize = tiles.iter().map(|(_, tile)| tile.pixels.len()).sum();
+            if tile_bytes * options.choices > MAX_SENT_TILE_BYTES {
+                let most = MAX_SENT_TILE_BYTES / tile_bytes;
+                return Err(ApiError::invalid("n", format!("may be {most} with these images")));
+            }
             let vocabulary = &served.text.vocabulary;
             let opening =
                 Opening::new(vocabulary, &tokens, added_tokens, text, route.echo, route.markup);
@@ -87,6 +101,7 @@ impl ValidRequest {
             for choice in (0..).take(options.choices) {
                 let generation = Generation {
                     prompt: tokens.clone(),
+                    tiles: tiles.clone(),
                     max_tokens,
                     end_tokens: end_tokens.to_vec(),
                     sampling: Sampling { seed, choice, ..sampling.clone() },

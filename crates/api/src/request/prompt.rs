@@ -1,10 +1,12 @@
 //! A prompt as tokens, and whether it fits the context.
 
 use axum::http::StatusCode;
+use trackyard_wire::generation::Tile;
 
 use super::Served;
 use super::fields::Field;
 use crate::error::ApiError;
+use crate::text::TextModel;
 
 /// A text of up to this size, or of up to `PLAUSIBLE_BYTES_PER_TOKEN` times the context, is
 /// tokenized outright. A longer one is first counted in slices of this size.
@@ -15,6 +17,8 @@ pub struct Prompt {
     /// The parameter to blame in errors.
     param: String,
     pub tokens: Vec<u32>,
+    /// Each after its first position.
+    pub tiles: Vec<(u32, Tile)>,
     /// Absent if the client sent token ids.
     pub text: Option<String>,
     /// How many of the first tokens the tokenizer put before the text.
@@ -27,7 +31,13 @@ impl Prompt {
         if tokens.is_empty() {
             return Err(empty(&field.path));
         }
-        Ok(Self { param: field.path.clone(), tokens, text: None, added_tokens: 0 })
+        Ok(Self {
+            param: field.path.clone(),
+            tokens,
+            tiles: Vec::new(),
+            text: None,
+            added_tokens: 0,
+        })
     }
 
     pub fn from_text(
@@ -49,7 +59,21 @@ impl Prompt {
         }
         let mask = encoding.get_special_tokens_mask();
         let added_tokens = mask.iter().take_while(|&&added| added == 1).count();
-        Ok(Self { param: param.to_owned(), tokens, text: Some(text), added_tokens })
+        Ok(Self {
+            param: param.to_owned(),
+            tokens,
+            tiles: Vec::new(),
+            text: Some(text),
+            added_tokens,
+        })
+    }
+
+    /// They take the places of its placeholders, in order.
+    pub fn with_tiles(self, tiles: Vec<Tile>, model: &TextModel) -> Self {
+        let Some(shape) = model.images.as_ref().map(|it| it.shape) else { return self };
+        let places = (0..).zip(&self.tokens).filter(|(_, token)| **token == shape.placeholder);
+        let starts = places.map(|(position, _)| position).step_by(shape.tile_tokens);
+        Self { tiles: starts.zip(tiles).collect(), ..self }
     }
 
     /// How many tokens to generate: all that were `asked` for, or else as many of `default` as fit.

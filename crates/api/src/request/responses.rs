@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::chat::{self, MAX_MESSAGES, text_of};
+use super::chat::{self, MAX_MESSAGES};
 use super::fields::Object;
+use super::parts::{self, DETAILS, text_of};
 use super::reasoning::EFFORTS;
 use super::tools::MAX_TOOLS;
 use super::unsupported::{self, Table, unless_one_of};
@@ -49,6 +50,22 @@ pub(super) fn append(text: &mut Value, more: &str) {
     *text = parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n").into();
 }
 
+fn chat_part(part: &Object) -> Result<Value, ApiError> {
+    let kinds = [&TEXT_PARTS[..], &["input_image", "input_file"]].concat();
+    let (kind, string) =
+        (unless_one_of(&part.require("type")?, &kinds)?, |name| part.require(name)?.string());
+    unsupported::refuse(part, &[("file_id", &[])])?;
+    let detail = part.one_of("detail", &DETAILS)?;
+    Ok(match kind {
+        "input_image" => parts::image_part(part, string("image_url")?, detail),
+        "input_file" => {
+            let source = part.string("file_url")?.map_or_else(|| string("file_data"), Ok)?;
+            parts::file_part(part, source, part.string("filename")?, detail)
+        }
+        _ => parts::text_part(string("text")?),
+    })
+}
+
 fn add_item(item: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
     let kinds = ["message", "reasoning", "function_call", "function_call_output"];
     let string = |name| item.require(name)?.string();
@@ -56,10 +73,14 @@ fn add_item(item: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
         "message" => {
             let role =
                 item.require("role")?.one_of(&["system", "developer", "user", "assistant"])?;
-            let content = text_of(&item.require("content")?, &TEXT_PARTS)?;
+            let content = item.require("content")?;
             match role {
-                "assistant" => append(&mut assistant(messages)["content"], &content),
-                _ => messages.push(json!({"role": role, "content": content})),
+                "assistant" => {
+                    append(&mut assistant(messages)["content"], &text_of(&content, &TEXT_PARTS)?)
+                }
+                _ => messages.push(
+                    json!({"role": role, "content": parts::translated(&content, chat_part)?}),
+                ),
             }
         }
         "reasoning" => {
@@ -75,7 +96,7 @@ fn add_item(item: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
                 .for_each(|all| all.push(call.clone()));
         }
         _ => {
-            let content = text_of(&item.require("output")?, &TEXT_PARTS)?;
+            let content = parts::translated(&item.require("output")?, chat_part)?;
             messages.push(
                 json!({"role": "tool", "tool_call_id": string("call_id")?, "content": content}),
             );

@@ -132,8 +132,12 @@ pub struct Server {
 
 impl Server {
     pub fn with(text: TextModel, script: Script, api_key: Option<&str>) -> Self {
-        let config =
-            ApiConfig { model_name: MODEL.into(), api_key: api_key.map(String::from), guard: None };
+        let config = ApiConfig {
+            model_name: MODEL.into(),
+            api_key: api_key.map(String::from),
+            guard: None,
+            fetcher: Default::default(),
+        };
         let (script, registry) = (Arc::new(script), Registry::new());
         let protected = Router::new().route("/v1/cluster", get(async || "{}"));
         let metrics = trackyard_service::Metrics::new(&registry, "n");

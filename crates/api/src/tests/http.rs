@@ -14,7 +14,7 @@ use tower::ServiceExt;
 
 use super::fixtures::*;
 use super::harness::*;
-use crate::http::intake::{BUFFER_BYTES, MAX_BODY_BYTES};
+use crate::http::intake::{BUFFER_BYTES, MAX_TEXT_BYTES};
 
 #[tokio::test]
 async fn the_key_guards_every_route_but_those_merged_later() {
@@ -103,8 +103,8 @@ async fn a_body_over_the_limit_is_a_413_even_if_it_never_ends() {
         let json = completion(json!({})).to_string();
         Request::post(COMPLETIONS).body((" ".repeat(size - json.len()) + &json).into()).unwrap()
     };
-    assert_eq!(server.send(padded(MAX_BODY_BYTES)).await.status(), 200);
-    let error = read_error(server.send(padded(MAX_BODY_BYTES + 1)).await, 413).await;
+    assert_eq!(server.send(padded(MAX_TEXT_BYTES)).await.status(), 200);
+    let error = read_error(server.send(padded(MAX_TEXT_BYTES + 1)).await, 413).await;
     assert_mentions(&error, &["4194304", "4194305"]);
 
     let endless = stream::repeat(Ok::<_, Infallible>(Bytes::from(vec![b' '; 1 << 20])));

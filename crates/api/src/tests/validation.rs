@@ -85,13 +85,13 @@ async fn a_long_wrong_value_is_quoted_in_part() {
 #[tokio::test]
 async fn what_is_not_implemented_is_refused_by_name() {
     let server = Server::writing("");
-    let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]);
+    let sound = json!([{"role": "user", "content": [{"type": "input_audio"}]}]);
     let call = json!([{"role": "assistant", "function_call": {"name": "f"}}]);
     for (path, body, param) in [
         (CHAT, chat(json!({"tools": [{"type": "custom"}]})), "tools[0].type"),
         (CHAT, chat(json!({"reasoning_effort": "high"})), "reasoning_effort"),
         (CHAT, chat(json!({"structured_outputs": {"grammar": ""}})), "structured_outputs.grammar"),
-        (CHAT, json!({"messages": image}), "messages[0].content[0].type"),
+        (CHAT, json!({"messages": sound}), "messages[0].content[0].type"),
         (CHAT, json!({"messages": call}), "messages[0].function_call"),
         (COMPLETIONS, completion(json!({"best_of": 2})), "best_of"),
         (COMPLETIONS, completion(json!({"suffix": "x"})), "suffix"),

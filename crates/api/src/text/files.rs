@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
 use super::defaults::request_defaults;
-use super::tiktoken;
+use super::{EncoderShape, ImageProcessor, tiktoken};
 use crate::request::Defaults;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -61,6 +61,22 @@ impl<'a> Files<'a> {
         Defaults::read(&fields).map_err(|cause| LoadError::new(&path, cause))
     }
 
+    /// transformers has moved its settings into the processor's file.
+    pub fn image_processor(
+        &self,
+        shape: EncoderShape,
+        placeholder: String,
+    ) -> Result<ImageProcessor, LoadError> {
+        let [newer, older] =
+            ["processor_config.json", "preprocessor_config.json"].map(|it| self.folder.join(it));
+        let (settings, path) = match read_object(&newer)?.remove("image_processor") {
+            Some(settings) => (settings, newer),
+            None if older.exists() => (read_object(&older)?.into(), older),
+            None => return Err(LoadError::new(&older, "it is missing, and images need it")),
+        };
+        ImageProcessor::new(settings, shape, placeholder).map_err(|it| LoadError::new(&path, it))
+    }
+
     /// `bos_token`, `eos_token` and the like, by name, as a template sees them.
     pub fn special_tokens(&self) -> Map<String, Value> {
         let entries = self.special_tokens_map.iter().chain(&self.tokenizer_config);
@@ -97,13 +113,16 @@ impl<'a> Files<'a> {
             let path = if name == DEFAULT_TEMPLATE { usual } else { other };
             return Ok(read_text(&path)?.map(|source| (path, source)));
         }
-        let source = match self.tokenizer_config.get("chat_template") {
+        let processors = self.folder.join("chat_template.json");
+        let path =
+            if processors.exists() { processors } else { self.folder.join(TOKENIZER_CONFIG) };
+        let settings = read_object(&path)?;
+        let source = match settings.get("chat_template") {
             Some(Value::Array(named)) => {
                 named.iter().find(|entry| entry["name"] == name).map(|it| &it["template"])
             }
             single => single.filter(|_| name == DEFAULT_TEMPLATE),
         };
-        let path = self.folder.join(TOKENIZER_CONFIG);
         Ok(source.and_then(Value::as_str).map(|source| (path, source.to_owned())))
     }
 }

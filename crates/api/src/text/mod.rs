@@ -1,8 +1,9 @@
-//! A checkpoint's text side: tokenizer, chat template and end tokens.
+//! A checkpoint's text side: tokenizer, chat template, image processor and end tokens.
 
 mod decoder;
 mod defaults;
 mod files;
+mod images;
 mod python;
 mod template;
 mod tiktoken;
@@ -21,6 +22,7 @@ use trackyard_wire::generation::Spellings;
 pub use decoder::Decoder;
 pub use files::LoadError;
 use files::{DEFAULT_TEMPLATE, Files};
+pub use images::{EncoderShape, ImageProcessor};
 use template::ChatTemplate;
 pub use template::{Conversation, Message};
 use tools::Shown;
@@ -47,11 +49,22 @@ pub struct TextModel {
     pub(crate) defaults: Defaults,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) end_tokens: Vec<u32>,
+    /// `None` for a model that reads only text.
+    pub(crate) images: Option<ImageProcessor>,
 }
 
 impl TextModel {
     /// Reads `tokenizer.json` and the files beside it. `vocab_size` is the width of the logits.
     pub fn load(folder: &Path, vocab_size: usize) -> Result<Self, LoadError> {
+        Self::with_encoder(folder, vocab_size, None)
+    }
+
+    /// Also reads how images are prepared, if the model has an encoder.
+    pub fn with_encoder(
+        folder: &Path,
+        vocab_size: usize,
+        encoder: Option<EncoderShape>,
+    ) -> Result<Self, LoadError> {
         let files = Files::read(folder)?;
         let (path, mut tokenizer) = files.tokenizer()?;
         let failed = |cause| LoadError::new(&path, cause);
@@ -73,10 +86,17 @@ impl TextModel {
         end_tokens.sort_unstable();
         end_tokens.dedup();
 
+        let images = encoder.map(|shape| {
+            let token = tokenizer.get_added_tokens_decoder().remove(&shape.placeholder);
+            let cause = format!("it has no added token {} for images", shape.placeholder);
+            files.image_processor(shape, token.ok_or(LoadError::new(&path, cause))?.content)
+        });
+        let images = images.transpose()?;
         let template = |name| {
             let Some((path, source)) = files.chat_template(name)? else { return Ok(None) };
             let template = ChatTemplate::new(&source, special_tokens.clone());
-            template.map(Some).map_err(|cause| LoadError::new(&path, cause))
+            let template = template.map_err(|cause| LoadError::new(&path, cause))?;
+            Ok(Some(template.for_images(images.as_ref().map(|it| &*it.placeholder))))
         };
         let (template, tools_template) = (template(DEFAULT_TEMPLATE)?, template("tool_use")?);
         let shows_thinking = template.as_ref().is_some_and(|it| it.mentions(THINK_TAGS[1]));
@@ -105,6 +125,7 @@ impl TextModel {
             tools_template,
             tokenizer,
             end_tokens,
+            images,
         })
     }
 
@@ -135,6 +156,11 @@ impl TextModel {
     /// The token as the tokenizer's own vocabulary spells it.
     pub(crate) fn spelling(&self, id: u32) -> Option<String> {
         self.tokenizer.id_to_token(id)
+    }
+
+    /// What stands between two text parts of a message.
+    pub(crate) fn part_separator(&self) -> &'static str {
+        if self.template.as_ref().is_some_and(ChatTemplate::takes_parts) { "" } else { "\n" }
     }
 
     pub(crate) fn template_mentions(&self, word: &str) -> bool {

@@ -6,6 +6,7 @@ use std::fmt::Write;
 use minijinja::value::ValueKind;
 use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
+use serde_json::json;
 
 use super::python;
 use super::tojson::tojson;
@@ -37,6 +38,8 @@ pub struct Conversation<'a> {
 pub struct ChatTemplate {
     environment: Environment<'static>,
     source: String,
+    /// What stands for an image in a message's text, if the template wants a list of parts instead.
+    placeholder: Option<String>,
 }
 
 impl ChatTemplate {
@@ -67,7 +70,39 @@ impl ChatTemplate {
             environment.add_global(name, Value::from_serialize(token));
         }
         environment.add_template_owned(NAME, without_generation_tags(source))?;
-        Ok(Self { environment, source: source.into() })
+        Ok(Self { environment, source: source.into(), placeholder: None })
+    }
+
+    /// Finds out whether it writes the placeholder for a part that is an image.
+    pub fn for_images(self, placeholder: Option<&str>) -> Self {
+        let Some(placeholder) = placeholder else { return self };
+        let with_parts = Self { placeholder: Some(placeholder.into()), ..self };
+        let sample =
+            Message { role: "user", content: Some(placeholder.into()), ..Message::default() };
+        let text = with_parts.render(Conversation { messages: vec![sample], ..Default::default() });
+        let takes_parts = text.is_ok_and(|text| text.contains(placeholder));
+        Self { placeholder: takes_parts.then(|| placeholder.into()), ..with_parts }
+    }
+
+    pub fn takes_parts(&self) -> bool {
+        self.placeholder.is_some()
+    }
+
+    fn as_value(&self, messages: &[Message]) -> Value {
+        let Some(placeholder) = &self.placeholder else { return Value::from_serialize(messages) };
+        let with_parts = |message: &Message| {
+            let Some(content) = &message.content else { return Value::from_serialize(message) };
+            let mut parts = Vec::new();
+            for (index, text) in content.split(placeholder).enumerate() {
+                parts.extend((index > 0).then(|| json!({"type": "image"})));
+                let counts = !text.is_empty() || content.is_empty();
+                parts.extend(counts.then(|| json!({"type": "text", "text": text})));
+            }
+            let mut message = json!(message);
+            message["content"] = parts.into();
+            Value::from_serialize(message)
+        };
+        messages.iter().map(with_parts).collect()
     }
 
     pub fn mentions(&self, word: &str) -> bool {
@@ -89,7 +124,7 @@ impl ChatTemplate {
             )
         };
         // A call's arguments come as text. Most templates want them as an object, and some cannot take one.
-        let as_sent = Value::from_serialize(&messages);
+        let as_sent = self.as_value(&messages);
         let calls = messages.iter_mut().flat_map(|message| &mut message.tool_calls);
         let mut has_changed = false;
         for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
@@ -100,7 +135,7 @@ impl ChatTemplate {
             }
         }
         match has_changed {
-            true => render(&Value::from_serialize(&messages)).or_else(|_| render(&as_sent)),
+            true => render(&self.as_value(&messages)).or_else(|_| render(&as_sent)),
             false => render(&as_sent),
         }
     }

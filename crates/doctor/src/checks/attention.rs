@@ -2,7 +2,7 @@ use anyhow::Result;
 use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, PageLayout, Rope, Segment};
 use trackyard_model::random_tensor;
 
-use super::Checker;
+use super::{Checker, compare};
 use crate::data::{random, rows};
 
 /// Two sequences that share every step while both last.
@@ -59,7 +59,24 @@ fn attend<D: Device>(
     Ok(results.concat())
 }
 
+/// As an encoder does: many rows see all positions, and a few see those of two pages.
+fn attend_both_ways<D: Device>(device: &D) -> Result<Vec<f32>> {
+    let (shape, count) = (AttentionShape::new(2, 2, 72, 0.7), 260);
+    let mut cache = device.new_cache(PageLayout::Attention(shape), 17)?;
+    let qkv = rows(device, &random(1, count * shape.qkv_width()), shape.qkv_width())?;
+    let (mut batch, mut out) = Default::default();
+    device.set_batch(&[Segment::new(0, count, (0..17).collect())], &mut batch)?;
+    device.append(&mut cache, &qkv, &batch)?;
+    let segments = [(count - 20, (0..17).collect(), count), (20, vec![3, 16], 20)];
+    let segments = segments
+        .map(|(rows, pages, sight)| Segment { sight: Some(sight), ..Segment::new(0, rows, pages) });
+    device.set_batch(&segments, &mut batch)?;
+    device.attend(&cache, &qkv, None, None, &mut batch, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
+    compare!(checker, "attention both ways 2×72", 0.002, |d| attend_both_ways(d)?);
     let cases = [(3, 1, 10, None), (4, 2, 64, Some(300)), (2, 1, 128, None), (1, 1, 250, Some(5))];
     let latent = [((3, 1, 576, Some(40)), Some(512)), ((66, 1, 18, Some(2)), Some(9))];
     let cases = cases.map(|case| (case, None)).into_iter().chain(latent);

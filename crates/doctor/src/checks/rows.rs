@@ -29,6 +29,15 @@ fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
     Ok(device.download_rows(&out)?)
 }
 
+fn standardize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
+    let vector = |seed| anyhow::Ok(device.load_vector(&random_tensor(seed, 1, width)?)?);
+    let values: Vec<_> = random(2, 5 * width).iter().map(|value| 3.0 * value + 1.0).collect();
+    let (mut input, mut out) = (rows(device, &values, width)?, Default::default());
+    device.gelu(&mut input)?;
+    device.layer_norm(&input, &[vector(7)?, vector(8)?], 0.01, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
 fn wire_bytes<D: Device>(device: &D, encoding: Encoding) -> Result<Vec<f32>> {
     let (width, no_routes) = (1100, Default::default());
     let mut values = random(4, 3 * width);
@@ -45,6 +54,8 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
         normalize(d, 2500)?
     ]
     .concat());
+    compare!(checker, "GELU, layer norm", 2e-6, |d| [standardize(d, 45)?, standardize(d, 1152)?]
+        .concat());
     for encoding in [Encoding::F32, Encoding::Int8] {
         compare!(checker, format!("encode {}", encoding.name()), 0.0, |d| wire_bytes(d, encoding)?);
     }

@@ -228,17 +228,17 @@ pub(super) fn attend(
             let (kv_head, numbers) = (task / tiles.len(), &tiles[task % tiles.len()]);
             let places =
                 numbers.clone().map(|q| (q / group, (kv_head * group + q % group) * width));
+            let segment = &batch.segments[batch.rows[numbers.start / group].0];
             queries.clear();
             queries.extend(places.clone().map(|(row, column)| {
-                let end = batch.rows[row].1 + 1;
+                let end = segment.end_for(batch.rows[row].1);
                 let visible = end.saturating_sub(window)..end;
                 let sink = sinks.map(|sinks| sinks[column / width]);
                 Query { values: &qkv.row(row)[column..][..width], visible, sink }
             }));
-            let pages = &batch.segments[batch.rows[numbers.start / group].0].pages;
             attend_tile(
                 cpu.isa,
-                &Tile { cache, shape, pages, kv_head, queries: &queries },
+                &Tile { cache, shape, pages: &segment.pages, kv_head, queries: &queries },
                 &mut results,
             );
             for ((row, column), result) in places.zip(results.chunks(value_vectors(shape))) {

@@ -130,11 +130,12 @@ pub(super) fn attend(
                 *lanes = heads.map(|head| qkv.row(row)[head * width + column]);
             }
             let (segment, position) = batch.rows[row];
+            let end = batch.segments[segment].end_for(position);
             let task = Task {
                 cache,
                 shape,
                 pages: &batch.segments[segment].pages,
-                visible: (position + 1).saturating_sub(window)..position + 1,
+                visible: end.saturating_sub(window)..end,
                 queries: &queries,
                 sinks: sinks.map(|sinks| heads.map(|head| sinks[head])),
             };

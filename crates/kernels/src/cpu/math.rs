@@ -64,6 +64,17 @@ pub(super) fn max_lanes<S: Simd>(simd: S, vector: S::F32) -> f32 {
 }
 
 #[inline(always)]
+pub(super) fn mean<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    let ((whole, rest), mut last) = (row.as_chunks(), [0.0; LANES]);
+    last[..rest.len()].copy_from_slice(rest);
+    let mut sum = simd.load(&last);
+    for values in whole {
+        sum = simd.add(sum, simd.load(values));
+    }
+    sum_lanes(simd, sum) / row.len() as f32
+}
+
+#[inline(always)]
 pub(super) fn mean_square<S: Simd>(simd: S, row: &[f32]) -> f32 {
     let ((whole, rest), mut last) = (row.as_chunks(), [0.0; LANES]);
     last[..rest.len()].copy_from_slice(rest);

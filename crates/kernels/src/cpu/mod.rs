@@ -194,6 +194,16 @@ impl Device for Cpu {
         rows::rms_norm(self, rows, weight, norm, out)
     }
 
+    fn layer_norm(
+        &self,
+        rows: &Rows,
+        weights: &[Vec<f32>; 2],
+        epsilon: f32,
+        out: &mut Rows,
+    ) -> Result<()> {
+        rows::layer_norm(self, rows, weights, epsilon, out)
+    }
+
     fn norm_heads(
         &self,
         rows: &mut Rows,
@@ -241,6 +251,11 @@ impl Device for Cpu {
 
     fn modulate(&self, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
         rows::modulate(self, rows, gates, squash)
+    }
+
+    fn gelu(&self, rows: &mut Rows) -> Result<()> {
+        rows.update(self, |_, row| rows::gelu(self.isa, row));
+        Ok(())
     }
 
     fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {

@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::Cpu;
-use super::math::{mean_square, sigmoid, squash};
+use super::math::{mean, mean_square, over_one_plus_exp, sigmoid, squash};
 use super::matrix::Matrix;
 use super::pool::Disjoint;
-use super::simd::{LANES, kernel};
+use super::simd::{LANES, Simd, kernel};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::norm::{check_gates, check_heads, check_joined};
+use crate::norm::{GELU, check_gates, check_heads, check_joined};
 use crate::operand::Int8Block;
 use crate::{Encoding, Input, Norm, Operand, Result, Squash};
 
@@ -124,6 +124,30 @@ pub(super) fn rms_norm(
     Ok(())
 }
 
+kernel! {
+    fn standardize(simd, row: &[f32], weights: &[Vec<f32>; 2], epsilon: f32, out: &mut [f32]) {
+        let mean = mean(simd, row);
+        out.iter_mut().zip(row).for_each(|(out, value)| *out = value - mean);
+        let scale = 1.0 / (mean_square(simd, out) + epsilon).sqrt();
+        for ((value, weight), bias) in out.iter_mut().zip(&weights[0]).zip(&weights[1]) {
+            *value = *value * scale * weight + bias;
+        }
+    }
+}
+
+pub(super) fn layer_norm(
+    cpu: &Cpu,
+    rows: &Rows,
+    weights: &[Vec<f32>; 2],
+    epsilon: f32,
+    out: &mut Rows,
+) -> Result<()> {
+    weights.iter().try_for_each(|it| check_shape("layer_norm", "width", it.len(), rows.width))?;
+    out.reshape(rows.count, rows.width);
+    out.update(cpu, |row, out| standardize(cpu.isa, rows.row(row), weights, epsilon, out));
+    Ok(())
+}
+
 pub(super) fn norm_heads(
     cpu: &Cpu,
     rows: &mut Rows,
@@ -173,6 +197,24 @@ pub(super) fn modulate(cpu: &Cpu, rows: &mut Rows, gates: &Rows, kind: Squash) -
         _ => modulate_row(cpu.isa, values, gates.padded(row), kind),
     });
     Ok(())
+}
+
+#[inline(always)]
+fn gelu_lanes<S: Simd>(simd: S, values: &[f32; LANES]) -> [f32; LANES] {
+    let x = simd.load(values);
+    let slope = simd.fma(simd.mul(x, x), simd.splat(-GELU[1]), simd.splat(-GELU[0]));
+    simd.store(over_one_plus_exp(simd, x, simd.mul(x, slope)))
+}
+
+kernel! {
+    pub(super) fn gelu(simd, row: &mut [f32]) {
+        let ((whole, rest), mut last) = (row.as_chunks_mut(), [0.0; LANES]);
+        for values in whole {
+            *values = gelu_lanes(simd, values);
+        }
+        last[..rest.len()].copy_from_slice(rest);
+        rest.copy_from_slice(&gelu_lanes(simd, &last)[..rest.len()]);
+    }
 }
 
 pub(super) fn add(cpu: &Cpu, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {

@@ -89,6 +89,7 @@ mirrored! {
         end: u32,
         first_part: u32,
         parts_per_row: u32,
+        sight: u32,
     }
     struct Parts { first: u32, count: u32 }
     struct Attention {
@@ -137,7 +138,7 @@ fn cut(segments: &[Segment], group: usize, window: usize) -> (Vec<Task>, Vec<Par
         let mut parts_per_row = 1;
         for first_query in (0..queries).step_by(TASK_QUERIES) {
             let count = TASK_QUERIES.min(queries - first_query);
-            let after = |query: usize| segment.first_position + query / group + 1;
+            let after = |query: usize| segment.end_for(segment.first_position + query / group);
             let (start, end) =
                 (after(first_query).saturating_sub(window), after(first_query + count - 1));
             let length = if by_span { SPAN_TOKENS } else { NO_WINDOW };
@@ -153,6 +154,7 @@ fn cut(segments: &[Segment], group: usize, window: usize) -> (Vec<Task>, Vec<Par
                 end: end.min((piece + 1) * length) as u32,
                 first_part,
                 parts_per_row,
+                sight: segment.sight.unwrap_or(0) as u32,
             }));
         }
         for _ in 0..segment.rows {

@@ -272,6 +272,16 @@ impl Device for Cuda {
         rows::rms_norm(self, rows, weight, norm, out)
     }
 
+    fn layer_norm(
+        &self,
+        rows: &Rows,
+        weights: &[Vector; 2],
+        epsilon: f32,
+        out: &mut Rows,
+    ) -> Result<()> {
+        rows::layer_norm(self, rows, weights, epsilon, out)
+    }
+
     fn norm_heads(
         &self,
         rows: &mut Rows,
@@ -319,6 +329,11 @@ impl Device for Cuda {
 
     fn modulate(&self, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
         rows::modulate(self, rows, gates, squash)
+    }
+
+    fn gelu(&self, rows: &mut Rows) -> Result<()> {
+        rows::gelu(self, rows);
+        Ok(())
     }
 
     fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {

@@ -14,7 +14,7 @@ use super::{Cuda, NO_TOKEN, mirrored};
 use crate::combine::MAX_STEP_EXPONENT;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::norm::{check_gates, check_heads, check_joined};
+use crate::norm::{GELU, check_gates, check_heads, check_joined};
 use crate::{Encoding, Gating, Input, Norm, Result, Squash};
 
 pub(super) fn program() -> Program<2> {
@@ -47,6 +47,8 @@ pub(super) enum StepKind {
     Zero,
     JoinHeads,
     Modulate,
+    LayerNorm,
+    Gelu,
 }
 
 mirrored! {
@@ -58,6 +60,8 @@ mirrored! {
     struct Add { residual: RowsView, update: RowsView, scale: f32, unused: u32 }
     struct JoinHeads { sides: [RowsView; 2], out: RowsView, heads: u64 }
     struct Modulate { rows: RowsView, gates: RowsView, is_silu: u64 }
+    struct LayerNorm { rows: RowsView, out: RowsView, weight: Address, bias: Address, epsilon: f32, unused: u32 }
+    struct Gelu { rows: RowsView, terms: [f32; 2] }
     struct Select { out: RowsView, rows: Address, wanted: Address }
 }
 
@@ -188,6 +192,27 @@ pub(super) fn rms_norm(
     let step = Normalize { rows, out, weight: weight.values.address, epsilon, weights_first };
     cuda.row_step(StepKind::Normalize, shape, step, &[rows.layout(), out.layout()]);
     Ok(())
+}
+
+pub(super) fn layer_norm(
+    cuda: &Cuda,
+    rows: &Rows,
+    weights: &[Vector; 2],
+    epsilon: f32,
+    out: &mut Rows,
+) -> Result<()> {
+    weights.iter().try_for_each(|it| check_shape("layer_norm", "width", it.len, rows.width))?;
+    let (shape, rows) = ((rows.count, rows.width), rows.view());
+    let out = out.reshape(cuda, shape.0, shape.1)?;
+    let [weight, bias] = weights.each_ref().map(|it| it.values.address);
+    let step = LayerNorm { rows, out, weight, bias, epsilon, unused: 0 };
+    cuda.row_step(StepKind::LayerNorm, shape, step, &[rows.layout(), out.layout()]);
+    Ok(())
+}
+
+pub(super) fn gelu(cuda: &Cuda, rows: &mut Rows) {
+    let step = Gelu { rows: rows.view(), terms: GELU };
+    cuda.row_step(StepKind::Gelu, (rows.count, rows.width), step, &[step.rows.layout()]);
 }
 
 pub(super) fn norm_heads(

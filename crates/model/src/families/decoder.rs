@@ -148,7 +148,7 @@ impl<'a> Decoder<'a> {
     ) -> Result<ModelSpec, String> {
         let Config { hidden_size: width, vocab_size, .. } = self.config;
         let is_nested = (self.source.has)("model.language_model.embed_tokens.weight");
-        let root = if is_nested { "model.language_model" } else { "model" };
+        let root = if is_nested { "model.language_model" } else { self.source.root };
         let (mut parts, mut experts) = (Vec::new(), BTreeMap::new());
         for index in 0..self.config.num_hidden_layers {
             let layer = Layer::new(self, index, format!("{root}.layers.{index}"));
@@ -184,6 +184,7 @@ impl<'a> Decoder<'a> {
             experts,
             final_norm: self.norm(&format!("{root}.norm"), width),
             output: (!self.config.tie_word_embeddings).then(|| vocabulary("lm_head.weight".into())),
+            encoder: None,
             weights: Default::default(),
             quantization: self.quantization,
         })

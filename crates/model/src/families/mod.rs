@@ -7,6 +7,7 @@ mod deepseek_v3;
 mod glm4_moe;
 mod gpt_oss;
 mod granitemoe;
+mod idefics3;
 mod layer;
 mod llama;
 mod mixtral;
@@ -27,11 +28,12 @@ use crate::{Compression, ModelSpec, Weights};
 
 type Family = fn(Source) -> Result<ModelSpec, String>;
 
-const FAMILIES: [(&str, Family); 15] = [
+const FAMILIES: [(&str, Family); 16] = [
     ("deepseek_v3", deepseek_v3::spec),
     ("glm4_moe", glm4_moe::spec),
     ("gpt_oss", gpt_oss::spec),
     ("granitemoe", granitemoe::spec),
+    ("idefics3", idefics3::spec),
     ("kimi_k2", deepseek_v3::spec),
     ("llama", llama::spec),
     ("mixtral", mixtral::spec),
@@ -54,13 +56,15 @@ struct Source<'a> {
     formats: Formats,
     /// Only for choosing among spellings: routers and `plan` have no tensors, and need the sizes.
     has: HasTensor<'a>,
+    /// What the names of a hub decoder's tensors start with.
+    root: &'static str,
 }
 
 /// The format that `--weights` gives each kind of tensor.
 #[derive(Clone, Copy)]
 struct Formats {
     feed_forward: WeightFormat,
-    /// Recurrent layers and shared experts too.
+    /// Recurrent layers, shared experts and an image encoder too.
     attention: WeightFormat,
     /// The embedding and the output matrix.
     vocabulary: WeightFormat,
@@ -75,28 +79,33 @@ impl Formats {
     }
 }
 
+fn family_of(config: &Value) -> Result<Family, String> {
+    config.as_object().ok_or("expected a JSON object")?;
+    let model_type = config["model_type"].as_str().or(config[tamm::TYPE_KEY].as_str());
+    let model_type =
+        model_type.ok_or("it has no model_type")?.trim_start_matches("module_configs:");
+    let found = FAMILIES.iter().find(|(name, _)| *name == model_type);
+    found.map(|(_, family)| *family).ok_or_else(|| {
+        let known = FAMILIES.map(|(name, _)| name).join(", ");
+        format!("unsupported architecture {model_type:?}; supported are {known}")
+    })
+}
+
 /// Without a format that was asked for, it has that of its compression, or the default one.
 pub(crate) fn spec(
     config: &Value,
     asked: Option<Weights>,
     has: HasTensor,
 ) -> Result<ModelSpec, String> {
-    config.as_object().ok_or("expected a JSON object")?;
-    let model_type = config["model_type"].as_str().or(config[tamm::TYPE_KEY].as_str());
-    let model_type =
-        model_type.ok_or("it has no model_type")?.trim_start_matches("module_configs:");
-    let Some((_, family)) = FAMILIES.iter().find(|(name, _)| *name == model_type) else {
-        let known = FAMILIES.map(|(name, _)| name).join(", ");
-        return Err(format!("unsupported architecture {model_type:?}; supported are {known}"));
-    };
+    let family = family_of(config)?;
     let compression = Compression::of(config)?;
     let weights = compression.as_ref().map(|it| it.format).or(asked).unwrap_or_default();
     if let Some(asked) = asked.filter(|asked| *asked != weights) {
         return Err(format!("it is compressed to {weights}, not {asked}; leave --weights out"));
     }
     let config = &Compression::taken_from(config);
-    let mut spec =
-        ModelSpec { weights, ..family(Source { config, formats: Formats::new(weights), has })? };
+    let source = Source { config, formats: Formats::new(weights), has, root: "model" };
+    let mut spec = ModelSpec { weights, ..family(source)? };
     compression.iter().try_for_each(|compression| compression.apply(&mut spec)).map(|()| spec)
 }
 

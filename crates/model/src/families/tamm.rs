@@ -91,6 +91,7 @@ pub(super) fn model(
         experts: BTreeMap::new(),
         final_norm: NormSpec::new(Slice::whole("output_norm.weight", &[width]), epsilon),
         output: None,
+        encoder: None,
         weights: Default::default(),
         quantization: Default::default(),
     })

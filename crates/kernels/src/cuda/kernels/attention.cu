@@ -34,6 +34,8 @@ struct Task {
     // Row r of the segment writes the partials at `first_part + r * parts_per_row`.
     u32 first_part;
     u32 parts_per_row;
+    // Unless zero, every query sees so many positions, instead of those up to its own.
+    u32 sight;
 };
 
 // The softmax of some positions, before the division. Scores are in powers of two.
@@ -133,7 +135,7 @@ struct Queries {
             const u32 number = task.first_query + min(index, task.queries - 1);
             const u32 row = number / group, head = kv_head() * group + number % group;
             const u64 part = task.first_part + row * task.parts_per_row;
-            positions[q] = task.first_position + row;
+            positions[q] = task.sight ? task.sight - 1 : task.first_position + row;
             partials[q] = index < task.queries
                               ? a.partials + (part * a.heads + head) * PIECES + piece()
                               : nullptr;

@@ -75,6 +75,34 @@ struct Normalize {
     }
 };
 
+struct LayerNorm {
+    Rows rows, out;
+    const float *weight, *bias;
+    float epsilon;
+
+    INLINE void run() const {
+        float sum = 0.0f;
+        FOR_EACH (column, rows.width) sum += rows.own()[column];
+        const float mean = reduce_block(sum, Sum()) / u32(rows.width);
+        FOR_EACH (column, rows.width) out.own()[column] = rows.own()[column] - mean;
+        const float scale = 1.0f / sqrtf(out.mean_square() + epsilon);
+        FOR_EACH (column, rows.width)
+            out.own()[column] = fmaf(out.own()[column] * scale, weight[column], bias[column]);
+    }
+};
+
+struct Gelu {
+    Rows rows;
+    float terms[2];
+
+    INLINE void run() const {
+        FOR_EACH (column, rows.width) {
+            const float x = rows.own()[column];
+            rows.own()[column] = x * sigmoid(x * fmaf(x * x, terms[1], terms[0]));
+        }
+    }
+};
+
 // A warp for each head.
 struct NormHeads {
     Rows rows;
@@ -356,7 +384,9 @@ struct Step {
         NORM_HEADS,
         ZERO,
         JOIN_HEADS,
-        MODULATE
+        MODULATE,
+        LAYER_NORM,
+        GELU
     } kind;
     union {
         Embed embed;
@@ -371,6 +401,8 @@ struct Step {
         Zero zero;
         JoinHeads join_heads;
         Modulate modulate;
+        LayerNorm layer_norm;
+        Gelu gelu;
     };
 };
 static_assert(sizeof(Step) == STEP_BYTES, "the host lays steps out differently");
@@ -396,6 +428,8 @@ KERNEL(rows, Steps) {
             case Step::ZERO: step.zero.run(); break;
             case Step::JOIN_HEADS: step.join_heads.run(); break;
             case Step::MODULATE: step.modulate.run(); break;
+            case Step::LAYER_NORM: step.layer_norm.run(); break;
+            case Step::GELU: step.gelu.run(); break;
         }
         __syncthreads();
     }

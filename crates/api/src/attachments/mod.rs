@@ -1,0 +1,174 @@
+//! Reads a request's images and PDFs, within bounds on all that this takes.
+
+mod fetch;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use data_url::{DataUrl, forgiving_base64};
+use reqwest::Url;
+use tokio::runtime::Handle;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use trackyard_media::{Content, Job, Refusal, Tiling, Wanted};
+use trackyard_wire::generation::{Failure, Tile};
+
+pub use self::fetch::Fetcher;
+use crate::error::ApiError;
+use crate::text::ImageProcessor;
+
+pub const MAX_ATTACHMENTS: usize = 128;
+/// Of one request. They travel in one frame.
+pub const MAX_TILE_BYTES: usize = 96 << 20;
+const MAX_TEXT_BYTES: usize = 4 << 20;
+/// A request's tiles stay until it ends, since another track may have to take it over.
+const HELD_BYTES: usize = 512 << 20;
+const DECODERS: usize = 2;
+/// Requests that fetch, decode or wait to. Each blocks a thread.
+const READERS: usize = 64;
+/// No further file of a request is begun after this.
+const TIME_LIMIT: Duration = Duration::from_secs(120);
+
+pub struct Attachment<'a> {
+    /// Of its part.
+    pub param: String,
+    /// A URL, or bare base64.
+    pub source: &'a str,
+    pub name: Option<&'a str>,
+    pub has_low_detail: bool,
+}
+
+/// What an attachment puts into the prompt.
+pub struct Reading {
+    /// For each image or page, what a placeholder becomes.
+    pub pictures: Vec<String>,
+    pub tiles: Vec<Tile>,
+    pub text: String,
+}
+
+pub struct Reader {
+    fetcher: Fetcher,
+    readers: Semaphore,
+    decoders: Semaphore,
+    held: Arc<Semaphore>,
+}
+
+/// Counts against [`HELD_BYTES`] for as long as anything refers to it.
+struct Pixels {
+    bytes: Bytes,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Pixels {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+fn overloaded<T>(_: T) -> ApiError {
+    Failure::Overloaded("too many requests have images or documents".into()).into()
+}
+
+/// What is left for the rest of a request's files.
+struct Room {
+    tiles: usize,
+    text_bytes: usize,
+}
+
+impl Reader {
+    pub fn new(fetcher: Fetcher) -> Self {
+        let (readers, decoders) = (Semaphore::new(READERS), Semaphore::new(DECODERS));
+        Self { fetcher, readers, decoders, held: Semaphore::new(HELD_BYTES).into() }
+    }
+
+    /// Blocks. `images` is `None` for a model that reads only text.
+    pub fn read(
+        &self,
+        attachments: &[Attachment],
+        images: Option<&ImageProcessor>,
+        context_tokens: usize,
+    ) -> Result<Vec<Reading>, ApiError> {
+        let (_place, start) = (self.readers.try_acquire().map_err(overloaded)?, Instant::now());
+        let tiles = images.map_or(0, |images| {
+            (context_tokens / images.shape.tile_tokens).min(MAX_TILE_BYTES / images.tile_bytes())
+        });
+        let mut room = Room { tiles, text_bytes: MAX_TEXT_BYTES };
+        let read = |attachment: &Attachment| {
+            if start.elapsed() > TIME_LIMIT {
+                let complaint = format!("was not reached in {TIME_LIMIT:?}; send fewer files");
+                return Err(ApiError::invalid(&attachment.param, complaint));
+            }
+            let reading =
+                self.present(self.decode(attachment, images, &room)?, attachment, images)?;
+            room.tiles = room.tiles.saturating_sub(reading.tiles.len());
+            room.text_bytes = room.text_bytes.saturating_sub(reading.text.len());
+            Ok(reading)
+        };
+        attachments.iter().map(read).collect()
+    }
+
+    fn bytes_of(&self, source: &str) -> Result<Vec<u8>, String> {
+        let decoded = match DataUrl::process(source) {
+            Ok(url) => url.decode_to_vec().map(|(bytes, _)| bytes),
+            Err(_) => match Url::parse(source) {
+                Ok(url) => return Handle::current().block_on(self.fetcher.get(url)),
+                Err(_) => forgiving_base64::decode_to_vec(source.as_bytes()),
+            },
+        };
+        decoded.map_err(|cause| format!("is no data URL in valid base64: {cause}"))
+    }
+
+    fn decode(
+        &self,
+        attachment: &Attachment,
+        images: Option<&ImageProcessor>,
+        room: &Room,
+    ) -> Result<Content, ApiError> {
+        let invalid = |complaint| ApiError::invalid(&attachment.param, complaint);
+        let file = self.bytes_of(attachment.source).map_err(invalid)?;
+        trackyard_media::media_type(&file).map_err(invalid)?;
+        let wanted = images.map_or(Wanted::Text { room_bytes: room.text_bytes }, |images| {
+            let splits = images.tiling.splits && !attachment.has_low_detail;
+            Wanted::Tiles { tiling: Tiling { splits, ..images.tiling }, room: room.tiles }
+        });
+        let _decoder = Handle::current().block_on(self.decoders.acquire());
+        let content = trackyard_media::read(&Job { file: file.into(), wanted });
+        let content = content.map_err(|it| ApiError::internal(format!("no decoder runs: {it}")))?;
+        content.map_err(|refusal| match refusal {
+            Refusal::Complaint(complaint) => invalid(complaint),
+            Refusal::NoRoom(tiles) => invalid(format!(
+                "makes {tiles} tiles, but the request has room for {} more; send fewer images or \
+                 pages, or a `detail` of low",
+                room.tiles
+            ))
+            .with_code("context_length_exceeded"),
+        })
+    }
+
+    fn present(
+        &self,
+        content: Content,
+        attachment: &Attachment,
+        images: Option<&ImageProcessor>,
+    ) -> Result<Reading, ApiError> {
+        let (pictures, tiles, text) = Default::default();
+        let mut reading = Reading { pictures, tiles, text };
+        match (content, images) {
+            (Content::Pictures(pictures), Some(images)) => {
+                reading.pictures = pictures.iter().map(|it| images.text_for(it)).collect();
+                for bytes in pictures.into_iter().flat_map(|picture| picture.tiles) {
+                    let permit = self.held.clone().try_acquire_many_owned(bytes.len() as u32);
+                    let pixels = Pixels { bytes, _permit: permit.map_err(overloaded)? };
+                    reading.tiles.push(Tile::new(Bytes::from_owner(pixels), images.levels));
+                }
+            }
+            (Content::Text(text), None) => {
+                let name: String =
+                    attachment.name.unwrap_or("document").chars().take(255).collect();
+                reading.text = format!("[{name}]\n{text}");
+            }
+            _ => return Err(ApiError::internal("the decoder has answered out of turn")),
+        }
+        Ok(reading)
+    }
+}

@@ -1,0 +1,59 @@
+//! Each file is decoded in a process of its own. A small one can ask a decoder for any amount of
+//! memory or time, or crash it, and the router's streams must outlive that.
+
+use std::io::{self, Read, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
+
+use crate::{Content, Job, Refusal};
+
+/// Makes this program call [`serve_one`].
+pub const READER_COMMAND: &str = "read-attachment";
+/// Enough for the most pixels, in 16 bits with transparency.
+const MAX_MEMORY_BYTES: u64 = 1 << 30;
+const MAX_SECONDS: u64 = 30;
+
+/// Blocks until the process has ended.
+pub fn read(job: &Job) -> io::Result<Result<Content, Refusal>> {
+    // This path holds when an upgrade has replaced the file. A crash's message may quote the input.
+    let mut child = Command::new("/proc/self/exe")
+        .arg(READER_COMMAND)
+        .env_clear()
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()?;
+    let job = postcard::to_stdvec(job).map_err(io::Error::other);
+    let sent = job.and_then(|job| child.stdin.take().map_or(Ok(()), |mut it| it.write_all(&job)));
+    let output = child.wait_with_output()?;
+    sent?;
+    let complaint = match output.status.signal().and_then(Signal::from_named_raw) {
+        _ if output.status.success() => {
+            return postcard::from_bytes(&output.stdout).map_err(io::Error::other);
+        }
+        Some(Signal::XCPU) => format!("takes more than {MAX_SECONDS} s to decode"),
+        _ => format!("is damaged, or takes more than {} GiB to decode", MAX_MEMORY_BYTES >> 30),
+    };
+    Ok(Err(complaint.into()))
+}
+
+/// Takes a job from standard input, and answers on standard output.
+pub fn serve_one() -> io::Result<()> {
+    let limits =
+        [(Resource::Core, 0), (Resource::Data, MAX_MEMORY_BYTES), (Resource::Cpu, MAX_SECONDS)];
+    for (resource, limit) in limits {
+        let maximum = getrlimit(resource).maximum;
+        setrlimit(
+            resource,
+            Rlimit { current: Some(limit.min(maximum.unwrap_or(limit))), maximum },
+        )?;
+    }
+    let mut input = Vec::new();
+    io::stdin().read_to_end(&mut input)?;
+    let job: Job = postcard::from_bytes(&input).map_err(io::Error::other)?;
+    drop(input);
+    io::stdout().write_all(&postcard::to_stdvec(&job.run()).map_err(io::Error::other)?)?;
+    io::stdout().flush()
+}

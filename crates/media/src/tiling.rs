@@ -1,0 +1,111 @@
+//! Scales an image and cuts it into tiles, to the pixel as Idefics3's processor does.
+
+use bytes::Bytes;
+use fast_image_resize::images::{TypedImage, TypedImageRef};
+use fast_image_resize::pixels::U8x3;
+use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
+use image::RgbImage;
+use serde::{Deserialize, Serialize};
+
+use crate::Refusal;
+
+/// The processor's own limit.
+const MAX_EDGE: u32 = 4096;
+
+/// A width and a height.
+pub(crate) type Size = (u32, u32);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Filter {
+    Lanczos,
+    Bilinear,
+    Bicubic,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Tiling {
+    /// Of a tile, in pixels.
+    pub side: u32,
+    /// What every image is first scaled to, up or down.
+    pub longest_edge: Option<u32>,
+    /// Whether there is more than the overview.
+    pub splits: bool,
+    pub filter: Filter,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Picture {
+    /// Of the tiles but the last, which come row by row. The last has the whole image.
+    pub columns: usize,
+    pub tiles: Vec<Bytes>,
+}
+
+/// Gives the longer edge a new length, and the shorter what `round` makes of its share.
+fn with_longest((width, height): Size, edge: u32, round: impl Fn(u32) -> u32) -> Size {
+    let ratio = f64::from(width) / f64::from(height);
+    match width >= height {
+        true => (edge, round((f64::from(edge) / ratio) as u32).max(1)),
+        false => (round((f64::from(edge) * ratio) as u32).max(1), edge),
+    }
+}
+
+impl Tiling {
+    pub(crate) fn scaled(self, size: Size) -> Size {
+        let Some(edge) = self.longest_edge else { return size };
+        let size = with_longest(size, edge, |other| other.next_multiple_of(2));
+        if edge > MAX_EDGE { with_longest(size, MAX_EDGE, |other| other) } else { size }
+    }
+
+    /// Of whole tiles.
+    fn stretched(self, size: Size) -> Size {
+        let (scaled, whole) = (self.scaled(size), |it: u32| it.max(1).next_multiple_of(self.side));
+        match self.splits {
+            true => with_longest(scaled, whole(scaled.0.max(scaled.1)), whole),
+            false => (self.side, self.side),
+        }
+    }
+
+    pub(crate) fn count(self, size: Size) -> usize {
+        let (width, height) = self.stretched(size);
+        let parts = (width / self.side) as usize * (height / self.side) as usize;
+        parts + usize::from(parts > 1)
+    }
+
+    /// Across and then down, as Pillow does. The library alone would round in the other order.
+    fn resize(self, image: RgbImage, (width, height): Size) -> Result<RgbImage, String> {
+        let filter = match self.filter {
+            Filter::Lanczos => FilterType::Lanczos3,
+            Filter::Bilinear => FilterType::Bilinear,
+            Filter::Bicubic => FilterType::CatmullRom,
+        };
+        let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
+        let pass = |from: RgbImage, (width, height): Size| {
+            if from.dimensions() == (width, height) {
+                return Ok(from);
+            }
+            let mut to = RgbImage::new(width, height);
+            let source = TypedImageRef::<U8x3>::from_buffer(from.width(), from.height(), &from)?;
+            let mut target = TypedImage::<U8x3>::from_buffer(width, height, &mut to)?;
+            Resizer::new().resize_typed(&source, &mut target, &options)?;
+            Ok::<_, Box<dyn std::error::Error>>(to)
+        };
+        let sizes = [(width, image.height()), (width, height)];
+        sizes.into_iter().try_fold(image, pass).map_err(|it| format!("cannot be scaled: {it}"))
+    }
+
+    /// `size` is that of the original, of which `image` may be a scaled copy.
+    pub(crate) fn cut(self, image: RgbImage, size: Size) -> Result<Picture, Refusal> {
+        let image = self.resize(self.resize(image, self.scaled(size))?, self.stretched(size))?;
+        let (side, columns) = (self.side as usize, (image.width() / self.side) as usize);
+        let mut tiles = Vec::new();
+        if self.count(size) > 1 {
+            for band in image.chunks(3 * side * side * columns) {
+                let lines = |column| band.chunks(3 * side).skip(column).step_by(columns);
+                let tile = |column| lines(column).collect::<Vec<_>>().concat().into();
+                tiles.extend((0..columns).map(tile));
+            }
+        }
+        tiles.push(self.resize(image, (self.side, self.side))?.into_raw().into());
+        Ok(Picture { columns, tiles })
+    }
+}

@@ -1,0 +1,58 @@
+// The files that go with the next question: chosen, pasted or dropped.
+
+import { byId, make } from "./dom.js";
+
+const THUMBNAIL_HEIGHT = 40;
+/** From each one's button to its file. */
+const files = new Map();
+
+/** Drawn, since the page's policy lets no image load from a data URL. */
+function label(tag, file) {
+  const element = make(tag, "file", file.name);
+  const draw = (bitmap) => {
+    const canvas = Object.assign(make("canvas", ""), { width: bitmap.width, height: bitmap.height });
+    canvas.getContext("2d").drawImage(bitmap, 0, 0);
+    element.prepend(canvas);
+  };
+  createImageBitmap(file, { resizeHeight: THUMBNAIL_HEIGHT, resizeQuality: "high" }).then(draw, () => {});
+  return element;
+}
+
+function add(more) {
+  for (const file of more) {
+    const button = Object.assign(label("button", file), { title: "Remove" });
+    button.addEventListener("click", () => files.delete(button) && button.remove());
+    files.set(button, file);
+    byId("attached").append(button);
+  }
+}
+
+/** The server tells an image from a PDF by its content. */
+export function contentPart(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({ type: "file", file: { filename: file.name, file_data: reader.result } });
+    reader.onerror = () => reject(new Error(`cannot read ${file.name}`));
+    reader.readAsDataURL(file);
+  });
+}
+
+/** Returns them, and something to show for each. */
+export function takeFiles() {
+  const taken = [...files.values()];
+  files.clear();
+  byId("attached").replaceChildren();
+  return [taken, taken.map((file) => label("span", file))];
+}
+
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({ target }) => {
+  add(target.files);
+  target.value = "";
+});
+byId("question").addEventListener("paste", (event) => add(event.clipboardData.files));
+byId("chat").addEventListener("dragover", (event) => event.preventDefault());
+byId("chat").addEventListener("drop", (event) => {
+  if (event.dataTransfer.files.length) event.preventDefault();
+  add(event.dataTransfer.files);
+});

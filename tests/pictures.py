@@ -1,0 +1,114 @@
+"""Generated images and PDFs, and requests that carry them."""
+
+import base64
+import io
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image, ImageDraw, ImageFont
+from reportlab.pdfgen.canvas import Canvas
+
+from .harness import Node
+
+VISION = Path(__file__).parent / "fixtures" / "vision"
+SEEING, WINDOWED = VISION / "granitemoe", VISION / "register-window"
+# What the tiny models are made to say, so that their logprobs can be compared.
+FORCED = "A train on a bridge."
+# Wide, since a square takes seventeen tiles and these take five or nine.
+QUESTIONS = {
+    "text": ["sign.png", "What does the sign say?"],
+    "chart": ["chart.png", "Which city has the tallest bar, and what is its value?"],
+    "two": ["sign.png", "shapes.png", "Which shapes are in the second image?"],
+}
+
+
+def noise(width: int, height: int, seed: int = 0) -> Image.Image:
+    """Smooth, so that lossy formats keep it."""
+    coarse = Image.frombytes("RGB", (6, 5), random.Random(seed).randbytes(90))
+    return coarse.resize((width, height), Image.Resampling.BICUBIC)
+
+
+def conversation() -> list[Any]:
+    return ["Compare", noise(100, 61), "with", noise(9, 40, seed=1), noise(24, 24, seed=2), "."]
+
+
+def drawn() -> dict[str, Image.Image]:
+    font = ImageFont.load_default
+    images = {name: Image.new("RGB", (1000, 240), "white") for name in ["sign.png", "shapes.png"]}
+    images["chart.png"] = Image.new("RGB", (1000, 480), "white")
+    sign, shapes, chart = (ImageDraw.Draw(image) for image in images.values())
+    sign.text((500, 120), "Platform 7 is closed today", "navy", font(72), "mm")
+    shapes.ellipse((150, 30, 330, 210), "red")
+    shapes.rectangle((650, 30, 830, 210), "blue")
+    chart.text((500, 35), "Trains per day", "black", font(36), "mm")
+    for index, (city, value) in enumerate({"Oslo": 42, "Bern": 87, "Rome": 63, "Riga": 25}.items()):
+        middle, top = 170 + 220 * index, 420 - 3.5 * value
+        chart.rectangle((middle - 70, top, middle + 70, 420), "steelblue")
+        chart.text((middle, top - 20), str(value), "black", font(30), "mm")
+        chart.text((middle, 448), city, "black", font(30), "mm")
+    return images
+
+
+def saved(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def pdf(pages: Sequence[Sequence[str]], **options: Any) -> bytes:
+    """A4 pages with these lines."""
+    canvas = Canvas(file := io.BytesIO(), **options)
+    for lines in pages:
+        for index, line in enumerate(lines):
+            canvas.drawString(70, 770 - 18 * index, line)
+        canvas.showPage()
+    canvas.save()
+    return file.getvalue()
+
+
+def data_url(file: bytes, kind: str = "image/png") -> str:
+    return f"data:{kind};base64,{base64.b64encode(file).decode()}"
+
+
+def part(content: Any, **options: str) -> Any:
+    """Of a text, an image, or a file's bytes."""
+    if isinstance(content, dict):
+        return content
+    if isinstance(content, str):
+        return {"type": "text", "text": content}
+    file = content if isinstance(content, bytes) else saved(content)
+    if file.startswith(b"%PDF"):
+        return {"type": "file", "file": {"file_data": data_url(file, "application/pdf")} | options}
+    return {"type": "image_url", "image_url": {"url": data_url(file)} | options}
+
+
+def message(*contents: Any) -> Any:
+    return [{"role": "user", "content": [part(content) for content in contents]}]
+
+
+def question(name: str) -> list[Any]:
+    *files, text = QUESTIONS[name]
+    return [*(Image.open(VISION / file) for file in files), text]
+
+
+def ask(node: Node, *contents: Any, **options: Any) -> Any:
+    return node.client().chat.completions.create(model="m", messages=message(*contents), **options)
+
+
+def forced(node: Node, *contents: Any) -> list[float]:
+    reply = ask(node, *contents, logprobs=True, extra_body={"guided_choice": [FORCED]})
+    return [token.logprob for token in reply.choices[0].logprobs.content]
+
+
+def distance(ours: Sequence[float], theirs: Sequence[float]) -> float:
+    return sum(abs(a - b) for a, b in zip(ours, theirs, strict=True)) / len(ours)
+
+
+def for_transformers(processor: Any, contents: Sequence[Any], **options: Any) -> Any:
+    parts = [part(it) if isinstance(it, str) else {"type": "image"} for it in contents]
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": parts}], add_generation_prompt=True
+    )
+    images = [it for it in contents if not isinstance(it, str)]
+    return processor(text=text, images=images or None, **options)
