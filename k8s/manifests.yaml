@@ -381,7 +381,7 @@ spec:
             capabilities: {drop: [ALL]}
           resources:
             limits:
-              memory: 1Gi
+              memory: 4Gi
             requests:
               cpu: 250m
               memory: 256Mi

@@ -19,7 +19,7 @@ FORCED = "A train on a bridge."
 # Wide, since a square takes seventeen tiles and these take five or nine.
 QUESTIONS = {
     "text": ["sign.png", "What does the sign say?"],
-    "chart": ["chart.png", "Which city has the tallest bar, and what is its value?"],
+    "chart": ["chart.png", "Describe the chart."],
     "two": ["sign.png", "shapes.png", "Which shapes are in the second image?"],
 }
 
@@ -39,7 +39,7 @@ def drawn() -> dict[str, Image.Image]:
     images = {name: Image.new("RGB", (1000, 240), "white") for name in ["sign.png", "shapes.png"]}
     images["chart.png"] = Image.new("RGB", (1000, 480), "white")
     sign, shapes, chart = (ImageDraw.Draw(image) for image in images.values())
-    sign.text((500, 120), "Platform 7 is closed today", "navy", font(72), "mm")
+    sign.text((500, 120), "The night train leaves at ten", "navy", font(68), "mm")
     shapes.ellipse((150, 30, 330, 210), "red")
     shapes.rectangle((650, 30, 830, 210), "blue")
     chart.text((500, 35), "Trains per day", "black", font(36), "mm")

@@ -142,7 +142,7 @@ def test_an_encoder_that_does_not_fit_is_refused(tmp_path, change, named):
 
 @pytest.fixture(scope="module")
 def smolvlm():
-    with serve(SMOLVLM) as node:
+    with serve(SMOLVLM, "--weights=bf16") as node:
         yield node.ready()
 
 
@@ -162,9 +162,12 @@ def test_smolvlm_has_the_tokens_of_its_processor(smolvlm):
 
 @pytest.mark.parametrize("name", QUESTIONS)
 def test_smolvlm_answers_as_in_transformers(smolvlm, name):
-    reply = ask(smolvlm, *question(name), temperature=0, max_tokens=40)
-    found = {"prompt_tokens": reply.usage.prompt_tokens, "text": reply.choices[0].message.content}
-    assert found == reference("vision/smolvlm")[name]
+    expected = reference("vision/smolvlm")[name]
+    reply = ask(smolvlm, *question(name), temperature=0, max_tokens=40, logprobs=True)
+    assert reply.usage.prompt_tokens == expected["prompt_tokens"]
+    assert reply.choices[0].message.content == expected["text"]
+    logprobs = [token.logprob for token in reply.choices[0].logprobs.content]
+    assert logprobs == pytest.approx(expected["logprobs"], abs=0.02)
 
 
 def test_another_request_is_answered_while_an_image_is_encoded(smolvlm):

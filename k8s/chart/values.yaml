@@ -67,7 +67,8 @@ router:
   drainSeconds: 120
   resources:
     requests: {cpu: 250m, memory: 256Mi}
-    limits: {memory: 1Gi}
+    # Images and PDFs can take 3 GiB of it.
+    limits: {memory: 4Gi}
   cache: {}
   env: {}
   podAnnotations: {}
