@@ -48,9 +48,11 @@ pub async fn talk(flags: flags::Chat) -> Result<()> {
         let Some(line) = lines.next_line().await? else { return Ok(()) };
         match line.trim() {
             "" => {}
-            "/clear" => messages.clone_from(&system),
-            line if line.starts_with("/attach ") => {
-                match content_part(line["/attach ".len()..].trim().as_ref()) {
+            "/clear" => (messages, attached) = (system.clone(), Vec::new()),
+            line if line.split(' ').next() == Some("/attach") => {
+                // Terminals quote a file that is dropped on them.
+                let path = line["/attach".len()..].trim().trim_matches(['\'', '"']);
+                match content_part(path.as_ref()) {
                     Ok(part) => attached.push(part),
                     Err(error) if interactive => eprintln!("error: {error:#}"),
                     Err(error) => return Err(error),
@@ -60,7 +62,7 @@ pub async fn talk(flags: flags::Chat) -> Result<()> {
                 let text = json!({"type": "text", "text": question});
                 let content = match attached.is_empty() {
                     true => json!(question),
-                    false => attached.drain(..).chain([text]).collect(),
+                    false => attached.iter().cloned().chain([text]).collect(),
                 };
                 messages.push(json!({"role": "user", "content": content}));
                 let request = json!({
@@ -68,10 +70,16 @@ pub async fn talk(flags: flags::Chat) -> Result<()> {
                     "temperature": flags.temperature, "max_tokens": flags.max_tokens,
                 });
                 match stream_answer(&client, &request).await {
-                    Ok(answer) => messages.push(json!({"role": "assistant", "content": answer})),
+                    Ok(answer) => {
+                        messages.push(json!({"role": "assistant", "content": answer}));
+                        attached.clear();
+                    }
                     Err(error) if interactive => {
                         eprintln!("error: {error}");
                         messages.pop();
+                        if !attached.is_empty() {
+                            eprintln!("The files stay attached, until /clear.");
+                        }
                     }
                     Err(error) => return Err(error),
                 }

@@ -17,6 +17,7 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 from reportlab.pdfbase import pdfmetrics, ttfonts
 from reportlab.pdfgen.canvas import Canvas
 
+from .browser import chromium
 from .harness import request, run, serve
 from .pictures import SEEING, ask, data_url, distance, forced, message, noise, part, pdf, saved
 
@@ -90,11 +91,8 @@ def with_size(png, width, height):
     return png[:12] + header + zlib.crc32(header).to_bytes(4) + png[33:]
 
 
-def pdf_of_zeros(mebibytes):
-    """One page, whose content unpacks to so much."""
-    packer = zlib.compressobj()
-    start, more = (packer.compress(bytes(1 << 20)) + packer.flush(zlib.Z_FULL_FLUSH) for _ in "12")
-    content = start + more * mebibytes + packer.flush()
+def pdf_of(content):
+    """One page, with this as its packed content."""
     objects = [
         b"<</Type/Catalog/Pages 2 0 R>>",
         b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
@@ -123,10 +121,10 @@ BAD = {
     },
     "half a pdf": ((file := pdf(LINES))[: len(file) * 3 // 4], "damaged PDF"),
     "no pdf": (b"%PDF-1.7\nnothing\n%%EOF", "damaged PDF"),
+    "a changed page": (pdf_of(zlib.compress(b"1 g", 0).replace(b"1 g", b"0 g")), "not unpack"),
     "password": (pdf(LINES, encrypt="secret"), "encrypted"),
     "pages": (pdf([[]] * 501), "501 pages"),
     "tiles": (pdf([[]] * 30), "makes 300 tiles, but the request has room for 256"),
-    "bomb": (pdf_of_zeros(3000), "more than 1 GiB"),
 }
 
 
@@ -135,6 +133,10 @@ def test_a_bad_file_is_refused_by_its_part_and_cause(seeing, name):
     content, cause = BAD[name]
     complaint = refused(seeing, content)
     assert complaint.startswith("`messages[0].content[1]` ") and cause in complaint
+
+
+def test_a_small_file_that_unpacks_to_much_is_refused(seeing):
+    assert "more than 1 GiB" in refused(seeing, pdf_of(zlib.compress(bytes(600 << 20), 1)))
 
 
 def test_limits_of_a_whole_request(seeing):
@@ -189,6 +191,17 @@ def test_words_that_are_placed_one_by_one_hidden_or_outlined(tiny):
     assert "\nWest hidden outlined\n" in prompt(tiny, file.getvalue())
 
 
+def test_what_a_browser_prints(tiny):
+    lines = ["Oﬃce of 10<sup>6</sup> m, H<sub>2</sub>O", "שלום עולם", "مرحبا"]
+    with chromium() as browser:
+        page = browser.new_page()
+        page.set_content(
+            "".join(f"<p>{line}</p>" for line in lines) + f"<img src={data_url(saved(PHOTO))}>"
+        )
+        text = prompt(tiny, page.pdf())
+    assert "[page 1, without its images]\nOffice of 10^6 m, H2O\nשלום עולם\nمرحبا\n" in text
+
+
 def test_a_text_model_refuses_images_and_scans(tiny):
     as_file = {"type": "file", "file": {"file_data": data_url(saved(PHOTO))}}
     for content, cause in [
@@ -227,6 +240,8 @@ def test_the_other_apis_take_them_too(seeing):
         reply = client.create(messages=turns, max_tokens=16, model="m", extra_body=options)
         return client.count_tokens(messages=turns, model="m").input_tokens, reply.content[0].text
 
+    empty = json.dumps({"messages": message("")}).encode()
+    assert request(f"{seeing.url}/v1/messages/count_tokens", empty)[0] == 200
     assert responses(image) == messages(image) == expected
     with pytest.raises(openai.BadRequestError, match=r"`input\[0\].content\[0\]` is no PNG"):
         responses(b"words")
@@ -288,5 +303,8 @@ def test_chat_attaches_files(seeing, tmp_path):
     expected = ask(seeing, PHOTO, pdf(LINES[:1]), "Why?", max_tokens=1).usage.prompt_tokens
     assert prompt_tokens("--attach", image, "--attach", document, stdin="Why?\n") == expected
     assert prompt_tokens("--attach", image, stdin=f"/attach {document}\nWhy?\n") == expected
+    assert prompt_tokens(stdin=f"/attach '{image}'\n/clear\nWhy?\n") == prompt_tokens(
+        stdin="Why?\n"
+    )
     assert f"cannot read {tmp_path}/none" in run(*flags, "--attach", tmp_path / "none").stderr
     assert "is no PNG" in run(*flags, "--attach", __file__).stderr

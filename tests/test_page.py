@@ -140,6 +140,7 @@ def test_the_chat_takes_attachments(visit):
         attach("notes.png", content=b"words")
         say(page, "And this?")
         expect(page.locator("#turns .bad")).to_contain_text("is no PNG")
+        expect(page.locator("#attached")).to_have_text("notes.png")
 
 
 def test_what_the_model_writes_stays_text(tiny, visit):

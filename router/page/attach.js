@@ -18,7 +18,7 @@ function label(tag, file) {
   return element;
 }
 
-function add(more) {
+export function addFiles(more) {
   for (const file of more) {
     const button = Object.assign(label("button", file), { title: "Remove" });
     button.addEventListener("click", () => files.delete(button) && button.remove());
@@ -47,12 +47,12 @@ export function takeFiles() {
 
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
-  add(target.files);
+  addFiles(target.files);
   target.value = "";
 });
-byId("question").addEventListener("paste", (event) => add(event.clipboardData.files));
+byId("question").addEventListener("paste", (event) => addFiles(event.clipboardData.files));
 byId("chat").addEventListener("dragover", (event) => event.preventDefault());
 byId("chat").addEventListener("drop", (event) => {
   if (event.dataTransfer.files.length) event.preventDefault();
-  add(event.dataTransfer.files);
+  addFiles(event.dataTransfer.files);
 });

@@ -1,7 +1,7 @@
 // The chat box. The conversation lives in this tab only.
 
 import { call, events } from "./api.js";
-import { contentPart, takeFiles } from "./attach.js";
+import { addFiles, contentPart, takeFiles } from "./attach.js";
 import { byId, count, duration, make } from "./dom.js";
 
 const turns = byId("turns");
@@ -48,6 +48,7 @@ async function ask(text, [files, labels]) {
     await stream([...conversation, question], answer, answering.signal);
   } catch (error) {
     if (error.name !== "AbortError") grow(() => turns.append(make("p", "bad", error.message)));
+    if (error.name !== "AbortError" && !answer.textContent) addFiles(files);
   }
   if (answer.textContent) conversation.push(question, { role: "assistant", content: answer.textContent });
   else answer.remove();

@@ -1,11 +1,14 @@
 //! Opens a PDF, and renders its pages.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use flate2::bufread::ZlibDecoder;
 use hayro::hayro_interpret::{InterpreterSettings, InterpreterWarning};
+use hayro::hayro_syntax::object::{Array, Stream};
 use hayro::hayro_syntax::page::Page;
-use hayro::hayro_syntax::{LoadPdfError, Pdf};
+use hayro::hayro_syntax::{Filter, LoadPdfError, Pdf};
 use hayro::vello_cpu::color::palette::css::WHITE;
 use hayro::{PixmapSettings, RenderCache};
 use image::RgbImage;
@@ -27,6 +30,21 @@ pub(crate) fn is_pdf(file: &[u8]) -> bool {
     last_place(&file[..file.len().min(HEADER_BYTES)], b"%PDF-").is_some()
 }
 
+/// The library passes over what it cannot unpack, and ignores a wrong checksum.
+fn is_damaged(page: &Page) -> bool {
+    let several = page.raw().get::<Array>(b"Contents");
+    let several = several.iter().flat_map(|all| all.iter::<Stream>());
+    page.raw().get::<Stream>(b"Contents").into_iter().chain(several).any(|stream| {
+        let packed = stream.raw_data();
+        let unpack = || io::copy(&mut ZlibDecoder::new(&packed[..]), &mut io::sink());
+        match stream.filters().first() {
+            _ if packed.is_empty() => false,
+            Some(Filter::FlateDecode) => unpack().is_err(),
+            _ => stream.decoded().is_err(),
+        }
+    })
+}
+
 pub(crate) fn open(file: &[u8]) -> Result<Pdf, Refusal> {
     // The library would make do with the pages that are left.
     if last_place(file, b"%%EOF") <= last_place(file, b"endobj") {
@@ -36,9 +54,13 @@ pub(crate) fn open(file: &[u8]) -> Result<Pdf, Refusal> {
         LoadPdfError::Decryption(_) => "is an encrypted PDF; save it without a password",
         LoadPdfError::Invalid => "is a damaged PDF",
     })?;
-    match pdf.pages().len() {
-        1..=MAX_PAGES => Ok(pdf),
-        pages => Err(format!("has {pages} pages, but may have 1 to {MAX_PAGES}").into()),
+    let pages = pdf.pages().len();
+    if !(1..=MAX_PAGES).contains(&pages) {
+        return Err(format!("has {pages} pages, but may have 1 to {MAX_PAGES}").into());
+    }
+    match pdf.pages().iter().position(is_damaged) {
+        Some(index) => Err(format!("is a damaged PDF: page {} does not unpack", index + 1).into()),
+        None => Ok(pdf),
     }
 }
 

@@ -3,13 +3,14 @@
 mod fetch;
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use data_url::{DataUrl, forgiving_base64};
 use reqwest::Url;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, timeout_at};
 use trackyard_media::{Content, Job, Refusal, Tiling, Wanted};
 use trackyard_wire::generation::{Failure, Tile};
 
@@ -70,9 +71,19 @@ fn overloaded<T>(_: T) -> ApiError {
 }
 
 /// What is left for the rest of a request's files.
-struct Room {
+struct Room<'a> {
     tiles: usize,
     text_bytes: usize,
+    deadline: Instant,
+    is_abandoned: &'a dyn Fn() -> bool,
+}
+
+impl Room<'_> {
+    fn check_time(&self, attachment: &Attachment) -> Result<(), ApiError> {
+        let complaint = format!("was not reached in {TIME_LIMIT:?}; send fewer files");
+        let is_late = Instant::now() > self.deadline || (self.is_abandoned)();
+        if is_late { Err(ApiError::invalid(&attachment.param, complaint)) } else { Ok(()) }
+    }
 }
 
 impl Reader {
@@ -87,17 +98,16 @@ impl Reader {
         attachments: &[Attachment],
         images: Option<&ImageProcessor>,
         context_tokens: usize,
+        is_abandoned: &dyn Fn() -> bool,
     ) -> Result<Vec<Reading>, ApiError> {
-        let (_place, start) = (self.readers.try_acquire().map_err(overloaded)?, Instant::now());
+        let _place = self.readers.try_acquire().map_err(overloaded)?;
         let tiles = images.map_or(0, |images| {
             (context_tokens / images.shape.tile_tokens).min(MAX_TILE_BYTES / images.tile_bytes())
         });
-        let mut room = Room { tiles, text_bytes: MAX_TEXT_BYTES };
+        let deadline = Instant::now() + TIME_LIMIT;
+        let mut room = Room { tiles, text_bytes: MAX_TEXT_BYTES, deadline, is_abandoned };
         let read = |attachment: &Attachment| {
-            if start.elapsed() > TIME_LIMIT {
-                let complaint = format!("was not reached in {TIME_LIMIT:?}; send fewer files");
-                return Err(ApiError::invalid(&attachment.param, complaint));
-            }
+            room.check_time(attachment)?;
             let reading =
                 self.present(self.decode(attachment, images, &room)?, attachment, images)?;
             room.tiles = room.tiles.saturating_sub(reading.tiles.len());
@@ -131,7 +141,9 @@ impl Reader {
             let splits = images.tiling.splits && !attachment.has_low_detail;
             Wanted::Tiles { tiling: Tiling { splits, ..images.tiling }, room: room.tiles }
         });
-        let _decoder = Handle::current().block_on(self.decoders.acquire());
+        let turn = async { timeout_at(room.deadline, self.decoders.acquire()).await };
+        let _decoder = Handle::current().block_on(turn).map_err(overloaded)?;
+        room.check_time(attachment)?;
         let content = trackyard_media::read(&Job { file: file.into(), wanted });
         let content = content.map_err(|it| ApiError::internal(format!("no decoder runs: {it}")))?;
         content.map_err(|refusal| match refusal {

@@ -1,7 +1,7 @@
 //! Reads request bodies and works on them off the async threads, within fixed bounds.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -18,8 +18,8 @@ const MAX_BODY_BYTES: usize = 32 << 20;
 /// Of a body without its images and files: about a million tokens of English.
 pub const MAX_TEXT_BYTES: usize = 4 << 20;
 
-/// An oversized body is read on up to this size and thrown away, since a client that is cut off
-/// while it sends reports a broken connection instead of the 413.
+/// A refused body is read on up to this size and thrown away, since a client that is cut off
+/// while it sends reports a broken connection instead of the status.
 const MAX_DRAINED_BYTES: usize = 64 << 20;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(30);
@@ -44,6 +44,7 @@ pub struct Turn {
     workers: Arc<Semaphore>,
     permit: Cell<Option<OwnedSemaphorePermit>>,
     text_bytes: usize,
+    client: Weak<()>,
 }
 
 async fn take_workers(workers: &Arc<Semaphore>, bytes: usize) -> Option<OwnedSemaphorePermit> {
@@ -52,6 +53,10 @@ async fn take_workers(workers: &Arc<Semaphore>, bytes: usize) -> Option<OwnedSem
 }
 
 impl Turn {
+    pub fn is_abandoned(&self) -> bool {
+        self.client.strong_count() == 0
+    }
+
     /// Leaves the workers to others during `wait`, which also says how much text it has added.
     pub fn step_aside<T>(&self, wait: impl FnOnce() -> (T, usize)) -> T {
         self.permit.take();
@@ -86,7 +91,8 @@ impl Intake {
                 let message = format!("the body did not arrive within {BODY_TIMEOUT:?}");
                 ApiError::new(StatusCode::REQUEST_TIMEOUT, message)
             })??;
-        let workers = self.workers.clone();
+        let waiting = Arc::new(());
+        let (workers, client) = (self.workers.clone(), Arc::downgrade(&waiting));
         let permit = take_workers(&workers, bytes.len()).await.into();
         let task = tokio::task::spawn_blocking(move || {
             // The work goes on if the client leaves, so it must hold the permits itself.
@@ -100,13 +106,13 @@ impl Intake {
                 return Err(too_large(what, MAX_TEXT_BYTES, text_bytes));
             }
             drop(bytes);
-            work(&Object::root(&json)?, &Turn { workers, permit, text_bytes })
+            work(&Object::root(&json)?, &Turn { workers, permit, text_bytes, client })
         });
         task.await.map_err(|_| ApiError::internal("the request could not be processed"))?
     }
 
     async fn read(&self, body: Body) -> Result<(Vec<u8>, OwnedSemaphorePermit), ApiError> {
-        let mut reserved = self.reserve(OVERHEAD_BYTES)?;
+        let mut reserved = self.reserve(OVERHEAD_BYTES);
         let mut chunks = body.into_data_stream().map_err(|cause| {
             ApiError::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {cause}"))
         });
@@ -117,14 +123,21 @@ impl Intake {
         {
             received += chunk.len();
             if received <= MAX_BODY_BYTES {
-                reserved.merge(self.reserve(chunk.len())?);
-                bytes.extend_from_slice(&chunk);
+                let more = |mut all: OwnedSemaphorePermit| {
+                    all.merge(self.reserve(chunk.len())?);
+                    Ok(all)
+                };
+                reserved = reserved.and_then(more);
+            }
+            match reserved.is_ok() && received <= MAX_BODY_BYTES {
+                true => bytes.extend_from_slice(&chunk),
+                false => bytes = Vec::new(),
             }
         }
         if received > MAX_BODY_BYTES {
             return Err(too_large("the body", MAX_BODY_BYTES, received));
         }
-        Ok((bytes, reserved))
+        Ok((bytes, reserved?))
     }
 
     fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Failure> {

@@ -99,7 +99,8 @@ impl Api {
             let read = |attachments: &[Attachment]| {
                 turn.step_aside(|| {
                     let (images, context) = (text.images.as_ref(), backend.context_tokens());
-                    let readings = api.reader.read(attachments, images, context);
+                    let readings =
+                        api.reader.read(attachments, images, context, &|| turn.is_abandoned());
                     let text_bytes = readings.iter().flatten().map(|it| it.text.len()).sum();
                     (readings, text_bytes)
                 })

@@ -67,12 +67,12 @@ fn add_turn(turn: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
         "assistant" => &["text", "thinking", "redacted_thinking", "tool_use"],
         _ => &["text", "image", "document", "tool_result"],
     };
-    let (mut calls, mut said) = (Vec::new(), Vec::new());
+    let (mut calls, mut said, mut is_a_turn) = (Vec::new(), Vec::new(), role == "assistant");
     for block in content.list(MAX_MESSAGES)? {
         let block = block.object()?;
         let string = |name| block.require(name)?.string();
         match unless_one_of(&block.require("type")?, kinds)? {
-            "text" if string("text")?.is_empty() => {}
+            "text" if string("text")?.is_empty() => is_a_turn = true,
             "text" | "image" | "document" => said.push(chat_part(&block)?),
             "thinking" => append(&mut message["reasoning_content"], string("thinking")?),
             "tool_use" => {
@@ -96,7 +96,7 @@ fn add_turn(turn: &Object, messages: &mut Vec<Value>) -> Result<(), ApiError> {
             _ => {}
         }
     }
-    if role == "assistant" || !said.is_empty() {
+    if is_a_turn || !said.is_empty() {
         (message["content"], message["tool_calls"]) = (said.into(), calls.into());
         messages.push(message);
     }
