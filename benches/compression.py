@@ -45,7 +45,16 @@ def place(folder: Path, name: str) -> Path:
 
 def ours(name: str, options: argparse.Namespace) -> Row:
     (flags, calibrates), model = OURS[name], place(options.folder, name)
-    command = [BINARY, "compress", "--model", GRANITE, "--out", model, "--json", *flags.split()]
+    command: list[str | Path] = [
+        BINARY,
+        "compress",
+        "--model",
+        GRANITE,
+        "--out",
+        model,
+        "--json",
+        *flags.split(),
+    ]
     command += ["--calibration", options.wikitext / "valid.txt"] * calibrates
     began, process = time.monotonic(), subprocess.Popen(command, stdout=subprocess.PIPE)
     _, status, usage = os.wait4(process.pid, 0)

@@ -87,7 +87,7 @@ def main() -> None:
     options = parser.parse_args()
     with ExitStack() as stack:
         node = stack.enter_context(serve(SMOLVLM, "--draft-tokens=0")).ready()
-        prompts = {
+        prompts: dict[str, Prompt] = {
             "Trackyard": partial(through, node.client()),
             "transformers, float32": in_transformers(torch.float32),
             "transformers, bfloat16": in_transformers(torch.bfloat16),

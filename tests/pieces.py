@@ -15,7 +15,8 @@ CHUNK_BYTES = 1 << 20
 
 
 def read_checked(folder: Path) -> dict[str, Any]:
-    tensors, sums = {}, {}
+    tensors: dict[str, Any] = {}
+    sums = {}
     for file in set(
         json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"].values()
     ):

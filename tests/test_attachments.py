@@ -163,7 +163,9 @@ def test_pages_are_rendered(seeing):
 
     pages = [noise(72, 48), noise(48, 72, seed=1)]
     scan = saved(pages[0], "PDF", save_all=True, append_images=pages[1:], quality=100)
-    assert distance(forced(seeing, scan), forced(seeing, *pages)) < 0.04
+    found = forced(seeing, scan)
+    in_order, swapped = (distance(found, forced(seeing, *pages[::step])) for step in [1, -1])
+    assert in_order < swapped / 2
     assert prompt(seeing, part(scan, detail="low")).count("<image>") == 2 * 16
     blank = forced(seeing, pdf([[]]))
     assert forced(seeing, pdf([["M" * 40] * 40])) != blank

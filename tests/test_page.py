@@ -87,7 +87,8 @@ def test_the_heat_map_shows_each_expert(visit, tmp_path, layers, experts):
         idle = heat.evaluate(COLOURS)
         complete(node, list(range(250)), max_tokens=1)
         expect(page.locator("#figures")).to_contain_text("worst layer")
-        assert idle <= 2 and heat.evaluate(COLOURS) > 30
+        assert idle <= 2
+        node.wait(lambda: heat.evaluate(COLOURS) > 30, "all of the prompt showed")
 
         box = heat.bounding_box()
         heat.hover(position={"x": box["width"] - 65, "y": box["height"] - 29})

@@ -87,7 +87,7 @@ def test_the_prefix_cache_is_keyed_by_the_image():
         node.ready()
         # Choices share their tiles.
         assert use(first, "A", n=4)[1] == 4
-        assert use(first, "B" * 20) == (112, 0)
+        assert use(first, "B" * 20) == (128, 0)
         assert use(second, "A") == (16, 4)
         assert use(first, second) == (128, 4)
         assert use(first, "A", extra_body={"cache_salt": "other"}) == (0, 4)

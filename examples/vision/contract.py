@@ -17,7 +17,10 @@ SCHEMA = record(
 )
 
 contract = Path(sys.argv[1]) if sys.argv[1:] else FILES / "contract.pdf"
-question = "Give this contract's parties, its dates, and each numbered clause in brief, as JSON."
+question = (
+    "Give this contract's parties, its dates, and each numbered clause in brief, as JSON. "
+    "Write dates as YYYY-MM-DD."
+)
 found = json.loads(ask([contract], question, SCHEMA))
 jsonschema.validate(found, SCHEMA, format_checker=jsonschema.FormatChecker())
 for name, value in found.items():

@@ -20,8 +20,8 @@ for fact in json.loads(ask([document], question, SCHEMA))["facts"]:
     ends = (fact[end].lower().removeprefix("the ") for end in ["subject", "object"])
     graph.add_edge(*ends, verb=fact["verb"])
 
-plt.figure(figsize=(8, 5), layout="constrained")
-places = nx.spring_layout(graph, seed=1, k=1.2, iterations=500)
+plt.subplots(figsize=(8, 5), layout="constrained")
+places = nx.spring_layout(graph.to_undirected(), seed=1, iterations=500)
 nx.draw(graph, places, with_labels=True, node_color="#cfe3f5", node_size=2400, font_size=9)
 nx.draw_networkx_edge_labels(graph, places, nx.get_edge_attributes(graph, "verb"), font_size=8)
 plt.savefig("graph.png", dpi=100)
