@@ -7,6 +7,7 @@ mod pinned;
 mod product;
 mod recurrence;
 mod sampling;
+mod standardize;
 
 use std::fmt::Debug;
 
