@@ -30,6 +30,11 @@ pub(super) const TILES: [Tile; 4] = [
 ];
 
 impl Tile {
+    /// The largest has no registers to spare for the tables of formats with row scales.
+    pub fn for_format(format: WeightFormat) -> &'static [Self] {
+        &TILES[..TILES.len() - usize::from(format.has_row_scales())]
+    }
+
     pub fn program(self, format: WeightFormat) -> Program<3> {
         let columns = self.stage_blocks * BLOCK;
         let stage = self.panels * self.stage_blocks * format.block_bytes()
@@ -95,7 +100,7 @@ pub struct Products(pub(super) Vec<TileKernels>);
 impl Products {
     pub(super) fn load(cuda: &Cuda, format: WeightFormat) -> Result<Self> {
         let gpu = &cuda.queue.gpu;
-        let programs = TILES.iter().map(|tile| tile.program(format));
+        let programs = Tile::for_format(format).iter().map(|tile| tile.program(format));
         let kernels = programs.take_while(|p| p.shared_bytes <= gpu.shared_bytes).map(|program| {
             let [product, activate, contribute] = cuda.compiler.load(gpu, &program)?;
             Ok(TileKernels { product, activate, contribute })

@@ -35,7 +35,9 @@ fn compile_everything(architecture: u32) {
         DeltaShape { key_heads: 16, key_width: 128, value_heads: 32, value_width: 128, taps: 4 };
     compile(architecture, recurrence::program(&shape).unwrap());
     for format in WeightFormat::ALL {
-        product::TILES.iter().for_each(|tile| compile(architecture, tile.program(format)));
+        product::Tile::for_format(format)
+            .iter()
+            .for_each(|tile| compile(architecture, tile.program(format)));
     }
 }
 
