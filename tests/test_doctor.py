@@ -50,7 +50,7 @@ def test_the_cpu_has_the_bits_of_the_reference():
 def test_gpu_kernels_are_timed():
     result = run("doctor", "--device=cuda", "--only=speed", "--json", *SMALL, env=emulated())
     speeds = {(row["name"], row["tokens"]): row for row in json.loads(result.stdout)["speeds"]}
-    assert len(speeds) == 23 and all(row["seconds"] > 0 for row in speeds.values())
+    assert len(speeds) == 27 and all(row["seconds"] > 0 for row in speeds.values())
     # 20 tokens reach all seven experts, each of three matrices padded to 64 by 96.
     experts = speeds["experts bf16", 20]
     assert (experts["bytes"], experts["operations"]) == (7 * 3 * 64 * 96 * 2, 20 * 3 * 6 * 41 * 72)

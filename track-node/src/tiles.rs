@@ -24,9 +24,12 @@ pub(crate) struct HeldTile {
     pub rows: OnceLock<Vec<f32>>,
 }
 
-/// Requests share a tile if they could share a prefix, so timing tells them nothing new.
+/// A scope and a digest. Requests share a tile if they could share a prefix, so timing tells them
+/// nothing new.
+type Name = (PrefixKey, [u8; 32]);
+
 #[derive(Default)]
-pub(crate) struct TileStore(Mutex<HashMap<(PrefixKey, [u8; 32]), Weak<HeldTile>>>);
+pub(crate) struct TileStore(Mutex<HashMap<Name, Weak<HeldTile>>>);
 
 /// Those of one prompt.
 #[derive(Default)]
