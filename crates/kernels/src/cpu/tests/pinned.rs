@@ -44,7 +44,12 @@ fn the_arithmetic_is_that_of_its_version() {
         formats.flat_map(|format| experts::layer(cpu, format, &experts::input())).collect()
     };
     assert_eq!(
-        (ARITHMETIC_VERSION, digest(results), digest(with_row_scales), digest(standardize::outputs)),
+        (
+            ARITHMETIC_VERSION,
+            digest(results),
+            digest(with_row_scales),
+            digest(standardize::outputs)
+        ),
         (1, 11592736753948008204, 13836499419699266688, 0),
         "new bits need a new version"
     );
