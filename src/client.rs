@@ -26,10 +26,7 @@ impl Client {
 
     pub fn with_silence_limit(server: Server, limit: Duration) -> Result<Self> {
         let http = reqwest::Client::builder().read_timeout(limit).build()?;
-        // People paste the base URL of their OpenAI client, or leave out the scheme.
-        let base = server.url.trim_end_matches('/').trim_end_matches("/v1");
-        let base = if base.contains("://") { base.into() } else { format!("http://{base}") };
-        Ok(Self { http, base, api_key: server.api_key })
+        Ok(Self { http, base: server.base(), api_key: server.api_key })
     }
 
     pub async fn get(&self, path: &str) -> Result<Value> {

@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
@@ -9,16 +10,49 @@ use futures::FutureExt;
 use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, TextModel};
 use trackyard_cluster::{AdapterRecord, ModelRecord, Node};
-use trackyard_model::{Adapter, Checkpoint};
-use trackyard_router::{AdapterOptions, Served, ShardId, check_adapter_name};
+use trackyard_model::{Adapter, Checkpoint, ModelSpec};
+use trackyard_router::{AdapterOptions, Served, ShardId, TextFiles, check_adapter_name};
 
 use crate::flags::{self, Api};
+use crate::private::read_file;
 
-fn guard(flags: flags::Guard) -> Result<Option<Guard>> {
+pub fn guard(flags: flags::Guard) -> Result<Option<Guard>> {
     let Some(url) = flags.guard_url else { return Ok(None) };
     let (model, key, categories) = (flags.guard_model, flags.guard_key, flags.guard_category);
     let config = GuardConfig { url, model, key, categories, is_plain: flags.guard_plain };
     Guard::new(config).map(Some).map_err(anyhow::Error::msg)
+}
+
+pub fn fetcher(hosts: &[String]) -> Result<Fetcher> {
+    Fetcher::new(hosts).map_err(anyhow::Error::msg).context("--fetch-host")
+}
+
+pub fn text_model(folder: &Path, spec: &ModelSpec) -> Result<TextModel> {
+    let encoder = spec.encoder.as_ref().map(|encoder| EncoderShape {
+        placeholder: encoder.placeholder,
+        tile_pixels: encoder.tile_pixels(),
+        tile_tokens: encoder.tile_tokens(),
+    });
+    Ok(TextModel::with_encoder(folder, spec.vocab_size, encoder)?)
+}
+
+/// All that [`text_model`] needs.
+pub async fn text_files(checkpoint: &Checkpoint) -> Result<TextFiles> {
+    let mut files = TextFiles::from([("config.json".into(), checkpoint.config.clone().into())]);
+    for (path, name) in checkpoint.text_file_names().await? {
+        files.insert(name.into(), read_file(&path)?.into());
+    }
+    Ok(files)
+}
+
+fn check_private(api: &Api) -> Result<()> {
+    for (is_given, flag) in [
+        (api.guard.guard_url.is_some(), "--guard-url"),
+        (!api.fetch_host.is_empty(), "--fetch-host"),
+    ] {
+        ensure!(!is_given, "a private router reads no request, so {flag} belongs to `trackyard proxy`");
+    }
+    Ok(())
 }
 
 async fn adapters(api: &Api, model_name: &str, base: &Checkpoint) -> Result<AdapterOptions> {
@@ -51,9 +85,11 @@ pub struct Front {
 }
 
 impl Front {
-    pub async fn new(api: Api) -> Result<(Self, Checkpoint)> {
-        let fetcher = Fetcher::new(&api.fetch_host).map_err(anyhow::Error::msg);
-        let fetcher = fetcher.context("--fetch-host")?;
+    pub async fn new(api: Api, is_private: bool) -> Result<(Self, Checkpoint)> {
+        if is_private {
+            check_private(&api)?;
+        }
+        let fetcher = fetcher(&api.fetch_host)?;
         let listener = bind_http((api.host, api.port).into()).await?;
         let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
         let checkpoint = checkpoint.for_group(api.tracks.into())?;
@@ -64,13 +100,8 @@ impl Front {
             "--max-model-len is {context_tokens}, but the model's limit is {}",
             spec.context_tokens
         );
-        let encoder = spec.encoder.as_ref().map(|encoder| EncoderShape {
-            placeholder: encoder.placeholder,
-            tile_pixels: encoder.tile_pixels(),
-            tile_tokens: encoder.tile_tokens(),
-        });
-        let text =
-            TextModel::with_encoder(checkpoint.text_files().await?, spec.vocab_size, encoder)?;
+        let text = text_model(checkpoint.text_files().await?, spec)?;
+        let text_files = if is_private { Some(text_files(&checkpoint).await?) } else { None };
         let encoding = spec
             .experts
             .values()
@@ -88,11 +119,11 @@ impl Front {
         let shards = spec
             .shards()
             .map(|(id, expert, mlp)| (ShardId::on_track(id.track, id.layer, expert), mlp.bytes()));
-        let served = Served { record, shards: shards.collect(), context_tokens };
+        let served = Served { record, shards: shards.collect(), context_tokens, text_files };
         let model_name = api.served_model_name.as_ref().unwrap_or(&api.model).clone();
         let adapters = adapters(&api, &model_name, &checkpoint).await?;
         let config =
-            ApiConfig { model_name, api_key: api.api_key, guard: guard(api.guard)?, fetcher };
+            ApiConfig { model_name, api_key: api.api_key, guard: guard(api.guard)?, fetcher, is_private };
         let api = (config, text, adapters);
         Ok((Self { listener, served, api }, checkpoint))
     }

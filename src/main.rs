@@ -11,6 +11,9 @@ mod eval;
 mod flags;
 mod front;
 mod plan;
+mod policy;
+mod private;
+mod proxy;
 mod roles;
 mod status;
 mod table;
@@ -19,10 +22,14 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use trackyard_kernels::WipingAllocator;
 use trackyard_service::REQUEST_LOG;
 use trackyard_wire::Credentials;
 
 use crate::flags::{Cli, Command, LogFormat};
+
+#[global_allocator]
+static ALLOCATOR: WipingAllocator = WipingAllocator;
 
 async fn run(command: Command) -> Result<()> {
     match command {
@@ -30,6 +37,9 @@ async fn run(command: Command) -> Result<()> {
         Command::Router(flags) => roles::router(flags).await,
         Command::Track(flags) => roles::track(flags).await,
         Command::Expert(flags) => roles::expert(flags).await,
+        Command::Proxy(flags) => proxy::run(flags).await,
+        Command::Policy(flags) => policy::write(flags).await,
+        Command::AttestationKey(flags) => policy::print_key(flags),
         Command::Status(flags) => status::show(flags).await,
         Command::Chat(flags) => chat::talk(flags).await,
         Command::Doctor(flags) => match flags.cluster() {

@@ -5,26 +5,29 @@ use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
+use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tokio_util::sync::CancellationToken;
 use trackyard_cluster::{Cluster, EtcdOptions, LEASE, Node, NodeOptions, Role, Site, View};
 use trackyard_model::{Fetch, dealt};
 use trackyard_service::{Memory, host_name, shutdown_signal};
-use trackyard_track_node::{ExpertsAt, Surplus};
+use trackyard_track_node::{ExpertsAt, Private, Surplus};
 use trackyard_wire::{Credentials, EndpointOptions};
 
 use crate::devices::{AnyDevice, on_device};
 use crate::flags::{self, Addresses, Compute, Membership, ReplicaChoice, Scheduling, SyncKind};
-
 use crate::front::{Front, bind_http};
+use crate::private::{Attested, attest};
 
 /// For the requests of `serve`, which has no flag for it.
 const SERVE_DRAIN_LIMIT: Duration = Duration::from_secs(25);
 /// For a router's first sight of etcd. It starts without one too.
 const FIRST_VIEW_LIMIT: Duration = Duration::from_secs(1);
+/// A node retires within this multiple of `--retire-after`.
+const RETIREMENT_SPREAD: f64 = 1.25;
 
 fn seconds(count: u16) -> Duration {
     Duration::from_secs(count.into())
@@ -46,6 +49,7 @@ impl Scheduling {
             max_running: self.max_running.get().into(),
             max_waiting: self.max_waiting.into(),
             nccl: false,
+            private: None,
             expert_wait: seconds(self.expert_wait),
         }
     }
@@ -64,11 +68,27 @@ impl Membership {
     }
 
     fn options(&self, role: Role, credentials: Credentials) -> Result<NodeOptions> {
+        let shutdown = shutdown_signal()?;
+        if let Some(least) = self.retire_after {
+            let time = f64::from(least.get()) * rand::random_range(1.0..RETIREMENT_SPREAD);
+            let shutdown = shutdown.clone();
+            tokio::spawn(async move {
+                tokio::time::sleep(Duration::from_secs_f64(time)).await;
+                tracing::info!("retiring after {time:.0} s");
+                shutdown.cancel();
+            });
+        }
         Ok(NodeOptions {
             drain_limit: seconds(self.drain_limit),
             endpoint: EndpointOptions { buffer_bytes: self.udp_buffer, ..Default::default() },
-            ..NodeOptions::new(role, credentials, shutdown_signal()?)
+            ..NodeOptions::new(role, credentials, shutdown)
         })
+    }
+
+    /// By when the node has ended.
+    fn key_seconds(&self) -> Option<u64> {
+        let latest = f64::from(self.retire_after?.get()) * RETIREMENT_SPREAD;
+        Some(latest.ceil() as u64 + u64::from(self.drain_limit))
     }
 }
 
@@ -96,7 +116,8 @@ async fn join_compute(
     membership: Membership,
     addresses: Addresses,
     compute: &Compute,
-) -> Result<Node> {
+    attested: Option<&Attested>,
+) -> Result<(Node, Option<Private>)> {
     let credentials = Credentials::read(&membership.tls_dir)?;
     let Addresses { listen, advertise, metrics_port, machine, zone, preemptible } = addresses;
     let listener = bind_http((listen.ip(), metrics_port).into()).await?;
@@ -107,7 +128,8 @@ async fn join_compute(
         preemptible,
     };
     let (http_port, shard_series) = (http.port(), compute.shard_series);
-    let options = membership.options(role, credentials)?;
+    let mut options = membership.options(role, credentials)?;
+    let private = attest(attested, &mut options)?;
     let options = NodeOptions { listen, advertise, http_port, site, shard_series, ..options };
     let node = Node::new(membership.cluster().await?, options)?;
     let routes = trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone());
@@ -115,15 +137,19 @@ async fn join_compute(
     tokio::spawn(trackyard_service::serve_http(listener, routes, CancellationToken::new()));
     let quic = node.endpoint.address();
     tracing::info!("{} takes QUIC at {quic}, and has health and metrics at http://{http}", node.id);
-    Ok(node)
+    Ok((node, private))
 }
 
 async fn run_track(
     node: Node,
     device: AnyDevice,
     experts: ExpertsAt,
-    options: trackyard_track_node::Options,
+    mut options: trackyard_track_node::Options,
+    private: Option<Private>,
 ) -> Result<()> {
+    if private.is_some() {
+        (options.private, options.prefix_cache_bytes) = (private, 0);
+    }
     on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
 }
 
@@ -136,14 +162,16 @@ async fn run_expert(
 }
 
 pub async fn track(flags: flags::Track) -> Result<()> {
-    let (device, memory_bytes) = flags.compute.open()?;
+    let attested = flags.attestation.enter(Some(&flags.scheduling), flags.membership.key_seconds())?;
     let nccl = flags.sync == SyncKind::Nccl;
+    ensure!(!nccl || attested.is_none(), "NCCL is not encrypted, so --private takes no --sync nccl");
+    let (device, memory_bytes) = flags.compute.open()?;
     if nccl {
         device.check_collective()?;
     }
     let options = trackyard_track_node::Options { nccl, ..flags.scheduling.options(memory_bytes) };
-    let node = join_compute(Role::Track, flags.membership, flags.addresses, &flags.compute).await?;
-    match run_track(node, device, ExpertsAt::Nodes, options).await {
+    let (node, private) = join_compute(Role::Track, flags.membership, flags.addresses, &flags.compute, attested.as_ref()).await?;
+    match run_track(node, device, ExpertsAt::Nodes, options, private).await {
         Err(error) if error.is::<Surplus>() => {
             tracing::info!("starting again: {error}");
             // A new process image is the one sure way to give back all memory, a GPU's too.
@@ -155,19 +183,27 @@ pub async fn track(flags: flags::Track) -> Result<()> {
 }
 
 pub async fn expert(flags: flags::Expert) -> Result<()> {
+    let attested = flags.attestation.enter(None, flags.membership.key_seconds())?;
+    let is_cache_allowed = attested.is_none();
+    let cause = "nothing vouches for cached shards, so --private takes no --cache-dir";
+    ensure!(is_cache_allowed || flags.cache_dir.is_none(), cause);
     let (device, memory_bytes) = flags.compute.open()?;
-    let node =
-        join_compute(Role::Expert, flags.membership, flags.addresses, &flags.compute).await?;
+    let (node, _) =
+        join_compute(Role::Expert, flags.membership, flags.addresses, &flags.compute, attested.as_ref()).await?;
+    let default_cache_dir = dirs::cache_dir().filter(|_| is_cache_allowed);
     let options = trackyard_expert_node::Options {
         memory_bytes,
+        manifest: attested.map(|attested| attested.manifest),
         cache_dir: flags.cache_dir,
-        default_cache_dir: dirs::cache_dir().map(|folder| folder.join("trackyard/shards")),
+        default_cache_dir: default_cache_dir.map(|folder| folder.join("trackyard/shards")),
         transfer_bytes_per_second: flags.transfer_rate.0,
     };
     run_expert(node, device, options).await
 }
 
 pub async fn router(flags: flags::Router) -> Result<()> {
+    let policy = flags.privacy.enter()?.map(|(policy, _)| policy);
+    let is_private = policy.is_some();
     let credentials = Credentials::read(&flags.membership.tls_dir)?;
     let (cluster, vllm_metrics) = (flags.membership.cluster().await?, flags.api.vllm_metrics);
     let (mut api, start_wait) = (flags.api, seconds(flags.start_wait));
@@ -175,16 +211,18 @@ pub async fn router(flags: flags::Router) -> Result<()> {
         if api.revision.is_none() && !flags.replace_model && !Path::new(&api.model).is_dir() {
             api.revision = served_commit(cluster.clone(), &api.model, start_wait).await;
         }
-        Front::new(api).await
+        Front::new(api, is_private).await
     };
     // As a container's first process, it would not end on a signal that it does not handle.
-    let options = flags.membership.options(Role::Router, credentials)?;
+    let mut options = flags.membership.options(Role::Router, credentials)?;
+    options.endpoint.attestor = policy.map(|policy| Arc::new(policy) as _);
     let Some(front) = options.shutdown.run_until_cancelled(front).await else { return Ok(()) };
     let (mut front, _) = front?;
     front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
     let routing = trackyard_router::Options {
         replicas: flags.replicas.get(),
-        rebalance: (flags.rebalance > 0).then(|| seconds(flags.rebalance)),
+        // The counts of private nodes are too coarse to follow.
+        rebalance: (flags.rebalance > 0 && !is_private).then(|| seconds(flags.rebalance)),
         repair_wait: seconds(flags.repair_wait),
         start_wait,
         vllm_metrics,
@@ -206,9 +244,10 @@ pub async fn serve_until(
     flags: flags::Serve,
     starting: impl FnOnce(SocketAddr) -> Result<CancellationToken>,
 ) -> Result<()> {
+    let attested = flags.attestation.enter(Some(&flags.scheduling), None)?;
     let machine = flags.compute.open_machine(flags.expert_device)?;
     let vllm_metrics = flags.api.vllm_metrics;
-    let (front, checkpoint) = Front::new(flags.api).await?;
+    let (front, checkpoint) = Front::new(flags.api, attested.is_some()).await?;
     let (compute, spec) = (flags.compute, &checkpoint.spec);
     machine.check_room(spec)?;
     let (memory_bytes, apart) = (machine.memory_bytes, machine.experts.is_some());
@@ -222,17 +261,15 @@ pub async fn serve_until(
         (Cluster::in_memory(), Credentials::generate()?, Default::default());
     let http_port = address.port();
     let node = |role, shutdown: &CancellationToken| {
-        let options = NodeOptions::new(role, credentials.clone(), shutdown.clone());
-        Node::new(
-            cluster.clone(),
-            NodeOptions {
-                registry: Clone::clone(&registry),
-                http_port,
-                shard_series: compute.shard_series,
-                drain_limit: SERVE_DRAIN_LIMIT,
-                ..options
-            },
-        )
+        let mut options = NodeOptions {
+            registry: Clone::clone(&registry),
+            http_port,
+            shard_series: compute.shard_series,
+            drain_limit: SERVE_DRAIN_LIMIT,
+            ..NodeOptions::new(role, credentials.clone(), shutdown.clone())
+        };
+        let private = attest(attested.as_ref().filter(|_| role != Role::Router), &mut options)?;
+        anyhow::Ok((Node::new(cluster.clone(), options)?, private))
     };
     let (all, expert_device) = (0..spec.tracks(), flags.expert_device.unwrap_or(compute.device));
     // Nodes of one role work at the same time, and while those of the other wait.
@@ -241,12 +278,12 @@ pub async fn serve_until(
     };
     let (mut experts, expert_nodes) = (Vec::new(), usize::from(flags.expert_nodes));
     for _ in 0..expert_nodes {
-        let (node, device) = (node(Role::Expert, &rest)?, open(expert_device, expert_nodes)?);
-        experts.push(run_expert(
-            node,
-            device,
-            trackyard_expert_node::Options::uncached(spec.expert_bytes(all.clone())),
-        ));
+        let ((node, _), device) = (node(Role::Expert, &rest)?, open(expert_device, expert_nodes)?);
+        let options = trackyard_expert_node::Options {
+            manifest: attested.as_ref().map(|attested| attested.manifest.clone()),
+            ..trackyard_expert_node::Options::uncached(spec.expert_bytes(all.clone()))
+        };
+        experts.push(run_expert(node, device, options));
     }
     // A track node learns its rank only later, so each gets room for the largest share.
     let (mut tracks, track_nodes) = (Vec::new(), front.served.record.tracks);
@@ -264,8 +301,8 @@ pub async fn serve_until(
             0 => ExpertsAt::Track,
             _ => ExpertsAt::Nodes,
         };
-        let (node, device) = (node(Role::Track, &rest)?, open(compute.device, track_nodes)?);
-        tracks.push(run_track(node, device, experts, options.clone()));
+        let ((node, private), device) = (node(Role::Track, &rest)?, open(compute.device, track_nodes)?);
+        tracks.push(run_track(node, device, experts, options.clone(), private));
     }
     // It has kept the GPU's context alive until now.
     drop(machine);
@@ -281,7 +318,7 @@ pub async fn serve_until(
             vllm_metrics,
             replace_model: false,
         };
-        front.run(node(Role::Router, &signal)?, options).await
+        front.run(node(Role::Router, &signal)?.0, options).await
     };
     tokio::try_join!(router, try_join_all(tracks), try_join_all(experts)).map(drop)
 }

@@ -26,12 +26,14 @@ pub(crate) struct Activity {
     calls: IntCounter,
     merged_calls: IntCounter,
     busy: Counter,
+    is_coarse: bool,
 }
 
 impl Activity {
     pub fn new(metrics: &Metrics) -> Result<Self> {
         Ok(Self {
             state: Mutex::default(),
+            is_coarse: metrics.is_coarse,
             pairs: metrics.counter("expert_pairs_total", "Pairs of token and expert run")?,
             calls: metrics.counter("expert_calls_total", "Dispatches answered")?,
             merged_calls: metrics
@@ -53,11 +55,17 @@ impl Activity {
     pub fn count(&self, calls: usize, pairs: usize, work: f64) {
         self.calls.inc_by(calls as u64);
         self.merged_calls.inc_by(calls as u64 - 1);
-        self.pairs.inc_by(pairs as u64);
-        self.state.lock().work += work;
+        if !self.is_coarse {
+            self.pairs.inc_by(pairs as u64);
+            self.state.lock().work += work;
+        }
     }
 
     pub fn load(&self, shards: Vec<([usize; 3], u64)>) -> Load {
+        if self.is_coarse {
+            let shown: u64 = shards.iter().map(|(_, tokens)| tokens).sum();
+            self.pairs.inc_by(shown.saturating_sub(self.pairs.get()));
+        }
         let (work, busy_seconds) = (self.state.lock().work, self.busy.get());
         Load { tokens: self.pairs.get(), shards, work, busy_seconds, ..Load::default() }
     }

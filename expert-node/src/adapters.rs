@@ -93,7 +93,8 @@ impl<'a, D: Device> Adapters<'a, D> {
         let adapter = match self.opened.remove(&id) {
             Some(adapter) => adapter,
             None => {
-                Adapter::pinned(&record.source, &record.pin, parcels.spec.clone()).await?.into()
+                let manifest = self.supply.manifest.as_deref();
+                Adapter::pinned((&record.source, &record.pin), manifest, parcels.spec.clone()).await?.into()
             }
         };
         let read = move || {

@@ -19,7 +19,7 @@ use bytesize::ByteSize;
 use trackyard_cluster::Node;
 use trackyard_experts::Shards;
 use trackyard_kernels::Device;
-use trackyard_model::{Checkpoint, LayerId};
+use trackyard_model::{Checkpoint, LayerId, Manifest};
 use trackyard_placement::ShardId;
 use trackyard_wire::Stream;
 
@@ -36,6 +36,8 @@ pub struct Options {
     pub default_cache_dir: Option<PathBuf>,
     /// The most that it sends to other expert nodes while it answers dispatches.
     pub transfer_bytes_per_second: u64,
+    /// On a private node, what it may load. Nothing vouches for a cache, so it must have none.
+    pub manifest: Option<Arc<Manifest>>,
 }
 
 impl Options {
@@ -46,6 +48,7 @@ impl Options {
             cache_dir: None,
             default_cache_dir: None,
             transfer_bytes_per_second: u64::MAX,
+            manifest: None,
         }
     }
 }
@@ -95,6 +98,7 @@ async fn prepare<D: Device>(node: &Node, device: D, options: &Options) -> Result
     let record = node.cluster.clone().wait_for_model(&node.readiness).await?;
     let weights = Some(record.weights.parse().map_err(Error::msg)?);
     let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
+    let checkpoint = checkpoint.held_to(options.manifest.as_deref())?;
     let spec = Arc::new(checkpoint.spec.clone());
     let smallest = spec.shards().map(|(_, _, mlp)| mlp.bytes()).min().unwrap_or(0);
     ensure!(

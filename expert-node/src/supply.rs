@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::Instant;
 use trackyard_cluster::Node;
 use trackyard_kernels::Device;
-use trackyard_model::{Checkpoint, Error, Fetch, Model};
+use trackyard_model::{Checkpoint, Error, Fetch, Manifest, Model};
 use trackyard_placement::{Need, ShardId, ShardSet};
 
 use crate::cache::Cache;
@@ -31,6 +31,7 @@ pub(crate) struct OutOfReach(String);
 pub(crate) struct Supply<D: Device> {
     pub parcels: Parcels<D>,
     pub loads_at_once: usize,
+    pub manifest: Option<Arc<Manifest>>,
     cache: Option<Arc<Cache>>,
     peers: Mutex<Receiver>,
     checkpoint: Checkpoint,
@@ -79,6 +80,7 @@ impl<D: Device> Supply<D> {
                 "from",
                 &["cache", "peer", "checkpoint"],
             )?,
+            manifest: options.manifest.clone(),
             checkpoint,
             parcels,
         };

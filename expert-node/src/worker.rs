@@ -8,7 +8,7 @@ use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
 use trackyard_cluster::Node;
 use trackyard_experts::{AnswerCalls, Error, HostCalls, Shards, is_device_lost};
-use trackyard_kernels::Device;
+use trackyard_kernels::{Device, is_wiping};
 use trackyard_model::ModelSpec;
 use trackyard_wire::dispatch::{Call, PackedRow, Reply, Spent, time_awake};
 use trackyard_wire::{Channel, Endpoint};
@@ -25,16 +25,31 @@ struct Job {
     reply: oneshot::Sender<Reply>,
 }
 
+enum Arrival {
+    Job(Job),
+    /// A private track ends its streams whenever a sequence ends.
+    StreamEnd,
+}
+
 /// The network's way to the worker.
 #[derive(Clone)]
-pub(crate) struct Calls(mpsc::Sender<Job>);
+pub(crate) struct Calls(mpsc::Sender<Arrival>);
 
 impl Calls {
-    pub async fn answer(self, mut channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
+    pub async fn answer(self, channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
+        let result = self.answer_each(channel).await;
+        if is_wiping() {
+            let _ = self.0.send(Arrival::StreamEnd).await;
+        }
+        result
+    }
+
+    async fn answer_each(&self, mut channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
         while let Some(call) = channel.receive().await? {
             let (sender, reply) = oneshot::channel();
+            let job = Job { call, arrival: Instant::now(), reply: sender };
             // If the worker is gone, so is `sender`, which shows below.
-            let _ = self.0.send(Job { call, arrival: Instant::now(), reply: sender }).await;
+            let _ = self.0.send(Arrival::Job(job)).await;
             let reply = tokio::select! {
                 biased;
                 reply = reply => reply.ok(),
@@ -51,7 +66,7 @@ pub(crate) struct Worker<D: Device> {
     spec: Arc<ModelSpec>,
     experts: HostCalls<D>,
     endpoint: Endpoint,
-    arrivals: mpsc::Receiver<Job>,
+    arrivals: mpsc::Receiver<Arrival>,
     queue: VecDeque<Job>,
     pub activity: Arc<Activity>,
 }
@@ -68,10 +83,10 @@ impl<D: Device> Worker<D> {
         let mut awake = Duration::ZERO;
         loop {
             if self.queue.is_empty() {
-                let Some(job) = self.endpoint.block_on(self.arrivals.recv(), awake) else {
+                let Some(arrival) = self.endpoint.block_on(self.arrivals.recv(), awake) else {
                     return Ok(());
                 };
-                self.queue.push_back(job);
+                self.take(arrival);
             } else {
                 // This sends the last reply.
                 self.endpoint.block_on(async {}, awake);
@@ -87,10 +102,20 @@ impl<D: Device> Worker<D> {
         }
     }
 
+    fn take(&mut self, arrival: Arrival) {
+        match arrival {
+            Arrival::Job(job) => self.queue.push_back(job),
+            Arrival::StreamEnd => self.experts.forget(),
+        }
+    }
+
     /// The oldest, with those that may join it.
     fn next_jobs(&mut self) -> Vec<Job> {
-        let arrivals = std::iter::from_fn(|| self.arrivals.try_recv().ok());
-        self.queue.extend(arrivals.take(QUEUE_CALLS.saturating_sub(self.queue.len())));
+        while self.queue.len() < QUEUE_CALLS
+            && let Ok(arrival) = self.arrivals.try_recv()
+        {
+            self.take(arrival);
+        }
         let mut jobs: Vec<Job> = Vec::new();
         // Where nobody listens, another replica has answered or the track is gone.
         for job in std::mem::take(&mut self.queue).into_iter().filter(|job| !job.reply.is_closed())

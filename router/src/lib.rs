@@ -8,6 +8,7 @@ mod coverage;
 mod diagnosis;
 mod monitor;
 mod page;
+mod relay;
 mod status;
 mod survival;
 mod tracks;
@@ -29,6 +30,7 @@ use self::admission::Admission;
 use self::coverage::Coverage;
 pub use self::diagnosis::THIS_ROUTER;
 use self::monitor::Monitor;
+pub use self::relay::TextFiles;
 pub use self::status::{NodeStatus, Status};
 pub use self::survival::Survives;
 
@@ -38,6 +40,8 @@ pub struct Served {
     /// Every shard, with its bytes.
     pub shards: BTreeMap<ShardId, u64>,
     pub context_tokens: usize,
+    /// For proxies. With them, the router takes only sealed requests.
+    pub text_files: Option<TextFiles>,
 }
 
 impl Served {
@@ -78,7 +82,7 @@ pub async fn run(
     let admission = Arc::new(Admission::new(node.readiness.clone(), &options));
     let catalog = Arc::new(Catalog::new(node.cluster.clone(), peers.clone(), served.clone()));
     let backend =
-        tracks::Tracks::new(catalog.clone(), &served, text.spellings(), admission.clone());
+        Arc::new(tracks::Tracks::new(catalog.clone(), &served, text.spellings(), admission.clone()));
     let initial = std::mem::take(&mut adapters.initial);
     let admin = adapters::admin::routes(catalog.clone(), adapters, &api.model_name);
     let requests =
@@ -86,8 +90,9 @@ pub async fn run(
     let monitor = Monitor::new(&node, peers.clone(), served.clone(), requests.clone())?;
     let protected = status::routes(&node, peers.clone(), served.clone(), &api.model_name)
         .merge(monitor.routes())
-        .merge(diagnosis::routes(&node, peers.clone()));
-    let routes = trackyard_api::routes(api, text, Arc::new(backend), requests, [protected, admin])
+        .merge(diagnosis::routes(&node, peers.clone()))
+        .merge(relay::routes(backend.clone(), &served, &api.model_name));
+    let routes = trackyard_api::routes(api, text, backend, requests, [protected, admin])
         .merge(trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone()))
         .merge(page::routes());
     let http = serve_http(listener, routes, node.shutdown.clone());

@@ -4,12 +4,14 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use axum::body::Bytes;
 use futures::future::{BoxFuture, try_join_all};
-use futures::{FutureExt, StreamExt, stream};
+use futures::{FutureExt, Stream, StreamExt, stream};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use trackyard_api::{AdapterName, Backend, EventStream};
-use trackyard_cluster::{Peer, Role};
+use trackyard_cluster::{Member, Peer, Role};
+use trackyard_seal::relay::Track;
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Spellings};
 
@@ -22,6 +24,7 @@ use crate::affinity::head_starts;
 const ADMISSION_LIMIT: Duration = Duration::from_secs(10);
 /// Nothing announces that a track's queue has a place again.
 const RESUME_PAUSE: Duration = Duration::from_millis(100);
+const OUT_OF_TURN: &str = "it answered out of turn";
 
 /// Held by each of this router's generations on a track, so that its count is the track's load.
 type Ticket = Arc<()>;
@@ -30,7 +33,7 @@ pub(crate) struct Tracks {
     catalog: Arc<Catalog>,
     /// An [`Order::Spell`].
     spell: Order,
-    admission: Arc<Admission>,
+    pub admission: Arc<Admission>,
     context_tokens: usize,
     tickets: Mutex<HashMap<String, Ticket>>,
 }
@@ -110,39 +113,85 @@ impl Tracks {
         let tokens = final_length(generation);
         let mut failure = Failure::Unavailable(format!("no track group holds {tokens} tokens"));
         while let Some((track, ticket)) = self.choose(&mut tracks) {
-            let id = &track.member.id;
-            let offer = offer(&track, generation, &self.spell);
-            failure = match tokio::time::timeout(ADMISSION_LIMIT, offer).await {
-                Ok(Ok((channel, Report::Admitted))) => {
-                    let (admission, lead) = (self.admission.clone(), id.clone());
-                    let cut_off = async move { admission.until_cut_off(&lead).await }.boxed();
-                    return Ok(
-                        Running { track: id.clone(), channel, cut_off, _ticket: ticket }.events()
-                    );
-                }
-                Ok(Ok((_, Report::Event(Event::Failed(failure))))) => failure,
-                Ok(Ok(_)) => lost(id, "it answered out of turn"),
-                Ok(Err(cause)) => lost(id, cause),
-                Err(cause) => lost(id, cause),
+            let order = Order::Generate(generation.clone().into());
+            failure = match self.offer(&track, order, ticket).await {
+                Ok((running, Report::Admitted)) => return Ok(running.events()),
+                Ok(_) => lost(&track.member.id, OUT_OF_TURN),
+                Err(failure) => failure,
             };
         }
         Err(failure)
     }
-}
 
-async fn offer(
-    track: &Peer,
-    generation: &Generation,
-    spell: &Order,
-) -> trackyard_wire::Result<(Channel<Order, Report>, Report)> {
-    let mut channel = track.link.generation().await?;
-    channel.send(&Order::Generate(generation.clone().into())).await?;
-    let mut answer = channel.expect().await?;
-    if matches!(answer, Report::NeedsSpellings) {
-        channel.send(spell).await?;
-        answer = channel.expect().await?;
+    /// Returns the track's first report, unless that is a refusal.
+    async fn offer(
+        &self,
+        track: &Peer,
+        order: Order,
+        ticket: Ticket,
+    ) -> Result<(Running, Report), Failure> {
+        let offer = async {
+            let mut channel = track.link.generation().await?;
+            channel.send(&order).await?;
+            let mut answer = channel.expect().await?;
+            if matches!(answer, Report::NeedsSpellings) {
+                channel.send(&self.spell).await?;
+                answer = channel.expect().await?;
+            }
+            trackyard_wire::Result::Ok((channel, answer))
+        };
+        let id = &track.member.id;
+        let offered = tokio::time::timeout(ADMISSION_LIMIT, offer).await;
+        match offered.map_err(|cause| lost(id, cause))?.map_err(|cause| lost(id, cause))? {
+            (_, Report::Event(Event::Failed(failure))) => Err(failure),
+            (channel, first) => {
+                let (admission, lead) = (self.admission.clone(), id.clone());
+                let cut_off = async move { admission.until_cut_off(&lead).await }.boxed();
+                Ok((Running { track: id.clone(), channel, cut_off, _ticket: ticket }, first))
+            }
+        }
     }
-    Ok((channel, answer))
+
+    /// For a proxy, which has to choose before it seals.
+    pub fn list(&self) -> Vec<Track> {
+        let (tracks, tickets) = (self.serving(), self.tickets.lock());
+        let describe = |Member { id, context_tokens, .. }: &Member| Track {
+            id: id.clone(),
+            context_tokens: self.context_tokens.min(*context_tokens),
+            sequences: tickets.get(id).map_or(1, Arc::strong_count) - 1,
+        };
+        tracks.iter().map(|track| describe(&track.member)).collect()
+    }
+
+    fn named(&self, id: &str) -> Result<Arc<Peer>, Failure> {
+        let found = self.serving().into_iter().find(|track| track.member.id == id);
+        found.ok_or_else(|| Failure::Interrupted("that track takes no requests".into()))
+    }
+
+    pub async fn evidence(&self, id: &str, nonce: [u8; 32]) -> Result<Bytes, Failure> {
+        let evidence = tokio::time::timeout(ADMISSION_LIMIT, self.named(id)?.link.evidence(nonce)).await;
+        evidence.map_err(|cause| lost(id, cause))?.map_err(|cause| lost(id, cause))
+    }
+
+    /// The chunks just stop if the track is lost. Only the proxy can tell that from their end.
+    pub async fn relay(
+        &self,
+        id: &str,
+        envelope: Bytes,
+    ) -> Result<impl Stream<Item = Bytes> + use<>, Failure> {
+        let chosen = self.choose(&mut vec![(self.named(id)?, 0.0)]);
+        let (track, ticket) = chosen.ok_or_else(|| lost(id, "it is gone"))?;
+        let (running, Report::Sealed(first)) =
+            self.offer(&track, Order::Sealed(envelope), ticket).await?
+        else {
+            return Err(lost(id, OUT_OF_TURN));
+        };
+        let rest = stream::unfold(running, |mut running| async {
+            let Ok(Report::Sealed(chunk)) = running.next().await else { return None };
+            Some((chunk, running))
+        });
+        Ok(stream::iter([first]).chain(rest))
+    }
 }
 
 /// A generation on a track.
@@ -154,23 +203,22 @@ struct Running {
 }
 
 impl Running {
-    async fn next(&mut self) -> Event {
-        let cause = tokio::select! {
+    async fn next(&mut self) -> Result<Report, Failure> {
+        tokio::select! {
             biased;
-            report = self.channel.expect() => match report {
-                Ok(Report::Event(event)) => return event,
-                Ok(_) => "it answered out of turn".into(),
-                Err(cause) => cause.to_string(),
-            },
-            () = &mut self.cut_off => "it does not reach all shards".into(),
-        };
-        Event::Failed(lost(&self.track, cause))
+            report = self.channel.expect() => report.map_err(|cause| lost(&self.track, cause)),
+            () = &mut self.cut_off => Err(lost(&self.track, "it does not reach all shards")),
+        }
     }
 
     fn events(self) -> EventStream {
         let next = |running: Option<Self>| async {
             let mut running = running?;
-            let event = running.next().await;
+            let event = match running.next().await {
+                Ok(Report::Event(event)) => event,
+                Ok(_) => Event::Failed(lost(&running.track, OUT_OF_TURN)),
+                Err(failure) => Event::Failed(failure),
+            };
             let goes_on = !matches!(event, Event::Finished(_) | Event::Failed(_));
             Some((event, goes_on.then_some(running)))
         };

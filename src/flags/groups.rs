@@ -18,7 +18,7 @@ fn buffer_size(text: &str) -> Result<usize, String> {
     size.map(|size| size as usize).ok_or("it must be from 64KiB to 1GiB".into())
 }
 
-fn named(text: &str) -> Result<(String, String), String> {
+pub(super) fn named(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into()));
     pair.ok_or("it must be a name, = and a value".into())
 }
@@ -131,6 +131,9 @@ pub struct Membership {
     /// Seconds that the node may take to finish its requests or hand over its shards, on SIGTERM
     #[arg(long, env = "TRACKYARD_DRAIN_LIMIT", default_value = "25")]
     pub drain_limit: u16,
+    /// Drain and exit after so many seconds, and up to a quarter more so that nodes take turns
+    #[arg(long, env = "TRACKYARD_RETIRE_AFTER")]
+    pub retire_after: Option<NonZeroU32>,
     /// To ask the system for, in each direction
     #[arg(long, env = "TRACKYARD_UDP_BUFFER", default_value = "4MiB", value_parser = buffer_size)]
     pub udp_buffer: usize,

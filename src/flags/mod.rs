@@ -2,6 +2,7 @@
 
 mod eval;
 mod groups;
+mod private;
 mod roles;
 mod tools;
 
@@ -10,7 +11,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, ValueEnum};
 
-pub use self::{eval::*, groups::*, roles::*, tools::*};
+pub use self::{eval::*, groups::*, private::*, roles::*, tools::*};
 
 pub fn positive_size(text: &str) -> Result<ByteSize, String> {
     text.parse().and_then(|size: ByteSize| (size.0 > 0).then_some(size).ok_or("it is zero".into()))
@@ -54,6 +55,12 @@ pub enum Command {
     Track(Track),
     /// Run an expert node
     Expert(Expert),
+    /// Offer a private cluster's API on this machine: verify its nodes, and seal requests to them
+    Proxy(Proxy),
+    /// Write the policy of a private cluster: its machines, releases and model
+    Policy(Policy),
+    /// Print this machine's key, as a policy lists it
+    AttestationKey(TpmPath),
     /// Show a cluster as a table
     Status(Status),
     /// Talk to a cluster's model

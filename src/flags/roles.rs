@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
-use super::{Addresses, Api, Compute, Membership, Scheduling, positive_size};
+use super::{Addresses, Api, Attestation, Compute, Membership, Privacy, Scheduling, positive_size};
 use crate::devices::DeviceName;
 
 #[derive(Args)]
@@ -24,6 +24,8 @@ pub struct Serve {
     pub compute: Compute,
     #[command(flatten)]
     pub scheduling: Scheduling,
+    #[command(flatten)]
+    pub attestation: Attestation,
 }
 
 #[derive(Args)]
@@ -51,6 +53,8 @@ pub struct Router {
     /// Accept nodes of several numerics classes in one role; answers may then depend on the node
     #[arg(long, env = "TRACKYARD_ALLOW_MIXED_NUMERICS", value_parser = BoolishValueParser::new())]
     pub allow_mixed_numerics: bool,
+    #[command(flatten)]
+    pub privacy: Privacy,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -73,6 +77,8 @@ pub struct Track {
     pub compute: Compute,
     #[command(flatten)]
     pub scheduling: Scheduling,
+    #[command(flatten)]
+    pub attestation: Attestation,
 }
 
 #[derive(Args)]
@@ -91,4 +97,6 @@ pub struct Expert {
     #[arg(long, env = "TRACKYARD_TRANSFER_RATE", default_value = "64MB")]
     #[arg(value_parser = positive_size)]
     pub transfer_rate: ByteSize,
+    #[command(flatten)]
+    pub attestation: Attestation,
 }

@@ -120,3 +120,11 @@ pub struct Server {
     #[arg(long, env = "TRACKYARD_API_KEY", hide_env_values = true)]
     pub api_key: Option<String>,
 }
+
+impl Server {
+    /// People paste the base URL of their OpenAI client, or leave out the scheme.
+    pub fn base(&self) -> String {
+        let base = self.url.trim_end_matches('/').trim_end_matches("/v1");
+        if base.contains("://") { base.into() } else { format!("http://{base}") }
+    }
+}

@@ -11,7 +11,7 @@ use tokio::task::spawn_blocking;
 use trackyard_cluster::{AdapterRecord, AdapterWatch, Node};
 use trackyard_experts::Parts;
 use trackyard_kernels::{Device, LowRank};
-use trackyard_model::{Adapter, ModelSpec, Target};
+use trackyard_model::{Adapter, Manifest, ModelSpec, Target};
 use trackyard_wire::generation::Failure;
 
 use crate::forward::Forward;
@@ -75,17 +75,18 @@ pub(crate) struct Keeper<D: Device> {
     node: Node,
     spec: Arc<ModelSpec>,
     library: Arc<Library<D>>,
+    manifest: Option<Arc<Manifest>>,
 }
 
 impl<D: Device> Keeper<D> {
-    pub fn new(node: &Node, forward: &Forward<D>) -> Self {
+    pub fn new(node: &Node, forward: &Forward<D>, manifest: Option<Arc<Manifest>>) -> Self {
         let (spec, library) = (Arc::new(forward.spec().clone()), forward.adapters.clone());
-        Self { node: node.clone(), spec, library }
+        Self { node: node.clone(), spec, library, manifest }
     }
 
     async fn load(&self, record: &AdapterRecord) -> Result<()> {
         let (id, library, spec) = (record.id(), self.library.clone(), self.spec.clone());
-        let adapter = Adapter::pinned(&record.source, &record.pin, spec.clone()).await?;
+        let adapter = Adapter::pinned((&record.source, &record.pin), self.manifest.as_deref(), spec.clone()).await?;
         spawn_blocking(move || library.load(id, &adapter, &spec)).await?
     }
 

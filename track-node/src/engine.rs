@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::mpsc;
 use trackyard_experts::is_device_lost;
-use trackyard_kernels::{Device, Scored};
+use trackyard_kernels::{Device, Scored, is_wiping};
 use trackyard_wire::generation::{Event, Failure};
-use trackyard_wire::group::{Capacity, Step, Stretch};
+use trackyard_wire::group::{Capacity, Step, Stretch, Wipe};
 
 use crate::Options;
-use crate::encoder::Progress;
+use crate::encoder::{Encoder, Progress};
 use crate::forward::Forward;
-use crate::group::{Current, Session};
+use crate::group::{Current, Order, Session};
 use crate::intake::Arrival;
 use crate::metrics::TrackMetrics;
 use crate::request::Request;
@@ -42,16 +42,22 @@ pub(crate) fn follow<D: Device>(
     metrics: TrackMetrics,
 ) -> Result<()> {
     while let Some(mut session) = sessions.blocking_recv() {
-        while let Ok(step) = session.next_step() {
-            let _timer = metrics.step_seconds.start_timer();
-            metrics.running.set(step.stretches.len() as i64);
-            let ran = forward.run(&step, &[], &mut session).and_then(|()| forward.finish());
+        while let Ok(order) = session.next_order() {
+            let ran = match order {
+                Order::Wipe(wipe) => forward.wipe(&wipe),
+                Order::Step(step) => {
+                    let _timer = metrics.step_seconds.start_timer();
+                    metrics.running.set(step.stretches.len() as i64);
+                    forward.run(&step, &[], &mut session).and_then(|()| forward.finish())
+                }
+            };
             metrics.running.set(0);
             if let Err(error) = ran {
                 forward.rest();
                 abort(&mut session, error)?;
             }
         }
+        forward.wipe_all()?;
     }
     Ok(())
 }
@@ -118,9 +124,10 @@ impl<D: Device> Engine<D> {
             }
             self.scheduler.remove(Request::is_over);
             if self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty() {
+                self.wipe(group.session().ok().as_deref_mut())?;
                 self.report();
                 self.forward.rest();
-                return Ok(());
+                return self.encode();
             }
             match group.session() {
                 Ok(mut session) => self.advance(&mut session)?,
@@ -138,7 +145,10 @@ impl<D: Device> Engine<D> {
         loop {
             let begun = self.encoding.take().and_then(|(tile, at)| Some((tile.upgrade()?, at)));
             let next = || Some((self.scheduler.next_tile()?, Progress::default()));
-            let Some((held, mut progress)) = begun.or_else(next) else { return Ok(()) };
+            let Some((held, mut progress)) = begun.or_else(next) else {
+                let used = self.forward.encoder.as_mut().filter(|_| is_wiping());
+                return used.map_or(Ok(()), Encoder::wipe);
+            };
             // This thread may still hold the network, which the next step is too far off to serve.
             self.forward.rest();
             let Some(encoder) = &mut self.forward.encoder else { return Ok(()) };
@@ -171,6 +181,21 @@ impl<D: Device> Engine<D> {
         Ok(())
     }
 
+    /// Clears what has been released, on all members.
+    fn wipe(&mut self, session: Option<&mut Session>) -> Result<()> {
+        let wipe = self.scheduler.take_released();
+        if !is_wiping() || wipe == Wipe::default() {
+            return Ok(());
+        }
+        // A follower that does not hear of it has lost its group, and so wipes everything.
+        if let Some(session) = session
+            && let Err(error) = session.announce_wipe(&wipe)
+        {
+            abort(session, error)?;
+        }
+        self.forward.wipe(&wipe)
+    }
+
     fn report(&self) {
         self.metrics.running.set(self.scheduler.running.len() as i64);
         self.metrics.waiting.set(self.scheduler.waiting.len() as i64);
@@ -186,6 +211,7 @@ impl<D: Device> Engine<D> {
                 .preemptions
                 .inc_by(self.scheduler.restart(session.capacity, self.states) as u64);
             self.metrics.kv_pages.set(session.capacity.pages as i64);
+            self.forward.wipe_all()?;
         }
         // The intake knows this node's cache, and a follower's may be smaller.
         for request in self.scheduler.too_long() {
@@ -194,6 +220,7 @@ impl<D: Device> Engine<D> {
         }
         self.scheduler.remove(Request::is_over);
         let step = self.scheduler.plan();
+        self.wipe(Some(session))?;
         self.metrics.preemptions.inc_by(step.preempted as u64);
         self.report();
         if step.chunks.is_empty() {

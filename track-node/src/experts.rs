@@ -101,6 +101,15 @@ impl<D: Device> Experts<D> {
         Ok(device.upload_sums(dispatcher.collect(lane)?, out)?)
     }
 
+    /// Frees what still has the last steps' rows.
+    pub fn forget(&mut self) {
+        match self {
+            Self::Local(_) => {}
+            Self::Beside(experts) => experts.forget(),
+            Self::Remote(dispatcher) => dispatcher.forget(),
+        }
+    }
+
     pub fn rest(&mut self) {
         if let Self::Remote(dispatcher) = self {
             dispatcher.rest();

@@ -20,6 +20,7 @@ type Slot = Arc<(Spellings, OnceLock<Result<Compiler, String>>)>;
 
 pub(crate) struct Grammars {
     vocab_size: usize,
+    kept: usize,
     /// By digest, the newest last.
     known: Mutex<Vec<([u8; 32], Slot)>>,
     /// One compiles at a time, since that takes a core from the model.
@@ -31,8 +32,9 @@ pub(crate) fn unfollowable(cause: impl std::fmt::Display) -> Failure {
 }
 
 impl Grammars {
-    pub fn new(vocab_size: usize) -> Self {
-        Self { vocab_size, known: Mutex::default(), compiled: Arc::default() }
+    pub fn new(vocab_size: usize, keeps_grammars: bool) -> Self {
+        let kept = if keeps_grammars { KEPT_GRAMMARS } else { 0 };
+        Self { vocab_size, kept, known: Mutex::default(), compiled: Arc::default() }
     }
 
     fn slot(&self, grammar: &Grammar) -> Option<Slot> {
@@ -61,7 +63,7 @@ impl Grammars {
     ) -> Result<Guide, Failure> {
         let slot =
             self.slot(&grammar).ok_or_else(|| unfollowable("its tokens are not the model's"))?;
-        let key = (scope, grammar);
+        let (key, kept) = ((scope, grammar), self.kept);
         let mut compiled = self.compiled.clone().lock_owned().await;
         let compile = move || {
             let found = compiled.iter().position(|(known, _)| *known == key);
@@ -72,8 +74,8 @@ impl Grammars {
                 }
             };
             let mut guide = start.independent();
-            compiled.truncate(KEPT_GRAMMARS - 1);
             compiled.push_front((key, start));
+            compiled.truncate(kept);
             drop(compiled);
             guide.advance(&generated).map(|()| guide)
         };

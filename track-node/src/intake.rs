@@ -4,8 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use trackyard_seal::{AnswerWriter, Mailbox};
 use trackyard_service::REQUEST_LOG;
 use trackyard_wire::generation::{Event, Failure, Generation, Order, Report};
 use trackyard_wire::prefix::{MAX_ASKED_KEYS, PrefixKey};
@@ -22,6 +24,9 @@ const PEER_LIMIT: Duration = Duration::from_secs(60);
 
 /// A request, with its tokens so far.
 pub(crate) type Arrival = (Prompt, Request);
+
+/// A generation, and what seals its reports if it came sealed.
+type Opened = (Generation, Option<AnswerWriter>);
 
 /// Writes a sequence's line of the log, however it ends.
 struct Entry {
@@ -43,14 +48,13 @@ impl Entry {
         }
     }
 
-    fn note(&mut self, event: Event) -> Report {
+    fn note(&mut self, event: &Event) {
         match event {
             Event::Token(_) => self.generated_tokens += 1,
             Event::Finished(_) => self.outcome = "finished",
             Event::Failed(_) => self.outcome = "failed",
             Event::Scheduled { .. } | Event::Prompt(_) => {}
         }
-        Report::Event(event)
     }
 }
 
@@ -77,6 +81,8 @@ pub(crate) struct Intake {
     capacity: usize,
     places: Arc<Semaphore>,
     draining: CancellationToken,
+    /// A private track's.
+    mailbox: Option<Arc<Mailbox>>,
     /// Bounded by `places`.
     engine: mpsc::UnboundedSender<Arrival>,
 }
@@ -86,12 +92,13 @@ impl Intake {
         limits: Limits,
         capacity: usize,
         adapters: HoldAdapter,
+        mailbox: Option<Arc<Mailbox>>,
     ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
         let places = Arc::new(Semaphore::new(capacity));
         let (grammars, (tiles, draining)) =
-            (Grammars::new(limits.vocab_size).into(), Default::default());
-        (Self { limits, adapters, grammars, tiles, capacity, places, draining, engine }, arrivals)
+            (Grammars::new(limits.vocab_size, mailbox.is_none()).into(), Default::default());
+        (Self { limits, adapters, grammars, tiles, capacity, places, draining, mailbox, engine }, arrivals)
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.
@@ -100,23 +107,46 @@ impl Intake {
         let _ = self.places.acquire_many(self.capacity as u32).await;
     }
 
-    /// With the spellings that its grammar needs.
+    async fn open(&self, order: Order) -> Result<Opened, Failure> {
+        let refusal = match (order, self.mailbox.clone()) {
+            (Order::Generate(generation), None) => return Ok((*generation, None)),
+            (Order::Sealed(envelope), Some(mailbox)) => {
+                // One with images would hold up the packets.
+                match spawn_blocking(move || mailbox.open(&envelope)).await {
+                    Ok(Ok((generation, writer))) => {
+                        // So it shares no tile with another, whatever its sender has asked for.
+                        let cache_scope = PrefixKey::scope(&[&rand::random::<[u8; 32]>()]);
+                        return Ok((Generation { cache_scope, ..generation }, Some(writer)));
+                    }
+                    Ok(Err(cause)) => cause.to_string(),
+                    Err(cause) => cause.to_string(),
+                }
+            }
+            (_, Some(_)) => "the track is private, and takes only sealed requests".into(),
+            (_, None) => "the track takes only plain requests".into(),
+        };
+        Err(Failure::Invalid(refusal))
+    }
+
+    /// With the spellings that its grammar needs. `None` if it has been refused.
     async fn receive(
         &self,
         channel: &mut Channel<Report, Order>,
-    ) -> trackyard_wire::Result<Generation> {
-        let out_of_turn = || Error::Malformed("an order out of turn".into());
-        let Order::Generate(generation) = channel.expect().await? else {
-            return Err(out_of_turn());
+    ) -> trackyard_wire::Result<Option<Opened>> {
+        let (generation, writer) = match self.open(channel.expect().await?).await {
+            Ok(opened) => opened,
+            Err(failure) => {
+                return channel.send(&Report::Event(Event::Failed(failure))).await.map(|_| None);
+            }
         };
         if generation.grammar.as_ref().is_some_and(|grammar| !self.grammars.can_read(grammar)) {
             channel.send(&Report::NeedsSpellings).await?;
             let Order::Spell(spellings) = channel.expect().await? else {
-                return Err(out_of_turn());
+                return Err(Error::Malformed("an order out of turn".into()));
             };
             self.grammars.learn(spellings);
         }
-        Ok(*generation)
+        Ok(Some((generation, writer)))
     }
 
     async fn admit(
@@ -146,19 +176,28 @@ impl Intake {
 
     /// Returning drops the request's receiver, which is how the engine learns to cancel it.
     pub async fn serve(&self, mut channel: Channel<Report, Order>) -> trackyard_wire::Result<()> {
-        let Ok(generation) = timeout(PEER_LIMIT, self.receive(&mut channel)).await else {
+        let Ok(received) = timeout(PEER_LIMIT, self.receive(&mut channel)).await else {
             return Ok(());
         };
-        let (generation, (sender, mut events)) = (generation?, mpsc::unbounded_channel());
-        let mut entry = Entry::new(&generation);
-        let admission = self.admit(generation, sender).await;
-        let _place = match admission {
+        let Some((generation, mut writer)) = received? else { return Ok(()) };
+        let mut entry = writer.is_none().then(|| Entry::new(&generation));
+        let mut prepare = |report: Report| {
+            if let (Some(entry), Report::Event(event)) = (&mut entry, &report) {
+                entry.note(event);
+            }
+            let Some(writer) = &mut writer else { return Ok(report) };
+            let chunk = writer.seal(report).map_err(|cause| Error::Malformed(cause.to_string()));
+            chunk.map(|chunk| Report::Sealed(chunk.into()))
+        };
+        let (sender, mut events) = mpsc::unbounded_channel();
+        let _place = match self.admit(generation, sender).await {
             Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
             Err(failure) => {
-                return channel.send(&entry.note(Event::Failed(failure))).await.map(drop);
+                let refusal = prepare(Report::Event(Event::Failed(failure)))?;
+                return channel.send(&refusal).await.map(drop);
             }
         };
-        let mut report = Report::Admitted;
+        let mut report = prepare(Report::Admitted)?;
         while let Ok(sent) = timeout(PEER_LIMIT, channel.send(&report)).await {
             sent?;
             let event = tokio::select! {
@@ -166,7 +205,7 @@ impl Intake {
                 () = channel.abandoned() => None,
             };
             let Some(event) = event else { break };
-            report = entry.note(event);
+            report = prepare(Report::Event(event))?;
         }
         Ok(())
     }

@@ -27,6 +27,8 @@ use anyhow::Result;
 use trackyard_cluster::Node;
 pub use trackyard_experts::ExpertDevice;
 use trackyard_kernels::Device;
+use trackyard_model::Manifest;
+use trackyard_seal::Mailbox;
 
 pub use self::forward::{FeedForward, Layerwise, Watcher};
 pub use self::solo::Solo;
@@ -85,6 +87,16 @@ pub struct Options {
     pub ignores_link: bool,
     /// Whether to offer NCCL to the group.
     pub nccl: bool,
+    /// It needs `prefix_cache_bytes` to be zero, and `nccl` off.
+    pub private: Option<Private>,
+}
+
+/// For a track that takes only sealed requests, and keeps nothing of them.
+#[derive(Clone)]
+pub struct Private {
+    pub mailbox: Arc<Mailbox>,
+    /// What it may load.
+    pub manifest: Arc<Manifest>,
 }
 
 impl Options {
@@ -103,7 +115,12 @@ impl Options {
             expert_wait: Duration::from_secs(30),
             ignores_link: false,
             nccl: false,
+            private: None,
         }
+    }
+
+    fn manifest(&self) -> Option<Arc<Manifest>> {
+        self.private.as_ref().map(|private| private.manifest.clone())
     }
 }
 
@@ -120,7 +137,7 @@ pub async fn run<D: Device>(
         let Some((room, forward, metrics)) = node.start(starting).await? else { return Ok(()) };
         node.readiness.set_started(true);
         let (seat, peers) = (room.seat, group::track_peers(&node, room.seat.nodes));
-        let keeper = adapters::Keeper::new(&node, &forward);
+        let keeper = adapters::Keeper::new(&node, &forward, options.manifest());
         let work = async {
             match seat.leads() {
                 true => roles::lead(&node, peers.clone(), room, forward, metrics, &options).await,

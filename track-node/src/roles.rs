@@ -32,7 +32,8 @@ pub(crate) async fn lead<D: Device>(
 ) -> Result<()> {
     let (library, places) = (forward.adapters.clone(), options.max_running + options.max_waiting);
     let hold = Arc::new(move |id| library.get(id).map(|loaded| loaded as Hold));
-    let (intake, arrivals) = Intake::new(room.limits, places, hold);
+    let mailbox = options.private.as_ref().map(|private| private.mailbox.clone());
+    let (intake, arrivals) = Intake::new(room.limits, places, hold, mailbox);
     let current = Arc::new(Current::default());
     let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());
     let (serving, index) = (intake.clone(), engine.index());

@@ -96,6 +96,7 @@ impl Node {
         let reachable =
             advertise.is_some() || !listen.ip().is_unspecified() || role == Role::Router;
         ensure!(reachable, "peers cannot reach {listen}: name this node's host with --advertise");
+        let is_private = options.endpoint.attestor.is_some();
         let endpoint = Endpoint::bind(listen, &options.credentials, options.endpoint)?;
         let (host, port) = split_host(&advertise.unwrap_or_else(|| listen.ip().to_string()));
         ensure!(!host.contains(':') || host.ends_with(']'), "--advertise {host} has no valid port");
@@ -127,7 +128,7 @@ impl Node {
             adapter_troubles: Vec::new(),
         };
         let mut metrics = Metrics::new(&options.registry, &id);
-        metrics.shard_series = options.shard_series;
+        (metrics.shard_series, metrics.is_coarse) = (options.shard_series, is_private);
         let node = Self {
             cluster,
             endpoint,

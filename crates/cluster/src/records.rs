@@ -87,7 +87,11 @@ pub struct AdapterRecord {
 impl AdapterRecord {
     /// What requests and members call it. Being of its contents, it never names other weights later.
     pub fn id(&self) -> u32 {
-        let digits = self.pin.chars().filter_map(|digit| digit.to_digit(16));
+        Self::id_of(&self.pin)
+    }
+
+    pub fn id_of(pin: &str) -> u32 {
+        let digits = pin.chars().filter_map(|digit| digit.to_digit(16));
         digits.fold(0, |id, digit| id << 4 | digit)
     }
 }

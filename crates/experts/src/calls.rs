@@ -18,6 +18,8 @@ pub trait AnswerCalls: Send {
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
+    /// Frees the buffers that have the last calls' rows.
+    fn forget(&mut self);
     fn counts(&self) -> TokenCounts;
     fn parts(&self) -> Arc<dyn Parts>;
 }
@@ -49,6 +51,10 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         let call = (&self.input, &self.routes);
         self.shards.run(layer_and_adapters, &pairs, call, &mut self.scratch, &mut self.sums)?;
         Ok(device.download_sums(&self.sums)?)
+    }
+
+    fn forget(&mut self) {
+        *self = Self::new(self.shards.clone());
     }
 
     fn counts(&self) -> TokenCounts {

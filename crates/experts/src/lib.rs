@@ -1,6 +1,7 @@
 //! Runs a set of shards on device buffers, for an expert node or inside a track.
 
 mod calls;
+mod coarse;
 mod parts;
 mod shards;
 

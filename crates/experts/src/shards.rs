@@ -2,12 +2,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use trackyard_kernels::{Device, MlpShape, Pair};
 use trackyard_model::{LayerId, Model, ModelSpec};
 use trackyard_service::Metrics;
 
 use crate::Error;
+use crate::coarse::Coarse;
 
 /// Reads the tokens of each track, layer and expert that is held, or has run here before.
 pub type TokenCounts = Arc<dyn Fn() -> Vec<([usize; 3], u64)> + Send + Sync>;
@@ -23,6 +24,7 @@ pub(crate) struct Layer<D: Device> {
 pub struct Shards<D: Device> {
     pub(crate) device: Arc<D>,
     pub(crate) layers: BTreeMap<LayerId, RwLock<Layer<D>>>,
+    coarse: Option<Mutex<Coarse>>,
 }
 
 impl<D: Device> Shards<D> {
@@ -34,7 +36,7 @@ impl<D: Device> Shards<D> {
                 (device.new_experts(spec.experts.len())?, vec![false; spec.experts.len()]);
             layers.insert(layer, RwLock::new(Layer { experts, held, parts: BTreeMap::new() }));
         }
-        let shards = Arc::new(Self { device, layers });
+        let shards = Arc::new(Self { device, layers, coarse: metrics.is_coarse.then(Mutex::default) });
         let (counts, help) = (shards.counts(), "Tokens that each expert has run on this node");
         let is_small = spec.shards().count() <= metrics.shard_series;
         metrics.scraped("expert_tokens_total", help, ["track", "layer", "expert"], move || {
@@ -105,16 +107,20 @@ impl<D: Device> Shards<D> {
     }
 
     fn token_counts(&self) -> Vec<([usize; 3], u64)> {
-        let mut counts = Vec::new();
+        // Taken first, so that two readers do not bring their counts in the wrong order.
+        let coarse = self.coarse.as_ref().map(Mutex::lock);
+        let (mut counts, mut held) = (Vec::new(), Vec::new());
         for (id, layer) in &self.layers {
             let layer = layer.read_recursive();
-            for (expert, &held) in layer.held.iter().enumerate() {
-                let tokens = self.device.expert_tokens(&layer.experts, expert);
-                counts
-                    .extend((tokens > 0 || held).then_some(([id.track, id.layer, expert], tokens)));
-            }
+            let tokens = |expert| self.device.expert_tokens(&layer.experts, expert);
+            counts.extend((0..layer.held.len()).map(|it| ([id.track, id.layer, it], tokens(it))));
+            held.extend_from_slice(&layer.held);
         }
-        counts
+        if let Some(mut coarse) = coarse {
+            coarse.blur(&mut counts);
+        }
+        let shown = counts.into_iter().zip(held).filter(|((_, tokens), held)| *tokens > 0 || *held);
+        shown.map(|(count, _)| count).collect()
     }
 
     /// Runs nothing unless the experts of `required` are all held, with their rows' adapters.

@@ -1,5 +1,5 @@
 use std::borrow::Cow;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::{
     AttentionShape, DeltaWeights, Draw, Encoding, Gating, Input, MatrixShape, MlpShape, Norm,
@@ -99,6 +99,8 @@ pub trait Device: Send + Sync + 'static {
     /// The bytes of these pages, one after the other.
     fn export_pages(&self, cache: &Self::Cache, pages: &[u32]) -> Result<Vec<u8>>;
     fn import_page(&self, cache: &mut Self::Cache, page: u32, bytes: &[u8]) -> Result<()>;
+    /// Fills them with zeros.
+    fn wipe_pages(&self, cache: &mut Self::Cache, pages: RangeInclusive<u32>) -> Result<()>;
 
     fn set_batch(&self, segments: &[Segment], batch: &mut Self::Batch) -> Result<()>;
     fn embed(

@@ -21,6 +21,7 @@ mod recurrence;
 mod rope;
 mod sampling;
 mod tensor;
+mod wiping;
 
 pub use batch::{AttentionShape, Input, PAGE_TOKENS, PageLayout, Segment};
 pub use coded::{CodedRow, MAX_PALETTE_LEVEL, Palette};
@@ -37,3 +38,4 @@ pub use recurrence::{DeltaShape, DeltaWeights, MAX_REPLAYED, MAX_SAVES, Recurren
 pub use rope::{Rope, RopeScaling};
 pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};
 pub use tensor::{Dtype, Form, Tensor};
+pub use wiping::{WipingAllocator, is_wiping, start_wiping};

@@ -1,5 +1,6 @@
 //! A weights file that is read by byte range, on this machine or on the hub.
 
+use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::io::Write;
 use std::os::unix::fs::{FileExt, PermissionsExt};
@@ -9,8 +10,10 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 
 use crate::hub::Snapshot;
+use crate::manifest::FileSums;
 use crate::{Error, Result};
 
+#[derive(Clone)]
 pub(crate) struct Remote {
     pub snapshot: Arc<Snapshot>,
     pub name: String,
@@ -19,11 +22,17 @@ pub(crate) struct Remote {
     pub keep: bool,
 }
 
+#[derive(Clone)]
 pub(crate) struct WeightsFile {
     pub path: PathBuf,
     /// Used while there is nothing at `path`.
     pub remote: Option<Remote>,
+    /// What every read is held to.
+    pub sums: Option<FileSums>,
 }
+
+/// By their names in a folder.
+pub(crate) type Files = BTreeMap<String, WeightsFile>;
 
 /// Starts the name of a file until it is whole.
 pub const UNFINISHED_PREFIX: &str = ".trackyard-unfinished-";
@@ -60,6 +69,10 @@ impl Remote {
 }
 
 impl WeightsFile {
+    pub fn new(path: PathBuf, remote: Option<Remote>) -> Self {
+        Self { path, remote, sums: None }
+    }
+
     fn remote(&self) -> Option<&Remote> {
         self.remote.as_ref().filter(|_| !self.path.exists())
     }
@@ -72,6 +85,15 @@ impl WeightsFile {
 
     /// It blocks, so it must not run on the network thread.
     pub fn read(&self, start: u64, len: usize) -> Result<Vec<u8>> {
+        let Some(sums) = &self.sums else { return self.read_unchecked(start, len) };
+        let refusal = |cause| Error::file(&self.path, cause);
+        let cover = sums.cover(start..start.saturating_add(len as u64)).map_err(refusal)?;
+        let bytes = self.read_unchecked(cover.start, (cover.end - cover.start) as usize)?;
+        sums.check(cover.start, &bytes).map_err(refusal)?;
+        Ok(bytes[(start - cover.start) as usize..][..len].into())
+    }
+
+    fn read_unchecked(&self, start: u64, len: usize) -> Result<Vec<u8>> {
         if let Some(remote) = self.remote() {
             return remote.read(start, len);
         }

@@ -7,6 +7,7 @@ mod error;
 mod families;
 mod file;
 mod hub;
+mod manifest;
 mod model;
 mod outline;
 mod random;
@@ -24,6 +25,7 @@ pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_
 pub use encoder::{EncoderLayerSpec, EncoderSpec};
 pub use error::{Error, Result};
 pub use file::{UNFINISHED_PREFIX, write_whole};
+pub use manifest::Manifest;
 pub use model::Model;
 pub use outline::outline;
 pub use random::random_tensor;

@@ -7,8 +7,9 @@ use tokio::runtime::Handle;
 
 use crate::error::{parse_json, read_text};
 use crate::families::HasTensor;
-use crate::file::{Remote, WeightsFile};
+use crate::file::{Files, Remote, WeightsFile};
 use crate::hub::{OPTIONAL_TEXT_FILES, Snapshot, TOKENIZER_FILES};
+use crate::manifest::{Listing, Manifest};
 use crate::tensors::{Tensors, files_in};
 use crate::{Compression, Error, Model, ModelSpec, Result, Weights, families};
 
@@ -25,6 +26,7 @@ pub struct Checkpoint {
     nodes: usize,
     folder: PathBuf,
     hub: Option<Arc<Snapshot>>,
+    listing: Option<Listing>,
 }
 
 /// How to get weights from the hub that its cache on this machine lacks.
@@ -91,7 +93,7 @@ impl Checkpoint {
             return Err(Error::model(source, cause));
         }
         let (source, pin, config) = (source.into(), pin.into(), config.into());
-        Ok(Self { source, pin, config, spec, nodes: 1, folder, hub: hub.map(Arc::new) })
+        Ok(Self { source, pin, config, spec, nodes: 1, folder, hub: hub.map(Arc::new), listing: None })
     }
 
     /// The commit, unless it is a folder.
@@ -102,6 +104,16 @@ impl Checkpoint {
     /// For a group of so many track nodes.
     pub fn for_group(self, nodes: usize) -> Result<Self> {
         Ok(Self { spec: self.spec.for_group(nodes)?, nodes, ..self })
+    }
+
+    /// Refuses whatever differs from the manifest, now or when it is read.
+    pub fn held_to(self, manifest: Option<&Manifest>) -> Result<Self> {
+        let listing = manifest.map(|manifest| {
+            let listing = manifest.model(self.spec.weights.name())?;
+            listing.check_config(&self.config).map(|()| listing.clone())
+        });
+        let listing = listing.transpose().map_err(|cause| Error::model(&self.source, cause))?;
+        Ok(Self { listing, ..self })
     }
 
     async fn on_hub(id: &str, revision: &str, weights: Option<Weights>) -> Result<Self> {
@@ -146,30 +158,39 @@ impl Checkpoint {
         files_in(&self.folder).is_ok_and(|files| files.iter().all(|f| self.folder.join(f).exists()))
     }
 
+    pub(crate) async fn files(&self, fetch: Fetch) -> Result<Files> {
+        let names = match &self.hub {
+            Some(snapshot) => snapshot.weight_files().await?,
+            None if self.folder.is_dir() => files_in(&self.folder)?,
+            None => return Err(Error::model(&self.source, "this machine has no such folder")),
+        };
+        let mut files = Files::new();
+        for name in names {
+            if let Some(snapshot) = self.hub.as_ref().filter(|_| fetch == Fetch::WholeFiles) {
+                snapshot.require(&name).await?;
+            }
+            let (runtime, keep) = (Handle::current(), fetch == Fetch::KeptRanges);
+            let remote =
+                self.hub.clone().map(|snapshot| Remote { snapshot, name: name.clone(), runtime, keep });
+            files.insert(name.clone(), WeightsFile::new(self.folder.join(name), remote));
+        }
+        if let Some(listing) = &self.listing {
+            listing.hold(&mut files).map_err(|cause| Error::model(&self.source, cause))?;
+        }
+        Ok(files)
+    }
+
     /// Refuses a folder that has other weights than those pinned.
     pub async fn weights(&self, fetch: Fetch) -> Result<Model> {
-        let mut files = Vec::new();
-        if let Some(snapshot) = &self.hub {
-            for name in snapshot.weight_files().await? {
-                if fetch == Fetch::WholeFiles {
-                    snapshot.require(&name).await?;
-                }
-                let (path, keep) = (self.folder.join(&name), fetch == Fetch::KeptRanges);
-                let remote =
-                    Remote { snapshot: snapshot.clone(), name, runtime: Handle::current(), keep };
-                files.push(WeightsFile { path, remote: Some(remote) });
-            }
-        } else if !self.folder.is_dir() {
-            return Err(Error::model(&self.source, "this machine has no such folder"));
-        }
-        let (folder, pin, source) = (self.folder.clone(), self.pin.clone(), self.source.clone());
-        let (is_folder, config) = (self.hub.is_none(), self.config.clone());
+        let files = self.files(fetch).await?;
+        let (pin, source, config) = (self.pin.clone(), self.source.clone(), self.config.clone());
+        // A manifest covers more than a fingerprint, whose samples would each cost a mebibyte.
+        let needs_fingerprint = self.hub.is_none() && self.listing.is_none();
         let (weights, nodes, path) =
-            (Some(self.spec.weights), self.nodes, folder.join("config.json"));
+            (Some(self.spec.weights), self.nodes, self.folder.join("config.json"));
         let open = move || {
-            let tensors =
-                if is_folder { Tensors::in_folder(&folder) } else { Tensors::open(files) }?;
-            if is_folder {
+            let tensors = Tensors::open(files.into_values())?;
+            if needs_fingerprint {
                 let found = tensors.fingerprint(read_text(&path)?.as_bytes())?;
                 if found != pin {
                     let cause = format!("this copy is {found}, but the cluster serves {pin}");

@@ -84,7 +84,7 @@ impl Location {
 }
 
 /// Returns where the data starts, and the header.
-fn read_header(file: &WeightsFile) -> Result<(u64, Metadata)> {
+pub(crate) fn read_header(file: &WeightsFile) -> Result<(u64, Metadata)> {
     let damaged = |cause: String| Error::file(&file.path, format!("damaged weights file: {cause}"));
     let known_bytes = file.bytes()?;
     let file_bytes = known_bytes.unwrap_or(u64::MAX);
@@ -112,11 +112,11 @@ impl Tensors {
     }
 
     pub fn named(folder: &Path, files: impl IntoIterator<Item = String>) -> Result<Self> {
-        let file = |name| WeightsFile { path: folder.join(name), remote: None };
-        Self::open(files.into_iter().map(file).collect())
+        let file = |name| WeightsFile::new(folder.join(name), None);
+        Self::open(files.into_iter().map(file))
     }
 
-    pub fn open(files: Vec<WeightsFile>) -> Result<Self> {
+    pub fn open(files: impl IntoIterator<Item = WeightsFile>) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for file in files.into_iter().map(Arc::new) {
             let (data_start, header) = read_header(&file)?;

@@ -1,5 +1,6 @@
 //! What every role has: health, metrics, logs and drain.
 
+mod hardening;
 mod health;
 mod http;
 mod logs;
@@ -7,6 +8,7 @@ mod metrics;
 mod process;
 mod quota;
 
+pub use hardening::{forbid_inspection, has_swap, lock_memory};
 pub use health::{Readiness, routes};
 pub use http::serve_http;
 pub use logs::{REQUEST_LOG, init_logs};

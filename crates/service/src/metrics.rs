@@ -14,6 +14,8 @@ pub struct Metrics {
     second_prefix: Option<&'static str>,
     /// Models with more shards than this get no series for each.
     pub shard_series: usize,
+    /// Whether no count of experts may describe one request.
+    pub is_coarse: bool,
 }
 
 /// The values of its labels, and its own.
@@ -28,6 +30,7 @@ impl Metrics {
             labels: vec![("node", node.into())],
             second_prefix: None,
             shard_series: Self::SHARD_SERIES,
+            is_coarse: false,
         }
     }
 

@@ -13,7 +13,7 @@ pub struct CpuQuota {
 }
 
 /// Where the group may be mounted. In a container, its own group is the root.
-fn folders(groups: &str, root: &Path) -> Vec<PathBuf> {
+pub(crate) fn folders(groups: &str, root: &Path) -> Vec<PathBuf> {
     let found = groups.lines().filter_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let is_first_version = controllers.split(',').any(|name| name == "cpu");

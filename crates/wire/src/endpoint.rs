@@ -9,8 +9,9 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use quinn::{AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, Runtime, ServerConfig, VarInt};
 
+use crate::attestation::{Attestor, Visitor, introduce};
 use crate::pump::Pump;
-use crate::tls::{NODE_NAME, check_client_name};
+use crate::tls::NODE_NAME;
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
 
@@ -33,11 +34,13 @@ pub struct EndpointOptions {
     /// To ask the system for, in each direction.
     pub buffer_bytes: usize,
     pub versions: Versions,
+    /// With one, links are made only to nodes that it accepts.
+    pub attestor: Option<Arc<dyn Attestor>>,
 }
 
 impl Default for EndpointOptions {
     fn default() -> Self {
-        Self { buffer_bytes: BUFFER_BYTES, versions: VERSIONS }
+        Self { buffer_bytes: BUFFER_BYTES, versions: VERSIONS, attestor: None }
     }
 }
 
@@ -90,6 +93,7 @@ pub struct Endpoint {
     address: SocketAddr,
     granted: SocketReport,
     versions: Versions,
+    attestor: Option<Arc<dyn Attestor>>,
     /// What new links are made with.
     identity: Arc<Mutex<(Credentials, ClientConfig)>>,
 }
@@ -100,7 +104,7 @@ impl Endpoint {
         credentials: &Credentials,
         options: EndpointOptions,
     ) -> Result<Self> {
-        let EndpointOptions { buffer_bytes, versions } = options;
+        let EndpointOptions { buffer_bytes, versions, attestor } = options;
         let (server, client) = configs(credentials, &versions)?;
         let identity = Arc::new(Mutex::new((credentials.clone(), client)));
         let bind = || {
@@ -112,7 +116,7 @@ impl Endpoint {
             let quic =
                 quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, runtime)?;
             pump.start();
-            Ok(Self { address: quic.local_addr()?, quic, pump, granted, versions, identity })
+            Ok(Self { address: quic.local_addr()?, quic, pump, granted, versions, attestor, identity })
         };
         bind().map_err(|cause| Error::Bind { address, cause })
     }
@@ -165,7 +169,11 @@ impl Endpoint {
             found.ok_or_else(|| Error::Link("it is IPv6, and this node is not".into()))?;
         let config = self.identity.lock().1.clone();
         let connecting = self.quic.connect_with(config, address, NODE_NAME).map_err(Error::link)?;
-        connecting.await.map(Link).map_err(|cause| version::explain(cause, &self.versions))
+        let link = Link(connecting.await.map_err(|cause| version::explain(cause, &self.versions))?);
+        if let Some(attestor) = &self.attestor {
+            introduce(&**attestor, &link).await?;
+        }
+        Ok(link)
     }
 
     /// Runs `serve` in a task of its own for every stream that a trusted peer opens.
@@ -175,17 +183,17 @@ impl Endpoint {
     {
         while let Some(incoming) = self.quic.accept().await {
             let (serve, peer) = (serve.clone(), incoming.remote_address());
+            let attestor = self.attestor.clone();
             tokio::spawn(async move {
-                let connection = incoming.await.map_err(Error::link);
-                let connection = match connection.and_then(|c| check_client_name(&c).map(|()| c)) {
-                    Ok(connection) => connection,
+                let visitor = match incoming.await.map_err(Error::link) {
+                    Ok(connection) => Arc::new(Visitor::new(connection, attestor)),
                     Err(error) => return tracing::warn!("no link with {peer}: {error}"),
                 };
-                while let Ok(halves) = connection.accept_bi().await {
-                    let (serve, connection) = (serve.clone(), connection.clone());
+                while let Ok(halves) = visitor.connection.accept_bi().await {
+                    let (serve, visitor) = (serve.clone(), visitor.clone());
                     tokio::spawn(async move {
                         let served = async move {
-                            let stream = Stream::accept(&connection, halves).await?;
+                            let stream = Stream::accept(&visitor, halves).await?;
                             let Some(stream) = stream else { return Ok(()) };
                             serve(stream).await
                         };

@@ -65,15 +65,26 @@ async fn write(stream: &mut SendStream, message: &impl Serialize) -> Result<usiz
     Ok(bytes)
 }
 
-async fn read<T: DeserializeOwned>(
-    stream: &mut FramedRead<RecvStream, Frames>,
-) -> Result<Option<T>> {
-    let Some(frame) = stream.next().await.transpose()? else { return Ok(None) };
-    match postcard::take_from_bytes(&frame) {
-        Ok((message, [])) => Ok(Some(message)),
+fn parse<T: DeserializeOwned>(frame: &[u8]) -> Result<T> {
+    match postcard::take_from_bytes(frame) {
+        Ok((message, [])) => Ok(message),
         Ok((_, rest)) => Err(Error::Malformed(format!("{} bytes are left over", rest.len()))),
         Err(cause) => Err(Error::Malformed(cause.to_string())),
     }
+}
+
+/// What a channel makes of a whole stream, for fuzzing.
+#[doc(hidden)]
+pub fn parse_frames<T: DeserializeOwned>(stream: &[u8]) -> Result<Vec<T>> {
+    let mut buffer = stream.into();
+    let frames = std::iter::from_fn(|| Frames.decode_eof(&mut buffer).transpose());
+    frames.map(|frame| parse(&frame?)).collect()
+}
+
+async fn read<T: DeserializeOwned>(
+    stream: &mut FramedRead<RecvStream, Frames>,
+) -> Result<Option<T>> {
+    stream.next().await.map(|frame| parse(&frame?)).transpose()
 }
 
 fn ended() -> Error {
@@ -125,6 +136,12 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         };
         let (sending, receiving): (Result<()>, Result<()>) = futures::join!(sending, receiving);
         (received, receiving.and(sending))
+    }
+
+    /// Frees the buffer that still has the frames which have been read.
+    pub fn renew_buffer(&mut self) {
+        let buffer = self.receive.read_buffer_mut();
+        *buffer = buffer[..].into();
     }
 
     /// Completes when the peer stops listening.

@@ -83,6 +83,8 @@ impl Spellings {
 pub enum Order {
     Generate(Box<Generation>),
     Spell(Spellings),
+    /// A generation that only the track can read.
+    Sealed(Bytes),
 }
 
 /// How the next token is chosen. Steps apply in the order of the fields.
@@ -138,6 +140,8 @@ pub enum Report {
     Admitted,
     Event(Event),
     NeedsSpellings,
+    /// An `Admitted` or an event, which only the sender of a sealed order can read.
+    Sealed(Bytes),
 }
 
 /// A generation's progress: `Scheduled`, any `Prompt`s, any `Token`s, and at any point one

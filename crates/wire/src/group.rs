@@ -31,6 +31,7 @@ pub enum Message {
     State(Bytes),
     /// The last message, where a member knows why its step failed.
     Failed(Failure),
+    Wipe(Wipe),
 }
 
 /// Of a KV cache, in pages.
@@ -63,6 +64,15 @@ pub struct Step {
     pub stretches: Vec<Stretch>,
     /// The most that its rows are cut into.
     pub lanes: u8,
+}
+
+/// What sequences have released on a private track.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Wipe {
+    pub pages: Vec<u32>,
+    pub states: Vec<u32>,
+    /// Whether one has ended, whose rows may still be in the working buffers.
+    pub buffers: bool,
 }
 
 /// A copy between a page of the cache and a slot in host memory.

@@ -2,10 +2,12 @@
 //!
 //! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc
 //! for control, or length-prefixed frames for dispatches, one generation, a track group, shards
-//! on their way to another node, a survey of the link, or a question about cached prefixes.
+//! on their way to another node, a survey of the link, a question about cached prefixes, or evidence.
 
+mod attestation;
 pub mod control;
 mod crowding;
+mod delegation;
 pub mod dispatch;
 mod endpoint;
 mod frame;
@@ -20,8 +22,9 @@ mod tls;
 pub mod transfer;
 mod version;
 
+pub use attestation::Attestor;
 pub use endpoint::{Endpoint, EndpointOptions};
-pub use frame::{Channel, MAX_FRAME_BYTES};
+pub use frame::{Channel, MAX_FRAME_BYTES, parse_frames};
 pub use link::{Link, LinkCounts, Stream};
 pub use socket::SocketReport;
 pub use survey::LinkReport;
@@ -43,6 +46,8 @@ pub enum Error {
     Truncated(usize),
     #[error("malformed frame: {0}")]
     Malformed(String),
+    #[error("{0}")]
+    Unattested(String),
 }
 
 impl Error {

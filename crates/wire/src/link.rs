@@ -6,6 +6,7 @@ use bytes::Bytes;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::io::AsyncReadExt;
 
+use crate::attestation::{Challenge, Proof, Visitor};
 use crate::control::{self, ControlClient};
 use crate::dispatch::{Call, Reply};
 use crate::generation::{Order, Report};
@@ -21,6 +22,7 @@ const GROUP: u8 = 3;
 const TRANSFER: u8 = 4;
 const SURVEY: u8 = 5;
 const LOOKUP: u8 = 6;
+const EVIDENCE: u8 = 7;
 
 /// A stream that a peer opened.
 pub enum Stream {
@@ -34,12 +36,16 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// `None` for a survey, which concerns no role and has been answered here.
+    /// `None` for the kinds that concern no role, and have been answered here.
     pub(crate) async fn accept(
-        connection: &Connection,
+        visitor: &Visitor,
         (send, mut receive): (SendStream, RecvStream),
     ) -> Result<Option<Self>> {
-        Ok(Some(match receive.read_u8().await? {
+        let kind = receive.read_u8().await?;
+        if ![CONTROL, GENERATION, SURVEY, EVIDENCE].contains(&kind) {
+            visitor.check()?;
+        }
+        Ok(Some(match kind {
             CONTROL => Self::Control(control::Server { send, receive }),
             DISPATCH => Self::Dispatch(Channel::new(send, receive)),
             GENERATION => Self::Generation(Channel::new(send, receive)),
@@ -47,10 +53,11 @@ impl Stream {
             TRANSFER => Self::Transfer(Channel::new(send, receive)),
             LOOKUP => Self::Lookup(Channel::new(send, receive)),
             SURVEY => {
-                return survey::answer(connection, Channel::new(send, receive))
+                return survey::answer(&visitor.connection, Channel::new(send, receive))
                     .await
                     .map(|()| None);
             }
+            EVIDENCE => return visitor.answer(Channel::new(send, receive)).await.map(|()| None),
             kind => return Err(Error::Malformed(format!("unknown kind of stream {kind}"))),
         }))
     }
@@ -99,6 +106,18 @@ impl Link {
 
     pub async fn lookup(&self) -> Result<Channel<Vec<PrefixKey>, Vec<bool>>> {
         self.open(LOOKUP).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    pub(crate) async fn challenge(&self, challenge: Challenge) -> Result<Bytes> {
+        let (send, receive) = self.open(EVIDENCE).await?;
+        let mut channel = Channel::<Challenge, Proof>::new(send, receive);
+        channel.send(&challenge).await?;
+        channel.expect().await?.map_err(Error::Unattested)
+    }
+
+    /// For a third party, whose nonce this is.
+    pub async fn evidence(&self, nonce: [u8; 32]) -> Result<Bytes> {
+        self.challenge(Challenge { nonce, evidence: None }).await
     }
 
     /// Fills the link for half a second. It must be new.

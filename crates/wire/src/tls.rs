@@ -9,13 +9,15 @@ use std::sync::Arc;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
-    KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
+    PublicKeyData,
 };
+use rustls::client::WebPkiServerVerifier;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
-use rustls::{RootCertStore, client::verify_server_name, version::TLS13};
+use rustls::{RootCertStore, version::TLS13};
 
+use crate::delegation::{Verifier, certify, node_params};
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Error, Result};
 
@@ -29,14 +31,13 @@ fn invalid(what: impl Display, cause: impl Display) -> Error {
     Error::Tls(format!("{what}: {cause}"))
 }
 
-/// rustls checks only a client's issuer, and an authority may serve others besides this cluster.
-pub(crate) fn check_client_name(connection: &quinn::Connection) -> Result<()> {
-    let is_named = || {
+/// The key that the peer has proved to hold, as a SubjectPublicKeyInfo.
+pub(crate) fn peer_key(connection: &quinn::Connection) -> Result<Vec<u8>> {
+    let key = || {
         let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
-        let certificate = ParsedCertificate::try_from(chain.first()?).ok()?;
-        verify_server_name(&certificate, &NODE_NAME.try_into().ok()?).ok()
+        Some(ParsedCertificate::try_from(chain.first()?).ok()?.subject_public_key_info().to_vec())
     };
-    is_named().ok_or_else(|| Error::Tls(format!("its certificate is not for {NODE_NAME}")))
+    key().ok_or_else(|| Error::Tls("it has no certificate".into()))
 }
 
 fn read_files(folder: &Path) -> Result<[String; 3]> {
@@ -53,6 +54,8 @@ pub struct Credentials {
     pems: [String; 3],
     /// Where they came from.
     folder: Option<PathBuf>,
+    /// Used instead of the shared key.
+    own_key: Option<Arc<KeyPair>>,
 }
 
 impl Credentials {
@@ -65,28 +68,34 @@ impl Credentials {
             ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
             let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
 
-            let mut node = CertificateParams::new([NODE_NAME.into()])?;
-            node.distinguished_name.push(DnType::CommonName, NODE_NAME);
+            let mut node = node_params()?;
             node.use_authority_key_identifier_extension = true;
-            node.extended_key_usages =
-                vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
             let key = KeyPair::generate()?;
             let pems = [ca.pem(), node.signed_by(&key, &ca)?.pem(), key.serialize_pem()];
-            Ok(Self { pems, folder: None })
+            Ok(Self { pems, folder: None, own_key: None })
         };
         generate().map_err(|cause: rcgen::Error| invalid("cannot make certificates", cause))
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
-        let credentials = Self { pems: read_files(folder)?, folder: Some(folder.into()) };
+        let credentials = Self { pems: read_files(folder)?, folder: Some(folder.into()), own_key: None };
         credentials.configs(&VERSIONS).map_err(|cause| invalid(folder.display(), cause))?;
         Ok(credentials)
+    }
+
+    /// With a key that only this process has. Also returns its SubjectPublicKeyInfo.
+    pub fn with_own_key(self) -> Result<(Self, Vec<u8>)> {
+        let key = KeyPair::generate().map_err(|cause| invalid("cannot make a key", cause))?;
+        let public = key.subject_public_key_info();
+        Ok((Self { own_key: Some(key.into()), ..self }, public))
     }
 
     /// What their folder has now, if that differs.
     pub(crate) fn renewed(&self) -> Result<Option<Self>> {
         match &self.folder {
-            Some(folder) if read_files(folder)? != self.pems => Self::read(folder).map(Some),
+            Some(folder) if read_files(folder)? != self.pems => {
+ Ok(Some(Self { own_key: self.own_key.clone(), ..Self::read(folder)? }))
+}
             _ => Ok(None),
         }
     }
@@ -122,28 +131,44 @@ impl Credentials {
         for certificate in self.certificates(0)? {
             roots.add(certificate).map_err(|cause| invalid(FILES[0], cause))?;
         }
-        let (roots, chain) = (Arc::new(roots), self.certificates(1)?);
+        let (roots, mut chain) = (Arc::new(roots), self.certificates(1)?);
         let key = PrivateKeyDer::from_pem_slice(self.pems[2].as_bytes());
-        let key = key.map_err(|cause| invalid(FILES[2], cause))?;
+        let mut key = key.map_err(|cause| invalid(FILES[2], cause))?;
+        if let Some(own) = &self.own_key {
+            chain.insert(0, certify(own, &self.pems[2]).map_err(|cause| invalid(FILES[2], cause))?);
+            key = PrivateKeyDer::Pkcs8(own.serialize_der().into());
+        }
 
         let build = || {
             let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-            let verifier =
-                WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
-                    .build()?;
+            let verifier = Arc::new(Verifier {
+                clients: WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
+                    .build()?,
+                servers: WebPkiServerVerifier::builder_with_provider(roots, provider.clone())
+                    .build()?,
+                algorithms: provider.signature_verification_algorithms,
+            });
             let mut server = rustls::ServerConfig::builder_with_provider(provider.clone())
                 .with_protocol_versions(&[&TLS13])?
-                .with_client_cert_verifier(verifier)
+                .with_client_cert_verifier(verifier.clone())
                 .with_single_cert(chain.clone(), key.clone_key())?;
             let mut client = rustls::ClientConfig::builder_with_provider(provider)
                 .with_protocol_versions(&[&TLS13])?
-                .with_root_certificates(roots)
+                .dangerous()
+                .with_custom_certificate_verifier(verifier)
                 .with_client_auth_cert(chain, key)?;
             server.alpn_protocols = version::offer(versions);
             client.alpn_protocols = version::offer(versions);
             Ok((server.try_into()?, client.try_into()?))
         };
         build().map_err(|cause: Box<dyn std::error::Error>| invalid("tls.crt and tls.key", cause))
+    }
+
+    /// These credentials, but showing the certificate of `other` as the one that vouches for them.
+    #[cfg(test)]
+    pub(crate) fn posing_as(mut self, other: &Self) -> Self {
+        self.pems[1].clone_from(&other.pems[1]);
+        self.trusting(other)
     }
 
     /// These credentials, but trusting the CA of `other`.

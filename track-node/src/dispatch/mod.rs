@@ -148,6 +148,12 @@ impl Dispatcher {
         self.endpoint.give_back();
     }
 
+    /// The end of a stream has its node free its buffers too.
+    pub fn forget(&mut self) {
+        self.sums.clear();
+        self.streams.clear();
+    }
+
     async fn gather(&mut self, lane: usize) -> Result<()> {
         let mut ticked = false;
         while self.open.contains_key(&lane) {

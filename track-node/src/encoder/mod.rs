@@ -65,6 +65,8 @@ pub(crate) struct Encoder<D: Device> {
     scratch: [D::Rows; 3],
     /// The patches' last states, in order of their tokens.
     merged: Vec<f32>,
+    /// Whether the buffers have anything of a tile.
+    is_used: bool,
 }
 
 /// How far a tile has come. One that is begun spoils any other's.
@@ -119,6 +121,7 @@ impl<D: Device> Encoder<D> {
             products: Products { device, operand: Default::default() },
             scratch: Default::default(),
             merged: vec![0.0; layout.patches * spec.shape.query_width()],
+            is_used: false,
             spec: spec.clone(),
             layout,
             stages,
@@ -126,8 +129,21 @@ impl<D: Device> Encoder<D> {
         })
     }
 
+    /// While no tile is begun. Each tile overwrites all of the one before.
+    pub fn wipe(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.is_used) {
+            return Ok(());
+        }
+        self.bands.iter_mut().for_each(|band| (band.state, band.qkv) = Default::default());
+        (self.products.operand, self.scratch) = Default::default();
+        self.merged.fill(0.0);
+        let last_page = (self.layout.rows() - 1) / PAGE_TOKENS;
+        Ok(self.products.device.wipe_pages(&mut self.cache, 0..=last_page as u32)?)
+    }
+
     /// Runs one stage to its end. True if that was the last.
     pub fn advance(&mut self, tile: &Tile, progress: &mut Progress) -> Result<bool> {
+        self.is_used = true;
         match self.stages[progress.stages] {
             Stage::Enter { band } => self.enter(tile, band)?,
             Stage::Project { layer, band } => self.project(layer, band)?,

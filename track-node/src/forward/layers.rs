@@ -170,6 +170,12 @@ impl<D: Device> Layers<D> {
         self.normalize(lane, &part.post_norm)
     }
 
+    pub fn free_buffers(&mut self) {
+        (self.normed, self.update) = Default::default();
+        self.work = Work::new(self.device.clone());
+        self.experts.forget();
+    }
+
     /// Or a removed adapter would seem to be in use.
     pub fn forget_adapters(&mut self) {
         self.work.products.adapters.clear();

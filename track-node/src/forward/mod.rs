@@ -7,11 +7,12 @@ mod mixers;
 mod products;
 mod tier;
 mod weights;
+mod wipe;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use trackyard_kernels::{Device, Draw, Input, Scored};
+use trackyard_kernels::{Device, Draw, Input, Scored, is_wiping};
 use trackyard_model::{Model, ModelSpec};
 use trackyard_placement::MAX_LANES;
 use trackyard_wire::dispatch::MAX_ROWS;
@@ -22,6 +23,7 @@ use self::layers::Layers;
 pub use self::layerwise::{FeedForward, Layerwise, Watcher};
 use self::tier::Tier;
 use self::weights::{Loader, Track, Vocabulary};
+use self::wipe::Written;
 use crate::adapters::Library;
 use crate::encoder::Encoder;
 use crate::experts::Experts;
@@ -46,6 +48,7 @@ pub(crate) struct Forward<D: Device> {
     tables: usize,
     tier: Tier,
     state_tier: Tier,
+    written: Written,
     /// All that any step has needed.
     lanes: Vec<Lane<D>>,
     metrics: TrackMetrics,
@@ -96,6 +99,7 @@ impl<D: Device> Forward<D> {
             tables,
             tier: Tier::new(capacity.host_pages),
             state_tier: Tier::new(states.host_pages),
+            written: Written::within([capacity.pages, states.pages]),
             lanes: Vec::new(),
             metrics,
         })
@@ -132,6 +136,9 @@ impl<D: Device> Forward<D> {
     /// Takes a step through all blocks, with the rest of the group. Only the lead has inputs.
     pub fn run(&mut self, step: &Step, inputs: &[Input], session: &mut Session) -> Result<()> {
         self.check(step)?;
+        if is_wiping() {
+            self.written.note(step);
+        }
         self.tier.run(&*self.layers.device, &mut self.layers.caches, &step.moves)?;
         if self.seat.leads() {
             self.state_tier.run(

@@ -17,7 +17,7 @@ use trackyard_model::dealt;
 pub(crate) use self::follow::Follower;
 pub(crate) use self::lead::{Current, keep_group};
 pub(crate) use self::rank::{take_rank, until_surplus};
-pub(crate) use self::session::Session;
+pub(crate) use self::session::{Order, Session};
 pub(crate) use self::sync::Syncer;
 
 /// For a group to form once its lead has found a node of each rank.

@@ -8,7 +8,7 @@ use futures::future::{join_all, try_join_all};
 use tokio_util::sync::CancellationToken;
 use trackyard_wire::dispatch::time_awake;
 use trackyard_wire::generation::Failure;
-use trackyard_wire::group::{Capacity, Message, Step};
+use trackyard_wire::group::{Capacity, Message, Step, Wipe};
 use trackyard_wire::{Channel, Endpoint};
 
 /// A member whose engine is stuck still acknowledges packets. This outlasts its wait for experts.
@@ -16,6 +16,12 @@ pub(super) const SYNC_LIMIT: Duration = Duration::from_secs(120);
 const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) type Stream = Channel<Message, Message>;
+
+/// What a lead has its followers do.
+pub(crate) enum Order {
+    Step(Step),
+    Wipe(Wipe),
+}
 
 /// Another member.
 pub(super) struct Mate {
@@ -114,16 +120,26 @@ impl Session {
         Ok(())
     }
 
-    pub fn next_step(&mut self) -> Result<Step> {
-        match self
-            .exchange(Duration::MAX, |rank| (&[], usize::from(rank == 0)))?
-            .into_iter()
-            .flatten()
-            .next()
-        {
+    pub fn announce_wipe(&mut self, wipe: &Wipe) -> Result<()> {
+        self.renew_buffers(wipe);
+        let wipe = [Message::Wipe(wipe.clone())];
+        self.exchange(SYNC_LIMIT, |_| (&wipe, 0)).map(drop)
+    }
+
+    fn renew_buffers(&mut self, wipe: &Wipe) {
+        self.mates.iter_mut().filter(|_| wipe.buffers).for_each(|it| it.stream.renew_buffer());
+    }
+
+    pub fn next_order(&mut self) -> Result<Order> {
+        let heard = self.exchange(Duration::MAX, |rank| (&[], usize::from(rank == 0)))?;
+        match heard.into_iter().flatten().next() {
             Some(Message::Step(step)) => {
                 self.note(&step);
-                Ok(step)
+                Ok(Order::Step(step))
+            }
+            Some(Message::Wipe(wipe)) => {
+                self.renew_buffers(&wipe);
+                Ok(Order::Wipe(wipe))
             }
             _ => bail!("the lead spoke out of turn"),
         }

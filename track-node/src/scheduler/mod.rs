@@ -13,7 +13,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use trackyard_kernels::{MAX_REPLAYED, PAGE_TOKENS};
-use trackyard_wire::group::{Capacity, Move, StatePlan};
+use trackyard_wire::group::{Capacity, Move, StatePlan, Wipe};
 
 pub(crate) use self::pace::{Pace, Work};
 pub(crate) use self::pool::Index;
@@ -70,6 +70,7 @@ pub(crate) struct Scheduler<T> {
     options: Options,
     arrivals: u64,
     tiles_begun: u64,
+    has_ended_one: bool,
     /// The prompt that had the last step to itself.
     lone: Option<u64>,
     /// The length at which a request ends.
@@ -102,6 +103,7 @@ impl<T> Scheduler<T> {
             options,
             arrivals,
             tiles_begun: 0,
+            has_ended_one: false,
             lone: None,
             final_length,
             running,
@@ -135,6 +137,7 @@ impl<T> Scheduler<T> {
 
     /// Removes the sequences that `over` picks, and frees their pages.
     pub fn remove(&mut self, over: impl Fn(&T) -> bool) {
+        self.has_ended_one |= self.requests().any(|request| over(request));
         self.waiting.retain(|sequence| !over(&sequence.request));
         for mut sequence in self.running.extract_if(.., |sequence| over(&sequence.request)) {
             sequence.stop(&mut self.pools, &self.demand);
@@ -163,6 +166,16 @@ impl<T> Scheduler<T> {
     pub fn take_moves(&mut self) -> (Vec<Move>, Vec<Move>) {
         let take = |pool: &mut Pool| std::mem::take(&mut pool.moves);
         (take(&mut self.pools.pages), self.pools.states.as_mut().map(take).unwrap_or_default())
+    }
+
+    /// What has been released since the last call. The step that was last planned may use it again.
+    pub fn take_released(&mut self) -> Wipe {
+        let take = |pool: &mut Pool| std::mem::take(&mut pool.released);
+        Wipe {
+            pages: take(&mut self.pools.pages),
+            states: self.pools.states.as_mut().map(take).unwrap_or_default(),
+            buffers: std::mem::take(&mut self.has_ended_one),
+        }
     }
 
     /// The next for the encoder. The oldest prompt and the one that lacks the fewest take turns.

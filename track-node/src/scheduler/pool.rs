@@ -84,6 +84,8 @@ pub(super) struct Pool {
     clock: u64,
     /// What the device must do before the next step.
     pub moves: Vec<Move>,
+    /// Those that were left with no name, and so with nothing that is needed again.
+    pub released: Vec<u32>,
 }
 
 impl Pool {
@@ -185,7 +187,10 @@ impl Pool {
         state.users -= 1;
         match (state.users, state.name) {
             (1.., _) => {}
-            (0, None) => _ = self.numbers.returned.insert(page),
+            (0, None) => {
+                self.numbers.returned.insert(page);
+                self.released.push(page);
+            }
             (0, Some(_)) => {
                 self.clock += 1;
                 state.left_at = self.clock;

@@ -17,7 +17,7 @@ use axum::extract::{MatchedPath, Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{any, get};
 use axum::{Json, Router};
 
 use crate::attachments::{Attachment, Fetcher, Reader};
@@ -37,6 +37,8 @@ pub struct ApiConfig {
     pub api_key: Option<String>,
     pub guard: Option<Guard>,
     pub fetcher: Fetcher,
+    /// Then every route that takes a prompt refuses, without reading it.
+    pub is_private: bool,
 }
 
 /// The whole API, with the routes of `protected` behind the same key. Those of `admin` have their own.
@@ -58,7 +60,9 @@ pub fn routes(
     });
     let mut router = table::all()
         .into_iter()
-        .fold(Router::new(), |router, route| router.route(route.path, route.handler))
+        .fold(Router::new(), |router, route| {
+            router.route(route.path, if config.is_private { any(unsealed) } else { route.handler })
+        })
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))
         .with_state(api.clone())
@@ -125,6 +129,11 @@ async fn in_anthropic_shape(request: Request, next: Next) -> Response {
         Some(error) => (head, Json(error)).into_response(),
         None => Response::from_parts(head, body),
     }
+}
+
+async fn unsealed() -> ApiError {
+    let message = "this cluster is private, and takes requests only through `trackyard proxy`";
+    ApiError::new(StatusCode::FORBIDDEN, message).with_code("unsealed_request")
 }
 
 async fn no_route(uri: Uri) -> ApiError {

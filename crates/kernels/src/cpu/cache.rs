@@ -4,7 +4,7 @@
 //! position by position with an element per lane. So both products of attention sum along lanes. A
 //! latent is both key and value, and is stored once, as values are.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -87,6 +87,12 @@ impl Cache {
         let range = self.page_range(page)?;
         check_shape("import_page", "bytes", range.len(), bytes.len())?;
         self.memory[range].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    pub(super) fn wipe(&mut self, pages: RangeInclusive<u32>) -> Result<()> {
+        let (first, last) = (self.page_range(*pages.start())?, self.page_range(*pages.end())?);
+        self.memory[first.start..last.end.max(first.start)].fill(0);
         Ok(())
     }
 

@@ -116,7 +116,8 @@ impl Drop for Region {
             // SAFETY: these pages lie within this region, which nothing refers to any more.
             let advice = UncheckedAdvice::DontNeed;
             if unsafe { self.mapping.unchecked_advise_range(advice, offset, len) }.is_err() {
-                return;
+                // Locked memory is not given back, but its place can still be used again.
+                self.bytes_mut().fill(0);
             }
         }
         let place = (self.mapping.clone(), self.offset);

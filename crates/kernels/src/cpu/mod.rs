@@ -27,7 +27,7 @@ mod tests;
 use std::borrow::Cow;
 use std::convert::Infallible;
 use std::num::NonZeroUsize;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 pub use isa::Isa;
 
@@ -170,6 +170,10 @@ impl Device for Cpu {
 
     fn import_page(&self, cache: &mut Cache, page: u32, bytes: &[u8]) -> Result<()> {
         cache.import(page, bytes)
+    }
+
+    fn wipe_pages(&self, cache: &mut Cache, pages: RangeInclusive<u32>) -> Result<()> {
+        cache.wipe(pages)
     }
 
     fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {

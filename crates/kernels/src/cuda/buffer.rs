@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::driver::Address;
 use super::queue::Queue;
-use crate::Result;
+use crate::{Result, is_wiping};
 
 /// That of the kernels' widest access.
 const ALIGNMENT: usize = 16;
@@ -57,6 +57,10 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(queue) = &self.queue {
+            if is_wiping() {
+                // A failure of the GPU shows again in its next operation.
+                let _ = queue.wipe(self.address, self.bytes);
+            }
             queue.retire(self.address);
         }
     }

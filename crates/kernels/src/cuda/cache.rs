@@ -1,5 +1,7 @@
 //! One layer's pages, with the kernels that read them.
 
+use std::ops::RangeInclusive;
+
 use super::buffer::Buffer;
 use super::driver::{Address, Kernel};
 use super::{Cuda, attention, recurrence};
@@ -41,6 +43,11 @@ impl Cache {
         cuda.queue
             .download(addresses?.into_iter().zip(bytes.chunks_mut(page_bytes(self.layout))))?;
         Ok(bytes)
+    }
+
+    pub(super) fn wipe(&mut self, cuda: &Cuda, pages: RangeInclusive<u32>) -> Result<()> {
+        let (first, _last) = (self.page_address(*pages.start())?, self.page_address(*pages.end())?);
+        cuda.queue.wipe(first, pages.count() * page_bytes(self.layout))
     }
 
     pub(super) fn import(&mut self, cuda: &Cuda, page: u32, bytes: &[u8]) -> Result<()> {

@@ -24,7 +24,7 @@ mod work;
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::hash::Hash;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -250,6 +250,10 @@ impl Device for Cuda {
 
     fn import_page(&self, cache: &mut Cache, page: u32, bytes: &[u8]) -> Result<()> {
         cache.import(self, page, bytes)
+    }
+
+    fn wipe_pages(&self, cache: &mut Cache, pages: RangeInclusive<u32>) -> Result<()> {
+        cache.wipe(self, pages)
     }
 
     fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {

@@ -26,6 +26,8 @@ struct State {
     graphs: Graphs,
     staging: Pinned,
     staged_bytes: usize,
+    /// Beyond these, the staging buffer has only zeros.
+    dirty_bytes: usize,
     /// To be freed behind `work`.
     retired: Vec<Address>,
     /// If the last command is a launch of row steps: how many it has, and what they touch.
@@ -59,6 +61,7 @@ impl State {
         let start = self.staged_bytes;
         (bytes <= STAGING_BYTES - start).then(|| {
             self.staged_bytes += bytes.next_multiple_of(STAGING_ALIGNMENT);
+            self.dirty_bytes = self.dirty_bytes.max(self.staged_bytes);
             start
         })
     }
@@ -116,6 +119,7 @@ impl Queue {
             graphs,
             staging,
             staged_bytes,
+            dirty_bytes: STAGING_BYTES,
             retired,
             open_steps,
             open_layouts,
@@ -204,6 +208,19 @@ impl Queue {
             state.push(Command::Upload { staged, to, bytes: piece.len() });
         }
         Ok(())
+    }
+
+    /// Runs all work so far, and zeroes the staging buffer and, from there, these bytes.
+    pub fn wipe(&self, to: Address, bytes: usize) -> Result<()> {
+        let mut state = self.lock();
+        state.finish(&self.gpu)?;
+        let dirty = std::mem::take(&mut state.dirty_bytes);
+        state.staged(0, dirty).fill(0);
+        for done in (0..bytes).step_by(STAGING_BYTES) {
+            let (to, bytes) = (to + done as u64, STAGING_BYTES.min(bytes - done));
+            state.push(Command::Upload { staged: 0, to, bytes });
+        }
+        state.finish(&self.gpu)
     }
 
     /// Runs all work so far, and fills each slice from its address.

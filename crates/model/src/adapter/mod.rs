@@ -14,8 +14,9 @@ use self::config::Config;
 use self::modules::{Module, Place};
 pub use self::updates::Target;
 use crate::error::{parse_json, read_text};
-use crate::file::{Remote, WeightsFile};
+use crate::file::{Files, Remote, WeightsFile};
 use crate::hub::Snapshot;
+use crate::manifest::{Listing, Manifest};
 use crate::source::is_hub_id;
 use crate::tensors::Tensors;
 use crate::{Error, ModelSpec, Result};
@@ -29,6 +30,8 @@ pub struct Adapter {
     pub source: String,
     /// The hub commit, or the folder's fingerprint.
     pub pin: String,
+    pub(crate) config_text: String,
+    pub(crate) files: Files,
     config: Config,
     tensors: Tensors,
     modules: BTreeMap<Place, Module>,
@@ -43,10 +46,10 @@ impl Adapter {
     pub async fn find(path: &str, model: &str, spec: Arc<ModelSpec>) -> Result<Self> {
         let adapter = if Path::new(path).is_dir() {
             let folder = std::path::absolute(path).map_err(|cause| refusal(path, cause))?;
-            Self::open(&folder.components().collect::<PathBuf>().display().to_string(), None, spec)
+            Self::open(&folder.components().collect::<PathBuf>().display().to_string(), None, None, spec)
                 .await?
         } else if is_hub_id(path) {
-            Self::open(path, Some(Snapshot::open(path, "main", CONFIG_FILE).await?), spec).await?
+            Self::open(path, Some(Snapshot::open(path, "main", CONFIG_FILE).await?), None, spec).await?
         } else {
             return Err(refusal(path, "it is neither a folder nor a hub id like owner/name"));
         };
@@ -55,9 +58,15 @@ impl Adapter {
     }
 
     /// What another node has found.
-    pub async fn pinned(source: &str, pin: &str, spec: Arc<ModelSpec>) -> Result<Self> {
+    pub async fn pinned(
+        (source, pin): (&str, &str),
+        manifest: Option<&Manifest>,
+        spec: Arc<ModelSpec>,
+    ) -> Result<Self> {
+        let listed = manifest.map(|it| it.adapter(pin).map(|listing| (pin.into(), listing.clone())));
+        let listed = listed.transpose().map_err(|cause| refusal(source, cause))?;
         let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
-        let adapter = Self::open(source, hub, spec).await?;
+        let adapter = Self::open(source, hub, listed, spec).await?;
         if adapter.pin != pin {
             let cause = format!("this copy is {}, but the cluster serves {pin}", adapter.pin);
             return Err(refusal(source, cause));
@@ -65,7 +74,8 @@ impl Adapter {
         Ok(adapter)
     }
 
-    async fn open(source: &str, hub: Option<Snapshot>, spec: Arc<ModelSpec>) -> Result<Self> {
+    /// `listed` is its pin, and what a manifest has under that.
+    async fn open(source: &str, hub: Option<Snapshot>, listed: Option<(String, Listing)>, spec: Arc<ModelSpec>) -> Result<Self> {
         let (source, hub) = (source.to_owned(), hub.map(Arc::new));
         let folder = hub.as_ref().map_or(source.clone().into(), |hub| hub.folder.clone());
         if let Some(hub) = &hub {
@@ -81,14 +91,20 @@ impl Adapter {
         let open = move || {
             let path = folder.join(CONFIG_FILE);
             let text = read_text(&path)?;
+            let file = WeightsFile::new(folder.join(WEIGHTS_FILE), remote);
+            let mut files = Files::from([(WEIGHTS_FILE.into(), file)]);
+            if let Some((_, listing)) = &listed {
+                let held = listing.check_config(&text).and_then(|()| listing.hold(&mut files));
+                held.map_err(|cause| refusal(&source, cause))?;
+            }
             let config = Config::read(&parse_json(&text, &path)?);
             let config = config.map_err(|cause| refusal(&source, cause))?;
-            let tensors =
-                Tensors::open(vec![WeightsFile { path: folder.join(WEIGHTS_FILE), remote }])?;
+            let tensors = Tensors::open(files.values().cloned())?;
             let modules = modules::find(&tensors, &config, &spec);
             let modules = modules.map_err(|cause| refusal(&source, cause))?;
-            let pin = commit.map_or_else(|| tensors.fingerprint(text.as_bytes()), Ok)?;
-            Ok(Self { source, pin, config, tensors, modules })
+            let known = commit.or(listed.map(|(pin, _)| pin));
+            let pin = known.map_or_else(|| tensors.fingerprint(text.as_bytes()), Ok)?;
+            Ok(Self { source, pin, config_text: text, files, config, tensors, modules })
         };
         tokio::task::spawn_blocking(open).await.map_err(|cause| refusal(&name, cause))?
     }

@@ -1,7 +1,10 @@
+use bytes::Bytes;
+use futures::future::BoxFuture;
 use tokio::sync::mpsc;
 
 use super::*;
 use crate::MAX_FRAME_BYTES;
+use crate::attestation::Verdict;
 use crate::dispatch::{Call, Reply};
 
 fn speaking(versions: Versions, credentials: &Credentials) -> Endpoint {
@@ -100,4 +103,54 @@ fn certificates_are_written_once_and_read_back() {
 
     std::fs::write(&key, "not a key").unwrap();
     assert!(Credentials::read(folder).err().unwrap().to_string().contains("tls.key"));
+}
+
+#[tokio::test]
+async fn a_key_of_its_own_counts_only_if_the_clusters_key_has_signed_it() {
+    let (ours, theirs) = (Credentials::generate().unwrap(), Credentials::generate().unwrap());
+    let own = |credentials: Credentials| bind(&credentials.with_own_key().unwrap().0);
+    let (address, _reads) = server(own(ours.clone()));
+    assert!(call(&own(ours.clone()), &address).await.is_ok());
+    assert!(call(&bind(&ours), &address).await.is_ok());
+
+    for stranger in [theirs.clone().trusting(&ours), theirs.posing_as(&ours)] {
+        assert!(call(&own(stranger.clone()), &address).await.is_err());
+        assert!(call(&bind(&ours), &server(own(stranger)).0).await.is_err());
+    }
+}
+
+/// Its evidence is the nonce and the key that it claims, if it claims one.
+struct Claims(Option<Vec<u8>>);
+
+impl Attestor for Claims {
+    fn evidence(&self, nonce: [u8; 32]) -> BoxFuture<'_, Verdict<Option<Bytes>>> {
+        async move { Ok(self.0.as_ref().map(|key| [&nonce, &key[..]].concat().into())) }.boxed()
+    }
+
+    fn verify(&self, evidence: &[u8], nonce: [u8; 32], key: &[u8]) -> Verdict<()> {
+        (evidence == [&nonce, key].concat()).then_some(()).ok_or("another key".into())
+    }
+}
+
+#[tokio::test]
+async fn activations_travel_only_between_two_attested_nodes() {
+    let shared = Credentials::generate().unwrap();
+    let private = |claim: fn(Vec<u8>) -> Option<Vec<u8>>| {
+        let (credentials, key) = shared.clone().with_own_key().unwrap();
+        let attestor = Some(Arc::new(Claims(claim(key))) as _);
+        let options = EndpointOptions { attestor, ..EndpointOptions::default() };
+        Endpoint::bind("127.0.0.1:0".parse().unwrap(), &credentials, options).unwrap()
+    };
+    let (honest, impostor) = (private(Some), private(|_| Some(vec![1])));
+    let (address, reads) = server(private(Some));
+    let refusal = async |from, to: &str| call(from, to).await.err().unwrap().to_string();
+
+    assert!(refusal(&impostor, &address).await.contains("it refuses this node: another key"));
+    assert_eq!(refusal(&honest, &server(impostor.clone()).0).await, "another key");
+    assert!(refusal(&honest, &server(bind(&shared)).0).await.contains("unattested"));
+    for silent in [bind(&shared), private(|_| None)] {
+        assert!(silent.connect(&address).await.is_ok() && call(&silent, &address).await.is_err());
+    }
+    assert!(reads.is_empty());
+    assert!(call(&honest, &address).await.is_ok());
 }

@@ -1,0 +1,91 @@
+//! What `--private` does to a process and to its nodes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use trackyard_cluster::NodeOptions;
+use trackyard_model::Manifest;
+use trackyard_seal::{Digest, Identity, Policy, Settings, Swap, Tpm};
+use trackyard_service::{forbid_inspection, has_swap, lock_memory};
+use trackyard_track_node::Private;
+
+use crate::flags::{Attestation, Privacy, Scheduling};
+
+pub fn checksums_path(policy: &Path) -> PathBuf {
+    policy.with_added_extension("checksums")
+}
+
+pub fn read_file(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
+}
+
+/// Not its path, at which another file may be by now.
+pub const THIS_PROGRAM: &str = "/proc/self/exe";
+
+impl Privacy {
+    fn path(&self) -> Result<Option<&Path>> {
+        match (self.private, &self.policy) {
+            (true, None) => bail!("--private needs --policy"),
+            (false, Some(_)) => bail!("--policy does nothing without --private"),
+            (_, path) => Ok(path.as_deref()),
+        }
+    }
+
+    /// Closes the process, before it has any secret. `None` without `--private`.
+    pub fn enter(&self) -> Result<Option<(Policy, Swap)>> {
+        let Some(policy) = self.path()?.map(Policy::read).transpose()? else { return Ok(None) };
+        forbid_inspection().context("--private")?;
+        let swap = match lock_memory() {
+            Ok(()) => Swap::Locked,
+            Err(_) if !has_swap() => Swap::Absent,
+            Err(cause) => bail!(
+                "--private cannot keep memory out of swap ({cause}): turn swap off, or give the \
+                 node CAP_IPC_LOCK or `ulimit -l unlimited`"
+            ),
+        };
+        trackyard_kernels::start_wiping();
+        Ok(Some((policy, swap)))
+    }
+}
+
+/// What the compute nodes of a private process have in common.
+pub struct Attested {
+    policy: Policy,
+    pub manifest: Arc<Manifest>,
+    tpm: Tpm,
+    measured: (Digest, Digest, Settings),
+}
+
+impl Attestation {
+    /// `scheduling` is a track's, and `key_seconds` by when the process has ended.
+    pub fn enter(
+        &self,
+        scheduling: Option<&Scheduling>,
+        key_seconds: Option<u64>,
+    ) -> Result<Option<Attested>> {
+        let Some(((policy, swap), path)) = self.privacy.enter()?.zip(self.privacy.path()?) else {
+            return Ok(None);
+        };
+        let keeps_prefixes = scheduling.and_then(|it| it.prefix_cache).is_some_and(|it| it.0 > 0);
+        ensure!(!keeps_prefixes, "--private shares no cache, and so takes no --prefix-cache");
+        let guesses = scheduling.is_some_and(|it| it.draft_tokens > 0);
+        let (path, settings) = (checksums_path(path), Settings { swap, guesses, key_seconds });
+        let checksums = read_file(&path)?;
+        let manifest = Manifest::from_bytes(&checksums)
+            .with_context(|| format!("{} is damaged, or of a later release", path.display()))?;
+        let binary = Digest::of(read_file(THIS_PROGRAM.as_ref())?);
+        let (tpm, measured) = (Tpm(self.tpm.tpm.clone()), (binary, Digest::of(checksums), settings));
+        Ok(Some(Attested { policy, manifest: manifest.into(), tpm, measured }))
+    }
+}
+
+/// Gives a node keys of its own, if it is private. Returns what a track needs of that.
+pub fn attest(attested: Option<&Attested>, options: &mut NodeOptions) -> Result<Option<Private>> {
+    let Some(Attested { policy, manifest, tpm, measured }) = attested else { return Ok(None) };
+    let made = Identity::new(policy.clone(), tpm.clone(), measured.clone(), options.credentials.clone());
+    let (identity, credentials) = made.context("this node cannot be attested")?;
+    let private = Private { mailbox: identity.mailbox.clone(), manifest: manifest.clone() };
+    (options.credentials, options.endpoint.attestor) = (credentials, Some(Arc::new(identity)));
+    Ok(Some(private))
+}

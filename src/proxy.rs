@@ -1,0 +1,82 @@
+//! `trackyard proxy`: the router's front end, over sealed requests.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use trackyard_api::{AdapterName, ApiConfig, RequestMetrics, TextModel};
+use trackyard_cluster::AdapterRecord;
+use trackyard_model::{ModelSpec, write_whole};
+use trackyard_proxy::{Router, SealedTracks};
+use trackyard_seal::Policy;
+use trackyard_service::{Metrics, Readiness, serve_http, shutdown_signal};
+
+use crate::flags::Proxy;
+use crate::front::{bind_http, fetcher, guard, text_model};
+
+/// Between looks at the router's tracks.
+const PAUSE: Duration = Duration::from_secs(2);
+
+/// From the router, and only as the policy has them. Also returns the model's context.
+async fn load_text(router: &Router, policy: &Policy) -> Result<(TextModel, usize)> {
+    let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
+    for name in policy.model.files.keys() {
+        let bytes = router.file(name).await.with_context(|| format!("cannot get {name}"))?;
+        policy.check_file(name, &bytes)?;
+        write_whole(&folder.path().join(name), &bytes)?;
+    }
+    let spec = ModelSpec::read(folder.path(), None)?;
+    Ok((text_model(folder.path(), &spec)?, spec.context_tokens))
+}
+
+/// Fails if the router has tracks, and none can be trusted.
+async fn verify(tracks: &SealedTracks, readiness: &Readiness) -> Result<()> {
+    let verdicts = tracks.verify_all().await?;
+    match verdicts.iter().find(|verdict| verdict.is_ok()).or(verdicts.first()).cloned() {
+        Some(verdict) => verdict.map(|_| readiness.set(None))?,
+        None => readiness.wait_for("a track"),
+    }
+    Ok(())
+}
+
+async fn keep_verifying(tracks: &SealedTracks, readiness: &Readiness) -> Infallible {
+    loop {
+        tokio::time::sleep(PAUSE).await;
+        if let Err(cause) = verify(tracks, readiness).await {
+            readiness.wait_for(format!("a verified track: {cause}"));
+        }
+    }
+}
+
+pub async fn run(flags: Proxy) -> Result<()> {
+    let policy = Policy::read(&flags.policy)?;
+    let (guard, fetcher) = (guard(flags.guard)?, fetcher(&flags.fetch_host)?);
+    let listener = bind_http((flags.host, flags.port).into()).await?;
+    let router = Router::new(flags.server.base(), flags.server.api_key.clone())?;
+    let served = router.model().await?;
+    let (text, context_tokens) = load_text(&router, &policy).await?;
+    let adapters = policy.model.adapters.iter().map(|(name, pin)| AdapterName {
+        name: name.clone(),
+        id: AdapterRecord::id_of(pin),
+        pin: pin.clone(),
+    });
+    let (adapters, wait) = (adapters.collect(), Duration::from_secs(flags.repair_wait.into()));
+    let context_tokens = context_tokens.min(served.context_tokens);
+    let tracks = Arc::new(SealedTracks::new(router, policy, adapters, context_tokens, wait));
+
+    let id = format!("proxy-{:08x}", rand::random::<u32>());
+    let (readiness, metrics) = (Readiness::new(&id), Metrics::new(&Default::default(), &id));
+    verify(&tracks, &readiness).await?;
+    let requests = Arc::new(RequestMetrics::new(&metrics, &served.name, false)?);
+    let (model_name, api_key) = (served.name, flags.server.api_key);
+    let config = ApiConfig { model_name, api_key, guard, fetcher, is_private: false };
+    let routes = trackyard_api::routes(config, text, tracks.clone(), requests, Default::default())
+        .merge(trackyard_service::routes(readiness.clone(), metrics.registry().clone()));
+    let shutdown = shutdown_signal()?;
+    tracing::info!("{id} serves the API at http://{}", listener.local_addr()?);
+    tokio::select! {
+        () = serve_http(listener, routes, shutdown) => Ok(()),
+        never = keep_verifying(&tracks, &readiness) => match never {},
+    }
+}
