@@ -50,7 +50,10 @@ fn check_private(api: &Api) -> Result<()> {
         (api.guard.guard_url.is_some(), "--guard-url"),
         (!api.fetch_host.is_empty(), "--fetch-host"),
     ] {
-        ensure!(!is_given, "a private router reads no request, so {flag} belongs to `trackyard proxy`");
+        ensure!(
+            !is_given,
+            "a private router reads no request, so {flag} belongs to `trackyard proxy`"
+        );
     }
     Ok(())
 }
@@ -122,8 +125,13 @@ impl Front {
         let served = Served { record, shards: shards.collect(), context_tokens, text_files };
         let model_name = api.served_model_name.as_ref().unwrap_or(&api.model).clone();
         let adapters = adapters(&api, &model_name, &checkpoint).await?;
-        let config =
-            ApiConfig { model_name, api_key: api.api_key, guard: guard(api.guard)?, fetcher, is_private };
+        let config = ApiConfig {
+            model_name,
+            api_key: api.api_key,
+            guard: guard(api.guard)?,
+            fetcher,
+            is_private,
+        };
         let api = (config, text, adapters);
         Ok((Self { listener, served, api }, checkpoint))
     }

@@ -26,12 +26,17 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
     let release = |path: &PathBuf| Ok(Release { binary: Digest::of(read_file(path)?) });
     let releases = binaries.iter().map(release).collect::<Result<_>>()?;
 
-    let checkpoint = Checkpoint::find(&flags.model, flags.revision.as_deref(), flags.weights).await?;
-    let (spec, mut adapters, mut pins) = (Arc::new(checkpoint.spec.clone()), Vec::new(), BTreeMap::new());
+    let checkpoint =
+        Checkpoint::find(&flags.model, flags.revision.as_deref(), flags.weights).await?;
+    let (spec, mut adapters, mut pins) =
+        (Arc::new(checkpoint.spec.clone()), Vec::new(), BTreeMap::new());
     for (name, path) in flags.adapter {
         check_adapter_name(&name, &flags.model)?;
         let adapter = Adapter::find(&path, &checkpoint.source, spec.clone()).await?;
-        ensure!(pins.insert(name.clone(), adapter.pin.clone()).is_none(), "--adapter has {name} twice");
+        ensure!(
+            pins.insert(name.clone(), adapter.pin.clone()).is_none(),
+            "--adapter has {name} twice"
+        );
         adapters.push(adapter);
     }
     let files = text_files(&checkpoint).await?;
@@ -40,7 +45,8 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
     let checksums = Manifest::of(&checkpoint, adapters).await?.to_bytes();
 
     let model = ModelPolicy { checksums: Digest::of(&checksums), files, adapters: pins };
-    let limits = Limits { key_seconds: flags.key_seconds.map(Into::into), guesses: !flags.no_guesses };
+    let limits =
+        Limits { key_seconds: flags.key_seconds.map(Into::into), guesses: !flags.no_guesses };
     let policy = Policy::new(flags.key.into_iter().collect(), releases, model, limits);
     write_whole(&checksums_out, &checksums)?;
     write_whole(&out, (serde_json::to_string_pretty(&policy)? + "\n").as_bytes())?;

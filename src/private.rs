@@ -75,7 +75,8 @@ impl Attestation {
         let manifest = Manifest::from_bytes(&checksums)
             .with_context(|| format!("{} is damaged, or of a later release", path.display()))?;
         let binary = Digest::of(read_file(THIS_PROGRAM.as_ref())?);
-        let (tpm, measured) = (Tpm(self.tpm.tpm.clone()), (binary, Digest::of(checksums), settings));
+        let (tpm, measured) =
+            (Tpm(self.tpm.tpm.clone()), (binary, Digest::of(checksums), settings));
         Ok(Some(Attested { policy, manifest: manifest.into(), tpm, measured }))
     }
 }
@@ -83,9 +84,11 @@ impl Attestation {
 /// Gives a node keys of its own, if it is private. Returns what a track needs of that.
 pub fn attest(attested: Option<&Attested>, options: &mut NodeOptions) -> Result<Option<Private>> {
     let Some(Attested { policy, manifest, tpm, measured }) = attested else { return Ok(None) };
-    let made = Identity::new(policy.clone(), tpm.clone(), measured.clone(), options.credentials.clone());
+    let made =
+        Identity::new(policy.clone(), tpm.clone(), measured.clone(), options.credentials.clone());
     let (identity, credentials) = made.context("this node cannot be attested")?;
     let private = Private { mailbox: identity.mailbox.clone(), manifest: manifest.clone() };
-    (options.credentials, options.endpoint.attestor) = (credentials, Some(Arc::new(identity)));
+    options.credentials = credentials;
+    options.endpoint.attestor = Some(Arc::new(identity));
     Ok(Some(private))
 }

@@ -162,15 +162,26 @@ async fn run_expert(
 }
 
 pub async fn track(flags: flags::Track) -> Result<()> {
-    let attested = flags.attestation.enter(Some(&flags.scheduling), flags.membership.key_seconds())?;
+    let attested =
+        flags.attestation.enter(Some(&flags.scheduling), flags.membership.key_seconds())?;
     let nccl = flags.sync == SyncKind::Nccl;
-    ensure!(!nccl || attested.is_none(), "NCCL is not encrypted, so --private takes no --sync nccl");
+    ensure!(
+        !nccl || attested.is_none(),
+        "NCCL is not encrypted, so --private takes no --sync nccl"
+    );
     let (device, memory_bytes) = flags.compute.open()?;
     if nccl {
         device.check_collective()?;
     }
     let options = trackyard_track_node::Options { nccl, ..flags.scheduling.options(memory_bytes) };
-    let (node, private) = join_compute(Role::Track, flags.membership, flags.addresses, &flags.compute, attested.as_ref()).await?;
+    let (node, private) = join_compute(
+        Role::Track,
+        flags.membership,
+        flags.addresses,
+        &flags.compute,
+        attested.as_ref(),
+    )
+    .await?;
     match run_track(node, device, ExpertsAt::Nodes, options, private).await {
         Err(error) if error.is::<Surplus>() => {
             tracing::info!("starting again: {error}");
@@ -188,8 +199,14 @@ pub async fn expert(flags: flags::Expert) -> Result<()> {
     let cause = "nothing vouches for cached shards, so --private takes no --cache-dir";
     ensure!(is_cache_allowed || flags.cache_dir.is_none(), cause);
     let (device, memory_bytes) = flags.compute.open()?;
-    let (node, _) =
-        join_compute(Role::Expert, flags.membership, flags.addresses, &flags.compute, attested.as_ref()).await?;
+    let (node, _) = join_compute(
+        Role::Expert,
+        flags.membership,
+        flags.addresses,
+        &flags.compute,
+        attested.as_ref(),
+    )
+    .await?;
     let default_cache_dir = dirs::cache_dir().filter(|_| is_cache_allowed);
     let options = trackyard_expert_node::Options {
         memory_bytes,
@@ -301,7 +318,8 @@ pub async fn serve_until(
             0 => ExpertsAt::Track,
             _ => ExpertsAt::Nodes,
         };
-        let ((node, private), device) = (node(Role::Track, &rest)?, open(compute.device, track_nodes)?);
+        let ((node, private), device) =
+            (node(Role::Track, &rest)?, open(compute.device, track_nodes)?);
         tracks.push(run_track(node, device, experts, options.clone(), private));
     }
     // It has kept the GPU's context alive until now.

@@ -2,6 +2,7 @@ import pytest
 
 from .common import STREAMED, TINY, answer
 from .harness import Cluster, serve
+from .private import Machine
 from .streams import undisturbed
 
 
@@ -26,3 +27,21 @@ def cases(tiny):
 def cluster():
     with Cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(scope="session")
+def machine():
+    with Machine() as machine:
+        yield machine
+
+
+@pytest.fixture(scope="session")
+def policy(machine):
+    return machine.policy(TINY)
+
+
+@pytest.fixture(scope="session")
+def private(machine, policy):
+    """A private `serve`, and a proxy to it."""
+    with machine.serving(TINY, policy) as both:
+        yield both

@@ -139,10 +139,14 @@ class Node(Process):
     """A process with a role, and so with an HTTP address."""
 
     def __init__(
-        self, *arguments: object, env: Mapping[str, str] | None = None, under: Sequence[object] = ()
+        self,
+        *arguments: object,
+        env: Mapping[str, str] | None = None,
+        under: Sequence[object] = (),
+        binary: Path = BINARY,
     ) -> None:
         """`under` is a command that executes the node, such as `nsenter`."""
-        super().__init__(*under, BINARY, *arguments, env=env)
+        super().__init__(*under, binary, *arguments, env=env)
 
     @property
     def url(self) -> str:

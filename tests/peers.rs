@@ -95,7 +95,7 @@ async fn generate(track: &Link, generation: &Generation) -> Vec<Event> {
     channel.send(&Order::Generate(generation.clone().into())).await.unwrap();
     while let Some(report) = channel.receive().await.unwrap() {
         match report {
-            Report::NeedsSpellings => panic!("there is no grammar"),
+            Report::NeedsSpellings | Report::Sealed(_) => panic!("there is no grammar"),
             Report::Admitted | Report::Event(Event::Scheduled { .. }) => {}
             Report::Event(event) => events.push(event),
         }

@@ -94,7 +94,9 @@ impl<'a, D: Device> Adapters<'a, D> {
             Some(adapter) => adapter,
             None => {
                 let manifest = self.supply.manifest.as_deref();
-                Adapter::pinned((&record.source, &record.pin), manifest, parcels.spec.clone()).await?.into()
+                Adapter::pinned((&record.source, &record.pin), manifest, parcels.spec.clone())
+                    .await?
+                    .into()
             }
         };
         let read = move || {

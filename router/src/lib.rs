@@ -81,8 +81,12 @@ pub async fn run(
     let (served, peers) = (Arc::new(served), Peers::new(&node, &[Role::Track, Role::Expert]));
     let admission = Arc::new(Admission::new(node.readiness.clone(), &options));
     let catalog = Arc::new(Catalog::new(node.cluster.clone(), peers.clone(), served.clone()));
-    let backend =
-        Arc::new(tracks::Tracks::new(catalog.clone(), &served, text.spellings(), admission.clone()));
+    let backend = Arc::new(tracks::Tracks::new(
+        catalog.clone(),
+        &served,
+        text.spellings(),
+        admission.clone(),
+    ));
     let initial = std::mem::take(&mut adapters.initial);
     let admin = adapters::admin::routes(catalog.clone(), adapters, &api.model_name);
     let requests =

@@ -63,7 +63,11 @@ async fn admit(State(relay): Here) -> Result<Json<Vec<Track>>, ApiError> {
     Ok(Json(relay.tracks.list()))
 }
 
-async fn evidence(State(relay): Here, Path(id): Path<String>, body: Body) -> Result<Bytes, ApiError> {
+async fn evidence(
+    State(relay): Here,
+    Path(id): Path<String>,
+    body: Body,
+) -> Result<Bytes, ApiError> {
     let nonce = timeout(NONCE_LIMIT, to_bytes(body, 32)).await.map_err(bad_body)?;
     let nonce = nonce.ok().and_then(|nonce| nonce[..].try_into().ok());
     let nonce = nonce.ok_or_else(|| bad_body("a nonce has 32 bytes"))?;
@@ -80,13 +84,15 @@ fn refusal(failure: Failure) -> ApiError {
 
 impl Relay {
     async fn read(&self, body: Body) -> Result<(Bytes, Vec<SemaphorePermit<'_>>), ApiError> {
-        let (mut chunks, mut envelope, mut room) = (body.into_data_stream(), Vec::new(), Vec::new());
+        let (mut chunks, mut envelope, mut room) =
+            (body.into_data_stream(), Vec::new(), Vec::new());
         while let Some(chunk) = chunks.try_next().await.map_err(bad_body)? {
             if envelope.len() + chunk.len() > MAX_ENVELOPE_BYTES {
                 let message = format!("an envelope may have {MAX_ENVELOPE_BYTES} bytes");
                 return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
-            let more = self.buffer.try_acquire_many((chunk.len() + size_of::<SemaphorePermit>()) as u32);
+            let more =
+                self.buffer.try_acquire_many((chunk.len() + size_of::<SemaphorePermit>()) as u32);
             room.push(more.map_err(|_| Failure::Overloaded("too many envelopes wait".into()))?);
             envelope.extend_from_slice(&chunk);
         }
@@ -94,7 +100,11 @@ impl Relay {
     }
 }
 
-async fn generate(State(relay): Here, Path(id): Path<String>, body: Body) -> Result<Body, ApiError> {
+async fn generate(
+    State(relay): Here,
+    Path(id): Path<String>,
+    body: Body,
+) -> Result<Body, ApiError> {
     let (envelope, _room) = timeout(BODY_LIMIT, relay.read(body)).await.map_err(bad_body)??;
     let chunks = relay.tracks.relay(&id, envelope).await.map_err(refusal)?;
     Ok(Body::from_stream(chunks.map(Ok::<_, Infallible>)))
@@ -102,7 +112,8 @@ async fn generate(State(relay): Here, Path(id): Path<String>, body: Body) -> Res
 
 pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, model_name: &str) -> Router {
     let Some(files) = served.text_files.clone() else {
-        let refuse = async || ApiError::new(StatusCode::NOT_FOUND, "it does not run with --private");
+        let refuse =
+            async || ApiError::new(StatusCode::NOT_FOUND, "it does not run with --private");
         return Router::new().route(&format!("{ROUTES}/{{*rest}}"), any(refuse));
     };
     let (model_name, buffer) = (model_name.into(), Semaphore::new(BUFFER_BYTES));

@@ -169,7 +169,8 @@ impl Tracks {
     }
 
     pub async fn evidence(&self, id: &str, nonce: [u8; 32]) -> Result<Bytes, Failure> {
-        let evidence = tokio::time::timeout(ADMISSION_LIMIT, self.named(id)?.link.evidence(nonce)).await;
+        let evidence =
+            tokio::time::timeout(ADMISSION_LIMIT, self.named(id)?.link.evidence(nonce)).await;
         evidence.map_err(|cause| lost(id, cause))?.map_err(|cause| lost(id, cause))
     }
 

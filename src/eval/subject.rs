@@ -87,6 +87,7 @@ fn local_flags(checkpoint: &Checkpoint, flags: &Eval) -> Serve {
         expert_device: None,
         compute: flags.compute.clone(),
         scheduling: flags.scheduling.clone(),
+        attestation: Default::default(),
     }
 }
 

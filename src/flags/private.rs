@@ -11,7 +11,7 @@ use trackyard_seal::AttestationKey;
 
 use super::{Guard, Server, named};
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Private mode")]
 pub struct Privacy {
     /// Take only sealed requests, deal only with attested nodes, and keep nothing
@@ -22,14 +22,14 @@ pub struct Privacy {
     pub policy: Option<PathBuf>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct TpmPath {
     /// A TPM 2.0's device, or the Unix socket of swtpm
     #[arg(long, env = "TRACKYARD_TPM", default_value = "/dev/tpmrm0")]
     pub tpm: PathBuf,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Attestation {
     #[command(flatten)]
     pub privacy: Privacy,

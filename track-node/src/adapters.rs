@@ -86,7 +86,9 @@ impl<D: Device> Keeper<D> {
 
     async fn load(&self, record: &AdapterRecord) -> Result<()> {
         let (id, library, spec) = (record.id(), self.library.clone(), self.spec.clone());
-        let adapter = Adapter::pinned((&record.source, &record.pin), self.manifest.as_deref(), spec.clone()).await?;
+        let adapter =
+            Adapter::pinned((&record.source, &record.pin), self.manifest.as_deref(), spec.clone())
+                .await?;
         spawn_blocking(move || library.load(id, &adapter, &spec)).await?
     }
 

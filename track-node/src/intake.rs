@@ -98,7 +98,10 @@ impl Intake {
         let places = Arc::new(Semaphore::new(capacity));
         let (grammars, (tiles, draining)) =
             (Grammars::new(limits.vocab_size, mailbox.is_none()).into(), Default::default());
-        (Self { limits, adapters, grammars, tiles, capacity, places, draining, mailbox, engine }, arrivals)
+        (
+            Self { limits, adapters, grammars, tiles, capacity, places, draining, mailbox, engine },
+            arrivals,
+        )
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.

@@ -36,7 +36,8 @@ impl<D: Device> Shards<D> {
                 (device.new_experts(spec.experts.len())?, vec![false; spec.experts.len()]);
             layers.insert(layer, RwLock::new(Layer { experts, held, parts: BTreeMap::new() }));
         }
-        let shards = Arc::new(Self { device, layers, coarse: metrics.is_coarse.then(Mutex::default) });
+        let shards =
+            Arc::new(Self { device, layers, coarse: metrics.is_coarse.then(Mutex::default) });
         let (counts, help) = (shards.counts(), "Tokens that each expert has run on this node");
         let is_small = spec.shards().count() <= metrics.shard_series;
         metrics.scraped("expert_tokens_total", help, ["track", "layer", "expert"], move || {

@@ -45,7 +45,8 @@ impl FileSums {
 
     /// What has to be read to check `wanted`.
     pub fn cover(&self, wanted: Range<u64>) -> Result<Range<u64>, String> {
-        let end = wanted.end.checked_next_multiple_of(CHUNK_BYTES).filter(|_| wanted.end <= self.bytes);
+        let end =
+            wanted.end.checked_next_multiple_of(CHUNK_BYTES).filter(|_| wanted.end <= self.bytes);
         let end = end.ok_or_else(|| failed("the policy's file is shorter"))?;
         Ok(wanted.start / CHUNK_BYTES * CHUNK_BYTES..end.min(self.bytes))
     }
@@ -121,7 +122,8 @@ impl Manifest {
     }
 
     pub(crate) fn model(&self, weights: &str) -> Result<&Listing, String> {
-        let cause = || failed(format!("it is served in {weights}, and the policy's is {}", self.weights));
+        let cause =
+            || failed(format!("it is served in {weights}, and the policy's is {}", self.weights));
         (weights == self.weights).then_some(&self.model).ok_or_else(cause)
     }
 

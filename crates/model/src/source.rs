@@ -93,7 +93,16 @@ impl Checkpoint {
             return Err(Error::model(source, cause));
         }
         let (source, pin, config) = (source.into(), pin.into(), config.into());
-        Ok(Self { source, pin, config, spec, nodes: 1, folder, hub: hub.map(Arc::new), listing: None })
+        Ok(Self {
+            source,
+            pin,
+            config,
+            spec,
+            nodes: 1,
+            folder,
+            hub: hub.map(Arc::new),
+            listing: None,
+        })
     }
 
     /// The commit, unless it is a folder.
@@ -170,8 +179,12 @@ impl Checkpoint {
                 snapshot.require(&name).await?;
             }
             let (runtime, keep) = (Handle::current(), fetch == Fetch::KeptRanges);
-            let remote =
-                self.hub.clone().map(|snapshot| Remote { snapshot, name: name.clone(), runtime, keep });
+            let remote = self.hub.clone().map(|snapshot| Remote {
+                snapshot,
+                name: name.clone(),
+                runtime,
+                keep,
+            });
             files.insert(name.clone(), WeightsFile::new(self.folder.join(name), remote));
         }
         if let Some(listing) = &self.listing {

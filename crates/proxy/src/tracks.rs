@@ -64,7 +64,8 @@ impl SealedTracks {
         }
         let nonce = rand::random();
         let claims = self.policy.verify(&self.router.evidence(id, nonce).await?, nonce);
-        let claims = claims.map_err(|cause| Failure::Unavailable(format!("{id} is refused: {cause}")))?;
+        let claims =
+            claims.map_err(|cause| Failure::Unavailable(format!("{id} is refused: {cause}")))?;
         Ok(known.insert(Recipient::of(claims)).clone())
     }
 
@@ -83,12 +84,18 @@ impl SealedTracks {
         let mut known = self.known.lock();
         // The router has not counted those that this proxy is starting.
         let own = |track: &Track| known.get(&track.id).map_or(1, Arc::strong_count) - 1;
-        let best = (0..tracks.len()).min_by_key(|&it| own(&tracks[it]).max(tracks[it].sequences))?;
+        let best =
+            (0..tracks.len()).min_by_key(|&it| own(&tracks[it]).max(tracks[it].sequences))?;
         let id = tracks.swap_remove(best).id;
         Some((id.clone(), known.entry(id).or_default().clone()))
     }
 
-    async fn offer(&self, id: &str, known: Known, generation: &Generation) -> Result<EventStream, Failure> {
+    async fn offer(
+        &self,
+        id: &str,
+        known: Known,
+        generation: &Generation,
+    ) -> Result<EventStream, Failure> {
         let recipient = self.verify(id, &known).await?;
         // A client chooses its id, and may choose a telling one.
         let generation = Generation { request_id: String::new(), ..generation.clone() };
@@ -113,7 +120,11 @@ impl SealedTracks {
     }
 
     /// Tries each track, until one admits the generation.
-    async fn place(&self, generation: &Generation, mut tracks: Vec<Track>) -> Result<EventStream, Failure> {
+    async fn place(
+        &self,
+        generation: &Generation,
+        mut tracks: Vec<Track>,
+    ) -> Result<EventStream, Failure> {
         let tokens = generation.prompt.len() + generation.max_tokens as usize;
         let mut failure = match tracks.is_empty() {
             true => Failure::Interrupted("no track takes requests".into()),
@@ -146,7 +157,9 @@ impl Backend for SealedTracks {
         loop {
             let tracks = self.list(true).await?;
             match try_join_all(generations.iter().map(|it| self.place(it, tracks.clone()))).await {
-                Err(Failure::Interrupted(_)) if Instant::now() < deadline => sleep(RETRY_PAUSE).await,
+                Err(Failure::Interrupted(_)) if Instant::now() < deadline => {
+                    sleep(RETRY_PAUSE).await
+                }
                 started => return started,
             }
         }

@@ -43,7 +43,8 @@ impl AnswerWriter {
     pub fn seal(&mut self, mut report: Report) -> Result<Vec<u8>> {
         use Failure::*;
         if let Report::Event(Event::Failed(
-            Invalid(text) | Overloaded(text) | Unavailable(text) | Internal(text) | Interrupted(text),
+            Invalid(text) | Overloaded(text) | Unavailable(text) | Internal(text)
+            | Interrupted(text),
         )) = &mut report
         {
             text.truncate(text.floor_char_boundary(MESSAGE_BYTES));

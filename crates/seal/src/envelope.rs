@@ -100,7 +100,11 @@ impl Mailbox {
         Ok((*secret, postcard::from_bytes(&plain).ok().context("it holds no request")?))
     }
 
-    pub(crate) fn open_at(&self, envelope: &[u8], age_ms: impl Fn() -> u64) -> Result<(Generation, AnswerWriter)> {
+    pub(crate) fn open_at(
+        &self,
+        envelope: &[u8],
+        age_ms: impl Fn() -> u64,
+    ) -> Result<(Generation, AnswerWriter)> {
         let (secret, (expiry, answer_key, generation)) =
             self.unseal(envelope).map_err(|cause| failed("envelope", cause))?;
         // The clock is read under the lock, or one could be forgotten that another thread finds alive.

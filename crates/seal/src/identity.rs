@@ -44,7 +44,8 @@ impl Identity {
 
     async fn attest(&self, nonce: [u8; 32]) -> Result<Bytes> {
         let turn = self.tpm.lock().await;
-        let (tpm, claims) = (turn.clone(), Claims { age_ms: self.mailbox.age_ms(), ..self.claims.clone() });
+        let (tpm, claims) =
+            (turn.clone(), Claims { age_ms: self.mailbox.age_ms(), ..self.claims.clone() });
         tokio::task::spawn_blocking(move || attest(&tpm, &claims, nonce)).await?
     }
 }

@@ -77,7 +77,10 @@ fn policy_text() -> String {
 #[test]
 fn a_policy_has_one_digest_however_it_was_saved() {
     let text = policy_text();
-    let saved = format!("\u{feff}{}\r\n", text.replace(',', ",\r\n\t").replace("0123456789abcdef", "0123456789ABCDEF"));
+    let saved = format!(
+        "\u{feff}{}\r\n",
+        text.replace(',', ",\r\n\t").replace("0123456789abcdef", "0123456789ABCDEF")
+    );
     assert_eq!(Policy::parse(&saved).unwrap().digest(), Digest::of(&text));
     for (from, to, named) in [
         (r#""version":1"#, r#""version":2,"later":1"#, "version 2"),

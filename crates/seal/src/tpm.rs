@@ -96,7 +96,8 @@ impl Quote {
 
     /// Returns the data that a trusted machine has signed.
     pub fn verify(&self, trusted: &BTreeSet<AttestationKey>) -> Result<Vec<u8>> {
-        let is_known = trusted.iter().any(|AttestationKey::Tpm2 { public, .. }| *public == self.key);
+        let is_known =
+            trusted.iter().any(|AttestationKey::Tpm2 { public, .. }| *public == self.key);
         ensure!(is_known, failed("key", "its attestation key is not in the policy"));
         UnparsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, &self.key)
             .verify(&self.message, &self.signature)
@@ -159,13 +160,15 @@ impl Tpm {
             let created = &mut &call(port, CC_CREATE_PRIMARY, RH_ENDORSEMENT, &creation)?[..];
             let (handle, _size) = (created.try_get_u32()?, created.try_get_u32()?);
             let own_scheme = [0, 0x10];
-            let quoted = call(port, CC_QUOTE, handle, &[&sized(&data.0), &own_scheme, &BOOT_REGISTERS]);
+            let quoted =
+                call(port, CC_QUOTE, handle, &[&sized(&data.0), &own_scheme, &BOOT_REGISTERS]);
             call(port, CC_FLUSH_CONTEXT, handle, &[])?;
 
             let point = take_sized(created)?.strip_prefix(&TEMPLATE);
             let key = [vec![4], take_pair(&mut point.context("it made another key")?)?].concat();
             let quoted = &mut &quoted?[..];
-            let (_size, message, _scheme) = (take(quoted, 4)?, take_sized(quoted)?, take(quoted, 4)?);
+            let (_size, message, _scheme) =
+                (take(quoted, 4)?, take_sized(quoted)?, take(quoted, 4)?);
             anyhow::Ok(Quote { key, message: message.into(), signature: take_pair(quoted)? })
         };
         quote().with_context(|| format!("cannot get a quote from the TPM {}", self.0.display()))

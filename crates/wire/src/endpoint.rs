@@ -116,7 +116,15 @@ impl Endpoint {
             let quic =
                 quinn::Endpoint::new_with_abstract_socket(config, Some(server), socket, runtime)?;
             pump.start();
-            Ok(Self { address: quic.local_addr()?, quic, pump, granted, versions, attestor, identity })
+            Ok(Self {
+                address: quic.local_addr()?,
+                quic,
+                pump,
+                granted,
+                versions,
+                attestor,
+                identity,
+            })
         };
         bind().map_err(|cause| Error::Bind { address, cause })
     }

@@ -78,7 +78,8 @@ impl Credentials {
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
-        let credentials = Self { pems: read_files(folder)?, folder: Some(folder.into()), own_key: None };
+        let credentials =
+            Self { pems: read_files(folder)?, folder: Some(folder.into()), own_key: None };
         credentials.configs(&VERSIONS).map_err(|cause| invalid(folder.display(), cause))?;
         Ok(credentials)
     }
@@ -94,8 +95,8 @@ impl Credentials {
     pub(crate) fn renewed(&self) -> Result<Option<Self>> {
         match &self.folder {
             Some(folder) if read_files(folder)? != self.pems => {
- Ok(Some(Self { own_key: self.own_key.clone(), ..Self::read(folder)? }))
-}
+                Ok(Some(Self { own_key: self.own_key.clone(), ..Self::read(folder)? }))
+            }
             _ => Ok(None),
         }
     }
@@ -142,8 +143,11 @@ impl Credentials {
         let build = || {
             let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
             let verifier = Arc::new(Verifier {
-                clients: WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone())
-                    .build()?,
+                clients: WebPkiClientVerifier::builder_with_provider(
+                    roots.clone(),
+                    provider.clone(),
+                )
+                .build()?,
                 servers: WebPkiServerVerifier::builder_with_provider(roots, provider.clone())
                     .build()?,
                 algorithms: provider.signature_verification_algorithms,

@@ -29,7 +29,12 @@ impl Written {
     }
 }
 
-fn wipe_pages<D: Device>(device: &D, caches: &mut [D::Cache], pages: &[u32], end: u32) -> Result<()> {
+fn wipe_pages<D: Device>(
+    device: &D,
+    caches: &mut [D::Cache],
+    pages: &[u32],
+    end: u32,
+) -> Result<()> {
     let mut pages: Vec<_> = pages.iter().copied().filter(|&page| page < end).collect();
     pages.sort_unstable();
     for run in pages.chunk_by(|a, b| a + 1 == *b) {

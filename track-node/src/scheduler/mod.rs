@@ -137,7 +137,8 @@ impl<T> Scheduler<T> {
 
     /// Removes the sequences that `over` picks, and frees their pages.
     pub fn remove(&mut self, over: impl Fn(&T) -> bool) {
-        self.has_ended_one |= self.requests().any(|request| over(request));
+        let is_one_over = self.requests().any(|request| over(request));
+        self.has_ended_one |= is_one_over;
         self.waiting.retain(|sequence| !over(&sequence.request));
         for mut sequence in self.running.extract_if(.., |sequence| over(&sequence.request)) {
             sequence.stop(&mut self.pools, &self.demand);

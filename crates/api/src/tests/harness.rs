@@ -136,6 +136,7 @@ impl Server {
             model_name: MODEL.into(),
             api_key: api_key.map(String::from),
             guard: None,
+            is_private: false,
             fetcher: Default::default(),
         };
         let (script, registry) = (Arc::new(script), Registry::new());

@@ -46,10 +46,16 @@ impl Adapter {
     pub async fn find(path: &str, model: &str, spec: Arc<ModelSpec>) -> Result<Self> {
         let adapter = if Path::new(path).is_dir() {
             let folder = std::path::absolute(path).map_err(|cause| refusal(path, cause))?;
-            Self::open(&folder.components().collect::<PathBuf>().display().to_string(), None, None, spec)
-                .await?
+            Self::open(
+                &folder.components().collect::<PathBuf>().display().to_string(),
+                None,
+                None,
+                spec,
+            )
+            .await?
         } else if is_hub_id(path) {
-            Self::open(path, Some(Snapshot::open(path, "main", CONFIG_FILE).await?), None, spec).await?
+            Self::open(path, Some(Snapshot::open(path, "main", CONFIG_FILE).await?), None, spec)
+                .await?
         } else {
             return Err(refusal(path, "it is neither a folder nor a hub id like owner/name"));
         };
@@ -63,7 +69,8 @@ impl Adapter {
         manifest: Option<&Manifest>,
         spec: Arc<ModelSpec>,
     ) -> Result<Self> {
-        let listed = manifest.map(|it| it.adapter(pin).map(|listing| (pin.into(), listing.clone())));
+        let listed =
+            manifest.map(|it| it.adapter(pin).map(|listing| (pin.into(), listing.clone())));
         let listed = listed.transpose().map_err(|cause| refusal(source, cause))?;
         let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
         let adapter = Self::open(source, hub, listed, spec).await?;
@@ -75,7 +82,12 @@ impl Adapter {
     }
 
     /// `listed` is its pin, and what a manifest has under that.
-    async fn open(source: &str, hub: Option<Snapshot>, listed: Option<(String, Listing)>, spec: Arc<ModelSpec>) -> Result<Self> {
+    async fn open(
+        source: &str,
+        hub: Option<Snapshot>,
+        listed: Option<(String, Listing)>,
+        spec: Arc<ModelSpec>,
+    ) -> Result<Self> {
         let (source, hub) = (source.to_owned(), hub.map(Arc::new));
         let folder = hub.as_ref().map_or(source.clone().into(), |hub| hub.folder.clone());
         if let Some(hub) = &hub {

@@ -1,0 +1,27 @@
+//! Feeds damaged input to the parsers that this project wrote. `scripts/fuzz` does so with
+//! libFuzzer, and the tests with seeded edits.
+
+mod checkpoint;
+mod envelope;
+mod frames;
+#[cfg(test)]
+mod tests;
+
+use anyhow::{Result, bail};
+
+pub trait Target: Send + Sync {
+    /// Inputs that it accepts.
+    fn seeds(&self) -> Result<Vec<Vec<u8>>>;
+    /// An error is a refusal, and a panic is a finding.
+    fn feed(&self, input: &[u8]) -> Result<()>;
+}
+
+pub fn target(name: &str) -> Result<Box<dyn Target>> {
+    Ok(match name {
+        "frames" => Box::new(frames::Frames),
+        "envelope" => Box::new(envelope::Envelope),
+        "checkpoint" => Box::new(checkpoint::Checkpoints::new()?),
+        "weights" => Box::new(checkpoint::CodedWeights),
+        _ => bail!("there is no target {name}"),
+    })
+}

@@ -1,0 +1,165 @@
+"""What a request leaves behind in private mode. Plain mode shows that each search can find."""
+
+import os
+import re
+import resource
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from .common import FIXTURES, TINY, complete
+from .harness import Cluster, Node, Process, request, serve, wait_until_settled
+
+MARKER = b"xylophone-quartz"
+# The tiny model's token ids are these bytes.
+FORMS = [
+    MARKER,
+    MARKER.hex().encode(),
+    *(struct.pack(f"<{len(MARKER)}{width}", *MARKER) for width in "HIQ"),
+    *(between.join(b"%d" % it for it in MARKER) for between in [b",", b", ", b" "]),
+]
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="it reads memory and packets as root")
+
+
+def has_marker(data):
+    return any(form in data for form in FORMS)
+
+
+def memory(node):
+    """All that it has written to."""
+    folder, pieces = Path(f"/proc/{node.process.pid}"), []
+    with node.frozen(), (folder / "mem").open("rb", 0) as file:
+        for start, end in re.findall(r"(?m)^(\w+)-(\w+) rw", (folder / "maps").read_text()):
+            pieces.append(os.pread(file.fileno(), int(end, 16) - int(start, 16), int(start, 16)))
+    return b"".join(pieces)
+
+
+def port(url):
+    return url.rsplit(":", 1)[1]
+
+
+def places_with_marker(machine, policy):
+    with Cluster() as cluster:
+        folder, flags = cluster.folder, machine.flags(policy) if policy else ()
+        env = {name: str(folder) for name in ["HOME", "TMPDIR", "XDG_CACHE_HOME"]}
+        loud = {"env": env | {"TRACKYARD_LOG": "trace"}, "under": ["env", f"--chdir={folder}"]}
+        etcd = cluster.etcd()
+        router = cluster.node(
+            "router", "--model", TINY, "--served-model-name=m", "--port=0", *flags[:-1], **loud
+        )
+        track = cluster.node("track", "--kv-cache=4MiB", *flags, **loud)
+        expert = cluster.node("expert", *flags, **loud)
+        wait_until_settled(router, [expert], 1)
+        front = router
+        if policy:
+            front = Node("proxy", "--url", router.url, "--policy", policy, "--port=0", **loud)
+            cluster.enter_context(front).ready()
+        quic = [it.wait_for_log(r"QUIC at ([\d.:]+)")[1] for it in [track, expert]]
+        own = " or ".join(f"port {port(it)}" for it in [*quic, router.url, cluster.etcd_url])
+        packets = machine.folder / "packets"
+        capture = Process("tcpdump", "-ilo", "-Zroot", "--immediate-mode", "-Uw", packets, own)
+        cluster.enter_context(capture).wait_for_log("listening on")
+
+        text, client = MARKER.decode(), front.client()
+        assert complete(front, text, echo=True, max_tokens=5).text.startswith(text)
+        message = {"role": "user", "content": text}
+        reply = client.chat.completions.create(
+            model="m", messages=[message], extra_body={"guided_choice": [text]}
+        )
+        assert reply.choices[0].message.content == text
+        images = {"the router's memory": memory(router)}
+        nodes = {"router": router, "track": track, "expert": expert, "front": front}
+        places = {
+            f"{name}'s metrics": request(f"{it.url}/metrics")[1].encode()
+            for name, it in nodes.items()
+        }
+        capture.stop()
+        assert packets.stat().st_size > 20_000
+        places |= {
+            f"{name}'s log": it.log().encode() for name, it in (nodes | {"etcd": etcd}).items()
+        }
+        places |= {str(it): it.read_bytes() for it in folder.rglob("*") if it.is_file()}
+        places |= {key: key.encode() + value for key, value in cluster.etcd_contents().items()}
+        places |= images | {"packets": packets.read_bytes(), "the track's memory": memory(track)}
+        return {name for name, data in places.items() if has_marker(data)}
+
+
+@as_root
+def test_a_marker_is_nowhere(machine, policy):
+    assert places_with_marker(machine, None) == {
+        "packets",
+        "the router's memory",
+        "the track's memory",
+    }
+    assert places_with_marker(machine, policy) == set()
+
+
+def blocks(node):
+    """A hash of each 16 bytes that look like a model's numbers, since few of them are alike."""
+    rows = np.frombuffer(memory(node), np.uint8).reshape(-1, 16)
+    rows = rows[rows.view(np.uint64).all(axis=1)]
+    rows = rows[(np.diff(np.sort(rows), axis=1) > 0).sum(axis=1) > 11].view(np.uint64)
+    return set((rows[:, 0] * np.uint64(0x9E3779B97F4A7C15) + rows[:, 1]).tolist())
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("granitemoe-bf16", ""),
+        ("pt-moe", "--tracks=3 --expert-nodes=1"),
+        ("families/qwen3_next", ""),
+    ],
+)
+def test_nothing_that_was_computed_stays_in_memory(machine, name, flags):
+    """The bits are the same in both modes, so a plain node shows what to look for."""
+    model, flags = FIXTURES / name, ["--kv-cache=4MiB", "--threads=1", *flags.split()]
+
+    def left_by(node, front, seed):
+        complete(
+            front, [(seed * it * it + it) % 251 for it in range(300)], seed=seed, max_tokens=20
+        )
+        return blocks(node)
+
+    with serve(model, *flags) as one, serve(model, *flags) as other:
+        telling = left_by(one.ready(), one, 1) - left_by(other.ready(), other, 2)
+        assert len(telling & left_by(other, other, 1)) > 1000
+    with machine.serving(model, machine.policy(model), *flags) as (node, front):
+        telling -= blocks(node)
+        left_by(node, front, 1)
+        print(len(telling), len(telling & blocks(node)))
+        node.wait(lambda: not telling & blocks(node), "its memory was clean", 5)
+
+
+@as_root
+def test_its_own_user_cannot_look_inside(machine, policy):
+    powerless = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
+    if len(Path("/proc/swaps").read_text().splitlines()) > 1:
+        powerless[1] += ",+ipc_lock"
+
+    def is_open(*flags):
+        with Node("serve", "--model", TINY, "--port=0", *flags, under=powerless) as node:
+            command = [*powerless, "cat", f"/proc/{node.ready().process.pid}/environ"]
+            return subprocess.run(command, capture_output=True).returncode == 0
+
+    assert is_open() and not is_open(*machine.flags(policy))
+
+
+@as_root
+def test_memory_is_locked_and_leaves_no_core(private):
+    folder = Path(f"/proc/{private[0].process.pid}")
+    assert resource.prlimit(private[0].process.pid, resource.RLIMIT_CORE) == (0, 0)
+    flags = [it.split() for it in re.findall("VmFlags:(.* wr .*)", (folder / "smaps").read_text())]
+    assert flags and all("lo" in it for it in flags)
+
+
+def test_requests_share_no_cache_and_show_in_no_count_of_experts(private, tiny):
+    def seen(node, front):
+        create = front.client().completions.create
+        usage = [create(model="m", prompt="once " * 40, max_tokens=1).usage for _ in range(2)][1]
+        return usage.prompt_tokens_details.cached_tokens, node.metric("expert_tokens_total")
+
+    assert seen(*private) == (0, 0) and all(seen(tiny, tiny))
