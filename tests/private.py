@@ -12,8 +12,8 @@ from .harness import Node, Process, run, serve
 class Machine(Process):
     """swtpm, with a folder for its state and for policies."""
 
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory()
+    def __init__(self, parent: Path | None = None) -> None:
+        self._folder = tempfile.TemporaryDirectory(dir=parent)
         self.folder = Path(self._folder.name)
         self.socket = self.folder / "tpm"
         super().__init__(

@@ -31,6 +31,7 @@ EVERYTHING = {
     "tls": {"certManager": {"enabled": True}},
     "monitoring": {"enabled": True, "dashboard": True, "prometheusUrl": "http://prometheus"},
     "allowMixedNumerics": True,
+    "private": {"enabled": True, "policy": {"nfs": {}}, "retireSeconds": 2_000_000},
     "expertPools": [
         {"name": "gpu", "device": "cuda", "surge": False, "replicas": 0},
         {"name": "spot", "preemptible": True, "zone": "z", "autoscaling": {"enabled": True}},
@@ -63,7 +64,9 @@ def test_the_manifests_are_what_the_chart_renders():
     assert "kind: Secret" not in stored
 
 
-@pytest.mark.parametrize("file", ["chart/values.yaml", "values-cpu.yaml", "values-gpu.yaml"])
+@pytest.mark.parametrize(
+    "file", ["chart/values.yaml", *(f"values-{it}.yaml" for it in ["cpu", "gpu", "private"])]
+)
 def test_the_values_files_pass_the_linter(file):
     subprocess.run(["helm", "lint", "--strict", CHART, "--values", ROOT / "k8s" / file], check=True)
 
@@ -118,7 +121,7 @@ def test_an_expert_node_has_the_time_to_hand_its_memory_over(limit, seconds):
     assert pool["template"]["spec"]["terminationGracePeriodSeconds"] > seconds
 
 
-def test_only_another_model_makes_another_cluster():
+def test_only_another_model_or_policy_makes_another_cluster():
     def cluster(values):
         found = deployments(render(values | {"tls": {"existingSecret": "tls"}}))
         [name] = {variables(found[role])["TRACKYARD_CLUSTER"] for role in found.keys() - {"etcd"}}
@@ -126,12 +129,25 @@ def test_only_another_model_makes_another_cluster():
 
     assert cluster({}) == cluster({"image": {"tag": "next"}, "model": {"servedName": "m"}})
     assert cluster({}) != cluster({"model": {"weights": "q4"}})
+    private = [{"private": {"enabled": True, "policy": {"configMap": {"name": it}}}} for it in "ab"]
+    assert len({cluster(values) for values in [{}, *private]}) == 3
+
+
+def test_private_pods_can_write_nothing():
+    found = deployments(render({}, "--values", ROOT / "k8s/values-private.yaml"))
+    for role in ["router", "track", "expert-cpu"]:
+        settings, inside = variables(found[role]), container(found[role])
+        assert settings["TRACKYARD_PRIVATE"] == "true"
+        assert settings.get("TRACKYARD_RETIRE_AFTER") == (None if role == "router" else "86400")
+        assert inside["securityContext"]["readOnlyRootFilesystem"]
+        assert all(mount["readOnly"] for mount in inside["volumeMounts"])
 
 
 @pytest.mark.parametrize(
     ("values", "named"),
     [
         ({"expert": {"replicas": 3}}, "expert"),
+        ({"private": {"enabled": True}}, "private.policy"),
         ({"model": {"weights": "q5"}}, "weights"),
         ({"experts": {"resources": {"limits": {"memory": None}}}}, "limits|memory"),
         ({"expertPools": [{"name": "a"}, {"name": "a"}]}, "two expertPools"),

@@ -34,6 +34,17 @@ hubToken: {secret: "", key: token}
 adminKey: {secret: "", key: admin-key}
 guardKey: {secret: "", key: guard-key}
 
+# Private mode: see docs/security.md, and values-private.yaml.
+private:
+  enabled: false
+  # A volume source with policy.json and policy.json.checksums. Give each new policy a new name.
+  policy: {}
+  # In track and expert pods, where a device plugin puts it; and the group that may open it.
+  tpm: /dev/tpmrm0
+  tpmGroup: 10001
+  # Track and expert containers drain and start again with new keys after this time. 0 is never.
+  retireSeconds: 0
+
 logFormat: json
 # Variables for every node, such as TRACKYARD_LOG or HF_ENDPOINT. Each role has its own `env` too.
 env: {}

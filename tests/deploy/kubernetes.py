@@ -23,7 +23,10 @@ class Kubernetes(ExitStack):
         node = images.derive("node", images.base(), images.install(PACKAGES))
         output("docker", "network", "create", "--internal", self.name)
         self.callback(output, "docker", "network", "remove", self.name)
+        # What is put here shows on the node.
+        self.shared = Path(self.enter_context(tempfile.TemporaryDirectory()))
         mounts = {
+            "/shared": self.shared,
             "/kubernetes": Path(kubelet).resolve().parent,
             "/node.sh": Path(__file__).with_name("node.sh"),
             "/fixtures": ROOT / "tests/fixtures",

@@ -13,9 +13,10 @@ import pytest
 from ..common import FIXTURES, TINY
 from ..harness import ROOT, request, run, wait_until
 from ..hub import REPOSITORY, Hub
+from ..private import Machine, proxy
 from ..shipped import CHART
 from ..streams import Streams
-from .images import PREFIX
+from .images import PREFIX, output
 from .kubernetes import Kubernetes
 
 IMAGE = f"{PREFIX}/release"
@@ -68,6 +69,22 @@ class Release:
             stdin=json.dumps(values),
         )
 
+    def claim(self, name, path):
+        """Of a folder on the node."""
+        shared, own = (
+            {"accessModes": ["ReadOnlyMany"], "storageClassName": ""},
+            f"{self.namespace}-{name}",
+        )
+        volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": path}}
+        claim = {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": own}
+        for kind, title, spec in [("", own, volume), ("Claim", name, claim)]:
+            made = {
+                "apiVersion": "v1",
+                "kind": f"PersistentVolume{kind}",
+                "metadata": {"name": title},
+            }
+            self.kubectl("create", "--filename=-", stdin=json.dumps(made | {"spec": shared | spec}))
+
     def roll_back(self, revision):
         """As the manual has it."""
         stored = ["--namespace", self.namespace, "get", "values", "trackyard", "--output=json"]
@@ -114,12 +131,7 @@ def release(node, request):
     node.kubectl(
         "label", "namespace", release.namespace, "pod-security.kubernetes.io/enforce=restricted"
     )
-    shared = {"accessModes": ["ReadOnlyMany"], "storageClassName": ""}
-    volume = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": "/fixtures"}}
-    claim = {"resources": {"requests": {"storage": "1Gi"}}, "volumeName": release.namespace}
-    for kind, name, spec in [("", release.namespace, volume), ("Claim", "models", claim)]:
-        made = {"apiVersion": "v1", "kind": f"PersistentVolume{kind}", "metadata": {"name": name}}
-        release.kubectl("create", "--filename=-", stdin=json.dumps(made | {"spec": shared | spec}))
+    release.claim("models", "/fixtures")
     yield release
     if request.session.testsfailed > failures:
         print(release.kubectl("get", "pods,events"))
@@ -235,6 +247,41 @@ def test_another_model_from_the_hub_and_back(node, release):
         assert answer() == second
         release.roll_back(1)
         assert answer() == first
+
+
+def test_private_pods_serve_a_proxy_and_retire(node, release, image, cases):
+    """The node claims TPMs that the scheduler counts, while pods reach swtpm beside the policy."""
+    capacity = json.dumps({"status": {"capacity": {"devic.es/tpm": "9"}}})
+    node.kubectl("patch", "node/node", "--subresource=status", "--patch", capacity)
+    with Machine(node.shared) as machine:
+        binary = machine.folder / "trackyard"
+        output(
+            "docker",
+            "run",
+            "--rm",
+            "--user=0",
+            f"--volume={machine.folder}:/out",
+            "--entrypoint=cp",
+            image,
+            "/usr/local/bin/trackyard",
+            "/out",
+        )
+        policy = machine.policy(TINY, "--binary", binary)
+        output("ln", machine.socket, policy.parent)
+        output("chmod", "-R", "a+rwX", policy.parent)
+        release.claim("policy", f"/shared/{policy.parent.relative_to(node.shared)}")
+        source = {"configMap": None, "persistentVolumeClaim": {"claimName": "policy"}}
+        values = VALUES | {"private": {"policy": source, "tpm": "/policy/tpm", "retireSeconds": 60}}
+        release.apply("--values", ROOT / "k8s/values-private.yaml", values=values)
+        first = {it["id"] for role in ["track", "expert"] for it in release.nodes(role)}
+
+        def are_all_new():
+            ids = {it["id"] for role in ["track", "expert"] for it in release.nodes(role)}
+            return len(ids - first) == len(first)
+
+        with proxy(release.url, policy) as front, Streams(front.ready().url, cases, 2) as streams:
+            with timed("all nodes retire", streams):
+                streams.wait(are_all_new, "all nodes had retired", 240)
 
 
 def test_the_plain_manifests_pass_the_api_server(release, tmp_path):

@@ -132,7 +132,7 @@ impl Target for CodedWeights {
             (Form::Coded(format, Palette { levels, multipliers }), columns.into());
         let tensor = Tensor::of_form(form, 1, columns, row.into())?;
         assert_eq!(tensor.to_floats()?.len(), columns);
-        let cpu = Cpu::new(Isa::Scalar, NonZeroUsize::MIN)?;
+        let cpu = Cpu::new(Isa::SCALAR, NonZeroUsize::MIN)?;
         let mut matrix =
             cpu.new_matrix(MatrixShape { rows: 1, columns, format, has_bias: false })?;
         Ok(cpu.write_rows(&mut matrix, 0, &[tensor])?)

@@ -47,6 +47,9 @@ securityContext:
   fsGroup: 10001
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
+  {{- if and .root.Values.private.enabled .node.device }}
+  supplementalGroups: [{{ int .root.Values.private.tpmGroup }}]
+  {{- end }}
 {{- with .root.Values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}

@@ -2,8 +2,18 @@
 {{- define "trackyard.settings" -}}
 {{- $values := .root.Values }}
 {{- $model := pick $values.model "name" "revision" "weights" "tracks" }}
-{{- /* Another model is another cluster, so old and new pods never meet, and a rollback just works. */}}
-TRACKYARD_CLUSTER: {{ .root.Release.Namespace }}.{{ .root.Release.Name }}.{{ list $model $values.allowMixedNumerics | toJson | sha256sum | trunc 8 }}
+{{- $identity := list $model $values.allowMixedNumerics }}
+{{- if $values.private.enabled }}
+{{- $identity = append $identity $values.private.policy }}
+TRACKYARD_PRIVATE: true
+TRACKYARD_POLICY: /policy/policy.json
+{{- if ne .role "router" }}
+TRACKYARD_TPM: {{ $values.private.tpm | quote }}
+TRACKYARD_RETIRE_AFTER: {{ $values.private.retireSeconds | default "" | toJson }}
+{{- end }}
+{{- end }}
+{{- /* Another model or policy is another cluster, so old and new pods never meet, and a rollback just works. */}}
+TRACKYARD_CLUSTER: {{ .root.Release.Namespace }}.{{ .root.Release.Name }}.{{ toJson $identity | sha256sum | trunc 8 }}
 TRACKYARD_TLS_DIR: /tls
 TRACKYARD_LOG_FORMAT: {{ $values.logFormat }}
 TRACKYARD_DRAIN_LIMIT: {{ .drainSeconds }}
@@ -77,6 +87,10 @@ TRACKYARD_ETCD_PASSWORD: {secretKeyRef: {name: {{ . | quote }}, key: password}}
 {{- $values := .root.Values }}
 tls: {secret: {secretName: {{ include "trackyard.tlsSecret" .root | quote }}, defaultMode: 288}}
 cache: {{ .node.cache | default (dict "emptyDir" dict) | toJson }}
+{{- if $values.private.enabled }}
+{{- if not $values.private.policy }}{{ fail "private.enabled needs private.policy" }}{{ end }}
+policy: {{ toJson $values.private.policy }}
+{{- end }}
 {{- with $values.model.volume }}
 models: {{ toJson . }}
 {{- end }}
@@ -93,6 +107,7 @@ etcd-client: {secret: {secretName: {{ . | quote }}, defaultMode: 288}}
 {{- $isRouter := eq .role "router" }}
 {{- $surge := or $isRouter .node.surge }}
 {{- $volumes := include "trackyard.volumes" . | fromYaml }}
+{{- $mayWrite := not (and .root.Values.private.enabled (hasPrefix "/" .root.Values.model.name)) }}
 {{- /* A router goes on accepting until every proxy has heard that it is leaving. */}}
 {{- $pause := ternary 5 0 $isRouter }}
 {{- /* What kubectl scale or an autoscaler has set stands, until the count in the values changes. */}}
@@ -177,7 +192,7 @@ spec:
           {{- end }}
           volumeMounts:
             {{- range $name, $_ := $volumes }}
-            - {name: {{ $name }}, mountPath: /{{ $name }}{{ if ne $name "cache" }}, readOnly: true{{ end }}}
+            - {name: {{ $name }}, mountPath: /{{ $name }}{{ if not (and $mayWrite (eq $name "cache")) }}, readOnly: true{{ end }}}
             {{- end }}
       volumes:
         {{- range $name, $source := $volumes }}

@@ -1,0 +1,62 @@
+"""The README's commands, as they stand, on clean images. They download Granite."""
+
+import os
+import re
+import subprocess
+from contextlib import contextmanager
+
+from ..harness import ROOT, wait_until
+from . import images
+from .images import output
+
+BLOCKS = re.findall(r"```sh\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def block(word):
+    [found] = [it for it in BLOCKS if word in it]
+    return found
+
+
+@contextmanager
+def shell(image, *mounts):
+    hub = [f"--env={name}" for name in os.environ if name.startswith("HF_HUB_")]
+    flags = [*hub, *(f"--volume={it}:ro" for it in mounts), "--network=host", "--workdir=/root"]
+    name = output("docker", "run", "--detach", "--init", *flags, image, "sleep", "infinity")
+    try:
+        yield lambda script: output("docker", "exec", name, "bash", "-ec", script)
+    finally:
+        subprocess.run(["docker", "rm", "--force", name], capture_output=True)
+
+
+def serve_and_use(run, server, program):
+    run(f"setsid {server} >/log 2>&1 & echo $! >/pid")
+
+    def is_ready():
+        log = run("tail -20 /log; test -d /proc/$(cat /pid)")
+        return re.search(r"router-\w+ is ready", log)
+
+    wait_until(is_ready, "the router", 3600)
+    commands = block("trackyard chat").replace("target/release/trackyard", program)
+    shown = run(f"echo 'What is the capital of France?' | {{ {commands} }}")
+    assert "Paris" in shown and "track-" in shown and '"chat.completion"' in shown
+    run("kill $(cat /pid); while test -d /proc/$(cat /pid); do sleep 0.2; done")
+
+
+def test_from_an_archive():
+    archive = output(ROOT / "scripts/release")
+    image = images.derive("user", images.base(), images.install("ca-certificates curl"))
+    with shell(image, f"{archive}:/root/{os.path.basename(archive)}") as run:
+        run(block("tar x"))
+        serve_and_use(run, "trackyard serve", "trackyard")
+
+
+def test_from_a_clone_and_from_a_git_url():
+    image = images.derive("developer", images.bases()["RUST_IMAGE"], images.install("git"))
+    with shell(image, f"{ROOT}/.git:/trackyard.git") as run:
+        run("git clone /trackyard.git clone")
+        serve_and_use(run, "clone/scripts/serve", "clone/target/release/trackyard")
+        install = block("cargo install").replace("REPOSITORY_URL", "file:///trackyard.git")
+        # Only so that the libraries are not built twice.
+        run(f"CARGO_TARGET_DIR=clone/target {install}")
+        run("rm -r clone")
+        serve_and_use(run, ".cargo/bin/trackyard serve", ".cargo/bin/trackyard")
