@@ -79,6 +79,13 @@ def test_every_family(model, tmp_path):
     assert 0 < divergence(tmp_path / "palette", model) < 0.1
 
 
+@pytest.mark.parametrize(("name", "limit"), [("palette", 0.1), ("astc", 0.1)])
+def test_what_the_first_release_has_stored_still_opens(name, limit):
+    found = divergence(ROOT / "tests/stored" / name)
+    print(found)
+    assert 0 < found < limit
+
+
 def test_saved_q8_needs_no_flag_and_no_original(expected, tmp_path):
     compress(tmp_path / "out", "--format=q8", model=(original := copy_of_tiny(tmp_path)))
     shutil.rmtree(original)

@@ -279,9 +279,12 @@ def test_private_pods_serve_a_proxy_and_retire(node, release, image, cases):
             ids = {it["id"] for role in ["track", "expert"] for it in release.nodes(role)}
             return len(ids - first) == len(first)
 
-        with proxy(release.url, policy) as front, Streams(front.ready().url, cases, 2) as streams:
-            with timed("all nodes retire", streams):
-                streams.wait(are_all_new, "all nodes had retired", 240)
+        with (
+            proxy(release.url, policy) as front,
+            Streams(front.ready().url, cases, 2) as streams,
+            timed("all nodes retire", streams),
+        ):
+            streams.wait(are_all_new, "all nodes had retired", 240)
 
 
 def test_the_plain_manifests_pass_the_api_server(release, tmp_path):

@@ -119,7 +119,9 @@ impl Target for CodedWeights {
                     .collect(),
             )
         };
-        Ok(WeightFormat::ALL.into_iter().zip(0..).filter_map(seed).collect())
+        let formats = WeightFormat::ALL.into_iter().zip(0..);
+        let coded = formats.filter(|(format, _)| *format != WeightFormat::Bf16);
+        coded.map(|it| seed(it).context("a format rounds no floats")).collect()
     }
 
     fn feed(&self, input: &[u8]) -> Result<()> {

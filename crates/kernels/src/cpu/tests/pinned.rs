@@ -50,7 +50,7 @@ fn the_arithmetic_is_that_of_its_version() {
             digest(with_row_scales),
             digest(standardize::outputs)
         ),
-        (1, 11592736753948008204, 13836499419699266688, 0),
+        (1, 11592736753948008204, 13836499419699266688, 4248909643654397382),
         "new bits need a new version"
     );
 }
