@@ -171,13 +171,13 @@ def test_sizes_show_only_the_count_of_tokens(relay, relayed):
 def test_a_track_sends_nothing_to_an_unattested_expert_node(cluster, machine, policy, kind):
     """The router is plain here, so that it has no objection of its own."""
     cluster.etcd()
-    cluster.router(TINY)
+    router = cluster.router(TINY)
     wider = machine.policy(TINY, "--binary", BINARY, "--binary", __file__)
     expert = cluster.node("expert", *([] if kind == "plain" else machine.flags(wider))).ready()
     track = cluster.node("track", *machine.flags(policy))
     track.wait_for_log("unattested" if kind == "plain" else "the policy check failed")
-    assert request(f"{track.url}/readyz")[0] == 503
-    assert expert.metric("expert_calls_total") == 0
+    router.wait_for_log(f"no track reaches {expert.id}")
+    assert not router.status()["ready"] and expert.metric("expert_calls_total") == 0
 
 
 def test_a_cluster_serves_around_an_unattested_node(cluster, machine, policy, expected):
@@ -195,7 +195,7 @@ def test_a_group_takes_no_unattested_member(cluster, machine):
     cluster.etcd()
     router, expert = cluster.router(model, "--tracks=2"), cluster.node("expert")
     track = cluster.node("track", *machine.flags(machine.policy(model)))
-    track.wait_for_log("rank 0")
+    track.wait_for_log("a place in a group")
     stranger = cluster.node("track")
     track.wait_for_log(f"{stranger.id}.*unattested")
     assert not router.status()["ready"] and expert.metric("expert_calls_total") == 0

@@ -79,11 +79,9 @@ def test_every_family(model, tmp_path):
     assert 0 < divergence(tmp_path / "palette", model) < 0.1
 
 
-@pytest.mark.parametrize(("name", "limit"), [("palette", 0.1), ("astc", 0.1)])
-def test_what_the_first_release_has_stored_still_opens(name, limit):
-    found = divergence(ROOT / "tests/stored" / name)
-    print(found)
-    assert 0 < found < limit
+@pytest.mark.parametrize(("name", "kl"), [("palette", 0.0074345), ("astc", 0.0139049)])
+def test_what_the_first_release_has_stored_still_opens(name, kl):
+    assert divergence(ROOT / "tests/stored" / name) == pytest.approx(kl, rel=0.01)
 
 
 def test_saved_q8_needs_no_flag_and_no_original(expected, tmp_path):

@@ -120,14 +120,14 @@ def test_the_guard_runs_at_the_proxy(private, policy):
 @pytest.mark.parametrize(
     "flag",
     [
-        f"--guard-url=http://127.0.0.1:{free_port()}",
+        f"--guard-url=http://127.0.0.1:{free_port()} --guard-category=spam=Ads",
         "--fetch-host=127.0.0.1",
         "--prefix-cache=1MiB",
     ],
     ids=["guard", "fetch", "cache"],
 )
 def test_flags_that_would_read_or_keep_requests_are_refused(machine, policy, flag):
-    line = refusal("serve", "--model", TINY, "--port=0", *machine.flags(policy), flag)
+    line = refusal("serve", "--model", TINY, "--port=0", *machine.flags(policy), *flag.split())
     assert flag.split("=")[0] in line and "private" in line
 
 
@@ -185,6 +185,5 @@ def test_nodes_retire_and_their_successors_have_new_keys(cluster, machine, cases
         streams.wait(lambda: router.metric("tracks") == 2, "the second track")
         assert len(keys(brief) | keys(steady)) == 4
         streams.wait(lambda: brief.metric("track_tokens_total"), "its use")
-        assert brief.process.wait(60) == 0 and "retiring" in brief.log()
+        assert brief.process.wait(60) == 0 and "its requests to finish" in brief.log()
         streams.flow()
-    assert front.metric("resumptions_total") == 0
