@@ -12,6 +12,7 @@ use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, TextMo
 use trackyard_cluster::{AdapterRecord, ModelRecord, Node};
 use trackyard_model::{Adapter, Checkpoint, ModelSpec};
 use trackyard_router::{AdapterOptions, Served, ShardId, TextFiles, check_adapter_name};
+use trackyard_seal::Policy;
 
 use crate::flags::{self, Api};
 use crate::private::read_file;
@@ -42,6 +43,13 @@ pub async fn text_files(checkpoint: &Checkpoint) -> Result<TextFiles> {
     for (path, name) in checkpoint.text_file_names().await? {
         files.insert(name.into(), read_file(&path)?.into());
     }
+    Ok(files)
+}
+
+async fn listed_files(checkpoint: &Checkpoint, policy: &Policy) -> Result<TextFiles> {
+    policy.check_format(checkpoint.spec.weights.name())?;
+    let files = text_files(checkpoint).await?;
+    files.iter().try_for_each(|(name, bytes)| policy.check_file(name, bytes))?;
     Ok(files)
 }
 
@@ -88,7 +96,8 @@ pub struct Front {
 }
 
 impl Front {
-    pub async fn new(api: Api, is_private: bool) -> Result<(Self, Checkpoint)> {
+    pub async fn new(api: Api, policy: Option<&Policy>) -> Result<(Self, Checkpoint)> {
+        let is_private = policy.is_some();
         if is_private {
             check_private(&api)?;
         }
@@ -104,7 +113,10 @@ impl Front {
             spec.context_tokens
         );
         let text = text_model(checkpoint.text_files().await?, spec)?;
-        let text_files = if is_private { Some(text_files(&checkpoint).await?) } else { None };
+        let text_files = match policy {
+            Some(policy) => Some(listed_files(&checkpoint, policy).await?),
+            None => None,
+        };
         let encoding = spec
             .experts
             .values()

@@ -44,7 +44,8 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
     tracing::info!("reading all of {}", checkpoint.source);
     let checksums = Manifest::of(&checkpoint, adapters).await?.to_bytes();
 
-    let model = ModelPolicy { checksums: Digest::of(&checksums), files, adapters: pins };
+    let weights = checkpoint.spec.weights.name().into();
+    let model = ModelPolicy { weights, checksums: Digest::of(&checksums), files, adapters: pins };
     let limits =
         Limits { key_seconds: flags.key_seconds.map(Into::into), guesses: !flags.no_guesses };
     let policy = Policy::new(flags.key.into_iter().collect(), releases, model, limits);

@@ -51,7 +51,7 @@ impl Privacy {
 
 /// What the compute nodes of a private process have in common.
 pub struct Attested {
-    policy: Policy,
+    pub policy: Policy,
     pub manifest: Arc<Manifest>,
     tpm: Tpm,
     measured: (Digest, Digest, Settings),

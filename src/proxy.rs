@@ -4,19 +4,32 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use trackyard_api::{AdapterName, ApiConfig, RequestMetrics, TextModel};
 use trackyard_cluster::AdapterRecord;
 use trackyard_model::{ModelSpec, write_whole};
 use trackyard_proxy::{Router, SealedTracks};
 use trackyard_seal::Policy;
+use trackyard_seal::relay::ServedModel;
 use trackyard_service::{Metrics, Readiness, serve_http, shutdown_signal};
+use trackyard_wire::generation::Failure;
 
 use crate::flags::Proxy;
 use crate::front::{bind_http, fetcher, guard, text_model};
 
 /// Between looks at the router's tracks.
 const PAUSE: Duration = Duration::from_secs(2);
+
+/// The router may start later.
+async fn served_model(router: &Router, readiness: &Readiness) -> Result<ServedModel> {
+    loop {
+        match router.model().await {
+            Err(Failure::Interrupted(cause)) => readiness.wait_for(format!("the router: {cause}")),
+            result => return Ok(result?),
+        }
+        tokio::time::sleep(PAUSE).await;
+    }
+}
 
 /// From the router, and only as the policy has them. Also returns the model's context.
 async fn load_text(router: &Router, policy: &Policy) -> Result<(TextModel, usize)> {
@@ -54,7 +67,11 @@ pub async fn run(flags: Proxy) -> Result<()> {
     let (guard, fetcher) = (guard(flags.guard)?, fetcher(&flags.fetch_host)?);
     let listener = bind_http((flags.host, flags.port).into()).await?;
     let router = Router::new(flags.server.base(), flags.server.api_key.clone())?;
-    let served = router.model().await?;
+    let id = format!("proxy-{:08x}", rand::random::<u32>());
+    let (readiness, metrics) = (Readiness::new(&id), Metrics::new(&Default::default(), &id));
+    let served = served_model(&router, &readiness).await?;
+    let is_taken = policy.model.adapters.contains_key(&served.name);
+    ensure!(!is_taken, "the router gives its model the name of an adapter in the policy");
     let (text, context_tokens) = load_text(&router, &policy).await?;
     let adapters = policy.model.adapters.iter().map(|(name, pin)| AdapterName {
         name: name.clone(),
@@ -65,8 +82,6 @@ pub async fn run(flags: Proxy) -> Result<()> {
     let context_tokens = context_tokens.min(served.context_tokens);
     let tracks = Arc::new(SealedTracks::new(router, policy, adapters, context_tokens, wait));
 
-    let id = format!("proxy-{:08x}", rand::random::<u32>());
-    let (readiness, metrics) = (Readiness::new(&id), Metrics::new(&Default::default(), &id));
     verify(&tracks, &readiness).await?;
     let requests = Arc::new(RequestMetrics::new(&metrics, &served.name, false)?);
     let (model_name, api_key) = (served.name, flags.server.api_key);

@@ -228,11 +228,11 @@ pub async fn router(flags: flags::Router) -> Result<()> {
         if api.revision.is_none() && !flags.replace_model && !Path::new(&api.model).is_dir() {
             api.revision = served_commit(cluster.clone(), &api.model, start_wait).await;
         }
-        Front::new(api, is_private).await
+        Front::new(api, policy.as_ref()).await
     };
     // As a container's first process, it would not end on a signal that it does not handle.
     let mut options = flags.membership.options(Role::Router, credentials)?;
-    options.endpoint.attestor = policy.map(|policy| Arc::new(policy) as _);
+    options.endpoint.attestor = policy.clone().map(|policy| Arc::new(policy) as _);
     let Some(front) = options.shutdown.run_until_cancelled(front).await else { return Ok(()) };
     let (mut front, _) = front?;
     front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
@@ -264,7 +264,7 @@ pub async fn serve_until(
     let attested = flags.attestation.enter(Some(&flags.scheduling), None)?;
     let machine = flags.compute.open_machine(flags.expert_device)?;
     let vllm_metrics = flags.api.vllm_metrics;
-    let (front, checkpoint) = Front::new(flags.api, attested.is_some()).await?;
+    let (front, checkpoint) = Front::new(flags.api, attested.as_ref().map(|it| &it.policy)).await?;
     let (compute, spec) = (flags.compute, &checkpoint.spec);
     machine.check_room(spec)?;
     let (memory_bytes, apart) = (machine.memory_bytes, machine.experts.is_some());

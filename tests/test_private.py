@@ -131,6 +131,22 @@ def test_flags_that_would_read_or_keep_requests_are_refused(machine, policy, fla
     assert flag.split("=")[0] in line and "private" in line
 
 
+@pytest.mark.parametrize(
+    ("role", "flag", "named"),
+    [
+        ("track", "--sync=nccl", "--sync"),
+        ("expert", "--cache-dir=shards", "--cache-dir"),
+        ("router", f"--model={TINY} --port=0 --weights=q4", "the weights check failed"),
+        ("router", f"--model={FIXTURES / 'llama-f32'} --port=0", "the file check failed"),
+    ],
+    ids=["nccl", "cache", "format", "model"],
+)
+def test_a_role_refuses_what_is_not_private(cluster, machine, policy, role, flag, named):
+    cluster.etcd()
+    joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir, *machine.flags(policy)[:2])
+    assert named in refusal(role, *joining, *flag.split())
+
+
 def test_half_of_the_set_up_is_named(machine, policy, tiny, tmp_path):
     serving = ("serve", "--model", TINY, "--port=0")
     assert "needs --policy" in refusal(*serving, "--private")
@@ -163,6 +179,22 @@ def test_streams_outlive_an_expert_node_and_a_track(cluster, machine, policy, ti
         experts[0].kill()
         track.kill()
         cluster.node("track", "--threads=1", *flags)
+    assert front.metric("resumptions_total") > 0
+
+
+def test_streams_outlive_a_frozen_and_a_killed_router(cluster, machine, policy, tiny):
+    cases = undisturbed(tiny, [{"prompt": [1], "max_tokens": 4000, "seed": 1}])
+    flags, port = machine.flags(policy), free_port()
+    front = cluster.enter_context(proxy(f"127.0.0.1:{port}", policy))
+    front.wait_for_log("waiting for the router")
+    cluster.etcd(), cluster.node("track", *flags), cluster.node("expert", *flags)
+    starting = ("router", "--model", TINY, f"--port={port}", "--start-wait=30", *flags[:-1])
+    router = cluster.node(*starting)
+    with Streams(front.ready().url, cases, count=1):
+        with router.frozen():
+            front.wait_for_log("the answer was cut off")
+            router.kill()
+        cluster.node(*starting)
     assert front.metric("resumptions_total") > 0
 
 

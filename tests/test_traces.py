@@ -1,4 +1,4 @@
-"""What a request leaves behind in private mode. Plain mode shows that each search can find."""
+"""What a request leaves behind in private mode. Plain mode is the control."""
 
 import os
 import re
@@ -84,6 +84,10 @@ def places_with_marker(machine, policy):
         places |= {str(it): it.read_bytes() for it in folder.rglob("*") if it.is_file()}
         places |= {key: key.encode() + value for key, value in cluster.etcd_contents().items()}
         places |= images | {"packets": packets.read_bytes(), "the track's memory": memory(track)}
+        assert all(b"TRACE" in places[f"{name}'s log"] for name in nodes)
+        # What is no secret is found: in a log, in metrics, in etcd and in its files.
+        found = " ".join(name for name, data in places.items() if track.id.encode() in data)
+        assert all(it in found for it in ["'s log", "'s metrics", "/trackyard/", ".wal"])
         return {name for name, data in places.items() if has_marker(data)}
 
 
@@ -163,3 +167,28 @@ def test_requests_share_no_cache_and_show_in_no_count_of_experts(private, tiny):
         return usage.prompt_tokens_details.cached_tokens, node.metric("expert_tokens_total")
 
     assert seen(*private) == (0, 0) and all(seen(tiny, tiny))
+
+
+def test_a_request_moves_no_counter_that_follows_the_gate(machine, policy):
+    def gains(node, front, prompt):
+        def counters():
+            lines = request(f"{node.url}/metrics")[1].splitlines()
+            pairs = (
+                it.rsplit(" ", 1)
+                for it in lines
+                if re.match(r"trackyard_(expert|dispatch|link|layer)\w*_total", it)
+            )
+            return {name: float(value) for name, value in pairs if "retries" not in name}
+
+        before = counters()
+        complete(front, prompt, temperature=0, max_tokens=8)
+        return {
+            name.split("{")[0] for name, value in counters().items() if value != before.get(name, 0)
+        }
+
+    with serve(TINY, "--expert-nodes=3") as plain:
+        assert {"trackyard_expert_calls_total", "trackyard_link_sent_bytes_total"} < gains(
+            plain.ready(), plain, "yes"
+        )
+    with machine.serving(TINY, policy, "--expert-nodes=3") as both:
+        assert gains(*both, "yes") == set()

@@ -12,12 +12,15 @@ use trackyard_wire::control::Load;
 const IDLE_AFTER: Duration = Duration::from_secs(1);
 /// Tracks give a call up after half of this.
 const WEDGED_AFTER: Duration = Duration::from_secs(120);
+/// Coarse metrics show its time in such steps, which still do for autoscaling.
+const COARSE_BUSY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct State {
     running_since: Option<Instant>,
     last_ended: Option<Instant>,
     work: f64,
+    unshown: Duration,
 }
 
 pub(crate) struct Activity {
@@ -35,8 +38,9 @@ impl Activity {
             state: Mutex::default(),
             is_coarse: metrics.is_coarse,
             pairs: metrics.counter("expert_pairs_total", "Pairs of token and expert run")?,
-            calls: metrics.counter("expert_calls_total", "Dispatches answered")?,
+            calls: metrics.exact().counter("expert_calls_total", "Dispatches answered")?,
             merged_calls: metrics
+                .exact()
                 .counter("expert_merged_calls_total", "Those run along with an earlier one")?,
             busy: metrics.seconds("expert_busy_seconds_total", "Time spent on dispatches")?,
         })
@@ -47,7 +51,10 @@ impl Activity {
         let result = call();
         let mut state = self.state.lock();
         (state.running_since, state.last_ended) = (None, Some(Instant::now()));
-        self.busy.inc_by(start.elapsed().as_secs_f64());
+        state.unshown += start.elapsed();
+        if !self.is_coarse || state.unshown >= COARSE_BUSY {
+            self.busy.inc_by(std::mem::take(&mut state.unshown).as_secs_f64());
+        }
         result
     }
 

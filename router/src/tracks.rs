@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use trackyard_api::{AdapterName, Backend, EventStream};
 use trackyard_cluster::{Member, Peer, Role};
-use trackyard_seal::relay::Track;
+use trackyard_seal::relay::{FILLER, FILLER_AFTER, Track};
 use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Spellings};
 
@@ -188,8 +188,11 @@ impl Tracks {
             return Err(lost(id, OUT_OF_TURN));
         };
         let rest = stream::unfold(running, |mut running| async {
-            let Ok(Report::Sealed(chunk)) = running.next().await else { return None };
-            Some((chunk, running))
+            match tokio::time::timeout(FILLER_AFTER, running.next()).await {
+                Ok(Ok(Report::Sealed(chunk))) => Some((chunk, running)),
+                Ok(_) => None,
+                Err(_) => Some((Bytes::from_static(&FILLER), running)),
+            }
         });
         Ok(stream::iter([first]).chain(rest))
     }

@@ -41,6 +41,10 @@ impl Grammars {
         self.known.lock().iter().find(|it| it.0 == grammar.spellings).map(|it| it.1.clone())
     }
 
+    pub fn has_spellings(&self) -> bool {
+        !self.known.lock().is_empty()
+    }
+
     pub fn can_read(&self, grammar: &Grammar) -> bool {
         self.slot(grammar).is_some()
     }

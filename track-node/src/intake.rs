@@ -142,7 +142,12 @@ impl Intake {
                 return channel.send(&Report::Event(Event::Failed(failure))).await.map(|_| None);
             }
         };
-        if generation.grammar.as_ref().is_some_and(|grammar| !self.grammars.can_read(grammar)) {
+        let needs_spellings = match writer {
+            // The router sees the question, which so must not depend on the request.
+            Some(_) => !self.grammars.has_spellings(),
+            None => generation.grammar.as_ref().is_some_and(|it| !self.grammars.can_read(it)),
+        };
+        if needs_spellings {
             channel.send(&Report::NeedsSpellings).await?;
             let Order::Spell(spellings) = channel.expect().await? else {
                 return Err(Error::Malformed("an order out of turn".into()));

@@ -28,8 +28,10 @@ impl DispatchMetrics {
                 "dispatch_retries_total",
                 "Calls made for others that failed or were late",
             )?,
-            sent_bytes: metrics.counter("dispatch_sent_bytes_total", "Bytes of calls")?,
-            received_bytes: metrics.counter("dispatch_received_bytes_total", "Bytes of sums")?,
+            sent_bytes: metrics.exact().counter("dispatch_sent_bytes_total", "Bytes of calls")?,
+            received_bytes: metrics
+                .exact()
+                .counter("dispatch_received_bytes_total", "Bytes of sums")?,
         })
     }
 }

@@ -46,7 +46,7 @@ impl Node {
 
         for (name, help, value) in LINK_METRICS {
             let links = self.token_links.clone();
-            metrics.scraped(name, help, ["peer"], move || {
+            metrics.exact().scraped(name, help, ["peer"], move || {
                 links.lock().iter().map(|(id, link)| ([id.clone()], value(link.counts()))).collect()
             })?;
         }

@@ -25,7 +25,7 @@ fn policy() -> String {
         "version": 1,
         "keys": [format!("tpm2:04{digest}{digest}:{digest}")],
         "releases": [{"binary": digest}],
-        "model": {"checksums": digest, "files": {"config.json": digest}, "adapters": {"a": "1f"}},
+        "model": {"weights": "q8", "checksums": digest, "files": {"a": digest}, "adapters": {}},
         "limits": {"key_seconds": 60, "guesses": true},
     });
     policy.to_string()

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use bytes::BytesMut;
 use futures::{StreamExt, stream};
 use reqwest::Response;
+use tokio::time::timeout;
 use trackyard_api::EventStream;
+use trackyard_seal::relay::{FILLER, FILLER_AFTER};
 use trackyard_seal::{AnswerReader, CHUNK_BYTES};
 use trackyard_wire::generation::{Event, Failure, Report};
 
@@ -22,17 +24,27 @@ impl Answer {
         Self { response, reader, buffer: BytesMut::new(), _ticket: ticket }
     }
 
-    pub async fn next(&mut self) -> Result<Report, Failure> {
-        while self.buffer.len() < CHUNK_BYTES {
-            // A lost node looks the same. Either way, the rest is asked for again.
-            let Ok(Some(bytes)) = self.response.chunk().await else {
-                let cause = "the end check failed: the answer was cut off";
-                tracing::warn!("{cause}");
-                return Err(Failure::Interrupted(cause.into()));
-            };
-            self.buffer.extend_from_slice(&bytes);
+    async fn next_chunk(&mut self) -> Option<BytesMut> {
+        loop {
+            while self.buffer.len() < CHUNK_BYTES {
+                let bytes = timeout(5 * FILLER_AFTER, self.response.chunk()).await.ok()?.ok()??;
+                self.buffer.extend_from_slice(&bytes);
+            }
+            let chunk = self.buffer.split_to(CHUNK_BYTES);
+            if chunk[..] != FILLER {
+                return Some(chunk);
+            }
         }
-        self.reader.open(&mut self.buffer.split_to(CHUNK_BYTES)).map_err(|cause| {
+    }
+
+    pub async fn next(&mut self) -> Result<Report, Failure> {
+        // A lost node looks the same. Either way, the rest is asked for again.
+        let Some(mut chunk) = self.next_chunk().await else {
+            let cause = "the end check failed: the answer was cut off";
+            tracing::warn!("{cause}");
+            return Err(Failure::Interrupted(cause.into()));
+        };
+        self.reader.open(&mut chunk).map_err(|cause| {
             tracing::warn!("{cause}");
             Failure::Unavailable(cause.to_string())
         })

@@ -1,6 +1,6 @@
 //! The front end's backend on a user's machine: it verifies tracks, and seals requests to them.
 //!
-//! The router is not trusted. All that it can do here is to withhold service.
+//! The router is not trusted. It can withhold service or understate the context, and no more.
 
 mod answer;
 mod router;

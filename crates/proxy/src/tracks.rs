@@ -23,8 +23,8 @@ use crate::router::LONG_LIMIT;
 const QUOTE_LIFETIME: Duration = Duration::from_secs(300);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// A track's key, while it is trusted. Each sequence on the track holds this, so its count is a load.
-type Known = Arc<tokio::sync::Mutex<Option<Recipient>>>;
+/// A track's key or its refusal. Each sequence on the track holds this, so its count is a load.
+type Known = Arc<tokio::sync::Mutex<Option<Result<Recipient, Failure>>>>;
 
 pub struct SealedTracks {
     router: Router,
@@ -59,14 +59,19 @@ impl SealedTracks {
 
     async fn verify(&self, id: &str, known: &Known) -> Result<Recipient, Failure> {
         let mut known = known.lock().await;
-        if let Some(recipient) = known.as_ref().filter(|it| it.age() < QUOTE_LIFETIME) {
+        if let Some(Ok(recipient)) = &*known
+            && recipient.age() < QUOTE_LIFETIME
+        {
             return Ok(recipient.clone());
         }
         let nonce = rand::random();
         let claims = self.policy.verify(&self.router.evidence(id, nonce).await?, nonce);
-        let claims =
-            claims.map_err(|cause| Failure::Unavailable(format!("{id} is refused: {cause}")))?;
-        Ok(known.insert(Recipient::of(claims)).clone())
+        let refusal = |cause| Failure::Unavailable(format!("{id} is refused: {cause}"));
+        let verdict = claims.map(Recipient::of).map_err(refusal);
+        if let (Err(refusal), None | Some(Ok(_))) = (&verdict, &*known) {
+            tracing::warn!("{refusal}");
+        }
+        known.insert(verdict).clone()
     }
 
     /// A verdict for each track that the router lists, so that no request has to wait for one.
@@ -155,8 +160,11 @@ impl Backend for SealedTracks {
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
         let deadline = Instant::now() + self.wait;
         loop {
-            let tracks = self.list(true).await?;
-            match try_join_all(generations.iter().map(|it| self.place(it, tracks.clone()))).await {
+            let start = async {
+                let tracks = self.list(true).await?;
+                try_join_all(generations.iter().map(|it| self.place(it, tracks.clone()))).await
+            };
+            match start.await {
                 Err(Failure::Interrupted(_)) if Instant::now() < deadline => {
                     sleep(RETRY_PAUSE).await
                 }

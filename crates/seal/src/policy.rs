@@ -41,6 +41,8 @@ pub struct Release {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelPolicy {
+    /// Their format.
+    pub weights: String,
     /// Of the file with the weight format, and the checksums of the weights and the adapters.
     pub checksums: Digest,
     /// What a proxy reads: the config, the tokenizer, the template and their settings.
@@ -144,6 +146,14 @@ impl Policy {
             );
             ensure!(settings.key_seconds.is_some_and(|it| it <= most), failed("settings", cause));
         }
+        Ok(())
+    }
+
+    /// For a router, which would otherwise have all compute nodes fail this check.
+    pub fn check_format(&self, weights: &str) -> Result<()> {
+        let cause =
+            format!("they are served in {weights}, and the policy has {}", self.model.weights);
+        ensure!(weights == self.model.weights, failed("weights", cause));
         Ok(())
     }
 

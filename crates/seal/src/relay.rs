@@ -1,9 +1,14 @@
-//! What a private router tells a proxy in the clear. The proxy relies on none of it.
+//! What a private router tells a proxy in the clear. Secrecy depends on none of it.
+
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 /// A change to these routes needs a new number.
 pub const ROUTES: &str = "/v1/private";
+/// A track may be silent for long. So after this time a router sends [`FILLER`], to show that it lives.
+pub const FILLER_AFTER: Duration = Duration::from_secs(2);
+pub static FILLER: [u8; crate::CHUNK_BYTES] = [0; _];
 
 #[derive(Serialize, Deserialize)]
 pub struct ServedModel {

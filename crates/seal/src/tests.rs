@@ -1,4 +1,4 @@
-//! Real quotes, and another implementation of HPKE, are in tests/test_private.py.
+//! Real quotes, and another implementation of HPKE, are in tests/test_attestation.py.
 
 use trackyard_wire::generation::{
     Event, Failure, Generation, MAX_TOP_LOGPROBS, Report, ScoredToken,
@@ -66,7 +66,7 @@ fn sizes_say_little_of_a_prompt_and_nothing_of_a_report() {
 /// Every later release must read this, and give it the same digest.
 const POLICY: &str = concat!(
     r#"{"version":1,"keys":["tpm2:04KKKK:DD"],"releases":[{"binary":"DD"}],"#,
-    r#""model":{"checksums":"DD","files":{"tokenizer.json":"DD"},"adapters":{"a":"abc"}},"#,
+    r#""model":{"weights":"q8","checksums":"DD","files":{"tokenizer.json":"DD"},"adapters":{"a":"abc"}},"#,
     r#""limits":{"key_seconds":60,"guesses":false}}"#
 );
 

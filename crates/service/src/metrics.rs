@@ -43,6 +43,12 @@ impl Metrics {
         Self { second_prefix, ..self }
     }
 
+    /// For series that follow a request's choice of experts exactly. Coarse metrics leave them out.
+    pub fn exact(&self) -> Self {
+        let registry = if self.is_coarse { Registry::new() } else { self.registry.clone() };
+        Self { registry, ..self.clone() }
+    }
+
     pub fn registry(&self) -> &Registry {
         &self.registry
     }
