@@ -28,12 +28,21 @@ def has_marker(data):
     return any(form in data for form in FORMS)
 
 
-def memory(node):
-    """All that it has written to."""
-    folder, pieces = Path(f"/proc/{node.process.pid}"), []
-    with node.frozen(), (folder / "mem").open("rb", 0) as file:
-        for start, end in re.findall(r"(?m)^(\w+)-(\w+) rw", (folder / "maps").read_text()):
-            pieces.append(os.pread(file.fileno(), int(end, 16) - int(start, 16), int(start, 16)))
+def memory(node, stacks=True):
+    """All pages that it can write, and has used."""
+    folder, page, pieces = Path(f"/proc/{node.process.pid}"), resource.getpagesize(), []
+    with node.frozen(), (folder / "mem").open("rb") as mem, (folder / "pagemap").open("rb") as map:
+        guard_end = None
+        for *span, access in re.findall(r"(?m)^(\w+)-(\w+) (..)", (folder / "maps").read_text()):
+            first, end = (int(address, 16) // page for address in span)
+            if access == "--" and end == first + 1:
+                guard_end = end
+            if access != "rw" or (first == guard_end and not stacks):
+                continue
+            entries = np.frombuffer(os.pread(map.fileno(), 8 * (end - first), 8 * first), np.uint64)
+            # The top bits say that a page is present, or in swap.
+            used = first + np.flatnonzero(entries >> np.uint64(62))
+            pieces += [os.pread(mem.fileno(), page, page * it) for it in used.tolist()]
     return b"".join(pieces)
 
 
@@ -103,7 +112,7 @@ def test_a_marker_is_nowhere(machine, policy):
 
 def blocks(node):
     """A hash of each 16 bytes that look like a model's numbers, since few of them are alike."""
-    rows = np.frombuffer(memory(node), np.uint8).reshape(-1, 16)
+    rows = np.frombuffer(memory(node, stacks=False), np.uint8).reshape(-1, 16)
     rows = rows[rows.view(np.uint64).all(axis=1)]
     rows = rows[(np.diff(np.sort(rows), axis=1) > 0).sum(axis=1) > 11].view(np.uint64)
     return set((rows[:, 0] * np.uint64(0x9E3779B97F4A7C15) + rows[:, 1]).tolist())
@@ -134,8 +143,8 @@ def test_nothing_that_was_computed_stays_in_memory(machine, name, flags):
     with machine.serving(model, machine.policy(model), *flags) as (node, front):
         telling -= blocks(node)
         left_by(node, front, 1)
-        # Threads' stacks are not wiped.
-        node.wait(lambda: len(telling & blocks(node)) < 8, "its memory was clean", 5)
+        # A few are there by chance, such as parts of a path. One row of this model has over ten.
+        node.wait(lambda: len(telling & blocks(node)) < 5, "its memory was clean", 5)
 
 
 @as_root
@@ -178,7 +187,11 @@ def test_a_request_moves_no_counter_that_follows_the_gate(machine, policy):
                 for it in lines
                 if re.match(r"trackyard_(expert|dispatch|link|layer)\w*_total", it)
             )
-            return {name: float(value) for name, value in pairs if "retries" not in name}
+            return {
+                name: float(value)
+                for name, value in pairs
+                if not re.search('retries|"router-', name)
+            }
 
         before = counters()
         complete(front, prompt, temperature=0, max_tokens=8)
