@@ -19,4 +19,4 @@ fn prepare() -> Result<Box<dyn Target>> {
 
 static TARGET: LazyLock<Box<dyn Target>> = LazyLock::new(|| prepare().expect("a target"));
 
-libfuzzer_sys::fuzz_target!(init: LazyLock::force(&TARGET), |input: &[u8]| _ = TARGET.feed(input));
+libfuzzer_sys::fuzz_target!(init: LazyLock::force(&TARGET), |input: &[u8]| drop(TARGET.feed(input)));
