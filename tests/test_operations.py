@@ -117,7 +117,7 @@ def test_another_client_of_the_same_authority_is_no_peer(cluster, tmp_path):
     track = cluster.node("track")
     theirs = issue(tmp_path / "shared", tmp_path / "theirs", name="other.example")
     router = cluster.node("router", "--model", TINY, "--port=0", tls_dir=theirs)
-    track.wait_for_log("its certificate is not for node.trackyard.internal")
+    track.wait_for_log('no link with.*not valid for name "node.trackyard.internal"')
     assert router.metric("tracks") == 0
 
 

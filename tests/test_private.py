@@ -213,7 +213,7 @@ def test_nodes_retire_and_their_successors_have_new_keys(cluster, machine, cases
         return {claims["hpke_key"], claims["tls_key"]}
 
     with Streams(front.url, cases) as streams:
-        brief = cluster.node("track", "--threads=1", *flags, "--retire-after=5")
+        brief = cluster.node("track", "--threads=1", *flags, "--retire-after=8")
         streams.wait(lambda: router.metric("tracks") == 2, "the second track")
         assert len(keys(brief) | keys(steady)) == 4
         streams.wait(lambda: brief.metric("track_tokens_total"), "its use")
