@@ -174,7 +174,8 @@ def test_another_request_is_answered_while_an_image_is_encoded(smolvlm):
     seconds, tiles = (smolvlm.metric(f"encoder_{name}_total") for name in ["seconds", "tiles"])
     with ask(smolvlm, noise(500, 500), stream=True):
         smolvlm.wait(lambda: smolvlm.metric("encoder_seconds_total") > seconds, "it had begun")
-        assert ask(smolvlm, "Hello", max_tokens=3).usage.completion_tokens == 3
+        reply = ask(smolvlm, "Hello", max_tokens=3, extra_body={"ignore_eos": True})
+        assert reply.usage.completion_tokens == 3
         assert smolvlm.metric("encoder_tiles_total") - tiles < 17
     smolvlm.wait(lambda: smolvlm.metric("sequences_running") == 0, "it was cancelled")
     assert smolvlm.metric("encoder_tiles_total") - tiles < 17
