@@ -18,8 +18,8 @@ use crate::group::{Current, Order, Session};
 use crate::intake::Arrival;
 use crate::metrics::TrackMetrics;
 use crate::request::Request;
+use crate::room::Room;
 use crate::scheduler::{Chunk, Index, Pace, Scheduler, Sequence};
-use crate::startup::Room;
 use crate::tiles::HeldTile;
 
 /// The encoder gets this part of the pause limit after each step, beside the step's half.

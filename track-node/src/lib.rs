@@ -15,6 +15,7 @@ mod metrics;
 mod paging;
 mod request;
 mod roles;
+mod room;
 mod scheduler;
 mod solo;
 mod startup;

@@ -17,7 +17,7 @@ use crate::forward::Forward;
 use crate::group::{Current, Follower, keep_group};
 use crate::intake::{Intake, look_up};
 use crate::metrics::TrackMetrics;
-use crate::startup::Room;
+use crate::room::Room;
 
 /// How often a draining follower looks whether its lead has let it go.
 const DRAIN_PAUSE: Duration = Duration::from_millis(50);

@@ -13,7 +13,7 @@ use crate::engine::Engine;
 use crate::group::{Current, Seat, Session};
 use crate::intake::Arrival;
 use crate::request::{Limits, Request};
-use crate::startup::Room;
+use crate::room::Room;
 use crate::tiles::TileStore;
 use crate::{ExpertsAt, Options};
 

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use trackyard_wire::generation::Failure;
+use trackyard_wire::generation::{Failure, Generation};
 
-use super::Delta;
+use super::{Delta, Runner};
 use crate::guard::{Guard, Subject};
 use crate::metrics::RequestMetrics;
 use crate::text::{Decoder, Vocabulary};
@@ -14,7 +14,7 @@ use crate::text::{Decoder, Vocabulary};
 const BATCH_BYTES: [usize; 2] = [200, 2000];
 
 /// With a line break for each special token.
-pub fn prompt_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
+fn prompt_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
     let (mut decoder, mut text) = (Decoder::default(), String::new());
     for &id in tokens {
         match vocabulary.is_special(id) {
@@ -23,6 +23,32 @@ pub fn prompt_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
         }
     }
     text
+}
+
+impl Runner {
+    /// For each generation, the check of its answer. `None` if the guard blocks a prompt.
+    pub(super) async fn checks(
+        &self,
+        generations: &[Generation],
+        is_streamed: bool,
+    ) -> Result<Option<Vec<Check>>, Failure> {
+        let (Some(guard), mut checks) = (&self.guard, Vec::new()) else {
+            return Ok(Some(Vec::new()));
+        };
+        for choices in generations.chunk_by(|a, b| a.prompt == b.prompt) {
+            let text: Arc<str> = prompt_text(&choices[0].prompt, &self.text.vocabulary).into();
+            if guard
+                .blocks(Subject { text: &text, passed_bytes: 0, prompt: None }, &self.metrics)
+                .await?
+            {
+                return Ok(None);
+            }
+            let check =
+                |_| Check::new(guard.clone(), self.metrics.clone(), text.clone(), is_streamed);
+            checks.extend(choices.iter().map(check));
+        }
+        Ok(Some(checks))
+    }
 }
 
 pub struct Check {

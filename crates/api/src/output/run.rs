@@ -5,14 +5,14 @@ use std::sync::Arc;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio::time::Instant;
-use trackyard_wire::generation::{Failure, Generation};
+use trackyard_wire::generation::Failure;
 
-use super::check::{Check, prompt_text};
+use super::check::Check;
 use super::progress::Progress;
 use super::resume::Resumable;
 use super::{Choice, Delta, EndReason};
 use crate::backend::Backend;
-use crate::guard::{Guard, Subject};
+use crate::guard::Guard;
 use crate::metrics::RequestMetrics;
 use crate::request::{Delivery, ValidRequest};
 use crate::text::TextModel;
@@ -29,30 +29,6 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// For each generation, the check of its answer. `None` if the guard blocks a prompt.
-    async fn checks(
-        &self,
-        generations: &[Generation],
-        is_streamed: bool,
-    ) -> Result<Option<Vec<Check>>, Failure> {
-        let (Some(guard), mut checks) = (&self.guard, Vec::new()) else {
-            return Ok(Some(Vec::new()));
-        };
-        for choices in generations.chunk_by(|a, b| a.prompt == b.prompt) {
-            let text: Arc<str> = prompt_text(&choices[0].prompt, &self.text.vocabulary).into();
-            if guard
-                .blocks(Subject { text: &text, passed_bytes: 0, prompt: None }, &self.metrics)
-                .await?
-            {
-                return Ok(None);
-            }
-            let check =
-                |_| Check::new(guard.clone(), self.metrics.clone(), text.clone(), is_streamed);
-            checks.extend(choices.iter().map(check));
-        }
-        Ok(Some(checks))
-    }
-
     pub async fn start(
         &self,
         request: ValidRequest,
