@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
 use std::io::Write;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use tokio::runtime::Handle;
 
 use crate::hub::Snapshot;
 use crate::manifest::FileSums;
-use crate::{Error, Result};
+use crate::{Error, Result, progress};
 
 #[derive(Clone)]
 pub(crate) struct Remote {
@@ -58,6 +59,7 @@ impl Remote {
         let range = start..start.saturating_add(len as u64);
         let path = self.snapshot.ranges_of(&self.name).join(format!("{start}-{}", range.end));
         if let Some(bytes) = std::fs::read(&path).ok().filter(|bytes| bytes.len() == len) {
+            progress::advance(len as u64);
             return Ok(bytes);
         }
         let bytes = self.runtime.block_on(self.snapshot.read_range(&self.name, range))?;
@@ -83,23 +85,45 @@ impl WeightsFile {
         Ok(metadata.map_err(|cause| Error::file(&self.path, cause))?.map(|found| found.len()))
     }
 
-    /// It blocks, so it must not run on the network thread.
     pub fn read(&self, start: u64, len: usize) -> Result<Vec<u8>> {
-        let Some(sums) = &self.sums else { return self.read_unchecked(start, len) };
-        let refusal = |cause| Error::file(&self.path, cause);
-        let cover = sums.cover(start..start.saturating_add(len as u64)).map_err(refusal)?;
-        let bytes = self.read_unchecked(cover.start, (cover.end - cover.start) as usize)?;
-        sums.check(cover.start, &bytes).map_err(refusal)?;
-        Ok(bytes[(start - cover.start) as usize..][..len].into())
+        let range = start..start.saturating_add(len as u64);
+        Ok(self.read_ranges(&[range])?.remove(0))
     }
 
-    fn read_unchecked(&self, start: u64, len: usize) -> Result<Vec<u8>> {
-        if let Some(remote) = self.remote() {
-            return remote.read(start, len);
-        }
-        let mut bytes = vec![0; len];
-        let read = File::open(&self.path).and_then(|file| file.read_exact_at(&mut bytes, start));
-        read.map_err(|cause| Error::file(&self.path, cause))?;
-        Ok(bytes)
+    /// It blocks, so it must not run on the network thread.
+    pub fn read_ranges(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
+        let Some(sums) = &self.sums else { return self.read_unchecked(ranges) };
+        let refusal = |cause| Error::file(&self.path, cause);
+        let covers = ranges.iter().map(|range| sums.cover(range.clone()).map_err(refusal));
+        let covers = covers.collect::<Result<Vec<_>>>()?;
+        let checked = |((range, cover), bytes): ((&Range<u64>, &Range<u64>), Vec<u8>)| {
+            sums.check(cover.start, &bytes).map_err(refusal)?;
+            Ok(bytes[within(range, cover)].into())
+        };
+        ranges.iter().zip(&covers).zip(self.read_unchecked(&covers)?).map(checked).collect()
     }
+
+    fn read_unchecked(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
+        if let Some(remote) = self.remote() {
+            return ranges.iter().map(|it| remote.read(it.start, length(it))).collect();
+        }
+        let read = |file: &File, range: &Range<u64>| {
+            let mut bytes = vec![0; length(range)];
+            file.read_exact_at(&mut bytes, range.start)?;
+            progress::advance(bytes.len() as u64);
+            Ok(bytes)
+        };
+        File::open(&self.path)
+            .and_then(|file| ranges.iter().map(|range| read(&file, range)).collect())
+            .map_err(|cause| Error::file(&self.path, cause))
+    }
+}
+
+pub(crate) fn length(range: &Range<u64>) -> usize {
+    (range.end - range.start) as usize
+}
+
+/// Where `inner` lies among the bytes of `outer`.
+pub(crate) fn within(inner: &Range<u64>, outer: &Range<u64>) -> Range<usize> {
+    (inner.start - outer.start) as usize..(inner.end - outer.start) as usize
 }

@@ -15,7 +15,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use tokio::time::timeout;
 
 use crate::tensors::{INDEX_FILE, SINGLE_FILE, indexed_files};
-use crate::{Error, Result};
+use crate::{Error, Result, progress};
 
 /// The client has no timeout of its own, so a download that gains nothing for this long is ended.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
@@ -34,6 +34,13 @@ pub(crate) const OPTIONAL_TEXT_FILES: [&str; 8] = [
 
 struct Bar(ProgressBar);
 
+impl Bar {
+    fn reach(&self, bytes: u64) {
+        progress::advance(bytes.saturating_sub(self.0.position()));
+        self.0.set_position(bytes);
+    }
+}
+
 impl ProgressHandler for Bar {
     fn on_progress(&self, event: &ProgressEvent) {
         let ProgressEvent::Download(event) = event else { return };
@@ -46,10 +53,10 @@ impl ProgressHandler for Bar {
                 }
             }
             DownloadEvent::Progress { files } => {
-                files.iter().for_each(|file| self.0.set_position(file.bytes_completed));
+                files.iter().for_each(|file| self.reach(file.bytes_completed));
             }
             DownloadEvent::AggregateProgress { bytes_completed, .. } => {
-                self.0.set_position(*bytes_completed);
+                self.reach(*bytes_completed);
             }
             DownloadEvent::Complete => {}
         }
@@ -149,6 +156,7 @@ impl Snapshot {
         while bytes.len() <= length {
             let piece = timeout(STALL_LIMIT, body.try_next()).await.map_err(stalled)?;
             let Some(piece) = piece.map_err(|cause| failed(&cause))? else { break };
+            progress::advance(piece.len() as u64);
             bytes.extend_from_slice(&piece);
         }
         let wrong = format!("the hub did not answer with the {length} bytes of a range");

@@ -2,6 +2,7 @@
 
 mod adapter;
 mod compressed;
+mod digest;
 mod encoder;
 mod error;
 mod families;
@@ -10,6 +11,7 @@ mod hub;
 mod manifest;
 mod model;
 mod outline;
+mod progress;
 mod random;
 mod sizes;
 mod slice;
@@ -22,12 +24,14 @@ mod weights;
 
 pub use adapter::{Adapter, Target};
 pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_index};
+pub use digest::Digest;
 pub use encoder::{EncoderLayerSpec, EncoderSpec};
 pub use error::{Error, Result};
 pub use file::{UNFINISHED_PREFIX, write_whole};
 pub use manifest::Manifest;
 pub use model::Model;
 pub use outline::outline;
+pub use progress::weights_progress;
 pub use random::random_tensor;
 pub use slice::Slice;
 pub use source::{Checkpoint, Fetch};

@@ -6,7 +6,8 @@ use std::ops::Range;
 use safetensors::Dtype as Type;
 use trackyard_kernels::{BLOCK, Dtype, Tensor};
 
-use crate::tensors::{Location, Tensors};
+use crate::digest::Stored;
+use crate::tensors::{Extent, Location, Tensors};
 use crate::{Error, Result, Slice};
 
 /// Ends the name of a tensor of MXFP4 codes.
@@ -125,7 +126,7 @@ impl<'a> Storage<'a> {
         Ok(Self { values, rows, columns, form })
     }
 
-    /// Of what [`Storage::read`] returns.
+    /// Of what [`Storage::decode`] returns.
     pub fn dtype(&self) -> Dtype {
         match self.form {
             Form::Floats(dtype) => dtype,
@@ -134,42 +135,51 @@ impl<'a> Storage<'a> {
         }
     }
 
-    /// Rows are counted through all its matrices.
-    pub fn read(&self, rows: Range<usize>) -> Result<Vec<u8>> {
-        let read =
-            |from: &Location, bytes: usize| from.read(rows.start * bytes, rows.len() * bytes);
+    /// What holds these rows, which are counted through all its matrices.
+    pub fn extents(&self, rows: &Range<usize>) -> Vec<Extent<'a>> {
+        let values = |row_bytes| self.values.extent(rows, row_bytes);
         match self.form {
-            Form::Floats(dtype) => read(self.values, self.columns * dtype.bytes()),
+            Form::Floats(dtype) => vec![values(self.columns * dtype.bytes())],
             Form::Fp8 { scales, block } => {
-                self.scale_fp8(&read(self.values, self.columns)?, rows, scales, block)
+                let own = self.scales_of(rows.start, block).start
+                    ..self.scales_of(rows.end - 1, block).end;
+                let bytes = float_type(scales.info.dtype).map_or(1, Dtype::bytes);
+                vec![values(self.columns), scales.extent(&own, bytes)]
             }
             Form::Mxfp4 { exponents } => {
-                let exponents = read(exponents, self.columns / BLOCK)?;
-                Ok(unpack_mxfp4(&read(self.values, self.columns / 2)?, &exponents))
+                vec![values(self.columns / 2), exponents.extent(rows, self.columns / BLOCK)]
             }
         }
+    }
+
+    /// Takes the bytes of the rows' [`Storage::extents`].
+    pub fn decode(&self, rows: Range<usize>, stored: &mut Stored) -> Vec<u8> {
+        let values = stored.take();
+        match self.form {
+            Form::Floats(_) => values,
+            Form::Fp8 { scales, block } => {
+                self.scale_fp8(&values, rows, &fp8_scales(scales.info.dtype, stored.take()), block)
+            }
+            Form::Mxfp4 { .. } => unpack_mxfp4(&values, &stored.take()),
+        }
+    }
+
+    /// The places of one row's scales among all the tensor's.
+    fn scales_of(&self, row: usize, [high, wide]: [usize; 2]) -> Range<usize> {
+        let (down, across) = (self.rows.div_ceil(high), self.columns.div_ceil(wide));
+        let first = (row / self.rows * down + row % self.rows / high) * across;
+        first..first + across
     }
 
     fn scale_fp8(
         &self,
         stored: &[u8],
         rows: Range<usize>,
-        scales: &Location,
-        [high, wide]: [usize; 2],
-    ) -> Result<Vec<u8>> {
-        let (down, across) = (self.rows.div_ceil(high), self.columns.div_ceil(wide));
-        let first_scale = |row: usize| (row / self.rows * down + row % self.rows / high) * across;
-        let (first, end) = (first_scale(rows.start), first_scale(rows.end - 1) + across);
-        let scales = match float_type(scales.info.dtype) {
-            Some(dtype) => {
-                let bytes = scales.read(first * dtype.bytes(), (end - first) * dtype.bytes())?;
-                // A scale that is not finite is named along with its weights, when they are packed.
-                let scales =
-                    Tensor::new(dtype, 1, end - first, bytes).and_then(|it| it.to_floats());
-                scales.unwrap_or_else(|_| vec![f32::NAN; end - first])
-            }
-            None => scales.read(first, end - first)?.into_iter().map(power_of_two).collect(),
-        };
+        scales: &[f32],
+        block @ [_, wide]: [usize; 2],
+    ) -> Vec<u8> {
+        let first_scale = |row| self.scales_of(row, block).start;
+        let first = first_scale(rows.start);
         let values: [f32; 256] = std::array::from_fn(|byte| from_e4m3(byte as u8));
         let mut out = Vec::with_capacity(stored.len());
         for (row, stored) in rows.zip(stored.chunks(self.columns)) {
@@ -179,8 +189,18 @@ impl<'a> Storage<'a> {
                 );
             }
         }
-        Ok(out.into_flattened())
+        out.into_flattened()
     }
+}
+
+fn fp8_scales(dtype: Type, bytes: Vec<u8>) -> Vec<f32> {
+    let Some(dtype) = float_type(dtype) else {
+        return bytes.into_iter().map(power_of_two).collect();
+    };
+    let count = bytes.len() / dtype.bytes();
+    // A scale that is not finite is named along with its weights, when they are packed.
+    let scales = Tensor::new(dtype, 1, count, bytes).and_then(|it| it.to_floats());
+    scales.unwrap_or_else(|_| vec![f32::NAN; count])
 }
 
 /// To bf16. A byte has its first code in the low half.

@@ -4,7 +4,7 @@
 //! counts as its memory, and a file that shrinks gives an error instead of a signal.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::Bound;
+use std::ops::{Bound, Range};
 use std::path::{Component, Path};
 use std::sync::Arc;
 
@@ -57,8 +57,15 @@ pub(crate) fn files_in(folder: &Path) -> Result<BTreeSet<String>> {
 pub(crate) struct Location {
     file: Arc<WeightsFile>,
     data_start: u64,
+    pub name: String,
     pub info: TensorInfo,
     checksums: Option<Checksums>,
+}
+
+/// Some of a tensor's bytes.
+pub(crate) struct Extent<'a> {
+    pub location: &'a Location,
+    pub bytes: Range<usize>,
 }
 
 impl Location {
@@ -66,21 +73,55 @@ impl Location {
         self.info.data_offsets.1 - self.info.data_offsets.0
     }
 
-    fn read_unchecked(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        self.file.read(self.data_start + (self.info.data_offsets.0 + offset) as u64, len)
+    /// Some of its items, which have `bytes` bytes each.
+    pub fn extent(&self, items: &Range<usize>, bytes: usize) -> Extent<'_> {
+        Extent { location: self, bytes: items.start * bytes..items.end * bytes }
+    }
+
+    pub fn whole(&self) -> Extent<'_> {
+        Extent { location: self, bytes: 0..self.bytes() }
+    }
+
+    fn in_file(&self, bytes: Range<usize>) -> Range<u64> {
+        let start = self.data_start + self.info.data_offsets.0 as u64;
+        start + bytes.start as u64..start + bytes.end as u64
     }
 
     pub fn read(&self, offset: usize, len: usize) -> Result<Vec<u8>> {
-        let Some(checksums) = &self.checksums else { return self.read_unchecked(offset, len) };
-        let cover = Checksums::cover(&(offset..offset + len), self.bytes());
-        let mut bytes = self.read_unchecked(cover.start, cover.len())?;
-        checksums
-            .check(cover.start, &bytes)
-            .map_err(|cause| Error::file(&self.file.path, cause))?;
-        bytes.drain(..offset - cover.start);
-        bytes.truncate(len);
-        Ok(bytes)
+        Ok(read_extents(&[self.extent(&(offset..offset + len), 1)])?.remove(0))
     }
+}
+
+impl Extent<'_> {
+    /// The bytes that have to be read to check these.
+    fn cover(&self) -> Range<usize> {
+        match self.location.checksums {
+            Some(_) => Checksums::cover(&self.bytes, self.location.bytes()),
+            None => self.bytes.clone(),
+        }
+    }
+
+    fn checked(&self, mut cover: Vec<u8>) -> Result<Vec<u8>> {
+        let (Location { file, checksums, .. }, start) = (self.location, self.cover().start);
+        if let Some(checksums) = checksums {
+            checksums.check(start, &cover).map_err(|cause| Error::file(&file.path, cause))?;
+            cover.drain(..self.bytes.start - start);
+            cover.truncate(self.bytes.len());
+        }
+        Ok(cover)
+    }
+}
+
+/// Reads them together, so that neighbours in a file on the hub take one request.
+pub(crate) fn read_extents(extents: &[Extent]) -> Result<Vec<Vec<u8>>> {
+    let mut read = Vec::new();
+    for run in extents.chunk_by(|a, b| Arc::ptr_eq(&a.location.file, &b.location.file)) {
+        let covers: Vec<_> = run.iter().map(|it| it.location.in_file(it.cover())).collect();
+        for (extent, cover) in run.iter().zip(run[0].location.file.read_ranges(&covers)?) {
+            read.push(extent.checked(cover)?);
+        }
+    }
+    Ok(read)
 }
 
 /// Returns where the data starts, and the header.
@@ -123,10 +164,8 @@ impl Tensors {
             let mut deal = Checksums::dealer(&header);
             for (name, info) in BTreeMap::from_iter(header.tensors()) {
                 let checksums = deal(&name, info.data_offsets.1 - info.data_offsets.0);
-                tensors.insert(
-                    name,
-                    Location { file: file.clone(), data_start, info: info.clone(), checksums },
-                );
+                let (file, info) = (file.clone(), info.clone());
+                tensors.insert(name.clone(), Location { file, data_start, name, info, checksums });
             }
         }
         Ok(Self(tensors))
@@ -172,7 +211,8 @@ impl Tensors {
             let len = FINGERPRINT_SAMPLE_BYTES.min(bytes);
             for sample in 0..samples {
                 let offset = (bytes - len) * sample / (samples - 1).max(1);
-                digest.update(location.read_unchecked(offset, len)?);
+                digest
+                    .update(location.file.read(location.in_file(offset..offset + len).start, len)?);
             }
         }
         Ok(format!("sha256:{:x}", digest.finalize()))

@@ -7,8 +7,9 @@ use trackyard_kernels::{
     mlp_update_shapes,
 };
 
+use crate::digest::{Reader, Stored};
 use crate::storage::{checked, float_type};
-use crate::tensors::{Location, Tensors};
+use crate::tensors::{Extent, Location, Tensors};
 use crate::{Error, MlpSpec, Result, Slice};
 
 /// Kinds besides the formats' names.
@@ -75,15 +76,20 @@ impl<'a> Piece<'a> {
         })
     }
 
-    pub fn read(&self) -> Result<Tensor> {
+    pub fn extents(&self) -> Vec<Extent<'a>> {
+        let row_bytes = self.form.row_bytes(self.part.stored_columns());
+        let values = self.values.extent(&self.part.stored_rows(), row_bytes);
+        [values].into_iter().chain(self.palette.map(Location::whole)).collect()
+    }
+
+    /// Takes the bytes of its [`Piece::extents`].
+    pub fn decode(&self, stored: &mut Stored) -> Result<Tensor> {
         let (rows, columns, mut form) =
             (self.part.stored_rows(), self.part.stored_columns(), self.form);
-        if let (Form::Coded(_, palette), Some(stored)) = (&mut form, self.palette) {
-            *palette = bytemuck::pod_read_unaligned(&stored.read(0, size_of::<Palette>())?);
+        let bytes = stored.take();
+        if let (Form::Coded(_, palette), Some(_)) = (&mut form, self.palette) {
+            *palette = bytemuck::pod_read_unaligned(&stored.take());
         }
-        let bytes = self
-            .values
-            .read(rows.start * form.row_bytes(columns), rows.len() * form.row_bytes(columns))?;
         let cut = |all: Tensor| {
             if self.part.is_as_stored() {
                 return Ok(all);
@@ -98,18 +104,22 @@ impl<'a> Piece<'a> {
 }
 
 /// Each half is kept with the piece of its first projection.
-pub(crate) fn read_recovery(tensors: &Tensors, mlp: &MlpSpec) -> Result<Update> {
+pub(crate) fn read_recovery(
+    tensors: &Tensors,
+    mlp: &MlpSpec,
+    reader: &mut Reader,
+) -> Result<Update> {
     let (shape, rank) = (mlp.shape(), mlp.recovery_rank);
     let sides = mlp_update_shapes(shape.width, shape.inner);
     let [first, second] = [0, 1].map(|half| {
         let (parts, failed) =
             (mlp.halves()[half].clone(), |cause| Error::tensor(&mlp.gate.tensor, cause));
         let (outputs, inputs) = (parts[0].outputs(), parts[0].inputs());
-        let read = |kind, [rows, columns]: [usize; 2]| {
+        let mut read = |kind, [rows, columns]: [usize; 2]| {
             let bf16: (_, fn(_) -> _) = ("BF16", |it| it == Type::BF16);
             let stored = checked(tensors, &name(parts[0], kind), Some(&[rows, columns]), bf16)?;
             let tensor =
-                Tensor::new(Dtype::Bf16, rows, columns, stored.read(0, 2 * rows * columns)?);
+                Tensor::new(Dtype::Bf16, rows, columns, reader.read(&[stored.whole()])?.take());
             tensor.and_then(|tensor| tensor.to_floats()).map_err(failed)
         };
         let shrink = Shrink { weights: read(SHRINK, [rank, inputs])?, scale: 1.0 };

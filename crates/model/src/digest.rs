@@ -1,0 +1,178 @@
+//! Digests of the stored bytes that loading has used, by which nodes tell a damaged copy.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Result;
+use crate::tensors::{Extent, read_extents};
+
+/// A BLAKE3 hash. Cluster records hold it, so what it covers must not change between releases.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Digest([u8; blake3::OUT_LEN]);
+
+impl Digest {
+    pub fn as_bytes(&self) -> &[u8; blake3::OUT_LEN] {
+        &self.0
+    }
+}
+
+impl From<[u8; blake3::OUT_LEN]> for Digest {
+    fn from(bytes: [u8; blake3::OUT_LEN]) -> Self {
+        Self(bytes)
+    }
+}
+
+impl fmt::Display for Digest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        blake3::Hash::from(self.0).fmt(f)
+    }
+}
+
+impl FromStr for Digest {
+    type Err = blake3::HexError;
+
+    fn from_str(digits: &str) -> Result<Self, Self::Err> {
+        Ok(Self(blake3::Hash::from_hex(digits)?.into()))
+    }
+}
+
+impl From<Digest> for String {
+    fn from(digest: Digest) -> Self {
+        digest.to_string()
+    }
+}
+
+impl TryFrom<String> for Digest {
+    type Error = blake3::HexError;
+
+    fn try_from(digits: String) -> Result<Self, Self::Error> {
+        digits.parse()
+    }
+}
+
+/// Reads extents of tensors and keeps a hash of each. The hashes form a set, so the order of the
+/// reads does not matter, and neither does reading the same bytes twice.
+#[derive(Default)]
+pub(crate) struct Reader(BTreeSet<[u8; blake3::OUT_LEN]>);
+
+/// The bytes of some extents, to be taken in the order in which they were asked for.
+pub(crate) struct Stored(std::vec::IntoIter<Vec<u8>>);
+
+impl Stored {
+    pub fn take(&mut self) -> Vec<u8> {
+        self.0.next().unwrap_or_default()
+    }
+}
+
+impl Reader {
+    pub fn read(&mut self, extents: &[Extent]) -> Result<Stored> {
+        let stored = read_extents(extents)?;
+        for (Extent { location, bytes: range }, bytes) in extents.iter().zip(&stored) {
+            let (name, dtype, shape) = (&location.name, location.info.dtype, &location.info.shape);
+            let shape: Vec<_> = shape.iter().map(usize::to_string).collect();
+            let label = format!("{name} {dtype} {} {}\n", shape.join("x"), range.start);
+            self.0.insert(
+                blake3::Hasher::new().update(label.as_bytes()).update(bytes).finalize().into(),
+            );
+        }
+        Ok(Stored(stored.into_iter()))
+    }
+
+    pub fn absorb(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    pub fn digest(&self) -> Digest {
+        let mut hasher = blake3::Hasher::new_derive_key("trackyard stored weights 1");
+        for hash in &self.0 {
+            hasher.update(hash);
+        }
+        Digest(hasher.finalize().into())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+    use std::num::NonZeroUsize;
+    use std::path::Path;
+
+    use trackyard_kernels::cpu::{Cpu, Isa};
+
+    use super::Digest;
+    use crate::file::WeightsFile;
+    use crate::tensors::{SINGLE_FILE, read_header};
+    use crate::{Checkpoint, Fetch, LayerId, Weights, weights_progress};
+
+    const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
+
+    type Digests = (Digest, BTreeMap<(LayerId, usize), Digest>);
+
+    fn digests(folder: &Path, weights: Weights, is_reversed: bool) -> Digests {
+        let open = async {
+            let checkpoint =
+                Checkpoint::find(folder.to_str().unwrap(), None, Some(weights)).await?;
+            checkpoint.weights(Fetch::Ranges).await
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let model = runtime.block_on(open).unwrap();
+        let cpu = Cpu::new(Isa::available()[0], NonZeroUsize::MIN).unwrap();
+        let mut matrices: Vec<_> = model.spec.matrices(0).collect();
+        if is_reversed {
+            matrices.reverse();
+        }
+        let before = weights_progress();
+        matrices.iter().for_each(|matrix| drop(model.load_matrix(&cpu, matrix).unwrap()));
+        assert!(weights_progress() > before);
+        for (layer, expert, _) in model.spec.shards() {
+            let (_, digest) = model.load_shard(&cpu, layer, expert).unwrap();
+            assert_eq!(digest.to_string().parse::<Digest>().unwrap(), digest);
+        }
+        (model.track_digest(), model.shard_digests())
+    }
+
+    #[test]
+    fn digests_are_those_that_clusters_have_recorded_whatever_the_order_and_format() {
+        let folder = Path::new(FIXTURES).join("granitemoe-bf16");
+        let (track, shards) = digests(&folder, Weights::Q4, false);
+        assert_eq!(
+            track.to_string(),
+            "9718bc844d69ca9b0de76d6c6118483d6a9f56bde9802c91e5d66c3912d5b138"
+        );
+        assert_eq!(
+            shards.values().next().unwrap().to_string(),
+            "39d9db796b8391026473287c817578febd359159ad6244628bdf747835f2f4a6"
+        );
+        assert_eq!(digests(&folder, Weights::Bf16, true), (track, shards));
+    }
+
+    #[test]
+    fn a_flipped_bit_changes_the_digest_of_its_owner_alone() {
+        for (fixture, ending, is_routed) in [
+            ("granitemoe-bf16", "output_linear.weight", true),
+            ("granitemoe-bf16", "embed_tokens.weight", false),
+            ("families/qwen3_moe-fp8", "experts.1.up_proj.weight_scale_inv", true),
+            ("families/gpt_oss-mxfp4", "down_proj_scales", true),
+            ("families/gpt_oss-mxfp4", "down_proj_bias", true),
+            ("families/gpt_oss-mxfp4", "q_proj.bias", false),
+        ] {
+            let (source, copy) = (Path::new(FIXTURES).join(fixture), tempfile::tempdir().unwrap());
+            let file = WeightsFile::new(source.join(SINGLE_FILE), None);
+            let (data_start, header) = read_header(&file).unwrap();
+            let tensors = BTreeMap::from_iter(header.tensors());
+            let (_, info) = tensors.iter().find(|(name, _)| name.ends_with(ending)).unwrap();
+            let mut bytes = std::fs::read(&file.path).unwrap();
+            bytes[data_start as usize + info.data_offsets.0] ^= 1;
+            std::fs::write(copy.path().join(SINGLE_FILE), bytes).unwrap();
+            std::fs::copy(source.join("config.json"), copy.path().join("config.json")).unwrap();
+
+            let [good, bad] = [&source, copy.path()].map(|it| digests(it, Weights::Q8, false));
+            let changed = good.1.iter().filter(|(shard, digest)| bad.1[shard] != **digest).count();
+            assert_eq!((changed, good.0 == bad.0), (usize::from(is_routed), is_routed), "{ending}");
+        }
+    }
+}
