@@ -86,6 +86,21 @@ def test_fp8_that_the_config_does_not_explain(settings, named, tmp_path):
     assert named in refusal("serve", "--model", model, "--port=0")
 
 
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("mixtral", {"num_hidden_layers": 1}, "model.layers.1."),
+        ("gpt_oss", {"attention_bias": False}, "self_attn.k_proj.bias"),
+        ("glm4_moe", {"use_qk_norm": False}, "self_attn.k_norm.weight"),
+        ("deepseek_v3", {"n_shared_experts": 0}, "mlp.shared_experts.down_proj.weight"),
+    ],
+)
+def test_a_config_that_leaves_weights_unused(family, changes, named, tmp_path):
+    edit_config(model := copy_of_tiny(tmp_path, FAMILIES / family), **changes)
+    line = refusal("serve", "--model", model, "--port=0")
+    assert named in line and "its config has no use for it" in line
+
+
 def test_granite_as_transformers_holds_it(tmp_path):
     names = {
         "input_linear.weight": "experts.gate_up_proj",

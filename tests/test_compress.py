@@ -226,7 +226,15 @@ def take_a_file_of_another_run(model, scratch):
         (take_a_file_of_another_run, "not those that its config was made with"),
         (edit_section(version=2), "compressed in version 2, and this release reads 1"),
         (edit_section(widths=["25"]), "gives feed-forward layer 0 no format"),
-        (edit_section(format="astc"), "not astc"),
+        (edit_section(format="astc"), ":palette: the checkpoint has it, but its config has no use"),
+        (edit_section(widths=["22" * 7] * 3), "its config has no use for it"),
+        (
+            edit_section(recovery_rank=0),
+            ":expand: the checkpoint has it, but its config has no use",
+        ),
+        (lambda model, _: edit_config(model, num_hidden_layers=2), "model.layers.2."),
+        (lambda model, _: edit_config(model, num_local_experts=6), "its config has no use for it"),
+        (lambda model, _: edit_config(model, vocab_size=260), "embed_tokens.weight[0:263"),
         (edit_section(recovery_rank=3), "its shape is [2, 72]"),
     ],
 )

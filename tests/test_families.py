@@ -54,6 +54,12 @@ def test_heads_that_cannot_be_split(name, named):
 
 
 NO_SCALING = {"rope_scaling": None, "rope_parameters": {"rope_type": "default"}}
+# A checkpoint is refused if it still has these when its config turns them off.
+TENSORS_OF_SETTINGS = {
+    "mlp_bias": r"mlp\..*\.bias",
+    "attention_bias": r"self_attn\..*\.bias",
+    "n_shared_experts": "shared_experts",
+}
 
 
 @pytest.mark.parametrize(
@@ -100,6 +106,9 @@ def test_a_broken_feature_would_be_noticed(name, change, tmp_path):
     model = copy_of_tiny(tmp_path, FAMILIES / name)
     if isinstance(change, dict):
         edit_config(model, **change)
+        if unused := TENSORS_OF_SETTINGS.get(next(iter(change))):
+            tensors = read_tensors(model).items()
+            write_tensors(model, {n: t for n, t in tensors if not re.search(unused, n)})
     else:
         tensors = read_tensors(model)
         picked = {

@@ -8,6 +8,7 @@ mod error;
 mod families;
 mod file;
 mod hub;
+mod leftovers;
 mod manifest;
 mod model;
 mod outline;

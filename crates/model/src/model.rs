@@ -6,6 +6,7 @@ use trackyard_kernels::{BLOCK, Device, Dtype, Tensor};
 
 use crate::compressed::{Piece, read_recovery};
 use crate::digest::{Reader, Stored};
+use crate::leftovers::refuse_leftovers;
 use crate::random::{random_recovery, random_slice};
 use crate::storage::Storage;
 use crate::tensors::Tensors;
@@ -58,14 +59,16 @@ fn decode_slices(storage: &Storage, slices: &[&Slice], stored: &mut Stored) -> R
 }
 
 impl Model {
-    pub(crate) fn new(spec: ModelSpec, tensors: Tensors) -> Result<Self> {
+    /// The model as a group of so many track `nodes` runs it.
+    pub(crate) fn new(spec: ModelSpec, nodes: usize, tensors: Tensors) -> Result<Self> {
         for (slice, _) in spec.slices() {
             match spec.is_compressed() {
                 true => Piece::of(&tensors, slice).map(drop)?,
                 false => Storage::of(&tensors, slice, spec.quantization).map(drop)?,
             }
         }
-        Ok(Self { tensors: Some(tensors), ..Self::random(spec) })
+        refuse_leftovers(&spec, &tensors)?;
+        Ok(Self { tensors: Some(tensors), ..Self::random(spec.for_group(nodes)?) })
     }
 
     /// Needs no files, and has the same weights every time.

@@ -220,7 +220,7 @@ impl Checkpoint {
                 ));
             }
             let spec = ModelSpec::parse(&config, &path, weights, &|name| tensors.has(name))?;
-            Model::new(spec.for_group(nodes)?, tensors)
+            Model::new(spec, nodes, tensors)
         };
         tokio::task::spawn_blocking(open)
             .await

@@ -13,7 +13,7 @@ use trackyard_kernels::WeightFormat;
 
 pub(crate) use self::checksums::Checksums;
 pub use self::pieces::Recovery;
-pub(crate) use self::pieces::{Piece, read_recovery};
+pub(crate) use self::pieces::{Piece, read_recovery, stored_names};
 pub use self::writer::{PieceFile, write_index};
 use crate::storage::Quantization;
 use crate::{MlpSpec, ModelSpec, Weights};

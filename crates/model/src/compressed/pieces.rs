@@ -1,6 +1,8 @@
 //! A piece is one slice of an original tensor, with a row for each output. Its tensors are called
 //! `NAME[ROWS,COLUMNS]:KIND`.
 
+use std::collections::BTreeSet;
+
 use safetensors::Dtype as Type;
 use trackyard_kernels::{
     BLOCK, Dtype, Expansion, Form, LowRank, Palette, Shrink, Tensor, Update, WeightFormat,
@@ -10,7 +12,7 @@ use trackyard_kernels::{
 use crate::digest::{Reader, Stored};
 use crate::storage::{checked, float_type};
 use crate::tensors::{Extent, Location, Tensors};
-use crate::{Error, MlpSpec, Result, Slice};
+use crate::{Error, MlpSpec, ModelSpec, Result, Slice};
 
 /// Kinds besides the formats' names.
 pub(super) const FLOATS: &str = "floats";
@@ -29,6 +31,22 @@ pub struct Recovery {
 
 pub(super) fn name(slice: &Slice, kind: &str) -> String {
     format!("{}:{kind}", slice.name())
+}
+
+/// The names of all the tensors that `compress` writes for this spec.
+pub(crate) fn stored_names(spec: &ModelSpec) -> BTreeSet<String> {
+    let mut names = BTreeSet::new();
+    for (slice, format) in spec.slices() {
+        let format = format.filter(|format| *format != WeightFormat::Bf16);
+        names.insert(name(slice, format.map_or(FLOATS, WeightFormat::name)));
+        names.extend(format.filter(|format| format.is_palette()).map(|_| name(slice, PALETTE)));
+    }
+    for mlp in spec.feed_forwards().flatten().filter(|mlp| mlp.recovery_rank > 0) {
+        for first in [&mlp.gate, &mlp.down] {
+            names.extend([SHRINK, EXPAND].map(|kind| name(first, kind)));
+        }
+    }
+    names
 }
 
 pub(crate) struct Piece<'a> {
