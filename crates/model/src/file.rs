@@ -2,31 +2,21 @@
 
 use std::collections::BTreeMap;
 use std::fs::{File, Permissions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::path::{Component, Path, PathBuf};
 
-use tokio::runtime::Handle;
+use tempfile::NamedTempFile;
 
-use crate::hub::Snapshot;
+use crate::hub::Remote;
 use crate::manifest::FileSums;
 use crate::{Error, Result, progress};
 
 #[derive(Clone)]
-pub(crate) struct Remote {
-    pub snapshot: Arc<Snapshot>,
-    pub name: String,
-    pub runtime: Handle,
-    /// Whether ranges stay on disk for the next start.
-    pub keep: bool,
-}
-
-#[derive(Clone)]
 pub(crate) struct WeightsFile {
     pub path: PathBuf,
-    /// Used while there is nothing at `path`.
+    /// Set for a file of the hub, which need not be at `path`.
     pub remote: Option<Remote>,
     /// What every read is held to.
     pub sums: Option<FileSums>,
@@ -38,36 +28,43 @@ pub(crate) type Files = BTreeMap<String, WeightsFile>;
 /// Starts the name of a file until it is whole.
 pub const UNFINISHED_PREFIX: &str = ".trackyard-unfinished-";
 
-/// Whole or not at all, and readable by whoever the umask allows.
+/// A file beside `path` that is to take its place, readable by whoever the umask allows.
+pub(crate) fn unfinished_file(path: &Path) -> io::Result<NamedTempFile> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    tempfile::Builder::new()
+        .prefix(UNFINISHED_PREFIX)
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)
+}
+
+/// Writes a file whole or not at all.
 pub fn write_whole(path: &Path, bytes: &[u8]) -> Result<()> {
     let write = || {
-        let folder = path.parent().unwrap_or(path);
-        std::fs::create_dir_all(folder)?;
-        let mut file = tempfile::Builder::new()
-            .prefix(UNFINISHED_PREFIX)
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(folder)?;
+        let mut file = unfinished_file(path)?;
         file.write_all(bytes)?;
         file.as_file().sync_all()?;
-        std::io::Result::Ok(file.persist(path).map(drop)?)
+        io::Result::Ok(file.persist(path).map(drop)?)
     };
     write().map_err(|cause| Error::file(path, cause))
 }
 
-impl Remote {
-    fn read(&self, start: u64, len: usize) -> Result<Vec<u8>> {
-        let range = start..start.saturating_add(len as u64);
-        let path = self.snapshot.ranges_of(&self.name).join(format!("{start}-{}", range.end));
-        if let Some(bytes) = std::fs::read(&path).ok().filter(|bytes| bytes.len() == len) {
-            progress::advance(len as u64);
-            return Ok(bytes);
-        }
-        let bytes = self.runtime.block_on(self.snapshot.read_range(&self.name, range))?;
-        if self.keep {
-            write_whole(&path, &bytes)?;
-        }
-        Ok(bytes)
-    }
+/// Whether a relative path stays within the folder that it is joined to.
+pub(crate) fn is_inside(name: &str) -> bool {
+    Path::new(name).components().all(|part| matches!(part, Component::Normal(_)))
+}
+
+pub(crate) fn read_at(file: &File, range: &Range<u64>) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0; length(range)];
+    file.read_exact_at(&mut bytes, range.start)?;
+    progress::advance(bytes.len() as u64);
+    Ok(bytes)
+}
+
+pub(crate) fn read_local(path: &Path, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
+    File::open(path)
+        .and_then(|file| ranges.iter().map(|range| read_at(&file, range)).collect())
+        .map_err(|cause| Error::file(path, cause))
 }
 
 impl WeightsFile {
@@ -75,13 +72,10 @@ impl WeightsFile {
         Self { path, remote, sums: None }
     }
 
-    fn remote(&self) -> Option<&Remote> {
-        self.remote.as_ref().filter(|_| !self.path.exists())
-    }
-
     /// Known only for a file on this machine.
     pub fn bytes(&self) -> Result<Option<u64>> {
-        let metadata = self.remote().is_none().then(|| self.path.metadata()).transpose();
+        let is_here = self.remote.is_none() || self.path.exists();
+        let metadata = is_here.then(|| self.path.metadata()).transpose();
         Ok(metadata.map_err(|cause| Error::file(&self.path, cause))?.map(|found| found.len()))
     }
 
@@ -104,18 +98,10 @@ impl WeightsFile {
     }
 
     fn read_unchecked(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
-        if let Some(remote) = self.remote() {
-            return ranges.iter().map(|it| remote.read(it.start, length(it))).collect();
+        match &self.remote {
+            Some(remote) => remote.read(ranges),
+            None => read_local(&self.path, ranges),
         }
-        let read = |file: &File, range: &Range<u64>| {
-            let mut bytes = vec![0; length(range)];
-            file.read_exact_at(&mut bytes, range.start)?;
-            progress::advance(bytes.len() as u64);
-            Ok(bytes)
-        };
-        File::open(&self.path)
-            .and_then(|file| ranges.iter().map(|range| read(&file, range)).collect())
-            .map_err(|cause| Error::file(&self.path, cause))
     }
 }
 

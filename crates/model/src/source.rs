@@ -3,15 +3,18 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
+use futures::{StreamExt, TryStreamExt};
 
 use crate::error::{parse_json, read_text};
 use crate::families::HasTensor;
-use crate::file::{Files, Remote, WeightsFile};
-use crate::hub::{OPTIONAL_TEXT_FILES, Snapshot, TOKENIZER_FILES};
+use crate::file::{Files, WeightsFile};
+use crate::hub::{OPTIONAL_TEXT_FILES, Remote, Snapshot, TOKENIZER_FILES};
 use crate::manifest::{Listing, Manifest};
 use crate::tensors::{Tensors, files_in};
 use crate::{Compression, Error, Model, ModelSpec, Result, Weights, families};
+
+/// One connection to the hub's storage seldom fills a fast link.
+const DOWNLOADS_AT_ONCE: usize = 4;
 
 /// A model whose config has been read. Its other files are fetched only when a role needs them.
 pub struct Checkpoint {
@@ -110,6 +113,11 @@ impl Checkpoint {
         self.hub.as_ref().map(|_| &self.pin[..])
     }
 
+    /// The model's folder, or its snapshot in the hub's cache.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
     /// For a group of so many track nodes.
     pub fn for_group(self, nodes: usize) -> Result<Self> {
         Ok(Self { spec: self.spec.for_group(nodes)?, nodes, ..self })
@@ -128,7 +136,9 @@ impl Checkpoint {
     async fn on_hub(id: &str, revision: &str, weights: Option<Weights>) -> Result<Self> {
         let snapshot = Snapshot::open(id, revision, "config.json").await?;
         let config = read_text(&snapshot.folder.join("config.json"))?;
-        Self::pinned(id, &snapshot.commit, &config, weights)
+        let found = Self::pinned(id, &snapshot.commit, &config, weights)?;
+        // This snapshot already knows whether the hub answers.
+        Ok(Self { hub: Some(Arc::new(snapshot)), ..found })
     }
 
     fn in_folder(path: &str, weights: Option<Weights>) -> Result<Self> {
@@ -173,18 +183,15 @@ impl Checkpoint {
             None if self.folder.is_dir() => files_in(&self.folder)?,
             None => return Err(Error::model(&self.source, "this machine has no such folder")),
         };
-        let mut files = Files::new();
+        if let Some(snapshot) = self.hub.as_ref().filter(|_| fetch == Fetch::WholeFiles) {
+            let names = futures::stream::iter(names.clone()).map(Ok);
+            let download = |name: String| async move { snapshot.require(&name).await };
+            names.try_for_each_concurrent(DOWNLOADS_AT_ONCE, download).await?;
+        }
+        let (mut files, keep) = (Files::new(), fetch == Fetch::KeptRanges);
         for name in names {
-            if let Some(snapshot) = self.hub.as_ref().filter(|_| fetch == Fetch::WholeFiles) {
-                snapshot.require(&name).await?;
-            }
-            let (runtime, keep) = (Handle::current(), fetch == Fetch::KeptRanges);
-            let remote = self.hub.clone().map(|snapshot| Remote {
-                snapshot,
-                name: name.clone(),
-                runtime,
-                keep,
-            });
+            let remote =
+                self.hub.clone().map(|snapshot| Remote { snapshot, name: name.clone(), keep });
             files.insert(name.clone(), WeightsFile::new(self.folder.join(name), remote));
         }
         if let Some(listing) = &self.listing {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, Range};
-use std::path::{Component, Path};
+use std::path::Path;
 use std::sync::Arc;
 
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::compressed::Checksums;
 use crate::error::read_json;
-use crate::file::WeightsFile;
+use crate::file::{WeightsFile, is_inside};
 use crate::{Error, Result};
 
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -35,9 +35,7 @@ pub(crate) fn indexed_files(index: &Path) -> Result<BTreeSet<String>> {
         weight_map: BTreeMap<String, String>,
     }
     let files: BTreeSet<_> = read_json::<Index>(index)?.weight_map.into_values().collect();
-    let inside =
-        |name: &str| Path::new(name).components().all(|c| matches!(c, Component::Normal(_)));
-    match files.iter().find(|name| !inside(name)) {
+    match files.iter().find(|name| !is_inside(name)) {
         Some(name) => Err(Error::file(index, format!("{name:?} is outside the model's folder"))),
         None => Ok(files),
     }

@@ -8,14 +8,12 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tokio::runtime::Handle;
-
 use self::config::Config;
 use self::modules::{Module, Place};
 pub use self::updates::Target;
 use crate::error::{parse_json, read_text};
-use crate::file::{Files, Remote, WeightsFile};
-use crate::hub::Snapshot;
+use crate::file::{Files, WeightsFile};
+use crate::hub::{Remote, Snapshot};
 use crate::manifest::{Listing, Manifest};
 use crate::source::is_hub_id;
 use crate::tensors::Tensors;
@@ -94,12 +92,7 @@ impl Adapter {
             hub.require(CONFIG_FILE).await?;
         }
         let (commit, name) = (hub.as_ref().map(|hub| hub.commit.clone()), source.clone());
-        let remote = hub.map(|snapshot| Remote {
-            snapshot,
-            name: WEIGHTS_FILE.into(),
-            runtime: Handle::current(),
-            keep: true,
-        });
+        let remote = hub.map(|snapshot| Remote { snapshot, name: WEIGHTS_FILE.into(), keep: true });
         let open = move || {
             let path = folder.join(CONFIG_FILE);
             let text = read_text(&path)?;
