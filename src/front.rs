@@ -130,6 +130,7 @@ impl Front {
             activations: encoding.name().into(),
             tracks: api.tracks.into(),
             allow_mixed_numerics: false,
+            weights_version: None,
         };
         let shards = spec
             .shards()

@@ -30,7 +30,7 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
         Checkpoint::find(&flags.model, flags.revision.as_deref(), flags.weights).await?;
     let (spec, mut adapters, mut pins) =
         (Arc::new(checkpoint.spec.clone()), Vec::new(), BTreeMap::new());
-    for (name, path) in flags.adapter {
+    for (name, path) in crate::flags::split_pairs(&flags.adapter, ',') {
         check_adapter_name(&name, &flags.model)?;
         let adapter = Adapter::find(&path, &checkpoint.source, spec.clone()).await?;
         ensure!(

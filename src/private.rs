@@ -32,6 +32,11 @@ impl Privacy {
         }
     }
 
+    /// The policy's limit on the age of a node's keys, if it has one.
+    pub fn key_seconds(&self) -> Result<Option<u64>> {
+        Ok(self.path()?.map(Policy::read).transpose()?.and_then(|policy| policy.limits.key_seconds))
+    }
+
     /// Closes the process, before it has any secret. `None` without `--private`.
     pub fn enter(&self) -> Result<Option<(Policy, Swap)>> {
         let Some(policy) = self.path()?.map(Policy::read).transpose()? else { return Ok(None) };

@@ -22,8 +22,8 @@ use crate::flags::{self, Addresses, Compute, Membership, ReplicaChoice, Scheduli
 use crate::front::{Front, bind_http};
 use crate::private::{Attested, attest};
 
-/// For the requests of `serve`, which has no flag for it.
-const SERVE_DRAIN_LIMIT: Duration = Duration::from_secs(25);
+/// For requests to finish. An expert node has no such limit unless it is given one.
+const DEFAULT_DRAIN_LIMIT: Duration = Duration::from_secs(25);
 /// For a router's first sight of etcd. It starts without one too.
 const FIRST_VIEW_LIMIT: Duration = Duration::from_secs(1);
 /// A node retires within this multiple of `--retire-after`.
@@ -79,16 +79,32 @@ impl Membership {
             });
         }
         Ok(NodeOptions {
-            drain_limit: seconds(self.drain_limit),
+            drain_limit: self.drain_limit(role),
             endpoint: EndpointOptions { buffer_bytes: self.udp_buffer, ..Default::default() },
             ..NodeOptions::new(role, credentials, shutdown)
         })
     }
 
+    fn drain_limit(&self, role: Role) -> Option<Duration> {
+        let given = self.drain_limit.map(|limit| Duration::from_secs(limit.into()));
+        given.or((role != Role::Expert).then_some(DEFAULT_DRAIN_LIMIT))
+    }
+
+    /// The seconds by which the node has begun to retire.
+    fn latest_retirement(&self) -> Option<u64> {
+        Some((f64::from(self.retire_after?.get()) * RETIREMENT_SPREAD).ceil() as u64)
+    }
+
     /// By when the node has ended.
-    fn key_seconds(&self) -> Option<u64> {
-        let latest = f64::from(self.retire_after?.get()) * RETIREMENT_SPREAD;
-        Some(latest.ceil() as u64 + u64::from(self.drain_limit))
+    fn key_seconds(&self, role: Role) -> Option<u64> {
+        Some(self.latest_retirement()? + self.drain_limit(role)?.as_secs())
+    }
+
+    /// A policy's limit on the age of keys bounds an expert node's hand-over too.
+    fn keep_within(&mut self, key_seconds: Option<u64>) {
+        let left =
+            key_seconds.zip(self.latest_retirement()).map(|(all, gone)| all.saturating_sub(gone));
+        self.drain_limit = self.drain_limit.or(left.map(|left| left.min(u32::MAX.into()) as u32));
     }
 }
 
@@ -162,8 +178,9 @@ async fn run_expert(
 }
 
 pub async fn track(flags: flags::Track) -> Result<()> {
-    let attested =
-        flags.attestation.enter(Some(&flags.scheduling), flags.membership.key_seconds())?;
+    let attested = flags
+        .attestation
+        .enter(Some(&flags.scheduling), flags.membership.key_seconds(Role::Track))?;
     let nccl = flags.sync == SyncKind::Nccl;
     ensure!(
         !nccl || attested.is_none(),
@@ -193,8 +210,9 @@ pub async fn track(flags: flags::Track) -> Result<()> {
     }
 }
 
-pub async fn expert(flags: flags::Expert) -> Result<()> {
-    let attested = flags.attestation.enter(None, flags.membership.key_seconds())?;
+pub async fn expert(mut flags: flags::Expert) -> Result<()> {
+    flags.membership.keep_within(flags.attestation.privacy.key_seconds()?);
+    let attested = flags.attestation.enter(None, flags.membership.key_seconds(Role::Expert))?;
     let is_cache_allowed = attested.is_none();
     let cause = "nothing vouches for cached shards, so --private takes no --cache-dir";
     ensure!(is_cache_allowed || flags.cache_dir.is_none(), cause);
@@ -209,11 +227,11 @@ pub async fn expert(flags: flags::Expert) -> Result<()> {
     .await?;
     let default_cache_dir = dirs::cache_dir().filter(|_| is_cache_allowed);
     let options = trackyard_expert_node::Options {
-        memory_bytes,
         manifest: attested.map(|attested| attested.manifest),
         cache_dir: flags.cache_dir,
         default_cache_dir: default_cache_dir.map(|folder| folder.join("trackyard/shards")),
         transfer_bytes_per_second: flags.transfer_rate.0,
+        ..trackyard_expert_node::Options::uncached(memory_bytes)
     };
     run_expert(node, device, options).await
 }
@@ -236,6 +254,7 @@ pub async fn router(flags: flags::Router) -> Result<()> {
     let Some(front) = options.shutdown.run_until_cancelled(front).await else { return Ok(()) };
     let (mut front, _) = front?;
     front.served.record.allow_mixed_numerics = flags.allow_mixed_numerics;
+    front.served.record.weights_version = flags.weights_version;
     let routing = trackyard_router::Options {
         replicas: flags.replicas.get(),
         // The counts of private nodes are too coarse to follow.
@@ -282,7 +301,7 @@ pub async fn serve_until(
             registry: Clone::clone(&registry),
             http_port,
             shard_series: compute.shard_series,
-            drain_limit: SERVE_DRAIN_LIMIT,
+            drain_limit: Some(DEFAULT_DRAIN_LIMIT),
             ..NodeOptions::new(role, credentials.clone(), shutdown.clone())
         };
         let private = attest(attested.as_ref().filter(|_| role != Role::Router), &mut options)?;

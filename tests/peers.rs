@@ -43,6 +43,7 @@ async fn start_with_metrics() -> ([Link; 2], Metrics) {
         activations,
         tracks: 1,
         allow_mixed_numerics: false,
+        weights_version: None,
     };
     cluster.publish_model(&record, false, &router.readiness).await.unwrap();
     cluster.campaign(&cluster.peek(), "test").await.unwrap();

@@ -24,8 +24,9 @@ from .harness import GRANITE, request, run, shard_counts, wait_for_shards, wait_
 STATIC = "--rebalance=0"
 
 
-def start_tiny(cluster, replicas, *track_flags):
-    etcd, router = cluster.etcd(), cluster.router(TINY, "--replicas", replicas, STATIC)
+def start_tiny(cluster, replicas, *track_flags, router_flags=()):
+    etcd = cluster.etcd()
+    router = cluster.router(TINY, "--replicas", replicas, STATIC, *router_flags)
     track = cluster.node("track", *track_flags)
     experts = [cluster.node("expert"), cluster.node("expert")]
     wait_for_shards(router, [10, 11] if replicas == 1 else [21, 21])
@@ -125,7 +126,8 @@ def test_a_peer_with_another_ca_is_refused(cluster, expected):
 
 
 def test_without_a_live_copy_requests_fail_and_then_recover(cluster, expected):
-    _, router, _, experts = start_tiny(cluster, 1, "--expert-wait", 1)
+    waits = {"router_flags": ["--repair-wait=1"]}
+    _, router, _, experts = start_tiny(cluster, 1, "--expert-wait=1", **waits)
     for expert in experts:
         expert.kill()
     with pytest.raises(openai.InternalServerError, match="503.*live copy"):

@@ -184,7 +184,10 @@ def test_without_any_copy_or_room_requests_fail_in_bounded_time_and_readiness_sa
     cluster, expected
 ):
     cluster.etcd()
-    router, _ = cluster.router(TINY, "--replicas=1"), cluster.node("track", "--expert-wait=2")
+    router, _ = (
+        cluster.router(TINY, "--replicas=1", "--repair-wait=2"),
+        cluster.node("track", "--expert-wait=2"),
+    )
     experts = [expert(cluster, "--memory=220KiB") for _ in range(2)]
     wait_until_settled(router, experts, 1)
     failing = pytest.raises(AssertionError, match="no live copy of expert .* for 2s")

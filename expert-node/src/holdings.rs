@@ -1,6 +1,8 @@
 //! Brings what the node holds in line with the placement.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -11,6 +13,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 use trackyard_cluster::{Node, State, View};
 use trackyard_kernels::Device;
+use trackyard_model::weights_progress;
 use trackyard_placement::{Assignment, ShardId, ShardSet};
 
 use crate::adapters::Adapters;
@@ -37,6 +40,8 @@ pub(crate) struct Holdings<'a, D: Device> {
     used_bytes: u64,
     /// Wanted shards that could not be had: when that was, and why.
     failed: BTreeMap<ShardId, (Instant, String)>,
+    /// False while the node only reads again what has failed before, which is no progress.
+    is_advancing: Arc<AtomicBool>,
     held_gauge: IntGauge,
     bytes_gauge: IntGauge,
 }
@@ -56,12 +61,27 @@ impl<'a, D: Device> Holdings<'a, D> {
             loading,
             used_bytes,
             failed,
+            is_advancing: Arc::new(true.into()),
             held_gauge,
             bytes_gauge,
         })
     }
 
-    pub async fn follow_placement(mut self) -> Result<()> {
+    pub async fn follow_placement(self) -> Result<()> {
+        let (node, is_advancing) = (self.node, self.is_advancing.clone());
+        let (mut bytes, mut steps) = (0, 0);
+        let count = || {
+            let has_read = std::mem::replace(&mut bytes, weights_progress()) != bytes;
+            steps += u64::from(has_read && is_advancing.load(Relaxed));
+            steps
+        };
+        tokio::select! {
+            result = self.follow() => result,
+            never = node.report_progress(count) => match never {},
+        }
+    }
+
+    async fn follow(mut self) -> Result<()> {
         let (mut cluster, supply) = (self.node.cluster.clone(), self.supply);
         let (mut loads, mut tidied) = (FuturesUnordered::new(), None);
         loop {
@@ -195,6 +215,8 @@ impl<'a, D: Device> Holdings<'a, D> {
         let id = std::iter::from_fn(|| queue.pop()).find(|&id| bytes(id) <= room)?;
         self.used_bytes += bytes(id);
         self.loading.insert(id);
+        self.is_advancing
+            .store(self.loading.iter().any(|id| !self.failed.contains_key(id)), Relaxed);
         Some(id)
     }
 
@@ -202,7 +224,10 @@ impl<'a, D: Device> Holdings<'a, D> {
         self.loading.remove(&id);
         self.failed.remove(&id);
         match result {
-            Ok(()) => drop(self.held.insert(id)),
+            Ok(()) => {
+                self.held.insert(id);
+                self.is_advancing.store(true, Relaxed);
+            }
             Err(cause) if cause.is::<OutOfReach>() => {
                 self.used_bytes -= self.supply.parcels.shard_bytes(id);
                 self.failed.insert(id, (Instant::now(), cause.to_string()));
@@ -229,6 +254,9 @@ impl<'a, D: Device> Holdings<'a, D> {
         self.node.member.send_if_modified(|member| {
             let before = member.clone();
             (member.shards, member.stamp) = (self.held.clone(), stamp);
+            if !member.shards.is_subset(&before.shards) {
+                *member.progress.get_or_insert(0) += 1;
+            }
             (member.cached, member.trouble) = (ShardSet::default(), trouble);
             self.adapters.describe(member);
             *member != before

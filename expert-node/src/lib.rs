@@ -66,7 +66,9 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
     let room = node.metrics.gauge("expert_memory_bytes", "Memory that shards may take")?;
     room.set(options.memory_bytes as i64);
     node.run(async {
-        let Some(supply) = node.start(prepare(&node, device, &options)).await? else { return Ok(()) };
+        let Some(supply) = node.start(prepare(&node, device, &options)).await? else {
+            return Ok(());
+        };
         let parcels = supply.parcels.clone();
         let (calls, worker) = Worker::new(parcels.spec.clone(), parcels.shards.clone(), &node)?;
         let (activity, counts) = (worker.activity.clone(), parcels.shards.counts());
@@ -76,7 +78,9 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
             let (calls, sender, endpoint) = (calls.clone(), sender.clone(), endpoint.clone());
             async move {
                 match stream {
-                    Stream::Dispatch(channel) => endpoint.beside_packets(calls.answer(channel)).await,
+                    Stream::Dispatch(channel) => {
+                        endpoint.beside_packets(calls.answer(channel)).await
+                    }
                     Stream::Transfer(channel) => sender.answer(channel).await,
                     _ => Ok(()),
                 }
@@ -88,7 +92,7 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
             result = trackyard_service::spawn_thread("experts", || worker.run()) => result?,
             result = activity.until_wedged() => result,
             () = node.serve(move || counted.load(counts()), serve) => Ok(()),
-            () = node.drain("other nodes to take its shards", drain::hand_over(&node, &activity)) => Ok(()),
+            result = drain::run(&node, &activity) => result,
         }
     })
     .await

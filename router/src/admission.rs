@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::sync::{Semaphore, watch};
-use tokio::time::{Instant, timeout, timeout_at};
-use trackyard_service::Readiness;
+use tokio::time::{Instant, sleep_until, timeout};
+use trackyard_cluster::Node;
+use trackyard_service::{Loading, Readiness};
 use trackyard_wire::generation::Failure;
 
 use crate::Options;
@@ -19,9 +20,8 @@ enum Door {
     /// The router is new, and the rest of the cluster may be so too. Requests wait until then.
     Starting(Instant),
     Open,
-    /// The cluster was whole, and can become so again. Requests wait until then.
+    /// The cluster was whole until then. Requests wait while its repair advances.
     Holding(Instant),
-    Closed,
 }
 
 pub(crate) struct Admission {
@@ -30,15 +30,17 @@ pub(crate) struct Admission {
     pub cut_off: watch::Sender<BTreeSet<String>>,
     readiness: Readiness,
     places: Semaphore,
-    /// How long a repair may take.
+    loading: Loading,
+    /// How long a repair may stand still.
     pub wait: Duration,
 }
 
 impl Admission {
-    pub fn new(readiness: Readiness, options: &Options) -> Self {
+    pub fn new(node: &Node, options: &Options) -> Self {
         let door = watch::Sender::new(Door::Starting(Instant::now() + options.start_wait));
         let (places, wait) = (Semaphore::new(MAX_HELD_REQUESTS), options.repair_wait);
-        Self { door, cut_off: watch::Sender::default(), readiness, places, wait }
+        let (readiness, loading) = (node.readiness.clone(), node.loading.clone());
+        Self { door, cut_off: watch::Sender::default(), readiness, places, loading, wait }
     }
 
     pub fn note(&self, coverage: &Coverage) {
@@ -46,12 +48,19 @@ impl Admission {
         self.door.send_modify(|door| {
             *door = match *door {
                 _ if coverage.missing.is_none() => Door::Open,
-                starting @ Door::Starting(_) => starting,
-                _ if coverage.missing_memory_bytes > 0 => Door::Closed,
-                Door::Open => Door::Holding(Instant::now() + self.wait),
+                Door::Open => Door::Holding(Instant::now()),
                 unchanged => unchanged,
             };
         });
+    }
+
+    pub fn is_open(&self) -> bool {
+        *self.door.borrow() == Door::Open
+    }
+
+    /// Whether a wait for a repair, begun at `start`, is over.
+    pub fn has_stalled(&self, start: Instant) -> bool {
+        self.loading.has_stalled(start, self.wait)
     }
 
     /// Completes once the group has been cut off for longer than a new link takes.
@@ -68,13 +77,23 @@ impl Admission {
     pub async fn enter(&self) -> Result<(), Failure> {
         let mut door = self.door.subscribe();
         let found = *door.borrow();
-        if let Door::Starting(until) | Door::Holding(until) = found {
+        let given_up = async {
+            match found {
+                Door::Open => {}
+                Door::Starting(until) => sleep_until(until).await,
+                Door::Holding(since) => self.loading.until_stalled(since, self.wait).await,
+            }
+        };
+        if found != Door::Open {
             let full = format!("{MAX_HELD_REQUESTS} requests are waiting for a repair already");
             let _place = self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?;
-            let _ = timeout_at(until, door.wait_for(|door| *door != found)).await;
+            tokio::select! {
+                () = given_up => {}
+                _ = door.wait_for(|door| *door != found) => {}
+            }
         }
         match self.readiness.waiting_for() {
-            Some(missing) if *door.borrow() != Door::Open => {
+            Some(missing) if !self.is_open() => {
                 Err(Failure::Unavailable(format!("the router is waiting for {missing}")))
             }
             _ => Ok(()),

@@ -38,6 +38,10 @@ fn sight(view: &View, table: &PeerTable) -> Sight {
         experts: table.with_role(Role::Expert).map(|peer| report(&peer.member)).collect(),
         registered: registered.map(|member| member.id.clone()).collect(),
         tracks: table.with_role(Role::Track).filter_map(|peer| peer.member.links.clone()).collect(),
+        late: table
+            .with_role(Role::Track)
+            .flat_map(|peer| peer.member.late_nodes.clone())
+            .collect(),
     }
 }
 

@@ -10,7 +10,7 @@ use crate::Served;
 pub(crate) struct Coverage {
     /// Groups that take requests.
     pub tracks: usize,
-    /// The leads of those that do not reach some shard, while another group reaches all.
+    /// The leads of those that are stalled or do not reach some shard, while another is whole.
     pub cut_off: BTreeSet<String>,
     /// Zero also for a model without experts.
     pub min_replicas: usize,
@@ -28,8 +28,15 @@ pub(crate) fn is_reached(member: &Member, peers: &PeerTable) -> bool {
     member.role != Role::Expert || links.peek().is_none() || links.any(|l| l.contains(&member.id))
 }
 
+fn is_stalled(lead: &Member, peers: &PeerTable) -> bool {
+    lead.group.iter().any(|id| peers.live[id].member.trouble.is_some())
+}
+
 fn cut_off(peers: &PeerTable, served: &Served) -> BTreeSet<String> {
     let is_whole = |lead: &&Member| {
+        if is_stalled(lead, peers) {
+            return false;
+        }
         let links = || lead.group.iter().filter_map(|id| peers.live[id].member.links.as_ref());
         let members = || peers.live.values().map(|peer| &peer.member);
         let reaches = |m: &&Member| m.role != Role::Expert || links().all(|l| l.contains(&m.id));
@@ -47,7 +54,8 @@ impl Coverage {
     }
 
     pub fn of(peers: &PeerTable, served: &Served) -> Self {
-        let (Served { shards, record, .. }, tracks) = (served, peers.leads().count());
+        let Served { shards, record, .. } = served;
+        let tracks = peers.leads().filter(|lead| !is_stalled(&lead.member, peers)).count();
         let members = peers.live.values().map(|peer| &peer.member);
         let copies = served.copies(members.filter(|member| is_reached(member, peers)));
         let uncovered = copies.values().filter(|&&count| count == 0).count();
@@ -60,6 +68,7 @@ impl Coverage {
                 (0..record.tracks).filter(|&rank| serving().all(|p| p.member.rank != Some(rank)));
             let absent: Vec<_> = absent.map(|rank| rank.to_string()).collect();
             missing.push(match record.tracks {
+                _ if peers.leads().next().is_some() => "a track group that is not stalled".into(),
                 1 => "a track node".into(),
                 nodes if absent.is_empty() => format!("a group of {nodes} track nodes to meet"),
                 nodes => format!(

@@ -3,12 +3,16 @@
 mod adapters;
 mod admission;
 mod affinity;
+mod balancer;
 mod controller;
 mod coverage;
 mod diagnosis;
 mod monitor;
 mod page;
+mod rating;
 mod relay;
+mod running;
+mod speeds;
 mod status;
 mod survival;
 mod tracks;
@@ -27,12 +31,16 @@ use trackyard_service::serve_http;
 use self::adapters::Catalog;
 pub use self::adapters::{AdapterOptions, check_adapter_name};
 use self::admission::Admission;
+use self::balancer::Balancer;
 use self::coverage::Coverage;
 pub use self::diagnosis::THIS_ROUTER;
 use self::monitor::Monitor;
 pub use self::relay::TextFiles;
 pub use self::status::{NodeStatus, Status};
 pub use self::survival::Survives;
+
+/// How long clients get to read their errors, after the drain limit.
+const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 
 /// What the router needs to know of the model.
 pub struct Served {
@@ -59,7 +67,7 @@ pub struct Options {
     pub replicas: usize,
     /// How often placement follows the traffic, if it does.
     pub rebalance: Option<Duration>,
-    /// How long requests wait for a lost track group or shard to be replaced.
+    /// How long requests wait for a lost track group or shard to be replaced, while no loading advances.
     pub repair_wait: Duration,
     /// How long, from this router's start, they wait for the cluster to be whole.
     pub start_wait: Duration,
@@ -79,13 +87,14 @@ pub async fn run(
 ) -> Result<()> {
     node.member.send_modify(|member| member.model = served.record.identity());
     let (served, peers) = (Arc::new(served), Peers::new(&node, &[Role::Track, Role::Expert]));
-    let admission = Arc::new(Admission::new(node.readiness.clone(), &options));
+    let admission = Arc::new(Admission::new(&node, &options));
     let catalog = Arc::new(Catalog::new(node.cluster.clone(), peers.clone(), served.clone()));
     let backend = Arc::new(tracks::Tracks::new(
         catalog.clone(),
         &served,
         text.spellings(),
         admission.clone(),
+        Balancer::new(&node.metrics)?,
     ));
     let initial = std::mem::take(&mut adapters.initial);
     let admin = adapters::admin::routes(catalog.clone(), adapters, &api.model_name);
@@ -96,7 +105,7 @@ pub async fn run(
         .merge(monitor.routes())
         .merge(diagnosis::routes(&node, peers.clone()))
         .merge(relay::routes(backend.clone(), &served, &api.model_name));
-    let routes = trackyard_api::routes(api, text, backend, requests, [protected, admin])
+    let routes = trackyard_api::routes(api, text, backend.clone(), requests, [protected, admin])
         .merge(trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone()))
         .merge(page::routes());
     let http = serve_http(listener, routes, node.shutdown.clone());
@@ -112,15 +121,21 @@ pub async fn run(
         tokio::select! {
             result = keep_published(&node, &served.record, &catalog) => result,
             result = report_coverage(&node, peers.clone(), &served, &admission, options.replicas) => result,
+            never = rating::keep_rating(backend.clone(), served.text_files.is_none()) => match never {},
             Err(error) = monitor.run() => Err(error),
             Err(error) = controller::run(&node, peers.clone(), &served, &options) => Err(error),
         }
+    };
+    let drain = async {
+        let _ = node.drain("its requests to finish", std::future::pending::<()>()).await;
+        backend.stop.cancel();
+        tokio::time::sleep(FAREWELL_LIMIT).await;
     };
     node.run(async {
         tokio::select! {
             () = http => Ok(()),
             result = coordinate => result,
-            () = node.drain("its requests to finish", std::future::pending()) => Ok(()),
+            () = drain => Ok(()),
         }
     })
     .await

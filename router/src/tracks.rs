@@ -1,49 +1,39 @@
 //! The choice of a track group for each generation.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Bytes;
-use futures::future::{BoxFuture, try_join_all};
-use futures::{FutureExt, Stream, StreamExt, stream};
-use parking_lot::Mutex;
+use futures::future::try_join_all;
+use futures::{Stream, StreamExt, stream};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 use trackyard_api::{AdapterName, Backend, EventStream};
 use trackyard_cluster::{Member, Peer, Role};
 use trackyard_seal::relay::{FILLER, FILLER_AFTER, Track};
-use trackyard_wire::Channel;
 use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Spellings};
 
 use crate::Served;
 use crate::adapters::{Catalog, STAGED, group_holds};
 use crate::admission::Admission;
 use crate::affinity::head_starts;
+use crate::balancer::{Balancer, Ticket};
+use crate::running::{OUT_OF_TURN, Running, lost};
 
 /// A track admits on its network thread, so this is generous.
 const ADMISSION_LIMIT: Duration = Duration::from_secs(10);
 /// Nothing announces that a track's queue has a place again.
 const RESUME_PAUSE: Duration = Duration::from_millis(100);
-const OUT_OF_TURN: &str = "it answered out of turn";
-
-/// Held by each of this router's generations on a track, so that its count is the track's load.
-type Ticket = Arc<()>;
 
 pub(crate) struct Tracks {
     catalog: Arc<Catalog>,
     /// An [`Order::Spell`].
     spell: Order,
     pub admission: Arc<Admission>,
+    pub balancer: Arc<Balancer>,
+    /// Cancelled at the router's drain limit.
+    pub stop: CancellationToken,
     context_tokens: usize,
-    tickets: Mutex<HashMap<String, Ticket>>,
-}
-
-fn lost(track: &str, cause: impl std::fmt::Display) -> Failure {
-    Failure::Interrupted(format!("lost {track}: {cause}"))
-}
-
-fn final_length(generation: &Generation) -> usize {
-    generation.prompt.len() + generation.max_tokens as usize
 }
 
 impl Tracks {
@@ -52,10 +42,16 @@ impl Tracks {
         served: &Served,
         spellings: Spellings,
         admission: Arc<Admission>,
+        balancer: Balancer,
     ) -> Self {
-        let spell = Order::Spell(spellings);
-        let (context_tokens, tickets) = (served.context_tokens, Mutex::default());
-        Self { catalog, spell, admission, context_tokens, tickets }
+        Self {
+            catalog,
+            spell: Order::Spell(spellings),
+            admission,
+            balancer: Arc::new(balancer),
+            stop: CancellationToken::new(),
+            context_tokens: served.context_tokens,
+        }
     }
 
     /// Leaves the groups that can run it.
@@ -75,52 +71,59 @@ impl Tracks {
         Ok(())
     }
 
-    fn serving(&self) -> Vec<Arc<Peer>> {
+    pub fn serving(&self) -> Vec<Arc<Peer>> {
         let (peers, cut_off) = (self.catalog.peers.peek(), self.admission.cut_off.borrow());
         peers.leads().filter(|lead| !cut_off.contains(&lead.member.id)).cloned().collect()
     }
 
-    /// Takes out of `tracks` the one with the fewest sequences beyond its head start.
-    fn choose(&self, tracks: &mut Vec<(Arc<Peer>, f64)>) -> Option<(Arc<Peer>, Ticket)> {
-        let mut tickets = self.tickets.lock();
-        tickets.retain(|_, ticket| Arc::strong_count(ticket) > 1);
-        let load = |index: &usize| {
-            let (track, head_start) = &tracks[*index];
-            tickets.get(&track.member.id).map_or(1, Arc::strong_count) as f64 - head_start
-        };
-        let best = (0..tracks.len()).min_by(|a, b| load(a).total_cmp(&load(b)))?;
-        let (track, _) = tracks.swap_remove(best);
-        let ticket = tickets.entry(track.member.id.clone()).or_default().clone();
-        Some((track, ticket))
-    }
-
-    /// Starts the choices of one prompt, on tracks that are large enough.
-    async fn start(&self, choices: &[Generation]) -> Result<Vec<EventStream>, Failure> {
+    /// Starts the choices of one prompt.
+    async fn start(&self, choices: &[Generation]) -> Result<Vec<Running>, Failure> {
         let mut tracks = self.serving();
-        tracks.retain(|track| final_length(&choices[0]) <= track.member.context_tokens);
         choices[0].adapter.map_or(Ok(()), |id| self.keep_holders(id, &mut tracks))?;
         let head_starts = head_starts(&tracks, &choices[0]).await;
         let tracks: Vec<_> = tracks.into_iter().zip(head_starts).collect();
         try_join_all(choices.iter().map(|choice| self.place(choice, tracks.clone()))).await
     }
 
-    /// Tries each track, until one admits the generation.
+    /// Tries each track that is large enough, until one admits the generation.
     async fn place(
         &self,
         generation: &Generation,
-        mut tracks: Vec<(Arc<Peer>, f64)>,
-    ) -> Result<EventStream, Failure> {
-        let tokens = final_length(generation);
-        let mut failure = Failure::Unavailable(format!("no track group holds {tokens} tokens"));
-        while let Some((track, ticket)) = self.choose(&mut tracks) {
-            let order = Order::Generate(generation.clone().into());
-            failure = match self.offer(&track, order, ticket).await {
-                Ok((running, Report::Admitted)) => return Ok(running.events()),
-                Ok(_) => lost(&track.member.id, OUT_OF_TURN),
-                Err(failure) => failure,
-            };
+        tracks: Vec<(Arc<Peer>, f64)>,
+    ) -> Result<Running, Failure> {
+        let tokens = generation.tokens_so_far();
+        let mut failure = Failure::Interrupted(format!("no track group holds {tokens} tokens"));
+        for mut tracks in generation.fitting(tracks, |(track, _)| track.member.context_tokens) {
+            while let Some((track, ticket)) = self.balancer.choose(&mut tracks) {
+                failure = match self.admit(&track, generation.clone(), ticket).await {
+                    Ok(running) => return Ok(running),
+                    // That one track is full outweighs that another is lost: a place will come.
+                    Err(Failure::Interrupted(_)) if matches!(failure, Failure::Overloaded(_)) => {
+                        failure
+                    }
+                    Err(failure) => failure,
+                };
+            }
         }
         Err(failure)
+    }
+
+    /// Runs a generation on this track and on no other.
+    pub async fn run_on(&self, track: &Peer, generation: Generation) -> Result<Running, Failure> {
+        let running = self.admit(track, generation, self.balancer.ticket(&track.member.id)).await;
+        running.map(Running::settled)
+    }
+
+    async fn admit(
+        &self,
+        track: &Peer,
+        generation: Generation,
+        ticket: Ticket,
+    ) -> Result<Running, Failure> {
+        match self.offer(track, Order::Generate(generation.into()), ticket).await? {
+            (running, Report::Admitted) => Ok(running),
+            _ => Err(lost(&track.member.id, OUT_OF_TURN)),
+        }
     }
 
     /// Returns the track's first report, unless that is a refusal.
@@ -145,22 +148,20 @@ impl Tracks {
         match offered.map_err(|cause| lost(id, cause))?.map_err(|cause| lost(id, cause))? {
             (_, Report::Event(Event::Failed(failure))) => Err(failure),
             (channel, first) => {
-                let (admission, lead) = (self.admission.clone(), id.clone());
-                let cut_off = async move { admission.until_cut_off(&lead).await }.boxed();
-                Ok((Running { track: id.clone(), channel, cut_off, _ticket: ticket }, first))
+                let (admission, balancer) = (self.admission.clone(), self.balancer.clone());
+                Ok((Running::new(id.clone(), channel, &order, ticket, admission, balancer), first))
             }
         }
     }
 
     /// For a proxy, which has to choose before it seals.
     pub fn list(&self) -> Vec<Track> {
-        let (tracks, tickets) = (self.serving(), self.tickets.lock());
         let describe = |Member { id, context_tokens, .. }: &Member| Track {
             id: id.clone(),
             context_tokens: self.context_tokens.min(*context_tokens),
-            sequences: tickets.get(id).map_or(1, Arc::strong_count) - 1,
+            sequences: self.balancer.load_with_another(id) as usize - 1,
         };
-        tracks.iter().map(|track| describe(&track.member)).collect()
+        self.serving().iter().map(|track| describe(&track.member)).collect()
     }
 
     fn named(&self, id: &str) -> Result<Arc<Peer>, Failure> {
@@ -180,8 +181,7 @@ impl Tracks {
         id: &str,
         envelope: Bytes,
     ) -> Result<impl Stream<Item = Bytes> + use<>, Failure> {
-        let chosen = self.choose(&mut vec![(self.named(id)?, 0.0)]);
-        let (track, ticket) = chosen.ok_or_else(|| lost(id, "it is gone"))?;
+        let (track, ticket) = (self.named(id)?, self.balancer.ticket(id));
         let (running, Report::Sealed(first)) =
             self.offer(&track, Order::Sealed(envelope), ticket).await?
         else {
@@ -195,38 +195,6 @@ impl Tracks {
             }
         });
         Ok(stream::iter([first]).chain(rest))
-    }
-}
-
-/// A generation on a track.
-struct Running {
-    track: String,
-    channel: Channel<Order, Report>,
-    cut_off: BoxFuture<'static, ()>,
-    _ticket: Ticket,
-}
-
-impl Running {
-    async fn next(&mut self) -> Result<Report, Failure> {
-        tokio::select! {
-            biased;
-            report = self.channel.expect() => report.map_err(|cause| lost(&self.track, cause)),
-            () = &mut self.cut_off => Err(lost(&self.track, "it does not reach all shards")),
-        }
-    }
-
-    fn events(self) -> EventStream {
-        let next = |running: Option<Self>| async {
-            let mut running = running?;
-            let event = match running.next().await {
-                Ok(Report::Event(event)) => event,
-                Ok(_) => Event::Failed(lost(&running.track, OUT_OF_TURN)),
-                Err(failure) => Event::Failed(failure),
-            };
-            let goes_on = !matches!(event, Event::Finished(_) | Event::Failed(_));
-            Some((event, goes_on.then_some(running)))
-        };
-        stream::unfold(Some(self), next).boxed()
     }
 }
 
@@ -245,34 +213,37 @@ impl Backend for Tracks {
     }
 
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
-        let deadline = Instant::now() + self.admission.wait;
+        let start = Instant::now();
         loop {
             self.admission.enter().await?;
             let prompts = generations.chunk_by(|a, b| a.prompt == b.prompt);
             match try_join_all(prompts.map(|choices| self.start(choices))).await {
-                // The last track was lost before the router knew, or an adapter is still loading.
-                Err(Failure::Interrupted(_)) if Instant::now() < deadline => {
+                // A track was lost before the router knew, or an adapter is still loading.
+                Err(Failure::Interrupted(_)) if !self.admission.has_stalled(start) => {
                     sleep(RESUME_PAUSE).await
                 }
-                started => return Ok(started?.into_iter().flatten().collect()),
+                started => {
+                    return Ok(started?.into_iter().flatten().map(Running::events).collect());
+                }
             }
         }
     }
 
     async fn resume(&self, generation: Generation) -> Result<EventStream, Failure> {
-        let deadline = Instant::now() + self.admission.wait;
+        let mut start = Instant::now();
         loop {
             match self.start(std::slice::from_ref(&generation)).await {
-                Err(failure) if Instant::now() >= deadline => {
-                    let cause = format!(
-                        "lost a track, and none took over in {:?}: {failure}",
-                        self.admission.wait
-                    );
+                Ok(mut started) => return Ok(started.remove(0).settled().events()),
+                // A full track is working through its queue.
+                Err(Failure::Overloaded(_)) => start = Instant::now(),
+                Err(failure) if self.admission.has_stalled(start) => {
+                    let wait = self.admission.wait;
+                    let cause = format!("lost a track, and none took over in {wait:?}: {failure}");
                     return Err(Failure::Unavailable(cause));
                 }
-                Err(_) => sleep(RESUME_PAUSE).await,
-                Ok(mut events) => return Ok(events.remove(0)),
+                Err(_) => {}
             }
+            sleep(RESUME_PAUSE).await;
         }
     }
 }

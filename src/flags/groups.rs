@@ -11,16 +11,12 @@ use trackyard_kernels::cpu::Isa;
 use trackyard_model::Weights;
 use trackyard_service::Metrics;
 
+use super::named::named;
 use crate::devices::DeviceName;
 
 fn buffer_size(text: &str) -> Result<usize, String> {
     let size = Some(text.parse::<ByteSize>()?.0).filter(|size| (64 << 10..=1 << 30).contains(size));
     size.map(|size| size as usize).ok_or("it must be from 64KiB to 1GiB".into())
-}
-
-pub(super) fn named(text: &str) -> Result<(String, String), String> {
-    let pair = text.split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into()));
-    pair.ok_or("it must be a name, = and a value".into())
 }
 
 #[derive(Args)]
@@ -63,7 +59,7 @@ pub struct Api {
     #[arg(long, env = "TRACKYARD_VLLM_METRICS", value_parser = BoolishValueParser::new())]
     pub vllm_metrics: bool,
     /// A LoRA adapter as PEFT saves it, in a folder or on the hub; requests name it as their model
-    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH", value_delimiter = ',')]
+    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH")]
     #[arg(value_parser = named)]
     pub adapter: Vec<(String, String)>,
     /// The bearer token for adding and removing adapters, which is off without one
@@ -85,7 +81,7 @@ pub struct Guard {
     pub guard_url: Option<reqwest::Url>,
     /// What it is to block; repeat this, or separate them with semicolons
     #[arg(long, env = "TRACKYARD_GUARD_CATEGORY", value_name = "NAME=DESCRIPTION")]
-    #[arg(value_parser = named, value_delimiter = ';', requires = "guard_url")]
+    #[arg(value_parser = named, requires = "guard_url")]
     pub guard_category: Vec<(String, String)>,
     /// Its model's name [default: none is sent]
     #[arg(long, env = "TRACKYARD_GUARD_MODEL", requires = "guard_url")]
@@ -96,6 +92,9 @@ pub struct Guard {
     /// Take its verdict as plain words, for a model that was trained to give one so
     #[arg(long, env = "TRACKYARD_GUARD_PLAIN", value_parser = BoolishValueParser::new())]
     pub guard_plain: bool,
+    /// Trust that its model sees images, if it gives only verdicts and so cannot pass the test of that
+    #[arg(long, env = "TRACKYARD_GUARD_SEES_IMAGES", value_parser = BoolishValueParser::new())]
+    pub guard_sees_images: bool,
 }
 
 #[derive(Args)]
@@ -129,8 +128,9 @@ pub struct Membership {
     #[arg(long, env = "TRACKYARD_CLUSTER", default_value = "default")]
     pub cluster: String,
     /// Seconds that the node may take to finish its requests or hand over its shards, on SIGTERM
-    #[arg(long, env = "TRACKYARD_DRAIN_LIMIT", default_value = "25")]
-    pub drain_limit: u16,
+    /// [default: 25, but an expert node stays while other nodes load its shards]
+    #[arg(long, env = "TRACKYARD_DRAIN_LIMIT")]
+    pub drain_limit: Option<u32>,
     /// Drain and exit after so many seconds, and up to a quarter more so that nodes take turns
     #[arg(long, env = "TRACKYARD_RETIRE_AFTER")]
     pub retire_after: Option<NonZeroU32>,
@@ -226,7 +226,7 @@ pub struct Scheduling {
     #[arg(long, env = "TRACKYARD_MAX_WAITING", default_value = "256")]
     #[arg(value_parser = value_parser!(u16).range(..=4096))]
     pub max_waiting: u16,
-    /// Seconds that a step waits for a shard with no live copy, before it fails
+    /// Seconds that a step waits for a shard with no live copy while no loading advances
     #[arg(long, env = "TRACKYARD_EXPERT_WAIT", default_value = "15")]
     pub expert_wait: u16,
 }

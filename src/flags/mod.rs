@@ -2,6 +2,7 @@
 
 mod eval;
 mod groups;
+mod named;
 mod private;
 mod roles;
 mod tools;
@@ -11,6 +12,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, ValueEnum};
 
+pub use self::named::split_pairs;
 pub use self::{eval::*, groups::*, private::*, roles::*, tools::*};
 
 pub fn positive_size(text: &str) -> Result<ByteSize, String> {

@@ -9,7 +9,8 @@ use clap::builder::BoolishValueParser;
 use trackyard_model::Weights;
 use trackyard_seal::AttestationKey;
 
-use super::{Guard, Server, named};
+use super::named::named;
+use super::{Guard, Server};
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Private mode")]
@@ -49,7 +50,7 @@ pub struct Policy {
     #[arg(long, env = "TRACKYARD_WEIGHTS")]
     pub weights: Option<Weights>,
     /// An adapter that requests may name; the router needs the same flag
-    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH", value_delimiter = ',')]
+    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH")]
     #[arg(value_parser = named)]
     pub adapter: Vec<(String, String)>,
     /// What `trackyard attestation-key` prints on a compute node; repeat this for each machine

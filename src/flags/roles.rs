@@ -40,7 +40,8 @@ pub struct Router {
     /// Seconds between looks at the traffic and the nodes' speeds; with 0, placement ignores both
     #[arg(long, env = "TRACKYARD_REBALANCE", default_value = "5")]
     pub rebalance: u16,
-    /// Seconds that requests wait for a lost track group or shard to be replaced, before they fail
+    /// Seconds that requests wait for a lost track group or shard to be replaced, while no loading
+    /// advances
     #[arg(long, env = "TRACKYARD_REPAIR_WAIT", default_value = "30")]
     pub repair_wait: u16,
     /// Seconds from this router's start in which requests wait for the cluster to be whole, and
@@ -50,6 +51,10 @@ pub struct Router {
     /// Change the cluster's model if it serves another; nodes with the old one stop
     #[arg(long, env = "TRACKYARD_REPLACE_MODEL", value_parser = BoolishValueParser::new())]
     pub replace_model: bool,
+    /// Any new number, with --replace-model, forgets the weights' digests and accepts the files as
+    /// they are now
+    #[arg(long, env = "TRACKYARD_WEIGHTS_VERSION")]
+    pub weights_version: Option<u32>,
     /// Accept nodes of several numerics classes in one role; answers may then depend on the node
     #[arg(long, env = "TRACKYARD_ALLOW_MIXED_NUMERICS", value_parser = BoolishValueParser::new())]
     pub allow_mixed_numerics: bool,

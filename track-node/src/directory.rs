@@ -1,7 +1,9 @@
 //! Which expert nodes this track reaches, and what they hold.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use trackyard_cluster::{Cluster, Member, Node, Peer, PeerTable, Peers, Role, State};
 use trackyard_placement::{Holder, Placement, Replicas};
@@ -16,6 +18,7 @@ pub(crate) struct Directory {
     sources: (Peers, Cluster),
     /// What the two above were made from.
     seen: (Arc<PeerTable>, Arc<Placement>),
+    member: watch::Sender<Member>,
     _publisher: AbortOnDropHandle<()>,
 }
 
@@ -41,7 +44,21 @@ impl Directory {
         let (peers, replicas, seen) = Default::default();
         let (cpu_host, sources) = (cpu_host(&node.member.borrow()), (table, node.cluster.clone()));
         let shares_processors = cpu_host.is_some();
-        Self { peers, replicas, shares_processors, cpu_host, sources, seen, _publisher }
+        Self {
+            peers,
+            replicas,
+            shares_processors,
+            cpu_host,
+            sources,
+            seen,
+            member: node.member.clone(),
+            _publisher,
+        }
+    }
+
+    /// Tells the controller, which gives their shards further copies.
+    pub fn report_late(&self, nodes: BTreeSet<String>) {
+        self.member.send_modify(|member| member.late_nodes = nodes);
     }
 
     /// Whether anything has changed.

@@ -20,6 +20,7 @@ use crate::metrics::TrackMetrics;
 use crate::request::Request;
 use crate::room::Room;
 use crate::scheduler::{Chunk, Index, Pace, Scheduler, Sequence};
+use crate::speedometer::Speedometer;
 use crate::tiles::HeldTile;
 
 /// The encoder gets this part of the pause limit after each step, beside the step's half.
@@ -74,6 +75,8 @@ pub(crate) struct Engine<D: Device> {
     encoder_time: Duration,
     lanes: Option<u8>,
     states: Option<Capacity>,
+    chunk_tokens: usize,
+    speedometer: Speedometer,
     metrics: TrackMetrics,
 }
 
@@ -99,12 +102,18 @@ impl<D: Device> Engine<D> {
             encoder_time: options.pause_limit / ENCODER_PART,
             lanes: options.lanes,
             states: room.states,
+            chunk_tokens: options.chunk_tokens,
+            speedometer: Speedometer::default(),
             metrics,
         }
     }
 
     pub fn index(&self) -> Index {
         self.scheduler.index()
+    }
+
+    pub fn speedometer(&self) -> Speedometer {
+        self.speedometer.clone()
     }
 
     /// Returns when the intake is gone, or a device is.
@@ -119,6 +128,7 @@ impl<D: Device> Engine<D> {
     pub fn run_until_idle(&mut self) -> Result<()> {
         let group = self.group.clone();
         loop {
+            self.forward.heartbeat.beat();
             while let Ok((prompt, request)) = self.arrivals.try_recv() {
                 self.scheduler.add(prompt, request);
             }
@@ -213,10 +223,9 @@ impl<D: Device> Engine<D> {
             self.metrics.kv_pages.set(session.capacity.pages as i64);
             self.forward.wipe_all()?;
         }
-        // The intake knows this node's cache, and a follower's may be smaller.
-        for request in self.scheduler.too_long() {
-            let cause = "the request is too long for the smallest KV cache of its track group";
-            request.end(Event::Failed(Failure::Unavailable(cause.into())));
+        for request in self.scheduler.outgrown() {
+            let cause = "the sequence has outgrown the KV cache of its track group";
+            request.end(Event::Failed(Failure::Interrupted(cause.into())));
         }
         self.scheduler.remove(Request::is_over);
         let step = self.scheduler.plan();
@@ -227,13 +236,15 @@ impl<D: Device> Engine<D> {
             return Ok(());
         }
         let start = Instant::now();
+        self.speedometer.begin(&self.scheduler.pace, step.work);
         let ran = self.step(&step.chunks, session);
         let seconds = start.elapsed().as_secs_f64();
         self.metrics.step_seconds.observe(seconds);
-        let Err(error) = ran else {
+        if ran.is_ok() {
             self.scheduler.pace.observe(step.work, seconds);
-            return Ok(());
-        };
+        }
+        self.speedometer.end(&self.scheduler.pace, self.chunk_tokens);
+        let Err(error) = ran else { return Ok(()) };
         self.forward.rest();
         let failure = abort(session, error)?;
         let end = |request: &mut Request| request.end(Event::Failed(failure.clone()));
@@ -282,31 +293,45 @@ impl<D: Device> Engine<D> {
         self.forward.run(&step, &inputs, session)?;
         let mut results = self.forward.sample(&draws)?;
         self.forward.finish()?;
+        let mut faulty = Vec::new();
         for ((chunk, stretch), usable) in chunks.iter().zip(&step.stretches).zip(usable) {
-            self.accept((chunk, usable), results.drain(..stretch.scored as usize));
+            if self.accept((chunk, usable), results.drain(..stretch.scored as usize)).is_none() {
+                faulty.push(chunk.sequence);
+            }
+        }
+        // The last goes first, since each removal moves the sequences behind it.
+        for index in faulty.into_iter().rev() {
+            if let Some(request) = self.scheduler.discard(index) {
+                let cause = "the model's activations overflowed or are not numbers";
+                request.end(Event::Failed(Failure::Internal(cause.into())));
+            }
         }
         Ok(())
     }
 
-    /// A row after a wrong guess has seen that guess, so it and the rest are thrown away.
+    /// A row after a wrong guess has seen that guess, so it and the rest are thrown away. Returns
+    /// `None` at a row that counts and has no numbers.
     fn accept(
         &mut self,
         (chunk, usable_guesses): (&Chunk, usize),
         mut results: impl ExactSizeIterator<Item = Option<Scored>>,
-    ) {
+    ) -> Option<()> {
         let Sequence { tokens, computed, request, .. } =
             &mut self.scheduler.running[chunk.sequence];
         let certain = results.len() - chunk.draft.len();
-        results.by_ref().take(certain).for_each(|scored| request.accept(tokens, scored));
+        for scored in results.by_ref().take(certain) {
+            request.accept(tokens, scored?);
+        }
         *computed = chunk.positions.end - chunk.draft.len();
         self.metrics.drafted.inc_by(chunk.draft.len() as u64);
         for (guess, scored) in chunk.draft[..usable_guesses].iter().zip(results) {
             if request.is_over() || tokens.last() != Some(guess) {
                 break;
             }
-            request.accept(tokens, scored);
+            request.accept(tokens, scored?);
             *computed += 1;
             self.metrics.accepted.inc();
         }
+        Some(())
     }
 }

@@ -80,11 +80,15 @@ pub(crate) struct Intake {
     tiles: Arc<TileStore>,
     capacity: usize,
     places: Arc<Semaphore>,
+    /// As many again for streams that come from a lost track, so that a full queue fails none.
+    spare_places: Arc<Semaphore>,
     draining: CancellationToken,
     /// A private track's.
     mailbox: Option<Arc<Mailbox>>,
-    /// Bounded by `places`.
+    /// Bounded by the places.
     engine: mpsc::UnboundedSender<Arrival>,
+    /// Each request has a clone until the engine drops it.
+    in_engine: Arc<()>,
 }
 
 impl Intake {
@@ -95,11 +99,23 @@ impl Intake {
         mailbox: Option<Arc<Mailbox>>,
     ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
-        let places = Arc::new(Semaphore::new(capacity));
+        let [places, spare_places] = [(); 2].map(|()| Arc::new(Semaphore::new(capacity)));
         let (grammars, (tiles, draining)) =
             (Grammars::new(limits.vocab_size, mailbox.is_none()).into(), Default::default());
         (
-            Self { limits, adapters, grammars, tiles, capacity, places, draining, mailbox, engine },
+            Self {
+                limits,
+                adapters,
+                grammars,
+                tiles,
+                capacity,
+                places,
+                spare_places,
+                draining,
+                mailbox,
+                engine,
+                in_engine: Arc::default(),
+            },
             arrivals,
         )
     }
@@ -107,7 +123,13 @@ impl Intake {
     /// Completes when every generation has been delivered. None is admitted from now on.
     pub async fn drain(&self) {
         self.draining.cancel();
-        let _ = self.places.acquire_many(self.capacity as u32).await;
+        for places in [&self.places, &self.spare_places] {
+            let _ = places.acquire_many(self.capacity as u32).await;
+        }
+    }
+
+    pub fn engine_has_work(&self) -> bool {
+        Arc::strong_count(&self.in_engine) > 1
     }
 
     async fn open(&self, order: Order) -> Result<Opened, Failure> {
@@ -167,7 +189,11 @@ impl Intake {
             return Err(Failure::Interrupted("the track is stopping".into()));
         }
         let full = format!("the queue is full: the track has {} sequences", self.capacity);
-        let place = self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?;
+        let place = self.places.try_acquire().or_else(|cause| match &generation.generated[..] {
+            [] => Err(cause),
+            _ => self.spare_places.try_acquire(),
+        });
+        let place = place.map_err(|_| Failure::Overloaded(full))?;
         let hold = generation.adapter.map(&*self.adapters).transpose()?;
         let tiles = std::mem::take(&mut generation.tiles);
         let tiles = self.tiles.hold(generation.cache_scope, tiles, self.limits.tile)?;
@@ -199,7 +225,10 @@ impl Intake {
         };
         let (sender, mut events) = mpsc::unbounded_channel();
         let _place = match self.admit(generation, sender).await {
-            Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
+            Ok(((prompt, mut request), place)) => {
+                request.in_engine = Some(self.in_engine.clone());
+                self.engine.send((prompt, request)).ok().map(|()| place)
+            }
             Err(failure) => {
                 let refusal = prepare(Report::Event(Event::Failed(failure)))?;
                 return channel.send(&refusal).await.map(drop);

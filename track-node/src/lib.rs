@@ -18,8 +18,10 @@ mod roles;
 mod room;
 mod scheduler;
 mod solo;
+mod speedometer;
 mod startup;
 mod tiles;
+mod watchdog;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -82,7 +84,7 @@ pub struct Options {
     pub max_running: usize,
     /// Sequences that may wait beyond those.
     pub max_waiting: usize,
-    /// How long a step waits for a shard that has no live copy.
+    /// How long a step waits for a shard that has no live copy, while no node's loading advances.
     pub expert_wait: Duration,
     /// Whether to choose replicas without regard to the bytes that this sends.
     pub ignores_link: bool,
@@ -133,9 +135,10 @@ pub async fn run<D: Device>(
     options: Options,
 ) -> Result<()> {
     node.member.send_modify(|member| (member.device, member.numerics) = experts.identity(&device));
-    node.run(async {
+    let role = async {
         let starting = startup::start(&node, Arc::new(device), experts, &options);
-        let Some((room, forward, metrics)) = node.start(starting).await? else { return Ok(()) };
+        let Some((room, mut forward, metrics)) = node.start(starting).await? else { return Ok(()) };
+        forward.heartbeat = node.heartbeat.clone();
         node.readiness.set_started(true);
         let (seat, peers) = (room.seat, group::track_peers(&node, room.seat.nodes));
         let keeper = adapters::Keeper::new(&node, &forward, options.manifest());
@@ -150,6 +153,9 @@ pub async fn run<D: Device>(
             never = keeper.run() => match never {},
             () = group::until_surplus(&node, seat, &peers) => Err(Surplus.into()),
         }
-    })
-    .await
+    };
+    tokio::select! {
+        result = node.run(role) => result,
+        never = node.report_progress(trackyard_model::weights_progress) => match never {},
+    }
 }

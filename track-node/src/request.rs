@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::Arc;
 
 use tokio::sync::mpsc;
 use trackyard_grammar::Guide;
@@ -45,7 +46,7 @@ fn check(generation: &Generation, limits: Limits) -> Result<(), String> {
     let total = prompt.len() + (generation.max_tokens as usize).max(generated.len());
     if total > limits.context_tokens {
         let most = limits.context_tokens;
-        return Err(format!("the request needs {total} tokens, but the track holds {most}"));
+        return Err(format!("the request needs {total} tokens, but the limit is {most}"));
     }
     let biased = sampling.logit_bias.iter().map(|(token, _)| token);
     let known =
@@ -99,13 +100,15 @@ pub(crate) struct Request {
     alternatives: usize,
     pub adapter: Option<u32>,
     _hold: Option<Hold>,
+    /// Lets the watchdog count the requests that the engine has yet to drop.
+    pub in_engine: Option<Arc<()>>,
     /// After the tokens so far.
     guide: Option<Guide>,
     history: BTreeMap<u32, History>,
     /// The first position whose logits are still needed.
     pub next_scored: usize,
     was_scheduled: bool,
-    /// Bounded by `final_length`. `None` once the last event is sent.
+    /// Bounded by what the cache holds. `None` once the last event is sent.
     events: Option<mpsc::UnboundedSender<Event>>,
 }
 
@@ -126,7 +129,7 @@ impl Request {
             history.entry(token).or_default().bias = bias;
         }
         let prompt_tokens = prompt.len();
-        let tokens = [prompt, generated].concat();
+        let (is_started, tokens) = (!generated.is_empty(), [prompt, generated].concat());
         let scores_prompt = generation.score_prompt && tokens.len() == prompt_tokens;
         let mut request = Self {
             prompt_tokens,
@@ -136,6 +139,7 @@ impl Request {
             alternatives: generation.top_logprobs.into(),
             adapter: generation.adapter,
             _hold: hold,
+            in_engine: None,
             guide,
             history,
             next_scored: if scores_prompt { 0 } else { tokens.len() - 1 },
@@ -144,7 +148,7 @@ impl Request {
         };
         request.finish_if_complete();
         let cache_scope = generation.cache_scope;
-        (Prompt { tokens, tiles, cache_scope, is_scored: scores_prompt }, request)
+        (Prompt { tokens, tiles, cache_scope, is_scored: scores_prompt, is_started }, request)
     }
 
     /// Finished, failed, or left by its client.
@@ -225,11 +229,8 @@ impl Request {
     }
 
     /// Takes the result of the draw at `next_scored`.
-    pub fn accept(&mut self, tokens: &mut Vec<u32>, scored: Option<Scored>) {
-        let Some(Scored { token: id, logprob, alternatives: top }) = scored else {
-            let cause = "the model's activations overflowed or are not numbers";
-            return self.end(Event::Failed(Failure::Internal(cause.into())));
-        };
+    pub fn accept(&mut self, tokens: &mut Vec<u32>, scored: Scored) {
+        let Scored { token: id, logprob, alternatives: top } = scored;
         self.next_scored += 1;
         if self.next_scored < self.prompt_tokens {
             self.send(Event::Prompt(ScoredToken { id, logprob, top }));

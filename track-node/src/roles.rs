@@ -9,6 +9,7 @@ use trackyard_cluster::{Node, Peers};
 use trackyard_kernels::Device;
 use trackyard_service::spawn_thread;
 use trackyard_wire::Stream;
+use trackyard_wire::control::Load;
 
 use crate::Options;
 use crate::adapters::Hold;
@@ -17,7 +18,9 @@ use crate::forward::Forward;
 use crate::group::{Current, Follower, keep_group};
 use crate::intake::{Intake, look_up};
 use crate::metrics::TrackMetrics;
+use crate::request::Limits;
 use crate::room::Room;
+use crate::watchdog::watch_engine;
 
 /// How often a draining follower looks whether its lead has let it go.
 const DRAIN_PAUSE: Duration = Duration::from_millis(50);
@@ -33,7 +36,9 @@ pub(crate) async fn lead<D: Device>(
     let (library, places) = (forward.adapters.clone(), options.max_running + options.max_waiting);
     let hold = Arc::new(move |id| library.get(id).map(|loaded| loaded as Hold));
     let mailbox = options.private.as_ref().map(|private| private.mailbox.clone());
-    let (intake, arrivals) = Intake::new(room.limits, places, hold, mailbox);
+    // A sequence may ask for more than this cache holds, since it can go on elsewhere.
+    let limits = Limits { context_tokens: forward.spec().context_tokens, ..room.limits };
+    let (intake, arrivals) = Intake::new(limits, places, hold, mailbox);
     let current = Arc::new(Current::default());
     let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());
     let (serving, index) = (intake.clone(), engine.index());
@@ -51,12 +56,14 @@ pub(crate) async fn lead<D: Device>(
     let is_idle = || metrics.sequences() == 0;
     let grouping =
         keep_group(node, peers, (room.seat, room.capacity), &current, context_tokens, is_idle);
-    let counted = metrics.clone();
+    let (counted, speedometer) = (metrics.clone(), engine.speedometer());
+    let load = move || Load { speed: speedometer.read(), places: places as u64, ..counted.load() };
     tokio::select! {
         result = spawn_thread("track", || engine.run()) => result?,
-        () = node.serve(move || counted.load(), serve) => Ok(()),
+        result = watch_engine(node, || intake.engine_has_work()) => result,
+        () = node.serve(load, serve) => Ok(()),
         never = grouping => match never {},
-        () = node.drain("its requests to finish", intake.drain()) => Ok(()),
+        _ = node.drain("its requests to finish", intake.drain()) => Ok(()),
     }
 }
 
@@ -67,8 +74,7 @@ pub(crate) async fn follow<D: Device>(
     forward: Forward<D>,
     metrics: TrackMetrics,
 ) -> Result<()> {
-    let (follower, sessions) =
-        Follower::new(node.endpoint.clone(), peers, room.seat, room.capacity);
+    let (follower, sessions) = Follower::new(node.clone(), peers, room.seat, room.capacity);
     let serving = follower.clone();
     let serve = move |stream| {
         let follower = serving.clone();
@@ -87,6 +93,7 @@ pub(crate) async fn follow<D: Device>(
     tokio::select! {
         result = spawn_thread("track", || engine::follow(sessions, forward, counted)) => result?,
         () = node.serve(move || metrics.load(), serve) => Ok(()),
-        () = node.drain("its group to finish", quiet) => Ok(()),
+        result = watch_engine(node, || !follower.is_free()) => result,
+        _ = node.drain("its group to finish", quiet) => Ok(()),
     }
 }

@@ -1,6 +1,7 @@
 //! What every role starts from.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,12 +11,14 @@ use parking_lot::Mutex;
 use prometheus::Registry;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use trackyard_service::{Metrics, Readiness, host_name};
+use trackyard_service::{Heartbeat, Loading, Metrics, Readiness, host_name};
 use trackyard_wire::control::Load;
 use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link, Stream};
 
 use crate::control::Answers;
 use crate::{Cluster, Member, Role, State};
+
+const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
 
 /// What a node may be lost with.
 #[derive(Clone, Default)]
@@ -38,14 +41,14 @@ pub struct NodeOptions {
     /// Models with more shards than this get no series for each.
     pub shard_series: usize,
     pub shutdown: CancellationToken,
-    /// How long the node may go on once it is told to stop.
-    pub drain_limit: Duration,
+    /// How long the node may go on once it is told to stop. `None` leaves that to its role.
+    pub drain_limit: Option<Duration>,
 }
 
 impl NodeOptions {
     /// On a free port of the loopback address.
     pub fn new(role: Role, credentials: Credentials, shutdown: CancellationToken) -> Self {
-        let (listen, drain_limit) = ((Ipv4Addr::LOCALHOST, 0).into(), Duration::ZERO);
+        let (listen, drain_limit) = ((Ipv4Addr::LOCALHOST, 0).into(), Some(Duration::ZERO));
         let (advertise, http_port, endpoint, registry) = Default::default();
         let site = Site { host: host_name(), ..Site::default() };
         Self {
@@ -74,7 +77,10 @@ pub struct Node {
     pub readiness: Readiness,
     pub metrics: Metrics,
     pub shutdown: CancellationToken,
-    drain_limit: Duration,
+    /// Follows the nodes to which any of this node's [`Peers`](crate::Peers) link.
+    pub loading: Loading,
+    pub heartbeat: Heartbeat,
+    drain_limit: Option<Duration>,
     /// The links of this node's making on which tokens travel, by peer.
     pub(crate) token_links: Arc<Mutex<BTreeMap<String, Link>>>,
     pub(crate) surveying: Arc<tokio::sync::Mutex<()>>,
@@ -126,6 +132,8 @@ impl Node {
             links: None,
             adapters: Default::default(),
             adapter_troubles: Vec::new(),
+            late_nodes: Default::default(),
+            progress: None,
         };
         let mut metrics = Metrics::new(&options.registry, &id);
         (metrics.shard_series, metrics.is_coarse) = (options.shard_series, is_private);
@@ -136,6 +144,8 @@ impl Node {
             readiness: Readiness::new(&id),
             metrics,
             shutdown: options.shutdown,
+            loading: Loading::default(),
+            heartbeat: Heartbeat::default(),
             drain_limit: options.drain_limit,
             token_links: Arc::default(),
             surveying: Arc::default(),
@@ -190,13 +200,31 @@ impl Node {
         self.shutdown.run_until_cancelled(starting).await.transpose()
     }
 
-    /// Once the node is told to stop, tells the cluster and runs `finishing` within the limit.
-    pub async fn drain(&self, what: &str, finishing: impl Future<Output = ()>) {
+    /// Once the node is told to stop, tells the cluster and runs `finishing`. Returns the drain
+    /// limit if that has cut it short.
+    pub async fn drain<T>(
+        &self,
+        what: &str,
+        finishing: impl Future<Output = T>,
+    ) -> Result<T, Duration> {
         self.shutdown.cancelled().await;
         self.member.send_modify(|member| member.state = State::Draining);
         self.readiness.wait_for(format!("{what}, to stop"));
-        if tokio::time::timeout(self.drain_limit, finishing).await.is_err() {
-            tracing::warn!("{} stops after waiting {:?} for {what}", self.id, self.drain_limit);
+        let limit = self.drain_limit.unwrap_or(Duration::MAX);
+        tokio::time::timeout(limit, finishing).await.map_err(|_| {
+            tracing::warn!("{} stops after waiting {limit:?} for {what}", self.id);
+            limit
+        })
+    }
+
+    /// Tells the cluster whenever `count` has changed, so that others keep waiting for this node.
+    pub async fn report_progress(&self, mut count: impl FnMut() -> u64) -> Infallible {
+        let mut last = count();
+        loop {
+            tokio::time::sleep(PROGRESS_PAUSE).await;
+            if std::mem::replace(&mut last, count()) != last {
+                self.member.send_modify(|member| *member.progress.get_or_insert(0) += 1);
+            }
         }
     }
 

@@ -3,7 +3,7 @@
 //! A peer is live while it answers, not while it has a record: etcd only says whom to call.
 //! From then on the peer itself says what it holds and whether it drains.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -85,9 +85,19 @@ impl Peers {
 async fn discover(node: Node, roles: &[Role], table: Table) {
     let (mut cluster, model) = (node.cluster.clone(), node.member.borrow().model.clone());
     let mut tasks: HashMap<String, AbortOnDropHandle<()>> = HashMap::new();
+    let mut starting = BTreeSet::new();
     loop {
         tasks.retain(|_, task| !task.is_finished());
         let view = cluster.view();
+        // A node that is starting takes no links, so only its record shows its progress.
+        let is_awaited =
+            |m: &&Member| m.state == State::Starting && m.model == model && roles.contains(&m.role);
+        let steps = view.members.iter().filter(is_awaited);
+        let steps: BTreeSet<_> = steps.filter_map(|m| Some((m.id.clone(), m.progress?))).collect();
+        if !steps.is_subset(&starting) {
+            node.loading.note_advance();
+        }
+        starting = steps;
         for member in &view.members {
             let serves = member.state != State::Starting && member.model == model;
             if roles.contains(&member.role)
@@ -154,7 +164,11 @@ async fn keep_linked(node: Node, id: String, table: Table) {
             backoff = Backoff::default();
             loop {
                 set(Some(peer.clone()), None);
+                let progress = peer.member.progress;
                 while !peer.update(2 * RECORD_WAIT).await? {}
+                if peer.member.progress != progress {
+                    node.loading.note_advance();
+                }
             }
         };
         let Err(trouble): Result<Infallible> = follow.await;

@@ -49,12 +49,16 @@ pub struct ModelRecord {
     /// Track nodes in a group.
     pub tracks: usize,
     pub allow_mixed_numerics: bool,
+    /// Changed by the operator to accept weights that differ from the recorded digests.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub weights_version: Option<u32>,
 }
 
 impl ModelRecord {
     /// Equal for nodes that compute the same thing.
     pub fn identity(&self) -> String {
-        format!("{}/{}/{}/{}", self.pin, self.weights, self.activations, self.tracks)
+        let version = self.weights_version.map_or(String::new(), |number| format!("/v{number}"));
+        format!("{}/{}/{}/{}{version}", self.pin, self.weights, self.activations, self.tracks)
     }
 }
 
@@ -62,7 +66,9 @@ impl fmt::Display for ModelRecord {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mixed = if self.allow_mixed_numerics { ", mixed numerics" } else { "" };
         let group = if self.tracks > 1 { format!(", --tracks {}", self.tracks) } else { "".into() };
-        write!(f, "{} ({:.19}, {}{group}{mixed})", self.source, self.pin, self.weights)
+        let version = self.weights_version.map(|number| format!(", --weights-version {number}"));
+        let version = version.unwrap_or_default();
+        write!(f, "{} ({:.19}, {}{group}{mixed}{version})", self.source, self.pin, self.weights)
     }
 }
 
@@ -158,7 +164,7 @@ pub struct Member {
     pub stamp: u64,
     /// The shards on its disk, until it has an assignment.
     pub cached: ShardSet,
-    /// Why it cannot load what it was given.
+    /// Why an expert node cannot load what it was given, or why a track node cannot run.
     pub trouble: Option<String>,
     /// The expert nodes that a track reaches, if it dispatches.
     pub links: Option<BTreeSet<String>>,
@@ -166,6 +172,19 @@ pub struct Member {
     pub adapters: BTreeSet<u32>,
     /// Those that it cannot load, and why.
     pub adapter_troubles: Vec<(u32, String)>,
+    /// The expert nodes whose replies keep reaching this track much later than the others'.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub late_nodes: BTreeSet<String>,
+    /// Changes about once a second while the node loads weights.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub progress: Option<u64>,
+}
+
+impl Member {
+    /// The record as etcd has it. Once a node takes links, its progress travels over them alone.
+    pub fn stored(&self) -> Self {
+        Self { progress: self.progress.filter(|_| self.state == State::Starting), ..self.clone() }
+    }
 }
 
 /// Whoever created this record, under its lease, is the controller.

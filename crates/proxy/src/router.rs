@@ -13,7 +13,7 @@ use trackyard_wire::generation::Failure;
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// For what the router answers at once, and for a TPM's quote.
 const PROMPT_LIMIT: Duration = Duration::from_secs(20);
-/// For a repair that a new request is held for, and for large bodies.
+/// For large bodies.
 pub(crate) const LONG_LIMIT: Duration = Duration::from_secs(600);
 const MAX_FILE_BYTES: usize = 256 << 20;
 const MAX_REPLY_BYTES: usize = 1 << 20;
@@ -99,9 +99,21 @@ impl Router {
 
     /// The router may hold a new request until the cluster is whole, or refuse it.
     pub(crate) async fn tracks(&self, is_new: bool) -> Result<Vec<Track>, Failure> {
-        let (method, limit) =
-            if is_new { (Method::POST, LONG_LIMIT) } else { (Method::GET, PROMPT_LIMIT) };
-        let mut tracks: Vec<Track> = self.json(method, "tracks", limit).await?;
+        let list = || self.json::<Vec<Track>>(Method::GET, "tracks", PROMPT_LIMIT);
+        // A repair has no fixed length, so the wait lasts for as long as the router answers.
+        let lost = async {
+            loop {
+                tokio::time::sleep(PROMPT_LIMIT).await;
+                list().await?;
+            }
+        };
+        let mut tracks = match is_new {
+            true => tokio::select! {
+                held = self.json(Method::POST, "tracks", Duration::MAX) => held,
+                lost = lost => lost,
+            },
+            false => list().await,
+        }?;
         // Ids go into paths and logs.
         let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '-';
         tracks.retain(|it| (1..=64).contains(&it.id.len()) && it.id.chars().all(is_plain));

@@ -128,20 +128,21 @@ impl SealedTracks {
     async fn place(
         &self,
         generation: &Generation,
-        mut tracks: Vec<Track>,
+        tracks: Vec<Track>,
     ) -> Result<EventStream, Failure> {
-        let tokens = generation.prompt.len() + generation.max_tokens as usize;
-        let mut failure = match tracks.is_empty() {
-            true => Failure::Interrupted("no track takes requests".into()),
-            false => Failure::Unavailable(format!("no track group holds {tokens} tokens")),
-        };
-        tracks.retain(|track| tokens <= track.context_tokens);
-        while let Some((id, known)) = self.choose(&mut tracks) {
-            failure = match timeout(LONG_LIMIT, self.offer(&id, known, generation)).await {
-                Ok(Ok(events)) => return Ok(events),
-                Ok(Err(failure)) => failure,
-                Err(_) => Failure::Interrupted(format!("{id} has not answered")),
-            };
+        let tokens = generation.tokens_so_far();
+        let mut failure = Failure::Interrupted(match tracks.is_empty() {
+            true => "no track takes requests".into(),
+            false => format!("no track group holds {tokens} tokens"),
+        });
+        for mut tracks in generation.fitting(tracks, |track| track.context_tokens) {
+            while let Some((id, known)) = self.choose(&mut tracks) {
+                failure = match timeout(LONG_LIMIT, self.offer(&id, known, generation)).await {
+                    Ok(Ok(events)) => return Ok(events),
+                    Ok(Err(failure)) => failure,
+                    Err(_) => Failure::Interrupted(format!("{id} has not answered")),
+                };
+            }
         }
         Err(failure)
     }
@@ -174,9 +175,25 @@ impl Backend for SealedTracks {
     }
 
     async fn resume(&self, generation: Generation) -> Result<EventStream, Failure> {
-        let deadline = Instant::now() + self.wait;
+        let mut deadline = Instant::now() + self.wait;
         loop {
-            match async { self.place(&generation, self.list(false).await?).await }.await {
+            let start = async {
+                let mut tracks = self.list(false).await?;
+                if tracks.is_empty() {
+                    // The router holds this call for as long as a repair advances.
+                    tracks = self.list(true).await?;
+                    if !tracks.is_empty() {
+                        deadline = Instant::now() + self.wait;
+                    }
+                }
+                self.place(&generation, tracks).await
+            };
+            match start.await {
+                // A full track is working through its queue.
+                Err(Failure::Overloaded(_)) => {
+                    deadline = Instant::now() + self.wait;
+                    sleep(RETRY_PAUSE).await;
+                }
                 Err(failure) if Instant::now() >= deadline => {
                     let wait = self.wait;
                     return Err(Failure::Unavailable(format!(

@@ -6,6 +6,7 @@ mod http;
 mod logs;
 mod metrics;
 mod process;
+mod progress;
 mod quota;
 
 pub use hardening::{forbid_inspection, has_swap, lock_memory};
@@ -14,4 +15,5 @@ pub use http::serve_http;
 pub use logs::{REQUEST_LOG, init_logs};
 pub use metrics::{Metrics, Series};
 pub use process::{Memory, host_name, shutdown_signal, spawn_thread};
+pub use progress::{Heartbeat, Loading};
 pub use quota::CpuQuota;

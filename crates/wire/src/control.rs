@@ -39,6 +39,36 @@ pub struct Load {
     /// A track's dispatches, and their seconds on the network, in queues and in compute.
     pub dispatches: u64,
     pub dispatch_seconds: [f64; 3],
+    /// The sequences that a lead admits, running and waiting. Zero if it does not say.
+    pub places: u64,
+    /// A lead's, once it has run a few steps.
+    pub speed: Option<Speed>,
+}
+
+/// How fast a track group is. Work has five terms, which mean the same on all tracks of a model.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Speed {
+    /// What its latest steps did, and how long they took.
+    pub recent_work: [f64; 5],
+    pub recent_seconds: f64,
+    /// The time for one unit of each term.
+    pub unit_seconds: [f64; 5],
+    /// A prompt of `n` tokens takes `n` times the first and `n` squared times the second.
+    pub prefill_seconds: [f64; 2],
+    /// Since its last step.
+    pub idle_seconds: f64,
+}
+
+impl Speed {
+    /// The seconds that this group would take for `work`.
+    pub fn predict(&self, work: [f64; 5]) -> f64 {
+        work.iter().zip(self.unit_seconds).map(|(amount, seconds)| amount * seconds).sum()
+    }
+
+    pub fn predict_prefill(&self, tokens: usize) -> f64 {
+        let ([linear, square], tokens) = (self.prefill_seconds, tokens as f64);
+        tokens * (linear + tokens * square)
+    }
 }
 
 /// What a node's surroundings allow it.

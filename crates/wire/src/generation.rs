@@ -8,6 +8,9 @@ use crate::prefix::PrefixKey;
 /// The most alternatives that a position can report.
 pub const MAX_TOP_LOGPROBS: u8 = 20;
 
+/// Most answers end within so many tokens.
+const HEADROOM_TOKENS: usize = 1024;
+
 /// One sequence to generate. A request with `n` choices makes `n` of these.
 ///
 /// It has no `Debug`, so that a prompt cannot reach a log by accident.
@@ -35,6 +38,23 @@ pub struct Generation {
     pub grammar: Option<Grammar>,
     /// It shares cached prefixes with the generations that have the same.
     pub cache_scope: PrefixKey,
+}
+
+impl Generation {
+    /// What a track must hold now. The sequence goes on elsewhere if it outgrows its track.
+    pub fn tokens_so_far(&self) -> usize {
+        self.prompt.len() + self.generated.len()
+    }
+
+    /// Divides the tracks that can take it by their `context_tokens`: first those that it will not
+    /// outgrow soon, then the others.
+    pub fn fitting<T>(&self, tracks: Vec<T>, context_tokens: impl Fn(&T) -> usize) -> [Vec<T>; 2] {
+        let final_length = self.prompt.len() + self.max_tokens as usize;
+        let soon = final_length.min(self.tokens_so_far() + HEADROOM_TOKENS);
+        let tracks = tracks.into_iter().filter(|it| self.tokens_so_far() <= context_tokens(it));
+        let (roomy, tight) = tracks.partition(|it| soon <= context_tokens(it));
+        [roomy, tight]
+    }
 }
 
 /// A square of an image, as large as the model's encoder takes them.

@@ -17,6 +17,7 @@ use trackyard_cluster::{Node, Peer};
 use trackyard_kernels::{Pair, Sums};
 use trackyard_model::LayerId;
 use trackyard_placement::{Action, CallId, Failover, Gather, Overlap, PROBE_PAUSE, ShardId};
+use trackyard_service::{Heartbeat, Loading};
 use trackyard_wire::Endpoint;
 use trackyard_wire::dispatch::time_awake;
 use trackyard_wire::generation::Failure;
@@ -57,6 +58,8 @@ struct Open {
 
 pub(crate) struct Dispatcher {
     endpoint: Endpoint,
+    loading: Loading,
+    heartbeat: Heartbeat,
     directory: Directory,
     failover: Failover,
     /// Both by lane.
@@ -81,6 +84,8 @@ impl Dispatcher {
         let (open, sums, landings, streams) = Default::default();
         Ok(Self {
             endpoint: node.endpoint.clone(),
+            loading: node.loading.clone(),
+            heartbeat: node.heartbeat.clone(),
             directory: Directory::new(node),
             failover: Failover::new(options.ignores_link),
             open,
@@ -170,6 +175,10 @@ impl Dispatcher {
     }
 
     fn act(&mut self, ticked: bool) -> Result<()> {
+        self.heartbeat.beat();
+        if let Some(late_nodes) = self.failover.take_late_nodes() {
+            self.directory.report_late(late_nodes);
+        }
         if self.directory.refresh() {
             let peers = &self.directory.peers;
             self.streams.retain(|id, _| peers.iter().any(|peer| peer.link.id() == *id));
@@ -181,11 +190,14 @@ impl Dispatcher {
             if ticked && gather.lacks_part(replicas) {
                 return Err(crate::adapters::missing().into());
             }
+            if let Some(at) = ticked.then(|| self.loading.advanced_at()).flatten() {
+                gather.note_loading(at.saturating_duration_since(self.start));
+            }
             let probes = ticked.then(|| gather.tick(&mut self.failover, replicas, heard, now));
             let actions =
                 gather.poll(&mut self.failover, replicas, heard, now).map_err(|shard| {
                     Failure::Unavailable(format!(
-                        "no live copy of {shard} for {:?}{trouble}",
+                        "no live copy of {shard} for {:?}, and no progress in loading one{trouble}",
                         self.wait
                     ))
                 })?;

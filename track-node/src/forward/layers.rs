@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use trackyard_kernels::{Device, Squash};
 use trackyard_model::Model;
+use trackyard_service::Heartbeat;
 
 use super::lane::Passage;
 use super::mixers::Work;
@@ -67,7 +68,12 @@ impl<D: Device> Layers<D> {
     }
 
     /// Each lane runs until it has called its experts, and comes back for their sums in its next turn.
-    pub fn run(&mut self, track: &Track<D>, lanes: &mut [Traveller<D>]) -> Result<()> {
+    pub fn run(
+        &mut self,
+        track: &Track<D>,
+        lanes: &mut [Traveller<D>],
+        heartbeat: &Heartbeat,
+    ) -> Result<()> {
         let calls = |part: &Part<D>| matches!(part.body, Body::Experts(_));
         lanes.iter_mut().try_for_each(|lane| self.normalize(lane, &track.entry_norm))?;
         let mut called = None;
@@ -75,6 +81,7 @@ impl<D: Device> Layers<D> {
             for lane in &mut *lanes {
                 called.into_iter().try_for_each(|part| self.end_part(part, lane))?;
                 for part in turn {
+                    heartbeat.beat();
                     self.begin_part(part, lane)?;
                     if !calls(part) {
                         self.end_part(part, lane)?;

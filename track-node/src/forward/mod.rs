@@ -15,6 +15,7 @@ use anyhow::{Context, Result, ensure};
 use trackyard_kernels::{Device, Draw, Input, Scored, is_wiping};
 use trackyard_model::{Model, ModelSpec};
 use trackyard_placement::MAX_LANES;
+use trackyard_service::Heartbeat;
 use trackyard_wire::dispatch::MAX_ROWS;
 use trackyard_wire::group::{Capacity, Step, Stretch};
 
@@ -36,6 +37,7 @@ const LOGIT_ROWS: usize = 48;
 
 pub(crate) struct Forward<D: Device> {
     pub adapters: Arc<Library<D>>,
+    pub heartbeat: Heartbeat,
     /// Only the lead has it.
     pub encoder: Option<Encoder<D>>,
     seat: Seat,
@@ -90,6 +92,7 @@ impl<D: Device> Forward<D> {
         let syncer = Syncer::new(seat, nccl, metrics.sync_seconds.clone());
         Ok(Self {
             adapters: Arc::new(adapters),
+            heartbeat: Heartbeat::default(),
             encoder,
             seat,
             syncer,
@@ -205,7 +208,7 @@ impl<D: Device> Forward<D> {
                     };
                     travellers.push((&mut lane.passage, state));
                 }
-                self.layers.run(track, &mut travellers)?;
+                self.layers.run(track, &mut travellers, &self.heartbeat)?;
             }
             behind = (block.tracks.len(), block.scale);
         }
@@ -249,6 +252,7 @@ impl<D: Device> Forward<D> {
         let (output, mut results) = (output.as_ref().unwrap_or(embedding), Vec::new());
         for lane in &self.lanes {
             for rows in lane.scored.chunks(LOGIT_ROWS) {
+                self.heartbeat.beat();
                 let draws = draws.split_off(..rows.len()).context("a row has no draw")?;
                 let (logits, scratch) =
                     self.layers.logits(&lane.state, rows, final_norm, output)?;

@@ -6,8 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
-use trackyard_cluster::Peers;
-use trackyard_wire::Endpoint;
+use trackyard_cluster::{Node, Peers};
 use trackyard_wire::group::{Capacity, Message};
 
 use super::session::{Mate, Session, Stream};
@@ -20,7 +19,7 @@ type Claim = (u64, mpsc::Sender<(usize, Stream)>);
 pub(crate) struct Follower {
     seat: Seat,
     capacity: Capacity,
-    endpoint: Endpoint,
+    node: Node,
     peers: Peers,
     claim: Arc<Mutex<Option<Claim>>>,
     engine: mpsc::Sender<Session>,
@@ -28,13 +27,13 @@ pub(crate) struct Follower {
 
 impl Follower {
     pub fn new(
-        endpoint: Endpoint,
+        node: Node,
         peers: Peers,
         seat: Seat,
         capacity: Capacity,
     ) -> (Self, mpsc::Receiver<Session>) {
         let (engine, sessions) = mpsc::channel(1);
-        (Self { seat, capacity, endpoint, peers, claim: Arc::default(), engine }, sessions)
+        (Self { seat, capacity, node, peers, claim: Arc::default(), engine }, sessions)
     }
 
     pub fn is_free(&self) -> bool {
@@ -111,6 +110,6 @@ impl Follower {
         }
         lead.send(&Message::Ready).await?;
         mates.insert(0, Mate { id: "its lead".into(), rank: 0, stream: lead });
-        Ok(Session::new(id, capacity, mates, Some(self.endpoint.clone())))
+        Ok(Session::new(id, capacity, mates, Some(self.node.clone())))
     }
 }

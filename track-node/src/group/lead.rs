@@ -58,11 +58,11 @@ async fn invite(peer: &Peer, session: u64, rank: usize) -> Result<(Mate, Capacit
 
 /// Invites in order of rank, so that two leads never each hold a part of the last free followers.
 async fn gather(node: &Node, table: &PeerTable, seat: Seat, capacity: Capacity) -> Result<Session> {
-    let mut session =
-        Session::new(rand::random(), capacity, Vec::new(), Some(node.endpoint.clone()));
+    let mut session = Session::new(rand::random(), capacity, Vec::new(), Some(node.clone()));
     for rank in 1..seat.nodes {
         let fits = |peer: &&Arc<Peer>| {
-            peer.member.rank == Some(rank) && peer.member.state == State::Serving
+            let member = &peer.member;
+            member.rank == Some(rank) && member.state == State::Serving && member.trouble.is_none()
         };
         let mut found = None;
         for peer in table.live.values().filter(fits) {

@@ -1,18 +1,23 @@
 //! A complete group, as one member's engine uses it.
 
+use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use futures::FutureExt;
 use futures::future::{join_all, try_join_all};
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use trackyard_cluster::Node;
+use trackyard_wire::Channel;
 use trackyard_wire::dispatch::time_awake;
 use trackyard_wire::generation::Failure;
 use trackyard_wire::group::{Capacity, Message, Step, Wipe};
-use trackyard_wire::{Channel, Endpoint};
 
-/// A member whose engine is stuck still acknowledges packets. This outlasts its wait for experts.
+/// How long a member waits for another while no loading advances. It outlasts a wait for experts.
 pub(super) const SYNC_LIMIT: Duration = Duration::from_secs(120);
+/// Well below the time after which the watchdog suspects a hang.
+const HEARTBEAT_PAUSE: Duration = Duration::from_secs(1);
 const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) type Stream = Channel<Message, Message>;
@@ -38,7 +43,8 @@ pub(crate) struct Session {
     pub capacity: Capacity,
     /// The lead comes first.
     pub(super) mates: Vec<Mate>,
-    pub(super) endpoint: Option<Endpoint>,
+    /// `None` for a track that is alone.
+    node: Option<Node>,
     /// As for the latest step.
     awake: Duration,
     pub(super) over: CancellationToken,
@@ -67,20 +73,8 @@ impl Session {
         Self::new(0, capacity, Vec::new(), None)
     }
 
-    pub(super) fn new(
-        id: u64,
-        capacity: Capacity,
-        mates: Vec<Mate>,
-        endpoint: Option<Endpoint>,
-    ) -> Self {
-        Self {
-            id,
-            capacity,
-            mates,
-            endpoint,
-            awake: Duration::ZERO,
-            over: CancellationToken::new(),
-        }
+    pub(super) fn new(id: u64, capacity: Capacity, mates: Vec<Mate>, node: Option<Node>) -> Self {
+        Self { id, capacity, mates, node, awake: Duration::ZERO, over: CancellationToken::new() }
     }
 
     fn note(&mut self, step: &Step) {
@@ -94,15 +88,28 @@ impl Session {
     /// `plan(rank)` is what to send to that member, and how many messages it owes.
     pub(super) fn exchange<'a>(
         &mut self,
-        limit: Duration,
+        limit: Option<Duration>,
         plan: impl Fn(usize) -> (&'a [Message], usize),
     ) -> Result<Vec<Vec<Message>>> {
-        let Some(endpoint) = &self.endpoint else { return Ok(Vec::new()) };
+        let Some(Node { endpoint, loading, heartbeat, .. }) = &self.node else {
+            return Ok(Vec::new());
+        };
+        let start = Instant::now();
         let all = try_join_all(self.mates.iter_mut().map(async |mate| {
             let (sent, expected) = plan(mate.rank);
-            let exchange = tokio::time::timeout(limit, mate.exchange(sent, expected)).await;
-            exchange
-                .unwrap_or_else(|_| Err(lost(&mate.id, format!("it sent nothing for {limit:?}"))))
+            let limit = {
+                let mut exchange = pin!(mate.exchange(sent, expected));
+                loop {
+                    heartbeat.beat();
+                    if let Ok(result) = timeout(HEARTBEAT_PAUSE, &mut exchange).await {
+                        return result;
+                    }
+                    if let Some(limit) = limit.filter(|&limit| loading.has_stalled(start, limit)) {
+                        break limit;
+                    }
+                }
+            };
+            Err(lost(&mate.id, format!("it sent nothing for {limit:?}")))
         }));
         // A member that waits for a live one must still learn that another is gone.
         let ended = || Failure::Interrupted("the track group lost a member".into());
@@ -115,7 +122,7 @@ impl Session {
         if !self.mates.is_empty() {
             self.note(step);
             let step = [Message::Step(step.clone())];
-            self.exchange(SYNC_LIMIT, |_| (&step, 0))?;
+            self.exchange(Some(SYNC_LIMIT), |_| (&step, 0))?;
         }
         Ok(())
     }
@@ -123,7 +130,7 @@ impl Session {
     pub fn announce_wipe(&mut self, wipe: &Wipe) -> Result<()> {
         self.renew_buffers(wipe);
         let wipe = [Message::Wipe(wipe.clone())];
-        self.exchange(SYNC_LIMIT, |_| (&wipe, 0)).map(drop)
+        self.exchange(Some(SYNC_LIMIT), |_| (&wipe, 0)).map(drop)
     }
 
     fn renew_buffers(&mut self, wipe: &Wipe) {
@@ -131,7 +138,7 @@ impl Session {
     }
 
     pub fn next_order(&mut self) -> Result<Order> {
-        let heard = self.exchange(Duration::MAX, |rank| (&[], usize::from(rank == 0)))?;
+        let heard = self.exchange(None, |rank| (&[], usize::from(rank == 0)))?;
         match heard.into_iter().flatten().next() {
             Some(Message::Step(step)) => {
                 self.note(&step);
@@ -145,9 +152,11 @@ impl Session {
         }
     }
 
-    /// Whether a member has left, for waits that do not read the streams.
-    pub(super) fn is_broken(&self) -> bool {
+    /// For a wait since `start` that does not read the streams: whether to give it up.
+    pub(super) fn is_broken(&self, start: Instant) -> bool {
+        self.node.iter().for_each(|node| node.heartbeat.beat());
         self.is_over()
+            || self.node.iter().any(|node| node.loading.has_stalled(start, SYNC_LIMIT))
             || self.mates.iter().any(|mate| mate.stream.abandoned().now_or_never().is_some())
     }
 
@@ -163,10 +172,10 @@ impl Session {
 
     /// Tells the others why, and ends the group. A node alone goes on.
     pub fn abort(&mut self, failure: &Failure) {
-        let Some(endpoint) = &self.endpoint else { return };
+        let Some(Node { endpoint, .. }) = &self.node else { return };
         let last = Message::Failed(failure.clone());
         let farewells = join_all(self.mates.iter_mut().map(|mate| mate.stream.send(&last)));
-        let farewells = async { tokio::time::timeout(FAREWELL_LIMIT, farewells).await };
+        let farewells = async { timeout(FAREWELL_LIMIT, farewells).await };
         let _ = endpoint.block_on(farewells, Duration::ZERO);
         self.over.cancel();
     }

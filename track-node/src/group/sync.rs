@@ -1,10 +1,10 @@
 //! Moves the tracks' states between the members at a sync point, over QUIC or NCCL.
 
 use std::collections::HashSet;
-use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
 use prometheus::Histogram;
+use tokio::time::Instant;
 use trackyard_experts::is_device_lost;
 use trackyard_kernels::{Device, Transfer};
 use trackyard_wire::group::Message;
@@ -25,8 +25,8 @@ fn watched<T>(
     session: &mut Session,
     wait: impl FnOnce(&mut dyn FnMut() -> bool) -> trackyard_kernels::Result<T>,
 ) -> Result<T> {
-    let deadline = Instant::now() + SYNC_LIMIT;
-    match wait(&mut || session.is_broken() || Instant::now() > deadline) {
+    let start = Instant::now();
+    match wait(&mut || session.is_broken(start)) {
         Err(cause) if !is_device_lost(&cause) => Err(session.explain(cause).into()),
         result => Ok(result?),
     }
@@ -43,7 +43,7 @@ impl<D: Device> Syncer<D> {
             self.offers_nccl.then(|| device.offer_collective(self.seat.leads())).transpose()?;
         let own = own.map(|offer| (offer.hardware, offer.address));
         let sent = [Message::Offer(own.clone())];
-        let heard = session.exchange(SYNC_LIMIT, |_| (&sent, 1))?.into_iter().flatten();
+        let heard = session.exchange(Some(SYNC_LIMIT), |_| (&sent, 1))?.into_iter().flatten();
         let heard =
             heard.map(|message| if let Message::Offer(offer) = message { offer } else { None });
         let mut offers: Vec<_> = heard.collect();
@@ -101,8 +101,8 @@ impl<D: Device> Syncer<D> {
             sent.push(Message::State(bytes.into()));
         }
         let timer = self.waited.start_timer();
-        let received =
-            session.exchange(SYNC_LIMIT, |rank| (&sent[..given(rank).len()], owed(rank).len()))?;
+        let received = session
+            .exchange(Some(SYNC_LIMIT), |rank| (&sent[..given(rank).len()], owed(rank).len()))?;
         timer.observe_duration();
         for (mate, messages) in session.mates.iter().zip(received) {
             for (part, message) in parts[owed(mate.rank)].iter_mut().zip(messages) {

@@ -115,7 +115,7 @@ impl<T> Scheduler<T> {
         self.index.clone()
     }
 
-    /// One that would outgrow the whole cache must be removed before the next plan.
+    /// A sequence that has [outgrown](Self::outgrown) the cache must be removed before a plan.
     pub fn add(&mut self, prompt: Prompt, request: T) {
         self.arrivals += 1;
         let mut sequence = Sequence::new(prompt, request, self.arrivals, &self.demand);
@@ -123,12 +123,21 @@ impl<T> Scheduler<T> {
         self.waiting.push(sequence);
     }
 
-    /// The waiting requests that would outgrow the whole cache.
-    pub fn too_long(&mut self) -> impl Iterator<Item = &mut T> {
-        let (demand, total, length) =
-            (&self.demand, self.pools.pages.capacity.pages, self.final_length);
-        let requests = self.waiting.iter_mut().map(|sequence| &mut sequence.request);
-        requests.filter(move |request| demand.pages(length(request)) > total)
+    /// The requests whose tokens so far have outgrown the whole cache.
+    pub fn outgrown(&mut self) -> impl Iterator<Item = &mut T> {
+        let (demand, total) = (&self.demand, self.pools.pages.capacity.pages);
+        let all = self.running.iter_mut().chain(&mut self.waiting);
+        all.filter(move |it| demand.pages(it.tokens.len()) > total).map(|it| &mut it.request)
+    }
+
+    /// For a running sequence whose step gave no numbers. It is computed again if its cached
+    /// prefix may be to blame. Otherwise this returns its request, which the caller must end.
+    pub fn discard(&mut self, index: usize) -> Option<&mut T> {
+        let mut sequence = self.running.remove(index);
+        let deserves_retry = sequence.discard(&mut self.pools, &self.demand);
+        sequence.likely_cached = 0;
+        let index = insert(&mut self.waiting, sequence);
+        (!deserves_retry).then(|| &mut self.waiting[index].request)
     }
 
     pub fn requests(&mut self) -> impl Iterator<Item = &mut T> {
@@ -210,11 +219,14 @@ impl<T> Scheduler<T> {
         Step { chunks: chunks.collect(), work: plan.work, preempted }
     }
 
-    /// The oldest prompt gets half the time, so that it finishes. The shortest share the rest.
+    /// The oldest prompt gets half the time, so that it finishes, and the shortest share the rest.
+    /// A stream that has started counts as older than any that has not.
     fn plan_prompts(&mut self, plan: &mut Plan) {
         let was_lone = self.lone.take();
         // It now bars the way, so it needs its pages even if it gets no time yet.
-        if let Some(first) = self.waiting.first().filter(|s| s.overtaken >= MOST_OVERTAKEN) {
+        if let Some(first) =
+            self.first_waiting().filter(|s| s.is_started() || s.overtaken >= MOST_OVERTAKEN)
+        {
             self.admit(first.number);
         }
         let begun =
@@ -222,7 +234,10 @@ impl<T> Scheduler<T> {
         let queued = self.waiting.iter().map(|s| (s.pending() - s.likely_cached, s.number));
         let mut prompts: Vec<_> = begun.chain(queued).collect();
         prompts.sort_unstable();
-        let Some(oldest) = prompts.iter().map(|&(_, number)| number).min() else { return };
+        // A started stream that still waits has just found no room.
+        let unstarted = self.waiting.iter().filter(|s| !s.is_started());
+        let all = self.running.iter().filter(|s| !s.is_decoding()).chain(unstarted);
+        let Some((_, oldest)) = all.map(Sequence::priority).min() else { return };
 
         self.lone = (self.running.len() + self.waiting.len() == 1).then_some(oldest);
         let share = if self.lone.is_some() { LONE_STEP } else { SHARED_STEP };
@@ -273,9 +288,15 @@ impl<T> Scheduler<T> {
         granted == wanted
     }
 
+    fn first_waiting(&self) -> Option<&Sequence<T>> {
+        self.waiting.iter().min_by_key(|sequence| sequence.priority())
+    }
+
     fn admit(&mut self, number: u64) -> Option<usize> {
         let index = self.waiting.binary_search_by_key(&number, |s| s.number).ok()?;
-        let may_pass = index == 0 || self.waiting[0].overtaken < MOST_OVERTAKEN;
+        let (own, first) = (&self.waiting[index], self.first_waiting()?);
+        let keeps_order = own.is_started() || !first.is_started();
+        let may_pass = first.number == number || keeps_order && first.overtaken < MOST_OVERTAKEN;
         let has_place = may_pass && self.running.len() < self.options.max_running;
         if !(has_place && self.waiting[index].start(&mut self.pools, &self.demand)) {
             return None;

@@ -12,6 +12,9 @@ const LEARNING_RATE: f64 = 0.6;
 /// A step that waited for a lost node says little about the next.
 const LARGEST_SURPRISE: f64 = 4.0;
 
+/// Where the cost of attention is sampled, for the time of a long prompt.
+const DEEP_POSITION: usize = 32_768;
+
 /// What a step consists of.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Work {
@@ -62,13 +65,27 @@ impl Pace {
         Work { rows: work.rows + positions.len(), prompt_reads: work.prompt_reads + reads, ..work }
     }
 
-    fn amounts(&self, work: Work) -> [f64; 5] {
+    pub fn amounts(&self, work: Work) -> [f64; 5] {
         let experts_read = 1.0 - (1.0 - self.chosen).powi(work.rows as i32);
         [1.0, experts_read, work.rows as f64, work.decode_reads, work.prompt_reads]
     }
 
     pub(super) fn predict(&self, work: Work) -> f64 {
         self.amounts(work).iter().zip(self.seconds).map(|(amount, seconds)| amount * seconds).sum()
+    }
+
+    /// The predicted seconds for each of [`Pace::amounts`].
+    pub fn unit_seconds(&self) -> [f64; 5] {
+        self.seconds
+    }
+
+    /// A prompt of `n` tokens takes `n` times the first and `n` squared times the second.
+    pub fn prefill_seconds(&self, chunk_tokens: usize) -> [f64; 2] {
+        let per_token = |first: usize| {
+            let chunk = self.with_chunk(Work::default(), first..first + chunk_tokens);
+            self.predict(chunk) / chunk_tokens as f64
+        };
+        [per_token(0), (per_token(DEEP_POSITION) - per_token(0)) / (2 * DEEP_POSITION) as f64]
     }
 
     /// Corrects each term by its share of the prediction. Factors keep them all positive.

@@ -22,6 +22,8 @@ pub(crate) struct Prompt {
     pub cache_scope: PrefixKey,
     /// Then it needs logits, which no cache has.
     pub is_scored: bool,
+    /// Whether its last tokens were generated on another track.
+    pub is_started: bool,
 }
 
 /// Always `computed < tokens.len()` when a step is planned. A running sequence then has pages for
@@ -41,7 +43,11 @@ pub(crate) struct Sequence<T> {
     /// The tokens that were cached when it came.
     pub(super) likely_cached: usize,
     pub(super) drafter: Drafter,
-    is_scored: bool,
+    skips_cache: bool,
+    /// Whether it has ever taken a cached prefix, which it has then not computed itself.
+    has_shared: bool,
+    /// Its client has had tokens once it is longer than this.
+    unstarted_length: usize,
     /// The scope, and then the key of each full page so far.
     keys: Vec<PrefixKey>,
     named_pages: usize,
@@ -56,6 +62,7 @@ fn first_seen(window: Option<usize>, computed: usize) -> usize {
 impl<T> Sequence<T> {
     pub(super) fn new(prompt: Prompt, request: T, number: u64, demand: &Demand) -> Self {
         Self {
+            unstarted_length: if prompt.is_started { 0 } else { prompt.tokens.len() },
             tokens: prompt.tokens,
             tiles: prompt.tiles,
             computed: 0,
@@ -65,7 +72,8 @@ impl<T> Sequence<T> {
             overtaken: 0,
             likely_cached: 0,
             drafter: Drafter::default(),
-            is_scored: prompt.is_scored,
+            skips_cache: prompt.is_scored,
+            has_shared: false,
             keys: vec![prompt.cache_scope],
             named_pages: 0,
             state: None,
@@ -78,6 +86,15 @@ impl<T> Sequence<T> {
 
     pub(super) fn is_decoding(&self) -> bool {
         self.computed > 0 && self.pending() == 1
+    }
+
+    pub(super) fn is_started(&self) -> bool {
+        self.tokens.len() > self.unstarted_length
+    }
+
+    /// Lower goes first: a stream that stands still is worse than one that begins later.
+    pub(super) fn priority(&self) -> (bool, u64) {
+        (!self.is_started(), self.number)
     }
 
     fn update_keys(&mut self) {
@@ -94,7 +111,7 @@ impl<T> Sequence<T> {
     /// And how many that would be, were it not for recurrent layers.
     pub(super) fn cached_pages(&mut self, pools: &Pools, demand: &Demand) -> (usize, usize) {
         let Pools { pages: pool, states } = pools;
-        if self.is_scored || !pool.keeps_prefixes() {
+        if self.skips_cache || !pool.keeps_prefixes() {
             return (0, 0);
         }
         self.update_keys();
@@ -139,6 +156,7 @@ impl<T> Sequence<T> {
             table.released = seen(window).start as u32;
         }
         (self.computed, self.named_pages) = (cached * PAGE_TOKENS, cached);
+        self.has_shared |= cached > 0;
         self.fill(pool, demand, 0)
     }
 
@@ -187,6 +205,18 @@ impl<T> Sequence<T> {
             table.pages.drain(..first - table.released as usize).for_each(|page| pool.leave(page));
             table.released = first as u32;
         }
+    }
+
+    /// Takes every prefix of its tokens out of the cache, after a step that gave no numbers. Returns
+    /// whether the fault may lie in what it took from there, so that it should be computed again.
+    pub(super) fn discard(&mut self, pools: &mut Pools, demand: &Demand) -> bool {
+        self.stop(pools, demand);
+        for &key in &self.keys[1..] {
+            (0..self.tables.len()).for_each(|table| pools.pages.forget((table, key)));
+            pools.states.iter_mut().for_each(|states| states.forget((0, key)));
+        }
+        self.skips_cache = true;
+        std::mem::take(&mut self.has_shared)
     }
 
     /// Leaves all its pages, the last first: a prefix is of use without its end.

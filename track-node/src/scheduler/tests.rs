@@ -66,10 +66,14 @@ impl Bench {
     }
 
     fn add(&mut self, scope: u8, tokens: Vec<u32>, generated: usize) {
+        self.arrive(scope, tokens, generated, false);
+    }
+
+    fn arrive(&mut self, scope: u8, tokens: Vec<u32>, generated: usize, is_started: bool) {
         let (request, cache_scope) =
             ((scope, tokens.len() + generated), PrefixKey::scope(&[&[scope]]));
         self.scheduler.add(
-            Prompt { tokens, tiles: Default::default(), cache_scope, is_scored: false },
+            Prompt { tokens, tiles: Default::default(), cache_scope, is_scored: false, is_started },
             request,
         );
     }
@@ -137,7 +141,7 @@ impl Bench {
 proptest! {
     #[test]
     fn everything_finishes_on_its_own_keys_and_values_and_all_pages_come_back(
-        requests in prop::collection::vec((0..2_u8, 1..70_u32, 0..70_u32, 1..26_usize, 0..9), 1..16),
+        requests in prop::collection::vec((0..2_u8, 1..70_u32, 0..70_u32, 1..26_usize, 0..9, 0..8), 1..16),
         spare in 0..12_usize, chunk in 1..70_usize, max_running in 1..6_usize, drafts in 0..12_usize,
         windows in prop::collection::vec(prop::option::of(1..40_usize), 1..4),
         idle_pages in 0..30_usize, host_pages in 0..20_usize,
@@ -147,9 +151,13 @@ proptest! {
         let capacity = Capacity { pages: demand.pages(96) + spare, idle_pages, host_pages };
         let states = states.map(|(pages, idle_pages, host_pages)| Capacity { pages, idle_pages, host_pages });
         let mut bench = Bench::new(capacity, demand, max_running, drafts).with_states(states);
-        for (scope, length, fork, generated, steps) in requests {
-            bench.add(scope, (0..length).map(|at| at % 4 + u32::from(at == fork)).collect(), generated);
+        for (scope, length, fork, generated, steps, fate) in requests {
+            let tokens = (0..length).map(|at| at % 4 + u32::from(at == fork)).collect();
+            bench.arrive(scope, tokens, generated, fate < 2);
             (0..steps).for_each(|_| drop(bench.advance()));
+            if fate == 2 && !bench.scheduler.running.is_empty() {
+                bench.scheduler.discard(0);
+            }
         }
         for _ in 0..20_000 {
             let rows = bench.advance();
@@ -271,5 +279,40 @@ fn guesses_save_steps_where_rows_are_cheap_and_are_left_out_where_they_are_not()
         bench.add(0, vec![0], 200);
         let steps = (0..).take_while(|_| !bench.advance().is_empty()).count();
         assert!(if saves { steps < 120 } else { (steps, bench.rows) == (200, 200) }, "{steps}");
+    }
+}
+
+#[test]
+fn a_started_stream_gets_the_next_pages_before_older_and_shorter_requests() {
+    let mut bench = Bench::plain(uncached(4), 512);
+    bench.add(0, vec![0; 50], 3);
+    assert_eq!(bench.advance(), [50]);
+    (0..3).for_each(|_| bench.add(0, vec![0; 5], 1));
+    bench.arrive(0, vec![0; 60], 1, true);
+    assert_eq!([(); 4].map(|()| bench.advance()), [&[1][..], &[1], &[60], &[5, 5, 5]]);
+}
+
+#[test]
+fn a_sequence_runs_until_it_has_outgrown_the_cache() {
+    let mut bench = Bench::plain(uncached(2), 512);
+    bench.add(0, vec![0; 30], 1000);
+    let outgrown = [(); 3].map(|()| (bench.advance(), bench.scheduler.outgrown().count()).1);
+    assert_eq!(outgrown, [0, 0, 1]);
+}
+
+#[test]
+fn a_step_without_numbers_leaves_nothing_cached_and_a_sharer_is_computed_again() {
+    let roomy = Capacity { pages: 100, idle_pages: 100, host_pages: 0 };
+    for states in [None, Some(roomy)] {
+        let mut bench = Bench::plain(roomy, 512).with_states(states);
+        bench.run(0, 0..100, 1);
+        bench.add(0, (0..120).collect(), 5);
+        assert!(bench.advance()[0] <= 40);
+        assert!(bench.scheduler.discard(0).is_none());
+        assert_eq!(bench.scheduler.pages(), (0, 0));
+        assert_eq!(bench.advance(), [121]);
+        assert!(bench.scheduler.discard(0).is_some());
+        let kept_states = bench.scheduler.pools.states.as_ref().map_or(0, Pool::kept);
+        assert_eq!((bench.scheduler.pages(), kept_states), ((0, 0), 0));
     }
 }

@@ -69,6 +69,8 @@ pub struct Sight {
     pub registered: Vec<String>,
     /// For each track, the expert nodes that it reaches.
     pub tracks: Vec<BTreeSet<String>>,
+    /// The expert nodes whose replies some track keeps getting late.
+    pub late: BTreeSet<String>,
 }
 
 /// One term of an elected router.
@@ -81,6 +83,8 @@ pub struct Controller {
     last_stamp: u64,
     /// Nodes that do not answer, or that have come with a cache, and since when.
     awaited: BTreeMap<String, Duration>,
+    /// Nodes of the placement that have answered in this term.
+    met: BTreeSet<String>,
     /// Nodes that answer the controller and no track, and since when.
     cut_off: BTreeMap<String, Duration>,
     /// Nodes that cannot load or have not obeyed: with which stamp, and since when.
@@ -118,6 +122,7 @@ impl Controller {
             round_is_due,
             last_stamp,
             awaited,
+            met: BTreeSet::new(),
             cut_off,
             lagging,
             stuck,
@@ -148,6 +153,8 @@ impl Controller {
         let is_back = |r: &&Report| !r.cached.is_empty() && !current.nodes.contains_key(&r.id);
         let restarted = sight.experts.iter().filter(is_back).map(|report| &report.id);
         note(&mut self.awaited, expected.filter(|id| !live.contains(id)).chain(restarted), now);
+        self.met.retain(|id| current.nodes.contains_key(id));
+        self.met.extend(live.iter().copied().cloned());
         self.traffic.retain_nodes(|id| sight.experts.iter().any(|report| report.id == id));
 
         let since = *self.waiting_since.get_or_insert(now);
@@ -155,11 +162,43 @@ impl Controller {
         let in_grace = |since: &Duration| now < *since + self.lease;
         let waits = (is_lost && in_grace(&since)) || self.awaited.values().any(in_grace);
         // One loss after another must not put off repairs for ever.
-        if waits && now < since + 2 * self.lease {
+        if waits && now < since + 2 * self.lease && !self.has_lost_last_copy(current, sight) {
             return true;
         }
         self.waiting_since = None;
         false
+    }
+
+    /// Whether a node that neither this router nor any track reaches any more had a shard's only
+    /// copy. Streams then stand still, which is worse than copies that prove needless.
+    fn has_lost_last_copy(&self, current: &Placement, sight: &Sight) -> bool {
+        let is_lost = |id: &String| {
+            self.met.contains(id)
+                && sight.experts.iter().all(|report| report.id != *id)
+                && sight.tracks.iter().all(|links| !links.contains(id))
+        };
+        let lost = current.nodes.iter().filter(|(id, _)| is_lost(id));
+        let mut shards = lost.flat_map(|(_, assignment)| assignment.planned.iter());
+        !sight.experts.is_empty()
+            && !sight.tracks.is_empty()
+            && shards.any(|id| sight.experts.iter().all(|report| !report.held.contains(id)))
+    }
+
+    /// The late nodes that tracks could not avoid, since no other has some of their shards. They are
+    /// left out of the plan if the others can hold the model, and keep their copies meanwhile.
+    fn on_standby(&self, current: &Placement, sight: &Sight) -> BTreeSet<String> {
+        let staying = sight.experts.iter().filter(|report| !report.draining);
+        let (late, prompt): (Vec<_>, Vec<_>) = staying.partition(|r| sight.late.contains(&r.id));
+        let largest = self.shards.values().copied().max().unwrap_or(1).max(1);
+        let able = prompt.iter().filter(|report| !self.stuck.contains_key(&report.id));
+        let room = able.map(|r| r.memory_bytes / largest * largest).fold(0, u64::saturating_add);
+        let plan_of = |report: &Report| current.nodes.get(&report.id).map(|a| &a.planned);
+        let is_sole =
+            |id: &ShardId| prompt.iter().filter_map(|r| plan_of(r)).all(|plan| !plan.contains(id));
+        let is_due = |plan: &ShardSet| plan.is_empty() || plan.iter().any(is_sole);
+        let fits = room >= self.shards.values().sum();
+        let due = late.into_iter().filter(|report| fits && plan_of(report).is_some_and(is_due));
+        due.map(|report| report.id.clone()).collect()
     }
 
     /// A node may answer and yet be cut off from etcd, or from the checkpoint.
@@ -192,10 +231,11 @@ impl Controller {
         if self.must_wait(current, sight, now) {
             return None;
         }
-        let plans = self.plan(current, sight, now);
+        let standby = self.on_standby(current, sight);
+        let plans = self.plan(current, sight, &standby, now);
         let speeds = sight.experts.iter().map(|report| self.speed(current, &report.id));
         let speeds: Vec<_> = speeds.collect();
-        let kept = self.old_copies_needed(current, sight, &plans);
+        let kept = self.old_copies_needed(current, sight, &plans, &standby);
 
         let mut next = Placement::default();
         for (((report, planned), kept), speed) in
@@ -217,14 +257,22 @@ impl Controller {
         self.traffic.speed(id).unwrap_or_else(|| current.speed(id))
     }
 
-    /// For each expert node. One that is leaving gets nothing.
-    fn plan(&mut self, current: &Placement, sight: &Sight, now: Duration) -> Vec<ShardSet> {
-        let is_cut_off = |id| self.cut_off.get(id).is_some_and(|&since| now >= since + self.lease);
+    /// For each expert node. One that is leaving or on standby gets nothing.
+    fn plan(
+        &mut self,
+        current: &Placement,
+        sight: &Sight,
+        standby: &BTreeSet<String>,
+        now: Duration,
+    ) -> Vec<ShardSet> {
+        let is_cut_off =
+            |id: &String| self.cut_off.get(id).is_some_and(|&since| now >= since + self.lease);
         // If no node is reached, it is the tracks that are cut off.
         let blames_nodes = sight.experts.iter().any(|r| !r.draining && !is_cut_off(&r.id));
-        let stays =
-            sight.experts.iter().map(|r| !(r.draining || blames_nodes && is_cut_off(&r.id)));
-        let stays: Vec<bool> = stays.collect();
+        let stays = |r: &Report| {
+            !(r.draining || standby.contains(&r.id) || blames_nodes && is_cut_off(&r.id))
+        };
+        let stays: Vec<bool> = sight.experts.iter().map(stays).collect();
         let node = |report: &Report| Node {
             host: report.host.clone(),
             zone: report.zone.clone(),
@@ -232,7 +280,7 @@ impl Controller {
             memory_bytes: report.memory_bytes,
             speed: self.speed(current, &report.id),
             is_stuck: self.stuck.contains_key(&report.id),
-            planned: match current.nodes.get(&report.id) {
+            planned: match current.nodes.get(&report.id).filter(|a| !a.planned.is_empty()) {
                 Some(assignment) => assignment.planned.clone(),
                 None => report.held.union(&report.cached).copied().collect(),
             },
@@ -261,6 +309,7 @@ impl Controller {
         current: &Placement,
         sight: &Sight,
         plans: &[ShardSet],
+        standby: &BTreeSet<String>,
     ) -> Vec<ShardSet> {
         let (mut in_use, mut arriving, mut staying) = <(ShardSet, ShardSet, ShardSet)>::default();
         for (report, planned) in sight.experts.iter().zip(plans) {
@@ -283,7 +332,9 @@ impl Controller {
                 old.extend(assignment.planned.iter());
                 old.extend(assignment.kept.iter().filter(|_| assignment.stamp != report.stamp));
             }
-            let is_needed = |id: &&ShardId| !in_use.contains(id) || arriving.contains(id);
+            // Calls to a node on standby show when it has recovered.
+            let keeps = standby.contains(&report.id);
+            let is_needed = |id: &&ShardId| keeps || !in_use.contains(id) || arriving.contains(id);
             let old = old.difference(planned).filter(|id| self.shards.contains_key(id));
             let mut kept: ShardSet = old.filter(is_needed).copied().collect();
             let bytes: u64 = planned.union(&kept).filter_map(|id| self.shards.get(id)).sum();

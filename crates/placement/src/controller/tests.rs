@@ -137,3 +137,31 @@ fn shards_leave_a_node_that_does_not_load_them_if_another_can() {
         assert_eq!(["a", "b"].map(|id| cluster.placement.nodes[id].planned.len()), expected);
     }
 }
+
+#[test]
+fn a_lost_last_copy_is_replaced_at_once_and_its_node_gets_its_shards_back() {
+    let mut cluster = Cluster::new(&["a", "b"]);
+    cluster.sight.tracks = vec![["a".into(), "b".into()].into()];
+    let b = cluster.sight.experts.pop().unwrap();
+    assert_eq!(cluster.decide(Duration::ZERO), None, "a track still reaches it");
+    cluster.sight.tracks[0].remove("b");
+    assert_eq!(cluster.decide(Duration::ZERO), Some(vec![8]));
+    cluster.sight.experts.push(b);
+    cluster.decide(Duration::ZERO).unwrap();
+    let has_its_own = |report: &Report| cluster.placement.nodes[&report.id].planned == report.held;
+    assert!(cluster.sight.experts.iter().all(has_its_own));
+}
+
+#[test]
+fn a_late_node_keeps_its_shards_while_others_with_room_get_copies_of_them() {
+    for (room, copies) in [(8, [8, 4]), (7, [4, 4])] {
+        let mut cluster = Cluster::new(&["a", "b"]);
+        cluster.sight.experts[0].memory_bytes = room;
+        cluster.sight.late.insert("b".into());
+        assert_eq!(cluster.settle(), copies);
+        let held = cluster.sight.experts[1].held.clone();
+        cluster.sight.late.clear();
+        assert_eq!(cluster.settle(), [4, 4]);
+        assert!(cluster.sight.experts[1].held.intersection(&held).count() > 0);
+    }
+}

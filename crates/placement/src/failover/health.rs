@@ -1,9 +1,10 @@
 //! What a track remembers of the expert nodes from layer to layer, and its budget for retries.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::lateness::Lateness;
 use super::prices::Prices;
 use crate::Holder;
 
@@ -53,6 +54,7 @@ pub struct Failover {
     /// The layers that it takes until the budget is whole again.
     debt: u32,
     pub(super) prices: Prices,
+    pub(super) lateness: Lateness,
 }
 
 fn size_class(cost: f64) -> u32 {
@@ -75,6 +77,12 @@ impl Failover {
     /// Forgets the nodes that are gone.
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.troubles.retain(|id, _| keep(id));
+        self.lateness.retain(keep);
+    }
+
+    /// The nodes whose replies have stayed late, if they have changed since the last call.
+    pub fn take_late_nodes(&mut self) -> Option<BTreeSet<String>> {
+        self.lateness.take_news()
     }
 
     pub(super) fn note_step(&mut self) {
@@ -117,12 +125,12 @@ impl Failover {
         heard: impl Fn() -> u64,
         now: Duration,
     ) -> Standing {
-        let mut standing =
-            Standing { is_silent: false, is_slow: false, is_draining: node.draining };
+        let is_slow = self.lateness.is_avoided(&node.id, now);
+        let mut standing = Standing { is_silent: false, is_slow, is_draining: node.draining };
         if let Some(trouble) = self.troubles.get_mut(&node.id) {
             trouble.silent_at.take_if(|count| *count != heard());
             standing.is_silent = trouble.silent_at.is_some();
-            standing.is_slow = now < trouble.avoided_until;
+            standing.is_slow |= now < trouble.avoided_until;
         }
         standing
     }

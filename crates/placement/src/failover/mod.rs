@@ -4,6 +4,7 @@
 //! is a sum, so it counts whole or not at all, and the first to arrive cancels its rivals.
 
 mod health;
+mod lateness;
 mod prices;
 #[cfg(test)]
 mod tests;
@@ -14,6 +15,7 @@ use std::time::Duration;
 
 pub use self::health::Failover;
 use self::health::Overdue;
+use self::lateness::Timing;
 use crate::replicas::{Demand, Need, Share, Wanted, choose};
 use crate::{Replicas, ShardId};
 
@@ -25,6 +27,9 @@ const SILENT_PROBES: u32 = 5;
 const CALL_LIMIT: Duration = Duration::from_secs(60);
 /// Before a node that failed a call is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
+
+/// Up to this many pairs, the bytes that a spread layer adds to the link hardly count.
+const SMALL_LAYER_PAIRS: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CallId(u32);
@@ -69,6 +74,7 @@ pub struct Gather {
     calls: BTreeMap<CallId, Call>,
     issued: u32,
     cancelled: Vec<CallId>,
+    timings: Vec<Timing>,
     /// When each node last failed a call.
     failures: BTreeMap<Arc<str>, Duration>,
     /// Since when some pair has found no node, or has been let down by one.
@@ -77,7 +83,8 @@ pub struct Gather {
 }
 
 impl Gather {
-    /// The pairs are in order of row. One may be without a working replica for `wait`.
+    /// The pairs are in order of row. One may be without a working replica for `wait`, counted
+    /// from the latest advance of any loading.
     pub fn new(shards: Vec<ShardId>, pairs_per_row: usize, wait: Duration) -> Self {
         let (counted, uncounted) = (vec![false; shards.len()], shards.len());
         Self { shards, pairs_per_row, counted, uncounted, wait, ..Self::default() }
@@ -131,10 +138,25 @@ impl Gather {
             self.cancelled.push(id);
         }
         let network = took.saturating_sub(queued + compute);
+        let [network_seconds, compute_seconds] = [network, compute].map(|it| it.as_secs_f64());
+        self.timings.push(Timing {
+            node: call.node,
+            network: network_seconds,
+            compute: compute_seconds,
+        });
         if self.is_done() {
+            // Large calls queue for the track's own link, which is no node's fault.
+            if self.shards.len() <= SMALL_LAYER_PAIRS || !failover.is_bound_by_link() {
+                failover.lateness.note_layer(&self.timings, now);
+            }
             failover.prices.note_layer([network, compute], self.visits);
         }
         Some(network)
+    }
+
+    /// Some node's loading advanced at that time, so a missing copy may be on its way.
+    pub fn note_loading(&mut self, at: Duration) {
+        self.stuck_since = self.stuck_since.map(|since| since.max(at));
     }
 
     /// The node refused the call, or its link broke.
@@ -218,7 +240,10 @@ impl Gather {
         if !again {
             failover.note_step();
         }
-        let nodes = (replicas, failover.prices.visit_cost());
+        // The choice by load spreads a layer, which shows whether one node is always late.
+        let compares =
+            failover.lateness.wants_comparison() && self.shards.len() <= SMALL_LAYER_PAIRS;
+        let nodes = (replicas, if compares { 0.0 } else { failover.prices.visit_cost() });
         self.send(&orphans, nodes, &standings, (again, now), &mut actions);
 
         // Overdue calls are raced by nodes that show no sign of trouble.

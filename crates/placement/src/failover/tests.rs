@@ -139,3 +139,39 @@ fn a_link_counts_as_slow_by_its_rate_and_not_by_its_latency() {
         assert_eq!(failover.is_bound_by_link(), is_slow);
     }
 }
+
+#[test]
+fn a_missing_copy_is_waited_for_while_loading_advances() {
+    let (mut gather, mut failover) = (Gather::new(shards(), 2, WAIT), Failover::default());
+    let mut fails_at = |now: Duration, loading: Duration| {
+        gather.note_loading(loading);
+        gather.poll(&mut failover, &Replicas::default(), |_| 0, now).is_err()
+    };
+    assert!((0..100).all(|step| !fails_at(step * WAIT / 2, step * WAIT / 2)));
+    assert!(!fails_at(50 * WAIT, 99 * WAIT / 2) && fails_at(51 * WAIT, 99 * WAIT / 2));
+}
+
+#[test]
+fn a_node_that_is_always_a_little_late_is_avoided_and_reported_until_it_recovers() {
+    let mut bench = Bench::new(2);
+    bench.times[0] = Some(12 * MS);
+    let (start, calls) = (bench.now, bench.layers(20_000).1);
+    assert!(bench.now - start < 20_000 * 2 * MS * 21 / 20, "{:?} {calls:?}", bench.now - start);
+    assert_eq!(bench.failover.take_late_nodes(), Some(["0".into()].into()));
+    bench.times[0] = Some(2 * MS);
+    bench.layers(9000);
+    assert_eq!(bench.failover.take_late_nodes(), Some([].into()));
+    assert_eq!(bench.layers(10).1, [10, 10]);
+}
+
+#[test]
+fn nodes_that_are_late_by_turns_or_by_little_stay_in_use() {
+    for (times, takes_turns) in [([30, 2], true), ([3, 2], false)] {
+        let mut bench = Bench::new(2);
+        bench.times = times.map(|time| Some(time * MS)).into();
+        for _ in 0..2000 {
+            assert_eq!(bench.layers(1).1, [1, 1]);
+            bench.times.rotate_left(takes_turns.into());
+        }
+    }
+}

@@ -34,8 +34,11 @@ impl Layout<'_> {
         for &shard in order {
             while self.holders[shard].len() > deserved[shard] {
                 let holders = self.holders[shard].iter();
-                let costs =
-                    holders.map(|&node| (Reverse(self.cost(shard, node, Some(node))), node));
+                let costs = holders.map(|&node| {
+                    // A copy that is only planned goes before one that is loaded.
+                    let cost = self.cost(shard, node, Some(node));
+                    ((Reverse(cost.0), self.is_loaded(shard, node), Reverse(cost)), node)
+                });
                 least(costs).into_iter().for_each(|node| self.remove(shard, node));
             }
         }

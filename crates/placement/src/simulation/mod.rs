@@ -123,6 +123,12 @@ impl World {
             experts: linked().filter_map(|expert| expert.seen_by_router.latest.clone()).collect(),
             registered: alive.map(|expert| expert.truth.id.clone()).collect(),
             tracks: vec![reached.map(|expert| expert.truth.id.clone()).collect()],
+            late: self
+                .experts
+                .iter()
+                .filter(|e| self.now < e.slow_until)
+                .map(|e| e.truth.id.clone())
+                .collect(),
         };
         if let Some(next) = self.controller.decide(&self.placement, &sight, time(self.now)) {
             for expert in &mut self.experts {
