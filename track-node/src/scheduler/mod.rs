@@ -229,15 +229,14 @@ impl<T> Scheduler<T> {
         {
             self.admit(first.number);
         }
-        let begun =
-            self.running.iter().filter(|s| !s.is_decoding()).map(|s| (s.pending(), s.number));
+        let unserved = self.running.iter().filter(|s| !plan.shares.contains_key(&s.number));
+        let begun = unserved.clone().map(|s| (s.pending(), s.number));
         let queued = self.waiting.iter().map(|s| (s.pending() - s.likely_cached, s.number));
         let mut prompts: Vec<_> = begun.chain(queued).collect();
         prompts.sort_unstable();
         // A started stream that still waits has just found no room.
         let unstarted = self.waiting.iter().filter(|s| !s.is_started());
-        let all = self.running.iter().filter(|s| !s.is_decoding()).chain(unstarted);
-        let Some((_, oldest)) = all.map(Sequence::priority).min() else { return };
+        let Some((_, oldest)) = unserved.chain(unstarted).map(Sequence::priority).min() else { return };
 
         self.lone = (self.running.len() + self.waiting.len() == 1).then_some(oldest);
         let share = if self.lone.is_some() { LONE_STEP } else { SHARED_STEP };
