@@ -158,6 +158,18 @@ def test_a_download_outlives_broken_connections_and_expired_links(hub, env, expe
     assert hub.weight_bytes == SIZE and hub.storage.requests > 20
 
 
+def test_a_download_outlives_an_outage_that_a_first_request_would_not(hub, env, expected, tmp_path):
+    hub.stalls_after = SIZE // 2
+    with serve(REPOSITORY, env=env | {"HF_HUB_DOWNLOAD_TIMEOUT": "1"}) as node:
+        node.wait(lambda: hub.weight_bytes, "the download had begun")
+        hub.is_down, hub.stalls_after = True, None
+        assert "answers 503" in refusal(*SERVE, env=on_disk(hub, tmp_path / "empty"))
+        before = hub.storage.requests
+        node.wait(lambda: hub.storage.requests > before, "one more attempt")
+        hub.is_down = False
+        assert answer(node.ready()) == expected
+
+
 def test_a_stall_is_judged_by_bytes(hub, env, expected):
     # The download takes thrice the limit, and its first connection falls silent.
     hub.bytes_per_second, hub.stalls_after = SIZE / 3, SIZE // 10
@@ -285,7 +297,8 @@ def test_a_model_of_many_tensors_needs_few_requests(cluster, tmp_path):
         cluster.node("track", "--threads=1", env=on_disk(hub, tmp_path / "track"))
         # Each has room for a quarter, so that each must fetch its own.
         room = f"--memory={6144 // 4 * SHARD_BYTES}"
-        disks = [on_disk(hub, tmp_path / name) for name in "abcd"]
+        # Without a place for it they keep no shard cache, whose writes would take most of the time.
+        disks = [on_disk(hub, tmp_path / name, XDG_CACHE_HOME="/dev/null") for name in "abcd"]
         experts = [cluster.node("expert", room, "--threads=1", env=disk) for disk in disks]
         wait_until_settled(router, experts, 1)
         assert all(it.metric("shards_loaded_total", **{"from": "checkpoint"}) for it in experts)

@@ -240,7 +240,8 @@ def test_another_model_from_the_hub_and_back(node, release):
         print(f"another model: {refused} of {len(seen)} got a 503, and one took {longest:.1f} s")
         # Old routers may refuse. A new one holds its requests, so that none fails once it answers.
         assert outcomes[0] == first and outcomes[-1] == second and refused < len(seen) / 4
-        assert second != first and hub.tokens == {"Bearer t"} and len(release.pods("track")) == 2
+        assert second != first and len(release.pods("track")) == 2
+        assert hub.resolver.tokens == {"Bearer t"} and hub.storage.tokens == {None}
         # A group's new pod can only wait as a spare, and the rollout must go on all the same.
         release.kubectl("rollout", "restart", "deployment/trackyard-track")
         release.kubectl("rollout", "status", "deployment/trackyard-track", "--timeout=5m")

@@ -1,13 +1,14 @@
 //! Reads ranges of a weights file: from the cache if it has the file, and else from the hub.
 
+use std::io::{self, Write};
 use std::ops::Range;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::Snapshot;
 use super::blob::Blob;
-use crate::file::{length, read_local, within};
-use crate::{Error, Result, progress, write_whole};
+use crate::file::{length, read_local, unfinished_file, within};
+use crate::{Error, Result, progress};
 
 #[derive(Clone)]
 pub(crate) struct Remote {
@@ -30,6 +31,14 @@ fn joined<'a>(ranges: impl Iterator<Item = &'a Range<u64>>) -> Vec<Range<u64>> {
         touches
     });
     ranges
+}
+
+/// The checksum tells a file that a crash has damaged, so this need not wait for the disk.
+fn write_range(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let mut file = unfinished_file(path)?;
+    file.write_all(bytes)?;
+    file.write_all(&crc32fast::hash(bytes).to_le_bytes())?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 impl Remote {
@@ -83,8 +92,8 @@ impl Remote {
                 if found.is_none() && run.start <= range.start && range.end <= run.end {
                     let own = &bytes[within(range, &run)];
                     if *keep {
-                        let sum = crc32fast::hash(own).to_le_bytes();
-                        write_whole(&self.kept_path(range), &[own, &sum].concat())?;
+                        let path = self.kept_path(range);
+                        write_range(&path, own).map_err(|cause| Error::file(&path, cause))?;
                     }
                     *found = Some(own.into());
                 }
