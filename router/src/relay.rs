@@ -3,29 +3,24 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
 
-use axum::body::{Body, Bytes, to_bytes};
+use axum::body::{Body, Bytes};
 use axum::extract::{Path, State};
 use axum::http::StatusCode;
 use axum::routing::{any, get, post};
-use axum::{Json, Router};
-use futures::{StreamExt, TryStreamExt};
-use tokio::sync::{Semaphore, SemaphorePermit};
-use tokio::time::timeout;
-use trackyard_api::{ApiError, Backend};
+use axum::{Extension, Json, Router};
+use futures::StreamExt;
+use futures::future::ready;
+use trackyard_api::{ApiError, Backend, Buffer, read_body};
 use trackyard_seal::MAX_ENVELOPE_BYTES;
 use trackyard_seal::relay::{ROUTES, ServedModel, Track};
+use trackyard_service::{Account, ReadAhead};
 use trackyard_wire::generation::Failure;
 
 use crate::Served;
 use crate::tracks::Tracks;
 
-/// For all envelopes that have not reached their tracks.
-const BUFFER_BYTES: usize = 4 * MAX_ENVELOPE_BYTES;
-/// An envelope expires by then.
-const BODY_LIMIT: Duration = Duration::from_secs(300);
-const NONCE_LIMIT: Duration = Duration::from_secs(30);
+const NONCE_BYTES: usize = 32;
 
 /// The config, the tokenizer and the rest that a front end reads, by name.
 pub type TextFiles = BTreeMap<String, Bytes>;
@@ -34,14 +29,9 @@ struct Relay {
     tracks: Arc<Tracks>,
     files: TextFiles,
     model_name: String,
-    buffer: Semaphore,
 }
 
 type Here = State<Arc<Relay>>;
-
-fn bad_body(cause: impl std::fmt::Display) -> ApiError {
-    ApiError::new(StatusCode::BAD_REQUEST, format!("the body could not be read: {cause}"))
-}
 
 async fn model(State(relay): Here) -> Json<ServedModel> {
     let (name, context_tokens) = (relay.model_name.clone(), relay.tracks.context_tokens());
@@ -66,11 +56,12 @@ async fn admit(State(relay): Here) -> Result<Json<Vec<Track>>, ApiError> {
 async fn evidence(
     State(relay): Here,
     Path(id): Path<String>,
+    Extension(account): Extension<Account>,
     body: Body,
 ) -> Result<Bytes, ApiError> {
-    let nonce = timeout(NONCE_LIMIT, to_bytes(body, 32)).await.map_err(bad_body)?;
-    let nonce = nonce.ok().and_then(|nonce| nonce[..].try_into().ok());
-    let nonce = nonce.ok_or_else(|| bad_body("a nonce has 32 bytes"))?;
+    let nonce = read_body(body, NONCE_BYTES, &account).await?.bytes.try_into().map_err(|_| {
+        ApiError::new(StatusCode::BAD_REQUEST, format!("a nonce has {NONCE_BYTES} bytes"))
+    })?;
     relay.tracks.evidence(&id, nonce).await.map_err(refusal)
 }
 
@@ -82,32 +73,23 @@ fn refusal(failure: Failure) -> ApiError {
     }
 }
 
-impl Relay {
-    async fn read(&self, body: Body) -> Result<(Bytes, Vec<SemaphorePermit<'_>>), ApiError> {
-        let (mut chunks, mut envelope, mut room) =
-            (body.into_data_stream(), Vec::new(), Vec::new());
-        while let Some(chunk) = chunks.try_next().await.map_err(bad_body)? {
-            if envelope.len() + chunk.len() > MAX_ENVELOPE_BYTES {
-                let message = format!("an envelope may have {MAX_ENVELOPE_BYTES} bytes");
-                return Err(ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message));
-            }
-            let more =
-                self.buffer.try_acquire_many((chunk.len() + size_of::<SemaphorePermit>()) as u32);
-            room.push(more.map_err(|_| Failure::Overloaded("too many envelopes wait".into()))?);
-            envelope.extend_from_slice(&chunk);
-        }
-        Ok((envelope.into(), room))
-    }
-}
-
 async fn generate(
     State(relay): Here,
     Path(id): Path<String>,
+    Extension(account): Extension<Account>,
     body: Body,
 ) -> Result<Body, ApiError> {
-    let (envelope, _room) = timeout(BODY_LIMIT, relay.read(body)).await.map_err(bad_body)??;
-    let chunks = relay.tracks.relay(&id, envelope).await.map_err(refusal)?;
-    Ok(Body::from_stream(chunks.map(Ok::<_, Infallible>)))
+    let Buffer { bytes, charge: _charge } = read_body(body, MAX_ENVELOPE_BYTES, &account).await?;
+    let chunks = relay.tracks.relay(&id, bytes.into()).await.map_err(refusal)?;
+    // The router cannot resume a sealed answer. So it ends one that is not read or finds no room,
+    // and the proxy asks for the rest.
+    let read_ahead = ReadAhead::default();
+    let mut is_behind = read_ahead.is_behind();
+    let falls_behind = async move { drop(is_behind.wait_for(|it| *it).await) };
+    let chunks = chunks.take_until(falls_behind).scan(account, |account, chunk| {
+        ready(account.charge(size_of::<Bytes>() + chunk.len()).ok().map(|it| (chunk, it)))
+    });
+    Ok(Body::from_stream(read_ahead.run(chunks).map(|(chunk, _)| Ok::<_, Infallible>(chunk))))
 }
 
 pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, model_name: &str) -> Router {
@@ -116,7 +98,6 @@ pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, model_name: &str) -> 
             async || ApiError::new(StatusCode::NOT_FOUND, "it does not run with --private");
         return Router::new().route(&format!("{ROUTES}/{{*rest}}"), any(refuse));
     };
-    let (model_name, buffer) = (model_name.into(), Semaphore::new(BUFFER_BYTES));
     let routes = [
         ("model", get(model)),
         ("files/{*name}", get(file)),
@@ -125,6 +106,6 @@ pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, model_name: &str) -> 
         ("tracks/{id}/generate", post(generate)),
     ];
     let add = |all: Router<_>, (path, route)| all.route(&format!("{ROUTES}/{path}"), route);
-    let relay = Relay { tracks, files, model_name, buffer };
+    let relay = Relay { tracks, files, model_name: model_name.into() };
     routes.into_iter().fold(Router::new(), add).with_state(Arc::new(relay))
 }

@@ -25,7 +25,12 @@ pub trait Backend: Send + Sync + 'static {
     /// generation.
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure>;
 
-    /// Admits a generation that was interrupted. Its client has been accepted, so this waits a
-    /// while for a place, also when new requests are refused.
+    /// Admits a generation that was interrupted or paused. Its client has been accepted, so this
+    /// waits for a place, also when new requests are refused.
     async fn resume(&self, generation: Generation) -> Result<EventStream, Failure>;
+
+    /// Completes when the backend gives up on all requests. Each then ends with this failure.
+    async fn stopped(&self) -> Failure {
+        std::future::pending().await
+    }
 }

@@ -4,6 +4,7 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use trackyard_service::NoRoom;
 use trackyard_wire::generation::Failure;
 
 /// The message may quote the request, so it goes to the client and never to a log.
@@ -85,6 +86,32 @@ impl From<Failure> for ApiError {
         };
         Self::new(status, failure.to_string()).with_code(code)
     }
+}
+
+fn memory_is_full() -> Failure {
+    Failure::Overloaded("other requests hold the memory that this one needs".into())
+}
+
+impl From<NoRoom> for ApiError {
+    fn from(refusal: NoRoom) -> Self {
+        let NoRoom::TooLarge { bytes, most } = refusal else { return memory_is_full().into() };
+        let message = format!(
+            "a request may take {} MiB of memory, but this one needs at least {}; send fewer JSON \
+             values, files or choices",
+            most >> 20,
+            bytes.div_ceil(1 << 20)
+        );
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    }
+}
+
+pub fn no_room_for_answer(refusal: NoRoom) -> Failure {
+    let NoRoom::TooLarge { most, .. } = refusal else { return memory_is_full() };
+    Failure::Invalid(format!(
+        "the answer needs more than the {} MiB of memory that one may take; stream it, or ask for \
+         fewer tokens, choices or logprobs",
+        most >> 20
+    ))
 }
 
 impl IntoResponse for ApiError {

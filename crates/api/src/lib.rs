@@ -5,6 +5,7 @@
 
 mod attachments;
 mod backend;
+mod buffer;
 mod calls;
 mod constraint;
 mod error;
@@ -20,9 +21,10 @@ mod text;
 
 pub use attachments::Fetcher;
 pub use backend::{AdapterName, Backend, EventStream};
+pub use buffer::Buffer;
 pub use error::ApiError;
 pub use guard::{Guard, GuardConfig};
-pub use http::{ApiConfig, NewAdapter, behind_admin_key, routes};
+pub use http::{ApiConfig, NewAdapter, behind_admin_key, read_body, routes};
 pub use metrics::RequestMetrics;
 pub use request::MAX_SEQUENCES_PER_REQUEST;
 pub use text::{EncoderShape, LoadError, TextModel};

@@ -14,6 +14,7 @@ pub struct RequestMetrics {
     pub(crate) prompt_tokens: IntCounter,
     pub(crate) waiting: IntGauge,
     pub(crate) running: IntGauge,
+    pub(crate) paused: IntGauge,
     pub(crate) request_latency: Histogram,
     pub(crate) queue_time: Histogram,
     pub(crate) prefill_time: Histogram,
@@ -50,6 +51,8 @@ impl RequestMetrics {
             prompt_tokens: shared.counter("prompt_tokens_total", "Prompt tokens admitted")?,
             waiting: shared.gauge("num_requests_waiting", "Sequences that are held or queued")?,
             running: shared.gauge("num_requests_running", "Sequences that a track has begun")?,
+            paused: own
+                .gauge("num_requests_paused", "Sequences that wait for their client to read")?,
             request_latency: seconds("e2e_request_latency_seconds", "From arrival to the end")?,
             queue_time: seconds("request_queue_time_seconds", "From arrival to the first step")?,
             prefill_time: seconds("request_prefill_time_seconds", "From that to the first token")?,

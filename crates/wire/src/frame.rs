@@ -4,8 +4,10 @@ use std::marker::PhantomData;
 
 use bytes::BytesMut;
 use futures::StreamExt;
+use postcard::experimental::serialized_size;
 use quinn::{RecvStream, SendStream};
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::sync::Semaphore;
 use tokio_util::codec::{Decoder, FramedRead};
 
 use crate::{Error, Result};
@@ -13,6 +15,9 @@ use crate::{Error, Result};
 /// Holds the sums of the longest step at the width of the largest models.
 pub const MAX_FRAME_BYTES: usize = 128 << 20;
 const LENGTH_BYTES: usize = size_of::<u32>();
+
+/// A frame of up to this size is sent without waiting for others.
+const SMALL_FRAME_BYTES: usize = 256 << 10;
 
 fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
     let frame = postcard::to_extend(message, vec![0; LENGTH_BYTES]);
@@ -95,16 +100,32 @@ fn ended() -> Error {
 pub struct Channel<Out, In> {
     send: SendStream,
     receive: FramedRead<RecvStream, Frames>,
+    /// A bound on the bytes of large frames that this and other channels are sending.
+    shared_bytes: Option<&'static Semaphore>,
     messages: PhantomData<fn(Out) -> In>,
 }
 
 impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
     pub(crate) fn new(send: SendStream, receive: RecvStream) -> Self {
-        Self { send, receive: FramedRead::new(receive, Frames), messages: PhantomData }
+        let receive = FramedRead::new(receive, Frames);
+        Self { send, receive, shared_bytes: None, messages: PhantomData }
+    }
+
+    /// Makes a large message wait for its size in permits before it is encoded. `bytes` must have
+    /// [`MAX_FRAME_BYTES`] of them.
+    pub(crate) fn sharing(self, bytes: &'static Semaphore) -> Self {
+        Self { shared_bytes: Some(bytes), ..self }
     }
 
     /// Returns the bytes sent. If cancelled, it leaves part of a frame: drop the channel then.
     pub async fn send(&mut self, message: &Out) -> Result<usize> {
+        let sized = self.shared_bytes.and_then(|it| Some((it, serialized_size(message).ok()?)));
+        let _permits = match sized {
+            Some((shared, bytes)) if bytes > SMALL_FRAME_BYTES => {
+                shared.acquire_many(bytes.min(MAX_FRAME_BYTES) as u32).await.ok()
+            }
+            _ => None,
+        };
         write(&mut self.send, message).await
     }
 

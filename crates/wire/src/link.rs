@@ -5,10 +5,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::io::AsyncReadExt;
+use tokio::sync::Semaphore;
 
 use crate::attestation::{Challenge, Proof, Visitor};
 use crate::control::{self, ControlClient};
 use crate::dispatch::{Call, Reply};
+use crate::frame::MAX_FRAME_BYTES;
 use crate::generation::{Order, Report};
 use crate::group::Message;
 use crate::prefix::PrefixKey;
@@ -23,6 +25,10 @@ const TRANSFER: u8 = 4;
 const SURVEY: u8 = 5;
 const LOOKUP: u8 = 6;
 const EVIDENCE: u8 = 7;
+
+/// Each choice of a request has a frame of its own with all the request's tiles. This keeps them
+/// from being in memory all at once.
+static ORDER_BYTES: Semaphore = Semaphore::const_new(MAX_FRAME_BYTES);
 
 /// A stream that a peer opened.
 pub enum Stream {
@@ -93,7 +99,8 @@ impl Link {
     }
 
     pub async fn generation(&self) -> Result<Channel<Order, Report>> {
-        self.open(GENERATION).await.map(|(send, receive)| Channel::new(send, receive))
+        let (send, receive) = self.open(GENERATION).await?;
+        Ok(Channel::new(send, receive).sharing(&ORDER_BYTES))
     }
 
     pub async fn group(&self) -> Result<Channel<Message, Message>> {

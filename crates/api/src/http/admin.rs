@@ -8,11 +8,17 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::Response;
+use trackyard_service::Account;
 
 use super::auth::require_key;
-use super::intake::Intake;
+use super::body::read_body;
+use super::intake::not_json;
+use super::tree::TreeSize;
 use crate::error::ApiError;
 use crate::request::Object;
+
+/// A name and a path are so small that a connection's own charge covers them.
+const MAX_BODY_BYTES: usize = 16 << 10;
 
 /// Without a key, they refuse everyone.
 pub fn behind_admin_key(routes: Router, key: Option<String>) -> Router {
@@ -39,6 +45,8 @@ impl NewAdapter {
     }
 
     pub async fn receive(body: Body) -> Result<Self, ApiError> {
-        Intake::new().process(body, |body, _| Self::read(body)).await
+        let body = read_body(body, MAX_BODY_BYTES, &Account::separate()).await?;
+        TreeSize::of(&body.bytes).map_err(not_json)?;
+        Self::read(&Object::root(&serde_json::from_slice(&body.bytes).map_err(not_json)?)?)
     }
 }

@@ -8,20 +8,23 @@ use axum::extract::State;
 use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::routing::{MethodRouter, post};
+use futures::FutureExt;
 use tokio::time::Instant;
+use trackyard_service::{Account, ReadAhead};
 
 use super::Api;
 use super::auth::given_key;
 use super::request_id::RequestId;
 use crate::error::ApiError;
+use crate::output::Client;
 use crate::request::{Object, Served, ValidRequest};
 use crate::response::{Dialect, Reply};
 
 pub type Validate = fn(&Object, &Served) -> Result<ValidRequest, ApiError>;
 
 pub fn route<D: Dialect>(validate: Validate) -> MethodRouter<Arc<Api>> {
-    post(move |State(api), Extension(id), headers, body| {
-        generate::<D>(api, id, headers, body, validate)
+    post(move |State(api), Extension(id), Extension(account), headers, body| {
+        generate::<D>(api, id, account, headers, body, validate)
     })
 }
 
@@ -38,19 +41,29 @@ pub fn read(
 async fn generate<D: Dialect>(
     api: Arc<Api>,
     RequestId(id): RequestId,
+    account: Account,
     headers: HeaderMap,
     body: Body,
     validate: Validate,
 ) -> Result<Response, ApiError> {
     let (arrival, shared, reply_id) = (Instant::now(), api.clone(), id.clone());
-    let request = api.process(body, move |body, served| {
+    let request = api.process(body, &account, move |body, served, turn| {
         served.check_capacity()?;
         // A key counts even where none is required: a gateway in front may have checked it.
         let request = read(body, served, given_key(&headers).unwrap_or_default(), validate)?;
         let model = served.adapter.as_ref().map_or(&shared.model_name, |adapter| &adapter.name);
-        let reply = Reply::new::<D>((&request, body), &reply_id, model, shared.runner.text.clone());
-        Ok((request, reply))
+        let held = turn.allowance.keep(turn.copy_bytes + request.held_bytes);
+        let text = shared.runner.text.clone();
+        let reply = Reply::new::<D>((&request, body), &reply_id, model, text, held);
+        Ok((turn.allowance.keep(request.admission_bytes), request, reply))
     });
-    let (request, reply) = request.await?;
-    reply.send::<D>(api.runner.start(request, &id, arrival).await?).await
+    let (admission, request, reply) = request.await?;
+    let (read_ahead, backend) = (ReadAhead::default(), api.runner.backend.clone());
+    let client = Client { account, is_behind: read_ahead.is_behind() };
+    let start = async move {
+        let _admission = admission;
+        api.runner.start(request, &id, arrival, client).await
+    };
+    let stopped = async move { backend.stopped().await };
+    reply.send::<D>(start.boxed(), read_ahead, stopped.boxed()).await
 }

@@ -2,6 +2,7 @@
 
 mod admin;
 mod auth;
+mod body;
 mod generate;
 pub mod intake;
 mod models;
@@ -9,6 +10,7 @@ mod openapi;
 mod request_id;
 mod table;
 mod tokenize;
+mod tree;
 
 use std::sync::{Arc, OnceLock};
 
@@ -19,6 +21,7 @@ use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get};
 use axum::{Json, Router};
+use trackyard_service::Account;
 
 use crate::attachments::{Attachment, Fetcher, Reader};
 use crate::backend::Backend;
@@ -26,9 +29,10 @@ use crate::error::ApiError;
 use crate::guard::Guard;
 use crate::metrics::RequestMetrics;
 use crate::output::Runner;
-use crate::request::{Object, ReadFiles, Served, find_model};
+use crate::request::{Allowance, Object, ReadFiles, Served, find_model};
 use crate::text::TextModel;
 pub use admin::{NewAdapter, behind_admin_key};
+pub use body::read_body;
 use intake::{Intake, Turn};
 
 pub struct ApiConfig {
@@ -73,8 +77,9 @@ pub fn routes(
     }
     router
         .merge(admin)
-        .route("/openapi.json", get(openapi::serve).with_state(api))
+        .route("/openapi.json", get(openapi::serve).with_state(api.clone()))
         .fallback(no_route)
+        .layer(from_fn_with_state(api, until_stopped))
         .layer(from_fn(in_anthropic_shape))
         .layer(from_fn_with_state(metrics, count_response))
         .layer(from_fn(request_id::identify))
@@ -95,7 +100,8 @@ impl Api {
     async fn process<T: Send + 'static>(
         self: &Arc<Self>,
         body: Body,
-        work: impl FnOnce(&Object, &Served) -> Result<T, ApiError> + Send + 'static,
+        account: &Account,
+        work: impl FnOnce(&Object, &Served, &Turn) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let api = self.clone();
         let work = move |body: &Object, turn: &Turn| {
@@ -103,22 +109,37 @@ impl Api {
             let read = |attachments: &[Attachment]| {
                 turn.step_aside(|| {
                     let (images, context) = (text.images.as_ref(), backend.context_tokens());
-                    let readings =
-                        api.reader.read(attachments, images, context, &|| turn.is_abandoned());
+                    let readings = api
+                        .reader
+                        .read(attachments, images, context, &|| turn.allowance.is_abandoned());
                     let text_bytes = readings.iter().flatten().map(|it| it.text.len()).sum();
                     (readings, text_bytes)
                 })
             };
-            work(body, &api.served(body, &read)?)
+            work(body, &api.served(body, &read, &turn.allowance)?, turn)
         };
-        self.intake.process(body, work).await
+        self.intake.process(body, account, work).await
     }
 
-    fn served<'a>(&'a self, body: &Object, read: ReadFiles<'a>) -> Result<Served<'a>, ApiError> {
+    fn served<'a>(
+        &'a self,
+        body: &Object,
+        read: ReadFiles<'a>,
+        allowance: &'a Allowance,
+    ) -> Result<Served<'a>, ApiError> {
         let Runner { text, backend, .. } = &self.runner;
         let model = body.string("model")?.unwrap_or(&self.model_name);
         let adapter = find_model(model, &self.model_name, backend.adapters())?;
-        Ok(Served { text, context_tokens: backend.context_tokens(), adapter, read })
+        Ok(Served { text, context_tokens: backend.context_tokens(), adapter, read, allowance })
+    }
+}
+
+/// Gives a request that has no answer yet the failure of a backend that stops.
+async fn until_stopped(State(api): State<Arc<Api>>, request: Request, next: Next) -> Response {
+    tokio::select! {
+        biased;
+        failure = api.runner.backend.stopped() => ApiError::from(failure).into_response(),
+        response = next.run(request) => response,
     }
 }
 

@@ -6,10 +6,11 @@ use std::sync::Arc;
 use axum::Json;
 use axum::extract::State;
 use serde_json::{Value, json};
+use trackyard_service::Account;
 
 use super::{Api, NewAdapter, table};
 use crate::error::ApiError;
-use crate::request::{Object, Survey};
+use crate::request::{Allowance, Object, Survey};
 
 const SAMPLES: &str = include_str!("samples.json");
 const ADAPTERS: &str = "/v1/adapters";
@@ -57,8 +58,10 @@ fn with_body(
 
 fn describe(api: &Api) -> Value {
     let (samples, mut paths) = (SAMPLES.parse::<Value>().unwrap_or_default(), json!({}));
+    let client = Arc::new(());
+    let allowance = Allowance::new(Account::separate().nothing(), Arc::downgrade(&client));
     for table::Route { path, summary, read, can_stream, .. } in table::all() {
-        let read = |body: &Object| read(body, &api.served(body, &|_| Ok(Vec::new()))?);
+        let read = |body: &Object| read(body, &api.served(body, &|_| Ok(Vec::new()), &allowance)?);
         let mut post = with_body(operation(path, summary), &samples[path], read);
         if can_stream {
             post["responses"]["200"]["content"]["text/event-stream"] = json!({});

@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::body::Body;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, post};
+use axum::{Extension, Json};
 use serde::Serialize;
 use serde_json::json;
+use trackyard_service::Account;
 
 use super::Api;
+use crate::buffer::{LazyList, json_response};
 use crate::error::ApiError;
 use crate::request::{Object, Served, chat, messages};
 use crate::text::Decoder;
@@ -18,15 +20,26 @@ use crate::text::Decoder;
 pub type Answer = fn(&Object, &Served) -> Result<Response, ApiError>;
 
 #[derive(Serialize)]
-struct Tokenized<'a> {
+struct Tokenized<'a, S> {
     count: usize,
     max_model_len: usize,
     tokens: &'a [u32],
-    token_strs: Option<Vec<Option<String>>>,
+    token_strs: Option<S>,
+}
+
+#[derive(Serialize)]
+struct Detokenized {
+    prompt: String,
 }
 
 pub fn route(answer: Answer) -> MethodRouter<Arc<Api>> {
-    post(async move |State(api): State<Arc<Api>>, body: Body| api.process(body, answer).await)
+    post(
+        async move |State(api): State<Arc<Api>>,
+                    Extension(account): Extension<Account>,
+                    body: Body| {
+            api.process(body, &account, move |body, served, _| answer(body, served)).await
+        },
+    )
 }
 
 pub fn tokenize(body: &Object, served: &Served) -> Result<Response, ApiError> {
@@ -34,33 +47,36 @@ pub fn tokenize(body: &Object, served: &Served) -> Result<Response, ApiError> {
     let spell = body.flag("return_token_strs")?.unwrap_or(false);
     let model = served.text;
     let encoding = match (body.string("prompt")?, body.get("messages")) {
-        (Some(prompt), None) => model.encode(prompt, add_special.unwrap_or(true))?,
+        (Some(prompt), None) => served.encode(prompt, add_special.unwrap_or(true))?,
         (None, Some(_)) => {
-            model.encode(&chat::render(body, served)?.0, add_special.unwrap_or(false))?
+            served.encode(&chat::render(body, served)?.0, add_special.unwrap_or(false))?
         }
         _ => return Err(ApiError::invalid("prompt", "or `messages` is required, not both")),
     };
-    let tokens = encoding.get_ids();
+    let tokens = &encoding.ids;
     let tokenized = Tokenized {
         count: tokens.len(),
         max_model_len: served.context_tokens,
         tokens,
-        token_strs: spell.then(|| tokens.iter().map(|&id| model.spelling(id)).collect()),
+        token_strs: spell.then(|| LazyList(tokens.iter().map(|&id| model.encoder.spelling(id)))),
     };
-    Ok(Json(tokenized).into_response())
+    Ok(json_response(&tokenized, served.allowance.account().nothing()))
 }
 
 pub fn detokenize(body: &Object, served: &Served) -> Result<Response, ApiError> {
     let vocabulary = &served.text.vocabulary;
     let (mut decoder, mut text) = (Decoder::default(), String::new());
-    for id in body.require("tokens")?.token_ids(vocabulary.size())? {
+    let ids = body.require("tokens")?.token_ids(vocabulary.size())?;
+    // A byte that is part of no character becomes the three of U+FFFD.
+    served.allowance.take(ids.iter().map(|&id| 3 * vocabulary.bytes(id).len()).sum())?;
+    for id in ids {
         decoder.push(vocabulary, id, &mut text);
     }
     decoder.flush(&mut text);
-    Ok(Json(json!({"prompt": text})).into_response())
+    Ok(json_response(&Detokenized { prompt: text }, served.allowance.account().nothing()))
 }
 
 pub fn count_tokens(body: &Object, served: &Served) -> Result<Response, ApiError> {
-    let count = served.text.encode(&messages::render(body, served)?, false)?.len();
+    let count = served.encode(&messages::render(body, served)?, false)?.ids.len();
     Ok(Json(json!({"input_tokens": count})).into_response())
 }

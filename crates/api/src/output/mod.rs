@@ -2,6 +2,7 @@
 
 mod check;
 mod choice;
+pub mod memory;
 mod opening;
 mod progress;
 mod reasoning;
@@ -16,7 +17,7 @@ use crate::calls::CallDelta;
 pub use choice::{Choice, Rules};
 pub use opening::Opening;
 pub use reasoning::{HARMONY_TOKENS, Markup, Splitter, THINK_TAGS};
-pub use run::{Deltas, Runner};
+pub use run::{Client, Deltas, Runner};
 
 /// The next part of one choice. An unstreamed answer is its deltas joined, so the two agree.
 #[derive(Default)]

@@ -19,6 +19,7 @@ pub struct Progress {
     scheduled: Option<Instant>,
     /// The first token's, and the latest one's.
     token_times: Option<(Instant, Instant)>,
+    is_paused: bool,
     pub outcome: &'static str,
 }
 
@@ -33,12 +34,32 @@ impl Progress {
             arrival,
             scheduled: None,
             token_times: None,
+            is_paused: false,
             outcome: "cancelled",
         }
     }
 
     fn gauge(&self) -> &IntGauge {
-        if self.scheduled.is_some() { &self.metrics.running } else { &self.metrics.waiting }
+        match self.scheduled {
+            _ if self.is_paused => &self.metrics.paused,
+            Some(_) => &self.metrics.running,
+            None => &self.metrics.waiting,
+        }
+    }
+
+    /// Counts the sequence as paused while `wait` runs.
+    pub async fn pause(&mut self, wait: impl Future<Output = ()>) {
+        self.set_paused(true);
+        wait.await;
+        self.set_paused(false);
+        // The client's pause is no latency of the model.
+        self.token_times = self.token_times.map(|(first, _)| (first, Instant::now()));
+    }
+
+    fn set_paused(&mut self, is_paused: bool) {
+        self.gauge().dec();
+        self.is_paused = is_paused;
+        self.gauge().inc();
     }
 
     pub fn note(&mut self, event: &Event) {

@@ -1,4 +1,4 @@
-//! Carries a generation over the loss of its track group.
+//! Carries a generation over the loss of its track group, and over a pause of its client.
 //!
 //! Draws are keyed by seed and position, and a track computes a prompt as it would have decoded
 //! it. So a group that is given the tokens so far goes on with just the same ones.
@@ -8,9 +8,12 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use prometheus::IntCounter;
+use trackyard_service::{Account, NoRoom};
 use trackyard_wire::generation::{Event, Failure, FinishReason, Generation};
 
+use super::memory::ROOM_PAUSE;
 use crate::backend::{Backend, EventStream};
+use crate::request::{ADMISSION_COPIES, generation_bytes};
 
 /// In a row without a token. It may be this very request that brings tracks down.
 const MAX_FRUITLESS_RESUMPTIONS: u32 = 3;
@@ -21,10 +24,14 @@ pub struct Resumable {
     backend: Arc<dyn Backend>,
     /// With the tokens that have been passed on.
     generation: Generation,
-    events: EventStream,
+    /// `None` while the generation is on no track.
+    events: Option<EventStream>,
+    account: Account,
     /// Prompt scores that have been passed on, and those that this attempt has reported.
     scores_passed: usize,
     scores_seen: usize,
+    /// Whether the next resumption follows an interruption, and not just a pause.
+    is_lost: bool,
     fruitless: u32,
     resumptions: IntCounter,
 }
@@ -34,22 +41,37 @@ impl Resumable {
         backend: Arc<dyn Backend>,
         generation: Generation,
         events: EventStream,
+        account: Account,
         resumptions: IntCounter,
     ) -> Self {
         Self {
             backend,
             generation,
-            events,
+            events: Some(events),
+            account,
             scores_passed: 0,
             scores_seen: 0,
+            is_lost: false,
             fruitless: 0,
             resumptions,
         }
     }
 
+    /// Gives up the generation's place on its track, until the next event is asked for.
+    pub fn pause(&mut self) {
+        self.events = None;
+    }
+
+    /// No event is lost if this is cancelled.
     pub async fn next(&mut self) -> Option<Event> {
         loop {
-            let event = self.events.next().await?;
+            let Some(events) = &mut self.events else {
+                match self.resume().await {
+                    Some(last) => return Some(last),
+                    None => continue,
+                }
+            };
+            let event = events.next().await?;
             match &event {
                 Event::Scheduled { .. } => return Some(event),
                 Event::Prompt(_) => {
@@ -63,10 +85,8 @@ impl Resumable {
                 Event::Failed(Failure::Interrupted(_))
                     if self.fruitless < MAX_FRUITLESS_RESUMPTIONS =>
                 {
-                    match self.resume().await {
-                        Some(last) => return Some(last),
-                        None => continue,
-                    }
+                    (self.events, self.is_lost) = (None, true);
+                    continue;
                 }
                 Event::Finished(_) | Event::Failed(_) => {}
             }
@@ -86,12 +106,22 @@ impl Resumable {
             return Some(Event::Finished(FinishReason::Length));
         }
         tokio::time::sleep(self.fruitless * FRUITLESS_PAUSE).await;
+        let copies = ADMISSION_COPIES * generation_bytes(&self.generation);
+        let _copies = loop {
+            match self.account.charge(copies) {
+                // Other resumptions return their charges as they are admitted.
+                Err(NoRoom::Busy) => tokio::time::sleep(ROOM_PAUSE).await,
+                charge => break charge,
+            }
+        };
         match self.backend.resume(self.generation.clone()).await {
-            Ok(events) => (self.events, self.scores_seen) = (events, 0),
+            Ok(events) => (self.events, self.scores_seen) = (Some(events), 0),
             Err(failure) => return Some(Event::Failed(failure)),
         }
-        self.fruitless += 1;
-        self.resumptions.inc();
+        if std::mem::take(&mut self.is_lost) {
+            self.fruitless += 1;
+            self.resumptions.inc();
+        }
         None
     }
 }

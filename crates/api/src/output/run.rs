@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
+use tokio::sync::watch;
 use tokio::time::Instant;
-use trackyard_wire::generation::Failure;
+use trackyard_service::{Account, Charge};
+use trackyard_wire::generation::{Event, Failure};
 
 use super::check::Check;
+use super::memory::{KEPT_BYTES_PER_TOKEN, content_bytes, grow, token_bytes};
 use super::progress::Progress;
 use super::resume::Resumable;
 use super::{Choice, Delta, EndReason};
@@ -17,9 +20,17 @@ use crate::metrics::RequestMetrics;
 use crate::request::{Delivery, ValidRequest};
 use crate::text::TextModel;
 
-/// The deltas of all choices as they come, each with its choice's index. Dropping this cancels
-/// whatever still runs.
-pub type Deltas = BoxStream<'static, Result<(usize, Delta), Failure>>;
+/// The deltas of all choices as they come, each with its choice's index and the charge for its
+/// memory. Dropping this cancels whatever still runs.
+pub type Deltas = BoxStream<'static, Result<(usize, Delta, Charge), Failure>>;
+
+/// The receiver of an answer.
+#[derive(Clone)]
+pub struct Client {
+    pub account: Account,
+    /// While this is true, the answer's generations are taken off their tracks.
+    pub is_behind: watch::Receiver<bool>,
+}
 
 pub struct Runner {
     pub backend: Arc<dyn Backend>,
@@ -34,8 +45,10 @@ impl Runner {
         request: ValidRequest,
         id: &str,
         arrival: Instant,
+        client: Client,
     ) -> Result<Deltas, Failure> {
         let prompt_tokens = request.prompt_tokens;
+        let has_logprobs = request.rules.logprobs;
         let is_streamed = matches!(request.delivery, Delivery::Stream { .. });
         let (mut generations, choices) = request.into_sequences();
         generations.iter_mut().for_each(|generation| generation.request_id = id.into());
@@ -52,7 +65,8 @@ impl Runner {
             .inspect_err(|_| progress.iter_mut().for_each(|p| p.outcome = "refused"))?;
         let Some((streams, checks)) = started else {
             progress.iter_mut().for_each(|progress| progress.end(EndReason::ContentFilter));
-            let ends: Vec<_> = choices.iter().map(blocked).enumerate().map(Ok).collect();
+            let end = |(index, choice)| Ok((index, blocked(choice), client.account.nothing()));
+            let ends: Vec<_> = choices.iter().enumerate().map(end).collect();
             return Ok(stream::iter(ends).boxed());
         };
         if streams.len() != choices.len() {
@@ -65,10 +79,24 @@ impl Runner {
         let mut checks = checks.into_iter();
         let sequences = streams.into_iter().zip(generations).zip(choices).zip(progress).enumerate();
         let sequences = sequences.map(|(index, (((events, generation), choice), progress))| {
-            let resumptions = self.metrics.resumptions.clone();
-            let events = Resumable::new(self.backend.clone(), generation, events, resumptions);
+            let (backend, resumptions) = (self.backend.clone(), self.metrics.resumptions.clone());
+            let Client { account, is_behind } = client.clone();
+            let (kept, unshown) = (account.nothing(), account.nothing());
+            let events = Resumable::new(backend, generation, events, account, resumptions);
             let (text, check) = (self.text.clone(), checks.next());
-            Sequence { index, events, choice, check, text, progress }.deltas()
+            Sequence {
+                index,
+                events,
+                choice,
+                check,
+                text,
+                progress,
+                is_behind,
+                has_logprobs,
+                kept,
+                unshown,
+            }
+            .deltas()
         });
         Ok(stream::select_all(sequences).boxed())
     }
@@ -85,6 +113,12 @@ struct Sequence {
     check: Option<Check>,
     text: Arc<TextModel>,
     progress: Progress,
+    is_behind: watch::Receiver<bool>,
+    has_logprobs: bool,
+    /// The charge for what grows with the sequence until it ends.
+    kept: Charge,
+    /// The charge for logprobs that are in no delta yet.
+    unshown: Charge,
 }
 
 impl Sequence {
@@ -92,18 +126,54 @@ impl Sequence {
         let deltas = stream::try_unfold(Some(self), |sequence| async move {
             let Some(mut sequence) = sequence else { return Ok(None) };
             let delta = sequence.next_delta().await?;
+            let charge = sequence.charge_for(&delta).await?;
             // The backend's stream is dropped before the last delta goes out, not after.
             let (index, goes_on) = (sequence.index, delta.end.is_none());
-            Ok(Some(((index, delta), goes_on.then_some(sequence))))
+            Ok(Some(((index, delta, charge), goes_on.then_some(sequence))))
         });
         deltas.boxed()
     }
 
+    async fn charge_for(&mut self, delta: &Delta) -> Result<Charge, Failure> {
+        let bytes = size_of::<Delta>() + content_bytes(delta);
+        let mut charge = self.unshown.split(bytes);
+        let missing = bytes - charge.bytes();
+        grow(&mut charge, missing).await.inspect_err(|_| self.progress.outcome = "failed")?;
+        Ok(charge)
+    }
+
+    async fn next_event(&mut self) -> Result<Event, Failure> {
+        let event = loop {
+            let falls_behind = async { self.is_behind.wait_for(|it| *it).await.is_ok() };
+            tokio::select! {
+                biased;
+                true = falls_behind => {}
+                event = self.events.next() => break event,
+            }
+            self.events.pause();
+            self.progress.pause(async { drop(self.is_behind.wait_for(|it| !it).await) }).await;
+        };
+        let event = event.ok_or_else(|| {
+            Failure::Internal("the backend dropped the generation before its end".into())
+        })?;
+        Ok(self.charge_event(&event).await.map_or_else(Event::Failed, |()| event))
+    }
+
+    async fn charge_event(&mut self, event: &Event) -> Result<(), Failure> {
+        if let Event::Token(_) = event {
+            grow(&mut self.kept, KEPT_BYTES_PER_TOKEN).await?;
+        }
+        match event {
+            Event::Prompt(score) | Event::Token(score) if self.has_logprobs => {
+                grow(&mut self.unshown, token_bytes(Some(score))).await
+            }
+            _ => Ok(()),
+        }
+    }
+
     async fn next_delta(&mut self) -> Result<Delta, Failure> {
         loop {
-            let event = self.events.next().await.ok_or_else(|| {
-                Failure::Internal("the backend dropped the generation before its end".into())
-            })?;
+            let event = self.next_event().await?;
             self.progress.note(&event);
             let mut delta = self.choice.handle(event, &self.text.vocabulary)?;
             if let Some(check) = &mut self.check {

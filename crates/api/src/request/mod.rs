@@ -1,5 +1,6 @@
 //! Validation: from a JSON body to a `ValidRequest`, the only thing that reaches the backend.
 
+mod allowance;
 pub mod chat;
 pub mod completion;
 mod fields;
@@ -21,6 +22,7 @@ use axum::http::StatusCode;
 use trackyard_wire::generation::{Failure, Generation, Sampling};
 use trackyard_wire::prefix::PrefixKey;
 
+pub use allowance::{ADMISSION_COPIES, Allowance, generation_bytes};
 pub use fields::Object;
 pub use options::Delivery;
 use options::Options;
@@ -32,15 +34,22 @@ pub use survey::Survey;
 use crate::attachments::{Attachment, MAX_TILE_BYTES, Reading};
 use crate::backend::AdapterName;
 use crate::constraint::Compiled;
-use crate::error::ApiError;
+use crate::error::{ApiError, no_room_for_answer};
 use crate::output::{Choice, Opening, Rules};
-use crate::text::TextModel;
+use crate::text::{Encoded, TextModel};
 
 /// The limit on prompts × `n`.
 pub const MAX_SEQUENCES_PER_REQUEST: usize = 128;
 
 /// Each choice sends the tiles again.
 const MAX_SENT_TILE_BYTES: usize = 4 * MAX_TILE_BYTES;
+
+/// The state of a sequence beside its generation: its choice, and its stream from a track.
+const SEQUENCE_BYTES: usize = 16 << 10;
+/// Each token of a prompt has an entry of this size for its echo.
+const ECHO_BYTES_PER_TOKEN: usize = 16;
+/// The least memory that a logprob takes in an answer that is written whole.
+const WHOLE_BYTES_PER_LOGPROB: usize = 32;
 
 pub type ReadFiles<'a> = &'a dyn Fn(&[Attachment]) -> Result<Vec<Reading>, ApiError>;
 
@@ -51,6 +60,7 @@ pub struct Served<'a> {
     /// The one that the request names.
     pub adapter: Option<AdapterName>,
     pub read: ReadFiles<'a>,
+    pub allowance: &'a Allowance,
 }
 
 pub struct ValidRequest {
@@ -59,6 +69,10 @@ pub struct ValidRequest {
     pub prompt_tokens: usize,
     pub rules: Arc<Rules>,
     pub delivery: Delivery,
+    /// The memory that the sequences hold until they end.
+    pub held_bytes: usize,
+    /// The memory that they need besides, until the backend has admitted them.
+    pub admission_bytes: usize,
 }
 
 impl ValidRequest {
@@ -77,7 +91,7 @@ impl ValidRequest {
             logprobs: route.logprobs.is_some(),
         });
         let (mut sequences, calling) = (Vec::new(), calling.map(Arc::new));
-        let mut prompt_tokens = 0;
+        let (mut prompt_tokens, mut held_bytes, mut admission_bytes) = (0, 0, 0);
         for prompt in prompts {
             let prompt = prompt?;
             let max_tokens = prompt.max_tokens(
@@ -95,6 +109,9 @@ impl ValidRequest {
                 return Err(ApiError::invalid("n", format!("may be {most} with these images")));
             }
             let vocabulary = &served.text.vocabulary;
+            let echo_bytes = ECHO_BYTES_PER_TOKEN * tokens.len();
+            served.allowance.take(echo_bytes)?;
+            held_bytes += if route.echo { echo_bytes } else { 0 };
             let opening =
                 Opening::new(vocabulary, &tokens, added_tokens, text, route.echo, route.markup);
             let opening = opening.with_calls(calling.clone());
@@ -110,11 +127,25 @@ impl ValidRequest {
                     grammar: grammar.clone(),
                     ..Generation::default()
                 };
+                let bytes = generation_bytes(&generation);
+                served.allowance.take(SEQUENCE_BYTES + (1 + ADMISSION_COPIES) * bytes)?;
+                held_bytes += SEQUENCE_BYTES + bytes;
+                admission_bytes += ADMISSION_COPIES * bytes;
                 sequences
                     .push((generation, Choice::new(rules.clone(), opening.clone(), choice == 0)));
             }
         }
-        Ok(Self { sequences, prompt_tokens, rules, delivery: options.delivery })
+        if let (Delivery::Whole, true, Some(alternatives)) =
+            (options.delivery, route.echo, route.logprobs)
+        {
+            // The prompts' scores are certain to come, so an answer that cannot hold them is
+            // refused before they are computed.
+            let logprobs = prompt_tokens * options.choices * (usize::from(alternatives) + 2);
+            let scores = served.allowance.account().charge(logprobs * WHOLE_BYTES_PER_LOGPROB);
+            scores.map_err(no_room_for_answer)?;
+        }
+        let delivery = options.delivery;
+        Ok(Self { sequences, prompt_tokens, rules, delivery, held_bytes, admission_bytes })
     }
 
     /// It shares cached prefixes with requests that have the same key, salt and adapter.
@@ -136,6 +167,12 @@ impl ValidRequest {
 }
 
 impl Served<'_> {
+    /// Charges for the text, which a template may have made larger than the body, and the work.
+    pub fn encode(&self, text: &str, add_special: bool) -> Result<Encoded, ApiError> {
+        let reserve = |bytes| self.allowance.take_scratch(2 * text.len() + bytes);
+        self.text.encoder.encode(text, add_special, &reserve)
+    }
+
     /// A backend without capacity has no context, which is no fault of the prompt.
     pub fn check_capacity(&self) -> Result<(), ApiError> {
         match self.context_tokens {

@@ -6,7 +6,7 @@ use trackyard_wire::generation::Tile;
 use super::Served;
 use super::fields::Field;
 use crate::error::ApiError;
-use crate::text::TextModel;
+use crate::text::{Encoded, TextModel};
 
 /// A text of up to this size, or of up to `PLAUSIBLE_BYTES_PER_TOKEN` times the context, is
 /// tokenized outright. A longer one is first counted in slices of this size.
@@ -47,8 +47,7 @@ impl Prompt {
         served: &Served,
     ) -> Result<Self, ApiError> {
         refuse_if_far_too_long(param, &text, served)?;
-        let encoding = served.text.encode(&text, add_special_tokens)?;
-        let tokens = encoding.get_ids().to_vec();
+        let Encoded { ids: tokens, added_tokens } = served.encode(&text, add_special_tokens)?;
         if text.is_empty() || tokens.is_empty() {
             return Err(empty(param));
         }
@@ -57,8 +56,6 @@ impl Prompt {
             let complaint = format!("has token id {id}, but the model has {vocab_size} tokens");
             return Err(ApiError::invalid(param, complaint));
         }
-        let mask = encoding.get_special_tokens_mask();
-        let added_tokens = mask.iter().take_while(|&&added| added == 1).count();
         Ok(Self {
             param: param.to_owned(),
             tokens,
@@ -107,7 +104,7 @@ fn refuse_if_far_too_long(param: &str, text: &str, served: &Served) -> Result<()
     let (mut rest, mut counted) = (text, 0);
     while rest.len() > SLICE_BYTES {
         let (slice, after) = rest.split_at(rest.floor_char_boundary(SLICE_BYTES));
-        counted += served.text.encode(slice, false)?.len();
+        counted += served.encode(slice, false)?.ids.len();
         // A cut can split a token, so only a wide margin is proof.
         if counted / 2 > context {
             return Err(too_long(param, format!("at least {counted} tokens"), context));

@@ -2,12 +2,13 @@
 
 use std::marker::PhantomData;
 
-use axum::Json;
+use axum::response::Response;
 use axum::response::sse::Event;
-use axum::response::{IntoResponse, Response};
 use serde::Serialize;
+use trackyard_service::Charge;
 
 use super::{Dialect, Frame, Reply};
+use crate::buffer::{LazyList, json_response};
 use crate::error::ApiError;
 use crate::output::{Delta, TokenCounts};
 use crate::request::Delivery;
@@ -41,7 +42,7 @@ struct Envelope<'a, C> {
     object: &'static str,
     created: i64,
     model: &'a str,
-    choices: Vec<C>,
+    choices: C,
     usage: Option<Usage>,
 }
 
@@ -80,7 +81,7 @@ impl<S: Shape> Choices<S> {
     fn envelope<C>(
         &self,
         object: &'static str,
-        choices: Vec<C>,
+        choices: C,
         counts: Option<TokenCounts>,
     ) -> Envelope<'_, C> {
         let Reply { prompt_tokens, created, ref model, .. } = self.reply;
@@ -126,11 +127,11 @@ impl<S: Shape> Dialect for Choices<S> {
         Event::default().json_data(error.body())
     }
 
-    fn whole(self, wholes: Vec<Delta>) -> Response {
+    fn whole(self, wholes: Vec<Delta>, charge: Charge) -> Response {
         let choices = wholes.iter().enumerate();
         let choices = choices.map(|(index, whole)| S::choice(index, whole, self.logprobs()));
         let counts = wholes.iter().fold(TokenCounts::default(), TokenCounts::with);
-        Json(self.envelope(S::OBJECT, choices.collect(), Some(counts))).into_response()
+        json_response(&self.envelope(S::OBJECT, LazyList(choices), Some(counts)), charge)
     }
 }
 

@@ -1,11 +1,12 @@
 //! The answer of Anthropic's `/v1/messages`.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde_json::{Value, json};
+use trackyard_service::Charge;
 
 use super::blocks::{Blocks, Change, Kind};
 use super::{Dialect, Frame, Reply, typed_frame};
+use crate::buffer::json_response;
 use crate::error::ApiError;
 use crate::output::{Delta, EndReason};
 
@@ -97,8 +98,8 @@ impl Dialect for Messages {
         typed_frame("error", error.anthropic_body())
     }
 
-    fn whole(mut self, wholes: Vec<Delta>) -> Response {
+    fn whole(mut self, wholes: Vec<Delta>, charge: Charge) -> Response {
         wholes.into_iter().for_each(|whole| drop(self.blocks.push(whole)));
-        Json(self.message()).into_response()
+        json_response(&self.message(), charge)
     }
 }

@@ -12,13 +12,18 @@ use std::time::Duration;
 
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::future::{BoxFuture, ready};
+use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use serde_json::{Value, json};
+use tokio::time::timeout;
+use trackyard_service::{Charge, ReadAhead};
+use trackyard_wire::generation::Failure;
 
 pub use messages::Messages;
 pub use responses::Responses;
 
 use crate::error::ApiError;
+use crate::output::memory::{content_bytes, grow};
 use crate::output::{Delta, Deltas, Rules};
 use crate::request::{Delivery, Object, ValidRequest};
 use crate::text::TextModel;
@@ -28,6 +33,12 @@ pub type Completion = choices::Choices<completion::Completion>;
 
 /// Well under the idle timeout of common proxies, which a long prefill can outlast.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
+
+/// A delta with the logprobs of more tokens is sent in several events, since writing one event holds
+/// up all other connections.
+const MAX_EVENT_TOKENS: usize = 1024;
+/// While a choice is written, each of its logprobs takes so much more memory.
+const WRITING_BYTES_PER_LOGPROB: usize = 48;
 
 pub type Frame = Result<Event, axum::Error>;
 
@@ -41,8 +52,8 @@ pub trait Dialect: Send + Sized + 'static {
     fn delta(&mut self, index: usize, delta: Delta) -> Vec<Frame>;
     fn closing(self) -> Vec<Frame>;
     fn failure(self, error: ApiError) -> Frame;
-    /// With all deltas of each choice joined.
-    fn whole(self, wholes: Vec<Delta>) -> Response;
+    /// With all deltas of each choice joined, and their charge, which the response adds to.
+    fn whole(self, wholes: Vec<Delta>, charge: Charge) -> Response;
 }
 
 /// What stays the same throughout one response.
@@ -56,6 +67,8 @@ pub struct Reply {
     rules: Arc<Rules>,
     delivery: Delivery,
     echoed: Vec<(&'static str, Value)>,
+    /// The charge for what the request holds until its response ends.
+    held: Charge,
 }
 
 /// An event that is named as its `type`, with these other members.
@@ -71,6 +84,7 @@ impl Reply {
         id: &str,
         model: &str,
         text: Arc<TextModel>,
+        held: Charge,
     ) -> Self {
         let given = |&name: &&'static str| Some((name, body.get(name)?.value.clone()));
         Self {
@@ -83,29 +97,87 @@ impl Reply {
             rules: request.rules.clone(),
             delivery: request.delivery,
             echoed: D::ECHOED.iter().filter_map(given).collect(),
+            held,
         }
     }
 
-    pub async fn send<D: Dialect>(self, mut deltas: Deltas) -> Result<Response, ApiError> {
-        if matches!(self.delivery, Delivery::Stream { .. }) {
-            return Ok(streamed(D::new(self), deltas));
+    /// A stream ends with the failure of `stopped`, whatever it is waiting for.
+    pub async fn send<D: Dialect>(
+        self,
+        mut start: BoxFuture<'static, Result<Deltas, Failure>>,
+        read_ahead: ReadAhead,
+        stopped: BoxFuture<'static, Failure>,
+    ) -> Result<Response, ApiError> {
+        if matches!(self.delivery, Delivery::Whole) {
+            return self.whole::<D>(start.await?).await;
         }
+        // A prompt refusal keeps its status. A longer wait needs keep-alives, and so the headers.
+        let deltas = match timeout(KEEP_ALIVE, &mut start).await {
+            Ok(started) => started?,
+            Err(_) => start.try_flatten_stream().boxed(),
+        };
+        let account = self.held.account().clone();
+        let items = deltas.map_ok(in_pieces).try_flatten().map(move |item| match item {
+            Ok((index, delta, charge)) => (Ok((index, delta)), charge),
+            Err(failure) => (Err(failure), account.nothing()),
+        });
+        let deltas = read_ahead
+            .run(items)
+            .map(|(item, charge)| item.map(|(index, delta)| (index, delta, charge)));
+        Ok(streamed(D::new(self), deltas.boxed(), stopped))
+    }
+
+    async fn whole<D: Dialect>(self, mut deltas: Deltas) -> Result<Response, ApiError> {
         let mut wholes: Vec<_> = (0..self.choices).map(|_| Delta::default()).collect();
-        while let Some((index, delta)) = deltas.try_next().await? {
+        let mut charge = self.held.account().nothing();
+        while let Some((index, delta, _own_charge)) = deltas.try_next().await? {
+            grow(&mut charge, content_bytes(&delta)).await?;
             wholes[index].append(delta);
         }
+        let logprobs = |whole: &Delta| -> usize {
+            whole.tokens.iter().flat_map(|it| &it.score).map(|score| score.top.len() + 2).sum()
+        };
+        let most_logprobs = wholes.iter().map(logprobs).max().unwrap_or(0);
+        grow(&mut charge, WRITING_BYTES_PER_LOGPROB * most_logprobs).await?;
         // The logprobs of a batch of long prompts come to many megabytes.
-        let write = tokio::task::spawn_blocking(move || D::new(self).whole(wholes));
+        let write = tokio::task::spawn_blocking(move || D::new(self).whole(wholes, charge));
         write.await.map_err(|_| ApiError::internal("the response could not be written"))
     }
 }
 
-fn streamed(mut dialect: impl Dialect, deltas: Deltas) -> Response {
+/// The first piece has the text, and the last one has the end.
+fn in_pieces((index, mut delta, mut charge): (usize, Delta, Charge)) -> Deltas {
+    if delta.tokens.len() <= MAX_EVENT_TOKENS {
+        return stream::once(ready(Ok((index, delta, charge)))).boxed();
+    }
+    let (mut tokens, end) = (std::mem::take(&mut delta.tokens).into_iter(), delta.end.take());
+    let pieces = (0..tokens.len().div_ceil(MAX_EVENT_TOKENS)).map(move |_| {
+        let mut piece = std::mem::take(&mut delta);
+        piece.tokens = tokens.by_ref().take(MAX_EVENT_TOKENS).collect();
+        piece.end = end.filter(|_| tokens.len() == 0);
+        let charge = charge.split(content_bytes(&piece));
+        Ok((index, piece, charge))
+    });
+    stream::iter(pieces).boxed()
+}
+
+fn streamed(
+    mut dialect: impl Dialect,
+    deltas: Deltas,
+    stopped: BoxFuture<'static, Failure>,
+) -> Response {
     let opening = stream::iter(dialect.opening());
-    let rest = stream::unfold(Some((dialect, deltas)), |state| async {
-        let (mut dialect, mut deltas) = state?;
-        Some(match deltas.next().await {
-            Some(Ok((index, delta))) => (dialect.delta(index, delta), Some((dialect, deltas))),
+    let rest = stream::unfold(Some((dialect, deltas, stopped)), |state| async {
+        let (mut dialect, mut deltas, mut stopped) = state?;
+        let next = tokio::select! {
+            biased;
+            failure = &mut stopped => Some(Err(failure)),
+            next = deltas.next() => next,
+        };
+        Some(match next {
+            Some(Ok((index, delta, _charge))) => {
+                (dialect.delta(index, delta), Some((dialect, deltas, stopped)))
+            }
             Some(Err(failure)) => (vec![dialect.failure(failure.into())], None),
             None => (dialect.closing(), None),
         })

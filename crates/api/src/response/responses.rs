@@ -1,11 +1,12 @@
 //! The answer of `/v1/responses`.
 
-use axum::Json;
-use axum::response::{IntoResponse, Response};
+use axum::response::Response;
 use serde_json::{Value, json};
+use trackyard_service::Charge;
 
 use super::blocks::{Blocks, Change, Kind};
 use super::{Dialect, Frame, Reply, typed_frame};
+use crate::buffer::json_response;
 use crate::error::ApiError;
 use crate::output::{Delta, EndReason};
 
@@ -173,8 +174,8 @@ impl Dialect for Responses {
         self.frame("failed", json!({"response": response}))
     }
 
-    fn whole(mut self, wholes: Vec<Delta>) -> Response {
+    fn whole(mut self, wholes: Vec<Delta>, charge: Charge) -> Response {
         wholes.into_iter().for_each(|whole| drop(self.blocks.push(whole)));
-        Json(self.response()).into_response()
+        json_response(&self.response(), charge)
     }
 }

@@ -93,7 +93,8 @@ impl Family {
     /// The answer's choice if the grammar allows all of `text`, and a stream must agree with it.
     async fn answer(&self, text: &str, fields: Value) -> Option<Value> {
         let model = self.model();
-        let tokens = [model.encode(text, false).unwrap().get_ids(), &[END]].concat();
+        let tokens =
+            [model.encoder.encode(text, false, &|_| Ok(())).unwrap().ids, vec![END]].concat();
         let (compiler, mut script) =
             (Compiler::new(&model.spellings()).unwrap(), Script::writing(tokens.clone()));
         script.context_tokens = 1000;

@@ -62,8 +62,8 @@ fn stored_truncation_and_padding_are_ignored() {
     tokenizer["truncation"] = json!({"max_length": 2, "strategy": "LongestFirst", "stride": 0});
     tokenizer["padding"] = json!({"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": PAD,
         "pad_type_id": 0, "pad_token": "<pad>"});
-    let encoding = model(json!({"tokenizer.json": tokenizer})).encode("abcd", false).unwrap();
-    assert_eq!(encoding.get_ids(), ids("abcd"));
+    let tokens = model(json!({"tokenizer.json": tokenizer})).tokenize("abcd").unwrap();
+    assert_eq!(tokens, [vec![BEGIN], ids("abcd")].concat());
 }
 
 #[test]

@@ -2,18 +2,22 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use async_trait::async_trait;
-use axum::Router;
 use axum::body::Body;
 use axum::http::Request;
 use axum::response::Response;
 use axum::routing::get;
-use futures::{StreamExt, stream};
+use axum::{Extension, Router};
+use futures::{FutureExt, StreamExt, stream};
 use http_body_util::BodyExt;
 use prometheus::{Registry, TextEncoder};
 use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tokio::time::sleep;
 use tower::ServiceExt;
+use trackyard_service::Account;
 use trackyard_wire::generation::{Event, Failure, FinishReason, Generation, ScoredToken};
 
 use super::fixtures::{TEMPLATE, ids, model_with_template};
@@ -29,6 +33,9 @@ type Play = dyn Fn(&Generation) -> Result<EventStream, Failure> + Send + Sync;
 pub struct Script {
     play: Box<Play>,
     pub context_tokens: usize,
+    /// How long each admission takes.
+    pub delay: Duration,
+    pub stop: Notify,
     received: Mutex<Vec<Generation>>,
     /// Each live stream holds a clone.
     alive: Arc<()>,
@@ -38,8 +45,8 @@ impl Script {
     pub fn new(
         play: impl Fn(&Generation) -> Result<EventStream, Failure> + Send + Sync + 'static,
     ) -> Self {
-        let (received, alive) = Default::default();
-        Self { play: Box::new(play), context_tokens: CONTEXT, received, alive }
+        let (delay, stop, received, alive) = Default::default();
+        Self { play: Box::new(play), context_tokens: CONTEXT, delay, stop, received, alive }
     }
 
     /// Behaves as a track would whose model always writes `tokens`.
@@ -74,6 +81,12 @@ impl Script {
         })
     }
 
+    /// Each event comes so many milliseconds after the one before.
+    pub fn paced(self, milliseconds: u64) -> Self {
+        let slowly = move |event| sleep(Duration::from_millis(milliseconds)).map(|()| event);
+        Self::new(move |generation| Ok((self.play)(generation)?.then(slowly).boxed()))
+    }
+
     /// Writes `text`, then never another event.
     pub fn stalling_after(text: &'static str) -> Self {
         Self::new(move |_| Ok(stream::iter(token_events(text)).chain(stream::pending()).boxed()))
@@ -91,6 +104,9 @@ impl Backend for Script {
     }
 
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure> {
+        if !self.delay.is_zero() {
+            sleep(self.delay).await;
+        }
         let nameless = |generation| Generation {
             request_id: String::new(),
             cache_scope: Default::default(),
@@ -107,6 +123,11 @@ impl Backend for Script {
 
     async fn resume(&self, generation: Generation) -> Result<EventStream, Failure> {
         Ok(self.generate(vec![generation]).await?.remove(0))
+    }
+
+    async fn stopped(&self) -> Failure {
+        self.stop.notified().await;
+        Failure::Unavailable("the backend has stopped".into())
     }
 }
 
@@ -126,7 +147,8 @@ pub fn token_events(text: &str) -> Vec<Event> {
 
 pub struct Server {
     pub router: Router,
-    script: Arc<Script>,
+    pub account: Account,
+    pub script: Arc<Script>,
     registry: Registry,
 }
 
@@ -145,7 +167,8 @@ impl Server {
         let metrics = crate::RequestMetrics::new(&metrics, "m", false).unwrap();
         let router =
             routes(config, text, script.clone(), metrics.into(), [protected, Router::new()]);
-        Self { router, script, registry }
+        let account = Account::separate();
+        Self { router: router.layer(Extension(account.clone())), account, script, registry }
     }
 
     pub fn new(script: Script) -> Self {

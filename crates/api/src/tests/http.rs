@@ -10,11 +10,10 @@ use axum::routing::get;
 use futures::{StreamExt, stream};
 use serde_json::json;
 use tokio::time::sleep;
-use tower::ServiceExt;
 
 use super::fixtures::*;
 use super::harness::*;
-use crate::http::intake::{BUFFER_BYTES, MAX_TEXT_BYTES};
+use crate::http::intake::MAX_TEXT_BYTES;
 
 #[tokio::test]
 async fn the_key_guards_every_route_but_those_merged_later() {
@@ -113,21 +112,14 @@ async fn a_body_over_the_limit_is_a_413_even_if_it_never_ends() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn stalled_bodies_fill_a_bounded_buffer_and_time_out() {
+async fn a_body_times_out_only_when_it_stops_arriving() {
     let server = Server::writing("");
-    // Sixty-four of these, each with its overhead, take the whole buffer.
-    let part = Bytes::from(vec![b' '; BUFFER_BYTES / 64 - (32 << 10)]);
-    let stall = |_| {
-        let body = stream::iter([Ok::<_, Infallible>(part.clone())]).chain(stream::pending());
-        let request = Request::post(COMPLETIONS).body(Body::from_stream(body)).unwrap();
-        tokio::spawn(server.router.clone().oneshot(request))
+    let slowly = async |byte| {
+        sleep(Duration::from_secs(20)).await;
+        Ok::<_, Infallible>(Bytes::from(vec![byte]))
     };
-    let stalled: Vec<_> = (0..64).map(stall).collect();
-    sleep(Duration::from_secs(1)).await;
-    read_error(server.post(COMPLETIONS, &completion(json!({}))).await, 429).await;
-
-    for request in stalled {
-        read_error(request.await.unwrap().unwrap(), 408).await;
-    }
-    server.answer(COMPLETIONS, completion(json!({}))).await;
+    let bytes = || stream::iter(completion(json!({})).to_string().into_bytes()).then(slowly);
+    let post = |body| server.send(Request::post(COMPLETIONS).body(body).unwrap());
+    assert_eq!(post(Body::from_stream(bytes())).await.status(), 200);
+    read_error(post(Body::from_stream(bytes().take(3).chain(stream::pending()))).await, 408).await;
 }

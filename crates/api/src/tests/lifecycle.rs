@@ -6,6 +6,7 @@ use axum::body::Body;
 use futures::{StreamExt, stream};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
 use trackyard_wire::generation::{Event, Failure, FinishReason};
 
@@ -113,12 +114,16 @@ async fn one_failed_choice_cancels_the_others() {
     let response = server.post(COMPLETIONS, &completion(json!({"n": 2, "stream": true}))).await;
     let mut body = response.into_body();
     assert!(next_frame(&mut body).await.contains("overflow"));
+    yield_now().await;
     assert_eq!(server.live_streams(), 0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_stop_string_cancels_its_generation_at_once() {
-    let server = Server::new(Script::stalling_after("."));
+    let server = Server::new(Script::new(|generation| {
+        let text = if generation.sampling.choice == 0 { "." } else { "" };
+        Ok(stream::iter(token_events(text)).chain(stream::pending()).boxed())
+    }));
     let body = completion(json!({"n": 2, "stop": ".", "stream": true}));
     let mut body = server.post(COMPLETIONS, &body).await.into_body();
     assert!(next_frame(&mut body).await.contains(r#""finish_reason":"stop""#));
@@ -134,6 +139,7 @@ async fn a_client_that_leaves_cancels_its_generations() {
     let response = server.post(CHAT, &chat(json!({"n": 2, "stream": true}))).await;
     assert_eq!(server.live_streams(), 2);
     drop(response);
+    yield_now().await;
     assert_eq!(server.live_streams(), 0);
 
     let mut unstreamed = Box::pin(server.answer(CHAT, chat(json!({}))));
@@ -143,15 +149,49 @@ async fn a_client_that_leaves_cancels_its_generations() {
     assert_eq!(server.live_streams(), 0);
 }
 
+fn streamed_in_each_api() -> [(&'static str, Value); 4] {
+    let fields = || json!({"stream": true, "max_tokens": 9});
+    [
+        (COMPLETIONS, completion(fields())),
+        (CHAT, chat(fields())),
+        ("/v1/messages", chat(fields())),
+        ("/v1/responses", json!({"input": "hi", "stream": true})),
+    ]
+}
+
 #[tokio::test(start_paused = true)]
-async fn a_silent_stream_gets_a_comment_every_ten_seconds() {
-    let server = Server::new(Script::stalling_after("a"));
-    let mut body = server.post(COMPLETIONS, &completion(json!({"stream": true}))).await.into_body();
-    assert!(next_frame(&mut body).await.starts_with("data: "));
-    let start = Instant::now();
-    for seconds in [10, 20] {
-        assert!(next_frame(&mut body).await.starts_with(':'));
-        assert_eq!(start.elapsed().as_secs(), seconds);
+async fn a_stream_gets_a_comment_every_ten_seconds_while_it_waits_for_admission_or_a_repair() {
+    for (path, body) in streamed_in_each_api() {
+        let mut script = Script::writing(ids("ab")).interrupted(&[1]);
+        script.delay = Duration::from_secs(305);
+        let (server, start) = (Server::new(script), Instant::now());
+        let mut frames = server.post(path, &body).await.into_body().into_data_stream();
+        assert_eq!(start.elapsed().as_secs(), 10);
+        let (mut latest, mut text) = (Instant::now(), String::new());
+        while let Some(frame) = frames.next().await {
+            assert!(latest.elapsed() <= Duration::from_secs(10), "{path} was silent");
+            latest = Instant::now();
+            text.push_str(str::from_utf8(&frame.unwrap()).unwrap());
+        }
+        assert_eq!(start.elapsed().as_secs(), 610);
+        assert!(text.contains(r#":"a""#) && text.contains(r#":"b""#), "{text}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_stops_ends_streams_and_answers_the_rest() {
+    for (path, body) in streamed_in_each_api() {
+        let server = Server::new(Script::stalling_after("a"));
+        let streamed = read_events(server.post(path, &body).await);
+        let whole = merged(body, json!({"stream": false}));
+        let stop = async {
+            sleep(Duration::from_secs(1)).await;
+            server.script.stop.notify_waiters();
+        };
+        let (events, whole, ()) = tokio::join!(streamed, server.post(path, &whole), stop);
+        assert!(events.last().unwrap().contains("has stopped"));
+        assert_eq!(whole.status(), 503);
+        assert_eq!(read_json(whole).await["type"] == "error", path == "/v1/messages");
     }
 }
 

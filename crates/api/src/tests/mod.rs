@@ -3,6 +3,7 @@
 mod calls;
 mod chat;
 mod checkpoint;
+mod clients;
 mod completions;
 mod fixtures;
 mod harness;

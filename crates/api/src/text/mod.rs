@@ -2,8 +2,10 @@
 
 mod decoder;
 mod defaults;
+mod encoder;
 mod files;
 mod images;
+mod limited;
 mod python;
 mod template;
 mod tiktoken;
@@ -15,11 +17,13 @@ use std::path::Path;
 use std::sync::OnceLock;
 
 use serde_json::Value;
-use tokenizers::{Encoding, Model, Tokenizer};
+use tokenizers::Model;
 use trackyard_grammar::Compiler;
 use trackyard_wire::generation::Spellings;
 
 pub use decoder::Decoder;
+pub use encoder::Encoded;
+use encoder::Encoder;
 pub use files::LoadError;
 use files::{DEFAULT_TEMPLATE, Files};
 pub use images::{EncoderShape, ImageProcessor};
@@ -34,7 +38,7 @@ use crate::output::{HARMONY_TOKENS, Markup, THINK_TAGS};
 use crate::request::Defaults;
 
 pub struct TextModel {
-    tokenizer: Tokenizer,
+    pub(crate) encoder: Encoder,
     template: Option<ChatTemplate>,
     /// Where the checkpoint has another for conversations with tools.
     tools_template: Option<ChatTemplate>,
@@ -123,22 +127,15 @@ impl TextModel {
             defaults: files.defaults()?,
             template,
             tools_template,
-            tokenizer,
+            encoder: Encoder::new(tokenizer).map_err(failed)?,
             end_tokens,
             images,
         })
     }
 
-    /// Takes time in proportion to the text, so call it off the async threads.
-    pub(crate) fn encode(&self, text: &str, add_special: bool) -> Result<Encoding, ApiError> {
-        self.tokenizer.encode_fast(text, add_special).map_err(|cause| {
-            ApiError::invalid("prompt", format_args!("cannot be tokenized: {cause}"))
-        })
-    }
-
     /// As `/v1/completions` would have a prompt.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, ApiError> {
-        Ok(self.encode(text, true)?.get_ids().into())
+        Ok(self.encoder.encode(text, true, &|_| Ok(()))?.ids)
     }
 
     /// What a track needs to follow this model's grammars.
@@ -151,11 +148,6 @@ impl TextModel {
     pub(crate) fn compiler(&self) -> Result<&Compiler, ApiError> {
         let compiler = self.compiler.get_or_init(|| Compiler::new(&self.spellings()));
         compiler.as_ref().map_err(|cause| ApiError::internal(format!("no grammar works: {cause}")))
-    }
-
-    /// The token as the tokenizer's own vocabulary spells it.
-    pub(crate) fn spelling(&self, id: u32) -> Option<String> {
-        self.tokenizer.id_to_token(id)
     }
 
     /// What stands between two text parts of a message.

@@ -8,6 +8,7 @@ use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
 use serde_json::json;
 
+use super::limited::Limited;
 use super::python;
 use super::tojson::tojson;
 
@@ -119,9 +120,11 @@ impl ChatTemplate {
         let template = self.environment.get_template(NAME)?;
         let render = |messages: &Value| {
             let variables = Value::from_serialize(&variables);
-            template.render(
-                context! { messages, add_generation_prompt, tools, documents => (), ..variables },
-            )
+            let context =
+                context! { messages, add_generation_prompt, tools, documents => (), ..variables };
+            let mut text = Limited::default();
+            let rendered = template.render_captured_to(context, &mut text).map(drop);
+            text.check().and(rendered).map(|()| text.0)
         };
         // A call's arguments come as text. Most templates want them as an object, and some cannot take one.
         let as_sent = self.as_value(&messages);

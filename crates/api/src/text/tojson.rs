@@ -5,6 +5,7 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
+use super::limited::Limited;
 use super::python;
 
 pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
@@ -24,8 +25,9 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     }
     options.assert_all_used()?;
 
-    let json = Layout { indent, comma, colon }.write(&value, 0);
-    Ok(if ascii { escape_non_ascii(&json) } else { json })
+    let mut json = Limited::default();
+    Layout { indent, comma, colon }.write(&value, 0, &mut json)?;
+    Ok(if ascii { escape_non_ascii(&json.0) } else { json.0 })
 }
 
 struct Layout<'a> {
@@ -35,29 +37,32 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    fn write(&self, value: &Value, depth: usize) -> String {
+    fn write(&self, value: &Value, depth: usize, out: &mut Limited) -> Result<(), Error> {
         let (open, items, close): (_, Vec<_>, _) = match value {
             Value::Array(items) if !items.is_empty() => {
-                ('[', items.iter().map(|item| self.write(item, depth + 1)).collect(), ']')
+                ("[", items.iter().map(|item| (None, item)).collect(), "]")
             }
             Value::Object(entries) if !entries.is_empty() => {
-                let entries = entries.iter().map(|(key, item)| {
-                    let key = Value::from(key.as_str());
-                    format!("{key}{}{}", self.colon, self.write(item, depth + 1))
-                });
-                ('{', entries.collect(), '}')
+                ("{", entries.iter().map(|(key, item)| (Some(key), item)).collect(), "}")
             }
             Value::Number(number) if number.is_f64() => {
-                return python::float(number.as_f64().unwrap_or_default());
+                return out.push(&python::float(number.as_f64().unwrap_or_default()));
             }
-            scalar => return scalar.to_string(),
+            scalar => return out.push(&scalar.to_string()),
         };
         let line = |depth: usize| match self.indent {
             Some(indent) => format!("\n{}", " ".repeat(indent * depth)),
             None => String::new(),
         };
-        let items = items.join(&format!("{}{}", self.comma, line(depth + 1)));
-        format!("{open}{}{items}{}{close}", line(depth + 1), line(depth))
+        for (index, (key, item)) in items.into_iter().enumerate() {
+            out.push(if index == 0 { open } else { self.comma })?;
+            out.push(&line(depth + 1))?;
+            if let Some(key) = key {
+                out.push(&format!("{}{}", Value::from(key.as_str()), self.colon))?;
+            }
+            self.write(item, depth + 1, out)?;
+        }
+        out.push(&(line(depth) + close))
     }
 }
 
