@@ -6,7 +6,7 @@ x-node: &node
   restart: unless-stopped
   read_only: true
   cap_drop: [ALL]
-  # More than --drain-limit.
+  # More than the 25 s in which a router or a track drains.
   stop_grace_period: 30s
   volumes: ["tls:/tls:ro", "cache:/cache"]
   depends_on:
@@ -76,6 +76,8 @@ services:
   expert:
     <<: *computing
     command: [expert]
+    # It stays while other nodes load its shards, and leaves 25 s after that has stalled.
+    stop_grace_period: 24h
     scale: 2
 
   prometheus:

@@ -237,7 +237,7 @@ spec:
         fsGroup: 10001
         fsGroupChangePolicy: OnRootMismatch
         seccompProfile: {type: RuntimeDefault}
-      terminationGracePeriodSeconds: 98
+      terminationGracePeriodSeconds: 86400
       topologySpreadConstraints:
         - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
@@ -272,7 +272,6 @@ spec:
           env:
             - {name: "TRACKYARD_CLUSTER", value: "default.trackyard.ca7f2e40"}
             - {name: "TRACKYARD_DEVICE", value: "cpu"}
-            - {name: "TRACKYARD_DRAIN_LIMIT", value: "93"}
             - {name: "TRACKYARD_ETCD", value: "https://trackyard-etcd:2379"}
             - {name: "TRACKYARD_ETCD_CA", value: "/tls/ca.crt"}
             - {name: "TRACKYARD_ETCD_CERT", value: "/tls/tls.crt"}

@@ -112,13 +112,11 @@ def test_values_arrive_as_they_were_written():
     assert all('job="default/trackyard"' in r["expr"] and '".+"' not in r["expr"] for r in rules)
 
 
-@pytest.mark.parametrize(("limit", "seconds"), [("128Gi", 2207), ("1.5G", 85), (64_000_000, 61)])
-def test_an_expert_node_has_the_time_to_hand_its_memory_over(limit, seconds):
-    pool = deployments(render({"experts": {"resources": {"limits": {"memory": limit}}}}))[
-        "expert-cpu"
-    ]
-    assert variables(pool)["TRACKYARD_DRAIN_LIMIT"] == str(seconds)
-    assert pool["template"]["spec"]["terminationGracePeriodSeconds"] > seconds
+def test_an_expert_pod_stays_for_its_hand_over_unless_it_is_given_a_limit():
+    for values, limit, grace in [({}, None, 86400), ({"drainSeconds": 90}, "90", 95)]:
+        pool = deployments(render({"experts": values}))["expert-cpu"]
+        assert variables(pool).get("TRACKYARD_DRAIN_LIMIT") == limit
+        assert pool["template"]["spec"]["terminationGracePeriodSeconds"] == grace
 
 
 def test_only_another_model_or_policy_makes_another_cluster():

@@ -13,6 +13,8 @@ model:
   revision: ""
   # bf16, q8 or q4. If empty, q8 or what the model is compressed to.
   weights: ""
+  # Raise it to accept weights that have changed in place. Nodes refuse them otherwise.
+  weightsVersion: 0
   # Its name in the API, if not the one above.
   servedName: ""
   # Track nodes in a group.
@@ -24,7 +26,7 @@ model:
 shardReplicas: 2
 # Needed for GPU and CPU pools together. Answers may then depend on the node.
 allowMixedNumerics: false
-# How long requests wait for a track or a shard that is being restarted, before they fail.
+# How long requests wait for a track or a shard that is being restarted, while no loading advances.
 holdSeconds: 120
 
 # Secrets that you have made. Without the first, the API and the page are open to all who reach them.
@@ -122,7 +124,7 @@ experts:
   # If empty, the pod's topology.kubernetes.io/zone label, where Kubernetes sets that.
   zone: ""
   surge: true
-  # `auto` is a minute, and the time to hand the memory limit over at 64 MB/s. A GPU may hold more.
+  # With `auto`, a pod stays while its hand-over advances, for a day at most.
   drainSeconds: auto
   resources:
     requests: {cpu: 2}

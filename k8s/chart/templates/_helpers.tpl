@@ -84,6 +84,8 @@ job="{{ .Release.Namespace }}/{{ include "trackyard.name" . }}"
 {{- $power := get (dict "" 0 "k" 1 "K" 1 "M" 2 "G" 3 "T" 4) (trimSuffix "i" $unit) }}
 {{- $bytes := trimSuffix $unit $limit | float64 }}
 {{- range until $power }}{{ $bytes = mulf $bytes 1024 }}{{ end }}
+{{- /* The hand-over has no limit, so this estimate only paces autoscaling. */}}
+{{- $_ := set $pool "drainsFreely" true }}
 {{- $_ := set $pool "drainSeconds" (divf $bytes 64e6 | add 60) }}
 {{- end }}
 {{- $_ := set $pools .name $pool }}

@@ -3,6 +3,7 @@
 {{- $values := .root.Values }}
 {{- $model := pick $values.model "name" "revision" "weights" "tracks" }}
 {{- $identity := list $model $values.allowMixedNumerics }}
+{{- with $values.model.weightsVersion }}{{ $identity = append $identity . }}{{ end }}
 {{- if $values.private.enabled }}
 {{- $identity = append $identity $values.private.policy }}
 TRACKYARD_PRIVATE: true
@@ -16,7 +17,9 @@ TRACKYARD_RETIRE_AFTER: {{ $values.private.retireSeconds | default "" | toJson }
 TRACKYARD_CLUSTER: {{ .root.Release.Namespace }}.{{ .root.Release.Name }}.{{ toJson $identity | sha256sum | trunc 8 }}
 TRACKYARD_TLS_DIR: /tls
 TRACKYARD_LOG_FORMAT: {{ $values.logFormat }}
+{{- if not .node.drainsFreely }}
 TRACKYARD_DRAIN_LIMIT: {{ .drainSeconds }}
+{{- end }}
 {{- if $values.etcd.urls }}
 TRACKYARD_ETCD: {{ join "," $values.etcd.urls | quote }}
 {{- if $values.etcd.caSecret }}
@@ -38,6 +41,7 @@ TRACKYARD_HOST: 0.0.0.0
 TRACKYARD_MODEL: {{ $model.name | quote }}
 TRACKYARD_REVISION: {{ $model.revision | quote }}
 TRACKYARD_WEIGHTS: {{ $model.weights | quote }}
+TRACKYARD_WEIGHTS_VERSION: {{ $values.model.weightsVersion | default "" | toJson }}
 TRACKYARD_TRACKS: {{ $model.tracks }}
 TRACKYARD_SERVED_MODEL_NAME: {{ $values.model.servedName | quote }}
 TRACKYARD_REPLICAS: {{ $values.shardReplicas }}
@@ -141,7 +145,7 @@ spec:
       {{- end }}
     spec:
       {{- include "trackyard.pod" . | nindent 6 }}
-      terminationGracePeriodSeconds: {{ add $pause .drainSeconds 5 }}
+      terminationGracePeriodSeconds: {{ if .node.drainsFreely }}86400{{ else }}{{ add $pause .drainSeconds 5 }}{{ end }}
       topologySpreadConstraints:
         {{- range list "topology.kubernetes.io/zone" "kubernetes.io/hostname" }}
         - topologyKey: {{ . }}
