@@ -229,6 +229,11 @@ impl Backend for Tracks {
         }
     }
 
+    async fn stopped(&self) -> Failure {
+        self.stop.cancelled().await;
+        Failure::Unavailable("the router is stopping, and has reached its drain limit".into())
+    }
+
     async fn resume(&self, generation: Generation) -> Result<EventStream, Failure> {
         let mut start = Instant::now();
         loop {
