@@ -87,8 +87,8 @@ pub(crate) struct Intake {
     mailbox: Option<Arc<Mailbox>>,
     /// Bounded by the places.
     engine: mpsc::UnboundedSender<Arrival>,
-    /// Each request has a clone until the engine drops it.
-    in_engine: Arc<()>,
+    /// Each request has a clone of the inner one until the engine drops it.
+    in_engine: Arc<Arc<()>>,
 }
 
 impl Intake {
@@ -129,7 +129,7 @@ impl Intake {
     }
 
     pub fn engine_has_work(&self) -> bool {
-        Arc::strong_count(&self.in_engine) > 1
+        Arc::strong_count(&*self.in_engine) > 1
     }
 
     async fn open(&self, order: Order) -> Result<Opened, Failure> {
@@ -226,7 +226,7 @@ impl Intake {
         let (sender, mut events) = mpsc::unbounded_channel();
         let _place = match self.admit(generation, sender).await {
             Ok(((prompt, mut request), place)) => {
-                request.in_engine = Some(self.in_engine.clone());
+                request.in_engine = Some(Arc::clone(&*self.in_engine));
                 self.engine.send((prompt, request)).ok().map(|()| place)
             }
             Err(failure) => {
