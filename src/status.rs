@@ -56,6 +56,7 @@ fn describe(status: &Status) -> String {
     }
     lines.extend(status.ready.then(|| losses(&status.survives)));
     lines.extend(status.etcd_outage.iter().map(|outage| format!("no answer from {outage}")));
+    lines.extend(status.etcd_warning.clone());
     if status.allow_mixed_numerics {
         lines.push("mixed numerics are allowed: answers may depend on the node".into());
     }

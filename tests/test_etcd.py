@@ -1,15 +1,26 @@
-"""etcd's outages and losses under steady streams, and its TLS and passwords."""
+"""etcd's outages and losses under steady streams, its quota, and its TLS and passwords."""
 
+import base64
+import json
 import subprocess
 import time
 
 import pytest
 
-from .common import TINY, refusal
-from .harness import Process, environment, free_port, request, wait_until, wait_until_settled
+from .common import TINY, answer, refusal
+from .harness import Process, environment, free_port, request, run, wait_until, wait_until_settled
 from .streams import Streams
 
 LEASE_SECONDS = 5
+
+
+def records(cluster):
+    """The keys of whole records, and the names of the digests."""
+    stored = cluster.etcd_contents()
+    batches = [json.loads(value)["digests"] for key, value in stored.items() if "/digests/" in key]
+    return {key for key in stored if "/digests/" not in key and "/changes/" not in key}.union(
+        *batches
+    )
 
 
 @pytest.mark.parametrize("how", ["restart", "freeze", "lose the data"])
@@ -20,7 +31,7 @@ def test_etcd_is_away_for_longer_than_a_lease(cluster, cases, how):
     wait_until_settled(router, experts, 1)
     with Streams(router.url, cases) as streams:
         keys, loads = (
-            cluster.etcd_contents().keys(),
+            records(cluster),
             [e.metric("shards_loaded_total") for e in experts],
         )
         with etcd.frozen():
@@ -32,7 +43,7 @@ def test_etcd_is_away_for_longer_than_a_lease(cluster, cases, how):
         if how != "freeze":
             cluster.etcd("etcd" if how == "restart" else "empty")
         streams.wait(lambda: not router.status()["etcd_outage"], "the outage to end")
-        streams.wait(lambda: cluster.etcd_contents().keys() == keys, "all records to return")
+        streams.wait(lambda: records(cluster) == keys, "all records to return")
         assert [expert.metric("shards_loaded_total") for expert in experts] == loads
 
         experts.append(cluster.node("expert", "--threads=1"))
@@ -49,6 +60,44 @@ def test_a_node_drains_while_etcd_is_down(cluster, cases):
         experts[0].stop()
         assert "stops after waiting" not in experts[0].log()
         streams.flow()
+
+
+def test_a_filling_etcd_is_reported_and_left_to_its_operator(cluster, expected, monkeypatch):
+    quota = 4 << 20
+    monkeypatch.setenv("ETCD_QUOTA_BACKEND_BYTES", str(quota))
+    cluster.etcd()
+    router, _, _ = cluster.router(TINY), cluster.node("track"), cluster.node("expert")
+    router.ready().wait(lambda: router.samples("etcd_bytes"), "etcd was measured")
+    assert router.metric("etcd_quota_bytes") == quota and not router.status()["etcd_warning"]
+
+    def fill():
+        body = {"key": "eA==", "value": base64.b64encode(bytes(50_000)).decode()}
+        status, _ = request(f"{cluster.etcd_url}/v3/kv/put", json.dumps(body).encode())
+        # This commits the write, which only then counts towards the size.
+        cluster.etcd_call("maintenance/hash")
+        return status == 200
+
+    def wait_for_report(problem):
+        router.wait(lambda: problem in (router.status()["etcd_warning"] or ""), problem)
+        return run("status", "--url", router.url).stdout
+
+    while int(cluster.etcd_call("maintenance/status")["dbSize"]) < 0.82 * quota:
+        assert fill()
+    assert "nearly full" in wait_for_report("nearly full") and router.metric("etcd_full") == 0
+    while fill():
+        pass
+    assert "etcdctl alarm disarm" in wait_for_report("NOSPACE") and router.metric("etcd_full") == 1
+    findings = json.loads(run("doctor", "--json", "--url", router.url).stdout)["findings"]
+    assert any("NOSPACE" in it["problem"] and "compact" in it["fix"] for it in findings)
+    assert answer(router) == expected
+
+    # The first revision is still there, so nothing has compacted this etcd.
+    revision = cluster.etcd_call("kv/range", key="eA==", revision=1)["header"]["revision"]
+    for command in [f"compact {revision} --physical", "defrag --cluster", "alarm disarm"]:
+        command = ["etcdctl", "--endpoints", cluster.etcd_url, *command.split()]
+        subprocess.run(command, check=True, env=environment(None))
+    cluster.node("expert").ready()
+    router.wait(lambda: not router.status()["etcd_warning"], "the warning had gone")
 
 
 def certificate(folder, name, authority=None):
@@ -130,6 +179,8 @@ def test_three_members_with_tls_and_a_password_are_lost_in_turn(cluster, cases):
     router, _ = cluster.router(TINY, env=env), cluster.node("track", "--threads=1", env=env)
     experts = [cluster.node("expert", "--threads=1", env=env)]
     wait_until_settled(router, experts, 2)
+
+    router.wait(lambda: router.samples("etcd_quota_bytes"), "etcd's quota was known")
 
     def change_the_placement():
         experts.append(cluster.node("expert", "--threads=1", env=env))

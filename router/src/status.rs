@@ -8,7 +8,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
-use trackyard_cluster::{Member, Node, PeerTable, Peers, Role, State, View};
+use trackyard_cluster::{EtcdSpace, Member, Node, PeerTable, Peers, Role, State, View};
 use trackyard_wire::control::{Load, within};
 
 use crate::coverage::Coverage;
@@ -26,6 +26,10 @@ pub struct Status {
     pub waiting_for: Option<String>,
     /// Why etcd does not answer, while that is so.
     pub etcd_outage: Option<String>,
+    /// How full etcd is, while it answers.
+    pub etcd_space: Option<EtcdSpace>,
+    /// That etcd is full or nearly so, and what to do about it.
+    pub etcd_warning: Option<String>,
     pub controller: Option<String>,
     /// Whether answers may depend on the node that computes them.
     pub allow_mixed_numerics: bool,
@@ -88,14 +92,18 @@ async fn node_status(
         None => peers.unreachable.get(&member.id).cloned().map_or(Ok(Load::default()), Err),
     };
     let silence = load.as_ref().err().map(|cause| format!("unreachable: {cause}"));
-    let trouble = member.trouble.as_ref().map(|cause| format!("short of shards: {cause}"));
+    let condition = if member.role == Role::Expert { "short of shards" } else { "out of use" };
+    let trouble = member.trouble.as_ref().map(|cause| format!("{condition}: {cause}"));
+    let is_late = peers.with_role(Role::Track).any(|it| it.member.late_nodes.contains(&member.id));
+    let lateness = is_late.then(|| "slow: its replies are late, so tracks avoid it".into());
     let Load { tokens, sequences, .. } = load.unwrap_or_default();
     NodeStatus {
         problem: view
             .refusal(&member)
             .map(|reason| format!("refused: {reason}"))
             .or(silence)
-            .or(trouble),
+            .or(trouble)
+            .or(lateness),
         speed: view.placement.nodes.get(&member.id).map(|assignment| assignment.speed),
         shards: member.shards.len(),
         shard_bytes: member.shards.iter().filter_map(|id| served.shards.get(id)).sum(),
@@ -134,6 +142,8 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
     let pending = peers.live.iter().filter_map(|(id, peer)| {
         Some(view.placement.nodes.get(id)?.planned.difference(&peer.member.shards).count())
     });
+    let etcd_space = node.cluster.etcd_space();
+    let etcd_warning = etcd_space.and_then(|space| space.warning());
     Json(Status {
         model,
         revision: served.record.pin.clone(),
@@ -141,6 +151,8 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
         ready: waiting_for.is_none(),
         waiting_for,
         etcd_outage: view.outage.clone(),
+        etcd_space,
+        etcd_warning: etcd_warning.map(|warning| format!("{warning}; {}", EtcdSpace::REMEDY)),
         controller: view.controller.clone().map(|(id, _)| id),
         allow_mixed_numerics: served.record.allow_mixed_numerics,
         tracks: served.record.tracks,

@@ -1,6 +1,7 @@
 //! What in the measurements slows a cluster, and what to do about it.
 
 use serde::Serialize;
+use trackyard_cluster::EtcdSpace;
 use trackyard_router::{Status, THIS_ROUTER};
 
 use super::{Host, Link};
@@ -90,5 +91,11 @@ pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Findi
         places: vec![THIS_ROUTER.into()],
         fix: "start or mend what is missing",
     });
-    unready.chain(troubled).chain(found).filter(|finding| !finding.places.is_empty()).collect()
+    let etcd = status.etcd_space.and_then(|space| space.warning()).map(|problem| Finding {
+        problem,
+        places: vec!["etcd".into()],
+        fix: EtcdSpace::REMEDY,
+    });
+    let all = unready.chain(etcd).chain(troubled).chain(found);
+    all.filter(|finding| !finding.places.is_empty()).collect()
 }

@@ -2,16 +2,20 @@ use std::convert::Infallible;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use serde::Serialize;
 use tokio::sync::watch;
 use trackyard_placement::Placement;
 use trackyard_service::Readiness;
 
 use crate::backoff::Backoff;
+use crate::changes::{self, Changing};
+use crate::digests::{self, Digests};
+use crate::entries::StoredMember;
 use crate::records::{
     self, ADAPTERS_KEY, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY,
 };
 use crate::store::{Etcd, Guard, Memory, Put, Store};
-use crate::{Adapters, EtcdOptions, Member, ModelRecord, View};
+use crate::{Adapters, EtcdOptions, EtcdSpace, Member, ModelRecord, Role, View};
 
 /// Proof that a router was the controller. Writes made with it fail once it no longer is.
 #[derive(Clone, Copy, PartialEq)]
@@ -20,8 +24,9 @@ pub struct Leadership(pub(crate) i64);
 /// A process's handle on its cluster's records.
 #[derive(Clone)]
 pub struct Cluster {
-    store: Arc<dyn Store>,
+    pub(crate) store: Arc<dyn Store>,
     view: watch::Receiver<Arc<View>>,
+    pub(crate) digests: Arc<Digests>,
 }
 
 /// A change never comes where the sender is gone.
@@ -36,12 +41,13 @@ impl Cluster {
         let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         ensure!(plain && !name.is_empty(), "a cluster's name takes letters, digits, -, _ and .");
         let (sender, view) = watch::channel(Arc::default());
-        Ok(Self { store: Arc::new(Etcd::new(options, name, sender).await?), view })
+        let store = Arc::new(Etcd::new(options, name, sender).await?);
+        Ok(Self { store, view, digests: Arc::default() })
     }
 
     pub fn in_memory() -> Self {
         let (sender, view) = watch::channel(Arc::default());
-        Self { store: Arc::new(Memory::new(sender)), view }
+        Self { store: Arc::new(Memory::new(sender)), view, digests: Arc::default() }
     }
 
     /// The latest view, which counts as seen.
@@ -59,14 +65,28 @@ impl Cluster {
         changed(&mut self.view).await;
     }
 
+    /// How full etcd is. Only a router knows, and only while etcd answers.
+    pub fn etcd_space(&self) -> Option<EtcdSpace> {
+        self.store.space()
+    }
+
+    /// Does a member's part in keeping the records.
+    pub(crate) async fn announce(self, member: watch::Receiver<Member>) -> Infallible {
+        let is_router = member.borrow().role == Role::Router;
+        tokio::select! {
+            never = self.clone().keep_digests(member.clone()) => never,
+            never = self.clone().keep_registered(member) => never,
+            never = self.store.follow_space(), if is_router => never,
+        }
+    }
+
     /// Keeps a member's record as it is in `member`, through lost leases and lost data.
-    pub(crate) async fn announce(mut self, mut member: watch::Receiver<Member>) -> Infallible {
+    async fn keep_registered(mut self, mut member: watch::Receiver<Member>) -> Infallible {
         let mut backoff = Backoff::default();
         loop {
-            let (record, view) = (member.borrow_and_update().clone(), self.view());
-            if view.outage.is_none() && view.member(&record.id) != Some(&record) {
-                let key = format!("{MEMBER_PREFIX}{}", record.id);
-                if let Err(cause) = self.put(&key, &record, true, &[]).await {
+            let (record, view) = (member.borrow_and_update().stored(), self.view());
+            if view.outage.is_none() {
+                if let Err(cause) = self.register(record, &view).await {
                     tracing::warn!("cannot register: {cause}");
                     backoff.wait().await;
                     continue;
@@ -77,14 +97,53 @@ impl Cluster {
         }
     }
 
-    async fn put(
+    /// A write that finds `view` outdated is dropped, since the next view brings another try.
+    pub(crate) async fn register(&self, member: Member, view: &View) -> Result<()> {
+        let is_misread = |key: &str| view.needs_whole_records && view.position(key).changes > 0;
+        // Any node does this, since the controller may be the one that reads only whole records.
+        if is_misread(PLACEMENT_KEY) && !view.unreadable.contains_key(PLACEMENT_KEY) {
+            self.update(PLACEMENT_KEY, (&*view.placement, None::<()>), view, None).await?;
+        }
+        let (key, stored) = (format!("{MEMBER_PREFIX}{}", member.id), view.member(&member.id));
+        if stored != Some(&member) || is_misread(&key) {
+            let change = stored.and_then(|stored| stored.change_to(&member));
+            let whole = StoredMember { member, reads_changes: true };
+            self.update(&key, (&whole, change), view, None).await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) async fn put(
         &self,
         key: &str,
-        record: &impl serde::Serialize,
+        record: &impl Serialize,
         leased: bool,
-        guards: &[Guard],
+        guards: &[Guard<'_>],
     ) -> Result<bool> {
-        self.store.put(Put { key, value: Some(records::encode(record)?), leased, guards }).await
+        let value = Some(records::encode(record)?);
+        self.store.put(Put { key, value, leased, guards, clears: None }).await
+    }
+
+    /// Writes a record's change if that will do, and else the whole record. False if the record
+    /// has changed since `view`, or `fence` does not hold.
+    async fn update(
+        &self,
+        key: &str,
+        (whole, change): (&impl Serialize, Option<impl Serialize>),
+        view: &View,
+        fence: Option<Guard<'_>>,
+    ) -> Result<bool> {
+        let (position, leased) = (view.position(key), key.starts_with(MEMBER_PREFIX));
+        let (change_key, all_changes) = (position.next_key(key), changes::prefix_of(key));
+        let unchanged = [Guard::Modified(key, position.revision), Guard::Created(&change_key, 0)];
+        let guards = &Vec::from_iter(unchanged.into_iter().chain(fence));
+        let takes_changes = !view.needs_whole_records && !view.unreadable.contains_key(key);
+        let change = change.filter(|_| takes_changes).map(|it| records::encode(&it)).transpose()?;
+        let (key, value, clears) = match change.filter(|it| it.len() <= position.spare_bytes) {
+            Some(change) => (&change_key[..], change, None),
+            None => (key, records::encode(whole)?, Some(&all_changes[..])),
+        };
+        self.store.put(Put { key, value: Some(value), leased, guards, clears }).await
     }
 
     pub async fn wait_for_model(&mut self, readiness: &Readiness) -> Result<ModelRecord> {
@@ -124,8 +183,13 @@ impl Cluster {
                 }
                 (_, Some(outage), _) => readiness.wait_for(outage),
                 _ => {
-                    let guard = (!replace).then_some(Guard::Created(MODEL_KEY, 0));
-                    if let Err(cause) = self.put(MODEL_KEY, model, false, guard.as_slice()).await {
+                    let guards = &[Guard::Modified(MODEL_KEY, view.position(MODEL_KEY).revision)];
+                    let is_other = |found: &ModelRecord| found.identity() != model.identity();
+                    let clears =
+                        view.model.as_ref().is_some_and(is_other).then_some(digests::PREFIX);
+                    let value = Some(records::encode(model)?);
+                    let put = Put { key: MODEL_KEY, value, leased: false, guards, clears };
+                    if let Err(cause) = self.store.put(put).await {
                         readiness.wait_for(format!("etcd to take the model record ({cause})"));
                     }
                 }
@@ -146,10 +210,7 @@ impl Cluster {
 
     pub async fn resign(&self, leadership: Leadership) -> Result<()> {
         let guards = &[Guard::Created(CONTROLLER_KEY, leadership.0)];
-        self.store
-            .put(Put { key: CONTROLLER_KEY, value: None, leased: false, guards })
-            .await
-            .map(drop)
+        self.store.put(Put { key: CONTROLLER_KEY, guards, ..Put::default() }).await.map(drop)
     }
 
     /// False if this router is no longer the controller, or the placement has changed since `view`.
@@ -159,14 +220,9 @@ impl Cluster {
         view: &View,
         by: Leadership,
     ) -> Result<bool> {
-        let unchanged = Guard::Modified(PLACEMENT_KEY, view.placement_revision);
-        self.put(
-            PLACEMENT_KEY,
-            placement,
-            false,
-            &[Guard::Created(CONTROLLER_KEY, by.0), unchanged],
-        )
-        .await
+        let (change, fence) =
+            (view.placement.change_to(placement), Guard::Created(CONTROLLER_KEY, by.0));
+        self.update(PLACEMENT_KEY, (placement, change), view, Some(fence)).await
     }
 
     /// False if they have changed since `view`.
@@ -174,7 +230,7 @@ impl Cluster {
         if let Some(cause) = view.unreadable.get(ADAPTERS_KEY) {
             bail!("cannot read the cluster's adapters: {cause}");
         }
-        let unchanged = Guard::Modified(ADAPTERS_KEY, view.adapters_revision);
+        let unchanged = Guard::Modified(ADAPTERS_KEY, view.position(ADAPTERS_KEY).revision);
         self.put(ADAPTERS_KEY, adapters, false, &[unchanged]).await
     }
 

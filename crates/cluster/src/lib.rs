@@ -5,8 +5,11 @@
 
 mod adapters;
 mod backoff;
+mod changes;
 mod cluster;
 mod control;
+mod digests;
+mod entries;
 mod node;
 mod peers;
 mod records;
@@ -17,10 +20,11 @@ mod vitals;
 pub use adapters::{AdapterWatch, Wanted};
 pub use backoff::Backoff;
 pub use cluster::{Cluster, Leadership};
+pub use digests::{Differs, WeightsCheck};
 pub use node::{Node, NodeOptions, Site};
 pub use peers::{Peer, PeerTable, Peers};
 pub use records::{AdapterRecord, Adapters, Member, ModelRecord, Role, State};
-pub use store::EtcdOptions;
+pub use store::{EtcdOptions, EtcdSpace};
 pub use view::View;
 pub use vitals::SURVEY_LIMIT;
 

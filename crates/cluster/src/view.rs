@@ -3,44 +3,10 @@ use std::sync::Arc;
 
 use trackyard_placement::Placement;
 
-use crate::records::{
-    self, ADAPTERS_KEY, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY,
-};
-use crate::{Adapters, Leadership, Member, ModelRecord, State};
-
-enum Record {
-    Model(ModelRecord),
-    Adapters(Arc<Adapters>),
-    Placement(Arc<Placement>),
-    Controller(Controller),
-    Member(Box<Member>),
-    Other,
-}
-
-/// A stored value, parsed once, since a view is made at every change.
-pub(crate) struct Entry {
-    record: anyhow::Result<Record>,
-    /// The revisions at which the key came to be, and at which it last changed.
-    pub created: i64,
-    pub modified: i64,
-}
-
-/// A cluster's keys, without their common prefix.
-pub(crate) type Entries = BTreeMap<String, Entry>;
-
-impl Entry {
-    pub fn new(key: &str, value: &[u8], created: i64, modified: i64) -> Self {
-        let record = match key {
-            MODEL_KEY => records::decode(value).map(Record::Model),
-            ADAPTERS_KEY => records::decode(value).map(Arc::new).map(Record::Adapters),
-            PLACEMENT_KEY => records::decode(value).map(Arc::new).map(Record::Placement),
-            CONTROLLER_KEY => records::decode(value).map(Record::Controller),
-            _ if key.starts_with(MEMBER_PREFIX) => records::decode(value).map(Record::Member),
-            _ => Ok(Record::Other),
-        };
-        Self { record, created, modified }
-    }
-}
+use crate::changes::Position;
+use crate::entries::{Entries, Record};
+use crate::records::Controller;
+use crate::{Adapters, Leadership, Member, ModelRecord, State, digests};
 
 /// The cluster's records, as last seen.
 #[derive(Clone, Debug, Default)]
@@ -49,26 +15,26 @@ pub struct View {
     pub outage: Option<String>,
     pub model: Option<ModelRecord>,
     pub adapters: Option<Arc<Adapters>>,
-    pub(crate) adapters_revision: i64,
     /// Oldest first.
     pub members: Vec<Member>,
     pub placement: Arc<Placement>,
-    /// When the placement last changed, or 0 if there is none.
-    pub placement_revision: i64,
     /// The elected router, and the revision that fences its writes.
     pub controller: Option<(String, i64)>,
     /// Why a record could not be read, by key.
     pub(crate) unreadable: BTreeMap<String, String>,
+    pub(crate) digests: digests::Log,
+    /// Whether some member reads only whole records, and would miss their changes.
+    pub(crate) needs_whole_records: bool,
+    pub(crate) positions: BTreeMap<String, Position>,
 }
 
 impl View {
     pub(crate) fn read(entries: &Entries) -> Self {
-        let placement_revision = entries.get(PLACEMENT_KEY).map_or(0, |entry| entry.modified);
-        let adapters_revision = entries.get(ADAPTERS_KEY).map_or(0, |entry| entry.modified);
-        let mut view = Self { placement_revision, adapters_revision, ..Self::default() };
-        let mut entries: Vec<_> = entries.iter().collect();
+        let mut view = Self { digests: entries.digests.clone(), ..Self::default() };
+        let mut entries: Vec<_> = entries.records.iter().collect();
         entries.sort_by_key(|(_, entry)| entry.created);
         for (key, entry) in entries {
+            view.positions.insert(key.clone(), entry.position);
             match &entry.record {
                 Ok(Record::Model(model)) => view.model = Some(model.clone()),
                 Ok(Record::Adapters(adapters)) => view.adapters = Some(adapters.clone()),
@@ -76,12 +42,18 @@ impl View {
                 Ok(Record::Controller(Controller { id })) => {
                     view.controller = Some((id.clone(), entry.created));
                 }
-                Ok(Record::Member(member)) => view.members.push(Member::clone(member)),
-                Ok(Record::Other) => {}
+                Ok(Record::Member(stored)) => {
+                    view.members.push(stored.member.clone());
+                    view.needs_whole_records |= !stored.reads_changes;
+                }
                 Err(cause) => drop(view.unreadable.insert(key.clone(), cause.to_string())),
             }
         }
         view
+    }
+
+    pub(crate) fn position(&self, key: &str) -> Position {
+        self.positions.get(key).copied().unwrap_or_default()
     }
 
     pub fn leadership_of(&self, id: &str) -> Option<Leadership> {
@@ -118,10 +90,11 @@ mod tests {
 
     fn refusals(model: &str, second: &str) -> Vec<Option<String>> {
         let stored = [("model", model), ("nodes/z", MEMBER), ("nodes/a", second), ("nodes/x", "?")];
-        let entries = stored.iter().zip(1..).map(|((key, value), created)| {
-            (key.to_string(), Entry::new(key, value.as_bytes(), created, created))
-        });
-        let view = View::read(&entries.collect());
+        let mut entries = Entries::default();
+        for ((key, value), created) in stored.iter().zip(1..) {
+            entries.put(key, value.as_bytes(), created, created);
+        }
+        let view = View::read(&entries);
         assert!(view.unreadable.contains_key("nodes/x"));
         view.members.iter().map(|member| view.refusal(member)).collect()
     }

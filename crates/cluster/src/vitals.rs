@@ -7,7 +7,7 @@ use trackyard_service::CpuQuota;
 use trackyard_wire::control::HostReport;
 use trackyard_wire::{LinkCounts, LinkReport};
 
-use crate::{Node, Peer};
+use crate::{EtcdSpace, Node, Peer};
 
 /// Ten times what a survey takes on a good link.
 pub const SURVEY_LIMIT: Duration = Duration::from_secs(10);
@@ -22,6 +22,14 @@ const LINK_METRICS: [LinkMetric; 5] = [
     ("link_round_trip_seconds", "QUIC's smoothed round trip", |c| c.round_trip.as_secs_f64()),
 ];
 
+type EtcdMetric = (&'static str, &'static str, fn(EtcdSpace) -> Option<u64>);
+
+const ETCD_METRICS: [EtcdMetric; 3] = [
+    ("etcd_bytes", "The database of etcd's fullest member", |space| space.bytes),
+    ("etcd_quota_bytes", "The size at which that database is full", |space| space.quota_bytes),
+    ("etcd_full", "Whether etcd has raised NOSPACE", |space| Some(space.is_full.into())),
+];
+
 impl Node {
     pub(crate) fn export_vitals(&self) -> prometheus::Result<()> {
         let (metrics, member) = (&self.metrics, self.member.borrow());
@@ -33,6 +41,15 @@ impl Node {
         let cluster = self.cluster.clone();
         let has_etcd = move || Some(cluster.peek().outage.is_none().into());
         metrics.scraped_value("etcd_up", "Whether etcd answers this node", has_etcd)?;
+
+        for (name, help, value) in ETCD_METRICS {
+            let cluster = self.cluster.clone();
+            metrics.scraped_value(
+                name,
+                help,
+                move || Some(value(cluster.etcd_space()?)? as f64),
+            )?;
+        }
 
         let endpoint = self.endpoint.clone();
         let dropped = move || Some(endpoint.socket().dropped_packets as f64);

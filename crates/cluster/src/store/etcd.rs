@@ -7,19 +7,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use etcd_client::{
-    Certificate, Client, Compare, CompareOp, ConnectOptions, EventType, GetOptions, Identity,
-    KeyValue, PutOptions, TlsOptions, Txn, TxnOp, WatchOptions,
+    Certificate, Client, Compare, CompareOp, ConnectOptions, DeleteOptions, EventType, GetOptions,
+    Identity, KeyValue, PutOptions, TlsOptions, Txn, TxnOp, WatchOptions,
 };
+use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Guard, Put, Store};
-use crate::view::{Entries, Entry, View};
+use super::{EtcdSpace, Guard, Put, Store, space};
+use crate::entries::Entries;
+use crate::view::View;
 use crate::{Backoff, LEASE};
 
 /// Short enough to leave a frozen member for another within a lease.
-const CALL_LIMIT: Duration = Duration::from_millis(2500);
+pub(super) const CALL_LIMIT: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Default)]
 pub struct EtcdOptions {
@@ -35,8 +37,12 @@ pub struct EtcdOptions {
 }
 
 impl EtcdOptions {
+    pub(super) fn uses_tls(&self, url: &str) -> bool {
+        self.ca.is_some() || self.identity.is_some() || url.starts_with("https:")
+    }
+
     /// The files are read for each connection, so that renewed ones are used.
-    fn for_url(&self, url: &str) -> Result<ConnectOptions> {
+    pub(super) fn for_url(&self, url: &str) -> Result<ConnectOptions> {
         let read = |path: &PathBuf| {
             std::fs::read(path).map_err(|cause| anyhow!("cannot read {}: {cause}", path.display()))
         };
@@ -45,7 +51,7 @@ impl EtcdOptions {
         if let Some((name, password)) = &self.user {
             options = options.with_user(name, password).with_auto_token_refresh(true);
         }
-        if self.ca.is_none() && self.identity.is_none() && !url.starts_with("https:") {
+        if !self.uses_tls(url) {
             return Ok(options);
         }
         let mut tls = match &self.ca {
@@ -81,13 +87,17 @@ struct Session {
 }
 
 pub(crate) struct Etcd {
+    options: EtcdOptions,
+    space: Mutex<Option<EtcdSpace>>,
     prefix: String,
     session: watch::Receiver<Session>,
     task: AbortOnDropHandle<()>,
 }
 
 /// Bounds a call, and keeps the innermost of the client's nested errors.
-async fn call<T>(call: impl Future<Output = Result<T, etcd_client::Error>>) -> Result<T> {
+pub(super) async fn call<T>(
+    call: impl Future<Output = Result<T, etcd_client::Error>>,
+) -> Result<T> {
     let cause = match timeout(CALL_LIMIT, call).await.map_err(|_| anyhow!("no answer"))? {
         Ok(value) => return Ok(value),
         Err(etcd_client::Error::GRpcStatus(status)) => match std::error::Error::source(&status) {
@@ -112,8 +122,10 @@ impl Etcd {
         view.send_replace(Arc::new(View { outage, ..View::default() }));
         let (sender, session) = watch::channel(Session::default());
         let prefix = format!("/trackyard/{name}/");
-        let keeper = Keeper { options, prefix: prefix.clone(), view, session: sender };
-        Ok(Self { prefix, session, task: AbortOnDropHandle::new(tokio::spawn(keeper.run())) })
+        let keeper =
+            Keeper { options: options.clone(), prefix: prefix.clone(), view, session: sender };
+        let task = AbortOnDropHandle::new(tokio::spawn(keeper.run()));
+        Ok(Self { options, space: Mutex::default(), prefix, session, task })
     }
 }
 
@@ -162,16 +174,25 @@ impl Keeper {
     /// Lists, then watches. Compaction is an error like any other.
     async fn follow(&self, client: Client) -> Result<Infallible> {
         let prefix = self.prefix.as_str();
-        let entry = |stored: &KeyValue| {
-            let key = String::from_utf8_lossy(stored.key().get(prefix.len()..).unwrap_or_default());
-            let entry =
-                Entry::new(&key, stored.value(), stored.create_revision(), stored.mod_revision());
-            (key.into_owned(), entry)
+        let prefix_bytes = prefix.len();
+        let key_of = move |stored: &KeyValue| {
+            String::from_utf8_lossy(stored.key().get(prefix_bytes..).unwrap_or_default())
+                .into_owned()
+        };
+        let put = move |entries: &mut Entries, it: &KeyValue| {
+            entries.put(&key_of(it), it.value(), it.create_revision(), it.mod_revision());
         };
         let mut lister = client.kv_client().max_decoding_message_size(usize::MAX);
-        let listed = call(lister.get(prefix, Some(GetOptions::new().with_prefix()))).await?;
-        let mut entries: Entries = listed.kvs().iter().map(entry).collect();
+        let mut listed = call(lister.get(prefix, Some(GetOptions::new().with_prefix()))).await?;
         let next = listed.header().context("a reply without a header")?.revision() + 1;
+        // A large model's records take long enough to parse to hold up tokens on this thread.
+        let mut entries = tokio::task::spawn_blocking(move || {
+            let (mut stored, mut entries) = (listed.take_kvs(), Entries::default());
+            stored.sort_by_key(KeyValue::mod_revision);
+            stored.iter().for_each(|stored| put(&mut entries, stored));
+            entries
+        })
+        .await?;
         let options = WatchOptions::new().with_prefix().with_start_revision(next);
         let mut watcher = client.watch_client().max_decoding_message_size(usize::MAX);
         let mut changes = call(watcher.watch(prefix, Some(options))).await?;
@@ -181,11 +202,11 @@ impl Keeper {
             ensure!(change.compact_revision() == 0, "the watch fell behind a compaction");
             ensure!(!change.canceled(), "the watch was cancelled: {}", change.cancel_reason());
             for event in change.events() {
-                let Some((key, entry)) = event.kv().map(entry) else { continue };
+                let Some(stored) = event.kv() else { continue };
                 match event.event_type() {
-                    EventType::Put => entries.insert(key, entry),
-                    EventType::Delete => entries.remove(&key),
-                };
+                    EventType::Put => put(&mut entries, stored),
+                    EventType::Delete => entries.remove(&key_of(stored)),
+                }
             }
         }
     }
@@ -217,8 +238,18 @@ impl Store for Etcd {
             Some(value) => TxnOp::put(key(put.key), value, options),
             None => TxnOp::delete(key(put.key), None),
         };
-        let transaction = Txn::new().when(Vec::from_iter(guards)).and_then([write]);
+        let clear = |prefix| TxnOp::delete(key(prefix), Some(DeleteOptions::new().with_prefix()));
+        let writes = Vec::from_iter([write].into_iter().chain(put.clears.map(clear)));
+        let transaction = Txn::new().when(Vec::from_iter(guards)).and_then(writes);
         Ok(call(client.txn(transaction)).await?.succeeded())
+    }
+
+    async fn follow_space(&self) -> Infallible {
+        space::follow(&self.options, &self.space).await
+    }
+
+    fn space(&self) -> Option<EtcdSpace> {
+        *self.space.lock()
     }
 
     async fn leave(&self) {

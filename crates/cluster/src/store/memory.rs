@@ -1,43 +1,59 @@
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
 use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
 use super::{Guard, Put, Store};
-use crate::view::{Entries, Entry, View};
+use crate::entries::Entries;
+use crate::view::View;
+
+#[derive(Default)]
+struct Contents {
+    entries: Entries,
+    /// For each key, the revisions at which it was created and last changed.
+    revisions: BTreeMap<String, (i64, i64)>,
+    revision: i64,
+}
 
 /// For a cluster in one process, whose nodes all end together.
 pub(crate) struct Memory {
-    entries: Mutex<Entries>,
-    revision: AtomicI64,
+    contents: Mutex<Contents>,
     view: watch::Sender<Arc<View>>,
 }
 
 impl Memory {
     pub fn new(view: watch::Sender<Arc<View>>) -> Self {
-        view.send_replace(Arc::new(View::read(&Entries::new())));
-        Self { entries: Mutex::default(), revision: AtomicI64::new(0), view }
+        Self { contents: Mutex::default(), view }
     }
 }
 
 #[async_trait::async_trait]
 impl Store for Memory {
     async fn put(&self, put: Put<'_>) -> Result<bool> {
-        let mut entries = self.entries.lock();
+        let Contents { entries, revisions, revision } = &mut *self.contents.lock();
         let holds = |guard: &Guard| match *guard {
-            Guard::Created(key, at) => entries.get(key).map_or(0, |entry| entry.created) == at,
-            Guard::Modified(key, at) => entries.get(key).map_or(0, |entry| entry.modified) == at,
+            Guard::Created(key, at) => revisions.get(key).map_or(0, |it| it.0) == at,
+            Guard::Modified(key, at) => revisions.get(key).map_or(0, |it| it.1) == at,
         };
         if !put.guards.iter().all(holds) {
             return Ok(false);
         }
-        let revision = 1 + self.revision.fetch_add(1, Relaxed);
-        let created = entries.remove(put.key).map_or(revision, |entry| entry.created);
-        let entry = put.value.map(|value| Entry::new(put.key, value.as_bytes(), created, revision));
-        entries.extend(entry.map(|entry| (put.key.into(), entry)));
-        self.view.send_replace(Arc::new(View::read(&entries)));
+        *revision += 1;
+        let is_removed = |key: &String| {
+            (key == put.key && put.value.is_none())
+                || put.clears.is_some_and(|prefix| key.starts_with(prefix))
+        };
+        for (key, _) in revisions.extract_if(.., |key, _| is_removed(key)) {
+            entries.remove(&key);
+        }
+        if let Some(value) = &put.value {
+            let created = revisions.get(put.key).map_or(*revision, |it| it.0);
+            revisions.insert(put.key.into(), (created, *revision));
+            entries.put(put.key, value.as_bytes(), created, *revision);
+        }
+        self.view.send_replace(Arc::new(View::read(entries)));
         Ok(true)
     }
 

@@ -2,26 +2,33 @@
 
 mod etcd;
 mod memory;
+mod space;
+
+use std::convert::Infallible;
 
 use anyhow::Result;
 pub(crate) use etcd::Etcd;
 pub use etcd::EtcdOptions;
 pub(crate) use memory::Memory;
+pub use space::EtcdSpace;
 
 /// That a key was created, or last changed, at a revision. With 0, that it is absent.
 #[derive(Clone, Copy)]
-pub(crate) enum Guard {
-    Created(&'static str, i64),
-    Modified(&'static str, i64),
+pub(crate) enum Guard<'a> {
+    Created(&'a str, i64),
+    Modified(&'a str, i64),
 }
 
+#[derive(Default)]
 pub(crate) struct Put<'a> {
     pub key: &'a str,
     /// `None` removes the key.
     pub value: Option<String>,
     /// Whether the key goes when this process does.
     pub leased: bool,
-    pub guards: &'a [Guard],
+    pub guards: &'a [Guard<'a>],
+    /// The keys with this prefix are removed in the same step.
+    pub clears: Option<&'a str>,
 }
 
 /// A store also keeps a [`crate::View`] of its entries up to date.
@@ -31,4 +38,11 @@ pub(crate) trait Store: Send + Sync {
     async fn put(&self, put: Put<'_>) -> Result<bool>;
     /// Removes the leased keys now.
     async fn leave(&self);
+    /// Keeps [`Store::space`] up to date.
+    async fn follow_space(&self) -> Infallible {
+        std::future::pending().await
+    }
+    fn space(&self) -> Option<EtcdSpace> {
+        None
+    }
 }
