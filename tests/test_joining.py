@@ -1,6 +1,8 @@
 """Where a new expert node's shards come from. Each node here has a disk of its own."""
 
+import select
 import shutil
+import socket
 import time
 
 import openai
@@ -171,14 +173,54 @@ def test_a_sharded_checkpoint_is_found_on_the_hub(cluster):
         assert answer(router.ready()) == answer(local.ready())
 
 
-def test_transfers_keep_to_their_rate_while_tokens_flow(cluster, cases):
-    cluster.etcd()
-    router, _ = cluster.router(TINY), cluster.node("track", "--threads=1")
-    old = cluster.node("expert", f"--transfer-rate={10 * PACKED_BYTES}")
+def test_transfers_keep_to_their_rate_and_a_stalled_hub_holds_none_up(cluster, hub, cases):
+    router, _ = start(cluster, hub)
+    rate = f"--transfer-rate={5 * PACKED_BYTES}"
+    old = cluster.node("expert", rate, env=on_disk(cluster, hub, "old"))
     wait_until_settled(router, [old], 2)
-    with Streams(router.url, cases):
-        new = cluster.node("expert")
+    with socket.create_server(("127.0.0.1", 0)) as silent, Streams(router.url, cases):
+        stalled = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
+        new = cluster.node("expert", env=on_disk(cluster, hub, "new") | stalled)
         old.wait(lambda: old.metric("transfer_sent_bytes_total"), "a first transfer")
         began, left = time.monotonic(), 21 - old.metric("transfer_sent_bytes_total") / PACKED_BYTES
-        assert sources(new.ready()) == {"peer": 21}
-        assert time.monotonic() - began > (left - 1) / 10
+        new.wait(lambda: new.metric("shards_held") == 21, "the peer had sent all")
+        assert sources(new) == {"peer": 21} and time.monotonic() - began > (left - 1) / 5
+        assert select.select([silent], [], [], 0)[0], "the hub was never asked"
+
+
+def test_the_checkpoint_takes_over_from_a_slow_peer_that_drains(cluster, cases):
+    cluster.etcd()
+    router, _ = cluster.router(TINY, "--replicas=1"), cluster.node("track", "--threads=1")
+    # At this rate, one shard takes over a minute.
+    old = cluster.node("expert", "--transfer-rate=300")
+    wait_until_settled(router, [old], 1)
+    with Streams(router.url, cases, count=2) as streams:
+        new = cluster.node("expert").ready()
+        old.stop()
+        streams.flow()
+    assert sources(new) == {"checkpoint": 21}
+
+
+def test_a_dead_peer_is_not_asked_for_last_copies(cluster, expected):
+    cluster.etcd()
+    router, _ = cluster.router(TINY, "--replicas=1", "--rebalance=0"), cluster.node("track")
+    dead = cluster.node("expert").ready()
+    node = cluster.node("expert")
+    wait_for_shards(router, [10, 11])
+    dead.kill()
+    wait_until_settled(router, [node], 1)
+    assert sources(node) == {"peer": 10, "checkpoint": 11}
+    assert "cannot take shards" not in node.log() and answer(router) == expected
+
+
+def test_a_full_cache_drops_another_models_shards(cluster, tmp_path):
+    cluster.etcd()
+    flags, limit = ("expert", "--cache-dir", tmp_path), 24 * PACKED_BYTES
+    cluster.router(TINY, "--cluster=other", "--weights=bf16")
+    cluster.node(*flags, "--cluster=other").ready().stop()
+    others = {*tmp_path.glob("**/*.shard")}
+    cluster.router(TINY)
+    cluster.node(*flags, f"--cache-size={limit}").ready()
+    cached = {*tmp_path.glob("**/*.shard")}
+    assert len(others) == len(cached - others) == 21 and cached & others
+    assert sum(path.stat().st_size for path in cached) <= limit

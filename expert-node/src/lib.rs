@@ -34,6 +34,8 @@ pub struct Options {
     pub cache_dir: Option<PathBuf>,
     /// Stands in for that on a machine that does not have the model's files.
     pub default_cache_dir: Option<PathBuf>,
+    /// The most that the cache's folder may hold. The default follows its disk's free space.
+    pub cache_bytes: Option<u64>,
     /// The most that it sends to other expert nodes while it answers dispatches.
     pub transfer_bytes_per_second: u64,
     /// On a private node, what it may load. Nothing vouches for a cache, so it must have none.
@@ -47,6 +49,7 @@ impl Options {
             memory_bytes,
             cache_dir: None,
             default_cache_dir: None,
+            cache_bytes: None,
             transfer_bytes_per_second: u64::MAX,
             manifest: None,
         }

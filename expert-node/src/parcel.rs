@@ -9,18 +9,27 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use trackyard_experts::{Parts, Shards};
 use trackyard_kernels::{Device, LowRank};
-use trackyard_model::{Adapter, MlpSpec, ModelSpec};
+use trackyard_model::{Adapter, Digest, MlpSpec, Model, ModelSpec};
 use trackyard_placement::{Need, ShardId};
 
 use crate::place_of;
 
 /// The format's version. A change to how any device packs its weights needs a new one.
-const TAG: &[u8; 8] = b"TYSHARD1";
+pub(crate) const TAG: &[u8; 8] = b"TYSHARD1";
 const HEADER_BYTES: usize = TAG.len() + blake3::OUT_LEN;
 
 #[derive(Debug, thiserror::Error)]
 #[error("its checksum does not match")]
 pub(crate) struct Damaged;
+
+/// A shard on the device, which no call can use until it has been checked and inserted.
+pub(crate) struct Candidate<D: Device> {
+    pub mlp: D::Mlp,
+    /// Its parcel's checksum, which is the same for every good copy in one numerics class.
+    pub checksum: [u8; 32],
+    /// The digest of the checkpoint's bytes, if it was read from them.
+    pub digest: Option<Digest>,
+}
 
 pub(crate) struct Parcels<D: Device> {
     /// Equal for nodes that can use each other's parcels.
@@ -51,11 +60,10 @@ impl<D: Device> Parcels<D> {
         HEADER_BYTES + adapter.map_or(self.shard_bytes(id) as usize, part_bytes)
     }
 
-    fn header(&self, (id, adapter): Need, packed: &[u8]) -> Vec<u8> {
+    fn checksum(&self, (id, adapter): Need, packed: &[u8]) -> [u8; 32] {
         let adapter = adapter.map_or(String::new(), |adapter| format!(" {adapter}"));
         let name = format!("{} {} {} {}{adapter}\n", self.kind, id.track, id.layer, id.expert);
-        let checksum = blake3::Hasher::new().update(name.as_bytes()).update(packed).finalize();
-        [&TAG[..], checksum.as_bytes()].concat()
+        blake3::Hasher::new().update(name.as_bytes()).update(packed).finalize().into()
     }
 
     pub fn pack(&self, need @ (id, adapter): Need) -> Result<Vec<u8>> {
@@ -69,21 +77,39 @@ impl<D: Device> Parcels<D> {
         } else {
             self.shards.export(layer, expert, &mut parcel)?;
         }
-        let header = self.header(need, &parcel[HEADER_BYTES..]);
+        let header = [&TAG[..], &self.checksum(need, &parcel[HEADER_BYTES..])].concat();
         parcel[..HEADER_BYTES].copy_from_slice(&header);
         Ok(parcel)
     }
 
-    /// Loads the shard or its part, unless the parcel is [`Damaged`].
-    pub fn unpack(&self, need @ (id, adapter): Need, parcel: &[u8]) -> Result<()> {
-        let parts = parcel.split_at_checked(HEADER_BYTES);
-        let (_, packed) =
-            parts.filter(|(header, packed)| *header == self.header(need, packed)).ok_or(Damaged)?;
-        let (shape, (layer, expert)) =
-            (self.spec_of(id).context("no such shard")?.shape(), place_of(id));
-        let Some(adapter) = adapter else {
-            return Ok(self.shards.import(layer, expert, shape, packed)?);
-        };
+    /// A parcel's checksum, and the bytes that it covers.
+    fn open<'a>(&self, need: Need, parcel: &'a [u8]) -> Result<(&'a [u8; 32], &'a [u8]), Damaged> {
+        let parts = parcel.strip_prefix(TAG).and_then(<[u8]>::split_first_chunk);
+        parts.filter(|(checksum, packed)| **checksum == self.checksum(need, packed)).ok_or(Damaged)
+    }
+
+    fn import(&self, id: ShardId, packed: &[u8]) -> Result<D::Mlp> {
+        Ok(self.shards.import(self.spec_of(id).context("no such shard")?.shape(), packed)?)
+    }
+
+    /// Packs a shard from the checkpoint, which takes a while.
+    pub fn read(&self, model: &Model, id: ShardId) -> Result<Candidate<D>> {
+        let ((layer, expert), mut packed) = (place_of(id), Vec::new());
+        let digest = Some(self.shards.read(model, layer, expert, &mut packed)?);
+        let checksum = self.checksum((id, None), &packed);
+        Ok(Candidate { mlp: self.import(id, &packed)?, checksum, digest })
+    }
+
+    /// The error may be [`Damaged`].
+    pub fn unpack(&self, id: ShardId, parcel: &[u8]) -> Result<Candidate<D>> {
+        let (&checksum, packed) = self.open((id, None), parcel)?;
+        Ok(Candidate { mlp: self.import(id, packed)?, checksum, digest: None })
+    }
+
+    /// Loads an adapter's part of a shard, unless the parcel is [`Damaged`].
+    pub fn unpack_part(&self, need @ (id, adapter): Need, parcel: &[u8]) -> Result<()> {
+        let (_, packed) = self.open(need, parcel)?;
+        let (adapter, (layer, expert)) = (adapter.context("no adapter is named")?, place_of(id));
         let mut words = packed.as_chunks().0.iter().copied().map(u32::from_le_bytes);
         let count = words.next().ok_or(Damaged)? as usize;
         let first = LowRank::from_words(words.by_ref().take(count).collect())?;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,7 +13,7 @@ use rand::seq::SliceRandom;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
-use trackyard_cluster::{Member, Node, Peer, Role};
+use trackyard_cluster::{Member, Node, Peer, Role, View};
 use trackyard_kernels::Device;
 use trackyard_placement::{Need, ShardId};
 use trackyard_service::Metrics;
@@ -21,12 +22,16 @@ use trackyard_wire::transfer::{Piece, Request};
 
 use crate::Options;
 use crate::activity::Activity;
-use crate::parcel::Parcels;
+use crate::parcel::{Damaged, Parcels};
 
 /// Holds a gigabit link up for two milliseconds.
 const PIECE_BYTES: usize = 256 << 10;
+const MIN_PIECE_BYTES: usize = 256;
+/// At a low rate pieces are smaller, so that the receiver sees this many each second.
+const PIECES_PER_SECOND: f64 = 10.0;
 /// Parcels that a sender has in memory.
 const SENT_AT_ONCE: usize = 4;
+/// A transfer ends when no piece has moved for this long.
 const PIECE_LIMIT: Duration = Duration::from_secs(30);
 /// Before a peer that failed is asked again.
 const SHUNNED_FOR: Duration = Duration::from_secs(5);
@@ -67,8 +72,9 @@ impl<D: Device> Sender<D> {
                     .await;
             let pieces = match packed.unwrap_or_else(|panic| Err(panic.into())).map(Bytes::from) {
                 Ok(parcel) => {
+                    let piece_bytes = (self.bytes_per_second / PIECES_PER_SECOND) as usize;
                     let pieces = parcel
-                        .chunks(PIECE_BYTES)
+                        .chunks(piece_bytes.clamp(MIN_PIECE_BYTES, PIECE_BYTES))
                         .map(|piece| Piece::Bytes(parcel.slice_ref(piece)));
                     pieces.chain([Piece::End]).collect()
                 }
@@ -100,64 +106,76 @@ impl<D: Device> Sender<D> {
     }
 }
 
-/// Asks one peer at a time, so that a node takes in no more than one peer's rate.
-pub(crate) struct Receiver {
+pub(crate) struct Receiver<D: Device> {
     node: Node,
-    streams: HashMap<String, Channel<Request, Piece>>,
-    shunned: HashMap<String, Instant>,
+    parcels: Parcels<D>,
+    /// By peer, the streams that carry no request now.
+    streams: Mutex<HashMap<String, Vec<Channel<Request, Piece>>>>,
+    shunned: Mutex<HashMap<String, Instant>>,
+    pub received_bytes: AtomicU64,
 }
 
-impl Receiver {
-    pub fn new(node: &Node) -> Self {
-        Self { node: node.clone(), streams: HashMap::new(), shunned: HashMap::new() }
+impl<D: Device> Receiver<D> {
+    pub fn new(node: &Node, parcels: Parcels<D>) -> Self {
+        let (streams, shunned, received_bytes) = Default::default();
+        Self { node: node.clone(), parcels, streams, shunned, received_bytes }
     }
 
     /// Closes the links.
-    pub fn rest(&mut self) {
-        self.streams.clear();
+    pub fn rest(&self) {
+        self.streams.lock().clear();
     }
 
-    pub fn shun(&mut self, peer: &str, cause: impl std::fmt::Display) {
+    fn shun(&self, peer: &str, cause: impl std::fmt::Display) {
         tracing::warn!("cannot take shards from {peer}: {cause}");
-        self.shunned.insert(peer.into(), Instant::now());
+        self.shunned.lock().insert(peer.into(), Instant::now());
     }
 
-    /// A parcel that is not checked yet, and who sent it.
-    pub async fn fetch(
-        &mut self,
-        need @ (id, adapter): Need,
-        most_bytes: usize,
-    ) -> Option<(String, Vec<u8>)> {
-        self.shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
-        let (view, own) = (self.node.cluster.peek(), self.node.member.borrow().clone());
+    /// The peers that offer a shard or its part and have not failed lately, in a random order.
+    pub fn holders<'a>(&self, view: &'a View, (id, adapter): Need) -> Vec<&'a Member> {
+        let (own, mut shunned) = (self.node.member.borrow(), self.shunned.lock());
+        shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
         let offers = |member: &&Member| {
             (member.role, &member.model, &member.numerics)
                 == (Role::Expert, &own.model, &own.numerics)
                 && member.id != own.id
                 && member.shards.contains(&id)
                 && adapter.is_none_or(|adapter| member.adapters.contains(&adapter))
-                && !self.shunned.contains_key(&member.id)
+                && !shunned.contains_key(&member.id)
         };
         let mut holders: Vec<_> = view.members.iter().filter(offers).collect();
         holders.shuffle(&mut rand::rng());
-        for holder in holders {
-            match self.ask(holder, need, most_bytes).await {
-                Ok(Some(parcel)) => return Some((holder.id.clone(), parcel)),
-                Ok(None) => {}
-                Err(cause) => self.shun(&holder.id, cause),
+        holders
+    }
+
+    /// What `unpack` makes of a peer's parcel. `None` if the peer fails to send a whole one.
+    pub async fn fetch<T: Send + 'static>(
+        &self,
+        peer: &str,
+        need @ (id, _): Need,
+        unpack: impl FnOnce(&Parcels<D>, &[u8]) -> Result<T> + Send + 'static,
+    ) -> Result<Option<T>> {
+        let view = self.node.cluster.peek();
+        let Some(holder) = self.holders(&view, need).into_iter().find(|it| it.id == peer) else {
+            return Ok(None);
+        };
+        let asked = self.ask(holder, need).await.inspect_err(|cause| self.shun(peer, cause));
+        let (Ok(Some(parcel)), parcels) = (asked, self.parcels.clone()) else { return Ok(None) };
+        match spawn_blocking(move || unpack(&parcels, &parcel)).await? {
+            Err(error) if error.is::<Damaged>() => {
+                self.shun(peer, format!("{id}: {Damaged}"));
+                Ok(None)
             }
+            result => result.map(Some),
         }
-        None
     }
 
     /// `None` if the peer no longer holds the shard.
-    async fn ask(
-        &mut self,
-        holder: &Member,
-        (ShardId { track, layer, expert }, adapter): Need,
-        most_bytes: usize,
-    ) -> Result<Option<Vec<u8>>> {
-        let mut stream = match self.streams.remove(&holder.id) {
+    async fn ask(&self, holder: &Member, need: Need) -> Result<Option<Vec<u8>>> {
+        let (ShardId { track, layer, expert }, adapter) = need;
+        let most_bytes = self.parcels.most_bytes(need);
+        let idle = self.streams.lock().get_mut(&holder.id).and_then(Vec::pop);
+        let mut stream = match idle {
             Some(stream) => stream,
             None => Peer::connect(&self.node.endpoint, holder).await?.link.transfer().await?,
         };
@@ -166,13 +184,16 @@ impl Receiver {
         let parcel = loop {
             match timeout(PIECE_LIMIT, stream.expect()).await.context("it has stalled")?? {
                 Piece::Bytes(piece) if piece.is_empty() => bail!("it sent an empty piece"),
-                Piece::Bytes(piece) => parcel.extend_from_slice(&piece),
+                Piece::Bytes(piece) => {
+                    self.received_bytes.fetch_add(piece.len() as u64, Relaxed);
+                    parcel.extend_from_slice(&piece);
+                }
                 Piece::End => break Some(parcel),
                 Piece::Refused(_) => break None,
             }
             ensure!(parcel.len() <= most_bytes, "it sent more than a shard");
         };
-        self.streams.insert(holder.id.clone(), stream);
+        self.streams.lock().entry(holder.id.clone()).or_default().push(stream);
         Ok(parcel)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, anyhow};
 use trackyard_cluster::Node;
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Fetch};
@@ -45,9 +45,18 @@ pub(crate) async fn start<D: Device>(
         node.member.send_modify(|member| member.shards = shards.collect());
     }
     let metrics = node.metrics.clone();
-    spawn_thread("loader", move || {
+    let (mut check, loaded) = (node.cluster.weights_check(&record.identity()), model.clone());
+    let started = spawn_thread("loader", move || {
         let (forward, metrics) = room.load((device, model), (experts, dispatcher), &metrics)?;
-        Ok((room, forward, metrics))
+        anyhow::Ok((room, forward, metrics))
     })
-    .await?
+    .await??;
+    let name = format!("the weights of track rank {}", seat.rank);
+    if !check.is_recorded(&name) {
+        node.readiness.wait_for("etcd to record the digest of its weights");
+    }
+    let verdict = check.verify(&[(name.clone(), *loaded.track_digest().as_bytes())]).await;
+    let folder = checkpoint.folder().display();
+    verdict.map_err(|differs| anyhow!("the copy of {name} in {folder} {differs}"))?;
+    Ok(started)
 }

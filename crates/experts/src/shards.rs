@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use trackyard_kernels::{Device, MlpShape, Pair};
-use trackyard_model::{LayerId, Model, ModelSpec};
+use trackyard_model::{Digest, LayerId, Model, ModelSpec};
 use trackyard_service::Metrics;
 
 use crate::Error;
@@ -52,8 +52,7 @@ impl<D: Device> Shards<D> {
 
     /// Reads and packs one shard, which takes a while.
     pub fn load(&self, model: &Model, layer: LayerId, expert: usize) -> Result<(), Error> {
-        let spec = model.spec.shard(layer, expert).ok_or(Error::NoSuchShard { layer, expert })?;
-        self.set(layer, expert, Some(model.load_mlp(&*self.device, spec)?))
+        self.insert(layer, expert, model.load_shard(&*self.device, layer, expert)?.0)
     }
 
     pub fn load_all(&self, model: &Model, tracks: Range<usize>) -> Result<(), Error> {
@@ -61,15 +60,30 @@ impl<D: Device> Shards<D> {
         shards.try_for_each(|(layer, expert, _)| self.load(model, layer, expert))
     }
 
-    /// Takes what [`Shards::export`] gave on a device of the same numerics class.
-    pub fn import(
+    /// Reads a shard without loading it, and appends it to `out` as [`Shards::export`] would.
+    /// Returns the digest of the checkpoint's bytes.
+    pub fn read(
         &self,
+        model: &Model,
         layer: LayerId,
         expert: usize,
-        shape: MlpShape,
-        packed: &[u8],
-    ) -> Result<(), Error> {
-        self.set(layer, expert, Some(self.device.import_mlp(shape, packed)?))
+        out: &mut Vec<u8>,
+    ) -> Result<Digest, Error> {
+        let (mlp, digest) = model.load_shard(&*self.device, layer, expert)?;
+        let mut aside = self.device.new_experts(1)?;
+        self.device.set_expert(&mut aside, 0, Some(mlp))?;
+        self.device.export_expert(&aside, 0, out)?;
+        Ok(digest)
+    }
+
+    /// Takes what [`Shards::export`] gave on a device of the same numerics class. No call can use
+    /// the result before [`Shards::insert`].
+    pub fn import(&self, shape: MlpShape, packed: &[u8]) -> Result<D::Mlp, Error> {
+        Ok(self.device.import_mlp(shape, packed)?)
+    }
+
+    pub fn insert(&self, layer: LayerId, expert: usize, mlp: D::Mlp) -> Result<(), Error> {
+        self.set(layer, expert, Some(mlp))
     }
 
     pub fn export(&self, layer: LayerId, expert: usize, out: &mut Vec<u8>) -> Result<(), Error> {

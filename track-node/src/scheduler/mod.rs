@@ -236,7 +236,9 @@ impl<T> Scheduler<T> {
         prompts.sort_unstable();
         // A started stream that still waits has just found no room.
         let unstarted = self.waiting.iter().filter(|s| !s.is_started());
-        let Some((_, oldest)) = unserved.chain(unstarted).map(Sequence::priority).min() else { return };
+        let Some((_, oldest)) = unserved.chain(unstarted).map(Sequence::priority).min() else {
+            return;
+        };
 
         self.lone = (self.running.len() + self.waiting.len() == 1).then_some(oldest);
         let share = if self.lone.is_some() { LONE_STEP } else { SHARED_STEP };
