@@ -108,9 +108,12 @@ impl Choice {
         if is_read && !self.rules.end_tokens.contains(&id) {
             self.decoder.push(vocabulary, id, &mut text);
         }
-        let split = self.splitter.push(id, &text);
+        let (split, has_characters) = (self.splitter.push(id, &text), !text.is_empty());
         let text = self.sort(split, delta);
         self.decoded_bytes += text.len();
+        if has_characters {
+            self.complete_character();
+        }
         if self.rules.logprobs {
             // A token that ends within a character also waits for that character.
             let needed_bytes = self.decoded_bytes + usize::from(self.decoder.is_mid_character());
@@ -119,6 +122,13 @@ impl Choice {
         }
         self.characters += text.chars().count();
         self.filter_text(&text, delta);
+    }
+
+    /// Ends the wait of the tokens that began a character. If that character has gone to the
+    /// reasoning or to a call, the answer will never show the byte that they were waiting for.
+    fn complete_character(&mut self) {
+        let needs = self.held_tokens.iter_mut().rev().map(|(needed_bytes, _)| needed_bytes);
+        needs.take_while(|it| **it > self.decoded_bytes).for_each(|it| *it = self.decoded_bytes);
     }
 
     /// Returns what is neither reasoning nor a call.
@@ -136,6 +146,8 @@ impl Choice {
         let mut text = self.sort(split, delta);
         let has_calls = self.parser.as_ref().is_some_and(|parser| parser.calls > 0);
         text.extend(self.parser.as_mut().map(|it| it.finish(reason == FinishReason::EndToken)));
+        self.decoded_bytes += text.len();
+        self.complete_character();
         self.filter_text(&text, delta);
         if delta.end.is_none() {
             let rest = self.filter.flush();

@@ -9,6 +9,7 @@ mod fixtures;
 mod harness;
 mod http;
 mod lifecycle;
+mod logprobs;
 mod reasoning;
 mod templates;
 mod text;
