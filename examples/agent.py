@@ -25,6 +25,7 @@ def main() -> None:
     parser.add_argument("question", nargs="?", default="When is the next train to Bern?")
     parser.add_argument("--url", default="http://127.0.0.1:8000")
     parser.add_argument("--key", default="none")
+    parser.add_argument("--temperature", type=float, help="default: the checkpoint's")
     options = parser.parse_args()
     client = openai.OpenAI(base_url=f"{options.url}/v1", api_key=options.key)
     model = client.models.list().data[0].id
@@ -34,7 +35,7 @@ def main() -> None:
     messages: list[Any] = [{"role": "user", "content": options.question}]
     for _ in range(MOST_TURNS):
         answer = client.chat.completions.create(
-            model=model, messages=messages, tools=tools, temperature=0
+            model=model, messages=messages, tools=tools, temperature=options.temperature
         )
         message = answer.choices[0].message
         messages.append(message)

@@ -180,6 +180,7 @@ def test_each_client_parses_into_a_model(granite):
 
 def test_the_example_agent(granite):
     command = [sys.executable, ROOT / "examples/agent.py", f"--url={granite.url}", "--key=k"]
+    command.append("--temperature=0")
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert "next_train" in output and "14:32" in output.splitlines()[-1]
 

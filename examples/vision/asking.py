@@ -31,6 +31,7 @@ def ask(files: list[Path], question: str, schema: Any = None) -> str:
         model=client.models.list().data[0].id,
         messages=[{"role": "user", "content": content}],
         response_format=form if schema else {"type": "text"},
+        # These examples copy facts out of files, which sampling would only garble.
         temperature=0,
         max_tokens=800,
     )

@@ -29,9 +29,9 @@ pub struct Chat {
     /// An image or a PDF that goes with the first question; repeat this for several
     #[arg(long, env = "TRACKYARD_ATTACH", value_name = "FILE")]
     pub attach: Vec<PathBuf>,
-    /// 0 always takes the likeliest token
-    #[arg(long, env = "TRACKYARD_TEMPERATURE", default_value = "0.7")]
-    pub temperature: f64,
+    /// 0 always takes the likeliest token [default: the checkpoint's]
+    #[arg(long, env = "TRACKYARD_TEMPERATURE")]
+    pub temperature: Option<f64>,
     /// The longest answer, in tokens
     #[arg(long, env = "TRACKYARD_MAX_TOKENS")]
     pub max_tokens: Option<u32>,
