@@ -111,6 +111,14 @@ def test_a_url_gives_nearly_the_figures_of_a_local_model(tiny):
         ("mgsm", f"Question\tAnswer\n\t\n{TSV}".replace("\n", "\t\r\n"), "utf-16"),
         ("mmlu", CSV, "utf-8"),
         ("mmlu", f"question,A,B,C,D,answer\n{CSV}".replace(",", ";"), "utf-8-sig"),
+        ("mmlu", f"Frage,W,X,Y,Z,Answer\n{CSV}", "utf-8"),
+        ("mgsm", f"Problems of May\n\nQuestion\tAnswer\n{TSV}Question\tAnswer\n", "utf-8"),
+        (
+            "mgsm",
+            "id\tanswer_number\tquestion\tanswer\n"
+            + "".join(f"9\t{answer}\t{question}\tAs told.\n" for question, answer in QUESTIONS),
+            "utf-8",
+        ),
     ],
 )
 def test_files_as_people_save_them(parrot, task, text, encoding, tmp_path):
@@ -145,12 +153,28 @@ def test_files_as_people_save_them(parrot, task, text, encoding, tmp_path):
             "line 1: expected 6 fields (question, four choices, answer), found 7",
         ),
         ("gsm8k", json.dumps([*GSM8K, {}], indent=2), "utf-8", 'line 14: it has no "question"'),
+        ("mgsm", TSV + "Total\t1245\n", "utf-8", 'line 4: "Total" is no question'),
+        ("mgsm", "合計\t0\n" + TSV, "utf-8", 'line 1: "合計" is no question'),
         ("mmlu", "\n", "utf-8", "it has no problems"),
     ],
 )
 def test_a_line_that_cannot_be_read_is_named(task, text, encoding, named, tmp_path):
     path = saved(tmp_path, text, encoding)
     assert f"{path}: {named}" in refusal("eval", "--model", TINY, f"--{task}", path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "answer,D,C,B,A,question\nB,4,3,2,1,Say B\n",
+        ",Subject,Option B,option_a,Choice C,(D),Question,Correct answer\n0,x,2,1,3,4,Say B,B\n",
+        "Frage,D,C,B,A,answer\nSay B,4,3,2,1,B\n",
+    ],
+)
+def test_columns_are_found_by_the_header(parrot, text, tmp_path):
+    found = figures(*parrot.flags, "--mmlu", saved(tmp_path, text))["mmlu file", "accuracy"]
+    assert (found["value"], found["count"]) == (1, 1)
+    assert parrot.prompts[-1].startswith("Say B\nA. 1\nB. 2\nC. 3\nD. 4\n")
 
 
 def test_a_paired_difference_and_a_limit_over_a_folder(parrot, tmp_path):

@@ -6,6 +6,7 @@ mod files;
 mod intervals;
 mod predictions;
 mod retrieval;
+mod table;
 mod task;
 
 use anyhow::Result;

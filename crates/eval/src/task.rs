@@ -7,8 +7,15 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::answers::Answer;
-use crate::files::{objects, table};
+use crate::files::objects;
+use crate::table::{ANSWER, Columns, QUESTION, table};
 use crate::{Estimate, Figure, Server, read_text};
+
+const MGSM: (Columns<2>, &str) = ([QUESTION, ANSWER], "question, answer");
+const MMLU: (Columns<6>, &str) =
+    ([QUESTION, &["a"], &["b"], &["c"], &["d"], ANSWER], "question, four choices, answer");
+/// "Gesamtergebnis" and "Total général" fit, and no word problem does.
+const MAX_LABEL_CHARACTERS: usize = 16;
 
 pub(crate) struct Problem {
     pub prompt: String,
@@ -35,6 +42,14 @@ fn arithmetic(question: &str, answer: &str) -> Result<Problem> {
         question.trim()
     );
     Ok(Problem { prompt, answer: Answer::number(answer)? })
+}
+
+/// Whether a cell is a label such as "Total" or "Average:", in whatever language.
+fn is_label(cell: &str) -> bool {
+    let is_wording = |it: char| it.is_alphabetic() || " :-".contains(it);
+    cell.chars().count() <= MAX_LABEL_CHARACTERS
+        && cell.split_whitespace().count() <= 2
+        && cell.chars().all(is_wording)
 }
 
 fn problems_in(path: &Path, read: impl Fn(&str) -> Result<Vec<Problem>>) -> Result<Vec<Problem>> {
@@ -77,8 +92,12 @@ impl Task {
     }
 
     pub fn mgsm(path: &Path) -> Result<Self> {
-        let problem = |[question, answer]: &[String; 2]| arithmetic(question, answer);
-        Ok(named("mgsm", path, problems_in(path, |text| table(text, "question, answer", problem))?))
+        let problem = |[question, answer]: &[String; 2]| {
+            let problem = arithmetic(question, answer)?;
+            ensure!(!is_label(question), "{question:?} is no question; remove a row of totals");
+            Ok(problem)
+        };
+        Ok(named("mgsm", path, problems_in(path, |text| table(text, MGSM, problem))?))
     }
 
     /// One file, or a folder with one for each subject.
@@ -96,9 +115,7 @@ impl Task {
         };
         let mut problems = Vec::new();
         for path in paths {
-            problems.extend(problems_in(&path, |text| {
-                table(text, "question, four choices, answer", problem)
-            })?);
+            problems.extend(problems_in(&path, |text| table(text, MMLU, problem))?);
         }
         Ok(named("mmlu", path, problems))
     }
