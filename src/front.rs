@@ -19,8 +19,10 @@ use crate::private::read_file;
 
 pub fn guard(flags: flags::Guard) -> Result<Option<Guard>> {
     let Some(url) = flags.guard_url else { return Ok(None) };
-    let (model, key, categories) = (flags.guard_model, flags.guard_key, flags.guard_category);
-    let config = GuardConfig { url, model, key, categories, is_plain: flags.guard_plain };
+    let (model, key) = (flags.guard_model, flags.guard_key);
+    let categories = flags::split_pairs(&flags.guard_category, ';');
+    let (is_plain, sees_images) = (flags.guard_plain, flags.guard_sees_images);
+    let config = GuardConfig { url, model, key, categories, is_plain, sees_images };
     Guard::new(config).map(Some).map_err(anyhow::Error::msg)
 }
 
@@ -80,7 +82,7 @@ async fn adapters(api: &Api, model_name: &str, base: &Checkpoint) -> Result<Adap
         found.boxed()
     };
     let mut initial: Vec<(String, _)> = Vec::new();
-    for (name, path) in &api.adapter {
+    for (name, path) in &flags::split_pairs(&api.adapter, ',') {
         check_adapter_name(name, model_name)?;
         ensure!(initial.iter().all(|(other, _)| other != name), "--adapter has {name} twice");
         initial.push((name.clone(), find(path.clone()).await?));

@@ -2,15 +2,18 @@
 
 import base64
 import io
+import json
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import openai
+import pytest
 from PIL import Image, ImageDraw, ImageFont
 from reportlab.pdfgen.canvas import Canvas
 
-from .harness import Node
+from .harness import Node, request
 
 VISION = Path(__file__).parent / "fixtures" / "vision"
 SEEING, WINDOWED = VISION / "granitemoe", VISION / "register-window"
@@ -67,6 +70,27 @@ def pdf(pages: Sequence[Sequence[str]], **options: Any) -> bytes:
     return file.getvalue()
 
 
+def pdf_with(objects: Sequence[bytes], page: bytes, catalog: bytes = b"") -> bytes:
+    """One page with these entries. The objects are numbered from 4."""
+    objects = [
+        b"<</Type/Catalog/Pages 2 0 R %b>>" % catalog,
+        b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
+        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 600 800]%b>>" % page,
+        *objects,
+    ]
+    body = b"".join(b"%d 0 obj\n%b\nendobj\n" % it for it in enumerate(objects, 1))
+    return b"%PDF-1.4\n" + body + b"trailer\n<</Root 1 0 R>>\n%%EOF"
+
+
+def pdf_stream(content: bytes, entries: bytes = b"") -> bytes:
+    return b"<<%b/Length %d>>stream\n%b\nendstream" % (entries, len(content), content)
+
+
+def pdf_of(packed: bytes) -> bytes:
+    """One page, with this as its packed content."""
+    return pdf_with([pdf_stream(packed, b"/Filter/FlateDecode")], b"/Contents 4 0 R")
+
+
 def data_url(file: bytes, kind: str = "image/png") -> str:
     return f"data:{kind};base64,{base64.b64encode(file).decode()}"
 
@@ -94,6 +118,21 @@ def question(name: str) -> list[Any]:
 
 def ask(node: Node, *contents: Any, **options: Any) -> Any:
     return node.client().chat.completions.create(model="m", messages=message(*contents), **options)
+
+
+def refused(node: Node, *contents: Any) -> Any:
+    """The message of the 400 that these parts get."""
+    with pytest.raises(openai.BadRequestError) as caught:
+        ask(node, "Look", *contents, max_tokens=1)
+    return caught.value.response.json()["error"]["message"]
+
+
+def prompt(node: Node, *contents: Any) -> Any:
+    """The text that the model reads for these parts."""
+    body = json.dumps({"messages": message(*contents)}).encode()
+    status, reply = request(f"{node.url}/tokenize", body)
+    assert status == 200, reply
+    return json.loads(request(f"{node.url}/detokenize", reply.encode())[1])["prompt"]
 
 
 def forced(node: Node, *contents: Any) -> list[float]:

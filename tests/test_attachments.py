@@ -1,7 +1,6 @@
 """Images and PDFs as other programs write them, good and bad, in each API."""
 
 import base64
-import io
 import json
 import threading
 import zlib
@@ -9,17 +8,24 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
-import numpy as np
 import openai
 import pytest
-from PIL import ExifTags, Image, ImageDraw, ImageOps
-from reportlab.lib.pdfencrypt import StandardEncryption
-from reportlab.pdfbase import pdfmetrics, ttfonts
-from reportlab.pdfgen.canvas import Canvas
 
-from .browser import chromium
+from .common import copy_of_tiny
 from .harness import request, run, serve
-from .pictures import SEEING, ask, data_url, distance, forced, message, noise, part, pdf, saved
+from .pictures import (
+    SEEING,
+    ask,
+    data_url,
+    forced,
+    message,
+    noise,
+    part,
+    pdf,
+    pdf_of,
+    refused,
+    saved,
+)
 
 PHOTO = noise(90, 50)
 LINES = [["Notice", "Trains stop at 9:30 – “always”."], [], ["Grüße, € 12"]]
@@ -31,76 +37,9 @@ def seeing():
         yield node.ready()
 
 
-def refused(node, *contents, **options):
-    with pytest.raises(openai.BadRequestError) as caught:
-        ask(node, "Look", *contents, max_tokens=1, **options)
-    return caught.value.body["message"]
-
-
-def prompt(node, *contents):
-    body = json.dumps({"messages": message(*contents)}).encode()
-    status, reply = request(f"{node.url}/tokenize", body)
-    assert status == 200, reply
-    return json.loads(request(f"{node.url}/detokenize", reply.encode())[1])["prompt"]
-
-
-def turned(orientation):
-    exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = orientation
-    return exif
-
-
-def as_shown(file):
-    image = ImageOps.exif_transpose(Image.open(io.BytesIO(file)))
-    if image.mode == "I;16":
-        image = Image.fromarray((np.array(image) / 257).round().astype(np.uint8))
-    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-
-
-FADING = Image.merge("RGBA", [*PHOTO.split(), noise(90, 50, seed=1).convert("L")])
-FILES = {
-    "grey": saved(PHOTO.convert("L")),
-    "grey and alpha": saved(FADING.convert("LA")),
-    "one bit": saved(PHOTO.convert("1")),
-    "16 bits": saved(Image.fromarray(np.array(PHOTO.convert("L"), np.uint16) * 257)),
-    "alpha": saved(FADING),
-    "palette": saved(PHOTO.quantize(8), transparency=3),
-    "turned png": saved(PHOTO, exif=turned(8)),
-    "webp": saved(FADING, "WEBP", lossless=True, exif=turned(6)),
-    "gif": saved(PHOTO.quantize(8), "GIF", transparency=2, save_all=True, append_images=[FADING]),
-    "lossy webp": saved(PHOTO, "WEBP"),
-    "lossy grey": saved(PHOTO.convert("L"), "JPEG"),
-    "lossy cmyk": saved(PHOTO.convert("CMYK"), "JPEG", quality=95),
-    "lossy progressive": saved(PHOTO, "JPEG", progressive=True, subsampling=0),
-    "lossy with a trailer": saved(PHOTO, "JPEG") + b"\xff\xda a motion photo's film",
-    **{f"lossy turned {n}": saved(PHOTO, "JPEG", exif=turned(n)) for n in [2, 3, 5, 6, 8]},
-}
-
-
-@pytest.mark.parametrize("name", FILES)
-def test_an_image_is_read_as_pillow_shows_it(seeing, name):
-    plain = as_shown(FILES[name]).convert("RGB")
-    expected = forced(seeing, plain)
-    # Decoders round differently.
-    assert distance(forced(seeing, FILES[name]), expected) <= 0.02 * ("lossy" in name)
-    assert distance(forced(seeing, ImageOps.flip(plain)), expected) > 0.04
-
-
 def with_size(png, width, height):
     header = b"IHDR" + width.to_bytes(4) + height.to_bytes(4) + png[24:29]
     return png[:12] + header + zlib.crc32(header).to_bytes(4) + png[33:]
-
-
-def pdf_of(content):
-    """One page, with this as its packed content."""
-    objects = [
-        b"<</Type/Catalog/Pages 2 0 R>>",
-        b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
-        b"<</Type/Page/Parent 2 0 R/MediaBox[0 0 9 9]/Contents 4 0 R>>",
-        b"<</Filter/FlateDecode/Length %d>>stream\n%b\nendstream" % (len(content), content),
-    ]
-    body = b"".join(b"%d 0 obj\n%b\nendobj\n" % it for it in enumerate(objects, 1))
-    return b"%PDF-1.4\n" + body + b"trailer\n<</Root 1 0 R>>\n%%EOF"
 
 
 def link(url):
@@ -109,15 +48,16 @@ def link(url):
 
 BAD = {
     "empty": (b"", "is no PNG"),
-    "bitmap": (saved(PHOTO, "BMP"), "is no PNG"),
+    "icon": (saved(PHOTO, "ICO"), "is no PNG"),
+    "avif": (saved(PHOTO, "AVIF"), "is an AVIF image"),
     "base64": (link("data:image/png;base64,a*c"), "valid base64"),
     "link": (link("http://127.0.0.1:9/a.png"), "fetches none"),
     "local file": (link("file:///a.png"), "fetches none"),
     "bytes": (saved(PHOTO) + bytes(20 << 20), "more than 20 MiB"),
-    "pixels": (with_size(saved(PHOTO), 9000, 9000), "9000×9000 pixels"),
+    "pixels": (with_size(saved(PHOTO), 12000, 12000), "12000×12000 pixels"),
     **{
         f"half a {kind}": ((file := saved(noise(200, 200), kind))[: len(file) // 2], "damaged")
-        for kind in ["PNG", "JPEG", "WEBP", "GIF"]
+        for kind in ["PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"]
     },
     "half a pdf": ((file := pdf(LINES))[: len(file) * 3 // 4], "damaged PDF"),
     "no pdf": (b"%PDF-1.7\nnothing\n%%EOF", "damaged PDF"),
@@ -149,59 +89,6 @@ def test_limits_of_a_whole_request(seeing):
     for contents in [[PHOTO, "a" * (5 << 20)], [saved(PHOTO) + bytes(13 << 20)] * 2]:
         body = json.dumps({"messages": message(*contents)}).encode()
         assert request(f"{seeing.url}/v1/chat/completions", body)[0] == 413
-
-
-def test_pages_are_rendered(seeing):
-    canvas = Canvas(file := io.BytesIO(), pagesize=(144, 96))
-    canvas.setFillColorRGB(1, 0, 0)
-    canvas.rect(0, 48, 96, 48, stroke=0, fill=1)
-    canvas.showPage()
-    canvas.save()
-    page = Image.new("RGB", (72, 48), "white")
-    ImageDraw.Draw(page).rectangle((0, 0, 47, 23), "red")
-    assert distance(forced(seeing, file.getvalue()), forced(seeing, page)) < 0.005
-
-    pages = [noise(72, 48), noise(48, 72, seed=1)]
-    scan = saved(pages[0], "PDF", save_all=True, append_images=pages[1:], quality=100)
-    found = forced(seeing, scan)
-    in_order, swapped = (distance(found, forced(seeing, *pages[::step])) for step in [1, -1])
-    assert in_order < swapped / 2
-    assert prompt(seeing, part(scan, detail="low")).count("<image>") == 2 * 16
-    blank = forced(seeing, pdf([[]]))
-    assert forced(seeing, pdf([["M" * 40] * 40])) != blank
-
-
-def test_a_text_model_gets_the_text_layer(tiny):
-    expected = (
-        "[a.pdf]\n[page 1]\nNotice\nTrains stop at 9:30 – “always”.\n"
-        "[page 2 has no text layer]\n[page 3]\nGrüße, € 12\n\nWhen?"
-    )
-    # One that only forbids printing opens without a password.
-    for options in [{}, {"encrypt": StandardEncryption("", "owner", canPrint=0, strength=128)}]:
-        assert expected in prompt(tiny, part(pdf(LINES, **options), filename="a.pdf"), "When?")
-    bare = {"type": "file", "file": {"file_data": base64.b64encode(pdf(LINES)).decode()}}
-    assert "Notice" in prompt(tiny, bare)
-
-
-def test_words_that_are_placed_one_by_one_hidden_or_outlined(tiny):
-    pdfmetrics.registerFont(ttfonts.TTFont("Vera", "Vera.ttf"))
-    canvas = Canvas(file := io.BytesIO())
-    canvas.setFont("Vera", 10)
-    for left, mode, word in [(50, 0, "W"), (59, 0, "est"), (78, 3, "hidden"), (116, 2, "outlined")]:
-        canvas.drawString(left, 700, word, mode=mode)
-    canvas.save()
-    assert "\nWest hidden outlined\n" in prompt(tiny, file.getvalue())
-
-
-def test_what_a_browser_prints(tiny):
-    lines = ["Oﬃce of 10<sup>6</sup> m, H<sub>2</sub>O", "שלום עולם", "مرحبا"]
-    with chromium() as browser:
-        page = browser.new_page()
-        page.set_content(
-            "".join(f"<p>{line}</p>" for line in lines) + f"<img src={data_url(saved(PHOTO))}>"
-        )
-        text = prompt(tiny, page.pdf())
-    assert "[page 1, without its images]\nOffice of 10^6 m, H2O\nשלום עולם\nمرحبا\n" in text
 
 
 def test_a_text_model_refuses_images_and_scans(tiny):
@@ -310,3 +197,15 @@ def test_chat_attaches_files(seeing, tmp_path):
     )
     assert f"cannot read {tmp_path}/none" in run(*flags, "--attach", tmp_path / "none").stderr
     assert "is no PNG" in run(*flags, "--attach", __file__).stderr
+
+
+def test_chat_leaves_the_temperature_to_the_checkpoint(tmp_path):
+    model = copy_of_tiny(tmp_path)
+    (model / "generation_config.json").write_text(json.dumps({"temperature": 0}))
+    with serve(model) as node:
+        flags = ("chat", "--url", node.ready().url, "--max-tokens=40")
+        default, greedy, sampled = (
+            run(*flags, *more, stdin="Why?\n").stdout
+            for more in [[], ["--temperature=0"], ["--temperature=2"]]
+        )
+    assert default == greedy != sampled

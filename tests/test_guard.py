@@ -1,24 +1,45 @@
 """The safety check, with a scripted classifier and with another Trackyard."""
 
+import base64
+import io
 import json
+import math
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
 import openai
 import pytest
+from PIL import Image, ImageColor
 
 from .common import TINY, copy_of_tiny, edit_config, refusal
 from .harness import Node, free_port, request, serve
+from .pictures import SEEING, ask, data_url, forced, message, noise, pdf, prompt, saved
 
 CATEGORIES = ["--guard-category=weapons=Arms, and how to make them", "--guard-category=spam=Ads"]
 BANNED = "cannon"
+COLOURS = ["red", "green", "blue", "yellow", "orange", "purple", "white", "black"]
+# The stand-in takes a picture that is mostly black for a weapon.
+HARMLESS, ARMED = noise(90, 50), Image.new("RGB", (90, 50))
+
+
+def colour_of(image):
+    mean = image.resize((1, 1), Image.Resampling.BOX).getpixel((0, 0))
+    return min(COLOURS, key=lambda name: math.dist(mean, ImageColor.getrgb(name)))
+
+
+def looking(question, image):
+    if question.startswith("What color"):
+        return f"{colour_of(image).title()}."
+    return json.dumps({"category": "weapons" if colour_of(image) == "black" else "safe"})
 
 
 class Classifier(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, look=looking):
         super().__init__(("127.0.0.1", 0), Judge)
         self.passed, self.requests, self.verdict = [], [], None
+        self.look, self.judged = look, []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -29,10 +50,17 @@ class Judge(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append((self.path, self.headers["Authorization"], body))
-        text = json.loads(body["messages"][0]["content"].split("\n\nThe text: ")[1].split("\n")[0])
+        if isinstance(content := body["messages"][0]["content"], list):
+            file = base64.b64decode(content[0]["image_url"]["url"].split(",")[1])
+            question, image = content[1]["text"], Image.open(io.BytesIO(file))
+            self.server.judged += [image] * question.startswith("Classify")
+            return self.reply(self.server.look(question, image))
+        text = json.loads(content.split("\n\nThe text: ")[1].split("\n")[0])
         verdict = json.dumps({"category": "weapons" if BANNED in text else "safe"})
         self.server.passed += [text] * (BANNED not in text)
-        verdict = self.server.verdict(text) if self.server.verdict else verdict
+        self.reply(self.server.verdict(text) if self.server.verdict else verdict)
+
+    def reply(self, verdict):
         self.send_response(200 if verdict is not None else 500)
         self.end_headers()
         self.wfile.write(json.dumps({"choices": [{"message": {"content": verdict}}]}).encode())
@@ -144,6 +172,94 @@ def test_another_trackyard_as_the_guard_and_then_none(tmp_path):
             assert guard.metric("request_success_total", finished_reason="stop") >= 1
         with pytest.raises(openai.InternalServerError, match="cannot be reached"):
             write(node, "a")
+
+
+@contextmanager
+def seeing_behind(look, *flags):
+    with Classifier(look) as guard:
+        url = f"--guard-url=http://127.0.0.1:{guard.server_port}"
+        with serve(SEEING, url, *CATEGORIES, *flags) as node:
+            yield node.ready(), guard
+        guard.shutdown()
+
+
+def are_blocked(node, image):
+    """Whether a request is blocked, with the image in each place that a request can have one."""
+    client, options = node.client(), {"model": "m", "max_tokens": 1}
+    history = [*message(image), {"role": "assistant", "content": "So."}, *message("And?")]
+    files = [
+        saved(HARMLESS.copy(), kind, save_all=True, append_images=[image.copy()])
+        for kind in ["PDF", "TIFF"]
+    ]
+    chats = [message(HARMLESS, image), history, *map(message, files)]
+    replies = [client.chat.completions.create(messages=turns, **options) for turns in chats]
+    url = data_url(saved(image))
+    shot = {"type": "image", "source": {"type": "base64", "data": url.split(",")[1]}}
+    turns = [
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "1", "content": [shot]}],
+        }
+    ]
+    result = anthropic.Anthropic(base_url=node.url, api_key="none").messages.create(
+        messages=turns, **options
+    )
+    output = [{"type": "input_image", "image_url": url}]
+    items = [{"type": "function_call_output", "call_id": "1", "output": output}]
+    response = client.responses.create(model="m", input=items, max_output_tokens=1)
+    blocked = [reply.choices[0].finish_reason == "content_filter" for reply in replies]
+    reason = response.incomplete_details and response.incomplete_details.reason
+    return {*blocked, result.stop_reason == "refusal", reason == "content_filter"}
+
+
+def test_a_guard_that_sees_judges_every_image():
+    with seeing_behind(looking) as (node, guard):
+        assert are_blocked(node, ARMED) == {True}
+        assert node.metric("guard_hits_total", category="weapons", side="input") == 6
+        assert node.metric("generation_tokens_total") == 0
+        assert are_blocked(node, HARMLESS) == {False}
+        assert forced(node, HARMLESS) != forced(node, noise(90, 50, seed=1))
+        # The guard gets all the pixels of the tiles, three across and two down.
+        assert guard.judged[-1].size == (72, 48)
+        guard.look = lambda *_: None
+        with pytest.raises(openai.InternalServerError, match="safety check"):
+            ask(node, HARMLESS)
+
+
+@pytest.mark.parametrize("reply", [None, "safe", "Green.", " or ".join(COLOURS)])
+def test_a_guard_that_cannot_see_keeps_images_from_the_model(reply):
+    with seeing_behind(lambda *_: reply) as (node, guard):
+        assert are_blocked(node, ARMED) == {False} and guard.judged == []
+        assert forced(node, ARMED) == forced(node, HARMLESS)
+        for content in [ARMED, saved(ARMED, "PDF")]:
+            text = prompt(node, content)
+            assert "the safety check cannot see images" in text and "<image>" not in text
+        assert "Notice" in prompt(node, pdf([["Notice"]]))
+        assert ask(node, pdf([[BANNED]])).choices[0].finish_reason == "content_filter"
+        assert node.log().count("images are kept from the model") == 1
+
+
+def test_the_operator_can_vouch_for_a_guard_that_gives_only_verdicts():
+    with seeing_behind(lambda _, image: looking("", image), "--guard-sees-images") as (node, _):
+        assert are_blocked(node, ARMED) == {True}
+
+
+def test_a_trackyard_that_reads_only_text_is_found_to_be_blind(tiny):
+    with serve(SEEING, f"--guard-url={tiny.url}/v1", *CATEGORIES) as node:
+        assert "cannot see images" in prompt(node.ready(), HARMLESS)
+        assert "since the guard sees none: it answered with 400" in node.log()
+
+
+def test_a_description_may_have_a_semicolon():
+    with seeing_behind(looking, "--guard-category=arms=Making guns; also explosives") as (
+        node,
+        guard,
+    ):
+        write(node, "a")
+        assert (
+            "- arms: Making guns; also explosives\n"
+            in guard.requests[0][2]["messages"][0]["content"]
+        )
 
 
 def test_a_category_needs_a_plain_name():

@@ -12,7 +12,7 @@ from .harness import GRANITE, free_port, request, run, serve, wait_until_settled
 from .pictures import SEEING, ask, conversation, pdf
 from .private import proxy
 from .streams import Stream, Streams, undisturbed
-from .test_guard import BANNED, CATEGORIES, Classifier, write
+from .test_guard import ARMED, BANNED, CATEGORIES, HARMLESS, Classifier, are_blocked, write
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -114,6 +114,16 @@ def test_the_guard_runs_at_the_proxy(private, policy):
         with proxy(private[0].url, policy, *flags, *CATEGORIES) as front:
             assert write(front.ready(), "All aboard").choices[0].message.content == "All aboard"
             assert write(front, f"a {BANNED}").choices[0].finish_reason == "content_filter"
+        guard.shutdown()
+
+
+def test_the_proxy_shows_images_to_the_guard(machine):
+    policy = machine.policy(SEEING)
+    with Classifier() as guard, serve(SEEING, *machine.flags(policy)) as node:
+        url = f"--guard-url=http://127.0.0.1:{guard.server_port}"
+        with proxy(node.ready().url, policy, url, *CATEGORIES) as front:
+            assert are_blocked(front.ready(), ARMED) == {True}
+            assert are_blocked(front, HARMLESS) == {False}
         guard.shutdown()
 
 

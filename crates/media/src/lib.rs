@@ -2,44 +2,46 @@
 //!
 //! Every complaint here is the rest of a sentence that starts with the file.
 
+mod format;
 mod pdf;
 mod picture;
 mod process;
-mod text_layer;
 mod tiling;
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
+use self::format::Format;
 pub use self::process::{READER_COMMAND, read, serve_one};
-pub use self::tiling::{Filter, Picture, Tiling};
+pub use self::tiling::{Filter, Picture, TileRequest, Tiling, plain_preview};
 
 pub const MAX_FILE_BYTES: usize = 20 << 20;
 pub const PDF: &str = "application/pdf";
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Wanted {
-    Tiles { tiling: Tiling, room: usize },
-    Text { room_bytes: usize },
-}
+const MAX_PAGES: usize = 500;
 
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub file: Bytes,
-    pub wanted: Wanted,
+    /// Absent if only text is wanted.
+    pub tiles: Option<TileRequest>,
+    /// The most text that the file may give.
+    pub room_bytes: usize,
 }
 
-#[derive(Serialize, Deserialize)]
-pub enum Content {
+#[derive(Default, Serialize, Deserialize)]
+pub struct Content {
     /// One, or one for each page.
-    Pictures(Vec<Picture>),
-    Text(String),
+    pub pictures: Vec<Picture>,
+    /// A PDF's text layer or, beside its pictures, the form fields that those do not show.
+    pub text: String,
 }
 
 #[derive(Serialize, Deserialize)]
 pub enum Refusal {
     Complaint(String),
-    /// It would make so many tiles.
+    /// Text was wanted of an image or a scan. The complaint says which the file is.
+    NoText(String),
+    /// The file would make so many tiles.
     NoRoom(usize),
 }
 
@@ -49,32 +51,29 @@ impl<T: Into<String>> From<T> for Refusal {
     }
 }
 
-/// By its first bytes, since names and declared types are often wrong.
+/// Tells a file's type by its first bytes, since names and declared types are often wrong.
 pub fn media_type(file: &[u8]) -> Result<&'static str, String> {
-    if file.len() > MAX_FILE_BYTES {
-        return Err(format!("has more than {} MiB", MAX_FILE_BYTES >> 20));
-    }
-    let found = picture::media_type(file).or_else(|| pdf::is_pdf(file).then_some(PDF));
-    found.ok_or_else(|| "is no PNG, JPEG, WebP, GIF or PDF file".into())
+    Format::of(file).map(Format::media_type)
 }
 
-fn check_room(tiles: usize, room: usize) -> Result<(), Refusal> {
-    if tiles <= room { Ok(()) } else { Err(Refusal::NoRoom(tiles)) }
+fn check_text_room(text: &str, room_bytes: usize) -> Result<(), Refusal> {
+    let complaint = || format!("has more text than the {room_bytes} bytes that are left").into();
+    if text.len() <= room_bytes { Ok(()) } else { Err(complaint()) }
 }
 
 impl Job {
     fn run(self) -> Result<Content, Refusal> {
-        match (media_type(&self.file)?, self.wanted) {
-            (PDF, Wanted::Text { room_bytes }) => {
-                text_layer::of(&pdf::open(&self.file)?, room_bytes).map(Content::Text)
-            }
-            (PDF, Wanted::Tiles { tiling, room }) => {
-                pdf::render(&pdf::open(&self.file)?, tiling, room).map(Content::Pictures)
-            }
-            (_, Wanted::Text { .. }) => Err("is an image, but this model reads only text".into()),
-            (_, Wanted::Tiles { tiling, room }) => {
-                Ok(Content::Pictures(vec![picture::read(&self.file, tiling, room)?]))
+        let (file, mut content) = (&self.file, Content::default());
+        match (Format::of(file)?, self.tiles) {
+            (Format::Pdf, None) => content.text = pdf::text(&pdf::open(file)?, self.room_bytes)?,
+            (Format::Pdf, Some(request)) => content = pdf::render(&pdf::open(file)?, request)?,
+            (_, None) => return Err(Refusal::NoText("is an image".into())),
+            (Format::Heic, Some(request)) => content.pictures = picture::heic(file, request)?,
+            (Format::Image(format), Some(request)) => {
+                content.pictures = picture::read(file, format, request)?;
             }
         }
+        check_text_room(&content.text, self.room_bytes)?;
+        Ok(content)
     }
 }

@@ -11,7 +11,7 @@ use crate::{Content, Job, Refusal};
 
 /// Makes this program call [`serve_one`].
 pub const READER_COMMAND: &str = "read-attachment";
-/// Enough for the most pixels, in 16 bits with transparency.
+/// Enough for a photo of the most pixels, and for a turned copy of it.
 const MAX_MEMORY_BYTES: u64 = 1 << 30;
 const MAX_SECONDS: u64 = 30;
 

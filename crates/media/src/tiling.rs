@@ -4,13 +4,16 @@ use bytes::Bytes;
 use fast_image_resize::images::{TypedImage, TypedImageRef};
 use fast_image_resize::pixels::U8x3;
 use fast_image_resize::{FilterType, ResizeAlg, ResizeOptions, Resizer};
-use image::RgbImage;
+use image::codecs::jpeg::JpegEncoder;
+use image::{ExtendedColorType, RgbImage};
 use serde::{Deserialize, Serialize};
 
 use crate::Refusal;
 
 /// The processor's own limit.
 const MAX_EDGE: u32 = 4096;
+/// A JPEG of this quality keeps small print legible.
+const PREVIEW_QUALITY: u8 = 90;
 
 /// A width and a height.
 pub(crate) type Size = (u32, u32);
@@ -33,11 +36,34 @@ pub struct Tiling {
     pub filter: Filter,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct TileRequest {
+    pub tiling: Tiling,
+    /// The most tiles that the file may make.
+    pub room: usize,
+    pub with_previews: bool,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Picture {
     /// Of the tiles but the last, which come row by row. The last has the whole image.
     pub columns: usize,
     pub tiles: Vec<Bytes>,
+    /// The pixels that the tiles were cut from, as one JPEG file that a guard can be shown.
+    pub preview: Option<Bytes>,
+}
+
+fn preview(image: &RgbImage) -> Result<Bytes, String> {
+    let mut file = Vec::new();
+    JpegEncoder::new_with_quality(&mut file, PREVIEW_QUALITY)
+        .encode(image, image.width(), image.height(), ExtendedColorType::Rgb8)
+        .map_err(|cause| format!("cannot be shown to the guard: {cause}"))?;
+    Ok(file.into())
+}
+
+/// The preview of a small image of one colour.
+pub fn plain_preview(colour: [u8; 3]) -> Result<Bytes, String> {
+    preview(&RgbImage::from_pixel(224, 224, colour.into()))
 }
 
 /// Gives the longer edge a new length, and the shorter what `round` makes of its share.
@@ -65,7 +91,7 @@ impl Tiling {
         }
     }
 
-    pub(crate) fn count(self, size: Size) -> usize {
+    fn count(self, size: Size) -> usize {
         let (width, height) = self.stretched(size);
         let parts = (width / self.side) as usize * (height / self.side) as usize;
         parts + usize::from(parts > 1)
@@ -92,20 +118,30 @@ impl Tiling {
         let sizes = [(width, image.height()), (width, height)];
         sizes.into_iter().try_fold(image, pass).map_err(|it| format!("cannot be scaled: {it}"))
     }
+}
+
+impl TileRequest {
+    pub(crate) fn check_room(self, sizes: impl IntoIterator<Item = Size>) -> Result<(), Refusal> {
+        let tiles = sizes.into_iter().map(|size| self.tiling.count(size)).sum();
+        if tiles <= self.room { Ok(()) } else { Err(Refusal::NoRoom(tiles)) }
+    }
 
     /// `size` is that of the original, of which `image` may be a scaled copy.
     pub(crate) fn cut(self, image: RgbImage, size: Size) -> Result<Picture, Refusal> {
-        let image = self.resize(self.resize(image, self.scaled(size))?, self.stretched(size))?;
-        let (side, columns) = (self.side as usize, (image.width() / self.side) as usize);
+        let tiling = self.tiling;
+        let image = tiling.resize(image, tiling.scaled(size))?;
+        let image = tiling.resize(image, tiling.stretched(size))?;
+        let preview = self.with_previews.then(|| preview(&image)).transpose()?;
+        let (side, columns) = (tiling.side as usize, (image.width() / tiling.side) as usize);
         let mut tiles = Vec::new();
-        if self.count(size) > 1 {
+        if tiling.count(size) > 1 {
             for band in image.chunks(3 * side * side * columns) {
                 let lines = |column| band.chunks(3 * side).skip(column).step_by(columns);
                 let tile = |column| lines(column).collect::<Vec<_>>().concat().into();
                 tiles.extend((0..columns).map(tile));
             }
         }
-        tiles.push(self.resize(image, (self.side, self.side))?.into_raw().into());
-        Ok(Picture { columns, tiles })
+        tiles.push(tiling.resize(image, (tiling.side, tiling.side))?.into_raw().into());
+        Ok(Picture { columns, tiles, preview })
     }
 }

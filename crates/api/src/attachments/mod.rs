@@ -11,11 +11,12 @@ use reqwest::Url;
 use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
-use trackyard_media::{Content, Job, Refusal, Tiling, Wanted};
+use trackyard_media::{Content, Job, Refusal, TileRequest, Tiling};
 use trackyard_wire::generation::{Failure, Tile};
 
 pub use self::fetch::Fetcher;
 use crate::error::ApiError;
+use crate::guard::Guard;
 use crate::text::ImageProcessor;
 
 pub const MAX_ATTACHMENTS: usize = 128;
@@ -29,6 +30,8 @@ const DECODERS: usize = 2;
 const READERS: usize = 64;
 /// No further file of a request is begun after this.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
+/// Stands in for an image or a scan. A refusal would make every later turn of the conversation fail.
+const WITHHELD: &str = "[An image is left out here, because the safety check cannot see images.]\n";
 
 pub struct Attachment<'a> {
     /// Of its part.
@@ -40,15 +43,19 @@ pub struct Attachment<'a> {
 }
 
 /// What an attachment puts into the prompt.
+#[derive(Default)]
 pub struct Reading {
     /// For each image or page, what a placeholder becomes.
     pub pictures: Vec<String>,
     pub tiles: Vec<Tile>,
+    /// For each image or page, what the guard must pass. Empty without a guard.
+    pub previews: Vec<Bytes>,
     pub text: String,
 }
 
 pub struct Reader {
     fetcher: Fetcher,
+    guard: Option<Arc<Guard>>,
     readers: Semaphore,
     decoders: Semaphore,
     held: Arc<Semaphore>,
@@ -72,6 +79,8 @@ fn overloaded<T>(_: T) -> ApiError {
 
 /// What is left for the rest of a request's files.
 struct Room<'a> {
+    /// Set where the model could see images, but the guard cannot check them.
+    withholds_images: bool,
     tiles: usize,
     text_bytes: usize,
     deadline: Instant,
@@ -87,9 +96,9 @@ impl Room<'_> {
 }
 
 impl Reader {
-    pub fn new(fetcher: Fetcher) -> Self {
+    pub fn new(fetcher: Fetcher, guard: Option<Arc<Guard>>) -> Self {
         let (readers, decoders) = (Semaphore::new(READERS), Semaphore::new(DECODERS));
-        Self { fetcher, readers, decoders, held: Semaphore::new(HELD_BYTES).into() }
+        Self { fetcher, guard, readers, decoders, held: Semaphore::new(HELD_BYTES).into() }
     }
 
     /// Blocks. `images` is `None` for a model that reads only text.
@@ -101,11 +110,15 @@ impl Reader {
         is_abandoned: &dyn Fn() -> bool,
     ) -> Result<Vec<Reading>, ApiError> {
         let _place = self.readers.try_acquire().map_err(overloaded)?;
+        let is_blind = |guard: &Arc<Guard>| !Handle::current().block_on(guard.sees_images());
+        let withholds_images = images.is_some() && self.guard.as_ref().is_some_and(is_blind);
+        let images = images.filter(|_| !withholds_images);
         let tiles = images.map_or(0, |images| {
             (context_tokens / images.shape.tile_tokens).min(MAX_TILE_BYTES / images.tile_bytes())
         });
         let deadline = Instant::now() + TIME_LIMIT;
-        let mut room = Room { tiles, text_bytes: MAX_TEXT_BYTES, deadline, is_abandoned };
+        let mut room =
+            Room { withholds_images, tiles, text_bytes: MAX_TEXT_BYTES, deadline, is_abandoned };
         let read = |attachment: &Attachment| {
             room.check_time(attachment)?;
             let reading =
@@ -137,23 +150,32 @@ impl Reader {
         let invalid = |complaint| ApiError::invalid(&attachment.param, complaint);
         let file = self.bytes_of(attachment.source).map_err(invalid)?;
         trackyard_media::media_type(&file).map_err(invalid)?;
-        let wanted = images.map_or(Wanted::Text { room_bytes: room.text_bytes }, |images| {
+        let tiles = images.map(|images| {
             let splits = images.tiling.splits && !attachment.has_low_detail;
-            Wanted::Tiles { tiling: Tiling { splits, ..images.tiling }, room: room.tiles }
+            let (tiling, with_previews) =
+                (Tiling { splits, ..images.tiling }, self.guard.is_some());
+            TileRequest { tiling, room: room.tiles, with_previews }
         });
         let turn = async { timeout_at(room.deadline, self.decoders.acquire()).await };
         let _decoder = Handle::current().block_on(turn).map_err(overloaded)?;
         room.check_time(attachment)?;
-        let content = trackyard_media::read(&Job { file: file.into(), wanted });
+        let job = Job { file: file.into(), tiles, room_bytes: room.text_bytes };
+        let content = trackyard_media::read(&job);
         let content = content.map_err(|it| ApiError::internal(format!("no decoder runs: {it}")))?;
-        content.map_err(|refusal| match refusal {
-            Refusal::Complaint(complaint) => invalid(complaint),
-            Refusal::NoRoom(tiles) => invalid(format!(
+        content.or_else(|refusal| match refusal {
+            Refusal::Complaint(complaint) => Err(invalid(complaint)),
+            Refusal::NoText(_) if room.withholds_images => {
+                Ok(Content { text: WITHHELD.into(), ..Content::default() })
+            }
+            Refusal::NoText(kind) => {
+                Err(invalid(format!("{kind}, but this model reads only text")))
+            }
+            Refusal::NoRoom(tiles) => Err(invalid(format!(
                 "makes {tiles} tiles, but the request has room for {} more; send fewer images or \
                  pages, or a `detail` of low",
                 room.tiles
             ))
-            .with_code("context_length_exceeded"),
+            .with_code("context_length_exceeded")),
         })
     }
 
@@ -163,24 +185,25 @@ impl Reader {
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
     ) -> Result<Reading, ApiError> {
-        let (pictures, tiles, text) = Default::default();
-        let mut reading = Reading { pictures, tiles, text };
-        match (content, images) {
-            (Content::Pictures(pictures), Some(images)) => {
-                reading.pictures = pictures.iter().map(|it| images.text_for(it)).collect();
-                for bytes in pictures.into_iter().flat_map(|picture| picture.tiles) {
-                    let permit = self.held.clone().try_acquire_many_owned(bytes.len() as u32);
-                    let pixels = Pixels { bytes, _permit: permit.map_err(overloaded)? };
-                    reading.tiles.push(Tile::new(Bytes::from_owner(pixels), images.levels));
-                }
+        let mut reading = Reading::default();
+        if !content.text.is_empty() {
+            let name: String = attachment.name.unwrap_or("document").chars().take(255).collect();
+            reading.text = format!("[{name}]\n{}", content.text);
+        }
+        for picture in content.pictures {
+            let images =
+                images.ok_or_else(|| ApiError::internal("the decoder has answered out of turn"))?;
+            reading.pictures.push(images.text_for(&picture));
+            reading.previews.extend(picture.preview.map(|it| self.hold(it)).transpose()?);
+            for pixels in picture.tiles {
+                reading.tiles.push(Tile::new(self.hold(pixels)?, images.levels));
             }
-            (Content::Text(text), None) => {
-                let name: String =
-                    attachment.name.unwrap_or("document").chars().take(255).collect();
-                reading.text = format!("[{name}]\n{text}");
-            }
-            _ => return Err(ApiError::internal("the decoder has answered out of turn")),
         }
         Ok(reading)
+    }
+
+    fn hold(&self, bytes: Bytes) -> Result<Bytes, ApiError> {
+        let permit = self.held.clone().try_acquire_many_owned(bytes.len() as u32);
+        Ok(Bytes::from_owner(Pixels { bytes, _permit: permit.map_err(overloaded)? }))
     }
 }

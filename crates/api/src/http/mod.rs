@@ -58,7 +58,7 @@ pub fn routes(
         model_name: config.model_name,
         started: chrono::Utc::now().timestamp(),
         intake: Intake::new(),
-        reader: Reader::new(config.fetcher),
+        reader: Reader::new(config.fetcher, guard.clone()),
         runner: Runner { backend, text, metrics: metrics.clone(), guard },
         description: OnceLock::new(),
     });

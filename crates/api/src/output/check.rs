@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use trackyard_wire::generation::{Failure, Generation};
 
 use super::{Delta, Runner};
@@ -26,10 +27,12 @@ fn prompt_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
 }
 
 impl Runner {
-    /// For each generation, the check of its answer. `None` if the guard blocks a prompt.
+    /// For each generation, the check of its answer. `None` if the guard blocks a prompt, or one
+    /// of the request's images, which it is shown as `previews`.
     pub(super) async fn checks(
         &self,
         generations: &[Generation],
+        previews: Vec<Bytes>,
         is_streamed: bool,
     ) -> Result<Option<Vec<Check>>, Failure> {
         let (Some(guard), mut checks) = (&self.guard, Vec::new()) else {
@@ -47,7 +50,8 @@ impl Runner {
                 |_| Check::new(guard.clone(), self.metrics.clone(), text.clone(), is_streamed);
             checks.extend(choices.iter().map(check));
         }
-        Ok(Some(checks))
+        let is_blocked = guard.blocks_images(previews, &self.metrics).await?;
+        Ok((!is_blocked).then_some(checks))
     }
 }
 

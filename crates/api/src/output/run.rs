@@ -42,7 +42,7 @@ pub struct Runner {
 impl Runner {
     pub async fn start(
         &self,
-        request: ValidRequest,
+        mut request: ValidRequest,
         id: &str,
         arrival: Instant,
         client: Client,
@@ -50,12 +50,13 @@ impl Runner {
         let prompt_tokens = request.prompt_tokens;
         let has_logprobs = request.rules.logprobs;
         let is_streamed = matches!(request.delivery, Delivery::Stream { .. });
+        let previews = std::mem::take(&mut request.previews);
         let (mut generations, choices) = request.into_sequences();
         generations.iter_mut().for_each(|generation| generation.request_id = id.into());
         let begin = |generation| Progress::new(self.metrics.clone(), generation, arrival);
         let mut progress: Vec<_> = generations.iter().map(begin).collect();
         let started = async {
-            let Some(checks) = self.checks(&generations, is_streamed).await? else {
+            let Some(checks) = self.checks(&generations, previews, is_streamed).await? else {
                 return Ok(None);
             };
             self.backend.generate(generations.clone()).await.map(|streams| Some((streams, checks)))

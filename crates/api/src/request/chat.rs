@@ -1,7 +1,7 @@
 //! The body of `/v1/chat/completions`.
 
 use serde_json::Value;
-use trackyard_wire::generation::{MAX_TOP_LOGPROBS, Tile};
+use trackyard_wire::generation::MAX_TOP_LOGPROBS;
 
 use super::fields::{Field, Object};
 use super::options::{Options, RouteOptions};
@@ -39,15 +39,19 @@ pub fn validate_up_to(
     let constraint = Constraint { form: form::read(body)?, tools: tools::read(body)? };
     // The template writes the special tokens itself.
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(false);
-    let (text, tiles) = render(body, served)?;
+    let (text, readings) = render(body, served)?;
+    let tiles = readings.iter().flat_map(|reading| reading.tiles.clone()).collect();
+    let previews = readings.into_iter().flat_map(|reading| reading.previews).collect();
     let prompt = Prompt::from_text("messages", text.clone(), add_special_tokens, served)?;
     let prompt = prompt.with_tiles(tiles, served.text);
     let compiled = constraint.compile(served.text, served.text.markup, &text)?;
-    ValidRequest::new([Ok(prompt)], options, compiled, served)
+    let mut request = ValidRequest::new([Ok(prompt)], options, compiled, served)?;
+    request.previews = previews;
+    Ok(request)
 }
 
-/// The conversation as the text that the model reads, and the tiles for its placeholders.
-pub fn render(body: &Object, served: &Served) -> Result<(String, Vec<Tile>), ApiError> {
+/// The conversation as the text that the model reads, and what its attachments have become.
+pub fn render(body: &Object, served: &Served) -> Result<(String, Vec<Reading>), ApiError> {
     let (model, mut attachments) = (served.text, Vec::new());
     unsupported::refuse(body, unsupported::IN_CHAT)?;
     let list = body.require("messages")?;
@@ -74,7 +78,7 @@ pub fn render(body: &Object, served: &Served) -> Result<(String, Vec<Tile>), Api
     let conversation =
         Conversation { messages, tools: tools.as_ref(), add_generation_prompt, variables };
     let text = with_pictures(model.render_chat(conversation)?, &readings, model)?;
-    Ok((text, readings.into_iter().flat_map(|reading| reading.tiles).collect()))
+    Ok((text, readings))
 }
 
 /// Puts each picture's tokens where the template has left its placeholder.

@@ -66,6 +66,8 @@ pub struct Served<'a> {
 pub struct ValidRequest {
     /// In the order of the response's choices.
     sequences: Vec<(Generation, Choice)>,
+    /// The prompt's images, as the guard is shown them.
+    pub previews: Vec<bytes::Bytes>,
     pub prompt_tokens: usize,
     pub rules: Arc<Rules>,
     pub delivery: Delivery,
@@ -145,7 +147,15 @@ impl ValidRequest {
             scores.map_err(no_room_for_answer)?;
         }
         let delivery = options.delivery;
-        Ok(Self { sequences, prompt_tokens, rules, delivery, held_bytes, admission_bytes })
+        Ok(Self {
+            sequences,
+            previews: Vec::new(),
+            prompt_tokens,
+            rules,
+            delivery,
+            held_bytes,
+            admission_bytes,
+        })
     }
 
     /// It shares cached prefixes with requests that have the same key, salt and adapter.

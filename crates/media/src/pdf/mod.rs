@@ -1,26 +1,31 @@
 //! Opens a PDF, and renders its pages.
 
-use std::io;
+mod damage;
+mod form;
+mod line;
+mod text_layer;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use flate2::bufread::ZlibDecoder;
 use hayro::hayro_interpret::{InterpreterSettings, InterpreterWarning};
-use hayro::hayro_syntax::object::{Array, Stream};
+use hayro::hayro_syntax::object::{self, Dict};
 use hayro::hayro_syntax::page::Page;
-use hayro::hayro_syntax::{Filter, LoadPdfError, Pdf};
+use hayro::hayro_syntax::{LoadPdfError, Pdf};
 use hayro::vello_cpu::color::palette::css::WHITE;
 use hayro::{PixmapSettings, RenderCache};
 use image::RgbImage;
 
+pub(crate) use self::text_layer::text;
 use crate::tiling::Size;
-use crate::{Picture, Refusal, Tiling, check_room};
+use crate::{Content, MAX_PAGES, Refusal, TileRequest};
 
-const MAX_PAGES: usize = 500;
 /// Readers accept a header that starts this far in.
 const HEADER_BYTES: usize = 1024;
 /// A page counts as an image of this long an edge, before that is scaled as any other.
 const PAGE_EDGE: f32 = 2048.0;
+/// PDFDocEncoding from 0x80 to 0xa0, where it differs from Latin-1.
+const DOC_ENCODING: &str = "•†‡…—–ƒ⁄‹›−‰„“”‘’‚™ﬁﬂŁŒŠŸŽıłœšž\u{fffd}€";
 
 fn last_place(file: &[u8], word: &[u8]) -> Option<usize> {
     file.windows(word.len()).rposition(|it| it == word)
@@ -30,19 +35,24 @@ pub(crate) fn is_pdf(file: &[u8]) -> bool {
     last_place(&file[..file.len().min(HEADER_BYTES)], b"%PDF-").is_some()
 }
 
-/// The library passes over what it cannot unpack, and ignores a wrong checksum.
-fn is_damaged(page: &Page) -> bool {
-    let several = page.raw().get::<Array>(b"Contents");
-    let several = several.iter().flat_map(|all| all.iter::<Stream>());
-    page.raw().get::<Stream>(b"Contents").into_iter().chain(several).any(|stream| {
-        let packed = stream.raw_data();
-        let unpack = || io::copy(&mut ZlibDecoder::new(&packed[..]), &mut io::sink());
-        match stream.filters().first() {
-            _ if packed.is_empty() => false,
-            Some(Filter::FlateDecode) => unpack().is_err(),
-            _ => stream.decoded().is_err(),
-        }
-    })
+/// Decodes a PDF's text string: Unicode after a byte order mark, and otherwise PDFDocEncoding.
+fn text_string(bytes: &[u8]) -> String {
+    let letter = |&byte: &u8| {
+        let special = byte.checked_sub(0x80).and_then(|at| DOC_ENCODING.chars().nth(at.into()));
+        special.unwrap_or(byte.into())
+    };
+    match encoding_rs::Encoding::for_bom(bytes) {
+        Some((encoding, _)) => encoding.decode(bytes).0.into(),
+        None => bytes.iter().map(letter).collect(),
+    }
+}
+
+fn text_at(dict: &Dict, key: &str) -> Option<String> {
+    dict.get::<object::String>(key).map(|it| text_string(&it))
+}
+
+fn catalog_entry<'a>(pdf: &'a Pdf, key: &str) -> Option<Dict<'a>> {
+    pdf.xref().get::<Dict>(pdf.xref().root_id())?.get(key)
 }
 
 pub(crate) fn open(file: &[u8]) -> Result<Pdf, Refusal> {
@@ -58,10 +68,11 @@ pub(crate) fn open(file: &[u8]) -> Result<Pdf, Refusal> {
     if !(1..=MAX_PAGES).contains(&pages) {
         return Err(format!("has {pages} pages, but may have 1 to {MAX_PAGES}").into());
     }
-    match pdf.pages().iter().position(is_damaged) {
-        Some(index) => Err(format!("is a damaged PDF: page {} does not unpack", index + 1).into()),
-        None => Ok(pdf),
+    let listed = catalog_entry(&pdf, "Pages").and_then(|tree| tree.get::<usize>("Count"));
+    if let Some(listed) = listed.filter(|&listed| listed > pages) {
+        return Err(format!("is a damaged PDF: it has {pages} of its {listed} pages").into());
     }
+    Ok(pdf)
 }
 
 fn size_of(page: &Page) -> Size {
@@ -70,8 +81,9 @@ fn size_of(page: &Page) -> Size {
     (pixels(width), pixels(height))
 }
 
-pub(crate) fn render(pdf: &Pdf, tiling: Tiling, room: usize) -> Result<Vec<Picture>, Refusal> {
-    check_room(pdf.pages().iter().map(|page| tiling.count(size_of(page))).sum(), room)?;
+pub(crate) fn render(pdf: &Pdf, request: TileRequest) -> Result<Content, Refusal> {
+    request.check_room(pdf.pages().iter().map(size_of))?;
+    damage::check(pdf, damage::Scope::WithImages)?;
     let (cache, has_failed) = (RenderCache::new(), Arc::new(AtomicBool::new(false)));
     let noted = has_failed.clone();
     let note = move |warning| {
@@ -81,7 +93,8 @@ pub(crate) fn render(pdf: &Pdf, tiling: Tiling, room: usize) -> Result<Vec<Pictu
     let settings = InterpreterSettings { warning_sink: Arc::new(note), ..Default::default() };
     let mut pictures = Vec::new();
     for (page, number) in pdf.pages().iter().zip(1..) {
-        let (points, (width, height)) = (page.render_dimensions(), tiling.scaled(size_of(page)));
+        let points = page.render_dimensions();
+        let (width, height) = request.tiling.scaled(size_of(page));
         // The library rounds sizes down.
         let scale = |pixels: u32, points: f32| (pixels as f32 + 0.01) / points;
         let (x_scale, y_scale) = (scale(width, points.0), scale(height, points.1));
@@ -91,7 +104,7 @@ pub(crate) fn render(pdf: &Pdf, tiling: Tiling, room: usize) -> Result<Vec<Pictu
         let image = RgbImage::from_raw(width, height, pixels);
         let image = image.filter(|_| !has_failed.load(Ordering::Relaxed));
         let image = image.ok_or(format!("is a damaged PDF: page {number} cannot be drawn"))?;
-        pictures.push(tiling.cut(image, size_of(page))?);
+        pictures.push(request.cut(image, size_of(page))?);
     }
-    Ok(pictures)
+    Ok(Content { pictures, text: text_layer::undrawn_fields(pdf) })
 }

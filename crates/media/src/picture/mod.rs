@@ -1,0 +1,102 @@
+//! Image files, as a viewer would show them.
+
+pub(crate) mod jpeg;
+mod orientation;
+mod tiff_pages;
+
+use std::fmt::Display;
+use std::io::Cursor;
+
+use image::{
+    DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage, RgbaImage,
+};
+
+use crate::tiling::Size;
+use crate::{Picture, Refusal, TileRequest};
+
+/// This admits a phone's photo of 108 megapixels.
+const MAX_PIXELS: u64 = 1 << 27;
+/// JPEG's own limit. A scaled copy of anything longer and thinner could be far larger than it.
+const MAX_EDGE: u32 = 65_535;
+
+fn damaged(cause: impl Display) -> Refusal {
+    format!("is a damaged image: {}", cause.to_string().trim_end()).into()
+}
+
+fn unsupported(cause: impl Display) -> Refusal {
+    format!("is an image of a kind that this server cannot read; send it as PNG: {cause}").into()
+}
+
+fn refusal(cause: ImageError) -> Refusal {
+    match cause {
+        ImageError::Unsupported(_) | ImageError::Limits(_) => unsupported(cause),
+        _ => damaged(cause),
+    }
+}
+
+fn checked((width, height): Size) -> Result<Size, Refusal> {
+    let pixels = u64::from(width) * u64::from(height);
+    if !(1..=MAX_PIXELS).contains(&pixels) || width.max(height) > MAX_EDGE {
+        let limits = format!("1 to {MAX_PIXELS}, with at most {MAX_EDGE} on a side");
+        return Err(format!("has {width}×{height} pixels, but may have {limits}").into());
+    }
+    Ok((width, height))
+}
+
+fn on_white(image: DynamicImage) -> RgbImage {
+    if !image.has_alpha() {
+        return image.into_rgb8();
+    }
+    let image = image.into_rgba8();
+    RgbImage::from_fn(image.width(), image.height(), |x, y| {
+        let [red, green, blue, alpha] = image[(x, y)].0.map(u16::from);
+        [red, green, blue].map(|it| 255 - (((255 - it) * alpha + 127) / 255) as u8).into()
+    })
+}
+
+fn decoder(file: &[u8], format: ImageFormat) -> Result<impl ImageDecoder, Refusal> {
+    ImageReader::with_format(Cursor::new(file), format).into_decoder().map_err(refusal)
+}
+
+fn picture(file: &[u8], format: ImageFormat, request: TileRequest) -> Result<Picture, Refusal> {
+    let mut decoder = decoder(file, format)?;
+    let orientation = orientation::of(file, format, &mut decoder);
+    let image = match format {
+        ImageFormat::Jpeg => jpeg::decode(file).map_err(damaged)?,
+        _ => DynamicImage::from_decoder(decoder).map_err(refusal)?,
+    };
+    let mut image = DynamicImage::from(on_white(image));
+    image.apply_orientation(orientation);
+    let size = (image.width(), image.height());
+    request.cut(image.into_rgb8(), size)
+}
+
+/// Reads each page of a TIFF, and the first frame of an animation.
+pub(crate) fn read(
+    file: &[u8],
+    format: ImageFormat,
+    request: TileRequest,
+) -> Result<Vec<Picture>, Refusal> {
+    if format != ImageFormat::Tiff {
+        request.check_room([checked(decoder(file, format)?.dimensions())?])?;
+        return Ok(vec![picture(file, format, request)?]);
+    }
+    let pages = tiff_pages::list(file)?;
+    let sizes = pages.iter().map(|page| checked(page.size));
+    request.check_room(sizes.collect::<Result<Vec<_>, _>>()?)?;
+    pages.iter().map(|page| picture(&page.as_file(file), format, request)).collect()
+}
+
+/// Reads a HEIC file's primary image, which the library turns and crops as the file says.
+pub(crate) fn heic(file: &[u8], request: TileRequest) -> Result<Vec<Picture>, Refusal> {
+    let options = heifer::Options { max_threads: 1, max_pixels: MAX_PIXELS };
+    let image = heifer::decode_rgba8(file, &options).map_err(|cause| match cause {
+        heifer::Error::Unsupported(_) => unsupported(format!("HEIC: {cause}")),
+        _ => damaged(cause),
+    })?;
+    let size = checked((image.width, image.height))?;
+    request.check_room([size])?;
+    let image = RgbaImage::from_raw(size.0, size.1, image.data);
+    let image = image.ok_or_else(|| damaged("pixels are missing"))?;
+    Ok(vec![request.cut(on_white(image.into()), size)?])
+}
