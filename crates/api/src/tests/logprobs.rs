@@ -47,7 +47,7 @@ async fn check(shape: usize, runs: [Vec<u32>; 2], max_tokens: usize) {
     let (written, mut tokens) = ([&THINKING[..], &ON_CHANNELS].concat()[shape], Vec::new());
     for (index, text) in written.split('*').enumerate() {
         tokens.extend(index.checked_sub(1).into_iter().flat_map(|run| &runs[run]));
-        tokens.extend(model.encode(text, false).unwrap().get_ids());
+        tokens.extend(model.encoder.encode(text, false, &|_| Ok(())).unwrap().ids);
     }
     tokens.push(END);
     let expected: Vec<_> = tokens.iter().take(max_tokens).map(|&id| logprob(id)).collect();
