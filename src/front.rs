@@ -9,12 +9,13 @@ use anyhow::{Context, Result, ensure};
 use futures::FutureExt;
 use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, TextModel};
-use trackyard_cluster::{AdapterRecord, ModelRecord, Node};
+use trackyard_cluster::{ModelRecord, Node};
 use trackyard_model::{Adapter, Checkpoint, ModelSpec};
 use trackyard_router::{AdapterOptions, Served, ShardId, TextFiles, check_adapter_name};
 use trackyard_seal::Policy;
 
 use crate::flags::{self, Api};
+use crate::memory::adapter_record;
 use crate::private::read_file;
 
 pub fn guard(flags: flags::Guard) -> Result<Option<Guard>> {
@@ -75,9 +76,7 @@ async fn adapters(api: &Api, model_name: &str, base: &Checkpoint) -> Result<Adap
     let find = move |path: String| {
         let (source, spec) = (source.clone(), spec.clone());
         let found = async move {
-            let adapter = Adapter::find(&path, &source, spec).await?;
-            let has_experts = adapter.has_experts();
-            Ok(AdapterRecord { source: adapter.source, pin: adapter.pin, has_experts })
+            adapter_record(Adapter::find(&path, &source, spec.clone()).await?, spec).await
         };
         found.boxed()
     };

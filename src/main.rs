@@ -10,6 +10,7 @@ mod doctor;
 mod eval;
 mod flags;
 mod front;
+mod memory;
 mod plan;
 mod policy;
 mod private;
@@ -51,6 +52,10 @@ async fn run(command: Command) -> Result<()> {
         Command::Compress(flags) => compress::run(flags).await,
         Command::Eval(flags) => eval::run(flags).await,
         Command::ReadAttachment => Ok(trackyard_media::serve_one()?),
+        Command::TryGrammar { private } => {
+            private.then(private::harden).transpose()?;
+            Ok(trackyard_grammar::serve_one()?)
+        }
         Command::Certs { dir } => {
             Credentials::generate()?.write(&dir)?;
             eprintln!("wrote ca.crt, tls.crt and tls.key to {}", dir.display());

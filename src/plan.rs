@@ -1,21 +1,29 @@
 //! `trackyard plan`
 
 use std::io::{Write, stdout};
-use std::num::NonZeroU8;
+use std::num::{NonZeroU8, NonZeroUsize};
+use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
+use serde::Serialize;
 use serde_json::json;
-use trackyard_model::Weights;
+use trackyard_expert_node::{Room, part_bytes};
+use trackyard_kernels::cpu::{Cpu, Isa};
+use trackyard_model::{ModelSpec, Weights};
 use trackyard_placement::{Hardware, Machine, Outline, Prediction, Workload, predict};
+use trackyard_track_node::{CacheSizes, GRAMMAR_BYTES};
 
-use crate::flags::positive_size;
+use crate::flags::{named, positive_size};
+use crate::memory::{AdapterSizes, ranks};
 use crate::table::table;
 
 /// The default of `--chunk-tokens`.
 const CHUNK_TOKENS: usize = 512;
+/// Leaves room in `--memory` for the two flags within it, which are rounded up to whole MiB.
+const ROUNDING_BYTES: u64 = 2 << 20;
 
 fn positive(text: &str) -> Result<f64, String> {
     let number = text.parse().ok().filter(|number| (1e-6..=1e12).contains(number));
@@ -36,9 +44,18 @@ pub struct Flags {
     /// Track nodes in a group
     #[arg(long, env = "TRACKYARD_TRACKS", default_value = "1")]
     tracks: NonZeroU8,
-    /// An expert node's memory for shards, such as 64GiB
+    /// An expert node's memory, such as 64GiB
     #[arg(long, env = "TRACKYARD_MEMORY", value_parser = positive_size)]
     memory: ByteSize,
+    /// A LoRA adapter that the cluster is to hold, in a folder or on the hub
+    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH", value_parser = named)]
+    adapter: Vec<(String, String)>,
+    /// The least that each node keeps for adapters
+    #[arg(long, env = "TRACKYARD_ADAPTER_MEMORY", default_value = "0")]
+    adapter_memory: ByteSize,
+    /// A track node's memory for grammars
+    #[arg(long, env = "TRACKYARD_GRAMMAR_MEMORY", default_value_t = ByteSize(GRAMMAR_BYTES))]
+    grammar_memory: ByteSize,
     /// Expert nodes [default: the fewest that hold the replicas]
     #[arg(long, env = "TRACKYARD_NODES", value_parser = value_parser!(u16).range(1..))]
     nodes: Option<u16>,
@@ -76,7 +93,65 @@ pub struct Flags {
 /// A workload's name, on the cluster and on one machine like a track node that holds everything.
 type Row = (String, Prediction, Prediction);
 
+/// The bytes that the largest node of a track group needs, for `--streams` of `--context` tokens.
+#[derive(Serialize)]
+struct TrackMemory {
+    weight_bytes: u64,
+    kv_bytes: u64,
+    state_bytes: u64,
+    /// The `--kv-cache` that holds both of those.
+    cache_bytes: u64,
+    adapter_bytes: u64,
+    grammar_bytes: u64,
+    total_bytes: u64,
+}
+
+/// The bytes of a full expert node.
+#[derive(Serialize)]
+struct ExpertMemory {
+    shard_bytes: u64,
+    adapter_bytes: u64,
+}
+
 impl Flags {
+    async fn adapters(&self, spec: &ModelSpec) -> Result<AdapterSizes> {
+        // A relative path can look like a hub id, which an adapter's base would be compared with.
+        let local = Path::new(&self.model).canonicalize().map(|path| path.display().to_string());
+        let model = local.as_ref().unwrap_or(&self.model);
+        AdapterSizes::read(&self.adapter, model, spec, self.tracks.get().into()).await
+    }
+
+    fn track_memory(&self, spec: &ModelSpec, adapters: &AdapterSizes) -> Result<TrackMemory> {
+        let device = Cpu::new(Isa::fastest(), NonZeroUsize::MIN)?;
+        let (streams, context) = (u64::from(self.streams), self.context.max(1) as usize);
+        let adapter_bytes = adapters.track_bytes.max(self.adapter_memory.0);
+        let nodes = ranks(spec, self.tracks.get().into()).map(|tracks| {
+            let sizes = CacheSizes::new(&device, spec, tracks.clone(), CHUNK_TOKENS)?;
+            let (weight_bytes, cache_bytes) =
+                (spec.track_bytes(tracks), sizes.cache_bytes(streams, context));
+            let parts = [weight_bytes, cache_bytes, adapter_bytes, self.grammar_memory.0];
+            Ok(TrackMemory {
+                weight_bytes,
+                kv_bytes: streams * sizes.kv_bytes(context),
+                state_bytes: streams * sizes.state_bytes,
+                cache_bytes,
+                adapter_bytes,
+                grammar_bytes: self.grammar_memory.0,
+                total_bytes: parts.into_iter().fold(0, u64::saturating_add),
+            })
+        });
+        let nodes = nodes.collect::<Result<Vec<_>>>()?;
+        nodes.into_iter().max_by_key(|node| node.total_bytes).context("the model has no track")
+    }
+
+    fn expert_memory(&self, adapters: &AdapterSizes) -> ExpertMemory {
+        let reserved_bytes = self.adapter_memory.0;
+        let room = Room { memory_bytes: self.memory.0, reserved_bytes };
+        let shard_bytes = room.shard_bytes(&adapters.parts);
+        let adapter_bytes = part_bytes(&adapters.parts, shard_bytes).max(reserved_bytes);
+        ExpertMemory { shard_bytes, adapter_bytes }
+    }
+
     fn rows(&self, outline: &Outline, expert_nodes: usize) -> [Row; 3] {
         let machine = |bandwidth: f64, gops: f64| Machine {
             bytes_per_second: 1e9 * bandwidth,
@@ -112,10 +187,16 @@ fn size(bytes: u64) -> String {
     ByteSize(bytes).display().si().to_string()
 }
 
+/// Writes a size that is at least `bytes`, as a flag takes it.
+fn flag_size(bytes: u64) -> String {
+    format!("{}MiB", bytes.div_ceil(1 << 20))
+}
+
 fn describe(
     outline: &Outline,
     flags: &Flags,
     [least, needed, nodes]: [usize; 3],
+    (track, expert): (&TrackMemory, &ExpertMemory),
     rows: &[Row],
 ) -> String {
     let shards: usize = outline.layers.iter().map(|layer| layer.experts).sum();
@@ -151,6 +232,27 @@ fn describe(
             size(flags.memory.0),
             flags.replicas
         ),
+        format!(
+            "a full expert node: {} of shards, {} for adapters",
+            size(expert.shard_bytes),
+            size(expert.adapter_bytes)
+        ),
+        format!(
+            "a track node for {} streams of {} tokens: --memory {} --kv-cache {} --grammar-memory {}",
+            flags.streams,
+            flags.context,
+            flag_size(track.total_bytes.saturating_add(ROUNDING_BYTES)),
+            flag_size(track.cache_bytes),
+            flag_size(track.grammar_bytes)
+        ),
+        format!(
+            "  weights {}, KV {}, recurrent state {}, adapters {}, grammars {}",
+            size(track.weight_bytes),
+            size(track.kv_bytes),
+            size(track.state_bytes),
+            size(track.adapter_bytes),
+            size(track.grammar_bytes)
+        ),
         format!("\nWith {nodes} expert nodes. Times are of one step.\n{}\n", table(header, cells)),
         format!("One machine is a track node with {} for all the weights.", size(whole)),
     ];
@@ -163,11 +265,13 @@ fn describe(
 }
 
 pub async fn run(mut flags: Flags) -> Result<()> {
-    let (outline, weights) =
+    let (outline, spec) =
         trackyard_model::outline(&flags.model, flags.weights, flags.tracks.get().into()).await?;
-    flags.weights = Some(weights);
+    flags.weights = Some(spec.weights);
+    let adapters = flags.adapters(&spec).await?;
+    let (track, expert) = (flags.track_memory(&spec, &adapters)?, flags.expert_memory(&adapters));
     let nodes_for = |replicas: usize| {
-        let needed = outline.nodes_needed(flags.memory.0, replicas);
+        let needed = outline.nodes_needed(expert.shard_bytes, replicas);
         needed.with_context(|| format!("--memory {} does not hold one shard", size(flags.memory.0)))
     };
     let (least, needed) = (nodes_for(1)?, nodes_for(flags.replicas.get().into())?);
@@ -183,7 +287,7 @@ pub async fn run(mut flags: Flags) -> Result<()> {
         return Ok(writeln!(
             stdout(),
             "{}",
-            describe(&outline, &flags, [least, needed, nodes], &rows)
+            describe(&outline, &flags, [least, needed, nodes], (&track, &expert), &rows)
         )?);
     }
     let predictions = rows.map(|(name, step, alone)| {
@@ -202,6 +306,8 @@ pub async fn run(mut flags: Flags) -> Result<()> {
         "track_bytes": outline.track_bytes,
         "kv_bytes_per_token": outline.kv_bytes_per_token,
         "weight_bytes_per_token": outline.bytes_per_token(),
+        "track_node": track,
+        "expert_node": expert,
         "nodes_for_one_copy": least,
         "nodes_needed": needed,
         "nodes": nodes,

@@ -23,6 +23,21 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>> {
 /// Not its path, at which another file may be by now.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
+/// Keeps this process's memory from debuggers and swap, and wipes what it frees.
+pub fn harden() -> Result<Swap> {
+    forbid_inspection().context("--private")?;
+    let swap = match lock_memory() {
+        Ok(()) => Swap::Locked,
+        Err(_) if !has_swap() => Swap::Absent,
+        Err(cause) => bail!(
+            "--private cannot keep memory out of swap ({cause}): turn swap off, or give the \
+                 node CAP_IPC_LOCK or `ulimit -l unlimited`"
+        ),
+    };
+    trackyard_kernels::start_wiping();
+    Ok(swap)
+}
+
 impl Privacy {
     fn path(&self) -> Result<Option<&Path>> {
         match (self.private, &self.policy) {
@@ -40,17 +55,7 @@ impl Privacy {
     /// Closes the process, before it has any secret. `None` without `--private`.
     pub fn enter(&self) -> Result<Option<(Policy, Swap)>> {
         let Some(policy) = self.path()?.map(Policy::read).transpose()? else { return Ok(None) };
-        forbid_inspection().context("--private")?;
-        let swap = match lock_memory() {
-            Ok(()) => Swap::Locked,
-            Err(_) if !has_swap() => Swap::Absent,
-            Err(cause) => bail!(
-                "--private cannot keep memory out of swap ({cause}): turn swap off, or give the \
-                 node CAP_IPC_LOCK or `ulimit -l unlimited`"
-            ),
-        };
-        trackyard_kernels::start_wiping();
-        Ok(Some((policy, swap)))
+        Ok(Some((policy, harden()?)))
     }
 }
 

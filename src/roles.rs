@@ -1,7 +1,6 @@
 //! Turns flags into running nodes.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::ops::Range;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
@@ -12,14 +11,15 @@ use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tokio_util::sync::CancellationToken;
 use trackyard_cluster::{Cluster, EtcdOptions, LEASE, Node, NodeOptions, Role, Site, View};
-use trackyard_model::{Fetch, dealt};
+use trackyard_model::Fetch;
 use trackyard_service::{Memory, host_name, shutdown_signal};
-use trackyard_track_node::{ExpertsAt, Private, Surplus};
+use trackyard_track_node::{ExpertsAt, Private, Shares, Surplus};
 use trackyard_wire::{Credentials, EndpointOptions};
 
 use crate::devices::{AnyDevice, on_device};
 use crate::flags::{self, Addresses, Compute, Membership, ReplicaChoice, Scheduling, SyncKind};
 use crate::front::{Front, bind_http};
+use crate::memory::{ADAPTER_PART, AdapterSizes};
 use crate::private::{Attested, attest};
 
 /// For requests to finish. An expert node has no such limit unless it is given one.
@@ -34,10 +34,15 @@ fn seconds(count: u16) -> Duration {
 }
 
 impl Scheduling {
-    pub fn options(&self, memory_bytes: u64) -> trackyard_track_node::Options {
+    pub fn options(&self, compute: &Compute, memory_bytes: u64) -> trackyard_track_node::Options {
         trackyard_track_node::Options {
             memory_bytes,
             kv_cache_bytes: self.kv_cache.map(|size| size.0),
+            shares: Shares {
+                adapter_bytes: compute.adapter_memory.map(|size| size.0),
+                grammar_bytes: self.grammar_memory.map(|size| size.0),
+                ..Shares::default()
+            },
             prefix_cache_bytes: self
                 .prefix_cache
                 .map_or_else(|| Memory::detect().available_bytes / 4, |size| size.0),
@@ -190,7 +195,10 @@ pub async fn track(flags: flags::Track) -> Result<()> {
     if nccl {
         device.check_collective()?;
     }
-    let options = trackyard_track_node::Options { nccl, ..flags.scheduling.options(memory_bytes) };
+    let options = trackyard_track_node::Options {
+        nccl,
+        ..flags.scheduling.options(&flags.compute, memory_bytes)
+    };
     let (node, private) = join_compute(
         Role::Track,
         flags.membership,
@@ -217,6 +225,11 @@ pub async fn expert(mut flags: flags::Expert) -> Result<()> {
     let cause = "nothing vouches for cached shards, so --private takes no --cache-dir";
     ensure!(is_cache_allowed || flags.cache_dir.is_none(), cause);
     let (device, memory_bytes) = flags.compute.open()?;
+    // An operator who gives --memory may have sized it to the shards, which must then still fit.
+    let default_bytes =
+        if flags.compute.memory.is_some() { 0 } else { memory_bytes / ADAPTER_PART };
+    let adapter_bytes = flags.compute.adapter_memory.map_or(default_bytes, |size| size.0);
+    ensure!(adapter_bytes <= memory_bytes, "too little memory: --adapter-memory is over --memory");
     let (node, _) = join_compute(
         Role::Expert,
         flags.membership,
@@ -227,6 +240,7 @@ pub async fn expert(mut flags: flags::Expert) -> Result<()> {
     .await?;
     let default_cache_dir = dirs::cache_dir().filter(|_| is_cache_allowed);
     let options = trackyard_expert_node::Options {
+        adapter_bytes,
         manifest: attested.map(|attested| attested.manifest),
         cache_dir: flags.cache_dir,
         default_cache_dir: default_cache_dir.map(|folder| folder.join("trackyard/shards")),
@@ -283,10 +297,15 @@ pub async fn serve_until(
     let attested = flags.attestation.enter(Some(&flags.scheduling), None)?;
     let machine = flags.compute.open_machine(flags.expert_device)?;
     let vllm_metrics = flags.api.vllm_metrics;
+    let adapters = flags.api.adapter.clone();
     let (front, checkpoint) = Front::new(flags.api, attested.as_ref().map(|it| &it.policy)).await?;
     let (compute, spec) = (flags.compute, &checkpoint.spec);
     machine.check_room(spec)?;
-    let (memory_bytes, apart) = (machine.memory_bytes, machine.experts.is_some());
+    let (track_nodes, expert_nodes) = (front.served.record.tracks, usize::from(flags.expert_nodes));
+    let adapters = AdapterSizes::read(&adapters, &checkpoint.source, spec, track_nodes).await?;
+    let mut options = flags.scheduling.options(&compute, machine.memory_bytes);
+    let expert_options =
+        machine.divide(spec, &adapters, [track_nodes, expert_nodes], &mut options)?;
     // Downloads once, and finds a damaged file before any node starts.
     checkpoint.weights(Fetch::WholeFiles).await?;
 
@@ -307,33 +326,23 @@ pub async fn serve_until(
         let private = attest(attested.as_ref().filter(|_| role != Role::Router), &mut options)?;
         anyhow::Ok((Node::new(cluster.clone(), options)?, private))
     };
-    let (all, expert_device) = (0..spec.tracks(), flags.expert_device.unwrap_or(compute.device));
+    let expert_device = flags.expert_device.unwrap_or(compute.device);
     // Nodes of one role work at the same time, and while those of the other wait.
     let open = |name, count: usize| {
         compute.open_named(name, compute.threads().div_ceil(count.try_into()?))
     };
-    let (mut experts, expert_nodes) = (Vec::new(), usize::from(flags.expert_nodes));
+    let (mut experts, mut tracks) = (Vec::new(), Vec::new());
     for _ in 0..expert_nodes {
         let ((node, _), device) = (node(Role::Expert, &rest)?, open(expert_device, expert_nodes)?);
         let options = trackyard_expert_node::Options {
             manifest: attested.as_ref().map(|attested| attested.manifest.clone()),
-            ..trackyard_expert_node::Options::uncached(spec.expert_bytes(all.clone()))
+            ..expert_options.clone()
         };
         experts.push(run_expert(node, device, options));
     }
-    // A track node learns its rank only later, so each gets room for the largest share.
-    let (mut tracks, track_nodes) = (Vec::new(), front.served.record.tracks);
-    let weights = |tracks: Range<usize>, experts: bool| {
-        spec.track_bytes(tracks.clone()) + if experts { spec.expert_bytes(tracks) } else { 0 }
-    };
-    let largest = weights(dealt(all.len(), track_nodes, 0), !apart && expert_nodes == 0);
-    let spare = (memory_bytes - weights(all.clone(), !apart)) / track_nodes as u64;
-    let mut options = flags.scheduling.options(largest + spare);
-    options.kv_cache_bytes.get_or_insert(spare);
-    options.prefix_cache_bytes /= track_nodes as u64;
     for _ in 0..track_nodes {
         let experts = match expert_nodes {
-            0 if apart => open(expert_device, track_nodes)?.into_experts(),
+            0 if machine.experts.is_some() => open(expert_device, track_nodes)?.into_experts(),
             0 => ExpertsAt::Track,
             _ => ExpertsAt::Nodes,
         };

@@ -59,3 +59,26 @@ def test_what_cannot_be_planned_is_named(tmp_path):
     assert "missing.json" in refusal("plan", "--model", "a/missing.json", "--memory=1GB")
     edit_config(model := copy_of_tiny(tmp_path), model_type="qwen3_moe", head_dim=0)
     assert "head_dim" in refusal("plan", "--model", model, "--memory=1GB")
+
+
+def test_adapters_take_expert_nodes():
+    exact = f"--memory={plan(TINY, '--memory=1GB')['expert_bytes']}"
+    assert plan(TINY, exact)["nodes_for_one_copy"] == 1
+    for flag in [f"--adapter=a={FIXTURES / 'adapters/granite'}", "--adapter-memory=20kB"]:
+        sizes = plan(TINY, exact, flag)
+        assert sizes["nodes_for_one_copy"] == 2 and sizes["track_node"]["adapter_bytes"] > 0
+        assert sum(sizes["expert_node"].values()) <= sizes["expert_bytes"]
+
+
+def test_a_track_with_the_planned_memory_holds_the_streams_and_their_states():
+    model = FIXTURES / "families/qwen3_next"
+    sizes = plan(model, "--memory=1GB", "--streams=5", "--context=48", "--grammar-memory=9MB")
+    node = sizes["track_node"]
+    assert node["state_bytes"] > 0 and node["grammar_bytes"] == 9e6
+    flags = [f"--kv-cache={node['cache_bytes']}", "--grammar-memory=9MB"]
+    memory = node["total_bytes"] + sizes["expert_bytes"]
+    with serve(model, *flags, f"--memory={memory}") as track:
+        assert track.ready().metric("kv_pages") * track.metric("kv_page_bytes") >= node["kv_bytes"]
+        assert track.metric("recurrent_states") >= 5
+    less = ("serve", "--model", model, "--port=0", *flags, f"--memory={memory - 1}")
+    assert "too little memory" in refusal(*less)

@@ -4,32 +4,60 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use bytesize::ByteSize;
+use prometheus::IntGauge;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
-use trackyard_cluster::{AdapterRecord, AdapterWatch, Member, View};
+use trackyard_cluster::{AdapterRecord, AdapterWatch, Member, Node, PartSizes, View};
 use trackyard_experts::Parts;
 use trackyard_kernels::Device;
 use trackyard_model::{Adapter, LayerId};
-use trackyard_placement::{ShardId, ShardSet};
+use trackyard_placement::{Assignment, ShardId, ShardSet};
 
+use crate::Options;
+use crate::room::{Room, part_bytes};
 use crate::supply::Supply;
 
 /// For one layer's parts. New shards wait for theirs before they are offered.
 const LAYER_LIMIT: Duration = Duration::from_secs(20);
 
+/// The shards that a node has, and those that it is to have.
+pub(crate) struct Stock<'a> {
+    pub offered: &'a ShardSet,
+    /// Also counts the shards that are loading or withdrawn.
+    pub used_bytes: u64,
+    pub assignment: Option<&'a Assignment>,
+}
+
 pub(crate) struct Adapters<'a, D: Device> {
     supply: &'a Supply<D>,
+    room: Room,
     watch: AdapterWatch,
     opened: BTreeMap<u32, Arc<Adapter>>,
+    /// Those for whose parts the shards leave room. No other is loaded.
+    admitted: BTreeMap<u32, PartSizes>,
     /// Those of which every offered shard has its part.
     whole: BTreeSet<u32>,
+    bytes_gauge: IntGauge,
 }
 
 impl<'a, D: Device> Adapters<'a, D> {
-    pub fn new(supply: &'a Supply<D>) -> Self {
-        let (watch, opened, whole) = Default::default();
-        Self { supply, watch, opened, whole }
+    pub fn new(node: &Node, supply: &'a Supply<D>, options: &Options) -> Result<Self> {
+        let room =
+            Room { memory_bytes: options.memory_bytes, reserved_bytes: options.adapter_bytes };
+        let bytes_gauge = node.metrics.gauge("adapter_bytes", "Memory that adapters take")?;
+        let (watch, opened, admitted, whole) = Default::default();
+        Ok(Self { supply, room, watch, opened, admitted, whole, bytes_gauge })
+    }
+
+    fn sizes(&self) -> Vec<PartSizes> {
+        self.admitted.values().copied().collect()
+    }
+
+    /// The memory that shards may take.
+    pub fn shard_room(&self) -> u64 {
+        self.room.shard_bytes(&self.sizes())
     }
 
     /// Those that were whole become so again. New ones load until `deadline`, so that they never
@@ -37,7 +65,7 @@ impl<'a, D: Device> Adapters<'a, D> {
     pub async fn catch_up(
         &mut self,
         (view, own): (&View, &Member),
-        offered: &ShardSet,
+        stock: Stock<'_>,
         deadline: Instant,
     ) -> Result<()> {
         let dropped = self.watch.follow(view, own, |_| false);
@@ -47,15 +75,85 @@ impl<'a, D: Device> Adapters<'a, D> {
             self.whole.remove(&id);
             let shards = self.supply.parcels.shards.clone();
             spawn_blocking(move || shards.drop_parts(id)).await?;
+            self.admitted.remove(&id);
         }
         let due = self.watch.wanted.iter().filter(|(_, wanted)| wanted.is_due());
         for (id, record) in due.map(|(&id, it)| (id, it.record.clone())).collect::<Vec<_>>() {
             let deadline = (!self.whole.remove(&id)).then_some(deadline);
-            let is_whole = self.load(&record, offered, deadline).await;
+            let is_whole = match self.admit(&record, view, &stock).await {
+                Ok(true) => self.load(&record, stock.offered, deadline).await,
+                not_admitted => not_admitted,
+            };
             self.watch.wanted.get_mut(&id).into_iter().for_each(|wanted| wanted.note(&is_whole));
             self.whole.extend(is_whole.unwrap_or(false).then_some(id));
         }
+        self.bytes_gauge.set(part_bytes(&self.sizes(), stock.used_bytes) as i64);
         Ok(())
+    }
+
+    /// Makes room for an adapter if that costs no shard. `Ok(false)` while it is too early to say.
+    async fn admit(
+        &mut self,
+        record: &AdapterRecord,
+        view: &View,
+        stock: &Stock<'_>,
+    ) -> Result<bool> {
+        let id = record.id();
+        if self.admitted.contains_key(&id) {
+            return Ok(true);
+        }
+        // A node that joins a cluster which serves the adapter takes fewer shards for its sake.
+        let serves = |member: &Member| !member.shards.is_empty() && member.adapters.contains(&id);
+        let shard_bytes = match stock.assignment {
+            _ if stock.used_bytes == 0 && view.members.iter().any(serves) => 0,
+            Some(Assignment { planned, .. }) => {
+                let planned = planned.iter().map(|&shard| self.supply.parcels.shard_bytes(shard));
+                stock.used_bytes.max(planned.sum())
+            }
+            None => return Ok(false),
+        };
+        let own = self.sizes_of(record).await?;
+        let fits =
+            |sizes: &[PartSizes]| self.room.shard_bytes(&[sizes, &[own]].concat()) >= shard_bytes;
+        if fits(&self.sizes()) {
+            self.admitted.insert(id, own);
+            return Ok(true);
+        }
+        // A removed adapter's memory comes free when its last stream has ended.
+        let is_listed = |id| self.watch.wanted.get(id).is_some_and(|wanted| wanted.is_listed);
+        let staying = self.admitted.iter().filter(|(id, _)| is_listed(id));
+        ensure!(
+            fits(&staying.map(|(_, sizes)| *sizes).collect::<Vec<_>>()),
+            "too little memory: it needs {}, but shards take {} and other adapters {} of --memory {}; \
+             add expert nodes, or keep room with --adapter-memory",
+            ByteSize(part_bytes(&[own], shard_bytes)),
+            ByteSize(shard_bytes),
+            ByteSize(part_bytes(&self.sizes(), shard_bytes)),
+            ByteSize(self.room.memory_bytes)
+        );
+        Ok(false)
+    }
+
+    /// Asks the source only where the record does not say.
+    async fn sizes_of(&mut self, record: &AdapterRecord) -> Result<PartSizes> {
+        if let Some(sizes) = record.parts {
+            return Ok(sizes);
+        }
+        let spec = self.supply.parcels.spec.clone();
+        let opening = timeout(LAYER_LIMIT, self.open(record)).await;
+        let adapter = opening.with_context(|| format!("{} has stalled", record.source))??;
+        let (total_bytes, bytes_per_mib) =
+            spawn_blocking(move || adapter.part_sizes(&spec)).await?;
+        Ok(PartSizes { total_bytes, bytes_per_mib })
+    }
+
+    /// The caller puts it back into `opened` once it has read from it without an error.
+    async fn open(&mut self, record: &AdapterRecord) -> Result<Arc<Adapter>> {
+        if let Some(adapter) = self.opened.remove(&record.id()) {
+            return Ok(adapter);
+        }
+        let (manifest, spec) = (self.supply.manifest.as_deref(), self.supply.parcels.spec.clone());
+        Ok(Adapter::pinned((&record.source, &record.pin), manifest, spec).await?.into())
     }
 
     async fn load(
@@ -90,15 +188,7 @@ impl<'a, D: Device> Adapters<'a, D> {
         if rest.is_empty() {
             return Ok(());
         }
-        let adapter = match self.opened.remove(&id) {
-            Some(adapter) => adapter,
-            None => {
-                let manifest = self.supply.manifest.as_deref();
-                Adapter::pinned((&record.source, &record.pin), manifest, parcels.spec.clone())
-                    .await?
-                    .into()
-            }
-        };
+        let adapter = self.open(record).await?;
         let read = move || {
             let read = parcels.shards.read_parts((id, &adapter), &parcels.spec, (layer, &rest));
             read.map(|()| adapter)
@@ -118,5 +208,6 @@ impl<'a, D: Device> Adapters<'a, D> {
 
     pub fn describe(&self, member: &mut Member) {
         self.watch.describe(self.whole.clone(), member);
+        member.memory_bytes = self.shard_room();
     }
 }

@@ -16,9 +16,9 @@ use trackyard_kernels::Device;
 use trackyard_model::weights_progress;
 use trackyard_placement::{Assignment, ShardId, ShardSet};
 
-use crate::adapters::Adapters;
-use crate::place_of;
+use crate::adapters::{Adapters, Stock};
 use crate::supply::{OutOfReach, RETRY_PAUSE, Supply};
+use crate::{Options, place_of};
 
 /// A withdrawn shard is dropped once no track has used it for this long.
 const QUIET: Duration = Duration::from_millis(500);
@@ -47,14 +47,14 @@ pub(crate) struct Holdings<'a, D: Device> {
 }
 
 impl<'a, D: Device> Holdings<'a, D> {
-    pub fn new(node: &'a Node, supply: &'a Supply<D>) -> Result<Self> {
+    pub fn new(node: &'a Node, supply: &'a Supply<D>, options: &Options) -> Result<Self> {
         let held_gauge = node.metrics.gauge("shards_held", "Shards that this node offers")?;
         let bytes_gauge = node.metrics.gauge("shard_bytes", "Memory that loaded shards take")?;
         let (assignment, held, withdrawn, loading, used_bytes, failed) = Default::default();
         Ok(Self {
             node,
             supply,
-            adapters: Adapters::new(supply),
+            adapters: Adapters::new(node, supply, options)?,
             assignment,
             held,
             withdrawn,
@@ -90,7 +90,9 @@ impl<'a, D: Device> Holdings<'a, D> {
             let (own, round_end) = (self.node.member.borrow().clone(), Instant::now() + ROUND);
             let mut arrived = Vec::new();
             {
-                let parts = self.adapters.catch_up((&view, &own), &self.held, round_end);
+                let (used_bytes, assignment) = (self.used_bytes, self.assignment.as_ref());
+                let stock = Stock { offered: &self.held, used_bytes, assignment };
+                let parts = self.adapters.catch_up((&view, &own), stock, round_end);
                 let mut parts = std::pin::pin!(parts);
                 // A shard on its way may have the link to a peer that the parts wait for.
                 loop {
@@ -210,7 +212,7 @@ impl<'a, D: Device> Holdings<'a, D> {
 
     /// The next shard that there is room for.
     fn reserve(&mut self, queue: &mut Vec<ShardId>) -> Option<ShardId> {
-        let room = self.node.member.borrow().memory_bytes.saturating_sub(self.used_bytes);
+        let room = self.adapters.shard_room().saturating_sub(self.used_bytes);
         let bytes = |id| self.supply.parcels.shard_bytes(id);
         let id = std::iter::from_fn(|| queue.pop()).find(|&id| bytes(id) <= room)?;
         self.used_bytes += bytes(id);

@@ -7,6 +7,7 @@ mod cache;
 mod drain;
 mod holdings;
 mod parcel;
+mod room;
 mod supply;
 mod transfer;
 mod worker;
@@ -24,12 +25,15 @@ use trackyard_placement::ShardId;
 use trackyard_wire::Stream;
 
 use self::parcel::Parcels;
+pub use self::room::{Room, part_bytes};
 use self::{holdings::Holdings, supply::Supply, transfer::Sender, worker::Worker};
 
 #[derive(Clone)]
 pub struct Options {
-    /// For shards.
+    /// For shards, and adapters' parts of them.
     pub memory_bytes: u64,
+    /// What shards always leave of that.
+    pub adapter_bytes: u64,
     /// Where packed shards are kept for the next start.
     pub cache_dir: Option<PathBuf>,
     /// Stands in for that on a machine that does not have the model's files.
@@ -47,6 +51,7 @@ impl Options {
     pub fn uncached(memory_bytes: u64) -> Self {
         Self {
             memory_bytes,
+            adapter_bytes: 0,
             cache_dir: None,
             default_cache_dir: None,
             cache_bytes: None,
@@ -64,9 +69,10 @@ fn place_of(id: ShardId) -> (LayerId, usize) {
 pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<()> {
     node.member.send_modify(|member| {
         (member.device, member.numerics) = (device.describe(), device.numerics());
-        member.memory_bytes = options.memory_bytes;
+        member.memory_bytes = options.memory_bytes.saturating_sub(options.adapter_bytes);
     });
-    let room = node.metrics.gauge("expert_memory_bytes", "Memory that shards may take")?;
+    let room =
+        node.metrics.gauge("expert_memory_bytes", "Memory that shards and adapters may take")?;
     room.set(options.memory_bytes as i64);
     node.run(async {
         let Some(supply) = node.start(prepare(&node, device, &options)).await? else {
@@ -91,7 +97,7 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
         };
         let counted = activity.clone();
         tokio::select! {
-            result = Holdings::new(&node, &supply)?.follow_placement() => result,
+            result = Holdings::new(&node, &supply, &options)?.follow_placement() => result,
             result = trackyard_service::spawn_thread("experts", || worker.run()) => result?,
             result = activity.until_wedged() => result,
             () = node.serve(move || counted.load(counts()), serve) => Ok(()),

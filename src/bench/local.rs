@@ -37,7 +37,7 @@ fn measure<D: Device>(
     let options = Options {
         draft_tokens: 0,
         prefix_cache_bytes: 0,
-        ..flags.scheduling.options(memory_bytes)
+        ..flags.scheduling.options(&flags.compute, memory_bytes)
     };
     let description = experts.identity(&device).0;
     let model = Arc::new(Model::random(spec));

@@ -174,9 +174,14 @@ pub struct Compute {
     /// avx512, avx2, neon or scalar; all give the same bits [default: the fastest present]
     #[arg(long, env = "TRACKYARD_ISA")]
     pub isa: Option<Isa>,
-    /// For weights and the KV cache on --device, such as 8GiB [default: 80% of what is available]
+    /// For weights, caches, adapters and grammars on --device, such as 8GiB [default: 80% of what
+    /// is available]
     #[arg(long, env = "TRACKYARD_MEMORY")]
     pub memory: Option<ByteSize>,
+    /// The part of --memory that is kept for adapters [default: an eighth of what a track's weights
+    /// leave; on an expert node a sixteenth, or none if --memory is given]
+    #[arg(long, env = "TRACKYARD_ADAPTER_MEMORY")]
+    pub adapter_memory: Option<ByteSize>,
     /// The most shards that a model may have for each to get a series in /metrics
     #[arg(long, env = "TRACKYARD_SHARD_SERIES", default_value_t = Metrics::SHARD_SERIES)]
     pub shard_series: usize,
@@ -196,9 +201,13 @@ pub enum ReplicaChoice {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Scheduling")]
 pub struct Scheduling {
-    /// The KV cache's part of --memory [default: all that the weights leave]
+    /// The KV cache's part of --memory [default: all that weights, adapters and grammars leave]
     #[arg(long, env = "TRACKYARD_KV_CACHE")]
     pub kv_cache: Option<ByteSize>,
+    /// For compiled schemas, regexes and tools; on a CPU, part of --memory [default: 1GiB, or an
+    /// eighth of what the weights leave if that is less]
+    #[arg(long, env = "TRACKYARD_GRAMMAR_MEMORY")]
+    pub grammar_memory: Option<ByteSize>,
     /// Host memory for prefixes that later requests may reuse; 0 keeps none [default: a quarter of
     /// what is available]
     #[arg(long, env = "TRACKYARD_PREFIX_CACHE")]

@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::{Parser, Subcommand, ValueEnum};
 
-pub use self::named::split_pairs;
+pub use self::named::{named, split_pairs};
 pub use self::{eval::*, groups::*, private::*, roles::*, tools::*};
 
 pub fn positive_size(text: &str) -> Result<ByteSize, String> {
@@ -51,6 +51,12 @@ pub enum Command {
     /// The router runs this for each image or PDF
     #[command(name = trackyard_media::READER_COMMAND, hide = true)]
     ReadAttachment,
+    /// Routers, proxies and tracks run this for each grammar
+    #[command(name = trackyard_grammar::TRIAL_COMMAND, hide = true)]
+    TryGrammar {
+        #[arg(long)]
+        private: bool,
+    },
     /// Run the API and the placement controller
     Router(Router),
     /// Run a track node: attention, the KV cache and sampling

@@ -1,7 +1,7 @@
 //! Flags of the form `NAME=VALUE`, of which one argument or variable may hold several.
 
 /// Splits at the first `=`. The value may hold more pairs, which [`split_pairs`] finds.
-pub(super) fn named(text: &str) -> Result<(String, String), String> {
+pub fn named(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into()));
     pair.ok_or("it must be a name, = and a value".into())
 }

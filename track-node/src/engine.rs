@@ -14,6 +14,7 @@ use trackyard_wire::group::{Capacity, Step, Stretch, Wipe};
 use crate::Options;
 use crate::encoder::{Encoder, Progress};
 use crate::forward::Forward;
+use crate::grammars::{MASK_TIME, prepare_in_turn};
 use crate::group::{Current, Order, Session};
 use crate::intake::Arrival;
 use crate::metrics::TrackMetrics;
@@ -227,8 +228,10 @@ impl<D: Device> Engine<D> {
             let cause = "the sequence has outgrown the KV cache of its track group";
             request.end(Event::Failed(Failure::Interrupted(cause.into())));
         }
+        let unmasked = self.scheduler.requests().filter_map(|it| Some((it.mask_due()?, it)));
+        prepare_in_turn(unmasked, Request::prepare_mask);
         self.scheduler.remove(Request::is_over);
-        let step = self.scheduler.plan();
+        let step = self.scheduler.plan(|request| request.mask_due().is_none());
         self.wipe(Some(session))?;
         self.metrics.preemptions.inc_by(step.preempted as u64);
         self.report();
@@ -262,6 +265,7 @@ impl<D: Device> Engine<D> {
         let (moves, state_moves) = self.scheduler.take_moves();
         let mut step = Step { moves, state_moves, ..Step::default() };
         let (mut draws, mut usable) = (Vec::new(), Vec::new());
+        let mask_deadline = Instant::now() + MASK_TIME;
         for Chunk { sequence, positions, draft, state } in chunks {
             let Sequence { tokens, tables, request, .. } = &mut self.scheduler.running[*sequence];
             if let Some((asked, cached)) = request.note_scheduled(positions.start) {
@@ -269,7 +273,7 @@ impl<D: Device> Engine<D> {
                 self.metrics.prefix_hits.inc_by(cached as u64);
             }
             let scored = positions.start.max(request.next_scored)..positions.end;
-            let (own, guesses) = request.draws(tokens, draft, scored.clone());
+            let (own, guesses) = request.draws(tokens, draft, scored.clone(), mask_deadline);
             draws.extend(own);
             usable.push(guesses);
             step.stretches.push(Stretch {

@@ -96,12 +96,12 @@ impl Intake {
         limits: Limits,
         capacity: usize,
         adapters: HoldAdapter,
+        grammars: Grammars,
         mailbox: Option<Arc<Mailbox>>,
     ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
         let [places, spare_places] = [(); 2].map(|()| Arc::new(Semaphore::new(capacity)));
-        let (grammars, (tiles, draining)) =
-            (Grammars::new(limits.vocab_size, mailbox.is_none()).into(), Default::default());
+        let (grammars, (tiles, draining)) = (Arc::new(grammars), Default::default());
         (
             Self {
                 limits,
@@ -197,15 +197,11 @@ impl Intake {
         let hold = generation.adapter.map(&*self.adapters).transpose()?;
         let tiles = std::mem::take(&mut generation.tiles);
         let tiles = self.tiles.hold(generation.cache_scope, tiles, self.limits.tile)?;
-        let guide = match generation.grammar.take() {
-            Some(grammar) => Some(
-                self.grammars
-                    .guide(grammar, generation.cache_scope, generation.generated.clone())
-                    .await?,
-            ),
+        let masks = match generation.grammar.take() {
+            Some(grammar) => Some(self.grammars.masks(grammar, &generation).await?),
             None => None,
         };
-        Ok((Request::new(generation, (guide, hold, tiles), events), place))
+        Ok((Request::new(generation, (masks, hold, tiles), events), place))
     }
 
     /// Returning drops the request's receiver, which is how the engine learns to cancel it.
@@ -224,7 +220,13 @@ impl Intake {
             chunk.map(|chunk| Report::Sealed(chunk.into()))
         };
         let (sender, mut events) = mpsc::unbounded_channel();
-        let _place = match self.admit(generation, sender).await {
+        // Compiling a grammar takes a while, and ends here if its client leaves.
+        let admitted = tokio::select! {
+            biased;
+            admitted = self.admit(generation, sender) => admitted,
+            () = channel.abandoned() => return Ok(()),
+        };
+        let _place = match admitted {
             Ok(((prompt, mut request), place)) => {
                 request.in_engine = Some(Arc::clone(&*self.in_engine));
                 self.engine.send((prompt, request)).ok().map(|()| place)

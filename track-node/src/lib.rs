@@ -11,6 +11,7 @@ mod forward;
 mod grammars;
 mod group;
 mod intake;
+mod memory;
 mod metrics;
 mod paging;
 mod request;
@@ -34,6 +35,8 @@ use trackyard_model::Manifest;
 use trackyard_seal::Mailbox;
 
 pub use self::forward::{FeedForward, Layerwise, Watcher};
+pub use self::memory::{GRAMMAR_BYTES, Shares};
+pub use self::room::CacheSizes;
 pub use self::solo::Solo;
 
 /// Ends a node that should start again, to load the tracks of another rank.
@@ -66,10 +69,11 @@ impl ExpertsAt {
 
 #[derive(Clone)]
 pub struct Options {
-    /// For the weights and the KV cache together.
+    /// For the weights, the caches, adapters and grammars together.
     pub memory_bytes: u64,
-    /// For the KV cache, instead of all that the weights leave.
+    /// For the KV cache, instead of all that the rest leaves.
     pub kv_cache_bytes: Option<u64>,
+    pub shares: Shares,
     /// The host's memory for prefixes that no sequence uses.
     pub prefix_cache_bytes: u64,
     /// Prompt tokens in one step.
@@ -108,6 +112,7 @@ impl Options {
         Self {
             memory_bytes,
             kv_cache_bytes: None,
+            shares: Shares::default(),
             prefix_cache_bytes: 0,
             chunk_tokens: 64,
             pause_limit: Duration::MAX,
@@ -141,7 +146,7 @@ pub async fn run<D: Device>(
         forward.heartbeat = node.heartbeat.clone();
         node.readiness.set_started(true);
         let (seat, peers) = (room.seat, group::track_peers(&node, room.seat.nodes));
-        let keeper = adapters::Keeper::new(&node, &forward, options.manifest());
+        let keeper = adapters::Keeper::new(&node, &forward, &room, options.manifest())?;
         let work = async {
             match seat.leads() {
                 true => roles::lead(&node, peers.clone(), room, forward, metrics, &options).await,

@@ -4,16 +4,16 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Instant;
 
 use tokio::sync::mpsc;
-use trackyard_grammar::Guide;
 use trackyard_kernels::{Adjustment, Draw, Pick, Sampler, Scored};
 use trackyard_wire::generation::{
     Event, Failure, FinishReason, Generation, MAX_TOP_LOGPROBS, Sampling, ScoredToken,
 };
 
 use crate::adapters::Hold;
-use crate::grammars::unfollowable;
+use crate::grammars::Masks;
 use crate::scheduler::Prompt;
 use crate::tiles::{TileShape, Tiles};
 
@@ -103,7 +103,7 @@ pub(crate) struct Request {
     /// Lets the watchdog count the requests that the engine has yet to drop.
     pub in_engine: Option<Arc<()>>,
     /// After the tokens so far.
-    guide: Option<Guide>,
+    masks: Option<Masks>,
     history: BTreeMap<u32, History>,
     /// The first position whose logits are still needed.
     pub next_scored: usize,
@@ -116,7 +116,7 @@ impl Request {
     /// Of a generation that is within the limits. Also returns the tokens so far.
     pub fn new(
         generation: Generation,
-        (guide, hold, tiles): (Option<Guide>, Option<Hold>, Tiles),
+        (masks, hold, tiles): (Option<Masks>, Option<Hold>, Tiles),
         events: mpsc::UnboundedSender<Event>,
     ) -> (Prompt, Self) {
         let Generation { prompt, generated, sampling, .. } = generation;
@@ -140,7 +140,7 @@ impl Request {
             adapter: generation.adapter,
             _hold: hold,
             in_engine: None,
-            guide,
+            masks,
             history,
             next_scored: if scores_prompt { 0 } else { tokens.len() - 1 },
             was_scheduled: false,
@@ -165,22 +165,24 @@ impl Request {
         })
     }
 
-    /// For the next token, and after each guess of `draft` for as long as the grammar allows them.
-    fn masks(&mut self, draft: &[u32]) -> Vec<Vec<u32>> {
-        let Some(guide) = &mut self.guide else { return Vec::new() };
-        let mut masks = match guide.allowed(&self.end_tokens) {
-            Ok(first) => vec![first],
-            Err(cause) => {
-                self.end(Event::Failed(unfollowable(cause)));
-                return Vec::new();
-            }
-        };
-        let mut ahead = Cow::Borrowed(&*guide);
-        masks.extend(draft.iter().map_while(|&guess| {
-            let ahead = ahead.to_mut();
-            ahead.advance(&[guess]).and_then(|()| ahead.allowed(&self.end_tokens)).ok()
-        }));
-        masks
+    /// When the mask that the next token waits for is due. `None` if it waits for none.
+    pub fn mask_due(&self) -> Option<Instant> {
+        self.masks.as_ref()?.due()
+    }
+
+    pub fn prepare_mask(&mut self) {
+        if let Some(Err(failure)) = self.masks.as_mut().map(Masks::prepare) {
+            self.end(Event::Failed(failure));
+        }
+    }
+
+    /// See [`Masks::through`]. There are none without a grammar.
+    fn masks(&mut self, draft: &[u32], deadline: Instant) -> Vec<Vec<u32>> {
+        let Some(masks) = &mut self.masks else { return Vec::new() };
+        masks.through(draft, deadline).unwrap_or_else(|failure| {
+            self.end(Event::Failed(failure));
+            Vec::new()
+        })
     }
 
     /// What to do with the logits at `positions`, each of which predicts the token after it. Within
@@ -191,10 +193,12 @@ impl Request {
         tokens: &[u32],
         draft: &[u32],
         positions: Range<usize>,
+        mask_deadline: Instant,
     ) -> (Vec<Draw>, usize) {
         let samples = !positions.is_empty() && positions.end >= tokens.len();
-        let mut masks = if samples { self.masks(draft) } else { Vec::new() }.into_iter();
-        let usable = if self.guide.is_some() { masks.len().saturating_sub(1) } else { draft.len() };
+        let mut masks =
+            if samples { self.masks(draft, mask_deadline) } else { Vec::new() }.into_iter();
+        let usable = if self.masks.is_some() { masks.len().saturating_sub(1) } else { draft.len() };
         let pick = |position: usize| match tokens.get(position + 1) {
             Some(&next) => Pick::Given(next),
             None => Pick::Sampled(Sampler {
@@ -240,8 +244,9 @@ impl Request {
             self.send(Event::Token(ScoredToken { id, logprob, top }));
             if self.end_tokens.contains(&id) {
                 self.end(Event::Finished(FinishReason::EndToken));
-            } else if let Some(Err(cause)) = self.guide.as_mut().map(|guide| guide.advance(&[id])) {
-                self.end(Event::Failed(unfollowable(cause)));
+            } else if let Some(Err(failure)) = self.masks.as_mut().map(|masks| masks.advance(&[id]))
+            {
+                self.end(Event::Failed(failure));
             }
         }
         self.finish_if_complete();
@@ -249,7 +254,7 @@ impl Request {
 
     fn finish_if_complete(&mut self) {
         let is_past_prompt = self.next_scored + 1 >= self.prompt_tokens;
-        if is_past_prompt && self.guide.as_ref().is_some_and(Guide::is_complete) {
+        if is_past_prompt && self.masks.as_ref().is_some_and(Masks::is_complete) {
             self.end(Event::Finished(FinishReason::EndToken));
         } else if self.next_scored + 1 >= self.final_length {
             self.end(Event::Finished(FinishReason::Length));

@@ -15,6 +15,7 @@ use crate::Options;
 use crate::adapters::Hold;
 use crate::engine::{self, Engine};
 use crate::forward::Forward;
+use crate::grammars::Grammars;
 use crate::group::{Current, Follower, keep_group};
 use crate::intake::{Intake, look_up};
 use crate::metrics::TrackMetrics;
@@ -38,7 +39,9 @@ pub(crate) async fn lead<D: Device>(
     let mailbox = options.private.as_ref().map(|private| private.mailbox.clone());
     // A sequence may ask for more than this cache holds, since it can go on elsewhere.
     let limits = Limits { context_tokens: forward.spec().context_tokens, ..room.limits };
-    let (intake, arrivals) = Intake::new(limits, places, hold, mailbox);
+    let grammars =
+        Grammars::new(limits.vocab_size, room.grammar_bytes, mailbox.is_some(), &node.metrics)?;
+    let (intake, arrivals) = Intake::new(limits, places, hold, grammars, mailbox);
     let current = Arc::new(Current::default());
     let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());
     let (serving, index) = (intake.clone(), engine.index());

@@ -1,5 +1,6 @@
 //! How a track node divides its memory, and the forward pass that fits it.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
@@ -15,6 +16,7 @@ use crate::encoder::Encoder;
 use crate::experts::Experts;
 use crate::forward::Forward;
 use crate::group::Seat;
+use crate::memory::Division;
 use crate::metrics::TrackMetrics;
 use crate::paging::{Demand, Paging, page_layout, state_layouts};
 use crate::request::Limits;
@@ -32,6 +34,57 @@ pub(crate) struct Room {
     nccl: bool,
     pub demand: Demand,
     pub limits: Limits,
+    pub adapters: AdapterRoom,
+    pub grammar_bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct AdapterRoom {
+    pub bytes: u64,
+    /// For the parts of experts that are on another device of this process.
+    pub expert_device_bytes: Option<u64>,
+}
+
+/// The sizes of what a track node caches for its sequences.
+pub struct CacheSizes {
+    demand: Demand,
+    page_bytes: u64,
+    /// One sequence's state, over all recurrent layers.
+    pub state_bytes: u64,
+}
+
+impl CacheSizes {
+    pub fn new(
+        device: &impl Device,
+        spec: &ModelSpec,
+        tracks: Range<usize>,
+        chunk_tokens: usize,
+    ) -> Result<Self> {
+        let (paging, mut page_bytes) = (Paging::of(spec)?, 0);
+        for track in tracks.clone() {
+            page_bytes +=
+                (paging.caches * device.cache_page_bytes(page_layout(spec, track)?)) as u64;
+        }
+        let layouts = state_layouts(spec, tracks).into_iter();
+        let state_bytes = layouts.map(|layout| device.cache_page_bytes(layout) as u64).sum();
+        Ok(Self {
+            demand: Demand { windows: paging.windows, chunk_tokens },
+            page_bytes,
+            state_bytes,
+        })
+    }
+
+    /// The keys and values of one sequence of this length.
+    pub fn kv_bytes(&self, tokens: usize) -> u64 {
+        self.page_bytes * self.demand.pages(tokens) as u64
+    }
+
+    /// The smallest `--kv-cache` with which so many sequences of this length are sure to run together.
+    pub fn cache_bytes(&self, sequences: u64, tokens: usize) -> u64 {
+        let (kv, states) = (sequences * self.kv_bytes(tokens), sequences * self.state_bytes);
+        // States get half of the cache if they can use it, and never more.
+        if states == 0 { kv } else { 2 * kv.max(states) + self.kv_bytes(1) + self.state_bytes }
+    }
 }
 
 /// `kept` pages may hold prefixes in the host's memory.
@@ -44,7 +97,7 @@ fn capacity(device: &impl Device, pages: u64, kept: u64) -> Capacity {
 }
 
 impl Room {
-    /// The KV cache gets what memory allows, and no more than can ever be used.
+    /// The KV cache gets its share of the memory, and no more than can ever be used.
     pub fn new(
         device: &impl Device,
         spec: &ModelSpec,
@@ -57,16 +110,11 @@ impl Room {
             rows <= MAX_ROWS,
             "--chunk-tokens and --max-running add up to {rows}, over {MAX_ROWS}"
         );
-        let (paging, tracks, mut page_bytes) = (Paging::of(spec)?, seat.tracks(spec.tracks()), 0);
-        for track in tracks.clone() {
-            page_bytes +=
-                (paging.caches * device.cache_page_bytes(page_layout(spec, track)?)) as u64;
-        }
-        let demand = Demand { windows: paging.windows, chunk_tokens: options.chunk_tokens };
+        let tracks = seat.tracks(spec.tracks());
+        let CacheSizes { demand, page_bytes, state_bytes } =
+            CacheSizes::new(device, spec, tracks.clone(), options.chunk_tokens)?;
         let own_experts =
             if matches!(experts, ExpertsAt::Track) { spec.expert_bytes(tracks.clone()) } else { 0 };
-        let layouts = state_layouts(spec, tracks.clone()).into_iter();
-        let state_bytes: u64 = layouts.map(|layout| device.cache_page_bytes(layout) as u64).sum();
         let one_page = page_bytes * demand.pages(1) as u64 + state_bytes;
         let weights = spec.track_bytes(tracks) + own_experts;
         let least_cache = options.kv_cache_bytes.unwrap_or(one_page);
@@ -83,7 +131,10 @@ impl Room {
             "too little memory: one page of the KV cache takes {}",
             ByteSize(one_page)
         );
-        let mut cache_bytes = options.kv_cache_bytes.unwrap_or(options.memory_bytes - weights);
+        let (shares, is_cache_fixed) = (options.shares, options.kv_cache_bytes.is_some());
+        let spare = (options.memory_bytes - weights).min(shares.spare_bytes.unwrap_or(u64::MAX));
+        let Division { mut cache_bytes, adapter_bytes, grammar_bytes } =
+            shares.divide(spare, least_cache, is_cache_fixed, device.caches_on_host())?;
         // States get at most half of either, but for the one that a sequence needs.
         let kept_bytes = options.prefix_cache_bytes / if state_bytes > 0 { 2 } else { 1 };
         let states = kept_bytes.checked_div(state_bytes).map(|kept| {
@@ -104,7 +155,23 @@ impl Room {
             }),
         };
         let capacity = capacity(device, kv_pages as u64, kept_bytes / page_bytes);
-        Ok(Self { seat, capacity, states, page_bytes, nccl: options.nccl, demand, limits })
+        let is_apart = matches!(experts, ExpertsAt::Device(_));
+        let adapters = AdapterRoom {
+            bytes: adapter_bytes + cache_bytes - kv_pages as u64 * page_bytes,
+            expert_device_bytes: is_apart.then_some(shares.expert_device_bytes),
+        };
+        let nccl = options.nccl;
+        Ok(Self {
+            seat,
+            capacity,
+            states,
+            page_bytes,
+            nccl,
+            demand,
+            limits,
+            adapters,
+            grammar_bytes,
+        })
     }
 
     pub fn load<D: Device>(

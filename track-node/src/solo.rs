@@ -15,7 +15,7 @@ use crate::intake::Arrival;
 use crate::request::{Limits, Request};
 use crate::room::Room;
 use crate::tiles::TileStore;
-use crate::{ExpertsAt, Options};
+use crate::{ExpertsAt, Options, Shares};
 
 pub struct Solo<D: Device> {
     engine: Engine<D>,
@@ -30,6 +30,9 @@ impl<D: Device> Solo<D> {
         experts: ExpertsAt,
         options: &Options,
     ) -> Result<Self> {
+        // Nothing here takes an adapter or a grammar, so the cache gets their memory.
+        let shares = Shares { adapter_bytes: Some(0), grammar_bytes: Some(0), ..options.shares };
+        let options = &Options { shares, ..options.clone() };
         let room = Room::new(&*device, &model.spec, Seat::ALONE, &experts, options)?;
         let (forward, metrics) =
             room.load((device, model), (experts, None), &Metrics::new(&Default::default(), ""))?;

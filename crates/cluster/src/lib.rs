@@ -23,7 +23,7 @@ pub use cluster::{Cluster, Leadership};
 pub use digests::{Differs, WeightsCheck};
 pub use node::{Node, NodeOptions, Site};
 pub use peers::{Peer, PeerTable, Peers};
-pub use records::{AdapterRecord, Adapters, Member, ModelRecord, Role, State};
+pub use records::{AdapterRecord, Adapters, Member, ModelRecord, PartSizes, Role, State};
 pub use store::{EtcdOptions, EtcdSpace};
 pub use view::View;
 pub use vitals::SURVEY_LIMIT;

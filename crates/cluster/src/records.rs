@@ -88,6 +88,17 @@ pub struct AdapterRecord {
     pub pin: String,
     /// Whether expert nodes hold parts of it.
     pub has_experts: bool,
+    /// Lets an expert node that cannot reach the source make room for those parts.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parts: Option<PartSizes>,
+}
+
+/// The memory that an adapter's parts of the routed experts take.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PartSizes {
+    pub total_bytes: u64,
+    /// The most that any shard's part takes, for each MiB of that shard.
+    pub bytes_per_mib: u64,
 }
 
 impl AdapterRecord {

@@ -64,12 +64,12 @@ pub async fn outline(
     model: &str,
     weights: Option<Weights>,
     tracks: usize,
-) -> Result<(Outline, Weights)> {
+) -> Result<(Outline, ModelSpec)> {
     let path = match Path::new(model) {
         path if path.is_dir() => path.join("config.json"),
         path if path.exists() || !is_hub_id(model) || model.ends_with(".json") => path.into(),
         _ => Snapshot::open(model, "main", "config.json").await?.folder.join("config.json"),
     };
     let spec = ModelSpec::read(&path, weights)?.for_group(tracks)?;
-    Ok((of_spec(&spec), spec.weights))
+    Ok((of_spec(&spec), spec))
 }

@@ -8,7 +8,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -57,6 +57,7 @@ pub(crate) struct Step {
 struct Plan {
     /// By a sequence's number: its rows, less its draft.
     shares: BTreeMap<u64, (usize, Vec<u32>)>,
+    sitting_out: BTreeSet<u64>,
     work: Work,
     /// What is left of `chunk_tokens`.
     spare_rows: usize,
@@ -201,10 +202,15 @@ impl<T> Scheduler<T> {
     }
 
     /// Every decoding sequence gets its token, then prompts get their time, and guesses what is left.
-    pub fn plan(&mut self) -> Step {
+    /// A decoding sequence for which `is_ready` is false sits the step out.
+    pub fn plan(&mut self, is_ready: impl Fn(&T) -> bool) -> Step {
         let preempted = self.grow();
         let mut plan = Plan { spare_rows: self.demand.chunk_tokens, ..Plan::default() };
         for sequence in self.running.iter().filter(|sequence| sequence.is_decoding()) {
+            if !is_ready(&sequence.request) {
+                plan.sitting_out.insert(sequence.number);
+                continue;
+            }
             plan.work = self.pace.with_decode(plan.work, sequence.computed);
             plan.shares.insert(sequence.number, (1, Vec::new()));
         }
@@ -230,6 +236,7 @@ impl<T> Scheduler<T> {
             self.admit(first.number);
         }
         let unserved = self.running.iter().filter(|s| !plan.shares.contains_key(&s.number));
+        let unserved = unserved.filter(|s| !plan.sitting_out.contains(&s.number));
         let begun = unserved.clone().map(|s| (s.pending(), s.number));
         let queued = self.waiting.iter().map(|s| (s.pending() - s.likely_cached, s.number));
         let mut prompts: Vec<_> = begun.chain(queued).collect();

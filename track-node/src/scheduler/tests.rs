@@ -81,7 +81,7 @@ impl Bench {
     /// Returns each chunk's rows.
     fn advance(&mut self) -> Vec<usize> {
         let Self { scheduler, pages, host, states, host_states, .. } = self;
-        let (step, capacity) = (scheduler.plan(), scheduler.pools.pages.capacity);
+        let (step, capacity) = (scheduler.plan(|_| true), scheduler.pools.pages.capacity);
         let (moves, state_moves) = scheduler.take_moves();
         assert!(moves.iter().all(|each| (each.slot as usize) < capacity.host_pages));
         run_moves(moves, pages, host);
@@ -315,4 +315,15 @@ fn a_step_without_numbers_leaves_nothing_cached_and_a_sharer_is_computed_again()
         let kept_states = bench.scheduler.pools.states.as_ref().map_or(0, Pool::kept);
         assert_eq!((bench.scheduler.pages(), kept_states), ((0, 0), 0));
     }
+}
+
+#[test]
+fn a_sequence_that_is_not_ready_sits_the_step_out() {
+    let mut bench = Bench::plain(uncached(100), 32);
+    bench.add(0, vec![0; 4], 9);
+    bench.add(1, vec![0; 4], 9);
+    assert_eq!(bench.advance(), [4, 4]);
+    let step = bench.scheduler.plan(|&(scope, _)| scope == 1);
+    assert_eq!(step.chunks.iter().map(|chunk| chunk.sequence).collect::<Vec<_>>(), [1]);
+    assert_eq!(bench.advance(), [1, 1]);
 }

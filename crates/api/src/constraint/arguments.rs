@@ -1,5 +1,7 @@
 //! The grammar of one tool's arguments.
 
+use std::collections::{HashMap, HashSet};
+
 use serde_json::{Map, Value, json};
 
 use super::Tool;
@@ -83,7 +85,7 @@ impl Tool<'_> {
             return Err(ApiError::invalid(&self.param, r#"must have the type "object""#));
         }
         schema["type"] = "object".into();
-        lark.json(&self.param, &schema)
+        lark.json(&self.param, schema)
     }
 
     /// One parameter's schema, with the definitions that it reaches.
@@ -113,6 +115,7 @@ impl Tool<'_> {
     ) -> Result<String, ApiError> {
         let schema = self.parameters.unwrap_or(&Value::Null);
         let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
+        let required_names: HashSet<_> = required.iter().filter_map(Value::as_str).collect();
         if self.is_enforced {
             let is_known = |name: &&str| OF_OBJECTS.contains(name) || DEFINITIONS.contains(name);
             let is_listed = |name: &Value| {
@@ -126,25 +129,34 @@ impl Tool<'_> {
         let (text, close) = (lark.terminal(ANY_TEXT), lark.literal(tags.close));
         let bare = lark.through(&text, &[tags.close]);
         let [key, value, after] = [tags.key, tags.value, tags.after].map(|it| lark.literal(it));
-        let mut arguments = Vec::new();
+        // Many properties may refer to one large definition, which is looked at only once.
+        let (mut arguments, mut bodies) = (Vec::new(), HashMap::<_, (Spelling, String)>::new());
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
             if name.contains(['<', '>', '\n']) {
                 return Err(self.refusal(&format!("the property {name:?}")));
             }
             let meant = referred(property, schema).unwrap_or(property);
-            let (spelt, body) = match (choices(meant), spelling(meant, self.is_enforced)) {
-                (Some(choices), _) => {
-                    (Spelling::Bare, format!("{} {close}", lark.choice(&choices)))
-                }
-                (_, Spelling::Json) => {
-                    let own =
-                        if self.is_enforced { self.alone(property, schema)? } else { json!({}) };
-                    (Spelling::Json, format!("{} {close}", lark.json(&self.param, &own)?))
-                }
-                (_, spelt) => (spelt, bare.clone()),
+            let (spelt, body) = match bodies.get(&std::ptr::from_ref(meant)) {
+                Some(known) => known.clone(),
+                None => match (choices(meant), spelling(meant, self.is_enforced)) {
+                    (Some(choices), _) => {
+                        (Spelling::Bare, format!("{} {close}", lark.choice(&choices)))
+                    }
+                    (_, Spelling::Json) => {
+                        let own = if self.is_enforced {
+                            self.alone(property, schema)?
+                        } else {
+                            json!({})
+                        };
+                        (Spelling::Json, format!("{} {close}", lark.json(&self.param, own)?))
+                    }
+                    (_, spelt) => (spelt, bare.clone()),
+                },
             };
+            bodies.insert(std::ptr::from_ref(meant), (spelt, body.clone()));
+            lark.check_size(&self.param, 0)?;
             note(name, spelt);
-            let is_optional = self.is_enforced && !required.iter().any(|it| it == name);
+            let is_optional = self.is_enforced && !required_names.contains(name.as_str());
             let rule = lark.rule(&format!("{key} {} {value} {body} {after}", quoted(name)));
             arguments.push(if is_optional { rule + "?" } else { rule });
         }

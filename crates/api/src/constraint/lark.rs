@@ -1,10 +1,14 @@
 //! Writes a grammar in llguidance's form of Lark.
 
+use std::collections::HashMap;
+use std::ops::Range;
+
 use serde_json::{Value, json};
-use trackyard_grammar::{MAX_GRAMMAR_BYTES, regex_to_lark};
+use trackyard_grammar::{Job, MAX_GRAMMAR_BYTES, regex_to_lark};
 use trackyard_wire::generation::Grammar;
 
 use super::schema::adjust;
+use super::trial::Trial;
 use crate::error::ApiError;
 use crate::text::TextModel;
 
@@ -15,13 +19,15 @@ const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
 
 pub struct Lark<'a> {
     model: &'a TextModel,
-    lines: Vec<String>,
-    /// What clients wrote, by parameter.
-    given: Vec<(String, String)>,
-    given_bytes: usize,
+    text: String,
+    rules: usize,
+    /// Where in `text` the rules that clients wrote are, by parameter.
+    given: Vec<(String, Range<usize>)>,
+    /// Those rules' names by their bodies, since tools often have the same parameters.
+    names: HashMap<String, String>,
 }
 
-fn refusal(param: &str, cause: impl std::fmt::Display) -> ApiError {
+pub fn refusal(param: &str, cause: impl std::fmt::Display) -> ApiError {
     ApiError::invalid(param, format!("cannot be enforced: {cause}"))
 }
 
@@ -35,12 +41,13 @@ pub fn either(alternatives: impl IntoIterator<Item = String>) -> String {
 
 impl<'a> Lark<'a> {
     pub fn new(model: &'a TextModel) -> Self {
-        Self { model, lines: Vec::new(), given: Vec::new(), given_bytes: 0 }
+        Self { model, text: String::new(), rules: 0, given: Vec::new(), names: HashMap::new() }
     }
 
     fn define(&mut self, prefix: &str, options: &str, body: &str) -> String {
-        let name = format!("{prefix}{}", self.lines.len());
-        self.lines.push(format!("{name}{options}: {body}"));
+        let name = format!("{prefix}{}", self.rules);
+        self.rules += 1;
+        self.text += &format!("{name}{options}: {body}\n");
         name
     }
 
@@ -53,13 +60,22 @@ impl<'a> Lark<'a> {
         self.define("T", "", body)
     }
 
-    fn client_rule(&mut self, param: &str, body: String) -> Result<String, ApiError> {
-        self.given_bytes += body.len();
-        if self.given_bytes > MAX_GRAMMAR_BYTES {
-            return Err(refusal(param, format!("its grammar has over {MAX_GRAMMAR_BYTES} bytes")));
+    /// Fails if the grammar is too large, or would be with `more_bytes`.
+    pub fn check_size(&self, param: &str, more_bytes: usize) -> Result<(), ApiError> {
+        match self.text.len() + more_bytes <= MAX_GRAMMAR_BYTES {
+            true => Ok(()),
+            false => Err(refusal(param, format!("its grammar has over {MAX_GRAMMAR_BYTES} bytes"))),
         }
+    }
+
+    fn client_rule(&mut self, param: &str, body: String) -> Result<String, ApiError> {
+        if let Some(name) = self.names.get(&body) {
+            return Ok(name.clone());
+        }
+        self.check_size(param, body.len())?;
         let name = self.rule(&body);
-        self.given.push((param.into(), body));
+        self.given.push((param.into(), self.text.len() - body.len() - 1..self.text.len()));
+        self.names.insert(body, name.clone());
         Ok(name)
     }
 
@@ -74,8 +90,9 @@ impl<'a> Lark<'a> {
         self.terminal(&either(texts.iter().map(|text| quoted(text))))
     }
 
-    pub fn json(&mut self, param: &str, schema: &Value) -> Result<String, ApiError> {
-        let mut schema = Value::from(schema.as_object().cloned().unwrap_or_default());
+    pub fn json(&mut self, param: &str, mut schema: Value) -> Result<String, ApiError> {
+        // Adjusting a schema can make it many times as large.
+        self.check_size(param, schema.to_string().len())?;
         adjust(&mut schema).map_err(|keyword| refusal(param, keyword))?;
         // It replaces a client's own, which could ask to skip keywords.
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
@@ -107,17 +124,13 @@ impl<'a> Lark<'a> {
         either(special.map(|(_, id)| format!("{terminal} <[{id}]>")).chain([spelt]))
     }
 
-    /// A grammar that does not compile is refused with the parameter that is at fault.
-    pub fn finish(self, start: &str, param: &str) -> Result<Grammar, ApiError> {
-        let compiler = self.model.compiler()?;
-        let lark = format!("start: {start}\n{}", self.lines.join("\n"));
-        let Err(cause) = compiler.compile(&lark) else {
-            return Ok(Grammar { lark, spellings: compiler.digest });
-        };
-        let fault = self.given.iter().find_map(|(param, body)| {
-            Some((param.as_str(), compiler.compile(&format!("start: {body}")).err()?))
-        });
-        let (param, cause) = fault.unwrap_or((param, cause));
-        Err(refusal(param, cause))
+    /// The grammar may go to a track only once its trial has passed.
+    pub fn finish(mut self, start: &str, param: &str) -> Result<(Grammar, Trial), ApiError> {
+        self.text += &format!("start: {start}");
+        self.check_size(param, 0)?;
+        let (part_params, parts) = self.given.into_iter().unzip();
+        let grammar = Grammar { lark: self.text.clone(), spellings: self.model.spellings_digest() };
+        let job = Job { lark: self.text, parts };
+        Ok((grammar, Trial { job, param: param.into(), part_params, own_names: &[] }))
     }
 }

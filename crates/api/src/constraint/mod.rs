@@ -6,6 +6,7 @@
 mod arguments;
 mod lark;
 mod schema;
+mod trial;
 
 use std::collections::HashMap;
 
@@ -13,6 +14,7 @@ use serde_json::Value;
 use trackyard_wire::generation::Grammar;
 
 use self::lark::{ANY_TEXT, Lark, either, quoted};
+pub use self::trial::Trial;
 use crate::calls::{CallFormat, Calling, HARMONY};
 use crate::error::ApiError;
 use crate::output::{Markup, THINK_TAGS};
@@ -50,6 +52,7 @@ pub struct Constraint<'a> {
 #[derive(Default)]
 pub struct Compiled {
     pub grammar: Option<Grammar>,
+    pub trial: Option<Trial>,
     pub calling: Option<Calling>,
 }
 
@@ -147,7 +150,7 @@ impl Constraint<'_> {
         }
         let form = match &self.form {
             _ if is_required => None,
-            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)?),
+            Some((param, Form::Json(schema))) => Some(lark.json(param, schema.clone())?),
             Some((param, Form::Regex(regex))) => Some(lark.regex(param, regex)?),
             Some((_, Form::Choice(texts))) => Some(lark.choice(texts)),
             None => None,
@@ -165,7 +168,8 @@ impl Constraint<'_> {
             Markup::None => self.answer(&mut lark, (format, false), form, &functions),
         };
         let calling = calling.filter(|_| !functions.is_empty());
-        Ok(Compiled { grammar: Some(lark.finish(&start, param)?), calling })
+        let (grammar, trial) = lark.finish(&start, param)?;
+        Ok(Compiled { grammar: Some(grammar), trial: Some(trial), calling })
     }
 
     /// All that follows the reasoning.

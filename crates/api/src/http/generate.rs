@@ -57,7 +57,10 @@ async fn generate<D: Dialect>(
         let reply = Reply::new::<D>((&request, body), &reply_id, model, text, held);
         Ok((turn.allowance.keep(request.admission_bytes), request, reply))
     });
-    let (admission, request, reply) = request.await?;
+    let (admission, mut request, reply) = request.await?;
+    if let Some(trial) = request.trial.take() {
+        trial.run().await?;
+    }
     let (read_ahead, backend) = (ReadAhead::default(), api.runner.backend.clone());
     let client = Client { account, is_behind: read_ahead.is_behind() };
     let start = async move {

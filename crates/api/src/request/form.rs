@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::ValidRequest;
 use super::fields::{Field, Object};
 use super::unsupported::{self, Table};
 use crate::constraint::Form;
@@ -76,4 +77,16 @@ pub fn read<'a>(body: &Object<'a>) -> Result<Option<Named<'a>>, ApiError> {
         }
         _ => Ok(forms.pop()),
     }
+}
+
+/// Gives the errors of a translated request, also its grammar's, the names that its client knows.
+pub fn renamed(
+    request: Result<ValidRequest, ApiError>,
+    own_names: &'static [(&str, &str)],
+) -> Result<ValidRequest, ApiError> {
+    let mut request = request.map_err(|error| error.renamed(own_names))?;
+    if let Some(trial) = &mut request.trial {
+        trial.own_names = own_names;
+    }
+    Ok(request)
 }

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::chat::{self, MAX_MESSAGES};
 use super::fields::{Field, Object};
+use super::form::renamed;
 use super::parts::{self, text_of};
 use super::reasoning::{EFFORTS, SWITCHES};
 use super::responses::{append, chat_tool};
@@ -32,7 +33,7 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
     }
     // Agents ask for the same large number however long the conversation has grown.
     let request = chat::validate_up_to(&Object::root(&translated)?, served, Some(max_tokens));
-    request.map_err(|error| error.renamed(&OWN_NAMES))
+    renamed(request, &OWN_NAMES)
 }
 
 pub fn render(body: &Object, served: &Served) -> Result<String, ApiError> {

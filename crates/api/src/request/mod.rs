@@ -33,7 +33,7 @@ pub use survey::Survey;
 
 use crate::attachments::{Attachment, MAX_TILE_BYTES, Reading};
 use crate::backend::AdapterName;
-use crate::constraint::Compiled;
+use crate::constraint::{Compiled, Trial};
 use crate::error::{ApiError, no_room_for_answer};
 use crate::output::{Choice, Opening, Rules};
 use crate::text::{Encoded, TextModel};
@@ -71,6 +71,8 @@ pub struct ValidRequest {
     pub prompt_tokens: usize,
     pub rules: Arc<Rules>,
     pub delivery: Delivery,
+    /// The grammar must pass this before the sequences start.
+    pub trial: Option<Trial>,
     /// The memory that the sequences hold until they end.
     pub held_bytes: usize,
     /// The memory that they need besides, until the backend has admitted them.
@@ -82,7 +84,7 @@ impl ValidRequest {
     fn new(
         prompts: impl IntoIterator<Item = Result<Prompt, ApiError>>,
         options: Options,
-        Compiled { grammar, calling }: Compiled,
+        Compiled { grammar, trial, calling }: Compiled,
         served: &Served,
     ) -> Result<Self, ApiError> {
         let (route, sampling) = (options.route, options.sampling);
@@ -150,6 +152,7 @@ impl ValidRequest {
         Ok(Self {
             sequences,
             previews: Vec::new(),
+            trial,
             prompt_tokens,
             rules,
             delivery,

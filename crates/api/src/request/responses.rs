@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::chat::{self, MAX_MESSAGES};
 use super::fields::Object;
+use super::form::renamed;
 use super::parts::{self, DETAILS, text_of};
 use super::reasoning::EFFORTS;
 use super::tools::MAX_TOOLS;
@@ -33,7 +34,7 @@ const OWN_NAMES: [(&str, &str); 4] = [
 
 pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
     let translated = translate(body, served.text)?;
-    chat::validate(&Object::root(&translated)?, served).map_err(|error| error.renamed(&OWN_NAMES))
+    renamed(chat::validate(&Object::root(&translated)?, served), &OWN_NAMES)
 }
 
 /// Reasoning, text and calls are items of their own, and one turn for a template.

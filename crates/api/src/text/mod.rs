@@ -18,7 +18,6 @@ use std::sync::OnceLock;
 
 use serde_json::Value;
 use tokenizers::Model;
-use trackyard_grammar::Compiler;
 use trackyard_wire::generation::Spellings;
 
 pub use decoder::Decoder;
@@ -44,7 +43,7 @@ pub struct TextModel {
     tools_template: Option<ChatTemplate>,
     shown: Shown,
     /// Made for the first request that has a grammar.
-    compiler: OnceLock<Result<Compiler, String>>,
+    spellings_digest: OnceLock<[u8; 32]>,
     /// `None` where the template writes calls in a way that is not known.
     pub(crate) call_format: Option<&'static CallFormat>,
     /// The special tokens that mark calls or reasoning.
@@ -119,7 +118,7 @@ impl TextModel {
         markers.sort();
         Ok(Self {
             shown,
-            compiler: OnceLock::new(),
+            spellings_digest: OnceLock::new(),
             call_format,
             markers,
             vocabulary: Vocabulary::new(&tokenizer, vocab_size).map_err(failed)?,
@@ -145,9 +144,8 @@ impl TextModel {
         Spellings(ids.map(|id| (self.vocabulary.bytes(id).to_vec(), is_special(id))).collect())
     }
 
-    pub(crate) fn compiler(&self) -> Result<&Compiler, ApiError> {
-        let compiler = self.compiler.get_or_init(|| Compiler::new(&self.spellings()));
-        compiler.as_ref().map_err(|cause| ApiError::internal(format!("no grammar works: {cause}")))
+    pub(crate) fn spellings_digest(&self) -> [u8; 32] {
+        *self.spellings_digest.get_or_init(|| self.spellings().digest())
     }
 
     /// What stands between two text parts of a message.

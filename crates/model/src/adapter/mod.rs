@@ -2,6 +2,7 @@
 
 mod config;
 mod modules;
+mod sizes;
 mod updates;
 
 use std::collections::BTreeMap;

@@ -17,21 +17,84 @@ pub enum Target {
 }
 
 /// Some outputs of a matrix, as part of one of a module's.
-#[derive(Clone)]
-struct Piece {
-    place: Place,
+pub(super) struct Piece {
+    pub place: Place,
     matrix: usize,
     /// The module's outputs and inputs that it has.
     grid: [Vec<usize>; 2],
     /// Then the module's inputs are its outputs.
     is_transposed: bool,
-    first_output: usize,
+    pub first_output: usize,
+}
+
+/// The outputs and inputs of one half of an update, and the pieces that it is made of.
+#[derive(Default)]
+pub(super) struct Layout {
+    pub shape: (usize, usize),
+    pub pieces: Vec<Piece>,
 }
 
 impl Piece {
     fn of(slice: &Slice, first_output: usize) -> Option<Self> {
         let (grid, is_transposed) = (slice.grid(), slice.is_transposed());
         Some(Self { place: Place::of(slice)?, matrix: 0, grid, is_transposed, first_output })
+    }
+
+    /// Where its own outputs and inputs are in the module.
+    pub fn sides(&self) -> [&[usize]; 2] {
+        let [outputs, inputs] = &self.grid;
+        if self.is_transposed { [inputs, outputs] } else { [outputs, inputs] }
+    }
+}
+
+fn stacked_layouts(parts: &[Slice]) -> [Layout; 2] {
+    let (mut pieces, mut outputs) = (Vec::new(), 0);
+    for part in parts {
+        pieces.extend(Piece::of(part, outputs));
+        outputs += part.outputs();
+    }
+    [Layout { shape: (outputs, parts[0].inputs()), pieces }, Layout::default()]
+}
+
+/// `pieces` takes a projection's number, and its first output.
+fn mlp_layouts(mlp: &MlpSpec, pieces: impl Fn(usize, usize) -> Vec<Piece>) -> [Layout; 2] {
+    let shape = mlp.shape();
+    let [gate_up, down] = mlp_update_shapes(shape.width, shape.inner);
+    let mut first = pieces(0, 0);
+    first.extend(pieces(1, shape.inner.next_multiple_of(BLOCK)));
+    [Layout { shape: gate_up, pieces: first }, Layout { shape: down, pieces: pieces(2, 0) }]
+}
+
+pub(super) fn expert_layouts(mlp: &MlpSpec, layer: usize, expert: usize) -> [Layout; 2] {
+    mlp_layouts(mlp, |projection, first_output| {
+        let (slice, is_down) = (mlp.parts()[projection], projection == 2);
+        let [outputs, inputs] = [slice.outputs(), slice.inputs()];
+        let piece = |place, matrix, first: usize, step: usize| {
+            let grid = [(first..).step_by(step).take(outputs).collect(), (0..inputs).collect()];
+            Piece { place, matrix, grid, is_transposed: false, first_output }
+        };
+        let (first, step) = match slice.alternates() {
+            true => (projection, 2),
+            false => (projection % 2 * outputs, 1),
+        };
+        vec![
+            piece(Place::Expert(layer, expert, projection), 0, 0, 1),
+            piece(Place::Fused { layer, is_down }, expert, first, step),
+        ]
+    })
+}
+
+/// One update's, or those of one for each head.
+pub(super) fn target_layouts(target: &Target) -> Vec<[Layout; 2]> {
+    match target {
+        Target::Matrix(MatrixSpec { parts, is_by_head, .. }) => {
+            parts.chunks(if *is_by_head { 1 } else { parts.len() }).map(stacked_layouts).collect()
+        }
+        Target::Mlp(mlp) => {
+            vec![mlp_layouts(mlp, |at, first| {
+                Piece::of(mlp.parts()[at], first).into_iter().collect()
+            })]
+        }
     }
 }
 
@@ -54,7 +117,7 @@ impl Reader<'_> {
         Ok([first?, second?])
     }
 
-    fn pack(&mut self, shape: (usize, usize), pieces: Vec<Piece>) -> Result<LowRank> {
+    fn pack(&mut self, Layout { shape, pieces }: Layout) -> Result<LowRank> {
         let (mut shrinks, mut shrunk, mut expansions) = (Vec::new(), Vec::new(), Vec::new());
         for Piece { place, matrix, mut grid, is_transposed, first_output } in pieces {
             let Some(module) = self.adapter.modules.get(&place) else { continue };
@@ -87,44 +150,8 @@ impl Reader<'_> {
         LowRank::new(shape, &shrinks, &expansions).map_err(|e| refusal(&self.adapter.source, e))
     }
 
-    fn stacked(&mut self, parts: &[Slice]) -> Result<Update> {
-        let (mut pieces, mut outputs) = (Vec::new(), 0);
-        for part in parts {
-            pieces.extend(Piece::of(part, outputs));
-            outputs += part.outputs();
-        }
-        Ok([self.pack((outputs, parts[0].inputs()), pieces)?, LowRank::default()])
-    }
-
-    /// `pieces` takes a projection's number, and its first output.
-    fn mlp(
-        &mut self,
-        mlp: &MlpSpec,
-        pieces: impl Fn(usize, usize) -> Vec<Piece>,
-    ) -> Result<Update> {
-        let shape = mlp.shape();
-        let [gate_up, down] = mlp_update_shapes(shape.width, shape.inner);
-        let first = [pieces(0, 0), pieces(1, shape.inner.next_multiple_of(BLOCK))].concat();
-        Ok([self.pack(gate_up, first)?, self.pack(down, pieces(2, 0))?])
-    }
-
-    fn expert(&mut self, mlp: &MlpSpec, layer: usize, expert: usize) -> Result<Update> {
-        self.mlp(mlp, |projection, first_output| {
-            let (slice, is_down) = (mlp.parts()[projection], projection == 2);
-            let [outputs, inputs] = [slice.outputs(), slice.inputs()];
-            let piece = |place, matrix, first: usize, step: usize| {
-                let grid = [(first..).step_by(step).take(outputs).collect(), (0..inputs).collect()];
-                Piece { place, matrix, grid, is_transposed: false, first_output }
-            };
-            let (first, step) = match slice.alternates() {
-                true => (projection, 2),
-                false => (projection % 2 * outputs, 1),
-            };
-            vec![
-                piece(Place::Expert(layer, expert, projection), 0, 0, 1),
-                piece(Place::Fused { layer, is_down }, expert, first, step),
-            ]
-        })
+    fn update(&mut self, [first, second]: [Layout; 2]) -> Result<Update> {
+        Ok([self.pack(first)?, self.pack(second)?])
     }
 }
 
@@ -138,17 +165,7 @@ impl Adapter {
     /// One, or one for each head. It blocks.
     pub fn updates(&self, target: &Target) -> Result<Vec<Update>> {
         let mut reader = Reader { adapter: self, factors: BTreeMap::new() };
-        match target {
-            Target::Matrix(MatrixSpec { parts, is_by_head, .. }) => {
-                let each = parts.chunks(if *is_by_head { 1 } else { parts.len() });
-                each.map(|parts| reader.stacked(parts)).collect()
-            }
-            Target::Mlp(mlp) => {
-                let pieces =
-                    |at: usize, first| Piece::of(mlp.parts()[at], first).into_iter().collect();
-                Ok(vec![reader.mlp(mlp, pieces)?])
-            }
-        }
+        target_layouts(target).into_iter().map(|layouts| reader.update(layouts)).collect()
     }
 
     /// One for each of these experts of a layer. It blocks.
@@ -160,7 +177,7 @@ impl Adapter {
     ) -> Result<Vec<Update>> {
         let mut reader = Reader { adapter: self, factors: BTreeMap::new() };
         let part = |&expert: &usize| match spec.shard(layer, expert) {
-            Some(mlp) => reader.expert(mlp, layer.layer, expert),
+            Some(mlp) => reader.update(expert_layouts(mlp, layer.layer, expert)),
             None => Ok(Update::default()),
         };
         experts.iter().map(part).collect()

@@ -1,0 +1,170 @@
+"""No schema, regex or list of tools takes a node's time or memory from other requests."""
+
+import contextlib
+import http.client
+import json
+import os
+import signal
+import string
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import jsonschema
+import pytest
+
+from .common import TINY, copy_of_tiny
+from .harness import request, serve, wait_until
+from .schemas import TEXT, WHOLE, listing, record
+
+NUMBER = {"type": "integer"}
+# Each pair of patterns is checked for an overlap, which takes little memory.
+SLOW = {"patternProperties": {f"^a{i}$": {} for i in range(20000)}}
+
+
+def optional(count, name="p"):
+    return {"type": "object", "properties": {f"{name}{i}": NUMBER for i in range(count)}}
+
+
+def required(count, name="p"):
+    """It compiles in quadratic time, and is cheap to follow."""
+    return record(**{f"{name}{i}": NUMBER for i in range(count)})
+
+
+def multiplied(count):
+    return {
+        "allOf": [{"anyOf": [optional(1, f"a{i}"), optional(1, f"b{i}")]} for i in range(count)]
+    }
+
+
+def body(schema, **fields):
+    return json.dumps({"prompt": "a", "max_tokens": 8, "guided_json": schema} | fields).encode()
+
+
+def post(node, schema, **fields):
+    return request(f"{node.url}/v1/completions", body(schema, **fields))
+
+
+def trials(node):
+    """The processes in which the node is trying grammars."""
+    found = []
+    for children in Path(f"/proc/{node.process.pid}/task").glob("*/children"):
+        with contextlib.suppress(OSError):
+            found += map(int, children.read_text().split())
+    return found
+
+
+@pytest.mark.parametrize(
+    ("schema", "named"),
+    [
+        (optional(16000), "16000 optional properties"),
+        (optional(600), "fewer optional properties"),
+        (multiplied(12), "allOf of several anyOf"),
+        (multiplied(30), "allOf of several anyOf"),
+        (
+            optional(450) | {"minProperties": 1, "additionalProperties": False},
+            "128.0 MiB of memory",
+        ),
+        (SLOW, "more than 3 s"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_costly_schema_is_refused_with_what_is_wrong(tiny, schema, named):
+    status, reply = post(tiny, schema)
+    assert status == 400 and named in reply and "panic" not in reply, reply
+    assert not trials(tiny)
+
+
+def test_slow_schemas_wait_only_for_each_other(tiny):
+    with contextlib.ExitStack() as clients:
+        for _ in range(8):
+            client = http.client.HTTPConnection(tiny.url.removeprefix("http://"))
+            client.request("POST", "/v1/completions", body(SLOW))
+            clients.callback(client.close)
+        wait_until(lambda: trials(tiny), "a trial")
+        assert post(tiny, WHOLE)[0] == 200
+        assert 1 <= len(trials(tiny)) <= 3
+    wait_until(lambda: not trials(tiny), "the trials to end")
+
+
+def test_a_trial_holds_up_no_other_and_ends_with_its_client(cluster):
+    cluster.etcd()
+    cluster.node("expert")
+    track, router = cluster.node("track"), cluster.router(TINY).ready()
+    for node in [router, track]:
+        client = http.client.HTTPConnection(router.url.removeprefix("http://"))
+        with contextlib.closing(client):
+            client.request("POST", "/v1/completions", body(required(4000)))
+            found = wait_until(lambda node=node: trials(node), "a trial")
+            # Once it has stopped, nothing but the node can end it.
+            command = Path(f"/proc/{found[0]}/cmdline")
+            wait_until(lambda command=command: "try-grammar" in command.read_text(), "its start")
+            os.kill(found[0], signal.SIGSTOP)
+            assert post(router, listing(WHOLE))[0] == 200
+            assert trials(node) == found
+        wait_until(lambda node=node: not trials(node), "the trial to end")
+
+
+def test_grammars_stay_within_their_memory():
+    with serve(TINY, "--grammar-memory=64MiB") as node:
+        used = []
+        for number in range(16):
+            assert post(node.ready(), required(600, f"n{number}_"))[0] == 200
+            used.append(node.metric("grammar_bytes"))
+        # Three eighths are kept for compiling, and a quarter of the rest for growth.
+        assert 16 * used[0] > 30 << 20 >= max(used)
+        status, reply = post(node, required(3000))
+        assert status == 400 and "64.0 MiB for grammars (--grammar-memory)" in reply
+        status, reply = post(node, required(600), n=128, max_tokens=400)
+        assert status == 429 and "--grammar-memory" in reply
+        node.wait(lambda: post(node, required(600))[0] == 200, "the memory to come free")
+
+
+def test_costly_masks_change_no_token(tiny):
+    # Together these take longer than a step gives to masks, so some sequences sit steps out.
+    ends = [f".*{a}.{{20}}{b}" for a in string.ascii_letters for b in "abcdefghijkl"]
+    fields = {"guided_regex": "|".join(ends), "max_tokens": 12, "ignore_eos": True}
+
+    def text(seed):
+        status, reply = post(tiny, None, seed=seed, **fields)
+        assert status == 200, reply
+        return json.loads(reply)["choices"][0]["text"]
+
+    with ThreadPoolExecutor(48) as pool:
+        together = list(pool.map(text, range(48)))
+    assert together[::8] == [text(seed) for seed in range(0, 48, 8)]
+
+
+def test_an_agent_with_hundreds_of_tools_and_deep_references(tmp_path):
+    levels = {f"d{i}": record(inner={"$ref": f"#/$defs/d{i + 1}"}) for i in range(6)}
+    schemas = {
+        f"t{i}": record(
+            **{f"count{i}": WHOLE, f"mode{i}": {"enum": [f"x{i}", "y"]}},
+            names=listing(TEXT, 2),
+            deep={"$ref": "#/$defs/d0"},
+        )
+        | {"$defs": levels | {"d6": {"type": "boolean"}}}
+        for i in range(400)
+    }
+    tools = [
+        {"type": "function", "function": {"name": name, "parameters": schema}}
+        for name, schema in schemas.items()
+    ]
+    model = copy_of_tiny(tmp_path)
+    # The tiny model's context holds the grammar's answer, but not 400 tools.
+    (model / "chat_template.jinja").write_text("{{ tools[0].function.description if tools }}Go")
+    with serve(model) as node:
+        answer = (
+            node.ready()
+            .client()
+            .chat.completions.create(
+                model="m",
+                messages=[{"role": "user", "content": "Go"}],
+                tools=tools,
+                tool_choice="required",
+                parallel_tool_calls=False,
+                max_tokens=1500,
+                seed=1,
+            )
+        )
+    [call] = answer.choices[0].message.tool_calls
+    jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
