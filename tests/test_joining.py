@@ -1,5 +1,6 @@
 """Where a new expert node's shards come from. Each node here has a disk of its own."""
 
+import math
 import select
 import shutil
 import socket
@@ -199,6 +200,18 @@ def test_the_checkpoint_takes_over_from_a_slow_peer_that_drains(cluster, cases):
         old.stop()
         streams.flow()
     assert sources(new) == {"checkpoint": 21}
+
+
+def test_a_shard_that_is_planned_elsewhere_meanwhile_is_not_downloaded(cluster, hub):
+    router, _ = start(cluster, hub, "--replicas=1")
+    hub.bytes_per_second = STORED_BYTES / 4
+    first = cluster.node("expert", env=on_disk(cluster, hub, "a"))
+    first.wait(lambda: first.samples("shard_bytes") and first.metric("shard_bytes"), "loads began")
+    second = cluster.node("expert", env=on_disk(cluster, hub, "b"))
+    second.wait(lambda: second.samples("shard_bytes") and second.metric("shard_bytes"), "a plan")
+    hub.bytes_per_second = math.inf
+    wait_until_settled(router, [first, second], 1)
+    assert first.metric("shards_loaded_total") < 21
 
 
 def test_a_dead_peer_is_not_asked_for_last_copies(cluster, expected):

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use trackyard_cluster::{Differs, Node, WeightsCheck};
+use trackyard_cluster::{Differs, Node, View, WeightsCheck};
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Manifest};
 use trackyard_placement::{Need, ShardId, ShardSet};
@@ -33,7 +33,7 @@ const LOADS_AT_ONCE: usize = 64;
 /// The parcels that are in memory on their way to or from the cache.
 const CACHE_FILES_AT_ONCE: usize = 2;
 
-/// No source has a good copy of the shard now.
+/// No source has a good copy of the shard now, or the node no longer needs one.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{0}")]
 pub(crate) struct OutOfReach(String);
@@ -173,7 +173,13 @@ impl<D: Device> Supply<D> {
         loop {
             let mut search = self.sources.search(id, refused.clone());
             let (source, copy) = loop {
-                match search.next().await {
+                let delivery = tokio::select! {
+                    delivery = search.next() => delivery,
+                    () = self.until_unplanned(id) => {
+                        return Err(OutOfReach(format!("{id} is no longer planned here")).into());
+                    }
+                };
+                match delivery {
                     None => return Err(failure),
                     Some((source, Ok(Some(copy)))) => break (source, copy),
                     Some((source, Ok(None))) => refused.push(source),
@@ -197,6 +203,17 @@ impl<D: Device> Supply<D> {
                 Err(_) => {}
             }
             refused.push(source);
+        }
+    }
+
+    /// A load that is no longer needed must not keep others waiting for a slow source.
+    async fn until_unplanned(&self, id: ShardId) {
+        let mut cluster = self.node.cluster.clone();
+        let is_planned = |view: &View| {
+            view.placement.nodes.get(&self.node.id).is_none_or(|own| own.planned.contains(&id))
+        };
+        while is_planned(&cluster.view()) {
+            cluster.changed().await;
         }
     }
 
