@@ -24,6 +24,17 @@ def head(path: str, length: int) -> bytes:
     return f"POST {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n\r\n".encode()
 
 
+def choices(answer: tuple[int, bytes]) -> list[Any]:
+    """The choices of a complete answer, or for a stream each choice's chunks in order."""
+    status, body = answer
+    assert status == 200, body
+    if body.startswith(b"{"):
+        return list(json.loads(body)["choices"])
+    assert body.endswith(b"data: [DONE]\n\n"), body[-500:]
+    events = [json.loads(line[6:]) for line in body.splitlines() if line.startswith(b"data: {")]
+    return sorted((event["choices"][0] for event in events), key=lambda it: it["index"])
+
+
 class Paused:
     """A request that has been sent, and whose answer has not been read."""
 

@@ -3,12 +3,14 @@
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from itertools import zip_longest
 
 import openai
 import pytest
+from tokenizers import Tokenizer
 
 from .common import TINY, answer, complete, copy_of_tiny, edit_tensor
-from .harness import SMOLLM2, request, run, serve, wait_until
+from .harness import ROOT, SMOLLM2, request, run, serve, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -51,6 +53,14 @@ def test_a_dense_model_chats_with_its_own_template(smollm2):
     assert counted["count"] == reply.usage.prompt_tokens
     rendered = post(smollm2, "/detokenize", {"tokens": counted["tokens"]})[1]["prompt"]
     assert rendered.endswith("France?<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_long_text_has_the_ids_that_the_tokenizer_gives_the_whole(smollm2):
+    files = sorted([*ROOT.glob("docs/*.md"), *ROOT.glob("crates/api/src/t*/*.rs")])
+    runs = ["\n" + " " * 70_000 + "\n", "中" * 30_000, "ab" * 300_000, "7" * 70_000, "<|im_end|>"]
+    text = "".join(path.read_text() + run for path, run in zip_longest(files, runs, fillvalue=""))
+    expected = Tokenizer.from_pretrained(SMOLLM2).encode(text).ids
+    assert post(smollm2, "/tokenize", {"prompt": text})[1]["tokens"] == expected
 
 
 def test_a_stop_string_that_spans_tokens_never_leaks(smollm2):

@@ -23,6 +23,9 @@ const SMALL_BYTES: usize = 256 << 10;
 /// A larger charge closes only connections that have waited this long, so that large requests
 /// that are moving do not close each other.
 const GRACE: Duration = Duration::from_millis(500);
+/// An eviction looks at every connection. So that a flood does not cause one for each of its own,
+/// it frees at least this fraction of all that is stalled.
+const BATCH_DIVISOR: usize = 64;
 
 /// Why memory could not be charged.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -100,9 +103,11 @@ impl Ledger {
                 kind.ranked.push((weight as u128 * waited.as_nanos(), id, weight));
             }
         }
-        if kinds.iter().map(|kind| kind.total_weight).sum::<usize>() < needed {
+        let stalled_weight: usize = kinds.iter().map(|kind| kind.total_weight).sum();
+        if stalled_weight < needed {
             return false;
         }
+        needed = needed.max(stalled_weight / BATCH_DIVISOR);
         while needed > 0
             && let Some(kind) = kinds.iter_mut().max_by_key(|kind| kind.total_weight)
             && let Some((_, id, weight)) = kind.ranked.pop()

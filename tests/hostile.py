@@ -1,0 +1,79 @@
+"""What one careless or hostile client can do to a router, for its tests and its benchmark."""
+
+import json
+import re
+import resource
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .harness import Cluster, Node, request
+from .stalling import COMPLETIONS, HEAVY, Stalling
+
+TINY = Path(__file__).parent / "fixtures" / "granitemoe-bf16"
+GIB, MIB = 1 << 30, 1 << 20
+
+
+def memory_bytes(node: Node, field: str) -> int:
+    status = Path(f"/proc/{node.process.pid}/status").read_text()
+    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) << 10
+
+
+def one_token(node: Node) -> int:
+    return request(node.url + COMPLETIONS, b'{"prompt": "Hi", "max_tokens": 1}')[0]
+
+
+@contextmanager
+def capped_router(cluster: Cluster, under: Sequence[object] = ()) -> Iterator[Node]:
+    """A router that aborts if it allocates 1 GiB more than at rest, and a track of its own.
+
+    RLIMIT_DATA needs no root, and also counts memory that is allocated and never touched.
+    """
+    cluster.etcd()
+    naming = ("--model", TINY, "--served-model-name=m", "--port=0", "--replicas=1")
+    router = cluster.node("router", *naming, under=under)
+    cluster.node("track", "--threads=1")
+    cluster.node("expert", "--threads=1")
+    assert one_token(router.ready()) == 200
+    most = memory_bytes(router, "VmData") + GIB
+    resource.prlimit(router.process.pid, resource.RLIMIT_DATA, (most, most))
+    yield router
+
+
+def together(clients: Stalling, path: str, body: bytes, count: int) -> list[int]:
+    """Sends the body so many times at once, and returns the statuses with the answers unread."""
+    with ThreadPoolExecutor(count) as pool:
+        return list(pool.map(lambda _: clients.post(path, body).status(), range(count)))
+
+
+def encoded(**body: Any) -> bytes:
+    return json.dumps(body, separators=(",", ":")).encode()
+
+
+def nested_arrays(size_bytes: int) -> bytes:
+    nest = b"[" * 100 + b"]" * 100 + b","
+    return b'{"prompt":[' + nest * (size_bytes // len(nest) - 1) + b"0]}"
+
+
+def long_text(unit: str, size_bytes: int = 4 * MIB - 100, **more: object) -> bytes:
+    return encoded(prompt=unit * (size_bytes // len(unit)), **more)
+
+
+def with_schema(**schema: object) -> bytes:
+    return encoded(prompt="a", max_tokens=1, guided_json={"type": "object", **schema})
+
+
+def optional_properties() -> bytes:
+    return with_schema(properties={f"p{index}": {"type": "integer"} for index in range(16_000)})
+
+
+def all_of_any_of() -> bytes:
+    choices = [{"anyOf": [{"required": [f"{it}{index}"]} for it in "abcd"]} for index in range(12)]
+    return with_schema(allOf=choices)
+
+
+def never_read(clients: Stalling, count: int, **changes: object) -> list[int]:
+    """One after the other, so that the track's queue takes as many as it can."""
+    return [clients.never_read(HEAVY | changes, 1)[0].status() for _ in range(count)]
