@@ -26,14 +26,14 @@ def one_token(node: Node) -> int:
 
 
 @contextmanager
-def capped_router(cluster: Cluster, under: Sequence[object] = ()) -> Iterator[Node]:
+def capped_router(cluster: Cluster, *flags: object, under: Sequence[object] = ()) -> Iterator[Node]:
     """A router that aborts if it allocates 1 GiB more than at rest, and a track of its own.
 
     RLIMIT_DATA needs no root, and also counts memory that is allocated and never touched.
     """
     cluster.etcd()
     naming = ("--model", TINY, "--served-model-name=m", "--port=0", "--replicas=1")
-    router = cluster.node("router", *naming, under=under)
+    router = cluster.node("router", *naming, *flags, under=under)
     cluster.node("track", "--threads=1")
     cluster.node("expert", "--threads=1")
     assert one_token(router.ready()) == 200

@@ -3,6 +3,8 @@
 
 import json
 import select
+import socket
+from contextlib import suppress
 
 import pytest
 
@@ -82,6 +84,27 @@ def test_the_longest_stalled_of_many_large_bodies_is_closed_first(clients):
     # A body that finds no room is thrown away as it arrives, so the rest are sent until one does.
     wait_until(lambda: clients.partial_bodies(1, 30 * MIB) or is_closed(large[0]), "an eviction")
     assert not is_closed(large[-1]) and not is_closed(small)
+
+
+def test_downloads_count_against_the_memory_for_clients(cluster):
+    host = cluster.enter_context(socket.create_server(("127.0.0.1", 0)))
+    host.settimeout(60)
+    address = f"127.0.0.1:{host.getsockname()[1]}"
+    part = {"type": "file", "file": {"file_data": f"http://{address}/a.pdf"}}
+    body = {"messages": [{"role": "user", "content": [part]}]}
+    with (
+        hostile.capped_router(cluster, "--fetch-host", address) as router,
+        Stalling(router.url) as clients,
+    ):
+        requests = [clients.post("/v1/chat/completions", body) for _ in range(60)]
+        downloads = [clients.enter_context(host.accept()[0]) for _ in requests]
+        for download in downloads:
+            with suppress(ConnectionError):
+                download.sendall(b"HTTP/1.1 200 OK\r\n\r\n" + bytes(19 * MIB))
+        assert one_token(router) == 200
+        for download in downloads:
+            download.close()
+        assert {request.status() for request in requests} == {400, 429}
 
 
 def test_a_router_that_is_short_of_descriptors_closes_idle_connections(cluster):

@@ -14,9 +14,22 @@ pub const READER_COMMAND: &str = "read-attachment";
 /// Enough for a photo of the most pixels, and for a turned copy of it.
 const MAX_MEMORY_BYTES: u64 = 1 << 30;
 const MAX_SECONDS: u64 = 30;
+const PIECE_BYTES: u64 = 256 << 10;
 
-/// Blocks until the process has ended.
-pub fn read(job: &Job) -> io::Result<Result<Content, Refusal>> {
+/// Reads all of `pipe`, telling `reserve` of each piece.
+fn read_reply(mut pipe: impl Read, mut reserve: impl FnMut(usize) -> bool) -> io::Result<Vec<u8>> {
+    let mut reply = Vec::new();
+    while let bytes @ 1.. = pipe.by_ref().take(PIECE_BYTES).read_to_end(&mut reply)? {
+        if !reserve(bytes) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+    }
+    Ok(reply)
+}
+
+/// Blocks until the process has ended. `reserve` is given the size of each piece of its reply, and
+/// ends the reading with an error by returning false.
+pub fn read(job: &Job, reserve: impl FnMut(usize) -> bool) -> io::Result<Result<Content, Refusal>> {
     // This path holds when an upgrade has replaced the file. A crash's message may quote the input.
     let mut child = Command::new("/proc/self/exe")
         .arg(READER_COMMAND)
@@ -27,11 +40,13 @@ pub fn read(job: &Job) -> io::Result<Result<Content, Refusal>> {
         .spawn()?;
     let job = postcard::to_stdvec(job).map_err(io::Error::other);
     let sent = job.and_then(|job| child.stdin.take().map_or(Ok(()), |mut it| it.write_all(&job)));
-    let output = child.wait_with_output()?;
-    sent?;
-    let complaint = match output.status.signal().and_then(Signal::from_named_raw) {
-        _ if output.status.success() => {
-            return postcard::from_bytes(&output.stdout).map_err(io::Error::other);
+    // A process that still writes ends when its pipe is closed.
+    let reply = child.stdout.take().map_or(Ok(Vec::new()), |pipe| read_reply(pipe, reserve));
+    let status = child.wait()?;
+    let reply = sent.and(reply)?;
+    let complaint = match status.signal().and_then(Signal::from_named_raw) {
+        _ if status.success() => {
+            return postcard::from_bytes(&reply).map_err(io::Error::other);
         }
         Some(Signal::XCPU) => format!("takes more than {MAX_SECONDS} s to decode"),
         _ => format!("is damaged, or takes more than {} GiB to decode", MAX_MEMORY_BYTES >> 30),

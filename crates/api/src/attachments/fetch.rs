@@ -5,6 +5,10 @@ use std::time::Duration;
 
 use reqwest::{Client, Url, redirect};
 use trackyard_media::MAX_FILE_BYTES;
+use trackyard_service::Charge;
+
+use crate::buffer::Buffer;
+use crate::error::ApiError;
 
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 5;
@@ -54,12 +58,18 @@ impl Fetcher {
     }
 
     /// It stops soon after the most that a file may have.
-    pub(super) async fn get(&self, url: Url) -> Result<Vec<u8>, String> {
+    pub(super) async fn get(
+        &self,
+        url: Url,
+        param: &str,
+        charge: Charge,
+    ) -> Result<Buffer, ApiError> {
+        let invalid = |complaint: &str| ApiError::invalid(param, complaint);
         let Some((hosts, client)) = &self.0 else {
-            return Err("is a link, and this server fetches none; send a data URL".into());
+            return Err(invalid("is a link, and this server fetches none; send a data URL"));
         };
         if !hosts.allow(&url) {
-            return Err("is a link to a host that this server does not fetch from".into());
+            return Err(invalid("is a link to a host that this server does not fetch from"));
         }
         let failed = |cause: reqwest::Error| {
             let cause = match cause.status() {
@@ -72,14 +82,14 @@ impl Fetcher {
                 }
                 None => "the connection failed".into(),
             };
-            format!("could not be fetched: {cause}")
+            invalid(&format!("could not be fetched: {cause}"))
         };
         let response = client.get(url).send().await.and_then(|it| it.error_for_status());
-        let (mut response, mut file) = (response.map_err(failed)?, Vec::new());
-        while file.len() <= MAX_FILE_BYTES
+        let (mut response, mut file) = (response.map_err(failed)?, Buffer::new(charge));
+        while file.bytes.len() <= MAX_FILE_BYTES
             && let Some(chunk) = response.chunk().await.map_err(failed)?
         {
-            file.extend_from_slice(&chunk);
+            file.push(&chunk)?;
         }
         Ok(file)
     }

@@ -9,22 +9,27 @@ use bytes::Bytes;
 use data_url::{DataUrl, forgiving_base64};
 use reqwest::Url;
 use tokio::runtime::Handle;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 use trackyard_media::{Content, Job, Refusal, TileRequest, Tiling};
+use trackyard_service::Charge;
 use trackyard_wire::generation::{Failure, Tile};
 
 pub use self::fetch::Fetcher;
+use crate::buffer::Buffer;
 use crate::error::ApiError;
 use crate::guard::Guard;
+use crate::request::Allowance;
 use crate::text::ImageProcessor;
 
 pub const MAX_ATTACHMENTS: usize = 128;
 /// Of one request. They travel in one frame.
 pub const MAX_TILE_BYTES: usize = 96 << 20;
 const MAX_TEXT_BYTES: usize = 4 << 20;
-/// A request's tiles stay until it ends, since another track may have to take it over.
-const HELD_BYTES: usize = 512 << 20;
+/// A preview is in memory as a file, in base64, in a question and in that question's body.
+const PREVIEW_COPIES: usize = 5;
+/// A file's text is copied into its message and into the template's variables.
+const TEXT_COPIES: usize = 3;
 const DECODERS: usize = 2;
 /// Requests that fetch, decode or wait to. Each blocks a thread.
 const READERS: usize = 64;
@@ -58,19 +63,6 @@ pub struct Reader {
     guard: Option<Arc<Guard>>,
     readers: Semaphore,
     decoders: Semaphore,
-    held: Arc<Semaphore>,
-}
-
-/// Counts against [`HELD_BYTES`] for as long as anything refers to it.
-struct Pixels {
-    bytes: Bytes,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl AsRef<[u8]> for Pixels {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }
 
 fn overloaded<T>(_: T) -> ApiError {
@@ -84,13 +76,13 @@ struct Room<'a> {
     tiles: usize,
     text_bytes: usize,
     deadline: Instant,
-    is_abandoned: &'a dyn Fn() -> bool,
+    allowance: &'a Allowance,
 }
 
 impl Room<'_> {
     fn check_time(&self, attachment: &Attachment) -> Result<(), ApiError> {
         let complaint = format!("was not reached in {TIME_LIMIT:?}; send fewer files");
-        let is_late = Instant::now() > self.deadline || (self.is_abandoned)();
+        let is_late = Instant::now() > self.deadline || self.allowance.is_abandoned();
         if is_late { Err(ApiError::invalid(&attachment.param, complaint)) } else { Ok(()) }
     }
 }
@@ -98,7 +90,7 @@ impl Room<'_> {
 impl Reader {
     pub fn new(fetcher: Fetcher, guard: Option<Arc<Guard>>) -> Self {
         let (readers, decoders) = (Semaphore::new(READERS), Semaphore::new(DECODERS));
-        Self { fetcher, guard, readers, decoders, held: Semaphore::new(HELD_BYTES).into() }
+        Self { fetcher, guard, readers, decoders }
     }
 
     /// Blocks. `images` is `None` for a model that reads only text.
@@ -107,7 +99,7 @@ impl Reader {
         attachments: &[Attachment],
         images: Option<&ImageProcessor>,
         context_tokens: usize,
-        is_abandoned: &dyn Fn() -> bool,
+        allowance: &Allowance,
     ) -> Result<Vec<Reading>, ApiError> {
         let _place = self.readers.try_acquire().map_err(overloaded)?;
         let is_blind = |guard: &Arc<Guard>| !Handle::current().block_on(guard.sees_images());
@@ -118,11 +110,13 @@ impl Reader {
         });
         let deadline = Instant::now() + TIME_LIMIT;
         let mut room =
-            Room { withholds_images, tiles, text_bytes: MAX_TEXT_BYTES, deadline, is_abandoned };
+            Room { withholds_images, tiles, text_bytes: MAX_TEXT_BYTES, deadline, allowance };
         let read = |attachment: &Attachment| {
             room.check_time(attachment)?;
-            let reading =
-                self.present(self.decode(attachment, images, &room)?, attachment, images)?;
+            let mut charge = allowance.account().nothing();
+            let content = self.decode(attachment, images, &room, &mut charge)?;
+            let reading = Self::present(content, attachment, images, charge)?;
+            allowance.take(TEXT_COPIES * reading.text.len())?;
             room.tiles = room.tiles.saturating_sub(reading.tiles.len());
             room.text_bytes = room.text_bytes.saturating_sub(reading.text.len());
             Ok(reading)
@@ -130,25 +124,32 @@ impl Reader {
         attachments.iter().map(read).collect()
     }
 
-    fn bytes_of(&self, source: &str) -> Result<Vec<u8>, String> {
+    /// A file that comes within the body has been charged with it.
+    fn bytes_of(&self, attachment: &Attachment, charge: Charge) -> Result<Buffer, ApiError> {
+        let Attachment { source, param, .. } = attachment;
         let decoded = match DataUrl::process(source) {
             Ok(url) => url.decode_to_vec().map(|(bytes, _)| bytes),
             Err(_) => match Url::parse(source) {
-                Ok(url) => return Handle::current().block_on(self.fetcher.get(url)),
+                Ok(url) => return Handle::current().block_on(self.fetcher.get(url, param, charge)),
                 Err(_) => forgiving_base64::decode_to_vec(source.as_bytes()),
             },
         };
-        decoded.map_err(|cause| format!("is no data URL in valid base64: {cause}"))
+        decoded.map(|bytes| Buffer { bytes, charge }).map_err(|cause| {
+            ApiError::invalid(param, format!("is no data URL in valid base64: {cause}"))
+        })
     }
 
+    /// Adds the decoder's reply, and the content that is made of it, to `charge`.
     fn decode(
         &self,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
         room: &Room,
+        charge: &mut Charge,
     ) -> Result<Content, ApiError> {
         let invalid = |complaint| ApiError::invalid(&attachment.param, complaint);
-        let file = self.bytes_of(attachment.source).map_err(invalid)?;
+        let Buffer { bytes: file, charge: _file_charge } =
+            self.bytes_of(attachment, charge.account().nothing())?;
         trackyard_media::media_type(&file).map_err(invalid)?;
         let tiles = images.map(|images| {
             let splits = images.tiling.splits && !attachment.has_low_detail;
@@ -160,7 +161,12 @@ impl Reader {
         let _decoder = Handle::current().block_on(turn).map_err(overloaded)?;
         room.check_time(attachment)?;
         let job = Job { file: file.into(), tiles, room_bytes: room.text_bytes };
-        let content = trackyard_media::read(&job);
+        let mut room_for_reply = Ok(());
+        let content = trackyard_media::read(&job, |bytes| {
+            room_for_reply = charge.grow(2 * bytes);
+            room_for_reply.is_ok()
+        });
+        room_for_reply?;
         let content = content.map_err(|it| ApiError::internal(format!("no decoder runs: {it}")))?;
         content.or_else(|refusal| match refusal {
             Refusal::Complaint(complaint) => Err(invalid(complaint)),
@@ -179,11 +185,12 @@ impl Reader {
         })
     }
 
+    /// The tiles keep their charges until the request ends, since another track may need them.
     fn present(
-        &self,
         content: Content,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
+        mut charge: Charge,
     ) -> Result<Reading, ApiError> {
         let mut reading = Reading::default();
         if !content.text.is_empty() {
@@ -194,16 +201,16 @@ impl Reader {
             let images =
                 images.ok_or_else(|| ApiError::internal("the decoder has answered out of turn"))?;
             reading.pictures.push(images.text_for(&picture));
-            reading.previews.extend(picture.preview.map(|it| self.hold(it)).transpose()?);
+            if let Some(preview) = picture.preview {
+                let copies = charge.account().charge(PREVIEW_COPIES * preview.len())?;
+                reading.previews.push(copies.attach(preview));
+            }
             for pixels in picture.tiles {
-                reading.tiles.push(Tile::new(self.hold(pixels)?, images.levels));
+                reading
+                    .tiles
+                    .push(Tile::new(charge.split(pixels.len()).attach(pixels), images.levels));
             }
         }
         Ok(reading)
-    }
-
-    fn hold(&self, bytes: Bytes) -> Result<Bytes, ApiError> {
-        let permit = self.held.clone().try_acquire_many_owned(bytes.len() as u32);
-        Ok(Bytes::from_owner(Pixels { bytes, _permit: permit.map_err(overloaded)? }))
     }
 }

@@ -109,9 +109,7 @@ impl Api {
             let read = |attachments: &[Attachment]| {
                 turn.step_aside(|| {
                     let (images, context) = (text.images.as_ref(), backend.context_tokens());
-                    let readings = api
-                        .reader
-                        .read(attachments, images, context, &|| turn.allowance.is_abandoned());
+                    let readings = api.reader.read(attachments, images, context, &turn.allowance);
                     let text_bytes = readings.iter().flatten().map(|it| it.text.len()).sum();
                     (readings, text_bytes)
                 })

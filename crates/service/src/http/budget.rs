@@ -186,7 +186,7 @@ impl Account {
     pub(super) fn hold(&self, bytes: Bytes) -> Bytes {
         let mut charge = self.nothing();
         charge.add(bytes.len(), 0, Duration::ZERO, true);
-        Bytes::from_owner(Held { bytes, _charge: charge })
+        charge.attach(bytes)
     }
 
     /// Notes since when the connection has been waiting for its client, or that it no longer does.
@@ -233,6 +233,11 @@ impl Charge {
         let bytes = bytes.min(self.bytes);
         self.bytes -= bytes;
         Self { account: self.account.clone(), bytes }
+    }
+
+    /// Keeps the charge for as long as anything refers to `bytes`.
+    pub fn attach(self, bytes: Bytes) -> Bytes {
+        Bytes::from_owner(Held { bytes, _charge: self })
     }
 
     fn add(&mut self, more: usize, spare: usize, grace: Duration, may_overdraw: bool) -> bool {
