@@ -107,7 +107,7 @@ def test_requests_are_held_while_all_expert_nodes_pause(cluster, expected):
 def test_a_started_stream_comes_before_a_full_queue(cluster, tiny):
     [(body, chunks)] = undisturbed(tiny, [{"prompt": [1], "max_tokens": 900, "seed": 1}])
     _, router, [lost], _ = start(cluster, 1)
-    stream, options = Stream(), {"max_tokens": 30_000, "stream": True}
+    stream, options = Stream(), {"max_tokens": 4000, "stream": True}
 
     def opened():
         """It has a place on a track, and keeps it until it is closed."""
