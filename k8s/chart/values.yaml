@@ -131,6 +131,8 @@ experts:
     limits: {memory: 2Gi}
   # With a hub model it takes up to twice the memory, so request ephemeral-storage, or name a volume.
   cache: {}
+  # The most that cached shards may take of it, such as 100GiB. If empty, half of the disk's free space.
+  cacheSize: ""
   # With KEDA. `busy` is the share of its time that a node should spend on dispatches.
   autoscaling: {enabled: false, min: 2, max: 16, busy: 0.5}
   env: {}

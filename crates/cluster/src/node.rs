@@ -188,6 +188,7 @@ impl Node {
         let result = tokio::select! {
             result = role => result,
             result = self.until_refused() => result,
+            error = self.cluster.clone().until_overruled() => Err(error),
             never = self.endpoint.follow_renewals() => match never {},
             never = self.cluster.clone().announce(self.member.subscribe()) => match never {},
         };

@@ -111,3 +111,21 @@ groups:
         annotations:
           summary: "{{ $value }} nodes of {{ $labels.job }} do not reach etcd, so none can join and no shard can move."
           runbook: "`trackyard status` gives the cause; restart etcd, even empty, and leave the nodes running."
+
+      - alert: TrackyardEtcdFilling
+        expr: |
+          max by (job) (trackyard_etcd_bytes{job=~".+"} / trackyard_etcd_quota_bytes{job=~".+"}) > 0.8
+            or max by (job) (trackyard_etcd_full{job=~".+"}) == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The etcd of {{ $labels.job }} is near its quota or at it, where no node can join and no shard can move.
+          runbook: Compact and defragment etcd, disarm its alarm, and run it with --auto-compaction-retention.
+
+      - alert: TrackyardWeightsDiffer
+        expr: sum by (job, node) (trackyard_shards_refused_total{job=~".+"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} has met a copy of the weights that differs from the first."
+          runbook: Its log names the shard and the source; restore that file, and then restart the node.

@@ -57,6 +57,7 @@ TRACKYARD_DEVICE: {{ .node.device }}
 {{- if eq .role "track" }}
 TRACKYARD_EXPERT_WAIT: {{ $values.holdSeconds }}
 {{- else if eq .role "expert" }}
+TRACKYARD_CACHE_SIZE: {{ .node.cacheSize | quote }}
 TRACKYARD_PREEMPTIBLE: {{ .node.preemptible }}
 TRACKYARD_ZONE: {{ .node.zone | quote }}
 {{- end }}
