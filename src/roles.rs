@@ -243,6 +243,7 @@ pub async fn expert(mut flags: flags::Expert) -> Result<()> {
         adapter_bytes,
         manifest: attested.map(|attested| attested.manifest),
         cache_dir: flags.cache_dir,
+        cache_bytes: flags.cache_size.map(|size| size.0),
         default_cache_dir: default_cache_dir.map(|folder| folder.join("trackyard/shards")),
         transfer_bytes_per_second: flags.transfer_rate.0,
         ..trackyard_expert_node::Options::uncached(memory_bytes)

@@ -68,10 +68,11 @@ impl<'a, D: Device> Holdings<'a, D> {
     }
 
     pub async fn follow_placement(self) -> Result<()> {
-        let (node, is_advancing) = (self.node, self.is_advancing.clone());
+        let (node, supply, is_advancing) = (self.node, self.supply, self.is_advancing.clone());
         let (mut bytes, mut steps) = (0, 0);
         let count = || {
-            let has_read = std::mem::replace(&mut bytes, weights_progress()) != bytes;
+            let moved = weights_progress() + supply.received_bytes();
+            let has_read = std::mem::replace(&mut bytes, moved) != bytes;
             steps += u64::from(has_read && is_advancing.load(Relaxed));
             steps
         };

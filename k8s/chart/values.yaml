@@ -29,6 +29,10 @@ allowMixedNumerics: false
 # How long requests wait for a track or a shard that is being restarted, while no loading advances.
 holdSeconds: 120
 
+# Parts of a node's memory, such as 2GiB. If empty, see docs/adapters.md and docs/tools.md.
+adapterMemory: ""
+grammarMemory: ""
+
 # Secrets that you have made. Without the first, the API and the page are open to all who reach them.
 apiKey: {secret: "", key: api-key}
 hubToken: {secret: "", key: token}

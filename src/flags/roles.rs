@@ -98,6 +98,10 @@ pub struct Expert {
     /// this machine has the model's files]
     #[arg(long, env = "TRACKYARD_CACHE_DIR")]
     pub cache_dir: Option<PathBuf>,
+    /// The most that --cache-dir may hold, for all nodes and models together [default: half of the
+    /// space that its disk would have without it]
+    #[arg(long, env = "TRACKYARD_CACHE_SIZE", value_parser = positive_size)]
+    pub cache_size: Option<ByteSize>,
     /// Bytes of shards sent to other expert nodes each second, while tokens flow
     #[arg(long, env = "TRACKYARD_TRANSFER_RATE", default_value = "64MB")]
     #[arg(value_parser = positive_size)]

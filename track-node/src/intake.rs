@@ -22,6 +22,10 @@ use crate::tiles::TileStore;
 /// A router that neither sends nor reads for this long loses its place.
 const PEER_LIMIT: Duration = Duration::from_secs(60);
 
+/// A request's further choices leave this part of the places free, so that a few requests with a
+/// large `n` cannot turn all others away.
+const KEPT_PLACES_PART: usize = 16;
+
 /// A request, with its tokens so far.
 pub(crate) type Arrival = (Prompt, Request);
 
@@ -179,6 +183,15 @@ impl Intake {
         Ok(Some((generation, writer)))
     }
 
+    fn take_place(&self, generation: &Generation) -> Option<SemaphorePermit<'_>> {
+        let is_further_choice = generation.sampling.choice > 0;
+        let kept = if is_further_choice { self.capacity / KEPT_PLACES_PART } else { 0 };
+        let has_place = self.places.available_permits() > kept;
+        let is_started = !generation.generated.is_empty();
+        let place = has_place.then(|| self.places.try_acquire().ok()).flatten();
+        place.or_else(|| is_started.then(|| self.spare_places.try_acquire().ok()).flatten())
+    }
+
     async fn admit(
         &self,
         mut generation: Generation,
@@ -189,11 +202,7 @@ impl Intake {
             return Err(Failure::Interrupted("the track is stopping".into()));
         }
         let full = format!("the queue is full: the track has {} sequences", self.capacity);
-        let place = self.places.try_acquire().or_else(|cause| match &generation.generated[..] {
-            [] => Err(cause),
-            _ => self.spare_places.try_acquire(),
-        });
-        let place = place.map_err(|_| Failure::Overloaded(full))?;
+        let place = self.take_place(&generation).ok_or(Failure::Overloaded(full))?;
         let hold = generation.adapter.map(&*self.adapters).transpose()?;
         let tiles = std::mem::take(&mut generation.tiles);
         let tiles = self.tiles.hold(generation.cache_scope, tiles, self.limits.tile)?;

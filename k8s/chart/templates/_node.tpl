@@ -52,9 +52,11 @@ TRACKYARD_VLLM_METRICS: {{ $values.monitoring.vllmNames }}
 {{- else }}
 TRACKYARD_LISTEN: 0.0.0.0:7000
 TRACKYARD_METRICS_PORT: 9000
+TRACKYARD_ADAPTER_MEMORY: {{ $values.adapterMemory | quote }}
 TRACKYARD_DEVICE: {{ .node.device }}
 {{- end }}
 {{- if eq .role "track" }}
+TRACKYARD_GRAMMAR_MEMORY: {{ $values.grammarMemory | quote }}
 TRACKYARD_EXPERT_WAIT: {{ $values.holdSeconds }}
 {{- else if eq .role "expert" }}
 TRACKYARD_CACHE_SIZE: {{ .node.cacheSize | quote }}
