@@ -76,9 +76,9 @@ def test_a_costly_schema_is_refused_with_what_is_wrong(tiny, schema, named):
 
 def test_slow_schemas_wait_only_for_each_other(tiny):
     with contextlib.ExitStack() as clients:
-        for _ in range(8):
+        for salt in "abcdefgh":
             client = http.client.HTTPConnection(tiny.url.removeprefix("http://"))
-            client.request("POST", "/v1/completions", body(SLOW))
+            client.request("POST", "/v1/completions", body(SLOW, cache_salt=salt))
             clients.callback(client.close)
         wait_until(lambda: trials(tiny), "a trial")
         assert post(tiny, WHOLE)[0] == 200
@@ -112,7 +112,7 @@ def test_grammars_stay_within_their_memory():
             used.append(node.metric("grammar_bytes"))
         # Three eighths are kept for compiling, and a quarter of the rest for growth.
         assert 16 * used[0] > 30 << 20 >= max(used)
-        status, reply = post(node, required(3000))
+        status, reply = post(node, required(5000))
         assert status == 400 and "64.0 MiB for grammars (--grammar-memory)" in reply
         status, reply = post(node, required(600), n=128, max_tokens=400)
         assert status == 429 and "--grammar-memory" in reply
@@ -168,3 +168,13 @@ def test_an_agent_with_hundreds_of_tools_and_deep_references(tmp_path):
         )
     [call] = answer.choices[0].message.tool_calls
     jsonschema.validate(json.loads(call.function.arguments), schemas[call.function.name])
+
+
+def test_a_tool_is_blamed_by_the_name_that_its_api_gives_it(tiny):
+    tools = [{"name": "a", "input_schema": record()}, {"name": "b", "input_schema": multiplied(12)}]
+    ask = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": 5, "tools": tools}
+    # The second verdict comes from the cache.
+    for _ in range(2):
+        sent = json.dumps(ask | {"model": "m", "tool_choice": {"type": "any"}}).encode()
+        status, reply = request(f"{tiny.url}/v1/messages", sent)
+        assert status == 400 and "`tools[1].input_schema` cannot be enforced" in reply, reply

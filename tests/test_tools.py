@@ -70,6 +70,10 @@ def test_calls_are_written_as_the_real_template_writes_them(name, tmp_path):
     assert json.loads(call.function.arguments) == ARGUMENTS
     written = bytes(b for token in fixed.logprobs.content for b in token.bytes).decode()
     written = written.removeprefix("<|python_tag|>")
+    if name == "deepseekv3_v3":
+        # This template closes a list of calls only after a second one.
+        assert written.endswith(closer := "<｜tool▁calls▁end｜>")  # noqa: RUF001
+        written = written.removesuffix(closer)
     shown = tokenizer.decode(shown["tokens"])
     assert re.sub(r"\s", "", written) in re.sub(r"\s", "", shown)
     assert "Finds one." in shown and "8:15" in shown

@@ -24,7 +24,7 @@ use crate::with_stack;
 
 /// The subcommand that calls [`serve_one`]. With `--private`, it hardens its process first.
 pub const TRIAL_COMMAND: &str = "try-grammar";
-/// A thousand tools take about a tenth of this.
+/// A thousand tools with ten parameters each take about half of this.
 const MAX_CPU_SECONDS: u64 = 3;
 pub(crate) const STACK_BYTES: usize = 32 << 20;
 /// The unit of a process's times in `/proc`.
@@ -38,15 +38,35 @@ pub struct Job {
 }
 
 /// Why a grammar does not compile.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Fault {
     /// The first of [`Job::parts`] that fails alone.
     pub part: Option<usize>,
     pub cause: String,
 }
 
-/// The most memory that the compilation took.
-pub(crate) type Verdict = Result<u64, Fault>;
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Outcome {
+    /// With the most memory that it took.
+    Compiled(u64),
+    Refused(Fault),
+    /// With the memory that it had.
+    OutOfMemory(u64),
+    OutOfTime,
+}
+
+impl Outcome {
+    pub fn verdict(self) -> Result<u64, Fault> {
+        let limit = match self {
+            Self::Compiled(bytes) => return Ok(bytes),
+            Self::Refused(fault) => return Err(fault),
+            Self::OutOfMemory(bytes) => format!("{} of memory", ByteSize(bytes)),
+            Self::OutOfTime => format!("{MAX_CPU_SECONDS} s"),
+        };
+        let cause = format!("it takes more than {limit} to compile; {LIKELY_CAUSES}");
+        Err(Fault { part: None, cause })
+    }
+}
 
 /// Does the part of a compilation that needs no vocabulary. llguidance's fuel bounds the rest.
 fn compile(lark: String) -> Result<(), String> {
@@ -69,12 +89,6 @@ impl Job {
         });
         Err(own.unwrap_or(Fault { part: None, cause }))
     }
-}
-
-fn too_large(most_bytes: u64) -> Fault {
-    let most = ByteSize(most_bytes);
-    let cause = format!("it takes more than {most} of memory to compile; {LIKELY_CAUSES}");
-    Fault { part: None, cause }
 }
 
 /// Reads one of the sizes in this process's status.
@@ -103,9 +117,12 @@ pub fn serve_one() -> io::Result<()> {
     let before = own_bytes("RssAnon:")?;
     let compiled = with_stack(STACK_BYTES, || job.run())?;
     let peak = own_bytes("VmHWM:")?.saturating_sub(own_bytes("RssFile:")? + before);
-    let verdict: Verdict =
-        compiled.and_then(|()| (peak <= most_bytes).then_some(peak).ok_or(too_large(most_bytes)));
-    socket.write_all(&postcard::to_stdvec(&verdict).map_err(io::Error::other)?)
+    let outcome = match compiled {
+        Ok(()) if peak <= most_bytes => Outcome::Compiled(peak),
+        Ok(()) => Outcome::OutOfMemory(most_bytes),
+        Err(fault) => Outcome::Refused(fault),
+    };
+    socket.write_all(&postcard::to_stdvec(&outcome).map_err(io::Error::other)?)
 }
 
 /// A process that runs [`serve_one`]. Dropping this kills it.
@@ -132,7 +149,7 @@ impl Process {
         Ok(Self { id: child.id(), child: Some(child), socket })
     }
 
-    pub async fn verdict(mut self, job: &Job, most_bytes: u64) -> io::Result<Verdict> {
+    pub async fn run(mut self, job: &Job, most_bytes: u64) -> io::Result<Outcome> {
         let input = postcard::to_stdvec(&(job, most_bytes)).map_err(io::Error::other)?;
         self.socket.write_all(&input).await?;
         self.socket.shutdown().await?;
@@ -142,13 +159,9 @@ impl Process {
         let status = spawn_blocking(move || child.wait()).await??;
         match status.signal().and_then(Signal::from_named_raw) {
             _ if status.success() => postcard::from_bytes(&output).map_err(io::Error::other),
-            Some(Signal::XCPU) => {
-                let cause =
-                    format!("it takes more than {MAX_CPU_SECONDS} s to compile; {LIKELY_CAUSES}");
-                Ok(Err(Fault { part: None, cause }))
-            }
+            Some(Signal::XCPU) => Ok(Outcome::OutOfTime),
             // Rust aborts when an allocation fails or the stack runs out.
-            Some(Signal::ABORT | Signal::SEGV) => Ok(Err(too_large(most_bytes))),
+            Some(Signal::ABORT | Signal::SEGV) => Ok(Outcome::OutOfMemory(most_bytes)),
             _ => Err(io::Error::other(format!("its process ended with {status}"))),
         }
     }

@@ -1,10 +1,9 @@
 //! Takes turns at trying grammars, so that slow ones wait only for each other.
 //!
-//! Each grammar starts in a quick lane. One that is not done there within a moment moves to the
-//! slow lane, or is stopped and queues for it.
+//! Each grammar starts in a quick lane. One that needs more time or memory than that has is
+//! stopped, and queues for the slow lane.
 
 use std::io;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,10 +11,12 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, TryAcquireError};
 use trackyard_wire::generation::Failure;
 
 use crate::MAX_GRAMMAR_BYTES;
-use crate::process::{Fault, Job, Process, Verdict, until_spent};
+use crate::process::{Fault, Job, Outcome, Process, until_spent};
 
+/// The most memory for one compilation.
+const MOST_BYTES: u64 = 128 << 20;
 const QUICK_LANES: usize = 2;
-/// The CPU time in a quick lane, which is enough for about a hundred tools.
+/// The CPU time in a quick lane, which is enough for dozens of tools.
 const QUICK_TIME: Duration = Duration::from_millis(100);
 /// The bound on all grammars that wait. A small one counts as `LEAST_QUEUED_BYTES`.
 const QUEUE_BYTES: usize = 64 << 20;
@@ -49,13 +50,14 @@ pub struct Passed {
 }
 
 impl Passed {
-    fn new(verdict: Verdict, lane: Option<OwnedSemaphorePermit>) -> Result<Self, Refusal> {
-        Ok(Self { bytes: verdict.map_err(Refusal::Fault)?, _lane: lane })
+    fn new(outcome: Outcome, lane: Option<OwnedSemaphorePermit>) -> Result<Self, Refusal> {
+        Ok(Self { bytes: outcome.verdict().map_err(Refusal::Fault)?, _lane: lane })
     }
 }
 
 pub struct Trials {
-    most_bytes: u64,
+    quick_bytes: u64,
+    slow_bytes: u64,
     is_private: bool,
     queue: Semaphore,
     quick: Arc<Semaphore>,
@@ -64,15 +66,15 @@ pub struct Trials {
 }
 
 impl Trials {
-    /// The most compilations at one time.
-    pub const LANES: u64 = QUICK_LANES as u64 + 1;
-    /// The memory for one compilation, where a node can spare it.
-    pub const MOST_BYTES: u64 = 128 << 20;
+    /// The memory for all lanes together, where a node can spare it.
+    pub const MEMORY_BYTES: u64 = 2 * MOST_BYTES;
 
-    /// Each compilation may take `most_bytes`.
-    pub fn new(most_bytes: u64, is_private: bool) -> Self {
+    /// The lanes share `memory_bytes`. A private node has no slow lane.
+    pub fn new(memory_bytes: u64, is_private: bool) -> Self {
+        let slow_bytes = if is_private { 0 } else { (memory_bytes / 3 * 2).min(MOST_BYTES) };
         Self {
-            most_bytes,
+            quick_bytes: (memory_bytes - slow_bytes) / QUICK_LANES as u64,
+            slow_bytes,
             is_private,
             queue: Semaphore::new(QUEUE_BYTES),
             quick: Semaphore::new(QUICK_LANES).into(),
@@ -90,26 +92,24 @@ impl Trials {
         let queued_bytes = job.lark.len().max(LEAST_QUEUED_BYTES) as u32;
         let _queued = self.queue.try_acquire_many(queued_bytes)?;
         let quick = self.quick.clone().acquire_owned().await.ok();
-        let (process, most_bytes) = (Process::start(self.is_private)?, self.most_bytes);
+        let (process, quick_bytes) = (Process::start(self.is_private)?, self.quick_bytes);
         if self.is_private {
             // A process that is killed cannot wipe its memory, so this one runs to its end.
-            let trial = async move { Passed::new(process.verdict(&job, most_bytes).await?, quick) };
+            let trial = async move { Passed::new(process.run(&job, quick_bytes).await?, quick) };
             return tokio::spawn(trial).await.map_err(io::Error::other)?;
         }
-        {
-            let quick_time = until_spent(process.id, QUICK_TIME);
-            let mut verdict = pin!(process.verdict(&job, most_bytes));
-            tokio::select! {
-                biased;
-                verdict = &mut verdict => return Passed::new(verdict?, quick),
-                () = quick_time => drop(quick),
-            }
-            if let Ok(slow) = self.slow.clone().try_acquire_owned() {
-                return Passed::new(verdict.await?, Some(slow));
-            }
+        let quick_time = until_spent(process.id, QUICK_TIME);
+        tokio::select! {
+            biased;
+            outcome = process.run(&job, quick_bytes) => match outcome? {
+                Outcome::OutOfMemory(_) => {}
+                outcome => return Passed::new(outcome, quick),
+            },
+            () = quick_time => {}
         }
+        drop(quick);
         let _waiting = self.slow_queue.try_acquire()?;
         let slow = self.slow.clone().acquire_owned().await.ok();
-        Passed::new(Process::start(self.is_private)?.verdict(&job, most_bytes).await?, slow)
+        Passed::new(Process::start(false)?.run(&job, self.slow_bytes).await?, slow)
     }
 }

@@ -24,8 +24,8 @@ pub(crate) use self::masks::{MASK_TIME, Masks, prepare_in_turn};
 const KEPT_VOCABULARIES: usize = 2;
 /// For the other choices of a request, and the next turn of an agent.
 const KEPT_GRAMMARS: usize = 16;
-/// One compilation may take this part of the memory for grammars.
-const COMPILATION_PART: u64 = 8;
+/// Compilations may take so many eighths of the memory for grammars.
+const COMPILING_EIGHTHS: u64 = 3;
 /// Resumed sequences take turns at replaying so many tokens, on so many threads.
 const REPLAYED_TOKENS: usize = 64;
 const REPLAY_THREADS: usize = 2;
@@ -66,7 +66,7 @@ impl Grammars {
         is_private: bool,
         metrics: &Metrics,
     ) -> Result<Self> {
-        let compilation_bytes = (memory_bytes / COMPILATION_PART).min(Trials::MOST_BYTES);
+        let compiling_bytes = (memory_bytes / 8 * COMPILING_EIGHTHS).min(Trials::MEMORY_BYTES);
         let help = "Memory that compiled grammars take, cached and in use";
         let gauge = metrics.exact().gauge("grammar_bytes", help)?;
         Ok(Self {
@@ -74,9 +74,9 @@ impl Grammars {
             memory_bytes,
             kept: if is_private { 0 } else { KEPT_GRAMMARS },
             known: Mutex::default(),
-            trials: Trials::new(compilation_bytes, is_private),
+            trials: Trials::new(compiling_bytes, is_private),
             replays: Semaphore::new(REPLAY_THREADS).into(),
-            budget: Budget::new(memory_bytes - Trials::LANES * compilation_bytes, gauge),
+            budget: Budget::new(memory_bytes - compiling_bytes, gauge),
             cache: Mutex::default(),
         })
     }

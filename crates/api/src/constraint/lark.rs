@@ -131,6 +131,15 @@ impl<'a> Lark<'a> {
         let (part_params, parts) = self.given.into_iter().unzip();
         let grammar = Grammar { lark: self.text.clone(), spellings: self.model.spellings_digest() };
         let job = Job { lark: self.text, parts };
-        Ok((grammar, Trial { job, param: param.into(), part_params, own_names: &[] }))
+        Ok((
+            grammar,
+            Trial {
+                job,
+                param: param.into(),
+                part_params,
+                own_names: &[],
+                scope: Default::default(),
+            },
+        ))
     }
 }
