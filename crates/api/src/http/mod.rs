@@ -12,15 +12,16 @@ mod table;
 mod tokenize;
 mod tree;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use axum::body::Body;
+use axum::body::{Body, Bytes};
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get};
 use axum::{Json, Router};
+use tokio::sync::OnceCell;
 use trackyard_service::Account;
 
 use crate::attachments::{Attachment, Fetcher, Reader};
@@ -60,7 +61,7 @@ pub fn routes(
         intake: Intake::new(),
         reader: Reader::new(config.fetcher, guard.clone()),
         runner: Runner { backend, text, metrics: metrics.clone(), guard },
-        description: OnceLock::new(),
+        description: OnceCell::new(),
     });
     let mut router = table::all()
         .into_iter()
@@ -92,7 +93,7 @@ pub struct Api {
     intake: Intake,
     reader: Reader,
     runner: Runner,
-    description: OnceLock<serde_json::Value>,
+    description: OnceCell<Bytes>,
 }
 
 impl Api {

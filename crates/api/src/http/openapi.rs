@@ -3,8 +3,9 @@
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::IntoResponse;
 use serde_json::{Value, json};
 use trackyard_service::Account;
 
@@ -83,8 +84,12 @@ fn describe(api: &Api) -> Value {
     })
 }
 
-pub async fn serve(State(api): State<Arc<Api>>) -> Result<Json<Value>, ApiError> {
-    let describe = move || api.description.get_or_init(|| describe(&api)).clone();
-    let description = tokio::task::spawn_blocking(describe).await;
-    description.map(Json).map_err(|_| ApiError::internal("the description could not be made"))
+/// The route needs no key, so all requests share one thread's work and one copy of its result.
+pub async fn serve(State(api): State<Arc<Api>>) -> Result<impl IntoResponse, ApiError> {
+    let shared = api.clone();
+    let write = || tokio::task::spawn_blocking(move || describe(&shared).to_string().into());
+    let description = api.description.get_or_try_init(write).await;
+    let description =
+        description.map_err(|_| ApiError::internal("the description could not be made"))?;
+    Ok(([(CONTENT_TYPE, "application/json")], description.clone()))
 }
