@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests import hostile
 from tests.harness import Cluster, Node, wait_until
-from tests.hostile import MIB, encoded, long_text, memory_bytes, one_token, together
+from tests.hostile import GIB, MIB, encoded, long_text, memory_bytes, one_token, together
 from tests.stalling import COMPLETIONS, HEAVY, Stalling, choices
 
 Case = Callable[[Stalling], list[int] | None]
@@ -20,7 +20,7 @@ PAUSED = {"prompt": "Hi", "max_tokens": 2000, "logprobs": 20, "seed": 1, "ignore
 
 
 def sent(path: str, body: Callable[[], bytes], count: int) -> Case:
-    return lambda clients: together(clients, path, body(), count)
+    return lambda clients: together(clients, path, [body() for _ in range(count)])
 
 
 def unread(router: Node, count: int, **changes: object) -> Case:
@@ -32,7 +32,7 @@ def unread(router: Node, count: int, **changes: object) -> Case:
     def run(clients: Stalling) -> list[int]:
         statuses = []
         for _ in range(count):
-            statuses += hostile.never_read(clients, 1, **changes)
+            statuses.append(clients.post(COMPLETIONS, HEAVY | changes).status())
             wait_until(is_idle, "the track to be idle")
         return statuses
 
@@ -100,7 +100,8 @@ def main() -> None:
     print("| --- | --- | --- | --- | --- |")
     with (
         Cluster() as cluster,
-        hostile.capped_router(cluster) as router,
+        # One router takes all cases, so its address space outgrows what is resident.
+        hostile.capped_router(cluster, cap_bytes=3 * GIB) as router,
         Stalling(router.url) as readers,
     ):
         resting, began = memory_bytes(router, "VmRSS"), time.monotonic()

@@ -75,6 +75,7 @@ fn start(cli: Cli) -> Result<()> {
 
 fn main() -> ExitCode {
     let cli = Cli::parse();
+    trackyard_service::trim_memory_with(trackyard_kernels::trim_heap);
     let json = cli.log_format == LogFormat::Json;
     let filter = match cli.command {
         // Lines for each request would bury the progress bar.

@@ -3,6 +3,7 @@
 import json
 import re
 import resource
+import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .harness import Cluster, Node, request
-from .stalling import COMPLETIONS, HEAVY, Stalling
+from .stalling import COMPLETIONS, Stalling
 
 TINY = Path(__file__).parent / "fixtures" / "granitemoe-bf16"
 GIB, MIB = 1 << 30, 1 << 20
@@ -26,10 +27,13 @@ def one_token(node: Node) -> int:
 
 
 @contextmanager
-def capped_router(cluster: Cluster, *flags: object, under: Sequence[object] = ()) -> Iterator[Node]:
-    """A router that aborts if it allocates 1 GiB more than at rest, and a track of its own.
+def capped_router(
+    cluster: Cluster, *flags: object, under: Sequence[object] = (), cap_bytes: int = GIB
+) -> Iterator[Node]:
+    """A router that aborts if it allocates `cap_bytes` more than at rest, and a track of its own.
 
-    RLIMIT_DATA needs no root, and also counts memory that is allocated and never touched.
+    RLIMIT_DATA needs no root. It is stricter than a limit on resident memory, since it also counts
+    pages that were never touched, and those that the allocator has returned from within its heap.
     """
     cluster.etcd()
     naming = ("--model", TINY, "--served-model-name=m", "--port=0", "--replicas=1")
@@ -37,15 +41,15 @@ def capped_router(cluster: Cluster, *flags: object, under: Sequence[object] = ()
     cluster.node("track", "--threads=1")
     cluster.node("expert", "--threads=1")
     assert one_token(router.ready()) == 200
-    most = memory_bytes(router, "VmData") + GIB
+    most = memory_bytes(router, "VmData") + cap_bytes
     resource.prlimit(router.process.pid, resource.RLIMIT_DATA, (most, most))
     yield router
 
 
-def together(clients: Stalling, path: str, body: bytes, count: int) -> list[int]:
-    """Sends the body so many times at once, and returns the statuses with the answers unread."""
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(lambda _: clients.post(path, body).status(), range(count)))
+def together(clients: Stalling, path: str, bodies: Sequence[bytes]) -> list[int]:
+    """Sends the bodies at once, and returns the statuses with the answers unread."""
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        return list(pool.map(lambda body: clients.post(path, body).status(), bodies))
 
 
 def encoded(**body: Any) -> bytes:
@@ -62,7 +66,9 @@ def long_text(unit: str, size_bytes: int = 4 * MIB - 100, **more: object) -> byt
 
 
 def with_schema(**schema: object) -> bytes:
-    return encoded(prompt="a", max_tokens=1, guided_json={"type": "object", **schema})
+    """Each has a salt of its own, since equal grammars with one salt are checked only once."""
+    form = {"type": "object", **schema}
+    return encoded(prompt="a", max_tokens=1, guided_json=form, cache_salt=uuid.uuid4().hex)
 
 
 def optional_properties() -> bytes:
@@ -72,8 +78,3 @@ def optional_properties() -> bytes:
 def all_of_any_of() -> bytes:
     choices = [{"anyOf": [{"required": [f"{it}{index}"]} for it in "abcd"]} for index in range(12)]
     return with_schema(allOf=choices)
-
-
-def never_read(clients: Stalling, count: int, **changes: object) -> list[int]:
-    """One after the other, so that the track's queue takes as many as it can."""
-    return [clients.never_read(HEAVY | changes, 1)[0].status() for _ in range(count)]

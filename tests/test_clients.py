@@ -9,17 +9,17 @@ from contextlib import suppress
 import pytest
 
 from . import hostile
-from .harness import Cluster, wait_until
-from .hostile import MIB, long_text, one_token, together
+from .harness import wait_until
+from .hostile import MIB, long_text, memory_bytes, one_token, together
 from .stalling import COMPLETIONS, HEAVY, Stalling, choices, head
 
 # Its answer is far larger than the sockets' buffers, and takes a while to generate.
 LONG = {"prompt": "Hi", "n": 8, "max_tokens": 700, "logprobs": 20, "seed": 1, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def router():
-    with Cluster() as cluster, hostile.capped_router(cluster) as router:
+@pytest.fixture
+def router(cluster):
+    with hostile.capped_router(cluster) as router:
         yield router
 
 
@@ -37,8 +37,8 @@ def is_closed(connection):
 
 
 def test_nested_arrays_are_refused_without_being_built(clients):
-    assert together(clients, COMPLETIONS, hostile.nested_arrays(32 * MIB), 2) == [413] * 2
-    assert together(clients, "/detokenize", hostile.nested_arrays(4 * MIB), 4) == [413] * 4
+    assert together(clients, COMPLETIONS, [hostile.nested_arrays(32 * MIB)] * 2) == [413] * 2
+    assert together(clients, "/detokenize", [hostile.nested_arrays(4 * MIB)] * 4) == [413] * 4
 
 
 def test_a_long_text_is_tokenized_in_little_memory_while_others_are_answered(router, clients):
@@ -84,6 +84,25 @@ def test_the_longest_stalled_of_many_large_bodies_is_closed_first(clients):
     # A body that finds no room is thrown away as it arrives, so the rest are sent until one does.
     wait_until(lambda: clients.partial_bodies(1, 30 * MIB) or is_closed(large[0]), "an eviction")
     assert not is_closed(large[-1]) and not is_closed(small)
+
+
+def test_memory_that_clients_have_freed_goes_back_to_the_system(router, clients):
+    def added_bytes():
+        return memory_bytes(router, "VmRSS") - resting
+
+    resting = memory_bytes(router, "VmRSS")
+    with Stalling(router.url) as flood:
+        # Connections that stay lie between those that go, so the heap cannot simply shrink.
+        for _ in range(40):
+            flood.partial_headers(100)
+            clients.idle(1)
+        router.wait(lambda: added_bytes() > 120 * MIB, "the flood was read")
+    padded = b"{}".ljust(8 * MIB)
+    router.wait(
+        lambda: clients.post("/tokenize", padded).status() and added_bytes() < 100 * MIB,
+        "the memory was returned",
+        seconds=15,
+    )
 
 
 def test_downloads_count_against_the_memory_for_clients(cluster):

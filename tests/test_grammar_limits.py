@@ -4,8 +4,10 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import signal
 import string
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,6 +55,19 @@ def trials(node):
     return found
 
 
+def stop_slow_trial(node):
+    """Freezes the process in the slow lane, which is the one whose limit holds 128 MiB and a stack."""
+    for _ in range(10000):
+        for pid in trials(node):
+            with contextlib.suppress(OSError):
+                limit = re.search(r"data size +(\d+)", Path(f"/proc/{pid}/limits").read_text())
+                if limit and int(limit[1]) > 150 << 20:
+                    os.kill(pid, signal.SIGSTOP)
+                    return pid
+        time.sleep(0.005)
+    raise TimeoutError("no trial has reached the slow lane")
+
+
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
@@ -82,25 +97,21 @@ def test_slow_schemas_wait_only_for_each_other(tiny):
             clients.callback(client.close)
         wait_until(lambda: trials(tiny), "a trial")
         assert post(tiny, WHOLE)[0] == 200
-        assert 1 <= len(trials(tiny)) <= 3
+        wait_until(lambda: len(trials(tiny)) == 1, "the slow ones to go on, one at a time")
     wait_until(lambda: not trials(tiny), "the trials to end")
 
 
 def test_a_trial_holds_up_no_other_and_ends_with_its_client(cluster):
     cluster.etcd()
     cluster.node("expert")
-    track, router = cluster.node("track"), cluster.router(TINY).ready()
+    track, router = cluster.node("track", "--grammar-memory=1GiB"), cluster.router(TINY).ready()
     for node in [router, track]:
         client = http.client.HTTPConnection(router.url.removeprefix("http://"))
         with contextlib.closing(client):
-            client.request("POST", "/v1/completions", body(required(4000)))
-            found = wait_until(lambda node=node: trials(node), "a trial")
-            # Once it has stopped, nothing but the node can end it.
-            command = Path(f"/proc/{found[0]}/cmdline")
-            wait_until(lambda command=command: "try-grammar" in command.read_text(), "its start")
-            os.kill(found[0], signal.SIGSTOP)
-            assert post(router, listing(WHOLE))[0] == 200
-            assert trials(node) == found
+            client.request("POST", "/v1/completions", body(required(6000)))
+            stopped = stop_slow_trial(node)
+            assert post(router, listing(WHOLE), cache_salt=node.id)[0] == 200
+            assert trials(node) == [stopped]
         wait_until(lambda node=node: not trials(node), "the trial to end")
 
 

@@ -8,6 +8,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::Serialize;
 use serde_json::json;
+use tokio::sync::Mutex;
 use trackyard_cluster::{Node, Peers, SURVEY_LIMIT};
 use trackyard_wire::control::{ControlClient, within};
 
@@ -43,6 +44,9 @@ async fn host(State((node, peers)): Here, Path(id): Path<String>) -> Response {
 }
 
 async fn link(State((node, peers)): Here, Path((from, to)): Path<(String, String)>) -> Response {
+    // A survey fills a link and its buffers, so clients must not be able to run many at once.
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let _turn = TURN.lock().await;
     let report = async {
         match control(&peers, &from)? {
             Some(control) => {

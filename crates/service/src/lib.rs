@@ -11,7 +11,7 @@ mod quota;
 
 pub use hardening::{forbid_inspection, has_swap, lock_memory};
 pub use health::{Readiness, routes};
-pub use http::{Account, Charge, NoRoom, ReadAhead, serve_http};
+pub use http::{Account, Charge, NoRoom, ReadAhead, serve_http, trim_memory_with};
 pub use logs::{REQUEST_LOG, init_logs};
 pub use metrics::{Metrics, Series};
 pub use process::{Memory, host_name, shutdown_signal, spawn_thread};

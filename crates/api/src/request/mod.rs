@@ -164,6 +164,7 @@ impl ValidRequest {
     /// It shares cached prefixes with requests that have the same key, salt and adapter.
     pub fn within(mut self, [key, salt]: [&[u8]; 2], adapter: Option<&AdapterName>) -> Self {
         let scope = PrefixKey::scope(&[key, salt, adapter.map_or(&[], |it| it.pin.as_bytes())]);
+        self.trial.iter_mut().for_each(|trial| trial.scope = scope);
         for (generation, _) in &mut self.sequences {
             (generation.cache_scope, generation.adapter) = (scope, adapter.map(|it| it.id));
         }

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 /// Half of the 1 GiB that clients may add to a router. The rest is left for frames on their way to
-/// tracks, and for freed memory that the allocator keeps.
+/// tracks, and for freed memory that has not been trimmed.
 const BUDGET_BYTES: usize = 512 << 20;
 /// A charge leaves its own size free. This is under half, so that it fits beside a few others.
 const MAX_CHARGE_BYTES: usize = 240 << 20;
@@ -26,6 +27,8 @@ const GRACE: Duration = Duration::from_millis(500);
 /// An eviction looks at every connection. So that a flood does not cause one for each of its own,
 /// it frees at least this fraction of all that is stalled.
 const BATCH_DIVISOR: usize = 64;
+/// The heap is trimmed after so much has been charged, if so much has also been held at once.
+const TRIM_BYTES: usize = 32 << 20;
 
 /// Why memory could not be charged.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,9 +73,24 @@ struct Ledger {
     entries: HashMap<u64, Entry>,
     next_id: u64,
     used_bytes: usize,
+    /// The sum of the charges since the heap was last trimmed, and the most that was held at once.
+    charged_bytes: usize,
+    peak_bytes: usize,
 }
 
 impl Ledger {
+    /// Counts a charge, and returns whether the heap is due to be trimmed.
+    fn count(&mut self, bytes: usize) -> bool {
+        self.used_bytes += bytes;
+        self.charged_bytes = self.charged_bytes.saturating_add(bytes);
+        self.peak_bytes = self.peak_bytes.max(self.used_bytes);
+        let is_due = self.charged_bytes.min(self.peak_bytes) >= TRIM_BYTES;
+        if is_due {
+            (self.charged_bytes, self.peak_bytes) = (0, self.used_bytes);
+        }
+        is_due
+    }
+
     fn remove(&mut self, id: u64) {
         if let Some(entry) = self.entries.remove(&id) {
             self.used_bytes -= entry.bytes;
@@ -123,11 +141,12 @@ impl Ledger {
 pub(super) struct Budget {
     ledger: Mutex<Ledger>,
     most_connections: usize,
+    pub trim_is_due: Notify,
 }
 
 impl Budget {
     pub fn new(most_connections: usize) -> Arc<Self> {
-        Arc::new(Self { ledger: Mutex::default(), most_connections })
+        Arc::new(Self { ledger: Mutex::default(), most_connections, trim_is_due: Notify::new() })
     }
 
     /// Opens an account with a first charge. Fails while all room is taken by requests that move.
@@ -250,7 +269,9 @@ impl Charge {
             return false;
         };
         entry.bytes += more;
-        ledger.used_bytes += more;
+        if ledger.count(more) {
+            budget.trim_is_due.notify_one();
+        }
         self.bytes += more;
         true
     }

@@ -4,6 +4,7 @@ mod budget;
 mod connection;
 mod read_ahead;
 
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use axum::Router;
@@ -23,6 +24,21 @@ pub use self::read_ahead::ReadAhead;
 const BACKLOG: i32 = 4096;
 /// How long a new connection waits before it looks for room again.
 const FULL_PAUSE: Duration = Duration::from_millis(10);
+
+static TRIM: OnceLock<fn()> = OnceLock::new();
+
+/// Names the function that makes the program's allocator return its free pages. Without one, what
+/// earlier clients have freed can stay resident beside what later ones hold.
+pub fn trim_memory_with(trim: fn()) {
+    let _ = TRIM.set(trim);
+}
+
+async fn keep_trimming(budget: &Budget) {
+    while let Some(trim) = TRIM.get() {
+        budget.trim_is_due.notified().await;
+        let _ = tokio::task::spawn_blocking(trim).await;
+    }
+}
 
 /// Raises the limit on open files as far as allowed, and returns how many connections may use.
 /// The other half is left for files, etcd, child processes and calls to the guard.
@@ -51,7 +67,7 @@ pub async fn serve_http(mut listener: TcpListener, routes: Router, shutdown: Can
             tokio::task::yield_now().await;
         }
     };
-    shutdown.run_until_cancelled(accept).await;
+    shutdown.run_until_cancelled(futures::future::join(accept, keep_trimming(&budget))).await;
     drop(listener);
     connections.close();
     connections.wait().await;
