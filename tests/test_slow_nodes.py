@@ -40,11 +40,26 @@ def test_a_stream_leaves_a_slow_track_for_one_that_has_never_run(cluster, long_c
         assert fast.metric("track_tokens_total") >= before + 3 * 129
 
 
+def test_a_stream_with_a_long_context_leaves_a_slow_track_for_good(cluster, tiny):
+    body = {"prompt": [1 + index % 200 for index in range(3000)], "max_tokens": 1000, "seed": 1}
+    [(body, expected)], stream = undisturbed(tiny, [body]), Stream()
+    _, router, [slow], _ = start(cluster, 1)
+    # The prompt is computed at full speed, and stays in the slow track's cache.
+    Stream().read(router.url, body | {"max_tokens": 1})
+    with ThreadPoolExecutor() as pool, throttled(slow, 2, 200):
+        reading = pool.submit(stream.read, router.url, body)
+        wait_until(lambda: stream.times, "a first token")
+        fast = second_track(cluster, router)
+        assert reading.result().chunks == expected
+        assert router.metric("stream_moves_total") == 1 and fast.metric("track_tokens_total") > 3000
+
+
 def test_streams_leave_a_hung_engine_and_it_is_used_again_if_it_recovers(cluster, long_case):
     _, router, [track], _ = start(cluster, 1)
     with Streams(router.url, [long_case], count=1) as streams:
-        second_track(cluster, router)
+        # The other track comes afterwards, or the next stream might have gone there already.
         with hung(track, "track"):
+            second_track(cluster, router)
             track.wait_for_log("is stalled")
             router.wait(lambda: router.metric("tracks") == 1, "the router knew")
             assert "stalled engine" in request(f"{track.url}/readyz")[1]

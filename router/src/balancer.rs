@@ -46,7 +46,12 @@ impl Balancer {
 
     /// Takes out of `tracks` the one with the least load beyond its head start.
     pub fn choose(&self, tracks: &mut Vec<(Arc<Peer>, f64)>) -> Option<(Arc<Peer>, Ticket)> {
-        let loads = tracks.iter().map(|(it, start)| self.load_with_another(&it.member.id) - start);
+        let load = |(track, head_start): &(Arc<Peer>, f64)| {
+            // A slow group has the prefix of every stream that leaves it, and must not get it back.
+            let is_slow = self.ratings.borrow().slowness(&track.member.id) > 1.0;
+            self.load_with_another(&track.member.id) - if is_slow { 0.0 } else { *head_start }
+        };
+        let loads = tracks.iter().map(load);
         let (best, _) = loads.enumerate().min_by(|a, b| a.1.total_cmp(&b.1))?;
         let (track, _) = tracks.swap_remove(best);
         let ticket = self.ticket(&track.member.id);

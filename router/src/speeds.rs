@@ -8,6 +8,8 @@ use trackyard_wire::control::{Load, Speed};
 
 /// Groups within this factor count as equal, since a move computes a stream's context again.
 const SLOW_FACTOR: f64 = 4.0;
+/// A group's prediction for a kind of work that it has not done is trusted to within this factor.
+const PREDICTION_ERROR: f64 = 4.0;
 /// A group is called slow only for steps that took so long together.
 const LEAST_SECONDS: f64 = 0.5;
 /// A speed is forgotten after so much idleness, so that a group can show that it has recovered.
@@ -41,10 +43,13 @@ pub(crate) struct Context {
 }
 
 /// Each group is judged on the other's work too, since either may not have seen work of that kind.
+/// A group with only long contexts blames their attention for any delay, and so predicts that it would
+/// be quick on short ones. A large enough difference on its own work therefore counts alone.
 fn times_slower(own: &Speed, other: &Speed) -> f64 {
     let on_own_work = own.recent_seconds / other.predict(own.recent_work);
     let on_other_work = own.predict(other.recent_work) / other.recent_seconds;
-    Some(on_own_work.min(on_other_work)).filter(|factor| factor.is_finite()).unwrap_or(1.0)
+    let factor = on_own_work.min(on_other_work.max(on_own_work / PREDICTION_ERROR));
+    Some(factor).filter(|factor| factor.is_finite()).unwrap_or(1.0)
 }
 
 impl Ratings {
@@ -137,8 +142,12 @@ mod tests {
         let long_idle = Speed { idle_seconds: 61.0, ..speed(1.0, DECODE) };
         assert_eq!(slowness(speed(50.0, DECODE), long_idle), 1.0);
         let mut never_prefilled = speed(1.0, DECODE);
-        never_prefilled.unit_seconds[2] /= 100.0;
+        never_prefilled.unit_seconds[2] /= 10.0;
         assert_eq!(slowness(speed(1.0, PREFILL), never_prefilled), 1.0);
+        let mut long_contexts = speed(1.0, [50.0, 10.0, 50.0, 1e6, 0.0]);
+        long_contexts.unit_seconds[3] = 3e-5;
+        long_contexts.recent_seconds = long_contexts.predict(long_contexts.recent_work);
+        assert_eq!(slowness(long_contexts, speed(1.0, DECODE)), 12.0);
     }
 
     #[test]
