@@ -10,10 +10,11 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from .common import TINY, answer, complete
+from .common import TINY, answer, complete, copy_of_tiny
 from .harness import request, wait_until, wait_until_settled
 from .hub import REPOSITORY, Hub
 from .streams import Stream, Streams, undisturbed
+from .test_digests import QUERIES, flip
 from .test_faults import start
 from .test_joining import on_disk
 
@@ -24,12 +25,14 @@ def hub():
         yield hub
 
 
-def start_from_hub(cluster, hub, *expert_flags):
+def start_from_hub(cluster, hub, *expert_flags, seconds=5):
     """Its waits are far shorter than what loading takes once the hub is slow."""
     cluster.etcd()
-    flags = ("--replicas=1", "--rebalance=0", "--repair-wait=5")
+    flags = ("--replicas=1", "--rebalance=0", f"--repair-wait={seconds}")
     router = cluster.router(REPOSITORY, *flags, env=on_disk(cluster, hub, "router"))
-    track = cluster.node("track", "--threads=1", "--expert-wait=5", env=on_disk(cluster, hub, "t"))
+    track = cluster.node(
+        "track", "--threads=1", f"--expert-wait={seconds}", env=on_disk(cluster, hub, "t")
+    )
     experts = [
         cluster.node("expert", "--threads=1", *expert_flags, env=on_disk(cluster, hub, name))
         for name in "ab"
@@ -58,6 +61,37 @@ def test_a_stream_waits_while_the_next_track_loads(cluster, hub, tiny):
         began = time.monotonic()
         cluster.node("track", env=on_disk(cluster, hub, "next")).ready()
         assert time.monotonic() - began > 5, "the source was too fast to show anything"
+
+
+def test_loading_counts_as_progress_again_after_an_outage_of_the_source(
+    cluster, hub, tiny, monkeypatch
+):
+    monkeypatch.setattr("tests.hub.PIECE_BYTES", 250)
+    case = undisturbed(tiny, [{"prompt": [1], "max_tokens": 1000, "seed": 1}])
+    router, _, [lost, staying] = start_from_hub(cluster, hub, seconds=12)
+    with Streams(router.url, case, count=1):
+        hub.is_down = True
+        lost.kill()
+        wait_until(lambda: "a peer or the" in request(f"{staying.url}/readyz")[1], "a failed load")
+        # A shard now takes longer than the waits, so only its bytes show progress.
+        hub.bytes_per_second, hub.is_down = 500, False
+        time.sleep(13)
+        assert not router.status()["ready"], "the source was too fast to show anything"
+        hub.bytes_per_second = 10**9
+
+
+def test_a_track_that_fails_at_every_start_holds_no_request_for_ever(cluster, tmp_path):
+    with Hub(model := copy_of_tiny(tmp_path)) as hub, ThreadPoolExecutor() as pool:
+        router, track, _ = start_from_hub(cluster, hub)
+        flip(model, QUERIES)
+        hub.bytes_per_second = 30_000
+        track.kill()
+        held = pool.submit(request, f"{router.url}/v1/completions", b'{"prompt": [1]}')
+        for number in range(10):
+            if not held.done():
+                next_track = cluster.node("track", env=on_disk(cluster, hub, f"t{number}"))
+                assert next_track.process.wait(60) == 1
+        assert held.done() and held.result()[0] == 503
 
 
 def test_a_wait_ends_when_the_source_stalls(cluster, hub):

@@ -13,7 +13,6 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 use trackyard_cluster::{Node, State, View};
 use trackyard_kernels::Device;
-use trackyard_model::weights_progress;
 use trackyard_placement::{Assignment, ShardId, ShardSet};
 
 use crate::adapters::{Adapters, Stock};
@@ -24,6 +23,8 @@ use crate::{Options, place_of};
 const QUIET: Duration = Duration::from_millis(500);
 /// While there is work, the node looks at the placement and publishes its shards this often.
 const ROUND: Duration = Duration::from_millis(200);
+/// A shard that has been read so often without loading will not load from those sources.
+const MAX_FUTILE_READS: u32 = 3;
 
 pub(crate) struct Holdings<'a, D: Device> {
     node: &'a Node,
@@ -40,7 +41,11 @@ pub(crate) struct Holdings<'a, D: Device> {
     used_bytes: u64,
     /// Wanted shards that could not be had: when that was, and why.
     failed: BTreeMap<ShardId, (Instant, String)>,
-    /// False while the node only reads again what has failed before, which is no progress.
+    /// For each shard that is loading, [`Supply::moved_bytes`] when it began.
+    began_at: BTreeMap<ShardId, u64>,
+    /// For each of `failed`, the attempts that read something. An outage causes at most one.
+    futile_reads: BTreeMap<ShardId, u32>,
+    /// False while the node only reads what has failed again and again, which is no progress.
     is_advancing: Arc<AtomicBool>,
     held_gauge: IntGauge,
     bytes_gauge: IntGauge,
@@ -61,6 +66,8 @@ impl<'a, D: Device> Holdings<'a, D> {
             loading,
             used_bytes,
             failed,
+            began_at: BTreeMap::new(),
+            futile_reads: BTreeMap::new(),
             is_advancing: Arc::new(true.into()),
             held_gauge,
             bytes_gauge,
@@ -71,7 +78,7 @@ impl<'a, D: Device> Holdings<'a, D> {
         let (node, supply, is_advancing) = (self.node, self.supply, self.is_advancing.clone());
         let (mut bytes, mut steps) = (0, 0);
         let count = || {
-            let moved = weights_progress() + supply.received_bytes();
+            let moved = supply.moved_bytes();
             let has_read = std::mem::replace(&mut bytes, moved) != bytes;
             steps += u64::from(has_read && is_advancing.load(Relaxed));
             steps
@@ -158,6 +165,7 @@ impl<'a, D: Device> Holdings<'a, D> {
         }
         let Some(assignment) = &self.assignment else { return };
         self.failed.retain(|id, _| assignment.planned.contains(id));
+        self.futile_reads.retain(|id, _| assignment.planned.contains(id));
         self.held
             .extend(self.withdrawn.extract_if(.., |id, _| assignment.wants(id)).map(|(id, _)| id));
         for id in self.held.extract_if(.., |id| !assignment.wants(id)) {
@@ -218,21 +226,25 @@ impl<'a, D: Device> Holdings<'a, D> {
         let id = std::iter::from_fn(|| queue.pop()).find(|&id| bytes(id) <= room)?;
         self.used_bytes += bytes(id);
         self.loading.insert(id);
-        self.is_advancing
-            .store(self.loading.iter().any(|id| !self.failed.contains_key(id)), Relaxed);
+        self.began_at.insert(id, self.supply.moved_bytes());
+        let is_promising = |id| self.futile_reads.get(id).is_none_or(|it| *it < MAX_FUTILE_READS);
+        self.is_advancing.store(self.loading.iter().any(is_promising), Relaxed);
         Some(id)
     }
 
     fn note_load(&mut self, id: ShardId, result: Result<()>) -> Result<()> {
         self.loading.remove(&id);
         self.failed.remove(&id);
+        let has_read = self.began_at.remove(&id) != Some(self.supply.moved_bytes());
         match result {
             Ok(()) => {
                 self.held.insert(id);
+                self.futile_reads.remove(&id);
                 self.is_advancing.store(true, Relaxed);
             }
             Err(cause) if cause.is::<OutOfReach>() => {
                 self.used_bytes -= self.supply.parcels.shard_bytes(id);
+                *self.futile_reads.entry(id).or_default() += u32::from(has_read);
                 self.failed.insert(id, (Instant::now(), cause.to_string()));
             }
             Err(cause) => return Err(cause),

@@ -12,6 +12,8 @@ use trackyard_wire::generation::Failure;
 use crate::Options;
 use crate::coverage::Coverage;
 
+/// Nodes report their progress every second.
+const LATELY: Duration = Duration::from_secs(3);
 const MAX_HELD_REQUESTS: usize = 256;
 const LINK_TIME: Duration = Duration::from_millis(500);
 
@@ -61,6 +63,11 @@ impl Admission {
     /// Whether a wait for a repair, begun at `start`, is over.
     pub fn has_stalled(&self, start: Instant) -> bool {
         self.loading.has_stalled(start, self.wait)
+    }
+
+    /// Whether some node's loading has advanced lately.
+    pub fn is_loading(&self) -> bool {
+        self.loading.advanced_at().is_some_and(|at| at.elapsed() < LATELY)
     }
 
     /// Completes once the group has been cut off for longer than a new link takes.

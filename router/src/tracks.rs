@@ -160,6 +160,7 @@ impl Tracks {
             id: id.clone(),
             context_tokens: self.context_tokens.min(*context_tokens),
             sequences: self.balancer.load_with_another(id) as usize - 1,
+            others_are_loading: self.admission.is_loading(),
         };
         self.serving().iter().map(|track| describe(&track.member)).collect()
     }

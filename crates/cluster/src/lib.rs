@@ -13,6 +13,7 @@ mod entries;
 mod node;
 mod peers;
 mod records;
+mod starts;
 mod store;
 mod view;
 mod vitals;

@@ -3,7 +3,7 @@
 //! A peer is live while it answers, not while it has a record: etcd only says whom to call.
 //! From then on the peer itself says what it holds and whether it drains.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,6 +16,7 @@ use trackyard_wire::{Endpoint, Link};
 
 use crate::backoff::Backoff;
 use crate::cluster::changed;
+use crate::starts::Starts;
 use crate::{Member, Node, Role, State, records};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
@@ -85,19 +86,14 @@ impl Peers {
 async fn discover(node: Node, roles: &[Role], table: Table) {
     let (mut cluster, model) = (node.cluster.clone(), node.member.borrow().model.clone());
     let mut tasks: HashMap<String, AbortOnDropHandle<()>> = HashMap::new();
-    let mut starting = BTreeSet::new();
+    let mut starts = Starts::default();
     loop {
         tasks.retain(|_, task| !task.is_finished());
         let view = cluster.view();
-        // A node that is starting takes no links, so only its record shows its progress.
-        let is_awaited =
-            |m: &&Member| m.state == State::Starting && m.model == model && roles.contains(&m.role);
-        let steps = view.members.iter().filter(is_awaited);
-        let steps: BTreeSet<_> = steps.filter_map(|m| Some((m.id.clone(), m.progress?))).collect();
-        if !steps.is_subset(&starting) {
+        let awaited = view.members.iter().filter(|m| m.model == model && roles.contains(&m.role));
+        if starts.advance(awaited) {
             node.loading.note_advance();
         }
-        starting = steps;
         for member in &view.members {
             let serves = member.state != State::Starting && member.model == model;
             if roles.contains(&member.role)

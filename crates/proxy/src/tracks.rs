@@ -185,6 +185,8 @@ impl Backend for SealedTracks {
                     if !tracks.is_empty() {
                         deadline = Instant::now() + self.wait;
                     }
+                } else if tracks.iter().any(|track| track.others_are_loading) {
+                    deadline = Instant::now() + self.wait;
                 }
                 self.place(&generation, tracks).await
             };

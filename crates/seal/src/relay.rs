@@ -23,4 +23,7 @@ pub struct Track {
     pub context_tokens: usize,
     /// Those that this router is relaying to it.
     pub sequences: usize,
+    /// Whether some node's loading is advancing, so that a larger group may yet come.
+    #[serde(default)]
+    pub others_are_loading: bool,
 }

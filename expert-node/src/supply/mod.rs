@@ -100,9 +100,9 @@ impl<D: Device> Supply<D> {
         self.cache.as_ref().map(|cache| cache.list()).unwrap_or_default()
     }
 
-    /// The bytes that have come from peers so far. This also grows within a shard.
-    pub fn received_bytes(&self) -> u64 {
-        self.sources.peers.received_bytes.load(Relaxed)
+    /// The bytes that have come from the checkpoint or from peers. This also grows within a shard.
+    pub fn moved_bytes(&self) -> u64 {
+        trackyard_model::weights_progress() + self.sources.peers.received_bytes.load(Relaxed)
     }
 
     /// Call this when nothing is being loaded. The cache keeps only `held`.
