@@ -1,13 +1,15 @@
-//! Takes turns at trying grammars, so that slow ones wait only for each other.
+//! Takes turns at trying grammars, so that slow ones hold up no others.
 //!
 //! Each grammar starts in a quick lane. One that needs more time or memory than that has is
-//! stopped, and queues for the slow lane.
+//! stopped, and queues for the slow lane. One quick lane takes the grammar that has waited longest
+//! and the other the newest, which therefore does not wait for a flood that came before it.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, TryAcquireError};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, TryAcquireError, watch};
 use trackyard_wire::generation::Failure;
 
 use crate::MAX_GRAMMAR_BYTES;
@@ -60,9 +62,21 @@ pub struct Trials {
     slow_bytes: u64,
     is_private: bool,
     queue: Semaphore,
-    quick: Arc<Semaphore>,
+    for_oldest: Arc<Semaphore>,
+    for_newest: Arc<Semaphore>,
+    /// The numbers of the grammars that wait for a quick lane, in the order of their arrival.
+    waiting: watch::Sender<BTreeSet<u64>>,
     slow_queue: Semaphore,
     slow: Arc<Semaphore>,
+}
+
+/// A place among [`Trials::waiting`], which dropping gives up.
+struct Place<'a>(&'a watch::Sender<BTreeSet<u64>>, u64);
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.0.send_if_modified(|waiting| waiting.remove(&self.1));
+    }
 }
 
 impl Trials {
@@ -77,9 +91,33 @@ impl Trials {
             slow_bytes,
             is_private,
             queue: Semaphore::new(QUEUE_BYTES),
-            quick: Semaphore::new(QUICK_LANES).into(),
+            for_oldest: Semaphore::new(1).into(),
+            for_newest: Semaphore::new(1).into(),
+            waiting: watch::Sender::default(),
             slow_queue: Semaphore::new(SLOW_QUEUE),
             slow: Semaphore::new(1).into(),
+        }
+    }
+
+    async fn quick_lane(&self) -> Option<OwnedSemaphorePermit> {
+        let mut number = 0;
+        self.waiting.send_modify(|waiting| {
+            number = waiting.last().map_or(0, |last| last + 1);
+            waiting.insert(number);
+        });
+        let (_place, mut waiting) = (Place(&self.waiting, number), self.waiting.subscribe());
+        let as_newest = async {
+            loop {
+                let is_newest = waiting.borrow_and_update().last() == Some(&number);
+                tokio::select! {
+                    lane = self.for_newest.clone().acquire_owned(), if is_newest => return lane,
+                    _ = waiting.changed() => {}
+                }
+            }
+        };
+        tokio::select! {
+            lane = self.for_oldest.clone().acquire_owned() => lane.ok(),
+            lane = as_newest => lane.ok(),
         }
     }
 
@@ -91,7 +129,7 @@ impl Trials {
         }
         let queued_bytes = job.lark.len().max(LEAST_QUEUED_BYTES) as u32;
         let _queued = self.queue.try_acquire_many(queued_bytes)?;
-        let quick = self.quick.clone().acquire_owned().await.ok();
+        let quick = self.quick_lane().await;
         let (process, quick_bytes) = (Process::start(self.is_private)?, self.quick_bytes);
         if self.is_private {
             // A process that is killed cannot wipe its memory, so this one runs to its end.
@@ -111,5 +149,28 @@ impl Trials {
         let _waiting = self.slow_queue.try_acquire()?;
         let slow = self.slow.clone().acquire_owned().await.ok();
         Passed::new(Process::start(false)?.run(&job, self.slow_bytes).await?, slow)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::pin::pin;
+    use std::task::{Context, Poll, Waker};
+
+    use super::*;
+
+    #[test]
+    fn one_quick_lane_serves_the_newest_and_the_other_the_oldest() {
+        let (trials, mut context) = (Trials::new(0, false), Context::from_waker(Waker::noop()));
+        let mut take = || pin!(trials.quick_lane()).poll(&mut context);
+        let busy = [take(), take()];
+        let mut waiting: Vec<_> = (0..5).map(|_| Box::pin(trials.quick_lane())).collect();
+        let mut poll_all =
+            || -> Vec<_> { waiting.iter_mut().map(|it| it.as_mut().poll(&mut context)).collect() };
+        assert!(busy.iter().all(Poll::is_ready));
+        assert!((0..2).all(|_| poll_all().iter().all(Poll::is_pending)));
+        drop(busy);
+        let are_served: Vec<_> = poll_all().iter().map(Poll::is_ready).collect();
+        assert_eq!(are_served, [true, false, false, false, true]);
     }
 }
