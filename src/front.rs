@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use futures::FutureExt;
 use tokio::net::TcpListener;
-use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, TextModel};
+use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, ModelNames, TextModel};
 use trackyard_cluster::{ModelRecord, Node};
 use trackyard_model::{Adapter, Checkpoint, ModelSpec};
 use trackyard_router::{AdapterOptions, Served, ShardId, TextFiles, check_adapter_name};
@@ -69,7 +69,7 @@ fn check_private(api: &Api) -> Result<()> {
     Ok(())
 }
 
-async fn adapters(api: &Api, model_name: &str, base: &Checkpoint) -> Result<AdapterOptions> {
+async fn adapters(api: &Api, names: &ModelNames, base: &Checkpoint) -> Result<AdapterOptions> {
     let is_shared = api.admin_key.is_some() && api.admin_key == api.api_key;
     ensure!(!is_shared, "--admin-key must differ from --api-key");
     let (source, spec) = (base.source.clone(), Arc::new(base.spec.clone()));
@@ -82,7 +82,7 @@ async fn adapters(api: &Api, model_name: &str, base: &Checkpoint) -> Result<Adap
     };
     let mut initial: Vec<(String, _)> = Vec::new();
     for (name, path) in &flags::split_pairs(&api.adapter, ',') {
-        check_adapter_name(name, model_name)?;
+        check_adapter_name(name, names)?;
         ensure!(initial.iter().all(|(other, _)| other != name), "--adapter has {name} twice");
         initial.push((name.clone(), find(path.clone()).await?));
     }
@@ -137,10 +137,10 @@ impl Front {
             .shards()
             .map(|(id, expert, mlp)| (ShardId::on_track(id.track, id.layer, expert), mlp.bytes()));
         let served = Served { record, shards: shards.collect(), context_tokens, text_files };
-        let model_name = api.served_model_name.as_ref().unwrap_or(&api.model).clone();
-        let adapters = adapters(&api, &model_name, &checkpoint).await?;
+        let names = ModelNames::new(&api.served_model_name, &api.model);
+        let adapters = adapters(&api, &names, &checkpoint).await?;
         let config = ApiConfig {
-            model_name,
+            names,
             api_key: api.api_key,
             guard: guard(api.guard)?,
             fetcher,

@@ -6,6 +6,7 @@ use std::path::{PathBuf, absolute};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
+use trackyard_api::ModelNames;
 use trackyard_model::{Adapter, Checkpoint, Manifest, write_whole};
 use trackyard_router::check_adapter_name;
 use trackyard_seal::{Digest, Limits, ModelPolicy, Policy, Release, Tpm};
@@ -31,7 +32,7 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
     let (spec, mut adapters, mut pins) =
         (Arc::new(checkpoint.spec.clone()), Vec::new(), BTreeMap::new());
     for (name, path) in crate::flags::split_pairs(&flags.adapter, ',') {
-        check_adapter_name(&name, &flags.model)?;
+        check_adapter_name(&name, &ModelNames::new(&[], &flags.model))?;
         let adapter = Adapter::find(&path, &checkpoint.source, spec.clone()).await?;
         ensure!(
             pins.insert(name.clone(), adapter.pin.clone()).is_none(),

@@ -4,8 +4,8 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
-use trackyard_api::{AdapterName, ApiConfig, RequestMetrics, TextModel};
+use anyhow::{Context, Result};
+use trackyard_api::{AdapterName, ApiConfig, ModelNames, RequestMetrics, TextModel};
 use trackyard_cluster::AdapterRecord;
 use trackyard_model::{ModelSpec, write_whole};
 use trackyard_proxy::{Router, SealedTracks};
@@ -70,8 +70,10 @@ pub async fn run(flags: Proxy) -> Result<()> {
     let id = format!("proxy-{:08x}", rand::random::<u32>());
     let (readiness, metrics) = (Readiness::new(&id), Metrics::new(&Default::default(), &id));
     let served = served_model(&router, &readiness).await?;
-    let is_taken = policy.model.adapters.contains_key(&served.name);
-    ensure!(!is_taken, "the router gives its model the name of an adapter in the policy");
+    let names = ModelNames { own: served.name, aliases: served.aliases };
+    let mut adapter_names = policy.model.adapters.keys();
+    (adapter_names.try_for_each(|name| names.check_adapter(name)).map_err(anyhow::Error::msg))
+        .context("the router gives its model the name of an adapter in the policy")?;
     let (text, context_tokens) = load_text(&router, &policy).await?;
     let adapters = policy.model.adapters.iter().map(|(name, pin)| AdapterName {
         name: name.clone(),
@@ -83,9 +85,9 @@ pub async fn run(flags: Proxy) -> Result<()> {
     let tracks = Arc::new(SealedTracks::new(router, policy, adapters, context_tokens, wait));
 
     verify(&tracks, &readiness).await?;
-    let requests = Arc::new(RequestMetrics::new(&metrics, &served.name, false)?);
-    let (model_name, api_key) = (served.name, flags.server.api_key);
-    let config = ApiConfig { model_name, api_key, guard, fetcher, is_private: false };
+    let requests = Arc::new(RequestMetrics::new(&metrics, &names.own, false)?);
+    let config =
+        ApiConfig { names, api_key: flags.server.api_key, guard, fetcher, is_private: false };
     let routes = trackyard_api::routes(config, text, tracks.clone(), requests, Default::default())
         .merge(trackyard_service::routes(readiness.clone(), metrics.registry().clone()));
     let shutdown = shutdown_signal()?;

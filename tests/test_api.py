@@ -158,8 +158,9 @@ def test_a_prompt_over_the_context_gets_both_counts_before_any_streaming(tiny):
 def test_the_context_is_what_the_flags_and_the_cache_allow(flags):
     with serve(TINY, *flags) as node:
         assert len(complete(node.ready(), [7] * 8, max_tokens=40).logprobs.tokens) == 40
-        with pytest.raises(openai.BadRequestError, match="48"):
-            complete(node, [7] * 8, max_tokens=41)
+        assert len(complete(node, [7] * 8, max_tokens=41).logprobs.tokens) == 40
+        with pytest.raises(openai.BadRequestError, match="length is 48"):
+            complete(node, [7] * 48, max_tokens=1)
 
 
 @pytest.mark.parametrize(

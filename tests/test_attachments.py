@@ -83,8 +83,7 @@ def test_limits_of_a_whole_request(seeing):
     dot = part(noise(1, 1), detail="low")
     assert "content[129]` is over the limit of 128" in refused(seeing, *[dot] * 129)
     assert "maximum context length" in refused(seeing, PHOTO, "a" * 4000)
-    assert "a text spells it" in refused(seeing, PHOTO, "<image>")
-    assert ask(seeing, "<image>", max_tokens=1).usage.completion_tokens == 1
+    assert ask(seeing, PHOTO, "<image>", max_tokens=1).usage.completion_tokens == 1
     assert ask(seeing, saved(PHOTO) + bytes(19 << 20), max_tokens=1).usage.completion_tokens == 1
     for contents in [[PHOTO, "a" * (5 << 20)], [saved(PHOTO) + bytes(13 << 20)] * 2]:
         body = json.dumps({"messages": message(*contents)}).encode()

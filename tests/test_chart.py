@@ -85,6 +85,11 @@ def test_every_variable_is_a_flag_of_its_role():
         assert variables(deployment).keys() - set(flags) == {"HF_TOKEN"}
 
 
+def test_a_list_of_names_reaches_the_router():
+    router = deployments(render({"model": {"servedName": ["m", "claude-*"]}}))["router"]
+    assert variables(router)["TRACKYARD_SERVED_MODEL_NAME"] == "m,claude-*"
+
+
 def test_values_arrive_as_they_were_written():
     objects = render(
         EVERYTHING | {"env": {"A": "1", "B": False}, "router": {"env": {"A": 8388608}}}

@@ -20,7 +20,7 @@ from .schemas import TEXT, WHOLE, listing, record
 
 NUMBER = {"type": "integer"}
 # Each pair of patterns is checked for an overlap, which takes little memory.
-SLOW = {"patternProperties": {f"^a{i}$": {} for i in range(20000)}}
+SLOW = {"patternProperties": {f"^a{i}_+$": {} for i in range(20000)}}
 
 
 def optional(count, name="p"):
@@ -56,7 +56,7 @@ def trials(node):
 
 
 def stop_slow_trial(node):
-    """Freezes the process in the slow lane, which is the one whose limit holds 128 MiB and a stack."""
+    """Freezes the process in the slow lane, whose limit alone holds 128 MiB and a stack."""
     for _ in range(10000):
         for pid in trials(node):
             with contextlib.suppress(OSError):
@@ -72,7 +72,7 @@ def stop_slow_trial(node):
     ("schema", "named"),
     [
         (optional(16000), "16000 optional properties"),
-        (optional(600), "fewer optional properties"),
+        (optional(600), "600 optional properties"),
         (multiplied(12), "allOf of several anyOf"),
         (multiplied(30), "allOf of several anyOf"),
         (

@@ -15,7 +15,8 @@ from PIL import Image, ImageColor
 
 from .common import TINY, copy_of_tiny, edit_config, refusal
 from .harness import Node, free_port, request, serve
-from .pictures import SEEING, ask, data_url, forced, message, noise, pdf, prompt, saved
+from .pictures import SEEING, ask, data_url, forced, message, noise, pdf, prompt, refused, saved
+from .test_agent_bodies import tokenized
 
 CATEGORIES = ["--guard-category=weapons=Arms, and how to make them", "--guard-category=spam=Ads"]
 BANNED = "cannon"
@@ -229,11 +230,16 @@ def test_a_guard_that_sees_judges_every_image():
 @pytest.mark.parametrize("reply", [None, "safe", "Green.", " or ".join(COLOURS)])
 def test_a_guard_that_cannot_see_keeps_images_from_the_model(reply):
     with seeing_behind(lambda *_: reply) as (node, guard):
-        assert are_blocked(node, ARMED) == {False} and guard.judged == []
-        assert forced(node, ARMED) == forced(node, HARMLESS)
         for content in [ARMED, saved(ARMED, "PDF")]:
-            text = prompt(node, content)
+            assert "the safety check cannot see images" in refused(node, content)
+            later = [*message(content), {"role": "user", "content": "And?"}]
+            create = node.client().chat.completions.create
+            assert (
+                create(model="m", messages=later, max_tokens=1).choices[0].finish_reason == "length"
+            )
+            text = tokenized(node, *later)[1]
             assert "the safety check cannot see images" in text and "<image>" not in text
+        assert guard.judged == [] and node.metric("encoder_tiles_total") == 0
         assert "Notice" in prompt(node, pdf([["Notice"]]))
         assert ask(node, pdf([[BANNED]])).choices[0].finish_reason == "content_filter"
         assert node.log().count("images are kept from the model") == 1
@@ -246,7 +252,7 @@ def test_the_operator_can_vouch_for_a_guard_that_gives_only_verdicts():
 
 def test_a_trackyard_that_reads_only_text_is_found_to_be_blind(tiny):
     with serve(SEEING, f"--guard-url={tiny.url}/v1", *CATEGORIES) as node:
-        assert "cannot see images" in prompt(node.ready(), HARMLESS)
+        assert "cannot see images" in refused(node.ready(), HARMLESS)
         assert "since the guard sees none: it answered with 400" in node.log()
 
 

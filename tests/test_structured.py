@@ -81,11 +81,15 @@ def chain(length):
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        (record(a=listing(WHOLE) | {"uniqueItems": True}), "uniqueItems"),
+        (record(a=listing(WHOLE) | {"uniqueItems": True}), "at $.properties.a.uniqueItems"),
+        (
+            {"$defs": {"a b": {"anyOf": [WHOLE, {"if": WHOLE}]}}, "$ref": "#/$defs/a b"},
+            'at $.$defs["a b"].anyOf[1].if',
+        ),
+        ({"type": "integer", "minimum": 2**64}, "at $.minimum"),
         ({"not": WHOLE, "x-guidance": {"lenient": True}}, '"not"'),
         ({"type": "object", "minProperties": 2}, "minProperties"),
         ({"oneOf": [WHOLE, {"type": "number"}]}, "oneOf"),
-        ({"type": "string", "format": "shoe-size"}, "shoe-size"),
         ({"type": "string", "pattern": "(?<=a)b"}, "look-around"),
         ({"$ref": "https://example.invalid/schema"}, "example.invalid"),
         (WHOLE | {"minimum": 6000}, "minimum"),

@@ -126,7 +126,8 @@ def test_a_template_renders_as_in_transformers(name, tmp_path):
     with serve(model) as node:
         for case, text in zip(cases, expected, strict=True):
             status, reply = request(f"{node.ready().url}/tokenize", json.dumps(case).encode())
-            assert status == (200 if text else 400), reply
+            # What a template refuses is repaired, as test_histories.py checks.
+            assert status == 200 or "reasoning_effort" in case["chat_template_kwargs"], reply
             assert not text or tokenizer.decode(json.loads(reply)["tokens"]) == text
 
 

@@ -208,7 +208,7 @@ def test_the_other_apis_end_and_fail_in_their_own_words(granite, tiny):
     responses = tiny.client().responses
     cut = responses.create(model="m", input="a", max_output_tokens=2, extra_body={"seed": 1})
     assert (cut.status, cut.incomplete_details.reason) == ("incomplete", "max_output_tokens")
-    for name, value in [("previous_response_id", "resp_1"), ("tools", [{"type": "file_search"}])]:
+    for name, value in [("previous_response_id", "resp_1"), ("tools", [{"type": "computer"}])]:
         with pytest.raises(openai.BadRequestError, match=name):
             responses.create(model="m", input="a", **{name: value})
 

@@ -15,7 +15,7 @@ model:
   weights: ""
   # Raise it to accept weights that have changed in place. Nodes refuse them otherwise.
   weightsVersion: 0
-  # Its name in the API, if not the one above.
+  # Its name in the API, if not the one above; or a list of names and patterns, such as [coder, "claude-*"].
   servedName: ""
   # Track nodes in a group.
   tracks: 1

@@ -97,14 +97,14 @@ pub async fn run(
         Balancer::new(&node.metrics)?,
     ));
     let initial = std::mem::take(&mut adapters.initial);
-    let admin = adapters::admin::routes(catalog.clone(), adapters, &api.model_name);
+    let admin = adapters::admin::routes(catalog.clone(), adapters, &api.names);
     let requests =
-        Arc::new(RequestMetrics::new(&node.metrics, &api.model_name, options.vllm_metrics)?);
+        Arc::new(RequestMetrics::new(&node.metrics, &api.names.own, options.vllm_metrics)?);
     let monitor = Monitor::new(&node, peers.clone(), served.clone(), requests.clone())?;
-    let protected = status::routes(&node, peers.clone(), served.clone(), &api.model_name)
+    let protected = status::routes(&node, peers.clone(), served.clone(), &api.names.own)
         .merge(monitor.routes())
         .merge(diagnosis::routes(&node, peers.clone()))
-        .merge(relay::routes(backend.clone(), &served, &api.model_name));
+        .merge(relay::routes(backend.clone(), &served, &api.names));
     let routes = trackyard_api::routes(api, text, backend.clone(), requests, [protected, admin])
         .merge(trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone()))
         .merge(page::routes());

@@ -11,7 +11,7 @@ use axum::routing::{any, get, post};
 use axum::{Extension, Json, Router};
 use futures::StreamExt;
 use futures::future::ready;
-use trackyard_api::{ApiError, Backend, Buffer, read_body};
+use trackyard_api::{ApiError, Backend, Buffer, ModelNames, read_body};
 use trackyard_seal::MAX_ENVELOPE_BYTES;
 use trackyard_seal::relay::{ROUTES, ServedModel, Track};
 use trackyard_service::{Account, ReadAhead};
@@ -28,14 +28,14 @@ pub type TextFiles = BTreeMap<String, Bytes>;
 struct Relay {
     tracks: Arc<Tracks>,
     files: TextFiles,
-    model_name: String,
+    names: ModelNames,
 }
 
 type Here = State<Arc<Relay>>;
 
 async fn model(State(relay): Here) -> Json<ServedModel> {
-    let (name, context_tokens) = (relay.model_name.clone(), relay.tracks.context_tokens());
-    Json(ServedModel { name, context_tokens })
+    let ModelNames { own: name, aliases } = relay.names.clone();
+    Json(ServedModel { name, aliases, context_tokens: relay.tracks.context_tokens() })
 }
 
 async fn file(State(relay): Here, Path(name): Path<String>) -> Result<Bytes, ApiError> {
@@ -92,7 +92,7 @@ async fn generate(
     Ok(Body::from_stream(read_ahead.run(chunks).map(|(chunk, _)| Ok::<_, Infallible>(chunk))))
 }
 
-pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, model_name: &str) -> Router {
+pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, names: &ModelNames) -> Router {
     let Some(files) = served.text_files.clone() else {
         let refuse =
             async || ApiError::new(StatusCode::NOT_FOUND, "it does not run with --private");
@@ -106,6 +106,6 @@ pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, model_name: &str) -> 
         ("tracks/{id}/generate", post(generate)),
     ];
     let add = |all: Router<_>, (path, route)| all.route(&format!("{ROUTES}/{path}"), route);
-    let relay = Relay { tracks, files, model_name: model_name.into() };
+    let relay = Relay { tracks, files, names: names.clone() };
     routes.into_iter().fold(Router::new(), add).with_state(Arc::new(relay))
 }

@@ -70,7 +70,7 @@ fn local_flags(checkpoint: &Checkpoint, flags: &Eval) -> Serve {
         revision: checkpoint.revision().map(String::from),
         weights: Some(checkpoint.spec.weights),
         tracks: 1,
-        served_model_name: None,
+        served_model_name: Vec::new(),
         max_model_len: None,
         host: Ipv4Addr::LOCALHOST.into(),
         port: 0,

@@ -39,9 +39,9 @@ pub struct Api {
     #[arg(long, env = "TRACKYARD_TRACKS", default_value = "1")]
     #[arg(value_parser = value_parser!(u8).range(1..))]
     pub tracks: u8,
-    /// The model's name in the API [default: --model]
-    #[arg(long, env = "TRACKYARD_SERVED_MODEL_NAME")]
-    pub served_model_name: Option<String>,
+    /// The model's names in the API, and patterns such as claude-* [default: --model]
+    #[arg(long, env = "TRACKYARD_SERVED_MODEL_NAME", value_delimiter = ',', num_args = 1..)]
+    pub served_model_name: Vec<String>,
     /// The most tokens in a prompt and its answer [default: the model's limit]
     #[arg(long, env = "TRACKYARD_MAX_MODEL_LEN")]
     pub max_model_len: Option<NonZeroUsize>,

@@ -7,6 +7,12 @@ use serde_json::{Value, json};
 use trackyard_service::NoRoom;
 use trackyard_wire::generation::Failure;
 
+pub(crate) const TOO_LONG: &str = "context_length_exceeded";
+const OVERFLOW: &str = "prompt is too long: ";
+const INVALID_IMAGE: &str = "invalid_image";
+const INVALID_FILE: &str = "invalid_file";
+pub(crate) const UNSUPPORTED: &str = "unsupported_parameter";
+
 /// The message may quote the request, so it goes to the client and never to a log.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
@@ -25,6 +31,47 @@ impl ApiError {
     /// A 400 whose message is the parameter's name followed by `complaint`.
     pub fn invalid(param: &str, complaint: impl std::fmt::Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("`{param}` {complaint}")).with_param(param)
+    }
+
+    /// Claude Code and LangChain know an overflow by the first words, and LiteLLM by those after
+    /// them. `detail` says how `tokens` were counted.
+    pub(crate) fn too_long(param: &str, tokens: usize, detail: &str, context: usize) -> Self {
+        let most = context.saturating_sub(1);
+        let message = format!(
+            "{OVERFLOW}{tokens} tokens > {most} maximum{detail}; this model's maximum context \
+             length is {context} tokens, with the answer"
+        );
+        Self::new(StatusCode::BAD_REQUEST, message).with_param(param).with_code(TOO_LONG)
+    }
+
+    /// Gives an attachment's refusal its code, unless it has one.
+    pub(crate) fn of_attachment(self, is_image: bool) -> Self {
+        Self {
+            code: self.code.or(Some(if is_image { INVALID_IMAGE } else { INVALID_FILE })),
+            ..self
+        }
+    }
+
+    pub(crate) fn is_too_long(&self) -> bool {
+        self.code == Some(TOO_LONG)
+    }
+
+    pub(crate) fn is_unsupported(&self) -> bool {
+        self.code == Some(UNSUPPORTED)
+    }
+
+    pub(crate) fn is_bad_request(&self) -> bool {
+        self.status == StatusCode::BAD_REQUEST
+    }
+
+    pub(crate) fn param(&self) -> Option<&str> {
+        self.param.as_deref()
+    }
+
+    /// The message without the parameter's name.
+    pub(crate) fn complaint(&self) -> &str {
+        let start = format!("`{}` ", self.param().unwrap_or_default());
+        self.message.strip_prefix(&start).unwrap_or(&self.message)
     }
 
     pub fn internal(message: impl Into<String>) -> Self {
@@ -57,9 +104,14 @@ impl ApiError {
             status if status.is_server_error() => "api_error",
             _ => "invalid_request_error",
         };
-        // Its clients look for these words, and then shorten the conversation.
-        let start =
-            if self.code == Some("context_length_exceeded") { "prompt is too long: " } else { "" };
+        // Claude Code looks for these words, and then shortens the conversation or drops the file.
+        // Otherwise it would send the same again with every later message.
+        let start = match self.code {
+            Some(TOO_LONG) if !self.message.starts_with(OVERFLOW) => OVERFLOW,
+            Some(INVALID_IMAGE) => "Could not process image: ",
+            Some(INVALID_FILE) => "Could not process PDF: ",
+            _ => "",
+        };
         json!({"type": "error", "error": {"type": kind, "message": format!("{start}{self}")}})
     }
 

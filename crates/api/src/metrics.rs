@@ -26,6 +26,8 @@ pub struct RequestMetrics {
     pub(crate) http_requests: IntCounterVec,
     pub(crate) guard_hits: IntCounterVec,
     pub(crate) guard_failures: IntCounter,
+    pub(crate) left_out: IntCounter,
+    pub(crate) truncations: IntCounter,
     successes: IntCounterVec,
 }
 
@@ -74,6 +76,12 @@ impl RequestMetrics {
                 &["category", "side"],
             )?,
             guard_failures: own.counter("guard_failures_total", "Checks without a verdict")?,
+            left_out: own.counter(
+                "attachments_left_out_total",
+                "Images and files in prompts that became notes",
+            )?,
+            truncations: own
+                .counter("truncations_total", "Prompts whose oldest turns were left out")?,
             successes: shared.counters(
                 "request_success_total",
                 "Sequences that ran to their end",

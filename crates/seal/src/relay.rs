@@ -13,6 +13,9 @@ pub static FILLER: [u8; crate::CHUNK_BYTES] = [0; _];
 #[derive(Serialize, Deserialize)]
 pub struct ServedModel {
     pub name: String,
+    /// The other names and patterns that clients may ask for.
+    #[serde(default)]
+    pub aliases: Vec<String>,
     pub context_tokens: usize,
 }
 

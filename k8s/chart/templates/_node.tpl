@@ -43,7 +43,7 @@ TRACKYARD_REVISION: {{ $model.revision | quote }}
 TRACKYARD_WEIGHTS: {{ $model.weights | quote }}
 TRACKYARD_WEIGHTS_VERSION: {{ $values.model.weightsVersion | default "" | toJson }}
 TRACKYARD_TRACKS: {{ $model.tracks }}
-TRACKYARD_SERVED_MODEL_NAME: {{ $values.model.servedName | quote }}
+TRACKYARD_SERVED_MODEL_NAME: {{ $values.model.servedName | join "," | quote }}
 TRACKYARD_REPLICAS: {{ $values.shardReplicas }}
 TRACKYARD_ALLOW_MIXED_NUMERICS: {{ $values.allowMixedNumerics }}
 TRACKYARD_REPAIR_WAIT: {{ $values.holdSeconds }}

@@ -11,7 +11,7 @@ use axum::routing::{delete, get};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use tokio::time::{error::Elapsed, timeout};
-use trackyard_api::{ApiError, NewAdapter, behind_admin_key};
+use trackyard_api::{ApiError, ModelNames, NewAdapter, behind_admin_key};
 use trackyard_cluster::AdapterRecord;
 
 use super::{AdapterOptions, Catalog, FindAdapter, STAGED, check_adapter_name, insert};
@@ -22,11 +22,11 @@ const LOAD_LIMIT: Duration = Duration::from_secs(50);
 struct Admin {
     catalog: Arc<Catalog>,
     find: FindAdapter,
-    model_name: String,
+    names: ModelNames,
 }
 
-pub(crate) fn routes(catalog: Arc<Catalog>, options: AdapterOptions, model_name: &str) -> Router {
-    let admin = Admin { catalog, find: options.find, model_name: model_name.into() };
+pub(crate) fn routes(catalog: Arc<Catalog>, options: AdapterOptions, names: &ModelNames) -> Router {
+    let admin = Admin { catalog, find: options.find, names: names.clone() };
     let routes = Router::new()
         .route("/v1/adapters", get(list).post(add))
         .route("/v1/adapters/{*name}", delete(remove));
@@ -63,7 +63,7 @@ impl Admin {
 
     async fn add(&self, NewAdapter { name, path }: NewAdapter) -> Result<Value, ApiError> {
         let refused = |param| move |cause| ApiError::invalid(param, format!("is refused: {cause}"));
-        check_adapter_name(&name, &self.model_name).map_err(refused("name"))?;
+        check_adapter_name(&name, &self.names).map_err(refused("name"))?;
         let record = (self.find)(path).await.map_err(refused("path"))?;
         // Requests for an adapter of that name go on with it until the nodes have the new one.
         let staged = format!("{name}{STAGED}");

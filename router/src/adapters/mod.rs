@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
+use trackyard_api::ModelNames;
 use trackyard_cluster::{AdapterRecord, Adapters, Cluster, Member, PeerTable, Peers, Role, View};
 
 use crate::Served;
@@ -33,14 +34,13 @@ pub struct AdapterOptions {
     pub admin_key: Option<String>,
 }
 
-pub fn check_adapter_name(name: &str, model_name: &str) -> Result<()> {
+pub fn check_adapter_name(name: &str, names: &ModelNames) -> Result<()> {
     let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:/".contains(c));
     ensure!(
         is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()),
         "an adapter's name takes 1 to {MAX_NAME_BYTES} letters, digits, -, _, ., : and /"
     );
-    ensure!(name != model_name, "{name} is the model's own name");
-    Ok(())
+    names.check_adapter(name).map_err(anyhow::Error::msg)
 }
 
 fn insert(all: &mut ByName, name: &str, record: &AdapterRecord) -> Result<()> {

@@ -1,28 +1,32 @@
-//! Reads a request's images and PDFs, within bounds on all that this takes.
+//! Reads a request's images and documents, within bounds on all that this takes.
 
 mod fetch;
+mod notes;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use data_url::{DataUrl, forgiving_base64};
+use encoding_rs::{Encoding, UTF_8};
 use reqwest::Url;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
-use trackyard_media::{Content, Job, Refusal, TileRequest, Tiling};
+use trackyard_media::{Content, Job, PDF, Refusal, TileRequest, Tiling};
 use trackyard_service::Charge;
 use trackyard_wire::generation::{Failure, Tile};
 
 pub use self::fetch::Fetcher;
+pub use self::notes::document_text;
 use crate::buffer::Buffer;
-use crate::error::ApiError;
+use crate::error::{ApiError, TOO_LONG};
 use crate::guard::Guard;
 use crate::request::Allowance;
 use crate::text::ImageProcessor;
 
-pub const MAX_ATTACHMENTS: usize = 128;
+const MAX_ATTACHMENTS: usize = 128;
 /// Of one request. They travel in one frame.
 pub const MAX_TILE_BYTES: usize = 96 << 20;
 const MAX_TEXT_BYTES: usize = 4 << 20;
@@ -30,13 +34,16 @@ const MAX_TEXT_BYTES: usize = 4 << 20;
 const PREVIEW_COPIES: usize = 5;
 /// A file's text is copied into its message and into the template's variables.
 const TEXT_COPIES: usize = 3;
+/// A byte that is part of no character becomes the three of U+FFFD.
+const DECODED_BYTES_PER_BYTE: usize = 3;
 const DECODERS: usize = 2;
 /// Requests that fetch, decode or wait to. Each blocks a thread.
 const READERS: usize = 64;
 /// No further file of a request is begun after this.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
-/// Stands in for an image or a scan. A refusal would make every later turn of the conversation fail.
-const WITHHELD: &str = "[An image is left out here, because the safety check cannot see images.]\n";
+pub const READS_ONLY_TEXT: &str = "this model reads only text";
+const GUARD_IS_BLIND: &str = "the safety check cannot see images";
+const OVER_LIMIT: &str = "is over the limit on images and files, and the newest ones come first";
 
 pub struct Attachment<'a> {
     /// Of its part.
@@ -45,10 +52,14 @@ pub struct Attachment<'a> {
     pub source: &'a str,
     pub name: Option<&'a str>,
     pub has_low_detail: bool,
+    /// Whether the client has sent it as an image, and not as a file of any kind.
+    pub is_image: bool,
+    /// Whether it is refused if it cannot be used. Any other becomes a note.
+    pub is_fresh: bool,
 }
 
 /// What an attachment puts into the prompt.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Reading {
     /// For each image or page, what a placeholder becomes.
     pub pictures: Vec<String>,
@@ -56,6 +67,8 @@ pub struct Reading {
     /// For each image or page, what the guard must pass. Empty without a guard.
     pub previews: Vec<Bytes>,
     pub text: String,
+    /// Whether the text only says why the attachment is left out.
+    pub is_note: bool,
 }
 
 pub struct Reader {
@@ -69,11 +82,30 @@ fn overloaded<T>(_: T) -> ApiError {
     Failure::Overloaded("too many requests have images or documents".into()).into()
 }
 
+/// The text of a file that is nothing else. Some PDFs are valid UTF-8 too, and so is an error page
+/// that was saved as an image, so here the type in a data URL counts.
+fn text_in<'a>(file: &'a [u8], source: &str, is_like_pdf: bool) -> Option<Cow<'a, str>> {
+    let url = DataUrl::process(source).ok();
+    let declared = url.as_ref().map(DataUrl::mime_type);
+    let charset =
+        declared.and_then(|it| Encoding::for_label(it.get_parameter("charset")?.as_bytes()));
+    let (text, _, is_flawed) = charset.unwrap_or(UTF_8).decode(file);
+    let is_other = match declared.map(|it| (&*it.type_, &*it.subtype)) {
+        Some(("text", _)) => false,
+        Some(("image", _) | ("application", "pdf")) => true,
+        _ => is_like_pdf,
+    };
+    (!is_flawed && !is_other && !text.contains('\0')).then_some(text)
+}
+
 /// What is left for the rest of a request's files.
 struct Room<'a> {
     /// Set where the model could see images, but the guard cannot check them.
     withholds_images: bool,
+    files: usize,
     tiles: usize,
+    /// Set once a picture has found no room, so that no older one takes what is left.
+    is_full: bool,
     text_bytes: usize,
     deadline: Instant,
     allowance: &'a Allowance,
@@ -109,19 +141,62 @@ impl Reader {
             (context_tokens / images.shape.tile_tokens).min(MAX_TILE_BYTES / images.tile_bytes())
         });
         let deadline = Instant::now() + TIME_LIMIT;
-        let mut room =
-            Room { withholds_images, tiles, text_bytes: MAX_TEXT_BYTES, deadline, allowance };
-        let read = |attachment: &Attachment| {
-            room.check_time(attachment)?;
-            let mut charge = allowance.account().nothing();
-            let content = self.decode(attachment, images, &room, &mut charge)?;
-            let reading = Self::present(content, attachment, images, charge)?;
-            allowance.take(TEXT_COPIES * reading.text.len())?;
-            room.tiles = room.tiles.saturating_sub(reading.tiles.len());
-            room.text_bytes = room.text_bytes.saturating_sub(reading.text.len());
-            Ok(reading)
+        let (files, text_bytes) = (MAX_ATTACHMENTS, MAX_TEXT_BYTES);
+        let mut room = Room {
+            withholds_images,
+            files,
+            tiles,
+            is_full: false,
+            text_bytes,
+            deadline,
+            allowance,
         };
-        attachments.iter().map(read).collect()
+        // The question's files get room first, and then the newest, which an agent is working with.
+        let (mut order, earlier): (Vec<_>, Vec<_>) =
+            attachments.iter().enumerate().partition(|(_, attachment)| attachment.is_fresh);
+        order.extend(earlier.into_iter().rev());
+        let mut readings = vec![Reading::default(); attachments.len()];
+        for (index, attachment) in order {
+            readings[index] = match self.read_one(attachment, images, &mut room) {
+                Err(error) if !error.is_bad_request() => return Err(error),
+                Err(error) if attachment.is_fresh => {
+                    return Err(error.of_attachment(attachment.is_image));
+                }
+                Err(error) if error.is_too_long() => Reading::note(OVER_LIMIT),
+                Err(error) => Reading::note(error.complaint()),
+                Ok(reading) => reading,
+            };
+            allowance.take(TEXT_COPIES * readings[index].text.len())?;
+        }
+        Ok(readings)
+    }
+
+    fn read_one(
+        &self,
+        attachment: &Attachment,
+        images: Option<&ImageProcessor>,
+        room: &mut Room,
+    ) -> Result<Reading, ApiError> {
+        let invalid = |complaint: String| ApiError::invalid(&attachment.param, complaint);
+        if attachment.is_image && room.withholds_images {
+            return Err(invalid(format!("is an image, but {GUARD_IS_BLIND}")));
+        }
+        if room.files == 0 && attachment.is_fresh {
+            return Err(invalid(format!(
+                "is over the limit of {MAX_ATTACHMENTS} images and files"
+            )));
+        }
+        if room.files == 0 || attachment.is_image && room.is_full {
+            return Err(invalid(OVER_LIMIT.into()));
+        }
+        room.files -= 1;
+        room.check_time(attachment)?;
+        let mut charge = room.allowance.account().nothing();
+        let content = self.decode(attachment, images, room, &mut charge)?;
+        let reading = Self::present(content, attachment, images, charge)?;
+        room.tiles = room.tiles.saturating_sub(reading.tiles.len());
+        room.text_bytes = room.text_bytes.saturating_sub(reading.text.len());
+        Ok(reading)
     }
 
     /// A file that comes within the body has been charged with it.
@@ -144,13 +219,27 @@ impl Reader {
         &self,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
-        room: &Room,
+        room: &mut Room,
         charge: &mut Charge,
     ) -> Result<Content, ApiError> {
         let invalid = |complaint| ApiError::invalid(&attachment.param, complaint);
         let Buffer { bytes: file, charge: _file_charge } =
             self.bytes_of(attachment, charge.account().nothing())?;
-        trackyard_media::media_type(&file).map_err(invalid)?;
+        let media_type = trackyard_media::media_type(&file);
+        if !attachment.is_image {
+            let _text_charge = charge.account().charge(DECODED_BYTES_PER_BYTE * file.len())?;
+            if let Some(text) = text_in(&file, attachment.source, media_type == Ok(PDF)) {
+                let complaint =
+                    format!("has more text than the {} bytes that are left", room.text_bytes);
+                let text = Some(text)
+                    .filter(|it| it.len() <= room.text_bytes)
+                    .ok_or_else(|| invalid(complaint))?;
+                return Ok(Content { text: text.into(), ..Content::default() });
+            }
+        }
+        let no_text =
+            if attachment.is_image { "" } else { ", and it is no text in UTF-8 or UTF-16" };
+        media_type.map_err(|complaint| invalid(complaint + no_text))?;
         let tiles = images.map(|images| {
             let splits = images.tiling.splits && !attachment.has_low_detail;
             let (tiling, with_previews) =
@@ -168,20 +257,21 @@ impl Reader {
         });
         room_for_reply?;
         let content = content.map_err(|it| ApiError::internal(format!("no decoder runs: {it}")))?;
-        content.or_else(|refusal| match refusal {
-            Refusal::Complaint(complaint) => Err(invalid(complaint)),
-            Refusal::NoText(_) if room.withholds_images => {
-                Ok(Content { text: WITHHELD.into(), ..Content::default() })
+        content.map_err(|refusal| match refusal {
+            Refusal::Complaint(complaint) => invalid(complaint),
+            Refusal::NoText(kind) if room.withholds_images => {
+                invalid(format!("{kind}, but {GUARD_IS_BLIND}"))
             }
-            Refusal::NoText(kind) => {
-                Err(invalid(format!("{kind}, but this model reads only text")))
+            Refusal::NoText(kind) => invalid(format!("{kind}, but {READS_ONLY_TEXT}")),
+            Refusal::NoRoom(tiles) => {
+                room.is_full |= attachment.is_image;
+                invalid(format!(
+                    "makes {tiles} tiles, but the request has room for {} more; send fewer images \
+                     or pages, or a `detail` of low",
+                    room.tiles
+                ))
+                .with_code(TOO_LONG)
             }
-            Refusal::NoRoom(tiles) => Err(invalid(format!(
-                "makes {tiles} tiles, but the request has room for {} more; send fewer images or \
-                 pages, or a `detail` of low",
-                room.tiles
-            ))
-            .with_code("context_length_exceeded")),
         })
     }
 
@@ -193,9 +283,8 @@ impl Reader {
         mut charge: Charge,
     ) -> Result<Reading, ApiError> {
         let mut reading = Reading::default();
-        if !content.text.is_empty() {
-            let name: String = attachment.name.unwrap_or("document").chars().take(255).collect();
-            reading.text = format!("[{name}]\n{}", content.text);
+        if content.pictures.is_empty() || !content.text.is_empty() {
+            reading.text = document_text(attachment.name, &content.text);
         }
         for picture in content.pictures {
             let images =

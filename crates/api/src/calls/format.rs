@@ -13,12 +13,16 @@ pub struct CallFormat {
     /// Where the opener could be ordinary text too.
     pub only_at_start: bool,
     pub lead: &'static str,
+    /// The end of `lead` and of `next`, with which the model may open a call too.
+    pub shortcut: Option<&'static str>,
     /// Whether a colon and the call's number follow its name.
     pub is_numbered: bool,
     pub middle: &'static str,
     /// Without them, the arguments are a JSON object.
     pub tags: Option<Tags>,
     pub end: &'static str,
+    /// Follows `end`, but a model that has taken the shortcut may leave it out.
+    pub trailer: &'static str,
     /// Absent where a turn has one call.
     pub next: Option<&'static str>,
     pub close: &'static str,
@@ -39,10 +43,12 @@ const QWEN: CallFormat = CallFormat {
     openers: &["<tool_call>"],
     only_at_start: false,
     lead: "\n{\"name\": \"",
+    shortcut: None,
     is_numbered: false,
     middle: "\", \"arguments\": ",
     tags: None,
     end: "}\n</tool_call>",
+    trailer: "",
     next: Some("\n<tool_call>\n{\"name\": \""),
     close: "",
 };
@@ -52,7 +58,9 @@ const QWEN_CODER: CallFormat = CallFormat {
     lead: "\n<function=",
     middle: ">\n",
     tags: Some(Tags { key: "<parameter=", value: ">\n", close: "\n</parameter>", after: "\n" }),
-    end: "</function>\n</tool_call>",
+    shortcut: Some("<function="),
+    end: "</function>",
+    trailer: "\n</tool_call>",
     next: Some("\n<tool_call>\n<function="),
     ..QWEN
 };
@@ -141,6 +149,17 @@ const KIMI: CallFormat = CallFormat {
 pub const HARMONY: CallFormat =
     CallFormat { signature: " to=functions.", openers: &[], end: "", next: None, ..QWEN };
 
+/// Stands in for a format that is not known, where earlier calls have to be written as text.
+pub const UNKNOWN: CallFormat = CallFormat {
+    openers: &[],
+    lead: "{\"name\": \"",
+    end: "}",
+    next: Some("\n{\"name\": \""),
+    ..QWEN
+};
+
+const MISTRAL_ID_BYTES: usize = 9;
+
 const ALL: [&CallFormat; 12] = [
     &QWEN_CODER,
     &QWEN,
@@ -167,7 +186,9 @@ impl CallFormat {
 
     pub fn has_literal(&self, text: &str) -> bool {
         let tags = self.tags.iter().flat_map(|tags| [tags.key, tags.value, tags.close]);
-        let own = [self.lead, self.middle, self.end, self.close].into_iter().chain(self.next);
+        let own = [self.lead, self.middle, self.end, self.trailer, self.close]
+            .into_iter()
+            .chain(self.next);
         self.openers.iter().copied().chain(own).chain(tags).any(|literal| literal.contains(text))
     }
 
@@ -176,9 +197,20 @@ impl CallFormat {
         let random = |length| Alphanumeric.sample_string(&mut rand::rng(), length);
         match self {
             _ if self.is_numbered => format!("functions.{name}:{number}"),
-            _ if self.openers == MISTRAL.openers => random(9),
+            _ if self.openers == MISTRAL.openers => random(MISTRAL_ID_BYTES),
             _ => format!("call_{}", random(24)),
         }
+    }
+
+    /// The id to show in place of one that another model has made, if the template would refuse it.
+    pub fn own_id(&self, id: &str) -> Option<String> {
+        let digest = || blake3::hash(id.as_bytes()).to_hex()[..MISTRAL_ID_BYTES].into();
+        (self.openers == MISTRAL.openers && id.len() != MISTRAL_ID_BYTES).then(digest)
+    }
+
+    /// All that can start the calls of a turn.
+    pub fn triggers(&self) -> Vec<&'static str> {
+        self.openers.iter().copied().chain(self.shortcut).collect()
     }
 
     /// `calls` are OpenAI's, with their arguments as text or as an object.
@@ -191,7 +223,7 @@ impl CallFormat {
                 let members = given.as_object().into_iter().flatten();
                 members.map(|(k, v)| format!("{key}{k}{value}{}{close}{after}", text(v))).collect()
             });
-            format!("{name}{number}{}{arguments}{}", self.middle, self.end)
+            format!("{name}{number}{}{arguments}{}{}", self.middle, self.end, self.trailer)
         };
         let all: Vec<_> = calls.iter().enumerate().map(write).collect();
         let (opener, next) = (self.openers.first().unwrap_or(&""), self.next.unwrap_or_default());

@@ -1,4 +1,4 @@
-//! Finds the end of JSON that arrives in pieces, and that a grammar has kept well formed.
+//! Reads JSON that arrives in pieces, and that a grammar has kept well formed.
 
 #[derive(Clone, Copy, Default)]
 pub struct JsonScan {
@@ -33,4 +33,34 @@ impl JsonScan {
 pub fn escaped(text: &str) -> String {
     let quoted = serde_json::Value::from(text).to_string();
     quoted[1..quoted.len() - 1].into()
+}
+
+/// Reads the value of `{"KEY": "VALUE"}` as it arrives, where each character has one escape at most.
+#[derive(Default)]
+pub struct StringReader {
+    quotes: usize,
+    /// The start of an escape.
+    held: String,
+}
+
+impl StringReader {
+    pub fn push(&mut self, json: &str) -> String {
+        const BEFORE_VALUE: usize = 3;
+        let mut text = String::new();
+        for character in json.chars() {
+            if character == '"' && self.held.is_empty() {
+                self.quotes += 1;
+            } else if self.quotes == BEFORE_VALUE && character != '\\' && self.held.is_empty() {
+                text.push(character);
+            } else if self.quotes == BEFORE_VALUE {
+                self.held.push(character);
+                if let Ok(unescaped) = serde_json::from_str::<String>(&format!("\"{}\"", self.held))
+                {
+                    text += &unescaped;
+                    self.held.clear();
+                }
+            }
+        }
+        text
+    }
 }

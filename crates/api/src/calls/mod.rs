@@ -6,7 +6,8 @@ mod parser;
 
 use std::collections::HashMap;
 
-pub use format::{CallFormat, HARMONY, Tags};
+pub use format::{CallFormat, HARMONY, Tags, UNKNOWN};
+pub use json::{StringReader, escaped};
 pub use parser::CallParser;
 
 /// How a parameter's value is written, in a format that has tags instead of JSON.

@@ -31,6 +31,8 @@ enum State {
 #[derive(Clone)]
 pub struct CallParser {
     calling: Arc<Calling>,
+    /// All that can start the calls.
+    triggers: Vec<&'static str>,
     state: State,
     held: String,
     /// Of the current call.
@@ -51,7 +53,15 @@ impl CallParser {
     pub fn new(calling: Arc<Calling>) -> Self {
         let state = if calling.only_at_start { State::Start } else { State::Text };
         let (held, name, has_arguments, calls) = Default::default();
-        Self { calling, state, held, name, has_arguments, calls }
+        Self {
+            triggers: calling.format.triggers(),
+            calling,
+            state,
+            held,
+            name,
+            has_arguments,
+            calls,
+        }
     }
 
     /// Returns the text that is certain to be no call.
@@ -75,9 +85,7 @@ impl CallParser {
     pub fn finish(&mut self, is_whole: bool) -> String {
         match self.state {
             State::Start | State::Text if is_whole => self.take(self.held.len()),
-            State::Start | State::Text => {
-                self.take(undecided(&self.held, self.calling.format.openers))
-            }
+            State::Start | State::Text => self.take(undecided(&self.held, &self.triggers)),
             _ => String::new(),
         }
     }
@@ -115,22 +123,28 @@ impl CallParser {
     }
 
     fn after_call(&self) -> State {
-        self.calling.format.next.map_or(State::Done, State::BeforeName)
+        let format = self.calling.format;
+        format.shortcut.or(format.next).map_or(State::Done, State::BeforeName)
+    }
+
+    fn after_trigger(&self, trigger: &str) -> State {
+        let format = self.calling.format;
+        if format.shortcut == Some(trigger) { State::Name } else { State::BeforeName(format.lead) }
     }
 
     /// `None` once more text is needed.
     fn step(&mut self, text: &mut String, out: &mut Vec<CallDelta>) -> Option<State> {
-        let format = self.calling.format;
+        let (format, triggers) = (self.calling.format, &self.triggers.clone()[..]);
         match self.state {
-            State::Start if format.openers.iter().any(|it| self.held.starts_with(it)) => {
-                self.take_until(format.openers).map(|_| State::BeforeName(format.lead))
+            State::Start if triggers.iter().any(|it| self.held.starts_with(it)) => {
+                self.take_until(triggers).map(|(_, trigger)| self.after_trigger(trigger))
             }
-            State::Start => (undecided(&self.held, format.openers) > 0).then_some(State::Text),
+            State::Start => (undecided(&self.held, triggers) > 0).then_some(State::Text),
             State::Text => {
-                let openers = if self.calling.only_at_start { &[] } else { format.openers };
-                if let Some((before, _)) = self.take_until(openers) {
+                let openers = if self.calling.only_at_start { &[] } else { triggers };
+                if let Some((before, trigger)) = self.take_until(openers) {
                     text.push_str(before.trim_end());
-                    return Some(State::BeforeName(format.lead));
+                    return Some(self.after_trigger(trigger));
                 }
                 let end = undecided(&self.held, openers);
                 let least = self.held.floor_char_boundary(end.saturating_sub(HELD_SPACE_BYTES));

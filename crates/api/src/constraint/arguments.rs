@@ -10,8 +10,8 @@ use crate::calls::{Spelling, Tags};
 use crate::error::ApiError;
 
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
-const ANNOTATIONS: [&str; 7] =
-    ["title", "description", "default", "examples", "$schema", "$id", "$comment"];
+const ANNOTATIONS: [&str; 8] =
+    ["deprecated", "title", "description", "default", "examples", "$schema", "$id", "$comment"];
 const OF_OBJECTS: [&str; 4] = ["type", "properties", "required", "additionalProperties"];
 
 fn keywords(schema: &Value) -> impl Iterator<Item = &str> {
@@ -72,7 +72,7 @@ fn references(schema: &Value) -> Vec<String> {
 impl Tool<'_> {
     fn refusal(&self, keyword: &str) -> ApiError {
         let complaint = format!("cannot be enforced in this model's form of calls: {keyword}");
-        ApiError::invalid(&self.param, complaint)
+        ApiError::invalid(self.param, complaint)
     }
 
     pub(super) fn object(&self, lark: &mut Lark) -> Result<String, ApiError> {
@@ -82,10 +82,10 @@ impl Tool<'_> {
             None => json!({"additionalProperties": false}),
         };
         if schema.get("type").is_some_and(|kind| kind != "object") {
-            return Err(ApiError::invalid(&self.param, r#"must have the type "object""#));
+            return Err(ApiError::invalid(self.param, r#"must have the type "object""#));
         }
         schema["type"] = "object".into();
-        lark.json(&self.param, schema)
+        lark.json(self.param, &schema)
     }
 
     /// One parameter's schema, with the definitions that it reaches.
@@ -124,7 +124,7 @@ impl Tool<'_> {
             let unlisted =
                 (!required.iter().all(is_listed)).then_some("required, beyond properties");
             let unknown = keywords(schema).find(|name| !is_known(name)).or(unlisted);
-            unknown.map_or(Ok(()), |keyword| Err(self.refusal(keyword)))?;
+            unknown.map_or(Ok(()), |keyword| Err(self.refusal(&format!("{keyword}, at $"))))?;
         }
         let (text, close) = (lark.terminal(ANY_TEXT), lark.literal(tags.close));
         let bare = lark.through(&text, &[tags.close]);
@@ -148,13 +148,14 @@ impl Tool<'_> {
                         } else {
                             json!({})
                         };
-                        (Spelling::Json, format!("{} {close}", lark.json(&self.param, own)?))
+                        let value = lark.json_at(self.param, &own, |it| it.in_property(name))?;
+                        (Spelling::Json, format!("{value} {close}"))
                     }
                     (_, spelt) => (spelt, bare.clone()),
                 },
             };
             bodies.insert(std::ptr::from_ref(meant), (spelt, body.clone()));
-            lark.check_size(&self.param, 0)?;
+            lark.check_size(self.param, 0)?;
             note(name, spelt);
             let is_optional = self.is_enforced && !required_names.contains(name.as_str());
             let rule = lark.rule(&format!("{key} {} {value} {body} {after}", quoted(name)));

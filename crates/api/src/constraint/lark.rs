@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use trackyard_grammar::{Job, MAX_GRAMMAR_BYTES, regex_to_lark};
 use trackyard_wire::generation::Grammar;
 
-use super::schema::adjust;
+use super::schema::{Obstacle, adjusted};
 use super::trial::Trial;
 use crate::error::ApiError;
 use crate::text::TextModel;
@@ -15,7 +15,7 @@ use crate::text::TextModel;
 pub const ANY_TEXT: &str = "/(?s:.*)/";
 /// Between two parts of JSON: a space, or a new line and its indent. A model that may write any
 /// amount can go on until its tokens run out.
-const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
+pub const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
 
 pub struct Lark<'a> {
     model: &'a TextModel,
@@ -25,6 +25,8 @@ pub struct Lark<'a> {
     given: Vec<(String, Range<usize>)>,
     /// Those rules' names by their bodies, since tools often have the same parameters.
     names: HashMap<String, String>,
+    /// The classes so far in custom tools' regexes that ignore case.
+    pub folded_classes: usize,
 }
 
 pub fn refusal(param: &str, cause: impl std::fmt::Display) -> ApiError {
@@ -41,7 +43,14 @@ pub fn either(alternatives: impl IntoIterator<Item = String>) -> String {
 
 impl<'a> Lark<'a> {
     pub fn new(model: &'a TextModel) -> Self {
-        Self { model, text: String::new(), rules: 0, given: Vec::new(), names: HashMap::new() }
+        Self {
+            model,
+            text: String::new(),
+            rules: 0,
+            given: Vec::new(),
+            names: HashMap::new(),
+            folded_classes: 0,
+        }
     }
 
     fn define(&mut self, prefix: &str, options: &str, body: &str) -> String {
@@ -90,10 +99,28 @@ impl<'a> Lark<'a> {
         self.terminal(&either(texts.iter().map(|text| quoted(text))))
     }
 
-    pub fn json(&mut self, param: &str, mut schema: Value) -> Result<String, ApiError> {
+    /// A whole grammar with names of its own, as one rule.
+    pub fn nested(&mut self, param: &str, grammar: &str) -> Result<String, ApiError> {
+        self.client_rule(param, format!("%lark {{\n{grammar}}}"))
+    }
+
+    pub fn json(&mut self, param: &str, schema: &Value) -> Result<String, ApiError> {
+        self.json_at(param, schema, |obstacle| obstacle)
+    }
+
+    /// `locate` gives an obstacle the path that it has in the client's schema.
+    pub fn json_at(
+        &mut self,
+        param: &str,
+        schema: &Value,
+        locate: impl FnOnce(Obstacle) -> Obstacle,
+    ) -> Result<String, ApiError> {
         // Adjusting a schema can make it many times as large.
         self.check_size(param, schema.to_string().len())?;
-        adjust(&mut schema).map_err(|keyword| refusal(param, keyword))?;
+        let mut schema = adjusted(schema).map_err(|obstacle| refusal(param, locate(obstacle)))?;
+        if !schema.is_object() {
+            return Err(refusal(param, "nothing fits it"));
+        }
         // It replaces a client's own, which could ask to skip keywords.
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
         self.client_rule(param, format!("%json {schema}"))

@@ -4,6 +4,7 @@
 //! form and the names are right whatever the model.
 
 mod arguments;
+mod input;
 mod lark;
 mod schema;
 mod trial;
@@ -13,6 +14,7 @@ use std::collections::HashMap;
 use serde_json::Value;
 use trackyard_wire::generation::Grammar;
 
+pub use self::input::{INPUT, Input, MAX_INPUT_GRAMMAR_BYTES};
 use self::lark::{ANY_TEXT, Lark, either, quoted};
 pub use self::trial::Trial;
 use crate::calls::{CallFormat, Calling, HARMONY};
@@ -29,8 +31,10 @@ pub enum Form<'a> {
 pub struct Tool<'a> {
     pub name: &'a str,
     pub parameters: Option<&'a Value>,
-    /// The parameter to blame for them.
-    pub param: String,
+    /// Takes the place of `parameters` for a custom tool.
+    pub input: Option<&'a Input>,
+    /// The parameter to blame for either.
+    pub param: &'a str,
     pub is_enforced: bool,
 }
 
@@ -59,17 +63,30 @@ pub struct Compiled {
 /// Each tool's name, and its arguments.
 type Functions<'a> = Vec<(&'a str, String)>;
 
-/// All that follows an opener.
-fn calls(lark: &mut Lark, format: &CallFormat, functions: &Functions, is_parallel: bool) -> String {
+/// A turn's calls from the first one's name on, after an opener and after a shortcut. A model that
+/// has left the opener out may leave out the other tags around its calls too.
+fn calls(
+    lark: &mut Lark,
+    format: &CallFormat,
+    functions: &Functions,
+    is_parallel: bool,
+) -> (String, Option<String>) {
     let number = if format.is_numbered { "/:[0-9]{1,5}/" } else { "" };
-    let [lead, middle, end, close] =
-        [format.lead, format.middle, format.end, format.close].map(|text| lark.literal(text));
+    let [middle, end, trailer, close] =
+        [format.middle, format.end, format.trailer, format.close].map(|text| lark.literal(text));
     let each =
         functions.iter().map(|(name, rest)| format!("{} {number} {middle} {rest}", quoted(name)));
     let call = lark.rule(&format!("{} {end}", either(each)));
-    let next = format.next.filter(|_| is_parallel);
-    let more = next.map_or(String::new(), |next| format!("({} {call})*", lark.literal(next)));
-    lark.rule(&format!("{lead} {call} {more} {close}"))
+    let next = format.next.filter(|_| is_parallel).map(|next| lark.literal(next));
+    let mut turn = |trailer: &str, next: Option<String>| {
+        let more = next.map_or(String::new(), |next| format!("({next} {call} {trailer})*"));
+        lark.rule(&format!("{call} {trailer} {more} {close}"))
+    };
+    let loose = format.shortcut.map(|shortcut| {
+        let next = next.clone().map(|next| either([next, quoted(&format!("\n{shortcut}"))]));
+        turn(&format!("({trailer})?"), next)
+    });
+    (turn(&trailer, next), loose)
 }
 
 /// `answer` is `None` where only a call will do.
@@ -108,6 +125,12 @@ fn thought(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
 }
 
 impl Constraint<'_> {
+    /// The parameter that dictates how the answer starts, if one does.
+    pub fn binding_param(&self) -> Option<&str> {
+        let is_required = self.tools.as_ref().is_some_and(|tools| tools.is_required);
+        self.form.as_ref().map(|(param, _)| &**param).or(is_required.then_some("tool_choice"))
+    }
+
     pub fn compile(
         &self,
         model: &TextModel,
@@ -134,9 +157,10 @@ impl Constraint<'_> {
             let note = |key: &str, spelt| {
                 calling.spellings.extend([((tool.name.into(), key.into()), spelt)])
             };
-            let arguments = match calling.format.tags {
-                Some(tags) => tool.tagged(&mut lark, tags, note)?,
-                None => tool.object(&mut lark)?,
+            let arguments = match (tool.input, calling.format.tags) {
+                (Some(input), tags) => input.arguments(&mut lark, tool.param, tags)?,
+                (None, Some(tags)) => tool.tagged(&mut lark, tags, note)?,
+                (None, None) => tool.object(&mut lark)?,
             };
             functions.push((tool.name, arguments));
         }
@@ -150,7 +174,7 @@ impl Constraint<'_> {
         }
         let form = match &self.form {
             _ if is_required => None,
-            Some((param, Form::Json(schema))) => Some(lark.json(param, schema.clone())?),
+            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)?),
             Some((param, Form::Regex(regex))) => Some(lark.regex(param, regex)?),
             Some((_, Form::Choice(texts))) => Some(lark.choice(texts)),
             None => None,
@@ -183,12 +207,18 @@ impl Constraint<'_> {
         let (Some(tools), Some(format)) = (&self.tools, format.filter(|it| **it != HARMONY)) else {
             return form.unwrap_or_else(|| lark.terminal(ANY_TEXT));
         };
-        let calls =
-            (!functions.is_empty()).then(|| calls(lark, format, functions, tools.is_parallel));
+        let (calls, loose) = (!functions.is_empty())
+            .then(|| calls(lark, format, functions, tools.is_parallel))
+            .unzip();
+        let calls = calls.map(|calls| format!("{} {calls}", lark.literal(format.lead)));
         let openers = either(format.openers.iter().map(|opener| lark.literal(opener)));
         let at_start = calls.as_ref().map(|calls| format!("{openers} {calls}"));
+        let short = format.shortcut.zip(loose.flatten());
         if form.is_some() || tools.is_required {
-            return either(at_start.into_iter().chain(form));
+            // Where a call is required, the grammar supplies the opener.
+            let short = short.filter(|_| !tools.is_required);
+            let short = short.map(|(shortcut, calls)| format!("{} {calls}", quoted(shortcut)));
+            return either(at_start.into_iter().chain(short).chain(form));
         }
         let no_thought = if may_think {
             format!(r" & ~(/\s*/ {} {ANY_TEXT})", quoted(THINK_TAGS[0]))
@@ -198,13 +228,14 @@ impl Constraint<'_> {
         let text = lark.terminal(&format!("{ANY_TEXT}{no_thought}"));
         // Newlines after a thought are dropped, so what follows them is still the start.
         let before = if format.only_at_start { r"/\n*/" } else { ANY_TEXT };
-        let spelt = either(format.openers.iter().map(|opener| quoted(opener)));
+        let spelt = either(format.triggers().into_iter().map(quoted));
         let plain = lark.terminal(&format!("{text} & ~({before} {spelt} {ANY_TEXT})"));
         let called = match calls.filter(|_| !format.only_at_start) {
             Some(calls) => Some(format!("{} {calls}", lark.through(&text, format.openers))),
             None => at_start
                 .map(|calls| format!("{} {calls}", if may_think { r"/\n{1,2}/?" } else { "" })),
         };
-        either(called.into_iter().chain([plain]))
+        let short = short.map(|(it, calls)| format!("{} {calls}", lark.through(&text, &[it])));
+        either(called.into_iter().chain(short).chain([plain]))
     }
 }

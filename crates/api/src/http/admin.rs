@@ -15,6 +15,7 @@ use super::body::read_body;
 use super::intake::not_json;
 use super::tree::TreeSize;
 use crate::error::ApiError;
+use crate::json::mend;
 use crate::request::Object;
 
 /// A name and a path are so small that a connection's own charge covers them.
@@ -45,7 +46,8 @@ impl NewAdapter {
     }
 
     pub async fn receive(body: Body) -> Result<Self, ApiError> {
-        let body = read_body(body, MAX_BODY_BYTES, &Account::separate()).await?;
+        let mut body = read_body(body, MAX_BODY_BYTES, &Account::separate()).await?;
+        mend(&mut body.bytes);
         TreeSize::of(&body.bytes).map_err(not_json)?;
         Self::read(&Object::root(&serde_json::from_slice(&body.bytes).map_err(not_json)?)?)
     }

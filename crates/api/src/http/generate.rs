@@ -51,7 +51,7 @@ async fn generate<D: Dialect>(
         served.check_capacity()?;
         // A key counts even where none is required: a gateway in front may have checked it.
         let request = read(body, served, given_key(&headers).unwrap_or_default(), validate)?;
-        let model = served.adapter.as_ref().map_or(&shared.model_name, |adapter| &adapter.name);
+        let model = shared.asked(body)?;
         let held = turn.allowance.keep(turn.copy_bytes + request.held_bytes);
         let text = shared.runner.text.clone();
         let reply = Reply::new::<D>((&request, body), &reply_id, model, text, held);

@@ -13,6 +13,7 @@ use super::body::{read_body, too_large};
 use super::tree::TreeSize;
 use crate::buffer::Buffer;
 use crate::error::ApiError;
+use crate::json::mend;
 use crate::request::{Allowance, Object, attached_bytes};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
@@ -74,12 +75,13 @@ impl Intake {
         account: &Account,
         work: impl FnOnce(&Object, &Turn) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
-        let Buffer { bytes, charge } = read_body(body, MAX_BODY_BYTES, account).await?;
+        let Buffer { mut bytes, charge } = read_body(body, MAX_BODY_BYTES, account).await?;
         let waiting = Arc::new(());
         let (intake, client) = (self.clone(), Arc::downgrade(&waiting));
         let permit = self.take_worker(bytes.len()).await.into();
         // The work may go on after the client has left, so it holds the permit and the charge.
         let task = tokio::task::spawn_blocking(move || {
+            mend(&mut bytes);
             let (allowance, tree) = (Allowance::new(charge, client), TreeSize::of(&bytes));
             let tree = tree.map_err(not_json)?;
             allowance.take(tree.id_bytes + COPIES * (tree.other_bytes + bytes.len()))?;

@@ -29,16 +29,16 @@ use crate::backend::Backend;
 use crate::error::ApiError;
 use crate::guard::Guard;
 use crate::metrics::RequestMetrics;
+use crate::names::ModelNames;
 use crate::output::Runner;
-use crate::request::{Allowance, Object, ReadFiles, Served, find_model};
+use crate::request::{Allowance, Object, ReadFiles, Served};
 use crate::text::TextModel;
 pub use admin::{NewAdapter, behind_admin_key};
 pub use body::read_body;
 use intake::{Intake, Turn};
 
 pub struct ApiConfig {
-    /// The id that clients give as `model`.
-    pub model_name: String,
+    pub names: ModelNames,
     pub api_key: Option<String>,
     pub guard: Option<Guard>,
     pub fetcher: Fetcher,
@@ -56,7 +56,7 @@ pub fn routes(
 ) -> Router {
     let (text, guard) = (Arc::new(text), config.guard.map(Arc::new));
     let api = Arc::new(Api {
-        model_name: config.model_name,
+        names: config.names,
         started: chrono::Utc::now().timestamp(),
         intake: Intake::new(),
         reader: Reader::new(config.fetcher, guard.clone()),
@@ -79,6 +79,8 @@ pub fn routes(
     router
         .merge(admin)
         .route("/openapi.json", get(openapi::serve).with_state(api.clone()))
+        // Claude Code opens its connection with this.
+        .route("/api/hello", get(async || ()))
         .fallback(no_route)
         .layer(from_fn_with_state(api, until_stopped))
         .layer(from_fn(in_anthropic_shape))
@@ -87,7 +89,7 @@ pub fn routes(
 }
 
 pub struct Api {
-    model_name: String,
+    names: ModelNames,
     /// In seconds of Unix time.
     started: i64,
     intake: Intake,
@@ -126,10 +128,21 @@ impl Api {
         read: ReadFiles<'a>,
         allowance: &'a Allowance,
     ) -> Result<Served<'a>, ApiError> {
-        let Runner { text, backend, .. } = &self.runner;
-        let model = body.string("model")?.unwrap_or(&self.model_name);
-        let adapter = find_model(model, &self.model_name, backend.adapters())?;
-        Ok(Served { text, context_tokens: backend.context_tokens(), adapter, read, allowance })
+        let Runner { text, backend, metrics, .. } = &self.runner;
+        let adapter = self.names.find(self.asked(body)?, backend.adapters())?;
+        Ok(Served {
+            text,
+            context_tokens: backend.context_tokens(),
+            adapter,
+            read,
+            allowance,
+            metrics,
+        })
+    }
+
+    /// The name of the model that a body asks for.
+    fn asked<'a>(&'a self, body: &Object<'a>) -> Result<&'a str, ApiError> {
+        Ok(body.string("model")?.unwrap_or(&self.names.own))
     }
 }
 

@@ -8,13 +8,13 @@ use axum::extract::{Path, State};
 use serde_json::{Value, json};
 
 use super::Api;
-use crate::backend::AdapterName;
 use crate::error::ApiError;
-use crate::request::find_model;
 
 pub async fn list(State(api): State<Arc<Api>>) -> Json<Value> {
-    let all = [None].into_iter().chain(api.runner.backend.adapters().into_iter().map(Some));
-    Json(json!({"object": "list", "data": all.map(|it| describe(&api, it)).collect::<Vec<_>>()}))
+    let own = api.names.exact().map(|name| describe(&api, name, false));
+    let adapters = api.runner.backend.adapters();
+    let all = own.chain(adapters.iter().map(|adapter| describe(&api, &adapter.name, true)));
+    Json(json!({"object": "list", "data": all.collect::<Vec<_>>()}))
 }
 
 pub async fn retrieve(
@@ -22,16 +22,17 @@ pub async fn retrieve(
     id: Result<Path<String>, PathRejection>,
 ) -> Result<Json<Value>, ApiError> {
     let Path(id) = id.map_err(|cause| ApiError::new(cause.status(), cause.body_text()))?;
-    Ok(Json(describe(&api, find_model(&id, &api.model_name, api.runner.backend.adapters())?)))
+    let adapter = api.names.find(&id, api.runner.backend.adapters())?;
+    Ok(Json(describe(&api, &id, adapter.is_some())))
 }
 
-fn describe(api: &Api, adapter: Option<AdapterName>) -> Value {
+fn describe(api: &Api, name: &str, is_adapter: bool) -> Value {
     json!({
-        "id": adapter.as_ref().map_or(&api.model_name, |adapter| &adapter.name),
+        "id": name,
         "object": "model",
         "created": api.started,
         "owned_by": "trackyard",
-        "parent": adapter.map(|_| &api.model_name),
+        "parent": is_adapter.then_some(&api.names.own),
         "max_model_len": api.runner.backend.context_tokens(),
     })
 }

@@ -14,7 +14,7 @@ use trackyard_service::Account;
 use super::Api;
 use crate::buffer::{LazyList, json_response};
 use crate::error::ApiError;
-use crate::request::{Object, Served, chat, messages};
+use crate::request::{Object, Served, Toolbox, chat, messages};
 use crate::text::Decoder;
 
 pub type Answer = fn(&Object, &Served) -> Result<Response, ApiError>;
@@ -49,7 +49,8 @@ pub fn tokenize(body: &Object, served: &Served) -> Result<Response, ApiError> {
     let encoding = match (body.string("prompt")?, body.get("messages")) {
         (Some(prompt), None) => served.encode(prompt, add_special.unwrap_or(true))?,
         (None, Some(_)) => {
-            served.encode(&chat::render(body, served)?.0, add_special.unwrap_or(false))?
+            let text = chat::render(body, &Toolbox::of_chat(body)?, served)?;
+            served.encode_chat(&text, add_special.unwrap_or(false))?
         }
         _ => return Err(ApiError::invalid("prompt", "or `messages` is required, not both")),
     };
@@ -77,6 +78,6 @@ pub fn detokenize(body: &Object, served: &Served) -> Result<Response, ApiError> 
 }
 
 pub fn count_tokens(body: &Object, served: &Served) -> Result<Response, ApiError> {
-    let count = served.encode(&messages::render(body, served)?, false)?.ids.len();
+    let count = served.encode_chat(&messages::render(body, served)?, false)?.ids.len();
     Ok(Json(json!({"input_tokens": count})).into_response())
 }

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
+use crate::json::mended;
+
 /// A value in its parent's storage, with spare capacity and the smallest allocation for a key.
 const VALUE_BYTES: usize = 128;
 /// The first allocation of an array or an object.
@@ -104,8 +106,10 @@ impl<'de> Visitor<'de> for Measure<'_> {
     fn visit_str<E>(mut self, text: &str) -> Result<(), E> {
         if self.place == Place::Quoted {
             // Validation deals with a string that is no JSON, after building as much as is counted.
-            let _ =
-                self.at(Place::InQuotes).deserialize(&mut serde_json::Deserializer::from_str(text));
+            let json = mended(text);
+            let _ = self
+                .at(Place::InQuotes)
+                .deserialize(&mut serde_json::Deserializer::from_str(&json));
         }
         self.add(VALUE_BYTES)
     }

@@ -16,6 +16,11 @@ use crate::text::{Decoder, Vocabulary};
 pub struct Rules {
     pub stop: Vec<String>,
     pub end_tokens: Vec<u32>,
+    pub stop_tokens: Vec<u32>,
+    /// Whether the text includes the stop string or the stop token that ends it.
+    pub shows_stop: bool,
+    /// None of so many first tokens ends a choice.
+    pub min_tokens: u32,
     pub logprobs: bool,
 }
 
@@ -70,7 +75,11 @@ impl Choice {
             Event::Prompt(score) => self.prompt_scores.push(score),
             Event::Token(token) => {
                 self.echo_prompt(&mut delta)?;
+                let is_last = self.rules.stop_tokens.contains(&token.id);
                 self.add_token(token, vocabulary, &mut delta);
+                if is_last && delta.end.is_none() {
+                    self.finish(FinishReason::EndToken, &mut delta);
+                }
             }
             Event::Finished(reason) => {
                 self.echo_prompt(&mut delta)?;
@@ -105,7 +114,8 @@ impl Choice {
         let id = token.id;
         let mut text = String::new();
         let is_read = !vocabulary.is_special(id) || self.splitter.reads(vocabulary.bytes(id));
-        if is_read && !self.rules.end_tokens.contains(&id) {
+        let Rules { end_tokens, stop_tokens, shows_stop, .. } = &*self.rules;
+        if is_read && !end_tokens.contains(&id) && (*shows_stop || !stop_tokens.contains(&id)) {
             self.decoder.push(vocabulary, id, &mut text);
         }
         let (split, has_characters) = (self.splitter.push(id, &text), !text.is_empty());
@@ -133,7 +143,7 @@ impl Choice {
 
     /// Returns what is neither reasoning nor a call.
     fn sort(&mut self, Split { reasoning, answer, recipient }: Split, delta: &mut Delta) -> String {
-        delta.reasoning = reasoning;
+        delta.reasoning += &reasoning;
         let Some(parser) = &mut self.parser else { return answer };
         let before = recipient.map(|name| parser.begin(name, &mut delta.calls));
         before.unwrap_or_default() + &parser.push(&answer, &mut delta.calls)
@@ -161,7 +171,9 @@ impl Choice {
     }
 
     fn filter_text(&mut self, text: &str, delta: &mut Delta) {
-        let filtered = self.filter.push(text, &self.rules.stop);
+        let Rules { stop, shows_stop, min_tokens, .. } = &*self.rules;
+        let stops = if self.generated_tokens > *min_tokens as usize { &stop[..] } else { &[] };
+        let filtered = self.filter.push(text, stops, *shows_stop);
         self.show(&filtered.text, delta);
         if filtered.stop.is_some() {
             delta.end = Some(End { stop: filtered.stop, ..self.end(EndReason::Stop) });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Markup, Splitter};
+use super::Splitter;
 use crate::calls::{CallParser, Calling};
 use crate::text::{Decoder, Vocabulary};
 
@@ -30,7 +30,7 @@ impl Opening {
         added_tokens: usize,
         text: Option<String>,
         echo: bool,
-        markup: Markup,
+        splitter: Splitter,
     ) -> Self {
         let mut decoder = Decoder::default();
         let mut decoded = String::new();
@@ -46,7 +46,6 @@ impl Opening {
                 characters += decoded[start..].chars().count();
             }
         }
-        let splitter = Splitter::new(markup, text.as_deref().unwrap_or_default());
         let echo = echo.then(|| Arc::new(Echo { text: text.unwrap_or(decoded), tokens: placed }));
         Self { decoder, splitter, parser: None, characters: written.unwrap_or(characters), echo }
     }

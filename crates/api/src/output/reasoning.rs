@@ -67,6 +67,13 @@ pub struct Splitter {
     pub reasoning_tokens: usize,
 }
 
+impl Default for Splitter {
+    /// Takes all text for the answer.
+    fn default() -> Self {
+        Self::new(Markup::None, "")
+    }
+}
+
 impl Splitter {
     pub fn new(markup: Markup, prompt: &str) -> Self {
         let prompt = prompt.trim_end();

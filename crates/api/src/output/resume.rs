@@ -1,4 +1,4 @@
-//! Carries a generation over the loss of its track group, and over a pause of its client.
+//! Carries a generation over the loss of its track group, a pause of its client, and `min_tokens`.
 //!
 //! Draws are keyed by seed and position, and a track computes a prompt as it would have decoded
 //! it. So a group that is given the tokens so far goes on with just the same ones.
@@ -11,6 +11,7 @@ use prometheus::IntCounter;
 use trackyard_service::{Account, NoRoom};
 use trackyard_wire::generation::{Event, Failure, FinishReason, Generation};
 
+use super::Rules;
 use super::memory::ROOM_PAUSE;
 use crate::backend::{Backend, EventStream};
 use crate::request::{ADMISSION_COPIES, generation_bytes};
@@ -20,10 +21,27 @@ const MAX_FRUITLESS_RESUMPTIONS: u32 = 3;
 /// Lets the backend learn that a group which has just admitted the request is broken.
 const FRUITLESS_PAUSE: Duration = Duration::from_millis(200);
 
+/// The largest bias that a track takes. It rules a token out.
+const BANNING_BIAS: f32 = -1e6;
+
+/// The part of a generation that a track is asked for next. Within `min_tokens`, that is only those
+/// tokens, with all that would end them ruled out. The rest is then a resumption like any other.
+pub fn next_part(generation: &Generation, rules: &Rules) -> Generation {
+    let mut part = generation.clone();
+    if generation.generated.len() < rules.min_tokens as usize {
+        part.max_tokens = part.max_tokens.min(rules.min_tokens);
+        let ends = || rules.end_tokens.iter().chain(&rules.stop_tokens);
+        part.sampling.logit_bias.retain(|(id, _)| ends().all(|end| end != id));
+        part.sampling.logit_bias.extend(ends().map(|&id| (id, BANNING_BIAS)));
+    }
+    part
+}
+
 pub struct Resumable {
     backend: Arc<dyn Backend>,
     /// With the tokens that have been passed on.
     generation: Generation,
+    rules: Arc<Rules>,
     /// `None` while the generation is on no track.
     events: Option<EventStream>,
     account: Account,
@@ -40,6 +58,7 @@ impl Resumable {
     pub fn new(
         backend: Arc<dyn Backend>,
         generation: Generation,
+        rules: Arc<Rules>,
         events: EventStream,
         account: Account,
         resumptions: IntCounter,
@@ -47,6 +66,7 @@ impl Resumable {
         Self {
             backend,
             generation,
+            rules,
             events: Some(events),
             account,
             scores_passed: 0,
@@ -88,11 +108,20 @@ impl Resumable {
                     (self.events, self.is_lost) = (None, true);
                     continue;
                 }
+                Event::Finished(FinishReason::Length) if self.is_between_parts() => {
+                    self.events = None;
+                    continue;
+                }
                 Event::Finished(_) | Event::Failed(_) => {}
             }
             self.fruitless = 0;
             return Some(event);
         }
+    }
+
+    fn is_between_parts(&self) -> bool {
+        let (generated, least) = (self.generation.generated.len(), self.rules.min_tokens);
+        generated > 0 && generated == least as usize && least < self.generation.max_tokens
     }
 
     /// Returns the last event, if the generation does not go on.
@@ -114,7 +143,7 @@ impl Resumable {
                 charge => break charge,
             }
         };
-        match self.backend.resume(self.generation.clone()).await {
+        match self.backend.resume(next_part(&self.generation, &self.rules)).await {
             Ok(events) => (self.events, self.scores_seen) = (Some(events), 0),
             Err(failure) => return Some(Event::Failed(failure)),
         }

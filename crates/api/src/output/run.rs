@@ -12,7 +12,7 @@ use trackyard_wire::generation::{Event, Failure};
 use super::check::Check;
 use super::memory::{KEPT_BYTES_PER_TOKEN, content_bytes, grow, token_bytes};
 use super::progress::Progress;
-use super::resume::Resumable;
+use super::resume::{Resumable, next_part};
 use super::{Choice, Delta, EndReason};
 use crate::backend::Backend;
 use crate::guard::Guard;
@@ -48,7 +48,7 @@ impl Runner {
         client: Client,
     ) -> Result<Deltas, Failure> {
         let prompt_tokens = request.prompt_tokens;
-        let has_logprobs = request.rules.logprobs;
+        let (rules, has_logprobs) = (request.rules.clone(), request.rules.logprobs);
         let is_streamed = matches!(request.delivery, Delivery::Stream { .. });
         let previews = std::mem::take(&mut request.previews);
         let (mut generations, choices) = request.into_sequences();
@@ -59,7 +59,8 @@ impl Runner {
             let Some(checks) = self.checks(&generations, previews, is_streamed).await? else {
                 return Ok(None);
             };
-            self.backend.generate(generations.clone()).await.map(|streams| Some((streams, checks)))
+            let parts = generations.iter().map(|it| next_part(it, &rules)).collect();
+            self.backend.generate(parts).await.map(|streams| Some((streams, checks)))
         };
         let started = started
             .await
@@ -83,7 +84,8 @@ impl Runner {
             let (backend, resumptions) = (self.backend.clone(), self.metrics.resumptions.clone());
             let Client { account, is_behind } = client.clone();
             let (kept, unshown) = (account.nothing(), account.nothing());
-            let events = Resumable::new(backend, generation, events, account, resumptions);
+            let events =
+                Resumable::new(backend, generation, rules.clone(), events, account, resumptions);
             let (text, check) = (self.text.clone(), checks.next());
             Sequence {
                 index,

@@ -7,14 +7,15 @@ pub struct StopFilter {
 }
 
 pub struct Filtered {
-    /// Text that is certain to be no part of a stop string.
+    /// Text that can be shown.
     pub text: String,
     /// The index of the one that has ended the text.
     pub stop: Option<usize>,
 }
 
 impl StopFilter {
-    pub fn push(&mut self, piece: &str, stops: &[String]) -> Filtered {
+    /// With `shows_stop`, the text ends after a stop string instead of before it.
+    pub fn push(&mut self, piece: &str, stops: &[String], shows_stop: bool) -> Filtered {
         let mut text = std::mem::take(&mut self.held);
         text.push_str(piece);
 
@@ -23,8 +24,8 @@ impl StopFilter {
             let start = text.find(stop.as_str())?;
             Some((start + stop.len(), start, index))
         });
-        if let Some((_, start, index)) = matches.min() {
-            text.truncate(start);
+        if let Some((end, start, index)) = matches.min() {
+            text.truncate(if shows_stop { end } else { start });
             return Filtered { text, stop: Some(index) };
         }
 

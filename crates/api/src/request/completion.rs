@@ -6,10 +6,11 @@ use trackyard_wire::generation::MAX_TOP_LOGPROBS;
 use super::fields::{Field, Object};
 use super::options::{Options, RouteOptions};
 use super::prompt::Prompt;
-use super::{MAX_SEQUENCES_PER_REQUEST, Served, ValidRequest, form};
+use super::{MAX_SEQUENCES_PER_REQUEST, Served, ValidRequest, form, unsupported};
 use crate::constraint::Constraint;
 use crate::error::ApiError;
 use crate::output::Markup;
+use crate::text::{Infill, TextModel};
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 
@@ -18,11 +19,14 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
         echo: body.flag("echo")?.unwrap_or(false),
         logprobs: body.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?,
         default_max_tokens: served.text.defaults.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
-        markup: Markup::None,
     };
-    let options = Options::read(body, route, served.text)?;
+    let mut options = Options::read(body, route, served.text)?;
     let constraint = Constraint { form: form::read(body)?, tools: None };
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(true);
+    let infill = infill(body, &options, served.text)?;
+    if let Some((infill, _)) = infill.filter(|_| !options.ignore_eos) {
+        options.stop_tokens.extend(&infill.end_tokens);
+    }
 
     let fields = batch(body.require("prompt")?)?;
     let (prompts, choices) = (fields.len(), options.choices);
@@ -35,12 +39,36 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
     }
     let prompts = fields.iter().map(|field| match field.value {
         Value::String(_) => {
-            Prompt::from_text(&field.path, field.string()?.into(), add_special_tokens, served)
+            let given = field.string()?;
+            let text = infill.map_or(given.into(), |(infill, suffix)| infill.prompt(given, suffix));
+            let encode = |text: &str| served.encode(text, add_special_tokens);
+            let prompt = Prompt::from_text(&field.path, text, served, encode)?;
+            Ok(prompt.written_as(given))
         }
+        Value::Array(_) if infill.is_some() => Err(field.must_be("a string beside a `suffix`")),
         Value::Array(_) => Prompt::from_ids(field, served),
         _ => Err(field.must_be("a string or a list of token ids")),
     });
     ValidRequest::new(prompts, options, constraint.compile(served.text, Markup::None, "")?, served)
+}
+
+/// The model's way to fill in a middle, and the suffix, if the request has one.
+fn infill<'a>(
+    body: &Object<'a>,
+    options: &Options,
+    model: &'a TextModel,
+) -> Result<Option<(&'a Infill, &'a str)>, ApiError> {
+    let Some(suffix) = body.string("suffix")?.filter(|suffix| !suffix.is_empty()) else {
+        return Ok(None);
+    };
+    match &model.infill {
+        None => Err(unsupported::error(
+            &body.require("suffix")?,
+            r#""" by a model without fill-in-the-middle tokens"#,
+        )),
+        Some(_) if options.route.echo => Err(ApiError::invalid("suffix", "cannot go with `echo`")),
+        Some(infill) => Ok(Some((infill, suffix))),
+    }
 }
 
 /// One field for each prompt. A list of numbers is one prompt, not a batch.

@@ -5,6 +5,7 @@ pub mod chat;
 pub mod completion;
 mod fields;
 mod form;
+mod history;
 pub mod messages;
 mod options;
 mod parts;
@@ -14,27 +15,29 @@ pub mod responses;
 mod sampling;
 mod survey;
 mod tools;
+mod truncation;
 mod unsupported;
 
 use std::sync::Arc;
 
-use axum::http::StatusCode;
 use trackyard_wire::generation::{Failure, Generation, Sampling};
 use trackyard_wire::prefix::PrefixKey;
 
 pub use allowance::{ADMISSION_COPIES, Allowance, generation_bytes};
-pub use fields::Object;
+pub use fields::{Object, quote};
 pub use options::Delivery;
 use options::Options;
 pub use parts::attached_bytes;
 use prompt::Prompt;
 pub use sampling::Defaults;
 pub use survey::Survey;
+pub use tools::Toolbox;
 
 use crate::attachments::{Attachment, MAX_TILE_BYTES, Reading};
 use crate::backend::AdapterName;
 use crate::constraint::{Compiled, Trial};
 use crate::error::{ApiError, no_room_for_answer};
+use crate::metrics::RequestMetrics;
 use crate::output::{Choice, Opening, Rules};
 use crate::text::{Encoded, TextModel};
 
@@ -61,6 +64,7 @@ pub struct Served<'a> {
     pub adapter: Option<AdapterName>,
     pub read: ReadFiles<'a>,
     pub allowance: &'a Allowance,
+    pub metrics: &'a RequestMetrics,
 }
 
 pub struct ValidRequest {
@@ -68,6 +72,8 @@ pub struct ValidRequest {
     sequences: Vec<(Generation, Choice)>,
     /// The prompt's images, as the guard is shown them.
     pub previews: Vec<bytes::Bytes>,
+    /// How the client knows the functions that the model calls, where that is not by their names.
+    pub origins: responses::Origins,
     pub prompt_tokens: usize,
     pub rules: Arc<Rules>,
     pub delivery: Delivery,
@@ -88,25 +94,28 @@ impl ValidRequest {
         served: &Served,
     ) -> Result<Self, ApiError> {
         let (route, sampling) = (options.route, options.sampling);
-        let end_tokens = if options.ignore_eos { &[][..] } else { &served.text.end_tokens };
+        let own_ends = if options.ignore_eos { &[][..] } else { &served.text.end_tokens };
+        // A grammar allows an end token only where it can end, so a track is told of no stop token
+        // that is part of the text. The choice stops at those.
+        let stop_tokens = options.stop_tokens.iter().filter(|&&id| served.text.can_end(id));
+        let end_tokens: Vec<_> = own_ends.iter().chain(stop_tokens).copied().collect();
         let rules = Arc::new(Rules {
             stop: options.stop,
-            end_tokens: end_tokens.to_vec(),
+            end_tokens: own_ends.to_vec(),
+            stop_tokens: options.stop_tokens,
+            shows_stop: options.shows_stop,
+            min_tokens: options.min_tokens,
             logprobs: route.logprobs.is_some(),
         });
         let (mut sequences, calling) = (Vec::new(), calling.map(Arc::new));
         let (mut prompt_tokens, mut held_bytes, mut admission_bytes) = (0, 0, 0);
         for prompt in prompts {
             let prompt = prompt?;
-            let max_tokens = prompt.max_tokens(
-                options.max_tokens,
-                route.default_max_tokens,
-                served.context_tokens,
-            )?;
+            let max_tokens = prompt.max_tokens(options.max_tokens, served.context_tokens)?;
             prompt_tokens += prompt.tokens.len();
             // Drawn for each prompt, or equal prompts in a batch would get equal answers.
             let seed = options.seed.map_or_else(rand::random, i64::cast_unsigned);
-            let Prompt { tokens, tiles, text, added_tokens, .. } = prompt;
+            let Prompt { tokens, tiles, text, added_tokens, splitter, .. } = prompt;
             let tile_bytes: usize = tiles.iter().map(|(_, tile)| tile.pixels.len()).sum();
             if tile_bytes * options.choices > MAX_SENT_TILE_BYTES {
                 let most = MAX_SENT_TILE_BYTES / tile_bytes;
@@ -117,14 +126,14 @@ impl ValidRequest {
             served.allowance.take(echo_bytes)?;
             held_bytes += if route.echo { echo_bytes } else { 0 };
             let opening =
-                Opening::new(vocabulary, &tokens, added_tokens, text, route.echo, route.markup);
+                Opening::new(vocabulary, &tokens, added_tokens, text, route.echo, splitter);
             let opening = opening.with_calls(calling.clone());
             for choice in (0..).take(options.choices) {
                 let generation = Generation {
                     prompt: tokens.clone(),
                     tiles: tiles.clone(),
                     max_tokens,
-                    end_tokens: end_tokens.to_vec(),
+                    end_tokens: end_tokens.clone(),
                     sampling: Sampling { seed, choice, ..sampling.clone() },
                     top_logprobs: route.logprobs.unwrap_or(0),
                     score_prompt: route.echo && rules.logprobs,
@@ -152,6 +161,7 @@ impl ValidRequest {
         Ok(Self {
             sequences,
             previews: Vec::new(),
+            origins: Default::default(),
             trial,
             prompt_tokens,
             rules,
@@ -187,6 +197,12 @@ impl Served<'_> {
         self.text.encoder.encode(text, add_special, &reserve)
     }
 
+    /// The same for what a chat template has written.
+    pub fn encode_chat(&self, text: &str, add_special: bool) -> Result<Encoded, ApiError> {
+        let reserve = |bytes| self.allowance.take_scratch(2 * text.len() + bytes);
+        self.text.encoder.encode_chat(text, add_special, &reserve)
+    }
+
     /// A backend without capacity has no context, which is no fault of the prompt.
     pub fn check_capacity(&self) -> Result<(), ApiError> {
         match self.context_tokens {
@@ -194,21 +210,4 @@ impl Served<'_> {
             _ => Ok(()),
         }
     }
-}
-
-/// The adapter of that name, or `None` for the model itself.
-pub fn find_model(
-    asked: &str,
-    served: &str,
-    adapters: Vec<AdapterName>,
-) -> Result<Option<AdapterName>, ApiError> {
-    let adapter = adapters.into_iter().find(|adapter| adapter.name == asked);
-    if asked == served || adapter.is_some() {
-        return Ok(adapter.filter(|_| asked != served));
-    }
-    let asked = fields::quote(&asked.into());
-    let message = format!("the model {asked} does not exist; this server has {served:?}");
-    Err(ApiError::new(StatusCode::NOT_FOUND, message)
-        .with_param("model")
-        .with_code("model_not_found"))
 }

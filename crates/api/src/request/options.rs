@@ -5,12 +5,12 @@ use trackyard_wire::generation::Sampling;
 use super::fields::{Field, Object};
 use super::{MAX_SEQUENCES_PER_REQUEST, sampling, unsupported};
 use crate::error::ApiError;
-use crate::output::Markup;
 use crate::text::TextModel;
 
 // Together these bound the text that is held back, and the search for each token.
 const MAX_STOP_STRINGS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
+const MAX_STOP_TOKENS: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub enum Delivery {
@@ -24,17 +24,20 @@ pub struct RouteOptions {
     /// The number of alternatives, if logprobs are wanted at all.
     pub logprobs: Option<u8>,
     pub default_max_tokens: u32,
-    pub markup: Markup,
 }
 
 pub struct Options {
     pub route: RouteOptions,
     pub choices: usize,
-    pub max_tokens: Option<u32>,
+    /// The context may leave room for fewer.
+    pub max_tokens: u32,
+    pub min_tokens: u32,
     pub ignore_eos: bool,
     pub sampling: Sampling,
     pub seed: Option<i64>,
     pub stop: Vec<String>,
+    pub stop_tokens: Vec<u32>,
+    pub shows_stop: bool,
     pub delivery: Delivery,
 }
 
@@ -48,10 +51,19 @@ impl Options {
         // Generating nothing makes sense only when the prompt comes back.
         let token_range = u32::from(!route.echo)..=u32::MAX;
         let max_tokens = body.integer("max_tokens", token_range.clone())?;
+        let max_tokens = body.integer("max_completion_tokens", token_range)?.or(max_tokens);
+        let min_tokens =
+            body.integer("min_tokens", 0..=max_tokens.unwrap_or(u32::MAX))?.unwrap_or(0);
+        let id = |item: Field| item.token_id(item.value.as_u64(), model.vocabulary.size());
+        let stop_tokens =
+            body.get("stop_token_ids").map(|it| it.list(MAX_STOP_TOKENS)?.map(id).collect());
         Ok(Self {
+            max_tokens: max_tokens.unwrap_or(route.default_max_tokens.max(min_tokens)),
+            min_tokens,
             route,
             choices,
-            max_tokens: body.integer("max_completion_tokens", token_range)?.or(max_tokens),
+            stop_tokens: stop_tokens.transpose()?.unwrap_or_default(),
+            shows_stop: body.flag("include_stop_str_in_output")?.unwrap_or(false),
             ignore_eos: body.flag("ignore_eos")?.unwrap_or(false),
             sampling: sampling::read(body, &model.defaults, model.vocabulary.size())?,
             seed: body.integer("seed", i64::MIN..=i64::MAX)?,

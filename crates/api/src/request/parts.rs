@@ -1,83 +1,138 @@
 //! A message's content parts: text, images and files.
 
+use std::mem::take;
+
 use serde_json::{Value, json};
 
-use super::Served;
 use super::fields::{Field, Object};
 use super::unsupported::{self, unless_one_of};
-use crate::attachments::{Attachment, MAX_ATTACHMENTS, Reading};
-use crate::error::ApiError;
+use crate::attachments::{Attachment, READS_ONLY_TEXT, Reading};
+use crate::error::{ApiError, UNSUPPORTED};
 use crate::text::TextModel;
 
 /// In a translated part, the path that the client knows it by.
 const ORIGIN: &str = "trackyard_origin";
+/// In a part that could not be translated, the parameter to blame and the complaint.
+const REFUSAL: &str = "trackyard_refusal";
 pub(super) const DETAILS: [&str; 4] = ["auto", "low", "high", "original"];
 /// In each of the three APIs.
 const ATTACHED: [&str; 6] = ["image_url", "file", "input_image", "input_file", "image", "document"];
+/// Clients that bridge two APIs leave these in an answer, beside the fields that say the same.
+const REPEATED: [&str; 4] = ["thinking", "redacted_thinking", "reasoning", "tool_use"];
 
-/// For each part, its text, or `None` for the next attachment.
-pub(super) struct Parts<'a>(Vec<Option<&'a str>>);
+/// Who has written a message.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Source {
+    /// The user, in a message that has no answer yet. Only here is an unusable part refused.
+    Question,
+    Person,
+    /// The model or a tool.
+    Machine,
+}
+
+enum Part<'a> {
+    Text(&'a str),
+    /// The next of the request's attachments.
+    Attached,
+    LeftOut(Reading),
+}
+
+pub(super) struct Parts<'a>(Vec<Part<'a>>, Source);
 
 fn attachment<'a>(
     part: &Object<'a>,
     kind: &str,
+    is_fresh: bool,
     model: &TextModel,
 ) -> Result<Attachment<'a>, ApiError> {
     let param = part.value()[ORIGIN].as_str().unwrap_or(part.path()).to_owned();
     let inner = part.require(kind)?.object()?;
     unsupported::refuse(&inner, &[("file_id", &[])])?;
-    let has_low_detail = inner.one_of("detail", &DETAILS)? == Some("low");
-    let (source, name) = match kind {
-        "file" => (inner.require("file_data")?.string()?, inner.string("filename")?),
-        _ => (inner.require("url")?.string()?, None),
+    let (has_low_detail, is_image) =
+        (inner.one_of("detail", &DETAILS)? == Some("low"), kind != "file");
+    let (source, name) = match is_image {
+        true => (inner.require("url")?.string()?, None),
+        false => (inner.require("file_data")?.string()?, inner.string("filename")?),
     };
-    Some(Attachment { param: param.clone(), source, name, has_low_detail })
-        .filter(|_| kind == "file" || model.images.is_some())
-        .ok_or_else(|| ApiError::invalid(&param, "is an image, but this model reads only text"))
+    if is_image && model.images.is_none() {
+        return Err(ApiError::invalid(&param, format!("is an image, but {READS_ONLY_TEXT}"))
+            .of_attachment(true));
+    }
+    Ok(Attachment { param, source, name, has_low_detail, is_image, is_fresh })
 }
 
 impl<'a> Parts<'a> {
     pub fn read(
         content: Option<Field<'a>>,
+        source: Source,
         model: &TextModel,
         attachments: &mut Vec<Attachment<'a>>,
     ) -> Result<Self, ApiError> {
-        let Some(content) = content else { return Ok(Self(Vec::new())) };
+        let (mut parts, is_fresh) = (Vec::new(), source == Source::Question);
+        let Some(content) = content else { return Ok(Self(parts, source)) };
         if content.value.is_string() {
-            return Ok(Self(vec![Some(content.string()?)]));
+            return Ok(Self(vec![Part::Text(content.string()?)], source));
         }
-        let read = |part: Field<'a>| {
+        for part in list(&content)? {
             let part = part.object()?;
-            match unless_one_of(&part.require("type")?, &["text", "image_url", "file"])? {
-                "text" => return part.require("text")?.string().map(Some),
-                kind => attachments.push(attachment(&part, kind, model)?),
-            }
-            let Some(excess) = attachments.get(MAX_ATTACHMENTS) else { return Ok(None) };
-            let complaint = format!("is over the limit of {MAX_ATTACHMENTS} images and files");
-            Err(ApiError::invalid(&excess.param, complaint))
-        };
-        list(&content)?.map(read).collect::<Result<_, _>>().map(Self)
+            let kind = part.require("type")?;
+            let attached =
+                match (kind.string()?, part.value()[REFUSAL].as_array().map(|it| &it[..])) {
+                    (_, Some([Value::String(param), Value::String(complaint)])) => {
+                        Err(ApiError::invalid(param, complaint).with_code(UNSUPPORTED))
+                    }
+                    (name @ ("text" | "refusal"), _) => {
+                        parts.push(Part::Text(part.require(name)?.string()?));
+                        continue;
+                    }
+                    (name, _) if source == Source::Machine && REPEATED.contains(&name) => continue,
+                    _ => unless_one_of(&kind, &["text", "image_url", "file"])
+                        .and_then(|kind| attachment(&part, kind, is_fresh, model)),
+                };
+            parts.push(match attached.map(|attachment| attachments.push(attachment)) {
+                Ok(()) => Part::Attached,
+                Err(error) if is_fresh => return Err(error),
+                Err(error) if error.is_unsupported() => {
+                    Part::LeftOut(Reading::note("is of a kind that this server cannot read"))
+                }
+                Err(error) => Part::LeftOut(Reading::note(error.complaint())),
+            });
+        }
+        Ok(Self(parts, source))
     }
 
-    /// With the model's placeholder for each picture, which needs nothing between it and the text.
-    pub fn join<'r>(
-        &self,
-        readings: &mut impl Iterator<Item = &'r Reading>,
-        served: &Served,
-    ) -> String {
-        let placeholder = served.text.images.as_ref().map_or("", |it| &it.placeholder);
-        let (mut all, mut follows_text) = (String::new(), false);
-        for part in &self.0 {
-            let (text, pictures) = match part {
-                Some(text) => (*text, 0),
-                None => readings.next().map_or(("", 0), |it| (&it.text, it.pictures.len())),
+    /// The message's text and its own readings. The text has the model's placeholder for each
+    /// picture, which needs nothing between it and other text.
+    pub fn join(
+        self,
+        readings: &mut impl Iterator<Item = Reading>,
+        model: &TextModel,
+    ) -> (String, Vec<Reading>) {
+        let placeholder = model.images.as_ref().map_or("", |it| &it.placeholder);
+        let escaper = if self.1 == Source::Machine { &model.foreign_text } else { &model.own_text };
+        // Text is escaped in whole runs, since two parts together can spell a token.
+        let (mut all, mut run, mut own, mut follows_text) =
+            (String::new(), String::new(), Vec::new(), false);
+        for part in self.0 {
+            let reading = match part {
+                Part::Text(text) => Err(text),
+                Part::Attached => Ok(readings.next().unwrap_or_default()),
+                Part::LeftOut(note) => Ok(note),
             };
-            let separator =
-                if follows_text && pictures == 0 { served.text.part_separator() } else { "" };
-            all.extend([separator, text, &placeholder.repeat(pictures)]);
+            let pictures = reading.as_ref().map_or(0, |it| it.pictures.len());
+            run.push_str(if follows_text && pictures == 0 { model.part_separator() } else { "" });
+            match reading {
+                Err(text) => run.push_str(text),
+                Ok(mut reading) => {
+                    all += &escaper.text(&take(&mut run));
+                    all += &model.foreign_text.text(&take(&mut reading.text));
+                    all += &placeholder.repeat(pictures);
+                    own.push(reading);
+                }
+            }
             follows_text = pictures == 0;
         }
-        all
+        (all + &escaper.text(&run), own)
     }
 }
 
@@ -103,12 +158,35 @@ pub(super) fn text_of(field: &Field, types: &[&str]) -> Result<String, ApiError>
 /// Another API's content as a chat's, where `translate` takes one part.
 pub(super) fn translated(
     content: &Field,
-    translate: fn(&Object) -> Result<Value, ApiError>,
+    mut translate: impl FnMut(&Object) -> Result<Value, ApiError>,
 ) -> Result<Vec<Value>, ApiError> {
     if content.value.is_string() {
         return Ok(vec![text_part(content.string()?)]);
     }
-    list(content)?.map(|part| translate(&part.object()?)).collect()
+    list(content)?
+        .map(|part| part.object().and_then(|it| or_refused(&it, translate(&it))))
+        .collect()
+}
+
+/// Carries the refusal of an unsupported part to [`Parts::read`], which knows whether it counts.
+pub(super) fn or_refused(
+    origin: &Object,
+    part: Result<Value, ApiError>,
+) -> Result<Value, ApiError> {
+    part.or_else(|error| {
+        let refusal = [error.param().unwrap_or(origin.path()), error.complaint()];
+        error
+            .is_unsupported()
+            .then(|| json!({"type": "refused", REFUSAL: refusal}))
+            .ok_or(error.clone())
+    })
+}
+
+/// Adds a line to a JSON string, or to a null.
+pub(super) fn append(text: &mut Value, more: &str) {
+    let mut all = if let Value::String(text) = text { take(text) } else { String::new() };
+    all.extend([if all.is_empty() || more.is_empty() { "" } else { "\n" }, more]);
+    *text = all.into();
 }
 
 pub(super) fn text_part(text: &str) -> Value {

@@ -1,11 +1,11 @@
 //! A prompt as tokens, and whether it fits the context.
 
-use axum::http::StatusCode;
 use trackyard_wire::generation::Tile;
 
 use super::Served;
 use super::fields::Field;
 use crate::error::ApiError;
+use crate::output::Splitter;
 use crate::text::{Encoded, TextModel};
 
 /// A text of up to this size, or of up to `PLAUSIBLE_BYTES_PER_TOKEN` times the context, is
@@ -23,6 +23,8 @@ pub struct Prompt {
     pub text: Option<String>,
     /// How many of the first tokens the tokenizer put before the text.
     pub added_tokens: usize,
+    /// Knows whether the answer starts as reasoning.
+    pub splitter: Splitter,
 }
 
 impl Prompt {
@@ -37,17 +39,18 @@ impl Prompt {
             tiles: Vec::new(),
             text: None,
             added_tokens: 0,
+            splitter: Splitter::default(),
         })
     }
 
     pub fn from_text(
         param: &str,
         text: String,
-        add_special_tokens: bool,
         served: &Served,
+        encode: impl FnOnce(&str) -> Result<Encoded, ApiError>,
     ) -> Result<Self, ApiError> {
         refuse_if_far_too_long(param, &text, served)?;
-        let Encoded { ids: tokens, added_tokens } = served.encode(&text, add_special_tokens)?;
+        let Encoded { ids: tokens, added_tokens } = encode(&text)?;
         if text.is_empty() || tokens.is_empty() {
             return Err(empty(param));
         }
@@ -62,7 +65,13 @@ impl Prompt {
             tiles: Vec::new(),
             text: Some(text),
             added_tokens,
+            splitter: Splitter::default(),
         })
+    }
+
+    /// Offsets count from the start of this text, whatever else the model reads.
+    pub fn written_as(self, text: &str) -> Self {
+        Self { text: Some(text.into()), ..self }
     }
 
     /// They take the places of its placeholders, in order.
@@ -73,25 +82,16 @@ impl Prompt {
         Self { tiles: starts.zip(tiles).collect(), ..self }
     }
 
-    /// How many tokens to generate: all that were `asked` for, or else as many of `default` as fit.
-    pub fn max_tokens(
-        &self,
-        asked: Option<u32>,
-        default: u32,
-        context: usize,
-    ) -> Result<u32, ApiError> {
+    /// How many of the `wanted` tokens the context has room for. Agents ask for the same large
+    /// number however long the conversation has grown.
+    pub fn max_tokens(&self, wanted: u32, context: usize) -> Result<u32, ApiError> {
         let length = self.tokens.len();
-        let Some(room) = context.checked_sub(length) else {
-            return Err(too_long(&self.param, format!("{length} tokens"), context));
-        };
-        let room = u32::try_from(room).unwrap_or(u32::MAX);
-        let wanted = asked.unwrap_or(default.min(room).max(1));
-        if wanted > room {
-            let total = length as u64 + u64::from(wanted);
-            let size = format!("{length} tokens, and with {wanted} to generate needs {total}");
-            return Err(too_long(&self.param, size, context));
+        match context.checked_sub(length) {
+            Some(room) if room > 0 || wanted == 0 => {
+                Ok(wanted.min(room.try_into().unwrap_or(wanted)))
+            }
+            _ => Err(ApiError::too_long(&self.param, length, "", context)),
         }
-        Ok(wanted)
     }
 }
 
@@ -107,7 +107,7 @@ fn refuse_if_far_too_long(param: &str, text: &str, served: &Served) -> Result<()
         counted += served.encode(slice, false)?.ids.len();
         // A cut can split a token, so only a wide margin is proof.
         if counted / 2 > context {
-            return Err(too_long(param, format!("at least {counted} tokens"), context));
+            return Err(ApiError::too_long(param, counted, " in its first part alone", context));
         }
         rest = after;
     }
@@ -116,12 +116,4 @@ fn refuse_if_far_too_long(param: &str, text: &str, served: &Served) -> Result<()
 
 fn empty(param: &str) -> ApiError {
     ApiError::invalid(param, "must not be empty")
-}
-
-fn too_long(param: &str, size: String, context: usize) -> ApiError {
-    let message =
-        format!("the maximum context length is {context} tokens, but the prompt has {size}");
-    ApiError::new(StatusCode::BAD_REQUEST, message)
-        .with_param(param)
-        .with_code("context_length_exceeded")
 }

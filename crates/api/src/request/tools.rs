@@ -1,15 +1,34 @@
-//! `tools`, and the fields that say which may be called.
+//! The tools of a request in any API, and the fields that say which may be called.
+
+use serde_json::{Value, json};
 
 use super::fields::Object;
 use super::unsupported;
 use crate::calls::is_name_character;
-use crate::constraint::{Tool, Tools};
+use crate::constraint::{Input, Tool, Tools};
 use crate::error::ApiError;
+use crate::text::TextModel;
 
 pub const MAX_TOOLS: usize = 1024;
-const MAX_NAME_BYTES: usize = 128;
+/// A namespace and a name of 128 bytes each fit.
+const MAX_NAME_BYTES: usize = 258;
 
-/// Of a tool, a call or a choice.
+/// One tool, as a function that the model can call.
+pub struct Offer {
+    pub name: String,
+    /// In the shape of OpenAI's chat.
+    pub definition: Value,
+    /// The parameter to blame for its schema or grammar.
+    pub param: String,
+    /// Set for a tool that takes one text instead of arguments.
+    pub input: Option<Input>,
+    /// Whether the template lists it. A tool that joins a conversation later is described in that
+    /// place instead, so that the prompt before it stays cached.
+    pub is_listed: bool,
+    pub is_callable: bool,
+}
+
+/// The name and the rest of a chat's tool, call or choice.
 pub fn function<'a>(object: &Object<'a>) -> Result<(&'a str, Object<'a>), ApiError> {
     if object.string("type")?.is_some_and(|kind| kind != "function") {
         return Err(unsupported::error(&object.require("type")?, r#""function""#));
@@ -18,52 +37,139 @@ pub fn function<'a>(object: &Object<'a>) -> Result<(&'a str, Object<'a>), ApiErr
     Ok((function.require("name")?.string()?, function))
 }
 
-pub fn list<'a>(body: &Object<'a>) -> Result<Vec<Tool<'a>>, ApiError> {
-    let mut tools: Vec<Tool> = Vec::new();
-    for object in body.objects("tools", MAX_TOOLS)? {
-        let (name, function) = function(&object)?;
-        let is_plain =
-            (1..=MAX_NAME_BYTES).contains(&name.len()) && name.chars().all(is_name_character);
-        if !is_plain || tools.iter().any(|tool| tool.name == name) {
-            let rule = format!("unique, and of 1 to {MAX_NAME_BYTES} letters, digits, _, - and .");
-            return Err(function.require("name")?.must_be(rule));
+impl Offer {
+    /// From an object with a name, a description and a schema. `prefix` goes before the name.
+    pub fn read(function: &Object, schema_name: &str, prefix: &str) -> Result<Self, ApiError> {
+        let field = function.require("name")?;
+        let name = format!("{prefix}{}", field.string()?);
+        if !(prefix.len() + 1..=MAX_NAME_BYTES).contains(&name.len())
+            || !name.chars().all(is_name_character)
+        {
+            return Err(
+                field.must_be(format!("of 1 to {MAX_NAME_BYTES} letters, digits, _, - and ."))
+            );
         }
-        function.string("description")?;
-        tools.push(Tool {
-            name,
-            parameters: function.object("parameters")?.map(|schema| schema.value()),
-            param: format!("{}.parameters", function.path()),
-            is_enforced: function.flag("strict")?.unwrap_or(false),
+        let mut members = json!({
+            "name": name,
+            "description": function.string("description")?,
+            "parameters": function.object(schema_name)?.map(|schema| schema.value()),
+            "strict": function.flag("strict")?,
         });
+        // A template would print a null.
+        members.as_object_mut().into_iter().for_each(|all| all.retain(|_, it| !it.is_null()));
+        Ok(Self::new(members, format!("{}.{schema_name}", function.path())))
     }
-    Ok(tools)
+
+    pub fn new(function: Value, param: String) -> Self {
+        let name = function["name"].as_str().unwrap_or_default().into();
+        let definition = json!({"type": "function", "function": function});
+        Self { name, definition, param, input: None, is_listed: true, is_callable: true }
+    }
+
+    /// The text that introduces the tool in the middle of a conversation.
+    pub fn announcement(&self) -> String {
+        format!("You can now call this function too:\n{}", self.definition["function"])
+    }
 }
 
-/// `None` if there are no tools.
-pub fn read<'a>(body: &Object<'a>) -> Result<Option<Tools<'a>>, ApiError> {
-    let (mut callable, choice) = (list(body)?, body.get("tool_choice"));
-    let (has_tools, mut is_parallel) =
-        (!callable.is_empty(), body.flag("parallel_tool_calls")?.unwrap_or(true));
-    let mode = match choice {
-        Some(named) if named.value.is_object() => {
-            let (name, _) = function(&named.object()?)?;
-            callable.retain(|tool| tool.name == name);
-            is_parallel = false;
-            "required"
+#[derive(Default)]
+pub struct Toolbox(Vec<Offer>);
+
+impl Toolbox {
+    pub fn of_chat(body: &Object) -> Result<Self, ApiError> {
+        let mut tools = Self::default();
+        for object in body.objects("tools", MAX_TOOLS)? {
+            let (_, function) = function(&object)?;
+            // The template gets the tool as it was sent, as in transformers.
+            let definition = object.value().clone();
+            tools.add(
+                Offer { definition, ..Offer::read(&function, "parameters", "")? },
+                &function,
+            )?;
         }
-        Some(mode) => mode.one_of(&["auto", "none", "required"])?,
-        None => "auto",
-    };
-    let is_required = mode == "required";
-    if is_required && callable.is_empty() {
-        return Err(ApiError::invalid(
-            "tool_choice",
-            "needs a function that `tools` does not have",
-        ));
+        Ok(tools)
     }
-    callable.retain(|_| mode != "none");
-    callable.iter_mut().for_each(|tool| tool.is_enforced |= is_required);
-    let messages = body.value()["messages"].as_array().into_iter().flatten();
-    let earlier_calls = messages.filter_map(|it| it["tool_calls"].as_array()).map(Vec::len).sum();
-    Ok(has_tools.then_some(Tools { callable, is_required, is_parallel, earlier_calls }))
+
+    /// `origin` has the tool's name, which must be new.
+    pub fn add(&mut self, offer: Offer, origin: &Object) -> Result<(), ApiError> {
+        if self.find(&offer.name).is_some() {
+            return Err(ApiError::invalid(&format!("{}.name", origin.path()), "must be unique"));
+        }
+        if self.0.len() == MAX_TOOLS {
+            let complaint = format!("is over the limit of {MAX_TOOLS} tools");
+            return Err(ApiError::invalid(origin.path(), complaint));
+        }
+        self.0.push(offer);
+        Ok(())
+    }
+
+    /// Makes a tool callable from the middle of a conversation on, and returns its announcement.
+    pub fn load(&mut self, offer: Offer, origin: &Object) -> Result<String, ApiError> {
+        let announcement = offer.announcement();
+        match self.find(&offer.name) {
+            Some(known) if known.is_listed => known.is_callable = true,
+            Some(known) => *known = Offer { is_listed: false, ..offer },
+            None => self.add(Offer { is_listed: false, ..offer }, origin)?,
+        }
+        Ok(announcement)
+    }
+
+    pub fn find(&mut self, name: &str) -> Option<&mut Offer> {
+        self.0.iter_mut().find(|offer| offer.name == name)
+    }
+
+    /// Offers a deferred tool from the start.
+    pub fn list(&mut self, is_meant: impl Fn(&Offer) -> bool) {
+        for offer in self.0.iter_mut().filter(|offer| is_meant(offer)) {
+            (offer.is_listed, offer.is_callable) = (true, true);
+        }
+    }
+
+    pub fn lists_any(&self) -> bool {
+        self.0.iter().any(|offer| offer.is_listed)
+    }
+
+    /// The template's `tools`. Only a template that has some teaches the form of a call.
+    pub fn listed(&self, model: &TextModel) -> Option<Vec<Value>> {
+        let lists_any = self.lists_any();
+        let listed = self.0.iter().filter(|it| it.is_listed || it.is_callable && !lists_any);
+        let listed: Vec<_> = listed.map(|it| model.foreign_text.json(&it.definition)).collect();
+        (!listed.is_empty()).then_some(listed)
+    }
+
+    /// Applies a chat's `tool_choice`. `None` if there are no tools.
+    pub fn choose(&self, body: &Object) -> Result<Option<Tools<'_>>, ApiError> {
+        let mut callable: Vec<_> = self.0.iter().filter(|offer| offer.is_callable).collect();
+        let mut is_parallel = body.flag("parallel_tool_calls")?.unwrap_or(true);
+        let mode = match body.get("tool_choice") {
+            Some(named) if named.value.is_object() => {
+                let (name, _) = function(&named.object()?)?;
+                callable.retain(|offer| offer.name == name);
+                is_parallel = false;
+                "required"
+            }
+            Some(mode) => mode.one_of(&["auto", "none", "required"])?,
+            None => "auto",
+        };
+        let is_required = mode == "required";
+        if is_required && callable.is_empty() {
+            let complaint = "needs a function that `tools` does not have, or that cannot run here";
+            return Err(ApiError::invalid("tool_choice", complaint));
+        }
+        let callable = callable.into_iter().filter(|_| mode != "none").map(|offer| {
+            let function = &offer.definition["function"];
+            Tool {
+                name: &offer.name,
+                parameters: function.get("parameters").filter(|schema| !schema.is_null()),
+                input: offer.input.as_ref(),
+                param: &offer.param,
+                is_enforced: is_required || function["strict"] == true,
+            }
+        });
+        let messages = body.value()["messages"].as_array().into_iter().flatten();
+        let earlier_calls =
+            messages.filter_map(|it| it["tool_calls"].as_array()).map(Vec::len).sum();
+        let tools = Tools { callable: callable.collect(), is_required, is_parallel, earlier_calls };
+        Ok((!self.0.is_empty()).then_some(tools))
+    }
 }

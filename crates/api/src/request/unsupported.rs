@@ -4,7 +4,7 @@
 use serde_json::{Value, json};
 
 use super::fields::{Field, Object, quote};
-use crate::error::ApiError;
+use crate::error::{ApiError, UNSUPPORTED};
 
 /// Field names, each with the JSON of the values that ask for nothing.
 pub type Table = &'static [(&'static str, &'static [&'static str])];
@@ -13,13 +13,9 @@ pub const IN_GENERATION: Table = &[
     ("allowed_token_ids", &[]),
     ("bad_words", &["[]"]),
     ("guided_grammar", &[]),
-    ("include_stop_str_in_output", &["false"]),
-    ("min_tokens", &["0"]),
     ("prompt_embeds", &[]),
     ("prompt_logprobs", &[]),
     ("skip_special_tokens", &["true"]),
-    ("stop_token_ids", &["[]"]),
-    ("suffix", &[r#""""#]),
     ("truncate_prompt_tokens", &[]),
     ("typical_p", &["1", "1.0"]),
     ("use_beam_search", &["false"]),
@@ -28,26 +24,27 @@ pub const IN_GENERATION: Table = &[
 pub const IN_CHAT: Table = &[
     ("audio", &[]),
     ("chat_template", &[]),
-    ("continue_final_message", &["false"]),
     ("documents", &["[]"]),
     ("echo", &["false"]),
     ("functions", &["[]"]),
     ("function_call", &[r#""none""#, r#""auto""#]),
     ("modalities", &[r#"["text"]"#]),
-    ("verbosity", &[r#""medium""#]),
+    ("suffix", &[r#""""#]),
     ("web_search_options", &[]),
 ];
 
 pub const IN_MESSAGE: Table = &[("audio", &[]), ("function_call", &[])];
 
+/// The schema of a field that passes only with these values.
+pub fn form(no_ops: &[&str]) -> Value {
+    let values = no_ops.iter().filter_map(|text| text.parse::<Value>().ok());
+    let values: Vec<_> = values.chain([Value::Null]).collect();
+    json!({"description": "Not supported: other values are refused.", "enum": values})
+}
+
 pub fn refuse(object: &Object, table: Table) -> Result<(), ApiError> {
     for (name, no_ops) in table {
-        let form = || {
-            let values = no_ops.iter().filter_map(|text| text.parse::<Value>().ok());
-            let values: Vec<_> = values.chain([Value::Null]).collect();
-            json!({"description": "Not supported: other values are refused.", "enum": values})
-        };
-        if let Some(field) = object.get_as(name, form)
+        if let Some(field) = object.get_as(name, || form(no_ops))
             && !no_ops.contains(&without_nulls(field.value).to_string().as_str())
         {
             return Err(error(&field, &no_ops.join(" or ")));
@@ -70,7 +67,7 @@ pub fn error(field: &Field, supported: &str) -> ApiError {
         "" => format!("is not supported, but is set to {given}"),
         _ => format!("is supported only as {supported}, but is {given}"),
     };
-    ApiError::invalid(&field.path, complaint).with_code("unsupported_parameter")
+    ApiError::invalid(&field.path, complaint).with_code(UNSUPPORTED)
 }
 
 fn without_nulls(value: &Value) -> Value {

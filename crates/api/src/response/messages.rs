@@ -84,6 +84,10 @@ impl Dialect for Messages {
         self.blocks.push(delta).into_iter().map(|change| self.frame(change)).collect()
     }
 
+    fn heartbeat(&mut self) -> Frame {
+        typed_frame("ping", Value::Null)
+    }
+
     fn closing(self) -> Vec<Frame> {
         let all = self.message();
         let delta =

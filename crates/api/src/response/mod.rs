@@ -10,12 +10,12 @@ mod responses;
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures::future::{BoxFuture, ready};
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use serde_json::{Value, json};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 use trackyard_service::{Charge, ReadAhead};
 use trackyard_wire::generation::Failure;
 
@@ -25,6 +25,7 @@ pub use responses::Responses;
 use crate::error::ApiError;
 use crate::output::memory::{content_bytes, grow};
 use crate::output::{Delta, Deltas, Rules};
+use crate::request::responses::Origins;
 use crate::request::{Delivery, Object, ValidRequest};
 use crate::text::TextModel;
 
@@ -50,6 +51,10 @@ pub trait Dialect: Send + Sized + 'static {
     fn new(reply: Reply) -> Self;
     fn opening(&mut self) -> Vec<Frame>;
     fn delta(&mut self, index: usize, delta: Delta) -> Vec<Frame>;
+    /// What a stream sends after a silence. Agents ignore a comment, and hang up in the end.
+    fn heartbeat(&mut self) -> Frame {
+        Ok(Event::DEFAULT_KEEP_ALIVE)
+    }
     fn closing(self) -> Vec<Frame>;
     fn failure(self, error: ApiError) -> Frame;
     /// With all deltas of each choice joined, and their charge, which the response adds to.
@@ -67,6 +72,7 @@ pub struct Reply {
     rules: Arc<Rules>,
     delivery: Delivery,
     echoed: Vec<(&'static str, Value)>,
+    origins: Origins,
     /// The charge for what the request holds until its response ends.
     held: Charge,
 }
@@ -97,6 +103,7 @@ impl Reply {
             rules: request.rules.clone(),
             delivery: request.delivery,
             echoed: D::ECHOED.iter().filter_map(given).collect(),
+            origins: request.origins.clone(),
             held,
         }
     }
@@ -167,23 +174,23 @@ fn streamed(
     stopped: BoxFuture<'static, Failure>,
 ) -> Response {
     let opening = stream::iter(dialect.opening());
-    let rest = stream::unfold(Some((dialect, deltas, stopped)), |state| async {
-        let (mut dialect, mut deltas, mut stopped) = state?;
-        let next = tokio::select! {
+    let first = Some((dialect, deltas, stopped, Instant::now()));
+    let rest = stream::unfold(first, |state| async {
+        let (mut dialect, mut deltas, mut stopped, last_sent) = state?;
+        let frames = tokio::select! {
             biased;
-            failure = &mut stopped => Some(Err(failure)),
-            next = deltas.next() => next,
+            failure = &mut stopped => return Some((vec![dialect.failure(failure.into())], None)),
+            next = deltas.next() => match next {
+                Some(Ok((index, delta, _charge))) => dialect.delta(index, delta),
+                Some(Err(failure)) => return Some((vec![dialect.failure(failure.into())], None)),
+                None => return Some((dialect.closing(), None)),
+            },
+            () = sleep_until(last_sent + KEEP_ALIVE) => vec![dialect.heartbeat()],
         };
-        Some(match next {
-            Some(Ok((index, delta, _charge))) => {
-                (dialect.delta(index, delta), Some((dialect, deltas, stopped)))
-            }
-            Some(Err(failure)) => (vec![dialect.failure(failure.into())], None),
-            None => (dialect.closing(), None),
-        })
+        let last_sent = if frames.is_empty() { last_sent } else { Instant::now() };
+        Some((frames, Some((dialect, deltas, stopped, last_sent))))
     });
-    let events = Sse::new(opening.chain(rest.flat_map(stream::iter)));
     // Without this header, nginx collects the events into one buffer.
-    ([("x-accel-buffering", "no")], events.keep_alive(KeepAlive::new().interval(KEEP_ALIVE)))
+    ([("x-accel-buffering", "no")], Sse::new(opening.chain(rest.flat_map(stream::iter))))
         .into_response()
 }

@@ -7,13 +7,17 @@ use trackyard_service::Charge;
 use super::blocks::{Blocks, Change, Kind};
 use super::{Dialect, Frame, Reply, typed_frame};
 use crate::buffer::json_response;
+use crate::calls::StringReader;
 use crate::error::ApiError;
 use crate::output::{Delta, EndReason};
+use crate::request::responses::{CallKind, Origin};
 
 pub struct Responses {
     reply: Reply,
     blocks: Blocks,
     frames: usize,
+    /// Takes the input out of the current call's arguments, if that is of a custom tool.
+    input: Option<StringReader>,
 }
 
 /// `None` for a call, which has no parts.
@@ -28,6 +32,39 @@ fn part(kind: &Kind, text: &str) -> Option<Value> {
 }
 
 impl Responses {
+    fn origin(&self, function: &str) -> Origin {
+        let plain = || Origin { kind: CallKind::Function, name: function.into(), namespace: None };
+        self.reply.origins.get(function).cloned().unwrap_or_else(plain)
+    }
+
+    fn push(&mut self, mut delta: Delta) -> Vec<Change> {
+        for call in &mut delta.calls {
+            if let Some((_, name)) = &call.opening {
+                self.input =
+                    (self.origin(name).kind == CallKind::Custom).then(StringReader::default);
+            }
+            if let Some(reader) = &mut self.input {
+                call.arguments = reader.push(&call.arguments);
+            }
+        }
+        self.blocks.push(delta)
+    }
+
+    fn call(&self, id: &str, function: &str, text: &str) -> Value {
+        let Origin { kind, name, namespace } = self.origin(function);
+        let mut item = match kind {
+            CallKind::Function => json!({"type": "function_call", "name": name, "arguments": text}),
+            CallKind::Custom => json!({"type": "custom_tool_call", "name": name, "input": text}),
+            CallKind::Search => {
+                let arguments = text.parse().unwrap_or_else(|_| json!({}));
+                json!({"type": "tool_search_call", "execution": "client", "arguments": arguments})
+            }
+        };
+        item["call_id"] = id.into();
+        namespace.into_iter().for_each(|namespace| item["namespace"] = namespace.into());
+        item
+    }
+
     fn cut_short_by(&self) -> Option<&'static str> {
         match self.blocks.end?.reason {
             EndReason::Length => Some("max_output_tokens"),
@@ -47,10 +84,7 @@ impl Responses {
         let mut item = match &block.kind {
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": parts}),
             Kind::Text => json!({"type": "message", "role": "assistant", "content": parts}),
-            Kind::Call { id, name } => {
-                let arguments = if is_done { &*block.text } else { "" };
-                json!({"type": "function_call", "call_id": id, "name": name, "arguments": arguments})
-            }
+            Kind::Call { id, name } => self.call(id, name, if is_done { &block.text } else { "" }),
         };
         let is_cut = index + 1 == self.blocks.all.len() && self.cut_short_by().is_some();
         let done = if is_cut { "incomplete" } else { "completed" };
@@ -64,9 +98,10 @@ impl Responses {
         self.blocks.end.map_or("in_progress", |_| done)
     }
 
-    fn response(&self) -> Value {
-        let (reply, output) =
-            (&self.reply, (0..self.blocks.all.len()).map(|it| self.item(it, true)));
+    /// A response in progress lists no output, since clients build that from the events.
+    fn response(&self, has_output: bool) -> Value {
+        let indices = (0..self.blocks.all.len()).filter(|_| has_output);
+        let (reply, output) = (&self.reply, indices.map(|index| self.item(index, true)));
         let usage = self.blocks.end.map(|end| {
             json!({
                 "input_tokens": reply.prompt_tokens,
@@ -96,14 +131,21 @@ impl Responses {
     /// Kinds of event, and their own members.
     fn events(&self, change: &Change, index: usize) -> Vec<(String, Value)> {
         let block = &self.blocks.all[index];
-        let stem = match block.kind {
-            Kind::Reasoning => "reasoning_text",
-            Kind::Text => "output_text",
-            Kind::Call { .. } => "function_call_arguments",
+        let call = match &block.kind {
+            Kind::Call { name, .. } => Some(self.origin(name)),
+            _ => None,
         };
-        let whole = || match &block.kind {
-            Kind::Call { name, .. } => json!({"name": name, "arguments": block.text}),
-            _ => json!({"text": block.text, "logprobs": []}),
+        let stem = match (&block.kind, call.as_ref().map(|origin| origin.kind)) {
+            (Kind::Reasoning, _) => Some("reasoning_text"),
+            (_, None) => Some("output_text"),
+            (_, Some(CallKind::Function)) => Some("function_call_arguments"),
+            (_, Some(CallKind::Custom)) => Some("custom_tool_call_input"),
+            (_, Some(CallKind::Search)) => None,
+        };
+        let whole = || match &call {
+            Some(Origin { kind: CallKind::Custom, .. }) => json!({"input": block.text}),
+            Some(Origin { name, .. }) => json!({"name": name, "arguments": block.text}),
+            None => json!({"text": block.text, "logprobs": []}),
         };
         let of_part = |event: &str, text| {
             part(&block.kind, text).map(|part| (event.into(), json!({"part": part})))
@@ -115,10 +157,10 @@ impl Responses {
                 vec![of_item("output_item.added", false), of_part("content_part.added", "")]
             }
             Change::Grown(_, text) => {
-                vec![Some((format!("{stem}.delta"), json!({"delta": text, "logprobs": []})))]
+                vec![stem.map(|it| (format!("{it}.delta"), json!({"delta": text, "logprobs": []})))]
             }
             Change::Closed(_) => vec![
-                Some((format!("{stem}.done"), whole())),
+                stem.map(|stem| (format!("{stem}.done"), whole())),
                 of_part("content_part.done", &block.text),
                 of_item("output_item.done", true),
             ],
@@ -139,20 +181,21 @@ impl Dialect for Responses {
         "tool_choice",
         "tools",
         "top_p",
+        "truncation",
     ];
 
     fn new(reply: Reply) -> Self {
-        Self { reply, blocks: Blocks::default(), frames: 0 }
+        Self { reply, blocks: Blocks::default(), frames: 0, input: None }
     }
 
     fn opening(&mut self) -> Vec<Frame> {
-        let response = json!({"response": self.response()});
+        let response = json!({"response": self.response(false)});
         ["created", "in_progress"].map(|kind| self.frame(kind, response.clone())).into()
     }
 
     fn delta(&mut self, _: usize, delta: Delta) -> Vec<Frame> {
         let mut frames = Vec::new();
-        for change in self.blocks.push(delta) {
+        for change in self.push(delta) {
             let (Change::Opened(index) | Change::Grown(index, _) | Change::Closed(index)) = change;
             for (kind, mut members) in self.events(&change, index) {
                 (members["output_index"], members["content_index"]) = (index.into(), 0.into());
@@ -163,19 +206,23 @@ impl Dialect for Responses {
         frames
     }
 
+    fn heartbeat(&mut self) -> Frame {
+        self.frame("in_progress", json!({"response": self.response(false)}))
+    }
+
     fn closing(mut self) -> Vec<Frame> {
-        vec![self.frame(self.status(), json!({"response": self.response()}))]
+        vec![self.frame(self.status(), json!({"response": self.response(true)}))]
     }
 
     fn failure(mut self, error: ApiError) -> Frame {
-        let mut response = self.response();
+        let mut response = self.response(true);
         response["status"] = "failed".into();
         response["error"] = json!({"code": "server_error", "message": error.to_string()});
         self.frame("failed", json!({"response": response}))
     }
 
     fn whole(mut self, wholes: Vec<Delta>, charge: Charge) -> Response {
-        wholes.into_iter().for_each(|whole| drop(self.blocks.push(whole)));
-        json_response(&self.response(), charge)
+        wholes.into_iter().for_each(|whole| drop(self.push(whole)));
+        json_response(&self.response(true), charge)
     }
 }

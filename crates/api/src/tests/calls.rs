@@ -7,13 +7,12 @@ use super::fixtures::*;
 use super::harness::*;
 use crate::TextModel;
 
-const FIRST_ADDED: u32 = FIRST_PIECE + PIECES.len() as u32;
 const JSON: &str =
     r#"{"city": "a \"</tool_call>\" }\n€", "stops": [1, 2], "via": null, "fast": true}"#;
 const CITY: &str = "a \"</tool_call>\" }\n€";
 
 /// Each has two calls where it can, the first with `JSON` or `CITY`; and its special tokens.
-const WRITTEN: [(&str, &[&str]); 11] = [
+pub const WRITTEN: [(&str, &[&str]); 11] = [
     (
         "<tool_call>\n{\"name\": \"route\", \"arguments\": JSON}\n</tool_call>\n<tool_call>\n{\"name\": \"route_2\", \"arguments\": {}}\n</tool_call>",
         &[],
@@ -63,14 +62,14 @@ const WRITTEN: [(&str, &[&str]); 11] = [
 ];
 const HARMONY: [&str; 5] = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"];
 
-struct Family {
+pub struct Family {
     /// How its template shows a call.
     sample: String,
     special: Vec<&'static str>,
 }
 
 impl Family {
-    fn new((written, special): (&str, &[&'static str])) -> Self {
+    pub fn new((written, special): (&str, &[&'static str])) -> Self {
         let sample =
             written.replace("route", "sample_function").replace("JSON", r#"{"sample_key": "#);
         let granite = if special == ["<|tool_call|>"] { special[0] } else { "" };
@@ -78,9 +77,7 @@ impl Family {
     }
 
     fn model(&self) -> TextModel {
-        let mut tokenizer = byte_level_tokenizer();
-        let added = (FIRST_ADDED..).zip(&self.special).map(|(id, name)| added_token(id, name));
-        tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
+        let tokenizer = tokenizer_with(&self.special);
         let template = format!(
             "{{# </think> #}}{{% if not add_generation_prompt %}}sample_purpose {}{{% endif %}}\
              -{{{{ opening }}}}",
@@ -90,16 +87,14 @@ impl Family {
         model(json!({"tokenizer.json": tokenizer, "tokenizer_config.json": config}))
     }
 
-    /// The answer's choice if the grammar allows all of `text`, and a stream must agree with it.
-    async fn answer(&self, text: &str, fields: Value) -> Option<Value> {
+    /// A server that writes `text`, and its answer, if the request's grammar allows all of that.
+    pub async fn play(&self, path: &str, text: &str, body: &Value) -> Option<(Server, Value)> {
         let model = self.model();
         let tokens =
             [model.encoder.encode(text, false, &|_| Ok(())).unwrap().ids, vec![END]].concat();
-        let (compiler, mut script) =
-            (Compiler::new(&model.spellings()).unwrap(), Script::writing(tokens.clone()));
-        script.context_tokens = 1000;
-        let (server, body) = (Server::with(model, script, None), chat(merged(tools(), fields)));
-        let whole = server.answer(CHAT, body.clone()).await["choices"][0].take();
+        let compiler = Compiler::new(&model.spellings()).unwrap();
+        let server = Server::with(model, Script::writing(tokens.clone()).roomy(), None);
+        let whole = server.answer(path, body.clone()).await;
         let mut guide =
             compiler.compile(&server.generations()[0].grammar.as_ref().unwrap().lark).unwrap();
         for token in tokens {
@@ -111,6 +106,14 @@ impl Family {
                 .then_some(())?;
             (token != END).then(|| guide.advance(&[token]).unwrap());
         }
+        Some((server, whole))
+    }
+
+    /// The choice of a chat's answer, with which a stream must agree.
+    async fn answer(&self, text: &str, fields: Value) -> Option<Value> {
+        let body = chat(merged(tools(), fields));
+        let (server, mut whole) = self.play(CHAT, text, &body).await?;
+        let whole = whole["choices"][0].take();
         let (chunks, message) = (server.chunks(CHAT, body).await, &whole["message"]);
         assert_eq!(
             pieces(&chunks, "/delta/content").concat(),
@@ -174,6 +177,22 @@ async fn each_family_has_its_calls_read() {
         }
         let plain = family.answer("No {call} <tool ", json!({})).await.unwrap();
         assert_eq!(plain["message"], json!({"role": "assistant", "content": "No {call} <tool "}));
+    }
+}
+
+#[tokio::test]
+async fn qwen_coder_may_leave_out_the_tags_around_a_function() {
+    let (written, whole) = (WRITTEN[1].0, filled(WRITTEN[1].0));
+    let unopened = whole.replace("<tool_call>\n<function", "<function");
+    let bare = unopened.replace("</function>\n</tool_call>", "</function>");
+    for special in [&[][..], &["<tool_call>"]] {
+        let family = Family::new((written, special));
+        for text in [&whole.replacen("<tool_call>\n", "", 1), &unopened, &bare] {
+            assert_calls(family.answer(text, json!({})).await, written, Default::default());
+            let announced = family.answer(&format!("I look.\n\n{text}"), json!({})).await;
+            assert_calls(announced, written, [Value::Null, "I look.".into()]);
+            assert!(family.answer(text, json!({"tool_choice": "none"})).await.is_none());
+        }
     }
 }
 

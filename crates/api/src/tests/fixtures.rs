@@ -11,6 +11,7 @@ pub const PAD: u32 = 258;
 pub const FIRST_PIECE: u32 = 259;
 /// Tokens from `FIRST_PIECE` on, which only the backend produces. `€` is E2 82 AC.
 pub const PIECES: [&[u8]; 6] = [b"ab", b"ba", b"aab", b"a\xE2", b"\x82\xAC", b"\xACb"];
+pub const FIRST_ADDED: u32 = FIRST_PIECE + PIECES.len() as u32;
 pub const VOCAB_SIZE: usize = 300;
 
 pub const TEMPLATE: &str = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}\
@@ -57,6 +58,14 @@ pub fn byte_level_tokenizer() -> Value {
         "pre_tokenizer": step, "decoder": step, "post_processor": begin_processor(BEGIN),
         "model": {"type": "BPE", "vocab": numbered(bytes.chain(specials).chain(pieces)), "merges": []},
     })
+}
+
+/// The byte-level tokenizer with more special tokens, from `FIRST_ADDED` on.
+pub fn tokenizer_with(names: &[&str]) -> Value {
+    let mut tokenizer = byte_level_tokenizer();
+    let added = (FIRST_ADDED..).zip(names).map(|(id, name)| added_token(id, name));
+    tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
+    tokenizer
 }
 
 /// Ids: 0 `<s>`, 1 `▁`, 2 `a`, 3 `b`, 4 `▁a`, 5 `▁b`, then the three bytes of `€`.

@@ -21,10 +21,12 @@ use trackyard_service::Account;
 use trackyard_wire::generation::{Event, Failure, FinishReason, Generation, ScoredToken};
 
 use super::fixtures::{TEMPLATE, ids, model_with_template};
-use crate::{AdapterName, ApiConfig, Backend, EventStream, TextModel, routes};
+use crate::{AdapterName, ApiConfig, Backend, EventStream, ModelNames, TextModel, routes};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const COMPLETIONS: &str = "/v1/completions";
+pub const MESSAGES: &str = "/v1/messages";
+pub const RESPONSES: &str = "/v1/responses";
 pub const MODEL: &str = "maker/tiny";
 pub const CONTEXT: usize = 100;
 
@@ -85,6 +87,11 @@ impl Script {
     pub fn paced(self, milliseconds: u64) -> Self {
         let slowly = move |event| sleep(Duration::from_millis(milliseconds)).map(|()| event);
         Self::new(move |generation| Ok((self.play)(generation)?.then(slowly).boxed()))
+    }
+
+    /// With a context that holds any test's tools.
+    pub fn roomy(self) -> Self {
+        Self { context_tokens: 10_000, ..self }
     }
 
     /// Writes `text`, then never another event.
@@ -155,7 +162,7 @@ pub struct Server {
 impl Server {
     pub fn with(text: TextModel, script: Script, api_key: Option<&str>) -> Self {
         let config = ApiConfig {
-            model_name: MODEL.into(),
+            names: ModelNames::new(&[MODEL.into(), "claude-*".into(), "tiny".into()], ""),
             api_key: api_key.map(String::from),
             guard: None,
             is_private: false,
@@ -213,6 +220,22 @@ impl Server {
         let mut events = read_events(response).await;
         assert_eq!(events.pop().unwrap(), "[DONE]");
         events.iter().map(|event| serde_json::from_str(event).unwrap()).collect()
+    }
+
+    /// The events of a stream in one of the APIs that name them.
+    pub async fn events(&self, path: &str, body: Value) -> Vec<Value> {
+        let response = self.post(path, &merged(body, json!({"stream": true}))).await;
+        read_events(response).await.iter().map(|event| event.parse().unwrap()).collect()
+    }
+
+    /// The text that the backend gets for this request.
+    pub async fn prompt(&self, path: &str, body: Value) -> String {
+        self.answer(path, body).await;
+        let tokens = self.generations().pop().unwrap().prompt;
+        self.answer("/detokenize", json!({"tokens": tokens})).await["prompt"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     /// What has reached the backend since the last call.

@@ -1,5 +1,6 @@
 //! The API as a client sees it, over a scripted backend and small tokenizers.
 
+mod agents;
 mod calls;
 mod chat;
 mod checkpoint;
@@ -8,9 +9,11 @@ mod completions;
 mod fixtures;
 mod harness;
 mod http;
+mod inputs;
 mod lifecycle;
 mod logprobs;
 mod reasoning;
+mod stops;
 mod templates;
 mod text;
 mod validation;

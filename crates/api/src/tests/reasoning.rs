@@ -5,13 +5,10 @@ use super::harness::*;
 use crate::TextModel;
 
 const THINKER: &str = "{# </think> #}{{ reasoning_effort }}{{ enable_thinking }}{{ opening }}";
-const FIRST_ADDED: u32 = FIRST_PIECE + PIECES.len() as u32;
 
 fn with_tokens(names: &[&str]) -> TextModel {
-    let mut tokenizer = byte_level_tokenizer();
-    let added = (FIRST_ADDED..).zip(names).map(|(id, name)| added_token(id, name));
-    tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
-    model(json!({"tokenizer.json": tokenizer, "chat_template.jinja": "-{{ reasoning_effort }}"}))
+    let template = "{# <|channel|> #}-{{ reasoning_effort }}";
+    model(json!({"tokenizer.json": tokenizer_with(names), "chat_template.jinja": template}))
 }
 
 /// The reasoning and the answer, which a stream must give alike.
@@ -71,8 +68,25 @@ async fn harmony_has_its_reasoning_on_the_analysis_channel() {
     let answer = server.answer(CHAT, chat(json!({"reasoning_effort": "high"}))).await;
     assert_eq!(answer["usage"]["completion_tokens_details"]["reasoning_tokens"], 4);
     assert_eq!(server.generations()[0].prompt, ids("-high"));
-    let error = server.refusal(CHAT, chat(json!({"reasoning_effort": "none"}))).await;
-    assert_mentions(&error, &["low, medium, high"]);
+}
+
+#[tokio::test]
+async fn an_effort_becomes_the_nearest_that_the_template_takes() {
+    let strict = "{% if enable_thinking and reasoning_effort not in ['low', 'medium', 'xhigh'] %}\
+        {{ raise_exception('') }}{% endif %}{{ reasoning_effort }}";
+    let lenient = "{{ 'high' if reasoning_effort == 'high' else 'max' }}";
+    for (template, expected) in [
+        (strict, "none low low medium xhigh xhigh xhigh"),
+        (lenient, "high high high high high max max"),
+        ("{# <|channel|> #}{{ reasoning_effort }}", "low low low medium high high high"),
+        ("-{{ thinking }}", "- - - - - - -"),
+    ] {
+        let (server, mut prompts) = (Server::of(model_with_template(template)), Vec::new());
+        for effort in crate::text::EFFORTS {
+            prompts.push(server.prompt(CHAT, chat(json!({"reasoning_effort": effort}))).await);
+        }
+        assert_eq!(prompts.join(" "), expected);
+    }
 }
 
 #[tokio::test]

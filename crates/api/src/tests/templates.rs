@@ -7,8 +7,7 @@ use super::harness::*;
 use crate::text::{Conversation, Message};
 
 fn render(template: &str) -> String {
-    let message =
-        Message { role: "developer", content: Some(" <a> ".into()), ..Message::default() };
+    let message = Message::new("developer", " <a> ");
     model_with_template(template)
         .render_chat(Conversation { messages: vec![message], ..Conversation::default() })
         .unwrap()

@@ -59,7 +59,7 @@ async fn bad_conversations_are_refused_at_their_place() {
     for (fields, param) in [
         (json!({"messages": []}), "messages"),
         (json!({"messages": "hi"}), "messages"),
-        (json!({"messages": vec![json!({}); 4097]}), "messages"),
+        (json!({"messages": vec![json!({}); 16_385]}), "messages"),
         (one(json!("hi")), "messages[0]"),
         (one(json!({"role": "robot", "content": "a"})), "messages[0].role"),
         (one(json!({"role": "user"})), "messages[0].content"),
@@ -89,7 +89,6 @@ async fn what_is_not_implemented_is_refused_by_name() {
     let call = json!([{"role": "assistant", "function_call": {"name": "f"}}]);
     for (path, body, param) in [
         (CHAT, chat(json!({"tools": [{"type": "custom"}]})), "tools[0].type"),
-        (CHAT, chat(json!({"reasoning_effort": "high"})), "reasoning_effort"),
         (CHAT, chat(json!({"structured_outputs": {"grammar": ""}})), "structured_outputs.grammar"),
         (CHAT, json!({"messages": sound}), "messages[0].content[0].type"),
         (CHAT, json!({"messages": call}), "messages[0].function_call"),
@@ -129,17 +128,19 @@ async fn a_prompt_over_the_context_is_refused_with_both_counts_before_streaming(
     let server = Server::writing("");
     for (fields, words) in [
         (json!({"prompt": "a".repeat(150)}), ["is 100 tokens", "151 tokens"]),
-        (json!({"prompt": vec![97; 100]}), ["is 100 tokens", "needs 101"]),
-        (json!({"prompt": vec![97; 90], "max_tokens": 11}), ["90 tokens", "11 to generate"]),
-        (json!({"prompt": "€".repeat(1 << 20)}), ["is 100 tokens", "at least 131070 tokens"]),
+        (json!({"prompt": vec![97; 100]}), ["is 100 tokens", "100 tokens > 99"]),
+        (
+            json!({"prompt": "€".repeat(1 << 20)}),
+            ["is 100 tokens", "131070 tokens > 99 maximum in its first part"],
+        ),
     ] {
         let error = server.refusal(COMPLETIONS, merged(fields, json!({"stream": true}))).await;
         assert_eq!(error["code"], "context_length_exceeded");
-        assert_mentions(&error, &words);
+        assert_mentions(&error, &[words[0], words[1], "this model's maximum context length is"]);
     }
-    let error = server.refusal(CHAT, chat(json!({"max_tokens": 81}))).await;
-    assert_mentions(&error, &["is 100 tokens", "20 tokens"]);
-    server.answer(CHAT, chat(json!({"max_tokens": 80}))).await;
+    let body = json!({"messages": [{"role": "user", "content": "a".repeat(100)}], "max_tokens": 1});
+    let error = read_json(server.post(MESSAGES, &body).await).await["error"].take();
+    assert_mentions(&error, &["prompt is too long: 118 tokens > 99 maximum"]);
 }
 
 #[tokio::test]
@@ -166,7 +167,7 @@ async fn malformed_json_is_a_400() {
     let server = Server::writing("");
     let deep = "[".repeat(100_000);
     for body in
-        [&b""[..], b"{\"prompt\":", b"[]", b"\xFF", br#"{"prompt":"\ud800"}"#, deep.as_bytes()]
+        [&b""[..], b"{\"prompt\":", b"[]", b"\xFF", br#"{"prompt":"\ud8"}"#, deep.as_bytes()]
     {
         let request = Request::post(COMPLETIONS).body(body.to_vec().into()).unwrap();
         assert_mentions(&read_error(server.send(request).await, 400).await, &["JSON"]);

@@ -5,8 +5,11 @@
 //! Two windows are therefore joined between words that are some way from both ends, and only if
 //! they agree on the tokens there. A window that has no such place is made larger.
 
+use std::ops::Range;
+
 use tokenizers::{Encoding, Model, ModelWrapper, OffsetType, PreTokenizer, Token, Tokenizer};
 
+use super::escape::BREAK;
 use crate::error::ApiError;
 
 /// The most memory that tokenizing takes for each byte of a window.
@@ -106,13 +109,33 @@ impl Encoder {
         add_special: bool,
         reserve: Reserve,
     ) -> Result<Encoded, ApiError> {
+        self.encode_without(None, text, add_special, reserve)
+    }
+
+    /// Encodes what a chat template has written, in which a [`BREAK`] is no text.
+    pub fn encode_chat(
+        &self,
+        text: &str,
+        add_special: bool,
+        reserve: Reserve,
+    ) -> Result<Encoded, ApiError> {
+        self.encode_without(Some(BREAK), text, add_special, reserve)
+    }
+
+    fn encode_without(
+        &self,
+        dropped: Option<char>,
+        text: &str,
+        add_special: bool,
+        reserve: Reserve,
+    ) -> Result<Encoded, ApiError> {
         let [before, after] =
             self.added.each_ref().map(|it| if add_special { &it[..] } else { &[] });
         let (mut ids, mut taken) = (before.to_vec(), 0);
         let read = |start: usize, bytes: usize, ids: &[u32]| {
             let end = text.floor_char_boundary(start + bytes);
             reserve(MEMORY_PER_BYTE * (end - start) + 2 * size_of_val(ids))?;
-            self.window(text, start, end).map_err(untokenizable)
+            self.window(text, start..end, dropped).map_err(untokenizable)
         };
         let Sizes { window_bytes, max_window_bytes, .. } = self.sizes;
         let (mut window, mut bytes) = (read(0, window_bytes, &ids)?, window_bytes);
@@ -140,9 +163,20 @@ impl Encoder {
     }
 
     /// The stages of `Tokenizer::encode` without its post-processor, which trims the offsets.
-    fn window(&self, text: &str, start: usize, end: usize) -> tokenizers::Result<Window> {
+    fn window(
+        &self,
+        text: &str,
+        Range { start, end }: Range<usize>,
+        dropped: Option<char>,
+    ) -> tokenizers::Result<Window> {
         let (tokenizer, added) = (&self.tokenizer, self.tokenizer.get_added_vocabulary());
         let mut words = added.extract_and_normalize(tokenizer.get_normalizer(), &text[start..end]);
+        if let Some(dropped) = dropped.filter(|&it| text[start..end].contains(it)) {
+            words.normalize(|piece| {
+                piece.filter(|character| character != dropped);
+                Ok(())
+            })?;
+        }
         tokenizer.get_pre_tokenizer().map_or(Ok(()), |it| it.pre_tokenize(&mut words))?;
         words.tokenize(|word| tokenizer.get_model().tokenize(word.get()))?;
         let encoding = words.into_encoding(None, 0, OffsetType::Byte)?;

@@ -1,47 +1,63 @@
 //! A checkpoint's text side: tokenizer, chat template, image processor and end tokens.
 
+mod chat;
 mod decoder;
 mod defaults;
+mod efforts;
 mod encoder;
+mod escape;
 mod files;
 mod images;
+mod infill;
 mod limited;
+mod probes;
 mod python;
+mod repairs;
 mod template;
 mod tiktoken;
 mod tojson;
-mod tools;
 mod vocabulary;
 
 use std::path::Path;
 use std::sync::OnceLock;
 
+use minijinja::ErrorKind;
 use serde_json::Value;
 use tokenizers::Model;
 use trackyard_wire::generation::Spellings;
 
+use chat::ChatRenderer;
 pub use decoder::Decoder;
+use efforts::Efforts;
+pub use efforts::{EFFORTS, SWITCHES};
 pub use encoder::Encoded;
 use encoder::Encoder;
+pub use escape::{CUT, Escaper};
 pub use files::LoadError;
 use files::{DEFAULT_TEMPLATE, Files};
 pub use images::{EncoderShape, ImageProcessor};
+pub use infill::Infill;
 use template::ChatTemplate;
 pub use template::{Conversation, Message};
-use tools::Shown;
 pub use vocabulary::Vocabulary;
 
 use crate::calls::CallFormat;
-use crate::error::ApiError;
+use crate::error::{ApiError, TOO_LONG};
 use crate::output::{HARMONY_TOKENS, Markup, THINK_TAGS};
 use crate::request::Defaults;
 
 pub struct TextModel {
     pub(crate) encoder: Encoder,
-    template: Option<ChatTemplate>,
-    /// Where the checkpoint has another for conversations with tools.
-    tools_template: Option<ChatTemplate>,
-    shown: Shown,
+    chat: Option<ChatRenderer>,
+    /// Where the checkpoint has another template for conversations with tools.
+    chat_with_tools: Option<ChatRenderer>,
+    /// For what people write, in which only an image's placeholder is kept from being a token.
+    pub(crate) own_text: Escaper,
+    /// For what models, tools and files write, which must not be able to open or end a turn.
+    pub(crate) foreign_text: Escaper,
+    pub(crate) efforts: Efforts,
+    /// `None` where the tokenizer has no tokens for filling in a middle.
+    pub(crate) infill: Option<Infill>,
     /// Made for the first request that has a grammar.
     spellings_digest: OnceLock<[u8; 32]>,
     /// `None` where the template writes calls in a way that is not known.
@@ -104,9 +120,9 @@ impl TextModel {
         let (template, tools_template) = (template(DEFAULT_TEMPLATE)?, template("tool_use")?);
         let shows_thinking = template.as_ref().is_some_and(|it| it.mentions(THINK_TAGS[1]));
         let for_tools = tools_template.as_ref().or(template.as_ref());
-        let shown = for_tools.map(Shown::by).unwrap_or_default();
         let mentions = |word: &str| for_tools.is_some_and(|template| template.mentions(word));
-        let call_format = CallFormat::detect(shown.call.as_deref(), mentions);
+        let call_format =
+            CallFormat::detect(for_tools.and_then(probes::written_call).as_deref(), mentions);
         let is_marker = |text: &str| {
             THINK_TAGS.iter().chain(&HARMONY_TOKENS).any(|tag| *tag == text)
                 || call_format.is_some_and(|format| format.has_literal(text))
@@ -114,18 +130,33 @@ impl TextModel {
         let added = tokenizer.get_added_tokens_decoder().into_iter();
         let special = added.filter(|(id, token)| token.special && (*id as usize) < vocab_size);
         let mut markers: Vec<_> = special.map(|(id, token)| (token.content, id)).collect();
+        let placeholder = images.as_ref().map(|it| &*it.placeholder);
+        // Harmony's template refuses an answer that spells its tokens.
+        let foreign =
+            (markers.iter().map(|(text, _)| &**text).filter(|it| !THINK_TAGS.contains(it)))
+                .chain(HARMONY_TOKENS.into_iter().filter(|token| mentions(token)))
+                .chain(placeholder);
+        let foreign_text = Escaper::new(foreign).map_err(|cause| failed(cause.into()))?;
+        let own_text = Escaper::new(placeholder.into_iter()).map_err(|it| failed(it.into()))?;
         markers.retain(|(text, _)| !text.is_empty() && is_marker(text));
         markers.sort();
+        let id_of = |token: &str| tokenizer.token_to_id(token);
+        let markup = Markup::detect(id_of, shows_thinking);
+        let efforts = template.as_ref().map(|it| Efforts::of(it, markup != Markup::None));
+        let renderer = |template| ChatRenderer::new(template, call_format);
         Ok(Self {
-            shown,
+            own_text,
+            foreign_text,
+            efforts: efforts.unwrap_or_default(),
+            infill: Infill::detect(|token| id_of(token).filter(|&id| (id as usize) < vocab_size)),
             spellings_digest: OnceLock::new(),
             call_format,
             markers,
             vocabulary: Vocabulary::new(&tokenizer, vocab_size).map_err(failed)?,
-            markup: Markup::detect(|token| tokenizer.token_to_id(token), shows_thinking),
+            markup,
             defaults: files.defaults()?,
-            template,
-            tools_template,
+            chat: template.map(renderer),
+            chat_with_tools: tools_template.map(renderer),
             encoder: Encoder::new(tokenizer).map_err(failed)?,
             end_tokens,
             images,
@@ -148,38 +179,31 @@ impl TextModel {
         *self.spellings_digest.get_or_init(|| self.spellings().digest())
     }
 
+    /// Whether the token is special, and no grammar has it within a text.
+    pub(crate) fn can_end(&self, id: u32) -> bool {
+        self.vocabulary.is_special(id) && self.markers.iter().all(|(_, marker)| *marker != id)
+    }
+
     /// What stands between two text parts of a message.
     pub(crate) fn part_separator(&self) -> &'static str {
-        if self.template.as_ref().is_some_and(ChatTemplate::takes_parts) { "" } else { "\n" }
+        if self.chat.as_ref().is_some_and(|it| it.template.takes_parts()) { "" } else { "\n" }
     }
 
-    pub(crate) fn template_mentions(&self, word: &str) -> bool {
-        self.template.as_ref().is_some_and(|template| template.mentions(word))
-    }
-
-    /// Whether the template opens a think block although it is asked not to.
-    pub(crate) fn always_reasons(&self) -> bool {
-        let question = Message { role: "user", content: Some("?".into()), ..Message::default() };
-        let text = self.render_chat(Conversation {
-            messages: vec![question],
-            add_generation_prompt: true,
-            variables: [("thinking".into(), false.into())].into_iter().collect(),
-            tools: None,
-        });
-        text.is_ok_and(|text| text.trim_end().ends_with(THINK_TAGS[0]))
-    }
-
-    pub(crate) fn render_chat(&self, mut conversation: Conversation) -> Result<String, ApiError> {
-        self.shown.fill_in(self.call_format, &mut conversation);
-        let for_tools = self.tools_template.as_ref().filter(|_| conversation.tools.is_some());
-        let template = for_tools.or(self.template.as_ref()).ok_or_else(|| {
+    pub(crate) fn render_chat(&self, conversation: Conversation) -> Result<String, ApiError> {
+        let with_tools = self.chat_with_tools.as_ref().filter(|_| conversation.tools.is_some());
+        let renderer = with_tools.or(self.chat.as_ref()).ok_or_else(|| {
             ApiError::invalid(
                 "messages",
                 "needs a chat template, and this model has none; use /v1/completions",
             )
         })?;
-        template.render(conversation).map_err(|cause| {
-            ApiError::invalid("messages", format_args!("was refused by the chat template: {cause}"))
+        renderer.render(conversation).map_err(|cause| {
+            let error = ApiError::invalid(
+                "messages",
+                format_args!("was refused by the chat template: {cause}"),
+            );
+            // Clients shorten a conversation whose error has this code.
+            if cause.kind() == ErrorKind::OutOfFuel { error.with_code(TOO_LONG) } else { error }
         })
     }
 }

@@ -15,23 +15,49 @@ use super::tojson::tojson;
 const NAME: &str = "chat_template";
 
 /// Instructions per rendering. Real templates spend a few hundred on a message.
-const FUEL: u64 = 5_000_000;
+const BASE_FUEL: u64 = 5_000_000;
+const FUEL_PER_ENTRY: u64 = 1_000;
+/// gpt-oss's template looks at all later messages for each call, and this much is enough for 2,000 calls.
+const FUEL_PER_PAIR: u64 = 5;
+const MAX_PAIR_FUEL: u64 = 80_000_000;
 
-#[derive(Default, Serialize)]
-pub struct Message<'a> {
-    pub role: &'a str,
+#[derive(Clone, Default, Serialize)]
+pub struct Message {
+    pub role: &'static str,
     pub content: Option<String>,
-    /// As the client sent them.
+    /// In the shape of OpenAI's chat, with their arguments as text.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<serde_json::Value>,
     #[serde(flatten)]
-    pub others: BTreeMap<&'a str, &'a str>,
+    pub others: BTreeMap<&'static str, String>,
+}
+
+impl Message {
+    pub fn new(role: &'static str, content: impl Into<String>) -> Self {
+        Self { role, content: Some(content.into()), ..Self::default() }
+    }
+
+    pub fn text(&self) -> &str {
+        self.content.as_deref().unwrap_or_default()
+    }
+
+    pub fn text_mut(&mut self) -> &mut String {
+        self.content.get_or_insert_default()
+    }
+
+    pub fn instructs(&self) -> bool {
+        ["system", "developer"].contains(&self.role)
+    }
+
+    pub fn is_empty_answer(&self) -> bool {
+        self.role == "assistant" && self.text().is_empty() && self.tool_calls.is_empty()
+    }
 }
 
 #[derive(Default)]
-pub struct Conversation<'a> {
-    pub messages: Vec<Message<'a>>,
-    pub tools: Option<&'a serde_json::Value>,
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    pub tools: Option<Vec<serde_json::Value>>,
     pub add_generation_prompt: bool,
     pub variables: serde_json::Map<String, serde_json::Value>,
 }
@@ -51,7 +77,6 @@ impl ChatTemplate {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
         environment.set_lstrip_blocks(true);
-        environment.set_fuel(Some(FUEL));
         environment
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
@@ -78,8 +103,7 @@ impl ChatTemplate {
     pub fn for_images(self, placeholder: Option<&str>) -> Self {
         let Some(placeholder) = placeholder else { return self };
         let with_parts = Self { placeholder: Some(placeholder.into()), ..self };
-        let sample =
-            Message { role: "user", content: Some(placeholder.into()), ..Message::default() };
+        let sample = Message::new("user", placeholder);
         let text = with_parts.render(Conversation { messages: vec![sample], ..Default::default() });
         let takes_parts = text.is_ok_and(|text| text.contains(placeholder));
         Self { placeholder: takes_parts.then(|| placeholder.into()), ..with_parts }
@@ -110,14 +134,21 @@ impl ChatTemplate {
         self.source.contains(word)
     }
 
+    /// Whether the source has this word as a string.
+    pub fn quotes(&self, word: &str) -> bool {
+        ['\'', '"'].iter().any(|quote| self.mentions(&format!("{quote}{word}{quote}")))
+    }
+
     pub fn render(&self, conversation: Conversation) -> Result<String, Error> {
         let Conversation { mut messages, tools, add_generation_prompt, variables } = conversation;
         // OpenAI's newer name for the system role, which most models have never seen.
-        if !["'developer'", "\"developer\""].iter().any(|role| self.mentions(role)) {
+        if !self.quotes("developer") {
             let renamed = messages.iter_mut().filter(|message| message.role == "developer");
             renamed.for_each(|message| message.role = "system");
         }
-        let template = self.environment.get_template(NAME)?;
+        let mut environment = self.environment.clone();
+        environment.set_fuel(Some(fuel(&messages, tools.as_deref().unwrap_or_default())));
+        let template = environment.get_template(NAME)?;
         let render = |messages: &Value| {
             let variables = Value::from_serialize(&variables);
             let context =
@@ -142,6 +173,13 @@ impl ChatTemplate {
             false => render(&as_sent),
         }
     }
+}
+
+fn fuel(messages: &[Message], tools: &[serde_json::Value]) -> u64 {
+    let calls: usize = messages.iter().map(|message| message.tool_calls.len()).sum();
+    let entries = (messages.len() + calls + tools.len()) as u64;
+    let pairs = (messages.len() as u64).pow(2);
+    BASE_FUEL + FUEL_PER_ENTRY * entries + (FUEL_PER_PAIR * pairs).min(MAX_PAIR_FUEL)
 }
 
 /// transformers' `{% generation %}` block marks text for training, and renders as its body. A

@@ -1,0 +1,100 @@
+//! The grammar of a custom tool's text, which the model writes as its function's only argument.
+//!
+//! Most models write that argument as a JSON string, and llguidance cannot quote a Lark grammar. So
+//! each string and regex of the client's grammar is written again, with JSON's escapes. llguidance's
+//! lexer never steps back, and cannot tell at a backslash whether a lexeme goes on. So a grammar
+//! without recursion becomes one lexeme, and in any other each escape is a lexeme of its own.
+
+mod rules;
+mod spelling;
+mod tokens;
+
+use self::rules::{Piece, Rule, closed};
+use self::spelling::Speller;
+use super::lark::{ANY_TEXT, JSON_SPACE, Lark, quoted, refusal};
+use crate::calls::Tags;
+use crate::error::ApiError;
+
+/// The name of the argument.
+pub const INPUT: &str = "input";
+/// The limit for all of a request's custom tools together.
+pub const MAX_INPUT_GRAMMAR_BYTES: usize = 64 << 10;
+
+pub enum Input {
+    Text,
+    Regex(String),
+    Lark(String),
+}
+
+/// The rules' definitions, and whether the first is a terminal. That is `D0`, or else `d0`.
+fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String, bool), String> {
+    let mut is_terminal = closed(rules, |_| true);
+    let is_regular = is_terminal[0];
+    let mut speller = Speller::default();
+    (speller.is_in_json, speller.is_for_rules) = (is_in_json, !is_regular);
+    let mut regexes = Vec::new();
+    for rule in rules {
+        let regex = match rule {
+            Rule::Regex(regex) => {
+                speller.spell(&spelling::parse(regex, &mut lark.folded_classes)?)?
+            }
+            Rule::Expansion { .. } => String::new(),
+        };
+        regexes.push((regex, std::mem::take(&mut speller.has_escapes)));
+    }
+    if !is_regular {
+        is_terminal = closed(rules, |index| match rules[index] {
+            Rule::Regex(_) => !regexes[index].1,
+            Rule::Expansion { is_terminal, .. } => is_terminal,
+        });
+    }
+    let name = |index: usize| format!("{}{index}", if is_terminal[index] { 'D' } else { 'd' });
+    let mut text = speller.terminals;
+    for (index, (rule, (mut body, _))) in rules.iter().zip(regexes).enumerate() {
+        if let Rule::Expansion { pieces, .. } = rule {
+            body.extend(pieces.iter().map(|piece| match piece {
+                Piece::Sign(sign) => format!("{sign} "),
+                Piece::Rule(other) => name(*other) + " ",
+            }));
+        }
+        text += &format!("{}: {body}\n", name(index));
+    }
+    Ok((text, is_regular))
+}
+
+impl Input {
+    /// The grammar of the call's arguments. `tags` are those of a format that has no JSON.
+    pub(super) fn arguments(
+        &self,
+        lark: &mut Lark,
+        param: &str,
+        tags: Option<Tags>,
+    ) -> Result<String, ApiError> {
+        let rules = match self {
+            Self::Text => Ok(vec![Rule::Regex("(?s:.*)".into())]),
+            Self::Regex(regex) => Ok(vec![Rule::Regex(regex.clone())]),
+            Self::Lark(source) => rules::read(source),
+        };
+        let written = rules.and_then(|rules| written(&rules, tags.is_none(), lark));
+        let (definitions, is_regular) = written.map_err(|cause| refusal(param, cause))?;
+        let Some(tags) = tags else {
+            let (key, space) = (quoted(&format!("\"{INPUT}\":")), format!("/{JSON_SPACE}/?"));
+            let value =
+                if is_regular { r#"VALUE: "\"" D0 "\"""# } else { r#"value: "\"" d0 "\"""# };
+            let name = if is_regular { "VALUE" } else { "value" };
+            let start = format!(r#""{{" {space} {key} " "? {name} {space} "}}""#);
+            return lark.nested(param, &format!("start: {start}\n{value}\n{definitions}"));
+        };
+        let (close, spelt) = (lark.literal(tags.close), quoted(tags.close));
+        let start = match is_regular {
+            true => format!(
+                "start: CLOSED{}\nCLOSED: TEXT {spelt}\nTEXT: D0 & ~({ANY_TEXT} {spelt} {ANY_TEXT})",
+                if close == spelt { String::new() } else { format!(" | TEXT {close}") }
+            ),
+            false => format!("start: d0 {close}"),
+        };
+        let text = lark.nested(param, &format!("{start}\n{definitions}"))?;
+        let [key, value, after] = [tags.key, tags.value, tags.after].map(|it| lark.literal(it));
+        Ok(format!("{key} {} {value} {text} {after}", quoted(INPUT)))
+    }
+}

@@ -1,0 +1,67 @@
+//! `truncation: auto`: leaves out the oldest turns of a conversation that is too long.
+
+use super::history::History;
+use super::prompt::Prompt;
+use super::{Served, chat};
+use crate::error::ApiError;
+
+/// The answer keeps this share of the context, unless it asks for less.
+const ANSWER_SHARE: usize = 8;
+/// Cuts are this many bytes apart for each token of the context, which is about an eighth of it.
+/// So the cut stays in place for many turns, and the prefix cache serves them.
+const STEP_BYTES_PER_TOKEN: f64 = 0.5;
+
+/// The indices of turns at which the rest of the conversation may begin.
+fn cuts(history: &History, head: usize, context_tokens: usize) -> Vec<usize> {
+    let step = (context_tokens as f64 * STEP_BYTES_PER_TOKEN) as usize;
+    let (mut cuts, mut bytes, mut last) = (vec![head], 0, head);
+    for (index, turn) in history.turns.iter().enumerate().skip(head) {
+        // A result stays with its call.
+        if turn.message.role != "tool" && !turn.message.instructs() {
+            last = index;
+            if bytes >= step {
+                cuts.push(index);
+                bytes = 0;
+            }
+        }
+        let calls = turn.message.tool_calls.iter().map(|call| call.to_string().len());
+        let pictures = turn.readings.iter().flat_map(|it| &it.pictures).map(String::len);
+        bytes += turn.message.text().len() + calls.chain(pictures).sum::<usize>();
+    }
+    cuts.push(last);
+    cuts.dedup();
+    cuts
+}
+
+/// The instructions at the start stay, and so does the user's last message, which has the task.
+fn from(history: &History, head: usize, cut: usize) -> History {
+    let task = history.turns.iter().rposition(|turn| turn.message.role == "user");
+    let (mut shorter, mut indices) = (history.clone(), 0..);
+    shorter
+        .turns
+        .retain(|_| indices.next().is_some_and(|it| it < head || it >= cut || Some(it) == task));
+    shorter
+}
+
+/// Keeps as much as leaves room for an answer of `max_tokens`, or else as little as it can.
+pub fn fitted(history: History, max_tokens: u32, served: &Served) -> Result<History, ApiError> {
+    let context = served.context_tokens;
+    let most = context - (context / ANSWER_SHARE).min(max_tokens as usize);
+    let head = history.turns.iter().take_while(|turn| turn.message.instructs()).count();
+    let cuts = cuts(&history, head, context);
+    let fits = |cut| match chat::prompt(from(&history, head, cut), false, served) {
+        Ok((Prompt { tokens, .. }, _)) => Ok(tokens.len() <= most),
+        Err(error) if error.is_too_long() => Ok(false),
+        Err(error) => Err(error),
+    };
+    if fits(head)? {
+        return Ok(history);
+    }
+    let (mut too_long, mut fitting) = (0, cuts.len() - 1);
+    while too_long + 1 < fitting {
+        let middle = too_long.midpoint(fitting);
+        *if fits(cuts[middle])? { &mut fitting } else { &mut too_long } = middle;
+    }
+    served.metrics.truncations.inc();
+    Ok(from(&history, head, cuts[fitting]))
+}
