@@ -73,15 +73,20 @@ need_build_tools() {
     [ -f "$includes/google/protobuf/descriptor.proto" ] || apt_get install libprotobuf-dev
 }
 
-# Puts a Python with the tests' requirements first on the path.
-need_python() {
+# need_venv NAME REQUIREMENTS: puts a Python that has them first on the path.
+need_venv() {
+    local venv=$TOOLS/$1 data=tests/requirements-data.txt
     need python3 python3
     python3 -c 'import ensurepip' 2>/dev/null || apt_get install python3-venv
-    if ! cat tests/requirements{,-data}.txt | cmp -s - "$TOOLS/python/requirements.txt"; then
-        python3 -m venv --clear "$TOOLS/python"
-        "$TOOLS/python/bin/pip" install -q -r tests/requirements.txt
-        "$TOOLS/python/bin/pip" install -q --no-deps -r tests/requirements-data.txt
-        cat tests/requirements{,-data}.txt >"$TOOLS/python/requirements.txt"
+    if ! cat "$2" "$data" | cmp -s - "$venv/requirements.txt"; then
+        python3 -m venv --clear "$venv"
+        "$venv/bin/pip" install -q -r "$2"
+        "$venv/bin/pip" install -q --no-deps -r "$data"
+        cat "$2" "$data" >"$venv/requirements.txt"
     fi
-    PATH=$TOOLS/python/bin:$PATH
+    PATH=$venv/bin:$PATH
+}
+
+need_python() {
+    need_venv python tests/requirements.txt
 }
