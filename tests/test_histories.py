@@ -19,6 +19,7 @@ PROPERTIES = {
     "via": {"oneOf": [{"type": "string"}, {"type": "null"}], "default": None},
     "items": {"type": "array", "items": [True]},
     "any": True,
+    "old": {"type": "object", "properties": {"a": {}}, "required": True},
 }
 TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"properties": PROPERTIES}}}
@@ -133,6 +134,24 @@ def test_a_history_renders_whole_in_order_and_on_its_earlier_prompt(name, tmp_pa
                 assert kept[: len(expected)] == expected, (seed, earlier, prompt)
                 earlier, earlier_marks = prompt, MARK.findall(prompt)
                 settled = len(earlier_marks) if action == "answer" else settled
+
+
+def test_calls_in_turns_of_their_own_keep_their_results(tmp_path):
+    agent = Agent(0)
+    while len(agent.messages) < 4:
+        agent = Agent(agent.random.random())
+        agent.call()
+    turn, *results = agent.messages
+    turns = [turn | {"tool_calls": [call]} for call in turn["tool_calls"]]
+    with serve(with_template(tmp_path, "gptoss")) as node:
+        check_order(agent, rendered(node.ready(), turns + results), "gptoss")
+
+
+def test_an_answer_that_mentions_the_end_of_reasoning_stays_whole(tmp_path):
+    turns = [("user", "?"), ("assistant", "The tag </think> ends it."), ("user", "?")]
+    with serve(with_template(tmp_path, "qwen3_6")) as node:
+        messages = [{"role": role, "content": text} for role, text in turns]
+        assert turns[1][1] in rendered(node.ready(), messages)
 
 
 def test_a_day_of_calls_passes_the_template_that_takes_quadratic_time(tmp_path):

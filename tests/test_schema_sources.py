@@ -74,6 +74,10 @@ SCHEMAS = {name: pydantic_schema(annotation) for name, annotation in PYDANTIC.it
     "a taken pattern": record(s=FLAG) | {"patternProperties": {"^s$": FLAG}},
     "a partly taken one": record(s=WHOLE) | {"patternProperties": {"^(s|t)$": {"enum": [7, "a"]}}},
     "an open one": record(s1=FLAG) | {"patternProperties": {r"^s\d+$": FLAG}},
+    "a taken class": record(**dict.fromkeys("abcdefghijké", FLAG))
+    | {"patternProperties": {"^[a-ké]$": FLAG}},
+    "one large integer": {"type": "integer", "minimum": 2**60, "maximum": 2**60},
+    "a local time": {"type": "string", "format": "time", "pattern": r"^[01]\d:[0-5]\d$"},
     "an unused definition": FLAG | {"$defs": {"unused": {"uniqueItems": True}}},
 }
 
@@ -101,8 +105,9 @@ def optional(count, name="p"):
         (optional, 480),
         (lambda n: {"anyOf": [record(**{f"p{i}": FLAG}) for i in range(n)]}, 1920),
         (lambda n: {"anyOf": [optional(10, f"p{i}_") for i in range(n)]}, 42),
+        (lambda n: {"allOf": [optional(200), optional(n, "pp")]}, 280),
     ],
-    ids=["properties", "cases", "both"],
+    ids=["properties", "cases", "both", "merged"],
 )
 def test_a_wide_place_is_followed_or_else_refused_beforehand(tiny, wide, most):
     def stream(count):

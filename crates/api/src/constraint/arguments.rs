@@ -12,7 +12,28 @@ use crate::error::ApiError;
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 const ANNOTATIONS: [&str; 8] =
     ["deprecated", "title", "description", "default", "examples", "$schema", "$id", "$comment"];
-const OF_OBJECTS: [&str; 4] = ["type", "properties", "required", "additionalProperties"];
+/// Keywords about the whole object, which a grammar for each parameter cannot enforce.
+const OF_THE_WHOLE: [&str; 17] = [
+    "$ref",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "not",
+    "if",
+    "enum",
+    "const",
+    "patternProperties",
+    "propertyNames",
+    "minProperties",
+    "maxProperties",
+    "dependencies",
+    "dependentRequired",
+    "dependentSchemas",
+    "unevaluatedProperties",
+    "$dynamicRef",
+];
+/// The name of the definition that stands for a schema which refers to itself.
+const ROOT: &str = "trackyard_root";
 
 fn keywords(schema: &Value) -> impl Iterator<Item = &str> {
     let names = schema.as_object().into_iter().flat_map(Map::keys);
@@ -69,6 +90,31 @@ fn references(schema: &Value) -> Vec<String> {
     rests.filter_map(|rest| rest.split('"').next()).map(String::from).collect()
 }
 
+/// A recursive schema with its properties at the top, and with references only to definitions.
+/// Pydantic writes its top as a reference, and zod refers to its top.
+fn unrolled(given: &Value) -> Value {
+    let text =
+        given.to_string().replace(r##""$ref":"#""##, &format!(r##""$ref":"#/$defs/{ROOT}""##));
+    let mut schema: Value = text.parse().unwrap_or_else(|_| given.clone());
+    let target = schema["$ref"].as_str().and_then(|it| schema.pointer(it.strip_prefix('#')?));
+    let is_alone = keywords(&schema)
+        .all(|name| ["$ref", "type"].contains(&name) || DEFINITIONS.contains(&name));
+    if let (Some(Value::Object(target)), Value::Object(top)) =
+        (target.filter(|_| is_alone).cloned(), &mut schema)
+    {
+        top.shift_remove("$ref");
+        top.extend(target.into_iter().filter(|(name, _)| !DEFINITIONS.contains(&name.as_str())));
+    }
+    if let Some(top) = schema.as_object_mut().filter(|_| text.contains(ROOT)) {
+        let mut root = top.clone();
+        root.retain(|name, _| !DEFINITIONS.contains(&name.as_str()));
+        if let Value::Object(definitions) = top.entry("$defs").or_insert(json!({})) {
+            definitions.insert(ROOT.into(), root.into());
+        }
+    }
+    schema
+}
+
 impl Tool<'_> {
     fn refusal(&self, keyword: &str) -> ApiError {
         let complaint = format!("cannot be enforced in this model's form of calls: {keyword}");
@@ -113,17 +159,16 @@ impl Tool<'_> {
         tags: Tags,
         mut note: impl FnMut(&str, Spelling),
     ) -> Result<String, ApiError> {
-        let schema = self.parameters.unwrap_or(&Value::Null);
+        let schema = &self.parameters.map(unrolled).unwrap_or_default();
         let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
         let required_names: HashSet<_> = required.iter().filter_map(Value::as_str).collect();
         if self.is_enforced {
-            let is_known = |name: &&str| OF_OBJECTS.contains(name) || DEFINITIONS.contains(name);
             let is_listed = |name: &Value| {
                 name.as_str().is_some_and(|it| schema["properties"].get(it).is_some())
             };
             let unlisted =
                 (!required.iter().all(is_listed)).then_some("required, beyond properties");
-            let unknown = keywords(schema).find(|name| !is_known(name)).or(unlisted);
+            let unknown = keywords(schema).find(|name| OF_THE_WHOLE.contains(name)).or(unlisted);
             unknown.map_or(Ok(()), |keyword| Err(self.refusal(&format!("{keyword}, at $"))))?;
         }
         let (text, close) = (lark.terminal(ANY_TEXT), lark.literal(tags.close));
@@ -132,8 +177,12 @@ impl Tool<'_> {
         // Many properties may refer to one large definition, which is looked at only once.
         let (mut arguments, mut bodies) = (Vec::new(), HashMap::<_, (Spelling, String)>::new());
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
-            if name.contains(['<', '>', '\n']) {
-                return Err(self.refusal(&format!("the property {name:?}")));
+            match name.contains(['<', '>', '\n']) {
+                true if self.is_enforced => {
+                    return Err(self.refusal(&format!("the property {name:?}")));
+                }
+                true => continue,
+                false => {}
             }
             let meant = referred(property, schema).unwrap_or(property);
             let (spelt, body) = match bodies.get(&std::ptr::from_ref(meant)) {

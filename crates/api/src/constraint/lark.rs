@@ -27,6 +27,8 @@ pub struct Lark<'a> {
     names: HashMap<String, String>,
     /// The classes so far in custom tools' regexes that ignore case.
     pub folded_classes: usize,
+    /// The bytes that all classes in custom tools' regexes have expanded to.
+    pub class_bytes: usize,
 }
 
 pub fn refusal(param: &str, cause: impl std::fmt::Display) -> ApiError {
@@ -50,6 +52,7 @@ impl<'a> Lark<'a> {
             given: Vec::new(),
             names: HashMap::new(),
             folded_classes: 0,
+            class_bytes: 0,
         }
     }
 

@@ -9,7 +9,8 @@ use super::{Served, reasoning, unsupported};
 use crate::attachments::{Attachment, Reading};
 use crate::error::{ApiError, TOO_LONG};
 use crate::json::mended;
-use crate::text::{CUT, Conversation, Escaper, Message, TextModel};
+use crate::output::THINK_TAGS;
+use crate::text::{CUT, Conversation, Escaper, Message, TextModel, broken};
 
 const MAX_MESSAGES: usize = 16_384;
 /// What clients call an earlier turn's reasoning. Templates read the first two.
@@ -139,7 +140,12 @@ impl History {
             if attachments.is_empty() { Vec::new() } else { (served.read)(&attachments)? };
         let mut readings = readings.into_iter();
         let turn = |(message, parts): (Message, Parts)| {
-            let (text, readings) = parts.join(&mut readings, model);
+            let (mut text, readings) = parts.join(&mut readings, model);
+            // Templates take all of an answer before this tag for reasoning, and drop it.
+            let [open, close] = THINK_TAGS;
+            if message.role == "assistant" && !text.trim_start().starts_with(open) {
+                text = text.replace(close, &broken(close));
+            }
             Turn { message: Message { content: Some(text), ..message }, readings }
         };
         let (turns, tools) = (messages.into_iter().map(turn).collect(), tools.listed(model));

@@ -14,6 +14,8 @@ use crate::text::TextModel;
 const ORIGIN: &str = "trackyard_origin";
 /// In a part that could not be translated, the parameter to blame and the complaint.
 const REFUSAL: &str = "trackyard_refusal";
+/// Marks a translated text that a file or a tool has written, in a message of any role.
+const FOREIGN: &str = "trackyard_foreign";
 pub(super) const DETAILS: [&str; 4] = ["auto", "low", "high", "original"];
 /// In each of the three APIs.
 const ATTACHED: [&str; 6] = ["image_url", "file", "input_image", "input_file", "image", "document"];
@@ -34,7 +36,8 @@ enum Part<'a> {
     Text(&'a str),
     /// The next of the request's attachments.
     Attached,
-    LeftOut(Reading),
+    /// A note, or foreign text.
+    Read(Reading),
 }
 
 pub(super) struct Parts<'a>(Vec<Part<'a>>, Source);
@@ -82,7 +85,13 @@ impl<'a> Parts<'a> {
                         Err(ApiError::invalid(param, complaint).with_code(UNSUPPORTED))
                     }
                     (name @ ("text" | "refusal"), _) => {
-                        parts.push(Part::Text(part.require(name)?.string()?));
+                        let text = part.require(name)?.string()?;
+                        parts.push(match part.value().get(FOREIGN) {
+                            Some(_) => {
+                                Part::Read(Reading { text: text.into(), ..Reading::default() })
+                            }
+                            None => Part::Text(text),
+                        });
                         continue;
                     }
                     (name, _) if source == Source::Machine && REPEATED.contains(&name) => continue,
@@ -93,9 +102,9 @@ impl<'a> Parts<'a> {
                 Ok(()) => Part::Attached,
                 Err(error) if is_fresh => return Err(error),
                 Err(error) if error.is_unsupported() => {
-                    Part::LeftOut(Reading::note("is of a kind that this server cannot read"))
+                    Part::Read(Reading::note("is of a kind that this server cannot read"))
                 }
-                Err(error) => Part::LeftOut(Reading::note(error.complaint())),
+                Err(error) => Part::Read(Reading::note(error.complaint())),
             });
         }
         Ok(Self(parts, source))
@@ -117,7 +126,7 @@ impl<'a> Parts<'a> {
             let reading = match part {
                 Part::Text(text) => Err(text),
                 Part::Attached => Ok(readings.next().unwrap_or_default()),
-                Part::LeftOut(note) => Ok(note),
+                Part::Read(reading) => Ok(reading),
             };
             let pictures = reading.as_ref().map_or(0, |it| it.pictures.len());
             run.push_str(if follows_text && pictures == 0 { model.part_separator() } else { "" });
@@ -191,6 +200,10 @@ pub(super) fn append(text: &mut Value, more: &str) {
 
 pub(super) fn text_part(text: &str) -> Value {
     json!({"type": "text", "text": text})
+}
+
+pub(super) fn foreign_part(text: &str) -> Value {
+    json!({"type": "text", "text": text, FOREIGN: true})
 }
 
 pub(super) fn image_part(origin: &Object, url: &str, detail: Option<&str>) -> Value {

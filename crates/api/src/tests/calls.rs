@@ -234,6 +234,21 @@ async fn a_tagged_value_of_unclear_type_may_be_a_bare_string() {
 }
 
 #[tokio::test]
+async fn a_recursive_schema_is_enforced_in_tags() {
+    let node = |target| json!({"properties": {"next": {"$ref": target}}, "additionalProperties": false, "x-note": 1});
+    for schema in [node("#"), json!({"$defs": {"N": node("#/$defs/N")}, "$ref": "#/$defs/N"})] {
+        let fields =
+            json!({"tools": [{"function": {"name": "f", "parameters": schema, "strict": true}}]});
+        for (value, fits) in [(r#"{"next": {}}"#, true), (r#"{"other": {}}"#, false)] {
+            let text = format!(
+                "<tool_call>\n<function=f>\n<parameter=next>\n{value}\n</parameter>\n</function>\n</tool_call>"
+            );
+            assert_eq!(Family::new(WRITTEN[1]).answer(&text, fields.clone()).await.is_some(), fits);
+        }
+    }
+}
+
+#[tokio::test]
 async fn harmony_has_the_name_in_either_place_of_a_header() {
     let family = Family::new((" to=functions.", &HARMONY));
     let opening = json!({"chat_template_kwargs": {"opening": "<|start|>assistant"}});

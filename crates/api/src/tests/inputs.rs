@@ -102,6 +102,7 @@ async fn a_grammar_that_cannot_be_enforced_is_refused_with_its_cause() {
         ("regex", "(?=a)", "look-around"),
         ("regex", r"a\b", "boundaries"),
         ("regex", &format!("(?i){}", r"\pL".repeat(200)), "ignore case"),
+        ("regex", &r"\w".repeat(200), "classes expand"),
         ("regex", &"a".repeat(70_000), "65536"),
     ] {
         let body = json!({"input": "hi", "tools": [tool(syntax, definition)]});

@@ -32,7 +32,7 @@ use efforts::Efforts;
 pub use efforts::{EFFORTS, SWITCHES};
 pub use encoder::Encoded;
 use encoder::Encoder;
-pub use escape::{CUT, Escaper};
+pub use escape::{CUT, Escaper, broken};
 pub use files::LoadError;
 use files::{DEFAULT_TEMPLATE, Files};
 pub use images::{EncoderShape, ImageProcessor};
@@ -127,7 +127,16 @@ impl TextModel {
             THINK_TAGS.iter().chain(&HARMONY_TOKENS).any(|tag| *tag == text)
                 || call_format.is_some_and(|format| format.has_literal(text))
         };
-        let added = tokenizer.get_added_tokens_decoder().into_iter();
+        let added = tokenizer.get_added_tokens_decoder();
+        // DeepSeek's tokenizers do not call the tokens that open a turn special.
+        let is_turn_marker = |text: &&str| text.contains(['|', '｜']) && mentions(text);
+        let turn_markers: Vec<_> = added
+            .values()
+            .map(|it| &*it.content)
+            .filter(is_turn_marker)
+            .map(String::from)
+            .collect();
+        let added = added.into_iter();
         let special = added.filter(|(id, token)| token.special && (*id as usize) < vocab_size);
         let mut markers: Vec<_> = special.map(|(id, token)| (token.content, id)).collect();
         let placeholder = images.as_ref().map(|it| &*it.placeholder);
@@ -135,6 +144,7 @@ impl TextModel {
         let foreign =
             (markers.iter().map(|(text, _)| &**text).filter(|it| !THINK_TAGS.contains(it)))
                 .chain(HARMONY_TOKENS.into_iter().filter(|token| mentions(token)))
+                .chain(turn_markers.iter().map(String::as_str))
                 .chain(placeholder);
         let foreign_text = Escaper::new(foreign).map_err(|cause| failed(cause.into()))?;
         let own_text = Escaper::new(placeholder.into_iter()).map_err(|it| failed(it.into()))?;

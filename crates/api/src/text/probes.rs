@@ -10,7 +10,7 @@ use crate::calls::CallFormat;
 
 /// A repair is needed if the template fails its first sample, and passes all of them once it is
 /// applied. Each row can rely on the rows before it. [`Sample::add`] explains the letters.
-const PROBES: [(Repair, &[&str]); 19] = [
+const PROBES: [(Repair, &[&str]); 20] = [
     (Repair::CallsAsText, &["uc"]),
     (Repair::ResultsAsUser, &["ucr"]),
     (Repair::Alternate, &["uu"]),
@@ -30,6 +30,7 @@ const PROBES: [(Repair, &[&str]); 19] = [
     (Repair::EmptyDescriptions, &["nu"]),
     (Repair::DefaultsAsText, &["fu"]),
     (Repair::SchemasAsObjects, &["bu"]),
+    (Repair::RequiredAsLists, &["qu"]),
     (Repair::TeachTools, &["pu"]),
 ];
 
@@ -70,7 +71,8 @@ impl Sample {
     /// `s`, `d`, `u` and `a` are the system's, the developer's, the user's and the assistant's
     /// texts, and `e` is an empty answer. `t` and `c` add reasoning and a call to an answer, and `r`
     /// is a result. `p` expects the tool's description, and `n` leaves it out. `f` gives the tool a
-    /// choice whose default is a number, and `b` a property whose schema is a boolean.
+    /// choice whose default is a number, `b` a property whose schema is a boolean, and `q` one
+    /// whose `required` is.
     fn add(&mut self, letter: char, format: &CallFormat) {
         let Conversation { messages, tools, .. } = &mut self.conversation;
         let mark = format!("sample_{:02}", self.expected.len());
@@ -86,6 +88,10 @@ impl Sample {
             'n' => *tools = Some(vec![tool(None, json!({"type": "string"}))]),
             'f' => *tools = Some(vec![tool(Some(""), json!({"enum": [1, 2], "default": 2}))]),
             'b' => *tools = Some(vec![tool(Some(""), true.into())]),
+            'q' => {
+                let nested = json!({"type": "object", "properties": {"a": {}}, "required": true});
+                *tools = Some(vec![tool(Some(""), nested)]);
+            }
             'e' => messages.push(Message::new(role, "")),
             't' | 'c' => {
                 let turn = messages.pop_if(|last| last.role == role);

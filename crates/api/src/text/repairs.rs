@@ -42,6 +42,8 @@ pub enum Repair {
     EmptyDescriptions,
     DefaultsAsText,
     SchemasAsObjects,
+    /// Drops the `"required": true` of JSON Schema's third draft.
+    RequiredAsLists,
     /// The first message describes the tools and the form of a call.
     TeachTools,
 }
@@ -90,6 +92,7 @@ impl Repair {
                 booleans
                     .for_each(|it| *it = if *it == true { json!({}) } else { json!({"not": {}}) });
             }
+            Self::RequiredAsLists => functions.for_each(drop_required_flags),
             Self::TeachTools => tools.iter().for_each(|tools| teach(messages, tools, format)),
         }
     }
@@ -144,7 +147,12 @@ fn wrap_result(result: &mut Message) {
     result.content = Some(format!("{open}\n{}\n{close}", result.text()));
 }
 
-fn stray_results_as_user(messages: &mut [Message]) {
+fn stray_results_as_user(messages: &mut Vec<Message>) {
+    // A client may give each of the calls that it runs together a turn of its own.
+    join_runs(messages, "\n\n", |first, next| {
+        !first.tool_calls.is_empty() && !next.tool_calls.is_empty()
+    });
+    sort_results(messages);
     let mut open_calls = 0;
     for message in messages {
         match message.role {
@@ -231,6 +239,17 @@ fn user_first(messages: &mut Vec<Message>) {
 fn properties(function: &mut Value) -> impl Iterator<Item = &mut Value> {
     let properties = function.pointer_mut("/parameters/properties").and_then(Value::as_object_mut);
     properties.into_iter().flat_map(|all| all.values_mut())
+}
+
+fn drop_required_flags(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(drop_required_flags),
+        Value::Object(members) => members.retain(|name, member| {
+            drop_required_flags(member);
+            name != "required" || !member.is_boolean()
+        }),
+        _ => {}
+    }
 }
 
 /// gpt-oss's template joins the default of a choice to a string as it is.

@@ -32,6 +32,7 @@ fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String,
     let is_regular = is_terminal[0];
     let mut speller = Speller::default();
     (speller.is_in_json, speller.is_for_rules) = (is_in_json, !is_regular);
+    speller.class_bytes = lark.class_bytes;
     let mut regexes = Vec::new();
     for rule in rules {
         let regex = match rule {
@@ -42,6 +43,7 @@ fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String,
         };
         regexes.push((regex, std::mem::take(&mut speller.has_escapes)));
     }
+    lark.class_bytes = speller.class_bytes;
     if !is_regular {
         is_terminal = closed(rules, |index| match rules[index] {
             Rule::Regex(_) => !regexes[index].1,

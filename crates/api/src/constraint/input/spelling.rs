@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind, Look};
 
+use trackyard_grammar::MAX_GRAMMAR_BYTES;
+
 use crate::calls::escaped;
 use crate::constraint::lark::{either, quoted};
 
@@ -20,6 +22,8 @@ pub struct Speller {
     /// The definitions of the terminals that the expressions use.
     pub terminals: String,
     names: HashMap<String, String>,
+    /// The bytes of the request's classes so far, repeated ones included.
+    pub class_bytes: usize,
     /// Set whenever a class has a character that JSON escapes.
     pub has_escapes: bool,
 }
@@ -66,6 +70,12 @@ impl Speller {
         let code = |character: char| format!("\\x{{{:X}}}", u32::from(character));
         let ranges: String =
             plain.iter().map(|it| format!("{}-{}", code(it.start()), code(it.end()))).collect();
+        self.class_bytes += ranges.len();
+        if self.class_bytes > MAX_GRAMMAR_BYTES {
+            return Err(format!(
+                "its classes expand to over {MAX_GRAMMAR_BYTES} bytes; list the characters in place of \\w"
+            ));
+        }
         let escapes: Vec<_> = (special.iter().flat_map(|range| range.start()..=range.end()))
             .map(|character| quoted(&escaped(&character.to_string())))
             .collect();

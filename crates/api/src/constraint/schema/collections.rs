@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use regex_syntax::ParserBuilder;
 use regex_syntax::hir::Look;
 use regex_syntax::hir::literal::Extractor;
 use serde_json::{Map, Value, json};
+use trackyard_grammar::regex_to_lark;
 
 use super::{Obstacle, Schema, Walk, also};
 
@@ -18,6 +18,8 @@ const MAX_OPTIONAL_RUN: usize = MAX_OPEN_ITEMS / ITEMS_PER_PROPERTY;
 /// the order of its `enum`. With either limit, at most 326 lists fit.
 const MAX_UNORDERED_VALUES: usize = 5;
 const MAX_SET_VALUES: usize = 8;
+/// The limit on a pattern whose names are listed, on their number, and on their length.
+const MAX_LISTED: usize = 512;
 
 fn count(schema: &Schema, keyword: &str) -> Option<usize> {
     schema.get(keyword)?.as_f64().map(|number| number as usize)
@@ -33,9 +35,15 @@ fn listed(schema: &Value) -> Option<&[Value]> {
 
 /// All names that match a pattern, if they are few.
 fn matched_names(pattern: &str) -> Option<Vec<String>> {
-    let regex = ParserBuilder::new().unicode(false).utf8(false).build().parse(pattern).ok()?;
+    // Unicode's classes and folded cases are costly to parse, and have too many names anyway.
+    let is_costly = [r"\p", r"\P", "(?"].iter().any(|it| pattern.replace("(?:", "").contains(it));
+    let plain =
+        (pattern.len() <= MAX_LISTED && !is_costly).then(|| regex_to_lark(pattern, "dws"))?;
+    let regex = regex_syntax::parse(&plain).ok()?;
     let (start, end) = (regex.properties().look_set_prefix(), regex.properties().look_set_suffix());
-    let names = Extractor::new().extract(&regex);
+    let mut extractor = Extractor::new();
+    extractor.limit_class(MAX_LISTED).limit_repeat(MAX_LISTED).limit_total(MAX_LISTED);
+    let names = extractor.limit_literal_len(MAX_LISTED).extract(&regex);
     let is_whole = start.contains(Look::Start) && end.contains(Look::End) && names.is_exact();
     let names = names.literals().filter(|_| is_whole)?.iter();
     names.map(|name| String::from_utf8(name.as_bytes().into()).ok()).collect()
@@ -59,7 +67,8 @@ fn optional_runs(schema: &Schema) -> impl Iterator<Item = usize> {
     })
 }
 
-fn check_counts(schema: &Schema) -> Result<(), Obstacle> {
+/// `merged` are the cases of its `allOf`, whose properties follow each other.
+fn check_counts(schema: &Schema, merged: &[&Schema]) -> Result<(), Obstacle> {
     let required = schema.get("required").and_then(Value::as_array).map_or(0, Vec::len);
     if count(schema, "minProperties") > Some(required.max(1)) {
         return Err(Obstacle::at(
@@ -67,7 +76,8 @@ fn check_counts(schema: &Schema) -> Result<(), Obstacle> {
             "a number of keys that one could meet by repeating",
         ));
     }
-    match optional_runs(schema).max().unwrap_or(0) {
+    let longest = |schema: &&Schema| optional_runs(schema).max().unwrap_or(0);
+    match merged.iter().chain([&schema]).map(longest).sum() {
         ..=MAX_OPTIONAL_RUN => Ok(()),
         optional => Err(Obstacle::at(
             "properties",
@@ -107,7 +117,12 @@ impl Walk<'_> {
         self.unique_items(schema)?;
         self.property_names(schema)?;
         self.pattern_properties(schema)?;
-        check_counts(schema)
+        let cases = schema.get("allOf").and_then(Value::as_array).into_iter().flatten();
+        let merged: Vec<_> = cases.filter_map(|case| self.resolved(case).as_object()).collect();
+        // Many schemas may refer to one large object.
+        let sizes = merged.iter().filter_map(|it| it.get("properties")?.as_object()).map(Map::len);
+        self.charge("allOf", sizes.sum())?;
+        check_counts(schema, &merged)
     }
 
     fn check_unions(&mut self, schema: &Schema) -> Result<(), Obstacle> {
@@ -200,18 +215,28 @@ impl Walk<'_> {
         Ok(())
     }
 
-    /// Turns a pattern with few names into properties. llguidance would offer a further key for it
-    /// when `properties` has taken all of its names, and then find none.
+    /// Moves a pattern into `properties` if those take all of its names. llguidance would offer a
+    /// further key for it, and then find none.
     fn pattern_properties(&mut self, schema: &mut Schema) -> Result<(), Obstacle> {
         let Some(Value::Object(patterns)) = schema.get_mut("patternProperties") else {
             return Ok(());
         };
         let mut open = Map::new();
-        for (pattern, condition) in std::mem::take(patterns) {
-            let Some(names) = matched_names(&pattern) else {
+        let patterns = std::mem::take(patterns);
+        let named =
+            schema.get("properties").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+        let required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
+        let taken: HashSet<_> =
+            named.cloned().chain(required.filter_map(Value::as_str).map(String::from)).collect();
+        for (pattern, condition) in patterns {
+            let names = matched_names(&pattern).unwrap_or_default();
+            self.charge("patternProperties", names.iter().map(String::len).sum())?;
+            // Another case of an `allOf` may take a single name. Counts cannot go with properties.
+            let is_single = names.len() == 1 && !schema.contains_key("maxProperties");
+            if names.is_empty() || !is_single && !names.iter().all(|name| taken.contains(name)) {
                 open.insert(pattern, condition);
                 continue;
-            };
+            }
             let bytes = condition.to_string().len();
             self.charge("patternProperties", names.iter().map(|name| name.len() + bytes).sum())?;
             let mut seen = HashSet::new();

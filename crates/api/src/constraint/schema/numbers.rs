@@ -45,7 +45,9 @@ fn narrow(schema: &mut Schema) -> Result<(), Obstacle> {
             if given.abs() <= EXACT && keyword != inclusive {
                 continue;
             }
-            outwards = outwards.min(if given.abs() > EXACT { given.next_down() } else { given });
+            let is_exact = given.abs() <= EXACT
+                || is_integer && keyword == inclusive && schema[keyword] == (sign * given) as i64;
+            outwards = outwards.min(if is_exact { given } else { given.next_down() });
             if outwards < -WIDEST {
                 return Err(Obstacle::at(keyword, "only numbers of over 63 bits fit"));
             }

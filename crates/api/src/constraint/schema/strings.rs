@@ -19,6 +19,9 @@ const LOOKAHEADS: [(&str, &str); 3] = [
     (r"(?!^[-+.]*$)", "[^-+.]"),
 ];
 
+/// The start of zod's pattern for a duration, which says what the format says.
+const DURATION: &str = r"^P(?:(\d+W)|(?!.*W)";
+
 /// llguidance's own formats allow the year 0, every 29 February and every 60th second.
 fn calendar(format: &str) -> Option<String> {
     let date = format!("({YEAR}-((0[13-9]|1#)-##|02-([01]#|2[0-8]))|{LEAP_YEAR}-02-29)");
@@ -33,7 +36,16 @@ fn calendar(format: &str) -> Option<String> {
 
 pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
     let mut conditions = Vec::new();
+    let pattern = schema.get("pattern").and_then(Value::as_str);
+    // zod also calls it a time when its pattern has no zone, and nothing would fit both.
+    let is_local = pattern.is_some_and(|it| it.ends_with('$') && !it.contains(['Z', 'z']));
+    if pattern.is_some_and(|it| it.starts_with(DURATION))
+        && schema.get("format") == Some(&json!("duration"))
+    {
+        schema.shift_remove("pattern");
+    }
     match schema.get("format").and_then(Value::as_str) {
+        Some("time" | "date-time") if is_local => drop(schema.shift_remove("format")),
         Some(format) if FORMATS.contains(&format) => conditions.extend(calendar(format)),
         _ => drop(schema.shift_remove("format")),
     }
@@ -44,6 +56,9 @@ pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
                 *pattern = format!("^{rest}");
                 conditions.push(meaning.into());
             }
+        }
+        if [r"\b", r"\B"].iter().any(|it| pattern.replace(r"\\", "").contains(it)) {
+            return Err(Obstacle::at("pattern", "a word boundary"));
         }
         Parser::new()
             .parse(pattern)

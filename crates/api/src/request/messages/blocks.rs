@@ -35,7 +35,10 @@ fn attached(block: &Object, kind: &str) -> Result<Value, ApiError> {
             };
             let mut text = Value::from(text);
             append(&mut text, block.string("context")?.unwrap_or_default());
-            return Ok(parts::text_part(&document_text(title, text.as_str().unwrap_or_default())));
+            return Ok(parts::foreign_part(&document_text(
+                title,
+                text.as_str().unwrap_or_default(),
+            )));
         }
     };
     Ok(match kind {
@@ -47,7 +50,7 @@ fn attached(block: &Object, kind: &str) -> Result<Value, ApiError> {
 fn chat_part(block: &Object, tools: &mut Toolbox) -> Result<Value, ApiError> {
     let string = |name| block.require(name)?.string();
     let text = match unless_one_of(&block.require("type")?, &PARTS)? {
-        "text" => string("text")?.into(),
+        "text" => return Ok(parts::text_part(string("text")?)),
         "search_result" => {
             let name = format!("{}, {}", string("title")?, string("source")?);
             document_text(Some(&name), &text_of(&block.require("content")?, &["text"])?)
@@ -56,7 +59,7 @@ fn chat_part(block: &Object, tools: &mut Toolbox) -> Result<Value, ApiError> {
         "tool_addition" | "tool_removal" => tools::change(block, tools)?,
         kind => return attached(block, kind),
     };
-    Ok(parts::text_part(&text))
+    Ok(parts::foreign_part(&text))
 }
 
 fn result(block: &Object, tools: &mut Toolbox) -> Result<Value, ApiError> {

@@ -11,7 +11,9 @@ use crate::request::unsupported::{self, unless_one_of};
 
 const TEXT_PARTS: [&str; 5] =
     ["input_text", "output_text", "reasoning_text", "summary_text", "text"];
-const KINDS: [&str; 9] = [
+const KINDS: [&str; 11] = [
+    "agent_message",
+    "compaction",
     "message",
     "reasoning",
     "function_call",
@@ -31,6 +33,11 @@ const HOSTED_CALLS: [&str; 6] = [
     "mcp_call",
     "mcp_list_tools",
 ];
+/// The calls of tools that OpenAI defines and clients run. Each has an output of this name too.
+const BUILT_IN_CALLS: [&str; 4] =
+    ["local_shell_call", "shell_call", "apply_patch_call", "computer_call"];
+const COMPACTED: &str =
+    "[Earlier turns are left out here: another service has encrypted their summary.]";
 
 /// Reasoning, text and calls are items of their own, and one turn for a template.
 fn assistant(messages: &mut Vec<Value>) -> &mut Value {
@@ -77,6 +84,34 @@ fn add_call(id: &str, name: &str, arguments: &str, messages: &mut Vec<Value>) {
     }
 }
 
+/// What one of Codex's agents says to another. Only OpenAI's own models write it encrypted.
+fn agent_message(item: &Object) -> Result<Value, ApiError> {
+    let part = |part: &Object| match part.string("encrypted_content")? {
+        Some(text) => Ok(parts::text_part(text)),
+        None => chat_part(part),
+    };
+    let content = parts::translated(&item.require("content")?, part)?;
+    let foreign = |part: Value| part["text"].as_str().map(parts::foreign_part).unwrap_or(part);
+    Ok(json!({"role": "user", "content": content.into_iter().map(foreign).collect::<Value>()}))
+}
+
+/// A conversation that began with OpenAI shows these as a function's call and its result.
+fn add_built_in(item: &Object, kind: &str, messages: &mut Vec<Value>) -> Result<(), ApiError> {
+    let (id, value) = (item.string("call_id")?.unwrap_or_default(), item.value());
+    if let Some(name) = kind.strip_suffix("_call") {
+        let arguments = ["action", "operation"].iter().find_map(|name| value.get(name));
+        add_call(id, name, &arguments.map_or("{}".into(), Value::to_string), messages);
+        return Ok(());
+    }
+    let content = match (&value["output"], value["output"]["image_url"].as_str()) {
+        (_, Some(url)) => parts::image_part(item, url, None),
+        (Value::String(text), _) => parts::text_part(text),
+        (output, _) => parts::text_part(&output.to_string()),
+    };
+    messages.push(json!({"role": "tool", "tool_call_id": id, "content": [content]}));
+    Ok(())
+}
+
 pub fn add(
     item: &Object,
     catalog: &mut Catalog,
@@ -88,11 +123,19 @@ pub fn add(
         Some(kind) if kind.value == "item_reference" => {
             return Err(super::nothing_is_kept(item.path()));
         }
+        Some(kind)
+            if let Some(kind) = kind.value.as_str()
+                && BUILT_IN_CALLS.contains(&kind.trim_end_matches("_output")) =>
+        {
+            return add_built_in(item, kind, messages);
+        }
         Some(kind) => unless_one_of(&kind, &KINDS)?,
         None => "message",
     };
     match kind {
         "message" => add_message(item, messages)?,
+        "agent_message" => messages.push(agent_message(item)?),
+        "compaction" => messages.push(json!({"role": "user", "content": COMPACTED})),
         "reasoning" => {
             let text = item.get("content").map(|parts| text_of(&parts, &TEXT_PARTS)).transpose()?;
             if let Some(text) = text.filter(|text| !text.is_empty()) {
@@ -114,9 +157,9 @@ pub fn add(
             let (id, content) = (item.string("call_id")?.unwrap_or(SEARCH), catalog.load(item)?);
             messages.push(json!({"role": "tool", "tool_call_id": id, "content": content}));
         }
-        "additional_tools" => {
-            messages.push(json!({"role": "developer", "content": catalog.load(item)?}))
-        }
+        "additional_tools" => messages.push(
+            json!({"role": "developer", "content": [parts::foreign_part(&catalog.load(item)?)]}),
+        ),
         _ => {
             let content = parts::translated(&item.require("output")?, chat_part)?;
             messages.push(json!({"role": "tool", "tool_call_id": item.string("call_id")?, "content": content}));

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Value, json};
 
+use crate::calls::is_name_character;
 use crate::constraint::{INPUT, Input, MAX_INPUT_GRAMMAR_BYTES};
 use crate::error::ApiError;
 use crate::request::fields::Object;
@@ -94,6 +95,9 @@ impl Catalog {
             "namespace" => {
                 let (namespace, mut about) =
                     (tool.require("name")?.string()?, tool.string("description")?);
+                if !namespace.chars().all(is_name_character) {
+                    return Err(tool.require("name")?.must_be("of letters, digits, _, - and ."));
+                }
                 for function in tool.objects("tools", MAX_TOOLS)? {
                     let mut offer = self.function(&function, Some(namespace))?;
                     // It may be a server's whole manual, so only the first function repeats it.
