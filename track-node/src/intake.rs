@@ -91,9 +91,12 @@ pub(crate) struct Intake {
     mailbox: Option<Arc<Mailbox>>,
     /// Bounded by the places.
     engine: mpsc::UnboundedSender<Arrival>,
-    /// Each request has a clone of the inner one until the engine drops it.
-    in_engine: Arc<Arc<()>>,
+    in_engine: Arc<InEngine>,
 }
+
+/// Each request has a clone of this until the engine drops it. Clones of the intake do not count.
+#[derive(Default)]
+struct InEngine(Arc<()>);
 
 impl Intake {
     pub fn new(
@@ -133,7 +136,7 @@ impl Intake {
     }
 
     pub fn engine_has_work(&self) -> bool {
-        Arc::strong_count(&*self.in_engine) > 1
+        Arc::strong_count(&self.in_engine.0) > 1
     }
 
     async fn open(&self, order: Order) -> Result<Opened, Failure> {
@@ -237,7 +240,7 @@ impl Intake {
         };
         let _place = match admitted {
             Ok(((prompt, mut request), place)) => {
-                request.in_engine = Some(Arc::clone(&*self.in_engine));
+                request.in_engine = Some(self.in_engine.0.clone());
                 self.engine.send((prompt, request)).ok().map(|()| place)
             }
             Err(failure) => {

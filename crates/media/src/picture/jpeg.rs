@@ -9,11 +9,13 @@ use zune_jpeg::zune_core::options::DecoderOptions;
 
 use crate::tiling::Size;
 
+type Decoder<'a> = JpegDecoder<ZCursor<&'a [u8]>>;
+
 /// Reads the headers, and leaves the decoder set to give the colour space that `colours` chooses.
 fn open(
     file: &[u8],
     colours: fn(ColorSpace) -> ColorSpace,
-) -> Result<(JpegDecoder<ZCursor<&[u8]>>, Size), DecodeErrors> {
+) -> Result<(Decoder<'_>, Size), DecodeErrors> {
     let options = DecoderOptions::default().set_max_width(usize::MAX).set_max_height(usize::MAX);
     // Only the scans are read strictly, since stray bytes between headers cost no pixel.
     let mut decoder =

@@ -70,7 +70,10 @@ fn windows_give_the_ids_of_the_whole_text() {
         for seed in 0..4 {
             let text = sample(&mut StdRng::seed_from_u64(seed), 1000);
             let largest = Cell::new(0);
-            let note = |bytes: usize| Ok(largest.set(bytes.max(largest.get())));
+            let note = |bytes: usize| {
+                largest.set(bytes.max(largest.get()));
+                Ok(())
+            };
             let ids = encoder.encode(&text, false, &note).unwrap().ids;
             assert!(ids == tokenizer.encode(&*text, false).unwrap().get_ids(), "{kind}, {seed}");
             assert!(largest.get() < MEMORY_PER_BYTE * text.len(), "{kind}, {seed}: one window");
