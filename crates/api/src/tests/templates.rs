@@ -65,3 +65,19 @@ async fn a_template_that_objects_or_runs_away_gives_a_400() {
         assert_mentions(&error, &[cause]);
     }
 }
+
+#[tokio::test]
+async fn another_models_ids_take_the_form_that_mistrals_templates_insist_on() {
+    let template = "{% for m in messages %}{{ m.content }}{{ m.tool_call_id }}\
+        {% for call in m.tool_calls %}[TOOL_CALLS][{{ call.function.arguments }}]{{ call.id }}|\
+        {% endfor %}{% endfor %}";
+    let call = json!({"id": "toolu_0123456789", "function": {"name": "f"}});
+    let messages = json!([
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": ""},
+    ]);
+    let server = Server::of(model_with_template(template));
+    let prompt = server.prompt(CHAT, json!({"messages": messages})).await;
+    let (own, answered) = prompt.strip_prefix("[TOOL_CALLS][{}]").unwrap().split_once('|').unwrap();
+    assert!(own == answered && own.len() == 9 && own.chars().all(|it| it.is_ascii_alphanumeric()));
+}
