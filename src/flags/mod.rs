@@ -54,7 +54,7 @@ pub enum Command {
     /// Routers, proxies and tracks run this for each grammar
     #[command(name = trackyard_grammar::TRIAL_COMMAND, hide = true)]
     TryGrammar {
-        #[arg(long)]
+        #[arg(long, env = "TRACKYARD_PRIVATE")]
         private: bool,
     },
     /// Run the API and the placement controller
