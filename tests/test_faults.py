@@ -41,10 +41,12 @@ def test_killed_expert_nodes_are_failed_over_and_their_replicas_rebuilt(cluster,
 
 
 def test_the_only_copies_of_a_killed_node_are_loaded_again_while_requests_wait(cluster, cases):
-    _, router, _, experts = start(cluster, 2, replicas=1)
+    _, router, _, [staying, lost] = start(cluster, 2, replicas=1)
     with Streams(router.url, cases) as streams:
-        experts.pop().kill()
-        streams.wait(lambda: not router.status()["ready"], "the loss to be seen")
+        lost.kill()
+        # Left to itself, the other node can load the shards between two looks at the status.
+        with staying.frozen():
+            streams.wait(lambda: not router.status()["ready"], "the loss to be seen")
         with Streams(router.url, cases, count=1):
             assert router.status()["min_replicas"] == 1
 
