@@ -26,6 +26,8 @@ pub struct Offer {
     /// place instead, so that the prompt before it stays cached.
     pub is_listed: bool,
     pub is_callable: bool,
+    /// Whether a reference to its name has put its definition into the conversation.
+    pub is_announced: bool,
 }
 
 /// The name and the rest of a chat's tool, call or choice.
@@ -63,7 +65,15 @@ impl Offer {
     pub fn new(function: Value, param: String) -> Self {
         let name = function["name"].as_str().unwrap_or_default().into();
         let definition = json!({"type": "function", "function": function});
-        Self { name, definition, param, input: None, is_listed: true, is_callable: true }
+        Self {
+            name,
+            definition,
+            param,
+            input: None,
+            is_listed: true,
+            is_callable: true,
+            is_announced: false,
+        }
     }
 
     /// The text that introduces the tool in the middle of a conversation.

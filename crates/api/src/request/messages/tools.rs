@@ -42,6 +42,10 @@ pub fn read(body: &Object) -> Result<Toolbox, ApiError> {
 pub fn load(name: &str, tools: &mut Toolbox) -> String {
     let Some(offer) = tools.find(name) else { return removed(name) };
     offer.is_callable = true;
+    // Many short references to one large tool must not multiply its definition.
+    if std::mem::replace(&mut offer.is_announced, true) {
+        return format!("You can call the function {name}, as described above.");
+    }
     offer.announcement()
 }
 
