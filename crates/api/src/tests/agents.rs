@@ -319,3 +319,12 @@ fn no_pattern_covers_an_adapter() {
         assert_eq!(names.find(asked, adapter("sql")).is_ok(), is_found, "{asked}");
     }
 }
+
+#[tokio::test]
+async fn many_references_to_a_tool_describe_it_once() {
+    let fares = json!({"name": "fares", "description": "About fares.", "defer_loading": true});
+    let references = vec![json!({"type": "tool_reference", "tool_name": "fares"}); 3];
+    let turns = [message("user", references)];
+    let body = json!({"max_tokens": 1, "tools": [{"name": "search"}, fares], "messages": turns});
+    assert_eq!(server("").prompt(MESSAGES, body).await.matches("About fares.").count(), 1);
+}
