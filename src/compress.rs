@@ -84,9 +84,10 @@ pub async fn run(flags: Flags) -> Result<()> {
     let (spec, mut calibration) = (&checkpoint.spec, Vec::new());
     let tokenizer = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
     if let Some(text) = text {
-        let limits = (flags.calibration_tokens as usize, spec.context_tokens);
-        calibration = excerpts(&text, limits, |text| Ok(tokenizer.tokenize(text)?))
-            .context("--calibration")?;
+        let tokens = flags.calibration_tokens as usize;
+        calibration =
+            excerpts(&text, tokens, spec.context_tokens, |text| Ok(tokenizer.tokenize(text)?))
+                .context("--calibration")?;
         tracing::info!(
             "calibrating with {} tokens",
             calibration.iter().map(Vec::len).sum::<usize>()
@@ -102,7 +103,7 @@ pub async fn run(flags: Flags) -> Result<()> {
     let threads = threads(flags.threads);
     // Nothing else needs this thread.
     let report =
-        compress((Cpu::new(Isa::fastest(), threads)?, threads.get()), &source, recipe, &out)?;
+        compress(Cpu::new(Isa::fastest(), threads)?, threads.get(), &source, recipe, &out)?;
     let text = if flags.json { serde_json::to_string_pretty(&report)? } else { describe(&report) };
     Ok(writeln!(stdout(), "{text}")?)
 }

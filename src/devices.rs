@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use trackyard_kernels::Device;
+use trackyard_kernels::Collectives;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::cuda::Cuda;
 use trackyard_model::ModelSpec;

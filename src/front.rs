@@ -11,6 +11,7 @@ use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, ModelNames, TextModel};
 use trackyard_cluster::{ModelRecord, Node};
 use trackyard_model::{Adapter, Checkpoint, ModelSpec};
+use trackyard_privacy::Privacy;
 use trackyard_router::{AdapterOptions, Served, ShardId, TextFiles, check_adapter_name};
 use trackyard_seal::Policy;
 
@@ -93,13 +94,18 @@ async fn adapters(api: &Api, names: &ModelNames, base: &Checkpoint) -> Result<Ad
 pub struct Front {
     pub listener: TcpListener,
     pub served: Served,
-    api: (ApiConfig, TextModel, AdapterOptions),
+    config: ApiConfig,
+    text: TextModel,
+    adapters: AdapterOptions,
 }
 
 impl Front {
-    pub async fn new(api: Api, policy: Option<&Policy>) -> Result<(Self, Checkpoint)> {
-        let is_private = policy.is_some();
-        if is_private {
+    pub async fn new(
+        api: Api,
+        privacy: Privacy,
+        policy: Option<&Policy>,
+    ) -> Result<(Self, Checkpoint)> {
+        if privacy.seals_requests() {
             check_private(&api)?;
         }
         let fetcher = fetcher(&api.fetch_host)?;
@@ -139,22 +145,17 @@ impl Front {
         let served = Served { record, shards: shards.collect(), context_tokens, text_files };
         let names = ModelNames::new(&api.served_model_name, &api.model);
         let adapters = adapters(&api, &names, &checkpoint).await?;
-        let config = ApiConfig {
-            names,
-            api_key: api.api_key,
-            guard: guard(api.guard)?,
-            fetcher,
-            is_private,
-        };
-        let api = (config, text, adapters);
-        Ok((Self { listener, served, api }, checkpoint))
+        let config =
+            ApiConfig { names, api_key: api.api_key, guard: guard(api.guard)?, fetcher, privacy };
+        Ok((Self { listener, served, config, text, adapters }, checkpoint))
     }
 
     pub async fn run(self, node: Node, options: trackyard_router::Options) -> Result<()> {
         let address = self.listener.local_addr()?;
         node.member.send_modify(|member| member.http_address = address.to_string());
         tracing::info!("{} serves the API at http://{address}", node.id);
-        trackyard_router::run(node, self.listener, self.served, self.api, options).await
+        let Self { listener, served, config, text, adapters } = self;
+        trackyard_router::run(node, listener, served, config, text, adapters, options).await
     }
 }
 

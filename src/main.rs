@@ -11,6 +11,7 @@ mod eval;
 mod flags;
 mod front;
 mod memory;
+mod outline;
 mod plan;
 mod policy;
 mod private;

@@ -76,7 +76,8 @@ impl Machine {
         &self,
         spec: &ModelSpec,
         adapters: &AdapterSizes,
-        [track_nodes, expert_nodes]: [usize; 2],
+        track_nodes: usize,
+        expert_nodes: usize,
         track: &mut trackyard_track_node::Options,
     ) -> Result<trackyard_expert_node::Options> {
         let (all, tracks, experts) =

@@ -265,8 +265,9 @@ fn describe(
 }
 
 pub async fn run(mut flags: Flags) -> Result<()> {
-    let (outline, spec) =
-        trackyard_model::outline(&flags.model, flags.weights, flags.tracks.get().into()).await?;
+    let spec = ModelSpec::find(&flags.model, flags.weights).await?;
+    let spec = spec.for_group(flags.tracks.get().into())?;
+    let outline = crate::outline::outline(&spec);
     flags.weights = Some(spec.weights);
     let adapters = flags.adapters(&spec).await?;
     let (track, expert) = (flags.track_memory(&spec, &adapters)?, flags.expert_memory(&adapters));

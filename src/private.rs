@@ -6,11 +6,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use trackyard_cluster::NodeOptions;
 use trackyard_model::Manifest;
+use trackyard_privacy::Privacy;
 use trackyard_seal::{Digest, Identity, Policy, Settings, Swap, Tpm};
 use trackyard_service::{forbid_inspection, has_swap, lock_memory};
 use trackyard_track_node::Private;
 
-use crate::flags::{Attestation, Privacy, Scheduling};
+use crate::flags::{Attestation, PrivateMode, Scheduling};
 
 pub fn checksums_path(policy: &Path) -> PathBuf {
     policy.with_added_extension("checksums")
@@ -38,7 +39,12 @@ pub fn harden() -> Result<Swap> {
     Ok(swap)
 }
 
-impl Privacy {
+impl PrivateMode {
+    /// This is the only place that makes a [`Privacy`] from flags.
+    pub fn privacy(&self) -> Privacy {
+        if self.private { Privacy::Private } else { Privacy::Plain }
+    }
+
     fn path(&self) -> Result<Option<&Path>> {
         match (self.private, &self.policy) {
             (true, None) => bail!("--private needs --policy"),
@@ -64,7 +70,9 @@ pub struct Attested {
     pub policy: Policy,
     pub manifest: Arc<Manifest>,
     tpm: Tpm,
-    measured: (Digest, Digest, Settings),
+    binary: Digest,
+    checksums: Digest,
+    settings: Settings,
 }
 
 impl Attestation {
@@ -74,7 +82,7 @@ impl Attestation {
         scheduling: Option<&Scheduling>,
         key_seconds: Option<u64>,
     ) -> Result<Option<Attested>> {
-        let Some(((policy, swap), path)) = self.privacy.enter()?.zip(self.privacy.path()?) else {
+        let Some(((policy, swap), path)) = self.mode.enter()?.zip(self.mode.path()?) else {
             return Ok(None);
         };
         let keeps_prefixes = scheduling.and_then(|it| it.prefix_cache).is_some_and(|it| it.0 > 0);
@@ -85,17 +93,24 @@ impl Attestation {
         let manifest = Manifest::from_bytes(&checksums)
             .with_context(|| format!("{} is damaged, or of a later release", path.display()))?;
         let binary = Digest::of(read_file(THIS_PROGRAM.as_ref())?);
-        let (tpm, measured) =
-            (Tpm(self.tpm.tpm.clone()), (binary, Digest::of(checksums), settings));
-        Ok(Some(Attested { policy, manifest: manifest.into(), tpm, measured }))
+        let (tpm, checksums) = (Tpm(self.tpm.tpm.clone()), Digest::of(checksums));
+        Ok(Some(Attested { policy, manifest: manifest.into(), tpm, binary, checksums, settings }))
     }
 }
 
 /// Gives a node keys of its own, if it is private. Returns what a track needs of that.
 pub fn attest(attested: Option<&Attested>, options: &mut NodeOptions) -> Result<Option<Private>> {
-    let Some(Attested { policy, manifest, tpm, measured }) = attested else { return Ok(None) };
-    let made =
-        Identity::new(policy.clone(), tpm.clone(), measured.clone(), options.credentials.clone());
+    let Some(Attested { policy, manifest, tpm, binary, checksums, settings }) = attested else {
+        return Ok(None);
+    };
+    let made = Identity::new(
+        policy.clone(),
+        tpm.clone(),
+        *binary,
+        *checksums,
+        settings.clone(),
+        options.credentials.clone(),
+    );
     let (identity, credentials) = made.context("this node cannot be attested")?;
     let private = Private { mailbox: identity.mailbox.clone(), manifest: manifest.clone() };
     options.credentials = credentials;

@@ -7,12 +7,14 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use trackyard_api::{AdapterName, ApiConfig, ModelNames, RequestMetrics, TextModel};
 use trackyard_cluster::AdapterRecord;
+use trackyard_generation::Failure;
+use trackyard_metrics::Metrics;
 use trackyard_model::{ModelSpec, write_whole};
+use trackyard_privacy::Privacy;
 use trackyard_proxy::{Router, SealedTracks};
 use trackyard_seal::Policy;
 use trackyard_seal::relay::ServedModel;
-use trackyard_service::{Metrics, Readiness, serve_http, shutdown_signal};
-use trackyard_wire::generation::Failure;
+use trackyard_service::{Readiness, serve_http, shutdown_signal};
 
 use crate::flags::Proxy;
 use crate::front::{bind_http, fetcher, guard, text_model};
@@ -87,9 +89,16 @@ pub async fn run(flags: Proxy) -> Result<()> {
     verify(&tracks, &readiness).await?;
     let requests = Arc::new(RequestMetrics::new(&metrics, &names.own, false)?);
     let config =
-        ApiConfig { names, api_key: flags.server.api_key, guard, fetcher, is_private: false };
-    let routes = trackyard_api::routes(config, text, tracks.clone(), requests, Default::default())
-        .merge(trackyard_service::routes(readiness.clone(), metrics.registry().clone()));
+        ApiConfig { names, api_key: flags.server.api_key, guard, fetcher, privacy: Privacy::Plain };
+    let routes = trackyard_api::routes(
+        config,
+        text,
+        tracks.clone(),
+        requests,
+        Default::default(),
+        Default::default(),
+    )
+    .merge(trackyard_service::routes(readiness.clone(), metrics.registry().clone()));
     let shutdown = shutdown_signal()?;
     tracing::info!("{id} serves the API at http://{}", listener.local_addr()?);
     tokio::select! {

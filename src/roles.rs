@@ -12,6 +12,7 @@ use futures::future::try_join_all;
 use tokio_util::sync::CancellationToken;
 use trackyard_cluster::{Cluster, EtcdOptions, LEASE, Node, NodeOptions, Role, Site, View};
 use trackyard_model::Fetch;
+use trackyard_privacy::Privacy;
 use trackyard_service::{Memory, host_name, shutdown_signal};
 use trackyard_track_node::{ExpertsAt, Private, Shares, Surplus};
 use trackyard_wire::{Credentials, EndpointOptions};
@@ -137,6 +138,7 @@ async fn join_compute(
     membership: Membership,
     addresses: Addresses,
     compute: &Compute,
+    privacy: Privacy,
     attested: Option<&Attested>,
 ) -> Result<(Node, Option<Private>)> {
     let credentials = Credentials::read(&membership.tls_dir)?;
@@ -151,7 +153,8 @@ async fn join_compute(
     let (http_port, shard_series) = (http.port(), compute.shard_series);
     let mut options = membership.options(role, credentials)?;
     let private = attest(attested, &mut options)?;
-    let options = NodeOptions { listen, advertise, http_port, site, shard_series, ..options };
+    let options =
+        NodeOptions { listen, advertise, http_port, site, shard_series, privacy, ..options };
     let node = Node::new(membership.cluster().await?, options)?;
     let routes = trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone());
     // It answers while the node drains.
@@ -168,8 +171,9 @@ async fn run_track(
     mut options: trackyard_track_node::Options,
     private: Option<Private>,
 ) -> Result<()> {
-    if private.is_some() {
-        (options.private, options.prefix_cache_bytes) = (private, 0);
+    options.private = private;
+    if !node.privacy.shares_caches() {
+        options.prefix_cache_bytes = 0;
     }
     on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
 }
@@ -186,9 +190,9 @@ pub async fn track(flags: flags::Track) -> Result<()> {
     let attested = flags
         .attestation
         .enter(Some(&flags.scheduling), flags.membership.key_seconds(Role::Track))?;
-    let nccl = flags.sync == SyncKind::Nccl;
+    let (nccl, privacy) = (flags.sync == SyncKind::Nccl, flags.attestation.mode.privacy());
     ensure!(
-        !nccl || attested.is_none(),
+        !nccl || privacy.trusts_unverified_sources(),
         "NCCL is not encrypted, so --private takes no --sync nccl"
     );
     let (device, memory_bytes) = flags.compute.open()?;
@@ -204,6 +208,7 @@ pub async fn track(flags: flags::Track) -> Result<()> {
         flags.membership,
         flags.addresses,
         &flags.compute,
+        privacy,
         attested.as_ref(),
     )
     .await?;
@@ -219,9 +224,10 @@ pub async fn track(flags: flags::Track) -> Result<()> {
 }
 
 pub async fn expert(mut flags: flags::Expert) -> Result<()> {
-    flags.membership.keep_within(flags.attestation.privacy.key_seconds()?);
+    flags.membership.keep_within(flags.attestation.mode.key_seconds()?);
     let attested = flags.attestation.enter(None, flags.membership.key_seconds(Role::Expert))?;
-    let is_cache_allowed = attested.is_none();
+    let privacy = flags.attestation.mode.privacy();
+    let is_cache_allowed = privacy.trusts_unverified_sources();
     let cause = "nothing vouches for cached shards, so --private takes no --cache-dir";
     ensure!(is_cache_allowed || flags.cache_dir.is_none(), cause);
     let (device, memory_bytes) = flags.compute.open()?;
@@ -235,6 +241,7 @@ pub async fn expert(mut flags: flags::Expert) -> Result<()> {
         flags.membership,
         flags.addresses,
         &flags.compute,
+        privacy,
         attested.as_ref(),
     )
     .await?;
@@ -252,8 +259,8 @@ pub async fn expert(mut flags: flags::Expert) -> Result<()> {
 }
 
 pub async fn router(flags: flags::Router) -> Result<()> {
-    let policy = flags.privacy.enter()?.map(|(policy, _)| policy);
-    let is_private = policy.is_some();
+    let policy = flags.mode.enter()?.map(|(policy, _)| policy);
+    let privacy = flags.mode.privacy();
     let credentials = Credentials::read(&flags.membership.tls_dir)?;
     let (cluster, vllm_metrics) = (flags.membership.cluster().await?, flags.api.vllm_metrics);
     let (mut api, start_wait) = (flags.api, seconds(flags.start_wait));
@@ -261,7 +268,7 @@ pub async fn router(flags: flags::Router) -> Result<()> {
         if api.revision.is_none() && !flags.replace_model && !Path::new(&api.model).is_dir() {
             api.revision = served_commit(cluster.clone(), &api.model, start_wait).await;
         }
-        Front::new(api, policy.as_ref()).await
+        Front::new(api, privacy, policy.as_ref()).await
     };
     // As a container's first process, it would not end on a signal that it does not handle.
     let mut options = flags.membership.options(Role::Router, credentials)?;
@@ -273,7 +280,8 @@ pub async fn router(flags: flags::Router) -> Result<()> {
     let routing = trackyard_router::Options {
         replicas: flags.replicas.get(),
         // The counts of private nodes are too coarse to follow.
-        rebalance: (flags.rebalance > 0 && !is_private).then(|| seconds(flags.rebalance)),
+        rebalance: (flags.rebalance > 0 && privacy.shows_exact_counts())
+            .then(|| seconds(flags.rebalance)),
         repair_wait: seconds(flags.repair_wait),
         start_wait,
         vllm_metrics,
@@ -283,7 +291,7 @@ pub async fn router(flags: flags::Router) -> Result<()> {
     let ipv6 = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
     let listen =
         if UdpSocket::bind(ipv6).is_ok() { ipv6 } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
-    front.run(Node::new(cluster, NodeOptions { listen, ..options })?, routing).await
+    front.run(Node::new(cluster, NodeOptions { listen, privacy, ..options })?, routing).await
 }
 
 pub async fn serve(flags: flags::Serve) -> Result<()> {
@@ -296,17 +304,19 @@ pub async fn serve_until(
     starting: impl FnOnce(SocketAddr) -> Result<CancellationToken>,
 ) -> Result<()> {
     let attested = flags.attestation.enter(Some(&flags.scheduling), None)?;
+    let privacy = flags.attestation.mode.privacy();
     let machine = flags.compute.open_machine(flags.expert_device)?;
     let vllm_metrics = flags.api.vllm_metrics;
     let adapters = flags.api.adapter.clone();
-    let (front, checkpoint) = Front::new(flags.api, attested.as_ref().map(|it| &it.policy)).await?;
+    let (front, checkpoint) =
+        Front::new(flags.api, privacy, attested.as_ref().map(|it| &it.policy)).await?;
     let (compute, spec) = (flags.compute, &checkpoint.spec);
     machine.check_room(spec)?;
     let (track_nodes, expert_nodes) = (front.served.record.tracks, usize::from(flags.expert_nodes));
     let adapters = AdapterSizes::read(&adapters, &checkpoint.source, spec, track_nodes).await?;
     let mut options = flags.scheduling.options(&compute, machine.memory_bytes);
     let expert_options =
-        machine.divide(spec, &adapters, [track_nodes, expert_nodes], &mut options)?;
+        machine.divide(spec, &adapters, track_nodes, expert_nodes, &mut options)?;
     // Downloads once, and finds a damaged file before any node starts.
     checkpoint.weights(Fetch::WholeFiles).await?;
 
@@ -320,6 +330,7 @@ pub async fn serve_until(
         let mut options = NodeOptions {
             registry: Clone::clone(&registry),
             http_port,
+            privacy,
             shard_series: compute.shard_series,
             drain_limit: Some(DEFAULT_DRAIN_LIMIT),
             ..NodeOptions::new(role, credentials.clone(), shutdown.clone())

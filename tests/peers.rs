@@ -5,13 +5,14 @@ use std::num::NonZeroUsize;
 
 use futures::future::join_all;
 use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role, State};
+use trackyard_generation::{Event, Failure, Generation, Sampling};
 use trackyard_kernels::cpu::{Cpu, Isa};
+use trackyard_metrics::Metrics;
 use trackyard_model::Checkpoint;
 use trackyard_placement::{Assignment, Placement, ShardId};
-use trackyard_service::Metrics;
 use trackyard_track_node::ExpertsAt;
 use trackyard_wire::dispatch::{Call, Reply, Row};
-use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Sampling};
+use trackyard_wire::generation::{Order, Report};
 use trackyard_wire::transfer::{Piece, Request};
 use trackyard_wire::{Credentials, Link, MAX_FRAME_BYTES};
 

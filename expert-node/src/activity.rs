@@ -5,7 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use prometheus::{Counter, IntCounter};
-use trackyard_service::Metrics;
+use trackyard_metrics::Metrics;
+use trackyard_privacy::Privacy;
 use trackyard_wire::control::Load;
 
 /// Longer than a track works between two dispatches.
@@ -29,14 +30,14 @@ pub(crate) struct Activity {
     calls: IntCounter,
     merged_calls: IntCounter,
     busy: Counter,
-    is_coarse: bool,
+    privacy: Privacy,
 }
 
 impl Activity {
     pub fn new(metrics: &Metrics) -> Result<Self> {
         Ok(Self {
             state: Mutex::default(),
-            is_coarse: metrics.is_coarse,
+            privacy: metrics.privacy(),
             pairs: metrics.counter("expert_pairs_total", "Pairs of token and expert run")?,
             calls: metrics.exact().counter("expert_calls_total", "Dispatches answered")?,
             merged_calls: metrics
@@ -52,7 +53,7 @@ impl Activity {
         let mut state = self.state.lock();
         (state.running_since, state.last_ended) = (None, Some(Instant::now()));
         state.unshown += start.elapsed();
-        if !self.is_coarse || state.unshown >= COARSE_BUSY {
+        if self.privacy.shows_exact_counts() || state.unshown >= COARSE_BUSY {
             self.busy.inc_by(std::mem::take(&mut state.unshown).as_secs_f64());
         }
         result
@@ -62,14 +63,14 @@ impl Activity {
     pub fn count(&self, calls: usize, pairs: usize, work: f64) {
         self.calls.inc_by(calls as u64);
         self.merged_calls.inc_by(calls as u64 - 1);
-        if !self.is_coarse {
+        if self.privacy.shows_exact_counts() {
             self.pairs.inc_by(pairs as u64);
             self.state.lock().work += work;
         }
     }
 
     pub fn load(&self, shards: Vec<([usize; 3], u64)>) -> Load {
-        if self.is_coarse {
+        if !self.privacy.shows_exact_counts() {
             let shown: u64 = shards.iter().map(|(_, tokens)| tokens).sum();
             self.pairs.inc_by(shown.saturating_sub(self.pairs.get()));
         }

@@ -10,7 +10,7 @@ use prometheus::IntGauge;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use trackyard_cluster::{AdapterRecord, AdapterWatch, Member, Node, PartSizes, View};
-use trackyard_experts::Parts;
+use trackyard_experts::LoraParts;
 use trackyard_kernels::Device;
 use trackyard_model::{Adapter, LayerId};
 use trackyard_placement::{Assignment, ShardId, ShardSet};
@@ -153,7 +153,7 @@ impl<'a, D: Device> Adapters<'a, D> {
             return Ok(adapter);
         }
         let (manifest, spec) = (self.supply.manifest.as_deref(), self.supply.parcels.spec.clone());
-        Ok(Adapter::pinned((&record.source, &record.pin), manifest, spec).await?.into())
+        Ok(Adapter::pinned(&record.source, &record.pin, manifest, spec).await?.into())
     }
 
     async fn load(
@@ -190,7 +190,7 @@ impl<'a, D: Device> Adapters<'a, D> {
         }
         let adapter = self.open(record).await?;
         let read = move || {
-            let read = parcels.shards.read_parts((id, &adapter), &parcels.spec, (layer, &rest));
+            let read = parcels.shards.read_parts(id, &adapter, &parcels.spec, layer, &rest);
             read.map(|()| adapter)
         };
         self.opened.insert(id, spawn_blocking(read).await??);

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use trackyard_experts::{Parts, Shards};
+use trackyard_experts::{LoraParts, Shards};
 use trackyard_kernels::{Device, LowRank};
 use trackyard_model::{Adapter, Digest, MlpSpec, Model, ModelSpec};
 use trackyard_placement::{Need, ShardId};
@@ -71,7 +71,7 @@ impl<D: Device> Parcels<D> {
             (Vec::with_capacity(self.most_bytes(need)), place_of(id));
         parcel.resize(HEADER_BYTES, 0);
         if let Some(adapter) = adapter {
-            let [first, second] = self.shards.export_part(adapter, (layer, expert))?;
+            let [first, second] = self.shards.export_part(adapter, layer, expert)?;
             let words = [&[first.words().len() as u32], first.words(), second.words()];
             parcel.extend(words.into_iter().flatten().flat_map(|word| word.to_le_bytes()));
         } else {
@@ -114,6 +114,6 @@ impl<D: Device> Parcels<D> {
         let count = words.next().ok_or(Damaged)? as usize;
         let first = LowRank::from_words(words.by_ref().take(count).collect())?;
         let part = [first, LowRank::from_words(words.collect())?];
-        Ok(self.shards.set_part(adapter, (layer, expert), part)?)
+        Ok(self.shards.set_part(adapter, layer, expert, part)?)
     }
 }

@@ -15,8 +15,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until, timeout};
 use trackyard_cluster::{Member, Node, Peer, Role, View};
 use trackyard_kernels::Device;
+use trackyard_metrics::Metrics;
 use trackyard_placement::{Need, ShardId};
-use trackyard_service::Metrics;
 use trackyard_wire::Channel;
 use trackyard_wire::transfer::{Piece, Request};
 

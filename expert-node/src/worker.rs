@@ -8,8 +8,9 @@ use anyhow::Result;
 use tokio::sync::{mpsc, oneshot};
 use trackyard_cluster::Node;
 use trackyard_experts::{AnswerCalls, Error, HostCalls, Shards, is_device_lost};
-use trackyard_kernels::{Device, is_wiping};
+use trackyard_kernels::Device;
 use trackyard_model::ModelSpec;
+use trackyard_privacy::Privacy;
 use trackyard_wire::dispatch::{Call, PackedRow, Reply, Spent, time_awake};
 use trackyard_wire::{Channel, Endpoint};
 
@@ -33,13 +34,16 @@ enum Arrival {
 
 /// The network's way to the worker.
 #[derive(Clone)]
-pub(crate) struct Calls(mpsc::Sender<Arrival>);
+pub(crate) struct Calls {
+    worker: mpsc::Sender<Arrival>,
+    privacy: Privacy,
+}
 
 impl Calls {
     pub async fn answer(self, channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
         let result = self.answer_each(channel).await;
-        if is_wiping() {
-            let _ = self.0.send(Arrival::StreamEnd).await;
+        if self.privacy.wipes_memory() {
+            let _ = self.worker.send(Arrival::StreamEnd).await;
         }
         result
     }
@@ -49,7 +53,7 @@ impl Calls {
             let (sender, reply) = oneshot::channel();
             let job = Job { call, arrival: Instant::now(), reply: sender };
             // If the worker is gone, so is `sender`, which shows below.
-            let _ = self.0.send(Arrival::Job(job)).await;
+            let _ = self.worker.send(Arrival::Job(job)).await;
             let reply = tokio::select! {
                 biased;
                 reply = reply => reply.ok(),
@@ -76,7 +80,10 @@ impl<D: Device> Worker<D> {
         let ((sender, arrivals), queue) = (mpsc::channel(QUEUE_CALLS), VecDeque::new());
         let (endpoint, activity) = (node.endpoint.clone(), Activity::new(&node.metrics)?.into());
         let experts = HostCalls::new(shards);
-        Ok((Calls(sender), Self { spec, experts, endpoint, arrivals, queue, activity }))
+        Ok((
+            Calls { worker: sender, privacy: node.privacy },
+            Self { spec, experts, endpoint, arrivals, queue, activity },
+        ))
     }
 
     pub fn run(mut self) -> Result<()> {
@@ -164,7 +171,7 @@ impl<D: Device> Worker<D> {
     fn compute(&mut self, calls: &[&Call]) -> Result<Vec<Option<PackedRow>>> {
         let Batch { layer, adapters, input, routes, work } = Batch::new(&self.spec, calls)?;
         let pairs = routes.pairs.len();
-        let sums = self.experts.answer((layer, &adapters), input, routes)?;
+        let sums = self.experts.answer(layer, &adapters, input, routes)?;
         self.activity.count(calls.len(), pairs, work);
         Ok(sums.rows().map(|row| row.map(PackedRow::new)).collect())
     }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, sleep_until, timeout};
 use trackyard_cluster::Node;
+use trackyard_generation::Failure;
 use trackyard_service::{Loading, Readiness};
-use trackyard_wire::generation::Failure;
 
 use crate::Options;
 use crate::coverage::Coverage;

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use trackyard_cluster::Peer;
-use trackyard_wire::generation::Generation;
-use trackyard_wire::prefix::{MAX_ASKED_KEYS, PrefixKey, STEP_TOKENS};
+use trackyard_generation::{Generation, PrefixKey, STEP_TOKENS};
+use trackyard_wire::generation::MAX_ASKED_KEYS;
 
 /// A lead answers on its network thread. One that is late counts as holding nothing.
 const ANSWER_LIMIT: Duration = Duration::from_millis(50);
@@ -30,7 +30,7 @@ pub(crate) async fn head_starts(leads: &[Arc<Peer>], generation: &Generation) ->
         return vec![0.0; leads.len()];
     }
     let stride = (prompt.len() / STEP_TOKENS).div_ceil(MAX_ASKED_KEYS);
-    let keys = cache_scope.chain((prompt, 0), tiles).skip(stride - 1).step_by(stride).collect();
+    let keys = cache_scope.chain(prompt, 0, tiles).skip(stride - 1).step_by(stride).collect();
     let head_start = async |lead: &Arc<Peer>| {
         let Ok(Ok(held)) = tokio::time::timeout(ANSWER_LIMIT, ask(lead, &keys)).await else {
             return 0.0;

@@ -8,7 +8,7 @@ use prometheus::IntCounter;
 use tokio::sync::watch;
 use tokio::time::Instant;
 use trackyard_cluster::Peer;
-use trackyard_service::Metrics;
+use trackyard_metrics::Metrics;
 
 use crate::speeds::{Context, Ratings};
 

@@ -82,7 +82,9 @@ pub async fn run(
     node: Node,
     listener: TcpListener,
     served: Served,
-    (api, text, mut adapters): (ApiConfig, TextModel, AdapterOptions),
+    api: ApiConfig,
+    text: TextModel,
+    mut adapters: AdapterOptions,
     options: Options,
 ) -> Result<()> {
     node.member.send_modify(|member| member.model = served.record.identity());
@@ -105,7 +107,7 @@ pub async fn run(
         .merge(monitor.routes())
         .merge(diagnosis::routes(&node, peers.clone()))
         .merge(relay::routes(backend.clone(), &served, &api.names));
-    let routes = trackyard_api::routes(api, text, backend.clone(), requests, [protected, admin])
+    let routes = trackyard_api::routes(api, text, backend.clone(), requests, protected, admin)
         .merge(trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone()))
         .merge(page::routes());
     let http = serve_http(listener, routes, node.shutdown.clone());
@@ -121,7 +123,7 @@ pub async fn run(
         tokio::select! {
             result = keep_published(&node, &served.record, &catalog) => result,
             result = report_coverage(&node, peers.clone(), &served, &admission, options.replicas) => result,
-            never = rating::keep_rating(backend.clone(), served.text_files.is_none()) => match never {},
+            never = rating::keep_rating(backend.clone(), node.privacy) => match never {},
             Err(error) = monitor.run() => Err(error),
             Err(error) = controller::run(&node, peers.clone(), &served, &options) => Err(error),
         }

@@ -10,9 +10,9 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 use trackyard_cluster::Peer;
+use trackyard_generation::{Generation, PrefixKey};
+use trackyard_privacy::Privacy;
 use trackyard_wire::control::within;
-use trackyard_wire::generation::Generation;
-use trackyard_wire::prefix::PrefixKey;
 
 use crate::speeds::{Ratings, SPEED_LIFETIME};
 use crate::tracks::Tracks;
@@ -46,8 +46,9 @@ fn log_changes(before: &Ratings, after: &Ratings) {
     }
 }
 
-/// Private tracks take no plain generation, so `may_probe` is off for them.
-pub(crate) async fn keep_rating(tracks: Arc<Tracks>, may_probe: bool) -> Infallible {
+pub(crate) async fn keep_rating(tracks: Arc<Tracks>, privacy: Privacy) -> Infallible {
+    // A probe is a plain generation, which private tracks refuse.
+    let may_probe = !privacy.seals_requests();
     let (mut probes, mut busy_looks) = (HashMap::<String, (Instant, _)>::new(), 0_u32);
     loop {
         sleep(LOOK_PAUSE).await;

@@ -12,10 +12,10 @@ use axum::{Extension, Json, Router};
 use futures::StreamExt;
 use futures::future::ready;
 use trackyard_api::{ApiError, Backend, Buffer, ModelNames, read_body};
+use trackyard_generation::Failure;
 use trackyard_seal::MAX_ENVELOPE_BYTES;
 use trackyard_seal::relay::{ROUTES, ServedModel, Track};
 use trackyard_service::{Account, ReadAhead};
-use trackyard_wire::generation::Failure;
 
 use crate::Served;
 use crate::tracks::Tracks;

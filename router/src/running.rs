@@ -7,8 +7,9 @@ use futures::{FutureExt, StreamExt, stream};
 use tokio::sync::watch;
 use tokio::time::Instant;
 use trackyard_api::EventStream;
+use trackyard_generation::{Event, Failure};
 use trackyard_wire::Channel;
-use trackyard_wire::generation::{Event, Failure, Order, Report};
+use trackyard_wire::generation::{Order, Report};
 
 use crate::admission::Admission;
 use crate::balancer::{Balancer, Ticket};

@@ -10,8 +10,9 @@ use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 use trackyard_api::{AdapterName, Backend, EventStream};
 use trackyard_cluster::{Member, Peer, Role};
+use trackyard_generation::{Event, Failure, Generation, Spellings};
 use trackyard_seal::relay::{FILLER, FILLER_AFTER, Track};
-use trackyard_wire::generation::{Event, Failure, Generation, Order, Report, Spellings};
+use trackyard_wire::generation::{Order, Report};
 
 use crate::Served;
 use crate::adapters::{Catalog, STAGED, group_holds};

@@ -55,11 +55,9 @@ impl Tasks {
         }
         for task in tasks {
             tracing::info!("asking {} for {}: {} problems", server.name(), task.name, task.size());
-            let (bar, limits) = (
-                ProgressBar::new(task.size() as u64),
-                (self.streams.get().into(), self.max_tokens.get()),
-            );
-            replies.outcomes.push(task.run(server, limits, || bar.inc(1)).await?);
+            let bar = ProgressBar::new(task.size() as u64);
+            let (streams, max_tokens) = (self.streams.get().into(), self.max_tokens.get());
+            replies.outcomes.push(task.run(server, streams, max_tokens, || bar.inc(1)).await?);
         }
         Ok(())
     }

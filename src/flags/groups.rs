@@ -8,8 +8,8 @@ use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Args, ValueEnum, value_parser};
 use trackyard_kernels::cpu::Isa;
+use trackyard_metrics::Metrics;
 use trackyard_model::Weights;
-use trackyard_service::Metrics;
 
 use super::named::named;
 use crate::devices::DeviceName;
@@ -223,7 +223,7 @@ pub struct Scheduling {
     pub draft_tokens: u8,
     /// Parts of a step that take turns at the experts [default: as many as pay]
     #[arg(long, env = "TRACKYARD_LANES")]
-    #[arg(value_parser = value_parser!(u8).range(1..=trackyard_placement::MAX_LANES as i64))]
+    #[arg(value_parser = value_parser!(u8).range(1..=trackyard_placement::MAX_MICRO_BATCHES as i64))]
     pub lanes: Option<u8>,
     /// What a replica is chosen by
     #[arg(long, env = "TRACKYARD_REPLICA_CHOICE", default_value = "time")]

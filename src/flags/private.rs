@@ -14,7 +14,7 @@ use super::{Guard, Server};
 
 #[derive(Args, Default)]
 #[command(next_help_heading = "Private mode")]
-pub struct Privacy {
+pub struct PrivateMode {
     /// Take only sealed requests, deal only with attested nodes, and keep nothing
     #[arg(long, env = "TRACKYARD_PRIVATE", value_parser = BoolishValueParser::new())]
     pub private: bool,
@@ -33,7 +33,7 @@ pub struct TpmPath {
 #[derive(Args, Default)]
 pub struct Attestation {
     #[command(flatten)]
-    pub privacy: Privacy,
+    pub mode: PrivateMode,
     #[command(flatten)]
     pub tpm: TpmPath,
 }

@@ -7,7 +7,9 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
-use super::{Addresses, Api, Attestation, Compute, Membership, Privacy, Scheduling, positive_size};
+use super::{
+    Addresses, Api, Attestation, Compute, Membership, PrivateMode, Scheduling, positive_size,
+};
 use crate::devices::DeviceName;
 
 #[derive(Args)]
@@ -59,7 +61,7 @@ pub struct Router {
     #[arg(long, env = "TRACKYARD_ALLOW_MIXED_NUMERICS", value_parser = BoolishValueParser::new())]
     pub allow_mixed_numerics: bool,
     #[command(flatten)]
-    pub privacy: Privacy,
+    pub mode: PrivateMode,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

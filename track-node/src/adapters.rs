@@ -12,10 +12,10 @@ use parking_lot::RwLock;
 use prometheus::IntGauge;
 use tokio::task::spawn_blocking;
 use trackyard_cluster::{AdapterRecord, AdapterWatch, Node};
-use trackyard_experts::Parts;
+use trackyard_experts::LoraParts;
+use trackyard_generation::Failure;
 use trackyard_kernels::{Device, LowRank};
 use trackyard_model::{Adapter, Manifest, ModelSpec, Target};
-use trackyard_wire::generation::Failure;
 
 use crate::forward::Forward;
 use crate::room::{AdapterRoom, Room};
@@ -25,7 +25,7 @@ const PAUSE: Duration = Duration::from_millis(500);
 
 pub(crate) struct Loaded<D: Device> {
     /// For each target.
-    pub updates: Vec<Option<D::Updates>>,
+    pub updates: Vec<Option<D::LoraWeights>>,
     pub has_experts: bool,
 }
 
@@ -36,7 +36,7 @@ pub(crate) struct Library<D: Device> {
     pub device: Arc<D>,
     pub targets: Vec<Target>,
     /// Where the experts are in this process.
-    pub parts: Option<Arc<dyn Parts>>,
+    pub parts: Option<Arc<dyn LoraParts>>,
     pub loaded: RwLock<BTreeMap<u32, Arc<Loaded<D>>>>,
 }
 
@@ -56,9 +56,9 @@ impl<D: Device> Library<D> {
             if all.iter().flatten().all(LowRank::is_empty) {
                 return Ok(None);
             }
-            let mut updates = self.device.new_updates(all.len())?;
+            let mut updates = self.device.new_lora(all.len())?;
             for (index, update) in all.into_iter().enumerate() {
-                self.device.set_update(&mut updates, index, update)?;
+                self.device.set_lora(&mut updates, index, update)?;
             }
             Ok(Some(updates))
         };
@@ -66,7 +66,7 @@ impl<D: Device> Library<D> {
         let has_experts = adapter.has_experts();
         if let Some(parts) = self.parts.as_ref().filter(|_| has_experts) {
             for (layer, experts) in parts.lacking(id) {
-                parts.read_parts((id, adapter), spec, (layer, &experts))?;
+                parts.read_parts(id, adapter, spec, layer, &experts)?;
             }
         }
         self.loaded.write().insert(id, Arc::new(Loaded { updates, has_experts }));
@@ -109,7 +109,7 @@ impl<D: Device> Keeper<D> {
     async fn load(&mut self, record: &AdapterRecord) -> Result<()> {
         let (id, library, spec) = (record.id(), self.library.clone(), self.spec.clone());
         let adapter =
-            Adapter::pinned((&record.source, &record.pin), self.manifest.as_deref(), spec.clone())
+            Adapter::pinned(&record.source, &record.pin, self.manifest.as_deref(), spec.clone())
                 .await?;
         let (tracks, has_parts) = (self.tracks.clone(), library.parts.is_some());
         let measure = move || {

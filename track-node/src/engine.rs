@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use tokio::sync::mpsc;
 use trackyard_experts::is_device_lost;
-use trackyard_kernels::{Device, Scored, is_wiping};
-use trackyard_wire::generation::{Event, Failure};
-use trackyard_wire::group::{Capacity, Step, Stretch, Wipe};
+use trackyard_generation::{Event, Failure};
+use trackyard_kernels::{Device, Scored};
+use trackyard_wire::group::{Capacity, Step, StepSequence, Wipe};
 
 use crate::Options;
 use crate::encoder::{Encoder, Progress};
@@ -49,7 +49,7 @@ pub(crate) fn follow<D: Device>(
                 Order::Wipe(wipe) => forward.wipe(&wipe),
                 Order::Step(step) => {
                     let _timer = metrics.step_seconds.start_timer();
-                    metrics.running.set(step.stretches.len() as i64);
+                    metrics.running.set(step.sequences.len() as i64);
                     forward.run(&step, &[], &mut session).and_then(|()| forward.finish())
                 }
             };
@@ -157,7 +157,8 @@ impl<D: Device> Engine<D> {
             let begun = self.encoding.take().and_then(|(tile, at)| Some((tile.upgrade()?, at)));
             let next = || Some((self.scheduler.next_tile()?, Progress::default()));
             let Some((held, mut progress)) = begun.or_else(next) else {
-                let used = self.forward.encoder.as_mut().filter(|_| is_wiping());
+                let used =
+                    self.forward.encoder.as_mut().filter(|_| self.forward.privacy.wipes_memory());
                 return used.map_or(Ok(()), Encoder::wipe);
             };
             // This thread may still hold the network, which the next step is too far off to serve.
@@ -195,7 +196,7 @@ impl<D: Device> Engine<D> {
     /// Clears what has been released, on all members.
     fn wipe(&mut self, session: Option<&mut Session>) -> Result<()> {
         let wipe = self.scheduler.take_released();
-        if !is_wiping() || wipe == Wipe::default() {
+        if !self.forward.privacy.wipes_memory() || wipe == Wipe::default() {
             return Ok(());
         }
         // A follower that does not hear of it has lost its group, and so wipes everything.
@@ -276,7 +277,7 @@ impl<D: Device> Engine<D> {
             let (own, guesses) = request.draws(tokens, draft, scored.clone(), mask_deadline);
             draws.extend(own);
             usable.push(guesses);
-            step.stretches.push(Stretch {
+            step.sequences.push(StepSequence {
                 first_position: positions.start as u32,
                 rows: positions.len() as u32,
                 scored: scored.len() as u32,
@@ -292,13 +293,13 @@ impl<D: Device> Engine<D> {
             positions.clone().zip(all).map(|(position, &token)| tiles.input(position, token))
         });
         let inputs: Vec<_> = inputs.collect();
-        step.lanes = self.lanes.unwrap_or_else(|| self.forward.lanes(inputs.len()) as u8);
+        step.micro_batches = self.lanes.unwrap_or_else(|| self.forward.lanes(inputs.len()) as u8);
         session.announce(&step)?;
         self.forward.run(&step, &inputs, session)?;
         let mut results = self.forward.sample(&draws)?;
         self.forward.finish()?;
         let mut faulty = Vec::new();
-        for ((chunk, stretch), usable) in chunks.iter().zip(&step.stretches).zip(usable) {
+        for ((chunk, stretch), usable) in chunks.iter().zip(&step.sequences).zip(usable) {
             if self.accept((chunk, usable), results.drain(..stretch.scored as usize)).is_none() {
                 faulty.push(chunk.sequence);
             }

@@ -4,11 +4,11 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use trackyard_experts::{AnswerCalls, Parts, Shards};
+use trackyard_experts::{AnswerCalls, DeviceCall, LoraParts, Shards};
 use trackyard_kernels::Device;
+use trackyard_metrics::Metrics;
 use trackyard_model::{LayerId, Model};
 use trackyard_placement::Overlap;
-use trackyard_service::Metrics;
 
 use crate::ExpertsAt;
 use crate::dispatch::{Dispatcher, LayerCall};
@@ -54,7 +54,7 @@ impl<D: Device> Experts<D> {
     }
 
     /// Of those in this process.
-    pub fn parts(&self) -> Option<Arc<dyn Parts>> {
+    pub fn parts(&self) -> Option<Arc<dyn LoraParts>> {
         match self {
             Self::Local(shards) => Some(shards.clone()),
             Self::Beside(experts) => Some(experts.parts()),
@@ -79,12 +79,12 @@ impl<D: Device> Experts<D> {
         match self {
             // All are held, so the routes can stay on the device.
             Self::Local(shards) => {
-                shards.run((layer, adapters), &[], (input, routes), scratch, out)?
+                shards.run(&DeviceCall { layer, adapters, input, routes }, &[], scratch, out)?
             }
             Self::Beside(experts) => {
                 let (input, routes) = device.download_call(input, routes)?;
                 let sums =
-                    experts.answer((layer, adapters), input.into_owned(), routes.into_owned())?;
+                    experts.answer(layer, adapters, input.into_owned(), routes.into_owned())?;
                 device.upload_sums(&mut sums.into_owned(), out)?;
             }
             Self::Remote(dispatcher) => {

@@ -7,10 +7,10 @@ use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use trackyard_generation::{Event, Failure, Generation, PrefixKey};
 use trackyard_seal::{AnswerWriter, Mailbox};
 use trackyard_service::REQUEST_LOG;
-use trackyard_wire::generation::{Event, Failure, Generation, Order, Report};
-use trackyard_wire::prefix::{MAX_ASKED_KEYS, PrefixKey};
+use trackyard_wire::generation::{MAX_ASKED_KEYS, Order, Report};
 use trackyard_wire::{Channel, Error};
 
 use crate::adapters::Hold;

@@ -143,7 +143,7 @@ pub async fn run<D: Device>(
     let role = async {
         let starting = startup::start(&node, Arc::new(device), experts, &options);
         let Some((room, mut forward, metrics)) = node.start(starting).await? else { return Ok(()) };
-        forward.heartbeat = node.heartbeat.clone();
+        (forward.heartbeat, forward.privacy) = (node.heartbeat.clone(), node.privacy);
         node.readiness.set_started(true);
         let (seat, peers) = (room.seat, group::track_peers(&node, room.seat.nodes));
         let keeper = adapters::Keeper::new(&node, &forward, &room, options.manifest())?;

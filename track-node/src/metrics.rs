@@ -1,6 +1,6 @@
 use prometheus::{Counter, Histogram, IntCounter, IntGauge, Result};
 use trackyard_experts::TokenCounts;
-use trackyard_service::Metrics;
+use trackyard_metrics::Metrics;
 use trackyard_wire::control::Load;
 
 #[derive(Clone)]

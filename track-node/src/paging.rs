@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
-use trackyard_kernels::{PAGE_TOKENS, PageLayout};
-use trackyard_model::{ModelSpec, Retention};
+use trackyard_kernels::{PAGE_TOKENS, PageFormat};
+use trackyard_model::ModelSpec;
 
 /// Where a layer's keys and values are.
 #[derive(Clone, Copy)]
@@ -33,34 +33,33 @@ fn greatest_common_divisor(a: usize, b: usize) -> usize {
 }
 
 /// That of all the track's layers.
-pub(crate) fn page_layout(spec: &ModelSpec, track: usize) -> Result<PageLayout> {
+pub(crate) fn page_layout(spec: &ModelSpec, track: usize) -> Result<PageFormat> {
     let mut shapes = spec.attentions(track).map(|attention| attention.shape);
     let Some(first) = shapes.next() else { bail!("track {track} has no attention") };
     ensure!(shapes.all(|shape| shape == first), "a track's layers must have one shape of heads");
-    Ok(PageLayout::Attention(first))
+    Ok(PageFormat::attention(first))
 }
 
 /// For each recurrent layer of these tracks. One page of each makes a sequence's state.
-pub(crate) fn state_layouts(spec: &ModelSpec, tracks: Range<usize>) -> Vec<PageLayout> {
-    tracks.flat_map(|track| spec.deltas(track)).map(|it| PageLayout::Recurrent(it.shape)).collect()
+pub(crate) fn state_layouts(spec: &ModelSpec, tracks: Range<usize>) -> Vec<PageFormat> {
+    tracks.flat_map(|track| spec.deltas(track)).map(|it| PageFormat::recurrent(it.shape)).collect()
 }
 
 impl Paging {
     pub fn of(spec: &ModelSpec) -> Result<Self> {
-        let kinds: Vec<_> = spec.attentions(0).map(|attention| attention.retention).collect();
-        let owned = kinds.iter().filter(|kind| !matches!(kind, Retention::Shared(_)));
+        let kinds: Vec<_> = spec.attentions(0).map(|it| (it.shares_cache, it.window)).collect();
+        let owned = kinds.iter().filter(|kind| kind.0.is_none());
         let counts = owned.map(|kind| kinds.iter().filter(|other| *other == kind).count());
         let caches = counts.fold(0, greatest_common_divisor);
         let (mut windows, mut slots) = (Vec::new(), Vec::<Slot>::new());
         for (layer, &kind) in kinds.iter().enumerate() {
             let window = match kind {
-                Retention::Full => None,
-                Retention::Window(positions) => Some(positions),
-                Retention::Shared(earlier) if earlier < layer => {
+                (None, window) => window,
+                (Some(earlier), _) if earlier < layer => {
                     slots.push(slots[earlier]);
                     continue;
                 }
-                Retention::Shared(later) => bail!("layer {layer} cannot read the cache of {later}"),
+                (Some(later), _) => bail!("layer {layer} cannot read the cache of {later}"),
             };
             let previous =
                 kinds[..layer].iter().rposition(|other| *other == kind).map(|l| slots[l]);

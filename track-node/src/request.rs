@@ -7,10 +7,10 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use tokio::sync::mpsc;
-use trackyard_kernels::{Adjustment, Draw, Pick, Sampler, Scored};
-use trackyard_wire::generation::{
+use trackyard_generation::{
     Event, Failure, FinishReason, Generation, MAX_TOP_LOGPROBS, Sampling, ScoredToken,
 };
+use trackyard_kernels::{Adjustment, Draw, Pick, Sampler, Scored};
 
 use crate::adapters::Hold;
 use crate::grammars::Masks;

@@ -40,7 +40,7 @@ pub(crate) async fn lead<D: Device>(
     // A sequence may ask for more than this cache holds, since it can go on elsewhere.
     let limits = Limits { context_tokens: forward.spec().context_tokens, ..room.limits };
     let grammars =
-        Grammars::new(limits.vocab_size, room.grammar_bytes, mailbox.is_some(), &node.metrics)?;
+        Grammars::new(limits.vocab_size, room.grammar_bytes, node.privacy, &node.metrics)?;
     let (intake, arrivals) = Intake::new(limits, places, hold, grammars, mailbox);
     let current = Arc::new(Current::default());
     let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use trackyard_kernels::Device;
+use trackyard_metrics::Metrics;
 use trackyard_model::{Model, ModelSpec};
-use trackyard_service::Metrics;
 use trackyard_wire::dispatch::MAX_ROWS;
 use trackyard_wire::group::Capacity;
 

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tokio::sync::mpsc;
+use trackyard_generation::{Event, Generation, ScoredToken};
 use trackyard_kernels::Device;
+use trackyard_metrics::Metrics;
 use trackyard_model::Model;
-use trackyard_service::Metrics;
-use trackyard_wire::generation::{Event, Generation, ScoredToken};
 
 use crate::engine::Engine;
 use crate::group::{Current, Seat, Session};

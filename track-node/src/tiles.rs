@@ -5,9 +5,8 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
+use trackyard_generation::{Failure, PrefixKey, Tile};
 use trackyard_kernels::Input;
-use trackyard_wire::generation::{Failure, Tile};
-use trackyard_wire::prefix::PrefixKey;
 
 /// For the pixels of all requests that run or wait.
 const MAX_HELD_BYTES: usize = 1 << 30;

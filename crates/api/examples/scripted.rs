@@ -12,12 +12,12 @@ use futures::{FutureExt, StreamExt, stream};
 use trackyard_api::{
     AdapterName, ApiConfig, Backend, EventStream, ModelNames, RequestMetrics, TextModel, routes,
 };
+use trackyard_generation::{Event, Failure, FinishReason, Generation, ScoredToken, Spellings};
 use trackyard_grammar::{Compiler, TRIAL_COMMAND};
 use trackyard_media::READER_COMMAND;
-use trackyard_service::{Metrics, Readiness, serve_http};
-use trackyard_wire::generation::{
-    Event, Failure, FinishReason, Generation, ScoredToken, Spellings,
-};
+use trackyard_metrics::Metrics;
+use trackyard_privacy::Privacy;
+use trackyard_service::{Readiness, serve_http};
 
 struct Model {
     text: TextModel,
@@ -111,10 +111,10 @@ async fn main() -> Result<()> {
         api_key: None,
         guard: None,
         fetcher: Default::default(),
-        is_private: false,
+        privacy: Privacy::Plain,
     };
     let backend = Arc::new(Scripted { model, context_tokens });
-    let routes = routes(config, load()?, backend, requests, Default::default())
+    let routes = routes(config, load()?, backend, requests, Default::default(), Default::default())
         .merge(trackyard_service::routes(Readiness::new("scripted"), metrics.registry().clone()));
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
     println!("serves the API at http://{}", listener.local_addr()?);

@@ -1,7 +1,7 @@
 //! What the front end needs from whatever generates tokens.
 
 use async_trait::async_trait;
-use trackyard_wire::generation::{Event, Failure, Generation};
+use trackyard_generation::{Event, Failure, Generation};
 
 /// The progress of one generation.
 pub type EventStream = futures::stream::BoxStream<'static, Event>;

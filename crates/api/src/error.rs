@@ -4,8 +4,8 @@ use axum::Json;
 use axum::http::{HeaderValue, StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
+use trackyard_generation::Failure;
 use trackyard_service::NoRoom;
-use trackyard_wire::generation::Failure;
 
 pub(crate) const TOO_LONG: &str = "context_length_exceeded";
 const OVERFLOW: &str = "prompt is too long: ";

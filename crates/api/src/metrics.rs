@@ -1,7 +1,7 @@
 //! The front end's metrics, named as vLLM names them so that its dashboards carry over.
 
 use prometheus::{Gauge, Histogram, IntCounter, IntCounterVec, IntGauge, exponential_buckets};
-use trackyard_service::Metrics;
+use trackyard_metrics::Metrics;
 
 use crate::output::EndReason;
 

@@ -11,7 +11,9 @@ use parking_lot::Mutex;
 use prometheus::Registry;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
-use trackyard_service::{Heartbeat, Loading, Metrics, Readiness, host_name};
+use trackyard_metrics::Metrics;
+use trackyard_privacy::Privacy;
+use trackyard_service::{Heartbeat, Loading, Readiness, host_name};
 use trackyard_wire::control::Load;
 use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link, Stream};
 
@@ -37,6 +39,7 @@ pub struct NodeOptions {
     pub site: Site,
     pub credentials: Credentials,
     pub endpoint: EndpointOptions,
+    pub privacy: Privacy,
     pub registry: Registry,
     /// Models with more shards than this get no series for each.
     pub shard_series: usize,
@@ -59,6 +62,7 @@ impl NodeOptions {
             site,
             credentials,
             endpoint,
+            privacy: Privacy::Plain,
             registry,
             shard_series: Metrics::SHARD_SERIES,
             shutdown,
@@ -79,6 +83,7 @@ pub struct Node {
     pub shutdown: CancellationToken,
     /// Follows the nodes to which any of this node's [`Peers`](crate::Peers) link.
     pub loading: Loading,
+    pub privacy: Privacy,
     pub heartbeat: Heartbeat,
     drain_limit: Option<Duration>,
     /// The links of this node's making on which tokens travel, by peer.
@@ -102,7 +107,6 @@ impl Node {
         let reachable =
             advertise.is_some() || !listen.ip().is_unspecified() || role == Role::Router;
         ensure!(reachable, "peers cannot reach {listen}: name this node's host with --advertise");
-        let is_private = options.endpoint.attestor.is_some();
         let endpoint = Endpoint::bind(listen, &options.credentials, options.endpoint)?;
         let (host, port) = split_host(&advertise.unwrap_or_else(|| listen.ip().to_string()));
         ensure!(!host.contains(':') || host.ends_with(']'), "--advertise {host} has no valid port");
@@ -135,8 +139,8 @@ impl Node {
             late_nodes: Default::default(),
             progress: None,
         };
-        let mut metrics = Metrics::new(&options.registry, &id);
-        (metrics.shard_series, metrics.is_coarse) = (options.shard_series, is_private);
+        let mut metrics = Metrics::new(&options.registry, &id).with_privacy(options.privacy);
+        metrics.shard_series = options.shard_series;
         let node = Self {
             cluster,
             endpoint,
@@ -145,6 +149,7 @@ impl Node {
             metrics,
             shutdown: options.shutdown,
             loading: Loading::default(),
+            privacy: options.privacy,
             heartbeat: Heartbeat::default(),
             drain_limit: options.drain_limit,
             token_links: Arc::default(),

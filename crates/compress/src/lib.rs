@@ -143,7 +143,8 @@ fn run(cpu: &Arc<Cpu>, source: &Source, recipe: Recipe, out: &Path) -> Result<Re
 
 /// Goes on where an earlier call with the same arguments was stopped. It blocks.
 pub fn compress(
-    (cpu, threads): (Cpu, usize),
+    cpu: Cpu,
+    threads: usize,
     source: &Source,
     recipe: Recipe,
     out: &Path,

@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng};
 use serde_json::json;
 use trackyard_kernels::WeightFormat::{self, *};
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_kernels::{Device, Encoding, astc};
+use trackyard_kernels::{Encoding, LoadWeights, MatrixOps, RowOps, astc};
 use trackyard_model::{ModelSpec, Weights};
 
 use crate::linear::Moments;
@@ -189,8 +189,8 @@ fn bits_go_where_they_matter() {
 fn excerpts_come_from_all_over_a_text() {
     let text = ["é".repeat(49_001), "z".repeat(100_000)].concat();
     let chars = |text: &str| Ok(text.chars().map(u32::from).collect());
-    let all = excerpts(&text, (1000, 300), chars).unwrap();
+    let all = excerpts(&text, 1000, 300, chars).unwrap();
     let kinds: Vec<_> = all.iter().map(|it| (it.len(), char::from_u32(it[0]).unwrap())).collect();
     assert_eq!(kinds, [(300, 'é'), (300, 'é'), (300, 'z'), (100, 'z')]);
-    assert!(excerpts(" \n", (1000, 300), chars).is_err());
+    assert!(excerpts(" \n", 1000, 300, chars).is_err());
 }

@@ -10,7 +10,8 @@ const EXCERPT_BYTES: [usize; 2] = [2048, 8192];
 /// From all over the text, with at most `tokens` together. Only these parts are tokenized.
 pub fn excerpts(
     text: &str,
-    (tokens, context_tokens): (usize, usize),
+    tokens: usize,
+    context_tokens: usize,
     tokenize: impl Fn(&str) -> Result<Vec<u32>>,
 ) -> Result<Vec<Vec<u32>>> {
     let (text, each) = (text.trim(), EXCERPT_TOKENS.min(context_tokens).min(tokens));

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
+use trackyard_generation::{Generation, Sampling};
 use trackyard_kernels::{Device, Encoding, Gating, Sampler, Tensor};
 use trackyard_model::random_tensor;
-use trackyard_wire::generation::{Generation, Sampling};
 
 /// Uniform in `-1..1`.
 pub fn random(seed: u64, count: usize) -> Vec<f32> {
@@ -39,7 +39,7 @@ pub fn routes<D: Device>(
     let (logits, residual) = (rows(device, logits, experts)?, rows(device, logits, experts)?);
     let mut routes = D::Routes::default();
     let gating = Gating { logit_cap: Some(30.0), ..Gating::new(top_k) };
-    device.gate(&logits, (gating, None), (&residual, 1.0 / 2048.0), &mut routes)?;
+    device.gate(&logits, gating, None, &residual, 1.0 / 2048.0, &mut routes)?;
     Ok(routes)
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use trackyard_kernels::{
-    AttentionShape, Device, Draw, Encoding, Gating, Norm, PAGE_TOKENS, PageLayout, Pick, Rope,
+    AttentionShape, Device, Draw, Encoding, Gating, Norm, PAGE_TOKENS, PageFormat, Pick, Rope,
     Segment, WeightFormat,
 };
 use trackyard_model::{ModelSpec, random_tensor};
@@ -157,7 +157,8 @@ impl<D: Device> Timer<'_, D> {
             let (mut scratch, mut sums) = Default::default();
             self.time((&format!("experts {format}"), tokens), work, turns, |turn| {
                 device.run_experts(
-                    (&layers[turn % copies], &[]),
+                    &layers[turn % copies],
+                    &[],
                     &input,
                     &routes[turn],
                     &mut scratch,
@@ -197,7 +198,7 @@ impl<D: Device> Timer<'_, D> {
     ) -> Result<()> {
         let (device, shape) = (self.device, &self.shape.attention);
         let (width, pages) = (shape.qkv_width(), context.div_ceil(PAGE_TOKENS));
-        let bytes = sequences * pages * device.cache_page_bytes(PageLayout::Attention(*shape));
+        let bytes = sequences * pages * device.cache_page_bytes(PageFormat::attention(*shape));
         let copies = if count > 1 { 1 } else { self.copies(bytes)?.min(8) };
         let segment = |index: usize, rows| {
             let pages = (index * pages..(index + 1) * pages).map(|page| page as u32);
@@ -206,7 +207,7 @@ impl<D: Device> Timer<'_, D> {
         let (mut batch, mut out) = Default::default();
         let history = rows(device, &random(5, context * width), width)?;
         let mut cache =
-            device.new_cache(PageLayout::Attention(*shape), copies * sequences * pages)?;
+            device.new_cache(PageFormat::attention(*shape), copies * sequences * pages)?;
         for index in 0..copies * sequences {
             device.set_batch(&[segment(index, context)], &mut batch)?;
             device.append(&mut cache, &history, &batch)?;
@@ -255,7 +256,7 @@ impl<D: Device> Timer<'_, D> {
             device.encode(&input, Encoding::Int8, &mut operand)
         })?;
         self.time(("gate", tokens), [4 * (values + tokens * experts), 2 * values], 1, |_| {
-            device.gate(&logits, (Gating::new(top_k), None), (&input, 1e-3), &mut routes)
+            device.gate(&logits, Gating::new(top_k), None, &input, 1e-3, &mut routes)
         })?;
         let mut zeros = trackyard_kernels::Sums::default();
         zeros.reset(tokens, width);

@@ -137,7 +137,8 @@ impl Task {
     pub async fn run(
         &self,
         server: &impl Server,
-        (streams, max_tokens): (usize, u32),
+        streams: usize,
+        max_tokens: u32,
         done: impl Fn(),
     ) -> Result<Vec<Outcome>> {
         let ask = async |(index, problem): (usize, &Problem)| {

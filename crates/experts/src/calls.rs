@@ -5,23 +5,24 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use trackyard_kernels::{Device, Operand, Routes, Sums};
+use trackyard_metrics::Metrics;
 use trackyard_model::{LayerId, Model};
-use trackyard_service::Metrics;
 
-use crate::{Error, Parts, Shards, TokenCounts};
+use crate::{DeviceCall, Error, LoraParts, Shards, TokenCounts};
 
 pub trait AnswerCalls: Send {
     /// Runs all pairs or none.
     fn answer(
         &mut self,
-        layer_and_adapters: (LayerId, &[Option<u32>]),
+        layer: LayerId,
+        adapters: &[Option<u32>],
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
     /// Frees the buffers that have the last calls' rows.
     fn forget(&mut self);
     fn counts(&self) -> TokenCounts;
-    fn parts(&self) -> Arc<dyn Parts>;
+    fn parts(&self) -> Arc<dyn LoraParts>;
 }
 
 pub struct HostCalls<D: Device> {
@@ -42,14 +43,15 @@ impl<D: Device> HostCalls<D> {
 impl<D: Device> AnswerCalls for HostCalls<D> {
     fn answer(
         &mut self,
-        layer_and_adapters: (LayerId, &[Option<u32>]),
+        layer: LayerId,
+        adapters: &[Option<u32>],
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error> {
         let (device, pairs) = (&self.shards.device, routes.pairs.clone());
-        device.upload_call((input, routes), &mut self.input, &mut self.routes)?;
-        let call = (&self.input, &self.routes);
-        self.shards.run(layer_and_adapters, &pairs, call, &mut self.scratch, &mut self.sums)?;
+        device.upload_call(input, routes, &mut self.input, &mut self.routes)?;
+        let call = DeviceCall { layer, adapters, input: &self.input, routes: &self.routes };
+        self.shards.run(&call, &pairs, &mut self.scratch, &mut self.sums)?;
         Ok(device.download_sums(&self.sums)?)
     }
 
@@ -61,7 +63,7 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         self.shards.counts()
     }
 
-    fn parts(&self) -> Arc<dyn Parts> {
+    fn parts(&self) -> Arc<dyn LoraParts> {
         self.shards.clone()
     }
 }

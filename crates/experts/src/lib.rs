@@ -2,14 +2,14 @@
 
 mod calls;
 mod coarse;
-mod parts;
+mod lora_parts;
 mod shards;
 
 use trackyard_model::LayerId;
 
 pub use calls::{AnswerCalls, ExpertDevice, HostCalls};
-pub use parts::Parts;
-pub use shards::{Shards, TokenCounts};
+pub use lora_parts::LoraParts;
+pub use shards::{DeviceCall, Shards, TokenCounts};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 use trackyard_kernels::{Device, MlpShape, Pair};
+use trackyard_metrics::Metrics;
 use trackyard_model::{Digest, LayerId, Model, ModelSpec};
-use trackyard_service::Metrics;
 
 use crate::Error;
 use crate::coarse::Coarse;
@@ -13,11 +13,20 @@ use crate::coarse::Coarse;
 /// Reads the tokens of each track, layer and expert that is held, or has run here before.
 pub type TokenCounts = Arc<dyn Fn() -> Vec<([usize; 3], u64)> + Send + Sync>;
 
+/// One layer's rows and their chosen experts, in a device's buffers.
+pub struct DeviceCall<'a, D: Device> {
+    pub layer: LayerId,
+    /// Each row's adapter, if it has one that changes experts.
+    pub adapters: &'a [Option<u32>],
+    pub input: &'a D::Operand,
+    pub routes: &'a D::Routes,
+}
+
 pub(crate) struct Layer<D: Device> {
     experts: D::Experts,
     pub held: Vec<bool>,
     /// By adapter: its updates, and for each expert whether they have been set.
-    pub parts: BTreeMap<u32, (D::Updates, Vec<bool>)>,
+    pub parts: BTreeMap<u32, (D::LoraWeights, Vec<bool>)>,
 }
 
 /// The shards that one node holds. They can come and go while others run.
@@ -36,8 +45,8 @@ impl<D: Device> Shards<D> {
                 (device.new_experts(spec.experts.len())?, vec![false; spec.experts.len()]);
             layers.insert(layer, RwLock::new(Layer { experts, held, parts: BTreeMap::new() }));
         }
-        let shards =
-            Arc::new(Self { device, layers, coarse: metrics.is_coarse.then(Mutex::default) });
+        let is_coarse = !metrics.privacy().shows_exact_counts();
+        let shards = Arc::new(Self { device, layers, coarse: is_coarse.then(Mutex::default) });
         let (counts, help) = (shards.counts(), "Tokens that each expert has run on this node");
         let is_small = spec.shards().count() <= metrics.shard_series;
         metrics.scraped("expert_tokens_total", help, ["track", "layer", "expert"], move || {
@@ -102,7 +111,7 @@ impl<D: Device> Shards<D> {
         self.device.set_expert(&mut layer.experts, expert, mlp)?;
         layer.held[expert] = held;
         for (updates, is_set) in layer.parts.values_mut().filter(|_| !held) {
-            self.device.set_update(updates, expert, Default::default())?;
+            self.device.set_lora(updates, expert, Default::default())?;
             is_set[expert] = false;
         }
         Ok(())
@@ -141,12 +150,12 @@ impl<D: Device> Shards<D> {
     /// Runs nothing unless the experts of `required` are all held, with their rows' adapters.
     pub fn run(
         &self,
-        (layer, adapters): (LayerId, &[Option<u32>]),
+        call: &DeviceCall<D>,
         required: &[Pair],
-        (input, routes): (&D::Operand, &D::Routes),
         scratch: &mut D::Scratch,
         out: &mut D::Sums,
     ) -> Result<(), Error> {
+        let &DeviceCall { layer, adapters, input, routes } = call;
         let shards = self.layers.get(&layer).ok_or(Error::NoSuchShard { layer, expert: 0 })?.read();
         let part = |id: u32| shards.parts.get(&id).ok_or(Error::NoPart(layer));
         for (row, expert) in required.iter().map(|pair| (pair.row as usize, pair.expert as usize)) {
@@ -165,6 +174,6 @@ impl<D: Device> Shards<D> {
                 updates.push(id.map(part).transpose()?.map(|(updates, _)| updates));
             }
         }
-        Ok(self.device.run_experts((&shards.experts, &updates), input, routes, scratch, out)?)
+        Ok(self.device.run_experts(&shards.experts, &updates, input, routes, scratch, out)?)
     }
 }

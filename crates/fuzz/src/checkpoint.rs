@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_kernels::{Device, Form, MatrixShape, Palette, Tensor, WeightFormat};
+use trackyard_kernels::{Form, LoadWeights, MatrixShape, Palette, Tensor, WeightFormat};
 use trackyard_model::{Checkpoint, Fetch};
 
 use crate::Target;

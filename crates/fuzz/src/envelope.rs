@@ -2,8 +2,8 @@
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
+use trackyard_generation::{Generation, Grammar, Tile};
 use trackyard_seal::{Digest, Mailbox, Policy};
-use trackyard_wire::generation::{Generation, Grammar, Tile};
 
 use crate::Target;
 

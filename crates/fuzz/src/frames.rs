@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use trackyard_generation::{Event, Failure, ScoredToken, Spellings};
 use trackyard_wire::dispatch::{Call, PackedRow, Reply, Row, Spent};
-use trackyard_wire::generation::{Event, Failure, Order, Report, ScoredToken, Spellings};
-use trackyard_wire::group::{Message, Step, Stretch, Wipe};
+use trackyard_wire::generation::{Order, Report};
+use trackyard_wire::group::{Message, Step, StepSequence, Wipe};
 use trackyard_wire::parse_frames;
 use trackyard_wire::transfer::Piece;
 
@@ -47,7 +48,8 @@ impl Target for Frames {
         let token = ScoredToken { id: 500, logprob: -1.0, top: vec![(4, -0.5)] };
         let failure = Failure::Invalid("näh".into());
         let (tables, state, adapter) = (Vec::new(), None, Some(1));
-        let stretch = Stretch { first_position: 16, rows: 2, scored: 1, adapter, tables, state };
+        let stretch =
+            StepSequence { first_position: 16, rows: 2, scored: 1, adapter, tables, state };
         let streams = [
             framed(&[Call {
                 track: 1,
@@ -64,7 +66,7 @@ impl Target for Frames {
             framed(&[Event::Token(token), Event::Failed(failure)].map(Report::Event)),
             framed(&[
                 Message::Roster(vec!["track-1".into()]),
-                Message::Step(Step { stretches: vec![stretch], ..Step::default() }),
+                Message::Step(Step { sequences: vec![stretch], ..Step::default() }),
                 Message::Wipe(Wipe { pages: vec![3, 400], ..Wipe::default() }),
             ]),
             framed(&[Piece::Bytes(vec![9; 20].into()), Piece::End]),

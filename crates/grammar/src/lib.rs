@@ -14,7 +14,7 @@ use llguidance::ParserFactory;
 use llguidance::api::TopLevelGrammar;
 pub use llguidance::regex_to_lark;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use trackyard_wire::generation::Spellings;
+use trackyard_generation::Spellings;
 
 use self::errors::{explain, guarded};
 pub use self::guide::Guide;

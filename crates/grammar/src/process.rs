@@ -18,6 +18,7 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::task::spawn_blocking;
+use trackyard_privacy::Privacy;
 
 use crate::errors::{LIKELY_CAUSES, guarded};
 use crate::with_stack;
@@ -133,14 +134,14 @@ pub(crate) struct Process {
 }
 
 impl Process {
-    pub fn start(is_private: bool) -> io::Result<Self> {
+    pub fn start(privacy: Privacy) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let socket = tokio::net::UnixStream::from_std(ours)?;
         // This path holds when an upgrade has replaced the file. A crash may quote the input.
         let child = Command::new("/proc/self/exe")
             .arg(TRIAL_COMMAND)
-            .args(is_private.then_some("--private"))
+            .args(privacy.wipes_memory().then_some("--private"))
             .env_clear()
             .stdin(OwnedFd::from(theirs))
             .stdout(Stdio::null())

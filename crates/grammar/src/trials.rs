@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, TryAcquireError, watch};
-use trackyard_wire::generation::Failure;
+use trackyard_generation::Failure;
+use trackyard_privacy::Privacy;
 
 use crate::MAX_GRAMMAR_BYTES;
 use crate::process::{Fault, Job, Outcome, Process, until_spent};
@@ -60,7 +61,7 @@ impl Passed {
 pub struct Trials {
     quick_bytes: u64,
     slow_bytes: u64,
-    is_private: bool,
+    privacy: Privacy,
     queue: Semaphore,
     for_oldest: Arc<Semaphore>,
     for_newest: Arc<Semaphore>,
@@ -84,12 +85,13 @@ impl Trials {
     pub const MEMORY_BYTES: u64 = 2 * MOST_BYTES;
 
     /// The lanes share `memory_bytes`. A private node has no slow lane.
-    pub fn new(memory_bytes: u64, is_private: bool) -> Self {
-        let slow_bytes = if is_private { 0 } else { (memory_bytes / 3 * 2).min(MOST_BYTES) };
+    pub fn new(memory_bytes: u64, privacy: Privacy) -> Self {
+        let slow_bytes =
+            if privacy.wipes_memory() { 0 } else { (memory_bytes / 3 * 2).min(MOST_BYTES) };
         Self {
             quick_bytes: (memory_bytes - slow_bytes) / QUICK_LANES as u64,
             slow_bytes,
-            is_private,
+            privacy,
             queue: Semaphore::new(QUEUE_BYTES),
             for_oldest: Semaphore::new(1).into(),
             for_newest: Semaphore::new(1).into(),
@@ -130,8 +132,8 @@ impl Trials {
         let queued_bytes = job.lark.len().max(LEAST_QUEUED_BYTES) as u32;
         let _queued = self.queue.try_acquire_many(queued_bytes)?;
         let quick = self.quick_lane().await;
-        let (process, quick_bytes) = (Process::start(self.is_private)?, self.quick_bytes);
-        if self.is_private {
+        let (process, quick_bytes) = (Process::start(self.privacy)?, self.quick_bytes);
+        if self.privacy.wipes_memory() {
             // A process that is killed cannot wipe its memory, so this one runs to its end.
             let trial = async move { Passed::new(process.run(&job, quick_bytes).await?, quick) };
             return tokio::spawn(trial).await.map_err(io::Error::other)?;
@@ -148,7 +150,7 @@ impl Trials {
         drop(quick);
         let _waiting = self.slow_queue.try_acquire()?;
         let slow = self.slow.clone().acquire_owned().await.ok();
-        Passed::new(Process::start(false)?.run(&job, self.slow_bytes).await?, slow)
+        Passed::new(Process::start(self.privacy)?.run(&job, self.slow_bytes).await?, slow)
     }
 }
 
@@ -161,7 +163,8 @@ mod tests {
 
     #[test]
     fn one_quick_lane_serves_the_newest_and_the_other_the_oldest() {
-        let (trials, mut context) = (Trials::new(0, false), Context::from_waker(Waker::noop()));
+        let (trials, mut context) =
+            (Trials::new(0, Privacy::Plain), Context::from_waker(Waker::noop()));
         let mut take = || pin!(trials.quick_lane()).poll(&mut context);
         let busy = [take(), take()];
         let mut waiting: Vec<_> = (0..5).map(|_| Box::pin(trials.quick_lane())).collect();

@@ -24,17 +24,23 @@ pub struct Segment {
     /// For recurrent layers only.
     pub recurrence: Recurrence,
     /// Where set, every row attends to so many positions, instead of those up to its own.
-    pub sight: Option<usize>,
+    pub attended_length: Option<usize>,
 }
 
 impl Segment {
     pub fn new(first_position: usize, rows: usize, pages: Vec<u32>) -> Self {
-        Self { first_position, rows, pages, recurrence: Recurrence::default(), sight: None }
+        Self {
+            first_position,
+            rows,
+            pages,
+            recurrence: Recurrence::default(),
+            attended_length: None,
+        }
     }
 
     /// Where the positions end that this one attends to.
     pub(crate) fn end_for(&self, position: usize) -> usize {
-        self.sight.unwrap_or(position + 1)
+        self.attended_length.unwrap_or(position + 1)
     }
 }
 
@@ -101,6 +107,51 @@ impl PageLayout {
             return Err(Error::Device("the cache has no recurrent state".into()));
         };
         Ok(shape)
+    }
+}
+
+/// The type of the numbers in a cache.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Element {
+    F16,
+    F32,
+}
+
+impl Element {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+}
+
+/// What a page of a cache holds, and how its numbers are stored.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct PageFormat {
+    pub layout: PageLayout,
+    pub element: Element,
+}
+
+impl PageFormat {
+    /// Keys and values as f16.
+    pub fn attention(shape: AttentionShape) -> Self {
+        Self { layout: PageLayout::Attention(shape), element: Element::F16 }
+    }
+
+    /// A recurrent state as f32.
+    pub fn recurrent(shape: DeltaShape) -> Self {
+        Self { layout: PageLayout::Recurrent(shape), element: Element::F32 }
+    }
+
+    /// Returns the layout, if there are kernels for it with these elements.
+    pub(crate) fn checked(self) -> Result<PageLayout> {
+        match (self.layout, self.element) {
+            (PageLayout::Attention(_), Element::F16) | (PageLayout::Recurrent(_), Element::F32) => {
+                Ok(self.layout)
+            }
+            _ => Err(Error::Device(format!("no kernel reads a cache of {self:?}"))),
+        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Error, check_index, check_shape};
-use crate::{LowRank, Update, mlp_update_shapes};
+use crate::{LoraUpdate, LowRank, mlp_update_shapes};
 
 /// Values that share one scale. Matrices are padded with zeros to a multiple of it, both ways.
 pub const BLOCK: usize = 32;
@@ -229,7 +229,7 @@ impl MlpShape {
     }
 
     /// An exported block is its two matrices, and then the halves of its recovery.
-    pub(crate) fn split(self, mut packed: &[u8]) -> crate::Result<([&[u8]; 2], Update)> {
+    pub(crate) fn split(self, mut packed: &[u8]) -> crate::Result<([&[u8]; 2], LoraUpdate)> {
         let [first, second] = self.recovery_bytes();
         let [second, first] = [second, first].map(|bytes| {
             let own = packed.split_off(packed.len().saturating_sub(bytes)..).unwrap_or_default();

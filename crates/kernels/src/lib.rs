@@ -24,20 +24,23 @@ mod sampling;
 mod tensor;
 mod wiping;
 
-pub use batch::{AttentionShape, Input, PAGE_TOKENS, PageLayout, Segment};
+pub use batch::{AttentionShape, Element, Input, PAGE_TOKENS, PageFormat, PageLayout, Segment};
 pub use coded::{CodedRow, MAX_PALETTE_LEVEL, Palette};
 pub use collective::{Offer, Transfer};
 pub use combine::{Pair, Routes, Sums};
-pub use device::{ByRow, Device};
+pub use device::{
+    Backend, ByRow, Collectives, Device, ExpertOps, LoadWeights, MatrixOps, MixerOps, PagedCaches,
+    RowOps,
+};
 pub use error::{Error, Result};
 pub use format::{BLOCK, Encoding, MatrixShape, MlpShape, Swiglu, WeightFormat};
 pub use gating::{Gating, Scores};
 pub use heap::trim_heap;
-pub use low_rank::{Expansion, LowRank, MAX_RANKS, Shrink, Update, mlp_update_shapes};
+pub use low_rank::{Expansion, LoraUpdate, LowRank, MAX_RANKS, Shrink, mlp_update_shapes};
 pub use norm::{Norm, Squash};
 pub use operand::Operand;
 pub use recurrence::{DeltaShape, DeltaWeights, MAX_REPLAYED, MAX_SAVES, Recurrence, SavedState};
 pub use rope::{Rope, RopeScaling};
 pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};
 pub use tensor::{Dtype, Form, Tensor};
-pub use wiping::{WipingAllocator, is_wiping, start_wiping};
+pub use wiping::{WipingAllocator, start_wiping};

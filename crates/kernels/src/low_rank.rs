@@ -39,7 +39,7 @@ pub struct LowRank(pub(crate) Vec<u32>);
 
 /// For a matrix, the first alone. For a SwiGLU block, that of the gate and up projections, the
 /// latter from the next whole block on; and that of the down projection.
-pub type Update = [LowRank; 2];
+pub type LoraUpdate = [LowRank; 2];
 
 pub(crate) struct Sections<'a> {
     pub scales: &'a [f32],

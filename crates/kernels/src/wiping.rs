@@ -12,7 +12,7 @@ pub fn start_wiping() {
     IS_WIPING.store(true, Ordering::SeqCst);
 }
 
-pub fn is_wiping() -> bool {
+pub(crate) fn is_wiping() -> bool {
     IS_WIPING.load(Ordering::Relaxed)
 }
 

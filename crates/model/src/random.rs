@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use trackyard_kernels::{
-    Dtype, Expansion, LowRank, MlpShape, Shrink, Tensor, Update, mlp_update_shapes,
+    Dtype, Expansion, LoraUpdate, LowRank, MlpShape, Shrink, Tensor, mlp_update_shapes,
 };
 
 use crate::Slice;
@@ -42,7 +42,7 @@ pub(crate) fn random_slice(slice: &Slice) -> trackyard_kernels::Result<Tensor> {
     }
 }
 
-pub(crate) fn random_recovery(shape: MlpShape) -> trackyard_kernels::Result<Update> {
+pub(crate) fn random_recovery(shape: MlpShape) -> trackyard_kernels::Result<LoraUpdate> {
     let [first, second] = mlp_update_shapes(shape.width, shape.inner).map(|(outputs, inputs)| {
         let shrink = Shrink {
             weights: random_tensor(1, shape.recovery_rank, inputs)?.to_floats()?,

@@ -42,8 +42,8 @@ impl<'a> Weights<'a> {
                 all.vectors.extend(&spec.sinks);
                 if let Some(spec) = &spec.latent {
                     all.matrices.extend([
-                        &spec.plain_queries,
-                        &spec.turning_queries,
+                        &spec.nope_queries,
+                        &spec.rope_queries,
                         &spec.absorb,
                         &spec.expand,
                     ]);
@@ -109,14 +109,14 @@ impl ModelSpec {
         self.parts(track).map(|part| Weights::of(part, self))
     }
 
-    pub(crate) fn matrices(&self, track: usize) -> impl Iterator<Item = &MatrixSpec> {
+    pub fn matrices(&self, track: usize) -> impl Iterator<Item = &MatrixSpec> {
         let vocabulary =
             [&self.embedding].into_iter().chain(&self.output).filter(move |_| track == 0);
         self.weights(track).flat_map(|weights| weights.matrices).chain(vocabulary)
     }
 
     /// Shared experts too.
-    pub(crate) fn dense_mlps(&self, track: usize) -> impl Iterator<Item = &MlpSpec> {
+    pub fn dense_mlps(&self, track: usize) -> impl Iterator<Item = &MlpSpec> {
         self.weights(track).filter_map(|weights| weights.mlp)
     }
 

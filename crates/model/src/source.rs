@@ -57,6 +57,15 @@ impl ModelSpec {
         Self::parse(&read_text(path)?, path, weights, &|_| false)
     }
 
+    /// Reads only the config of `model`, which is a `config.json`, its folder or a hub id.
+    pub async fn find(model: &str, weights: Option<Weights>) -> Result<Self> {
+        let path = Path::new(model);
+        if path.exists() || !is_hub_id(model) || model.ends_with(".json") {
+            return Self::read(path, weights);
+        }
+        Self::read(&Snapshot::open(model, "main", "config.json").await?.folder, weights)
+    }
+
     fn parse(config: &str, path: &Path, weights: Option<Weights>, has: HasTensor) -> Result<Self> {
         families::spec(&parse_json(config, path)?, weights, has)
             .map_err(|cause| Error::file(path, cause))

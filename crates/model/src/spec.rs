@@ -105,7 +105,10 @@ pub struct AttentionSpec {
     pub key_norm: Option<NormSpec>,
     /// Whether those come after the rotation.
     pub norms_last: bool,
-    pub retention: Retention,
+    /// The number of positions that a query attends to, its own included. `None` is all.
+    pub window: Option<usize>,
+    /// The earlier cache of the track that this layer reads, instead of keeping one.
+    pub shares_cache: Option<usize>,
     /// Queries, keys and values; or queries alone where the cache is shared; or a latent alone.
     pub qkv: MatrixSpec,
     pub latent: Option<LatentSpec>,
@@ -123,8 +126,8 @@ pub struct LatentSpec {
     pub norm: NormSpec,
     /// What the queries are made from, if not from the input.
     pub query_bottleneck: Option<(MatrixSpec, NormSpec)>,
-    pub plain_queries: MatrixSpec,
-    pub turning_queries: MatrixSpec,
+    pub nope_queries: MatrixSpec,
+    pub rope_queries: MatrixSpec,
     /// Both by head: from a plain query into the latent's space, and from there to a value.
     pub absorb: MatrixSpec,
     pub expand: MatrixSpec,
@@ -140,17 +143,6 @@ pub struct DeltaSpec {
     pub norm: NormSpec,
     pub gate: MatrixSpec,
     pub output: MatrixSpec,
-}
-
-/// Which positions a layer's cache keeps.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Retention {
-    /// Keys and values of every position.
-    Full,
-    /// Those of the last positions, the current one included.
-    Window(usize),
-    /// Nothing: the layer reads the state of this earlier one.
-    Shared(usize),
 }
 
 #[derive(Clone, Debug)]
@@ -232,24 +224,20 @@ impl AttentionSpec {
     /// Of all positions, and with nothing else.
     pub(crate) fn new(shape: AttentionShape, qkv: MatrixSpec, output: MatrixSpec) -> Self {
         let (rope, query_norm, key_norm, norms_last, latent, sinks, gate) = Default::default();
-        let retention = Retention::Full;
         Self {
             shape,
             rope,
             query_norm,
             key_norm,
             norms_last,
-            retention,
+            window: None,
+            shares_cache: None,
             qkv,
             latent,
             sinks,
             gate,
             output,
         }
-    }
-
-    pub fn has_own_state(&self) -> bool {
-        !matches!(self.retention, Retention::Shared(_))
     }
 }
 
@@ -381,10 +369,7 @@ impl ModelSpec {
 
     /// The blocks up to the last that writes a cache. Later ones matter only to scored rows.
     pub fn blocks_with_state(&self) -> usize {
-        let writes = |part: &PartSpec| match &part.body {
-            BodySpec::Attention(attention) => attention.has_own_state(),
-            body => matches!(body, BodySpec::Delta(_)),
-        };
+        let writes = |part: &PartSpec| part.body.caches().iter().any(|it| it.own().is_some());
         self.blocks
             .iter()
             .rposition(|block| block.tracks[0].parts.iter().any(writes))

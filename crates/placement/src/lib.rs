@@ -5,7 +5,7 @@
 
 mod controller;
 mod failover;
-mod lanes;
+mod micro_batches;
 mod plan;
 mod predict;
 mod replicas;
@@ -16,7 +16,7 @@ mod traffic;
 
 pub use controller::{Assignment, Controller, Placement, Report, Sight};
 pub use failover::{Action, CallId, Failover, Gather, PROBE_PAUSE};
-pub use lanes::{MAX_LANES, Overlap};
+pub use micro_batches::{MAX_MICRO_BATCHES, Overlap};
 pub use plan::{Node, Policy, Shard, plan};
 pub use predict::{Hardware, LayerOutline, Machine, Outline, Prediction, Workload, predict};
 pub use replicas::{Holder, Need, READ_COST_TOKENS, Replicas};

@@ -194,7 +194,7 @@ pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Pr
     let parts = [step.track_seconds, step.network_seconds, step.expert_seconds];
     let (longest, all) = (parts.into_iter().fold(0.0, f64::max), parts.iter().sum::<f64>());
     let overlap = if hardware.expert_nodes > 0 { Overlap::Experts } else { Overlap::Nothing };
-    let lanes = overlap.lanes(tokens);
+    let lanes = overlap.micro_batches(tokens);
     step.tokens_per_second = tokens as f64 / (longest + (all - longest) / lanes as f64);
     step
 }

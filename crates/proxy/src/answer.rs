@@ -7,9 +7,10 @@ use futures::{StreamExt, stream};
 use reqwest::Response;
 use tokio::time::timeout;
 use trackyard_api::EventStream;
+use trackyard_generation::{Event, Failure};
 use trackyard_seal::relay::{FILLER, FILLER_AFTER};
 use trackyard_seal::{AnswerReader, CHUNK_BYTES};
-use trackyard_wire::generation::{Event, Failure, Report};
+use trackyard_wire::generation::Report;
 
 pub(crate) struct Answer {
     response: Response,

@@ -7,8 +7,8 @@ use reqwest::{Method, Response, StatusCode, redirect};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use tokio::time::timeout;
+use trackyard_generation::Failure;
 use trackyard_seal::relay::{ROUTES, ServedModel, Track};
-use trackyard_wire::generation::Failure;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// For what the router answers at once, and for a TPM's quote.

@@ -11,9 +11,10 @@ use rand::seq::SliceRandom;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep, timeout};
 use trackyard_api::{AdapterName, Backend, EventStream};
+use trackyard_generation::{Event, Failure, Generation};
 use trackyard_seal::relay::Track;
 use trackyard_seal::{Policy, Recipient};
-use trackyard_wire::generation::{Event, Failure, Generation, Report};
+use trackyard_wire::generation::Report;
 
 use crate::Router;
 use crate::answer::{Answer, out_of_turn};

@@ -4,7 +4,8 @@
 
 use anyhow::{Context, Result};
 use aws_lc_rs::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
-use trackyard_wire::generation::{Event, Failure, Report};
+use trackyard_generation::{Event, Failure};
+use trackyard_wire::generation::Report;
 
 use crate::failed;
 

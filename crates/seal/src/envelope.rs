@@ -7,8 +7,8 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rustls::crypto::aws_lc_rs::hpke::DH_KEM_X25519_HKDF_SHA256_CHACHA20_POLY1305 as SUITE;
 use rustls::crypto::hpke::{EncapsulatedSecret, Hpke, HpkePrivateKey, HpkePublicKey};
+use trackyard_generation::Generation;
 use trackyard_wire::MAX_FRAME_BYTES;
-use trackyard_wire::generation::Generation;
 
 use crate::{AnswerReader, AnswerWriter, Claims, failed};
 

@@ -25,7 +25,9 @@ impl Identity {
     pub fn new(
         policy: Policy,
         tpm: Tpm,
-        (binary, model, settings): (Digest, Digest, Settings),
+        binary: Digest,
+        model: Digest,
+        settings: Settings,
         shared: Credentials,
     ) -> Result<(Self, Credentials)> {
         let (mailbox, (credentials, tls_key)) = (Mailbox::new()?, shared.with_own_key()?);

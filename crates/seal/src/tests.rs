@@ -1,8 +1,7 @@
 //! Real quotes, and another implementation of HPKE, are in tests/test_attestation.py.
 
-use trackyard_wire::generation::{
-    Event, Failure, Generation, MAX_TOP_LOGPROBS, Report, ScoredToken,
-};
+use trackyard_generation::{Event, Failure, Generation, MAX_TOP_LOGPROBS, ScoredToken};
+use trackyard_wire::generation::Report;
 
 use super::*;
 

@@ -6,8 +6,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-
-use crate::generation::Failure;
+use trackyard_generation::Failure;
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
@@ -57,13 +56,13 @@ impl Capacity {
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Step {
-    /// In this order, before the stretches run.
+    /// In this order, before the sequences run.
     pub moves: Vec<Move>,
     /// The same for recurrent states, which only the lead has.
     pub state_moves: Vec<Move>,
-    pub stretches: Vec<Stretch>,
+    pub sequences: Vec<StepSequence>,
     /// The most that its rows are cut into.
-    pub lanes: u8,
+    pub micro_batches: u8,
 }
 
 /// What sequences have released on a private track.
@@ -85,7 +84,7 @@ pub struct Move {
 
 /// Consecutive positions of one sequence.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Stretch {
+pub struct StepSequence {
     pub first_position: u32,
     pub rows: u32,
     /// How many of the last rows need logits.
@@ -95,7 +94,7 @@ pub struct Stretch {
     pub state: Option<StatePlan>,
 }
 
-/// Where a stretch finds its recurrent state, and where it leaves it.
+/// Where a sequence finds its recurrent state, and where it leaves it.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StatePlan {
     pub start: StateAt,

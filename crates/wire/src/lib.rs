@@ -14,7 +14,6 @@ mod frame;
 pub mod generation;
 pub mod group;
 mod link;
-pub mod prefix;
 mod pump;
 mod socket;
 mod survey;

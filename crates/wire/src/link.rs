@@ -6,6 +6,7 @@ use bytes::Bytes;
 use quinn::{Connection, RecvStream, SendStream};
 use tokio::io::AsyncReadExt;
 use tokio::sync::Semaphore;
+use trackyard_generation::PrefixKey;
 
 use crate::attestation::{Challenge, Proof, Visitor};
 use crate::control::{self, ControlClient};
@@ -13,7 +14,6 @@ use crate::dispatch::{Call, Reply};
 use crate::frame::MAX_FRAME_BYTES;
 use crate::generation::{Order, Report};
 use crate::group::Message;
-use crate::prefix::PrefixKey;
 use crate::transfer::{Piece, Request};
 use crate::{Channel, Error, LinkReport, Result, survey, version};
 

@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 use trackyard_api::RequestMetrics;
 use trackyard_cluster::{Member, Node, Peers, Role};
-use trackyard_service::Metrics;
+use trackyard_metrics::Metrics;
 use trackyard_wire::control::{Load, within};
 
 use self::events::Events;

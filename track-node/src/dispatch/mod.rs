@@ -14,13 +14,13 @@ use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 use trackyard_cluster::{Node, Peer};
+use trackyard_generation::Failure;
 use trackyard_kernels::{Pair, Sums};
 use trackyard_model::LayerId;
 use trackyard_placement::{Action, CallId, Failover, Gather, Overlap, PROBE_PAUSE, ShardId};
 use trackyard_service::{Heartbeat, Loading};
 use trackyard_wire::Endpoint;
 use trackyard_wire::dispatch::time_awake;
-use trackyard_wire::generation::Failure;
 
 pub(crate) use self::exchange::LayerCall;
 use self::exchange::{Answer, Stream, exchange};
@@ -117,8 +117,10 @@ impl Dispatcher {
     pub fn send(&mut self, lane: usize, call: LayerCall) -> Result<()> {
         self.come_back();
         let (LayerId { track, layer }, pairs) = (call.layer, &call.routes.pairs);
-        let shards = pairs.iter().map(|pair| ShardId::on_track(track, layer, pair.expert as usize));
-        let gather = Gather::new(shards.collect(), pairs.len() / call.rows(), self.wait);
+        let shards = pairs
+            .iter()
+            .map(|pair| (pair.row as usize, ShardId::on_track(track, layer, pair.expert as usize)));
+        let gather = Gather::new(shards, self.wait);
         let has_adapters = call.adapters.iter().any(Option::is_some);
         let gather =
             if has_adapters { gather.with_adapters(call.adapters.clone()) } else { gather };
@@ -235,8 +237,8 @@ impl Dispatcher {
             }
         };
         let [queue, compute] = answer.spent;
-        let spent = [queue + open.unattended, compute];
-        if let Some(network) = open.gather.replied(id, spent, &mut self.failover, now) {
+        let queued = queue + open.unattended;
+        if let Some(network) = open.gather.replied(id, queued, compute, &mut self.failover, now) {
             let bytes = answer.add_to(&flight.pairs, self.sums.entry(lane).or_default());
             self.metrics.received_bytes.inc_by(bytes as u64);
             if open.gather.is_done() {

@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
+use trackyard_generation::Tile;
 use trackyard_kernels::{PAGE_TOKENS, Segment};
 use trackyard_model::EncoderSpec;
-use trackyard_wire::generation::Tile;
 
 pub(super) struct Layout {
     /// As in [`EncoderSpec`].
@@ -75,7 +75,10 @@ impl Layout {
 
     pub fn global(&self, rows: Range<usize>) -> Segment {
         let pages = pages(0..self.rows()).collect();
-        Segment { sight: Some(self.rows()), ..Segment::new(rows.start, rows.len(), pages) }
+        Segment {
+            attended_length: Some(self.rows()),
+            ..Segment::new(rows.start, rows.len(), pages)
+        }
     }
 
     /// For patches, a segment for each window that they are in. The registers are in every one.
@@ -87,8 +90,8 @@ impl Layout {
                 false => self.registers,
             };
             let pages = || pages(own).chain(pages(self.patches..self.rows())).collect();
-            let sight = Some(size + self.registers);
-            (count > 0).then(|| Segment { sight, ..Segment::new(0, count, pages()) })
+            let attended_length = Some(size + self.registers);
+            (count > 0).then(|| Segment { attended_length, ..Segment::new(0, count, pages()) })
         };
         (0..self.windows())
             .filter_map(|window| segment(window * size..(window + 1) * size))

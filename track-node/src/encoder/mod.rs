@@ -9,9 +9,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
-use trackyard_kernels::{Device, Input, PAGE_TOKENS, PageLayout};
+use trackyard_generation::Tile;
+use trackyard_kernels::{Device, Input, PAGE_TOKENS, PageFormat};
 use trackyard_model::{EncoderSpec, Model};
-use trackyard_wire::generation::Tile;
 
 use self::layout::Layout;
 use self::weights::{Layer, Linear, Weights};
@@ -117,7 +117,7 @@ impl<D: Device> Encoder<D> {
         let pages = layout.rows().div_ceil(PAGE_TOKENS);
         Ok(Self {
             weights: Weights::load(&*device, model, spec)?,
-            cache: device.new_cache(PageLayout::Attention(spec.shape), pages)?,
+            cache: device.new_cache(PageFormat::attention(spec.shape), pages)?,
             products: Products { device, operand: Default::default() },
             scratch: Default::default(),
             merged: vec![0.0; layout.patches * spec.shape.query_width()],

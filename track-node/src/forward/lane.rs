@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use trackyard_kernels::{Device, PAGE_TOKENS, Recurrence, SavedState, Segment};
-use trackyard_wire::group::{StateAt, StatePlan, Stretch};
+use trackyard_wire::group::{StateAt, StatePlan, StepSequence};
 
 use crate::adapters::{Library, Loaded};
 
@@ -24,7 +24,7 @@ pub(super) struct Passage<D: Device> {
 
 pub(super) struct Lane<D: Device> {
     pub passage: Passage<D>,
-    pub stretches: Vec<Stretch>,
+    pub stretches: Vec<StepSequence>,
     pub state: D::Rows,
     /// For each track of the model, its state at the end of a block of several.
     pub results: Vec<D::Rows>,
@@ -48,9 +48,9 @@ fn recurrence(plan: &StatePlan) -> Recurrence {
 }
 
 /// The part of a stretch with these of its rows.
-fn part_of(stretch: &Stretch, rows: Range<u32>) -> Stretch {
+fn part_of(stretch: &StepSequence, rows: Range<u32>) -> StepSequence {
     let positions = stretch.first_position + rows.start..stretch.first_position + rows.end;
-    Stretch {
+    StepSequence {
         first_position: positions.start,
         state: stretch.state.as_ref().map(|whole| state_of(whole, rows.start == 0, positions)),
         rows: rows.len() as u32,
@@ -60,7 +60,7 @@ fn part_of(stretch: &Stretch, rows: Range<u32>) -> Stretch {
 }
 
 /// Into lanes of about one size. They run in order, so each finds the keys of those before it.
-pub(super) fn cut(stretches: &[Stretch], most: usize) -> Vec<Vec<Stretch>> {
+pub(super) fn cut(stretches: &[StepSequence], most: usize) -> Vec<Vec<StepSequence>> {
     let rows: usize = stretches.iter().map(|stretch| stretch.rows as usize).sum();
     let size = rows.div_ceil(most);
     let (mut lanes, mut dealt) = (vec![Vec::new(); rows.div_ceil(size)], 0);
@@ -94,7 +94,7 @@ impl<D: Device> Lane<D> {
     }
 
     /// Each stretch must have a table for each batch.
-    pub fn set(&mut self, library: &Library<D>, stretches: Vec<Stretch>) -> Result<()> {
+    pub fn set(&mut self, library: &Library<D>, stretches: Vec<StepSequence>) -> Result<()> {
         let (device, Passage { batches, adapters, loaded, .. }) =
             (&library.device, &mut self.passage);
         let has_adapters = stretches.iter().any(|stretch| stretch.adapter.is_some());
@@ -109,7 +109,7 @@ impl<D: Device> Lane<D> {
             self.scored.extend(adapters.len() - stretch.scored as usize..adapters.len());
         }
         for (table, batch) in batches.iter_mut().enumerate() {
-            let segment = |stretch: &Stretch| {
+            let segment = |stretch: &StepSequence| {
                 let (first_position, rows) =
                     (stretch.first_position as usize, stretch.rows as usize);
                 let table = &stretch.tables[table];
@@ -127,7 +127,7 @@ impl<D: Device> Lane<D> {
     }
 
     /// Only the rows that need logits.
-    pub fn narrowed(&self) -> Vec<Stretch> {
+    pub fn narrowed(&self) -> Vec<StepSequence> {
         let scored = self.stretches.iter().filter(|stretch| stretch.scored > 0);
         scored.map(|s| part_of(s, s.rows - s.scored..s.rows)).collect()
     }
@@ -139,7 +139,7 @@ mod tests {
 
     #[test]
     fn lanes_keep_the_order_of_rows_and_which_are_scored() {
-        let stretch = |(first_position, rows, scored)| Stretch {
+        let stretch = |(first_position, rows, scored)| StepSequence {
             first_position,
             rows,
             scored,
@@ -148,7 +148,7 @@ mod tests {
             state: None,
         };
         let stretches = [(9, 1, 1), (0, 150, 30), (7, 49, 0)].map(stretch);
-        let shape = |lane: Vec<Stretch>| {
+        let shape = |lane: Vec<StepSequence>| {
             lane.iter().map(|s| (s.first_position, s.rows, s.scored)).collect::<Vec<_>>()
         };
         let lanes: Vec<_> = cut(&stretches, 3).into_iter().map(shape).collect();

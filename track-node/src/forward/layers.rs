@@ -19,7 +19,8 @@ const STEP_SHARE: f32 = 1.0 / 2048.0;
 const FINE_STEP_SHARE: f32 = 1.0 / (1 << 20) as f32;
 
 /// A lane, and its state on one track.
-pub(super) type Traveller<'a, D> = (&'a mut Passage<D>, &'a mut <D as Device>::Rows);
+pub(super) type Traveller<'a, D> =
+    (&'a mut Passage<D>, &'a mut <D as trackyard_kernels::Backend>::Rows);
 
 pub(super) struct Layers<D: Device> {
     pub device: Arc<D>,
@@ -125,8 +126,8 @@ impl<D: Device> Layers<D> {
                 };
                 let products = &mut work.products;
                 products.multiply(&weights.gate, input, &mut work.projected)?;
-                let gating = (experts.gating, weights.choice_bias.as_ref());
-                device.gate(&work.projected, gating, steps, routes)?;
+                let bias = weights.choice_bias.as_ref();
+                device.gate(&work.projected, experts.gating, bias, steps.0, steps.1, routes)?;
                 if experts.encoding != weights.gate.encoding {
                     device.encode(input, experts.encoding, &mut products.operand)?;
                 }

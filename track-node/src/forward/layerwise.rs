@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use trackyard_experts::Shards;
-use trackyard_kernels::{Device, Input, PAGE_TOKENS, PageLayout, Pair, Segment};
-use trackyard_model::{BodySpec, Model, NormSpec, PartSpec, Retention, TrackSpec};
-use trackyard_service::Metrics;
+use trackyard_kernels::{Device, Input, PAGE_TOKENS, PageFormat, Pair, Segment};
+use trackyard_metrics::Metrics;
+use trackyard_model::{BodySpec, Model, NormSpec, PartSpec, TrackSpec};
 
 use super::lane::{Lane, Passage};
 use super::layers::Layers;
@@ -103,16 +103,15 @@ impl<D: Device> Pass<'_, D> {
         let mut part = self.loader.part(spec, counts)?;
         match (&spec.body, &mut part.body) {
             (BodySpec::Attention(spec), Body::Attention(weights)) => {
-                let owner =
-                    if let Retention::Shared(earlier) = spec.retention { earlier } else { layer };
+                let owner = spec.shares_cache.unwrap_or(layer);
                 let pages = self.segments.iter().map(|segment| segment.pages.len()).sum();
-                let new = || device.new_cache(PageLayout::Attention(spec.shape), pages);
+                let new = || device.new_cache(PageFormat::attention(spec.shape), pages);
                 self.layers.caches =
                     vec![self.shared.remove(&(track, owner)).map_or_else(new, Ok)?];
                 weights.slot = Slot { table: 0, cache: 0 };
                 let seen = self.run_part(&part, states);
                 let is_shared =
-                    model.spec.attentions(track).any(|it| it.retention == Retention::Shared(owner));
+                    model.spec.attentions(track).any(|it| it.shares_cache == Some(owner));
                 self.shared.extend(
                     self.layers
                         .caches
@@ -124,7 +123,7 @@ impl<D: Device> Pass<'_, D> {
             }
             (BodySpec::Delta(spec), Body::Delta(weights)) => {
                 (self.layers.states, weights.cache) =
-                    (vec![device.new_cache(PageLayout::Recurrent(spec.shape), 1)?], 0);
+                    (vec![device.new_cache(PageFormat::recurrent(spec.shape), 1)?], 0);
                 self.run_part(&part, states)
             }
             (&BodySpec::Experts(layer), _) => {

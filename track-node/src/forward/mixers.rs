@@ -54,8 +54,8 @@ impl<D: Device> Work<D> {
             device.rms_norm(plain, weight, *norm, queries)?;
             input = queries;
         }
-        products.multiply(&weights.plain_queries, input, plain)?;
-        products.multiply(&weights.turning_queries, input, turning)?;
+        products.multiply(&weights.nope_queries, input, plain)?;
+        products.multiply(&weights.rope_queries, input, turning)?;
         products.by_head((&weights.absorb, rank), plain, absorbed)?;
         Ok(device.join_heads([absorbed, turning], heads, queries)?)
     }

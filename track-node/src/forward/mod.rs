@@ -12,12 +12,13 @@ mod wipe;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use trackyard_kernels::{Device, Draw, Input, Scored, is_wiping};
+use trackyard_kernels::{Device, Draw, Input, Scored};
 use trackyard_model::{Model, ModelSpec};
-use trackyard_placement::MAX_LANES;
+use trackyard_placement::MAX_MICRO_BATCHES;
+use trackyard_privacy::Privacy;
 use trackyard_service::Heartbeat;
 use trackyard_wire::dispatch::MAX_ROWS;
-use trackyard_wire::group::{Capacity, Step, Stretch};
+use trackyard_wire::group::{Capacity, Step, StepSequence};
 
 use self::lane::{Lane, cut};
 use self::layers::Layers;
@@ -40,6 +41,7 @@ pub(crate) struct Forward<D: Device> {
     pub heartbeat: Heartbeat,
     /// Only the lead has it.
     pub encoder: Option<Encoder<D>>,
+    pub privacy: Privacy,
     seat: Seat,
     syncer: Syncer<D>,
     layers: Layers<D>,
@@ -94,6 +96,7 @@ impl<D: Device> Forward<D> {
             adapters: Arc::new(adapters),
             heartbeat: Heartbeat::default(),
             encoder,
+            privacy: Privacy::Plain,
             seat,
             syncer,
             layers,
@@ -114,14 +117,18 @@ impl<D: Device> Forward<D> {
 
     /// How many pay for a step of this size.
     pub fn lanes(&self, rows: usize) -> usize {
-        if self.spec().experts.is_empty() { 1 } else { self.layers.experts.overlap().lanes(rows) }
+        if self.spec().experts.is_empty() {
+            1
+        } else {
+            self.layers.experts.overlap().micro_batches(rows)
+        }
     }
 
     /// A follower has it from the network.
-    fn check(&self, Step { stretches, lanes, .. }: &Step) -> Result<()> {
+    fn check(&self, Step { sequences: stretches, micro_batches: lanes, .. }: &Step) -> Result<()> {
         let rows: u64 = stretches.iter().map(|stretch| u64::from(stretch.rows)).sum();
         let context = self.layers.model.spec.context_tokens as u64;
-        let fits = |s: &Stretch| {
+        let fits = |s: &StepSequence| {
             (1..=context).contains(&(u64::from(s.first_position) + u64::from(s.rows)))
                 && s.scored <= s.rows
                 && s.rows > 0
@@ -129,7 +136,7 @@ impl<D: Device> Forward<D> {
         };
         ensure!(
             (1..=MAX_ROWS as u64).contains(&rows)
-                && (1..=MAX_LANES).contains(&(*lanes).into())
+                && (1..=MAX_MICRO_BATCHES).contains(&(*lanes).into())
                 && stretches.iter().all(fits),
             "the step does not fit the model"
         );
@@ -139,7 +146,7 @@ impl<D: Device> Forward<D> {
     /// Takes a step through all blocks, with the rest of the group. Only the lead has inputs.
     pub fn run(&mut self, step: &Step, inputs: &[Input], session: &mut Session) -> Result<()> {
         self.check(step)?;
-        if is_wiping() {
+        if self.privacy.wipes_memory() {
             self.written.note(step);
         }
         self.tier.run(&*self.layers.device, &mut self.layers.caches, &step.moves)?;
@@ -163,7 +170,7 @@ impl<D: Device> Forward<D> {
     /// Returns how many of the lanes are in use.
     fn enter(&self, lanes: &mut Vec<Lane<D>>, step: &Step, mut inputs: &[Input]) -> Result<usize> {
         let (device, spec) = (&*self.layers.device, self.spec());
-        let shares = cut(&step.stretches, step.lanes.into());
+        let shares = cut(&step.sequences, step.micro_batches.into());
         let count = shares.len();
         lanes.extend((lanes.len()..count).map(|lane| Lane::new(lane, self.tables, spec.tracks())));
         lanes.iter_mut().for_each(|lane| lane.scored.clear());

@@ -20,7 +20,7 @@ pub(super) struct Products<D: Device> {
 fn updates<D: Device>(
     adapters: &[Option<Arc<Loaded<D>>>],
     target: usize,
-) -> Vec<Option<&D::Updates>> {
+) -> Vec<Option<&D::LoraWeights>> {
     let all = adapters.iter().map(|adapter| adapter.as_ref()?.updates[target].as_ref());
     if all.clone().any(|updates| updates.is_some()) { all.collect() } else { Vec::new() }
 }
@@ -54,13 +54,13 @@ impl<D: Device> Products<D> {
         input: &D::Rows,
         out: &mut D::Rows,
     ) -> Result<()> {
-        self.device.product_by_head((&linear.packed, outputs), input, &mut self.operand, out)?;
+        self.device.product_by_head(&linear.packed, outputs, input, &mut self.operand, out)?;
         self.adapt(linear.target, out)
     }
 
     pub fn dense(&mut self, mlp: &Dense<D>, input: &D::Rows, out: &mut D::Rows) -> Result<()> {
         let updates = updates(&self.adapters, mlp.target);
         self.device.encode(input, mlp.encoding, &mut self.operand)?;
-        Ok(self.device.mlp((&mlp.packed, &updates), &self.operand, &mut self.scratch, out)?)
+        Ok(self.device.mlp(&mlp.packed, &updates, &self.operand, &mut self.scratch, out)?)
     }
 }

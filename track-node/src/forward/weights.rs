@@ -12,9 +12,9 @@ use trackyard_model::{
 
 use crate::paging::{Paging, Slot, state_layouts};
 
-pub(super) type LoadedNorm<D> = (<D as Device>::Vector, Norm);
-pub(super) type Linear<D> = Weights<<D as Device>::Matrix>;
-pub(super) type Dense<D> = Weights<<D as Device>::Mlp>;
+pub(super) type LoadedNorm<D> = (<D as trackyard_kernels::Backend>::Vector, Norm);
+pub(super) type Linear<D> = Weights<<D as trackyard_kernels::Backend>::Matrix>;
+pub(super) type Dense<D> = Weights<<D as trackyard_kernels::Backend>::Mlp>;
 
 pub(super) struct Weights<T> {
     pub packed: T,
@@ -71,8 +71,8 @@ pub(super) struct Attention<D: Device> {
 pub(super) struct Latent<D: Device> {
     pub norm: LoadedNorm<D>,
     pub query_bottleneck: Option<(Linear<D>, LoadedNorm<D>)>,
-    pub plain_queries: Linear<D>,
-    pub turning_queries: Linear<D>,
+    pub nope_queries: Linear<D>,
+    pub rope_queries: Linear<D>,
     pub absorb: Linear<D>,
     pub expand: Linear<D>,
     pub value_width: usize,
@@ -176,7 +176,7 @@ impl<D: Device> Loader<'_, D> {
             output: self.linear(&spec.output)?,
             slot: Slot { table, cache: counts.first_cache + cache },
             window: self.paging.windows[table],
-            appends: spec.has_own_state(),
+            appends: spec.shares_cache.is_none(),
         })
     }
 
@@ -185,8 +185,8 @@ impl<D: Device> Loader<'_, D> {
         Ok(Latent {
             norm: self.norm(&spec.norm)?,
             query_bottleneck: spec.query_bottleneck.as_ref().map(bottleneck).transpose()?,
-            plain_queries: self.linear(&spec.plain_queries)?,
-            turning_queries: self.linear(&spec.turning_queries)?,
+            nope_queries: self.linear(&spec.nope_queries)?,
+            rope_queries: self.linear(&spec.rope_queries)?,
             absorb: self.linear(&spec.absorb)?,
             expand: self.linear(&spec.expand)?,
             value_width: spec.expand.parts[0].outputs(),

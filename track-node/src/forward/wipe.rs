@@ -1,7 +1,7 @@
 //! Clears what sequences leave in the caches and the buffers, in a process that wipes.
 
 use anyhow::Result;
-use trackyard_kernels::{Device, is_wiping};
+use trackyard_kernels::Device;
 use trackyard_wire::group::{Step, Wipe};
 
 use super::Forward;
@@ -19,7 +19,7 @@ impl Written {
     }
 
     pub fn note(&mut self, step: &Step) {
-        for stretch in &step.stretches {
+        for stretch in &step.sequences {
             let page = stretch.tables.iter().flat_map(|table| &table.pages).max().copied();
             let highest = [page, stretch.state.as_ref().map(|plan| plan.end.page)];
             for ((end, highest), most) in self.ends.iter_mut().zip(highest).zip(self.capacities) {
@@ -60,6 +60,10 @@ impl<D: Device> Forward<D> {
     /// For a group that has ended, without a word on what it held.
     pub fn wipe_all(&mut self) -> Result<()> {
         let [pages, states] = self.written.ends.map(|end| (0..end).collect());
-        if is_wiping() { self.wipe(&Wipe { pages, states, buffers: true }) } else { Ok(()) }
+        if self.privacy.wipes_memory() {
+            self.wipe(&Wipe { pages, states, buffers: true })
+        } else {
+            Ok(())
+        }
     }
 }

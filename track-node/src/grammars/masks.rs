@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use trackyard_generation::Failure;
 use trackyard_grammar::Guide;
-use trackyard_wire::generation::Failure;
 
 use super::budget::Lease;
 use super::{Compiled, unfollowable};

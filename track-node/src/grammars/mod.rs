@@ -12,10 +12,10 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
+use trackyard_generation::{Failure, Generation, Grammar, PrefixKey, Spellings};
 use trackyard_grammar::{Compiler, Guide, Job, Refusal, Trials};
-use trackyard_service::Metrics;
-use trackyard_wire::generation::{Failure, Generation, Grammar, Spellings};
-use trackyard_wire::prefix::PrefixKey;
+use trackyard_metrics::Metrics;
+use trackyard_privacy::Privacy;
 
 use self::budget::{Budget, Lease};
 pub(crate) use self::masks::{MASK_TIME, Masks, prepare_in_turn};
@@ -63,7 +63,7 @@ impl Grammars {
     pub fn new(
         vocab_size: usize,
         memory_bytes: u64,
-        is_private: bool,
+        privacy: Privacy,
         metrics: &Metrics,
     ) -> Result<Self> {
         let compiling_bytes = (memory_bytes / 8 * COMPILING_EIGHTHS).min(Trials::MEMORY_BYTES);
@@ -72,9 +72,9 @@ impl Grammars {
         Ok(Self {
             vocab_size,
             memory_bytes,
-            kept: if is_private { 0 } else { KEPT_GRAMMARS },
+            kept: if privacy.shares_caches() { KEPT_GRAMMARS } else { 0 },
             known: Mutex::default(),
-            trials: Trials::new(compiling_bytes, is_private),
+            trials: Trials::new(compiling_bytes, privacy),
             replays: Semaphore::new(REPLAY_THREADS).into(),
             budget: Budget::new(memory_bytes - compiling_bytes, gauge),
             cache: Mutex::default(),

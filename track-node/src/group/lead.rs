@@ -9,7 +9,7 @@ use futures::future::select_all;
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 use tokio::time::{sleep, timeout};
 use trackyard_cluster::{Node, Peer, PeerTable, Peers, State};
-use trackyard_wire::generation::Failure;
+use trackyard_generation::Failure;
 use trackyard_wire::group::{Capacity, Message};
 
 use super::session::{Mate, Session};

@@ -9,9 +9,9 @@ use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use trackyard_cluster::Node;
+use trackyard_generation::Failure;
 use trackyard_wire::Channel;
 use trackyard_wire::dispatch::time_awake;
-use trackyard_wire::generation::Failure;
 use trackyard_wire::group::{Capacity, Message, Step, Wipe};
 
 /// How long a member waits for another while no loading advances. It outlasts a wait for experts.
@@ -78,7 +78,7 @@ impl Session {
     }
 
     fn note(&mut self, step: &Step) {
-        self.awake = time_awake(step.stretches.iter().map(|stretch| stretch.rows as usize).sum());
+        self.awake = time_awake(step.sequences.iter().map(|stretch| stretch.rows as usize).sum());
     }
 
     pub fn is_over(&self) -> bool {

@@ -58,8 +58,8 @@ impl<D: Device> Syncer<D> {
             }
             return Ok(None);
         };
-        let place = (self.seat.rank, self.seat.nodes);
-        let joined = watched(session, |stop| device.join_collective(address, place, stop))?;
+        let Seat { rank, nodes } = self.seat;
+        let joined = watched(session, |stop| device.join_collective(address, rank, nodes, stop))?;
         tracing::info!("syncing over NCCL, which is not encrypted");
         Ok(Some(joined))
     }

@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+use trackyard_generation::PrefixKey;
 use trackyard_wire::group::{Capacity, Move};
-use trackyard_wire::prefix::PrefixKey;
 
 pub(super) type Name = (usize, PrefixKey);
 

@@ -3,9 +3,9 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
+use trackyard_generation::{PrefixKey, STEP_TOKENS};
 use trackyard_kernels::PAGE_TOKENS;
 use trackyard_wire::group::{PageTable, StatePlan};
-use trackyard_wire::prefix::{PrefixKey, STEP_TOKENS};
 
 use super::draft::Drafter;
 use super::pool::{Name, Pool, Pools};
@@ -99,8 +99,11 @@ impl<T> Sequence<T> {
 
     fn update_keys(&mut self) {
         let known = self.keys.len() - 1;
-        let rest = (&self.tokens[..], known * PAGE_TOKENS);
-        self.keys.extend(self.keys[known].chain(rest, &self.tiles.placed));
+        self.keys.extend(self.keys[known].chain(
+            &self.tokens,
+            known * PAGE_TOKENS,
+            &self.tiles.placed,
+        ));
     }
 
     fn names(&self, table: usize, pages: Range<usize>) -> impl Iterator<Item = Name> {

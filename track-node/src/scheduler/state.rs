@@ -3,9 +3,9 @@
 //! A state is as large as thousands of positions' keys and values, so there is none for most
 //! prefixes. Snapshots are taken where a later prompt is likely to branch off.
 
+use trackyard_generation::PrefixKey;
 use trackyard_kernels::PAGE_TOKENS;
 use trackyard_wire::group::{StateAt, StatePlan};
-use trackyard_wire::prefix::PrefixKey;
 
 use super::pool::{Name, Pool};
 

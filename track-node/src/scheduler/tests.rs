@@ -2,7 +2,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use proptest::prelude::*;
-use trackyard_wire::prefix::PrefixKey;
+use trackyard_generation::PrefixKey;
 
 use super::*;
 

@@ -14,9 +14,9 @@ use reqwest::Url;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
+use trackyard_generation::{Failure, Tile};
 use trackyard_media::{Content, Job, PDF, Refusal, TileRequest, Tiling};
 use trackyard_service::Charge;
-use trackyard_wire::generation::{Failure, Tile};
 
 pub use self::fetch::Fetcher;
 pub use self::notes::document_text;

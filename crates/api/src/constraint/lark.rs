@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use serde_json::{Value, json};
+use trackyard_generation::Grammar;
 use trackyard_grammar::{Job, MAX_GRAMMAR_BYTES, regex_to_lark};
-use trackyard_wire::generation::Grammar;
 
 use super::schema::{Obstacle, adjusted};
 use super::trial::Trial;

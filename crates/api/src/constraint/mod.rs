@@ -12,7 +12,7 @@ mod trial;
 use std::collections::HashMap;
 
 use serde_json::Value;
-use trackyard_wire::generation::Grammar;
+use trackyard_generation::Grammar;
 
 pub use self::input::{INPUT, Input, MAX_INPUT_GRAMMAR_BYTES};
 use self::lark::{ANY_TEXT, Lark, either, quoted};

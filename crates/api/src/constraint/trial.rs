@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use tokio::sync::OnceCell;
+use trackyard_generation::{Failure, PrefixKey};
 use trackyard_grammar::{Fault, Job, Refusal, Trials};
-use trackyard_wire::generation::Failure;
-use trackyard_wire::prefix::PrefixKey;
+use trackyard_privacy::Privacy;
 
 use super::lark::refusal;
 use crate::error::ApiError;
@@ -18,7 +18,8 @@ const KEPT_VERDICTS: usize = 1024;
 type Verdict = Arc<OnceCell<Result<(), Fault>>>;
 
 /// The lanes bound what one process spends on trials, however many front ends it has.
-static TRIALS: LazyLock<Trials> = LazyLock::new(|| Trials::new(Trials::MEMORY_BYTES, false));
+static TRIALS: LazyLock<Trials> =
+    LazyLock::new(|| Trials::new(Trials::MEMORY_BYTES, Privacy::Plain));
 /// By scope and grammar, the latest first.
 static VERDICTS: Mutex<VecDeque<([PrefixKey; 2], Verdict)>> = Mutex::new(VecDeque::new());
 

@@ -10,7 +10,7 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use reqwest::{Client, Url, redirect};
 use serde_json::{Value, json};
-use trackyard_wire::generation::Failure;
+use trackyard_generation::Failure;
 
 use self::sight::Sight;
 use crate::metrics::RequestMetrics;

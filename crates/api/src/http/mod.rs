@@ -22,6 +22,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{any, get};
 use axum::{Json, Router};
 use tokio::sync::OnceCell;
+use trackyard_privacy::Privacy;
 use trackyard_service::Account;
 
 use crate::attachments::{Attachment, Fetcher, Reader};
@@ -42,8 +43,8 @@ pub struct ApiConfig {
     pub api_key: Option<String>,
     pub guard: Option<Guard>,
     pub fetcher: Fetcher,
-    /// Then every route that takes a prompt refuses, without reading it.
-    pub is_private: bool,
+    /// In private mode, every route that takes a prompt refuses without reading it.
+    pub privacy: Privacy,
 }
 
 /// The whole API, with the routes of `protected` behind the same key. Those of `admin` have their own.
@@ -52,7 +53,8 @@ pub fn routes(
     text: TextModel,
     backend: Arc<dyn Backend>,
     metrics: Arc<RequestMetrics>,
-    [protected, admin]: [Router; 2],
+    protected: Router,
+    admin: Router,
 ) -> Router {
     let (text, guard) = (Arc::new(text), config.guard.map(Arc::new));
     let api = Arc::new(Api {
@@ -66,7 +68,10 @@ pub fn routes(
     let mut router = table::all()
         .into_iter()
         .fold(Router::new(), |router, route| {
-            router.route(route.path, if config.is_private { any(unsealed) } else { route.handler })
+            router.route(
+                route.path,
+                if config.privacy.seals_requests() { any(unsealed) } else { route.handler },
+            )
         })
         .route("/v1/models", get(models::list))
         .route("/v1/models/{*id}", get(models::retrieve))

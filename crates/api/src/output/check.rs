@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use trackyard_wire::generation::{Failure, Generation};
+use trackyard_generation::{Failure, Generation};
 
 use super::{Delta, Runner};
 use crate::guard::{Guard, Subject};

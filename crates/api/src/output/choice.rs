@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use trackyard_wire::generation::{Event, Failure, FinishReason, ScoredToken};
+use trackyard_generation::{Event, Failure, FinishReason, ScoredToken};
 
 use super::opening::{Echo, Opening};
 use super::reasoning::Split;

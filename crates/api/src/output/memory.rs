@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
+use trackyard_generation::{Failure, ScoredToken};
 use trackyard_service::{Charge, NoRoom};
-use trackyard_wire::generation::{Failure, ScoredToken};
 
 use super::{Delta, ShownToken};
 use crate::error::no_room_for_answer;

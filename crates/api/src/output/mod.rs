@@ -10,7 +10,7 @@ mod resume;
 mod run;
 mod stop;
 
-use trackyard_wire::generation::ScoredToken;
+use trackyard_generation::ScoredToken;
 
 use crate::calls::CallDelta;
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use prometheus::IntGauge;
 use tokio::time::Instant;
+use trackyard_generation::{Event, Generation};
 use trackyard_service::REQUEST_LOG;
-use trackyard_wire::generation::{Event, Generation};
 
 use super::EndReason;
 use crate::metrics::RequestMetrics;

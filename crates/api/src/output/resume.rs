@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use prometheus::IntCounter;
+use trackyard_generation::{Event, Failure, FinishReason, Generation};
 use trackyard_service::{Account, NoRoom};
-use trackyard_wire::generation::{Event, Failure, FinishReason, Generation};
 
 use super::Rules;
 use super::memory::ROOM_PAUSE;

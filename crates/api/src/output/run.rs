@@ -6,8 +6,8 @@ use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use tokio::sync::watch;
 use tokio::time::Instant;
+use trackyard_generation::{Event, Failure};
 use trackyard_service::{Account, Charge};
-use trackyard_wire::generation::{Event, Failure};
 
 use super::check::Check;
 use super::memory::{KEPT_BYTES_PER_TOKEN, content_bytes, grow, token_bytes};

@@ -4,8 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::sync::Weak;
 
 use axum::http::StatusCode;
+use trackyard_generation::Generation;
 use trackyard_service::{Account, Charge};
-use trackyard_wire::generation::Generation;
 
 use crate::error::ApiError;
 

@@ -1,6 +1,6 @@
 //! The body of `/v1/chat/completions`, which the other APIs' bodies are translated into.
 
-use trackyard_wire::generation::MAX_TOP_LOGPROBS;
+use trackyard_generation::MAX_TOP_LOGPROBS;
 
 use super::fields::Object;
 use super::history::History;

@@ -1,7 +1,7 @@
 //! The body of `/v1/completions`.
 
 use serde_json::Value;
-use trackyard_wire::generation::MAX_TOP_LOGPROBS;
+use trackyard_generation::MAX_TOP_LOGPROBS;
 
 use super::fields::{Field, Object};
 use super::options::{Options, RouteOptions};

@@ -20,8 +20,7 @@ mod unsupported;
 
 use std::sync::Arc;
 
-use trackyard_wire::generation::{Failure, Generation, Sampling};
-use trackyard_wire::prefix::PrefixKey;
+use trackyard_generation::{Failure, Generation, PrefixKey, Sampling};
 
 pub use allowance::{ADMISSION_COPIES, Allowance, generation_bytes};
 pub use fields::{Object, quote};

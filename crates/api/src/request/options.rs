@@ -1,6 +1,6 @@
 //! The fields that chat and text completions share.
 
-use trackyard_wire::generation::Sampling;
+use trackyard_generation::Sampling;
 
 use super::fields::{Field, Object};
 use super::{MAX_SEQUENCES_PER_REQUEST, sampling, unsupported};

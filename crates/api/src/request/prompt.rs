@@ -1,6 +1,6 @@
 //! A prompt as tokens, and whether it fits the context.
 
-use trackyard_wire::generation::Tile;
+use trackyard_generation::Tile;
 
 use super::Served;
 use super::fields::Field;

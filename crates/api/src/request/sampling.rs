@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde_json::Value;
-use trackyard_wire::generation::Sampling;
+use trackyard_generation::Sampling;
 
 use super::fields::{Field, Object};
 use crate::error::ApiError;

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use serde::{Serialize, Serializer};
-use trackyard_wire::generation::ScoredToken;
+use trackyard_generation::ScoredToken;
 
 use super::choices::{Shape, finish_reason, json_logprob};
 use crate::output::Delta;

@@ -16,8 +16,8 @@ use futures::future::{BoxFuture, ready};
 use futures::{StreamExt, TryFutureExt, TryStreamExt, stream};
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep_until, timeout};
+use trackyard_generation::Failure;
 use trackyard_service::{Charge, ReadAhead};
-use trackyard_wire::generation::Failure;
 
 pub use messages::Messages;
 pub use responses::Responses;

@@ -99,7 +99,7 @@ async fn copies_and_scores_that_cannot_fit_are_refused_before_any_is_computed() 
 #[tokio::test]
 async fn an_unstreamed_answer_ends_when_it_outgrows_its_memory() {
     let endless = |_: &_| {
-        let token = trackyard_wire::generation::Event::Token(scored(97, 20));
+        let token = trackyard_generation::Event::Token(scored(97, 20));
         Ok(futures::stream::repeat(token).boxed())
     };
     let body = completion(json!({"logprobs": 20}));

@@ -1,6 +1,6 @@
 use futures::{StreamExt, stream};
 use serde_json::json;
-use trackyard_wire::generation::{Event, FinishReason, Sampling, ScoredToken};
+use trackyard_generation::{Event, FinishReason, Sampling, ScoredToken};
 
 use super::fixtures::*;
 use super::harness::*;

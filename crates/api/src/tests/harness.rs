@@ -17,8 +17,9 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 use tower::ServiceExt;
+use trackyard_generation::{Event, Failure, FinishReason, Generation, ScoredToken};
+use trackyard_privacy::Privacy;
 use trackyard_service::Account;
-use trackyard_wire::generation::{Event, Failure, FinishReason, Generation, ScoredToken};
 
 use super::fixtures::{TEMPLATE, ids, model_with_template};
 use crate::{AdapterName, ApiConfig, Backend, EventStream, ModelNames, TextModel, routes};
@@ -165,15 +166,14 @@ impl Server {
             names: ModelNames::new(&[MODEL.into(), "claude-*".into(), "tiny".into()], ""),
             api_key: api_key.map(String::from),
             guard: None,
-            is_private: false,
+            privacy: Privacy::Plain,
             fetcher: Default::default(),
         };
         let (script, registry) = (Arc::new(script), Registry::new());
         let protected = Router::new().route("/v1/cluster", get(async || "{}"));
-        let metrics = trackyard_service::Metrics::new(&registry, "n");
+        let metrics = trackyard_metrics::Metrics::new(&registry, "n");
         let metrics = crate::RequestMetrics::new(&metrics, "m", false).unwrap();
-        let router =
-            routes(config, text, script.clone(), metrics.into(), [protected, Router::new()]);
+        let router = routes(config, text, script.clone(), metrics.into(), protected, Router::new());
         let account = Account::separate();
         Self { router: router.layer(Extension(account.clone())), account, script, registry }
     }

@@ -8,7 +8,7 @@ use http_body_util::BodyExt;
 use serde_json::{Value, json};
 use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
-use trackyard_wire::generation::{Event, Failure, FinishReason};
+use trackyard_generation::{Event, Failure, FinishReason};
 
 use super::fixtures::ids;
 use super::harness::*;

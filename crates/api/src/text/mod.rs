@@ -24,7 +24,7 @@ use std::sync::OnceLock;
 use minijinja::ErrorKind;
 use serde_json::Value;
 use tokenizers::Model;
-use trackyard_wire::generation::Spellings;
+use trackyard_generation::Spellings;
 
 use chat::ChatRenderer;
 pub use decoder::Decoder;

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use trackyard_kernels::{
-    Device, Expansion, LowRank, Shrink, Swiglu, Update, WeightFormat, mlp_update_shapes,
+    Device, Expansion, LoraUpdate, LowRank, Shrink, Swiglu, WeightFormat, mlp_update_shapes,
 };
 
 use super::{Checker, compare, tail};
@@ -24,17 +24,17 @@ fn low_rank(seed: u64, (outputs, inputs): (usize, usize)) -> Result<LowRank> {
 }
 
 /// Each goes through an export.
-fn load<D: Device>(device: &D, all: Vec<Update>) -> Result<D::Updates> {
-    let mut updates = device.new_updates(all.len())?;
+fn load<D: Device>(device: &D, all: Vec<LoraUpdate>) -> Result<D::LoraWeights> {
+    let mut updates = device.new_lora(all.len())?;
     for (index, update) in all.into_iter().enumerate() {
-        device.set_update(&mut updates, index, update)?;
-        let exported = device.export_update(&updates, index)?;
-        device.set_update(&mut updates, index, exported)?;
+        device.set_lora(&mut updates, index, update)?;
+        let exported = device.export_lora(&updates, index)?;
+        device.set_lora(&mut updates, index, exported)?;
     }
     Ok(updates)
 }
 
-fn for_experts<D: Device>(device: &D, seed: u64) -> Result<D::Updates> {
+fn for_experts<D: Device>(device: &D, seed: u64) -> Result<D::LoraWeights> {
     let update = |&inner: &usize| {
         let [gate_up, down] = mlp_update_shapes(WIDTH, inner).map(|shape| low_rank(seed, shape));
         Ok([gate_up?, if inner == INNERS[2] { LowRank::default() } else { down? }])
@@ -83,8 +83,8 @@ fn in_blocks<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     let routes = routes(device, &inputs(count, INNERS.len()), INNERS.len(), 2)?;
     let (updates, (mut scratch, mut sums, mut out)) =
         (in_turns(&adapters, count), Default::default());
-    device.mlp((&mlp(0)?, &updates), &input, &mut scratch, &mut out)?;
-    device.run_experts((&experts, &updates), &input, &routes, &mut scratch, &mut sums)?;
+    device.mlp(&mlp(0)?, &updates, &input, &mut scratch, &mut out)?;
+    device.run_experts(&experts, &updates, &input, &routes, &mut scratch, &mut sums)?;
     device.combine(&mut out, &sums, &routes, 1.0)?;
     Ok(device.download_rows(&out)?)
 }

@@ -1,5 +1,5 @@
 use anyhow::Result;
-use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, PageLayout, Rope, Segment};
+use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, PageFormat, Rope, Segment};
 use trackyard_model::random_tensor;
 
 use super::{Checker, compare};
@@ -16,7 +16,7 @@ fn attend<D: Device>(
     chunks: &[usize],
 ) -> Result<Vec<f32>> {
     let (width, page_count) = (shape.qkv_width(), 2 * LENGTHS[0].div_ceil(PAGE_TOKENS));
-    let mut cache = device.new_cache(PageLayout::Attention(*shape), page_count)?;
+    let mut cache = device.new_cache(PageFormat::attention(*shape), page_count)?;
     let (mut batch, mut out) = Default::default();
     // Those with a window also turn only part of a head, and have sinks.
     let plain = Rope::new(1000.0, shape.head_width);
@@ -62,14 +62,16 @@ fn attend<D: Device>(
 /// As an encoder does: many rows see all positions, and a few see those of two pages.
 fn attend_both_ways<D: Device>(device: &D) -> Result<Vec<f32>> {
     let (shape, count) = (AttentionShape::new(2, 2, 72, 0.7), 260);
-    let mut cache = device.new_cache(PageLayout::Attention(shape), 17)?;
+    let mut cache = device.new_cache(PageFormat::attention(shape), 17)?;
     let qkv = rows(device, &random(1, count * shape.qkv_width()), shape.qkv_width())?;
     let (mut batch, mut out) = Default::default();
     device.set_batch(&[Segment::new(0, count, (0..17).collect())], &mut batch)?;
     device.append(&mut cache, &qkv, &batch)?;
     let segments = [(count - 20, (0..17).collect(), count), (20, vec![3, 16], 20)];
-    let segments = segments
-        .map(|(rows, pages, sight)| Segment { sight: Some(sight), ..Segment::new(0, rows, pages) });
+    let segments = segments.map(|(rows, pages, attended_length)| Segment {
+        attended_length: Some(attended_length),
+        ..Segment::new(0, rows, pages)
+    });
     device.set_batch(&segments, &mut batch)?;
     device.attend(&cache, &qkv, None, None, &mut batch, &mut out)?;
     Ok(device.download_rows(&out)?)

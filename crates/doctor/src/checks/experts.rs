@@ -1,6 +1,8 @@
 use anyhow::Result;
 use trackyard_kernels::WeightFormat::{Astc, Bf16, Mxfp4, Q4, Q8};
-use trackyard_kernels::{Device, Gating, Operand, Routes, Scores, Sums, Swiglu, WeightFormat};
+use trackyard_kernels::{
+    Device, ExpertOps, Gating, Operand, Routes, Scores, Sums, Swiglu, WeightFormat,
+};
 use trackyard_model::random_tensor;
 
 use super::{Checker, compare, tail};
@@ -59,10 +61,10 @@ impl<D: Device> Layer<D> {
     }
 
     /// What an expert node does.
-    fn answer(&self, device: &D, call: (Operand, Routes)) -> Result<Sums> {
+    fn answer(&self, device: &D, host_input: Operand, host_routes: Routes) -> Result<Sums> {
         let (mut input, mut routes, mut scratch, mut sums) = Default::default();
-        device.upload_call(call, &mut input, &mut routes)?;
-        device.run_experts((&self.experts, &[]), &input, &routes, &mut scratch, &mut sums)?;
+        device.upload_call(host_input, host_routes, &mut input, &mut routes)?;
+        device.run_experts(&self.experts, &[], &input, &routes, &mut scratch, &mut sums)?;
         Ok(device.download_sums(&sums)?.into_owned())
     }
 
@@ -74,7 +76,8 @@ impl<D: Device> Layer<D> {
             (routes(device, &logits(count), EXPERTS, TOP_K)?, Default::default());
         if nodes == 0 {
             device.run_experts(
-                (&self.experts, &[]),
+                &self.experts,
+                &[],
                 &input,
                 &routes,
                 &mut Default::default(),
@@ -88,7 +91,7 @@ impl<D: Device> Layer<D> {
                 let mut share = Routes::clone(&routes);
                 share.pairs.retain(|pair| pair.expert % nodes == node);
                 for (row, steps) in
-                    self.answer(device, (Operand::clone(&input), share))?.rows().enumerate()
+                    self.answer(device, Operand::clone(&input), share)?.rows().enumerate()
                 {
                     match steps {
                         Some(steps) => {
@@ -113,7 +116,7 @@ fn choices<D: Device>(device: &D, gating: Gating) -> Result<Routes> {
     logits[EXPERTS..2 * EXPERTS].iter_mut().for_each(|logit| *logit *= 50.0);
     let (logits, (no_input, mut routes)) = (rows(device, &logits, EXPERTS)?, Default::default());
     let bias = device.load_vector(&random_tensor(3, 1, EXPERTS)?)?;
-    device.gate(&logits, (gating, Some(&bias)), (&logits, 1.0 / 2048.0), &mut routes)?;
+    device.gate(&logits, gating, Some(&bias), &logits, 1.0 / 2048.0, &mut routes)?;
     Ok(device.download_call(&no_input, &routes)?.1.into_owned())
 }
 

@@ -16,7 +16,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Serialize;
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_kernels::{Device, WeightFormat};
+use trackyard_kernels::{Backend, Device, WeightFormat};
 use trackyard_model::Weights;
 
 #[derive(Serialize)]

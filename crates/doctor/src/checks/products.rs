@@ -71,7 +71,7 @@ fn by_head<D: Device>(device: &D, format: WeightFormat, count: usize) -> Result<
     }
     let input = rows(device, tail(&random(8, 600 * columns), count, 3 * columns), 3 * columns)?;
     let (mut operand, mut results, mut out) = Default::default();
-    device.product_by_head((&matrix, outputs), &input, &mut operand, &mut results)?;
+    device.product_by_head(&matrix, outputs, &input, &mut operand, &mut results)?;
     device.join_heads([&results, &input], 3, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
@@ -83,7 +83,7 @@ fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Ve
         random(7, 200 * width),
     );
     let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
-    device.mlp((&mlp, &[]), &input, &mut scratch, &mut out)?;
+    device.mlp(&mlp, &[], &input, &mut scratch, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
 

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use trackyard_kernels::{
-    DeltaShape, DeltaWeights, Device, MAX_REPLAYED, PageLayout, Recurrence, SavedState, Segment,
+    DeltaShape, DeltaWeights, Device, MAX_REPLAYED, PageFormat, Recurrence, SavedState, Segment,
     Tensor,
 };
 
@@ -22,7 +22,7 @@ fn recur<D: Device>(device: &D, shape: DeltaShape, chunk: usize, wrong: usize) -
         biases: vector(3, shape.value_heads, 8.0)?,
     };
     let (width, mut cache) =
-        (shape.input_width(), device.new_cache(PageLayout::Recurrent(shape), 4)?);
+        (shape.input_width(), device.new_cache(PageFormat::recurrent(shape), 4)?);
     let (mut batch, mut out, mut results) =
         (Default::default(), Default::default(), [vec![], vec![]]);
     let (inputs, mut starts) =

@@ -10,7 +10,7 @@ use super::simd::{LANES, kernel};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::low_rank::{check_fit, shape, split};
-use crate::{ByRow, Encoding, LowRank, MAX_RANKS, Operand, Result, Update};
+use crate::{ByRow, Encoding, LoraUpdate, LowRank, MAX_RANKS, Operand, Result};
 
 /// Every line is asked for so long before its turn. An update is too short for the hardware to learn
 /// that it is read in order.
@@ -38,9 +38,9 @@ impl Held {
     }
 }
 
-pub struct Updates(Vec<[Held; 2]>);
+pub struct LoraWeights(Vec<[Held; 2]>);
 
-impl Updates {
+impl LoraWeights {
     pub(super) fn new(count: usize) -> Self {
         Self((0..count).map(|_| Default::default()).collect())
     }
@@ -50,13 +50,13 @@ impl Updates {
         Ok(&self.0[index])
     }
 
-    pub(super) fn set(&mut self, cpu: &Cpu, index: usize, update: &Update) -> Result<()> {
+    pub(super) fn set(&mut self, cpu: &Cpu, index: usize, update: &LoraUpdate) -> Result<()> {
         self.get(index)?;
         self.0[index] = [Held::new(cpu, &update[0])?, Held::new(cpu, &update[1])?];
         Ok(())
     }
 
-    pub(super) fn export(&self, index: usize) -> Result<Update> {
+    pub(super) fn export(&self, index: usize) -> Result<LoraUpdate> {
         Ok(self.get(index)?.each_ref().map(|held| LowRank(held.words().into())))
     }
 }
@@ -192,10 +192,10 @@ pub(super) fn add(outputs: &mut [f32], deltas: &[f32]) {
     outputs.iter_mut().zip(deltas).for_each(|(output, delta)| *output += delta);
 }
 
-/// `half` is that of each [`Update`].
+/// `half` is that of each [`LoraUpdate`].
 pub(super) fn adapt(
     cpu: &Cpu,
-    (recovery, updates, half): (&Held, ByRow<Updates>, usize),
+    (recovery, updates, half): (&Held, ByRow<LoraWeights>, usize),
     input: &Operand,
     deltas: &mut Deltas,
     out: &mut Rows,

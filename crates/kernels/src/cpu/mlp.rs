@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::Cpu;
-use super::low_rank::{Deltas, Held, Updates, adapt, add};
+use super::low_rank::{Deltas, Held, LoraWeights, adapt, add};
 use super::math::over_one_plus_exp;
 use super::matrix::Matrix;
 use super::pool::Disjoint;
@@ -17,7 +17,7 @@ use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
 use crate::tensor::interleave_mlp;
 use crate::{
-    ByRow, Error, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor, Update,
+    ByRow, Error, LoraUpdate, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor,
     WeightFormat, mlp_update_shapes,
 };
 
@@ -54,7 +54,7 @@ impl Mlp {
         mlp.set_recovery(cpu, &recovery).map(|()| mlp)
     }
 
-    pub(super) fn set_recovery(&mut self, cpu: &Cpu, update: &Update) -> Result<()> {
+    pub(super) fn set_recovery(&mut self, cpu: &Cpu, update: &LoraUpdate) -> Result<()> {
         let recovery = [Held::new(cpu, &update[0])?, Held::new(cpu, &update[1])?];
         self.check(&recovery).map(|()| self.recovery = recovery)
     }
@@ -118,13 +118,13 @@ impl Mlp {
     /// Each row's entry `index`.
     fn updates<'a>(
         &self,
-        all: ByRow<'a, Updates>,
+        all: ByRow<'a, LoraWeights>,
         (rows, index): (&[u32], usize),
     ) -> Result<Vec<Option<&'a [Held; 2]>>> {
         if all.is_empty() && self.recovery.iter().any(|half| !half.words().is_empty()) {
             return Ok(vec![None; rows.len()]);
         }
-        let checked = |updates: &'a Updates| {
+        let checked = |updates: &'a LoraWeights| {
             let update = updates.get(index)?;
             self.check(update).map(|()| update)
         };
@@ -194,7 +194,7 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
 
 pub(super) fn dense(
     cpu: &Cpu,
-    (mlp, updates): (&Mlp, ByRow<Updates>),
+    (mlp, updates): (&Mlp, ByRow<LoraWeights>),
     input: &Operand,
     scratch: &mut Scratch,
     out: &mut Rows,
@@ -209,7 +209,7 @@ pub(super) fn dense(
 
 /// Marks the rows of an absent expert as faulty.
 fn group_by_expert<'a>(
-    (experts, updates): (&'a Experts, ByRow<'a, Updates>),
+    (experts, updates): (&'a Experts, ByRow<'a, LoraWeights>),
     routes: &Routes,
     sums: &mut Sums,
 ) -> Result<Vec<Group<'a>>> {
@@ -282,7 +282,7 @@ kernel! {
 
 pub(super) fn run_experts(
     cpu: &Cpu,
-    experts: (&Experts, ByRow<Updates>),
+    experts: (&Experts, ByRow<LoraWeights>),
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,

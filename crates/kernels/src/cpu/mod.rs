@@ -1,4 +1,4 @@
-//! The CPU as a [`Device`].
+//! The CPU as a [`Device`](crate::Device).
 
 mod attention;
 mod batch;
@@ -31,15 +31,16 @@ use std::ops::{Range, RangeInclusive};
 
 pub use isa::Isa;
 
-use self::low_rank::Updates;
+use self::low_rank::LoraWeights;
 use self::mlp::{Experts, Mlp, Scratch};
 use self::{batch::Batch, cache::Cache, matrix::Matrix, rows::Rows};
 use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, ByRow, DeltaWeights, Device, Draw, Encoding, Error, Gating, Input, MatrixShape,
-    MlpShape, Norm, Offer, Operand, PageLayout, Result, Rope, Routes, Scored, Segment, Squash,
-    Sums, Swiglu, Tensor, Transfer, Update, WeightFormat,
+    AttentionShape, Backend, ByRow, Collectives, DeltaWeights, Draw, Encoding, Error, ExpertOps,
+    Gating, Input, LoadWeights, LoraUpdate, MatrixOps, MatrixShape, MixerOps, MlpShape, Norm,
+    Offer, Operand, PageFormat, PagedCaches, Result, Rope, Routes, RowOps, Scored, Segment, Squash,
+    Sums, Swiglu, Tensor, Transfer, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits. A test pins the two together.
@@ -66,12 +67,12 @@ impl Cpu {
     }
 }
 
-impl Device for Cpu {
+impl Backend for Cpu {
     type Vector = Vec<f32>;
     type Matrix = Matrix;
     type Mlp = Mlp;
     type Experts = Experts;
-    type Updates = Updates;
+    type LoraWeights = LoraWeights;
     type Cache = Cache;
     type Rows = Rows;
     type Operand = Operand;
@@ -79,7 +80,6 @@ impl Device for Cpu {
     type Routes = Routes;
     type Sums = Sums;
     type Scratch = Scratch;
-    type Collective = Infallible;
 
     fn numerics(&self) -> String {
         format!("cpu/kv-f16/v{ARITHMETIC_VERSION}")
@@ -93,6 +93,12 @@ impl Device for Cpu {
         }
     }
 
+    fn finish(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl LoadWeights for Cpu {
     fn load_vector(&self, values: &Tensor) -> Result<Vec<f32>> {
         values.to_floats()
     }
@@ -116,7 +122,7 @@ impl Device for Cpu {
         Mlp::pack(self, parts, formats, swiglu)
     }
 
-    fn set_recovery(&self, mlp: &mut Mlp, update: &Update) -> Result<()> {
+    fn set_recovery(&self, mlp: &mut Mlp, update: &LoraUpdate) -> Result<()> {
         mlp.set_recovery(self, update)
     }
 
@@ -136,28 +142,26 @@ impl Device for Cpu {
         experts.set(expert, mlp)
     }
 
-    fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
-        experts.tokens(expert)
+    fn new_lora(&self, count: usize) -> Result<LoraWeights> {
+        Ok(LoraWeights::new(count))
     }
 
-    fn new_updates(&self, count: usize) -> Result<Updates> {
-        Ok(Updates::new(count))
-    }
-
-    fn set_update(&self, updates: &mut Updates, index: usize, update: Update) -> Result<()> {
+    fn set_lora(&self, updates: &mut LoraWeights, index: usize, update: LoraUpdate) -> Result<()> {
         updates.set(self, index, &update)
     }
 
-    fn export_update(&self, updates: &Updates, index: usize) -> Result<Update> {
+    fn export_lora(&self, updates: &LoraWeights, index: usize) -> Result<LoraUpdate> {
         updates.export(index)
     }
+}
 
-    fn cache_page_bytes(&self, layout: PageLayout) -> usize {
-        cache::page_bytes(layout)
+impl PagedCaches for Cpu {
+    fn cache_page_bytes(&self, format: PageFormat) -> usize {
+        cache::page_bytes(format.layout)
     }
 
-    fn new_cache(&self, layout: PageLayout, pages: usize) -> Result<Cache> {
-        Cache::new(layout, pages)
+    fn new_cache(&self, format: PageFormat, pages: usize) -> Result<Cache> {
+        Cache::new(format.checked()?, pages)
     }
 
     fn caches_on_host(&self) -> bool {
@@ -175,11 +179,9 @@ impl Device for Cpu {
     fn wipe_pages(&self, cache: &mut Cache, pages: RangeInclusive<u32>) -> Result<()> {
         cache.wipe(pages)
     }
+}
 
-    fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {
-        batch.set(segments)
-    }
-
+impl RowOps for Cpu {
     fn embed(&self, table: &Matrix, inputs: &[Input], scale: f32, out: &mut Rows) -> Result<()> {
         rows::embed(table, inputs, scale, out)
     }
@@ -218,37 +220,6 @@ impl Device for Cpu {
         rows::norm_heads(self, rows, columns, weight, epsilon)
     }
 
-    fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
-        rows::encode(self, (rows, 1), encoding, out);
-        Ok(())
-    }
-
-    fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
-        product::product(self, matrix, input, out)
-    }
-
-    fn product_by_head(
-        &self,
-        (matrix, outputs): (&Matrix, usize),
-        input: &Rows,
-        operand: &mut Operand,
-        out: &mut Rows,
-    ) -> Result<()> {
-        let heads = matrix.shape.heads(outputs, input.width)?;
-        rows::encode(self, (input, heads), matrix.shape.format.encoding(), operand);
-        product::by_head(self, matrix, (heads, outputs), operand, out)
-    }
-
-    fn adapt(
-        &self,
-        updates: ByRow<Updates>,
-        input: &Operand,
-        scratch: &mut Scratch,
-        out: &mut Rows,
-    ) -> Result<()> {
-        low_rank::adapt(self, (&Default::default(), updates, 0), input, &mut scratch.deltas, out)
-    }
-
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
         rows::join_heads(self, sides, heads, out)
     }
@@ -264,6 +235,79 @@ impl Device for Cpu {
 
     fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
         rows::add(self, residual, update, scale)
+    }
+
+    fn sample(
+        &self,
+        logits: &Rows,
+        scale: f32,
+        draws: &[Draw],
+        _: &mut Scratch,
+    ) -> Result<Vec<Option<Scored>>> {
+        sample::sample(self, logits, scale, draws)
+    }
+
+    fn upload_rows(&self, values: &[f32], width: usize, out: &mut Rows) -> Result<()> {
+        out.reshape(count_rows(values, width)?, width);
+        for row in 0..out.count {
+            out.row_mut(row).copy_from_slice(&values[row * width..][..width]);
+        }
+        Ok(())
+    }
+
+    fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
+        Ok((0..rows.count).map(|row| rows.row(row)).collect::<Vec<_>>().concat())
+    }
+}
+
+impl MatrixOps for Cpu {
+    fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
+        rows::encode(self, (rows, 1), encoding, out);
+        Ok(())
+    }
+
+    fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
+        product::product(self, matrix, input, out)
+    }
+
+    fn product_by_head(
+        &self,
+        matrix: &Matrix,
+        outputs: usize,
+        input: &Rows,
+        operand: &mut Operand,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let heads = matrix.shape.heads(outputs, input.width)?;
+        rows::encode(self, (input, heads), matrix.shape.format.encoding(), operand);
+        product::by_head(self, matrix, (heads, outputs), operand, out)
+    }
+
+    fn adapt(
+        &self,
+        updates: ByRow<LoraWeights>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        low_rank::adapt(self, (&Default::default(), updates, 0), input, &mut scratch.deltas, out)
+    }
+
+    fn mlp(
+        &self,
+        mlp: &Mlp,
+        lora: ByRow<LoraWeights>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        mlp::dense(self, (mlp, lora), input, scratch, out)
+    }
+}
+
+impl MixerOps for Cpu {
+    fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {
+        batch.set(segments)
     }
 
     fn rotate(
@@ -302,67 +346,72 @@ impl Device for Cpu {
     ) -> Result<()> {
         recurrence::recur(self, cache, input, weights, batch, out)
     }
+}
 
-    fn mlp(
-        &self,
-        mlp: (&Mlp, ByRow<Updates>),
-        input: &Operand,
-        scratch: &mut Scratch,
-        out: &mut Rows,
-    ) -> Result<()> {
-        mlp::dense(self, mlp, input, scratch, out)
-    }
-
+impl ExpertOps for Cpu {
     fn gate(
         &self,
         logits: &Rows,
-        gating: (Gating, Option<&Vec<f32>>),
-        steps: (&Rows, f32),
+        gating: Gating,
+        choice_bias: Option<&Vec<f32>>,
+        residual: &Rows,
+        step_share: f32,
         out: &mut Routes,
     ) -> Result<()> {
-        gate::gate(self, logits, gating, steps, out)
+        gate::gate(self, logits, (gating, choice_bias), (residual, step_share), out)
     }
 
     fn run_experts(
         &self,
-        experts: (&Experts, ByRow<Updates>),
+        experts: &Experts,
+        lora: ByRow<LoraWeights>,
         input: &Operand,
         routes: &Routes,
         scratch: &mut Scratch,
         out: &mut Sums,
     ) -> Result<()> {
-        mlp::run_experts(self, experts, input, routes, scratch, out)
+        mlp::run_experts(self, (experts, lora), input, routes, scratch, out)
     }
 
     fn combine(&self, residual: &mut Rows, sums: &Sums, routes: &Routes, scale: f32) -> Result<()> {
         gate::combine(self, residual, sums, routes, scale)
     }
 
-    fn sample(
+    fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
+        experts.tokens(expert)
+    }
+
+    fn download_call<'a>(
         &self,
-        logits: &Rows,
-        scale: f32,
-        draws: &[Draw],
-        _: &mut Scratch,
-    ) -> Result<Vec<Option<Scored>>> {
-        sample::sample(self, logits, scale, draws)
+        input: &'a Operand,
+        routes: &'a Routes,
+    ) -> Result<(Cow<'a, Operand>, Cow<'a, Routes>)> {
+        Ok((Cow::Borrowed(input), Cow::Borrowed(routes)))
     }
 
-    fn finish(&self) -> Result<()> {
+    fn upload_call(
+        &self,
+        host_input: Operand,
+        host_routes: Routes,
+        input: &mut Operand,
+        routes: &mut Routes,
+    ) -> Result<()> {
+        (*input, *routes) = (host_input, host_routes);
         Ok(())
     }
 
-    fn upload_rows(&self, values: &[f32], width: usize, out: &mut Rows) -> Result<()> {
-        out.reshape(count_rows(values, width)?, width);
-        for row in 0..out.count {
-            out.row_mut(row).copy_from_slice(&values[row * width..][..width]);
-        }
-        Ok(())
+    fn download_sums<'a>(&self, sums: &'a Sums) -> Result<Cow<'a, Sums>> {
+        Ok(Cow::Borrowed(sums))
     }
 
-    fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
-        Ok((0..rows.count).map(|row| rows.row(row)).collect::<Vec<_>>().concat())
+    fn upload_sums(&self, host: &mut Sums, sums: &mut Sums) -> Result<()> {
+        std::mem::swap(host, sums);
+        Ok(())
     }
+}
+
+impl Collectives for Cpu {
+    type Collective = Infallible;
 
     fn offer_collective(&self, _: bool) -> Result<Offer> {
         Err(Error::Device(NO_COLLECTIVE.into()))
@@ -371,7 +420,8 @@ impl Device for Cpu {
     fn join_collective(
         &self,
         _: &[u8],
-        _: (usize, usize),
+        _: usize,
+        _: usize,
         _: &mut dyn FnMut() -> bool,
     ) -> Result<Infallible> {
         Err(Error::Device(NO_COLLECTIVE.into()))
@@ -385,32 +435,5 @@ impl Device for Cpu {
         _: &mut dyn FnMut() -> bool,
     ) -> Result<()> {
         match *never {}
-    }
-
-    fn download_call<'a>(
-        &self,
-        input: &'a Operand,
-        routes: &'a Routes,
-    ) -> Result<(Cow<'a, Operand>, Cow<'a, Routes>)> {
-        Ok((Cow::Borrowed(input), Cow::Borrowed(routes)))
-    }
-
-    fn upload_call(
-        &self,
-        call: (Operand, Routes),
-        input: &mut Operand,
-        routes: &mut Routes,
-    ) -> Result<()> {
-        (*input, *routes) = call;
-        Ok(())
-    }
-
-    fn download_sums<'a>(&self, sums: &'a Sums) -> Result<Cow<'a, Sums>> {
-        Ok(Cow::Borrowed(sums))
-    }
-
-    fn upload_sums(&self, host: &mut Sums, sums: &mut Sums) -> Result<()> {
-        std::mem::swap(host, sums);
-        Ok(())
     }
 }

@@ -154,7 +154,7 @@ fn cut(segments: &[Segment], group: usize, window: usize) -> (Vec<Task>, Vec<Par
                 end: end.min((piece + 1) * length) as u32,
                 first_part,
                 parts_per_row,
-                sight: segment.sight.unwrap_or(0) as u32,
+                sight: segment.attended_length.unwrap_or(0) as u32,
             }));
         }
         for _ in 0..segment.rows {

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use super::driver::Address;
 use super::queue::Queue;
-use crate::{Result, is_wiping};
+use crate::Result;
+use crate::wiping::is_wiping;
 
 /// That of the kernels' widest access.
 const ALIGNMENT: usize = 16;

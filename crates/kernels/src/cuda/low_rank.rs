@@ -13,7 +13,7 @@ use super::rows::Rows;
 use super::{Cuda, Scratch, mirrored};
 use crate::error::{check_index, check_shape};
 use crate::low_rank::{check_fit, shape};
-use crate::{ByRow, LowRank, MAX_RANKS, Result, Update};
+use crate::{ByRow, LoraUpdate, LowRank, MAX_RANKS, Result};
 
 pub(super) fn program() -> Program<1> {
     let (source, constants) = (source!("low_rank.cu"), vec![("MAX_RANKS", MAX_RANKS)]);
@@ -45,7 +45,7 @@ pub(super) struct Half {
 }
 
 impl Half {
-    pub fn upload(queue: &Arc<Queue>, update: &Update) -> Result<[Self; 2]> {
+    pub fn upload(queue: &Arc<Queue>, update: &LoraUpdate) -> Result<[Self; 2]> {
         let mut halves: [Self; 2] = Default::default();
         for (half, packed) in halves.iter_mut().zip(update).filter(|(_, it)| !it.is_empty()) {
             half.buffer.write(queue, cast_slice(packed.words()))?;
@@ -61,13 +61,13 @@ impl Half {
     }
 }
 
-pub struct Updates {
+pub struct LoraWeights {
     entries: Vec<[Half; 2]>,
     /// The address of each half, or zero.
     table: Buffer,
 }
 
-impl Updates {
+impl LoraWeights {
     pub(super) fn new(cuda: &Cuda, count: usize) -> Result<Self> {
         let mut table = Buffer::default();
         table.write(&cuda.queue, &vec![0; count * size_of::<[Address; 2]>()])?;
@@ -79,7 +79,7 @@ impl Updates {
         Ok(&self.entries[index])
     }
 
-    pub(super) fn set(&mut self, cuda: &Cuda, index: usize, update: &Update) -> Result<()> {
+    pub(super) fn set(&mut self, cuda: &Cuda, index: usize, update: &LoraUpdate) -> Result<()> {
         self.get(index)?;
         let halves = Half::upload(&cuda.queue, update)?;
         let to = self.table.address + (index * size_of::<[Address; 2]>()) as u64;
@@ -88,7 +88,7 @@ impl Updates {
         Ok(())
     }
 
-    pub(super) fn export(&self, cuda: &Cuda, index: usize) -> Result<Update> {
+    pub(super) fn export(&self, cuda: &Cuda, index: usize) -> Result<LoraUpdate> {
         let [first, second] = self.get(index)?.each_ref().map(|half| half.download(&cuda.queue));
         Ok([first?, second?])
     }
@@ -99,7 +99,7 @@ impl Updates {
 }
 
 /// Each that some row has, once.
-pub(super) fn distinct<'a>(updates: ByRow<'a, Updates>) -> Vec<&'a Updates> {
+pub(super) fn distinct<'a>(updates: ByRow<'a, LoraWeights>) -> Vec<&'a LoraWeights> {
     let mut all: Vec<_> = updates.iter().flatten().copied().collect();
     all.sort_by_key(|updates| updates.table.address);
     all.dedup_by_key(|updates| updates.table.address);
@@ -111,7 +111,7 @@ impl Scratch {
     pub(super) fn tables(
         &mut self,
         cuda: &Cuda,
-        updates: ByRow<Updates>,
+        updates: ByRow<LoraWeights>,
         rows: usize,
     ) -> Result<Address> {
         if updates.is_empty() {
@@ -123,10 +123,10 @@ impl Scratch {
     }
 }
 
-/// `recovery` may be null, and `half` is that of each [`Update`].
+/// `recovery` may be null, and `half` is that of each [`LoraUpdate`].
 pub(super) fn adapt(
     cuda: &Cuda,
-    (recovery, updates, half): (Address, ByRow<Updates>, usize),
+    (recovery, updates, half): (Address, ByRow<LoraWeights>, usize),
     (input, inputs): (Bf16Rows, usize),
     scratch: &mut Scratch,
     out: &mut Rows,

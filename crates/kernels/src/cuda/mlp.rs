@@ -7,7 +7,7 @@ use super::buffer::Buffer;
 use super::compile::{Program, source};
 use super::driver::{Address, Pinned};
 use super::gate::{Routes, Sums};
-use super::low_rank::{Adaptation, Half, Updates, adapt, distinct};
+use super::low_rank::{Adaptation, Half, LoraWeights, adapt, distinct};
 use super::matrix::{Matrix, MatrixView};
 use super::product::{self, Bf16Rows, Product, Products, TILES, Tile};
 use super::queue::Queue;
@@ -18,7 +18,7 @@ use crate::format::{BLOCK, PANEL_ROWS};
 use crate::low_rank::check_fit;
 use crate::tensor::interleave_mlp;
 use crate::{
-    ByRow, Error, MlpShape, Result, Swiglu, Tensor, Update, WeightFormat, mlp_update_shapes,
+    ByRow, Error, LoraUpdate, MlpShape, Result, Swiglu, Tensor, WeightFormat, mlp_update_shapes,
 };
 
 pub(super) const MAX_EXPERTS: usize = 2048;
@@ -84,7 +84,7 @@ impl Mlp {
         mlp.set_recovery(cuda, &recovery).map(|()| mlp)
     }
 
-    pub(super) fn set_recovery(&mut self, cuda: &Cuda, update: &Update) -> Result<()> {
+    pub(super) fn set_recovery(&mut self, cuda: &Cuda, update: &LoraUpdate) -> Result<()> {
         let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
         let recovery = Half::upload(&cuda.queue, update)?;
         (0..2).try_for_each(|half| check_fit(recovery[half].shape, shapes[half]))?;
@@ -102,9 +102,10 @@ impl Mlp {
         MlpView { gate_up, down, swiglu: self.swiglu, expert: expert as u32, recovery }
     }
 
-    fn check_updates(&self, updates: &[&Updates], index: usize) -> Result<()> {
+    fn check_updates(&self, updates: &[&LoraWeights], index: usize) -> Result<()> {
         let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
-        let check = |it: &&Updates| (0..2).try_for_each(|half| it.check(index, half, shapes[half]));
+        let check =
+            |it: &&LoraWeights| (0..2).try_for_each(|half| it.check(index, half, shapes[half]));
         updates.iter().try_for_each(check)
     }
 
@@ -123,7 +124,7 @@ impl Scratch {
     fn adaptation(
         &mut self,
         cuda: &Cuda,
-        (recovers, updates, rows): (bool, ByRow<Updates>, usize),
+        (recovers, updates, rows): (bool, ByRow<LoraWeights>, usize),
         (slots, stride): (usize, usize),
     ) -> Result<Adaptation> {
         if updates.is_empty() && !recovers {
@@ -154,7 +155,7 @@ impl Adaptation {
 
 pub(super) fn dense(
     cuda: &Cuda,
-    (mlp, updates): (&Mlp, ByRow<Updates>),
+    (mlp, updates): (&Mlp, ByRow<LoraWeights>),
     input: &Operand,
     scratch: &mut Scratch,
     out: &mut Rows,
@@ -235,7 +236,7 @@ impl Drop for Experts {
 
 pub(super) fn run_experts(
     cuda: &Cuda,
-    (experts, updates): (&Experts, ByRow<Updates>),
+    (experts, updates): (&Experts, ByRow<LoraWeights>),
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,

@@ -1,4 +1,4 @@
-//! An NVIDIA GPU as a [`Device`].
+//! An NVIDIA GPU as a [`Device`](crate::Device).
 
 mod arrange;
 mod attention;
@@ -34,7 +34,7 @@ use self::cache::Cache;
 use self::compile::{Compiler, Constants, Program};
 use self::driver::{Gpu, Kernel};
 use self::gate::{Routes, Sums};
-use self::low_rank::Updates;
+use self::low_rank::LoraWeights;
 use self::matrix::{Matrix, Slab};
 use self::mlp::{Experts, Mlp};
 use self::nccl::Collective;
@@ -43,9 +43,10 @@ use self::queue::Queue;
 use self::rows::{Operand, Rows, Vector};
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, ByRow, DeltaWeights, Device, Draw, Encoding, Gating, Input, MatrixShape,
-    MlpShape, Norm, Offer, PageLayout, Result, Rope, Scored, Segment, Squash, Swiglu, Tensor,
-    Transfer, Update, WeightFormat,
+    AttentionShape, Backend, ByRow, Collectives, DeltaWeights, Draw, Encoding, ExpertOps, Gating,
+    Input, LoadWeights, LoraUpdate, MatrixOps, MatrixShape, MixerOps, MlpShape, Norm, Offer,
+    PageFormat, PagedCaches, Result, Rope, RowOps, Scored, Segment, Squash, Swiglu, Tensor,
+    Transfer, WeightFormat,
 };
 
 /// Raise this with any change to a result's bits.
@@ -148,12 +149,12 @@ impl Cuda {
     }
 }
 
-impl Device for Cuda {
+impl Backend for Cuda {
     type Vector = Vector;
     type Matrix = Matrix;
     type Mlp = Mlp;
     type Experts = Experts;
-    type Updates = Updates;
+    type LoraWeights = LoraWeights;
     type Cache = Cache;
     type Rows = Rows;
     type Operand = Operand;
@@ -161,7 +162,6 @@ impl Device for Cuda {
     type Routes = Routes;
     type Sums = Sums;
     type Scratch = Scratch;
-    type Collective = Collective;
 
     fn numerics(&self) -> String {
         format!("cuda-sm_{}/kv-f16/v{ARITHMETIC_VERSION}", self.queue.gpu.architecture)
@@ -171,6 +171,12 @@ impl Device for Cuda {
         format!("cuda:{} {}", self.ordinal, self.queue.gpu.name)
     }
 
+    fn finish(&self) -> Result<()> {
+        self.queue.finish()
+    }
+}
+
+impl LoadWeights for Cuda {
     fn load_vector(&self, values: &Tensor) -> Result<Vector> {
         let (host, mut values) = (values.to_floats()?, Buffer::default());
         values.write(&self.queue, bytemuck::cast_slice(&host))?;
@@ -196,7 +202,7 @@ impl Device for Cuda {
         Mlp::pack(self, parts, formats, swiglu)
     }
 
-    fn set_recovery(&self, mlp: &mut Mlp, update: &Update) -> Result<()> {
+    fn set_recovery(&self, mlp: &mut Mlp, update: &LoraUpdate) -> Result<()> {
         mlp.set_recovery(self, update)
     }
 
@@ -216,28 +222,26 @@ impl Device for Cuda {
         experts.set(expert, mlp)
     }
 
-    fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
-        experts.tokens(expert)
+    fn new_lora(&self, count: usize) -> Result<LoraWeights> {
+        LoraWeights::new(self, count)
     }
 
-    fn new_updates(&self, count: usize) -> Result<Updates> {
-        Updates::new(self, count)
-    }
-
-    fn set_update(&self, updates: &mut Updates, index: usize, update: Update) -> Result<()> {
+    fn set_lora(&self, updates: &mut LoraWeights, index: usize, update: LoraUpdate) -> Result<()> {
         updates.set(self, index, &update)
     }
 
-    fn export_update(&self, updates: &Updates, index: usize) -> Result<Update> {
+    fn export_lora(&self, updates: &LoraWeights, index: usize) -> Result<LoraUpdate> {
         updates.export(self, index)
     }
+}
 
-    fn cache_page_bytes(&self, layout: PageLayout) -> usize {
-        cache::page_bytes(layout)
+impl PagedCaches for Cuda {
+    fn cache_page_bytes(&self, format: PageFormat) -> usize {
+        cache::page_bytes(format.layout)
     }
 
-    fn new_cache(&self, layout: PageLayout, pages: usize) -> Result<Cache> {
-        Cache::new(self, layout, pages)
+    fn new_cache(&self, format: PageFormat, pages: usize) -> Result<Cache> {
+        Cache::new(self, format.checked()?, pages)
     }
 
     fn caches_on_host(&self) -> bool {
@@ -255,11 +259,9 @@ impl Device for Cuda {
     fn wipe_pages(&self, cache: &mut Cache, pages: RangeInclusive<u32>) -> Result<()> {
         cache.wipe(self, pages)
     }
+}
 
-    fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {
-        batch.set(self, segments)
-    }
-
+impl RowOps for Cuda {
     fn embed(&self, table: &Matrix, inputs: &[Input], scale: f32, out: &mut Rows) -> Result<()> {
         rows::embed(self, table, inputs, scale, out)
     }
@@ -296,37 +298,6 @@ impl Device for Cuda {
         rows::norm_heads(self, rows, columns, weight, epsilon)
     }
 
-    fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
-        rows::encode(self, (rows, 1), encoding, out)
-    }
-
-    fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
-        matrix.check_input("product", input)?;
-        product::product(self, matrix, input.into(), out)
-    }
-
-    fn product_by_head(
-        &self,
-        (matrix, outputs): (&Matrix, usize),
-        input: &Rows,
-        operand: &mut Operand,
-        out: &mut Rows,
-    ) -> Result<()> {
-        let heads = matrix.shape.heads(outputs, input.width)?;
-        rows::encode(self, (input, heads), matrix.shape.format.encoding(), operand)?;
-        product::by_head(self, matrix, (heads, outputs), (&*operand).into(), out)
-    }
-
-    fn adapt(
-        &self,
-        updates: ByRow<Updates>,
-        input: &Operand,
-        scratch: &mut Scratch,
-        out: &mut Rows,
-    ) -> Result<()> {
-        low_rank::adapt(self, (0, updates, 0), (input.into(), input.width), scratch, out)
-    }
-
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
         rows::join_heads(self, sides, heads, out)
     }
@@ -342,6 +313,78 @@ impl Device for Cuda {
 
     fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
         rows::add(self, residual, update, scale)
+    }
+
+    fn sample(
+        &self,
+        logits: &Rows,
+        scale: f32,
+        draws: &[Draw],
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Option<Scored>>> {
+        sample::sample(self, logits, scale, draws, scratch)
+    }
+
+    fn upload_rows(&self, values: &[f32], width: usize, out: &mut Rows) -> Result<()> {
+        let out = out.reshape(self, crate::error::count_rows(values, width)?, width)?;
+        self.queue.upload(out.values, bytemuck::cast_slice(values))
+    }
+
+    fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; rows.count * rows.width];
+        self.queue.download([(rows.view().values, bytemuck::cast_slice_mut(&mut values))])?;
+        Ok(values)
+    }
+}
+
+impl MatrixOps for Cuda {
+    fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
+        rows::encode(self, (rows, 1), encoding, out)
+    }
+
+    fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
+        matrix.check_input("product", input)?;
+        product::product(self, matrix, input.into(), out)
+    }
+
+    fn product_by_head(
+        &self,
+        matrix: &Matrix,
+        outputs: usize,
+        input: &Rows,
+        operand: &mut Operand,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let heads = matrix.shape.heads(outputs, input.width)?;
+        rows::encode(self, (input, heads), matrix.shape.format.encoding(), operand)?;
+        product::by_head(self, matrix, (heads, outputs), (&*operand).into(), out)
+    }
+
+    fn adapt(
+        &self,
+        updates: ByRow<LoraWeights>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        low_rank::adapt(self, (0, updates, 0), (input.into(), input.width), scratch, out)
+    }
+
+    fn mlp(
+        &self,
+        mlp: &Mlp,
+        lora: ByRow<LoraWeights>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        mlp::dense(self, (mlp, lora), input, scratch, out)
+    }
+}
+
+impl MixerOps for Cuda {
+    fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {
+        batch.set(self, segments)
     }
 
     fn rotate(
@@ -380,88 +423,39 @@ impl Device for Cuda {
     ) -> Result<()> {
         recurrence::recur(self, cache, input, weights, batch, out)
     }
+}
 
-    fn mlp(
-        &self,
-        mlp: (&Mlp, ByRow<Updates>),
-        input: &Operand,
-        scratch: &mut Scratch,
-        out: &mut Rows,
-    ) -> Result<()> {
-        mlp::dense(self, mlp, input, scratch, out)
-    }
-
+impl ExpertOps for Cuda {
     fn gate(
         &self,
         logits: &Rows,
-        gating: (Gating, Option<&Vector>),
-        steps: (&Rows, f32),
+        gating: Gating,
+        choice_bias: Option<&Vector>,
+        residual: &Rows,
+        step_share: f32,
         out: &mut Routes,
     ) -> Result<()> {
-        gate::gate(self, logits, gating, steps, out)
+        gate::gate(self, logits, (gating, choice_bias), (residual, step_share), out)
     }
 
     fn run_experts(
         &self,
-        experts: (&Experts, ByRow<Updates>),
+        experts: &Experts,
+        lora: ByRow<LoraWeights>,
         input: &Operand,
         routes: &Routes,
         scratch: &mut Scratch,
         out: &mut Sums,
     ) -> Result<()> {
-        mlp::run_experts(self, experts, input, routes, scratch, out)
+        mlp::run_experts(self, (experts, lora), input, routes, scratch, out)
     }
 
     fn combine(&self, residual: &mut Rows, sums: &Sums, routes: &Routes, scale: f32) -> Result<()> {
         gate::combine(self, residual, sums, routes, scale)
     }
 
-    fn sample(
-        &self,
-        logits: &Rows,
-        scale: f32,
-        draws: &[Draw],
-        scratch: &mut Scratch,
-    ) -> Result<Vec<Option<Scored>>> {
-        sample::sample(self, logits, scale, draws, scratch)
-    }
-
-    fn finish(&self) -> Result<()> {
-        self.queue.finish()
-    }
-
-    fn upload_rows(&self, values: &[f32], width: usize, out: &mut Rows) -> Result<()> {
-        let out = out.reshape(self, crate::error::count_rows(values, width)?, width)?;
-        self.queue.upload(out.values, bytemuck::cast_slice(values))
-    }
-
-    fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
-        let mut values = vec![0.0; rows.count * rows.width];
-        self.queue.download([(rows.view().values, bytemuck::cast_slice_mut(&mut values))])?;
-        Ok(values)
-    }
-
-    fn offer_collective(&self, leads: bool) -> Result<Offer> {
-        nccl::offer(self, leads)
-    }
-
-    fn join_collective(
-        &self,
-        address: &[u8],
-        place: (usize, usize),
-        stop: &mut dyn FnMut() -> bool,
-    ) -> Result<Collective> {
-        Collective::join(self, address, place, stop)
-    }
-
-    fn transfer(
-        &self,
-        collective: &mut Collective,
-        parts: &mut [Rows],
-        transfers: &[Transfer],
-        stop: &mut dyn FnMut() -> bool,
-    ) -> Result<()> {
-        collective.transfer(parts, transfers, stop)
+    fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
+        experts.tokens(expert)
     }
 
     fn download_call<'a>(
@@ -475,12 +469,13 @@ impl Device for Cuda {
 
     fn upload_call(
         &self,
-        call: (crate::Operand, crate::Routes),
+        host_input: crate::Operand,
+        host_routes: crate::Routes,
         input: &mut Operand,
         routes: &mut Routes,
     ) -> Result<()> {
-        routes.upload(self, &call.1)?;
-        rows::upload_operand(self, &call.0, input)
+        routes.upload(self, &host_routes)?;
+        rows::upload_operand(self, &host_input, input)
     }
 
     fn download_sums<'a>(&self, sums: &'a Sums) -> Result<Cow<'a, crate::Sums>> {
@@ -489,5 +484,33 @@ impl Device for Cuda {
 
     fn upload_sums(&self, host: &mut crate::Sums, sums: &mut Sums) -> Result<()> {
         sums.upload(self, host)
+    }
+}
+
+impl Collectives for Cuda {
+    type Collective = Collective;
+
+    fn offer_collective(&self, leads: bool) -> Result<Offer> {
+        nccl::offer(self, leads)
+    }
+
+    fn join_collective(
+        &self,
+        address: &[u8],
+        rank: usize,
+        members: usize,
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<Collective> {
+        Collective::join(self, address, (rank, members), stop)
+    }
+
+    fn transfer(
+        &self,
+        collective: &mut Collective,
+        parts: &mut [Rows],
+        transfers: &[Transfer],
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        collective.transfer(parts, transfers, stop)
     }
 }

@@ -64,7 +64,8 @@ impl Adapter {
 
     /// What another node has found.
     pub async fn pinned(
-        (source, pin): (&str, &str),
+        source: &str,
+        pin: &str,
         manifest: Option<&Manifest>,
         spec: Arc<ModelSpec>,
     ) -> Result<Self> {

@@ -79,11 +79,11 @@ mod tests {
     use std::path::Path;
     use std::sync::Arc;
 
-    use trackyard_kernels::Update;
+    use trackyard_kernels::LoraUpdate;
 
     use super::*;
 
-    fn packed(updates: Vec<Update>) -> u64 {
+    fn packed(updates: Vec<LoraUpdate>) -> u64 {
         updates.iter().flatten().map(|half| size_of_val(half.words()) as u64).sum()
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use trackyard_kernels::{BLOCK, Expansion, LowRank, Shrink, Tensor, Update, mlp_update_shapes};
+use trackyard_kernels::{BLOCK, Expansion, LoraUpdate, LowRank, Shrink, Tensor, mlp_update_shapes};
 
 use super::modules::{MAX_RANK, Module, Place};
 use super::{Adapter, refusal};
@@ -150,7 +150,7 @@ impl Reader<'_> {
         LowRank::new(shape, &shrinks, &expansions).map_err(|e| refusal(&self.adapter.source, e))
     }
 
-    fn update(&mut self, [first, second]: [Layout; 2]) -> Result<Update> {
+    fn update(&mut self, [first, second]: [Layout; 2]) -> Result<LoraUpdate> {
         Ok([self.pack(first)?, self.pack(second)?])
     }
 }
@@ -163,7 +163,7 @@ impl Adapter {
     }
 
     /// One, or one for each head. It blocks.
-    pub fn updates(&self, target: &Target) -> Result<Vec<Update>> {
+    pub fn updates(&self, target: &Target) -> Result<Vec<LoraUpdate>> {
         let mut reader = Reader { adapter: self, factors: BTreeMap::new() };
         target_layouts(target).into_iter().map(|layouts| reader.update(layouts)).collect()
     }
@@ -174,11 +174,11 @@ impl Adapter {
         spec: &ModelSpec,
         layer: LayerId,
         experts: &[usize],
-    ) -> Result<Vec<Update>> {
+    ) -> Result<Vec<LoraUpdate>> {
         let mut reader = Reader { adapter: self, factors: BTreeMap::new() };
         let part = |&expert: &usize| match spec.shard(layer, expert) {
             Some(mlp) => reader.update(expert_layouts(mlp, layer.layer, expert)),
-            None => Ok(Update::default()),
+            None => Ok(LoraUpdate::default()),
         };
         experts.iter().map(part).collect()
     }

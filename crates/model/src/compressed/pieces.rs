@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use safetensors::Dtype as Type;
 use trackyard_kernels::{
-    BLOCK, Dtype, Expansion, Form, LowRank, Palette, Shrink, Tensor, Update, WeightFormat,
+    BLOCK, Dtype, Expansion, Form, LoraUpdate, LowRank, Palette, Shrink, Tensor, WeightFormat,
     mlp_update_shapes,
 };
 
@@ -126,7 +126,7 @@ pub(crate) fn read_recovery(
     tensors: &Tensors,
     mlp: &MlpSpec,
     reader: &mut Reader,
-) -> Result<Update> {
+) -> Result<LoraUpdate> {
     let (shape, rank) = (mlp.shape(), mlp.recovery_rank);
     let sides = mlp_update_shapes(shape.width, shape.inner);
     let [first, second] = [0, 1].map(|half| {

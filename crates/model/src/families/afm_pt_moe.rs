@@ -8,7 +8,7 @@ use trackyard_kernels::{AttentionShape, Gating, Norm, Rope};
 use super::{Formats, Source, check_divides, check_size, positive, tamm};
 use crate::{
     AttentionSpec, BlockSpec, BodySpec, ExpertsSpec, LayerId, MatrixSpec, ModelSpec, NormSpec,
-    PartSpec, Retention, Slice, TrackSpec,
+    PartSpec, Slice, TrackSpec,
 };
 
 #[derive(Clone, Copy, Deserialize, PartialEq)]
@@ -187,11 +187,9 @@ impl Scope<'_> {
 
     fn attention(&self, kind: AttentionKind, shape: AttentionShape, rope: Rope) -> PartSpec {
         let (config, width) = (self.config, self.config.hidden_dim);
-        let (rope, retention) = match kind {
-            AttentionKind::LocalRope => {
-                (Some(rope), Retention::Window(config.local_attention_window_size + 1))
-            }
-            AttentionKind::GlobalNope => (None, Retention::Full),
+        let (rope, window) = match kind {
+            AttentionKind::LocalRope => (Some(rope), Some(config.local_attention_window_size + 1)),
+            AttentionKind::GlobalNope => (None, None),
         };
         let head_norm = |name| {
             let norm = self.norm(name, Some(NormKind::RmsNorm), shape.head_width)?;
@@ -205,7 +203,7 @@ impl Scope<'_> {
             query_norm: head_norm("qk_norm.query_norm"),
             key_norm: head_norm("qk_norm.key_norm"),
             norms_last: true,
-            retention,
+            window,
             ..AttentionSpec::new(shape, qkv, output)
         })))
     }

@@ -3,9 +3,7 @@
 use serde::Deserialize;
 
 use super::{Source, check_size, tamm};
-use crate::{
-    AttentionSpec, BlockSpec, BodySpec, MatrixSpec, ModelSpec, NormSpec, PartSpec, Retention, Slice,
-};
+use crate::{AttentionSpec, BlockSpec, BodySpec, MatrixSpec, ModelSpec, NormSpec, PartSpec, Slice};
 
 const NORM_EPSILON: f32 = 1e-5;
 
@@ -51,14 +49,14 @@ pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, 
         return Err(format!("num_kv_reuse_layers ({reusing}) must be below num_layers ({layers})"));
     }
 
-    let layer = |prefix: String, retention: Retention| {
+    let layer = |prefix: String, shares_cache: Option<usize>| {
         let tensor =
             |name: &str, shape: &[usize]| Slice::whole(format!("{prefix}.{name}.weight"), shape);
         let norm = |name: &str, width| NormSpec::new(tensor(name, &[width]), NORM_EPSILON);
         let head_norm =
             |name: &str| Some(norm(&format!("attention.{name}_norm"), shape.head_width));
         let square = |name: &str| MatrixSpec::new(tensor(name, &[width, width]), formats.attention);
-        let (qkv, query_norm, key_norm) = if retention == Retention::Full {
+        let (qkv, query_norm, key_norm) = if shares_cache.is_none() {
             let fused = tensor("attention.qkv_transform.fused_linear", &[shape.qkv_width(), width]);
             (
                 MatrixSpec::new(fused, formats.attention),
@@ -70,7 +68,7 @@ pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, 
         };
         let plain = AttentionSpec::new(shape, qkv, square("attention.output_transform"));
         let attention =
-            AttentionSpec { rope, query_norm, key_norm, norms_last: true, retention, ..plain };
+            AttentionSpec { rope, query_norm, key_norm, norms_last: true, shares_cache, ..plain };
         let linear = |name: &str, inputs, outputs| {
             tensor(&format!("feed_forward.{name}"), &[outputs, inputs])
         };
@@ -80,15 +78,15 @@ pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, 
             PartSpec::new(norm("feed_forward.norm", width), BodySpec::Dense(Box::new(mlp))),
         ]
     };
-    let block = |prefix: &str, count: usize, retention| {
+    let block = |prefix: &str, count: usize, shares_cache| {
         let layers = (0..count).map(|index| format!("{prefix}.layer_{index}"));
-        BlockSpec::single(layers.flat_map(|prefix| layer(prefix, retention)).collect())
+        BlockSpec::single(layers.flat_map(|prefix| layer(prefix, shares_cache)).collect())
     };
     let blocks = match layers - reusing {
-        own if own == layers => vec![block("layers", own, Retention::Full)],
+        own if own == layers => vec![block("layers", own, None)],
         own => vec![
-            block("layers.segment_0", own, Retention::Full),
-            block("layers.segment_1", reusing, Retention::Shared(own - 1)),
+            block("layers.segment_0", own, None),
+            block("layers.segment_1", reusing, Some(own - 1)),
         ],
     };
     tamm::model(config.vocab_size, width, NORM_EPSILON, blocks, formats)

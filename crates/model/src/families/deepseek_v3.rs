@@ -100,8 +100,8 @@ impl Latent {
         let latent = LatentSpec {
             norm: norm("self_attn.kv_a_layernorm", rank),
             query_bottleneck,
-            plain_queries: layer.matrix(queries.of_each(heads, 0..plain)),
-            turning_queries: layer.matrix(queries.of_each(heads, plain..plain + turning)),
+            nope_queries: layer.matrix(queries.of_each(heads, 0..plain)),
+            rope_queries: layer.matrix(queries.of_each(heads, plain..plain + turning)),
             absorb: by_head(
                 expanding.of_each(heads, 0..plain).iter().map(Slice::transposed).collect(),
             ),

@@ -5,8 +5,7 @@ use trackyard_kernels::{AttentionShape, Gating};
 use super::decoder::{Config, Decoder};
 use super::{Formats, check_divides, check_size};
 use crate::{
-    AttentionSpec, BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, NormSpec, Retention, SharedSpec,
-    Slice,
+    AttentionSpec, BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, NormSpec, SharedSpec, Slice,
 };
 
 const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -87,7 +86,7 @@ impl<'a> Layer<'a> {
         let output = self.matrix([linear("o", [width, shape.query_width()])]);
         Ok(AttentionSpec {
             rope: Some(self.decoder.rope.rope(head_width)?),
-            retention: window.map_or(Retention::Full, Retention::Window),
+            window,
             ..AttentionSpec::new(shape, qkv, output)
         })
     }

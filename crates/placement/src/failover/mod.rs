@@ -60,11 +60,11 @@ struct Call {
 /// One layer of one step.
 #[derive(Default)]
 pub struct Gather {
-    /// For each pair.
+    /// Each pair's shard and row.
     shards: Vec<ShardId>,
+    rows: Vec<usize>,
     /// For each row, or empty.
     adapters: Vec<Option<u32>>,
-    pairs_per_row: usize,
     /// The track's other layers, whose calls may be in the nodes' queues.
     ahead: usize,
     /// Of rows to nodes, so far.
@@ -83,11 +83,12 @@ pub struct Gather {
 }
 
 impl Gather {
-    /// The pairs are in order of row. One may be without a working replica for `wait`, counted
+    /// Each pair is a row and a shard, in order of row. A pair may be without a working replica for `wait`, counted
     /// from the latest advance of any loading.
-    pub fn new(shards: Vec<ShardId>, pairs_per_row: usize, wait: Duration) -> Self {
+    pub fn new(pairs: impl IntoIterator<Item = (usize, ShardId)>, wait: Duration) -> Self {
+        let (rows, shards): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         let (counted, uncounted) = (vec![false; shards.len()], shards.len());
-        Self { shards, pairs_per_row, counted, uncounted, wait, ..Self::default() }
+        Self { shards, rows, counted, uncounted, wait, ..Self::default() }
     }
 
     pub fn behind(self, ahead: usize) -> Self {
@@ -99,12 +100,12 @@ impl Gather {
     }
 
     fn need(&self, pair: usize) -> Need {
-        (self.shards[pair], self.adapters.get(pair / self.pairs_per_row).copied().flatten())
+        (self.shards[pair], self.adapters.get(self.rows[pair]).copied().flatten())
     }
 
     /// Whether a pair can be run only without its adapter. Waiting would hold up the other rows.
     pub fn lacks_part(&self, replicas: &Replicas) -> bool {
-        let pairs = 0..self.adapters.len() * self.pairs_per_row;
+        let pairs = 0..if self.adapters.is_empty() { 0 } else { self.shards.len() };
         pairs.filter(|&pair| !self.counted[pair]).any(|pair| replicas.lacks_part(self.need(pair)))
     }
 
@@ -116,7 +117,8 @@ impl Gather {
     pub fn replied(
         &mut self,
         id: CallId,
-        [queued, compute]: [Duration; 2],
+        queued: Duration,
+        compute: Duration,
         failover: &mut Failover,
         now: Duration,
     ) -> Option<Duration> {
@@ -296,7 +298,7 @@ impl Gather {
                 demands.len() - 1
             });
             demands[demand].tokens += 1;
-            wanted.push(Wanted { row: pair / self.pairs_per_row, demand });
+            wanted.push(Wanted { row: self.rows[pair], demand });
         }
         let speeds: Vec<_> = replicas.nodes.iter().map(|node| node.speed).collect();
         let shares = choose(&wanted, &demands, &speeds, visit_cost).into_iter().enumerate();

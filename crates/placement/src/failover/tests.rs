@@ -14,6 +14,11 @@ struct Bench {
     calls: Vec<usize>,
 }
 
+/// Makes a layer with two pairs in each row.
+fn new_gather() -> Gather {
+    Gather::new((0..).map(|pair| pair / 2).zip(shards()), WAIT)
+}
+
 fn shards() -> Vec<ShardId> {
     vec![ShardId::new(0, 0), ShardId::new(0, 1)]
 }
@@ -38,7 +43,7 @@ impl Bench {
     }
 
     fn layer(&mut self) -> Result<Duration, ShardId> {
-        let (mut gather, start, mut due) = (Gather::new(shards(), 2, WAIT), self.now, Vec::new());
+        let (mut gather, start, mut due) = (new_gather(), self.now, Vec::new());
         while !gather.is_done() {
             let heard = |node: usize| self.times[node].map_or(0, |_| self.now.as_millis() as u64);
             if self.now.as_millis().is_multiple_of(PROBE_PAUSE.as_millis()) {
@@ -52,7 +57,7 @@ impl Bench {
             }
             self.now += MS;
             for (_, call) in due.extract_if(.., |(at, _)| *at <= self.now) {
-                gather.replied(call, [Duration::ZERO; 2], &mut self.failover, self.now);
+                gather.replied(call, Duration::ZERO, Duration::ZERO, &mut self.failover, self.now);
             }
         }
         Ok(self.now - start)
@@ -142,7 +147,7 @@ fn a_link_counts_as_slow_by_its_rate_and_not_by_its_latency() {
 
 #[test]
 fn a_missing_copy_is_waited_for_while_loading_advances() {
-    let (mut gather, mut failover) = (Gather::new(shards(), 2, WAIT), Failover::default());
+    let (mut gather, mut failover) = (new_gather(), Failover::default());
     let mut fails_at = |now: Duration, loading: Duration| {
         gather.note_loading(loading);
         gather.poll(&mut failover, &Replicas::default(), |_| 0, now).is_err()

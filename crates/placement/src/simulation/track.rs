@@ -39,8 +39,10 @@ impl Track {
             false => random.random_range(0..EXPERTS),
         };
         let shards: Vec<_> = (0..pairs).map(|_| ShardId::new(layer, pick())).collect();
-        let (gather, counts) =
-            (Gather::new(shards.clone(), 1 + pairs % 3, time(WAIT)), vec![0; pairs]);
+        let (gather, counts) = (
+            Gather::new((0..).map(|pair| pair / (1 + pairs % 3)).zip(shards.clone()), time(WAIT)),
+            vec![0; pairs],
+        );
         Layer { gather, shards, counts, flights: Vec::new(), started_at: now }
     }
 
@@ -124,12 +126,8 @@ impl Track {
                 continue;
             }
             shards.for_each(|id| *expert.usage.tokens.entry(id).or_default() += 30);
-            match layer.gather.replied(
-                call,
-                [time(0), time(1) / 100],
-                &mut self.failover,
-                time(now),
-            ) {
+            match layer.gather.replied(call, time(0), time(1) / 100, &mut self.failover, time(now))
+            {
                 Some(_) => pairs.iter().for_each(|&pair| layer.counts[pair] += 1),
                 None => tally.late_replies += 1,
             }

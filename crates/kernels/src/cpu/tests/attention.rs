@@ -1,6 +1,6 @@
 use super::*;
 use crate::cpu::batch::Batch;
-use crate::{AttentionShape, PAGE_TOKENS, PageLayout, Rope, Segment};
+use crate::{AttentionShape, PAGE_TOKENS, PageFormat, Rope, Segment};
 
 const TOKENS: usize = 150;
 
@@ -14,7 +14,7 @@ pub(super) fn attend(
 ) -> Vec<f32> {
     let width = shape.qkv_width();
     let pages: Vec<u32> = (0..(qkv.len() / width).div_ceil(PAGE_TOKENS) as u32).rev().collect();
-    let mut cache = cpu.new_cache(PageLayout::Attention(*shape), pages.len()).unwrap();
+    let mut cache = cpu.new_cache(PageFormat::attention(*shape), pages.len()).unwrap();
     let (mut batch, mut out) = (Batch::default(), Rows::default());
     let mut step = |first_position, input: &[f32]| {
         let mut input = rows(input, width);

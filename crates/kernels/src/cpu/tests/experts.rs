@@ -29,8 +29,9 @@ fn by_the_formula(expert: usize, input: &[f32]) -> Vec<f64> {
 
 fn routes(cpu: &Cpu) -> Routes {
     let (logits, residual) = (random(50, ROWS * EXPERTS), random(51, ROWS * WIDTH));
-    let (steps, mut routes) = ((&rows(&residual, WIDTH), 1.0 / 2048.0), Routes::default());
-    cpu.gate(&rows(&logits, EXPERTS), (Gating::new(3), None), steps, &mut routes).unwrap();
+    let (residual, mut routes) = (rows(&residual, WIDTH), Routes::default());
+    cpu.gate(&rows(&logits, EXPERTS), Gating::new(3), None, &residual, 1.0 / 2048.0, &mut routes)
+        .unwrap();
     routes
 }
 
@@ -40,7 +41,7 @@ fn run(cpu: &Cpu, format: WeightFormat, input: &[f32], routes: &Routes) -> Sums 
         cpu.set_expert(&mut experts, expert, Some(load(cpu, expert, format))).unwrap();
     }
     let (input, mut sums) = (encoded(cpu, input, WIDTH, format.encoding()), Sums::default());
-    cpu.run_experts((&experts, &[]), &input, routes, &mut Scratch::default(), &mut sums).unwrap();
+    cpu.run_experts(&experts, &[], &input, routes, &mut Scratch::default(), &mut sums).unwrap();
     sums
 }
 
@@ -59,7 +60,7 @@ fn the_gate_takes_the_top_k_and_names_a_step() {
     let routes = on_every_isa(|cpu| {
         let (logits, residual) = (rows(&[1.0, 3.0, 1.0, -2.0], 4), rows(&[3.0; 7], 7));
         let mut routes = Routes::default();
-        cpu.gate(&logits, (Gating::new(2), None), (&residual, 0.25), &mut routes).unwrap();
+        cpu.gate(&logits, Gating::new(2), None, &residual, 0.25, &mut routes).unwrap();
         routes
     });
     assert_eq!(routes.step_exponents, [-1]);
@@ -90,7 +91,7 @@ fn a_dense_block_follows_the_formula() {
     let got = on_every_isa(|cpu| {
         let (mlp, mut out) = (load(cpu, 3, WeightFormat::Bf16), Rows::default());
         let input = encoded(cpu, &input(), WIDTH, Encoding::F32);
-        cpu.mlp((&mlp, &[]), &input, &mut Scratch::default(), &mut out).unwrap();
+        cpu.mlp(&mlp, &[], &input, &mut Scratch::default(), &mut out).unwrap();
         values(&out)
     });
     let expected: Vec<_> = input().chunks(WIDTH).flat_map(|row| by_the_formula(3, row)).collect();

@@ -13,7 +13,10 @@ use std::fmt::Debug;
 
 use super::numa::{Nodes, allowed_processors};
 use super::{Cpu, Isa, matrix::Matrix, rows::Rows};
-use crate::{Device, Dtype, Encoding, Operand, Tensor};
+use crate::{
+    Dtype, Encoding, ExpertOps, LoadWeights, MatrixOps, MixerOps, Operand, PagedCaches, RowOps,
+    Tensor,
+};
 
 /// Uniform in `-1..1`, the same on every platform.
 fn random(seed: u64, count: usize) -> Vec<f32> {

@@ -1,5 +1,5 @@
 use super::*;
-use crate::{DeltaShape, DeltaWeights, MAX_REPLAYED, PageLayout, Recurrence, SavedState, Segment};
+use crate::{DeltaShape, DeltaWeights, MAX_REPLAYED, PageFormat, Recurrence, SavedState, Segment};
 
 pub(super) const TOKENS: usize = 45;
 const SHAPE: DeltaShape =
@@ -13,7 +13,7 @@ pub(super) fn outputs(cpu: &Cpu, chunk: usize, wrong: usize) -> Vec<f32> {
         biases: random(3, 4),
     };
     let (width, mut start) = (SHAPE.input_width(), SavedState::default());
-    let mut cache = cpu.new_cache(PageLayout::Recurrent(SHAPE), 2).unwrap();
+    let mut cache = cpu.new_cache(PageFormat::recurrent(SHAPE), 2).unwrap();
     let (mut batch, mut out, mut results) = (Default::default(), Rows::default(), Vec::new());
     for (index, right) in random(4, TOKENS * width).chunks(chunk * width).enumerate() {
         let (first, count) = (index * chunk, right.len() / width);

@@ -2,32 +2,41 @@
 
 use std::collections::btree_map::Entry;
 
-use trackyard_kernels::{Device, Update};
+use trackyard_kernels::{Device, LoraUpdate};
 use trackyard_model::{Adapter, LayerId, ModelSpec};
 
 use crate::{Error, Shards};
 
 /// Of any device. These wait for the call that is running a layer.
-pub trait Parts: Send + Sync {
+pub trait LoraParts: Send + Sync {
     /// The shards that are held without this adapter's part.
     fn lacking(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)>;
     /// A shard that has gone meanwhile is passed over.
-    fn set_part(&self, adapter: u32, at: (LayerId, usize), part: Update) -> Result<(), Error>;
-    fn export_part(&self, adapter: u32, at: (LayerId, usize)) -> Result<Update, Error>;
+    fn set_part(
+        &self,
+        adapter: u32,
+        layer: LayerId,
+        expert: usize,
+        part: LoraUpdate,
+    ) -> Result<(), Error>;
+    fn export_part(&self, adapter: u32, layer: LayerId, expert: usize)
+    -> Result<LoraUpdate, Error>;
     fn drop_parts(&self, adapter: u32);
 
     fn read_parts(
         &self,
-        (id, adapter): (u32, &Adapter),
+        id: u32,
+        adapter: &Adapter,
         spec: &ModelSpec,
-        (layer, experts): (LayerId, &[usize]),
+        layer: LayerId,
+        experts: &[usize],
     ) -> Result<(), Error> {
         let mut parts = experts.iter().zip(adapter.parts(spec, layer, experts)?);
-        parts.try_for_each(|(&expert, part)| self.set_part(id, (layer, expert), part))
+        parts.try_for_each(|(&expert, part)| self.set_part(id, layer, expert, part))
     }
 }
 
-impl<D: Device> Parts for Shards<D> {
+impl<D: Device> LoraParts for Shards<D> {
     fn lacking(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)> {
         let layers = self.layers.iter().map(|(&id, layer)| {
             let layer = layer.read_recursive();
@@ -45,8 +54,9 @@ impl<D: Device> Parts for Shards<D> {
     fn set_part(
         &self,
         adapter: u32,
-        (layer, expert): (LayerId, usize),
-        part: Update,
+        layer: LayerId,
+        expert: usize,
+        part: LoraUpdate,
     ) -> Result<(), Error> {
         let layer = &mut *self.layers.get(&layer).ok_or(Error::NoPart(layer))?.write();
         if layer.held.get(expert) != Some(&true) {
@@ -55,18 +65,18 @@ impl<D: Device> Parts for Shards<D> {
         let count = layer.held.len();
         let (updates, is_set) = match layer.parts.entry(adapter) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert((self.device.new_updates(count)?, vec![false; count])),
+            Entry::Vacant(new) => new.insert((self.device.new_lora(count)?, vec![false; count])),
         };
-        self.device.set_update(updates, expert, part)?;
+        self.device.set_lora(updates, expert, part)?;
         is_set[expert] = true;
         Ok(())
     }
 
-    fn export_part(&self, adapter: u32, (id, expert): (LayerId, usize)) -> Result<Update, Error> {
+    fn export_part(&self, adapter: u32, id: LayerId, expert: usize) -> Result<LoraUpdate, Error> {
         let layer = self.layers.get(&id).ok_or(Error::NoPart(id))?.read();
         let part =
             layer.parts.get(&adapter).filter(|(_, is_set)| is_set.get(expert) == Some(&true));
-        Ok(self.device.export_update(&part.ok_or(Error::NoPart(id))?.0, expert)?)
+        Ok(self.device.export_lora(&part.ok_or(Error::NoPart(id))?.0, expert)?)
     }
 
     fn drop_parts(&self, adapter: u32) {

@@ -1,24 +1,29 @@
+//! Names, labels and registers a node's Prometheus metrics, without serving them.
+//!
+//! [`Metrics`] is the only type. The HTTP route is in `trackyard-service`, so the engine can
+//! count without depending on a server.
+
 use prometheus::core::{Collector, Desc, Describer};
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};
 use prometheus::{
     Counter, Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts,
     Registry, Result,
 };
+use trackyard_privacy::Privacy;
 
 /// Makes one node's metrics. Each carries the label `node`, so that nodes can share a process.
 #[derive(Clone)]
 pub struct Metrics {
     registry: Registry,
     labels: Vec<(&'static str, String)>,
-    /// Under which each metric appears once more.
+    /// Each metric appears once more under this prefix.
     second_prefix: Option<&'static str>,
     /// Models with more shards than this get no series for each.
     pub shard_series: usize,
-    /// Whether no count of experts may describe one request.
-    pub is_coarse: bool,
+    privacy: Privacy,
 }
 
-/// The values of its labels, and its own.
+/// A series' label values, and its sample.
 pub type Series<const N: usize> = ([String; N], f64);
 
 impl Metrics {
@@ -30,8 +35,21 @@ impl Metrics {
             labels: vec![("node", node.into())],
             second_prefix: None,
             shard_series: Self::SHARD_SERIES,
-            is_coarse: false,
+            privacy: Privacy::Plain,
         }
+    }
+
+    /// Makes metrics that no registry shows, for an engine that runs outside a node.
+    pub fn unregistered() -> Self {
+        Self::new(&Registry::new(), "")
+    }
+
+    pub fn with_privacy(self, privacy: Privacy) -> Self {
+        Self { privacy, ..self }
+    }
+
+    pub fn privacy(&self) -> Privacy {
+        self.privacy
     }
 
     pub fn labelled(mut self, label: &'static str, value: &str) -> Self {
@@ -43,9 +61,11 @@ impl Metrics {
         Self { second_prefix, ..self }
     }
 
-    /// For series that follow a request's choice of experts exactly. Coarse metrics leave them out.
+    /// Returns the maker of series that follow a request's choice of experts. A private node
+    /// does not show them.
     pub fn exact(&self) -> Self {
-        let registry = if self.is_coarse { Registry::new() } else { self.registry.clone() };
+        let registry =
+            if self.privacy.shows_exact_counts() { self.registry.clone() } else { Registry::new() };
         Self { registry, ..self.clone() }
     }
 
@@ -81,8 +101,7 @@ impl Metrics {
         self.register(name, IntCounter::with_opts(self.options(name, help))?)
     }
 
-    /// With a series for each of the label's values, from the start, so that `rate` sees the first
-    /// increase.
+    /// Makes a counter for each of the label's values at once, so that `rate` sees the first increase.
     pub fn counters(
         &self,
         name: &str,
@@ -95,7 +114,7 @@ impl Metrics {
         Ok(counters)
     }
 
-    /// The library joins a series' values without a separator, so (1, 10) and (11, 0) would be one.
+    /// Makes counters whose label values are not known in advance. The library joins a series' values without a separator, so (1, 10) and (11, 0) would be one.
     pub fn open_counters(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
         self.register(name, IntCounterVec::new(self.options(name, help), labels)?)
     }
@@ -121,7 +140,7 @@ impl Metrics {
         self.histogram(name, help, duration_buckets()?)
     }
 
-    /// One for each of the label's values.
+    /// Makes a histogram of durations for each of the label's values.
     pub fn durations_by<const N: usize>(
         &self,
         name: &str,
@@ -134,8 +153,8 @@ impl Metrics {
         Ok(values.map(|value| all.with_label_values(&[value])))
     }
 
-    /// For values that are kept elsewhere, and read at each scrape. It is a counter if its name
-    /// ends in `_total`, and otherwise a gauge.
+    /// Exports values that are kept elsewhere, by reading them at each scrape. The metric is a
+    /// counter if its name ends in `_total`, and otherwise a gauge.
     pub fn scraped<const N: usize>(
         &self,
         name: &str,
@@ -171,7 +190,7 @@ impl Metrics {
     }
 }
 
-/// From 50 µs, which a layer can take, to 26 s.
+/// The buckets range from 50 µs, which a layer can take, to 26 s.
 fn duration_buckets() -> Result<Vec<f64>> {
     prometheus::exponential_buckets(50e-6, 2.0, 20)
 }

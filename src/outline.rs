@@ -1,18 +1,10 @@
-//! A model's sizes, for predictions.
+//! Reduces a model's spec to the sizes that `trackyard plan` predicts from.
 
-use std::path::Path;
-
-use trackyard_kernels::Encoding;
+use trackyard_kernels::{Encoding, PageLayout};
+use trackyard_model::{LayerCache, ModelSpec, Slice};
 use trackyard_placement::{LayerOutline, Outline};
 
-use crate::hub::Snapshot;
-use crate::source::is_hub_id;
-use crate::{ModelSpec, Result, Slice, Weights};
-
-/// A key or value in the cache.
-const KV_BYTES: u64 = 2;
-
-/// The activations out, and sums back, nearly all of which fit two bytes.
+/// The bytes of a row's activations going out and of its sums coming back. Most sums fit two bytes.
 fn row_bytes(encoding: Encoding, width: usize) -> u64 {
     (encoding.row_bytes(width) + 2 * width) as u64
 }
@@ -21,7 +13,7 @@ fn weights<'a>(slices: impl IntoIterator<Item = &'a Slice>) -> u64 {
     slices.into_iter().map(|slice| (slice.outputs() * slice.inputs()) as u64).sum()
 }
 
-fn of_spec(spec: &ModelSpec) -> Outline {
+pub fn outline(spec: &ModelSpec) -> Outline {
     let tracks = 0..spec.tracks();
     let layers = spec.experts.values().map(|layer| {
         let count = layer.experts.len();
@@ -38,7 +30,13 @@ fn of_spec(spec: &ModelSpec) -> Outline {
     let dense = tracks.clone().flat_map(|track| spec.dense_mlps(track)).flat_map(|mlp| mlp.parts());
     let logit_weights = weights(&spec.embedding.parts);
     let attentions = || tracks.clone().flat_map(|track| spec.attentions(track));
-    let states = attentions().filter(|attention| attention.has_own_state());
+    let caches = tracks.clone().flat_map(|track| spec.caches(track)).filter_map(LayerCache::own);
+    let token_bytes = caches.map(|cache| match cache.format.layout {
+        PageLayout::Attention(shape) => {
+            (shape.cached_width() * cache.format.element.bytes()) as u64
+        }
+        PageLayout::Recurrent(_) => 0,
+    });
     let chosen: u64 = layers.iter().map(|layer| layer.top_k as u64 * layer.shard_bytes).sum();
     Outline {
         track_bytes: spec.track_bytes(tracks.clone()),
@@ -46,9 +44,7 @@ fn of_spec(spec: &ModelSpec) -> Outline {
         track_weights: weights(matrices.chain(dense))
             - logit_weights * (1 + u64::from(spec.output.is_some())),
         logit_weights,
-        kv_bytes_per_token: states
-            .map(|attention| KV_BYTES * attention.shape.cached_width() as u64)
-            .sum(),
+        kv_bytes_per_token: token_bytes.sum(),
         attention_operations: attentions()
             .map(|a| (2 * a.shape.heads * (a.shape.head_width + a.shape.value_width())) as u64)
             .sum(),
@@ -57,19 +53,4 @@ fn of_spec(spec: &ModelSpec) -> Outline {
         expert_tracks: spec.experts.keys().map(|layer| layer.track + 1).max().unwrap_or(0),
         layers,
     }
-}
-
-/// `model` is a `config.json`, its folder or a hub id. `tracks` nodes make a group.
-pub async fn outline(
-    model: &str,
-    weights: Option<Weights>,
-    tracks: usize,
-) -> Result<(Outline, ModelSpec)> {
-    let path = match Path::new(model) {
-        path if path.is_dir() => path.join("config.json"),
-        path if path.exists() || !is_hub_id(model) || model.ends_with(".json") => path.into(),
-        _ => Snapshot::open(model, "main", "config.json").await?.folder.join("config.json"),
-    };
-    let spec = ModelSpec::read(&path, weights)?.for_group(tracks)?;
-    Ok((of_spec(&spec), spec))
 }

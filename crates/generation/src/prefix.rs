@@ -2,19 +2,17 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::generation::Tile;
+use crate::tile::Tile;
 
 /// Prefixes are cached in whole steps of this many tokens.
 pub const STEP_TOKENS: usize = 16;
-/// The most keys that a track is asked about at once.
-pub const MAX_ASKED_KEYS: usize = 32;
 
 /// A hash of a scope and of all tokens and tiles up to some point.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PrefixKey([u8; 32]);
 
 impl PrefixKey {
-    /// That of no tokens. Requests share prefixes only if they agree on all these parts.
+    /// The key of an empty prefix. Requests share prefixes only if they agree on all these parts.
     pub fn scope(parts: &[&[u8]]) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("trackyard prefix scope");
         for part in parts {
@@ -23,10 +21,11 @@ impl PrefixKey {
         Self(hasher.finalize().into())
     }
 
-    /// The key after each whole step of `tokens` from position `first` on, where this is the key.
+    /// Returns the key after each whole step of `tokens[first..]`. `self` is the key at `first`.
     pub fn chain(
         self,
-        (tokens, first): (&[u32], usize),
+        tokens: &[u32],
+        first: usize,
         tiles: &[(u32, Tile)],
     ) -> impl Iterator<Item = Self> {
         let steps = tokens[first..].as_chunks::<STEP_TOKENS>().0.iter();
@@ -51,7 +50,7 @@ mod tests {
     fn a_key_depends_on_the_scope_and_on_every_earlier_token() {
         let keys = |parts: &[&[u8]], changed: usize| {
             let tokens: Vec<_> = (0..50).map(|at| u32::from(at == changed)).collect();
-            PrefixKey::scope(parts).chain((&tokens, 0), &[]).collect::<Vec<_>>()
+            PrefixKey::scope(parts).chain(&tokens, 0, &[]).collect::<Vec<_>>()
         };
         let agree = |other: Vec<PrefixKey>| {
             other.iter().zip(keys(&[b"ab", b"c"], 49)).map(|(a, b)| *a == b).collect::<Vec<_>>()
@@ -65,7 +64,7 @@ mod tests {
     fn a_tile_counts_from_the_step_in_which_it_starts() {
         let keys = |position, pixel| {
             let tile = Tile::new(vec![pixel].into(), Default::default());
-            PrefixKey::default().chain((&[7; 48], 0), &[(position, tile)]).collect::<Vec<_>>()
+            PrefixKey::default().chain(&[7; 48], 0, &[(position, tile)]).collect::<Vec<_>>()
         };
         let agree = |other: Vec<PrefixKey>| {
             other.iter().zip(keys(31, 0)).map(|(a, b)| *a == b).collect::<Vec<_>>()

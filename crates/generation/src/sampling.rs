@@ -1,0 +1,41 @@
+//! A request's sampling parameters.
+
+use serde::{Deserialize, Serialize};
+
+/// How the next token is chosen. Steps apply in the order of the fields.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sampling {
+    /// Divides positive and multiplies negative logits of prompt and generated tokens; 1 is off.
+    pub repetition_penalty: f32,
+    /// This is subtracted from a logit once for each time that a token was generated.
+    pub frequency_penalty: f32,
+    /// This is subtracted from a logit once if a token was generated at all.
+    pub presence_penalty: f32,
+    pub logit_bias: Vec<(u32, f32)>,
+    /// A temperature of zero takes the likeliest token.
+    pub temperature: f32,
+    /// Keeps only so many of the likeliest tokens. Zero keeps all.
+    pub top_k: u32,
+    pub top_p: f32,
+    pub min_p: f32,
+    /// The random draw is a hash of the seed, the choice and the position.
+    pub seed: u64,
+    pub choice: u32,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            logit_bias: Vec::new(),
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            seed: 0,
+            choice: 0,
+        }
+    }
+}
