@@ -6,12 +6,12 @@ use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
+use trackyard_engine::{ExpertDevice, ExpertsAt};
 use trackyard_kernels::Collectives;
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::cuda::Cuda;
 use trackyard_model::ModelSpec;
 use trackyard_service::Memory;
-use trackyard_track_node::{ExpertDevice, ExpertsAt};
 
 use crate::flags::Compute;
 

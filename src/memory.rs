@@ -7,9 +7,9 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use tokio::task::spawn_blocking;
 use trackyard_cluster::{AdapterRecord, PartSizes};
+use trackyard_engine::Shares;
 use trackyard_expert_node::part_bytes;
 use trackyard_model::{Adapter, ModelSpec, dealt};
-use trackyard_track_node::Shares;
 
 use crate::devices::Machine;
 use crate::flags::split_pairs;
@@ -78,7 +78,7 @@ impl Machine {
         adapters: &AdapterSizes,
         track_nodes: usize,
         expert_nodes: usize,
-        track: &mut trackyard_track_node::Options,
+        track: &mut trackyard_engine::Options,
     ) -> Result<trackyard_expert_node::Options> {
         let (all, tracks, experts) =
             (0..spec.tracks(), track_nodes as u64, expert_nodes.max(1) as u64);

@@ -10,11 +10,11 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
 use serde::Serialize;
 use serde_json::json;
+use trackyard_engine::{CacheSizes, GRAMMAR_BYTES};
 use trackyard_expert_node::{Room, part_bytes};
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::{ModelSpec, Weights};
 use trackyard_placement::{Hardware, Machine, Outline, Prediction, Workload, predict};
-use trackyard_track_node::{CacheSizes, GRAMMAR_BYTES};
 
 use crate::flags::{named, positive_size};
 use crate::memory::{AdapterSizes, ranks};

@@ -11,10 +11,11 @@ use anyhow::{Context, Result, ensure};
 use futures::future::try_join_all;
 use tokio_util::sync::CancellationToken;
 use trackyard_cluster::{Cluster, EtcdOptions, LEASE, Node, NodeOptions, Role, Site, View};
+use trackyard_engine::{ExpertsAt, Shares};
 use trackyard_model::Fetch;
 use trackyard_privacy::Privacy;
 use trackyard_service::{Memory, host_name, shutdown_signal};
-use trackyard_track_node::{ExpertsAt, Private, Shares, Surplus};
+use trackyard_track_node::{Private, Surplus};
 use trackyard_wire::{Credentials, EndpointOptions};
 
 use crate::devices::{AnyDevice, on_device};
@@ -35,8 +36,12 @@ fn seconds(count: u16) -> Duration {
 }
 
 impl Scheduling {
-    pub fn options(&self, compute: &Compute, memory_bytes: u64) -> trackyard_track_node::Options {
-        trackyard_track_node::Options {
+    pub fn engine_options(
+        &self,
+        compute: &Compute,
+        memory_bytes: u64,
+    ) -> trackyard_engine::Options {
+        trackyard_engine::Options {
             memory_bytes,
             kv_cache_bytes: self.kv_cache.map(|size| size.0),
             shares: Shares {
@@ -49,14 +54,21 @@ impl Scheduling {
                 .map_or_else(|| Memory::detect().available_bytes / 4, |size| size.0),
             pause_limit: Duration::from_millis(self.pause_limit_ms.get().into()),
             draft_tokens: self.draft_tokens.into(),
-            lanes: self.lanes,
-            ignores_link: self.replica_choice == ReplicaChoice::Load,
+            micro_batches: self.lanes,
             chunk_tokens: self.chunk_tokens.get().into(),
             max_running: self.max_running.get().into(),
+            privacy: Privacy::Plain,
+        }
+    }
+
+    fn track_options(&self, compute: &Compute, memory_bytes: u64) -> trackyard_track_node::Options {
+        trackyard_track_node::Options {
+            engine: self.engine_options(compute, memory_bytes),
+            ignores_link: self.replica_choice == ReplicaChoice::Load,
             max_waiting: self.max_waiting.into(),
+            expert_wait: seconds(self.expert_wait),
             nccl: false,
             private: None,
-            expert_wait: seconds(self.expert_wait),
         }
     }
 }
@@ -172,9 +184,6 @@ async fn run_track(
     private: Option<Private>,
 ) -> Result<()> {
     options.private = private;
-    if !node.privacy.shares_caches() {
-        options.prefix_cache_bytes = 0;
-    }
     on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
 }
 
@@ -201,7 +210,7 @@ pub async fn track(flags: flags::Track) -> Result<()> {
     }
     let options = trackyard_track_node::Options {
         nccl,
-        ..flags.scheduling.options(&flags.compute, memory_bytes)
+        ..flags.scheduling.track_options(&flags.compute, memory_bytes)
     };
     let (node, private) = join_compute(
         Role::Track,
@@ -314,9 +323,9 @@ pub async fn serve_until(
     machine.check_room(spec)?;
     let (track_nodes, expert_nodes) = (front.served.record.tracks, usize::from(flags.expert_nodes));
     let adapters = AdapterSizes::read(&adapters, &checkpoint.source, spec, track_nodes).await?;
-    let mut options = flags.scheduling.options(&compute, machine.memory_bytes);
+    let mut options = flags.scheduling.track_options(&compute, machine.memory_bytes);
     let expert_options =
-        machine.divide(spec, &adapters, track_nodes, expert_nodes, &mut options)?;
+        machine.divide(spec, &adapters, track_nodes, expert_nodes, &mut options.engine)?;
     // Downloads once, and finds a damaged file before any node starts.
     checkpoint.weights(Fetch::WholeFiles).await?;
 

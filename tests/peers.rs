@@ -5,12 +5,12 @@ use std::num::NonZeroUsize;
 
 use futures::future::join_all;
 use trackyard_cluster::{Cluster, ModelRecord, Node, NodeOptions, Role, State};
+use trackyard_engine::ExpertsAt;
 use trackyard_generation::{Event, Failure, Generation, Sampling};
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_metrics::Metrics;
 use trackyard_model::Checkpoint;
 use trackyard_placement::{Assignment, Placement, ShardId};
-use trackyard_track_node::ExpertsAt;
 use trackyard_wire::dispatch::{Call, Reply, Row};
 use trackyard_wire::generation::{Order, Report};
 use trackyard_wire::transfer::{Piece, Request};

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use serde_json::json;
 use trackyard_doctor::{Workload, time_model};
+use trackyard_engine::{ExpertsAt, Options, Solo};
 use trackyard_kernels::Device;
 use trackyard_model::{Model, ModelSpec};
-use trackyard_track_node::{ExpertsAt, Options, Solo};
 
 use crate::devices::{AnyDevice, on_device};
 use crate::flags;
@@ -37,7 +37,7 @@ fn measure<D: Device>(
     let options = Options {
         draft_tokens: 0,
         prefix_cache_bytes: 0,
-        ..flags.scheduling.options(&flags.compute, memory_bytes)
+        ..flags.scheduling.engine_options(&flags.compute, memory_bytes)
     };
     let description = experts.identity(&device).0;
     let model = Arc::new(Model::random(spec));

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use trackyard_api::TextModel;
+use trackyard_engine::Layerwise;
 use trackyard_eval::{Chunking, Prediction, Tally};
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Fetch, Model};
-use trackyard_track_node::Layerwise;
 
 use crate::devices::on_device;
 use crate::flags::Compute;

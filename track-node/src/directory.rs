@@ -9,20 +9,23 @@ use trackyard_cluster::{Cluster, Member, Node, Peer, PeerTable, Peers, Role, Sta
 use trackyard_placement::{Holder, Placement, Replicas};
 
 pub(crate) struct Directory {
-    /// In the order of `replicas`.
+    /// The live expert nodes, in the order of `replicas`.
     pub peers: Vec<Arc<Peer>>,
     pub replicas: Replicas,
-    /// Whether they all run on the CPUs that this track runs on.
+    /// Whether all expert nodes run on the CPUs that this track runs on.
     pub shares_processors: bool,
     cpu_host: Option<String>,
-    sources: (Peers, Cluster),
-    /// What the two above were made from.
-    seen: (Arc<PeerTable>, Arc<Placement>),
+    links: Peers,
+    cluster: Cluster,
+    /// `peers` and `replicas` were made from this table and this placement.
+    table: Arc<PeerTable>,
+    placement: Arc<Placement>,
     member: watch::Sender<Member>,
     _publisher: AbortOnDropHandle<()>,
 }
 
-/// The controller drops no old copy until every track reaches the new one.
+/// Publishes the nodes that this track reaches. The controller drops no old copy of a shard until
+/// every track reaches the new one.
 async fn publish_links(node: Node, mut peers: Peers) {
     loop {
         let links = Some(peers.table().live.keys().cloned().collect());
@@ -38,33 +41,34 @@ fn cpu_host(member: &Member) -> Option<String> {
 
 impl Directory {
     pub fn new(node: &Node) -> Self {
-        let table = Peers::new(node, &[Role::Expert]);
+        let links = Peers::new(node, &[Role::Expert]);
         let _publisher =
-            AbortOnDropHandle::new(tokio::spawn(publish_links(node.clone(), table.clone())));
-        let (peers, replicas, seen) = Default::default();
-        let (cpu_host, sources) = (cpu_host(&node.member.borrow()), (table, node.cluster.clone()));
+            AbortOnDropHandle::new(tokio::spawn(publish_links(node.clone(), links.clone())));
+        let cpu_host = cpu_host(&node.member.borrow());
         let shares_processors = cpu_host.is_some();
         Self {
-            peers,
-            replicas,
+            peers: Vec::new(),
+            replicas: Replicas::default(),
             shares_processors,
             cpu_host,
-            sources,
-            seen,
+            links,
+            cluster: node.cluster.clone(),
+            table: Arc::default(),
+            placement: Arc::default(),
             member: node.member.clone(),
             _publisher,
         }
     }
 
-    /// Tells the controller, which gives their shards further copies.
+    /// Names the nodes that are always late to the controller, which gives their shards more copies.
     pub fn report_late(&self, nodes: BTreeSet<String>) {
         self.member.send_modify(|member| member.late_nodes = nodes);
     }
 
-    /// Whether anything has changed.
+    /// Catches up with the cluster, and returns whether anything has changed.
     pub fn refresh(&mut self) -> bool {
-        let (table, placement) = (self.sources.0.peek(), self.sources.1.peek().placement.clone());
-        if Arc::ptr_eq(&table, &self.seen.0) && Arc::ptr_eq(&placement, &self.seen.1) {
+        let (table, placement) = (self.links.peek(), self.cluster.peek().placement.clone());
+        if Arc::ptr_eq(&table, &self.table) && Arc::ptr_eq(&placement, &self.placement) {
             return false;
         }
         self.peers = table.live.values().cloned().collect();
@@ -77,7 +81,8 @@ impl Directory {
             held: peer.member.shards.clone(),
             adapters: peer.member.adapters.clone(),
         });
-        (self.replicas, self.seen) = (Replicas::new(holders.collect()), (table, placement));
+        self.replicas = Replicas::new(holders.collect());
+        (self.table, self.placement) = (table, placement);
         true
     }
 }

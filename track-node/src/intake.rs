@@ -7,17 +7,15 @@ use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use trackyard_engine::{Arrival, EventSink, Limits, PrefixIndex, TileStore};
 use trackyard_generation::{Event, Failure, Generation, PrefixKey};
+use trackyard_privacy::Privacy;
 use trackyard_seal::{AnswerWriter, Mailbox};
 use trackyard_service::REQUEST_LOG;
 use trackyard_wire::generation::{MAX_ASKED_KEYS, Order, Report};
 use trackyard_wire::{Channel, Error};
 
-use crate::adapters::Hold;
 use crate::grammars::Grammars;
-use crate::request::{Limits, Request};
-use crate::scheduler::{Index, Prompt};
-use crate::tiles::TileStore;
 
 /// A router that neither sends nor reads for this long loses its place.
 const PEER_LIMIT: Duration = Duration::from_secs(60);
@@ -26,14 +24,28 @@ const PEER_LIMIT: Duration = Duration::from_secs(60);
 /// large `n` cannot turn all others away.
 const KEPT_PLACES_PART: usize = 16;
 
-/// A request, with its tokens so far.
-pub(crate) type Arrival = (Prompt, Request);
+/// The engine's end of a request's events. What the channel can hold is bounded by the KV cache.
+struct Events(mpsc::UnboundedSender<Event>);
 
-/// A generation, and what seals its reports if it came sealed.
-type Opened = (Generation, Option<AnswerWriter>);
+impl EventSink for Events {
+    fn send(&self, event: Event) {
+        // A client that has left shows in `is_closed`.
+        let _ = self.0.send(event);
+    }
+
+    fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+}
+
+struct Opened {
+    generation: Generation,
+    /// Seals the reports, if the generation came sealed.
+    writer: Option<AnswerWriter>,
+}
 
 /// Writes a sequence's line of the log, however it ends.
-struct Entry {
+struct LogEntry {
     request_id: String,
     start: Instant,
     given_tokens: usize,
@@ -41,7 +53,7 @@ struct Entry {
     outcome: &'static str,
 }
 
-impl Entry {
+impl LogEntry {
     fn new(generation: &Generation) -> Self {
         Self {
             request_id: generation.request_id.clone(),
@@ -62,7 +74,7 @@ impl Entry {
     }
 }
 
-impl Drop for Entry {
+impl Drop for LogEntry {
     fn drop(&mut self) {
         let Self { request_id, given_tokens, generated_tokens, outcome, start } = &*self;
         let milliseconds = start.elapsed().as_millis() as u64;
@@ -74,22 +86,25 @@ impl Drop for Entry {
     }
 }
 
-pub(crate) type HoldAdapter = Arc<dyn Fn(u32) -> Result<Hold, Failure> + Send + Sync>;
+/// Returns a guard that keeps an adapter loaded.
+pub(crate) type HoldAdapter = Arc<dyn Fn(u32) -> Result<Box<dyn Send>, Failure> + Send + Sync>;
 
 #[derive(Clone)]
 pub(crate) struct Intake {
     limits: Limits,
-    adapters: HoldAdapter,
+    hold_adapter: HoldAdapter,
     grammars: Arc<Grammars>,
     tiles: Arc<TileStore>,
     capacity: usize,
     places: Arc<Semaphore>,
-    /// As many again for streams that come from a lost track, so that a full queue fails none.
+    /// There are as many places again for streams that come from a lost track, so that a full
+    /// queue fails none of them.
     spare_places: Arc<Semaphore>,
     draining: CancellationToken,
-    /// A private track's.
+    privacy: Privacy,
+    /// Only a private track has a mailbox.
     mailbox: Option<Arc<Mailbox>>,
-    /// Bounded by the places.
+    /// The places bound this channel.
     engine: mpsc::UnboundedSender<Arrival>,
     in_engine: Arc<InEngine>,
 }
@@ -102,29 +117,27 @@ impl Intake {
     pub fn new(
         limits: Limits,
         capacity: usize,
-        adapters: HoldAdapter,
+        hold_adapter: HoldAdapter,
         grammars: Grammars,
+        privacy: Privacy,
         mailbox: Option<Arc<Mailbox>>,
     ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
         let (engine, arrivals) = mpsc::unbounded_channel();
-        let [places, spare_places] = [(); 2].map(|()| Arc::new(Semaphore::new(capacity)));
-        let (grammars, (tiles, draining)) = (Arc::new(grammars), Default::default());
-        (
-            Self {
-                limits,
-                adapters,
-                grammars,
-                tiles,
-                capacity,
-                places,
-                spare_places,
-                draining,
-                mailbox,
-                engine,
-                in_engine: Arc::default(),
-            },
-            arrivals,
-        )
+        let intake = Self {
+            limits,
+            hold_adapter,
+            grammars: Arc::new(grammars),
+            tiles: Arc::default(),
+            capacity,
+            places: Semaphore::new(capacity).into(),
+            spare_places: Semaphore::new(capacity).into(),
+            draining: CancellationToken::new(),
+            privacy,
+            mailbox,
+            engine,
+            in_engine: Arc::default(),
+        };
+        (intake, arrivals)
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.
@@ -141,38 +154,44 @@ impl Intake {
 
     async fn open(&self, order: Order) -> Result<Opened, Failure> {
         let refusal = match (order, self.mailbox.clone()) {
-            (Order::Generate(generation), None) => return Ok((*generation, None)),
+            (Order::Generate(generation), _) if !self.privacy.seals_requests() => {
+                return Ok(Opened { generation: *generation, writer: None });
+            }
             (Order::Sealed(envelope), Some(mailbox)) => {
-                // One with images would hold up the packets.
+                // Opening a request with images would hold up the packets.
                 match spawn_blocking(move || mailbox.open(&envelope)).await {
                     Ok(Ok((generation, writer))) => {
-                        // So it shares no tile with another, whatever its sender has asked for.
+                        // With a scope of its own it shares no tile, whatever its sender has asked.
                         let cache_scope = PrefixKey::scope(&[&rand::random::<[u8; 32]>()]);
-                        return Ok((Generation { cache_scope, ..generation }, Some(writer)));
+                        let generation = Generation { cache_scope, ..generation };
+                        return Ok(Opened { generation, writer: Some(writer) });
                     }
                     Ok(Err(cause)) => cause.to_string(),
                     Err(cause) => cause.to_string(),
                 }
             }
-            (_, Some(_)) => "the track is private, and takes only sealed requests".into(),
-            (_, None) => "the track takes only plain requests".into(),
+            _ if self.privacy.seals_requests() => {
+                "the track is private, and takes only sealed requests".into()
+            }
+            _ => "the track takes only plain requests".into(),
         };
         Err(Failure::Invalid(refusal))
     }
 
-    /// With the spellings that its grammar needs. `None` if it has been refused.
+    /// Receives a generation, and the spellings that its grammar needs. Returns `None` if it has
+    /// been refused.
     async fn receive(
         &self,
         channel: &mut Channel<Report, Order>,
     ) -> trackyard_wire::Result<Option<Opened>> {
-        let (generation, writer) = match self.open(channel.expect().await?).await {
+        let Opened { generation, writer } = match self.open(channel.expect().await?).await {
             Ok(opened) => opened,
             Err(failure) => {
                 return channel.send(&Report::Event(Event::Failed(failure))).await.map(|_| None);
             }
         };
         let needs_spellings = match writer {
-            // The router sees the question, which so must not depend on the request.
+            // The router sees the question, so it must not depend on the request.
             Some(_) => !self.grammars.has_spellings(),
             None => generation.grammar.as_ref().is_some_and(|it| !self.grammars.can_read(it)),
         };
@@ -183,7 +202,7 @@ impl Intake {
             };
             self.grammars.learn(spellings);
         }
-        Ok(Some((generation, writer)))
+        Ok(Some(Opened { generation, writer }))
     }
 
     fn take_place(&self, generation: &Generation) -> Option<SemaphorePermit<'_>> {
@@ -206,23 +225,24 @@ impl Intake {
         }
         let full = format!("the queue is full: the track has {} sequences", self.capacity);
         let place = self.take_place(&generation).ok_or(Failure::Overloaded(full))?;
-        let hold = generation.adapter.map(&*self.adapters).transpose()?;
+        let hold = generation.adapter.map(&*self.hold_adapter).transpose()?;
         let tiles = std::mem::take(&mut generation.tiles);
         let tiles = self.tiles.hold(generation.cache_scope, tiles, self.limits.tile)?;
-        let masks = match generation.grammar.take() {
-            Some(grammar) => Some(self.grammars.masks(grammar, &generation).await?),
+        let constraint = match generation.grammar.take() {
+            Some(grammar) => Some(Box::new(self.grammars.masks(grammar, &generation).await?) as _),
             None => None,
         };
-        Ok((Request::new(generation, (masks, hold, tiles), events), place))
+        let guard = Box::new((hold, self.in_engine.0.clone()));
+        Ok((Arrival::new(generation, tiles, constraint, Box::new(Events(events)), guard), place))
     }
 
-    /// Returning drops the request's receiver, which is how the engine learns to cancel it.
+    /// Serves one generation. Returning drops its receiver, upon which the engine cancels it.
     pub async fn serve(&self, mut channel: Channel<Report, Order>) -> trackyard_wire::Result<()> {
         let Ok(received) = timeout(PEER_LIMIT, self.receive(&mut channel)).await else {
             return Ok(());
         };
-        let Some((generation, mut writer)) = received? else { return Ok(()) };
-        let mut entry = writer.is_none().then(|| Entry::new(&generation));
+        let Some(Opened { generation, mut writer }) = received? else { return Ok(()) };
+        let mut entry = writer.is_none().then(|| LogEntry::new(&generation));
         let mut prepare = |report: Report| {
             if let (Some(entry), Report::Event(event)) = (&mut entry, &report) {
                 entry.note(event);
@@ -239,10 +259,7 @@ impl Intake {
             () = channel.abandoned() => return Ok(()),
         };
         let _place = match admitted {
-            Ok(((prompt, mut request), place)) => {
-                request.in_engine = Some(self.in_engine.0.clone());
-                self.engine.send((prompt, request)).ok().map(|()| place)
-            }
+            Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
             Err(failure) => {
                 let refusal = prepare(Report::Event(Event::Failed(failure)))?;
                 return channel.send(&refusal).await.map(drop);
@@ -264,7 +281,7 @@ impl Intake {
 
 /// Tells a router which steps of a prompt are cached here.
 pub(crate) async fn look_up(
-    index: Index,
+    index: PrefixIndex,
     mut channel: Channel<Vec<bool>, Vec<PrefixKey>>,
 ) -> trackyard_wire::Result<()> {
     let Ok(keys) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };

@@ -1,4 +1,4 @@
-//! A loaded track node at work, as the lead of its group or as a follower.
+//! A track node at work, as the lead of its group or as a follower.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,45 +6,86 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::sleep;
 use trackyard_cluster::{Node, Peers};
+use trackyard_engine::{Engine, ExpertsAt, Follower, Limits, NgramDrafter};
 use trackyard_kernels::Device;
 use trackyard_service::spawn_thread;
 use trackyard_wire::Stream;
 use trackyard_wire::control::Load;
 
-use crate::Options;
-use crate::adapters::Hold;
-use crate::engine::{self, Engine};
-use crate::forward::Forward;
+use crate::adapters::Keeper;
+use crate::compute;
 use crate::grammars::Grammars;
-use crate::group::{Current, Follower, keep_group};
+use crate::group::{CurrentSession, Joiner, Lead, Syncer, track_peers, until_surplus};
 use crate::intake::{Intake, look_up};
-use crate::metrics::TrackMetrics;
-use crate::request::Limits;
-use crate::room::Room;
+use crate::options::Options;
+use crate::speedometer::Speedometer;
+use crate::startup::{Loaded, start};
 use crate::watchdog::watch_engine;
 
 /// How often a draining follower looks whether its lead has let it go.
 const DRAIN_PAUSE: Duration = Duration::from_millis(50);
 
-pub(crate) async fn lead<D: Device>(
+/// Ends a node that should start again, to load the tracks of another rank.
+#[derive(Debug, thiserror::Error)]
+#[error("this node's rank has a node too many, and another rank one too few")]
+pub struct Surplus;
+
+/// Runs until the node is told to stop and has drained.
+pub async fn run<D: Device>(
+    node: Node,
+    device: D,
+    experts: ExpertsAt,
+    options: Options,
+) -> Result<()> {
+    node.member.send_modify(|member| (member.device, member.numerics) = experts.identity(&device));
+    let role = async {
+        let starting = start(&node, Arc::new(device), experts, &options);
+        let Some(loaded) = node.start(starting).await? else { return Ok(()) };
+        node.readiness.set_started(true);
+        let rank = loaded.plan.rank;
+        let peers = track_peers(&node, rank.nodes);
+        let keeper = Keeper::new(&node, &loaded.forward, &loaded.plan, options.manifest())?;
+        let syncer = Syncer::new(rank, options.nccl, &node.metrics)?;
+        let work = async {
+            match rank.leads() {
+                true => lead(&node, peers.clone(), loaded, syncer, &options).await,
+                false => follow(&node, peers.clone(), loaded, syncer).await,
+            }
+        };
+        tokio::select! {
+            result = work => result,
+            never = keeper.run() => match never {},
+            () = until_surplus(&node, rank, &peers) => Err(Surplus.into()),
+        }
+    };
+    tokio::select! {
+        result = node.run(role) => result,
+        never = node.report_progress(trackyard_model::weights_progress) => match never {},
+    }
+}
+
+async fn lead<D: Device>(
     node: &Node,
     peers: Peers,
-    room: Room,
-    forward: Forward<D>,
-    metrics: TrackMetrics,
+    loaded: Loaded<D>,
+    syncer: Syncer<D>,
     options: &Options,
 ) -> Result<()> {
-    let (library, places) = (forward.adapters.clone(), options.max_running + options.max_waiting);
-    let hold = Arc::new(move |id| library.get(id).map(|loaded| loaded as Hold));
+    let Loaded { plan, forward, reporter, heartbeat } = loaded;
+    let lora = forward.lora().clone();
+    let hold_adapter = Arc::new(move |id| lora.hold(id));
     let mailbox = options.private.as_ref().map(|private| private.mailbox.clone());
     // A sequence may ask for more than this cache holds, since it can go on elsewhere.
-    let limits = Limits { context_tokens: forward.spec().context_tokens, ..room.limits };
+    let limits = Limits { context_tokens: forward.model().spec.context_tokens, ..plan.limits };
     let grammars =
-        Grammars::new(limits.vocab_size, room.grammar_bytes, node.privacy, &node.metrics)?;
-    let (intake, arrivals) = Intake::new(limits, places, hold, grammars, mailbox);
-    let current = Arc::new(Current::default());
-    let engine = Engine::new(arrivals, current.clone(), forward, &room, options, metrics.clone());
-    let (serving, index) = (intake.clone(), engine.index());
+        Grammars::new(limits.vocab_size, plan.grammar_bytes, node.privacy, &node.metrics)?;
+    let places = plan.options.max_running + options.max_waiting;
+    let (intake, arrivals) =
+        Intake::new(limits, places, hold_adapter, grammars, node.privacy, mailbox);
+
+    let (speedometer, drafter) = (Speedometer::default(), Box::new(NgramDrafter::default()));
+    let engine = Engine::new(forward, plan.clone(), drafter, Box::new(speedometer.clone()));
+    let (serving, index) = (intake.clone(), engine.prefix_index());
     let serve = move |stream| {
         let (intake, index) = (serving.clone(), index.clone());
         async move {
@@ -55,48 +96,48 @@ pub(crate) async fn lead<D: Device>(
             }
         }
     };
-    let context_tokens = |pages| room.demand.context_tokens(pages, room.limits.context_tokens);
-    let is_idle = || metrics.sequences() == 0;
-    let grouping =
-        keep_group(node, peers, (room.seat, room.capacity), &current, context_tokens, is_idle);
-    let (counted, speedometer) = (metrics.clone(), engine.speedometer());
-    let load = move || Load { speed: speedometer.read(), places: places as u64, ..counted.load() };
+    let session = Arc::new(CurrentSession::default());
+    let shared = (plan.rank.nodes > 1).then(|| session.clone());
+    let compute = move || compute::lead(engine, arrivals, shared.as_deref(), syncer);
+    let metrics = reporter.engine.clone();
+    let lead = Lead { node, plan: &plan, heartbeat: &heartbeat, session: &session };
+    let load = move || Load { speed: speedometer.read(), places: places as u64, ..reporter.read() };
     tokio::select! {
-        result = spawn_thread("track", || engine.run()) => result?,
-        result = watch_engine(node, || intake.engine_has_work()) => result,
+        result = spawn_thread("track", compute) => result?,
+        result = watch_engine(node, &heartbeat, || intake.engine_has_work()) => result,
         () = node.serve(load, serve) => Ok(()),
-        never = grouping => match never {},
+        never = lead.keep_group(peers, || metrics.sequences() == 0) => match never {},
         _ = node.drain("its requests to finish", intake.drain()) => Ok(()),
     }
 }
 
-pub(crate) async fn follow<D: Device>(
+async fn follow<D: Device>(
     node: &Node,
     peers: Peers,
-    room: Room,
-    forward: Forward<D>,
-    metrics: TrackMetrics,
+    loaded: Loaded<D>,
+    syncer: Syncer<D>,
 ) -> Result<()> {
-    let (follower, sessions) = Follower::new(node.clone(), peers, room.seat, room.capacity);
-    let serving = follower.clone();
+    let Loaded { plan, forward, reporter, heartbeat } = loaded;
+    let (joiner, sessions) = Joiner::new(node.clone(), peers, &plan, heartbeat.clone());
+    let serving = joiner.clone();
     let serve = move |stream| {
-        let follower = serving.clone();
+        let joiner = serving.clone();
         async move {
             let Stream::Group(stream) = stream else { return Ok(()) };
-            follower.serve(stream).await
+            joiner.serve(stream).await
         }
     };
     let quiet = async {
-        while !follower.is_free() {
+        while !joiner.is_free() {
             sleep(DRAIN_PAUSE).await;
         }
     };
     node.readiness.set(None);
-    let counted = metrics.clone();
+    let compute = move || compute::follow(Follower::new(forward), sessions, syncer);
     tokio::select! {
-        result = spawn_thread("track", || engine::follow(sessions, forward, counted)) => result?,
-        () = node.serve(move || metrics.load(), serve) => Ok(()),
-        result = watch_engine(node, || !follower.is_free()) => result,
+        result = spawn_thread("track", compute) => result?,
+        () = node.serve(move || reporter.read(), serve) => Ok(()),
+        result = watch_engine(node, &heartbeat, || !joiner.is_free()) => result,
         _ = node.drain("its group to finish", quiet) => Ok(()),
     }
 }

@@ -4,16 +4,15 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
+use trackyard_engine::{Pace, StepTimer};
 use trackyard_wire::control::Speed;
 
-use crate::scheduler::{Pace, Work};
-
-/// The past halves in so much time spent in steps, and at the latest in so many steps.
+/// The weight of past steps halves in so much time spent in steps, and at the latest in so many steps.
 const HALF_LIFE_SECONDS: f64 = 1.0;
 const HALF_LIFE_STEPS: f64 = 500.0;
 /// A step that has waited for a repair counts with at most so much of that wait, once it is over.
 const LONGEST_STALL_SECONDS: f64 = 1.0;
-/// With fewer steps, the pace is still its first guess.
+/// With fewer steps, the pace is still the one that it starts with.
 const LEAST_STEPS: u32 = 8;
 
 #[derive(Default)]
@@ -34,12 +33,12 @@ fn add(speed: &mut Speed, amounts: [f64; 5], seconds: f64) {
     speed.recent_work = std::array::from_fn(|i| kept * speed.recent_work[i] + amounts[i]);
 }
 
-impl Speedometer {
-    pub fn begin(&self, pace: &Pace, work: Work) {
-        self.0.lock().running = Some((Instant::now(), pace.amounts(work)));
+impl StepTimer for Speedometer {
+    fn begin(&self, work: [f64; 5]) {
+        self.0.lock().running = Some((Instant::now(), work));
     }
 
-    pub fn end(&self, pace: &Pace, chunk_tokens: usize) {
+    fn end(&self, pace: &Pace, chunk_tokens: usize) {
         let mut steps = self.0.lock();
         let Some((start, amounts)) = steps.running.take() else { return };
         steps.speed.unit_seconds = pace.unit_seconds();
@@ -48,7 +47,10 @@ impl Speedometer {
         steps.speed.prefill_seconds = pace.prefill_seconds(chunk_tokens);
         (steps.count, steps.last_ended) = (steps.count.saturating_add(1), Some(Instant::now()));
     }
+}
 
+impl Speedometer {
+    /// Returns the speed, once enough steps have run to tell it.
     pub fn read(&self) -> Option<Speed> {
         let steps = self.0.lock();
         let mut speed = steps.speed.clone();

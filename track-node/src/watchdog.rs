@@ -4,22 +4,27 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use trackyard_cluster::Node;
+use trackyard_engine::Heartbeat;
 
 /// Looks are counted, not timed, so that a pause of the whole process is no hang.
 const LOOK_PAUSE: Duration = Duration::from_secs(1);
-/// Routers take the streams elsewhere after so many looks. An engine beats in every layer.
+/// Routers take the streams elsewhere after so many silent looks. An engine beats in every layer.
 const STALLED_LOOKS: u32 = 10;
-/// The node exits after so many, to be started again.
+/// The node exits after so many silent looks, to be started again.
 const HUNG_LOOKS: u32 = 60;
 
 /// Fails once the engine has had work, and no heartbeat, for too long.
-pub(crate) async fn watch_engine(node: &Node, has_work: impl Fn() -> bool) -> Result<()> {
+pub(crate) async fn watch_engine(
+    node: &Node,
+    heartbeat: &Heartbeat,
+    has_work: impl Fn() -> bool,
+) -> Result<()> {
     let (mut silent_looks, mut readiness_before) = (0, None);
     loop {
         tokio::time::sleep(LOOK_PAUSE).await;
         let was_stalled = silent_looks >= STALLED_LOOKS;
         // A stalled engine loses its work to other tracks, which must not count as a recovery.
-        let is_silent = !node.heartbeat.take() && (was_stalled || has_work());
+        let is_silent = !heartbeat.take() && (was_stalled || has_work());
         silent_looks = if is_silent { silent_looks + 1 } else { 0 };
         let trouble = || format!("its engine has not run for {:?}", silent_looks * LOOK_PAUSE);
         ensure!(silent_looks < HUNG_LOOKS, "{} stops: {}", node.id, trouble());

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result, ensure};
 use ndarray::{Array1, Array2, ArrayView1, Axis, s};
+use trackyard_engine::FeedForward;
 use trackyard_kernels::Swiglu;
 use trackyard_model::{MlpSpec, Model, PieceFile, Slice};
-use trackyard_track_node::FeedForward;
 
 use crate::linear::Moments;
 use crate::rounding::Rounded;

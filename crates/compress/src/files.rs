@@ -6,9 +6,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use rayon::prelude::*;
+use trackyard_engine::FeedForward;
 use trackyard_kernels::WeightFormat;
 use trackyard_model::{MlpSpec, Model, ModelSpec, PieceFile, Slice};
-use trackyard_track_node::FeedForward;
 
 use crate::block::Block;
 use crate::progress::Progress;

@@ -20,10 +20,10 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use serde::{Deserialize, Serialize};
+use trackyard_engine::Layerwise;
 use trackyard_kernels::WeightFormat;
 use trackyard_kernels::cpu::Cpu;
 use trackyard_model::{Checkpoint, Compression, Model, ModelSpec, Weights};
-use trackyard_track_node::Layerwise;
 
 use self::files::Files;
 use self::job::Job;

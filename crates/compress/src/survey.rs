@@ -11,9 +11,9 @@ use ndarray::Axis;
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
+use trackyard_engine::{FeedForward, Layerwise};
 use trackyard_kernels::cpu::Cpu;
 use trackyard_model::{MlpSpec, Model};
-use trackyard_track_node::{FeedForward, Layerwise};
 
 use crate::block::{Block, Visit, mean_square};
 use crate::progress::Progress;

@@ -4,9 +4,9 @@ use std::time::Instant;
 
 use anyhow::Result;
 use serde::Serialize;
+use trackyard_engine::Solo;
 use trackyard_kernels::Device;
 use trackyard_model::ModelSpec;
-use trackyard_track_node::Solo;
 
 use crate::data::generation;
 

@@ -19,6 +19,7 @@ pub trait AnswerCalls: Send {
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
+    fn holds(&self, layer: LayerId, expert: usize) -> bool;
     /// Frees the buffers that have the last calls' rows.
     fn forget(&mut self);
     fn counts(&self) -> TokenCounts;
@@ -53,6 +54,10 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         let call = DeviceCall { layer, adapters, input: &self.input, routes: &self.routes };
         self.shards.run(&call, &pairs, &mut self.scratch, &mut self.sums)?;
         Ok(device.download_sums(&self.sums)?)
+    }
+
+    fn holds(&self, layer: LayerId, expert: usize) -> bool {
+        self.shards.holds(layer, expert)
     }
 
     fn forget(&mut self) {

@@ -117,7 +117,11 @@ impl<D: Device> Shards<D> {
         Ok(())
     }
 
-    /// Tokens that a held shard has run.
+    pub fn holds(&self, layer: LayerId, expert: usize) -> bool {
+        self.tokens(layer, expert).is_some()
+    }
+
+    /// Returns the number of tokens that a shard has run, if it is held.
     pub fn tokens(&self, layer: LayerId, expert: usize) -> Option<u64> {
         // Unlike `read`, this does not queue behind a loader that waits for a long call.
         let layer = self.layers.get(&layer)?.read_recursive();

@@ -14,7 +14,7 @@ pub(super) struct Budget {
     gauge: IntGauge,
 }
 
-/// Some of a budget, until this is dropped.
+/// A part of a budget, which is given back when this is dropped.
 pub(super) struct Lease {
     budget: Arc<Budget>,
     pub bytes: u64,
@@ -30,7 +30,7 @@ impl Budget {
         self.total_bytes / 4 * 3
     }
 
-    /// Whether a new lease would be given if others held only `beside_bytes`.
+    /// Returns whether a new lease would be given if others held only `beside_bytes`.
     pub fn could_lease(&self, bytes: u64, beside_bytes: u64) -> bool {
         beside_bytes + 2 * bytes <= self.admitted_bytes()
     }

@@ -12,17 +12,18 @@ use bytesize::ByteSize;
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, Semaphore};
 use tokio::task::spawn_blocking;
+use trackyard_engine::Constraint;
 use trackyard_generation::{Failure, Generation, Grammar, PrefixKey, Spellings};
-use trackyard_grammar::{Compiler, Guide, Job, Refusal, Trials};
+use trackyard_grammar::{Compiler, Job, Refusal, Trials};
 use trackyard_metrics::Metrics;
 use trackyard_privacy::Privacy;
 
 use self::budget::{Budget, Lease};
-pub(crate) use self::masks::{MASK_TIME, Masks, prepare_in_turn};
+use self::masks::{Compiled, Masks, unfollowable};
 
-/// Routers may disagree on the tokenizer while they are being replaced.
+/// So many vocabularies are kept, since routers may disagree while they are being replaced.
 const KEPT_VOCABULARIES: usize = 2;
-/// For the other choices of a request, and the next turn of an agent.
+/// So many grammars are kept for the other choices of a request, and the next turn of an agent.
 const KEPT_GRAMMARS: usize = 16;
 /// Compilations may take so many eighths of the memory for grammars.
 const COMPILING_EIGHTHS: u64 = 3;
@@ -30,32 +31,22 @@ const COMPILING_EIGHTHS: u64 = 3;
 const REPLAYED_TOKENS: usize = 64;
 const REPLAY_THREADS: usize = 2;
 
-type Slot = Arc<(Spellings, OnceLock<Result<Compiler, String>>)>;
+/// A vocabulary, and its compiler once a grammar has needed that.
+type Vocabulary = Arc<(Spellings, OnceLock<Result<Compiler, String>>)>;
 /// Sequences that come together share one compilation.
 type Entry = Arc<OnceCell<Result<Arc<Compiled>, String>>>;
-
-struct Compiled {
-    start: Guide,
-    /// The size of a copy of `start`.
-    guide_bytes: u64,
-    lease: Lease,
-}
 
 pub(crate) struct Grammars {
     vocab_size: usize,
     memory_bytes: u64,
     kept: usize,
-    /// By digest, the newest last.
-    known: Mutex<Vec<([u8; 32], Slot)>>,
+    /// The vocabularies by digest, with the newest last.
+    known: Mutex<Vec<([u8; 32], Vocabulary)>>,
     trials: Trials,
     replays: Arc<Semaphore>,
     budget: Arc<Budget>,
-    /// The latest first. They are scoped as prefixes are, so that speed gives none away.
+    /// The compiled grammars, latest first. They are scoped as prefixes are, so speed gives none away.
     cache: Mutex<VecDeque<([PrefixKey; 2], Entry)>>,
-}
-
-fn unfollowable(cause: impl std::fmt::Display) -> Failure {
-    Failure::Invalid(format!("the constraint cannot be enforced: {cause}"))
 }
 
 impl Grammars {
@@ -81,7 +72,7 @@ impl Grammars {
         })
     }
 
-    fn slot(&self, grammar: &Grammar) -> Option<Slot> {
+    fn vocabulary(&self, grammar: &Grammar) -> Option<Vocabulary> {
         self.known.lock().iter().find(|it| it.0 == grammar.spellings).map(|it| it.1.clone())
     }
 
@@ -90,7 +81,7 @@ impl Grammars {
     }
 
     pub fn can_read(&self, grammar: &Grammar) -> bool {
-        self.slot(grammar).is_some()
+        self.vocabulary(grammar).is_some()
     }
 
     pub fn learn(&self, spellings: Spellings) {
@@ -134,10 +125,11 @@ impl Grammars {
         entry
     }
 
-    /// The inner error is the grammar's own, and may be cached.
+    /// Compiles a grammar. The inner error is the grammar's own, and may be cached.
     async fn compile(&self, grammar: Grammar) -> Result<Result<Arc<Compiled>, String>, Failure> {
-        let slot =
-            self.slot(&grammar).ok_or_else(|| unfollowable("its tokens are not the model's"))?;
+        let vocabulary = self
+            .vocabulary(&grammar)
+            .ok_or_else(|| unfollowable("its tokens are not the model's"))?;
         let job = Arc::new(Job { lark: grammar.lark, parts: Vec::new() });
         let passed = match self.trials.run(job.clone()).await {
             Ok(passed) => passed,
@@ -147,7 +139,7 @@ impl Grammars {
             Err(Refusal::Failed(failure)) => return Err(failure),
         };
         let compile = move || {
-            let compiler = slot.1.get_or_init(|| Compiler::new(&slot.0)).as_ref()?;
+            let compiler = vocabulary.1.get_or_init(|| Compiler::new(&vocabulary.0)).as_ref()?;
             let start = compiler.compile(&job.lark)?;
             Ok((start.bytes()?, start, passed))
         };

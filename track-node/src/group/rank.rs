@@ -3,15 +3,19 @@
 use anyhow::{Result, bail};
 use tokio::time::sleep;
 use trackyard_cluster::{LEASE, Member, Node, PeerTable, Peers, Role, State, View};
+use trackyard_engine::GroupRank;
 
-use super::Seat;
+/// Returns links to the other track nodes, if groups need them.
+pub(crate) fn track_peers(node: &Node, nodes: usize) -> Peers {
+    Peers::new(node, if nodes > 1 { &[Role::Track] } else { &[] })
+}
 
-/// The track nodes that could be in a group with this one, oldest first.
+/// Returns the track nodes that could be in a group with this one, oldest first.
 fn candidates<'a>(node: &Node, view: &'a View, peers: &PeerTable) -> Vec<&'a Member> {
     let model = node.member.borrow().model.clone();
     let counts = |member: &&Member| {
         let usable = member.state != State::Draining && !peers.unreachable.contains_key(&member.id);
-        // One that has not read the model record yet will read the same.
+        // A node that has not read the model record yet will read the same.
         member.role == Role::Track && usable && (member.model == model || member.model.is_empty())
     };
     view.members.iter().filter(counts).collect()
@@ -21,7 +25,7 @@ fn holders(ranks: &[Option<usize>], rank: usize) -> usize {
     ranks.iter().filter(|held| **held == Some(rank)).count()
 }
 
-/// A rank that the groups lack, if there are nodes enough to complete one more with it.
+/// Returns a rank that the groups lack, if there are nodes enough to complete one more with it.
 fn vacancy(ranks: &[Option<usize>], nodes: usize) -> Option<usize> {
     let rarest = (0..nodes).min_by_key(|&rank| holders(ranks, rank))?;
     (holders(ranks, rarest) < ranks.len() / nodes).then_some(rarest)
@@ -33,7 +37,7 @@ fn choose(ranks: &[Option<usize>], own: usize, nodes: usize) -> Option<usize> {
 }
 
 pub(crate) async fn take_rank(node: &Node, nodes: usize) -> Result<usize> {
-    let (mut cluster, mut peers) = (node.cluster.clone(), super::track_peers(node, nodes));
+    let (mut cluster, mut peers) = (node.cluster.clone(), track_peers(node, nodes));
     loop {
         let view = cluster.view();
         let model = node.member.borrow().model.clone();
@@ -57,27 +61,29 @@ pub(crate) async fn take_rank(node: &Node, nodes: usize) -> Result<usize> {
     }
 }
 
-/// Whether this is the youngest idle node of a rank with too many, while no spare fills a vacancy.
-fn is_surplus(node: &Node, seat: Seat, peers: &Peers) -> bool {
+/// Returns whether this is the youngest idle node of a rank with too many, while another rank has a
+/// vacancy that no spare fills.
+fn is_surplus(node: &Node, own: GroupRank, peers: &Peers) -> bool {
     let view = node.cluster.peek();
     let members = candidates(node, &view, &peers.peek());
     let ranks: Vec<_> = members.iter().map(|member| member.rank).collect();
     let is_idle = |member: &Member| members.iter().all(|lead| !lead.group.contains(&member.id));
-    let youngest = members.iter().rfind(|member| member.rank == Some(seat.rank) && is_idle(member));
+    let youngest = members.iter().rfind(|member| member.rank == Some(own.rank) && is_idle(member));
     view.outage.is_none()
         && !ranks.contains(&None)
-        && vacancy(&ranks, seat.nodes).is_some()
-        && holders(&ranks, seat.rank) > ranks.len() / seat.nodes
+        && vacancy(&ranks, own.nodes).is_some()
+        && holders(&ranks, own.rank) > ranks.len() / own.nodes
         && youngest.is_some_and(|member| member.id == node.id)
 }
 
-/// Waits a lease, since a replacement that is on its way spares this node a second loading.
-pub(crate) async fn until_surplus(node: &Node, seat: Seat, peers: &Peers) {
+/// Completes once this node has been surplus for a lease. It waits that long, since a replacement
+/// that is on its way spares this node a second loading.
+pub(crate) async fn until_surplus(node: &Node, own: GroupRank, peers: &Peers) {
     const LOOKS: u32 = 5;
     let mut in_a_row = 0;
     while in_a_row < LOOKS {
         sleep(LEASE / LOOKS).await;
-        in_a_row = if is_surplus(node, seat, peers) { in_a_row + 1 } else { 0 };
+        in_a_row = if is_surplus(node, own, peers) { in_a_row + 1 } else { 0 };
     }
 }
 

@@ -9,43 +9,42 @@ use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use trackyard_cluster::Node;
+use trackyard_engine::{Heartbeat, Order, Step, Wipe};
 use trackyard_generation::Failure;
 use trackyard_wire::Channel;
 use trackyard_wire::dispatch::time_awake;
-use trackyard_wire::group::{Capacity, Message, Step, Wipe};
+use trackyard_wire::group::{Capacity, Message};
 
+use super::messages::{decode_step, decode_wipe, encode_step, encode_wipe};
+
+/// How long a group may take to form, once its lead has found a node of each rank.
+pub(super) const MEETING_LIMIT: Duration = Duration::from_secs(5);
 /// How long a member waits for another while no loading advances. It outlasts a wait for experts.
 pub(super) const SYNC_LIMIT: Duration = Duration::from_secs(120);
-/// Well below the time after which the watchdog suspects a hang.
+/// A waiting member beats this often, well before the watchdog suspects a hang.
 const HEARTBEAT_PAUSE: Duration = Duration::from_secs(1);
 const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
 
 pub(super) type Stream = Channel<Message, Message>;
 
-/// What a lead has its followers do.
-pub(crate) enum Order {
-    Step(Step),
-    Wipe(Wipe),
-}
-
-/// Another member.
-pub(super) struct Mate {
+/// Another member of the group.
+pub(super) struct GroupPeer {
     pub id: String,
     pub rank: usize,
     pub stream: Stream,
 }
 
-/// Dropping it ends the group for all its members, so none is left waiting.
+/// One meeting of a group's members. Dropping it ends the group for all, so none is left waiting.
 pub(crate) struct Session {
     /// The members' caches hold what one lead wrote within one session.
     pub id: u64,
-    /// The least that any member has.
+    /// The KV cache that every member has.
     pub capacity: Capacity,
-    /// The lead comes first.
-    pub(super) mates: Vec<Mate>,
-    /// `None` for a track that is alone.
-    node: Option<Node>,
-    /// As for the latest step.
+    /// The other members. For a follower, the lead comes first.
+    pub(super) peers: Vec<GroupPeer>,
+    node: Node,
+    heartbeat: Heartbeat,
+    /// How long a wait spins before it sleeps, which depends on the latest step's size.
     awake: Duration,
     pub(super) over: CancellationToken,
 }
@@ -54,7 +53,7 @@ fn lost(id: &str, cause: impl std::fmt::Display) -> Failure {
     Failure::Interrupted(format!("the track group lost {id}: {cause}"))
 }
 
-impl Mate {
+impl GroupPeer {
     async fn exchange(
         &mut self,
         sent: &[Message],
@@ -69,36 +68,34 @@ impl Mate {
 }
 
 impl Session {
-    pub fn alone(capacity: Capacity) -> Self {
-        Self::new(0, capacity, Vec::new(), None)
-    }
-
-    pub(super) fn new(id: u64, capacity: Capacity, mates: Vec<Mate>, node: Option<Node>) -> Self {
-        Self { id, capacity, mates, node, awake: Duration::ZERO, over: CancellationToken::new() }
-    }
-
-    fn note(&mut self, step: &Step) {
-        self.awake = time_awake(step.sequences.iter().map(|stretch| stretch.rows as usize).sum());
+    pub(super) fn new(
+        id: u64,
+        capacity: Capacity,
+        peers: Vec<GroupPeer>,
+        node: Node,
+        heartbeat: Heartbeat,
+    ) -> Self {
+        let over = CancellationToken::new();
+        Self { id, capacity, peers, node, heartbeat, awake: Duration::ZERO, over }
     }
 
     pub fn is_over(&self) -> bool {
         self.over.is_cancelled()
     }
 
-    /// `plan(rank)` is what to send to that member, and how many messages it owes.
+    /// Exchanges messages with all members. `plan` gives for a rank what to send to that member,
+    /// and how many messages it owes.
     pub(super) fn exchange<'a>(
         &mut self,
         limit: Option<Duration>,
         plan: impl Fn(usize) -> (&'a [Message], usize),
     ) -> Result<Vec<Vec<Message>>> {
-        let Some(Node { endpoint, loading, heartbeat, .. }) = &self.node else {
-            return Ok(Vec::new());
-        };
+        let (Node { endpoint, loading, .. }, heartbeat) = (&self.node, &self.heartbeat);
         let start = Instant::now();
-        let all = try_join_all(self.mates.iter_mut().map(async |mate| {
-            let (sent, expected) = plan(mate.rank);
+        let all = try_join_all(self.peers.iter_mut().map(async |member| {
+            let (sent, expected) = plan(member.rank);
             let limit = {
-                let mut exchange = pin!(mate.exchange(sent, expected));
+                let mut exchange = pin!(member.exchange(sent, expected));
                 loop {
                     heartbeat.beat();
                     if let Ok(result) = timeout(HEARTBEAT_PAUSE, &mut exchange).await {
@@ -109,7 +106,7 @@ impl Session {
                     }
                 }
             };
-            Err(lost(&mate.id, format!("it sent nothing for {limit:?}")))
+            Err(lost(&member.id, format!("it sent nothing for {limit:?}")))
         }));
         // A member that waits for a live one must still learn that another is gone.
         let ended = || Failure::Interrupted("the track group lost a member".into());
@@ -118,33 +115,34 @@ impl Session {
             .ok_or_else(ended)??)
     }
 
-    pub fn announce(&mut self, step: &Step) -> Result<()> {
-        if !self.mates.is_empty() {
-            self.note(step);
-            let step = [Message::Step(step.clone())];
-            self.exchange(Some(SYNC_LIMIT), |_| (&step, 0))?;
-        }
-        Ok(())
+    pub(super) fn announce(&mut self, step: &Step) -> Result<()> {
+        self.awake = time_awake(step.rows());
+        let step = [Message::Step(encode_step(step))];
+        self.exchange(Some(SYNC_LIMIT), |_| (&step, 0)).map(drop)
     }
 
-    pub fn announce_wipe(&mut self, wipe: &Wipe) -> Result<()> {
+    pub(super) fn announce_wipe(&mut self, wipe: &Wipe) -> Result<()> {
         self.renew_buffers(wipe);
-        let wipe = [Message::Wipe(wipe.clone())];
+        let wipe = [Message::Wipe(encode_wipe(wipe))];
         self.exchange(Some(SYNC_LIMIT), |_| (&wipe, 0)).map(drop)
     }
 
+    /// Replaces the streams' buffers, which may hold states of a sequence that has ended.
     fn renew_buffers(&mut self, wipe: &Wipe) {
-        self.mates.iter_mut().filter(|_| wipe.buffers).for_each(|it| it.stream.renew_buffer());
+        self.peers.iter_mut().filter(|_| wipe.buffers).for_each(|it| it.stream.renew_buffer());
     }
 
+    /// Waits for the lead's next order. It fails once the group has ended.
     pub fn next_order(&mut self) -> Result<Order> {
         let heard = self.exchange(None, |rank| (&[], usize::from(rank == 0)))?;
         match heard.into_iter().flatten().next() {
             Some(Message::Step(step)) => {
-                self.note(&step);
+                let step = decode_step(step);
+                self.awake = time_awake(step.rows());
                 Ok(Order::Step(step))
             }
             Some(Message::Wipe(wipe)) => {
+                let wipe = decode_wipe(wipe);
                 self.renew_buffers(&wipe);
                 Ok(Order::Wipe(wipe))
             }
@@ -152,31 +150,31 @@ impl Session {
         }
     }
 
-    /// For a wait since `start` that does not read the streams: whether to give it up.
+    /// Returns whether to give up a wait that began at `start`, and that does not read the streams.
     pub(super) fn is_broken(&self, start: Instant) -> bool {
-        self.node.iter().for_each(|node| node.heartbeat.beat());
+        self.heartbeat.beat();
         self.is_over()
-            || self.node.iter().any(|node| node.loading.has_stalled(start, SYNC_LIMIT))
-            || self.mates.iter().any(|mate| mate.stream.abandoned().now_or_never().is_some())
+            || self.node.loading.has_stalled(start, SYNC_LIMIT)
+            || self.peers.iter().any(|member| member.stream.abandoned().now_or_never().is_some())
     }
 
-    /// Prefers the reason that a member has left behind.
+    /// Returns why the group broke: the reason that a member has left behind, or else `cause`.
     pub(super) fn explain(&mut self, cause: impl std::fmt::Display) -> Failure {
-        let mut last_words =
-            self.mates.iter_mut().filter_map(|mate| match mate.stream.receive().now_or_never() {
+        let mut last_words = self.peers.iter_mut().filter_map(|member| {
+            match member.stream.receive().now_or_never() {
                 Some(Ok(Some(Message::Failed(failure)))) => Some(failure),
                 _ => None,
-            });
+            }
+        });
         last_words.next().unwrap_or_else(|| lost("a member", cause))
     }
 
-    /// Tells the others why, and ends the group. A node alone goes on.
-    pub fn abort(&mut self, failure: &Failure) {
-        let Some(Node { endpoint, .. }) = &self.node else { return };
+    /// Tells the others why, and ends the group.
+    pub(super) fn abort(&mut self, failure: &Failure) {
         let last = Message::Failed(failure.clone());
-        let farewells = join_all(self.mates.iter_mut().map(|mate| mate.stream.send(&last)));
+        let farewells = join_all(self.peers.iter_mut().map(|member| member.stream.send(&last)));
         let farewells = async { timeout(FAREWELL_LIMIT, farewells).await };
-        let _ = endpoint.block_on(farewells, Duration::ZERO);
+        let _ = self.node.endpoint.block_on(farewells, Duration::ZERO);
         self.over.cancel();
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::json;
+use trackyard_engine::{ExpertsAt, Options, Solo};
 use trackyard_generation::{Generation, ScoredToken};
 use trackyard_kernels::Device;
 use trackyard_model::{Model, ModelSpec, Weights};
-use trackyard_track_node::{ExpertsAt, Options, Solo};
 
 use super::Checker;
 use crate::data::generation;

@@ -1,0 +1,216 @@
+//! The forward pass for serving, with all of a node's weights on its device.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use trackyard_kernels::{Device, Draw, Input, Scored};
+use trackyard_metrics::Metrics;
+use trackyard_model::{Model, Retention};
+use trackyard_privacy::Privacy;
+
+use super::blocks::{Blocks, TrackId};
+use super::vocabulary::{LOGIT_ROWS, Vocabulary};
+use crate::cache::CacheStore;
+use crate::encoder::Encoder;
+use crate::executor::{Divider, Executor, LocalShards};
+use crate::group::Group;
+use crate::heartbeat::Heartbeat;
+use crate::layers::{Driver, MicroBatch, Part, PartLoader, WeightLoader, Workspace};
+use crate::lora::LoraStore;
+use crate::memory::MemoryPlan;
+use crate::metrics::EngineMetrics;
+use crate::step::{MAX_STEP_ROWS, SequenceCache, Step, StepSequence, Wipe};
+
+pub struct Forward<D: Device> {
+    pub metrics: EngineMetrics,
+    pub(crate) heartbeat: Heartbeat,
+    pub(crate) privacy: Privacy,
+    /// Only the lead has the encoder and the vocabulary.
+    pub(crate) encoder: Option<Encoder<D>>,
+    vocabulary: Option<Vocabulary<D>>,
+    blocks: Blocks<D>,
+    parts: BTreeMap<TrackId, Vec<Part<D>>>,
+    driver: Driver<D>,
+    /// The micro-batches are kept from step to step, for their buffers.
+    batches: Vec<MicroBatch<D>>,
+}
+
+impl<D: Device> Forward<D> {
+    /// Loads the weights and allocates the caches of the plan's rank. The nearest of the
+    /// `executors` must come first.
+    pub fn load(
+        device: Arc<D>,
+        model: Arc<Model>,
+        plan: &MemoryPlan,
+        executors: Vec<Box<dyn Executor<D>>>,
+        metrics: &Metrics,
+        heartbeat: Heartbeat,
+    ) -> Result<Self> {
+        let MemoryPlan { rank, options, sizes, capacities, .. } = plan;
+        let metrics = EngineMetrics::new(metrics)?;
+        let kv_pages = capacities[sizes.kv_pools()].iter().map(|pool| pool.pages as i64);
+        metrics.kv_pages.set(kv_pages.sum());
+        metrics.kv_page_bytes.set(sizes.page_bytes[0] as i64);
+        metrics.states.set(sizes.demand.state_pool().map_or(0, |it| capacities[it].pages) as i64);
+
+        let encoder = model.spec.encoder.as_ref().filter(|_| rank.leads());
+        let load_encoder = |spec| Encoder::load(device.clone(), &model, spec, options.chunk_tokens);
+        let encoder = encoder.map(load_encoder).transpose()?;
+        let mut caches = CacheStore::new(sizes.layout.clone(), capacities);
+        caches.allocate_all(&*device)?;
+
+        let mut loader = PartLoader::new(WeightLoader::new(&*device, &model), &sizes.layout);
+        let vocabulary = rank.leads().then(|| Vocabulary::load(&mut loader.weights)).transpose()?;
+        let mut parts = BTreeMap::new();
+        for (block, spec) in model.spec.blocks.iter().enumerate() {
+            for track in rank.tracks(spec.tracks.len()) {
+                let own = loader.parts(&spec.tracks[track], track).collect::<Result<_>>()?;
+                parts.insert(TrackId { block, track }, own);
+            }
+        }
+
+        let executors = Divider::new(executors);
+        let local_experts = executors.local_shards().into_iter().map(|it| it.lora_parts).collect();
+        let lora =
+            LoraStore::new(device.clone(), loader.weights.lora_targets, local_experts).into();
+        let driver = Driver::new(Workspace::new(device.clone(), caches, executors));
+        Ok(Self {
+            blocks: Blocks { device, model, rank: *rank, lora, syncs: metrics.syncs.clone() },
+            metrics,
+            heartbeat,
+            privacy: options.privacy,
+            encoder,
+            vocabulary,
+            parts,
+            driver,
+            batches: Vec::new(),
+        })
+    }
+
+    pub fn model(&self) -> &Arc<Model> {
+        &self.blocks.model
+    }
+
+    pub fn lora(&self) -> &Arc<LoraStore<D>> {
+        &self.blocks.lora
+    }
+
+    pub fn local_shards(&self) -> Vec<LocalShards> {
+        self.driver.work.executors.local_shards()
+    }
+
+    /// Returns the number of micro-batches that gives a step of this size its best time.
+    pub(crate) fn micro_batches(&self, rows: usize) -> usize {
+        let has_experts = !self.model().spec.experts.is_empty();
+        if has_experts { self.driver.work.executors.micro_batches(rows) } else { 1 }
+    }
+
+    /// Validates a step, since a follower receives it from the network.
+    fn check(&self, step: &Step) -> Result<()> {
+        let context = self.model().spec.context_tokens as u64;
+        let groups = self.driver.work.caches.groups();
+        let fits = |sequence: &StepSequence| {
+            let &StepSequence { first_position, rows, scored, ref caches, .. } = sequence;
+            let has_states = caches.iter().map(|it| matches!(it, SequenceCache::State(_)));
+            rows > 0
+                && scored <= rows
+                && u64::from(first_position) + u64::from(rows) <= context
+                && has_states.eq(groups.iter().map(|it| it.retention == Retention::Snapshot))
+        };
+        ensure!(
+            (1..=MAX_STEP_ROWS).contains(&step.rows())
+                && step.micro_batches > 0
+                && step.sequences.iter().all(fits),
+            "the step does not fit the model"
+        );
+        Ok(())
+    }
+
+    /// Takes a step through all blocks, with the rest of the group. Only the lead has `inputs`.
+    pub(crate) fn run(
+        &mut self,
+        step: &Step,
+        inputs: &[Input],
+        group: &mut dyn Group<D>,
+    ) -> Result<()> {
+        self.check(step)?;
+        let caches = &mut self.driver.work.caches;
+        if self.privacy.wipes_memory() {
+            caches.note_written(step);
+        }
+        caches.run_moves(&self.blocks.device, &step.moves)?;
+        let ran = self.embed(step, inputs).and_then(|count| {
+            let batches = self.batches[..count].iter_mut().collect();
+            self.blocks.run(&mut self.driver, batches, group, |driver, track, batches| {
+                driver.run(&self.parts[&track], batches, &mut self.heartbeat)
+            })
+        });
+        // These handles would otherwise keep a removed adapter loaded.
+        self.batches.iter_mut().for_each(|batch| batch.context.adapters.clear());
+        self.driver.work.products.adapters.clear();
+        ran
+    }
+
+    /// Cuts a step into micro-batches, and embeds their inputs. Returns how many there are.
+    fn embed(&mut self, step: &Step, mut inputs: &[Input]) -> Result<usize> {
+        let (device, shares) = (&*self.blocks.device, step.split());
+        let count = shares.len();
+        self.batches.resize_with(count.max(self.batches.len()), MicroBatch::default);
+        self.batches.iter_mut().for_each(|batch| batch.scored.clear());
+        for (batch, sequences) in self.batches.iter_mut().zip(shares) {
+            batch.assign(sequences);
+            batch.context.set(device, &self.blocks.lora, &batch.sequences)?;
+            if let Some(vocabulary) = &self.vocabulary {
+                let inputs = inputs.split_off(..batch.rows()).context("a row has no input")?;
+                vocabulary.embed(device, inputs, &mut batch.state)?;
+            }
+            self.metrics.tokens.inc_by(batch.rows() as u64);
+        }
+        Ok(count)
+    }
+
+    /// Samples the last run's scored rows, each with its draw. A row that is not finite gives `None`.
+    pub(crate) fn sample(&mut self, mut draws: &[Draw]) -> Result<Vec<Option<Scored>>> {
+        let vocabulary = self.vocabulary.as_ref().context("only the lead samples")?;
+        let Blocks { device, model, .. } = &self.blocks;
+        let mut results = Vec::new();
+        for batch in &self.batches {
+            for rows in batch.scored.chunks(LOGIT_ROWS) {
+                self.heartbeat.beat();
+                let draws = draws.split_off(..rows.len()).context("a row has no draw")?;
+                let (logits, scratch) = vocabulary.logits(&mut self.driver, &batch.state, rows)?;
+                results.extend(device.sample(logits, model.spec.logit_scale, draws, scratch)?);
+            }
+        }
+        Ok(results)
+    }
+
+    /// Gives up any calls to experts, since no step follows at once.
+    pub(crate) fn rest(&mut self) {
+        self.driver.work.executors.rest();
+    }
+
+    /// Waits for the device, which may not have finished a run that nothing was sampled from.
+    pub(crate) fn finish(&self) -> Result<()> {
+        Ok(self.blocks.device.finish()?)
+    }
+
+    pub(crate) fn wipe(&mut self, wipe: &Wipe) -> Result<()> {
+        self.driver.work.caches.wipe(&self.blocks.device, &wipe.pages)?;
+        // The allocators zero buffers as they are freed, and they grow again in the next step.
+        if wipe.buffers {
+            self.batches = Vec::new();
+            self.driver.free_buffers();
+        }
+        Ok(())
+    }
+
+    /// Wipes everything in private mode, since a group that has ended does not say what it held.
+    pub(crate) fn wipe_all(&mut self) -> Result<()> {
+        if !self.privacy.wipes_memory() {
+            return Ok(());
+        }
+        self.wipe(&Wipe { pages: self.driver.work.caches.written(), buffers: true })
+    }
+}

@@ -1,0 +1,86 @@
+//! Loads the weights that layer parts are built from onto a device.
+
+use anyhow::Result;
+use trackyard_kernels::{Backend, Device, Encoding, Norm};
+use trackyard_model::{MatrixSpec, MlpSpec, Model, NormSpec, Slice, Target};
+
+pub(crate) type Linear<D> = Packed<<D as Backend>::Matrix>;
+pub(crate) type Mlp<D> = Packed<<D as Backend>::Mlp>;
+
+/// Weights in a device's own layout.
+pub(crate) struct Packed<T> {
+    pub weights: T,
+    /// The encoding that the input must have.
+    pub encoding: Encoding,
+    /// The index of these weights in [`WeightLoader::lora_targets`].
+    pub lora_target: usize,
+}
+
+pub(crate) struct RmsNorm<D: Device> {
+    pub weight: D::Vector,
+    pub norm: Norm,
+}
+
+impl<D: Device> RmsNorm<D> {
+    pub fn apply(&self, device: &D, rows: &D::Rows, out: &mut D::Rows) -> Result<()> {
+        Ok(device.rms_norm(rows, &self.weight, self.norm, out)?)
+    }
+
+    /// Normalises each head in these columns by itself.
+    pub fn apply_to_heads(
+        &self,
+        device: &D,
+        rows: &mut D::Rows,
+        columns: std::ops::Range<usize>,
+    ) -> Result<()> {
+        Ok(device.norm_heads(rows, columns, &self.weight, self.norm.epsilon)?)
+    }
+}
+
+pub(crate) struct WeightLoader<'a, D> {
+    pub device: &'a D,
+    pub model: &'a Model,
+    /// Everything loaded so far that an adapter may change.
+    pub lora_targets: Vec<Target>,
+}
+
+impl<'a, D: Device> WeightLoader<'a, D> {
+    pub fn new(device: &'a D, model: &'a Model) -> Self {
+        Self { device, model, lora_targets: Vec::new() }
+    }
+
+    fn packed<T>(&mut self, weights: T, encoding: Encoding, target: Target) -> Packed<T> {
+        self.lora_targets.push(target);
+        Packed { weights, encoding, lora_target: self.lora_targets.len() - 1 }
+    }
+
+    pub fn linear(&mut self, spec: &MatrixSpec) -> Result<Linear<D>> {
+        let weights = self.model.load_matrix(self.device, spec)?;
+        Ok(self.packed(weights, spec.format.encoding(), Target::Matrix(spec.clone())))
+    }
+
+    pub fn mlp(&mut self, spec: &MlpSpec) -> Result<Mlp<D>> {
+        let weights = self.model.load_mlp(self.device, spec)?;
+        Ok(self.packed(weights, spec.formats[0].encoding(), Target::Mlp(spec.clone().into())))
+    }
+
+    pub fn norm(&self, spec: &NormSpec) -> Result<RmsNorm<D>> {
+        Ok(RmsNorm { weight: self.model.load_norm(self.device, spec)?, norm: spec.norm })
+    }
+
+    pub fn vector(&self, slice: &Slice) -> Result<D::Vector> {
+        Ok(self.model.load_vector(self.device, slice)?)
+    }
+
+    pub fn optional_linear(&mut self, spec: &Option<MatrixSpec>) -> Result<Option<Linear<D>>> {
+        spec.as_ref().map(|spec| self.linear(spec)).transpose()
+    }
+
+    pub fn optional_norm(&self, spec: &Option<NormSpec>) -> Result<Option<RmsNorm<D>>> {
+        spec.as_ref().map(|spec| self.norm(spec)).transpose()
+    }
+
+    pub fn optional_vector(&self, slice: &Option<Slice>) -> Result<Option<D::Vector>> {
+        slice.as_ref().map(|slice| self.vector(slice)).transpose()
+    }
+}
