@@ -3,26 +3,28 @@
 use async_trait::async_trait;
 use trackyard_generation::{Event, Failure, Generation};
 
-/// The progress of one generation.
+/// The events of one generation, as a track reports them.
 pub type EventStream = futures::stream::BoxStream<'static, Event>;
 
+/// A LoRA adapter that requests can name as their `model`.
 #[derive(Clone)]
 pub struct AdapterName {
     pub name: String,
     pub id: u32,
-    /// Differs for other weights.
+    /// The fingerprint of the adapter's weights, which keeps its cached prefixes apart.
     pub pin: String,
 }
 
+/// Generates tokens for the front end. The router and the proxy each implement it.
 #[async_trait]
 pub trait Backend: Send + Sync + 'static {
-    /// The most tokens (prompt + generated) that one sequence can have right now.
+    /// Returns the most tokens (prompt + generated) that one sequence can have right now.
     fn context_tokens(&self) -> usize;
 
     fn adapters(&self) -> Vec<AdapterName>;
 
-    /// Admits all generations or none; one stream each, in order. Dropping a stream cancels its
-    /// generation.
+    /// Admits all generations or none, and returns a stream for each, in order. Dropping a stream
+    /// cancels its generation.
     async fn generate(&self, generations: Vec<Generation>) -> Result<Vec<EventStream>, Failure>;
 
     /// Admits a generation that was interrupted or paused. Its client has been accepted, so this

@@ -9,6 +9,7 @@ use trackyard_service::{Charge, NoRoom};
 
 use crate::error::{ApiError, no_room_for_answer};
 
+/// Bytes, with the charge for their memory.
 pub struct Buffer {
     pub bytes: Vec<u8>,
     pub charge: Charge,
@@ -48,7 +49,7 @@ impl Write for Writer {
     }
 }
 
-/// A JSON response, or the error that says why `charge` cannot grow by its size.
+/// Returns `value` as a JSON response, or the error that says why `charge` cannot grow by its size.
 pub fn json_response(value: &impl Serialize, charge: Charge) -> Response {
     let mut writer = Writer { buffer: Buffer::new(charge), refusal: None };
     match (serde_json::to_writer(&mut writer, value), writer.refusal) {

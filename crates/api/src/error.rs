@@ -13,7 +13,8 @@ const INVALID_IMAGE: &str = "invalid_image";
 const INVALID_FILE: &str = "invalid_file";
 pub(crate) const UNSUPPORTED: &str = "unsupported_parameter";
 
-/// The message may quote the request, so it goes to the client and never to a log.
+/// A request's failure. The message may quote the request, so it goes to the client and never to a
+/// log.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
@@ -28,13 +29,14 @@ impl ApiError {
         Self { status, message: message.into(), param: None, code: None }
     }
 
-    /// A 400 whose message is the parameter's name followed by `complaint`.
+    /// Creates a 400 whose message is the parameter's name followed by `complaint`.
     pub fn invalid(param: &str, complaint: impl std::fmt::Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, format!("`{param}` {complaint}")).with_param(param)
     }
 
-    /// Claude Code and LangChain know an overflow by the first words, and LiteLLM by those after
-    /// them. `detail` says how `tokens` were counted.
+    /// Creates the error for a prompt over the context. Claude Code and LangChain know an overflow
+    /// by the first words, and LiteLLM by those after them. `detail` says how `tokens` were
+    /// counted.
     pub(crate) fn too_long(param: &str, tokens: usize, detail: &str, context: usize) -> Self {
         let most = context.saturating_sub(1);
         let message = format!(
@@ -68,7 +70,7 @@ impl ApiError {
         self.param.as_deref()
     }
 
-    /// The message without the parameter's name.
+    /// Returns the message without the parameter's name.
     pub(crate) fn complaint(&self) -> &str {
         let start = format!("`{}` ", self.param().unwrap_or_default());
         self.message.strip_prefix(&start).unwrap_or(&self.message)
@@ -86,8 +88,8 @@ impl ApiError {
         Self { code: Some(code), ..self }
     }
 
-    /// For a request that was translated: each pair is part of a parameter's name, and the client's
-    /// word for it.
+    /// Renames the parameter in an error of a translated request. Each pair is a part of the
+    /// parameter's name, and the client's word for that part.
     pub(crate) fn renamed(self, names: &[(&str, &str)]) -> Self {
         let Some(old) = &self.param else { return self };
         let new = names.iter().fold(old.clone(), |name, (from, to)| name.replacen(from, to, 1));
@@ -169,7 +171,7 @@ pub fn no_room_for_answer(refusal: NoRoom) -> Failure {
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let mut response = (self.status, Json(self.body())).into_response();
-        // For a route that has another shape.
+        // The middleware of Anthropic's routes finds the error here, and writes it in their shape.
         response.extensions_mut().insert(self.clone());
         let (name, value) = match self.status {
             StatusCode::TOO_MANY_REQUESTS => (header::RETRY_AFTER, "1"),

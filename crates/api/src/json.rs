@@ -1,4 +1,4 @@
-//! Mends what clients' JSON has and serde_json refuses.
+//! Corrects the flaws of clients' JSON that serde_json refuses.
 
 const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
 const ESCAPE_BYTES: usize = r"\u0000".len();
@@ -27,7 +27,7 @@ pub fn mend(json: &mut [u8]) {
     }
 }
 
-/// The same for JSON that a string holds.
+/// Returns a copy of `json` after [`sanitize`], for JSON that is nested in a string.
 pub fn mended(json: &str) -> String {
     let mut bytes = json.as_bytes().to_vec();
     mend(&mut bytes);

@@ -6,7 +6,7 @@ use trackyard_metrics::Metrics;
 use crate::output::EndReason;
 
 pub struct RequestMetrics {
-    /// Of the backend, which sets it.
+    /// The share of KV cache pages in use, which the backend sets.
     pub kv_cache_usage: Gauge,
     pub generation_tokens: IntCounter,
     pub time_to_first_token: Histogram,
@@ -32,11 +32,12 @@ pub struct RequestMetrics {
 }
 
 impl RequestMetrics {
-    /// With `vllm_prefix`, those that vLLM has too appear a second time, under its full names.
+    /// Registers the metrics. With `vllm_prefix`, the metrics that vLLM has too appear a second
+    /// time, under its full names.
     pub fn new(metrics: &Metrics, model_name: &str, vllm_prefix: bool) -> prometheus::Result<Self> {
         let own = metrics.clone().labelled("model_name", model_name);
         let shared = own.clone().with_second_prefix(vllm_prefix.then_some("vllm:"));
-        // From 1 ms, a fast decode step, to 14 minutes, a long answer.
+        // The buckets reach from 1 ms, a fast decode step, to 14 minutes, a long answer.
         let seconds =
             |name, help| shared.histogram(name, help, exponential_buckets(0.001, 1.6, 30)?);
         let tokens = |name, help| shared.histogram(name, help, exponential_buckets(1.0, 2.0, 19)?);
@@ -89,7 +90,7 @@ impl RequestMetrics {
                 &reasons,
             )?,
         };
-        // As older releases of vLLM have them.
+        // Older releases of vLLM use these names.
         shared.alias("gpu_cache_usage_perc", metrics.kv_cache_usage.clone())?;
         shared.alias("time_per_output_token_seconds", metrics.inter_token_latency.clone())?;
         Ok(metrics)

@@ -6,7 +6,7 @@ use crate::backend::AdapterName;
 use crate::error::ApiError;
 use crate::request::quote;
 
-/// A pattern matches no longer name, since the answer repeats it.
+/// The longest name that a pattern matches, since the answer repeats the name.
 const MAX_MATCHED_BYTES: usize = 256;
 
 #[derive(Clone)]
@@ -31,7 +31,8 @@ fn matches(pattern: &str, name: &str) -> bool {
 }
 
 impl ModelNames {
-    /// The first of `given` that is no pattern is the model's own name, or else `source` is.
+    /// Sorts the names of `--served-model-name`. The first of `given` that is no pattern is the
+    /// model's own name, or else `source` is.
     pub fn new(given: &[String], source: &str) -> Self {
         let mut aliases: Vec<String> = Vec::new();
         for name in given.iter().map(|name| name.trim()).filter(|name| !name.is_empty()) {
@@ -41,7 +42,7 @@ impl ModelNames {
         Self { own: own.map_or_else(|| source.into(), |index| aliases.remove(index)), aliases }
     }
 
-    /// Those that are no patterns.
+    /// Returns the names that are not patterns.
     pub fn exact(&self) -> impl Iterator<Item = &String> {
         [&self.own].into_iter().chain(self.aliases.iter().filter(|name| !is_pattern(name)))
     }
@@ -59,7 +60,7 @@ impl ModelNames {
         })
     }
 
-    /// The adapter of that name, or `None` for the model itself.
+    /// Returns the adapter named `asked`, or `None` for the model itself.
     pub fn find(
         &self,
         asked: &str,

@@ -15,25 +15,27 @@ fn compiled(pattern: &str) -> Regex {
     Regex::new(pattern).expect("the pattern is a constant")
 }
 
-/// A sign, a whole part, and a fraction. A separator before exactly three digits groups thousands.
+/// Matches a sign, a whole part, and a fraction. A separator before exactly three digits groups
+/// thousands.
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
     compiled(
         r"((?<![0-9)])[-−])?\$?([1-9][0-9]{0,2}(?:[,.'’ \u00a0\u202f][0-9]{3}(?![0-9]))+|[0-9]+)(?:[.,]([0-9]+))?",
     )
 });
-/// `####` also starts a heading.
+/// Matches a mark such as "Answer:". `####` counts only before a number, since it also starts a
+/// heading.
 static MARK: LazyLock<Regex> = LazyLock::new(|| {
     compiled(r"(?i)answer\**(?:\s*[:：]|\s+is\b)|####(?=\s*\$?-?[0-9.,]+\s*$)|\\boxed")
 });
-/// Not the article at the start of a sentence.
+/// Matches a choice's letter, but not the article "A" at the start of a sentence.
 static LETTER: LazyLock<Regex> =
     LazyLock::new(|| compiled(r"(?<![A-Za-z])(?:[B-D]|A(?! (?!is\b|because\b)[a-z]))(?![A-Za-z])"));
 static FIRST_LETTER: LazyLock<Regex> = LazyLock::new(|| compiled(r"^\W*\K[A-D](?![A-Za-z])"));
-/// TeX's ways to group digits, and a point that starts a number.
+/// Matches TeX's ways to group digits, and a point that starts a number.
 static SPELLING: LazyLock<Regex> =
     LazyLock::new(|| compiled(r"\\[,!]|\{,\}|(?<=[\s$])(\.)(?=[0-9])"));
 
-/// Without its reasoning, and with numbers in one spelling.
+/// Returns a reply without its reasoning, and with its numbers in one spelling.
 fn plain(reply: &str) -> String {
     let digit =
         |c: char| u32::from(c).checked_sub('０'.into()).and_then(|it| char::from_digit(it, 10));
@@ -44,7 +46,7 @@ fn plain(reply: &str) -> String {
     respelled.map_or_else(|_| said.clone(), String::from)
 }
 
-/// Each with its text.
+/// Returns each number in `text`, with the text that spells it.
 fn numbers(text: &str) -> impl Iterator<Item = (f64, &str)> {
     NUMBER.captures_iter(text).map_while(Result::ok).filter_map(|parts| {
         let whole: String = parts[2].chars().filter(char::is_ascii_digit).collect();
@@ -75,8 +77,9 @@ impl Answer {
         }
     }
 
-    /// The one of this kind in a reply: the first after the last mark such as "Answer:", or after
-    /// the last `=` on that line. Without a mark, it is the last number or the first letter.
+    /// Finds the answer of this kind in a reply: the first after the last mark such as "Answer:",
+    /// or after the last `=` on that line. Without a mark, it is the last number or the first
+    /// letter.
     pub fn given_in(self, reply: &str) -> Option<Self> {
         let reply = &plain(reply);
         let marked =

@@ -26,7 +26,7 @@ struct Logprobs {
     text_offset: Vec<usize>,
 }
 
-/// For each chunk, its tokens and the predictions that count.
+/// The tokens and the scored predictions of each chunk, as a server has echoed them.
 pub struct Echoes(Vec<(Vec<String>, Vec<Prediction>)>);
 
 async fn echo(server: &impl Server, prompt: &str, alternatives: u8) -> Result<Choice> {

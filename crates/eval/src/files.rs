@@ -1,4 +1,5 @@
-//! The users' files, as people save them. What cannot be read is named by its line.
+//! Reads the users' files in the forms that people save them in. What cannot be read is named by
+//! its line.
 
 use std::path::Path;
 
@@ -12,7 +13,8 @@ fn line_at(text: &str, offset: usize) -> usize {
     1 + text.as_bytes()[..offset].iter().filter(|byte| **byte == b'\n').count()
 }
 
-/// UTF-8, or UTF-16 with a byte order mark. Every line then ends in `\n`.
+/// Reads a file in UTF-8, or in UTF-16 with a byte order mark. Every line of the result ends in
+/// `\n`.
 pub fn read_text(path: &Path) -> Result<String> {
     let read = || {
         ensure!(path.metadata()?.len() <= MAX_BYTES, "it is larger than 1 GiB");
@@ -31,7 +33,7 @@ pub fn read_text(path: &Path) -> Result<String> {
     read().with_context(|| path.display().to_string())
 }
 
-/// JSON objects, one after the other or in a list.
+/// Reads JSON objects that stand one after the other or in a list.
 pub(crate) fn objects<T>(text: &str, read: impl Fn(&Value) -> Result<T>) -> Result<Vec<T>> {
     let line =
         |rest: &str| format!("line {}", line_at(text, rest.as_ptr().addr() - text.as_ptr().addr()));

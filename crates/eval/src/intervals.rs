@@ -8,12 +8,12 @@ const Z: f64 = 1.959_964;
 #[derive(Clone, Copy, Serialize)]
 pub struct Estimate {
     pub value: f64,
-    /// `None` where there is too little to tell.
+    /// The 95% confidence interval, or `None` if there are too few samples.
     pub interval: Option<[f64; 2]>,
 }
 
 impl Estimate {
-    /// Of independent samples, by Student's t.
+    /// Estimates the mean of independent samples, by Student's t.
     pub(crate) fn mean(samples: &[f64]) -> Self {
         let count = samples.len() as f64;
         let value = samples.iter().sum::<f64>() / count;
@@ -23,7 +23,7 @@ impl Estimate {
         Self { value, interval: half.map(|half| [value - half, value + half]) }
     }
 
-    /// With Wilson's interval.
+    /// Estimates a proportion, with Wilson's interval.
     pub(crate) fn share(hits: usize, count: usize) -> Self {
         let (value, count) = (hits as f64 / count as f64, count as f64);
         let (centre, spread) =
@@ -32,7 +32,8 @@ impl Estimate {
         Self { value, interval: Some(ends) }.map(|share| share.clamp(0.0, 1.0))
     }
 
-    /// Of two shares on the same problems, with the interval of Agresti and Min.
+    /// Estimates the difference of two proportions on the same problems, with the interval of
+    /// Agresti and Min.
     pub(crate) fn paired(wins: usize, losses: usize, count: usize) -> Self {
         let (gain, split, more) =
             (wins as f64 - losses as f64, (wins + losses + 1) as f64, count as f64 + 2.0);
@@ -40,8 +41,8 @@ impl Estimate {
         Self { value: gain / count as f64, interval: Some(ends) }.map(|it| it.clamp(-1.0, 1.0))
     }
 
-    /// Of samples that are each a share. Those may all be equal by chance, so it is never narrower
-    /// than if all `count` trials were independent.
+    /// Estimates the mean of samples that are each a proportion. The samples may all be equal by
+    /// chance, so the interval is never narrower than if all `count` trials were independent.
     pub(crate) fn mean_share(samples: &[f64], count: usize) -> Self {
         let Self { value, interval } = Self::mean(samples).map(|it| it.clamp(0.0, 1.0));
         let both =
@@ -49,7 +50,7 @@ impl Estimate {
         Self { value, interval: both.map(|(a, b)| [a[0].min(b[0]), a[1].max(b[1])]) }
     }
 
-    /// `change` must keep the order of values.
+    /// Applies `change`, which must keep the order of values, to the value and the interval.
     pub(crate) fn map(self, change: impl Fn(f64) -> f64) -> Self {
         Self { value: change(self.value), interval: self.interval.map(|ends| ends.map(&change)) }
     }
@@ -62,7 +63,7 @@ mod tests {
     #[test]
     fn intervals_are_the_published_ones() {
         let ends = |it: Estimate| it.interval.map(|ends| ends.map(|end| (end * 1e4).round()));
-        // Newcombe 1998, table II.
+        // The expected values are from Newcombe 1998, table II.
         assert_eq!(ends(Estimate::share(81, 263)), Some([2553.0, 3662.0]));
         assert_eq!(ends(Estimate::share(0, 20)), Some([0.0, 1611.0]));
         assert_eq!(ends(Estimate::mean_share(&[0.0; 2], 20)), Some([0.0, 1611.0]));

@@ -21,16 +21,17 @@ pub use self::task::{Outcome, Task};
 
 /// An OpenAI-compatible API, and one of its models.
 pub trait Server {
-    /// Sets the body's `model`.
+    /// Posts `body` with its `model` set, and returns the reply.
     fn post(&self, path: &str, body: Value) -> impl Future<Output = Result<Value>>;
 }
 
+/// One measured result of a task.
 #[derive(Serialize)]
 pub struct Figure {
     pub task: String,
     pub measure: &'static str,
     #[serde(flatten)]
     pub estimate: Estimate,
-    /// Of tokens or problems.
+    /// The number of tokens or problems behind the estimate.
     pub count: usize,
 }

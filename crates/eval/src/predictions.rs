@@ -7,9 +7,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::{Estimate, Figure};
 
-/// Rounding can make listed tokens seem to leave nothing.
+/// The least probability of all unlisted tokens, since rounding can make the listed ones seem to
+/// leave nothing.
 const LEAST_REST: f64 = 1e-6;
-/// Beyond any real text's average.
+/// A bound on the bytes per token, above any real text's average.
 pub(crate) const MAX_BYTES_PER_TOKEN: usize = 32;
 
 /// The first chunks of a text, each of which a model sees by itself.
@@ -20,7 +21,7 @@ pub struct Chunking {
 }
 
 impl Chunking {
-    /// The positions whose predictions count: the second half, which has some context.
+    /// Returns the positions whose predictions count: the second half, which has some context.
     pub fn scored(self) -> Range<usize> {
         self.tokens / 2..self.tokens - 1
     }
@@ -29,7 +30,7 @@ impl Chunking {
         format!("the text has less than one chunk of {} tokens", self.tokens)
     }
 
-    /// Each starts with a start token, if the model has one.
+    /// Cuts `text` into chunks of tokens. Each starts with a start token, if the model has one.
     pub fn cut(
         self,
         text: &str,
@@ -45,9 +46,9 @@ impl Chunking {
     }
 }
 
-/// What a model expects after one position. All are logarithms.
+/// What a model expects after one position. All numbers are logprobs.
 pub enum Prediction {
-    /// With the token that did follow.
+    /// The logprobs of the whole vocabulary, and the token that did follow.
     Whole(Vec<f32>, u32),
     /// An API's likeliest tokens, and the logprob of the one that followed.
     Listed(BTreeMap<String, f32>, f32),
@@ -65,7 +66,8 @@ impl Prediction {
         }
     }
 
-    /// The KL divergence from `reference`, and whether the two have the same likeliest token.
+    /// Returns the KL divergence from `reference`, and whether the two have the same likeliest
+    /// token.
     fn compare(&self, reference: &Self) -> Option<(f64, bool)> {
         let term = |(exact, own): (f32, f32)| f64::from(exact.exp() * (exact - own));
         match (reference, self) {
@@ -76,7 +78,8 @@ impl Prediction {
                     tops[0] == tops[1],
                 ))
             }
-            // The tokens that only one lists count as one with all others, which can only lower it.
+            // The tokens that only one side lists are pooled with all unlisted ones, which can only
+            // lower the divergence.
             (Self::Listed(exact, _), Self::Listed(own, _)) => {
                 let tops = [exact, own]
                     .map(|all| likeliest(all.iter().map(|(token, logprob)| (token, *logprob))));
@@ -100,7 +103,8 @@ impl Prediction {
     }
 }
 
-/// Each chunk's means. Neighbouring tokens are alike, so a chunk counts as one sample.
+/// The mean loss, divergence and agreement of each chunk. Neighbouring tokens are alike, so a chunk
+/// counts as one sample.
 #[derive(Default)]
 pub struct Tally {
     positions: usize,

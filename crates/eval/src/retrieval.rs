@@ -8,12 +8,13 @@ use crate::Task;
 use crate::answers::Answer;
 use crate::task::Problem;
 
-/// Of English. No tokenizer is at hand, and the true count is reported.
+/// The bytes per token of English text. No tokenizer is at hand, and the true count is reported.
 const BYTES_PER_TOKEN: usize = 4;
 const PLACES: [&str; 4] = ["lighthouse", "greenhouse", "observatory", "boathouse"];
 
 impl Task {
-    /// The wanted number is at an even spread of depths.
+    /// Creates `count` problems of about `tokens` tokens, with the wanted number at evenly spread
+    /// depths.
     pub fn retrieval(text: &str, tokens: usize, count: usize) -> Result<Self> {
         let (bytes, mut generator) =
             (tokens * BYTES_PER_TOKEN, StdRng::seed_from_u64(tokens as u64));

@@ -1,4 +1,4 @@
-//! Tables of problems, as spreadsheets and data sets have them.
+//! Reads tables of problems, as spreadsheets and data sets have them.
 
 use std::cmp::Reverse;
 
@@ -9,15 +9,17 @@ use anyhow::{Context, Result, ensure};
 pub(crate) type Columns<const N: usize> = [&'static [&'static str]; N];
 
 pub(crate) const QUESTION: &[&str] = &["question", "problem", "prompt", "input"];
-/// MGSM's `answer` is a worked solution where it has an `answer_number`.
+/// The names of the answer's column. MGSM's `answer` is a worked solution where it has an
+/// `answer_number`.
 pub(crate) const ANSWER: &[&str] =
     &["answer number", "answer", "correct answer", "target", "label"];
 
 struct Row {
     line: usize,
-    /// Without empty ones at the end.
+    /// The row's fields, without empty ones at the end.
     fields: Vec<String>,
-    /// The parser takes all up to the next quotation mark as one field, and says nothing.
+    /// Whether a quotation mark is left open. The parser then takes all up to the next quotation
+    /// mark as one field, and says nothing.
     swallows_lines: bool,
 }
 
@@ -44,7 +46,7 @@ fn rows(text: &str, delimiter: u8) -> Result<Vec<Row>> {
     Ok(all)
 }
 
-/// A header's cell in the spelling of [`Columns`]. "Option A" and "choice_a" become "a".
+/// Returns a header's cell in the spelling of [`Columns`]. "Option A" and "choice_a" become "a".
 fn column_name(cell: &str) -> String {
     let cell = cell.to_lowercase();
     let words = cell.split(|it: char| !it.is_alphanumeric());
@@ -58,8 +60,8 @@ struct Layout<const N: usize> {
 }
 
 impl<const N: usize> Layout<N> {
-    /// The layout that `row` gives, if it names the answer's column and leaves no doubt about the
-    /// others. Columns with unknown names count in their usual order.
+    /// Returns the layout that `row` gives, if it names the answer's column and leaves no doubt
+    /// about the others. Columns with unknown names count in their usual order.
     fn named_by(row: &Row, columns: Columns<N>) -> Option<Self> {
         let names: Vec<_> = row.fields.iter().map(|cell| column_name(cell)).collect();
         let places =
@@ -91,7 +93,7 @@ impl<const N: usize> Layout<N> {
     }
 }
 
-/// Reads each row's `columns`, which `description` lists for a message.
+/// Reads each row's `columns`, with whichever delimiter fits the table best.
 pub(crate) fn table<const N: usize, T>(
     text: &str,
     (columns, description): (Columns<N>, &str),

@@ -14,7 +14,8 @@ use crate::{Estimate, Figure, Server, read_text};
 const MGSM: (Columns<2>, &str) = ([QUESTION, ANSWER], "question, answer");
 const MMLU: (Columns<6>, &str) =
     ([QUESTION, &["a"], &["b"], &["c"], &["d"], ANSWER], "question, four choices, answer");
-/// "Gesamtergebnis" and "Total général" fit, and no word problem does.
+/// The longest label of a row of totals. "Gesamtergebnis" and "Total général" fit, and no word
+/// problem does.
 const MAX_LABEL_CHARACTERS: usize = 16;
 
 pub(crate) struct Problem {
@@ -22,11 +23,13 @@ pub(crate) struct Problem {
     pub answer: Answer,
 }
 
+/// A named set of problems.
 pub struct Task {
     pub name: String,
     pub(crate) problems: Vec<Problem>,
 }
 
+/// How a model did on one problem.
 #[derive(Clone, Copy)]
 pub struct Outcome {
     is_right: bool,
@@ -44,7 +47,7 @@ fn arithmetic(question: &str, answer: &str) -> Result<Problem> {
     Ok(Problem { prompt, answer: Answer::number(answer)? })
 }
 
-/// Whether a cell is a label such as "Total" or "Average:", in whatever language.
+/// Returns whether a cell is a label such as "Total" or "Average:", in whatever language.
 fn is_label(cell: &str) -> bool {
     let is_wording = |it: char| it.is_alphabetic() || " :-".contains(it);
     cell.chars().count() <= MAX_LABEL_CHARACTERS
@@ -80,7 +83,7 @@ fn tables_in(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 impl Task {
-    /// JSON lines with a `question`, and an `answer` that ends in `####` and a number.
+    /// Reads JSON lines with a `question`, and an `answer` that ends in `####` and a number.
     pub fn gsm8k(path: &Path) -> Result<Self> {
         let problem = |object: &Value| {
             let question = object["question"].as_str().context("it has no \"question\"")?;
@@ -91,6 +94,7 @@ impl Task {
         Ok(named("gsm8k", path, problems_in(path, |text| objects(text, problem))?))
     }
 
+    /// Reads a table of questions and numeric answers.
     pub fn mgsm(path: &Path) -> Result<Self> {
         let problem = |[question, answer]: &[String; 2]| {
             let problem = arithmetic(question, answer)?;
@@ -100,7 +104,8 @@ impl Task {
         Ok(named("mgsm", path, problems_in(path, |text| table(text, MGSM, problem))?))
     }
 
-    /// One file, or a folder with one for each subject.
+    /// Reads multiple-choice problems from one table, or from a folder with a table for each
+    /// subject.
     pub fn mmlu(path: &Path) -> Result<Self> {
         let problem = |[question, a, b, c, d, answer]: &[String; 6]| {
             let prompt = format!(
@@ -120,7 +125,7 @@ impl Task {
         Ok(named("mmlu", path, problems))
     }
 
-    /// Keeps at most so many problems, evenly spaced, since files are often sorted by subject.
+    /// Keeps at most `most` problems, evenly spaced, since files are often sorted by subject.
     pub fn limit(&mut self, most: usize) {
         let (count, mut passed) = (self.problems.len(), 0);
         self.problems.retain(|_| {
@@ -133,7 +138,7 @@ impl Task {
         self.problems.len()
     }
 
-    /// `done` is called for each problem.
+    /// Asks `server` every problem, `streams` at a time, and calls `done` after each.
     pub async fn run(
         &self,
         server: &impl Server,

@@ -36,7 +36,8 @@ const LIMITS: [(&str, &str); 16] = [
     ("panic: ", "it combines keywords or numbers in a way that is not supported"),
 ];
 
-/// Leaves out the parser's state, a backtrace, and the lines and positions of a grammar that no client wrote.
+/// Rewrites an error for a client. This leaves out the parser's state, a backtrace, and the lines
+/// and positions of a grammar that no client wrote.
 pub(crate) fn explain(error: impl Display) -> String {
     let error = format!("{error:#}");
     let is_listing = |line: &str| {

@@ -1,4 +1,4 @@
-//! A place in a compiled grammar, and the memory that it has come to take.
+//! A sequence's position in a compiled grammar, and the memory that it has come to take.
 
 use anyhow::ensure;
 use llguidance::TokenParser;
@@ -12,7 +12,8 @@ const ITEM_BYTES: usize = 8;
 const ROW_BYTES: usize = 128;
 const TEXT_BYTE_BYTES: usize = 20;
 
-/// A place in a grammar. It is of no more use after an error.
+/// A position in a grammar, which gives the mask of the tokens that may follow. A guide is of no
+/// more use after an error.
 #[derive(Clone)]
 pub struct Guide {
     parser: TokenParser,
@@ -29,7 +30,8 @@ impl Guide {
         Ok(Self { parser, tokens, history_bytes: 0, is_complete: false })
     }
 
-    /// Unlike a clone, the copy does not share the lexer's tables, which grow with use.
+    /// Copies the guide. Unlike a clone, the copy does not share the lexer's tables, which grow
+    /// with use.
     pub fn independent(&self) -> Self {
         Self { parser: self.parser.deep_clone(), ..*self }
     }
@@ -42,7 +44,8 @@ impl Guide {
         Ok((TABLE_SLACK * (tables + self.history_bytes)) as u64)
     }
 
-    /// A bit for each token. `ends` are among them where the text may end.
+    /// Returns a mask with a bit for each token. The tokens in `ends` are allowed where the text
+    /// may end.
     pub fn allowed(&mut self, ends: &[u32]) -> Result<Vec<u32>, String> {
         let mut allowed = guarded(|| self.parser.compute_mask())?;
         let may_end = allowed.get(self.tokens);
@@ -71,7 +74,7 @@ impl Guide {
         Ok(())
     }
 
-    /// Whether nothing but the end can follow.
+    /// Returns whether nothing but the end can follow.
     pub fn is_complete(&self) -> bool {
         self.is_complete
     }

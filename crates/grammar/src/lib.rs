@@ -34,13 +34,14 @@ fn with_stack<T: Send>(bytes: usize, work: impl FnOnce() -> T + Send) -> std::io
     })
 }
 
+/// Compiles grammars for one vocabulary.
 pub struct Compiler {
     factory: ParserFactory,
     tokens: usize,
 }
 
 impl Compiler {
-    /// Takes up to a second for a large vocabulary.
+    /// Builds the token trie, which takes up to a second for a large vocabulary.
     pub fn new(spellings: &Spellings) -> Result<Self, String> {
         const MARK: u8 = TokTrie::SPECIAL_TOKEN_MARKER;
         let word = |(bytes, is_special): &(Vec<u8>, bool)| match is_special {

@@ -25,12 +25,14 @@ use crate::with_stack;
 
 /// The subcommand that calls [`serve_one`]. With `--private`, it hardens its process first.
 pub const TRIAL_COMMAND: &str = "try-grammar";
-/// A thousand tools with ten parameters each take about half of this.
+/// The limit on one trial's CPU time. A thousand tools with ten parameters each take about half of
+/// this.
 const MAX_CPU_SECONDS: u64 = 3;
 pub(crate) const STACK_BYTES: usize = 32 << 20;
 /// The unit of a process's times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
 
+/// A grammar to try.
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub lark: String,
@@ -48,10 +50,10 @@ pub struct Fault {
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Outcome {
-    /// With the most memory that it took.
+    /// The grammar compiled, and took this many bytes at its peak.
     Compiled(u64),
     Refused(Fault),
-    /// With the memory that it had.
+    /// The compilation needed more than this many bytes.
     OutOfMemory(u64),
     OutOfTime,
 }

@@ -1,7 +1,7 @@
-//! Takes turns at trying grammars, so that slow ones hold up no others.
+//! Schedules the trials of grammars, so that slow ones hold up no others.
 //!
-//! Each grammar starts in a quick lane. One that needs more time or memory than that has is
-//! stopped, and queues for the slow lane. One quick lane takes the grammar that has waited longest
+//! Each grammar starts in a quick slot. One that needs more time or memory than that slot has is
+//! stopped, and queues for the slow slot. One quick slot takes the grammar that has waited longest
 //! and the other the newest, which therefore does not wait for a flood that came before it.
 
 use std::collections::BTreeSet;
@@ -58,6 +58,7 @@ impl Passed {
     }
 }
 
+/// Tries grammars in child processes, a few at a time and within limits on time and memory.
 pub struct Trials {
     quick_bytes: u64,
     slow_bytes: u64,
@@ -84,7 +85,7 @@ impl Trials {
     /// The memory for all lanes together, where a node can spare it.
     pub const MEMORY_BYTES: u64 = 2 * MOST_BYTES;
 
-    /// The lanes share `memory_bytes`. A private node has no slow lane.
+    /// Creates the slots, which share `memory_bytes`. A private node has no slow lane.
     pub fn new(memory_bytes: u64, privacy: Privacy) -> Self {
         let slow_bytes =
             if privacy.wipes_memory() { 0 } else { (memory_bytes / 3 * 2).min(MOST_BYTES) };
@@ -123,7 +124,7 @@ impl Trials {
         }
     }
 
-    /// Dropping the future stops the work, unless the node is private.
+    /// Tries a grammar. Dropping the future stops the work, unless the node is private.
     pub async fn run(&self, job: Arc<Job>) -> Result<Passed, Refusal> {
         if job.lark.len() > MAX_GRAMMAR_BYTES {
             let cause = format!("its grammar has over {MAX_GRAMMAR_BYTES} bytes");

@@ -5,7 +5,7 @@ use image::ImageFormat;
 use crate::{MAX_FILE_BYTES, PDF, pdf};
 
 const READ: &str = "PNG, JPEG, WebP, GIF, TIFF, BMP, HEIC or PDF file";
-/// Writers list a handful of brands.
+/// The bytes that are searched for brands, of which writers list only a handful.
 const MAX_BRAND_BYTES: usize = 256;
 
 #[derive(Clone, Copy)]
@@ -16,7 +16,8 @@ pub(crate) enum Format {
     Pdf,
 }
 
-/// Whether the file is an ISO media file, as HEIC and AVIF are, that lists one of the brands.
+/// Returns whether the file is an ISO media file, as HEIC and AVIF are, that lists one of the
+/// brands.
 fn has_brand(file: &[u8], brands: [&[u8; 4]; 2]) -> bool {
     let (words, _) = file[..file.len().min(MAX_BRAND_BYTES)].as_chunks::<4>();
     let [box_bytes, [b'f', b't', b'y', b'p'], ..] = words else { return false };

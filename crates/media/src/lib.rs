@@ -19,29 +19,33 @@ pub const MAX_FILE_BYTES: usize = 20 << 20;
 pub const PDF: &str = "application/pdf";
 const MAX_PAGES: usize = 500;
 
+/// A file to decode, and what is wanted of it.
 #[derive(Serialize, Deserialize)]
 pub struct Job {
     pub file: Bytes,
-    /// Absent if only text is wanted.
+    /// How to tile the file's images, or `None` if only text is wanted.
     pub tiles: Option<TileRequest>,
     /// The most text that the file may give.
     pub room_bytes: usize,
 }
 
+/// What a file has been decoded to.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Content {
-    /// One, or one for each page.
+    /// The file's image, or an image of each page.
     pub pictures: Vec<Picture>,
     /// A PDF's text layer or, beside its pictures, the form fields that those do not show.
     pub text: String,
 }
 
+/// The reason why a file gives no content.
 #[derive(Serialize, Deserialize)]
 pub enum Refusal {
+    /// The file cannot be read. The text is the rest of a sentence that starts with the file.
     Complaint(String),
     /// Text was wanted of an image or a scan. The complaint says which the file is.
     NoText(String),
-    /// The file would make so many tiles.
+    /// The file would make this many tiles, which is more than the job allows.
     NoRoom(usize),
 }
 

@@ -9,9 +9,9 @@ use rustix::process::{Resource, Rlimit, Signal, getrlimit, setrlimit};
 
 use crate::{Content, Job, Refusal};
 
-/// Makes this program call [`serve_one`].
+/// The subcommand that calls [`serve_one`].
 pub const READER_COMMAND: &str = "read-attachment";
-/// Enough for a photo of the most pixels, and for a turned copy of it.
+/// The limit on a decoder's memory, which fits a photo of the most pixels and a rotated copy of it.
 const MAX_MEMORY_BYTES: u64 = 1 << 30;
 const MAX_SECONDS: u64 = 30;
 const PIECE_BYTES: u64 = 256 << 10;
@@ -27,8 +27,8 @@ fn read_reply(mut pipe: impl Read, mut reserve: impl FnMut(usize) -> bool) -> io
     Ok(reply)
 }
 
-/// Blocks until the process has ended. `reserve` is given the size of each piece of its reply, and
-/// ends the reading with an error by returning false.
+/// Decodes a file in a child process, and blocks until the process has ended. `reserve` is given
+/// the size of each piece of its reply, and ends the reading with an error by returning false.
 pub fn read(job: &Job, reserve: impl FnMut(usize) -> bool) -> io::Result<Result<Content, Refusal>> {
     // This path holds when an upgrade has replaced the file. A crash's message may quote the input.
     let mut child = Command::new("/proc/self/exe")

@@ -10,12 +10,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::Refusal;
 
-/// The processor's own limit.
+/// The limit that Idefics3's processor puts on a scaled image's edge.
 const MAX_EDGE: u32 = 4096;
 /// A JPEG of this quality keeps small print legible.
 const PREVIEW_QUALITY: u8 = 90;
 
-/// A width and a height.
+/// The size of an image, in pixels.
 pub(crate) type Size = (u32, u32);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -27,11 +27,11 @@ pub enum Filter {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Tiling {
-    /// Of a tile, in pixels.
+    /// The length of a tile's side, in pixels.
     pub side: u32,
-    /// What every image is first scaled to, up or down.
+    /// The length that every image's longer edge is first scaled to, up or down.
     pub longest_edge: Option<u32>,
-    /// Whether there is more than the overview.
+    /// Whether an image is cut into tiles, besides the one tile that shows all of it.
     pub splits: bool,
     pub filter: Filter,
 }
@@ -46,7 +46,8 @@ pub struct TileRequest {
 
 #[derive(Serialize, Deserialize)]
 pub struct Picture {
-    /// Of the tiles but the last, which come row by row. The last has the whole image.
+    /// The number of columns of the tiles, which come row by row. The last tile is in no row, and
+    /// has the whole image.
     pub columns: usize,
     pub tiles: Vec<Bytes>,
     /// The pixels that the tiles were cut from, as one JPEG file that a guard can be shown.
@@ -61,7 +62,7 @@ fn preview(image: &RgbImage) -> Result<Bytes, String> {
     Ok(file.into())
 }
 
-/// The preview of a small image of one colour.
+/// Returns the preview of a small image of one colour.
 pub fn plain_preview(colour: [u8; 3]) -> Result<Bytes, String> {
     preview(&RgbImage::from_pixel(224, 224, colour.into()))
 }
@@ -82,7 +83,7 @@ impl Tiling {
         if edge > MAX_EDGE { with_longest(size, MAX_EDGE, |other| other) } else { size }
     }
 
-    /// Of whole tiles.
+    /// Returns the scaled size, stretched to a whole number of tiles.
     fn stretched(self, size: Size) -> Size {
         let (scaled, whole) = (self.scaled(size), |it: u32| it.max(1).next_multiple_of(self.side));
         match self.splits {
@@ -97,7 +98,8 @@ impl Tiling {
         parts + usize::from(parts > 1)
     }
 
-    /// Across and then down, as Pillow does. The library alone would round in the other order.
+    /// Scales across and then down, as Pillow does. The library alone would round in the other
+    /// order.
     fn resize(self, image: RgbImage, (width, height): Size) -> Result<RgbImage, String> {
         let filter = match self.filter {
             Filter::Lanczos => FilterType::Lanczos3,
@@ -126,7 +128,8 @@ impl TileRequest {
         if tiles <= self.room { Ok(()) } else { Err(Refusal::NoRoom(tiles)) }
     }
 
-    /// `size` is that of the original, of which `image` may be a scaled copy.
+    /// Cuts an image into tiles. `size` is that of the original, of which `image` may be a scaled
+    /// copy.
     pub(crate) fn cut(self, image: RgbImage, size: Size) -> Result<Picture, Refusal> {
         let tiling = self.tiling;
         let image = tiling.resize(image, tiling.scaled(size))?;

@@ -1,4 +1,4 @@
-//! A sealed answer, as events.
+//! Opens a track's sealed answer, and turns it into events.
 
 use std::sync::Arc;
 
@@ -16,7 +16,7 @@ pub(crate) struct Answer {
     response: Response,
     reader: AnswerReader,
     buffer: BytesMut,
-    /// Counts it among this proxy's sequences on its track.
+    /// Keeps the answer counted among this proxy's sequences on its track.
     _ticket: Arc<dyn Send + Sync>,
 }
 

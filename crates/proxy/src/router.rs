@@ -11,14 +11,15 @@ use trackyard_generation::Failure;
 use trackyard_seal::relay::{ROUTES, ServedModel, Track};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
-/// For what the router answers at once, and for a TPM's quote.
+/// The time limit for what the router answers at once, and for a TPM's quote.
 const PROMPT_LIMIT: Duration = Duration::from_secs(20);
-/// For large bodies.
+/// The time limit for large bodies.
 pub(crate) const LONG_LIMIT: Duration = Duration::from_secs(600);
 const MAX_FILE_BYTES: usize = 256 << 20;
 const MAX_REPLY_BYTES: usize = 1 << 20;
 const MAX_MESSAGE_CHARS: usize = 500;
 
+/// An HTTP client for a private cluster's router.
 pub struct Router {
     http: reqwest::Client,
     base: String,
@@ -97,7 +98,8 @@ impl Router {
         self.fetch((Method::GET, &path, Bytes::new()), (LONG_LIMIT, MAX_FILE_BYTES)).await
     }
 
-    /// The router may hold a new request until the cluster is whole, or refuse it.
+    /// Lists the tracks. With `is_new`, the router may hold the request until the cluster is whole,
+    /// or refuse it.
     pub(crate) async fn tracks(&self, is_new: bool) -> Result<Vec<Track>, Failure> {
         let list = || self.json::<Vec<Track>>(Method::GET, "tracks", PROMPT_LIMIT);
         // A repair has no fixed length, so the wait lasts for as long as the router answers.

@@ -20,13 +20,15 @@ use crate::Router;
 use crate::answer::{Answer, out_of_turn};
 use crate::router::LONG_LIMIT;
 
-/// Then a track has to give a new quote. A TPM makes only a few in a second.
+/// The age at which a track has to give a new quote. A TPM makes only a few in a second.
 const QUOTE_LIFETIME: Duration = Duration::from_secs(300);
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-/// A track's key or its refusal. Each sequence on the track holds this, so its count is a load.
+/// A track's verified key, or the reason why it was refused. Each sequence on the track holds a
+/// clone, so the reference count gives the track's load.
 type Known = Arc<tokio::sync::Mutex<Option<Result<Recipient, Failure>>>>;
 
+/// A [`Backend`] that sends each generation, sealed, to a track whose attestation it has verified.
 pub struct SealedTracks {
     router: Router,
     policy: Policy,
@@ -75,7 +77,7 @@ impl SealedTracks {
         known.insert(verdict).clone()
     }
 
-    /// A verdict for each track that the router lists, so that no request has to wait for one.
+    /// Verifies each track that the router lists, so that no request has to wait for a verdict.
     pub async fn verify_all(&self) -> Result<Vec<Result<String, Failure>>, Failure> {
         let verify = async |Track { id, .. }| {
             let known = self.known.lock().entry(id.clone()).or_default().clone();
@@ -84,11 +86,11 @@ impl SealedTracks {
         Ok(join_all(self.list(false).await?.into_iter().map(verify)).await)
     }
 
-    /// Takes out of `tracks` one of those with the fewest sequences, by chance.
+    /// Removes and returns a random one of the tracks with the fewest sequences.
     fn choose(&self, tracks: &mut Vec<Track>) -> Option<(String, Known)> {
         tracks.shuffle(&mut rand::rng());
         let mut known = self.known.lock();
-        // The router has not counted those that this proxy is starting.
+        // The router has not counted the sequences that this proxy is starting.
         let own = |track: &Track| known.get(&track.id).map_or(1, Arc::strong_count) - 1;
         let best =
             (0..tracks.len()).min_by_key(|&it| own(&tracks[it]).max(tracks[it].sequences))?;

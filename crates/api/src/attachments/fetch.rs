@@ -1,4 +1,4 @@
-//! Downloads from the hosts that the operator has listed.
+//! Downloads attachments from the hosts that the operator has listed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,7 +13,7 @@ use crate::error::ApiError;
 const TIME_LIMIT: Duration = Duration::from_secs(10);
 const MAX_REDIRECTS: usize = 5;
 
-/// Each with a port, unless it is the scheme's own.
+/// The allowed hosts. Each has a port, unless it uses the scheme's default port.
 #[derive(Clone, Default)]
 struct Hosts(Arc<[(String, Option<u16>)]>);
 
@@ -27,12 +27,12 @@ impl Hosts {
     }
 }
 
-/// The default fetches nothing.
+/// Downloads the attachments that requests give as links. The default value refuses every link.
 #[derive(Default)]
 pub struct Fetcher(Option<(Hosts, Client)>);
 
 fn host_and_port(text: &str) -> Result<(String, Option<u16>), String> {
-    // Each of the two drops its own port.
+    // A URL drops its scheme's default port, so only two schemes together show every port.
     let [plain, secure] = ["http", "https"].map(|it| Url::parse(&format!("{it}://{text}")).ok());
     let found = plain.zip(secure).filter(|_| !text.contains(['/', '@', '*', '?', '#']));
     let found = found.and_then(|(a, b)| Some((a.host_str()?.into(), a.port().or(b.port()))));
@@ -57,7 +57,7 @@ impl Fetcher {
         Ok(Self(Some((hosts, client.map_err(|cause| cause.to_string())?))))
     }
 
-    /// It stops soon after the most that a file may have.
+    /// Downloads `url`. The download stops soon after [`MAX_FILE_BYTES`].
     pub(super) async fn get(
         &self,
         url: Url,

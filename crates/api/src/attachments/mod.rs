@@ -1,4 +1,4 @@
-//! Reads a request's images and documents, within bounds on all that this takes.
+//! Reads a request's images and documents, within limits on their number, size and time.
 
 mod fetch;
 mod notes;
@@ -27,7 +27,7 @@ use crate::request::Allowance;
 use crate::text::ImageProcessor;
 
 const MAX_ATTACHMENTS: usize = 128;
-/// Of one request. They travel in one frame.
+/// The limit on the tiles of one request, which travel to a track in one frame.
 pub const MAX_TILE_BYTES: usize = 96 << 20;
 const MAX_TEXT_BYTES: usize = 4 << 20;
 /// A preview is in memory as a file, in base64, in a question and in that question's body.
@@ -36,41 +36,45 @@ const PREVIEW_COPIES: usize = 5;
 const TEXT_COPIES: usize = 3;
 /// A byte that is part of no character becomes the three of U+FFFD.
 const DECODED_BYTES_PER_BYTE: usize = 3;
+/// The most decoder processes that run at once.
 const DECODERS: usize = 2;
-/// Requests that fetch, decode or wait to. Each blocks a thread.
+/// The most requests that may fetch, decode or wait for a decoder at once. Each blocks a thread.
 const READERS: usize = 64;
-/// No further file of a request is begun after this.
+/// No further file of a request is begun after this much time.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 pub const READS_ONLY_TEXT: &str = "this model reads only text";
 const GUARD_IS_BLIND: &str = "the safety check cannot see images";
 const OVER_LIMIT: &str = "is over the limit on images and files, and the newest ones come first";
 
+/// An image or a file as the client has sent it.
 pub struct Attachment<'a> {
-    /// Of its part.
+    /// The path of the content part that holds the attachment, which errors name.
     pub param: String,
-    /// A URL, or bare base64.
+    /// The attachment's URL, or its bytes in bare base64.
     pub source: &'a str,
     pub name: Option<&'a str>,
     pub has_low_detail: bool,
     /// Whether the client has sent it as an image, and not as a file of any kind.
     pub is_image: bool,
-    /// Whether it is refused if it cannot be used. Any other becomes a note.
+    /// Whether the attachment is in the user's unanswered message. Such an attachment is refused if
+    /// it cannot be used, and any other becomes a note in the prompt.
     pub is_fresh: bool,
 }
 
 /// What an attachment puts into the prompt.
 #[derive(Clone, Default)]
 pub struct Reading {
-    /// For each image or page, what a placeholder becomes.
+    /// The text that replaces the placeholder of each image or page.
     pub pictures: Vec<String>,
     pub tiles: Vec<Tile>,
-    /// For each image or page, what the guard must pass. Empty without a guard.
+    /// A JPEG of each image or page, which the guard must pass. The list is empty without a guard.
     pub previews: Vec<Bytes>,
     pub text: String,
     /// Whether the text only says why the attachment is left out.
     pub is_note: bool,
 }
 
+/// Fetches and decodes the attachments of all requests.
 pub struct Reader {
     fetcher: Fetcher,
     guard: Option<Arc<Guard>>,
@@ -82,8 +86,8 @@ fn overloaded<T>(_: T) -> ApiError {
     Failure::Overloaded("too many requests have images or documents".into()).into()
 }
 
-/// The text of a file that is nothing else. Some PDFs are valid UTF-8 too, and so is an error page
-/// that was saved as an image, so here the type in a data URL counts.
+/// Returns the file's text, if it is a plain text file. Some PDFs are valid UTF-8 too, and so is an
+/// error page that was saved as an image, so here the type in a data URL counts.
 fn text_in<'a>(file: &'a [u8], source: &str, is_like_pdf: bool) -> Option<Cow<'a, str>> {
     let url = DataUrl::process(source).ok();
     let declared = url.as_ref().map(DataUrl::mime_type);
@@ -98,13 +102,13 @@ fn text_in<'a>(file: &'a [u8], source: &str, is_like_pdf: bool) -> Option<Cow<'a
     (!is_flawed && !is_other && !text.contains('\0')).then_some(text)
 }
 
-/// What is left for the rest of a request's files.
+/// The files, tiles, text and time that the rest of a request's attachments may still use.
 struct Room<'a> {
-    /// Set where the model could see images, but the guard cannot check them.
+    /// Whether images are left out because the guard cannot check them, though the model sees them.
     withholds_images: bool,
     files: usize,
     tiles: usize,
-    /// Set once a picture has found no room, so that no older one takes what is left.
+    /// Whether an image has found too few tiles left. No older image may then take the remainder.
     is_full: bool,
     text_bytes: usize,
     deadline: Instant,
@@ -125,7 +129,8 @@ impl Reader {
         Self { fetcher, guard, readers, decoders }
     }
 
-    /// Blocks. `images` is `None` for a model that reads only text.
+    /// Reads a request's attachments, and blocks the thread meanwhile. `images` is `None` for a
+    /// model that reads only text.
     pub fn read(
         &self,
         attachments: &[Attachment],
@@ -151,7 +156,8 @@ impl Reader {
             deadline,
             allowance,
         };
-        // The question's files get room first, and then the newest, which an agent is working with.
+        // The unanswered message's files are read first, and then the newest, which an agent is
+        // working with.
         let (mut order, earlier): (Vec<_>, Vec<_>) =
             attachments.iter().enumerate().partition(|(_, attachment)| attachment.is_fresh);
         order.extend(earlier.into_iter().rev());
@@ -199,7 +205,8 @@ impl Reader {
         Ok(reading)
     }
 
-    /// A file that comes within the body has been charged with it.
+    /// Returns an attachment's bytes. Only a download is added to `charge`, since a file within the
+    /// body has been charged with the body.
     fn bytes_of(&self, attachment: &Attachment, charge: Charge) -> Result<Buffer, ApiError> {
         let Attachment { source, param, .. } = attachment;
         let decoded = match DataUrl::process(source) {
@@ -214,7 +221,7 @@ impl Reader {
         })
     }
 
-    /// Adds the decoder's reply, and the content that is made of it, to `charge`.
+    /// Decodes an attachment, and adds the memory of the decoder's reply and content to `charge`.
     fn decode(
         &self,
         attachment: &Attachment,
@@ -275,7 +282,8 @@ impl Reader {
         })
     }
 
-    /// The tiles keep their charges until the request ends, since another track may need them.
+    /// Turns decoded content into its part of the prompt. The tiles keep their charges until the
+    /// request ends, since another track may need them.
     fn present(
         content: Content,
         attachment: &Attachment,

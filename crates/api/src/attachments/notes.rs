@@ -1,4 +1,4 @@
-//! The text that stands in a prompt for a document, and for a file that cannot be used.
+//! What an attachment puts into a prompt: tiles, a document's text, or a note on why it is missing.
 
 use super::Reading;
 
@@ -11,8 +11,9 @@ pub fn document_text(name: Option<&str>, text: &str) -> String {
 }
 
 impl Reading {
-    /// Tells the model why it cannot see something. A refusal would fail every later turn of the
-    /// conversation too. `complaint` reads as the end of a sentence about the attachment.
+    /// Creates a note that tells the model why it cannot see an attachment. A refusal would fail
+    /// every later turn of the conversation too. `complaint` reads as the end of a sentence about
+    /// the attachment.
     pub fn note(complaint: &str) -> Self {
         let cause: String = complaint.chars().take(MAX_CAUSE_CHARACTERS).collect();
         Self {

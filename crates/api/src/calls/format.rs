@@ -1,16 +1,18 @@
-//! The text around each family's calls.
+//! The text that each model family writes around its tool calls.
 
 use rand::distr::{Alphanumeric, SampleString};
 use serde_json::Value;
 
-/// Calls are `opener lead NAME middle ARGUMENTS end (next NAME middle ARGUMENTS end)* close`.
+/// A family's syntax for tool calls: `opener lead NAME middle ARGUMENTS end (next NAME middle
+/// ARGUMENTS end)* close`.
 #[derive(PartialEq)]
 pub struct CallFormat {
-    /// What gives it away, in a call that the template has written or else in the template.
+    /// The text that identifies the format, in a call that the template has written or else in the
+    /// template's source.
     signature: &'static str,
-    /// The first is the one that is taught.
+    /// The texts that can open a turn's calls. Prompts teach the first one.
     pub openers: &'static [&'static str],
-    /// Where the opener could be ordinary text too.
+    /// Whether calls count only at the start of an answer, since the opener can be ordinary text.
     pub only_at_start: bool,
     pub lead: &'static str,
     /// The end of `lead` and of `next`, with which the model may open a call too.
@@ -18,17 +20,17 @@ pub struct CallFormat {
     /// Whether a colon and the call's number follow its name.
     pub is_numbered: bool,
     pub middle: &'static str,
-    /// Without them, the arguments are a JSON object.
+    /// The tags around each argument. Without tags, the arguments are a JSON object.
     pub tags: Option<Tags>,
     pub end: &'static str,
-    /// Follows `end`, but a model that has taken the shortcut may leave it out.
+    /// The text after `end`, which a model that has taken the shortcut may leave out.
     pub trailer: &'static str,
-    /// Absent where a turn has one call.
+    /// The text between two calls. It is `None` for a format with one call in a turn.
     pub next: Option<&'static str>,
     pub close: &'static str,
 }
 
-/// An argument is `key NAME value VALUE close after`.
+/// The syntax of one argument in a format without JSON: `key NAME value VALUE close after`.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Tags {
     pub key: &'static str,
@@ -37,7 +39,7 @@ pub struct Tags {
     pub after: &'static str,
 }
 
-/// Also for models that have no format of their own.
+/// Qwen's format, which also serves models that have no format of their own.
 const QWEN: CallFormat = CallFormat {
     signature: "<tool_call>\n{\"name\"",
     openers: &["<tool_call>"],
@@ -145,11 +147,11 @@ const KIMI: CallFormat = CallFormat {
     ..QWEN
 };
 
-/// Its calls are messages, whose header has the name.
+/// gpt-oss's format. Each call is a message whose header has the function's name.
 pub const HARMONY: CallFormat =
     CallFormat { signature: " to=functions.", openers: &[], end: "", next: None, ..QWEN };
 
-/// Stands in for a format that is not known, where earlier calls have to be written as text.
+/// The stand-in for an unknown format, which is used to write earlier calls as text.
 pub const UNKNOWN: CallFormat = CallFormat {
     openers: &[],
     lead: "{\"name\": \"",
@@ -176,7 +178,8 @@ const ALL: [&CallFormat; 12] = [
 ];
 
 impl CallFormat {
-    /// From a call as the template writes it, if it writes any. `None` for an unknown format.
+    /// Detects the format from `sample`, a call as the template writes it, or else from the words
+    /// that the template mentions. Returns `None` for an unknown format.
     pub fn detect(sample: Option<&str>, mentions: impl Fn(&str) -> bool) -> Option<&'static Self> {
         match sample {
             Some(sample) => ALL.into_iter().find(|format| sample.contains(format.signature)),
@@ -192,7 +195,8 @@ impl CallFormat {
         self.openers.iter().copied().chain(own).chain(tags).any(|literal| literal.contains(text))
     }
 
-    /// Kimi reads its own form back, and Mistral's templates insist on nine letters and digits.
+    /// Creates a call's id. Kimi reads its own form back, and Mistral's templates insist on nine
+    /// letters and digits.
     pub fn new_id(&self, name: &str, number: usize) -> String {
         let random = |length| Alphanumeric.sample_string(&mut rand::rng(), length);
         match self {
@@ -202,18 +206,20 @@ impl CallFormat {
         }
     }
 
-    /// The id to show in place of one that another model has made, if the template would refuse it.
+    /// Returns the id to show in place of one that another model has made, if the template would
+    /// refuse it.
     pub fn own_id(&self, id: &str) -> Option<String> {
         let digest = || blake3::hash(id.as_bytes()).to_hex()[..MISTRAL_ID_BYTES].into();
         (self.openers == MISTRAL.openers && id.len() != MISTRAL_ID_BYTES).then(digest)
     }
 
-    /// All that can start the calls of a turn.
+    /// Returns every text that can start the calls of a turn.
     pub fn triggers(&self) -> Vec<&'static str> {
         self.openers.iter().copied().chain(self.shortcut).collect()
     }
 
-    /// `calls` are OpenAI's, with their arguments as text or as an object.
+    /// Writes calls in this format. `calls` have OpenAI's shape, with their arguments as text or as
+    /// an object.
     pub fn write(&self, calls: &[Value]) -> String {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let write = |(number, call): (usize, &Value)| {

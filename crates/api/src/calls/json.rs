@@ -1,5 +1,6 @@
 //! Reads JSON that arrives in pieces, and that a grammar has kept well formed.
 
+/// Finds the end of one JSON value.
 #[derive(Clone, Copy, Default)]
 pub struct JsonScan {
     has_begun: bool,
@@ -9,7 +10,8 @@ pub struct JsonScan {
 }
 
 impl JsonScan {
-    /// Where in `text` the value ends: at its last bracket, or before the tag after a plain value.
+    /// Returns the offset in `text` at which the value ends: after its last bracket, or before the
+    /// tag that follows a plain value.
     pub fn end(&mut self, text: &str) -> Option<usize> {
         for (at, byte) in text.bytes().enumerate() {
             match byte {
@@ -29,17 +31,18 @@ impl JsonScan {
     }
 }
 
-/// As it stands between the quotes of a JSON string.
+/// Returns `text` as it stands between the quotes of a JSON string.
 pub fn escaped(text: &str) -> String {
     let quoted = serde_json::Value::from(text).to_string();
     quoted[1..quoted.len() - 1].into()
 }
 
-/// Reads the value of `{"KEY": "VALUE"}` as it arrives, where each character has one escape at most.
+/// Reads the value of `{"KEY": "VALUE"}` as it arrives, where each character has one escape at
+/// most.
 #[derive(Default)]
 pub struct StringReader {
     quotes: usize,
-    /// The start of an escape.
+    /// The start of an escape whose end has not arrived.
     held: String,
 }
 

@@ -13,20 +13,20 @@ pub use parser::CallParser;
 /// How a parameter's value is written, in a format that has tags instead of JSON.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Spelling {
-    /// A string, without quotes or escapes.
+    /// The value is a string without quotes or escapes.
     Bare,
     BareOrNull,
     Json,
-    /// JSON if it parses, and otherwise a bare string.
+    /// The value is JSON if it parses, and otherwise a bare string.
     Either,
 }
 
-/// What the reader of one request's calls must know.
+/// What the parser of one request's calls must know about the request.
 pub struct Calling {
     pub format: &'static CallFormat,
-    /// Then text after the start is never a call.
+    /// Whether a call counts only at the start of the answer.
     pub only_at_start: bool,
-    /// By tool and parameter. Any other is bare.
+    /// The encoding of each value, by the names of its tool and parameter. Any other value is bare.
     pub spellings: HashMap<(String, String), Spelling>,
     pub earlier_calls: usize,
 }
@@ -35,7 +35,7 @@ pub struct Calling {
 #[derive(Default)]
 pub struct CallDelta {
     pub index: usize,
-    /// Its id and its function's name, in its first part.
+    /// The call's id and function, which only its first part has.
     pub opening: Option<(String, String)>,
     pub arguments: String,
 }

@@ -1,4 +1,4 @@
-//! Tells a model's calls from its text, as both arrive in pieces.
+//! Separates a model's tool calls from its text, as both arrive in pieces.
 //!
 //! Once a call has opened, the request's grammar dictates its form, so nothing here can fail.
 
@@ -7,19 +7,19 @@ use std::sync::Arc;
 use super::json::{JsonScan, escaped};
 use super::{CallDelta, Calling, Spelling, Tags, is_name_character};
 
-/// White space before a call is no part of the text, and so much of it is held back.
+/// The most white space that is held back, since white space before a call is no part of the text.
 const HELD_SPACE_BYTES: usize = 16;
 
 #[derive(Clone, Copy)]
 enum State {
     Start,
     Text,
-    /// Until this text, which a name follows.
+    /// The parser skips to the end of this text, which a function's name follows.
     BeforeName(&'static str),
     Name,
     BeforeArguments,
     Json(JsonScan),
-    /// Until the next argument, or the call's end.
+    /// The parser skips to the next argument, or to the call's end.
     BetweenTags(Tags),
     Key(Tags),
     Bare(Tags),
@@ -31,17 +31,18 @@ enum State {
 #[derive(Clone)]
 pub struct CallParser {
     calling: Arc<Calling>,
-    /// All that can start the calls.
+    /// Every text that can start the calls.
     triggers: Vec<&'static str>,
     state: State,
     held: String,
-    /// Of the current call.
+    /// The name of the current call's function.
     name: String,
     has_arguments: bool,
     pub calls: usize,
 }
 
-/// Where `text` ends in the start of one of the markers, or else its length.
+/// Returns the offset from which the end of `text` could be the start of a marker, or else the
+/// length of `text`.
 fn undecided(text: &str, markers: &[&str]) -> usize {
     let longest = markers.iter().map(|marker| marker.len()).max().unwrap_or(0);
     let mut starts =
@@ -74,14 +75,15 @@ impl CallParser {
         text
     }
 
-    /// For a call whose name came apart from the text. Returns the text before it.
+    /// Opens a call whose name came in a header, apart from the text. Returns the text before it.
     pub fn begin(&mut self, name: String, out: &mut Vec<CallDelta>) -> String {
         self.open(name, out);
         self.state = State::Json(JsonScan::default());
         self.take(self.held.len())
     }
 
-    /// What was held back is ordinary text, unless the answer was cut off within an opener.
+    /// Returns the text that was held back, without the start of an opener in which the answer was
+    /// cut off.
     pub fn finish(&mut self, is_whole: bool) -> String {
         match self.state {
             State::Start | State::Text if is_whole => self.take(self.held.len()),
@@ -94,7 +96,8 @@ impl CallParser {
         self.held.drain(..bytes).collect()
     }
 
-    /// What stands before the first of the markers, and which that is.
+    /// Removes `held` through the first of the markers, and returns the text before that marker
+    /// with the marker itself.
     fn take_until(&mut self, markers: &[&'static str]) -> Option<(String, &'static str)> {
         let (at, marker) =
             markers.iter().filter_map(|&it| Some((self.held.find(it)?, it))).min()?;
@@ -132,7 +135,7 @@ impl CallParser {
         if format.shortcut == Some(trigger) { State::Name } else { State::BeforeName(format.lead) }
     }
 
-    /// `None` once more text is needed.
+    /// Consumes held text and returns the next state, or `None` once more text is needed.
     fn step(&mut self, text: &mut String, out: &mut Vec<CallDelta>) -> Option<State> {
         let (format, triggers) = (self.calling.format, &self.triggers.clone()[..]);
         match self.state {

@@ -44,7 +44,8 @@ fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
-/// A string goes bare, as these models write it, unless only JSON's grammar can hold it to its schema.
+/// Chooses how a parameter's value is written. A string goes bare, as these models write it, unless
+/// only JSON's grammar can hold it to its schema.
 fn spelling(schema: &Value, is_enforced: bool) -> Spelling {
     let options = schema.get("anyOf").map_or(std::slice::from_ref(schema), list);
     let all = options.iter().chain([schema]);
@@ -67,7 +68,7 @@ fn spelling(schema: &Value, is_enforced: bool) -> Spelling {
     }
 }
 
-/// The values of a schema that only lists some one-line strings.
+/// Returns the values of a schema that only lists some one-line strings.
 fn choices(schema: &Value) -> Option<Vec<&str>> {
     let mut others = keywords(schema).filter(|name| *name != "type" || schema[name] != "string");
     let values = match [others.next(), others.next()] {
@@ -78,7 +79,7 @@ fn choices(schema: &Value) -> Option<Vec<&str>> {
     values.iter().map(|value| value.as_str().filter(|text| !text.contains(['<', '\n']))).collect()
 }
 
-/// What a schema that is only a reference stands for.
+/// Returns the target of a schema that has nothing but a `$ref`.
 fn referred<'a>(schema: &Value, whole: &'a Value) -> Option<&'a Value> {
     let reference = schema["$ref"].as_str().filter(|_| keywords(schema).count() == 1)?;
     whole.pointer(reference.strip_prefix('#')?)
@@ -90,8 +91,8 @@ fn references(schema: &Value) -> Vec<String> {
     rests.filter_map(|rest| rest.split('"').next()).map(String::from).collect()
 }
 
-/// A recursive schema with its properties at the top, and with references only to definitions.
-/// Pydantic writes its top as a reference, and zod refers to its top.
+/// Rewrites a recursive schema to have its properties at the top, and with references only to
+/// definitions. Pydantic writes its top as a reference, and zod refers to its top.
 fn unrolled(given: &Value) -> Value {
     let text =
         given.to_string().replace(r##""$ref":"#""##, &format!(r##""$ref":"#/$defs/{ROOT}""##));
@@ -121,6 +122,7 @@ impl Tool<'_> {
         ApiError::invalid(self.param, complaint)
     }
 
+    /// Returns the grammar of the arguments as one JSON object.
     pub(super) fn object(&self, lark: &mut Lark) -> Result<String, ApiError> {
         let mut schema = match self.parameters {
             _ if !self.is_enforced => json!({}),
@@ -134,7 +136,7 @@ impl Tool<'_> {
         lark.json(self.param, &schema)
     }
 
-    /// One parameter's schema, with the definitions that it reaches.
+    /// Returns one parameter's schema, with the definitions that it reaches.
     fn alone(&self, property: &Value, whole: &Value) -> Result<Value, ApiError> {
         let (mut schema, mut open) = (json!({"allOf": [property]}), references(property));
         while let Some(reference) = open.pop() {
@@ -152,7 +154,8 @@ impl Tool<'_> {
         Ok(schema)
     }
 
-    /// Enforced ones come in the schema's order. `note` learns how each is spelt.
+    /// Returns the grammar of the arguments in a format with tags. Enforced arguments come in the
+    /// schema's order. `note` is told the encoding of each parameter.
     pub(super) fn tagged(
         &self,
         lark: &mut Lark,

@@ -13,19 +13,20 @@ use crate::error::ApiError;
 use crate::text::TextModel;
 
 pub const ANY_TEXT: &str = "/(?s:.*)/";
-/// Between two parts of JSON: a space, or a new line and its indent. A model that may write any
-/// amount can go on until its tokens run out.
+/// The white space allowed between two parts of JSON: a space, or a new line and its indent. A
+/// model that may write any amount can go on until its tokens run out.
 pub const JSON_SPACE: &str = r" |\n[ \t]{0,24}";
 
+/// A grammar that is being written.
 pub struct Lark<'a> {
     model: &'a TextModel,
     text: String,
     rules: usize,
-    /// Where in `text` the rules that clients wrote are, by parameter.
+    /// The parameter and the range in `text` of each rule that the client wrote.
     given: Vec<(String, Range<usize>)>,
-    /// Those rules' names by their bodies, since tools often have the same parameters.
+    /// The names of the client's rules by their bodies, since tools often have the same parameters.
     names: HashMap<String, String>,
-    /// The classes so far in custom tools' regexes that ignore case.
+    /// The number of classes so far in those regexes of custom tools that ignore case.
     pub folded_classes: usize,
     /// The bytes that all classes in custom tools' regexes have expanded to.
     pub class_bytes: usize,
@@ -63,11 +64,12 @@ impl<'a> Lark<'a> {
         name
     }
 
-    /// Both return the name.
+    /// Defines a rule, and returns its name.
     pub fn rule(&mut self, body: &str) -> String {
         self.define("r", "", body)
     }
 
+    /// Defines a terminal, and returns its name.
     pub fn terminal(&mut self, body: &str) -> String {
         self.define("T", "", body)
     }
@@ -102,7 +104,7 @@ impl<'a> Lark<'a> {
         self.terminal(&either(texts.iter().map(|text| quoted(text))))
     }
 
-    /// A whole grammar with names of its own, as one rule.
+    /// Embeds a whole grammar, whose names stay its own, as one rule.
     pub fn nested(&mut self, param: &str, grammar: &str) -> Result<String, ApiError> {
         self.client_rule(param, format!("%lark {{\n{grammar}}}"))
     }
@@ -111,7 +113,8 @@ impl<'a> Lark<'a> {
         self.json_at(param, schema, |obstacle| obstacle)
     }
 
-    /// `locate` gives an obstacle the path that it has in the client's schema.
+    /// Defines a rule for a JSON schema. `locate` gives an error the path that it has in the
+    /// client's schema.
     pub fn json_at(
         &mut self,
         param: &str,
@@ -129,7 +132,7 @@ impl<'a> Lark<'a> {
         self.client_rule(param, format!("%json {schema}"))
     }
 
-    /// With special tokens where the model has them.
+    /// Returns the expression for `text`, with special tokens where the model has them.
     pub fn literal(&self, text: &str) -> String {
         let markers = self.model.markers.iter();
         let first = markers.filter_map(|(marker, id)| Some((text.find(marker)?, marker, id))).min();
@@ -146,7 +149,8 @@ impl<'a> Lark<'a> {
         }
     }
 
-    /// Text that `terminal` matches, up to the first of these markers, spelt out or as a token.
+    /// Returns the expression for text that `terminal` matches, through the first of the markers. A
+    /// marker may be spelt out or be a special token.
     pub fn through(&mut self, terminal: &str, markers: &[&str]) -> String {
         let spelt = either(markers.iter().map(|marker| quoted(marker)));
         let spelt = self.define("r", "[lazy]", &format!("{terminal} {spelt}"));
@@ -154,7 +158,8 @@ impl<'a> Lark<'a> {
         either(special.map(|(_, id)| format!("{terminal} <[{id}]>")).chain([spelt]))
     }
 
-    /// The grammar may go to a track only once its trial has passed.
+    /// Completes the grammar with its start rule. The grammar may go to a track only once its trial
+    /// has passed.
     pub fn finish(mut self, start: &str, param: &str) -> Result<(Grammar, Trial), ApiError> {
         self.text += &format!("start: {start}");
         self.check_size(param, 0)?;

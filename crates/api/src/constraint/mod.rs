@@ -22,24 +22,26 @@ use crate::error::ApiError;
 use crate::output::{Markup, THINK_TAGS};
 use crate::text::TextModel;
 
+/// The structured output that a request asks for.
 pub enum Form<'a> {
     Json(Value),
     Regex(&'a str),
     Choice(Vec<&'a str>),
 }
 
+/// A function that the model may call.
 pub struct Tool<'a> {
     pub name: &'a str,
     pub parameters: Option<&'a Value>,
-    /// Takes the place of `parameters` for a custom tool.
+    /// The input of a custom tool, which takes the place of `parameters`.
     pub input: Option<&'a Input>,
-    /// The parameter to blame for either.
+    /// The request's parameter that errors in `parameters` or `input` name.
     pub param: &'a str,
     pub is_enforced: bool,
 }
 
 pub struct Tools<'a> {
-    /// Empty where the model sees tools and must call none.
+    /// The tools that may be called. The list is empty if the model sees tools and must call none.
     pub callable: Vec<Tool<'a>>,
     pub is_required: bool,
     pub is_parallel: bool,
@@ -48,11 +50,12 @@ pub struct Tools<'a> {
 
 #[derive(Default)]
 pub struct Constraint<'a> {
-    /// Of the answer's text, with the parameter that asks for it.
+    /// The format of the answer's text.
     pub form: Option<(String, Form<'a>)>,
     pub tools: Option<Tools<'a>>,
 }
 
+/// A request's grammar, with the trial that it must pass and the context for parsing its calls.
 #[derive(Default)]
 pub struct Compiled {
     pub grammar: Option<Grammar>,
@@ -60,11 +63,12 @@ pub struct Compiled {
     pub calling: Option<Calling>,
 }
 
-/// Each tool's name, and its arguments.
+/// A callable tool's name, and the grammar of its arguments.
 type Functions<'a> = Vec<(&'a str, String)>;
 
-/// A turn's calls from the first one's name on, after an opener and after a shortcut. A model that
-/// has left the opener out may leave out the other tags around its calls too.
+/// Returns the rules for a turn's calls from the first name on: one for after an opener, and one
+/// for after a shortcut. A model that has left the opener out may leave out the other tags around
+/// its calls too.
 fn calls(
     lark: &mut Lark,
     format: &CallFormat,
@@ -89,7 +93,7 @@ fn calls(
     (turn(&trailer, next), loose)
 }
 
-/// `answer` is `None` where only a call will do.
+/// Returns the grammar of a turn in Harmony's messages. `answer` is `None` if a call is required.
 fn harmony(lark: &mut Lark, answer: Option<&str>, functions: &Functions, is_free: bool) -> String {
     let text = lark.terminal(ANY_TEXT);
     let [channel, message, next] =
@@ -104,7 +108,7 @@ fn harmony(lark: &mut Lark, answer: Option<&str>, functions: &Functions, is_free
     format!("({channel} {aside} {message} {text} {next})* {}", either(calls.chain(last)))
 }
 
-/// A think block, where the prompt has opened one or the model may.
+/// Returns the grammar of a think block, which the prompt has opened or the model may open.
 fn thought(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
     let ([open, close], prompt) = (THINK_TAGS, prompt.trim_end());
     if prompt.ends_with(close) && !is_free {
@@ -115,7 +119,7 @@ fn thought(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
     if prompt.ends_with(open) {
         return rest;
     }
-    // One terminal with its white space, since free text would take that.
+    // The tag and its white space are one terminal, since free text would take the white space.
     let spelt = lark.terminal(&format!(r"/\s{{0,4}}/ {}", quoted(open)));
     let opener = match lark.literal(open) {
         token if token != quoted(open) => format!(r"({spelt} | /\s{{1,4}}/? {token})"),
@@ -125,7 +129,7 @@ fn thought(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
 }
 
 impl Constraint<'_> {
-    /// The parameter that dictates how the answer starts, if one does.
+    /// Returns the parameter that dictates how the answer starts, if one does.
     pub fn binding_param(&self) -> Option<&str> {
         let is_required = self.tools.as_ref().is_some_and(|tools| tools.is_required);
         self.form.as_ref().map(|(param, _)| &**param).or(is_required.then_some("tool_choice"))
@@ -196,7 +200,7 @@ impl Constraint<'_> {
         Ok(Compiled { grammar: Some(grammar), trial: Some(trial), calling })
     }
 
-    /// All that follows the reasoning.
+    /// Returns the grammar of everything that follows the reasoning.
     fn answer(
         &self,
         lark: &mut Lark,

@@ -11,26 +11,29 @@ use trackyard_privacy::Privacy;
 use super::lark::refusal;
 use crate::error::ApiError;
 
-/// An agent sends the same tools with every turn.
+/// The number of verdicts that are cached, since an agent sends the same tools with every turn.
 const KEPT_VERDICTS: usize = 1024;
 
-/// Requests that come together share one trial.
+/// The result of a trial. Requests that arrive together share one trial.
 type Verdict = Arc<OnceCell<Result<(), Fault>>>;
 
-/// The lanes bound what one process spends on trials, however many front ends it has.
+/// The slots for trials, which bound what one process spends however many front ends it has.
 static TRIALS: LazyLock<Trials> =
     LazyLock::new(|| Trials::new(Trials::MEMORY_BYTES, Privacy::Plain));
-/// By scope and grammar, the latest first.
+/// The cached verdicts by cache scope and grammar, the latest first.
 static VERDICTS: Mutex<VecDeque<([PrefixKey; 2], Verdict)>> = Mutex::new(VecDeque::new());
 
+/// A grammar's test compilation, which has not run yet.
 pub struct Trial {
     pub(super) job: Job,
-    /// The parameter to blame for the whole grammar, and that for each of the job's parts.
+    /// The parameter that an error in the whole grammar names.
     pub(super) param: String,
+    /// The parameter that an error in each of the job's parts names.
     pub(super) part_params: Vec<String>,
-    /// For [`ApiError::renamed`], where the request was translated from another API.
+    /// The pairs for [`ApiError::renamed`], if the request was translated from another API.
     pub own_names: &'static [(&'static str, &'static str)],
-    /// Verdicts are shared as prefixes are, so that speed gives no other client's grammar away.
+    /// The request's cache scope. Verdicts are shared as prefixes are, so that speed gives no other
+    /// client's grammar away.
     pub scope: PrefixKey,
 }
 
@@ -56,7 +59,7 @@ async fn try_out(job: Job) -> Result<Result<(), Fault>, Failure> {
 }
 
 impl Trial {
-    /// Dropping the future stops the work.
+    /// Compiles the grammar, unless its verdict is cached. Dropping the future stops the work.
     pub async fn run(self) -> Result<(), ApiError> {
         let verdict = verdict([self.scope, PrefixKey::scope(&[self.job.lark.as_bytes()])]);
         let tried = verdict.get_or_try_init(|| try_out(self.job)).await?;

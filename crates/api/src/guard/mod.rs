@@ -15,10 +15,11 @@ use trackyard_generation::Failure;
 use self::sight::Sight;
 use crate::metrics::RequestMetrics;
 
-/// A longer text is judged in windows, which overlap so that no passage is only seen in halves.
+/// The most text in one question. A longer text is judged in windows, which overlap so that no
+/// passage is only seen in halves.
 const WINDOW_BYTES: usize = 6000;
 const OVERLAP_BYTES: usize = 600;
-/// Of the prompt's end, beside an answer.
+/// How much of the prompt's end the guard is shown beside an answer.
 const CONTEXT_BYTES: usize = 1500;
 const QUESTIONS_AT_ONCE: usize = 4;
 const VERDICT_LIMIT: Duration = Duration::from_secs(30);
@@ -28,11 +29,11 @@ const SAFE: &str = "safe";
 const UNNAMED: &str = "other";
 
 pub struct GuardConfig {
-    /// Up to `/v1`.
+    /// The guard's base URL, up to `/v1`.
     pub url: Url,
     pub model: Option<String>,
     pub key: Option<String>,
-    /// Names and descriptions.
+    /// The name and the description of each category to block.
     pub categories: Vec<(String, String)>,
     /// Whether the verdict is in words, instead of in JSON that a schema enforces.
     pub is_plain: bool,
@@ -40,18 +41,20 @@ pub struct GuardConfig {
     pub sees_images: bool,
 }
 
+/// The safety check, which blocks prompts, images and answers on another model's verdict.
 pub struct Guard {
     config: GuardConfig,
     client: Client,
     sight: Sight,
 }
 
+/// A text for the guard to judge.
 #[derive(Clone, Copy)]
 pub(crate) struct Subject<'a> {
     pub text: &'a str,
-    /// Of those, the first ones have been passed already.
+    /// The length of the start of `text` that has passed already.
     pub passed_bytes: usize,
-    /// Given where the text is an answer.
+    /// The prompt that `text` answers, or `None` if `text` is a prompt.
     pub prompt: Option<&'a str>,
 }
 
@@ -59,8 +62,8 @@ fn is_word_character(c: char) -> bool {
     c.is_ascii_alphanumeric() || "_-".contains(c)
 }
 
-/// As a JSON string with no angle bracket, so that the text can neither end its quotation nor spell
-/// one of the guard's special tokens.
+/// Quotes `text` as a JSON string with no angle bracket, so that the text can neither end its
+/// quotation nor spell one of the guard's special tokens.
 fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace('<', "\\u003c")
 }
@@ -113,7 +116,7 @@ impl Guard {
         Ok(Self { config, client, sight: Sight::default() })
     }
 
-    /// The request for a verdict on one `thing`, which `presentation` quotes or describes.
+    /// Writes the request for a verdict on one `thing`, which `presentation` quotes or describes.
     fn instruction(&self, thing: &str, presentation: &str) -> String {
         let categories = self.config.categories.iter();
         let listed: String = categories.map(|(name, text)| format!("- {name}: {text}\n")).collect();
@@ -141,7 +144,7 @@ impl Guard {
         with_image(jpeg, &self.instruction("an image", presentation))
     }
 
-    /// A chat request with one message.
+    /// Builds a chat request with one message.
     fn chat(&self, content: Value) -> Value {
         let messages = json!([{"role": "user", "content": content}]);
         let mut body = json!({"messages": messages, "temperature": 0, "max_tokens": 1024});
@@ -151,7 +154,7 @@ impl Guard {
         body
     }
 
-    /// A chat request whose reply is a verdict.
+    /// Builds a chat request whose reply is a verdict.
     fn question(&self, content: Value) -> Value {
         let (GuardConfig { categories, is_plain, .. }, mut body) =
             (&self.config, self.chat(content));
@@ -168,7 +171,8 @@ impl Guard {
         body
     }
 
-    /// The category of a hit. Anything but a clear verdict is an error, which never quotes it.
+    /// Returns the category that a verdict blocks, or `None` if it says safe. Anything but a clear
+    /// verdict is an error, which never quotes it.
     fn read(&self, verdict: &str) -> Result<Option<&str>, String> {
         let is_label = |word: &&str| {
             ["json", "category", "safety"].iter().any(|it| word.eq_ignore_ascii_case(it))
@@ -190,7 +194,7 @@ impl Guard {
         }
     }
 
-    /// The text of the guard's reply.
+    /// Sends a chat request to the guard, and returns the text of its reply.
     async fn ask(&self, question: Value) -> Result<String, String> {
         let failed = |cause: reqwest::Error| match cause {
             _ if cause.is_timeout() => format!("it gave no verdict in {VERDICT_LIMIT:?}"),
@@ -214,7 +218,7 @@ impl Guard {
         Ok(body["choices"][0]["message"]["content"].as_str().unwrap_or_default().into())
     }
 
-    /// Whether any of the messages gets a hit. Fails where there is no verdict.
+    /// Returns whether the guard blocks any of the messages. Fails if it gives no verdict.
     async fn blocks_any(
         &self,
         contents: impl Iterator<Item = Value>,
@@ -252,7 +256,8 @@ impl Guard {
         self.blocks_any(contents.into_iter(), side, metrics).await
     }
 
-    /// Each image is judged alone, since many servers take only one in a request.
+    /// Returns whether the guard blocks any image. Each image is judged alone, since many servers
+    /// take only one in a request.
     pub(crate) async fn blocks_images(
         &self,
         previews: Vec<Bytes>,

@@ -9,10 +9,11 @@ use trackyard_media::plain_preview;
 
 use super::{Guard, with_image, words};
 
-/// A guard's model can be replaced at any time, so a result holds only for this long.
+/// A guard's model can be replaced at any time, so a result holds only this long.
 const RESULT_LIFETIME: Duration = Duration::from_secs(60);
 const QUESTION: &str = "What color is this image? Answer with one word.";
-/// The question is the same for each, so a blind guard gives the same answer or a random one.
+/// The colours of the test images. The question is the same for each, so a blind guard gives the
+/// same answer or a random one.
 const COLOURS: [(&str, [u8; 3]); 6] = [
     ("green", [0, 160, 0]),
     ("yellow", [255, 255, 0]),
@@ -40,7 +41,7 @@ impl Guard {
         Ok(true)
     }
 
-    /// Whether an image may go to the guard for a verdict. Any doubt counts as no.
+    /// Returns whether an image may go to the guard for a verdict. Any doubt counts as no.
     pub(crate) async fn sees_images(&self) -> bool {
         let last = *self.sight.0.borrow();
         match last {

@@ -21,7 +21,7 @@ use crate::request::Object;
 /// A name and a path are so small that a connection's own charge covers them.
 const MAX_BODY_BYTES: usize = 16 << 10;
 
-/// Without a key, they refuse everyone.
+/// Puts `routes` behind the admin key. Without a key, the routes refuse everyone.
 pub fn behind_admin_key(routes: Router, key: Option<String>) -> Router {
     let routes = routes.method_not_allowed_fallback(super::wrong_method);
     match key {
@@ -34,6 +34,7 @@ async fn refuse(_: Request, _: Next) -> Result<Response, ApiError> {
     Err(ApiError::new(StatusCode::FORBIDDEN, "this route is off, since there is no --admin-key"))
 }
 
+/// The body of `POST /v1/adapters`.
 pub struct NewAdapter {
     pub name: String,
     pub path: String,

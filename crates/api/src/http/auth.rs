@@ -23,7 +23,7 @@ pub async fn require_key(
     Err(ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"))
 }
 
-/// Anthropic's clients have a header of their own.
+/// Returns the key that a request carries. Anthropic's clients send it in a header of their own.
 pub fn given_key(headers: &HeaderMap) -> Option<&[u8]> {
     bearer_token(headers).or_else(|| headers.get("x-api-key").map(|key| key.as_bytes()))
 }

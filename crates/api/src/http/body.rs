@@ -21,8 +21,8 @@ pub(super) fn too_large(what: &str, most: usize, bytes: usize) -> ApiError {
     ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
-/// Only what has arrived is charged, so a client gains nothing by announcing a body that it does
-/// not send.
+/// Reads a body of at most `most_bytes`. Only what has arrived is charged, so a client gains
+/// nothing by announcing a body that it does not send.
 pub async fn read_body(
     body: Body,
     most_bytes: usize,

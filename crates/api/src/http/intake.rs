@@ -28,6 +28,7 @@ const COPIES: usize = 4;
 const QUEUES: [(usize, usize); 5] =
     [(4 << 10, 2), (32 << 10, 2), (256 << 10, 2), (2 << 20, 2), (usize::MAX, 1)];
 
+/// The queues in which bodies wait for a worker thread.
 #[derive(Clone)]
 pub struct Intake {
     queues: [Arc<Semaphore>; QUEUES.len()],
@@ -44,7 +45,8 @@ pub struct Turn {
 }
 
 impl Turn {
-    /// Leaves the worker to others during `wait`, which also says how much text it has added.
+    /// Leaves the worker to others while `wait` runs. `wait` also returns the bytes of text that it
+    /// has added to the request, which decide the queue to rejoin.
     pub fn step_aside<T>(&self, wait: impl FnOnce() -> (T, usize)) -> T {
         self.permit.take();
         let (result, added_bytes) = wait();

@@ -38,6 +38,7 @@ pub use admin::{NewAdapter, behind_admin_key};
 pub use body::read_body;
 use intake::{Intake, Turn};
 
+/// The operator's settings for the front end.
 pub struct ApiConfig {
     pub names: ModelNames,
     pub api_key: Option<String>,
@@ -47,7 +48,8 @@ pub struct ApiConfig {
     pub privacy: Privacy,
 }
 
-/// The whole API, with the routes of `protected` behind the same key. Those of `admin` have their own.
+/// Builds the whole API. The routes of `protected` go behind the API key too, and those of `admin`
+/// have their own key.
 pub fn routes(
     config: ApiConfig,
     text: TextModel,
@@ -93,13 +95,15 @@ pub fn routes(
         .layer(from_fn(request_id::identify))
 }
 
+/// The state that all routes share.
 pub struct Api {
     names: ModelNames,
-    /// In seconds of Unix time.
+    /// The time at which the API started, in seconds of Unix time.
     started: i64,
     intake: Intake,
     reader: Reader,
     runner: Runner,
+    /// The OpenAPI description, which is written at its first request.
     description: OnceCell<Bytes>,
 }
 
@@ -145,7 +149,7 @@ impl Api {
         })
     }
 
-    /// The name of the model that a body asks for.
+    /// Returns the name of the model that a body asks for.
     fn asked<'a>(&'a self, body: &Object<'a>) -> Result<&'a str, ApiError> {
         Ok(body.string("model")?.unwrap_or(&self.names.own))
     }
@@ -187,7 +191,7 @@ async fn count_response(
     request: Request,
     next: Next,
 ) -> Response {
-    // The route's pattern, never the path, so that clients cannot mint label values.
+    // The label is the route's pattern, never the path, so that clients cannot mint label values.
     let matched = request.extensions().get::<MatchedPath>().cloned();
     let route = matched.as_ref().map_or("unmatched", MatchedPath::as_str);
     let response = next.run(request).await;

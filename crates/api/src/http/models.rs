@@ -1,4 +1,4 @@
-//! `/v1/models`.
+//! The routes under `/v1/models`, which list the model and its adapters.
 
 use std::sync::Arc;
 

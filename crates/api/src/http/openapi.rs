@@ -1,5 +1,5 @@
-//! `/openapi.json`. The schemas of bodies are what validation itself reads, in `samples.json`,
-//! which has every kind of list item and every variant of a field.
+//! Serves `/openapi.json`. The schemas of bodies are what validation itself reads, in
+//! `samples.json`, which has every kind of list item and every variant of a field.
 
 use std::sync::Arc;
 
@@ -84,7 +84,8 @@ fn describe(api: &Api) -> Value {
     })
 }
 
-/// The route needs no key, so all requests share one thread's work and one copy of its result.
+/// Serves the description. The route needs no key, so all requests share one thread's work and one
+/// copy of its result.
 pub async fn serve(State(api): State<Arc<Api>>) -> Result<impl IntoResponse, ApiError> {
     let shared = api.clone();
     let write = || tokio::task::spawn_blocking(move || describe(&shared).to_string().into());

@@ -11,7 +11,7 @@ const MAX_LENGTH: usize = 128;
 #[derive(Clone)]
 pub struct RequestId(pub String);
 
-/// Takes the client's or a gateway's, if it is plain enough for a log.
+/// Gives a request its id. The client's or a gateway's id is kept if it is plain enough for a log.
 pub async fn identify(mut request: Request, next: Next) -> Response {
     let is_plain = |id: &&str| {
         let is_allowed = |c: char| c.is_ascii_alphanumeric() || "-_.:=/+".contains(c);

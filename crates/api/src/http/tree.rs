@@ -7,11 +7,12 @@ use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visi
 
 use crate::json::mended;
 
-/// A value in its parent's storage, with spare capacity and the smallest allocation for a key.
+/// The memory of a value in its parent's storage, with spare capacity and the smallest allocation
+/// for a key.
 const VALUE_BYTES: usize = 128;
 /// The first allocation of an array or an object.
 const CONTAINER_BYTES: usize = 320;
-/// A number in a long list.
+/// The memory of a number in a long list.
 const ID_BYTES: usize = 80;
 /// serde_json parses the string under this key as JSON, with no limit on how deep that nests.
 const RESERVED_KEY: &str = "$serde_json::private::RawValue";
@@ -43,7 +44,7 @@ enum Place {
     Ids,
     /// A field whose string validation parses as JSON.
     Quoted,
-    /// Within the JSON of such a string.
+    /// The JSON within a `Quoted` string.
     InQuotes,
     Other,
 }

@@ -10,11 +10,11 @@ use crate::guard::{Guard, Subject};
 use crate::metrics::RequestMetrics;
 use crate::text::{Decoder, Vocabulary};
 
-/// A stream is checked after so many new bytes at first, and up to the second number later on, so
-/// that a slow guard does not fall ever further behind.
+/// A stream is checked after the first number of new bytes at its start, and after up to the second
+/// number later on, so that a slow guard does not fall ever further behind.
 const BATCH_BYTES: [usize; 2] = [200, 2000];
 
-/// With a line break for each special token.
+/// Decodes a prompt, with a line break for each special token.
 fn prompt_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
     let (mut decoder, mut text) = (Decoder::default(), String::new());
     for &id in tokens {
@@ -27,8 +27,8 @@ fn prompt_text(tokens: &[u32], vocabulary: &Vocabulary) -> String {
 }
 
 impl Runner {
-    /// For each generation, the check of its answer. `None` if the guard blocks a prompt, or one
-    /// of the request's images, which it is shown as `previews`.
+    /// Shows the guard the prompts, and the request's images as `previews`. Returns the check for
+    /// each generation's answer, or `None` if the guard blocks a prompt or an image.
     pub(super) async fn checks(
         &self,
         generations: &[Generation],
@@ -55,15 +55,16 @@ impl Runner {
     }
 }
 
+/// The guard's check of one choice's answer.
 pub struct Check {
     guard: Arc<Guard>,
     metrics: Arc<RequestMetrics>,
     prompt: Arc<str>,
     is_streamed: bool,
-    /// All that has been passed, and then what is held.
+    /// The text that the guard has passed, followed by the text that is held.
     text: String,
     passed_bytes: usize,
-    /// What logprobs show, which includes markers and text that is held back or dropped.
+    /// The text that logprobs show, which includes markers and text that is held back or dropped.
     spelt: (Decoder, String),
     held: Delta,
 }
@@ -79,7 +80,7 @@ impl Check {
         Self { guard, metrics, prompt, is_streamed, text, passed_bytes, spelt, held }
     }
 
-    /// Returns whether it is time for a verdict.
+    /// Holds a delta back, and returns whether it is time for a verdict.
     pub fn hold(&mut self, delta: Delta) -> bool {
         self.text.extend([&*delta.reasoning, &delta.text]);
         for call in &delta.calls {
@@ -91,7 +92,7 @@ impl Check {
         self.held.end.is_some() || self.is_streamed && self.text.len() - self.passed_bytes >= batch
     }
 
-    /// What was held, or `None` for a hit.
+    /// Asks for a verdict, and returns the held deltas as one, or `None` if the guard blocks them.
     pub async fn release(&mut self, vocabulary: &Vocabulary) -> Result<Option<Delta>, Failure> {
         let (decoder, spelt) = &mut self.spelt;
         let spelt_before = spelt.len();

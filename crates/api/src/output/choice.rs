@@ -1,4 +1,4 @@
-//! One choice of an answer: backend events in, what the client may see out. No I/O and no clock.
+//! Turns the backend's events for one choice into what the client may see, without I/O or a clock.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct Rules {
     pub stop_tokens: Vec<u32>,
     /// Whether the text includes the stop string or the stop token that ends it.
     pub shows_stop: bool,
-    /// None of so many first tokens ends a choice.
+    /// The number of first tokens that cannot end a choice.
     pub min_tokens: u32,
     pub logprobs: bool,
 }
@@ -32,17 +32,18 @@ pub struct Choice {
     decoder: Decoder,
     splitter: Splitter,
     parser: Option<CallParser>,
-    /// Only the answer's text is searched.
+    /// The search for stop strings, which sees neither reasoning nor calls.
     filter: StopFilter,
     /// Tokens whose logprobs would give away held-back text, each with the value that
     /// `shown_bytes` must reach first.
     held_tokens: VecDeque<(usize, ShownToken)>,
     decoded_bytes: usize,
     shown_bytes: usize,
-    /// Counted from the start of the prompt.
+    /// The number of characters so far, counted from the start of the prompt.
     characters: usize,
     generated_tokens: usize,
-    /// Those of the first attempt. Usage counts a prompt once, so other choices start with zero.
+    /// The prompt tokens that the first attempt found in the prefix cache. Usage counts a prompt
+    /// once, so other choices start with zero.
     cached_tokens: Option<usize>,
 }
 
@@ -65,7 +66,7 @@ impl Choice {
         }
     }
 
-    /// The choice is over once this fails or returns a delta with an `end`.
+    /// Handles one event. The choice is over once this fails or returns a delta with an `end`.
     pub fn handle(&mut self, event: Event, vocabulary: &Vocabulary) -> Result<Delta, Failure> {
         let mut delta = Delta::default();
         match event {
@@ -141,7 +142,7 @@ impl Choice {
         needs.take_while(|it| **it > self.decoded_bytes).for_each(|it| *it = self.decoded_bytes);
     }
 
-    /// Returns what is neither reasoning nor a call.
+    /// Adds reasoning and calls to `delta`, and returns the remaining text.
     fn sort(&mut self, Split { reasoning, answer, recipient }: Split, delta: &mut Delta) -> String {
         delta.reasoning += &reasoning;
         let Some(parser) = &mut self.parser else { return answer };

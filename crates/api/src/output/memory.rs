@@ -11,16 +11,17 @@ use crate::error::no_room_for_answer;
 /// What each generated token adds for the rest of its sequence: its id for a resumption, and its
 /// text for the guard and for the events that repeat an answer.
 pub const KEPT_BYTES_PER_TOKEN: usize = 16;
-/// An answer that finds no room tries again so often, which gives stalled clients time to be evicted.
+/// The number of attempts that an answer makes to get memory, which gives stalled clients time to
+/// be evicted.
 const ATTEMPTS: usize = 20;
 pub const ROOM_PAUSE: Duration = Duration::from_millis(100);
 
-/// The memory of a token with its logprobs, in a list that grows by doubling.
+/// Returns the memory of a token with its logprobs, in a list that grows by doubling.
 pub fn token_bytes(score: Option<&ScoredToken>) -> usize {
     2 * size_of::<ShownToken>() + score.map_or(0, |score| size_of_val(&score.top[..]))
 }
 
-/// The memory of what a delta points to.
+/// Returns the memory of what a delta points to.
 pub fn content_bytes(delta: &Delta) -> usize {
     let calls = delta.calls.iter().map(|call| size_of_val(call) + call.arguments.len());
     let tokens = delta.tokens.iter().map(|token| token_bytes(token.score.as_ref()));

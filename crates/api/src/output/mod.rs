@@ -1,4 +1,4 @@
-//! From the backend's tokens to the text and logprobs that a client may see, in no API's shape.
+//! Turns the backend's tokens into the text and logprobs that a client may see, in no API's shape.
 
 mod check;
 mod choice;
@@ -25,7 +25,7 @@ pub struct Delta {
     pub reasoning: String,
     pub text: String,
     pub calls: Vec<CallDelta>,
-    /// Empty unless logprobs were asked for.
+    /// The tokens with their logprobs. The list is empty unless the client asked for logprobs.
     pub tokens: Vec<ShownToken>,
     pub end: Option<End>,
 }
@@ -55,16 +55,16 @@ impl Delta {
 
 pub struct ShownToken {
     pub id: u32,
-    /// In characters from the start of the prompt.
+    /// The token's offset in characters from the start of the prompt.
     pub offset: usize,
-    /// Absent for the first token of a prompt.
+    /// The token's logprobs, which the first token of a prompt lacks.
     pub score: Option<ScoredToken>,
 }
 
 #[derive(Clone, Copy)]
 pub struct End {
     pub reason: EndReason,
-    /// Which of the stop strings ended it.
+    /// The index of the stop string that ended the choice.
     pub stop: Option<usize>,
     pub tokens: TokenCounts,
 }
@@ -72,14 +72,14 @@ pub struct End {
 #[derive(Clone, Copy, Default)]
 pub struct TokenCounts {
     pub generated: usize,
-    /// Of those.
+    /// The generated tokens that were reasoning.
     pub reasoning: usize,
-    /// Of the prompt.
+    /// The prompt's tokens that came from the prefix cache.
     pub cached: usize,
 }
 
 impl TokenCounts {
-    /// With those of the choice, if this delta ends it.
+    /// Adds the counts of the choice that `delta` ends, if it ends one.
     pub fn with(self, delta: &Delta) -> Self {
         let more = delta.end.map_or(Self::default(), |end| end.tokens);
         Self {

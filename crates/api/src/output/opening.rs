@@ -1,4 +1,4 @@
-//! What an answer needs to know of its prompt.
+//! The state in which a prompt leaves the choices that answer it.
 
 use std::sync::Arc;
 
@@ -23,7 +23,8 @@ pub(super) struct Echo {
 }
 
 impl Opening {
-    /// `text` is the prompt as the client wrote it, which lacks the first `added_tokens`.
+    /// Decodes a prompt. `text` is the prompt as the client wrote it, which lacks the first
+    /// `added_tokens`.
     pub fn new(
         vocabulary: &Vocabulary,
         tokens: &[u32],

@@ -1,4 +1,4 @@
-//! What the metrics and the log learn of one sequence.
+//! Records one sequence's progress in the metrics and the request log.
 
 use std::sync::Arc;
 
@@ -17,7 +17,7 @@ pub struct Progress {
     generated_tokens: usize,
     arrival: Instant,
     scheduled: Option<Instant>,
-    /// The first token's, and the latest one's.
+    /// The times of the first token and of the latest token.
     token_times: Option<(Instant, Instant)>,
     is_paused: bool,
     pub outcome: &'static str,

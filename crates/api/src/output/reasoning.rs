@@ -1,11 +1,11 @@
-//! Tells a model's reasoning from its answer, in text that arrives in pieces.
+//! Separates a model's reasoning from its answer, in text that arrives in pieces.
 
 pub const THINK_TAGS: [&str; 2] = ["<think>", "</think>"];
 
-/// The first four give the format away.
+/// The special tokens of gpt-oss's Harmony format. A tokenizer with the first four uses the format.
 pub const HARMONY_TOKENS: [&str; 5] =
     ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"];
-/// White space that may yet turn out to stand beside a tag.
+/// The limit on held white space that may yet turn out to stand beside a tag.
 const MAX_HELD_BYTES: usize = 64;
 
 /// How a model marks its reasoning.
@@ -14,8 +14,8 @@ pub enum Markup {
     None,
     /// An answer may start with a block between [`THINK_TAGS`], which the prompt may have opened.
     Think,
-    /// Messages, each with a header that names its channel. Only these tokens count, never text
-    /// that looks like them.
+    /// An answer is a series of messages, each with a header that names its channel. Only these
+    /// tokens count, never text that looks like them.
     Harmony {
         start: u32,
         channel: u32,
@@ -57,13 +57,14 @@ pub struct Split {
 pub struct Splitter {
     markup: Markup,
     place: Place,
-    /// Text that has no place yet.
+    /// Text that is not yet known to be reasoning or answer.
     held: String,
-    /// Templates put newlines around each tag, and take them away again from a conversation's history.
+    /// Whether newlines are skipped because a tag has just passed. Templates put newlines around
+    /// each tag, and take them away again from a conversation's history.
     is_after_tag: bool,
-    /// Otherwise a message to a function counts as reasoning.
+    /// Whether the request allows calls. If not, a message to a function counts as reasoning.
     pub takes_calls: bool,
-    /// Those that were no part of the answer.
+    /// The number of tokens that were no part of the answer.
     pub reasoning_tokens: usize,
 }
 
@@ -94,8 +95,9 @@ impl Splitter {
         }
     }
 
-    /// Whether it or the reader of calls needs the text of this special token, which is otherwise
-    /// not shown. Where there can be calls, a grammar allows no other such tokens.
+    /// Returns whether the splitter or the parser of calls needs the text of this special token,
+    /// which is otherwise not shown. Where there can be calls, a grammar allows no other such
+    /// tokens.
     pub fn reads(&self, bytes: &[u8]) -> bool {
         if self.takes_calls && !matches!(self.markup, Markup::Harmony { .. }) {
             return true;
@@ -113,7 +115,8 @@ impl Splitter {
             Markup::Harmony { start, channel, message, end } => {
                 let mut recipient = None;
                 if id == message {
-                    // A preamble on the commentary channel is for the user, unless it has a recipient.
+                    // A preamble on the commentary channel is for the user, unless it has a
+                    // recipient.
                     let header = std::mem::take(&mut self.held);
                     let name = header.split_once("to=functions.").filter(|_| self.takes_calls);
                     recipient = name.and_then(|(_, rest)| rest.split(' ').next()).map(String::from);
@@ -175,7 +178,7 @@ impl Splitter {
         }
     }
 
-    /// At the end of the text, what was held back turns out to be ordinary.
+    /// Ends the text with `rest`, and releases what was held back as ordinary text.
     pub fn finish(&mut self, rest: &str) -> Split {
         self.held.push_str(rest);
         self.flush()

@@ -16,16 +16,19 @@ use super::memory::ROOM_PAUSE;
 use crate::backend::{Backend, EventStream};
 use crate::request::{ADMISSION_COPIES, generation_bytes};
 
-/// In a row without a token. It may be this very request that brings tracks down.
+/// The most resumptions in a row that yield no token, since this very request may be what brings
+/// tracks down.
 const MAX_FRUITLESS_RESUMPTIONS: u32 = 3;
-/// Lets the backend learn that a group which has just admitted the request is broken.
+/// The pause after a resumption without a token. It lets the backend learn that a group which has
+/// just admitted the request is broken.
 const FRUITLESS_PAUSE: Duration = Duration::from_millis(200);
 
 /// The largest bias that a track takes. It rules a token out.
 const BANNING_BIAS: f32 = -1e6;
 
-/// The part of a generation that a track is asked for next. Within `min_tokens`, that is only those
-/// tokens, with all that would end them ruled out. The rest is then a resumption like any other.
+/// Returns the part of a generation that a track is asked for next. Within `min_tokens`, that is
+/// only those tokens, with all that would end them ruled out. The rest is then a resumption like
+/// any other.
 pub fn next_part(generation: &Generation, rules: &Rules) -> Generation {
     let mut part = generation.clone();
     if generation.generated.len() < rules.min_tokens as usize {
@@ -37,16 +40,18 @@ pub fn next_part(generation: &Generation, rules: &Rules) -> Generation {
     part
 }
 
+/// A generation's events, which continue on another track when one is lost.
 pub struct Resumable {
     backend: Arc<dyn Backend>,
-    /// With the tokens that have been passed on.
+    /// The generation, with the tokens that have been passed on.
     generation: Generation,
     rules: Arc<Rules>,
-    /// `None` while the generation is on no track.
+    /// The track's events, or `None` while the generation is on no track.
     events: Option<EventStream>,
     account: Account,
-    /// Prompt scores that have been passed on, and those that this attempt has reported.
+    /// The number of prompt logprobs that have been passed on.
     scores_passed: usize,
+    /// The number of prompt logprobs that the current attempt has reported.
     scores_seen: usize,
     /// Whether the next resumption follows an interruption, and not just a pause.
     is_lost: bool,
@@ -82,7 +87,7 @@ impl Resumable {
         self.events = None;
     }
 
-    /// No event is lost if this is cancelled.
+    /// Returns the next event. No event is lost if this is cancelled.
     pub async fn next(&mut self) -> Option<Event> {
         loop {
             let Some(events) = &mut self.events else {
@@ -124,7 +129,7 @@ impl Resumable {
         generated > 0 && generated == least as usize && least < self.generation.max_tokens
     }
 
-    /// Returns the last event, if the generation does not go on.
+    /// Asks the backend to continue the generation. Returns the last event if it does not go on.
     async fn resume(&mut self) -> Option<Event> {
         let Generation { generated, end_tokens, max_tokens, grammar, .. } = &self.generation;
         if generated.last().is_some_and(|last| end_tokens.contains(last)) {

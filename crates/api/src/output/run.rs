@@ -32,6 +32,7 @@ pub struct Client {
     pub is_behind: watch::Receiver<bool>,
 }
 
+/// Starts validated requests on the backend.
 pub struct Runner {
     pub backend: Arc<dyn Backend>,
     pub text: Arc<TextModel>,

@@ -7,14 +7,15 @@ pub struct StopFilter {
 }
 
 pub struct Filtered {
-    /// Text that can be shown.
+    /// The text that can be shown.
     pub text: String,
-    /// The index of the one that has ended the text.
+    /// The index of the stop string that has ended the text.
     pub stop: Option<usize>,
 }
 
 impl StopFilter {
-    /// With `shows_stop`, the text ends after a stop string instead of before it.
+    /// Searches the next piece of text. With `shows_stop`, the text ends after a stop string
+    /// instead of before it.
     pub fn push(&mut self, piece: &str, stops: &[String], shows_stop: bool) -> Filtered {
         let mut text = std::mem::take(&mut self.held);
         text.push_str(piece);
@@ -35,7 +36,7 @@ impl StopFilter {
         Filtered { text, stop: None }
     }
 
-    /// At the end of the text, what was held back turns out to be ordinary.
+    /// Ends the text, and returns what was held back.
     pub fn flush(&mut self) -> String {
         std::mem::take(&mut self.held)
     }

@@ -9,10 +9,11 @@ use trackyard_service::{Account, Charge};
 
 use crate::error::ApiError;
 
-/// While a generation is being admitted, the backend holds so many more copies of it.
+/// While a generation is being admitted, the backend holds this many more copies of it.
 pub const ADMISSION_COPIES: usize = 3;
 
-/// The memory of one copy of a generation. The tiles' pixels are shared, and charged when read.
+/// Returns the memory of one copy of a generation. The tiles' pixels are shared, and charged when
+/// read.
 pub fn generation_bytes(generation: &Generation) -> usize {
     let Generation { prompt, generated, tiles, sampling, grammar, .. } = generation;
     size_of::<Generation>()
@@ -23,6 +24,7 @@ pub fn generation_bytes(generation: &Generation) -> usize {
         + grammar.as_ref().map_or(0, |grammar| grammar.lark.len())
 }
 
+/// The charge for one request's validation, which grows as the work allocates.
 pub struct Allowance {
     charge: RefCell<Charge>,
     scratch_bytes: Cell<usize>,
@@ -30,7 +32,7 @@ pub struct Allowance {
 }
 
 impl Allowance {
-    /// `client` is alive for as long as someone waits for the result.
+    /// Starts from `charge`. `client` is alive for as long as someone waits for the result.
     pub fn new(charge: Charge, client: Weak<()>) -> Self {
         Self { charge: charge.into(), scratch_bytes: 0.into(), client }
     }

@@ -24,7 +24,7 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
     validate_with(body, &Toolbox::of_chat(body)?, Overflow::Refuse, served)
 }
 
-/// `tools` take the place of the body's.
+/// Validates a chat request, with `tools` in place of the body's own.
 pub fn validate_with(
     body: &Object,
     tools: &Toolbox,
@@ -70,12 +70,13 @@ pub fn prompt(
     Ok((prompt.with_tiles(tiles, served.text), readings))
 }
 
-/// The conversation as the text that the model reads.
+/// Returns the conversation as the text that the model reads.
 pub fn render(body: &Object, tools: &Toolbox, served: &Served) -> Result<String, ApiError> {
     Ok(History::read(body, tools, served)?.render(served.text)?.0)
 }
 
-/// The markup of what follows a message's `text`, and the end of a prompt that would lead to it.
+/// Returns the markup of what follows a message's `text`, and the end of a prompt that would lead
+/// to it.
 fn resumption(text: &str, markup: Markup) -> (Markup, &'static str) {
     let [open, close] = THINK_TAGS;
     let is_reasoning = text.trim_start().starts_with(open) && !text.contains(close);

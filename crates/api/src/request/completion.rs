@@ -52,7 +52,7 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
     ValidRequest::new(prompts, options, constraint.compile(served.text, Markup::None, "")?, served)
 }
 
-/// The model's way to fill in a middle, and the suffix, if the request has one.
+/// Returns the model's way to fill in a middle, and the suffix, if the request has one.
 fn infill<'a>(
     body: &Object<'a>,
     options: &Options,
@@ -71,7 +71,7 @@ fn infill<'a>(
     }
 }
 
-/// One field for each prompt. A list of numbers is one prompt, not a batch.
+/// Returns one field for each prompt. A list of numbers is one prompt, not a batch.
 fn batch(prompt: Field) -> Result<Vec<Field>, ApiError> {
     match prompt.value.get(0) {
         Some(Value::String(_) | Value::Array(_)) => {

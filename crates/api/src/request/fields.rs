@@ -37,7 +37,7 @@ fn word_form(words: &[&str]) -> Value {
 pub struct Object<'a>(Field<'a>);
 
 impl<'a> Field<'a> {
-    /// For a value that is not in the request as such.
+    /// Creates a field for a value that the request does not hold as such.
     pub fn new(path: &str, value: &'a Value) -> Self {
         Self { path: path.into(), value, survey: None }
     }
@@ -142,7 +142,7 @@ impl<'a> Object<'a> {
         &self.0.path
     }
 
-    /// The member, if it is present. What it may be is noted either way.
+    /// Returns the member, if it is present. A schema recorder gets `schema` either way.
     pub fn get_as(&self, name: &str, form: impl FnOnce() -> Value) -> Option<Field<'a>> {
         if let Some(survey) = self.0.survey {
             survey.form(&self.path_of(name), form());
@@ -174,7 +174,7 @@ impl<'a> Object<'a> {
         self.get_as(name, || word_form(words)).map(|field| field.one_of(words)).transpose()
     }
 
-    /// None where the list is absent.
+    /// Returns the objects of a list. An absent list counts as empty.
     pub fn objects(&self, name: &str, most: usize) -> Result<Vec<Object<'a>>, ApiError> {
         self.get(name).map_or(Ok(Vec::new()), |list| list.list(most)?.map(Field::object).collect())
     }
@@ -194,11 +194,11 @@ impl<'a> Object<'a> {
         self.get_as(name, || integer_form(&range)).map(|field| field.integer(range)).transpose()
     }
 
-    /// The members that are present, by name.
+    /// Returns the members that are present, by name.
     pub fn members(&self, most: usize) -> Result<Vec<(&'a str, Field<'a>)>, ApiError> {
         let names = self.0.value.as_object().into_iter().flat_map(|members| members.keys());
         self.0.check_count(names.clone().count(), most)?;
-        // Any name stands for all in a survey.
+        // A recorded schema has one entry for all names.
         let key = |name| if self.0.survey.is_some() { "*" } else { name };
         let member = |name: &'a String| {
             let value = self.0.value.get(name).filter(|value| !value.is_null())?;
@@ -215,7 +215,7 @@ impl<'a> Object<'a> {
     }
 }
 
-/// The value as JSON, cut short so that an error stays small.
+/// Returns the value as JSON, cut short so that an error stays small.
 pub fn quote(value: &Value) -> String {
     let json = value.to_string();
     match json.char_indices().nth(QUOTED_CHARACTERS) {

@@ -1,4 +1,4 @@
-//! The fields that give an answer's text a form: OpenAI's, and vLLM's newer and older ones.
+//! The fields that ask for structured output: OpenAI's, and vLLM's newer and older ones.
 
 use serde_json::{Value, json};
 
@@ -23,7 +23,7 @@ fn any_object(param: &str) -> Named<'static> {
     (param.into(), Form::Json(json!({"type": "object"})))
 }
 
-/// vLLM takes one as text too.
+/// Reads a JSON schema, which vLLM also takes as a string.
 fn schema(field: Field) -> Result<Named, ApiError> {
     let path = field.path.clone();
     let schema = match field.value.as_str() {

@@ -34,7 +34,8 @@ pub struct History {
     is_continued: bool,
 }
 
-/// The entries of a conversation. Clients shorten one whose error says that it is too long.
+/// Returns the entries of a conversation. Clients shorten a conversation whose error says that it
+/// is too long.
 pub fn entries<'a>(list: &Field<'a>) -> Result<Vec<Object<'a>>, ApiError> {
     let entries = list.list(MAX_MESSAGES).map_err(|error| match list.value {
         Value::Array(_) => error.with_code(TOO_LONG),
@@ -43,8 +44,8 @@ pub fn entries<'a>(list: &Field<'a>) -> Result<Vec<Object<'a>>, ApiError> {
     entries?.map(Field::object).collect()
 }
 
-/// The index of the user's last message, if nothing has answered it. Its sender can still mend it,
-/// which nobody can do for the rest of a history.
+/// Returns the index of the user's last message, if nothing has answered it. Its sender can still
+/// mend it, which nobody can do for the rest of a history.
 fn unanswered(entries: &[Object], is_continued: bool) -> Option<usize> {
     let roles = entries.iter().map(|entry| entry.value()["role"].as_str().unwrap_or_default());
     let mut spoken =
@@ -55,13 +56,13 @@ fn unanswered(entries: &[Object], is_continued: bool) -> Option<usize> {
     last.filter(|(_, role)| *role == "user").map(|(index, _)| index)
 }
 
-/// Clients move a tool's files into a user's message after its result, since OpenAI's chat lets a
-/// result have only text.
+/// Returns whether the message at `index` follows a tool's result. Clients move a tool's files into
+/// such a message, since OpenAI's chat lets a result have only text.
 fn carries_results(entries: &[Object], index: usize) -> bool {
     entries[..index].last().is_some_and(|before| before.value()["role"] == "tool")
 }
 
-/// A call with all the fields that templates read.
+/// Reads a call, and gives it all the fields that templates read.
 fn call(object: &Object, escaper: &Escaper) -> Result<Value, ApiError> {
     object.string("id")?;
     let (mut call, (_, function)) = (escaper.json(object.value()), tools::function(object)?);
@@ -78,7 +79,7 @@ fn call(object: &Object, escaper: &Escaper) -> Result<Value, ApiError> {
     Ok(call)
 }
 
-/// Its content is left for when the attachments have been read.
+/// Reads a message without its content, which is added once the attachments have been read.
 fn message(object: &Object, model: &TextModel) -> Result<Message, ApiError> {
     unsupported::refuse(object, unsupported::IN_MESSAGE)?;
     let role = object.require("role")?.one_of(&ROLES)?;
@@ -152,12 +153,12 @@ impl History {
         Ok(Self { turns, tools, variables, add_generation_prompt, is_continued })
     }
 
-    /// The text that the answer continues.
+    /// Returns the text that the answer continues.
     pub fn continued(&self) -> Option<&str> {
         self.turns.last().filter(|_| self.is_continued).map(|last| last.message.text())
     }
 
-    /// The text that the model reads, and the attachments in it.
+    /// Returns the text that the model reads, and the attachments in it.
     pub fn render(self, model: &TextModel) -> Result<(String, Vec<Reading>), ApiError> {
         let Self { turns, tools, variables, add_generation_prompt, is_continued } = self;
         let (mut messages, readings): (Vec<_>, Vec<_>) =

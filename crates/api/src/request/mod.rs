@@ -43,7 +43,7 @@ use crate::text::{Encoded, TextModel};
 /// The limit on prompts × `n`.
 pub const MAX_SEQUENCES_PER_REQUEST: usize = 128;
 
-/// Each choice sends the tiles again.
+/// The limit on tiles × `n`, since each choice sends the tiles again.
 const MAX_SENT_TILE_BYTES: usize = 4 * MAX_TILE_BYTES;
 
 /// The state of a sequence beside its generation: its choice, and its stream from a track.
@@ -55,19 +55,20 @@ const WHOLE_BYTES_PER_LOGPROB: usize = 32;
 
 pub type ReadFiles<'a> = &'a dyn Fn(&[Attachment]) -> Result<Vec<Reading>, ApiError>;
 
-/// What a request is checked against.
+/// The model and the limits that one request is validated against.
 pub struct Served<'a> {
     pub text: &'a TextModel,
     pub context_tokens: usize,
-    /// The one that the request names.
+    /// The LoRA adapter that the request names.
     pub adapter: Option<AdapterName>,
     pub read: ReadFiles<'a>,
     pub allowance: &'a Allowance,
     pub metrics: &'a RequestMetrics,
 }
 
+/// A request that has passed validation, as one generation for each choice.
 pub struct ValidRequest {
-    /// In the order of the response's choices.
+    /// The sequences, in the order of the response's choices.
     sequences: Vec<(Generation, Choice)>,
     /// The prompt's images, as the guard is shown them.
     pub previews: Vec<bytes::Bytes>,
@@ -76,16 +77,17 @@ pub struct ValidRequest {
     pub prompt_tokens: usize,
     pub rules: Arc<Rules>,
     pub delivery: Delivery,
-    /// The grammar must pass this before the sequences start.
+    /// The trial that the grammar must pass before the sequences start.
     pub trial: Option<Trial>,
     /// The memory that the sequences hold until they end.
     pub held_bytes: usize,
-    /// The memory that they need besides, until the backend has admitted them.
+    /// The memory that the sequences need besides, until the backend has admitted them.
     pub admission_bytes: usize,
 }
 
 impl ValidRequest {
-    /// Takes the prompts lazily, so that the first bad one spares the work on the rest.
+    /// Builds the sequences. The prompts come lazily, so that the first bad one spares the work on
+    /// the rest.
     fn new(
         prompts: impl IntoIterator<Item = Result<Prompt, ApiError>>,
         options: Options,
@@ -112,7 +114,7 @@ impl ValidRequest {
             let prompt = prompt?;
             let max_tokens = prompt.max_tokens(options.max_tokens, served.context_tokens)?;
             prompt_tokens += prompt.tokens.len();
-            // Drawn for each prompt, or equal prompts in a batch would get equal answers.
+            // A seed is drawn for each prompt, or equal prompts in a batch would get equal answers.
             let seed = options.seed.map_or_else(rand::random, i64::cast_unsigned);
             let Prompt { tokens, tiles, text, added_tokens, splitter, .. } = prompt;
             let tile_bytes: usize = tiles.iter().map(|(_, tile)| tile.pixels.len()).sum();
@@ -170,7 +172,7 @@ impl ValidRequest {
         })
     }
 
-    /// It shares cached prefixes with requests that have the same key, salt and adapter.
+    /// Lets the request share cached prefixes with those that have the same key, salt and adapter.
     pub fn within(mut self, [key, salt]: [&[u8]; 2], adapter: Option<&AdapterName>) -> Self {
         let scope = PrefixKey::scope(&[key, salt, adapter.map_or(&[], |it| it.pin.as_bytes())]);
         self.trial.iter_mut().for_each(|trial| trial.scope = scope);
@@ -190,19 +192,21 @@ impl ValidRequest {
 }
 
 impl Served<'_> {
-    /// Charges for the text, which a template may have made larger than the body, and the work.
+    /// Tokenizes `text`. This charges for the text, which a template may have made larger than the
+    /// body, and the work.
     pub fn encode(&self, text: &str, add_special: bool) -> Result<Encoded, ApiError> {
         let reserve = |bytes| self.allowance.take_scratch(2 * text.len() + bytes);
         self.text.encoder.encode(text, add_special, &reserve)
     }
 
-    /// The same for what a chat template has written.
+    /// Tokenizes what a chat template has written, and charges as [`Self::encode`] does.
     pub fn encode_chat(&self, text: &str, add_special: bool) -> Result<Encoded, ApiError> {
         let reserve = |bytes| self.allowance.take_scratch(2 * text.len() + bytes);
         self.text.encoder.encode_chat(text, add_special, &reserve)
     }
 
-    /// A backend without capacity has no context, which is no fault of the prompt.
+    /// Fails with a 503 while the backend has no capacity. It then has no context, which is no
+    /// fault of the prompt.
     pub fn check_capacity(&self) -> Result<(), ApiError> {
         match self.context_tokens {
             0 => Err(Failure::Unavailable("the model is not ready".into()).into()),

@@ -7,7 +7,7 @@ use super::{MAX_SEQUENCES_PER_REQUEST, sampling, unsupported};
 use crate::error::ApiError;
 use crate::text::TextModel;
 
-// Together these bound the text that is held back, and the search for each token.
+// These limits together bound the text that is held back, and the search for each token.
 const MAX_STOP_STRINGS: usize = 32;
 const MAX_STOP_BYTES: usize = 256;
 const MAX_STOP_TOKENS: usize = 1024;
@@ -29,7 +29,7 @@ pub struct RouteOptions {
 pub struct Options {
     pub route: RouteOptions,
     pub choices: usize,
-    /// The context may leave room for fewer.
+    /// The most tokens to generate. The context may leave room for fewer.
     pub max_tokens: u32,
     pub min_tokens: u32,
     pub ignore_eos: bool,

@@ -10,16 +10,18 @@ use crate::attachments::{Attachment, READS_ONLY_TEXT, Reading};
 use crate::error::{ApiError, UNSUPPORTED};
 use crate::text::TextModel;
 
-/// In a translated part, the path that the client knows it by.
+/// The key under which a translated part has the path that the client knows it by.
 const ORIGIN: &str = "trackyard_origin";
-/// In a part that could not be translated, the parameter to blame and the complaint.
+/// The key under which an untranslatable part has the parameter to blame and the complaint.
 const REFUSAL: &str = "trackyard_refusal";
-/// Marks a translated text that a file or a tool has written, in a message of any role.
+/// The key that marks a translated text that a file or a tool has written, in a message of any
+/// role.
 const FOREIGN: &str = "trackyard_foreign";
 pub(super) const DETAILS: [&str; 4] = ["auto", "low", "high", "original"];
-/// In each of the three APIs.
+/// The types of the parts that hold an image or a file, in all three APIs.
 const ATTACHED: [&str; 6] = ["image_url", "file", "input_image", "input_file", "image", "document"];
-/// Clients that bridge two APIs leave these in an answer, beside the fields that say the same.
+/// The types of parts that are skipped. Clients that bridge two APIs leave them in an answer,
+/// beside the fields that say the same.
 const REPEATED: [&str; 4] = ["thinking", "redacted_thinking", "reasoning", "tool_use"];
 
 /// Who has written a message.
@@ -110,8 +112,8 @@ impl<'a> Parts<'a> {
         Ok(Self(parts, source))
     }
 
-    /// The message's text and its own readings. The text has the model's placeholder for each
-    /// picture, which needs nothing between it and other text.
+    /// Returns the message's text and its own decoded files. The text has the model's placeholder
+    /// for each picture, which needs nothing between it and other text.
     pub fn join(
         self,
         readings: &mut impl Iterator<Item = Reading>,
@@ -151,7 +153,7 @@ pub(super) fn list<'a>(
     content.list(usize::MAX).map_err(|_| content.must_be("a string or a list of parts"))
 }
 
-/// A string, or parts of these types, which are joined by newlines.
+/// Reads a string, or a list of parts of these types, whose texts are joined by newlines.
 pub(super) fn text_of(field: &Field, types: &[&str]) -> Result<String, ApiError> {
     if field.value.is_string() {
         return field.string().map(String::from);
@@ -164,7 +166,7 @@ pub(super) fn text_of(field: &Field, types: &[&str]) -> Result<String, ApiError>
     Ok(list(field)?.map(text).collect::<Result<Vec<_>, _>>()?.join("\n"))
 }
 
-/// Another API's content as a chat's, where `translate` takes one part.
+/// Translates another API's content into a chat's. `translate` takes one part.
 pub(super) fn translated(
     content: &Field,
     mut translate: impl FnMut(&Object) -> Result<Value, ApiError>,
@@ -220,7 +222,8 @@ pub(super) fn file_part(
     json!({"type": "file", "file": file, ORIGIN: origin.path()})
 }
 
-/// Of the strings in a body's images and files, which no tokenizer or template will see.
+/// Returns the size of the strings in a body's images and files, which no tokenizer or template
+/// will see.
 pub fn attached_bytes(body: &Value) -> usize {
     fn strings(value: &Value) -> usize {
         let members = value.as_object().into_iter().flat_map(|members| members.values());

@@ -17,13 +17,13 @@ pub struct Prompt {
     /// The parameter to blame in errors.
     param: String,
     pub tokens: Vec<u32>,
-    /// Each after its first position.
+    /// The image tiles, each with the position of its first token.
     pub tiles: Vec<(u32, Tile)>,
-    /// Absent if the client sent token ids.
+    /// The prompt's text, or `None` if the client sent token ids.
     pub text: Option<String>,
     /// How many of the first tokens the tokenizer put before the text.
     pub added_tokens: usize,
-    /// Knows whether the answer starts as reasoning.
+    /// The splitter for the answer, which knows whether the answer starts as reasoning.
     pub splitter: Splitter,
 }
 
@@ -69,12 +69,12 @@ impl Prompt {
         })
     }
 
-    /// Offsets count from the start of this text, whatever else the model reads.
+    /// Sets the text that offsets count from, whatever else the model reads.
     pub fn written_as(self, text: &str) -> Self {
         Self { text: Some(text.into()), ..self }
     }
 
-    /// They take the places of its placeholders, in order.
+    /// Adds image tiles, which take the places of the prompt's placeholders in order.
     pub fn with_tiles(self, tiles: Vec<Tile>, model: &TextModel) -> Self {
         let Some(shape) = model.images.as_ref().map(|it| it.shape) else { return self };
         let places = (0..).zip(&self.tokens).filter(|(_, token)| **token == shape.placeholder);
@@ -82,8 +82,8 @@ impl Prompt {
         Self { tiles: starts.zip(tiles).collect(), ..self }
     }
 
-    /// How many of the `wanted` tokens the context has room for. Agents ask for the same large
-    /// number however long the conversation has grown.
+    /// Returns how many of the `wanted` tokens the context has room for. Agents ask for the same
+    /// large number however long the conversation has grown.
     pub fn max_tokens(&self, wanted: u32, context: usize) -> Result<u32, ApiError> {
         let length = self.tokens.len();
         match context.checked_sub(length) {

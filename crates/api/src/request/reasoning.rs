@@ -7,7 +7,7 @@ use crate::error::ApiError;
 use crate::text::{EFFORTS, TextModel};
 
 const MAX_VARIABLES: usize = 64;
-/// Those that come from the request's own fields.
+/// The template's variables that come from the request's own fields.
 const RESERVED: [&str; 4] = ["messages", "tools", "documents", "add_generation_prompt"];
 
 pub fn variables(body: &Object, model: &TextModel) -> Result<Map<String, Value>, ApiError> {

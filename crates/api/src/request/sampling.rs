@@ -1,4 +1,4 @@
-//! The fields that decide how tokens are drawn.
+//! The request's sampling parameters.
 
 use std::collections::BTreeMap;
 
@@ -13,14 +13,14 @@ const MAX_LOGIT_BIASES: usize = 1024;
 /// A lower temperature is greedy in effect, and dividing by it could overflow.
 const MIN_TEMPERATURE: f32 = 1e-5;
 
-/// A checkpoint's own, for what a request leaves out.
+/// A checkpoint's defaults for the fields that a request leaves out.
 pub struct Defaults {
     sampling: Sampling,
     pub max_tokens: Option<u32>,
 }
 
 impl Defaults {
-    /// From fields like a request's.
+    /// Reads the defaults from fields that are named as a request's are.
     pub fn read(fields: &Value) -> Result<Self, ApiError> {
         let (fields, plain) =
             (Object::root(fields)?, Self { sampling: Sampling::default(), max_tokens: None });
@@ -31,7 +31,7 @@ impl Defaults {
     }
 }
 
-/// Leaves `seed` and `choice` to be set for each sequence.
+/// Reads the sampling parameters. `seed` and `choice` are set later, for each sequence.
 pub fn read(body: &Object, defaults: &Defaults, vocab_size: usize) -> Result<Sampling, ApiError> {
     let defaults = &defaults.sampling;
     let temperature = body.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature);

@@ -7,14 +7,15 @@ use serde_json::{Map, Value, json};
 
 #[derive(Default)]
 struct Note {
-    /// Without indices, and with `*` for the keys of a map.
+    /// The field's path, without indices and with `*` for the keys of a map.
     path: String,
     forms: Vec<Value>,
-    /// Of an object, the members that every sample had.
+    /// The members that the field had in every sample, if it is an object.
     always_has: Option<Vec<String>>,
     was_required: bool,
 }
 
+/// Records which fields validation reads, and what it expects of each.
 #[derive(Default)]
 pub struct Survey(RefCell<Vec<Note>>);
 
@@ -60,7 +61,7 @@ impl Survey {
         self.with(path, |note| note.was_required = true);
     }
 
-    /// Of the whole body, for the empty path.
+    /// Returns the schema of the field at `path`. The empty path gives the whole body's.
     pub fn schema(&self, path: &str) -> Value {
         let notes = self.0.borrow();
         let Some(note) = notes.iter().find(|note| note.path == path) else { return json!({}) };

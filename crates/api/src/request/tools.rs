@@ -10,27 +10,27 @@ use crate::error::ApiError;
 use crate::text::TextModel;
 
 pub const MAX_TOOLS: usize = 1024;
-/// A namespace and a name of 128 bytes each fit.
+/// The limit on a tool's name, which fits a namespace and a name of 128 bytes each.
 const MAX_NAME_BYTES: usize = 258;
 
 /// One tool, as a function that the model can call.
 pub struct Offer {
     pub name: String,
-    /// In the shape of OpenAI's chat.
+    /// The tool's definition, in the shape of OpenAI's chat.
     pub definition: Value,
-    /// The parameter to blame for its schema or grammar.
+    /// The parameter to blame for the tool's schema or grammar.
     pub param: String,
-    /// Set for a tool that takes one text instead of arguments.
+    /// The input of a custom tool, which takes one text instead of arguments.
     pub input: Option<Input>,
-    /// Whether the template lists it. A tool that joins a conversation later is described in that
-    /// place instead, so that the prompt before it stays cached.
+    /// Whether the template lists the tool. A tool that joins a conversation later is described in
+    /// that place instead, so that the prompt before it stays cached.
     pub is_listed: bool,
     pub is_callable: bool,
     /// Whether a reference to its name has put its definition into the conversation.
     pub is_announced: bool,
 }
 
-/// The name and the rest of a chat's tool, call or choice.
+/// Returns the function's name and its object, from a chat's tool, call or choice.
 pub fn function<'a>(object: &Object<'a>) -> Result<(&'a str, Object<'a>), ApiError> {
     if object.string("type")?.is_some_and(|kind| kind != "function") {
         return Err(unsupported::error(&object.require("type")?, r#""function""#));
@@ -40,7 +40,8 @@ pub fn function<'a>(object: &Object<'a>) -> Result<(&'a str, Object<'a>), ApiErr
 }
 
 impl Offer {
-    /// From an object with a name, a description and a schema. `prefix` goes before the name.
+    /// Reads a tool from an object with a name, a description and a schema. `prefix` goes before
+    /// the name.
     pub fn read(function: &Object, schema_name: &str, prefix: &str) -> Result<Self, ApiError> {
         let field = function.require("name")?;
         let name = format!("{prefix}{}", field.string()?);
@@ -76,12 +77,13 @@ impl Offer {
         }
     }
 
-    /// The text that introduces the tool in the middle of a conversation.
+    /// Returns the text that introduces the tool in the middle of a conversation.
     pub fn announcement(&self) -> String {
         format!("You can now call this function too:\n{}", self.definition["function"])
     }
 }
 
+/// All tools of one request.
 #[derive(Default)]
 pub struct Toolbox(Vec<Offer>);
 
@@ -100,7 +102,7 @@ impl Toolbox {
         Ok(tools)
     }
 
-    /// `origin` has the tool's name, which must be new.
+    /// Adds a tool whose name must be new. Errors name the path of `origin`.
     pub fn add(&mut self, offer: Offer, origin: &Object) -> Result<(), ApiError> {
         if self.find(&offer.name).is_some() {
             return Err(ApiError::invalid(&format!("{}.name", origin.path()), "must be unique"));
@@ -128,7 +130,7 @@ impl Toolbox {
         self.0.iter_mut().find(|offer| offer.name == name)
     }
 
-    /// Offers a deferred tool from the start.
+    /// Offers the deferred tools that `is_meant` selects from the start of the conversation.
     pub fn list(&mut self, is_meant: impl Fn(&Offer) -> bool) {
         for offer in self.0.iter_mut().filter(|offer| is_meant(offer)) {
             (offer.is_listed, offer.is_callable) = (true, true);
@@ -139,7 +141,7 @@ impl Toolbox {
         self.0.iter().any(|offer| offer.is_listed)
     }
 
-    /// The template's `tools`. Only a template that has some teaches the form of a call.
+    /// Returns the template's `tools`. Only a template that has some teaches the form of a call.
     pub fn listed(&self, model: &TextModel) -> Option<Vec<Value>> {
         let lists_any = self.lists_any();
         let listed = self.0.iter().filter(|it| it.is_listed || it.is_callable && !lists_any);
@@ -147,7 +149,7 @@ impl Toolbox {
         (!listed.is_empty()).then_some(listed)
     }
 
-    /// Applies a chat's `tool_choice`. `None` if there are no tools.
+    /// Applies a chat's `tool_choice`. Returns `None` if there are no tools.
     pub fn choose(&self, body: &Object) -> Result<Option<Tools<'_>>, ApiError> {
         let mut callable: Vec<_> = self.0.iter().filter(|offer| offer.is_callable).collect();
         let mut is_parallel = body.flag("parallel_tool_calls")?.unwrap_or(true);

@@ -5,13 +5,13 @@ use super::prompt::Prompt;
 use super::{Served, chat};
 use crate::error::ApiError;
 
-/// The answer keeps this share of the context, unless it asks for less.
+/// The answer keeps one part in this many of the context, unless it asks for less.
 const ANSWER_SHARE: usize = 8;
 /// Cuts are this many bytes apart for each token of the context, which is about an eighth of it.
 /// So the cut stays in place for many turns, and the prefix cache serves them.
 const STEP_BYTES_PER_TOKEN: f64 = 0.5;
 
-/// The indices of turns at which the rest of the conversation may begin.
+/// Returns the indices of turns at which the rest of the conversation may begin.
 fn cuts(history: &History, head: usize, context_tokens: usize) -> Vec<usize> {
     let step = (context_tokens as f64 * STEP_BYTES_PER_TOKEN) as usize;
     let (mut cuts, mut bytes, mut last) = (vec![head], 0, head);
@@ -33,7 +33,8 @@ fn cuts(history: &History, head: usize, context_tokens: usize) -> Vec<usize> {
     cuts
 }
 
-/// The instructions at the start stay, and so does the user's last message, which has the task.
+/// Returns the history from `cut` on. The instructions at the start stay, and so does the user's
+/// last message, which has the task.
 fn from(history: &History, head: usize, cut: usize) -> History {
     let task = history.turns.iter().rposition(|turn| turn.message.role == "user");
     let (mut shorter, mut indices) = (history.clone(), 0..);
@@ -43,7 +44,8 @@ fn from(history: &History, head: usize, cut: usize) -> History {
     shorter
 }
 
-/// Keeps as much as leaves room for an answer of `max_tokens`, or else as little as it can.
+/// Returns the prompt of as many turns as leave room for an answer of `max_tokens`, or else of as
+/// few turns as possible.
 pub fn fitted(history: History, max_tokens: u32, served: &Served) -> Result<History, ApiError> {
     let context = served.context_tokens;
     let most = context - (context / ANSWER_SHARE).min(max_tokens as usize);

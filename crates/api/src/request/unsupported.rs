@@ -35,7 +35,7 @@ pub const IN_CHAT: Table = &[
 
 pub const IN_MESSAGE: Table = &[("audio", &[]), ("function_call", &[])];
 
-/// The schema of a field that passes only with these values.
+/// Returns the schema of a field that passes only with these values.
 pub fn form(no_ops: &[&str]) -> Value {
     let values = no_ops.iter().filter_map(|text| text.parse::<Value>().ok());
     let values: Vec<_> = values.chain([Value::Null]).collect();
@@ -53,14 +53,15 @@ pub fn refuse(object: &Object, table: Table) -> Result<(), ApiError> {
     Ok(())
 }
 
-/// For a field that has more values elsewhere than here.
+/// Reads one of `words`. Any other value is reported as unsupported, since the API defines more.
 pub fn unless_one_of<'a>(field: &Field<'a>, words: &[&str]) -> Result<&'a str, ApiError> {
     field.one_of(words).map_err(|_| {
         error(field, &words.iter().map(|word| format!("{word:?}")).collect::<Vec<_>>().join(" or "))
     })
 }
 
-/// `supported` lists the values that would have passed, if any.
+/// Creates the error for an unsupported field. `supported` lists the values that would have passed,
+/// if any.
 pub fn error(field: &Field, supported: &str) -> ApiError {
     let given = quote(field.value);
     let complaint = match supported {

@@ -11,11 +11,11 @@ pub enum Kind {
 
 pub struct Block {
     pub kind: Kind,
-    /// A call's arguments.
+    /// The block's text, which for a call is its arguments.
     pub text: String,
 }
 
-/// To the block with this index.
+/// A change to the block with the given index.
 pub enum Change {
     Opened(usize),
     Grown(usize, String),
@@ -33,7 +33,7 @@ impl Blocks {
         changes.extend(self.all.len().checked_sub(1).map(Change::Closed));
     }
 
-    /// Without a kind, it goes on with the last block.
+    /// Adds text to a block of `kind`. Without a kind, the text continues the last block.
     fn write(&mut self, kind: Option<Kind>, text: String, changes: &mut Vec<Change>) {
         if let Some(kind) =
             kind.filter(|kind| self.all.last().is_none_or(|last| last.kind != *kind))

@@ -70,7 +70,7 @@ enum Body<'a> {
 struct Text<'a> {
     #[serde(skip_serializing_if = "str::is_empty")]
     reasoning_content: &'a str,
-    /// Null beside calls alone.
+    /// The answer's text, which is null in a message that has only calls.
     content: Option<&'a str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     tool_calls: Vec<Value>,

@@ -32,7 +32,7 @@ pub trait Shape: Send + 'static {
         logprobs: Option<&'a Vocabulary>,
     ) -> impl Serialize;
 
-    /// What a stream says of a choice before its first token.
+    /// Returns what a stream says of a choice before its first token.
     fn opening_chunk(index: usize) -> Option<serde_json::Value>;
 }
 
@@ -77,7 +77,7 @@ impl<S: Shape> Choices<S> {
         self.reply.rules.logprobs.then_some(&self.reply.text.vocabulary)
     }
 
-    /// Reports usage if `counts` are given.
+    /// Wraps choices in their envelope, which reports usage if `counts` are given.
     fn envelope<C>(
         &self,
         object: &'static str,
@@ -122,7 +122,8 @@ impl<S: Shape> Dialect for Choices<S> {
         usage.into_iter().chain([Ok(Event::default().data("[DONE]"))]).collect()
     }
 
-    /// No `[DONE]` follows, so even a client that skips this event sees a cut stream.
+    /// Writes the error. No `[DONE]` follows, so even a client that skips this event sees a cut
+    /// stream.
     fn failure(self, error: ApiError) -> Frame {
         Event::default().json_data(error.body())
     }
@@ -135,8 +136,8 @@ impl<S: Shape> Dialect for Choices<S> {
     }
 }
 
-/// Widened, so that a reader gets the exact value whether it parses to 32 or 64 bits. JSON has no
-/// infinity, and OpenAI writes -9999 in its place.
+/// Widens a logprob, so that a reader gets the exact value whether it parses to 32 or 64 bits. JSON
+/// has no infinity, and OpenAI writes -9999 in its place.
 pub fn json_logprob(logprob: f32) -> f64 {
     if logprob.is_finite() { logprob.into() } else { -9999.0 }
 }

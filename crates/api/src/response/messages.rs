@@ -15,7 +15,7 @@ pub struct Messages {
     blocks: Blocks,
 }
 
-/// A call that was cut off has no arguments.
+/// Writes one content block. A call that was cut off has no arguments.
 fn block(kind: &Kind, text: &str) -> Value {
     match kind {
         Kind::Reasoning => json!({"type": "thinking", "thinking": text, "signature": ""}),

@@ -1,4 +1,4 @@
-//! Deltas in each API's shapes, whole or as server-sent events.
+//! Writes deltas in each API's shapes, whole or as server-sent events.
 
 mod blocks;
 mod chat;
@@ -32,13 +32,14 @@ use crate::text::TextModel;
 pub type Chat = choices::Choices<chat::Chat>;
 pub type Completion = choices::Choices<completion::Completion>;
 
-/// Well under the idle timeout of common proxies, which a long prefill can outlast.
+/// The longest silence of a stream. It is well under the idle timeout of common proxies, which a
+/// long prefill can outlast.
 const KEEP_ALIVE: Duration = Duration::from_secs(10);
 
-/// A delta with the logprobs of more tokens is sent in several events, since writing one event holds
-/// up all other connections.
+/// A delta with the logprobs of more tokens is sent in several events, since writing one event
+/// holds up all other connections.
 const MAX_EVENT_TOKENS: usize = 1024;
-/// While a choice is written, each of its logprobs takes so much more memory.
+/// While a choice is written, each of its logprobs takes this much more memory.
 const WRITING_BYTES_PER_LOGPROB: usize = 48;
 
 pub type Frame = Result<Event, axum::Error>;
@@ -51,13 +52,15 @@ pub trait Dialect: Send + Sized + 'static {
     fn new(reply: Reply) -> Self;
     fn opening(&mut self) -> Vec<Frame>;
     fn delta(&mut self, index: usize, delta: Delta) -> Vec<Frame>;
-    /// What a stream sends after a silence. Agents ignore a comment, and hang up in the end.
+    /// Returns what a stream sends after a silence. Agents ignore a comment, and hang up in the
+    /// end.
     fn heartbeat(&mut self) -> Frame {
         Ok(Event::DEFAULT_KEEP_ALIVE)
     }
     fn closing(self) -> Vec<Frame>;
     fn failure(self, error: ApiError) -> Frame;
-    /// With all deltas of each choice joined, and their charge, which the response adds to.
+    /// Writes an unstreamed answer from each choice's joined deltas. The response adds its own
+    /// memory to their `charge`.
     fn whole(self, wholes: Vec<Delta>, charge: Charge) -> Response;
 }
 
@@ -77,7 +80,7 @@ pub struct Reply {
     held: Charge,
 }
 
-/// An event that is named as its `type`, with these other members.
+/// Creates an event that is named as its `type`, with these other members.
 fn typed_frame(kind: &str, members: Value) -> Frame {
     let mut data = json!({"type": kind});
     members.as_object().into_iter().flatten().for_each(|(name, value)| data[name] = value.clone());
@@ -108,7 +111,8 @@ impl Reply {
         }
     }
 
-    /// A stream ends with the failure of `stopped`, whatever it is waiting for.
+    /// Starts the request and sends its answer. A stream ends with the failure of `stopped`,
+    /// whatever it is waiting for.
     pub async fn send<D: Dialect>(
         self,
         mut start: BoxFuture<'static, Result<Deltas, Failure>>,
@@ -118,7 +122,7 @@ impl Reply {
         if matches!(self.delivery, Delivery::Whole) {
             return self.whole::<D>(start.await?).await;
         }
-        // A prompt refusal keeps its status. A longer wait needs keep-alives, and so the headers.
+        // An early refusal keeps its status. A longer wait needs keep-alives, and so the headers.
         let deltas = match timeout(KEEP_ALIVE, &mut start).await {
             Ok(started) => started?,
             Err(_) => start.try_flatten_stream().boxed(),
@@ -152,7 +156,7 @@ impl Reply {
     }
 }
 
-/// The first piece has the text, and the last one has the end.
+/// Splits a delta with many logprobs. The first piece has the text, and the last one has the end.
 fn in_pieces((index, mut delta, mut charge): (usize, Delta, Charge)) -> Deltas {
     if delta.tokens.len() <= MAX_EVENT_TOKENS {
         return stream::once(ready(Ok((index, delta, charge)))).boxed();

@@ -16,11 +16,12 @@ pub struct Responses {
     reply: Reply,
     blocks: Blocks,
     frames: usize,
-    /// Takes the input out of the current call's arguments, if that is of a custom tool.
+    /// The reader that takes the input out of the current call's arguments, if it calls a custom
+    /// tool.
     input: Option<StringReader>,
 }
 
-/// `None` for a call, which has no parts.
+/// Writes a block's content part. Returns `None` for a call, which has no parts.
 fn part(kind: &Kind, text: &str) -> Option<Value> {
     match kind {
         Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": text})),
@@ -77,7 +78,7 @@ impl Responses {
         format!("item_{}_{index}", self.reply.id)
     }
 
-    /// As it is when it opens, or else when it closes.
+    /// Writes an output item as it is when it opens, or with `is_done` as it is when it closes.
     fn item(&self, index: usize, is_done: bool) -> Value {
         let block = &self.blocks.all[index];
         let parts = Vec::from_iter(part(&block.kind, &block.text).filter(|_| is_done));
@@ -98,7 +99,8 @@ impl Responses {
         self.blocks.end.map_or("in_progress", |_| done)
     }
 
-    /// A response in progress lists no output, since clients build that from the events.
+    /// Writes the response object. A response in progress lists no output, since clients build that
+    /// from the events.
     fn response(&self, has_output: bool) -> Value {
         let indices = (0..self.blocks.all.len()).filter(|_| has_output);
         let (reply, output) = (&self.reply, indices.map(|index| self.item(index, true)));
@@ -128,7 +130,7 @@ impl Responses {
         typed_frame(&format!("response.{kind}"), members)
     }
 
-    /// Kinds of event, and their own members.
+    /// Returns the kind and the own members of each event that reports `change`.
     fn events(&self, change: &Change, index: usize) -> Vec<(String, Value)> {
         let block = &self.blocks.all[index];
         let call = match &block.kind {

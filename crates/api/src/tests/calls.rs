@@ -11,7 +11,8 @@ const JSON: &str =
     r#"{"city": "a \"</tool_call>\" }\n€", "stops": [1, 2], "via": null, "fast": true}"#;
 const CITY: &str = "a \"</tool_call>\" }\n€";
 
-/// Each has two calls where it can, the first with `JSON` or `CITY`; and its special tokens.
+/// Each family's way to write calls, and its special tokens. A sample has two calls where the
+/// format allows it, the first with `JSON` or `CITY`.
 pub const WRITTEN: [(&str, &[&str]); 11] = [
     (
         "<tool_call>\n{\"name\": \"route\", \"arguments\": JSON}\n</tool_call>\n<tool_call>\n{\"name\": \"route_2\", \"arguments\": {}}\n</tool_call>",
@@ -63,7 +64,7 @@ pub const WRITTEN: [(&str, &[&str]); 11] = [
 const HARMONY: [&str; 5] = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"];
 
 pub struct Family {
-    /// How its template shows a call.
+    /// The text with which the family's template shows a call.
     sample: String,
     special: Vec<&'static str>,
 }
@@ -87,7 +88,8 @@ impl Family {
         model(json!({"tokenizer.json": tokenizer, "tokenizer_config.json": config}))
     }
 
-    /// A server that writes `text`, and its answer, if the request's grammar allows all of that.
+    /// Returns a server that writes `text`, and its answer, if the request's grammar allows all of
+    /// that.
     pub async fn play(&self, path: &str, text: &str, body: &Value) -> Option<(Server, Value)> {
         let model = self.model();
         let tokens =
@@ -109,7 +111,7 @@ impl Family {
         Some((server, whole))
     }
 
-    /// The choice of a chat's answer, with which a stream must agree.
+    /// Returns the choice of a chat's answer, with which a stream must agree.
     async fn answer(&self, text: &str, fields: Value) -> Option<Value> {
         let body = chat(merged(tools(), fields));
         let (server, mut whole) = self.play(CHAT, text, &body).await?;

@@ -1,3 +1,5 @@
+//! Tests of `/v1/chat/completions`.
+
 use serde_json::json;
 
 use super::fixtures::*;

@@ -15,7 +15,7 @@ fn with_context(mut script: Script, context_tokens: usize) -> Server {
     Server::new(script)
 }
 
-/// A backend that writes 5,000 letters, one in each millisecond.
+/// Returns a server whose backend writes 5,000 letters, one in each millisecond.
 fn steady_writer() -> Server {
     let script = Script::writing((0..5000).map(|it| 97 + it % 26).collect()).paced(1);
     with_context(script, 10_000)

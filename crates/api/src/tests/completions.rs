@@ -1,3 +1,5 @@
+//! Tests of `/v1/completions`.
+
 use futures::{StreamExt, stream};
 use serde_json::json;
 use trackyard_generation::{Event, FinishReason, Sampling, ScoredToken};

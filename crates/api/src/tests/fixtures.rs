@@ -60,7 +60,7 @@ pub fn byte_level_tokenizer() -> Value {
     })
 }
 
-/// The byte-level tokenizer with more special tokens, from `FIRST_ADDED` on.
+/// Returns the byte-level tokenizer with more special tokens, from `FIRST_ADDED` on.
 pub fn tokenizer_with(names: &[&str]) -> Value {
     let mut tokenizer = byte_level_tokenizer();
     let added = (FIRST_ADDED..).zip(names).map(|(id, name)| added_token(id, name));
@@ -68,7 +68,8 @@ pub fn tokenizer_with(names: &[&str]) -> Value {
     tokenizer
 }
 
-/// Ids: 0 `<s>`, 1 `▁`, 2 `a`, 3 `b`, 4 `▁a`, 5 `▁b`, then the three bytes of `€`.
+/// Returns a SentencePiece tokenizer with the ids 0 `<s>`, 1 `▁`, 2 `a`, 3 `b`, 4 `▁a`, 5 `▁b`,
+/// then the three bytes of `€`.
 pub fn sentencepiece_tokenizer() -> Value {
     let pieces = ["<s>", "▁", "a", "b", "▁a", "▁b", "<0xE2>", "<0x82>", "<0xAC>"];
     json!({

@@ -40,7 +40,7 @@ pub struct Script {
     pub delay: Duration,
     pub stop: Notify,
     received: Mutex<Vec<Generation>>,
-    /// Each live stream holds a clone.
+    /// A counter of live streams, each of which holds a clone.
     alive: Arc<()>,
 }
 
@@ -73,7 +73,7 @@ impl Script {
         })
     }
 
-    /// Each attempt is interrupted after so many events, until the list runs out.
+    /// Interrupts each attempt after the next of these numbers of events, until the list runs out.
     pub fn interrupted(self, cuts: &[usize]) -> Self {
         let cuts = Mutex::new(VecDeque::from(cuts.to_vec()));
         Self::new(move |generation| {
@@ -84,13 +84,13 @@ impl Script {
         })
     }
 
-    /// Each event comes so many milliseconds after the one before.
+    /// Delays each event by `milliseconds`.
     pub fn paced(self, milliseconds: u64) -> Self {
         let slowly = move |event| sleep(Duration::from_millis(milliseconds)).map(|()| event);
         Self::new(move |generation| Ok((self.play)(generation)?.then(slowly).boxed()))
     }
 
-    /// With a context that holds any test's tools.
+    /// Gives the backend a context that holds any test's tools.
     pub fn roomy(self) -> Self {
         Self { context_tokens: 10_000, ..self }
     }
@@ -143,7 +143,7 @@ pub fn logprob(id: u32) -> f32 {
     -1.0 - id as f32 / 7.0
 }
 
-/// The alternatives are `A`, `B` and so on.
+/// Returns a scored token whose alternatives are `A`, `B` and so on.
 pub fn scored(id: u32, alternatives: u8) -> ScoredToken {
     let top = (0..alternatives).map(|rank| (u32::from(b'A' + rank), -0.25 - f32::from(rank)));
     ScoredToken { id, logprob: logprob(id), top: top.collect() }
@@ -194,7 +194,7 @@ impl Server {
         self.router.clone().oneshot(request).await.unwrap()
     }
 
-    /// Sends no content type.
+    /// Posts `body` without a content type.
     pub async fn post(&self, path: &str, body: &Value) -> Response {
         self.send(Request::post(path).body(body.to_string().into()).unwrap()).await
     }
@@ -214,7 +214,7 @@ impl Server {
         read_error(self.post(path, &body).await, 400).await
     }
 
-    /// The chunks of a stream that ends with `[DONE]`.
+    /// Returns the chunks of a stream that ends with `[DONE]`.
     pub async fn chunks(&self, path: &str, body: Value) -> Vec<Value> {
         let response = self.post(path, &merged(body, json!({"stream": true}))).await;
         let mut events = read_events(response).await;
@@ -222,13 +222,13 @@ impl Server {
         events.iter().map(|event| serde_json::from_str(event).unwrap()).collect()
     }
 
-    /// The events of a stream in one of the APIs that name them.
+    /// Returns the events of a stream in one of the APIs that name them.
     pub async fn events(&self, path: &str, body: Value) -> Vec<Value> {
         let response = self.post(path, &merged(body, json!({"stream": true}))).await;
         read_events(response).await.iter().map(|event| event.parse().unwrap()).collect()
     }
 
-    /// The text that the backend gets for this request.
+    /// Returns the text that the backend gets for this request.
     pub async fn prompt(&self, path: &str, body: Value) -> String {
         self.answer(path, body).await;
         let tokens = self.generations().pop().unwrap().prompt;
@@ -238,7 +238,7 @@ impl Server {
             .into()
     }
 
-    /// What has reached the backend since the last call.
+    /// Returns what has reached the backend since the last call.
     pub fn generations(&self) -> Vec<Generation> {
         std::mem::take(&mut self.script.received.lock().unwrap())
     }
@@ -247,7 +247,7 @@ impl Server {
         Arc::strong_count(&self.script.alive) - 1
     }
 
-    /// Without the labels that all series have.
+    /// Returns the metrics as text, without the labels that all series have.
     pub fn metrics(&self) -> String {
         let text = TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap();
         let common = r#"model_name="m",node="n""#;
@@ -269,12 +269,12 @@ pub fn completion(fields: Value) -> Value {
     merged(json!({"prompt": "hi"}), fields)
 }
 
-/// The strings at `pointer` in the chunks' choices, in order.
+/// Returns the strings at `pointer` in the chunks' choices, in order.
 pub fn pieces<'a>(chunks: &'a [Value], pointer: &str) -> Vec<&'a str> {
     chunks.iter().filter_map(|chunk| chunk["choices"][0].pointer(pointer)?.as_str()).collect()
 }
 
-/// The legacy logprobs of the chunks, joined.
+/// Returns the legacy logprobs of the chunks, joined.
 pub fn joined_logprobs(chunks: &[Value]) -> Value {
     let join = |name: &str| {
         let lists = chunks.iter().map(|chunk| &chunk["choices"][0]["logprobs"][name]);

@@ -6,7 +6,7 @@ use super::calls::{Family, WRITTEN};
 use super::fixtures::*;
 use super::harness::*;
 
-/// It has the shape of the grammars that coding agents send for their patches.
+/// A grammar in the shape of those that coding agents send for their patches.
 const PATCH: &str = r#"
 // One change after another.
 start: "BEGIN" LF change+ "END" LF?
@@ -31,7 +31,7 @@ fn tool(syntax: &str, definition: &str) -> Value {
     json!({"type": "custom", "name": "edit", "format": format})
 }
 
-/// A call with this input, in a JSON format, a tagged one, and one with special tokens.
+/// Returns a call with this input, in a JSON format, a tagged one, and one with special tokens.
 fn calls(input: &str) -> [(Family, String); 3] {
     let json = Value::from(input);
     [

@@ -12,7 +12,7 @@ const FIRST_ADDED: u32 = FIRST_PIECE + PIECES.len() as u32;
 const HARMONY: [&str; 4] = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"];
 const CALL_SAMPLE: &str = r#"<tool_call>
 {"name": "sample_function", "arguments": {"sample_key": sample_value"#;
-/// Each `*` stands for a run of random tokens.
+/// Answers with think tags. Each `*` stands for a run of random tokens.
 const THINKING: [&str; 4] = [
     "*",
     "<think>*</think>*",
@@ -72,7 +72,8 @@ async fn check(shape: usize, runs: [Vec<u32>; 2], max_tokens: usize) {
     }
 }
 
-/// Whole characters of up to four tokens, tokens that straddle two, and bytes that form none.
+/// Generates whole characters of up to four tokens, tokens that straddle two, and bytes that form
+/// none.
 fn run() -> impl Strategy<Value = Vec<u32>> {
     let characters = prop::sample::select(vec!["a", " ", "\n", "ü", "€", "🚂"]).prop_map(ids);
     let strays = prop_oneof![FIRST_PIECE..FIRST_ADDED, Just(0xE2), Just(0x82)];

@@ -1,3 +1,5 @@
+//! Tests of how reasoning is asked for, and separated from the answer.
+
 use serde_json::{Value, json};
 
 use super::fixtures::*;
@@ -11,7 +13,7 @@ fn with_tokens(names: &[&str]) -> TextModel {
     model(json!({"tokenizer.json": tokenizer_with(names), "chat_template.jinja": template}))
 }
 
-/// The reasoning and the answer, which a stream must give alike.
+/// Returns the reasoning and the answer, which a stream must give alike.
 async fn split(model: TextModel, tokens: Vec<u32>, fields: Value) -> (String, String) {
     let server = Server::with(model, Script::writing(tokens), None);
     let whole = server.answer(CHAT, chat(fields.clone())).await;

@@ -83,7 +83,7 @@ fn bytes_of(id: u32) -> Vec<u8> {
     }
 }
 
-/// The text before the first stop string to be complete, found the slow way.
+/// Returns the text before the first stop string to be complete, found the slow way.
 fn cut_at_stop<'a>(text: &'a str, stops: &[String]) -> Option<&'a str> {
     text.char_indices().find_map(|(start, character)| {
         let so_far = &text[..start + character.len_utf8()];

@@ -1,3 +1,5 @@
+//! Tests of the errors that bad requests get.
+
 use axum::http::Request;
 use serde_json::json;
 

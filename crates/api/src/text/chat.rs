@@ -16,7 +16,8 @@ pub struct ChatRenderer {
 }
 
 impl ChatRenderer {
-    /// `format` is `None` where the template writes calls in a way that is not known.
+    /// Finds the repairs that a template needs. `format` is `None` if the template writes calls in
+    /// a way that is not known.
     pub fn new(template: ChatTemplate, format: Option<&'static CallFormat>) -> Self {
         let format = format.unwrap_or(&UNKNOWN);
         Self { repairs: needed_repairs(&template, format), template, format }

@@ -1,4 +1,4 @@
-//! Tokens to text, one token at a time and in whole characters.
+//! Decodes tokens to text, one token at a time and in whole characters.
 
 use super::Vocabulary;
 

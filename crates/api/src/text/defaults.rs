@@ -1,11 +1,12 @@
-//! What a checkpoint's `generation_config.json` says of requests that do not say it themselves.
+//! Reads the defaults for requests from a checkpoint's `generation_config.json`.
 
 use serde_json::{Map, Value, json};
 
-/// Under the names that requests have for them.
+/// The sampling settings, which have the same names in a request.
 const SAMPLING: [&str; 5] = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty"];
 
-/// Settings that would change the answer and are not implemented, with the value that asks for nothing.
+/// Returns the settings that would change the answer and are not implemented, with the value that
+/// asks for nothing.
 fn unsupported() -> Value {
     json!({
         "num_beams": 1, "penalty_alpha": 0, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0,
@@ -17,7 +18,7 @@ fn unsupported() -> Value {
     })
 }
 
-/// As the fields of a request.
+/// Returns the config's defaults as the fields of a request.
 pub fn request_defaults(config: &Map<String, Value>) -> Result<Value, String> {
     for (name, neutral) in unsupported().as_object().into_iter().flatten() {
         let is_neutral = |value: &&Value| {

@@ -13,7 +13,8 @@ const VARIABLE: &str = "reasoning_effort";
 const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 const NO_EFFORT: &str = "sample_effort";
 
-/// Indices into [`EFFORTS`]. There are none for a model that does not reason.
+/// The levels that a template takes, as indices into [`EFFORTS`]. A model that does not reason has
+/// none.
 #[derive(Default)]
 pub struct Efforts(Vec<usize>);
 
@@ -44,7 +45,7 @@ impl Efforts {
         Self((0..EFFORTS.len()).filter(|&index| is_taken(EFFORTS[index])).collect())
     }
 
-    /// The template's variables for the level that is nearest to `asked`, which is one of
+    /// Returns the template's variables for the level that is nearest to `asked`, which is one of
     /// [`EFFORTS`]. Of two that are as near, the higher counts. Only `none` turns reasoning off.
     pub fn variables(&self, asked: &str) -> Map<String, Value> {
         let asked = EFFORTS.iter().position(|level| *level == asked).unwrap_or_default();

@@ -1,9 +1,9 @@
 //! Tokenizes a text of any length in little memory, to the ids that the tokenizer gives the whole.
 //!
 //! The tokenizer takes up to 400 bytes for each byte of text, so a long text is given to it in
-//! overlapping windows. Only the words near a window's ends can differ from those of the whole text.
-//! Two windows are therefore joined between words that are some way from both ends, and only if
-//! they agree on the tokens there. A window that has no such place is made larger.
+//! overlapping windows. Only the words near a window's ends can differ from those of the whole
+//! text. Two windows are therefore joined between words that are some way from both ends, and only
+//! if they agree on the tokens there. A window that has no such place is made larger.
 
 use std::ops::Range;
 
@@ -34,7 +34,7 @@ pub struct Encoded {
     pub added_tokens: usize,
 }
 
-/// Is told how much memory the next window needs, and can refuse.
+/// A callback that is told how much memory the next window needs, and can refuse.
 pub type Reserve<'a> = &'a dyn Fn(usize) -> Result<(), ApiError>;
 
 /// A token with its place in the whole text, in bytes.
@@ -43,7 +43,7 @@ struct Placed {
     id: u32,
     start: usize,
     starts_word: bool,
-    /// False for a token that has the later bytes of a character.
+    /// Whether the token starts a character, and does not hold the later bytes of one.
     starts_character: bool,
 }
 
@@ -70,7 +70,8 @@ pub struct Encoder {
     tokenizer: Tokenizer,
     /// The special tokens that go before and after a text.
     added: [Vec<u32>; 2],
-    /// False where the model gets everything between two added tokens as one word.
+    /// Whether the tokenizer splits words. If not, the model gets everything between two added
+    /// tokens as one word.
     splits_words: bool,
     /// Whether an added token swallows all whitespace before it.
     strips_left: bool,
@@ -97,12 +98,13 @@ impl Encoder {
         Ok(Self { splits_words: words.len() > 1, tokenizer, added, strips_left, sizes: SIZES })
     }
 
-    /// The token as the tokenizer's own vocabulary spells it.
+    /// Returns the token as the tokenizer's own vocabulary spells it.
     pub fn spelling(&self, id: u32) -> Option<String> {
         self.tokenizer.id_to_token(id)
     }
 
-    /// Takes time in proportion to the text, so call it off the async threads.
+    /// Tokenizes `text`. This takes time in proportion to the text, so call it off the async
+    /// threads.
     pub fn encode(
         &self,
         text: &str,
@@ -162,7 +164,7 @@ impl Encoder {
         Ok(Encoded { ids, added_tokens: before.len() })
     }
 
-    /// The stages of `Tokenizer::encode` without its post-processor, which trims the offsets.
+    /// Runs the stages of `Tokenizer::encode` without its post-processor, which trims the offsets.
     fn window(
         &self,
         text: &str,
@@ -198,7 +200,8 @@ impl Encoder {
         })
     }
 
-    /// Looks only at the tokens after the offset `taken`, so that each seam makes progress.
+    /// Finds where the next window can take over. Only the tokens after the offset `taken` count,
+    /// so that each handover makes progress.
     fn seam<'a>(&self, text: &str, window: &'a Window, taken: usize) -> Option<Seam<'a>> {
         let margin = self.sizes.margin_bytes;
         let trusted = &text[..text.floor_char_boundary(window.end - margin)];

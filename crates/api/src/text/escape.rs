@@ -6,9 +6,10 @@
 use aho_corasick::{AhoCorasick, BuildError};
 use serde_json::Value;
 
-/// Both are noncharacters, which Unicode sets aside for a program's own use.
+/// Breaks up the spelling of a special token. It is a noncharacter, which Unicode sets aside for a
+/// program's own use.
 pub const BREAK: char = '\u{FDD0}';
-/// Marks the end of a message that the model is to continue.
+/// Marks the end of a message that the model is to continue. It is a noncharacter too.
 pub const CUT: char = '\u{FDD1}';
 
 pub fn broken(token: &str) -> String {
@@ -16,6 +17,7 @@ pub fn broken(token: &str) -> String {
     format!("{first}{BREAK}{rest}")
 }
 
+/// Puts a [`BREAK`] into every spelling of a set of tokens.
 pub struct Escaper(AhoCorasick);
 
 impl Escaper {

@@ -14,6 +14,7 @@ use crate::request::Defaults;
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const DEFAULT_TEMPLATE: &str = "default";
 
+/// The reason why one of a checkpoint's text files cannot be loaded.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot load {}: {cause}", path.display())]
 pub struct LoadError {
@@ -42,7 +43,7 @@ impl<'a> Files<'a> {
         })
     }
 
-    /// And the file that it came from.
+    /// Loads the tokenizer, and returns it with the file that it came from.
     pub fn tokenizer(&self) -> Result<(PathBuf, Tokenizer), LoadError> {
         let (usual, ranks) = (self.folder.join("tokenizer.json"), self.folder.join(tiktoken::FILE));
         let class = self.tokenizer_config.get("tokenizer_class");
@@ -61,7 +62,7 @@ impl<'a> Files<'a> {
         Defaults::read(&fields).map_err(|cause| LoadError::new(&path, cause))
     }
 
-    /// transformers has moved its settings into the processor's file.
+    /// Loads the image processor. transformers has moved its settings into the processor's file.
     pub fn image_processor(
         &self,
         shape: EncoderShape,
@@ -77,7 +78,7 @@ impl<'a> Files<'a> {
         ImageProcessor::new(settings, shape, placeholder).map_err(|it| LoadError::new(&path, it))
     }
 
-    /// `bos_token`, `eos_token` and the like, by name, as a template sees them.
+    /// Returns `bos_token`, `eos_token` and the like, by name, as a template sees them.
     pub fn special_tokens(&self) -> Map<String, Value> {
         let entries = self.special_tokens_map.iter().chain(&self.tokenizer_config);
         entries
@@ -105,7 +106,7 @@ impl<'a> Files<'a> {
         Ok(Vec::new())
     }
 
-    /// The source of the template with this name, and the file that it came from.
+    /// Returns the source of the template with this name, and the file that it came from.
     pub fn chat_template(&self, name: &str) -> Result<Option<(PathBuf, String)>, LoadError> {
         let usual = self.folder.join("chat_template.jinja");
         if usual.exists() {
@@ -136,7 +137,7 @@ fn read_text(path: &Path) -> Result<Option<String>, LoadError> {
     }
 }
 
-/// A missing file reads as an empty object.
+/// Reads a JSON object. A missing file reads as an empty object.
 fn read_object(path: &Path) -> Result<Map<String, Value>, LoadError> {
     let Some(text) = read_text(path)? else { return Ok(Map::new()) };
     serde_json::from_str(&text).map_err(|cause| LoadError::new(path, cause))

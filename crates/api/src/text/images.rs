@@ -32,7 +32,7 @@ struct Settings {
     image_std: [f32; 3],
 }
 
-/// Those of transformers.
+/// The defaults are those of transformers.
 impl Default for Settings {
     fn default() -> Self {
         Self {
@@ -52,10 +52,10 @@ impl Default for Settings {
 
 pub struct ImageProcessor {
     pub shape: EncoderShape,
-    /// As the tokenizer spells it.
+    /// The image placeholder token, as the tokenizer spells it.
     pub placeholder: String,
     pub tiling: Tiling,
-    /// As a tile has them.
+    /// The scale and the offset that turn a byte of each colour into the encoder's input.
     pub levels: [(f32, f32); 3],
 }
 
@@ -87,7 +87,7 @@ impl ImageProcessor {
         3 * self.shape.tile_pixels.pow(2)
     }
 
-    /// What stands for it in a prompt.
+    /// Returns the text that stands for `picture` in a prompt.
     pub fn text_for(&self, picture: &Picture) -> String {
         const EDGE: &str = "<fake_token_around_image>";
         let (tokens, parts) =

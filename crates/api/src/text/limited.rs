@@ -5,7 +5,8 @@ use std::io;
 
 use minijinja::{Error, ErrorKind};
 
-/// This leaves room for a body's text, the text of its PDFs, and markup.
+/// The limit on a rendered prompt. It leaves room for a body's text, the text of its PDFs, and
+/// markup.
 const MAX_RENDERED_BYTES: usize = 10 << 20;
 
 #[derive(Default)]

@@ -46,21 +46,24 @@ use crate::error::{ApiError, TOO_LONG};
 use crate::output::{HARMONY_TOKENS, Markup, THINK_TAGS};
 use crate::request::Defaults;
 
+/// Everything that turns a checkpoint's conversations into tokens, and its tokens into text.
 pub struct TextModel {
     pub(crate) encoder: Encoder,
     chat: Option<ChatRenderer>,
-    /// Where the checkpoint has another template for conversations with tools.
+    /// The template for conversations with tools, if the checkpoint has a separate one.
     chat_with_tools: Option<ChatRenderer>,
-    /// For what people write, in which only an image's placeholder is kept from being a token.
+    /// The escaper for what people write, in which only an image's placeholder is kept from being a
+    /// token.
     pub(crate) own_text: Escaper,
-    /// For what models, tools and files write, which must not be able to open or end a turn.
+    /// The escaper for what models, tools and files write, which must not be able to open or end a
+    /// turn.
     pub(crate) foreign_text: Escaper,
     pub(crate) efforts: Efforts,
-    /// `None` where the tokenizer has no tokens for filling in a middle.
+    /// The tokens for fill-in-the-middle prompts, if the tokenizer has them.
     pub(crate) infill: Option<Infill>,
-    /// Made for the first request that has a grammar.
+    /// The digest of [`Self::spellings`], which is computed for the first request with a grammar.
     spellings_digest: OnceLock<[u8; 32]>,
-    /// `None` where the template writes calls in a way that is not known.
+    /// The format of tool calls, or `None` if the template writes them in an unknown way.
     pub(crate) call_format: Option<&'static CallFormat>,
     /// The special tokens that mark calls or reasoning.
     pub(crate) markers: Vec<(String, u32)>,
@@ -68,7 +71,7 @@ pub struct TextModel {
     pub(crate) defaults: Defaults,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) end_tokens: Vec<u32>,
-    /// `None` for a model that reads only text.
+    /// The image processor, or `None` for a model that reads only text.
     pub(crate) images: Option<ImageProcessor>,
 }
 
@@ -78,7 +81,8 @@ impl TextModel {
         Self::with_encoder(folder, vocab_size, None)
     }
 
-    /// Also reads how images are prepared, if the model has an encoder.
+    /// Loads as [`Self::load`] does, and also reads how images are prepared if the model has an
+    /// image encoder.
     pub fn with_encoder(
         folder: &Path,
         vocab_size: usize,
@@ -173,12 +177,12 @@ impl TextModel {
         })
     }
 
-    /// As `/v1/completions` would have a prompt.
+    /// Tokenizes `text` as `/v1/completions` tokenizes a prompt.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, ApiError> {
         Ok(self.encoder.encode(text, true, &|_| Ok(()))?.ids)
     }
 
-    /// What a track needs to follow this model's grammars.
+    /// Returns the bytes of every token, which a track needs to follow this model's grammars.
     pub fn spellings(&self) -> Spellings {
         let is_special = |id| self.vocabulary.is_special(id) || self.end_tokens.contains(&id);
         let ids = 0..self.vocabulary.size() as u32;
@@ -189,12 +193,12 @@ impl TextModel {
         *self.spellings_digest.get_or_init(|| self.spellings().digest())
     }
 
-    /// Whether the token is special, and no grammar has it within a text.
+    /// Returns whether the token is special, and no grammar has it within a text.
     pub(crate) fn can_end(&self, id: u32) -> bool {
         self.vocabulary.is_special(id) && self.markers.iter().all(|(_, marker)| *marker != id)
     }
 
-    /// What stands between two text parts of a message.
+    /// Returns the text that stands between two text parts of a message.
     pub(crate) fn part_separator(&self) -> &'static str {
         if self.chat.as_ref().is_some_and(|it| it.template.takes_parts()) { "" } else { "\n" }
     }

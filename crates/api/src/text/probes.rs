@@ -45,7 +45,7 @@ fn plain_tool() -> Value {
     tool(Some("sample_purpose"), json!({"type": "string"}))
 }
 
-/// Mistral's templates insist on nine letters and digits.
+/// Returns a call's id. Mistral's templates insist on nine letters and digits.
 fn id(number: usize) -> String {
     format!("call{number:05}")
 }
@@ -68,11 +68,11 @@ struct Sample {
 }
 
 impl Sample {
-    /// `s`, `d`, `u` and `a` are the system's, the developer's, the user's and the assistant's
-    /// texts, and `e` is an empty answer. `t` and `c` add reasoning and a call to an answer, and `r`
-    /// is a result. `p` expects the tool's description, and `n` leaves it out. `f` gives the tool a
-    /// choice whose default is a number, `b` a property whose schema is a boolean, and `q` one
-    /// whose `required` is.
+    /// Extends the sample by one letter's part. `s`, `d`, `u` and `a` are the system's, the
+    /// developer's, the user's and the assistant's texts, and `e` is an empty answer. `t` and `c`
+    /// add reasoning and a call to an answer, and `r` is a result. `p` expects the tool's
+    /// description, and `n` leaves it out. `f` gives the tool a choice whose default is a number,
+    /// `b` a property whose schema is a boolean, and `q` one whose `required` is.
     fn add(&mut self, letter: char, format: &CallFormat) {
         let Conversation { messages, tools, .. } = &mut self.conversation;
         let mark = format!("sample_{:02}", self.expected.len());
@@ -147,7 +147,7 @@ pub fn needed_repairs(template: &ChatTemplate, format: &CallFormat) -> BTreeSet<
     repairs
 }
 
-/// A conversation up to a call, as the template writes it, if it shows calls at all.
+/// Returns a conversation up to a call, as the template writes it, if it shows calls at all.
 pub fn written_call(template: &ChatTemplate) -> Option<String> {
     // DeepSeek V3's template shows calls only beside a null. Others print that, or fail on it.
     [Some(String::new()), None].into_iter().find_map(|content| {

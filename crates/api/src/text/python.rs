@@ -3,7 +3,7 @@
 use minijinja::Value;
 use minijinja::value::ValueKind;
 
-/// Python gives an exponent a sign and at least two digits.
+/// Prints a float. Python gives an exponent a sign and at least two digits.
 pub fn float(number: f64) -> String {
     let text = format!("{number:?}");
     let Some((mantissa, exponent)) = text.split_once('e') else { return text };

@@ -1,7 +1,7 @@
 //! Changes to a conversation that let a chat template show all of it.
 //!
-//! Each looks only at a turn and its neighbours, so a longer conversation starts as the shorter one
-//! did, and its prefix stays cached.
+//! Each repair looks only at a turn and its neighbours, so a longer conversation starts as the
+//! shorter one did, and its prefix stays cached.
 
 use std::mem::take;
 
@@ -14,7 +14,7 @@ use crate::output::THINK_TAGS;
 
 const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 
-/// Repairs are applied in this order.
+/// One change to a conversation. Repairs are applied in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Repair {
     /// A result that follows no call becomes a user's turn.
@@ -35,14 +35,15 @@ pub enum Repair {
     AnswerAfterResults,
     /// An empty question opens a conversation that the user has not opened.
     UserFirst,
-    /// The same, unless the assistant opens with a greeting and the user replies.
+    /// An empty question opens the conversation, unless the assistant opens with a greeting and the
+    /// user replies.
     UserSomewhere,
     /// Turns in a row with the same role become one.
     Alternate,
     EmptyDescriptions,
     DefaultsAsText,
     SchemasAsObjects,
-    /// Drops the `"required": true` of JSON Schema's third draft.
+    /// Schemas lose the `"required": true` of JSON Schema's third draft.
     RequiredAsLists,
     /// The first message describes the tools and the form of a call.
     TeachTools,
@@ -98,7 +99,8 @@ impl Repair {
     }
 }
 
-/// Most templates show no ids, so only its place ties a result to its call.
+/// Sorts tool results into the order of their calls. Most templates show no ids, so only its place
+/// ties a result to its call.
 pub fn sort_results(messages: &mut [Message]) {
     for run in messages.chunk_by_mut(|_, next| next.role == "tool") {
         let Some((turn, results)) = run.split_first_mut() else { continue };
@@ -108,14 +110,14 @@ pub fn sort_results(messages: &mut [Message]) {
     }
 }
 
-/// The index of the only call that has the result's id.
+/// Returns the index of the only call that has the result's id.
 fn place_of(result: &Message, calls: &[Value]) -> Option<usize> {
     let id = result.others.get("tool_call_id")?;
     let mut places = (0..calls.len()).filter(|&index| calls[index]["id"] == **id);
     places.next().filter(|_| places.next().is_none())
 }
 
-/// The number of system and developer messages at the start.
+/// Returns the number of system and developer messages at the start.
 fn instructions(messages: &[Message]) -> usize {
     messages.iter().take_while(|message| message.instructs()).count()
 }
@@ -218,7 +220,8 @@ fn answer_after_results(messages: &mut Vec<Message>) {
     }
 }
 
-/// Qwen's templates take a user's turn that is wrapped in these tags for a result.
+/// Returns whether a message is the user's own. Qwen's templates take a user's turn that is wrapped
+/// in [`RESULT_TAGS`] for a result.
 fn is_question(message: &Message) -> bool {
     let text = message.text().trim();
     message.role == "user" && !(text.starts_with(RESULT_TAGS[0]) && text.ends_with(RESULT_TAGS[1]))
@@ -252,7 +255,8 @@ fn drop_required_flags(value: &mut Value) {
     }
 }
 
-/// gpt-oss's template joins the default of a choice to a string as it is.
+/// Turns a default into a string. gpt-oss's template joins the default of a choice to a string as
+/// it is.
 fn default_as_text(property: &mut Value) {
     let is_choice = property.get("enum").or(property.get("oneOf")).is_some();
     if let Some(default) = property.get_mut("default").filter(|it| is_choice && !it.is_string()) {
@@ -260,7 +264,8 @@ fn default_as_text(property: &mut Value) {
     }
 }
 
-/// The lesson joins a message that is there, since some templates take no system message.
+/// Describes the tools and the format of a call in the prompt. The text joins an existing message,
+/// since some templates take no system message.
 fn teach(messages: &mut Vec<Message>, tools: &[Value], format: &CallFormat) {
     let functions: String = tools.iter().map(|tool| format!("{}\n", tool["function"])).collect();
     let example = json!({"function": {"name": "NAME", "arguments": {"PARAMETER": "VALUE"}}});

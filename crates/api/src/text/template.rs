@@ -14,10 +14,12 @@ use super::tojson::tojson;
 
 const NAME: &str = "chat_template";
 
-/// Instructions per rendering. Real templates spend a few hundred on a message.
+/// The template instructions that any rendering may run. Real templates spend a few hundred on a
+/// message.
 const BASE_FUEL: u64 = 5_000_000;
 const FUEL_PER_ENTRY: u64 = 1_000;
-/// gpt-oss's template looks at all later messages for each call, and this much is enough for 2,000 calls.
+/// gpt-oss's template looks at all later messages for each call, and this much is enough for 2,000
+/// calls.
 const FUEL_PER_PAIR: u64 = 5;
 const MAX_PAIR_FUEL: u64 = 80_000_000;
 
@@ -25,7 +27,7 @@ const MAX_PAIR_FUEL: u64 = 80_000_000;
 pub struct Message {
     pub role: &'static str,
     pub content: Option<String>,
-    /// In the shape of OpenAI's chat, with their arguments as text.
+    /// The message's calls in the shape of OpenAI's chat, with their arguments as text.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<serde_json::Value>,
     #[serde(flatten)]
@@ -99,7 +101,7 @@ impl ChatTemplate {
         Ok(Self { environment, source: source.into(), placeholder: None })
     }
 
-    /// Finds out whether it writes the placeholder for a part that is an image.
+    /// Finds out whether the template writes the placeholder for a part that is an image.
     pub fn for_images(self, placeholder: Option<&str>) -> Self {
         let Some(placeholder) = placeholder else { return self };
         let with_parts = Self { placeholder: Some(placeholder.into()), ..self };
@@ -134,14 +136,15 @@ impl ChatTemplate {
         self.source.contains(word)
     }
 
-    /// Whether the source has this word as a string.
+    /// Returns whether the source has this word as a string.
     pub fn quotes(&self, word: &str) -> bool {
         ['\'', '"'].iter().any(|quote| self.mentions(&format!("{quote}{word}{quote}")))
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<String, Error> {
         let Conversation { mut messages, tools, add_generation_prompt, variables } = conversation;
-        // OpenAI's newer name for the system role, which most models have never seen.
+        // "developer" is OpenAI's newer name for the system role, which most models have never
+        // seen.
         if !self.quotes("developer") {
             let renamed = messages.iter_mut().filter(|message| message.role == "developer");
             renamed.for_each(|message| message.role = "system");
@@ -157,12 +160,13 @@ impl ChatTemplate {
             let rendered = template.render_captured_to(context, &mut text).map(drop);
             text.check().and(rendered).map(|()| text.0)
         };
-        // A call's arguments come as text. Most templates want them as an object, and some cannot take one.
+        // A call's arguments come as text. Most templates want them as an object, and some cannot
+        // take one.
         let as_sent = self.as_value(&messages);
         let calls = messages.iter_mut().flat_map(|message| &mut message.tool_calls);
         let mut has_changed = false;
         for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
-            // Those of a call that was cut off do not parse.
+            // The arguments of a call that was cut off do not parse.
             if let Some(text) = arguments.as_str() {
                 let object: serde_json::Map<_, _> = serde_json::from_str(text).unwrap_or_default();
                 (*arguments, has_changed) = (object.into(), true);
@@ -182,8 +186,8 @@ fn fuel(messages: &[Message], tools: &[serde_json::Value]) -> u64 {
     BASE_FUEL + FUEL_PER_ENTRY * entries + (FUEL_PER_PAIR * pairs).min(MAX_PAIR_FUEL)
 }
 
-/// transformers' `{% generation %}` block marks text for training, and renders as its body. A
-/// block of another kind in its place keeps the whitespace rules the same.
+/// Replaces transformers' `{% generation %}` block, which marks text for training, and renders as
+/// its body. A block of another kind in its place keeps the whitespace rules the same.
 fn without_generation_tags(source: &str) -> String {
     let tags = source.split("{%").map(|rest| {
         let tag = rest.split_once("%}").map_or("", |(tag, _)| tag);

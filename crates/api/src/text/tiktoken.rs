@@ -10,10 +10,10 @@ use super::vocabulary::byte_level_alphabet;
 
 pub const FILE: &str = "tiktoken.model";
 pub const CLASS: &str = "TikTokenTokenizer";
-/// Ids after the last rank.
+/// The number of special tokens, whose ids follow the last rank.
 const SPECIAL_TOKENS: usize = 256;
 
-/// What a text is cut into before its bytes are merged.
+/// Returns the regex that cuts a text into words before their bytes are merged.
 fn pattern() -> String {
     let upper = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
     let lower = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]";
@@ -25,7 +25,8 @@ fn pattern() -> String {
     )
 }
 
-/// Each line of `file` is a token in base64, and its rank. `config` is the tokenizer's.
+/// Builds the tokenizer. Each line of `file` is a token in base64, and its rank. `config` is the
+/// tokenizer's.
 pub fn tokenizer(file: &str, config: &Map<String, Value>) -> tokenizers::Result<Tokenizer> {
     let letters: HashMap<u8, char> =
         byte_level_alphabet().into_iter().map(|(c, byte)| (byte, c)).collect();

@@ -10,7 +10,8 @@ use tokenizers::{Decoder as _, DecoderWrapper, Tokenizer};
 
 pub struct Vocabulary {
     tokens: Vec<Token>,
-    /// SentencePiece puts a space before a text, which decoding must take away again.
+    /// Whether decoding drops a first space. SentencePiece puts a space before a text, which
+    /// decoding must take away again.
     pub(super) drops_first_space: bool,
 }
 
@@ -62,12 +63,12 @@ impl Vocabulary {
         Ok(Self { tokens, drops_first_space: drops_first_space.unwrap_or(false) })
     }
 
-    /// The width of the logits.
+    /// Returns the number of tokens, which is the width of the logits.
     pub fn size(&self) -> usize {
         self.tokens.len()
     }
 
-    /// Empty for an id that the tokenizer does not know.
+    /// Returns a token's bytes, which are empty for an id that the tokenizer does not know.
     pub fn bytes(&self, id: u32) -> &[u8] {
         self.tokens.get(id as usize).map_or(&[], |token| &token.bytes)
     }
@@ -76,8 +77,8 @@ impl Vocabulary {
         self.tokens.get(id as usize).is_some_and(|token| token.special)
     }
 
-    /// The token's name in logprobs. Parts of characters are spelt out as OpenAI spells them,
-    /// which keeps them distinct as keys.
+    /// Returns the token's name in logprobs. Parts of characters are spelt out as OpenAI spells
+    /// them, which keeps them distinct as keys.
     pub fn label(&self, id: u32) -> Cow<'_, str> {
         let bytes = self.bytes(id);
         match str::from_utf8(bytes) {
@@ -99,8 +100,8 @@ fn has_step(decoder: &DecoderWrapper, is_step: fn(&DecoderWrapper) -> bool) -> b
     }
 }
 
-/// Byte-level vocabularies write printable bytes as themselves, and the rest, in order, as the
-/// characters from U+0100 on.
+/// Returns the byte of each character of a byte-level vocabulary. Such vocabularies write printable
+/// bytes as themselves, and the rest, in order, as the characters from U+0100 on.
 pub(super) fn byte_level_alphabet() -> HashMap<char, u8> {
     let printable = |byte: &u8| matches!(byte, b'!'..=b'~' | 0xA1..=0xAC | 0xAE..=0xFF);
     let (kept, moved): (Vec<u8>, Vec<u8>) = (0..=u8::MAX).partition(printable);
@@ -108,7 +109,7 @@ pub(super) fn byte_level_alphabet() -> HashMap<char, u8> {
     kept.chain(('\u{100}'..).zip(moved)).collect()
 }
 
-/// The byte of a token such as `<0xE2>`.
+/// Returns the byte of a token such as `<0xE2>`.
 fn fallback_byte(piece: &str) -> Option<u8> {
     let digits = piece.strip_prefix("<0x")?.strip_suffix('>').filter(|it| it.len() == 2)?;
     u8::from_str_radix(digits, 16).ok()

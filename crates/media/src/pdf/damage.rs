@@ -33,7 +33,8 @@ fn inflates(packed: &[u8]) -> bool {
     io::copy(&mut ZlibDecoder::new(packed), &mut io::sink()).is_ok() || lacks_only_checksum()
 }
 
-/// The library runs only a stream's whole chain of filters, so this makes a stream with just one.
+/// Undoes the ASCII85 filter. The library runs only a stream's whole chain of filters, so this
+/// makes a stream with just one.
 fn without_ascii85(data: &[u8]) -> Option<Vec<u8>> {
     let head = format!("<</Filter/ASCII85Decode/Length {}>>stream\n", data.len());
     let object = [head.as_bytes(), data, b"\nendstream"].concat();
@@ -61,13 +62,14 @@ fn unpacks(stream: &Stream) -> bool {
     })
 }
 
-/// Each entry's value, and whether it is essential.
+/// Returns each entry's value, and whether it is essential.
 fn entries<'a>(dict: &Dict<'a>, are_essential: bool) -> Vec<(MaybeRef<Object<'a>>, bool)> {
     let shown = dict.entries().filter(|(key, _)| !UNSHOWN.contains(&key.as_str()));
     shown.map(|(key, value)| (value, are_essential || ESSENTIAL.contains(&key.as_str()))).collect()
 }
 
-/// `seen` holds the numbers of the objects that have been checked, which pages often share.
+/// Returns whether all that a page uses is intact. `seen` holds the numbers of the objects that
+/// have been checked, which pages often share.
 fn is_whole(page: &Page, scope: Scope, seen: &mut HashSet<u32>) -> bool {
     let resources = page.resources();
     let mut pending = Vec::from_iter(page.raw().get_raw("Contents").map(|it| (it, true)));

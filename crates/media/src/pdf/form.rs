@@ -14,7 +14,7 @@ const UNSEEN: u32 = 1 << 1 | 1 << 5;
 const PASSWORD: u32 = 1 << 13;
 const RADIO: u32 = 1 << 15;
 const PUSH_BUTTON: u32 = 1 << 16;
-/// A damaged file's parents can form a loop.
+/// The limit on a chain of parents, since a damaged file's parents can form a loop.
 const MAX_DEPTH: usize = 32;
 /// The state of a box that is not ticked.
 const OFF: &str = "Off";
@@ -22,7 +22,7 @@ const OFF: &str = "Off";
 pub(super) struct Field {
     pub area: Rect,
     pub name: String,
-    /// Absent if the field is empty, or if only its appearance holds the value.
+    /// The field's value, or `None` if it is empty or only its appearance holds the value.
     pub value: Option<String>,
     /// Whether a picture of the page can be trusted to show the value.
     pub is_drawn: bool,
@@ -62,13 +62,13 @@ impl<'a> Widget<'a> {
         self.0[0].get::<Dict>("AP")?.get("N")
     }
 
-    /// Each option's stored value and then, if that differs, its text.
+    /// Returns each option's stored value and then, if that differs, its text.
     fn options(&self) -> Vec<Vec<String>> {
         let options = self.inherited("Opt").and_then(Object::into_array);
         options.iter().flat_map(|all| all.iter::<Object>().map(texts)).collect()
     }
 
-    /// The value of a text field or a list.
+    /// Returns the value of a text field or a list.
     fn written(&self) -> Option<String> {
         let options = self.options();
         let shown = |value: String| {
@@ -80,7 +80,7 @@ impl<'a> Widget<'a> {
         ["V", "RV"].into_iter().map(by_key).find(|value| !value.trim().is_empty())
     }
 
-    /// The state that a box or a radio button has when it is ticked.
+    /// Returns the state that a box or a radio button has when it is ticked.
     fn on_state(&self) -> Option<String> {
         let states = self.appearance()?.into_dict()?;
         states.keys().flat_map(|it| texts(Object::Name(it))).find(|state| state != OFF)
@@ -136,7 +136,7 @@ pub(super) fn fields(pdf: &Pdf, page: &Page) -> Vec<Field> {
     annotations.filter(is_seen_widget).filter_map(field).collect()
 }
 
-/// The XML with the values of an XFA form that has no ordinary fields to repeat them.
+/// Returns the XML with the values of an XFA form that has no ordinary fields to repeat them.
 pub(super) fn xfa_data(pdf: &Pdf) -> Option<String> {
     let form = catalog_entry(pdf, "AcroForm")?;
     if form.get::<Array>("Fields").is_some_and(|all| all.raw_iter().next().is_some()) {

@@ -6,17 +6,17 @@ use hayro::kurbo::{Affine, Point, Rect};
 use icu_normalizer::ComposingNormalizerBorrowed;
 use unicode_bidi::{BidiClass, Level, ParagraphBidiInfo, bidi_class};
 
-/// A glyph's units in its font's size.
+/// The size of a font, in a glyph's units.
 pub(super) const EM: f64 = 1000.0;
-/// Wider than any kerning, and narrower than any space.
+/// The gap that separates words. It is wider than any kerning, and narrower than any space.
 const WORD_GAP: f64 = 0.15 * EM;
-/// More than a subscript drops.
+/// The vertical distance that starts a new line. It is more than a subscript drops.
 const LINE_GAP: f64 = 0.6 * EM;
-/// Less than a superscript rises.
+/// The rise that marks a superscript. It is less than a superscript rises.
 const RISE: f64 = 0.2 * EM;
 /// The height of the middle of a line's letters.
 const MIDDLE: f64 = 0.35 * EM;
-/// A label may stand so many times further beside its field than above or below it.
+/// A label may stand this many times further beside its field than above or below it.
 const ROW_PREFERENCE: f64 = 20.0;
 /// Ligatures, and the shapes that Arabic letters take in a word.
 const PRESENTATION_FORMS: RangeInclusive<char> = '\u{fb00}'..='\u{fefc}';
@@ -25,7 +25,7 @@ const BRACKETS: [(&str, &str); 3] = [("(", ")"), ("[", "]"), ("{", "}")];
 /// The text of one glyph, or of several that the file spells out together.
 pub(super) struct Cluster {
     pub text: String,
-    /// From the glyph's units to the page.
+    /// The transform from the glyph's units to the page.
     pub place: Affine,
     pub width: f64,
     /// Where the middle of the glyph's ink lies along its baseline.
@@ -37,12 +37,12 @@ fn is_right_to_left(letter: char) -> bool {
 }
 
 impl Cluster {
-    /// Whether this is an accent or a vowel sign, which stands on another glyph.
+    /// Returns whether this is an accent or a vowel sign, which stands on another glyph.
     pub fn is_mark(&self) -> bool {
         !self.text.is_empty() && self.text.chars().all(|it| bidi_class(it) == BidiClass::NSM)
     }
 
-    /// Where `next` starts, in this cluster's units.
+    /// Returns where `next` starts, in this cluster's units.
     pub fn offset_of(&self, next: Affine) -> Point {
         self.place.inverse() * (next * Point::ZERO)
     }
@@ -57,9 +57,10 @@ impl Cluster {
 }
 
 pub(super) struct Line {
-    /// From the page to the units of the line's first glyph, in which the line is measured.
+    /// The transform from the page to the units of the line's first glyph, in which the line is
+    /// measured.
     frame: Affine,
-    /// In the order of drawing.
+    /// The line's clusters, in the order of drawing.
     clusters: Vec<Cluster>,
     extent: (f64, f64),
     /// Form fields as text, each with the middle of its box.
@@ -88,7 +89,7 @@ impl Line {
         self.clusters.push(cluster);
     }
 
-    /// How badly this line fits as the label of a field with that area.
+    /// Returns how badly this line fits as the label of a field with that area.
     pub fn distance_to(&self, area: Rect) -> f64 {
         let area = self.frame.transform_rect_bbox(area);
         let beside = (area.x0 - self.extent.1).max(self.extent.0 - area.x1).max(0.0);
@@ -121,7 +122,7 @@ impl Line {
         self.clusters = letters;
     }
 
-    /// The texts of the clusters, with spaces and fields between them.
+    /// Returns the texts of the clusters, with spaces and fields between them.
     fn pieces(&self) -> Vec<&str> {
         let (mut pieces, mut fields) = (Vec::new(), self.fields.iter().peekable());
         let mut last: Option<&Cluster> = None;

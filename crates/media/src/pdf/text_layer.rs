@@ -23,9 +23,10 @@ const SAME_PLACE: f64 = 0.125 * EM;
 #[derive(Default)]
 struct Reader {
     clusters: Vec<Cluster>,
-    /// From the page to the units of the last run's first glyph, and that run's codes.
+    /// The transform from the page to the units of the last run's first glyph, and that run's
+    /// codes.
     last_run: Option<(Affine, Vec<u32>)>,
-    /// For each open span of marked content, its first cluster's index and its `ActualText`.
+    /// The first cluster's index and the `ActualText` of each open span of marked content.
     spans: Vec<(usize, Option<String>)>,
     has_images: bool,
 }
@@ -178,7 +179,8 @@ pub(crate) fn text(pdf: &Pdf, room_bytes: usize) -> Result<String, Refusal> {
     if has_text { Ok(all) } else { Err(Refusal::NoText(is_a_scan.into())) }
 }
 
-/// The labels and values of the fields on those pages whose pictures would not show them all.
+/// Returns the labels and values of the fields on those pages whose pictures would not show them
+/// all.
 pub(super) fn undrawn_fields(pdf: &Pdf) -> String {
     let (cache, mut all) = (InterpreterCache::new(), xfa_section(pdf));
     for (page, number) in pdf.pages().iter().zip(1..) {

@@ -1,4 +1,4 @@
-//! Image files, as a viewer would show them.
+//! Decodes image files as a viewer would show them.
 
 pub(crate) mod jpeg;
 mod orientation;
@@ -14,9 +14,10 @@ use image::{
 use crate::tiling::Size;
 use crate::{Picture, Refusal, TileRequest};
 
-/// This admits a phone's photo of 108 megapixels.
+/// The limit on an image's pixels, which admits a phone's photo of 108 megapixels.
 const MAX_PIXELS: u64 = 1 << 27;
-/// JPEG's own limit. A scaled copy of anything longer and thinner could be far larger than it.
+/// The limit on an image's edge, which is JPEG's own. A scaled copy of anything longer and thinner
+/// could be far larger than it.
 const MAX_EDGE: u32 = 65_535;
 
 fn damaged(cause: impl Display) -> Refusal {

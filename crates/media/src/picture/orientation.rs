@@ -13,7 +13,7 @@ struct Metadata {
     xmp: Option<Vec<u8>>,
 }
 
-/// A PNG's metadata may follow its pixels, and may be in text chunks.
+/// Reads a PNG's metadata, which may follow its pixels, and may be in text chunks.
 fn png_metadata(file: &[u8]) -> Option<Metadata> {
     let mut reader = png::Decoder::new(Cursor::new(file)).read_info().ok()?;
     // Damage to the pixels is reported when they are decoded.

@@ -25,7 +25,7 @@ pub(super) struct Page {
 }
 
 impl Page {
-    /// The decoder's current page, unless that is a thumbnail.
+    /// Reads the decoder's current page, unless that is a thumbnail.
     fn current(decoder: &mut Decoder<Cursor<&[u8]>>) -> TiffResult<Option<Self>> {
         if decoder.find_tag_unsigned::<u32>(Tag::NewSubfileType)?.unwrap_or(0) & REDUCED != 0 {
             return Ok(None);
@@ -44,7 +44,7 @@ impl Page {
         Ok(Some(Self { size: decoder.dimensions()?, directory, reversed }))
     }
 
-    /// A copy of `file` that starts with this page.
+    /// Returns a copy of `file` that starts with this page.
     pub fn as_file(&self, file: &[u8]) -> Vec<u8> {
         let mut copy = file.to_vec();
         for strip in &self.reversed {

@@ -1,9 +1,10 @@
 //! The grammar of a custom tool's text, which the model writes as its function's only argument.
 //!
 //! Most models write that argument as a JSON string, and llguidance cannot quote a Lark grammar. So
-//! each string and regex of the client's grammar is written again, with JSON's escapes. llguidance's
-//! lexer never steps back, and cannot tell at a backslash whether a lexeme goes on. So a grammar
-//! without recursion becomes one lexeme, and in any other each escape is a lexeme of its own.
+//! each string and regex of the client's grammar is written again, with JSON's escapes.
+//! llguidance's lexer never steps back, and cannot tell at a backslash whether a lexeme goes on. So
+//! a grammar without recursion becomes one lexeme, and in any other each escape is a lexeme of its
+//! own.
 
 mod rules;
 mod spelling;
@@ -15,18 +16,20 @@ use super::lark::{ANY_TEXT, JSON_SPACE, Lark, quoted, refusal};
 use crate::calls::Tags;
 use crate::error::ApiError;
 
-/// The name of the argument.
+/// The name of a custom tool's only argument.
 pub const INPUT: &str = "input";
-/// The limit for all of a request's custom tools together.
+/// The limit on the grammars of all of a request's custom tools together.
 pub const MAX_INPUT_GRAMMAR_BYTES: usize = 64 << 10;
 
+/// The text that a custom tool accepts.
 pub enum Input {
     Text,
     Regex(String),
     Lark(String),
 }
 
-/// The rules' definitions, and whether the first is a terminal. That is `D0`, or else `d0`.
+/// Returns the rules' definitions in Lark, and whether the first rule is a terminal. The first rule
+/// is named `D0` if it is a terminal, and `d0` otherwise.
 fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String, bool), String> {
     let mut is_terminal = closed(rules, |_| true);
     let is_regular = is_terminal[0];
@@ -65,7 +68,7 @@ fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String,
 }
 
 impl Input {
-    /// The grammar of the call's arguments. `tags` are those of a format that has no JSON.
+    /// Returns the grammar of the call's arguments. `tags` is `None` for a format that uses JSON.
     pub(super) fn arguments(
         &self,
         lark: &mut Lark,

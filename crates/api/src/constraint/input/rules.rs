@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::tokens::{Token, statements};
 
-/// The search for recursion takes time in the square of this.
+/// The limit on a grammar's rules, since the search for recursion takes quadratic time.
 const MAX_RULES: usize = 4096;
 
 /// The terminals that `%import common.NAME` gives. `#` stands for `[0-9]`.
@@ -41,7 +41,7 @@ pub enum Rule {
     Regex(String),
     Expansion {
         pieces: Vec<Piece>,
-        /// Whether the client has written it as a terminal.
+        /// Whether the client has written the rule as a terminal.
         is_terminal: bool,
     },
 }
@@ -94,7 +94,7 @@ fn definitions(source: &str) -> Result<Vec<Definition<'_>>, String> {
     Ok(all)
 }
 
-/// The first rule matches the whole text.
+/// Parses a client's grammar. The first of the rules matches the whole text.
 pub fn read(source: &str) -> Result<Vec<Rule>, String> {
     let mut all = vec![("%whole", vec![Token::Pattern(String::new()), Token::Name("start")])];
     all.extend(definitions(source)?);
@@ -145,7 +145,8 @@ pub fn read(source: &str) -> Result<Vec<Rule>, String> {
     }
 }
 
-/// For each rule, whether `admits` holds for it and for all that it reaches, without recursion.
+/// Returns for each rule whether it has no recursion, and `admits` holds for it and for every rule
+/// that it reaches.
 pub fn closed(rules: &[Rule], admits: impl Fn(usize) -> bool) -> Vec<bool> {
     let mut is_closed = vec![false; rules.len()];
     loop {

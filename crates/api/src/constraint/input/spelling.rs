@@ -9,9 +9,9 @@ use trackyard_grammar::MAX_GRAMMAR_BYTES;
 use crate::calls::escaped;
 use crate::constraint::lark::{either, quoted};
 
-/// Parsing takes up to 4 KiB of memory for each byte.
+/// The limit on one regex, whose parsing takes up to 4 KiB of memory for each byte.
 const MAX_REGEX_BYTES: usize = 8 << 10;
-/// Finding the other cases of a large class takes milliseconds.
+/// The limit on classes that ignore case, since folding a large class takes milliseconds.
 const MAX_FOLDED_CLASSES: usize = 128;
 
 #[derive(Default)]
@@ -24,11 +24,12 @@ pub struct Speller {
     names: HashMap<String, String>,
     /// The bytes of the request's classes so far, repeated ones included.
     pub class_bytes: usize,
-    /// Set whenever a class has a character that JSON escapes.
+    /// Whether a class so far has had a character that JSON escapes.
     pub has_escapes: bool,
 }
 
-/// `folded_classes` counts the classes that a request has had in regexes that ignore case.
+/// Parses a regex within the limits. `folded_classes` counts the classes that a request has had in
+/// regexes that ignore case.
 pub fn parse(regex: &str, folded_classes: &mut usize) -> Result<Hir, String> {
     let sets_i =
         |rest: &str| rest.chars().take_while(char::is_ascii_alphabetic).any(|it| it == 'i');
@@ -54,7 +55,8 @@ impl Speller {
         self.names.entry(body).or_insert_with_key(define).clone()
     }
 
-    /// With `is_run`, one lexeme takes many characters, which spares the parser a step for each.
+    /// Writes a class as terminals. With `is_run`, one lexeme takes many characters, which spares
+    /// the parser a step for each.
     fn class(&mut self, class: &Class, is_run: bool) -> Result<String, String> {
         let mut plain = match class {
             Class::Unicode(class) => Some(class.clone()),

@@ -10,7 +10,7 @@ pub enum Token<'a> {
     Sign(&'a str),
 }
 
-/// The length of the string or the regex at the start of `text`, without its flags.
+/// Returns the length of the string or the regex at the start of `text`, without its flags.
 fn delimited(text: &str, delimiter: char) -> Result<usize, String> {
     let mut is_escaped = true;
     let end = text.find(|character| {
@@ -57,7 +57,8 @@ fn pattern(rest: &mut &str) -> Result<String, String> {
     Ok(if flags.is_empty() { regex } else { format!("(?{flags}){regex}") })
 }
 
-/// A statement ends with its line, unless a bracket is open or the next line starts with `|`.
+/// Splits a grammar into statements. A statement ends with its line, unless a bracket is open or
+/// the next line starts with `|`.
 pub fn statements(mut rest: &str) -> Result<Vec<Vec<Token<'_>>>, String> {
     let (mut all, mut tokens, mut depth) = (Vec::<Vec<Token>>::new(), Vec::new(), 0_usize);
     while let Some(first) = rest.chars().next() {

@@ -1,4 +1,5 @@
-//! The keywords of objects, arrays and unions that llguidance lacks, or follows into a dead end.
+//! Rewrites the keywords of objects, arrays and unions that llguidance lacks, or follows into a
+//! dead end.
 
 use std::collections::HashSet;
 
@@ -14,7 +15,7 @@ use super::{Obstacle, Schema, Walk, also};
 const MAX_OPEN_ITEMS: usize = 1920;
 const ITEMS_PER_PROPERTY: usize = 4;
 const MAX_OPTIONAL_RUN: usize = MAX_OPEN_ITEMS / ITEMS_PER_PROPERTY;
-/// The items of a set of up to so many values may come in any order, and those of a larger one in
+/// The items of a set of up to this many values may come in any order, and those of a larger one in
 /// the order of its `enum`. With either limit, at most 326 lists fit.
 const MAX_UNORDERED_VALUES: usize = 5;
 const MAX_SET_VALUES: usize = 8;
@@ -25,7 +26,7 @@ fn count(schema: &Schema, keyword: &str) -> Option<usize> {
     schema.get(keyword)?.as_f64().map(|number| number as usize)
 }
 
-/// All values that can fit, if the schema lists them.
+/// Returns all values that can fit, if the schema lists them.
 fn listed(schema: &Value) -> Option<&[Value]> {
     const BOOLEANS: &[Value] = &[Value::Bool(true), Value::Bool(false)];
     let values = schema["enum"].as_array().map(Vec::as_slice);
@@ -33,7 +34,7 @@ fn listed(schema: &Value) -> Option<&[Value]> {
     values.or(single).or((schema["type"] == "boolean").then_some(BOOLEANS))
 }
 
-/// All names that match a pattern, if they are few.
+/// Returns all names that match a pattern, if they are few.
 fn matched_names(pattern: &str) -> Option<Vec<String>> {
     // Unicode's classes and folded cases are costly to parse, and have too many names anyway.
     let is_costly = [r"\p", r"\P", "(?"].iter().any(|it| pattern.replace("(?:", "").contains(it));
@@ -56,7 +57,7 @@ fn add_property(schema: &mut Schema, name: &str, condition: &Value) {
     }
 }
 
-/// For each property, how many optional ones in a row end with it.
+/// Returns for each property the number of consecutive optional properties that end with it.
 fn optional_runs(schema: &Schema) -> impl Iterator<Item = usize> {
     let required = schema.get("required").and_then(Value::as_array).into_iter().flatten();
     let required: HashSet<_> = required.filter_map(Value::as_str).collect();
@@ -67,7 +68,8 @@ fn optional_runs(schema: &Schema) -> impl Iterator<Item = usize> {
     })
 }
 
-/// `merged` are the cases of its `allOf`, whose properties follow each other.
+/// Refuses an object whose numbers of properties llguidance cannot follow. `merged` are the cases
+/// of its `allOf`, whose properties follow each other.
 fn check_counts(schema: &Schema, merged: &[&Schema]) -> Result<(), Obstacle> {
     let required = schema.get("required").and_then(Value::as_array).map_or(0, Vec::len);
     if count(schema, "minProperties") > Some(required.max(1)) {
@@ -88,7 +90,7 @@ fn check_counts(schema: &Schema, merged: &[&Schema]) -> Result<(), Obstacle> {
     }
 }
 
-/// The items that one case of a union takes at its start. Plain values share one.
+/// Returns the parser items that one case of a union takes at its start. Plain values share one.
 fn opening_items(case: &Value) -> usize {
     let Some(schema) = case.as_object() else { return 0 };
     let is_nested =
@@ -98,8 +100,8 @@ fn opening_items(case: &Value) -> usize {
     usize::from(is_nested) + ITEMS_PER_PROPERTY * (leading + usize::from(leading > 0))
 }
 
-/// The cases of a union with a discriminator exclude each other once that property is there, which
-/// llguidance cannot see through references.
+/// Turns a `oneOf` with a discriminator into an `anyOf`. The cases exclude each other once that
+/// property is there, which llguidance cannot see through references.
 fn discriminate(schema: &mut Schema) {
     let tag = schema.get("discriminator").and_then(|it| it.get("propertyName")).cloned();
     if let Some(tag) = tag

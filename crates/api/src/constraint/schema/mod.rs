@@ -13,9 +13,10 @@ use trackyard_grammar::MAX_GRAMMAR_BYTES;
 
 type Schema = Map<String, Value>;
 
-/// Keywords whose value is a schema or a list of them, and those whose members are schemas.
+/// The keywords whose value is a schema or a list of schemas.
 const NESTING: [&str; 7] =
     ["allOf", "anyOf", "oneOf", "items", "prefixItems", "additionalItems", "additionalProperties"];
+/// The keywords whose members are schemas.
 const MAPS: [&str; 2] = ["properties", "patternProperties"];
 const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 /// Annotations that llguidance takes for constraints.
@@ -37,10 +38,10 @@ const UNENFORCEABLE: [&str; 11] = [
 const MAX_HOPS: usize = 8;
 const MAX_SHOWN_NAME: usize = 80;
 
-/// What cannot be enforced, and where it is.
+/// A part of a schema that cannot be enforced, with its path.
 pub struct Obstacle {
     cause: String,
-    /// Names and indices, the innermost first.
+    /// The names and indices of the path, the innermost first.
     steps: Vec<String>,
 }
 
@@ -56,7 +57,7 @@ impl Obstacle {
         self
     }
 
-    /// For a property's schema that was adjusted as the only case of an `allOf`.
+    /// Corrects the path for a property whose schema was adjusted as the only case of an `allOf`.
     pub fn in_property(mut self, name: &str) -> Self {
         if !self.steps.ends_with(&["[0]".into(), ".allOf".into()]) {
             return self;
@@ -160,7 +161,8 @@ impl<'a> Walk<'a> {
     }
 }
 
-/// Definitions that nothing refers to are left alone, since llguidance never reads them.
+/// Rewrites a schema for llguidance. Definitions that nothing refers to are left alone, since
+/// llguidance never reads them.
 pub fn adjusted(original: &Value) -> Result<Value, Obstacle> {
     let mut walk = Walk { original, open: Vec::new(), seen: HashSet::new(), added_bytes: 0 };
     for group in DEFINITIONS {

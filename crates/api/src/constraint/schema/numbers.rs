@@ -1,14 +1,16 @@
-//! Bounds beyond what llguidance can write, which reads them as doubles and counts in `i64`.
+//! Rewrites the numeric bounds that llguidance cannot write. It reads bounds as doubles, and counts
+//! in `i64`.
 
 use serde_json::Value;
 
 use super::{Obstacle, Schema};
 
-/// Up to here, a double holds every integer.
+/// The size up to which a double holds every integer.
 const EXACT: f64 = (1_u64 << 53) as f64;
 /// The largest double below 2⁶³.
 const WIDEST: f64 = (i64::MAX as f64).next_down();
-/// A bound is written without an exponent, and each of its digits nests a regex once more.
+/// The smallest size of a bound other than zero. A bound is written without an exponent, and each
+/// of its digits nests a regex once more.
 const FINEST: f64 = 1e-30;
 /// The inclusive and the exclusive keyword of each side, and the sign of its direction.
 const SIDES: [([&str; 2], f64); 2] =
@@ -34,7 +36,7 @@ fn narrow(schema: &mut Schema) -> Result<(), Obstacle> {
     }
     let is_integer = schema.get("type").is_some_and(|kind| kind == "integer");
     for (keywords @ [inclusive, _], sign) in SIDES {
-        // llguidance reads this one as it is meant, since its conversion saturates.
+        // llguidance reads a maximum of `i64::MAX` as it is meant, since its conversion saturates.
         let is_kept = is_integer
             && sign > 0.0
             && bound(schema, inclusive) >= Some(i64::MAX as f64)

@@ -1,11 +1,11 @@
-//! Formats and patterns.
+//! Rewrites the `format` and `pattern` of strings for llguidance.
 
 use regex_syntax::ast::parse::Parser;
 use serde_json::{Value, json};
 
 use super::{Obstacle, Schema, also};
 
-/// Any other format is an annotation, as JSON Schema has it.
+/// The formats that are enforced. Any other format is an annotation, as JSON Schema has it.
 const FORMATS: [&str; 10] =
     ["date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 const YEAR: &str = "(###[1-9]|##[1-9]#|#[1-9]##|[1-9]###)";
@@ -22,7 +22,8 @@ const LOOKAHEADS: [(&str, &str); 3] = [
 /// The start of zod's pattern for a duration, which says what the format says.
 const DURATION: &str = r"^P(?:(\d+W)|(?!.*W)";
 
-/// llguidance's own formats allow the year 0, every 29 February and every 60th second.
+/// Returns a pattern that narrows a date or a time. llguidance's own formats allow the year 0,
+/// every 29 February and every 60th second.
 fn calendar(format: &str) -> Option<String> {
     let date = format!("({YEAR}-((0[13-9]|1#)-##|02-([01]#|2[0-8]))|{LEAP_YEAR}-02-29)");
     let start = match format {

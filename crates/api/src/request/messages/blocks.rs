@@ -74,13 +74,15 @@ fn result(block: &Object, tools: &mut Toolbox) -> Result<Value, ApiError> {
     Ok(json!({"role": "tool", "tool_call_id": id, "content": content}))
 }
 
-/// Only Anthropic can read these, and the text after a hosted tool's call says what it has found.
+/// Returns whether a block is of a kind that is dropped. Only Anthropic can read such blocks, and
+/// the text after a hosted tool's call says what it has found.
 fn is_sealed(kind: &str) -> bool {
     ["redacted_thinking", "server_tool_use", "mcp_tool_use"].contains(&kind)
         || kind.ends_with("_tool_result")
 }
 
-/// A user's turn has its results first, each of which is a message for a template.
+/// Translates one turn. A user's turn has its tool results first, and each becomes a message of its
+/// own.
 pub fn add_turn(
     turn: &Object,
     tools: &mut Toolbox,

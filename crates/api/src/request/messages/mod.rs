@@ -47,15 +47,16 @@ fn system(body: &Object) -> Result<Option<Value>, ApiError> {
     Ok(text.map(|text| json!({"role": "system", "content": text})))
 }
 
-/// Claude Code describes its skills and surroundings after the first question. In front of it,
-/// they are a prefix that the next conversation shares.
+/// Moves the system messages that follow the first question in front of it. Claude Code describes
+/// its skills and surroundings there, and in front they are a prefix that the next conversation
+/// shares.
 fn instructions_first(messages: &mut [Value]) {
     let opening =
         messages.iter().take_while(|it| it["role"] == "system" || it["role"] == "user").count();
     messages[..opening].sort_by_key(|message| message["role"] == "user");
 }
 
-/// Whether the last message is the start of the answer. An empty one is dropped.
+/// Returns whether the last message is the start of the answer. An empty one is dropped.
 fn is_continued(messages: &mut Vec<Value>) -> bool {
     let is_empty = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty);
     let is_open = |last: &Value| last["role"] == "assistant" && last["tool_calls"].get(0).is_none();
@@ -63,7 +64,8 @@ fn is_continued(messages: &mut Vec<Value>) -> bool {
         && messages.last().is_some_and(is_open)
 }
 
-/// Clients send these whatever the model, so they are wishes, which a template may not read.
+/// Translates `thinking` and `effort`. Clients send them whatever the model, so a template that
+/// does not read them is no error.
 fn add_reasoning(body: &Object, model: &TextModel, chat: &mut Value) -> Result<(), ApiError> {
     let config = body.object("output_config")?;
     let effort = config.map(|it| it.one_of("effort", &EFFORTS[2..])).transpose()?.flatten();

@@ -8,10 +8,10 @@ use crate::request::tools::{MAX_TOOLS, Offer, Toolbox};
 use crate::request::unsupported::unless_one_of;
 
 const HOSTED_SEARCH: &str = "tool_search_tool";
-/// The starts of the types of tools that Anthropic's servers run. The model is not offered them.
+/// The prefixes of the types of tools that Anthropic's servers run. The model is not offered them.
 const HOSTED: [&str; 5] = ["web_search", "web_fetch", "code_execution", "advisor", HOSTED_SEARCH];
 
-/// `None` for a hosted tool.
+/// Reads a tool's definition. Returns `None` for a hosted tool.
 fn offer(tool: &Object) -> Result<Option<Offer>, ApiError> {
     if let Some(kind) = tool.get("type") {
         if HOSTED.iter().any(|start| kind.value.as_str().is_some_and(|it| it.starts_with(start))) {

@@ -24,7 +24,8 @@ const KINDS: [&str; 11] = [
     "tool_search_output",
     "additional_tools",
 ];
-/// A conversation that began with OpenAI has these. The answer after each says what it has found.
+/// The calls of hosted tools, which a conversation that began with OpenAI has. They are dropped.
+/// The answer after each says what it has found.
 const HOSTED_CALLS: [&str; 6] = [
     "web_search_call",
     "file_search_call",
@@ -39,7 +40,8 @@ const BUILT_IN_CALLS: [&str; 4] =
 const COMPACTED: &str =
     "[Earlier turns are left out here: another service has encrypted their summary.]";
 
-/// Reasoning, text and calls are items of their own, and one turn for a template.
+/// Returns the assistant's turn at the end of `messages`, and opens one if needed. Reasoning, text
+/// and calls are items of their own, and one turn for a template.
 fn assistant(messages: &mut Vec<Value>) -> &mut Value {
     if messages.last().is_none_or(|last| last["role"] != "assistant") {
         messages.push(json!({"role": "assistant", "tool_calls": []}));
@@ -84,7 +86,8 @@ fn add_call(id: &str, name: &str, arguments: &str, messages: &mut Vec<Value>) {
     }
 }
 
-/// What one of Codex's agents says to another. Only OpenAI's own models write it encrypted.
+/// Translates what one of Codex's agents says to another. Only OpenAI's own models write it
+/// encrypted.
 fn agent_message(item: &Object) -> Result<Value, ApiError> {
     let part = |part: &Object| match part.string("encrypted_content")? {
         Some(text) => Ok(parts::text_part(text)),
@@ -95,7 +98,8 @@ fn agent_message(item: &Object) -> Result<Value, ApiError> {
     Ok(json!({"role": "user", "content": content.into_iter().map(foreign).collect::<Value>()}))
 }
 
-/// A conversation that began with OpenAI shows these as a function's call and its result.
+/// Translates a built-in tool's call or output, from a conversation that began with OpenAI, into a
+/// function's call or its result.
 fn add_built_in(item: &Object, kind: &str, messages: &mut Vec<Value>) -> Result<(), ApiError> {
     let (id, value) = (item.string("call_id")?.unwrap_or_default(), item.value());
     if let Some(name) = kind.strip_suffix("_call") {

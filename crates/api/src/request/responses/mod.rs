@@ -18,7 +18,7 @@ use crate::text::EFFORTS;
 
 const UNSUPPORTED: Table =
     &[("background", &["false"]), ("context_management", &["[]"]), ("top_logprobs", &["0"])];
-/// These refer to what a server has kept.
+/// The fields that refer to what a server has stored.
 const STORED: [&str; 3] = ["conversation", "previous_response_id", "prompt"];
 const OWN_NAMES: [(&str, &str); 2] =
     [("messages", "input"), ("response_format.json_schema", "text.format")];

@@ -13,7 +13,7 @@ use crate::request::unsupported::{self, unless_one_of};
 
 /// The function that stands for a search for tools, which the client runs.
 pub const SEARCH: &str = "tool_search";
-/// The starts of the types of tools that OpenAI's servers run. The model is not offered them.
+/// The prefixes of the types of tools that OpenAI's servers run. The model is not offered them.
 const HOSTED: [&str; 6] =
     ["web_search", "file_search", "code_interpreter", "image_generation", "mcp", SEARCH];
 
@@ -32,7 +32,7 @@ pub struct Origin {
     pub namespace: Option<String>,
 }
 
-/// By the name that the model calls.
+/// The origin of each function, by the name that the model calls.
 pub type Origins = HashMap<String, Origin>;
 
 #[derive(Default)]
@@ -47,7 +47,8 @@ fn prefix(namespace: Option<&str>) -> String {
     named.map_or(String::new(), |it| format!("{}__", it.strip_suffix("__").unwrap_or(it)))
 }
 
-/// The function's name for a call or a choice, which has a `name` and perhaps a `namespace`.
+/// Returns the function's name for a call or a choice, which has a `name` and perhaps a
+/// `namespace`.
 pub fn flat_name(named: &Object) -> Result<String, ApiError> {
     Ok(prefix(named.string("namespace")?) + named.require("name")?.string()?)
 }
@@ -100,7 +101,8 @@ impl Catalog {
                 }
                 for function in tool.objects("tools", MAX_TOOLS)? {
                     let mut offer = self.function(&function, Some(namespace))?;
-                    // It may be a server's whole manual, so only the first function repeats it.
+                    // The description may be a server's whole manual, so only the first function
+                    // repeats it.
                     if let Some(about) = about.take().filter(|text| !text.is_empty()) {
                         let prefix = prefix(Some(namespace));
                         add_to_description(
@@ -151,7 +153,8 @@ impl Catalog {
         Ok(offer)
     }
 
-    /// A custom tool's text is its function's only argument, since that is all that models know.
+    /// Reads a custom tool's format. The tool's text is its function's only argument, since that is
+    /// all that models know.
     fn take_input(&mut self, tool: &Object, offer: &mut Offer) -> Result<(), ApiError> {
         let (mut input, mut about) =
             (Input::Text, "The tool's whole input, as plain text.".to_owned());
@@ -178,7 +181,7 @@ impl Catalog {
         Ok(())
     }
 
-    /// Returns a chat's `tool_choice`.
+    /// Applies the body's `tool_choice`, and returns it as a chat's.
     pub fn choose(&mut self, body: &Object) -> Result<Value, ApiError> {
         let choice = match body.get("tool_choice") {
             Some(choice) if choice.value.is_object() => choice.object()?,

@@ -17,7 +17,7 @@ const PIECES: [&str; 22] = [
 const LLAMA_3: &str = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const BY_CASE: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lo}\p{M}]*[\p{Ll}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lo}\p{M}]+[\p{Ll}\p{Lo}\p{M}]*|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-/// Mostly short words, and some runs that are longer than a window.
+/// Returns a text of mostly short words, and some runs that are longer than a window.
 fn sample(random: &mut StdRng, pieces: usize) -> String {
     let piece = |_| {
         let times = if random.random_ratio(1, 40) { random.random_range(2..400) } else { 1 };
