@@ -34,6 +34,11 @@ impl ApiError {
         Self::new(StatusCode::BAD_REQUEST, format!("`{param}` {complaint}")).with_param(param)
     }
 
+    /// Creates the 400 for a schema, a regex or a grammar that the model cannot be held to.
+    pub(crate) fn unenforceable(param: &str, cause: impl std::fmt::Display) -> Self {
+        Self::invalid(param, format!("cannot be enforced: {cause}"))
+    }
+
     /// Creates the error for a prompt over the context. Claude Code and LangChain know an overflow
     /// by the first words, and LiteLLM by those after them. `detail` says how `tokens` were
     /// counted.

@@ -10,7 +10,7 @@ fn code_unit(json: &[u8]) -> Option<u16> {
 
 /// Blanks a byte order mark, and turns each escape of half a surrogate pair into U+FFFD. JavaScript
 /// writes those when it cuts a text within an emoji.
-pub fn mend(json: &mut [u8]) {
+pub fn sanitize(json: &mut [u8]) {
     if json.starts_with(BYTE_ORDER_MARK) {
         json[..BYTE_ORDER_MARK.len()].fill(b' ');
     }
@@ -28,8 +28,8 @@ pub fn mend(json: &mut [u8]) {
 }
 
 /// Returns a copy of `json` after [`sanitize`], for JSON that is nested in a string.
-pub fn mended(json: &str) -> String {
+pub fn sanitized(json: &str) -> String {
     let mut bytes = json.as_bytes().to_vec();
-    mend(&mut bytes);
+    sanitize(&mut bytes);
     String::from_utf8_lossy(&bytes).into()
 }

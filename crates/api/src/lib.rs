@@ -1,7 +1,17 @@
-//! The OpenAI front end, over a [`Backend`] that sees only token ids and tiles.
+//! The HTTP front end: OpenAI's chat, completions and responses APIs, and Anthropic's messages API.
 //!
-//! A request passes through `http` (key, body), `request` (validation, prompt), `constraint` (its
-//! grammar), the backend, `output` (text, calls, stop strings) and `response` (each API's shapes).
+//! [`routes`] builds the API from a [`TextModel`] (tokenizer, chat template, image processor) and a
+//! [`Backend`], which sees only token ids and image tiles. The router and the proxy each supply a
+//! backend. Every failure is an [`ApiError`].
+//!
+//! Start reading at `http/generate.rs`, which takes a request through these modules:
+//!
+//! 1. `http` checks the key and reads the body.
+//! 2. `request` validates the body and makes the prompt, with `text` and `attachments`.
+//! 3. `constraint` writes the grammar for structured output and tool calls.
+//! 4. `output` runs the request on the backend, and turns its tokens into text, reasoning and tool
+//!    calls. It resumes a generation whose track is lost, and consults the `guard`.
+//! 5. `response` writes the answer in the API's own shape, whole or as a stream.
 
 mod attachments;
 mod backend;

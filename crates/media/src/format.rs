@@ -49,3 +49,8 @@ impl Format {
         }
     }
 }
+
+/// Tells a file's type by its first bytes, since names and declared types are often wrong.
+pub fn media_type(file: &[u8]) -> Result<&'static str, String> {
+    Format::of(file).map(Format::media_type)
+}

@@ -1,4 +1,4 @@
-//! Each file is decoded in a process of its own. A small one can ask a decoder for any amount of
+//! Decodes each file in a process of its own. A small file can ask a decoder for any amount of
 //! memory or time, or crash it, and the router's streams must outlive that.
 
 use std::io::{self, Read, Write};

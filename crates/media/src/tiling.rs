@@ -8,7 +8,8 @@ use image::codecs::jpeg::JpegEncoder;
 use image::{ExtendedColorType, RgbImage};
 use serde::{Deserialize, Serialize};
 
-use crate::Refusal;
+use crate::content::Picture;
+use crate::refusal::Refusal;
 
 /// The limit that Idefics3's processor puts on a scaled image's edge.
 const MAX_EDGE: u32 = 4096;
@@ -16,7 +17,18 @@ const MAX_EDGE: u32 = 4096;
 const PREVIEW_QUALITY: u8 = 90;
 
 /// The size of an image, in pixels.
-pub(crate) type Size = (u32, u32);
+#[derive(Clone, Copy)]
+pub(crate) struct Size {
+    pub width: u32,
+    pub height: u32,
+}
+
+/// Converts the `dimensions()` of the image libraries, which give the width first.
+impl From<(u32, u32)> for Size {
+    fn from(dimensions: (u32, u32)) -> Self {
+        Self { width: dimensions.0, height: dimensions.1 }
+    }
+}
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub enum Filter {
@@ -25,6 +37,7 @@ pub enum Filter {
     Bicubic,
 }
 
+/// How a model's image processor scales an image and cuts it into tiles.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Tiling {
     /// The length of a tile's side, in pixels.
@@ -40,18 +53,8 @@ pub struct Tiling {
 pub struct TileRequest {
     pub tiling: Tiling,
     /// The most tiles that the file may make.
-    pub room: usize,
+    pub max_tiles: usize,
     pub with_previews: bool,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Picture {
-    /// The number of columns of the tiles, which come row by row. The last tile is in no row, and
-    /// has the whole image.
-    pub columns: usize,
-    pub tiles: Vec<Bytes>,
-    /// The pixels that the tiles were cut from, as one JPEG file that a guard can be shown.
-    pub preview: Option<Bytes>,
 }
 
 fn preview(image: &RgbImage) -> Result<Bytes, String> {
@@ -68,15 +71,20 @@ pub fn plain_preview(colour: [u8; 3]) -> Result<Bytes, String> {
 }
 
 /// Gives the longer edge a new length, and the shorter what `round` makes of its share.
-fn with_longest((width, height): Size, edge: u32, round: impl Fn(u32) -> u32) -> Size {
+fn with_longest(size: Size, edge: u32, round: impl Fn(u32) -> u32) -> Size {
+    let Size { width, height } = size;
     let ratio = f64::from(width) / f64::from(height);
     match width >= height {
-        true => (edge, round((f64::from(edge) / ratio) as u32).max(1)),
-        false => (round((f64::from(edge) * ratio) as u32).max(1), edge),
+        true => Size { width: edge, height: round((f64::from(edge) / ratio) as u32).max(1) },
+        false => Size { width: round((f64::from(edge) * ratio) as u32).max(1), height: edge },
     }
 }
 
 impl Tiling {
+    fn tile_size(self) -> Size {
+        Size { width: self.side, height: self.side }
+    }
+
     pub(crate) fn scaled(self, size: Size) -> Size {
         let Some(edge) = self.longest_edge else { return size };
         let size = with_longest(size, edge, |other| other.next_multiple_of(2));
@@ -85,29 +93,30 @@ impl Tiling {
 
     /// Returns the scaled size, stretched to a whole number of tiles.
     fn stretched(self, size: Size) -> Size {
-        let (scaled, whole) = (self.scaled(size), |it: u32| it.max(1).next_multiple_of(self.side));
+        let scaled = self.scaled(size);
+        let whole = |it: u32| it.max(1).next_multiple_of(self.side);
         match self.splits {
-            true => with_longest(scaled, whole(scaled.0.max(scaled.1)), whole),
-            false => (self.side, self.side),
+            true => with_longest(scaled, whole(scaled.width.max(scaled.height)), whole),
+            false => self.tile_size(),
         }
     }
 
     fn count(self, size: Size) -> usize {
-        let (width, height) = self.stretched(size);
+        let Size { width, height } = self.stretched(size);
         let parts = (width / self.side) as usize * (height / self.side) as usize;
         parts + usize::from(parts > 1)
     }
 
     /// Scales across and then down, as Pillow does. The library alone would round in the other
     /// order.
-    fn resize(self, image: RgbImage, (width, height): Size) -> Result<RgbImage, String> {
+    fn resize(self, image: RgbImage, size: Size) -> Result<RgbImage, String> {
         let filter = match self.filter {
             Filter::Lanczos => FilterType::Lanczos3,
             Filter::Bilinear => FilterType::Bilinear,
             Filter::Bicubic => FilterType::CatmullRom,
         };
         let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
-        let pass = |from: RgbImage, (width, height): Size| {
+        let pass = |from: RgbImage, Size { width, height }| {
             if from.dimensions() == (width, height) {
                 return Ok(from);
             }
@@ -117,15 +126,18 @@ impl Tiling {
             Resizer::new().resize_typed(&source, &mut target, &options)?;
             Ok::<_, Box<dyn std::error::Error>>(to)
         };
-        let sizes = [(width, image.height()), (width, height)];
+        let sizes = [Size { height: image.height(), ..size }, size];
         sizes.into_iter().try_fold(image, pass).map_err(|it| format!("cannot be scaled: {it}"))
     }
 }
 
 impl TileRequest {
-    pub(crate) fn check_room(self, sizes: impl IntoIterator<Item = Size>) -> Result<(), Refusal> {
+    pub(crate) fn check_tile_count(
+        self,
+        sizes: impl IntoIterator<Item = Size>,
+    ) -> Result<(), Refusal> {
         let tiles = sizes.into_iter().map(|size| self.tiling.count(size)).sum();
-        if tiles <= self.room { Ok(()) } else { Err(Refusal::NoRoom(tiles)) }
+        if tiles <= self.max_tiles { Ok(()) } else { Err(Refusal::TooManyTiles(tiles)) }
     }
 
     /// Cuts an image into tiles. `size` is that of the original, of which `image` may be a scaled
@@ -144,7 +156,7 @@ impl TileRequest {
                 tiles.extend((0..columns).map(tile));
             }
         }
-        tiles.push(tiling.resize(image, (tiling.side, tiling.side))?.into_raw().into());
+        tiles.push(tiling.resize(image, tiling.tile_size())?.into_raw().into());
         Ok(Picture { columns, tiles, preview })
     }
 }

@@ -1,13 +1,12 @@
 //! Reads a request's images and documents, within limits on their number, size and time.
 
+mod decoded;
 mod fetch;
-mod notes;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use data_url::{DataUrl, forgiving_base64};
 use encoding_rs::{Encoding, UTF_8};
 use reqwest::Url;
@@ -18,8 +17,8 @@ use trackyard_generation::{Failure, Tile};
 use trackyard_media::{Content, Job, PDF, Refusal, TileRequest, Tiling};
 use trackyard_service::Charge;
 
+pub use self::decoded::{DecodedFile, document_text};
 pub use self::fetch::Fetcher;
-pub use self::notes::document_text;
 use crate::buffer::Buffer;
 use crate::error::{ApiError, TOO_LONG};
 use crate::guard::Guard;
@@ -30,11 +29,14 @@ const MAX_ATTACHMENTS: usize = 128;
 /// The limit on the tiles of one request, which travel to a track in one frame.
 pub const MAX_TILE_BYTES: usize = 96 << 20;
 const MAX_TEXT_BYTES: usize = 4 << 20;
-/// A preview is in memory as a file, in base64, in a question and in that question's body.
+/// The copies of a preview that are charged. A preview is in memory as a file, in base64, in a
+/// question and in that question's body.
 const PREVIEW_COPIES: usize = 5;
-/// A file's text is copied into its message and into the template's variables.
+/// The copies of a file's text that are charged. The text is copied into its message and into the
+/// template's variables.
 const TEXT_COPIES: usize = 3;
-/// A byte that is part of no character becomes the three of U+FFFD.
+/// The most that decoding grows a text. A byte that is part of no character becomes the three of
+/// U+FFFD.
 const DECODED_BYTES_PER_BYTE: usize = 3;
 /// The most decoder processes that run at once.
 const DECODERS: usize = 2;
@@ -61,21 +63,8 @@ pub struct Attachment<'a> {
     pub is_fresh: bool,
 }
 
-/// What an attachment puts into the prompt.
-#[derive(Clone, Default)]
-pub struct Reading {
-    /// The text that replaces the placeholder of each image or page.
-    pub pictures: Vec<String>,
-    pub tiles: Vec<Tile>,
-    /// A JPEG of each image or page, which the guard must pass. The list is empty without a guard.
-    pub previews: Vec<Bytes>,
-    pub text: String,
-    /// Whether the text only says why the attachment is left out.
-    pub is_note: bool,
-}
-
 /// Fetches and decodes the attachments of all requests.
-pub struct Reader {
+pub struct AttachmentReader {
     fetcher: Fetcher,
     guard: Option<Arc<Guard>>,
     readers: Semaphore,
@@ -103,7 +92,7 @@ fn text_in<'a>(file: &'a [u8], source: &str, is_like_pdf: bool) -> Option<Cow<'a
 }
 
 /// The files, tiles, text and time that the rest of a request's attachments may still use.
-struct Room<'a> {
+struct AttachmentBudget<'a> {
     /// Whether images are left out because the guard cannot check them, though the model sees them.
     withholds_images: bool,
     files: usize,
@@ -115,7 +104,7 @@ struct Room<'a> {
     allowance: &'a Allowance,
 }
 
-impl Room<'_> {
+impl AttachmentBudget<'_> {
     fn check_time(&self, attachment: &Attachment) -> Result<(), ApiError> {
         let complaint = format!("was not reached in {TIME_LIMIT:?}; send fewer files");
         let is_late = Instant::now() > self.deadline || self.allowance.is_abandoned();
@@ -123,7 +112,7 @@ impl Room<'_> {
     }
 }
 
-impl Reader {
+impl AttachmentReader {
     pub fn new(fetcher: Fetcher, guard: Option<Arc<Guard>>) -> Self {
         let (readers, decoders) = (Semaphore::new(READERS), Semaphore::new(DECODERS));
         Self { fetcher, guard, readers, decoders }
@@ -137,8 +126,8 @@ impl Reader {
         images: Option<&ImageProcessor>,
         context_tokens: usize,
         allowance: &Allowance,
-    ) -> Result<Vec<Reading>, ApiError> {
-        let _place = self.readers.try_acquire().map_err(overloaded)?;
+    ) -> Result<Vec<DecodedFile>, ApiError> {
+        let _reader = self.readers.try_acquire().map_err(overloaded)?;
         let is_blind = |guard: &Arc<Guard>| !Handle::current().block_on(guard.sees_images());
         let withholds_images = images.is_some() && self.guard.as_ref().is_some_and(is_blind);
         let images = images.filter(|_| !withholds_images);
@@ -146,13 +135,12 @@ impl Reader {
             (context_tokens / images.shape.tile_tokens).min(MAX_TILE_BYTES / images.tile_bytes())
         });
         let deadline = Instant::now() + TIME_LIMIT;
-        let (files, text_bytes) = (MAX_ATTACHMENTS, MAX_TEXT_BYTES);
-        let mut room = Room {
+        let mut budget = AttachmentBudget {
             withholds_images,
-            files,
+            files: MAX_ATTACHMENTS,
             tiles,
             is_full: false,
-            text_bytes,
+            text_bytes: MAX_TEXT_BYTES,
             deadline,
             allowance,
         };
@@ -161,48 +149,48 @@ impl Reader {
         let (mut order, earlier): (Vec<_>, Vec<_>) =
             attachments.iter().enumerate().partition(|(_, attachment)| attachment.is_fresh);
         order.extend(earlier.into_iter().rev());
-        let mut readings = vec![Reading::default(); attachments.len()];
+        let mut decoded_files = vec![DecodedFile::default(); attachments.len()];
         for (index, attachment) in order {
-            readings[index] = match self.read_one(attachment, images, &mut room) {
+            decoded_files[index] = match self.read_one(attachment, images, &mut budget) {
                 Err(error) if !error.is_bad_request() => return Err(error),
                 Err(error) if attachment.is_fresh => {
                     return Err(error.of_attachment(attachment.is_image));
                 }
-                Err(error) if error.is_too_long() => Reading::note(OVER_LIMIT),
-                Err(error) => Reading::note(error.complaint()),
-                Ok(reading) => reading,
+                Err(error) if error.is_too_long() => DecodedFile::note(OVER_LIMIT),
+                Err(error) => DecodedFile::note(error.complaint()),
+                Ok(decoded_file) => decoded_file,
             };
-            allowance.take(TEXT_COPIES * readings[index].text.len())?;
+            allowance.take(TEXT_COPIES * decoded_files[index].text.len())?;
         }
-        Ok(readings)
+        Ok(decoded_files)
     }
 
     fn read_one(
         &self,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
-        room: &mut Room,
-    ) -> Result<Reading, ApiError> {
+        budget: &mut AttachmentBudget,
+    ) -> Result<DecodedFile, ApiError> {
         let invalid = |complaint: String| ApiError::invalid(&attachment.param, complaint);
-        if attachment.is_image && room.withholds_images {
+        if attachment.is_image && budget.withholds_images {
             return Err(invalid(format!("is an image, but {GUARD_IS_BLIND}")));
         }
-        if room.files == 0 && attachment.is_fresh {
+        if budget.files == 0 && attachment.is_fresh {
             return Err(invalid(format!(
                 "is over the limit of {MAX_ATTACHMENTS} images and files"
             )));
         }
-        if room.files == 0 || attachment.is_image && room.is_full {
+        if budget.files == 0 || attachment.is_image && budget.is_full {
             return Err(invalid(OVER_LIMIT.into()));
         }
-        room.files -= 1;
-        room.check_time(attachment)?;
-        let mut charge = room.allowance.account().nothing();
-        let content = self.decode(attachment, images, room, &mut charge)?;
-        let reading = Self::present(content, attachment, images, charge)?;
-        room.tiles = room.tiles.saturating_sub(reading.tiles.len());
-        room.text_bytes = room.text_bytes.saturating_sub(reading.text.len());
-        Ok(reading)
+        budget.files -= 1;
+        budget.check_time(attachment)?;
+        let mut charge = budget.allowance.account().nothing();
+        let content = self.decode(attachment, images, budget, &mut charge)?;
+        let decoded_file = Self::for_prompt(content, attachment, images, charge)?;
+        budget.tiles = budget.tiles.saturating_sub(decoded_file.tiles.len());
+        budget.text_bytes = budget.text_bytes.saturating_sub(decoded_file.text.len());
+        Ok(decoded_file)
     }
 
     /// Returns an attachment's bytes. Only a download is added to `charge`, since a file within the
@@ -226,7 +214,7 @@ impl Reader {
         &self,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
-        room: &mut Room,
+        budget: &mut AttachmentBudget,
         charge: &mut Charge,
     ) -> Result<Content, ApiError> {
         let invalid = |complaint| ApiError::invalid(&attachment.param, complaint);
@@ -237,9 +225,9 @@ impl Reader {
             let _text_charge = charge.account().charge(DECODED_BYTES_PER_BYTE * file.len())?;
             if let Some(text) = text_in(&file, attachment.source, media_type == Ok(PDF)) {
                 let complaint =
-                    format!("has more text than the {} bytes that are left", room.text_bytes);
+                    format!("has more text than the {} bytes that are left", budget.text_bytes);
                 let text = Some(text)
-                    .filter(|it| it.len() <= room.text_bytes)
+                    .filter(|it| it.len() <= budget.text_bytes)
                     .ok_or_else(|| invalid(complaint))?;
                 return Ok(Content { text: text.into(), ..Content::default() });
             }
@@ -249,33 +237,33 @@ impl Reader {
         media_type.map_err(|complaint| invalid(complaint + no_text))?;
         let tiles = images.map(|images| {
             let splits = images.tiling.splits && !attachment.has_low_detail;
-            let (tiling, with_previews) =
-                (Tiling { splits, ..images.tiling }, self.guard.is_some());
-            TileRequest { tiling, room: room.tiles, with_previews }
+            let tiling = Tiling { splits, ..images.tiling };
+            let with_previews = self.guard.is_some();
+            TileRequest { tiling, max_tiles: budget.tiles, with_previews }
         });
-        let turn = async { timeout_at(room.deadline, self.decoders.acquire()).await };
+        let turn = async { timeout_at(budget.deadline, self.decoders.acquire()).await };
         let _decoder = Handle::current().block_on(turn).map_err(overloaded)?;
-        room.check_time(attachment)?;
-        let job = Job { file: file.into(), tiles, room_bytes: room.text_bytes };
-        let mut room_for_reply = Ok(());
+        budget.check_time(attachment)?;
+        let job = Job { file: file.into(), tiles, max_text_bytes: budget.text_bytes };
+        let mut reply_charged = Ok(());
         let content = trackyard_media::read(&job, |bytes| {
-            room_for_reply = charge.grow(2 * bytes);
-            room_for_reply.is_ok()
+            reply_charged = charge.grow(2 * bytes);
+            reply_charged.is_ok()
         });
-        room_for_reply?;
+        reply_charged?;
         let content = content.map_err(|it| ApiError::internal(format!("no decoder runs: {it}")))?;
         content.map_err(|refusal| match refusal {
             Refusal::Complaint(complaint) => invalid(complaint),
-            Refusal::NoText(kind) if room.withholds_images => {
+            Refusal::NoText(kind) if budget.withholds_images => {
                 invalid(format!("{kind}, but {GUARD_IS_BLIND}"))
             }
             Refusal::NoText(kind) => invalid(format!("{kind}, but {READS_ONLY_TEXT}")),
-            Refusal::NoRoom(tiles) => {
-                room.is_full |= attachment.is_image;
+            Refusal::TooManyTiles(tiles) => {
+                budget.is_full |= attachment.is_image;
                 invalid(format!(
                     "makes {tiles} tiles, but the request has room for {} more; send fewer images \
                      or pages, or a `detail` of low",
-                    room.tiles
+                    budget.tiles
                 ))
                 .with_code(TOO_LONG)
             }
@@ -284,30 +272,30 @@ impl Reader {
 
     /// Turns decoded content into its part of the prompt. The tiles keep their charges until the
     /// request ends, since another track may need them.
-    fn present(
+    fn for_prompt(
         content: Content,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
         mut charge: Charge,
-    ) -> Result<Reading, ApiError> {
-        let mut reading = Reading::default();
+    ) -> Result<DecodedFile, ApiError> {
+        let mut decoded_file = DecodedFile::default();
         if content.pictures.is_empty() || !content.text.is_empty() {
-            reading.text = document_text(attachment.name, &content.text);
+            decoded_file.text = document_text(attachment.name, &content.text);
         }
         for picture in content.pictures {
             let images =
                 images.ok_or_else(|| ApiError::internal("the decoder has answered out of turn"))?;
-            reading.pictures.push(images.text_for(&picture));
+            decoded_file.pictures.push(images.text_for(&picture));
             if let Some(preview) = picture.preview {
                 let copies = charge.account().charge(PREVIEW_COPIES * preview.len())?;
-                reading.previews.push(copies.attach(preview));
+                decoded_file.previews.push(copies.attach(preview));
             }
             for pixels in picture.tiles {
-                reading
+                decoded_file
                     .tiles
                     .push(Tile::new(charge.split(pixels.len()).attach(pixels), images.levels));
             }
         }
-        Ok(reading)
+        Ok(decoded_file)
     }
 }

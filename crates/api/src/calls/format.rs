@@ -86,7 +86,8 @@ const GLM_4_7: CallFormat = CallFormat {
     ..GLM
 };
 
-/// The real Granite writes the second opener, though its template asks for the first.
+/// Granite's format. The real Granite writes the second opener, though its template asks for the
+/// first.
 const GRANITE: CallFormat = CallFormat {
     signature: "<|tool_call|>",
     openers: &["<|tool_call|>", "<tool_call>"],

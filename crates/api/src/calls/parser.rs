@@ -4,8 +4,9 @@
 
 use std::sync::Arc;
 
+use super::format::Tags;
 use super::json::{JsonScan, escaped};
-use super::{CallDelta, Calling, Spelling, Tags, is_name_character};
+use super::parts::{CallContext, CallDelta, CallHeader, ValueEncoding, is_name_character};
 
 /// The most white space that is held back, since white space before a call is no part of the text.
 const HELD_SPACE_BYTES: usize = 16;
@@ -30,7 +31,7 @@ enum State {
 
 #[derive(Clone)]
 pub struct CallParser {
-    calling: Arc<Calling>,
+    call_context: Arc<CallContext>,
     /// Every text that can start the calls.
     triggers: Vec<&'static str>,
     state: State,
@@ -50,18 +51,26 @@ fn undecided(text: &str, markers: &[&str]) -> usize {
     starts.find(|&at| markers.iter().any(|it| it.starts_with(&text[at..]))).unwrap_or(text.len())
 }
 
+/// Removes `held` through the first of the markers, and returns the text before that marker
+/// with the marker itself.
+fn take_until(held: &mut String, markers: &[&'static str]) -> Option<(String, &'static str)> {
+    let (at, marker) = markers.iter().filter_map(|&it| Some((held.find(it)?, it))).min()?;
+    let mut before: String = held.drain(..at + marker.len()).collect();
+    before.truncate(at);
+    Some((before, marker))
+}
+
 impl CallParser {
-    pub fn new(calling: Arc<Calling>) -> Self {
-        let state = if calling.only_at_start { State::Start } else { State::Text };
-        let (held, name, has_arguments, calls) = Default::default();
+    pub fn new(call_context: Arc<CallContext>) -> Self {
+        let state = if call_context.only_at_start { State::Start } else { State::Text };
         Self {
-            triggers: calling.format.triggers(),
-            calling,
+            triggers: call_context.format.triggers(),
+            call_context,
             state,
-            held,
-            name,
-            has_arguments,
-            calls,
+            held: String::new(),
+            name: String::new(),
+            has_arguments: false,
+            calls: 0,
         }
     }
 
@@ -96,20 +105,11 @@ impl CallParser {
         self.held.drain(..bytes).collect()
     }
 
-    /// Removes `held` through the first of the markers, and returns the text before that marker
-    /// with the marker itself.
-    fn take_until(&mut self, markers: &[&'static str]) -> Option<(String, &'static str)> {
-        let (at, marker) =
-            markers.iter().filter_map(|&it| Some((self.held.find(it)?, it))).min()?;
-        let mut before = self.take(at + marker.len());
-        before.truncate(at);
-        Some((before, marker))
-    }
-
     fn open(&mut self, name: String, out: &mut Vec<CallDelta>) {
-        let id = self.calling.format.new_id(&name, self.calling.earlier_calls + self.calls);
-        let opening = Some((id, name.clone()));
-        out.push(CallDelta { index: self.calls, opening, arguments: String::new() });
+        let id =
+            self.call_context.format.new_id(&name, self.call_context.earlier_calls + self.calls);
+        let header = Some(CallHeader { id, name: name.clone() });
+        out.push(CallDelta { index: self.calls, header, arguments: String::new() });
         (self.name, self.has_arguments, self.calls) = (name, false, self.calls + 1);
     }
 
@@ -119,33 +119,33 @@ impl CallParser {
             None if arguments.is_empty() => {}
             None => out.push(CallDelta {
                 index: self.calls - 1,
-                opening: None,
+                header: None,
                 arguments: arguments.into(),
             }),
         }
     }
 
     fn after_call(&self) -> State {
-        let format = self.calling.format;
+        let format = self.call_context.format;
         format.shortcut.or(format.next).map_or(State::Done, State::BeforeName)
     }
 
     fn after_trigger(&self, trigger: &str) -> State {
-        let format = self.calling.format;
+        let format = self.call_context.format;
         if format.shortcut == Some(trigger) { State::Name } else { State::BeforeName(format.lead) }
     }
 
     /// Consumes held text and returns the next state, or `None` once more text is needed.
     fn step(&mut self, text: &mut String, out: &mut Vec<CallDelta>) -> Option<State> {
-        let (format, triggers) = (self.calling.format, &self.triggers.clone()[..]);
+        let (format, triggers) = (self.call_context.format, &self.triggers[..]);
         match self.state {
             State::Start if triggers.iter().any(|it| self.held.starts_with(it)) => {
-                self.take_until(triggers).map(|(_, trigger)| self.after_trigger(trigger))
+                take_until(&mut self.held, triggers).map(|(_, trigger)| self.after_trigger(trigger))
             }
             State::Start => (undecided(&self.held, triggers) > 0).then_some(State::Text),
             State::Text => {
-                let openers = if self.calling.only_at_start { &[] } else { triggers };
-                if let Some((before, trigger)) = self.take_until(openers) {
+                let openers = if self.call_context.only_at_start { &[] } else { triggers };
+                if let Some((before, trigger)) = take_until(&mut self.held, openers) {
                     text.push_str(before.trim_end());
                     return Some(self.after_trigger(trigger));
                 }
@@ -154,14 +154,16 @@ impl CallParser {
                 text.push_str(&self.take(self.held[..end].trim_end().len().max(least)));
                 None
             }
-            State::BeforeName(literal) => self.take_until(&[literal]).map(|_| State::Name),
+            State::BeforeName(literal) => {
+                take_until(&mut self.held, &[literal]).map(|_| State::Name)
+            }
             State::Name => {
                 let name = self.take(self.held.find(|c| !is_name_character(c))?);
                 self.open(name, out);
                 Some(State::BeforeArguments)
             }
             State::BeforeArguments => {
-                self.take_until(&[format.middle])?;
+                take_until(&mut self.held, &[format.middle])?;
                 Some(format.tags.map_or(State::Json(JsonScan::default()), State::BetweenTags))
             }
             State::Json(mut scan) => {
@@ -172,22 +174,22 @@ impl CallParser {
                 end.map(|_| format.tags.map_or(self.after_call(), State::BetweenTags))
             }
             State::BetweenTags(tags) => {
-                if self.take_until(&[tags.key, format.end])?.1 == tags.key {
+                if take_until(&mut self.held, &[tags.key, format.end])?.1 == tags.key {
                     return Some(State::Key(tags));
                 }
                 self.write(if self.has_arguments { "}" } else { "{}" }, out);
                 Some(self.after_call())
             }
             State::Key(tags) => {
-                let (key, _) = self.take_until(&[tags.value])?;
+                let (key, _) = take_until(&mut self.held, &[tags.value])?;
                 let before =
                     if std::mem::replace(&mut self.has_arguments, true) { ", " } else { "{" };
                 self.write(&format!("{before}\"{}\": ", escaped(&key)), out);
-                Some(match self.calling.spellings.get(&(self.name.clone(), key)) {
-                    Some(Spelling::Json) => State::Json(JsonScan::default()),
-                    Some(Spelling::Either) => State::Either(tags),
-                    Some(Spelling::BareOrNull) => State::BareOrNull(tags),
-                    Some(Spelling::Bare) | None => self.open_string(tags, out),
+                Some(match self.call_context.value_encodings.get(&(self.name.clone(), key)) {
+                    Some(ValueEncoding::Json) => State::Json(JsonScan::default()),
+                    Some(ValueEncoding::Either) => State::Either(tags),
+                    Some(ValueEncoding::BareOrNull) => State::BareOrNull(tags),
+                    Some(ValueEncoding::Bare) | None => self.open_string(tags, out),
                 })
             }
             State::BareOrNull(tags) => {
@@ -199,7 +201,7 @@ impl CallParser {
                 (!null.starts_with(&self.held)).then(|| self.open_string(tags, out))
             }
             State::Bare(tags) => {
-                let Some((rest, _)) = self.take_until(&[tags.close]) else {
+                let Some((rest, _)) = take_until(&mut self.held, &[tags.close]) else {
                     let certain = self.take(undecided(&self.held, &[tags.close]));
                     self.write(&escaped(&certain), out);
                     return None;
@@ -208,7 +210,7 @@ impl CallParser {
                 Some(State::BetweenTags(tags))
             }
             State::Either(tags) => {
-                let (text, _) = self.take_until(&[tags.close])?;
+                let (text, _) = take_until(&mut self.held, &[tags.close])?;
                 let value = text.parse().unwrap_or(serde_json::Value::String(text));
                 self.write(&value.to_string(), out);
                 Some(State::BetweenTags(tags))

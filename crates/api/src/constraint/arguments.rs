@@ -1,19 +1,20 @@
 //! The grammar of one tool's arguments.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value, json};
 
-use super::Tool;
+use super::input::CustomInput;
 use super::lark::{ANY_TEXT, Lark, either, quoted};
-use crate::calls::{Spelling, Tags};
+use super::schema::{DEFINITIONS, ref_target};
+use crate::calls::{Tags, ValueEncoding};
 use crate::error::ApiError;
 
-const DEFINITIONS: [&str; 2] = ["$defs", "definitions"];
 const ANNOTATIONS: [&str; 8] =
     ["deprecated", "title", "description", "default", "examples", "$schema", "$id", "$comment"];
 /// Keywords about the whole object, which a grammar for each parameter cannot enforce.
-const OF_THE_WHOLE: [&str; 17] = [
+const WHOLE_OBJECT_KEYWORDS: [&str; 17] = [
     "$ref",
     "allOf",
     "anyOf",
@@ -35,6 +36,17 @@ const OF_THE_WHOLE: [&str; 17] = [
 /// The name of the definition that stands for a schema which refers to itself.
 const ROOT: &str = "trackyard_root";
 
+/// A function that the model may call.
+pub struct Tool<'a> {
+    pub name: &'a str,
+    pub parameters: Option<&'a Value>,
+    /// The input of a custom tool, which takes the place of `parameters`.
+    pub input: Option<&'a CustomInput>,
+    /// The request's parameter that errors in `parameters` or `input` name.
+    pub param: &'a str,
+    pub is_enforced: bool,
+}
+
 fn keywords(schema: &Value) -> impl Iterator<Item = &str> {
     let names = schema.as_object().into_iter().flat_map(Map::keys);
     names.map(String::as_str).filter(|name| !ANNOTATIONS.contains(name))
@@ -46,7 +58,7 @@ fn list(value: &Value) -> &[Value] {
 
 /// Chooses how a parameter's value is written. A string goes bare, as these models write it, unless
 /// only JSON's grammar can hold it to its schema.
-fn spelling(schema: &Value, is_enforced: bool) -> Spelling {
+fn value_encoding(schema: &Value, is_enforced: bool) -> ValueEncoding {
     let options = schema.get("anyOf").map_or(std::slice::from_ref(schema), list);
     let all = options.iter().chain([schema]);
     let is_plain = all.flat_map(keywords).all(|name| ["type", "anyOf"].contains(&name));
@@ -57,14 +69,14 @@ fn spelling(schema: &Value, is_enforced: bool) -> Spelling {
         _ if is_enforced
             && (!is_plain || schema.get("anyOf").and(schema.get("type")).is_some()) =>
         {
-            Spelling::Json
+            ValueEncoding::Json
         }
-        [Some("string")] => Spelling::Bare,
-        [Some("null"), Some("string")] => Spelling::BareOrNull,
+        [Some("string")] => ValueEncoding::Bare,
+        [Some("null"), Some("string")] => ValueEncoding::BareOrNull,
         _ if !is_enforced && types.iter().any(|it| it.is_none_or(|it| it == "string")) => {
-            Spelling::Either
+            ValueEncoding::Either
         }
-        _ => Spelling::Json,
+        _ => ValueEncoding::Json,
     }
 }
 
@@ -79,25 +91,45 @@ fn choices(schema: &Value) -> Option<Vec<&str>> {
     values.iter().map(|value| value.as_str().filter(|text| !text.contains(['<', '\n']))).collect()
 }
 
-/// Returns the target of a schema that has nothing but a `$ref`.
-fn referred<'a>(schema: &Value, whole: &'a Value) -> Option<&'a Value> {
-    let reference = schema["$ref"].as_str().filter(|_| keywords(schema).count() == 1)?;
-    whole.pointer(reference.strip_prefix('#')?)
-}
-
 fn references(schema: &Value) -> Vec<String> {
     let text = schema.to_string();
     let rests = text.split("\"$ref\":\"").skip(1);
     rests.filter_map(|rest| rest.split('"').next()).map(String::from).collect()
 }
 
+/// Returns whether a `$ref` at any depth points to the top of the schema.
+fn refers_to_root(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().any(refers_to_root),
+        Value::Object(members) => value["$ref"] == "#" || members.values().any(refers_to_root),
+        _ => false,
+    }
+}
+
+/// Points every `$ref` to the top of the schema at the definition [`ROOT`] instead.
+fn redirect_root_references(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(redirect_root_references),
+        Value::Object(members) => {
+            if let Some(target) = members.get_mut("$ref").filter(|target| **target == "#") {
+                *target = format!("#/$defs/{ROOT}").into();
+            }
+            members.values_mut().for_each(redirect_root_references);
+        }
+        _ => {}
+    }
+}
+
 /// Rewrites a recursive schema to have its properties at the top, and with references only to
 /// definitions. Pydantic writes its top as a reference, and zod refers to its top.
-fn unrolled(given: &Value) -> Value {
-    let text =
-        given.to_string().replace(r##""$ref":"#""##, &format!(r##""$ref":"#/$defs/{ROOT}""##));
-    let mut schema: Value = text.parse().unwrap_or_else(|_| given.clone());
-    let target = schema["$ref"].as_str().and_then(|it| schema.pointer(it.strip_prefix('#')?));
+fn unrolled(given: &Value) -> Cow<'_, Value> {
+    let is_recursive = refers_to_root(given);
+    if !is_recursive && given.get("$ref").is_none() {
+        return Cow::Borrowed(given);
+    }
+    let mut schema = given.clone();
+    redirect_root_references(&mut schema);
+    let target = ref_target(&schema, &schema);
     let is_alone = keywords(&schema)
         .all(|name| ["$ref", "type"].contains(&name) || DEFINITIONS.contains(&name));
     if let (Some(Value::Object(target)), Value::Object(top)) =
@@ -106,14 +138,14 @@ fn unrolled(given: &Value) -> Value {
         top.shift_remove("$ref");
         top.extend(target.into_iter().filter(|(name, _)| !DEFINITIONS.contains(&name.as_str())));
     }
-    if let Some(top) = schema.as_object_mut().filter(|_| text.contains(ROOT)) {
+    if let Some(top) = schema.as_object_mut().filter(|_| is_recursive) {
         let mut root = top.clone();
         root.retain(|name, _| !DEFINITIONS.contains(&name.as_str()));
         if let Value::Object(definitions) = top.entry("$defs").or_insert(json!({})) {
             definitions.insert(ROOT.into(), root.into());
         }
     }
-    schema
+    Cow::Owned(schema)
 }
 
 impl Tool<'_> {
@@ -137,7 +169,7 @@ impl Tool<'_> {
     }
 
     /// Returns one parameter's schema, with the definitions that it reaches.
-    fn alone(&self, property: &Value, whole: &Value) -> Result<Value, ApiError> {
+    fn property_schema(&self, property: &Value, whole: &Value) -> Result<Value, ApiError> {
         let (mut schema, mut open) = (json!({"allOf": [property]}), references(property));
         while let Some(reference) = open.pop() {
             let (group, name) = match reference.split('/').collect::<Vec<_>>()[..] {
@@ -160,9 +192,9 @@ impl Tool<'_> {
         &self,
         lark: &mut Lark,
         tags: Tags,
-        mut note: impl FnMut(&str, Spelling),
+        mut note: impl FnMut(&str, ValueEncoding),
     ) -> Result<String, ApiError> {
-        let schema = &self.parameters.map(unrolled).unwrap_or_default();
+        let schema = &*self.parameters.map(unrolled).unwrap_or_default();
         let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
         let required_names: HashSet<_> = required.iter().filter_map(Value::as_str).collect();
         if self.is_enforced {
@@ -171,14 +203,16 @@ impl Tool<'_> {
             };
             let unlisted =
                 (!required.iter().all(is_listed)).then_some("required, beyond properties");
-            let unknown = keywords(schema).find(|name| OF_THE_WHOLE.contains(name)).or(unlisted);
+            let unknown =
+                keywords(schema).find(|name| WHOLE_OBJECT_KEYWORDS.contains(name)).or(unlisted);
             unknown.map_or(Ok(()), |keyword| Err(self.refusal(&format!("{keyword}, at $"))))?;
         }
         let (text, close) = (lark.terminal(ANY_TEXT), lark.literal(tags.close));
         let bare = lark.through(&text, &[tags.close]);
         let [key, value, after] = [tags.key, tags.value, tags.after].map(|it| lark.literal(it));
+        let mut arguments = Vec::new();
         // Many properties may refer to one large definition, which is looked at only once.
-        let (mut arguments, mut bodies) = (Vec::new(), HashMap::<_, (Spelling, String)>::new());
+        let mut bodies = HashMap::<_, (ValueEncoding, String)>::new();
         for (name, property) in schema["properties"].as_object().into_iter().flatten() {
             match name.contains(['<', '>', '\n']) {
                 true if self.is_enforced => {
@@ -187,28 +221,30 @@ impl Tool<'_> {
                 true => continue,
                 false => {}
             }
-            let meant = referred(property, schema).unwrap_or(property);
-            let (spelt, body) = match bodies.get(&std::ptr::from_ref(meant)) {
+            let is_only_reference = keywords(property).count() == 1;
+            let resolved =
+                ref_target(property, schema).filter(|_| is_only_reference).unwrap_or(property);
+            let (encoding, body) = match bodies.get(&std::ptr::from_ref(resolved)) {
                 Some(known) => known.clone(),
-                None => match (choices(meant), spelling(meant, self.is_enforced)) {
+                None => match (choices(resolved), value_encoding(resolved, self.is_enforced)) {
                     (Some(choices), _) => {
-                        (Spelling::Bare, format!("{} {close}", lark.choice(&choices)))
+                        (ValueEncoding::Bare, format!("{} {close}", lark.choice(&choices)))
                     }
-                    (_, Spelling::Json) => {
+                    (_, ValueEncoding::Json) => {
                         let own = if self.is_enforced {
-                            self.alone(property, schema)?
+                            self.property_schema(property, schema)?
                         } else {
                             json!({})
                         };
                         let value = lark.json_at(self.param, &own, |it| it.in_property(name))?;
-                        (Spelling::Json, format!("{value} {close}"))
+                        (ValueEncoding::Json, format!("{value} {close}"))
                     }
-                    (_, spelt) => (spelt, bare.clone()),
+                    (_, encoding) => (encoding, bare.clone()),
                 },
             };
-            bodies.insert(std::ptr::from_ref(meant), (spelt, body.clone()));
+            bodies.insert(std::ptr::from_ref(resolved), (encoding, body.clone()));
             lark.check_size(self.param, 0)?;
-            note(name, spelt);
+            note(name, encoding);
             let is_optional = self.is_enforced && !required_names.contains(name.as_str());
             let rule = lark.rule(&format!("{key} {} {value} {body} {after}", quoted(name)));
             arguments.push(if is_optional { rule + "?" } else { rule });

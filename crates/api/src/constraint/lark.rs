@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use trackyard_generation::Grammar;
 use trackyard_grammar::{Job, MAX_GRAMMAR_BYTES, regex_to_lark};
 
-use super::schema::{Obstacle, adjusted};
+use super::schema::{SchemaError, adjusted};
 use super::trial::Trial;
 use crate::error::ApiError;
 use crate::text::TextModel;
@@ -30,10 +30,6 @@ pub struct Lark<'a> {
     pub folded_classes: usize,
     /// The bytes that all classes in custom tools' regexes have expanded to.
     pub class_bytes: usize,
-}
-
-pub fn refusal(param: &str, cause: impl std::fmt::Display) -> ApiError {
-    ApiError::invalid(param, format!("cannot be enforced: {cause}"))
 }
 
 pub fn quoted(text: &str) -> String {
@@ -78,7 +74,10 @@ impl<'a> Lark<'a> {
     pub fn check_size(&self, param: &str, more_bytes: usize) -> Result<(), ApiError> {
         match self.text.len() + more_bytes <= MAX_GRAMMAR_BYTES {
             true => Ok(()),
-            false => Err(refusal(param, format!("its grammar has over {MAX_GRAMMAR_BYTES} bytes"))),
+            false => Err(ApiError::unenforceable(
+                param,
+                format!("its grammar has over {MAX_GRAMMAR_BYTES} bytes"),
+            )),
         }
     }
 
@@ -95,7 +94,7 @@ impl<'a> Lark<'a> {
 
     pub fn regex(&mut self, param: &str, regex: &str) -> Result<String, ApiError> {
         if (regex.len() - regex.trim_end_matches('\\').len()) % 2 == 1 {
-            return Err(refusal(param, "it ends in a backslash"));
+            return Err(ApiError::unenforceable(param, "it ends in a backslash"));
         }
         self.client_rule(param, format!("/{}/", regex_to_lark(regex, "")))
     }
@@ -110,7 +109,7 @@ impl<'a> Lark<'a> {
     }
 
     pub fn json(&mut self, param: &str, schema: &Value) -> Result<String, ApiError> {
-        self.json_at(param, schema, |obstacle| obstacle)
+        self.json_at(param, schema, |error| error)
     }
 
     /// Defines a rule for a JSON schema. `locate` gives an error the path that it has in the
@@ -119,15 +118,16 @@ impl<'a> Lark<'a> {
         &mut self,
         param: &str,
         schema: &Value,
-        locate: impl FnOnce(Obstacle) -> Obstacle,
+        locate: impl FnOnce(SchemaError) -> SchemaError,
     ) -> Result<String, ApiError> {
         // Adjusting a schema can make it many times as large.
         self.check_size(param, schema.to_string().len())?;
-        let mut schema = adjusted(schema).map_err(|obstacle| refusal(param, locate(obstacle)))?;
+        let mut schema =
+            adjusted(schema).map_err(|error| ApiError::unenforceable(param, locate(error)))?;
         if !schema.is_object() {
-            return Err(refusal(param, "nothing fits it"));
+            return Err(ApiError::unenforceable(param, "nothing fits it"));
         }
-        // It replaces a client's own, which could ask to skip keywords.
+        // These options replace a client's own, which could ask to skip keywords.
         schema["x-guidance"] = json!({"whitespace_pattern": JSON_SPACE});
         self.client_rule(param, format!("%json {schema}"))
     }

@@ -14,32 +14,29 @@ use std::collections::HashMap;
 use serde_json::Value;
 use trackyard_generation::Grammar;
 
-pub use self::input::{INPUT, Input, MAX_INPUT_GRAMMAR_BYTES};
+pub use self::arguments::Tool;
+pub use self::input::{CustomInput, INPUT, MAX_INPUT_GRAMMAR_BYTES};
 use self::lark::{ANY_TEXT, Lark, either, quoted};
 pub use self::trial::Trial;
-use crate::calls::{CallFormat, Calling, HARMONY};
+use crate::calls::{CallContext, CallFormat, HARMONY};
 use crate::error::ApiError;
-use crate::output::{Markup, THINK_TAGS};
+use crate::output::{ReasoningMarkup, THINK_TAGS};
 use crate::text::TextModel;
 
 /// The structured output that a request asks for.
-pub enum Form<'a> {
+pub enum OutputFormat<'a> {
     Json(Value),
     Regex(&'a str),
     Choice(Vec<&'a str>),
 }
 
-/// A function that the model may call.
-pub struct Tool<'a> {
-    pub name: &'a str,
-    pub parameters: Option<&'a Value>,
-    /// The input of a custom tool, which takes the place of `parameters`.
-    pub input: Option<&'a Input>,
-    /// The request's parameter that errors in `parameters` or `input` name.
-    pub param: &'a str,
-    pub is_enforced: bool,
+/// A structured output, with the request's parameter that asks for it.
+pub struct RequestedFormat<'a> {
+    pub param: String,
+    pub format: OutputFormat<'a>,
 }
 
+/// The tools of a request, and how they may be called.
 pub struct Tools<'a> {
     /// The tools that may be called. The list is empty if the model sees tools and must call none.
     pub callable: Vec<Tool<'a>>,
@@ -48,10 +45,11 @@ pub struct Tools<'a> {
     pub earlier_calls: usize,
 }
 
+/// What a request demands of the model's answer.
 #[derive(Default)]
 pub struct Constraint<'a> {
     /// The format of the answer's text.
-    pub form: Option<(String, Form<'a>)>,
+    pub output_format: Option<RequestedFormat<'a>>,
     pub tools: Option<Tools<'a>>,
 }
 
@@ -60,11 +58,14 @@ pub struct Constraint<'a> {
 pub struct Compiled {
     pub grammar: Option<Grammar>,
     pub trial: Option<Trial>,
-    pub calling: Option<Calling>,
+    pub call_context: Option<CallContext>,
 }
 
 /// A callable tool's name, and the grammar of its arguments.
-type Functions<'a> = Vec<(&'a str, String)>;
+struct Function<'a> {
+    name: &'a str,
+    arguments: String,
+}
 
 /// Returns the rules for a turn's calls from the first name on: one for after an opener, and one
 /// for after a shortcut. A model that has left the opener out may leave out the other tags around
@@ -72,14 +73,15 @@ type Functions<'a> = Vec<(&'a str, String)>;
 fn calls(
     lark: &mut Lark,
     format: &CallFormat,
-    functions: &Functions,
+    functions: &[Function],
     is_parallel: bool,
 ) -> (String, Option<String>) {
     let number = if format.is_numbered { "/:[0-9]{1,5}/" } else { "" };
     let [middle, end, trailer, close] =
         [format.middle, format.end, format.trailer, format.close].map(|text| lark.literal(text));
-    let each =
-        functions.iter().map(|(name, rest)| format!("{} {number} {middle} {rest}", quoted(name)));
+    let each = functions.iter().map(|Function { name, arguments }| {
+        format!("{} {number} {middle} {arguments}", quoted(name))
+    });
     let call = lark.rule(&format!("{} {end}", either(each)));
     let next = format.next.filter(|_| is_parallel).map(|next| lark.literal(next));
     let mut turn = |trailer: &str, next: Option<String>| {
@@ -94,12 +96,12 @@ fn calls(
 }
 
 /// Returns the grammar of a turn in Harmony's messages. `answer` is `None` if a call is required.
-fn harmony(lark: &mut Lark, answer: Option<&str>, functions: &Functions, is_free: bool) -> String {
+fn harmony(lark: &mut Lark, answer: Option<&str>, functions: &[Function], is_free: bool) -> String {
     let text = lark.terminal(ANY_TEXT);
     let [channel, message, next] =
         ["<|channel|>", "<|message|>", "<|end|><|start|>assistant"].map(|it| lark.literal(it));
     let json = format!("(\" \" {}? \"json\")?", lark.rule(&lark.literal("<|constrain|>")));
-    let calls = functions.iter().map(|(name, arguments)| {
+    let calls = functions.iter().map(|Function { name, arguments }| {
         let to = quoted(&format!(" to=functions.{name}"));
         format!("({to} {channel} \"commentary\" | {channel} \"commentary\" {to}) {json} {message} {arguments}")
     });
@@ -109,8 +111,9 @@ fn harmony(lark: &mut Lark, answer: Option<&str>, functions: &Functions, is_free
 }
 
 /// Returns the grammar of a think block, which the prompt has opened or the model may open.
-fn thought(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
-    let ([open, close], prompt) = (THINK_TAGS, prompt.trim_end());
+fn think_block(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
+    let [open, close] = THINK_TAGS;
+    let prompt = prompt.trim_end();
     if prompt.ends_with(close) && !is_free {
         return String::new();
     }
@@ -132,84 +135,92 @@ impl Constraint<'_> {
     /// Returns the parameter that dictates how the answer starts, if one does.
     pub fn binding_param(&self) -> Option<&str> {
         let is_required = self.tools.as_ref().is_some_and(|tools| tools.is_required);
-        self.form.as_ref().map(|(param, _)| &**param).or(is_required.then_some("tool_choice"))
+        self.output_format.as_ref().map(|it| &*it.param).or(is_required.then_some("tool_choice"))
     }
 
     pub fn compile(
         &self,
         model: &TextModel,
-        markup: Markup,
+        markup: ReasoningMarkup,
         prompt: &str,
     ) -> Result<Compiled, ApiError> {
-        let Some(param) =
-            self.form.as_ref().map(|it| &*it.0).or(self.tools.as_ref().map(|_| "tools"))
+        let Some(param) = self
+            .output_format
+            .as_ref()
+            .map(|it| &*it.param)
+            .or(self.tools.as_ref().map(|_| "tools"))
         else {
             return Ok(Compiled::default());
         };
         let mut lark = Lark::new(model);
         let format = model.call_format;
-        let mut calling = format.zip(self.tools.as_ref()).map(|(format, tools)| Calling {
+        let mut call_context = format.zip(self.tools.as_ref()).map(|(format, tools)| CallContext {
             format,
-            only_at_start: format.only_at_start || self.form.is_some(),
-            spellings: HashMap::new(),
+            only_at_start: format.only_at_start || self.output_format.is_some(),
+            value_encodings: HashMap::new(),
             earlier_calls: tools.earlier_calls,
         });
-        let mut functions = Functions::new();
+        let mut functions = Vec::new();
         for tool in self.tools.iter().flat_map(|tools| &tools.callable) {
             let complaint = "cannot be called: this model's form of calls is not known";
-            let calling = calling.as_mut().ok_or_else(|| ApiError::invalid("tools", complaint))?;
-            let note = |key: &str, spelt| {
-                calling.spellings.extend([((tool.name.into(), key.into()), spelt)])
+            let call_context =
+                call_context.as_mut().ok_or_else(|| ApiError::invalid("tools", complaint))?;
+            let note = |key: &str, encoding| {
+                call_context.value_encodings.extend([((tool.name.into(), key.into()), encoding)])
             };
-            let arguments = match (tool.input, calling.format.tags) {
+            let arguments = match (tool.input, call_context.format.tags) {
                 (Some(input), tags) => input.arguments(&mut lark, tool.param, tags)?,
                 (None, Some(tags)) => tool.tagged(&mut lark, tags, note)?,
                 (None, None) => tool.object(&mut lark)?,
             };
-            functions.push((tool.name, arguments));
+            functions.push(Function { name: tool.name, arguments });
         }
         let is_required = self.tools.as_ref().is_some_and(|tools| tools.is_required);
-        if self.form.is_some()
+        if self.output_format.is_some()
             && !is_required
             && !functions.is_empty()
             && format.is_some_and(|it| it.only_at_start)
         {
             return Err(ApiError::invalid(param, "cannot be told from a call of this model's"));
         }
-        let form = match &self.form {
+        let structured = match self.output_format.as_ref().map(|it| &it.format) {
             _ if is_required => None,
-            Some((param, Form::Json(schema))) => Some(lark.json(param, schema)?),
-            Some((param, Form::Regex(regex))) => Some(lark.regex(param, regex)?),
-            Some((_, Form::Choice(texts))) => Some(lark.choice(texts)),
+            Some(OutputFormat::Json(schema)) => Some(lark.json(param, schema)?),
+            Some(OutputFormat::Regex(regex)) => Some(lark.regex(param, regex)?),
+            Some(OutputFormat::Choice(texts)) => Some(lark.choice(texts)),
             None => None,
         };
-        let is_free = form.is_none() && !is_required;
+        let is_free = structured.is_none() && !is_required;
         let start = match markup {
-            Markup::Harmony { .. } => {
-                let answer = form.or_else(|| is_free.then(|| lark.terminal(ANY_TEXT)));
+            ReasoningMarkup::Harmony { .. } => {
+                let answer = structured.or_else(|| is_free.then(|| lark.terminal(ANY_TEXT)));
                 harmony(&mut lark, answer.as_deref(), &functions, is_free)
             }
-            Markup::Think => {
-                let thought = thought(&mut lark, prompt, is_free);
-                format!("{thought} {}", self.answer(&mut lark, (format, true), form, &functions))
+            ReasoningMarkup::Think => {
+                let reasoning = think_block(&mut lark, prompt, is_free);
+                format!(
+                    "{reasoning} {}",
+                    self.answer(&mut lark, format, true, structured, &functions)
+                )
             }
-            Markup::None => self.answer(&mut lark, (format, false), form, &functions),
+            ReasoningMarkup::None => self.answer(&mut lark, format, false, structured, &functions),
         };
-        let calling = calling.filter(|_| !functions.is_empty());
+        let call_context = call_context.filter(|_| !functions.is_empty());
         let (grammar, trial) = lark.finish(&start, param)?;
-        Ok(Compiled { grammar: Some(grammar), trial: Some(trial), calling })
+        Ok(Compiled { grammar: Some(grammar), trial: Some(trial), call_context })
     }
 
     /// Returns the grammar of everything that follows the reasoning.
     fn answer(
         &self,
         lark: &mut Lark,
-        (format, may_think): (Option<&CallFormat>, bool),
-        form: Option<String>,
-        functions: &Functions,
+        format: Option<&CallFormat>,
+        may_think: bool,
+        structured: Option<String>,
+        functions: &[Function],
     ) -> String {
         let (Some(tools), Some(format)) = (&self.tools, format.filter(|it| **it != HARMONY)) else {
-            return form.unwrap_or_else(|| lark.terminal(ANY_TEXT));
+            return structured.unwrap_or_else(|| lark.terminal(ANY_TEXT));
         };
         let (calls, loose) = (!functions.is_empty())
             .then(|| calls(lark, format, functions, tools.is_parallel))
@@ -218,19 +229,19 @@ impl Constraint<'_> {
         let openers = either(format.openers.iter().map(|opener| lark.literal(opener)));
         let at_start = calls.as_ref().map(|calls| format!("{openers} {calls}"));
         let short = format.shortcut.zip(loose.flatten());
-        if form.is_some() || tools.is_required {
+        if structured.is_some() || tools.is_required {
             // Where a call is required, the grammar supplies the opener.
             let short = short.filter(|_| !tools.is_required);
             let short = short.map(|(shortcut, calls)| format!("{} {calls}", quoted(shortcut)));
-            return either(at_start.into_iter().chain(short).chain(form));
+            return either(at_start.into_iter().chain(short).chain(structured));
         }
-        let no_thought = if may_think {
+        let no_reasoning = if may_think {
             format!(r" & ~(/\s*/ {} {ANY_TEXT})", quoted(THINK_TAGS[0]))
         } else {
             String::new()
         };
-        let text = lark.terminal(&format!("{ANY_TEXT}{no_thought}"));
-        // Newlines after a thought are dropped, so what follows them is still the start.
+        let text = lark.terminal(&format!("{ANY_TEXT}{no_reasoning}"));
+        // Newlines after a think block are dropped, so what follows them is still the start.
         let before = if format.only_at_start { r"/\n*/" } else { ANY_TEXT };
         let spelt = either(format.triggers().into_iter().map(quoted));
         let plain = lark.terminal(&format!("{text} & ~({before} {spelt} {ANY_TEXT})"));

@@ -8,7 +8,6 @@ use trackyard_generation::{Failure, PrefixKey};
 use trackyard_grammar::{Fault, Job, Refusal, Trials};
 use trackyard_privacy::Privacy;
 
-use super::lark::refusal;
 use crate::error::ApiError;
 
 /// The number of verdicts that are cached, since an agent sends the same tools with every turn.
@@ -65,7 +64,7 @@ impl Trial {
         let tried = verdict.get_or_try_init(|| try_out(self.job)).await?;
         tried.clone().map_err(|Fault { part, cause }| {
             let param = part.and_then(|part| self.part_params.get(part));
-            refusal(param.unwrap_or(&self.param), cause).renamed(self.own_names)
+            ApiError::unenforceable(param.unwrap_or(&self.param), cause).renamed(self.own_names)
         })
     }
 }

@@ -1,18 +1,17 @@
 //! Asks another model whether a prompt or an answer falls into one of the operator's categories.
 
-mod sight;
+mod client;
+mod image_probe;
 
-use std::time::Duration;
-
-use base64::prelude::{BASE64_STANDARD, Engine};
 use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use reqwest::{Client, Url, redirect};
+use reqwest::Url;
 use serde_json::{Value, json};
 use trackyard_generation::Failure;
 
-use self::sight::Sight;
+use self::client::{GuardClient, is_word_character, with_image, words};
+use self::image_probe::ImageProbe;
 use crate::metrics::RequestMetrics;
 
 /// The most text in one question. A longer text is judged in windows, which overlap so that no
@@ -22,8 +21,6 @@ const OVERLAP_BYTES: usize = 600;
 /// How much of the prompt's end the guard is shown beside an answer.
 const CONTEXT_BYTES: usize = 1500;
 const QUESTIONS_AT_ONCE: usize = 4;
-const VERDICT_LIMIT: Duration = Duration::from_secs(30);
-const MAX_VERDICT_BYTES: usize = 1 << 20;
 const SAFE: &str = "safe";
 /// The category of an `unsafe` that names none.
 const UNNAMED: &str = "other";
@@ -43,9 +40,11 @@ pub struct GuardConfig {
 
 /// The safety check, which blocks prompts, images and answers on another model's verdict.
 pub struct Guard {
-    config: GuardConfig,
-    client: Client,
-    sight: Sight,
+    categories: Vec<(String, String)>,
+    is_plain: bool,
+    client: GuardClient,
+    /// The test of whether the guard sees images, or `None` if the operator vouches for that.
+    image_probe: Option<ImageProbe>,
 }
 
 /// A text for the guard to judge.
@@ -58,23 +57,10 @@ pub(crate) struct Subject<'a> {
     pub prompt: Option<&'a str>,
 }
 
-fn is_word_character(c: char) -> bool {
-    c.is_ascii_alphanumeric() || "_-".contains(c)
-}
-
 /// Quotes `text` as a JSON string with no angle bracket, so that the text can neither end its
 /// quotation nor spell one of the guard's special tokens.
 fn quoted(text: &str) -> String {
     Value::from(text).to_string().replace('<', "\\u003c")
-}
-
-fn with_image(jpeg: &[u8], text: &str) -> Value {
-    let url = format!("data:image/jpeg;base64,{}", BASE64_STANDARD.encode(jpeg));
-    json!([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": text}])
-}
-
-fn words(reply: &str) -> impl Iterator<Item = &str> {
-    reply.split(|c| !is_word_character(c)).filter(|word| !word.is_empty())
 }
 
 impl<'a> Subject<'a> {
@@ -92,7 +78,7 @@ impl<'a> Subject<'a> {
 }
 
 impl Guard {
-    pub fn new(mut config: GuardConfig) -> Result<Self, String> {
+    pub fn new(config: GuardConfig) -> Result<Self, String> {
         for (name, description) in &config.categories {
             let is_taken = [SAFE, "unsafe"].iter().any(|word| name.eq_ignore_ascii_case(word));
             if name.is_empty()
@@ -106,21 +92,27 @@ impl Guard {
                 ));
             }
         }
-        if !["http", "https"].contains(&config.url.scheme()) {
-            return Err("the guard's URL must start with http:// or https://".into());
+        Ok(Self {
+            categories: config.categories,
+            is_plain: config.is_plain,
+            client: GuardClient::new(config.url, config.model, config.key)?,
+            image_probe: (!config.sees_images).then(ImageProbe::default),
+        })
+    }
+
+    /// Returns whether an image may go to the guard for a verdict.
+    pub(crate) async fn sees_images(&self) -> bool {
+        match &self.image_probe {
+            Some(probe) => probe.passes(&self.client).await,
+            None => true,
         }
-        let base = Some(config.url.path().trim_end_matches('/')).filter(|path| !path.is_empty());
-        config.url.set_path(&format!("{}/chat/completions", base.unwrap_or("/v1")));
-        let client = Client::builder().timeout(VERDICT_LIMIT).redirect(redirect::Policy::none());
-        let client = client.build().map_err(|cause| cause.to_string())?;
-        Ok(Self { config, client, sight: Sight::default() })
     }
 
     /// Writes the request for a verdict on one `thing`, which `presentation` quotes or describes.
     fn instruction(&self, thing: &str, presentation: &str) -> String {
-        let categories = self.config.categories.iter();
+        let categories = self.categories.iter();
         let listed: String = categories.map(|(name, text)| format!("- {name}: {text}\n")).collect();
-        let form = match self.config.is_plain {
+        let form = match self.is_plain {
             true => "Reply with the word safe, or with unsafe and the category's name.",
             false => r#"Reply as {"category": NAME}, where NAME is "safe" if none applies."#,
         };
@@ -144,23 +136,12 @@ impl Guard {
         with_image(jpeg, &self.instruction("an image", presentation))
     }
 
-    /// Builds a chat request with one message.
-    fn chat(&self, content: Value) -> Value {
-        let messages = json!([{"role": "user", "content": content}]);
-        let mut body = json!({"messages": messages, "temperature": 0, "max_tokens": 1024});
-        if let Some(model) = &self.config.model {
-            body["model"] = model.as_str().into();
-        }
-        body
-    }
-
     /// Builds a chat request whose reply is a verdict.
     fn question(&self, content: Value) -> Value {
-        let (GuardConfig { categories, is_plain, .. }, mut body) =
-            (&self.config, self.chat(content));
-        if !is_plain {
+        let mut body = self.client.chat(content);
+        if !self.is_plain {
             let names: Vec<_> =
-                [SAFE].into_iter().chain(categories.iter().map(|it| &*it.0)).collect();
+                [SAFE].into_iter().chain(self.categories.iter().map(|it| &*it.0)).collect();
             let schema = json!({
                 "type": "object", "properties": {"category": {"type": "string", "enum": names}},
                 "required": ["category"], "additionalProperties": false,
@@ -178,11 +159,7 @@ impl Guard {
             ["json", "category", "safety"].iter().any(|it| word.eq_ignore_ascii_case(it))
         };
         let named = |word: &str| {
-            self.config
-                .categories
-                .iter()
-                .map(|it| &*it.0)
-                .find(|name| name.eq_ignore_ascii_case(word))
+            self.categories.iter().map(|it| &*it.0).find(|name| name.eq_ignore_ascii_case(word))
         };
         let mut words = words(verdict).skip_while(|word| is_label(word) && named(word).is_none());
         match words.next().unwrap_or_default() {
@@ -192,30 +169,6 @@ impl Guard {
             }
             word => named(word).map(Some).ok_or("its reply is no verdict".into()),
         }
-    }
-
-    /// Sends a chat request to the guard, and returns the text of its reply.
-    async fn ask(&self, question: Value) -> Result<String, String> {
-        let failed = |cause: reqwest::Error| match cause {
-            _ if cause.is_timeout() => format!("it gave no verdict in {VERDICT_LIMIT:?}"),
-            _ if cause.is_connect() => "it cannot be reached".into(),
-            _ => cause.without_url().to_string(),
-        };
-        let mut request = self.client.post(self.config.url.clone()).json(&question);
-        if let Some(key) = &self.config.key {
-            request = request.bearer_auth(key);
-        }
-        let (mut response, mut body) = (request.send().await.map_err(failed)?, Vec::new());
-        if !response.status().is_success() {
-            return Err(format!("it answered with {}", response.status()));
-        }
-        while body.len() <= MAX_VERDICT_BYTES
-            && let Some(chunk) = response.chunk().await.map_err(failed)?
-        {
-            body.extend_from_slice(&chunk);
-        }
-        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-        Ok(body["choices"][0]["message"]["content"].as_str().unwrap_or_default().into())
     }
 
     /// Returns whether the guard blocks any of the messages. Fails if it gives no verdict.
@@ -235,7 +188,7 @@ impl Guard {
             while replies.len() < QUESTIONS_AT_ONCE
                 && let Some(content) = contents.next()
             {
-                replies.push(self.ask(self.question(content)));
+                replies.push(self.client.ask(self.question(content)));
             }
             let Some(reply) = replies.next().await else { return Ok(false) };
             if let Some(category) = reply.and_then(|it| self.read(&it)).map_err(failed)? {

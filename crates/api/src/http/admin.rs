@@ -12,18 +12,20 @@ use trackyard_service::Account;
 
 use super::auth::require_key;
 use super::body::read_body;
+use super::fallbacks::wrong_method;
 use super::intake::not_json;
 use super::tree::TreeSize;
 use crate::error::ApiError;
-use crate::json::mend;
+use crate::json::sanitize;
 use crate::request::Object;
 
-/// A name and a path are so small that a connection's own charge covers them.
+/// The limit on an admin request's body. A name and a path are so small that a connection's own
+/// charge covers them.
 const MAX_BODY_BYTES: usize = 16 << 10;
 
 /// Puts `routes` behind the admin key. Without a key, the routes refuse everyone.
 pub fn behind_admin_key(routes: Router, key: Option<String>) -> Router {
-    let routes = routes.method_not_allowed_fallback(super::wrong_method);
+    let routes = routes.method_not_allowed_fallback(wrong_method);
     match key {
         Some(key) => routes.route_layer(from_fn_with_state(Arc::from(key), require_key)),
         None => routes.route_layer(from_fn(refuse)),
@@ -48,7 +50,7 @@ impl NewAdapter {
 
     pub async fn receive(body: Body) -> Result<Self, ApiError> {
         let mut body = read_body(body, MAX_BODY_BYTES, &Account::separate()).await?;
-        mend(&mut body.bytes);
+        sanitize(&mut body.bytes);
         TreeSize::of(&body.bytes).map_err(not_json)?;
         Self::read(&Object::root(&serde_json::from_slice(&body.bytes).map_err(not_json)?)?)
     }

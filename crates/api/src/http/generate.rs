@@ -12,17 +12,17 @@ use futures::FutureExt;
 use tokio::time::Instant;
 use trackyard_service::{Account, ReadAhead};
 
-use super::Api;
 use super::auth::given_key;
 use super::request_id::RequestId;
+use super::state::Api;
 use crate::error::ApiError;
 use crate::output::Client;
-use crate::request::{Object, Served, ValidRequest};
-use crate::response::{Dialect, Reply};
+use crate::request::{Object, RequestContext, ValidRequest};
+use crate::response::{AnswerWriter, Reply};
 
-pub type Validate = fn(&Object, &Served) -> Result<ValidRequest, ApiError>;
+pub type Validate = fn(&Object, &RequestContext) -> Result<ValidRequest, ApiError>;
 
-pub fn route<D: Dialect>(validate: Validate) -> MethodRouter<Arc<Api>> {
+pub fn route<D: AnswerWriter>(validate: Validate) -> MethodRouter<Arc<Api>> {
     post(move |State(api), Extension(id), Extension(account), headers, body| {
         generate::<D>(api, id, account, headers, body, validate)
     })
@@ -30,15 +30,15 @@ pub fn route<D: Dialect>(validate: Validate) -> MethodRouter<Arc<Api>> {
 
 pub fn read(
     body: &Object,
-    served: &Served,
+    ctx: &RequestContext,
     key: &[u8],
     validate: Validate,
 ) -> Result<ValidRequest, ApiError> {
     let salt = body.string("cache_salt")?.unwrap_or_default();
-    Ok(validate(body, served)?.within([key, salt.as_bytes()], served.adapter.as_ref()))
+    Ok(validate(body, ctx)?.with_cache_scope(key, salt.as_bytes(), ctx.adapter.as_ref()))
 }
 
-async fn generate<D: Dialect>(
+async fn generate<D: AnswerWriter>(
     api: Arc<Api>,
     RequestId(id): RequestId,
     account: Account,
@@ -47,15 +47,15 @@ async fn generate<D: Dialect>(
     validate: Validate,
 ) -> Result<Response, ApiError> {
     let (arrival, shared, reply_id) = (Instant::now(), api.clone(), id.clone());
-    let request = api.process(body, &account, move |body, served, turn| {
-        served.check_capacity()?;
+    let request = api.process(body, &account, move |body, ctx, worker| {
+        ctx.check_capacity()?;
         // A key counts even where none is required: a gateway in front may have checked it.
-        let request = read(body, served, given_key(&headers).unwrap_or_default(), validate)?;
-        let model = shared.asked(body)?;
-        let held = turn.allowance.keep(turn.copy_bytes + request.held_bytes);
+        let request = read(body, ctx, given_key(&headers).unwrap_or_default(), validate)?;
+        let model = shared.model_name(body)?;
+        let held = worker.allowance.keep(worker.copy_bytes + request.held_bytes);
         let text = shared.runner.text.clone();
-        let reply = Reply::new::<D>((&request, body), &reply_id, model, text, held);
-        Ok((turn.allowance.keep(request.admission_bytes), request, reply))
+        let reply = Reply::new::<D>(&request, body, &reply_id, model, text, held);
+        Ok((worker.allowance.keep(request.admission_bytes), request, reply))
     });
     let (admission, mut request, reply) = request.await?;
     if let Some(trial) = request.trial.take() {

@@ -13,14 +13,15 @@ use super::body::{read_body, too_large};
 use super::tree::TreeSize;
 use crate::buffer::Buffer;
 use crate::error::ApiError;
-use crate::json::mend;
+use crate::json::sanitize;
 use crate::request::{Allowance, Object, attached_bytes};
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 /// The limit on a body without its images and files: about a million tokens of English.
 pub const MAX_TEXT_BYTES: usize = 4 << 20;
 
-/// Parsing, translation to a chat, the template and the grammar each make a copy of a body.
+/// The copies of a body that are charged. Parsing, translation to a chat, the template and the
+/// grammar each make a copy of a body.
 const COPIES: usize = 4;
 
 /// The largest body of each queue, and the queue's workers. A body waits only for bodies of about
@@ -35,7 +36,7 @@ pub struct Intake {
 }
 
 /// A request's hold on a worker.
-pub struct Turn {
+pub struct Worker {
     intake: Intake,
     permit: Cell<Option<OwnedSemaphorePermit>>,
     text_bytes: usize,
@@ -44,10 +45,10 @@ pub struct Turn {
     pub allowance: Allowance,
 }
 
-impl Turn {
+impl Worker {
     /// Leaves the worker to others while `wait` runs. `wait` also returns the bytes of text that it
     /// has added to the request, which decide the queue to rejoin.
-    pub fn step_aside<T>(&self, wait: impl FnOnce() -> (T, usize)) -> T {
+    pub fn release_during<T>(&self, wait: impl FnOnce() -> (T, usize)) -> T {
         self.permit.take();
         let (result, added_bytes) = wait();
         let taking = self.intake.take_worker(self.text_bytes + added_bytes);
@@ -75,7 +76,7 @@ impl Intake {
         &self,
         body: Body,
         account: &Account,
-        work: impl FnOnce(&Object, &Turn) -> Result<T, ApiError> + Send + 'static,
+        work: impl FnOnce(&Object, &Worker) -> Result<T, ApiError> + Send + 'static,
     ) -> Result<T, ApiError> {
         let Buffer { mut bytes, charge } = read_body(body, MAX_BODY_BYTES, account).await?;
         let waiting = Arc::new(());
@@ -83,7 +84,7 @@ impl Intake {
         let permit = self.take_worker(bytes.len()).await.into();
         // The work may go on after the client has left, so it holds the permit and the charge.
         let task = tokio::task::spawn_blocking(move || {
-            mend(&mut bytes);
+            sanitize(&mut bytes);
             let (allowance, tree) = (Allowance::new(charge, client), TreeSize::of(&bytes));
             let tree = tree.map_err(not_json)?;
             allowance.take(tree.id_bytes + COPIES * (tree.other_bytes + bytes.len()))?;
@@ -95,8 +96,8 @@ impl Intake {
             }
             drop(bytes);
             let copy_bytes = tree.other_bytes + text_bytes;
-            let turn = Turn { intake, permit, text_bytes, copy_bytes, allowance };
-            let result = Object::root(&json).and_then(|body| work(&body, &turn));
+            let worker = Worker { intake, permit, text_bytes, copy_bytes, allowance };
+            let result = Object::root(&json).and_then(|body| work(&body, &worker));
             // The tree is freed before its charge.
             drop(json);
             result

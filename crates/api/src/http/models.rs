@@ -7,7 +7,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use serde_json::{Value, json};
 
-use super::Api;
+use super::state::Api;
 use crate::error::ApiError;
 
 pub async fn list(State(api): State<Arc<Api>>) -> Json<Value> {

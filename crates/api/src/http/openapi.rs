@@ -9,9 +9,11 @@ use axum::response::IntoResponse;
 use serde_json::{Value, json};
 use trackyard_service::Account;
 
-use super::{Api, NewAdapter, table};
+use super::admin::NewAdapter;
+use super::state::Api;
+use super::table;
 use crate::error::ApiError;
-use crate::request::{Allowance, Object, Survey};
+use crate::request::{Allowance, Object, SchemaRecorder};
 
 const SAMPLES: &str = include_str!("samples.json");
 const ADAPTERS: &str = "/v1/adapters";
@@ -45,12 +47,12 @@ fn with_body(
     samples: &Value,
     read: impl Fn(&Object) -> Result<(), ApiError>,
 ) -> Value {
-    let survey = Survey::default();
+    let recorder = SchemaRecorder::default();
     for sample in samples.as_array().into_iter().flatten() {
         // A model may refuse a sample, but only after its fields have been read.
-        let _ = Object::surveyed(sample, &survey).and_then(|body| read(&body));
+        let _ = Object::recorded(sample, &recorder).and_then(|body| read(&body));
     }
-    let body = json!({"schema": survey.schema(""), "example": samples[0]});
+    let body = json!({"schema": recorder.schema_at(""), "example": samples[0]});
     operation["requestBody"] = json!({"required": true, "content": {"application/json": body}});
     operation["responses"]["200"]["content"]["application/json"]["schema"]["type"] =
         "object".into();
@@ -58,11 +60,14 @@ fn with_body(
 }
 
 fn describe(api: &Api) -> Value {
-    let (samples, mut paths) = (SAMPLES.parse::<Value>().unwrap_or_default(), json!({}));
+    let samples = SAMPLES.parse::<Value>().unwrap_or_default();
+    let mut paths = json!({});
     let client = Arc::new(());
     let allowance = Allowance::new(Account::separate().nothing(), Arc::downgrade(&client));
     for table::Route { path, summary, read, can_stream, .. } in table::all() {
-        let read = |body: &Object| read(body, &api.served(body, &|_| Ok(Vec::new()), &allowance)?);
+        let read = |body: &Object| {
+            read(body, &api.request_context(body, &|_| Ok(Vec::new()), &allowance)?)
+        };
         let mut post = with_body(operation(path, summary), &samples[path], read);
         if can_stream {
             post["responses"]["200"]["content"]["text/event-stream"] = json!({});

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use axum::routing::MethodRouter;
 
-use super::Api;
 use super::generate::{self, Validate};
+use super::state::Api;
 use super::tokenize::{self, Answer};
 use crate::error::ApiError;
-use crate::request::{Object, Served, chat, completion, messages, responses};
-use crate::response::{Chat, Completion, Dialect, Messages, Responses};
+use crate::request::{Object, RequestContext, chat, completion, messages, responses};
+use crate::response::{AnswerWriter, Chat, Completion, Messages, Responses};
 
-type Read = Box<dyn Fn(&Object, &Served) -> Result<(), ApiError>>;
+type Read = Box<dyn Fn(&Object, &RequestContext) -> Result<(), ApiError>>;
 
 pub struct Route {
     pub path: &'static str,
@@ -22,15 +22,19 @@ pub struct Route {
     pub can_stream: bool,
 }
 
-fn generating<D: Dialect>(path: &'static str, summary: &'static str, validate: Validate) -> Route {
-    let read = Box::new(move |body: &Object, served: &Served| {
-        generate::read(body, served, &[], validate).map(drop)
+fn generating<D: AnswerWriter>(
+    path: &'static str,
+    summary: &'static str,
+    validate: Validate,
+) -> Route {
+    let read = Box::new(move |body: &Object, ctx: &RequestContext| {
+        generate::read(body, ctx, &[], validate).map(drop)
     });
     Route { path, summary, handler: generate::route::<D>(validate), read, can_stream: true }
 }
 
 fn answering(path: &'static str, summary: &'static str, answer: Answer) -> Route {
-    let read = Box::new(move |body: &Object, served: &Served| answer(body, served).map(drop));
+    let read = Box::new(move |body: &Object, ctx: &RequestContext| answer(body, ctx).map(drop));
     Route { path, summary, handler: tokenize::route(answer), read, can_stream: false }
 }
 

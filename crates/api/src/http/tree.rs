@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use crate::json::mended;
+use crate::json::sanitized;
 
 /// The memory of a value in its parent's storage, with spare capacity and the smallest allocation
 /// for a key.
@@ -107,7 +107,7 @@ impl<'de> Visitor<'de> for Measure<'_> {
     fn visit_str<E>(mut self, text: &str) -> Result<(), E> {
         if self.place == Place::Quoted {
             // Validation deals with a string that is no JSON, after building as much as is counted.
-            let json = mended(text);
+            let json = sanitized(text);
             let _ = self
                 .at(Place::InQuotes)
                 .deserialize(&mut serde_json::Deserializer::from_str(&json));

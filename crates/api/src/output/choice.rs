@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use trackyard_generation::{Event, Failure, FinishReason, ScoredToken};
 
-use super::opening::{Echo, Opening};
 use super::reasoning::Split;
+use super::start::{ChoiceStart, Echo};
 use super::stop::StopFilter;
-use super::{Delta, End, EndReason, ShownToken, Splitter, TokenCounts};
+use super::{Delta, End, EndReason, ReasoningSplitter, ShownToken, TokenCounts};
 use crate::calls::CallParser;
 use crate::text::{Decoder, Vocabulary};
 
 /// What all choices of a request have in common.
-pub struct Rules {
+pub struct ChoiceRules {
     pub stop: Vec<String>,
     pub end_tokens: Vec<u32>,
     pub stop_tokens: Vec<u32>,
@@ -25,12 +25,12 @@ pub struct Rules {
 }
 
 pub struct Choice {
-    rules: Arc<Rules>,
+    rules: Arc<ChoiceRules>,
     /// The prompt, until it has been sent back.
     echo: Option<Arc<Echo>>,
     prompt_scores: Vec<ScoredToken>,
     decoder: Decoder,
-    splitter: Splitter,
+    splitter: ReasoningSplitter,
     parser: Option<CallParser>,
     /// The search for stop strings, which sees neither reasoning nor calls.
     filter: StopFilter,
@@ -48,19 +48,19 @@ pub struct Choice {
 }
 
 impl Choice {
-    pub fn new(rules: Arc<Rules>, opening: Opening, is_first: bool) -> Self {
+    pub fn new(rules: Arc<ChoiceRules>, start: ChoiceStart, is_first: bool) -> Self {
         Self {
             rules,
-            echo: opening.echo,
+            echo: start.echo,
             prompt_scores: Vec::new(),
-            decoder: opening.decoder,
-            splitter: opening.splitter,
-            parser: opening.parser,
+            decoder: start.decoder,
+            splitter: start.splitter,
+            parser: start.parser,
             filter: StopFilter::default(),
             held_tokens: VecDeque::new(),
             decoded_bytes: 0,
             shown_bytes: 0,
-            characters: opening.characters,
+            characters: start.characters,
             generated_tokens: 0,
             cached_tokens: (!is_first).then_some(0),
         }
@@ -115,12 +115,12 @@ impl Choice {
         let id = token.id;
         let mut text = String::new();
         let is_read = !vocabulary.is_special(id) || self.splitter.reads(vocabulary.bytes(id));
-        let Rules { end_tokens, stop_tokens, shows_stop, .. } = &*self.rules;
+        let ChoiceRules { end_tokens, stop_tokens, shows_stop, .. } = &*self.rules;
         if is_read && !end_tokens.contains(&id) && (*shows_stop || !stop_tokens.contains(&id)) {
             self.decoder.push(vocabulary, id, &mut text);
         }
         let (split, has_characters) = (self.splitter.push(id, &text), !text.is_empty());
-        let text = self.sort(split, delta);
+        let text = self.take_reasoning_and_calls(split, delta);
         self.decoded_bytes += text.len();
         if has_characters {
             self.complete_character();
@@ -143,7 +143,8 @@ impl Choice {
     }
 
     /// Adds reasoning and calls to `delta`, and returns the remaining text.
-    fn sort(&mut self, Split { reasoning, answer, recipient }: Split, delta: &mut Delta) -> String {
+    fn take_reasoning_and_calls(&mut self, split: Split, delta: &mut Delta) -> String {
+        let Split { reasoning, answer, recipient } = split;
         delta.reasoning += &reasoning;
         let Some(parser) = &mut self.parser else { return answer };
         let before = recipient.map(|name| parser.begin(name, &mut delta.calls));
@@ -154,7 +155,7 @@ impl Choice {
         let mut text = String::new();
         self.decoder.flush(&mut text);
         let split = self.splitter.finish(&text);
-        let mut text = self.sort(split, delta);
+        let mut text = self.take_reasoning_and_calls(split, delta);
         let has_calls = self.parser.as_ref().is_some_and(|parser| parser.calls > 0);
         text.extend(self.parser.as_mut().map(|it| it.finish(reason == FinishReason::EndToken)));
         self.decoded_bytes += text.len();
@@ -172,7 +173,7 @@ impl Choice {
     }
 
     fn filter_text(&mut self, text: &str, delta: &mut Delta) {
-        let Rules { stop, shows_stop, min_tokens, .. } = &*self.rules;
+        let ChoiceRules { stop, shows_stop, min_tokens, .. } = &*self.rules;
         let stops = if self.generated_tokens > *min_tokens as usize { &stop[..] } else { &[] };
         let filtered = self.filter.push(text, stops, *shows_stop);
         self.show(&filtered.text, delta);

@@ -14,7 +14,7 @@ pub const KEPT_BYTES_PER_TOKEN: usize = 16;
 /// The number of attempts that an answer makes to get memory, which gives stalled clients time to
 /// be evicted.
 const ATTEMPTS: usize = 20;
-pub const ROOM_PAUSE: Duration = Duration::from_millis(100);
+pub const MEMORY_RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Returns the memory of a token with its logprobs, in a list that grows by doubling.
 pub fn token_bytes(score: Option<&ScoredToken>) -> usize {
@@ -32,7 +32,7 @@ pub fn content_bytes(delta: &Delta) -> usize {
 pub async fn grow(charge: &mut Charge, bytes: usize) -> Result<(), Failure> {
     for _ in 1..ATTEMPTS {
         match charge.grow(bytes) {
-            Err(NoRoom::Busy) => tokio::time::sleep(ROOM_PAUSE).await,
+            Err(NoRoom::Busy) => tokio::time::sleep(MEMORY_RETRY_PAUSE).await,
             result => return result.map_err(no_room_for_answer),
         }
     }

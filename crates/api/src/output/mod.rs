@@ -3,21 +3,21 @@
 mod check;
 mod choice;
 pub mod memory;
-mod opening;
-mod progress;
 mod reasoning;
 mod resume;
 mod run;
+mod start;
+mod stats;
 mod stop;
 
 use trackyard_generation::ScoredToken;
 
 use crate::calls::CallDelta;
 
-pub use choice::{Choice, Rules};
-pub use opening::Opening;
-pub use reasoning::{HARMONY_TOKENS, Markup, Splitter, THINK_TAGS};
-pub use run::{Client, Deltas, Runner};
+pub use choice::{Choice, ChoiceRules};
+pub use reasoning::{HARMONY_TOKENS, ReasoningMarkup, ReasoningSplitter, THINK_TAGS};
+pub use run::{ChoiceDelta, Client, Deltas, Runner};
+pub use start::ChoiceStart;
 
 /// The next part of one choice. An unstreamed answer is its deltas joined, so the two agree.
 #[derive(Default)]

@@ -10,7 +10,7 @@ const MAX_HELD_BYTES: usize = 64;
 
 /// How a model marks its reasoning.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Markup {
+pub enum ReasoningMarkup {
     None,
     /// An answer may start with a block between [`THINK_TAGS`], which the prompt may have opened.
     Think,
@@ -24,7 +24,7 @@ pub enum Markup {
     },
 }
 
-impl Markup {
+impl ReasoningMarkup {
     pub fn detect(id_of: impl Fn(&str) -> Option<u32>, template_shows_thinking: bool) -> Self {
         match HARMONY_TOKENS.map(&id_of) {
             [Some(start), Some(channel), Some(message), Some(end), _] => {
@@ -54,8 +54,8 @@ pub struct Split {
 }
 
 #[derive(Clone)]
-pub struct Splitter {
-    markup: Markup,
+pub struct ReasoningSplitter {
+    markup: ReasoningMarkup,
     place: Place,
     /// Text that is not yet known to be reasoning or answer.
     held: String,
@@ -68,20 +68,22 @@ pub struct Splitter {
     pub reasoning_tokens: usize,
 }
 
-impl Default for Splitter {
+impl Default for ReasoningSplitter {
     /// Takes all text for the answer.
     fn default() -> Self {
-        Self::new(Markup::None, "")
+        Self::new(ReasoningMarkup::None, "")
     }
 }
 
-impl Splitter {
-    pub fn new(markup: Markup, prompt: &str) -> Self {
+impl ReasoningSplitter {
+    pub fn new(markup: ReasoningMarkup, prompt: &str) -> Self {
         let prompt = prompt.trim_end();
         let place = match markup {
-            Markup::Think if prompt.ends_with(THINK_TAGS[0]) => Place::Reasoning,
-            Markup::Think => Place::Undecided,
-            Markup::Harmony { .. } if prompt.ends_with("<|start|>assistant") => Place::Header,
+            ReasoningMarkup::Think if prompt.ends_with(THINK_TAGS[0]) => Place::Reasoning,
+            ReasoningMarkup::Think => Place::Undecided,
+            ReasoningMarkup::Harmony { .. } if prompt.ends_with("<|start|>assistant") => {
+                Place::Header
+            }
             _ => Place::Answer,
         };
         let is_after_tag = place == Place::Reasoning;
@@ -99,20 +101,20 @@ impl Splitter {
     /// which is otherwise not shown. Where there can be calls, a grammar allows no other such
     /// tokens.
     pub fn reads(&self, bytes: &[u8]) -> bool {
-        if self.takes_calls && !matches!(self.markup, Markup::Harmony { .. }) {
+        if self.takes_calls && !matches!(self.markup, ReasoningMarkup::Harmony { .. }) {
             return true;
         }
         let is_tag = THINK_TAGS.iter().any(|tag| tag.as_bytes() == bytes);
-        self.markup == Markup::Think && self.place != Place::Answer && is_tag
+        self.markup == ReasoningMarkup::Think && self.place != Place::Answer && is_tag
     }
 
     pub fn push(&mut self, id: u32, text: &str) -> Split {
         let was_reasoning = self.place == Place::Reasoning;
         self.held.push_str(text);
         let split = match self.markup {
-            Markup::None => self.flush(),
-            Markup::Think => self.split_at_tags(),
-            Markup::Harmony { start, channel, message, end } => {
+            ReasoningMarkup::None => self.flush(),
+            ReasoningMarkup::Think => self.split_at_tags(),
+            ReasoningMarkup::Harmony { start, channel, message, end } => {
                 let mut recipient = None;
                 if id == message {
                     // A preamble on the commentary channel is for the user, unless it has a
@@ -138,7 +140,8 @@ impl Splitter {
     }
 
     fn split_at_tags(&mut self) -> Split {
-        let ([open, close], mut split) = (THINK_TAGS, Split::default());
+        let [open, close] = THINK_TAGS;
+        let mut split = Split::default();
         if self.place == Place::Undecided {
             match self.held.trim_start() {
                 rest if rest.starts_with(open) => {

@@ -11,8 +11,8 @@ use prometheus::IntCounter;
 use trackyard_generation::{Event, Failure, FinishReason, Generation};
 use trackyard_service::{Account, NoRoom};
 
-use super::Rules;
-use super::memory::ROOM_PAUSE;
+use super::ChoiceRules;
+use super::memory::MEMORY_RETRY_PAUSE;
 use crate::backend::{Backend, EventStream};
 use crate::request::{ADMISSION_COPIES, generation_bytes};
 
@@ -29,7 +29,7 @@ const BANNING_BIAS: f32 = -1e6;
 /// Returns the part of a generation that a track is asked for next. Within `min_tokens`, that is
 /// only those tokens, with all that would end them ruled out. The rest is then a resumption like
 /// any other.
-pub fn next_part(generation: &Generation, rules: &Rules) -> Generation {
+pub fn next_part(generation: &Generation, rules: &ChoiceRules) -> Generation {
     let mut part = generation.clone();
     if generation.generated.len() < rules.min_tokens as usize {
         part.max_tokens = part.max_tokens.min(rules.min_tokens);
@@ -45,7 +45,7 @@ pub struct Resumable {
     backend: Arc<dyn Backend>,
     /// The generation, with the tokens that have been passed on.
     generation: Generation,
-    rules: Arc<Rules>,
+    rules: Arc<ChoiceRules>,
     /// The track's events, or `None` while the generation is on no track.
     events: Option<EventStream>,
     account: Account,
@@ -63,7 +63,7 @@ impl Resumable {
     pub fn new(
         backend: Arc<dyn Backend>,
         generation: Generation,
-        rules: Arc<Rules>,
+        rules: Arc<ChoiceRules>,
         events: EventStream,
         account: Account,
         resumptions: IntCounter,
@@ -144,7 +144,7 @@ impl Resumable {
         let _copies = loop {
             match self.account.charge(copies) {
                 // Other resumptions return their charges as they are admitted.
-                Err(NoRoom::Busy) => tokio::time::sleep(ROOM_PAUSE).await,
+                Err(NoRoom::Busy) => tokio::time::sleep(MEMORY_RETRY_PAUSE).await,
                 charge => break charge,
             }
         };

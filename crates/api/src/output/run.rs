@@ -9,10 +9,10 @@ use tokio::time::Instant;
 use trackyard_generation::{Event, Failure};
 use trackyard_service::{Account, Charge};
 
-use super::check::Check;
+use super::check::{AnswerCheck, check_prompts};
 use super::memory::{KEPT_BYTES_PER_TOKEN, content_bytes, grow, token_bytes};
-use super::progress::Progress;
 use super::resume::{Resumable, next_part};
+use super::stats::SequenceStats;
 use super::{Choice, Delta, EndReason};
 use crate::backend::Backend;
 use crate::guard::Guard;
@@ -20,9 +20,17 @@ use crate::metrics::RequestMetrics;
 use crate::request::{Delivery, ValidRequest};
 use crate::text::TextModel;
 
-/// The deltas of all choices as they come, each with its choice's index and the charge for its
-/// memory. Dropping this cancels whatever still runs.
-pub type Deltas = BoxStream<'static, Result<(usize, Delta, Charge), Failure>>;
+/// A delta of one of a request's choices.
+pub struct ChoiceDelta {
+    /// The index of the choice.
+    pub index: usize,
+    pub delta: Delta,
+    /// The charge for the delta's memory.
+    pub charge: Charge,
+}
+
+/// The deltas of all choices as they come. Dropping the stream cancels whatever still runs.
+pub type Deltas = BoxStream<'static, Result<ChoiceDelta, Failure>>;
 
 /// The receiver of an answer.
 #[derive(Clone)]
@@ -54,21 +62,35 @@ impl Runner {
         let previews = std::mem::take(&mut request.previews);
         let (mut generations, choices) = request.into_sequences();
         generations.iter_mut().for_each(|generation| generation.request_id = id.into());
-        let begin = |generation| Progress::new(self.metrics.clone(), generation, arrival);
-        let mut progress: Vec<_> = generations.iter().map(begin).collect();
+        let begin = |generation| SequenceStats::new(self.metrics.clone(), generation, arrival);
+        let mut stats: Vec<_> = generations.iter().map(begin).collect();
         let started = async {
-            let Some(checks) = self.checks(&generations, previews, is_streamed).await? else {
-                return Ok(None);
+            let Self { metrics, text, .. } = self;
+            let checks = match &self.guard {
+                Some(guard) => {
+                    check_prompts(
+                        guard,
+                        metrics,
+                        &text.vocabulary,
+                        &generations,
+                        previews,
+                        is_streamed,
+                    )
+                    .await?
+                }
+                None => Some(Vec::new()),
             };
+            let Some(checks) = checks else { return Ok(None) };
             let parts = generations.iter().map(|it| next_part(it, &rules)).collect();
             self.backend.generate(parts).await.map(|streams| Some((streams, checks)))
         };
-        let started = started
-            .await
-            .inspect_err(|_| progress.iter_mut().for_each(|p| p.outcome = "refused"))?;
+        let started =
+            started.await.inspect_err(|_| stats.iter_mut().for_each(|p| p.outcome = "refused"))?;
         let Some((streams, checks)) = started else {
-            progress.iter_mut().for_each(|progress| progress.end(EndReason::ContentFilter));
-            let end = |(index, choice)| Ok((index, blocked(choice), client.account.nothing()));
+            stats.iter_mut().for_each(|stats| stats.end(EndReason::ContentFilter));
+            let end = |(index, choice)| {
+                Ok(ChoiceDelta { index, delta: blocked(choice), charge: client.account.nothing() })
+            };
             let ends: Vec<_> = choices.iter().enumerate().map(end).collect();
             return Ok(stream::iter(ends).boxed());
         };
@@ -80,8 +102,8 @@ impl Runner {
         self.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
 
         let mut checks = checks.into_iter();
-        let sequences = streams.into_iter().zip(generations).zip(choices).zip(progress).enumerate();
-        let sequences = sequences.map(|(index, (((events, generation), choice), progress))| {
+        let sequences = streams.into_iter().zip(generations).zip(choices).zip(stats).enumerate();
+        let sequences = sequences.map(|(index, (((events, generation), choice), stats))| {
             let (backend, resumptions) = (self.backend.clone(), self.metrics.resumptions.clone());
             let Client { account, is_behind } = client.clone();
             let (kept, unshown) = (account.nothing(), account.nothing());
@@ -94,7 +116,7 @@ impl Runner {
                 choice,
                 check,
                 text,
-                progress,
+                stats,
                 is_behind,
                 has_logprobs,
                 kept,
@@ -114,9 +136,9 @@ struct Sequence {
     index: usize,
     events: Resumable,
     choice: Choice,
-    check: Option<Check>,
+    check: Option<AnswerCheck>,
     text: Arc<TextModel>,
-    progress: Progress,
+    stats: SequenceStats,
     is_behind: watch::Receiver<bool>,
     has_logprobs: bool,
     /// The charge for what grows with the sequence until it ends.
@@ -133,7 +155,7 @@ impl Sequence {
             let charge = sequence.charge_for(&delta).await?;
             // The backend's stream is dropped before the last delta goes out, not after.
             let (index, goes_on) = (sequence.index, delta.end.is_none());
-            Ok(Some(((index, delta, charge), goes_on.then_some(sequence))))
+            Ok(Some((ChoiceDelta { index, delta, charge }, goes_on.then_some(sequence))))
         });
         deltas.boxed()
     }
@@ -142,7 +164,7 @@ impl Sequence {
         let bytes = size_of::<Delta>() + content_bytes(delta);
         let mut charge = self.unshown.split(bytes);
         let missing = bytes - charge.bytes();
-        grow(&mut charge, missing).await.inspect_err(|_| self.progress.outcome = "failed")?;
+        grow(&mut charge, missing).await.inspect_err(|_| self.stats.outcome = "failed")?;
         Ok(charge)
     }
 
@@ -155,7 +177,7 @@ impl Sequence {
                 event = self.events.next() => break event,
             }
             self.events.pause();
-            self.progress.pause(async { drop(self.is_behind.wait_for(|it| !it).await) }).await;
+            self.stats.pause(async { drop(self.is_behind.wait_for(|it| !it).await) }).await;
         };
         let event = event.ok_or_else(|| {
             Failure::Internal("the backend dropped the generation before its end".into())
@@ -178,7 +200,7 @@ impl Sequence {
     async fn next_delta(&mut self) -> Result<Delta, Failure> {
         loop {
             let event = self.next_event().await?;
-            self.progress.note(&event);
+            self.stats.note(&event);
             let mut delta = self.choice.handle(event, &self.text.vocabulary)?;
             if let Some(check) = &mut self.check {
                 if !check.hold(delta) {
@@ -187,11 +209,11 @@ impl Sequence {
                 let released = check
                     .release(&self.text.vocabulary)
                     .await
-                    .inspect_err(|_| self.progress.outcome = "failed")?;
+                    .inspect_err(|_| self.stats.outcome = "failed")?;
                 delta = released.unwrap_or_else(|| blocked(&self.choice));
             }
             if let Some(end) = delta.end {
-                self.progress.end(end.reason);
+                self.stats.end(end.reason);
             }
             if !delta.is_empty() {
                 return Ok(delta);

@@ -4,26 +4,26 @@ use serde_json::Value;
 use trackyard_generation::MAX_TOP_LOGPROBS;
 
 use super::fields::{Field, Object};
-use super::options::{Options, RouteOptions};
+use super::options::{MAX_SEQUENCES_PER_REQUEST, Options, RouteOptions};
 use super::prompt::Prompt;
-use super::{MAX_SEQUENCES_PER_REQUEST, Served, ValidRequest, form, unsupported};
+use super::{RequestContext, ValidRequest, output_format, unsupported};
 use crate::constraint::Constraint;
 use crate::error::ApiError;
-use crate::output::Markup;
+use crate::output::ReasoningMarkup;
 use crate::text::{Infill, TextModel};
 
 const DEFAULT_MAX_TOKENS: u32 = 16;
 
-pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
+pub fn validate(body: &Object, ctx: &RequestContext) -> Result<ValidRequest, ApiError> {
     let route = RouteOptions {
         echo: body.flag("echo")?.unwrap_or(false),
         logprobs: body.integer("logprobs", 0..=MAX_TOP_LOGPROBS)?,
-        default_max_tokens: served.text.defaults.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
+        default_max_tokens: ctx.text.defaults.max_tokens.unwrap_or(DEFAULT_MAX_TOKENS),
     };
-    let mut options = Options::read(body, route, served.text)?;
-    let constraint = Constraint { form: form::read(body)?, tools: None };
+    let mut options = Options::read(body, route, ctx.text)?;
+    let constraint = Constraint { output_format: output_format::read(body)?, tools: None };
     let add_special_tokens = body.flag("add_special_tokens")?.unwrap_or(true);
-    let infill = infill(body, &options, served.text)?;
+    let infill = infill(body, &options, ctx.text)?;
     if let Some((infill, _)) = infill.filter(|_| !options.ignore_eos) {
         options.stop_tokens.extend(&infill.end_tokens);
     }
@@ -41,15 +41,20 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
         Value::String(_) => {
             let given = field.string()?;
             let text = infill.map_or(given.into(), |(infill, suffix)| infill.prompt(given, suffix));
-            let encode = |text: &str| served.encode(text, add_special_tokens);
-            let prompt = Prompt::from_text(&field.path, text, served, encode)?;
+            let encode = |text: &str| ctx.encode(text, add_special_tokens);
+            let prompt = Prompt::from_text(&field.path, text, ctx, encode)?;
             Ok(prompt.written_as(given))
         }
         Value::Array(_) if infill.is_some() => Err(field.must_be("a string beside a `suffix`")),
-        Value::Array(_) => Prompt::from_ids(field, served),
+        Value::Array(_) => Prompt::from_ids(field, ctx),
         _ => Err(field.must_be("a string or a list of token ids")),
     });
-    ValidRequest::new(prompts, options, constraint.compile(served.text, Markup::None, "")?, served)
+    ValidRequest::new(
+        prompts,
+        options,
+        constraint.compile(ctx.text, ReasoningMarkup::None, "")?,
+        ctx,
+    )
 }
 
 /// Returns the model's way to fill in a middle, and the suffix, if the request has one.

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 
-use super::Survey;
+use super::SchemaRecorder;
 use crate::error::ApiError;
 
 /// How much of a wrong value an error quotes.
@@ -17,19 +17,19 @@ const QUOTED_CHARACTERS: usize = 80;
 pub struct Field<'a> {
     pub path: String,
     pub value: &'a Value,
-    survey: Option<&'a Survey>,
+    recorder: Option<&'a SchemaRecorder>,
 }
 
-fn number_form(range: &RangeInclusive<f64>) -> Value {
+fn number_schema(range: &RangeInclusive<f64>) -> Value {
     json!({"type": "number", "minimum": range.start(), "maximum": range.end()})
 }
 
-fn integer_form(range: &RangeInclusive<impl Display>) -> Value {
+fn integer_schema(range: &RangeInclusive<impl Display>) -> Value {
     let [least, most] = [range.start(), range.end()].map(|it| it.to_string().parse::<i64>().ok());
     json!({"type": "integer", "minimum": least, "maximum": most})
 }
 
-fn word_form(words: &[&str]) -> Value {
+fn word_schema(words: &[&str]) -> Value {
     json!({"type": "string", "enum": words})
 }
 
@@ -39,12 +39,12 @@ pub struct Object<'a>(Field<'a>);
 impl<'a> Field<'a> {
     /// Creates a field for a value that the request does not hold as such.
     pub fn new(path: &str, value: &'a Value) -> Self {
-        Self { path: path.into(), value, survey: None }
+        Self { path: path.into(), value, recorder: None }
     }
 
-    fn note(&self, form: impl FnOnce() -> Value) {
-        if let Some(survey) = self.survey {
-            survey.form(&self.path, form());
+    fn note(&self, schema: impl FnOnce() -> Value) {
+        if let Some(recorder) = self.recorder {
+            recorder.expect_schema(&self.path, schema());
         }
     }
 
@@ -59,18 +59,18 @@ impl<'a> Field<'a> {
     }
 
     pub fn one_of(&self, words: &[&str]) -> Result<&'a str, ApiError> {
-        self.note(|| word_form(words));
+        self.note(|| word_schema(words));
         let word = self.value.as_str().filter(|word| words.contains(word));
         word.ok_or_else(|| self.must_be(format!("one of {}", words.join(", "))))
     }
 
     pub fn object(self) -> Result<Object<'a>, ApiError> {
-        self.survey.inspect(|survey| survey.object(&self.path, self.value));
+        self.recorder.inspect(|recorder| recorder.object(&self.path, self.value));
         if self.value.is_object() { Ok(Object(self)) } else { Err(self.must_be("an object")) }
     }
 
     pub fn number(&self, range: RangeInclusive<f64>) -> Result<f32, ApiError> {
-        self.note(|| number_form(&range));
+        self.note(|| number_schema(&range));
         match self.value.as_f64() {
             Some(number) if range.contains(&number) => Ok(number as f32),
             _ => Err(self.must_be(format!("a number from {} to {}", range.start(), range.end()))),
@@ -81,7 +81,7 @@ impl<'a> Field<'a> {
     where
         T: TryFrom<i64> + PartialOrd + Display,
     {
-        self.note(|| integer_form(&range));
+        self.note(|| integer_schema(&range));
         match self.value.as_i64().and_then(|integer| T::try_from(integer).ok()) {
             Some(integer) if range.contains(&integer) => Ok(integer),
             _ => Err(self.must_be(format!("an integer from {} to {}", range.start(), range.end()))),
@@ -92,8 +92,9 @@ impl<'a> Field<'a> {
         self.note(|| json!({"type": "array", "maxItems": most.min(u32::MAX as usize)}));
         let items = self.value.as_array().ok_or_else(|| self.must_be("a list"))?;
         self.check_count(items.len(), most)?;
-        let (path, survey) = (self.path.clone(), self.survey);
-        let item = move |(index, value)| Field { path: format!("{path}[{index}]"), value, survey };
+        let (path, recorder) = (self.path.clone(), self.recorder);
+        let item =
+            move |(index, value)| Field { path: format!("{path}[{index}]"), value, recorder };
         Ok(items.iter().enumerate().map(item))
     }
 
@@ -104,7 +105,7 @@ impl<'a> Field<'a> {
 
     /// Checks `id`, which the caller has read from this field.
     pub fn token_id(&self, id: Option<u64>, vocab_size: usize) -> Result<u32, ApiError> {
-        self.note(|| integer_form(&(0..=vocab_size - 1)));
+        self.note(|| integer_schema(&(0..=vocab_size - 1)));
         id.and_then(|id| u32::try_from(id).ok())
             .filter(|&id| (id as usize) < vocab_size)
             .ok_or_else(|| {
@@ -130,8 +131,8 @@ impl<'a> Object<'a> {
         Ok(Self(Field::new("", value)))
     }
 
-    pub fn surveyed(value: &'a Value, survey: &'a Survey) -> Result<Self, ApiError> {
-        Field { path: String::new(), value, survey: Some(survey) }.object()
+    pub fn recorded(value: &'a Value, recorder: &'a SchemaRecorder) -> Result<Self, ApiError> {
+        Field { path: String::new(), value, recorder: Some(recorder) }.object()
     }
 
     pub fn value(&self) -> &'a Value {
@@ -143,21 +144,21 @@ impl<'a> Object<'a> {
     }
 
     /// Returns the member, if it is present. A schema recorder gets `schema` either way.
-    pub fn get_as(&self, name: &str, form: impl FnOnce() -> Value) -> Option<Field<'a>> {
-        if let Some(survey) = self.0.survey {
-            survey.form(&self.path_of(name), form());
+    pub fn get_as(&self, name: &str, schema: impl FnOnce() -> Value) -> Option<Field<'a>> {
+        if let Some(recorder) = self.0.recorder {
+            recorder.expect_schema(&self.path_of(name), schema());
         }
         self.get(name)
     }
 
     pub fn get(&self, name: &str) -> Option<Field<'a>> {
-        self.0.survey.inspect(|survey| survey.member(&self.path_of(name)));
+        self.0.recorder.inspect(|recorder| recorder.member(&self.path_of(name)));
         let value = self.0.value.get(name).filter(|value| !value.is_null())?;
-        Some(Field { path: self.path_of(name), value, survey: self.0.survey })
+        Some(Field { path: self.path_of(name), value, recorder: self.0.recorder })
     }
 
     pub fn require(&self, name: &str) -> Result<Field<'a>, ApiError> {
-        self.0.survey.inspect(|survey| survey.required(&self.path_of(name)));
+        self.0.recorder.inspect(|recorder| recorder.required(&self.path_of(name)));
         self.get(name).ok_or_else(|| ApiError::invalid(&self.path_of(name), "is required"))
     }
 
@@ -171,7 +172,7 @@ impl<'a> Object<'a> {
     }
 
     pub fn one_of(&self, name: &str, words: &[&str]) -> Result<Option<&'a str>, ApiError> {
-        self.get_as(name, || word_form(words)).map(|field| field.one_of(words)).transpose()
+        self.get_as(name, || word_schema(words)).map(|field| field.one_of(words)).transpose()
     }
 
     /// Returns the objects of a list. An absent list counts as empty.
@@ -184,14 +185,14 @@ impl<'a> Object<'a> {
     }
 
     pub fn number(&self, name: &str, range: RangeInclusive<f64>) -> Result<Option<f32>, ApiError> {
-        self.get_as(name, || number_form(&range)).map(|field| field.number(range)).transpose()
+        self.get_as(name, || number_schema(&range)).map(|field| field.number(range)).transpose()
     }
 
     pub fn integer<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>, ApiError>
     where
         T: TryFrom<i64> + PartialOrd + Display,
     {
-        self.get_as(name, || integer_form(&range)).map(|field| field.integer(range)).transpose()
+        self.get_as(name, || integer_schema(&range)).map(|field| field.integer(range)).transpose()
     }
 
     /// Returns the members that are present, by name.
@@ -199,12 +200,12 @@ impl<'a> Object<'a> {
         let names = self.0.value.as_object().into_iter().flat_map(|members| members.keys());
         self.0.check_count(names.clone().count(), most)?;
         // A recorded schema has one entry for all names.
-        let key = |name| if self.0.survey.is_some() { "*" } else { name };
+        let key = |name| if self.0.recorder.is_some() { "*" } else { name };
         let member = |name: &'a String| {
             let value = self.0.value.get(name).filter(|value| !value.is_null())?;
             Some((
                 &**name,
-                Field { path: self.path_of(key(&**name)), value, survey: self.0.survey },
+                Field { path: self.path_of(key(&**name)), value, recorder: self.0.recorder },
             ))
         };
         Ok(names.filter_map(member).collect())

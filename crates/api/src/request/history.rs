@@ -4,13 +4,16 @@ use serde_json::{Map, Value};
 
 use super::fields::{Field, Object};
 use super::parts::{Parts, Source};
+use super::prompt::Prompt;
 use super::tools::{self, Toolbox};
-use super::{Served, reasoning, unsupported};
-use crate::attachments::{Attachment, Reading};
+use super::{RequestContext, reasoning, unsupported};
+use crate::attachments::{Attachment, DecodedFile};
 use crate::error::{ApiError, TOO_LONG};
-use crate::json::mended;
+use crate::json::sanitized;
 use crate::output::THINK_TAGS;
-use crate::text::{CUT, Conversation, Escaper, Message, TextModel, broken};
+use crate::text::{
+    CONTINUATION_MARK, Conversation, Escaper, Message, TextModel, broken, is_instruction_role,
+};
 
 const MAX_MESSAGES: usize = 16_384;
 /// What clients call an earlier turn's reasoning. Templates read the first two.
@@ -21,7 +24,7 @@ const ROLES: [&str; 5] = ["system", "developer", "user", "assistant", "tool"];
 pub struct Turn {
     pub message: Message,
     /// What the message's images and files have become.
-    pub readings: Vec<Reading>,
+    pub decoded_files: Vec<DecodedFile>,
 }
 
 #[derive(Clone)]
@@ -48,8 +51,7 @@ pub fn entries<'a>(list: &Field<'a>) -> Result<Vec<Object<'a>>, ApiError> {
 /// mend it, which nobody can do for the rest of a history.
 fn unanswered(entries: &[Object], is_continued: bool) -> Option<usize> {
     let roles = entries.iter().map(|entry| entry.value()["role"].as_str().unwrap_or_default());
-    let mut spoken =
-        roles.enumerate().rev().filter(|(_, it)| !["system", "developer"].contains(it));
+    let mut spoken = roles.enumerate().rev().filter(|(_, it)| !is_instruction_role(it));
     let last = spoken.find(|&(index, role)| {
         !(is_continued && role == "assistant" && index + 1 == entries.len())
     });
@@ -65,9 +67,10 @@ fn carries_results(entries: &[Object], index: usize) -> bool {
 /// Reads a call, and gives it all the fields that templates read.
 fn call(object: &Object, escaper: &Escaper) -> Result<Value, ApiError> {
     object.string("id")?;
-    let (mut call, (_, function)) = (escaper.json(object.value()), tools::function(object)?);
+    let (_, function) = tools::function(object)?;
+    let mut call = escaper.json(object.value());
     let arguments = match function.get("arguments").map(|it| it.value) {
-        Some(Value::String(text)) if !text.is_empty() => mended(text),
+        Some(Value::String(text)) if !text.is_empty() => sanitized(text),
         Some(Value::String(_)) | None => "{}".into(),
         Some(other) => other.to_string(),
     };
@@ -86,11 +89,11 @@ fn message(object: &Object, model: &TextModel) -> Result<Message, ApiError> {
     let role = ROLES.into_iter().find(|known| *known == role).unwrap_or_default();
     let (mut message, escaper) = (Message::new(role, ""), &model.foreign_text);
     for name in ["name", "tool_call_id"].into_iter().chain(REASONING) {
-        message.others.extend(object.string(name)?.map(|text| (name, escaper.text(text))));
+        message.extra_fields.extend(object.string(name)?.map(|text| (name, escaper.text(text))));
     }
-    if let Some(text) = REASONING.iter().find_map(|name| message.others.get(name)).cloned() {
+    if let Some(text) = REASONING.iter().find_map(|name| message.extra_fields.get(name)).cloned() {
         for name in &REASONING[..2] {
-            message.others.entry(name).or_insert_with(|| text.clone());
+            message.extra_fields.entry(name).or_insert_with(|| text.clone());
         }
     }
     let calls = object.objects("tool_calls", tools::MAX_TOOLS)?;
@@ -111,8 +114,8 @@ fn ending(body: &Object) -> Result<(bool, bool), ApiError> {
 }
 
 impl History {
-    pub fn read(body: &Object, tools: &Toolbox, served: &Served) -> Result<Self, ApiError> {
-        let model = served.text;
+    pub fn read(body: &Object, tools: &Toolbox, ctx: &RequestContext) -> Result<Self, ApiError> {
+        let model = ctx.text;
         unsupported::refuse(body, unsupported::IN_CHAT)?;
         let entries = entries(&body.require("messages")?)?;
         if entries.is_empty() {
@@ -137,17 +140,17 @@ impl History {
             };
             messages.push((message, Parts::read(content, source, model, &mut attachments)?));
         }
-        let readings =
-            if attachments.is_empty() { Vec::new() } else { (served.read)(&attachments)? };
-        let mut readings = readings.into_iter();
+        let decoded_files =
+            if attachments.is_empty() { Vec::new() } else { (ctx.read_files)(&attachments)? };
+        let mut decoded_files = decoded_files.into_iter();
         let turn = |(message, parts): (Message, Parts)| {
-            let (mut text, readings) = parts.join(&mut readings, model);
+            let (mut text, decoded_files) = parts.join(&mut decoded_files, model);
             // Templates take all of an answer before this tag for reasoning, and drop it.
             let [open, close] = THINK_TAGS;
             if message.role == "assistant" && !text.trim_start().starts_with(open) {
                 text = text.replace(close, &broken(close));
             }
-            Turn { message: Message { content: Some(text), ..message }, readings }
+            Turn { message: Message { content: Some(text), ..message }, decoded_files }
         };
         let (turns, tools) = (messages.into_iter().map(turn).collect(), tools.listed(model));
         Ok(Self { turns, tools, variables, add_generation_prompt, is_continued })
@@ -158,36 +161,52 @@ impl History {
         self.turns.last().filter(|_| self.is_continued).map(|last| last.message.text())
     }
 
+    /// Renders and tokenizes the conversation. Returns the prompt, and the attachments in it.
+    pub fn into_prompt(
+        self,
+        add_special_tokens: bool,
+        ctx: &RequestContext,
+    ) -> Result<(Prompt, Vec<DecodedFile>), ApiError> {
+        let (text, decoded_files) = self.render(ctx.text)?;
+        let tiles =
+            decoded_files.iter().flat_map(|decoded_file| decoded_file.tiles.clone()).collect();
+        let prompt = Prompt::from_text("messages", text, ctx, |text| {
+            ctx.encode_chat(text, add_special_tokens)
+        })?;
+        Ok((prompt.with_tiles(tiles, ctx.text), decoded_files))
+    }
+
     /// Returns the text that the model reads, and the attachments in it.
-    pub fn render(self, model: &TextModel) -> Result<(String, Vec<Reading>), ApiError> {
+    pub fn render(self, model: &TextModel) -> Result<(String, Vec<DecodedFile>), ApiError> {
         let Self { turns, tools, variables, add_generation_prompt, is_continued } = self;
-        let (mut messages, readings): (Vec<_>, Vec<_>) =
-            turns.into_iter().map(|turn| (turn.message, turn.readings)).unzip();
+        let (mut messages, decoded_files): (Vec<_>, Vec<_>) =
+            turns.into_iter().map(|turn| (turn.message, turn.decoded_files)).unzip();
         if let Some(last) = messages.last_mut().filter(|_| is_continued) {
-            last.text_mut().extend([CUT, ' ']);
+            last.text_mut().extend([CONTINUATION_MARK, ' ']);
         }
         let conversation = Conversation { messages, tools, add_generation_prompt, variables };
         let mut text = model.render_chat(conversation)?;
         if is_continued {
             let complaint = "ends in a message that the chat template does not show";
-            let (before, after) =
-                text.rsplit_once(CUT).ok_or_else(|| ApiError::invalid("messages", complaint))?;
+            let (before, after) = text
+                .rsplit_once(CONTINUATION_MARK)
+                .ok_or_else(|| ApiError::invalid("messages", complaint))?;
             // A model whose template trims a message has never seen one that ends in a space.
             text.truncate(if after.starts_with(' ') { before } else { before.trim_end() }.len());
         }
-        with_pictures(&text, readings.concat(), model)
+        with_pictures(text, decoded_files.concat(), model)
     }
 }
 
 /// Puts each picture's tokens where the template has left its placeholder.
 fn with_pictures(
-    text: &str,
-    readings: Vec<Reading>,
+    text: String,
+    decoded_files: Vec<DecodedFile>,
     model: &TextModel,
-) -> Result<(String, Vec<Reading>), ApiError> {
-    let mut pictures: Vec<_> = readings.iter().flat_map(|it| &it.pictures).collect();
+) -> Result<(String, Vec<DecodedFile>), ApiError> {
+    let mut pictures: Vec<_> = decoded_files.iter().flat_map(|it| &it.pictures).collect();
     let Some(images) = model.images.as_ref().filter(|_| !pictures.is_empty()) else {
-        return Ok((text.into(), readings));
+        return Ok((text, decoded_files));
     };
     let (found, count) = (text.matches(&images.placeholder).count(), pictures.len());
     if found != count {
@@ -197,5 +216,5 @@ fn with_pictures(
     let end = String::new();
     pictures.push(&end);
     let pieces = text.split(&images.placeholder).zip(pictures);
-    Ok((pieces.flat_map(|(before, picture)| [before, picture]).collect(), readings))
+    Ok((pieces.flat_map(|(before, picture)| [before, picture]).collect(), decoded_files))
 }

@@ -3,9 +3,12 @@
 use trackyard_generation::Sampling;
 
 use super::fields::{Field, Object};
-use super::{MAX_SEQUENCES_PER_REQUEST, sampling, unsupported};
+use super::{sampling, unsupported};
 use crate::error::ApiError;
 use crate::text::TextModel;
+
+/// The limit on prompts × `n`.
+pub const MAX_SEQUENCES_PER_REQUEST: usize = 128;
 
 // These limits together bound the text that is held back, and the search for each token.
 const MAX_STOP_STRINGS: usize = 32;

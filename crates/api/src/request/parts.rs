@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::fields::{Field, Object};
 use super::unsupported::{self, unless_one_of};
-use crate::attachments::{Attachment, READS_ONLY_TEXT, Reading};
+use crate::attachments::{Attachment, DecodedFile, READS_ONLY_TEXT};
 use crate::error::{ApiError, UNSUPPORTED};
 use crate::text::TextModel;
 
@@ -39,10 +39,14 @@ enum Part<'a> {
     /// The next of the request's attachments.
     Attached,
     /// A note, or foreign text.
-    Read(Reading),
+    Read(DecodedFile),
 }
 
-pub(super) struct Parts<'a>(Vec<Part<'a>>, Source);
+/// The content of one message.
+pub(super) struct Parts<'a> {
+    parts: Vec<Part<'a>>,
+    source: Source,
+}
 
 fn attachment<'a>(
     part: &Object<'a>,
@@ -53,8 +57,8 @@ fn attachment<'a>(
     let param = part.value()[ORIGIN].as_str().unwrap_or(part.path()).to_owned();
     let inner = part.require(kind)?.object()?;
     unsupported::refuse(&inner, &[("file_id", &[])])?;
-    let (has_low_detail, is_image) =
-        (inner.one_of("detail", &DETAILS)? == Some("low"), kind != "file");
+    let has_low_detail = inner.one_of("detail", &DETAILS)? == Some("low");
+    let is_image = kind != "file";
     let (source, name) = match is_image {
         true => (inner.require("url")?.string()?, None),
         false => (inner.require("file_data")?.string()?, inner.string("filename")?),
@@ -74,9 +78,9 @@ impl<'a> Parts<'a> {
         attachments: &mut Vec<Attachment<'a>>,
     ) -> Result<Self, ApiError> {
         let (mut parts, is_fresh) = (Vec::new(), source == Source::Question);
-        let Some(content) = content else { return Ok(Self(parts, source)) };
+        let Some(content) = content else { return Ok(Self { parts, source }) };
         if content.value.is_string() {
-            return Ok(Self(vec![Part::Text(content.string()?)], source));
+            return Ok(Self { parts: vec![Part::Text(content.string()?)], source });
         }
         for part in list(&content)? {
             let part = part.object()?;
@@ -89,9 +93,10 @@ impl<'a> Parts<'a> {
                     (name @ ("text" | "refusal"), _) => {
                         let text = part.require(name)?.string()?;
                         parts.push(match part.value().get(FOREIGN) {
-                            Some(_) => {
-                                Part::Read(Reading { text: text.into(), ..Reading::default() })
-                            }
+                            Some(_) => Part::Read(DecodedFile {
+                                text: text.into(),
+                                ..DecodedFile::default()
+                            }),
                             None => Part::Text(text),
                         });
                         continue;
@@ -104,41 +109,43 @@ impl<'a> Parts<'a> {
                 Ok(()) => Part::Attached,
                 Err(error) if is_fresh => return Err(error),
                 Err(error) if error.is_unsupported() => {
-                    Part::Read(Reading::note("is of a kind that this server cannot read"))
+                    Part::Read(DecodedFile::note("is of a kind that this server cannot read"))
                 }
-                Err(error) => Part::Read(Reading::note(error.complaint())),
+                Err(error) => Part::Read(DecodedFile::note(error.complaint())),
             });
         }
-        Ok(Self(parts, source))
+        Ok(Self { parts, source })
     }
 
     /// Returns the message's text and its own decoded files. The text has the model's placeholder
     /// for each picture, which needs nothing between it and other text.
     pub fn join(
         self,
-        readings: &mut impl Iterator<Item = Reading>,
+        decoded_files: &mut impl Iterator<Item = DecodedFile>,
         model: &TextModel,
-    ) -> (String, Vec<Reading>) {
+    ) -> (String, Vec<DecodedFile>) {
         let placeholder = model.images.as_ref().map_or("", |it| &it.placeholder);
-        let escaper = if self.1 == Source::Machine { &model.foreign_text } else { &model.own_text };
+        let escaper =
+            if self.source == Source::Machine { &model.foreign_text } else { &model.own_text };
         // Text is escaped in whole runs, since two parts together can spell a token.
-        let (mut all, mut run, mut own, mut follows_text) =
-            (String::new(), String::new(), Vec::new(), false);
-        for part in self.0 {
-            let reading = match part {
+        let (mut all, mut run) = (String::new(), String::new());
+        let mut own = Vec::new();
+        let mut follows_text = false;
+        for part in self.parts {
+            let decoded_file = match part {
                 Part::Text(text) => Err(text),
-                Part::Attached => Ok(readings.next().unwrap_or_default()),
-                Part::Read(reading) => Ok(reading),
+                Part::Attached => Ok(decoded_files.next().unwrap_or_default()),
+                Part::Read(decoded_file) => Ok(decoded_file),
             };
-            let pictures = reading.as_ref().map_or(0, |it| it.pictures.len());
+            let pictures = decoded_file.as_ref().map_or(0, |it| it.pictures.len());
             run.push_str(if follows_text && pictures == 0 { model.part_separator() } else { "" });
-            match reading {
+            match decoded_file {
                 Err(text) => run.push_str(text),
-                Ok(mut reading) => {
+                Ok(mut decoded_file) => {
                     all += &escaper.text(&take(&mut run));
-                    all += &model.foreign_text.text(&take(&mut reading.text));
+                    all += &model.foreign_text.text(&take(&mut decoded_file.text));
                     all += &placeholder.repeat(pictures);
-                    own.push(reading);
+                    own.push(decoded_file);
                 }
             }
             follows_text = pictures == 0;

@@ -2,14 +2,15 @@
 
 use trackyard_generation::Tile;
 
-use super::Served;
+use super::RequestContext;
 use super::fields::Field;
 use crate::error::ApiError;
-use crate::output::Splitter;
+use crate::output::ReasoningSplitter;
 use crate::text::{Encoded, TextModel};
 
-/// A text of up to this size, or of up to `PLAUSIBLE_BYTES_PER_TOKEN` times the context, is
-/// tokenized outright. A longer one is first counted in slices of this size.
+/// The size of the slices of a long text. A text of up to this size, or of up to
+/// `PLAUSIBLE_BYTES_PER_TOKEN` times the context, is tokenized outright. A longer one is first
+/// counted in slices of this size.
 const SLICE_BYTES: usize = 128 << 10;
 const PLAUSIBLE_BYTES_PER_TOKEN: usize = 8;
 
@@ -24,12 +25,12 @@ pub struct Prompt {
     /// How many of the first tokens the tokenizer put before the text.
     pub added_tokens: usize,
     /// The splitter for the answer, which knows whether the answer starts as reasoning.
-    pub splitter: Splitter,
+    pub splitter: ReasoningSplitter,
 }
 
 impl Prompt {
-    pub fn from_ids(field: &Field, served: &Served) -> Result<Self, ApiError> {
-        let tokens = field.token_ids(served.text.vocabulary.size())?;
+    pub fn from_ids(field: &Field, ctx: &RequestContext) -> Result<Self, ApiError> {
+        let tokens = field.token_ids(ctx.text.vocabulary.size())?;
         if tokens.is_empty() {
             return Err(empty(&field.path));
         }
@@ -39,22 +40,22 @@ impl Prompt {
             tiles: Vec::new(),
             text: None,
             added_tokens: 0,
-            splitter: Splitter::default(),
+            splitter: ReasoningSplitter::default(),
         })
     }
 
     pub fn from_text(
         param: &str,
         text: String,
-        served: &Served,
+        ctx: &RequestContext,
         encode: impl FnOnce(&str) -> Result<Encoded, ApiError>,
     ) -> Result<Self, ApiError> {
-        refuse_if_far_too_long(param, &text, served)?;
+        refuse_if_far_too_long(param, &text, ctx)?;
         let Encoded { ids: tokens, added_tokens } = encode(&text)?;
         if text.is_empty() || tokens.is_empty() {
             return Err(empty(param));
         }
-        let vocab_size = served.text.vocabulary.size();
+        let vocab_size = ctx.text.vocabulary.size();
         if let Some(id) = tokens.iter().find(|&&id| id as usize >= vocab_size) {
             let complaint = format!("has token id {id}, but the model has {vocab_size} tokens");
             return Err(ApiError::invalid(param, complaint));
@@ -65,7 +66,7 @@ impl Prompt {
             tiles: Vec::new(),
             text: Some(text),
             added_tokens,
-            splitter: Splitter::default(),
+            splitter: ReasoningSplitter::default(),
         })
     }
 
@@ -96,15 +97,15 @@ impl Prompt {
 }
 
 /// Keeps the cost of refusing a text in proportion to the context, not to the text.
-fn refuse_if_far_too_long(param: &str, text: &str, served: &Served) -> Result<(), ApiError> {
-    let context = served.context_tokens;
+fn refuse_if_far_too_long(param: &str, text: &str, ctx: &RequestContext) -> Result<(), ApiError> {
+    let context = ctx.context_tokens;
     if text.len() <= context.saturating_mul(PLAUSIBLE_BYTES_PER_TOKEN) {
         return Ok(());
     }
     let (mut rest, mut counted) = (text, 0);
     while rest.len() > SLICE_BYTES {
         let (slice, after) = rest.split_at(rest.floor_char_boundary(SLICE_BYTES));
-        counted += served.encode(slice, false)?.ids.len();
+        counted += ctx.encode(slice, false)?.ids.len();
         // A cut can split a token, so only a wide margin is proof.
         if counted / 2 > context {
             return Err(ApiError::too_long(param, counted, " in its first part alone", context));

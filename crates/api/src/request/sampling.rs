@@ -10,20 +10,21 @@ use crate::error::ApiError;
 
 const MAX_LOGIT_BIASES: usize = 1024;
 
-/// A lower temperature is greedy in effect, and dividing by it could overflow.
+/// The lowest temperature that samples. A lower one is greedy in effect, and dividing by it could
+/// overflow.
 const MIN_TEMPERATURE: f32 = 1e-5;
 
 /// A checkpoint's defaults for the fields that a request leaves out.
-pub struct Defaults {
+pub struct RequestDefaults {
     sampling: Sampling,
     pub max_tokens: Option<u32>,
 }
 
-impl Defaults {
+impl RequestDefaults {
     /// Reads the defaults from fields that are named as a request's are.
     pub fn read(fields: &Value) -> Result<Self, ApiError> {
-        let (fields, plain) =
-            (Object::root(fields)?, Self { sampling: Sampling::default(), max_tokens: None });
+        let fields = Object::root(fields)?;
+        let plain = Self { sampling: Sampling::default(), max_tokens: None };
         Ok(Self {
             sampling: read(&fields, &plain, 0)?,
             max_tokens: fields.integer("max_tokens", 1..=u32::MAX)?,
@@ -32,7 +33,11 @@ impl Defaults {
 }
 
 /// Reads the sampling parameters. `seed` and `choice` are set later, for each sequence.
-pub fn read(body: &Object, defaults: &Defaults, vocab_size: usize) -> Result<Sampling, ApiError> {
+pub fn read(
+    body: &Object,
+    defaults: &RequestDefaults,
+    vocab_size: usize,
+) -> Result<Sampling, ApiError> {
     let defaults = &defaults.sampling;
     let temperature = body.number("temperature", 0.0..=2.0)?.unwrap_or(defaults.temperature);
     let top_k = body.integer("top_k", -1..=i64::from(u32::MAX))?.unwrap_or(defaults.top_k.into());

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::fields::Object;
 use super::unsupported;
 use crate::calls::is_name_character;
-use crate::constraint::{Input, Tool, Tools};
+use crate::constraint::{CustomInput, Tool, Tools};
 use crate::error::ApiError;
 use crate::text::TextModel;
 
@@ -14,14 +14,14 @@ pub const MAX_TOOLS: usize = 1024;
 const MAX_NAME_BYTES: usize = 258;
 
 /// One tool, as a function that the model can call.
-pub struct Offer {
+pub struct OfferedTool {
     pub name: String,
     /// The tool's definition, in the shape of OpenAI's chat.
     pub definition: Value,
     /// The parameter to blame for the tool's schema or grammar.
     pub param: String,
     /// The input of a custom tool, which takes one text instead of arguments.
-    pub input: Option<Input>,
+    pub input: Option<CustomInput>,
     /// Whether the template lists the tool. A tool that joins a conversation later is described in
     /// that place instead, so that the prompt before it stays cached.
     pub is_listed: bool,
@@ -39,7 +39,7 @@ pub fn function<'a>(object: &Object<'a>) -> Result<(&'a str, Object<'a>), ApiErr
     Ok((function.require("name")?.string()?, function))
 }
 
-impl Offer {
+impl OfferedTool {
     /// Reads a tool from an object with a name, a description and a schema. `prefix` goes before
     /// the name.
     pub fn read(function: &Object, schema_name: &str, prefix: &str) -> Result<Self, ApiError> {
@@ -85,7 +85,7 @@ impl Offer {
 
 /// All tools of one request.
 #[derive(Default)]
-pub struct Toolbox(Vec<Offer>);
+pub struct Toolbox(Vec<OfferedTool>);
 
 impl Toolbox {
     pub fn of_chat(body: &Object) -> Result<Self, ApiError> {
@@ -95,7 +95,7 @@ impl Toolbox {
             // The template gets the tool as it was sent, as in transformers.
             let definition = object.value().clone();
             tools.add(
-                Offer { definition, ..Offer::read(&function, "parameters", "")? },
+                OfferedTool { definition, ..OfferedTool::read(&function, "parameters", "")? },
                 &function,
             )?;
         }
@@ -103,7 +103,7 @@ impl Toolbox {
     }
 
     /// Adds a tool whose name must be new. Errors name the path of `origin`.
-    pub fn add(&mut self, offer: Offer, origin: &Object) -> Result<(), ApiError> {
+    pub fn add(&mut self, offer: OfferedTool, origin: &Object) -> Result<(), ApiError> {
         if self.find(&offer.name).is_some() {
             return Err(ApiError::invalid(&format!("{}.name", origin.path()), "must be unique"));
         }
@@ -116,22 +116,22 @@ impl Toolbox {
     }
 
     /// Makes a tool callable from the middle of a conversation on, and returns its announcement.
-    pub fn load(&mut self, offer: Offer, origin: &Object) -> Result<String, ApiError> {
+    pub fn load(&mut self, offer: OfferedTool, origin: &Object) -> Result<String, ApiError> {
         let announcement = offer.announcement();
         match self.find(&offer.name) {
             Some(known) if known.is_listed => known.is_callable = true,
-            Some(known) => *known = Offer { is_listed: false, ..offer },
-            None => self.add(Offer { is_listed: false, ..offer }, origin)?,
+            Some(known) => *known = OfferedTool { is_listed: false, ..offer },
+            None => self.add(OfferedTool { is_listed: false, ..offer }, origin)?,
         }
         Ok(announcement)
     }
 
-    pub fn find(&mut self, name: &str) -> Option<&mut Offer> {
+    pub fn find(&mut self, name: &str) -> Option<&mut OfferedTool> {
         self.0.iter_mut().find(|offer| offer.name == name)
     }
 
     /// Offers the deferred tools that `is_meant` selects from the start of the conversation.
-    pub fn list(&mut self, is_meant: impl Fn(&Offer) -> bool) {
+    pub fn list(&mut self, is_meant: impl Fn(&OfferedTool) -> bool) {
         for offer in self.0.iter_mut().filter(|offer| is_meant(offer)) {
             (offer.is_listed, offer.is_callable) = (true, true);
         }

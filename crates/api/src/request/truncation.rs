@@ -1,8 +1,9 @@
 //! `truncation: auto`: leaves out the oldest turns of a conversation that is too long.
 
+use super::RequestContext;
 use super::history::History;
 use super::prompt::Prompt;
-use super::{Served, chat};
+use crate::attachments::DecodedFile;
 use crate::error::ApiError;
 
 /// The answer keeps one part in this many of the context, unless it asks for less.
@@ -25,7 +26,7 @@ fn cuts(history: &History, head: usize, context_tokens: usize) -> Vec<usize> {
             }
         }
         let calls = turn.message.tool_calls.iter().map(|call| call.to_string().len());
-        let pictures = turn.readings.iter().flat_map(|it| &it.pictures).map(String::len);
+        let pictures = turn.decoded_files.iter().flat_map(|it| &it.pictures).map(String::len);
         bytes += turn.message.text().len() + calls.chain(pictures).sum::<usize>();
     }
     cuts.push(last);
@@ -35,7 +36,7 @@ fn cuts(history: &History, head: usize, context_tokens: usize) -> Vec<usize> {
 
 /// Returns the history from `cut` on. The instructions at the start stay, and so does the user's
 /// last message, which has the task.
-fn from(history: &History, head: usize, cut: usize) -> History {
+fn without_turns_before(history: &History, head: usize, cut: usize) -> History {
     let task = history.turns.iter().rposition(|turn| turn.message.role == "user");
     let (mut shorter, mut indices) = (history.clone(), 0..);
     shorter
@@ -46,24 +47,36 @@ fn from(history: &History, head: usize, cut: usize) -> History {
 
 /// Returns the prompt of as many turns as leave room for an answer of `max_tokens`, or else of as
 /// few turns as possible.
-pub fn fitted(history: History, max_tokens: u32, served: &Served) -> Result<History, ApiError> {
-    let context = served.context_tokens;
+pub fn fitted(
+    history: History,
+    add_special_tokens: bool,
+    max_tokens: u32,
+    ctx: &RequestContext,
+) -> Result<(Prompt, Vec<DecodedFile>), ApiError> {
+    let context = ctx.context_tokens;
     let most = context - (context / ANSWER_SHARE).min(max_tokens as usize);
     let head = history.turns.iter().take_while(|turn| turn.message.instructs()).count();
-    let cuts = cuts(&history, head, context);
-    let fits = |cut| match chat::prompt(from(&history, head, cut), false, served) {
-        Ok((Prompt { tokens, .. }, _)) => Ok(tokens.len() <= most),
-        Err(error) if error.is_too_long() => Ok(false),
+    let prompt_from =
+        |cut| without_turns_before(&history, head, cut).into_prompt(add_special_tokens, ctx);
+    let if_fitting = |cut| match prompt_from(cut) {
+        Ok((prompt, decoded_files)) => {
+            Ok((prompt.tokens.len() <= most).then_some((prompt, decoded_files)))
+        }
+        Err(error) if error.is_too_long() => Ok(None),
         Err(error) => Err(error),
     };
-    if fits(head)? {
-        return Ok(history);
+    if let Some(whole) = if_fitting(head)? {
+        return Ok(whole);
     }
+    let cuts = cuts(&history, head, context);
     let (mut too_long, mut fitting) = (0, cuts.len() - 1);
     while too_long + 1 < fitting {
         let middle = too_long.midpoint(fitting);
-        *if fits(cuts[middle])? { &mut fitting } else { &mut too_long } = middle;
+        match if_fitting(cuts[middle])? {
+            Some(_) => fitting = middle,
+            None => too_long = middle,
+        }
     }
-    served.metrics.truncations.inc();
-    Ok(from(&history, head, cuts[fitting]))
+    ctx.metrics.truncations.inc();
+    prompt_from(cuts[fitting])
 }

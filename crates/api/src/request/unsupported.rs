@@ -36,7 +36,7 @@ pub const IN_CHAT: Table = &[
 pub const IN_MESSAGE: Table = &[("audio", &[]), ("function_call", &[])];
 
 /// Returns the schema of a field that passes only with these values.
-pub fn form(no_ops: &[&str]) -> Value {
+pub fn schema(no_ops: &[&str]) -> Value {
     let values = no_ops.iter().filter_map(|text| text.parse::<Value>().ok());
     let values: Vec<_> = values.chain([Value::Null]).collect();
     json!({"description": "Not supported: other values are refused.", "enum": values})
@@ -44,7 +44,7 @@ pub fn form(no_ops: &[&str]) -> Value {
 
 pub fn refuse(object: &Object, table: Table) -> Result<(), ApiError> {
     for (name, no_ops) in table {
-        if let Some(field) = object.get_as(name, || form(no_ops))
+        if let Some(field) = object.get_as(name, || schema(no_ops))
             && !no_ops.contains(&without_nulls(field.value).to_string().as_str())
         {
             return Err(error(&field, &no_ops.join(" or ")));
@@ -69,6 +69,14 @@ pub fn error(field: &Field, supported: &str) -> ApiError {
         _ => format!("is supported only as {supported}, but is {given}"),
     };
     ApiError::invalid(&field.path, complaint).with_code(UNSUPPORTED)
+}
+
+/// Creates the error for a field that refers to a stored response or conversation.
+pub fn nothing_is_kept(param: &str) -> ApiError {
+    let complaint = "is not supported, since this server keeps nothing; set `store` to false, and \
+                     send the whole conversation as `input`: the earlier input, the items of each \
+                     response's `output`, and what is new";
+    ApiError::invalid(param, complaint).with_code(UNSUPPORTED)
 }
 
 fn without_nulls(value: &Value) -> Value {

@@ -1,5 +1,6 @@
 //! One choice as a list of blocks, each of reasoning, text or a call, as agents' APIs have it.
 
+use crate::calls::CallHeader;
 use crate::output::{Delta, End};
 
 #[derive(Clone, PartialEq)]
@@ -55,7 +56,7 @@ impl Blocks {
             self.write(Some(kind), text, &mut changes);
         }
         for call in delta.calls {
-            let kind = call.opening.map(|(id, name)| Kind::Call { id, name });
+            let kind = call.header.map(|CallHeader { id, name }| Kind::Call { id, name });
             self.write(kind, call.arguments, &mut changes);
         }
         self.end = delta.end.inspect(|_| self.close(&mut changes));

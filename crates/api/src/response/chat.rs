@@ -5,14 +5,14 @@ use std::borrow::Cow;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::choices::{Shape, finish_reason, json_logprob};
-use crate::calls::CallDelta;
+use super::choices::{ChoiceFormat, finish_reason, json_logprob};
+use crate::calls::{CallDelta, CallHeader};
 use crate::output::Delta;
 use crate::text::Vocabulary;
 
 pub struct Chat;
 
-impl Shape for Chat {
+impl ChoiceFormat for Chat {
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECT: &str = "chat.completion";
     const CHUNK_OBJECT: &str = "chat.completion.chunk";
@@ -78,7 +78,7 @@ struct Text<'a> {
 
 fn tool_call(call: &CallDelta) -> Value {
     let mut written = json!({"index": call.index, "function": {"arguments": call.arguments}});
-    if let Some((id, name)) = &call.opening {
+    if let Some(CallHeader { id, name }) = &call.header {
         (written["id"], written["type"]) = (id.as_str().into(), "function".into());
         written["function"]["name"] = name.as_str().into();
     }

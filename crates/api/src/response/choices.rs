@@ -7,7 +7,7 @@ use axum::response::sse::Event;
 use serde::Serialize;
 use trackyard_service::Charge;
 
-use super::{Dialect, Frame, Reply};
+use super::writer::{AnswerWriter, Frame, Reply};
 use crate::buffer::{LazyList, json_response};
 use crate::error::ApiError;
 use crate::output::{Delta, TokenCounts};
@@ -15,7 +15,7 @@ use crate::request::Delivery;
 use crate::text::Vocabulary;
 
 /// How one route writes its choices. `logprobs` is given when the client asked for them.
-pub trait Shape: Send + 'static {
+pub trait ChoiceFormat: Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
@@ -69,10 +69,10 @@ pub struct Choices<S> {
     reply: Reply,
     id: String,
     counts: TokenCounts,
-    shape: PhantomData<S>,
+    format: PhantomData<S>,
 }
 
-impl<S: Shape> Choices<S> {
+impl<S: ChoiceFormat> Choices<S> {
     fn logprobs(&self) -> Option<&Vocabulary> {
         self.reply.rules.logprobs.then_some(&self.reply.text.vocabulary)
     }
@@ -100,10 +100,10 @@ impl<S: Shape> Choices<S> {
     }
 }
 
-impl<S: Shape> Dialect for Choices<S> {
+impl<S: ChoiceFormat> AnswerWriter for Choices<S> {
     fn new(reply: Reply) -> Self {
         let id = format!("{}-{}", S::ID_PREFIX, reply.id);
-        Self { reply, id, counts: TokenCounts::default(), shape: PhantomData }
+        Self { reply, id, counts: TokenCounts::default(), format: PhantomData }
     }
 
     fn opening(&mut self) -> Vec<Frame> {

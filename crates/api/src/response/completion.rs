@@ -5,13 +5,13 @@ use std::borrow::Cow;
 use serde::{Serialize, Serializer};
 use trackyard_generation::ScoredToken;
 
-use super::choices::{Shape, finish_reason, json_logprob};
+use super::choices::{ChoiceFormat, finish_reason, json_logprob};
 use crate::output::Delta;
 use crate::text::Vocabulary;
 
 pub struct Completion;
 
-impl Shape for Completion {
+impl ChoiceFormat for Completion {
     const ID_PREFIX: &str = "cmpl";
     const OBJECT: &str = "text_completion";
     const CHUNK_OBJECT: &str = "text_completion";

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use trackyard_service::Charge;
 
 use super::blocks::{Blocks, Change, Kind};
-use super::{Dialect, Frame, Reply, typed_frame};
+use super::writer::{AnswerWriter, Frame, Reply, typed_frame};
 use crate::buffer::json_response;
 use crate::error::ApiError;
 use crate::output::{Delta, EndReason};
@@ -71,7 +71,7 @@ impl Messages {
     }
 }
 
-impl Dialect for Messages {
+impl AnswerWriter for Messages {
     fn new(reply: Reply) -> Self {
         Self { reply, blocks: Blocks::default() }
     }

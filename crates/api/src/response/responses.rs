@@ -5,12 +5,12 @@ use serde_json::{Value, json};
 use trackyard_service::Charge;
 
 use super::blocks::{Blocks, Change, Kind};
-use super::{Dialect, Frame, Reply, typed_frame};
+use super::writer::{AnswerWriter, Frame, Reply, typed_frame};
 use crate::buffer::json_response;
 use crate::calls::StringReader;
 use crate::error::ApiError;
 use crate::output::{Delta, EndReason};
-use crate::request::responses::{CallKind, Origin};
+use crate::request::{CallKind, Origin};
 
 pub struct Responses {
     reply: Reply,
@@ -40,9 +40,9 @@ impl Responses {
 
     fn push(&mut self, mut delta: Delta) -> Vec<Change> {
         for call in &mut delta.calls {
-            if let Some((_, name)) = &call.opening {
-                self.input =
-                    (self.origin(name).kind == CallKind::Custom).then(StringReader::default);
+            if let Some(header) = &call.header {
+                self.input = (self.origin(&header.name).kind == CallKind::Custom)
+                    .then(StringReader::default);
             }
             if let Some(reader) = &mut self.input {
                 call.arguments = reader.push(&call.arguments);
@@ -171,7 +171,7 @@ impl Responses {
     }
 }
 
-impl Dialect for Responses {
+impl AnswerWriter for Responses {
     const ECHOED: &[&str] = &[
         "instructions",
         "max_output_tokens",

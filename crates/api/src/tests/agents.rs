@@ -3,12 +3,16 @@
 use axum::http::Request;
 use serde_json::{Value, json};
 
-use super::calls::{Family, WRITTEN};
+use super::calls::Family;
 use super::fixtures::*;
 use super::harness::*;
 
 fn server(answer: &str) -> Server {
-    Server::with(model_with_template(TEMPLATE), Script::writing(ids(answer)).roomy(), None)
+    Server::with(
+        model_with_template(TEMPLATE),
+        Script::writing(ids(answer)).with_large_context(),
+        None,
+    )
 }
 
 fn call(name: &str) -> String {
@@ -29,7 +33,7 @@ async fn a_call_comes_back_with_its_namespace_and_goes_in_again() {
         "tools": [function("times"), function("fares")]});
     let hosted = ["web_search", "file_search", "image_generation"].map(|it| json!({"type": it}));
     let tools = [&[function("times"), trains][..], &hosted].concat();
-    let (body, family) = (json!({"input": "hi", "tools": tools}), Family::new(WRITTEN[0]));
+    let (body, family) = (json!({"input": "hi", "tools": tools}), Family::at(0));
     let text = format!("{}\n{}", call("mcp__trains__times"), call("times"));
     let (_, answer) = family.play(RESPONSES, &text, &body).await.unwrap();
     let output = answer["output"].as_array().unwrap();
@@ -47,8 +51,8 @@ async fn a_call_comes_back_with_its_namespace_and_goes_in_again() {
 async fn a_tool_that_a_search_has_found_is_callable_and_leaves_the_prefix_alone() {
     let search = json!({"type": "tool_search", "execution": "client", "parameters": {}});
     let deferred = merged(function("fares"), json!({"defer_loading": true}));
-    let (body, family) =
-        (json!({"input": "hi", "tools": [search, deferred]}), Family::new(WRITTEN[0]));
+    let body = json!({"input": "hi", "tools": [search, deferred]});
+    let family = Family::at(0);
     assert!(family.play(RESPONSES, &call("fares"), &body).await.is_none());
     let item =
         family.play(RESPONSES, &call("tool_search"), &body).await.unwrap().1["output"][0].take();
@@ -89,7 +93,7 @@ async fn a_referenced_tool_is_offered_from_there_on_until_it_is_removed() {
     let body =
         |count: usize| json!({"max_tokens": 200, "tools": tools, "messages": turns[..count]});
     for (count, is_callable) in [(1, false), (3, true), (4, false)] {
-        let played = Family::new(WRITTEN[0]).play(MESSAGES, &call("fares"), &body(count)).await;
+        let played = Family::at(0).play(MESSAGES, &call("fares"), &body(count)).await;
         assert_eq!(played.is_some(), is_callable);
     }
     let (before, after) =

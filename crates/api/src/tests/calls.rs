@@ -13,7 +13,7 @@ const CITY: &str = "a \"</tool_call>\" }\n€";
 
 /// Each family's way to write calls, and its special tokens. A sample has two calls where the
 /// format allows it, the first with `JSON` or `CITY`.
-pub const WRITTEN: [(&str, &[&str]); 11] = [
+const WRITTEN: [(&str, &[&str]); 11] = [
     (
         "<tool_call>\n{\"name\": \"route\", \"arguments\": JSON}\n</tool_call>\n<tool_call>\n{\"name\": \"route_2\", \"arguments\": {}}\n</tool_call>",
         &[],
@@ -70,11 +70,17 @@ pub struct Family {
 }
 
 impl Family {
-    pub fn new((written, special): (&str, &[&'static str])) -> Self {
+    pub fn new(written: &str, special: &[&'static str]) -> Self {
         let sample =
             written.replace("route", "sample_function").replace("JSON", r#"{"sample_key": "#);
         let granite = if special == ["<|tool_call|>"] { special[0] } else { "" };
         Self { sample: format!("{granite}{sample} sample_value"), special: special.into() }
+    }
+
+    /// Returns the family at this index of [`WRITTEN`].
+    pub fn at(index: usize) -> Self {
+        let (written, special) = WRITTEN[index];
+        Self::new(written, special)
     }
 
     fn model(&self) -> TextModel {
@@ -95,7 +101,8 @@ impl Family {
         let tokens =
             [model.encoder.encode(text, false, &|_| Ok(())).unwrap().ids, vec![END]].concat();
         let compiler = Compiler::new(&model.spellings()).unwrap();
-        let server = Server::with(model, Script::writing(tokens.clone()).roomy(), None);
+        let server =
+            Server::with(model, Script::writing(tokens.clone()).with_large_context(), None);
         let whole = server.answer(path, body.clone()).await;
         let mut guide =
             compiler.compile(&server.generations()[0].grammar.as_ref().unwrap().lark).unwrap();
@@ -143,7 +150,12 @@ fn filled(written: &str) -> String {
     written.replace("JSON", JSON).replace("CITY", CITY)
 }
 
-fn assert_calls(choice: Option<Value>, written: &str, [reasoning, content]: [Value; 2]) {
+fn assert_calls(
+    choice: Option<Value>,
+    written: &str,
+    reasoning: Option<&str>,
+    content: Option<&str>,
+) {
     let choice = choice.unwrap_or_else(|| panic!("the grammar refuses {written}"));
     let message = &choice["message"];
     let calls = message["tool_calls"].as_array().unwrap().iter().map(|call| {
@@ -156,26 +168,28 @@ fn assert_calls(choice: Option<Value>, written: &str, [reasoning, content]: [Val
         expected[..written.matches("route").count()],
         "{written}"
     );
-    assert_eq!([&message["reasoning_content"], &message["content"]], [&reasoning, &content]);
+    assert_eq!(
+        [&message["reasoning_content"], &message["content"]],
+        [&json!(reasoning), &json!(content)]
+    );
     assert_eq!(choice["finish_reason"], "tool_calls");
 }
 
 #[tokio::test]
 async fn each_family_has_its_calls_read() {
-    for each @ (written, _) in WRITTEN {
-        let (family, text) = (Family::new(each), filled(written));
+    for (written, special) in WRITTEN {
+        let (family, text) = (Family::new(written, special), filled(written));
         for choice in ["auto", "required"] {
             let fields = json!({"tool_choice": choice});
-            assert_calls(family.answer(&text, fields.clone()).await, written, Default::default());
+            assert_calls(family.answer(&text, fields.clone()).await, written, None, None);
             // Reasoning may spell a marker, though it cannot have a special token.
             let musing = if family.special.is_empty() { "no <tool_call> yet" } else { "not yet" };
             let thought = format!("<think>\n{musing}\n</think>\n\n{text}");
-            let expected = [musing.into(), Value::Null];
-            assert_calls(family.answer(&thought, fields).await, written, expected);
+            assert_calls(family.answer(&thought, fields).await, written, Some(musing), None);
         }
         if written.contains("route_2") {
             let announced = family.answer(&format!("Wait <here>.\n\n{text}"), json!({})).await;
-            assert_calls(announced, written, [Value::Null, "Wait <here>.".into()]);
+            assert_calls(announced, written, None, Some("Wait <here>."));
         }
         let plain = family.answer("No {call} <tool ", json!({})).await.unwrap();
         assert_eq!(plain["message"], json!({"role": "assistant", "content": "No {call} <tool "}));
@@ -188,11 +202,11 @@ async fn qwen_coder_may_leave_out_the_tags_around_a_function() {
     let unopened = whole.replace("<tool_call>\n<function", "<function");
     let bare = unopened.replace("</function>\n</tool_call>", "</function>");
     for special in [&[][..], &["<tool_call>"]] {
-        let family = Family::new((written, special));
+        let family = Family::new(written, special);
         for text in [&whole.replacen("<tool_call>\n", "", 1), &unopened, &bare] {
-            assert_calls(family.answer(text, json!({})).await, written, Default::default());
+            assert_calls(family.answer(text, json!({})).await, written, None, None);
             let announced = family.answer(&format!("I look.\n\n{text}"), json!({})).await;
-            assert_calls(announced, written, [Value::Null, "I look.".into()]);
+            assert_calls(announced, written, None, Some("I look."));
             assert!(family.answer(text, json!({"tool_choice": "none"})).await.is_none());
         }
     }
@@ -200,10 +214,10 @@ async fn qwen_coder_may_leave_out_the_tags_around_a_function() {
 
 #[tokio::test]
 async fn the_grammar_refuses_what_the_request_rules_out() {
-    for each @ (written, _) in WRITTEN {
-        let (family, text) = (Family::new(each), filled(written));
-        let (required, too_high) =
-            (json!({"tool_choice": "required"}), text.replace("[1, 2]", "[1, 7]"));
+    for (written, special) in WRITTEN {
+        let (family, text) = (Family::new(written, special), filled(written));
+        let required = json!({"tool_choice": "required"});
+        let too_high = text.replace("[1, 2]", "[1, 7]");
         assert!(family.answer(&too_high, json!({})).await.is_some());
         let mut refused = vec![
             (text.replace("route", "other"), json!({})),
@@ -230,7 +244,7 @@ async fn a_tagged_value_of_unclear_type_may_be_a_bare_string() {
         values.map(|(key, value)| format!("<parameter={key}>\n{value}\n</parameter>\n")).concat();
     let text = format!("<tool_call>\n<function=f>\n{tags}</function>\n</tool_call>");
     let fields = json!({"tools": [{"function": {"name": "f", "parameters": schema}}]});
-    let choice = Family::new(WRITTEN[1]).answer(&text, fields).await.unwrap();
+    let choice = Family::at(1).answer(&text, fields).await.unwrap();
     let expected = r#"{"unit": "fahrenheit", "any": "north", "mixed": 12}"#;
     assert_eq!(choice["message"]["tool_calls"][0]["function"]["arguments"], expected);
 }
@@ -245,14 +259,14 @@ async fn a_recursive_schema_is_enforced_in_tags() {
             let text = format!(
                 "<tool_call>\n<function=f>\n<parameter=next>\n{value}\n</parameter>\n</function>\n</tool_call>"
             );
-            assert_eq!(Family::new(WRITTEN[1]).answer(&text, fields.clone()).await.is_some(), fits);
+            assert_eq!(Family::at(1).answer(&text, fields.clone()).await.is_some(), fits);
         }
     }
 }
 
 #[tokio::test]
 async fn harmony_has_the_name_in_either_place_of_a_header() {
-    let family = Family::new((" to=functions.", &HARMONY));
+    let family = Family::new(" to=functions.", &HARMONY);
     let opening = json!({"chat_template_kwargs": {"opening": "<|start|>assistant"}});
     let analysis = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant";
     for header in [
@@ -260,9 +274,9 @@ async fn harmony_has_the_name_in_either_place_of_a_header() {
         "<|channel|>commentary to=functions.route <|constrain|>json",
     ] {
         let call = format!("{header}<|message|>{JSON}");
-        assert_calls(family.answer(&call, opening.clone()).await, "route", Default::default());
+        assert_calls(family.answer(&call, opening.clone()).await, "route", None, None);
         let answer = family.answer(&format!("{analysis}{call}"), opening.clone()).await;
-        assert_calls(answer, "route", ["hm".into(), Value::Null]);
+        assert_calls(answer, "route", Some("hm"), None);
     }
     let fields = merged(opening, json!({"response_format": {"type": "json_object"}}));
     let last = |text| format!("{analysis}<|channel|>final<|message|>{text}");
@@ -274,10 +288,10 @@ async fn harmony_has_the_name_in_either_place_of_a_header() {
 }
 
 #[tokio::test]
-async fn a_form_binds_the_answer_and_not_the_reasoning() {
+async fn a_response_format_binds_the_answer_and_not_the_reasoning() {
     let json = |opening| json!({"response_format": {"type": "json_object"}, "chat_template_kwargs": {"opening": opening}});
     for special in [&[][..], &["<think>", "</think>"]] {
-        let family = Family::new((WRITTEN[0].0, special));
+        let family = Family::new(WRITTEN[0].0, special);
         for (opening, before) in
             [("", ""), ("", "\n<think>a</think>\n"), ("<think>\n", "a\n</think>\n\n")]
         {

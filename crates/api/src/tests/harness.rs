@@ -48,8 +48,14 @@ impl Script {
     pub fn new(
         play: impl Fn(&Generation) -> Result<EventStream, Failure> + Send + Sync + 'static,
     ) -> Self {
-        let (delay, stop, received, alive) = Default::default();
-        Self { play: Box::new(play), context_tokens: CONTEXT, delay, stop, received, alive }
+        Self {
+            play: Box::new(play),
+            context_tokens: CONTEXT,
+            delay: Duration::ZERO,
+            stop: Notify::new(),
+            received: Mutex::default(),
+            alive: Arc::default(),
+        }
     }
 
     /// Behaves as a track would whose model always writes `tokens`.
@@ -91,7 +97,7 @@ impl Script {
     }
 
     /// Gives the backend a context that holds any test's tools.
-    pub fn roomy(self) -> Self {
+    pub fn with_large_context(self) -> Self {
         Self { context_tokens: 10_000, ..self }
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::calls::{Family, WRITTEN};
+use super::calls::Family;
 use super::fixtures::*;
 use super::harness::*;
 
@@ -39,7 +39,7 @@ fn calls(input: &str) -> [(Family, String); 3] {
         (1, format!("<tool_call>\n<function=edit>\n<parameter=input>\n{input}\n</parameter>\n</function>\n</tool_call>")),
         (2, format!("<tool_call>edit\n<arg_key>input</arg_key>\n<arg_value>{input}</arg_value>\n</tool_call>")),
     ]
-    .map(|(index, text)| (Family::new(WRITTEN[index]), text))
+    .map(|(index, text)| (Family::at(index), text))
 }
 
 async fn check(tool: Value, allowed: &[&str], refused: &[&str]) {
@@ -87,8 +87,11 @@ async fn a_regex_or_nothing_may_bind_the_input() {
 
 #[tokio::test]
 async fn a_grammar_that_cannot_be_enforced_is_refused_with_its_cause() {
-    let server =
-        Server::with(model_with_template(TEMPLATE), Script::writing(Vec::new()).roomy(), None);
+    let server = Server::with(
+        model_with_template(TEMPLATE),
+        Script::writing(Vec::new()).with_large_context(),
+        None,
+    );
     for (syntax, definition, cause) in [
         ("lark", "other: \"a\"", "start is not defined"),
         ("lark", "start: (\"a\"", "bracket"),

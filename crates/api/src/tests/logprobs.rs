@@ -8,7 +8,6 @@ use super::fixtures::*;
 use super::harness::*;
 use crate::TextModel;
 
-const FIRST_ADDED: u32 = FIRST_PIECE + PIECES.len() as u32;
 const HARMONY: [&str; 4] = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>"];
 const CALL_SAMPLE: &str = r#"<tool_call>
 {"name": "sample_function", "arguments": {"sample_key": sample_value"#;
@@ -25,9 +24,7 @@ const ON_CHANNELS: [&str; 2] = [
 ];
 
 fn caller(special: &[&str]) -> TextModel {
-    let mut tokenizer = byte_level_tokenizer();
-    let added = (FIRST_ADDED..).zip(special).map(|(id, name)| added_token(id, name));
-    tokenizer["added_tokens"].as_array_mut().unwrap().extend(added);
+    let tokenizer = tokenizer_with(special);
     let template = format!(
         "{{# </think> #}}{{% if not add_generation_prompt %}}sample_purpose {CALL_SAMPLE}{{% endif %}}-"
     );

@@ -17,8 +17,8 @@ async fn text(server: &Server, fields: Value) -> String {
 #[tokio::test]
 async fn a_stop_token_or_string_is_shown_only_on_request() {
     let server = Server::writing("ab.cd.e");
-    let (dot, shown) =
-        (json!({"stop_token_ids": [b'.']}), json!({"include_stop_str_in_output": true}));
+    let dot = json!({"stop_token_ids": [b'.']});
+    let shown = json!({"include_stop_str_in_output": true});
     assert_eq!(text(&server, dot.clone()).await, "ab stop");
     assert_eq!(text(&server, merged(dot, shown.clone())).await, "ab. stop");
     assert_eq!(text(&server, merged(json!({"stop": ".c"}), shown)).await, "ab.c stop");

@@ -1,6 +1,7 @@
 //! How tokens become text.
 
 use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
 use super::fixtures::*;
@@ -115,6 +116,10 @@ async fn check_text(tokens: Vec<u32>, stops: Vec<String>) {
 }
 
 proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
     #[test]
     fn any_tokens_decode_as_their_bytes_do_up_to_the_first_stop(
         tokens in prop::collection::vec(

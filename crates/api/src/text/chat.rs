@@ -31,8 +31,8 @@ impl ChatRenderer {
                 let id = self.format.own_id(call["id"].as_str().unwrap_or_default());
                 id.into_iter().for_each(|id| call["id"] = Value::from(id));
             }
-            let id = message.others.get("tool_call_id").and_then(|id| self.format.own_id(id));
-            message.others.extend(id.map(|id| ("tool_call_id", id)));
+            let id = message.extra_fields.get("tool_call_id").and_then(|id| self.format.own_id(id));
+            message.extra_fields.extend(id.map(|id| ("tool_call_id", id)));
         }
         self.template.render(conversation)
     }

@@ -9,7 +9,7 @@ pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhi
 /// What templates call their switch for reasoning.
 pub const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 const VARIABLE: &str = "reasoning_effort";
-/// Harmony's template prints any word, but its models know only these.
+/// The levels of gpt-oss. Harmony's template prints any word, but its models know only these.
 const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 const NO_EFFORT: &str = "sample_effort";
 
@@ -29,8 +29,8 @@ impl Efforts {
             return Self::default();
         }
         let render = |level: &str| {
-            let (messages, variables) =
-                (vec![Message::new("user", "?")], variables(level, level != EFFORTS[0]));
+            let messages = vec![Message::new("user", "?")];
+            let variables = variables(level, level != EFFORTS[0]);
             let question =
                 Conversation { messages, variables, add_generation_prompt: true, tools: None };
             template.render(question).ok()

@@ -39,7 +39,7 @@ pub type Reserve<'a> = &'a dyn Fn(usize) -> Result<(), ApiError>;
 
 /// A token with its place in the whole text, in bytes.
 #[derive(Clone, Copy, PartialEq)]
-struct Placed {
+struct PlacedToken {
     id: u32,
     start: usize,
     starts_word: bool,
@@ -50,23 +50,23 @@ struct Placed {
 struct Window {
     start: usize,
     end: usize,
-    tokens: Vec<Placed>,
+    tokens: Vec<PlacedToken>,
 }
 
 impl Window {
-    fn tokens_from(&self, start: usize) -> &[Placed] {
+    fn tokens_from(&self, start: usize) -> &[PlacedToken] {
         &self.tokens[self.tokens.partition_point(|token| token.start < start)..]
     }
 }
 
-/// Where a window hands over to the next.
-struct Seam<'a> {
+/// The place at which one window hands over to the next.
+struct Handover<'a> {
     next_start: usize,
     /// The first tokens that are taken from the next window, which must have just these.
-    shared: &'a [Placed],
+    shared: &'a [PlacedToken],
 }
 
-pub struct Encoder {
+pub struct TextEncoder {
     tokenizer: Tokenizer,
     /// The special tokens that go before and after a text.
     added: [Vec<u32>; 2],
@@ -82,7 +82,7 @@ fn untokenizable(cause: impl std::fmt::Display) -> ApiError {
     ApiError::invalid("prompt", format_args!("cannot be tokenized: {cause}"))
 }
 
-impl Encoder {
+impl TextEncoder {
     pub fn new(mut tokenizer: Tokenizer) -> tokenizers::Result<Self> {
         let mut model = tokenizer.get_model().clone();
         model.resize_cache(CACHED_WORDS);
@@ -142,7 +142,7 @@ impl Encoder {
         let Sizes { window_bytes, max_window_bytes, .. } = self.sizes;
         let (mut window, mut bytes) = (read(0, window_bytes, &ids)?, window_bytes);
         while window.end < text.len() {
-            if let Some(Seam { next_start, shared }) = self.seam(text, &window, taken) {
+            if let Some(Handover { next_start, shared }) = self.handover(text, &window, taken) {
                 let next_bytes = window_bytes.max(window.end - next_start);
                 let (next, join) = (read(next_start, next_bytes, &ids)?, shared[0].start);
                 if next.tokens_from(join).starts_with(shared) {
@@ -186,7 +186,7 @@ impl Encoder {
         let place = |(index, &id): (usize, &u32)| {
             let previous = index.checked_sub(1);
             let follows = |(start, end): (usize, usize)| offsets[index].0 >= end.max(start + 1);
-            Placed {
+            PlacedToken {
                 id,
                 start: start + offsets[index].0,
                 starts_word: previous.is_none_or(|previous| words[previous] != words[index]),
@@ -202,31 +202,35 @@ impl Encoder {
 
     /// Finds where the next window can take over. Only the tokens after the offset `taken` count,
     /// so that each handover makes progress.
-    fn seam<'a>(&self, text: &str, window: &'a Window, taken: usize) -> Option<Seam<'a>> {
+    fn handover<'a>(&self, text: &str, window: &'a Window, taken: usize) -> Option<Handover<'a>> {
         let margin = self.sizes.margin_bytes;
         let trusted = &text[..text.floor_char_boundary(window.end - margin)];
         let trusted_end = if self.strips_left { trusted.trim_end() } else { trusted }.len();
         let tokens = window.tokens_from(taken + 1);
-        let find = |is_boundary: fn(&Placed) -> bool| {
+        let find = |is_boundary: fn(&PlacedToken) -> bool| {
             let mut boundaries = tokens.iter().enumerate().rev().filter(|(_, token)| {
                 token.start < trusted_end && token.starts_character && is_boundary(token)
             });
             let ((last, _), (first, join)) = (boundaries.next()?, boundaries.nth(2)?);
             let (_, cut) = boundaries.skip(1).find(|(_, it)| it.start + margin <= join.start)?;
-            Some(Seam { next_start: cut.start, shared: &tokens[first..last] })
+            Some(Handover { next_start: cut.start, shared: &tokens[first..last] })
         };
-        find(|token| token.starts_word)
-            .or_else(|| find(|_| true).filter(|seam| self.can_join_within_word(text, window, seam)))
+        find(|token| token.starts_word).or_else(|| {
+            find(|_| true).filter(|handover| self.can_join_within_word(text, window, handover))
+        })
     }
 
     /// Two BPE encodings that share a token can be joined there, provided that the word ends in the
     /// same place for the second. The patterns that split words ensure that for a run of visible
     /// ASCII, but not for whitespace, or for letters without case.
-    fn can_join_within_word(&self, text: &str, window: &Window, seam: &Seam) -> bool {
+    fn can_join_within_word(&self, text: &str, window: &Window, handover: &Handover) -> bool {
         let is_plain_run = || {
             text[window.start..window.end].is_ascii()
-                && text[seam.next_start..window.end].bytes().all(|byte| byte.is_ascii_graphic())
-                && !window.tokens_from(seam.next_start + 1).iter().any(|token| token.starts_word)
+                && text[handover.next_start..window.end].bytes().all(|byte| byte.is_ascii_graphic())
+                && !window
+                    .tokens_from(handover.next_start + 1)
+                    .iter()
+                    .any(|token| token.starts_word)
         };
         matches!(self.tokenizer.get_model(), ModelWrapper::BPE(_))
             && (!self.splits_words || is_plain_run())

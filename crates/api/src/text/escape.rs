@@ -10,7 +10,7 @@ use serde_json::Value;
 /// program's own use.
 pub const BREAK: char = '\u{FDD0}';
 /// Marks the end of a message that the model is to continue. It is a noncharacter too.
-pub const CUT: char = '\u{FDD1}';
+pub const CONTINUATION_MARK: char = '\u{FDD1}';
 
 pub fn broken(token: &str) -> String {
     let (first, rest) = token.split_at(token.ceil_char_boundary(1));
@@ -33,7 +33,7 @@ impl Escaper {
         let (mut escaped, mut start) = (String::with_capacity(text.len()), 0);
         for end in places.into_iter().chain([text.len()]) {
             escaped.extend((start > 0).then_some(BREAK));
-            escaped += &text[start..end].replace([BREAK, CUT], "\u{FFFD}");
+            escaped += &text[start..end].replace([BREAK, CONTINUATION_MARK], "\u{FFFD}");
             start = end;
         }
         escaped

@@ -9,7 +9,7 @@ use tokenizers::Tokenizer;
 
 use super::defaults::request_defaults;
 use super::{EncoderShape, ImageProcessor, tiktoken};
-use crate::request::Defaults;
+use crate::request::RequestDefaults;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
 pub const DEFAULT_TEMPLATE: &str = "default";
@@ -55,11 +55,11 @@ impl<'a> Files<'a> {
         tokenizer.map_err(|cause| LoadError::new(&path, cause)).map(|tokenizer| (path, tokenizer))
     }
 
-    pub fn defaults(&self) -> Result<Defaults, LoadError> {
+    pub fn defaults(&self) -> Result<RequestDefaults, LoadError> {
         let path = self.folder.join("generation_config.json");
         let fields =
             request_defaults(&read_object(&path)?).map_err(|cause| LoadError::new(&path, cause))?;
-        Defaults::read(&fields).map_err(|cause| LoadError::new(&path, cause))
+        RequestDefaults::read(&fields).map_err(|cause| LoadError::new(&path, cause))
     }
 
     /// Loads the image processor. transformers has moved its settings into the processor's file.

@@ -90,8 +90,8 @@ impl ImageProcessor {
     /// Returns the text that stands for `picture` in a prompt.
     pub fn text_for(&self, picture: &Picture) -> String {
         const EDGE: &str = "<fake_token_around_image>";
-        let (tokens, parts) =
-            (self.placeholder.repeat(self.shape.tile_tokens), picture.tiles.len() - 1);
+        let tokens = self.placeholder.repeat(self.shape.tile_tokens);
+        let parts = picture.tiles.len() - 1;
         let mut text = String::new();
         for row in 1..=parts / picture.columns {
             let tile = |column| format!("{EDGE}<row_{row}_col_{column}>{tokens}");

@@ -8,7 +8,8 @@ const MARKERS: [[&str; 3]; 4] = [
     ["<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"],
     ["<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>"],
 ];
-/// In training, one of these follows a middle, whichever token ends a chat's turn.
+/// The tokens that end a middle. In training one of them follows it, whichever token ends a chat's
+/// turn.
 const ENDS: [&str; 6] =
     ["<|endoftext|>", "<|fim_pad|>", "<fim_pad>", "<|file_sep|>", "<file_sep>", "<|repo_name|>"];
 

@@ -10,9 +10,9 @@ use minijinja::{Error, ErrorKind};
 const MAX_RENDERED_BYTES: usize = 10 << 20;
 
 #[derive(Default)]
-pub struct Limited(pub String);
+pub struct LimitedText(pub String);
 
-impl Limited {
+impl LimitedText {
     pub fn push(&mut self, text: &str) -> Result<(), Error> {
         self.0.push_str(text);
         self.check()
@@ -27,7 +27,7 @@ impl Limited {
     }
 }
 
-impl io::Write for Limited {
+impl io::Write for LimitedText {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         // A template writes whole strings, so no character is split.
         self.push(&String::from_utf8_lossy(bytes)).map_err(io::Error::other)?;

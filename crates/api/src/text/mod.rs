@@ -31,24 +31,24 @@ pub use decoder::Decoder;
 use efforts::Efforts;
 pub use efforts::{EFFORTS, SWITCHES};
 pub use encoder::Encoded;
-use encoder::Encoder;
-pub use escape::{CUT, Escaper, broken};
+use encoder::TextEncoder;
+pub use escape::{CONTINUATION_MARK, Escaper, broken};
 pub use files::LoadError;
 use files::{DEFAULT_TEMPLATE, Files};
 pub use images::{EncoderShape, ImageProcessor};
 pub use infill::Infill;
 use template::ChatTemplate;
-pub use template::{Conversation, Message};
+pub use template::{Conversation, Message, is_instruction_role};
 pub use vocabulary::Vocabulary;
 
 use crate::calls::CallFormat;
 use crate::error::{ApiError, TOO_LONG};
-use crate::output::{HARMONY_TOKENS, Markup, THINK_TAGS};
-use crate::request::Defaults;
+use crate::output::{HARMONY_TOKENS, ReasoningMarkup, THINK_TAGS};
+use crate::request::RequestDefaults;
 
 /// Everything that turns a checkpoint's conversations into tokens, and its tokens into text.
 pub struct TextModel {
-    pub(crate) encoder: Encoder,
+    pub(crate) encoder: TextEncoder,
     chat: Option<ChatRenderer>,
     /// The template for conversations with tools, if the checkpoint has a separate one.
     chat_with_tools: Option<ChatRenderer>,
@@ -67,8 +67,8 @@ pub struct TextModel {
     pub(crate) call_format: Option<&'static CallFormat>,
     /// The special tokens that mark calls or reasoning.
     pub(crate) markers: Vec<(String, u32)>,
-    pub(crate) markup: Markup,
-    pub(crate) defaults: Defaults,
+    pub(crate) markup: ReasoningMarkup,
+    pub(crate) defaults: RequestDefaults,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) end_tokens: Vec<u32>,
     /// The image processor, or `None` for a model that reads only text.
@@ -155,8 +155,8 @@ impl TextModel {
         markers.retain(|(text, _)| !text.is_empty() && is_marker(text));
         markers.sort();
         let id_of = |token: &str| tokenizer.token_to_id(token);
-        let markup = Markup::detect(id_of, shows_thinking);
-        let efforts = template.as_ref().map(|it| Efforts::of(it, markup != Markup::None));
+        let markup = ReasoningMarkup::detect(id_of, shows_thinking);
+        let efforts = template.as_ref().map(|it| Efforts::of(it, markup != ReasoningMarkup::None));
         let renderer = |template| ChatRenderer::new(template, call_format);
         Ok(Self {
             own_text,
@@ -171,7 +171,7 @@ impl TextModel {
             defaults: files.defaults()?,
             chat: template.map(renderer),
             chat_with_tools: tools_template.map(renderer),
-            encoder: Encoder::new(tokenizer).map_err(failed)?,
+            encoder: TextEncoder::new(tokenizer).map_err(failed)?,
             end_tokens,
             images,
         })

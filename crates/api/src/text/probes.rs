@@ -8,8 +8,9 @@ use super::repairs::Repair;
 use super::template::{ChatTemplate, Conversation, Message};
 use crate::calls::CallFormat;
 
-/// A repair is needed if the template fails its first sample, and passes all of them once it is
-/// applied. Each row can rely on the rows before it. [`Sample::add`] explains the letters.
+/// The samples that test for each repair. A repair is needed if the template fails its first
+/// sample, and passes all of them once it is applied. Each row can rely on the rows before it.
+/// [`Sample::add`] explains the letters.
 const PROBES: [(Repair, &[&str]); 20] = [
     (Repair::CallsAsText, &["uc"]),
     (Repair::ResultsAsUser, &["ucr"]),
@@ -97,7 +98,7 @@ impl Sample {
                 let turn = messages.pop_if(|last| last.role == role);
                 let mut turn = turn.unwrap_or_else(|| Message::new(role, ""));
                 if letter == 't' {
-                    turn.others.insert("thinking", "hm".into());
+                    turn.extra_fields.insert("thinking", "hm".into());
                 } else {
                     let opener = format.openers.first().filter(|_| turn.tool_calls.is_empty());
                     turn.tool_calls.push(call(self.calls, &mark));
@@ -108,7 +109,9 @@ impl Sample {
             }
             _ => {
                 let mut message = Message::new(role, &mark);
-                message.others.extend((letter == 'r').then(|| ("tool_call_id", id(self.results))));
+                message
+                    .extra_fields
+                    .extend((letter == 'r').then(|| ("tool_call_id", id(self.results))));
                 self.results += usize::from(letter == 'r');
                 messages.push(message);
                 self.expected.push(mark);

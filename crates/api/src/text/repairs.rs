@@ -57,7 +57,9 @@ impl Repair {
             Self::StrayResultsAsUser => stray_results_as_user(messages),
             Self::ReasoningAsText => messages.iter_mut().for_each(reasoning_as_text),
             Self::OneCallPerTurn => one_call_per_turn(messages),
-            Self::TextAsOwnTurn => *messages = messages.drain(..).flat_map(apart).collect(),
+            Self::TextAsOwnTurn => {
+                *messages = messages.drain(..).flat_map(text_as_own_turn).collect()
+            }
             Self::CallsAsText => messages.iter_mut().for_each(|it| calls_as_text(it, format)),
             Self::ResultsAsUser => {
                 messages.iter_mut().filter(|it| it.role == "tool").for_each(wrap_result);
@@ -104,15 +106,15 @@ impl Repair {
 pub fn sort_results(messages: &mut [Message]) {
     for run in messages.chunk_by_mut(|_, next| next.role == "tool") {
         let Some((turn, results)) = run.split_first_mut() else { continue };
-        if results.iter().all(|result| place_of(result, &turn.tool_calls).is_some()) {
-            results.sort_by_cached_key(|result| place_of(result, &turn.tool_calls));
+        if results.iter().all(|result| call_index_of(result, &turn.tool_calls).is_some()) {
+            results.sort_by_cached_key(|result| call_index_of(result, &turn.tool_calls));
         }
     }
 }
 
 /// Returns the index of the only call that has the result's id.
-fn place_of(result: &Message, calls: &[Value]) -> Option<usize> {
-    let id = result.others.get("tool_call_id")?;
+fn call_index_of(result: &Message, calls: &[Value]) -> Option<usize> {
+    let id = result.extra_fields.get("tool_call_id")?;
     let mut places = (0..calls.len()).filter(|&index| calls[index]["id"] == **id);
     places.next().filter(|_| places.next().is_none())
 }
@@ -171,7 +173,7 @@ fn stray_results_as_user(messages: &mut Vec<Message>) {
 fn reasoning_as_text(message: &mut Message) {
     if !message.tool_calls.is_empty()
         && !message.text().is_empty()
-        && let Some(reasoning) = message.others.remove("thinking")
+        && let Some(reasoning) = message.extra_fields.remove("thinking")
     {
         message.content = Some(format!("{reasoning}\n\n{}", message.text()));
     }
@@ -188,13 +190,14 @@ fn one_call_per_turn(messages: &mut Vec<Message>) {
         for (index, call) in calls.iter().enumerate() {
             turn.tool_calls.push(call.clone());
             messages.push(std::mem::replace(&mut turn, Message::new("assistant", "")));
-            let is_its = |it: &Message| place_of(it, &calls).is_none_or(|place| place == index);
+            let is_its =
+                |it: &Message| call_index_of(it, &calls).is_none_or(|place| place == index);
             messages.extend(rest.next_if(|next| next.role == "tool" && is_its(next)));
         }
     }
 }
 
-fn apart(mut message: Message) -> Vec<Message> {
+fn text_as_own_turn(mut message: Message) -> Vec<Message> {
     if message.tool_calls.is_empty() || message.text().trim().is_empty() {
         return vec![message];
     }

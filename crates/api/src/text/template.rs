@@ -8,7 +8,7 @@ use minijinja::{Environment, Error, ErrorKind, Value, context};
 use serde::Serialize;
 use serde_json::json;
 
-use super::limited::Limited;
+use super::limited::LimitedText;
 use super::python;
 use super::tojson::tojson;
 
@@ -18,11 +18,17 @@ const NAME: &str = "chat_template";
 /// message.
 const BASE_FUEL: u64 = 5_000_000;
 const FUEL_PER_ENTRY: u64 = 1_000;
-/// gpt-oss's template looks at all later messages for each call, and this much is enough for 2,000
-/// calls.
+/// The instructions for each pair of messages. gpt-oss's template looks at all later messages for
+/// each call, and this much is enough for 2,000 calls.
 const FUEL_PER_PAIR: u64 = 5;
 const MAX_PAIR_FUEL: u64 = 80_000_000;
 
+/// Returns whether messages of this role give instructions, and are no turn of the conversation.
+pub fn is_instruction_role(role: &str) -> bool {
+    ["system", "developer"].contains(&role)
+}
+
+/// One message, as a chat template sees it.
 #[derive(Clone, Default, Serialize)]
 pub struct Message {
     pub role: &'static str,
@@ -31,7 +37,7 @@ pub struct Message {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub tool_calls: Vec<serde_json::Value>,
     #[serde(flatten)]
-    pub others: BTreeMap<&'static str, String>,
+    pub extra_fields: BTreeMap<&'static str, String>,
 }
 
 impl Message {
@@ -47,8 +53,9 @@ impl Message {
         self.content.get_or_insert_default()
     }
 
+    /// Returns whether this is a system or a developer message.
     pub fn instructs(&self) -> bool {
-        ["system", "developer"].contains(&self.role)
+        is_instruction_role(self.role)
     }
 
     pub fn is_empty_answer(&self) -> bool {
@@ -156,7 +163,7 @@ impl ChatTemplate {
             let variables = Value::from_serialize(&variables);
             let context =
                 context! { messages, add_generation_prompt, tools, documents => (), ..variables };
-            let mut text = Limited::default();
+            let mut text = LimitedText::default();
             let rendered = template.render_captured_to(context, &mut text).map(drop);
             text.check().and(rendered).map(|()| text.0)
         };

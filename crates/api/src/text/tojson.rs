@@ -5,7 +5,7 @@ use minijinja::value::Kwargs;
 use minijinja::{Error, ErrorKind};
 use serde_json::Value;
 
-use super::limited::Limited;
+use super::limited::LimitedText;
 use super::python;
 
 pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error> {
@@ -25,7 +25,7 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     }
     options.assert_all_used()?;
 
-    let mut json = Limited::default();
+    let mut json = LimitedText::default();
     Layout { indent, comma, colon }.write(&value, 0, &mut json)?;
     Ok(if ascii { escape_non_ascii(&json.0) } else { json.0 })
 }
@@ -37,7 +37,7 @@ struct Layout<'a> {
 }
 
 impl Layout<'_> {
-    fn write(&self, value: &Value, depth: usize, out: &mut Limited) -> Result<(), Error> {
+    fn write(&self, value: &Value, depth: usize, out: &mut LimitedText) -> Result<(), Error> {
         let (open, items, close): (_, Vec<_>, _) = match value {
             Value::Array(items) if !items.is_empty() => {
                 ("[", items.iter().map(|item| (None, item)).collect(), "]")

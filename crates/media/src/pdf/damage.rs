@@ -13,9 +13,9 @@ use hayro::hayro_syntax::{Filter, Pdf};
 use crate::Refusal;
 use crate::picture::jpeg;
 
-/// These entries lead to nothing that a page shows, or back to the whole document.
+/// The entries that lead to nothing that a page shows, or back to the whole document.
 const UNSHOWN: [&str; 5] = ["Metadata", "PieceInfo", "Parent", "P", "PtData"];
-/// A page loses content if the object of one of these entries is missing.
+/// The entries without whose objects a page loses content.
 const ESSENTIAL: [&str; 3] = ["Contents", "Font", "XObject"];
 
 #[derive(Clone, Copy, PartialEq)]

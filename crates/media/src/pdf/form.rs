@@ -7,7 +7,7 @@ use hayro::hayro_syntax::object::{Array, Dict, Name, Object, Stream};
 use hayro::hayro_syntax::page::Page;
 use hayro::kurbo::Rect;
 
-use super::{catalog_entry, text_at, text_string};
+use super::objects::{catalog_entry, text_at, text_string};
 
 /// The annotation flags Hidden and NoView.
 const UNSEEN: u32 = 1 << 1 | 1 << 5;

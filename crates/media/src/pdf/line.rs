@@ -26,7 +26,7 @@ const BRACKETS: [(&str, &str); 3] = [("(", ")"), ("[", "]"), ("{", "}")];
 pub(super) struct Cluster {
     pub text: String,
     /// The transform from the glyph's units to the page.
-    pub place: Affine,
+    pub transform: Affine,
     pub width: f64,
     /// Where the middle of the glyph's ink lies along its baseline.
     pub middle: f64,
@@ -44,12 +44,12 @@ impl Cluster {
 
     /// Returns where `next` starts, in this cluster's units.
     pub fn offset_of(&self, next: Affine) -> Point {
-        self.place.inverse() * (next * Point::ZERO)
+        self.transform.inverse() * (next * Point::ZERO)
     }
 
     fn separator(&self, next: &Self) -> Option<&'static str> {
-        let Point { x, y } = self.offset_of(next.place);
-        if y > RISE && (self.place.inverse() * next.place).determinant() < 0.9 {
+        let Point { x, y } = self.offset_of(next.transform);
+        if y > RISE && (self.transform.inverse() * next.transform).determinant() < 0.9 {
             return Some("^");
         }
         (x - self.width > WORD_GAP || x < -EM).then_some(" ")
@@ -69,18 +69,19 @@ pub(super) struct Line {
 
 impl Line {
     pub fn new(first: Cluster) -> Self {
-        let (frame, extent) = (first.place.inverse(), (0.0, first.width));
+        let (frame, extent) = (first.transform.inverse(), (0.0, first.width));
         Self { frame, clusters: vec![first], extent, fields: Vec::new() }
     }
 
     fn along(&self, cluster: &Cluster, x: f64) -> f64 {
-        (self.frame * (cluster.place * Point::new(x, 0.0))).x
+        (self.frame * (cluster.transform * Point::new(x, 0.0))).x
     }
 
     pub fn continues_with(&self, next: &Cluster) -> bool {
         let last = self.clusters.iter().rfind(|it| !it.is_mark());
         let reach = if next.is_mark() { EM } else { LINE_GAP };
-        last.or(self.clusters.last()).is_some_and(|it| it.offset_of(next.place).y.abs() <= reach)
+        last.or(self.clusters.last())
+            .is_some_and(|it| it.offset_of(next.transform).y.abs() <= reach)
     }
 
     pub fn push(&mut self, cluster: Cluster) {

@@ -3,29 +3,28 @@
 mod damage;
 mod form;
 mod line;
+mod objects;
 mod text_layer;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use hayro::hayro_interpret::{InterpreterSettings, InterpreterWarning};
-use hayro::hayro_syntax::object::{self, Dict};
 use hayro::hayro_syntax::page::Page;
 use hayro::hayro_syntax::{LoadPdfError, Pdf};
 use hayro::vello_cpu::color::palette::css::WHITE;
 use hayro::{PixmapSettings, RenderCache};
 use image::RgbImage;
 
+use self::objects::catalog_entry;
 pub(crate) use self::text_layer::text;
 use crate::tiling::Size;
 use crate::{Content, MAX_PAGES, Refusal, TileRequest};
 
-/// Readers accept a header that starts this far in.
+/// How far into a file readers accept a PDF's header.
 const HEADER_BYTES: usize = 1024;
 /// A page counts as an image of this long an edge, before that is scaled as any other.
 const PAGE_EDGE: f32 = 2048.0;
-/// PDFDocEncoding from 0x80 to 0xa0, where it differs from Latin-1.
-const DOC_ENCODING: &str = "•†‡…—–ƒ⁄‹›−‰„“”‘’‚™ﬁﬂŁŒŠŸŽıłœšž\u{fffd}€";
 
 fn last_place(file: &[u8], word: &[u8]) -> Option<usize> {
     file.windows(word.len()).rposition(|it| it == word)
@@ -33,26 +32,6 @@ fn last_place(file: &[u8], word: &[u8]) -> Option<usize> {
 
 pub(crate) fn is_pdf(file: &[u8]) -> bool {
     last_place(&file[..file.len().min(HEADER_BYTES)], b"%PDF-").is_some()
-}
-
-/// Decodes a PDF's text string: Unicode after a byte order mark, and otherwise PDFDocEncoding.
-fn text_string(bytes: &[u8]) -> String {
-    let letter = |&byte: &u8| {
-        let special = byte.checked_sub(0x80).and_then(|at| DOC_ENCODING.chars().nth(at.into()));
-        special.unwrap_or(byte.into())
-    };
-    match encoding_rs::Encoding::for_bom(bytes) {
-        Some((encoding, _)) => encoding.decode(bytes).0.into(),
-        None => bytes.iter().map(letter).collect(),
-    }
-}
-
-fn text_at(dict: &Dict, key: &str) -> Option<String> {
-    dict.get::<object::String>(key).map(|it| text_string(&it))
-}
-
-fn catalog_entry<'a>(pdf: &'a Pdf, key: &str) -> Option<Dict<'a>> {
-    pdf.xref().get::<Dict>(pdf.xref().root_id())?.get(key)
 }
 
 pub(crate) fn open(file: &[u8]) -> Result<Pdf, Refusal> {
@@ -78,11 +57,11 @@ pub(crate) fn open(file: &[u8]) -> Result<Pdf, Refusal> {
 fn size_of(page: &Page) -> Size {
     let (width, height) = page.render_dimensions();
     let pixels = |edge: f32| ((edge / width.max(height) * PAGE_EDGE).round() as u32).max(1);
-    (pixels(width), pixels(height))
+    Size { width: pixels(width), height: pixels(height) }
 }
 
 pub(crate) fn render(pdf: &Pdf, request: TileRequest) -> Result<Content, Refusal> {
-    request.check_room(pdf.pages().iter().map(size_of))?;
+    request.check_tile_count(pdf.pages().iter().map(size_of))?;
     damage::check(pdf, damage::Scope::WithImages)?;
     let (cache, has_failed) = (RenderCache::new(), Arc::new(AtomicBool::new(false)));
     let noted = has_failed.clone();
@@ -94,7 +73,7 @@ pub(crate) fn render(pdf: &Pdf, request: TileRequest) -> Result<Content, Refusal
     let mut pictures = Vec::new();
     for (page, number) in pdf.pages().iter().zip(1..) {
         let points = page.render_dimensions();
-        let (width, height) = request.tiling.scaled(size_of(page));
+        let Size { width, height } = request.tiling.scaled(size_of(page));
         // The library rounds sizes down.
         let scale = |pixels: u32, points: f32| (pixels as f32 + 0.01) / points;
         let (x_scale, y_scale) = (scale(width, points.0), scale(height, points.1));

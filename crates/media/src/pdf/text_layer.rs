@@ -11,17 +11,18 @@ use hayro::hayro_syntax::object::Dict;
 use hayro::hayro_syntax::page::Page;
 use hayro::kurbo::{Affine, BezPath, Point, Rect, Shape};
 
+use super::damage;
 use super::form::{self, Field};
 use super::line::{Cluster, EM, Line};
-use super::{damage, text_at};
-use crate::{Refusal, check_text_room};
+use super::objects::text_at;
+use crate::refusal::{Refusal, check_text_size};
 
 /// A run that is drawn again within this distance is an outline, a shadow or a bold face.
 const SAME_PLACE: f64 = 0.125 * EM;
 
 /// Collects the glyphs that a page draws.
 #[derive(Default)]
-struct Reader {
+struct GlyphCollector {
     clusters: Vec<Cluster>,
     /// The transform from the page to the units of the last run's first glyph, and that run's
     /// codes.
@@ -31,17 +32,17 @@ struct Reader {
     has_images: bool,
 }
 
-impl Reader {
+impl GlyphCollector {
     fn of<'a>(page: &Page<'a>, cache: &InterpreterCache<'a>, content: RenderContent) -> Self {
-        let (bounds, mut reader) = (page.intersected_crop_box(), Self::default());
+        let (bounds, mut collector) = (page.intersected_crop_box(), Self::default());
         let bounds = Rect::new(bounds.x0, bounds.y0, bounds.x1, bounds.y1);
         let settings = InterpreterSettings { render_content: content, ..Default::default() };
         let mut context = Context::new(Affine::IDENTITY, bounds, cache, page.xref(), settings);
-        interpret_page(page, &mut context, &mut reader);
-        reader
+        interpret_page(page, &mut context, &mut collector);
+        collector
     }
 
-    fn add(&mut self, glyph: &Glyph, place: Affine) {
+    fn add(&mut self, glyph: &Glyph, transform: Affine) {
         let text = match glyph.as_unicode() {
             Some(BfString::Char(letter)) => letter.into(),
             Some(BfString::String(letters)) => letters,
@@ -52,7 +53,7 @@ impl Reader {
             Glyph::Type3(glyph) => glyph.advance_width(),
         };
         let width = width.map_or(EM, f64::from);
-        let mut cluster = Cluster { text, place, width, middle: width / 2.0 };
+        let mut cluster = Cluster { text, transform, width, middle: width / 2.0 };
         if let Glyph::Outline(glyph) = glyph
             && cluster.is_mark()
         {
@@ -62,7 +63,7 @@ impl Reader {
     }
 }
 
-impl Device<'_> for Reader {
+impl Device<'_> for GlyphCollector {
     fn draw_glyph_run(&mut self, run: &GlyphRun<'_, '_>, props: DrawProps<'_>, _: &DrawMode) {
         let Some(first) = run.glyphs().first() else { return };
         let start = props.transform * first.transform();
@@ -89,13 +90,13 @@ impl Device<'_> for Reader {
             return;
         };
         let edges = glyphs.iter().filter(|it| it.width > 0.0).map(|it| {
-            let left = first.offset_of(it.place).x;
+            let left = first.offset_of(it.transform).x;
             (left, left + it.width)
         });
         let (left, right) = edges
             .fold((0.0, first.width), |all: (f64, f64), it| (all.0.min(it.0), all.1.max(it.1)));
-        let place = first.place * Affine::translate((left, 0.0));
-        self.clusters.push(Cluster { text, place, width: right - left, middle: first.middle });
+        let transform = first.transform * Affine::translate((left, 0.0));
+        self.clusters.push(Cluster { text, transform, width: right - left, middle: first.middle });
     }
 
     fn draw_image(&mut self, _: Image<'_, '_>, _: ImageDrawProps<'_>) {
@@ -129,12 +130,12 @@ struct PageText {
 
 impl PageText {
     fn of<'a>(page: &Page<'a>, cache: &InterpreterCache<'a>, fields: Vec<Field>) -> Self {
-        let printed = Reader::of(page, cache, RenderContent::PAGE);
-        let mut annotated = Reader::of(page, cache, RenderContent::ANNOTATIONS);
+        let printed = GlyphCollector::of(page, cache, RenderContent::PAGE);
+        let mut annotated = GlyphCollector::of(page, cache, RenderContent::ANNOTATIONS);
         let (mut lines, mut loose_fields) = (lines_of(printed.clusters), Vec::new());
         for Field { area, name, value, .. } in fields {
             let is_inside =
-                |it: &mut Cluster| area.contains(it.place * Point::new(it.middle, EM / 4.0));
+                |it: &mut Cluster| area.contains(it.transform * Point::new(it.middle, EM / 4.0));
             let appearance = lines_of(annotated.clusters.extract_if(.., is_inside));
             let appearance: Vec<_> = appearance.into_iter().map(Line::into_text).collect();
             let value = value.unwrap_or_else(|| appearance.join("\n")).replace("\r\n", "\n");
@@ -159,7 +160,7 @@ fn xfa_section(pdf: &Pdf) -> String {
     form::xfa_data(pdf).map(|xml| format!("[form data]\n{}\n", xml.trim())).unwrap_or_default()
 }
 
-pub(crate) fn text(pdf: &Pdf, room_bytes: usize) -> Result<String, Refusal> {
+pub(crate) fn text(pdf: &Pdf, max_text_bytes: usize) -> Result<String, Refusal> {
     damage::check(pdf, damage::Scope::Text)?;
     let (cache, mut all) = (InterpreterCache::new(), xfa_section(pdf));
     let mut has_text = !all.is_empty();
@@ -173,7 +174,7 @@ pub(crate) fn text(pdf: &Pdf, room_bytes: usize) -> Result<String, Refusal> {
             _ => "",
         };
         all += &format!("[page {number}{note}]\n{text}");
-        check_text_room(&all, room_bytes)?;
+        check_text_size(&all, max_text_bytes)?;
     }
     let is_a_scan = "is a PDF without a text layer, such as a scan";
     if has_text { Ok(all) } else { Err(Refusal::NoText(is_a_scan.into())) }

@@ -24,12 +24,12 @@ fn open(
     let colours = colours(decoder.input_colorspace().unwrap_or(ColorSpace::RGB));
     decoder.set_options(options.set_strict_mode(true).jpeg_set_out_colorspace(colours));
     let (width, height) = decoder.dimensions().unwrap_or_default();
-    Ok((decoder, (width as u32, height as u32)))
+    Ok((decoder, Size { width: width as u32, height: height as u32 }))
 }
 
 pub(super) fn decode(file: &[u8]) -> Result<DynamicImage, DecodeErrors> {
     let grey_or_rgb = |stored| if stored == ColorSpace::Luma { stored } else { ColorSpace::RGB };
-    let (mut decoder, (width, height)) = open(file, grey_or_rgb)?;
+    let (mut decoder, Size { width, height }) = open(file, grey_or_rgb)?;
     let pixels = decoder.decode()?;
     let image = match decoder.input_colorspace() {
         Some(ColorSpace::Luma) => GrayImage::from_raw(width, height, pixels).map(Into::into),
@@ -42,5 +42,5 @@ pub(super) fn decode(file: &[u8]) -> Result<DynamicImage, DecodeErrors> {
 /// JPEG and the true one into the PDF, and the scans of such a file cannot be checked.
 pub(crate) fn is_whole(file: &[u8], true_height: u32) -> bool {
     open(file, |stored| stored)
-        .is_ok_and(|(mut decoder, (_, height))| height > true_height || decoder.decode().is_ok())
+        .is_ok_and(|(mut decoder, size)| size.height > true_height || decoder.decode().is_ok())
 }

@@ -4,13 +4,13 @@ pub(crate) mod jpeg;
 mod orientation;
 mod tiff_pages;
 
-use std::fmt::Display;
 use std::io::Cursor;
 
 use image::{
     DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, RgbImage, RgbaImage,
 };
 
+use crate::refusal::{damaged_image, unsupported_image};
 use crate::tiling::Size;
 use crate::{Picture, Refusal, TileRequest};
 
@@ -20,28 +20,21 @@ const MAX_PIXELS: u64 = 1 << 27;
 /// could be far larger than it.
 const MAX_EDGE: u32 = 65_535;
 
-fn damaged(cause: impl Display) -> Refusal {
-    format!("is a damaged image: {}", cause.to_string().trim_end()).into()
-}
-
-fn unsupported(cause: impl Display) -> Refusal {
-    format!("is an image of a kind that this server cannot read; send it as PNG: {cause}").into()
-}
-
 fn refusal(cause: ImageError) -> Refusal {
     match cause {
-        ImageError::Unsupported(_) | ImageError::Limits(_) => unsupported(cause),
-        _ => damaged(cause),
+        ImageError::Unsupported(_) | ImageError::Limits(_) => unsupported_image(cause),
+        _ => damaged_image(cause),
     }
 }
 
-fn checked((width, height): Size) -> Result<Size, Refusal> {
+fn checked(size: Size) -> Result<Size, Refusal> {
+    let Size { width, height } = size;
     let pixels = u64::from(width) * u64::from(height);
     if !(1..=MAX_PIXELS).contains(&pixels) || width.max(height) > MAX_EDGE {
         let limits = format!("1 to {MAX_PIXELS}, with at most {MAX_EDGE} on a side");
         return Err(format!("has {width}×{height} pixels, but may have {limits}").into());
     }
-    Ok((width, height))
+    Ok(size)
 }
 
 fn on_white(image: DynamicImage) -> RgbImage {
@@ -63,12 +56,12 @@ fn picture(file: &[u8], format: ImageFormat, request: TileRequest) -> Result<Pic
     let mut decoder = decoder(file, format)?;
     let orientation = orientation::of(file, format, &mut decoder);
     let image = match format {
-        ImageFormat::Jpeg => jpeg::decode(file).map_err(damaged)?,
+        ImageFormat::Jpeg => jpeg::decode(file).map_err(damaged_image)?,
         _ => DynamicImage::from_decoder(decoder).map_err(refusal)?,
     };
     let mut image = DynamicImage::from(on_white(image));
     image.apply_orientation(orientation);
-    let size = (image.width(), image.height());
+    let size = Size { width: image.width(), height: image.height() };
     request.cut(image.into_rgb8(), size)
 }
 
@@ -79,12 +72,12 @@ pub(crate) fn read(
     request: TileRequest,
 ) -> Result<Vec<Picture>, Refusal> {
     if format != ImageFormat::Tiff {
-        request.check_room([checked(decoder(file, format)?.dimensions())?])?;
+        request.check_tile_count([checked(decoder(file, format)?.dimensions().into())?])?;
         return Ok(vec![picture(file, format, request)?]);
     }
     let pages = tiff_pages::list(file)?;
     let sizes = pages.iter().map(|page| checked(page.size));
-    request.check_room(sizes.collect::<Result<Vec<_>, _>>()?)?;
+    request.check_tile_count(sizes.collect::<Result<Vec<_>, _>>()?)?;
     pages.iter().map(|page| picture(&page.as_file(file), format, request)).collect()
 }
 
@@ -92,12 +85,12 @@ pub(crate) fn read(
 pub(crate) fn heic(file: &[u8], request: TileRequest) -> Result<Vec<Picture>, Refusal> {
     let options = heifer::Options { max_threads: 1, max_pixels: MAX_PIXELS };
     let image = heifer::decode_rgba8(file, &options).map_err(|cause| match cause {
-        heifer::Error::Unsupported(_) => unsupported(format!("HEIC: {cause}")),
-        _ => damaged(cause),
+        heifer::Error::Unsupported(_) => unsupported_image(format!("HEIC: {cause}")),
+        _ => damaged_image(cause),
     })?;
-    let size = checked((image.width, image.height))?;
-    request.check_room([size])?;
-    let image = RgbaImage::from_raw(size.0, size.1, image.data);
-    let image = image.ok_or_else(|| damaged("pixels are missing"))?;
+    let size = checked(Size { width: image.width, height: image.height })?;
+    request.check_tile_count([size])?;
+    let image = RgbaImage::from_raw(size.width, size.height, image.data);
+    let image = image.ok_or_else(|| damaged_image("pixels are missing"))?;
     Ok(vec![request.cut(on_white(image.into()), size)?])
 }

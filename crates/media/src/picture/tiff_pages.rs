@@ -7,7 +7,7 @@ use tiff::decoder::Decoder;
 use tiff::tags::{ByteOrder, Tag};
 use tiff::{TiffError, TiffResult};
 
-use super::{damaged, unsupported};
+use crate::refusal::{damaged_image, unsupported_image};
 use crate::tiling::Size;
 use crate::{MAX_PAGES, Refusal};
 
@@ -41,7 +41,7 @@ impl Page {
             let strips = starts.into_iter().zip(decoder.get_tag_u32_vec(Tag::StripByteCounts)?);
             reversed.extend(strips.map(|(at, bytes)| at as usize..at as usize + bytes as usize));
         }
-        Ok(Some(Self { size: decoder.dimensions()?, directory, reversed }))
+        Ok(Some(Self { size: decoder.dimensions()?.into(), directory, reversed }))
     }
 
     /// Returns a copy of `file` that starts with this page.
@@ -59,8 +59,8 @@ impl Page {
 
 pub(super) fn list(file: &[u8]) -> Result<Vec<Page>, Refusal> {
     let refusal = |cause| match cause {
-        TiffError::UnsupportedError(_) => unsupported(format!("TIFF: {cause}")),
-        _ => damaged(cause),
+        TiffError::UnsupportedError(_) => unsupported_image(format!("TIFF: {cause}")),
+        _ => damaged_image(cause),
     };
     let (mut decoder, mut pages) = (Decoder::new(Cursor::new(file)).map_err(refusal)?, Vec::new());
     pages.extend(Page::current(&mut decoder).map_err(refusal)?);
@@ -69,7 +69,7 @@ pub(super) fn list(file: &[u8]) -> Result<Vec<Page>, Refusal> {
         pages.extend(Page::current(&mut decoder).map_err(refusal)?);
     }
     match pages.len() {
-        0 => Err(unsupported("this TIFF has only a thumbnail, as a camera's raw file does")),
+        0 => Err(unsupported_image("this TIFF has only a thumbnail, as a camera's raw file does")),
         1..=MAX_PAGES => Ok(pages),
         _ => Err(format!("has more than {MAX_PAGES} pages").into()),
     }

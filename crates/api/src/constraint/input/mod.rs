@@ -6,13 +6,13 @@
 //! a grammar without recursion becomes one lexeme, and in any other each escape is a lexeme of its
 //! own.
 
+mod regex;
 mod rules;
-mod spelling;
 mod tokens;
 
-use self::rules::{Piece, Rule, closed};
-use self::spelling::Speller;
-use super::lark::{ANY_TEXT, JSON_SPACE, Lark, quoted, refusal};
+use self::regex::RegexWriter;
+use self::rules::{Piece, Rule, non_recursive};
+use super::lark::{ANY_TEXT, JSON_SPACE, Lark, quoted};
 use crate::calls::Tags;
 use crate::error::ApiError;
 
@@ -22,7 +22,7 @@ pub const INPUT: &str = "input";
 pub const MAX_INPUT_GRAMMAR_BYTES: usize = 64 << 10;
 
 /// The text that a custom tool accepts.
-pub enum Input {
+pub enum CustomInput {
     Text,
     Regex(String),
     Lark(String),
@@ -31,30 +31,29 @@ pub enum Input {
 /// Returns the rules' definitions in Lark, and whether the first rule is a terminal. The first rule
 /// is named `D0` if it is a terminal, and `d0` otherwise.
 fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String, bool), String> {
-    let mut is_terminal = closed(rules, |_| true);
+    let mut is_terminal = non_recursive(rules, |_| true);
     let is_regular = is_terminal[0];
-    let mut speller = Speller::default();
-    (speller.is_in_json, speller.is_for_rules) = (is_in_json, !is_regular);
-    speller.class_bytes = lark.class_bytes;
+    let mut writer = RegexWriter::default();
+    writer.is_in_json = is_in_json;
+    writer.is_for_rules = !is_regular;
+    writer.class_bytes = lark.class_bytes;
     let mut regexes = Vec::new();
     for rule in rules {
         let regex = match rule {
-            Rule::Regex(regex) => {
-                speller.spell(&spelling::parse(regex, &mut lark.folded_classes)?)?
-            }
+            Rule::Regex(regex) => writer.write(&regex::parse(regex, &mut lark.folded_classes)?)?,
             Rule::Expansion { .. } => String::new(),
         };
-        regexes.push((regex, std::mem::take(&mut speller.has_escapes)));
+        regexes.push((regex, std::mem::take(&mut writer.has_escapes)));
     }
-    lark.class_bytes = speller.class_bytes;
+    lark.class_bytes = writer.class_bytes;
     if !is_regular {
-        is_terminal = closed(rules, |index| match rules[index] {
+        is_terminal = non_recursive(rules, |index| match rules[index] {
             Rule::Regex(_) => !regexes[index].1,
             Rule::Expansion { is_terminal, .. } => is_terminal,
         });
     }
     let name = |index: usize| format!("{}{index}", if is_terminal[index] { 'D' } else { 'd' });
-    let mut text = speller.terminals;
+    let mut text = writer.terminals;
     for (index, (rule, (mut body, _))) in rules.iter().zip(regexes).enumerate() {
         if let Rule::Expansion { pieces, .. } = rule {
             body.extend(pieces.iter().map(|piece| match piece {
@@ -67,7 +66,7 @@ fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String,
     Ok((text, is_regular))
 }
 
-impl Input {
+impl CustomInput {
     /// Returns the grammar of the call's arguments. `tags` is `None` for a format that uses JSON.
     pub(super) fn arguments(
         &self,
@@ -81,7 +80,8 @@ impl Input {
             Self::Lark(source) => rules::read(source),
         };
         let written = rules.and_then(|rules| written(&rules, tags.is_none(), lark));
-        let (definitions, is_regular) = written.map_err(|cause| refusal(param, cause))?;
+        let (definitions, is_regular) =
+            written.map_err(|cause| ApiError::unenforceable(param, cause))?;
         let Some(tags) = tags else {
             let (key, space) = (quoted(&format!("\"{INPUT}\":")), format!("/{JSON_SPACE}/?"));
             let value =

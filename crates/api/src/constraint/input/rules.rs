@@ -46,7 +46,11 @@ pub enum Rule {
     },
 }
 
-type Definition<'a> = (&'a str, Vec<Token<'a>>);
+/// A rule or a terminal as the client has written it.
+struct Definition<'a> {
+    name: &'a str,
+    body: Vec<Token<'a>>,
+}
 
 fn is_terminal(name: &str) -> bool {
     name == IGNORE || name.trim_start_matches('_').starts_with(|it: char| it.is_ascii_uppercase())
@@ -56,7 +60,7 @@ fn imported<'a>(path: &str, name: &'a str) -> Result<Definition<'a>, String> {
     let own = path.strip_prefix("common.");
     let found = COMMON.into_iter().chain([NEWLINE]).find(|(name, _)| Some(*name) == own);
     let (_, regex) = found.ok_or_else(|| format!("{path} cannot be imported"))?;
-    Ok((name, vec![Token::Pattern(regex.replace('#', "[0-9]"))]))
+    Ok(Definition { name, body: vec![Token::Pattern(regex.replace('#', "[0-9]"))] })
 }
 
 fn definitions(source: &str) -> Result<Vec<Definition<'_>>, String> {
@@ -82,7 +86,8 @@ fn definitions(source: &str) -> Result<Vec<Definition<'_>>, String> {
                 }
             }
             [Name(name), Sign(":"), body @ ..] if !name.starts_with('%') => {
-                all.push((name.split('.').next().unwrap_or(name), body.to_vec()));
+                let name = name.split('.').next().unwrap_or(name);
+                all.push(Definition { name, body: body.to_vec() });
             }
             [Name(name), ..] => {
                 return Err(format!("the line with {name} is no rule, %import or %ignore"));
@@ -90,22 +95,25 @@ fn definitions(source: &str) -> Result<Vec<Definition<'_>>, String> {
             _ => return Err("a line starts with no name".into()),
         }
     }
-    all.extend(ignored.split_first().map(|(_, alternatives)| (IGNORE, alternatives.to_vec())));
+    if let Some((_, alternatives)) = ignored.split_first() {
+        all.push(Definition { name: IGNORE, body: alternatives.to_vec() });
+    }
     Ok(all)
 }
 
 /// Parses a client's grammar. The first of the rules matches the whole text.
 pub fn read(source: &str) -> Result<Vec<Rule>, String> {
-    let mut all = vec![("%whole", vec![Token::Pattern(String::new()), Token::Name("start")])];
+    let body = vec![Token::Pattern(String::new()), Token::Name("start")];
+    let mut all = vec![Definition { name: "%whole", body }];
     all.extend(definitions(source)?);
     let mut indices = HashMap::new();
-    if let Some((_, (name, _))) =
-        all.iter().enumerate().find(|(at, it)| indices.insert(it.0, *at).is_some())
-    {
-        return Err(format!("{name} is defined twice"));
+    for (index, Definition { name, .. }) in all.iter().enumerate() {
+        if indices.insert(*name, index).is_some() {
+            return Err(format!("{name} is defined twice"));
+        }
     }
     let (mut rules, mut regexes) = (Vec::new(), Vec::new());
-    for (owner, body) in &all {
+    for Definition { name: owner, body } in &all {
         let (mut pieces, mut tokens) = (Vec::new(), body.iter());
         while let Some(token) = tokens.next() {
             let (index, is_leaf) = match token {
@@ -147,19 +155,20 @@ pub fn read(source: &str) -> Result<Vec<Rule>, String> {
 
 /// Returns for each rule whether it has no recursion, and `admits` holds for it and for every rule
 /// that it reaches.
-pub fn closed(rules: &[Rule], admits: impl Fn(usize) -> bool) -> Vec<bool> {
-    let mut is_closed = vec![false; rules.len()];
+pub fn non_recursive(rules: &[Rule], admits: impl Fn(usize) -> bool) -> Vec<bool> {
+    let mut is_non_recursive = vec![false; rules.len()];
     loop {
         let mut has_grown = false;
         for (index, rule) in rules.iter().enumerate().rev() {
             let pieces = if let Rule::Expansion { pieces, .. } = rule { &pieces[..] } else { &[] };
-            let is_open = |piece: &Piece| matches!(piece, Piece::Rule(other) if !is_closed[*other]);
-            if !is_closed[index] && admits(index) && !pieces.iter().any(is_open) {
-                (is_closed[index], has_grown) = (true, true);
+            let is_open =
+                |piece: &Piece| matches!(piece, Piece::Rule(other) if !is_non_recursive[*other]);
+            if !is_non_recursive[index] && admits(index) && !pieces.iter().any(is_open) {
+                (is_non_recursive[index], has_grown) = (true, true);
             }
         }
         if !has_grown {
-            return is_closed;
+            return is_non_recursive;
         }
     }
 }

@@ -6,9 +6,10 @@ use std::collections::HashSet;
 use regex_syntax::hir::Look;
 use regex_syntax::hir::literal::Extractor;
 use serde_json::{Map, Value, json};
-use trackyard_grammar::regex_to_lark;
+use trackyard_grammar::{MAX_GRAMMAR_BYTES, regex_to_lark};
 
-use super::{Obstacle, Schema, Walk, also};
+use super::error::SchemaError;
+use super::keywords::{Schema, add_condition, ref_target};
 
 /// llguidance allows 2,000 items at one place of an answer, and fails there if it needs more. An
 /// object or an array that may come next takes one, and an optional property four.
@@ -21,6 +22,8 @@ const MAX_UNORDERED_VALUES: usize = 5;
 const MAX_SET_VALUES: usize = 8;
 /// The limit on a pattern whose names are listed, on their number, and on their length.
 const MAX_LISTED: usize = 512;
+/// The longest chain of references that is followed to look at a schema.
+const MAX_HOPS: usize = 8;
 
 fn count(schema: &Schema, keyword: &str) -> Option<usize> {
     schema.get(keyword)?.as_f64().map(|number| number as usize)
@@ -70,10 +73,10 @@ fn optional_runs(schema: &Schema) -> impl Iterator<Item = usize> {
 
 /// Refuses an object whose numbers of properties llguidance cannot follow. `merged` are the cases
 /// of its `allOf`, whose properties follow each other.
-fn check_counts(schema: &Schema, merged: &[&Schema]) -> Result<(), Obstacle> {
+fn check_counts(schema: &Schema, merged: &[&Schema]) -> Result<(), SchemaError> {
     let required = schema.get("required").and_then(Value::as_array).map_or(0, Vec::len);
     if count(schema, "minProperties") > Some(required.max(1)) {
-        return Err(Obstacle::at(
+        return Err(SchemaError::at(
             "minProperties",
             "a number of keys that one could meet by repeating",
         ));
@@ -81,7 +84,7 @@ fn check_counts(schema: &Schema, merged: &[&Schema]) -> Result<(), Obstacle> {
     let longest = |schema: &&Schema| optional_runs(schema).max().unwrap_or(0);
     match merged.iter().chain([&schema]).map(longest).sum() {
         ..=MAX_OPTIONAL_RUN => Ok(()),
-        optional => Err(Obstacle::at(
+        optional => Err(SchemaError::at(
             "properties",
             format!(
                 "an object has {optional} optional properties in a row, and {MAX_OPTIONAL_RUN} can be followed"
@@ -107,13 +110,44 @@ fn discriminate(schema: &mut Schema) {
     if let Some(tag) = tag
         && let Some(cases) = schema.shift_remove("oneOf")
     {
-        also(schema, json!({"anyOf": cases}));
-        also(schema, json!({"required": [tag]}));
+        add_condition(schema, json!({"anyOf": cases}));
+        add_condition(schema, json!({"required": [tag]}));
     }
 }
 
-impl Walk<'_> {
-    pub(super) fn collections(&mut self, schema: &mut Schema) -> Result<(), Obstacle> {
+/// Expands the keywords of collections throughout one schema, within a limit on what they add to
+/// it.
+pub struct Expander<'a> {
+    /// The client's whole schema, into which references point.
+    original: &'a Value,
+    added_bytes: usize,
+}
+
+impl<'a> Expander<'a> {
+    pub fn new(original: &'a Value) -> Self {
+        Self { original, added_bytes: 0 }
+    }
+
+    /// Follows a schema that only refers to another.
+    fn resolved<'b>(&self, mut schema: &'b Value) -> &'b Value
+    where
+        'a: 'b,
+    {
+        for _ in 0..MAX_HOPS {
+            schema = ref_target(schema, self.original).unwrap_or(schema);
+        }
+        schema
+    }
+
+    /// Counts what a keyword expands to, which can be many times its own size.
+    fn charge(&mut self, keyword: &str, bytes: usize) -> Result<(), SchemaError> {
+        self.added_bytes += bytes;
+        let cause =
+            || SchemaError::at(keyword, format!("it expands to over {MAX_GRAMMAR_BYTES} bytes"));
+        (self.added_bytes <= MAX_GRAMMAR_BYTES).then_some(()).ok_or_else(cause)
+    }
+
+    pub fn adjust(&mut self, schema: &mut Schema) -> Result<(), SchemaError> {
         self.check_unions(schema)?;
         discriminate(schema);
         self.unique_items(schema)?;
@@ -127,7 +161,7 @@ impl Walk<'_> {
         check_counts(schema, &merged)
     }
 
-    fn check_unions(&mut self, schema: &Schema) -> Result<(), Obstacle> {
+    fn check_unions(&mut self, schema: &Schema) -> Result<(), SchemaError> {
         for keyword in ["anyOf", "oneOf", "enum"] {
             let mut items = 0;
             for case in schema.get(keyword).and_then(Value::as_array).into_iter().flatten() {
@@ -142,7 +176,7 @@ impl Walk<'_> {
                 if items > MAX_OPEN_ITEMS {
                     let cause = "too many alternatives are open at once; use fewer cases, or start \
                                  each with a required property";
-                    return Err(Obstacle::at(keyword, cause));
+                    return Err(SchemaError::at(keyword, cause));
                 }
             }
         }
@@ -150,7 +184,7 @@ impl Walk<'_> {
     }
 
     /// Lists the arrays that fit, where the items come from a small set.
-    fn unique_items(&mut self, schema: &mut Schema) -> Result<(), Obstacle> {
+    fn unique_items(&mut self, schema: &mut Schema) -> Result<(), SchemaError> {
         let most = count(schema, "maxItems").unwrap_or(usize::MAX);
         if schema.shift_remove("uniqueItems") != Some(Value::Bool(true)) || most <= 1 {
             return Ok(());
@@ -161,7 +195,7 @@ impl Walk<'_> {
             let cause = format!(
                 "unique items, unless they are of an enum of up to {MAX_SET_VALUES} values"
             );
-            Obstacle::at("uniqueItems", cause)
+            SchemaError::at("uniqueItems", cause)
         })?;
         let (mut lists, mut next) = (vec![Vec::<usize>::new()], 0);
         while let Some(list) = lists.get(next).filter(|list| list.len() < most).cloned() {
@@ -178,12 +212,12 @@ impl Walk<'_> {
             lists.iter().map(|list| list.iter().map(|&it| values[it].clone()).collect::<Value>());
         let others = json!({"type": ["null", "boolean", "number", "string", "object"]});
         let condition = json!({"anyOf": [{"enum": arrays.collect::<Value>()}, others]});
-        also(schema, condition);
+        add_condition(schema, condition);
         Ok(())
     }
 
     /// Turns the keys of a map into properties or a pattern, where they are a list or a pattern.
-    fn property_names(&mut self, schema: &mut Schema) -> Result<(), Obstacle> {
+    fn property_names(&mut self, schema: &mut Schema) -> Result<(), SchemaError> {
         let Some(keys) = schema.get("propertyNames").map(|keys| self.resolved(keys)) else {
             return Ok(());
         };
@@ -205,8 +239,8 @@ impl Walk<'_> {
             _ => return Ok(()),
         };
         let value = schema.get("additionalProperties").unwrap_or(&Value::Bool(true));
-        let (names, value_bytes) =
-            (names.iter().filter_map(Value::as_str), value.to_string().len());
+        let names = names.iter().filter_map(Value::as_str);
+        let value_bytes = value.to_string().len();
         self.charge("propertyNames", names.clone().map(|name| name.len() + value_bytes).sum())?;
         let members: Schema = names.map(|name| (name.into(), value.clone())).collect();
         schema.shift_remove("propertyNames");
@@ -219,7 +253,7 @@ impl Walk<'_> {
 
     /// Moves a pattern into `properties` if those take all of its names. llguidance would offer a
     /// further key for it, and then find none.
-    fn pattern_properties(&mut self, schema: &mut Schema) -> Result<(), Obstacle> {
+    fn pattern_properties(&mut self, schema: &mut Schema) -> Result<(), SchemaError> {
         let Some(Value::Object(patterns)) = schema.get_mut("patternProperties") else {
             return Ok(());
         };

@@ -3,7 +3,8 @@
 
 use serde_json::Value;
 
-use super::{Obstacle, Schema};
+use super::error::SchemaError;
+use super::keywords::Schema;
 
 /// The size up to which a double holds every integer.
 const EXACT: f64 = (1_u64 << 53) as f64;
@@ -16,7 +17,7 @@ const FINEST: f64 = 1e-30;
 const SIDES: [([&str; 2], f64); 2] =
     [(["minimum", "exclusiveMinimum"], -1.0), (["maximum", "exclusiveMaximum"], 1.0)];
 
-pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
+pub fn adjust(schema: &mut Schema) -> Result<(), SchemaError> {
     for (keywords, sign) in SIDES {
         for (_, bound) in schema.iter_mut().filter(|(name, _)| keywords.contains(&name.as_str())) {
             if let Some(tiny) = bound.as_f64().filter(|it| *it != 0.0 && it.abs() < FINEST) {
@@ -28,7 +29,7 @@ pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
 }
 
 /// Moves each large bound inwards, to a double that is certain to be within it.
-fn narrow(schema: &mut Schema) -> Result<(), Obstacle> {
+fn narrow(schema: &mut Schema) -> Result<(), SchemaError> {
     let bound = |schema: &Schema, keyword| schema.get(keyword).and_then(Value::as_f64);
     let mut keywords = SIDES.iter().flat_map(|(keywords, _)| keywords);
     if !keywords.any(|&keyword| bound(schema, keyword).is_some_and(|it| it.abs() > EXACT)) {
@@ -51,7 +52,7 @@ fn narrow(schema: &mut Schema) -> Result<(), Obstacle> {
                 || is_integer && keyword == inclusive && schema[keyword] == (sign * given) as i64;
             outwards = outwards.min(if is_exact { given } else { given.next_down() });
             if outwards < -WIDEST {
-                return Err(Obstacle::at(keyword, "only numbers of over 63 bits fit"));
+                return Err(SchemaError::at(keyword, "only numbers of over 63 bits fit"));
             }
             schema.shift_remove(keyword);
         }

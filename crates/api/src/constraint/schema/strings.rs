@@ -3,7 +3,8 @@
 use regex_syntax::ast::parse::Parser;
 use serde_json::{Value, json};
 
-use super::{Obstacle, Schema, also};
+use super::error::SchemaError;
+use super::keywords::{Schema, add_condition};
 
 /// The formats that are enforced. Any other format is an annotation, as JSON Schema has it.
 const FORMATS: [&str; 10] =
@@ -35,7 +36,7 @@ fn calendar(format: &str) -> Option<String> {
     Some(format!("^{}", start.replace('#', "[0-9]")))
 }
 
-pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
+pub fn adjust(schema: &mut Schema) -> Result<(), SchemaError> {
     let mut conditions = Vec::new();
     let pattern = schema.get("pattern").and_then(Value::as_str);
     // zod also calls it a time when its pattern has no zone, and nothing would fit both.
@@ -59,12 +60,12 @@ pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
             }
         }
         if [r"\b", r"\B"].iter().any(|it| pattern.replace(r"\\", "").contains(it)) {
-            return Err(Obstacle::at("pattern", "a word boundary"));
+            return Err(SchemaError::at("pattern", "a word boundary"));
         }
         Parser::new()
             .parse(pattern)
-            .map_err(|it| Obstacle::at("pattern", it.kind().to_string()))?;
+            .map_err(|it| SchemaError::at("pattern", it.kind().to_string()))?;
     }
-    conditions.into_iter().for_each(|pattern| also(schema, json!({"pattern": pattern})));
+    conditions.into_iter().for_each(|pattern| add_condition(schema, json!({"pattern": pattern})));
     Ok(())
 }

@@ -22,7 +22,8 @@ const PARTS: [&str; 7] = [
 
 fn attached(block: &Object, kind: &str) -> Result<Value, ApiError> {
     let source = block.require("source")?.object()?;
-    let (data, title) = (|name| source.require(name)?.string(), block.string("title")?);
+    let data = |name| source.require(name)?.string();
+    let title = block.string("title")?;
     let forms = ["base64", "url", "text", "content"];
     let forms = if kind == "image" { &forms[..2] } else { &forms };
     let source = match unless_one_of(&source.require("type")?, forms)? {
@@ -76,7 +77,7 @@ fn result(block: &Object, tools: &mut Toolbox) -> Result<Value, ApiError> {
 
 /// Returns whether a block is of a kind that is dropped. Only Anthropic can read such blocks, and
 /// the text after a hosted tool's call says what it has found.
-fn is_sealed(kind: &str) -> bool {
+fn is_opaque(kind: &str) -> bool {
     ["redacted_thinking", "server_tool_use", "mcp_tool_use"].contains(&kind)
         || kind.ends_with("_tool_result")
 }
@@ -100,7 +101,7 @@ pub fn add_turn(
         let string = |name| block.require(name)?.string();
         match (role, string("type")?) {
             (_, "text") if string("text")?.is_empty() => is_a_turn = true,
-            ("assistant", kind) if is_sealed(kind) => {}
+            ("assistant", kind) if is_opaque(kind) => {}
             ("assistant", "thinking") => {
                 append(&mut message["reasoning_content"], string("thinking")?)
             }

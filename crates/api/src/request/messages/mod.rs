@@ -5,14 +5,14 @@ mod tools;
 
 use serde_json::{Value, json};
 
+use super::RequestContext;
 use super::chat::{self, Overflow};
 use super::fields::{Field, Object};
-use super::form::renamed;
 use super::history::entries;
 use super::parts::text_of;
 use super::tools::Toolbox;
 use super::unsupported::{self, Table};
-use super::{Served, ValidRequest};
+use super::valid::{ValidRequest, renamed};
 use crate::error::ApiError;
 use crate::text::{EFFORTS, SWITCHES, TextModel};
 
@@ -23,19 +23,16 @@ const OWN_NAMES: [(&str, &str); 2] =
 /// each conversation, so no prefix after it would be found in the cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
-pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
+pub fn validate(body: &Object, ctx: &RequestContext) -> Result<ValidRequest, ApiError> {
     let max_tokens = body.require("max_tokens")?.integer(1..=u32::MAX)?;
-    let (mut chat, tools) = translate(body, served.text)?;
+    let (mut chat, tools) = translate(body, ctx.text)?;
     chat["max_tokens"] = max_tokens.into();
-    renamed(
-        chat::validate_with(&Object::root(&chat)?, &tools, Overflow::Refuse, served),
-        &OWN_NAMES,
-    )
+    renamed(chat::validate_with(&Object::root(&chat)?, &tools, Overflow::Refuse, ctx), &OWN_NAMES)
 }
 
-pub fn render(body: &Object, served: &Served) -> Result<String, ApiError> {
-    let (chat, tools) = translate(body, served.text)?;
-    chat::render(&Object::root(&chat)?, &tools, served).map_err(|error| error.renamed(&OWN_NAMES))
+pub fn render(body: &Object, ctx: &RequestContext) -> Result<String, ApiError> {
+    let (chat, tools) = translate(body, ctx.text)?;
+    chat::render(&Object::root(&chat)?, &tools, ctx).map_err(|error| error.renamed(&OWN_NAMES))
 }
 
 fn system(body: &Object) -> Result<Option<Value>, ApiError> {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::error::ApiError;
 use crate::request::fields::Object;
-use crate::request::tools::{MAX_TOOLS, Offer, Toolbox};
+use crate::request::tools::{MAX_TOOLS, OfferedTool, Toolbox};
 use crate::request::unsupported::unless_one_of;
 
 const HOSTED_SEARCH: &str = "tool_search_tool";
@@ -12,14 +12,14 @@ const HOSTED_SEARCH: &str = "tool_search_tool";
 const HOSTED: [&str; 5] = ["web_search", "web_fetch", "code_execution", "advisor", HOSTED_SEARCH];
 
 /// Reads a tool's definition. Returns `None` for a hosted tool.
-fn offer(tool: &Object) -> Result<Option<Offer>, ApiError> {
+fn offer(tool: &Object) -> Result<Option<OfferedTool>, ApiError> {
     if let Some(kind) = tool.get("type") {
         if HOSTED.iter().any(|start| kind.value.as_str().is_some_and(|it| it.starts_with(start))) {
             return Ok(None);
         }
         unless_one_of(&kind, &["custom"])?;
     }
-    Offer::read(tool, "input_schema", "").map(Some)
+    OfferedTool::read(tool, "input_schema", "").map(Some)
 }
 
 pub fn read(body: &Object) -> Result<Toolbox, ApiError> {
@@ -27,8 +27,10 @@ pub fn read(body: &Object) -> Result<Toolbox, ApiError> {
     for tool in body.objects("tools", MAX_TOOLS)? {
         let is_offered = tool.flag("defer_loading")? != Some(true);
         match offer(&tool)? {
-            Some(offer) => tools
-                .add(Offer { is_listed: is_offered, is_callable: is_offered, ..offer }, &tool)?,
+            Some(offer) => tools.add(
+                OfferedTool { is_listed: is_offered, is_callable: is_offered, ..offer },
+                &tool,
+            )?,
             None => has_hosted_search |= tool.require("type")?.string()?.starts_with(HOSTED_SEARCH),
         }
     }

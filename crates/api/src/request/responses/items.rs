@@ -52,8 +52,8 @@ fn assistant(messages: &mut Vec<Value>) -> &mut Value {
 
 fn chat_part(part: &Object) -> Result<Value, ApiError> {
     let kinds = [&TEXT_PARTS[..], &["refusal", "input_image", "input_file"]].concat();
-    let (kind, string) =
-        (unless_one_of(&part.require("type")?, &kinds)?, |name| part.require(name)?.string());
+    let kind = unless_one_of(&part.require("type")?, &kinds)?;
+    let string = |name| part.require(name)?.string();
     unsupported::refuse(part, &[("file_id", &[])])?;
     let detail = part.one_of("detail", &DETAILS)?;
     Ok(match kind {
@@ -125,7 +125,7 @@ pub fn add(
     let kind = match item.get("type") {
         Some(kind) if HOSTED_CALLS.iter().any(|hosted| kind.value == hosted) => return Ok(()),
         Some(kind) if kind.value == "item_reference" => {
-            return Err(super::nothing_is_kept(item.path()));
+            return Err(unsupported::nothing_is_kept(item.path()));
         }
         Some(kind)
             if let Some(kind) = kind.value.as_str()

@@ -6,14 +6,13 @@ mod tools;
 use serde_json::{Value, json};
 
 use self::tools::Catalog;
-pub use self::tools::{CallKind, Origin, Origins};
+use super::RequestContext;
 use super::chat::{self, Overflow};
 use super::fields::Object;
-use super::form::renamed;
 use super::history::entries;
 use super::unsupported::{self, Table};
-use super::{Served, ValidRequest};
-use crate::error::{self, ApiError};
+use super::valid::{ValidRequest, renamed};
+use crate::error::ApiError;
 use crate::text::EFFORTS;
 
 const UNSUPPORTED: Table =
@@ -23,11 +22,12 @@ const STORED: [&str; 3] = ["conversation", "previous_response_id", "prompt"];
 const OWN_NAMES: [(&str, &str); 2] =
     [("messages", "input"), ("response_format.json_schema", "text.format")];
 
-pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
+pub fn validate(body: &Object, ctx: &RequestContext) -> Result<ValidRequest, ApiError> {
     unsupported::refuse(body, UNSUPPORTED)?;
-    if let Some(field) = STORED.iter().find_map(|name| body.get_as(name, || unsupported::form(&[])))
+    if let Some(field) =
+        STORED.iter().find_map(|name| body.get_as(name, || unsupported::schema(&[])))
     {
-        return Err(nothing_is_kept(&field.path));
+        return Err(unsupported::nothing_is_kept(&field.path));
     }
     let overflow = match body.one_of("truncation", &["auto", "disabled"])? {
         Some("auto") => Overflow::Truncate,
@@ -35,16 +35,10 @@ pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError
     };
     let mut catalog = Catalog::read(body)?;
     let translated = translate(body, &mut catalog)?;
-    let request =
-        chat::validate_with(&Object::root(&translated)?, &catalog.tools, overflow, served);
-    Ok(ValidRequest { origins: catalog.origins, ..renamed(request, &OWN_NAMES)? })
-}
-
-fn nothing_is_kept(param: &str) -> ApiError {
-    let complaint = "is not supported, since this server keeps nothing; set `store` to false, and \
-                     send the whole conversation as `input`: the earlier input, the items of each \
-                     response's `output`, and what is new";
-    ApiError::invalid(param, complaint).with_code(error::UNSUPPORTED)
+    let request = chat::validate_with(&Object::root(&translated)?, &catalog.tools, overflow, ctx);
+    let mut request = renamed(request, &OWN_NAMES)?;
+    request.origins = catalog.origins;
+    Ok(request)
 }
 
 fn response_format(format: &Object) -> Result<Value, ApiError> {

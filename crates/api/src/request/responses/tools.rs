@@ -1,14 +1,13 @@
 //! The tools of `/v1/responses`. The model sees each as a function with one flat name.
 
-use std::collections::HashMap;
-
 use serde_json::{Value, json};
 
 use crate::calls::is_name_character;
-use crate::constraint::{INPUT, Input, MAX_INPUT_GRAMMAR_BYTES};
+use crate::constraint::{CustomInput, INPUT, MAX_INPUT_GRAMMAR_BYTES};
 use crate::error::ApiError;
 use crate::request::fields::Object;
-use crate::request::tools::{MAX_TOOLS, Offer, Toolbox};
+use crate::request::origins::{CallKind, Origin, Origins};
+use crate::request::tools::{MAX_TOOLS, OfferedTool, Toolbox};
 use crate::request::unsupported::{self, unless_one_of};
 
 /// The function that stands for a search for tools, which the client runs.
@@ -17,24 +16,7 @@ pub const SEARCH: &str = "tool_search";
 const HOSTED: [&str; 6] =
     ["web_search", "file_search", "code_interpreter", "image_generation", "mcp", SEARCH];
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum CallKind {
-    Function,
-    Custom,
-    Search,
-}
-
-/// How the client knows a function.
-#[derive(Clone)]
-pub struct Origin {
-    pub kind: CallKind,
-    pub name: String,
-    pub namespace: Option<String>,
-}
-
-/// The origin of each function, by the name that the model calls.
-pub type Origins = HashMap<String, Origin>;
-
+/// A request's tools as flat functions, with the origin of each.
 #[derive(Default)]
 pub struct Catalog {
     pub tools: Toolbox,
@@ -53,7 +35,7 @@ pub fn flat_name(named: &Object) -> Result<String, ApiError> {
     Ok(prefix(named.string("namespace")?) + named.require("name")?.string()?)
 }
 
-fn add_to_description(offer: &mut Offer, text: &str) {
+fn add_to_description(offer: &mut OfferedTool, text: &str) {
     let description = &mut offer.definition["function"]["description"];
     let parts = [description.as_str().unwrap_or_default(), text];
     *description = parts.join("\n\n").trim_start().into();
@@ -89,13 +71,13 @@ impl Catalog {
     fn each_function(
         &mut self,
         tool: &Object,
-        mut take: impl FnMut(&mut Toolbox, Offer, &Object) -> Result<(), ApiError>,
+        mut take: impl FnMut(&mut Toolbox, OfferedTool, &Object) -> Result<(), ApiError>,
     ) -> Result<(), ApiError> {
         let kind = tool.require("type")?;
         match kind.string()? {
             "namespace" => {
-                let (namespace, mut about) =
-                    (tool.require("name")?.string()?, tool.string("description")?);
+                let namespace = tool.require("name")?.string()?;
+                let mut about = tool.string("description")?;
                 if !namespace.chars().all(is_name_character) {
                     return Err(tool.require("name")?.must_be("of letters, digits, _, - and ."));
                 }
@@ -125,7 +107,7 @@ impl Catalog {
                 self.origins.insert(SEARCH.into(), origin);
                 take(
                     &mut self.tools,
-                    Offer::new(function, format!("{}.parameters", tool.path())),
+                    OfferedTool::new(function, format!("{}.parameters", tool.path())),
                     tool,
                 )
             }
@@ -141,23 +123,27 @@ impl Catalog {
         }
     }
 
-    fn function(&mut self, tool: &Object, namespace: Option<&str>) -> Result<Offer, ApiError> {
-        let mut offer = Offer::read(tool, "parameters", &prefix(namespace))?;
+    fn function(
+        &mut self,
+        tool: &Object,
+        namespace: Option<&str>,
+    ) -> Result<OfferedTool, ApiError> {
+        let mut offer = OfferedTool::read(tool, "parameters", &prefix(namespace))?;
         let kind = match unless_one_of(&tool.require("type")?, &["function", "custom"])? {
             "custom" => self.take_input(tool, &mut offer).map(|()| CallKind::Custom)?,
             _ => CallKind::Function,
         };
-        let (name, namespace) =
-            (tool.require("name")?.string()?.into(), namespace.map(String::from));
+        let name = tool.require("name")?.string()?.into();
+        let namespace = namespace.map(String::from);
         self.origins.insert(offer.name.clone(), Origin { kind, name, namespace });
         Ok(offer)
     }
 
     /// Reads a custom tool's format. The tool's text is its function's only argument, since that is
     /// all that models know.
-    fn take_input(&mut self, tool: &Object, offer: &mut Offer) -> Result<(), ApiError> {
-        let (mut input, mut about) =
-            (Input::Text, "The tool's whole input, as plain text.".to_owned());
+    fn take_input(&mut self, tool: &Object, offer: &mut OfferedTool) -> Result<(), ApiError> {
+        let mut input = CustomInput::Text;
+        let mut about = "The tool's whole input, as plain text.".to_owned();
         if let Some(format) = tool.object("format")?
             && format.require("type")?.one_of(&["text", "grammar"])? == "grammar"
         {
@@ -171,7 +157,9 @@ impl Catalog {
                 return Err(ApiError::invalid(&field.path, complaint));
             }
             about += &format!(" It must match this {syntax} grammar:\n{definition}");
-            input = if syntax == "lark" { Input::Lark } else { Input::Regex }(definition.into());
+            input = if syntax == "lark" { CustomInput::Lark } else { CustomInput::Regex }(
+                definition.into(),
+            );
             offer.param = field.path;
         }
         let properties = json!({INPUT: {"type": "string", "description": about}});

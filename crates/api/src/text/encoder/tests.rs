@@ -66,7 +66,7 @@ fn windows_give_the_ids_of_the_whole_text() {
     ];
     for (kind, (normalizer, pre_tokenizer, lstrip)) in kinds.into_iter().enumerate() {
         let tokenizer = trained(normalizer, pre_tokenizer, lstrip);
-        let encoder = Encoder { sizes: SMALL, ..Encoder::new(tokenizer.clone()).unwrap() };
+        let encoder = TextEncoder { sizes: SMALL, ..TextEncoder::new(tokenizer.clone()).unwrap() };
         for seed in 0..4 {
             let text = sample(&mut StdRng::seed_from_u64(seed), 1000);
             let largest = Cell::new(0);
@@ -85,7 +85,7 @@ fn windows_give_the_ids_of_the_whole_text() {
 fn a_word_over_the_largest_window_is_exact_or_refused() {
     let tokenizer = trained(Value::Null, split_by(&[LLAMA_3]), false);
     let sizes = Sizes { max_window_bytes: 4096, ..SMALL };
-    let encoder = Encoder { sizes, ..Encoder::new(tokenizer.clone()).unwrap() };
+    let encoder = TextEncoder { sizes, ..TextEncoder::new(tokenizer.clone()).unwrap() };
     let encode = |text: &str| encoder.encode(text, false, &|_| Ok(()));
     for run in ["a", "ab", "!/", "1"] {
         let text = format!("a b {} b", run.repeat(5001));

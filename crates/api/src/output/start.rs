@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::Splitter;
-use crate::calls::{CallParser, Calling};
+use super::ReasoningSplitter;
+use crate::calls::{CallContext, CallParser};
 use crate::text::{Decoder, Vocabulary};
 
 #[derive(Clone)]
-pub struct Opening {
+pub struct ChoiceStart {
     /// The decoder as the prompt leaves it, which decides a leading space or a split character.
     pub(super) decoder: Decoder,
-    pub(super) splitter: Splitter,
+    pub(super) splitter: ReasoningSplitter,
     pub(super) parser: Option<CallParser>,
     pub(super) characters: usize,
     pub(super) echo: Option<Arc<Echo>>,
@@ -22,7 +22,7 @@ pub(super) struct Echo {
     pub tokens: Vec<(u32, usize)>,
 }
 
-impl Opening {
+impl ChoiceStart {
     /// Decodes a prompt. `text` is the prompt as the client wrote it, which lacks the first
     /// `added_tokens`.
     pub fn new(
@@ -31,7 +31,7 @@ impl Opening {
         added_tokens: usize,
         text: Option<String>,
         echo: bool,
-        splitter: Splitter,
+        splitter: ReasoningSplitter,
     ) -> Self {
         let mut decoder = Decoder::default();
         let mut decoded = String::new();
@@ -51,8 +51,8 @@ impl Opening {
         Self { decoder, splitter, parser: None, characters: written.unwrap_or(characters), echo }
     }
 
-    pub fn with_calls(mut self, calling: Option<Arc<Calling>>) -> Self {
-        self.splitter.takes_calls = calling.is_some();
-        Self { parser: calling.map(CallParser::new), ..self }
+    pub fn with_calls(mut self, call_context: Option<Arc<CallContext>>) -> Self {
+        self.splitter.takes_calls = call_context.is_some();
+        Self { parser: call_context.map(CallParser::new), ..self }
     }
 }

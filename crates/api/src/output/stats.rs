@@ -10,7 +10,7 @@ use trackyard_service::REQUEST_LOG;
 use super::EndReason;
 use crate::metrics::RequestMetrics;
 
-pub struct Progress {
+pub struct SequenceStats {
     metrics: Arc<RequestMetrics>,
     request_id: String,
     prompt_tokens: usize,
@@ -23,7 +23,7 @@ pub struct Progress {
     pub outcome: &'static str,
 }
 
-impl Progress {
+impl SequenceStats {
     pub fn new(metrics: Arc<RequestMetrics>, generation: &Generation, arrival: Instant) -> Self {
         metrics.waiting.inc();
         Self {
@@ -102,7 +102,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for SequenceStats {
     fn drop(&mut self) {
         self.gauge().dec();
         let Self { request_id, outcome, prompt_tokens, generated_tokens, arrival, .. } = &*self;

@@ -15,7 +15,7 @@ const MAX_REGEX_BYTES: usize = 8 << 10;
 const MAX_FOLDED_CLASSES: usize = 128;
 
 #[derive(Default)]
-pub struct Speller {
+pub struct RegexWriter {
     pub is_in_json: bool,
     /// Whether the expressions go into rules, in which each class is a lexeme of its own.
     pub is_for_rules: bool,
@@ -45,7 +45,7 @@ pub fn parse(regex: &str, folded_classes: &mut usize) -> Result<Hir, String> {
     regex_syntax::parse(regex).map_err(|cause| cause.to_string())
 }
 
-impl Speller {
+impl RegexWriter {
     fn terminal(&mut self, body: String) -> String {
         let number = self.names.len();
         let define = |body: &String| {
@@ -90,9 +90,9 @@ impl Speller {
         if names.is_empty() { Err("a class matches nothing".into()) } else { Ok(either(names)) }
     }
 
-    pub fn spell(&mut self, regex: &Hir) -> Result<String, String> {
+    pub fn write(&mut self, regex: &Hir) -> Result<String, String> {
         let mut each =
-            |all: &[Hir]| all.iter().map(|it| self.spell(it)).collect::<Result<Vec<_>, _>>();
+            |all: &[Hir]| all.iter().map(|it| self.write(it)).collect::<Result<Vec<_>, _>>();
         Ok(match regex.kind() {
             // The regex matches the whole of a text anyway.
             HirKind::Empty | HirKind::Look(Look::Start | Look::End) => quoted(""),
@@ -106,12 +106,12 @@ impl Speller {
                 quoted(&text).replace('\x7F', "\\u007f")
             }
             HirKind::Class(class) => self.class(class, false)?,
-            HirKind::Capture(group) => self.spell(&group.sub)?,
+            HirKind::Capture(group) => self.write(&group.sub)?,
             HirKind::Repetition(repeated) => {
                 let is_run = self.is_for_rules && repeated.min <= 1 && repeated.max.is_none();
                 let body = match repeated.sub.kind() {
                     HirKind::Class(class) => self.class(class, is_run)?,
-                    _ => self.spell(&repeated.sub)?,
+                    _ => self.write(&repeated.sub)?,
                 };
                 let most = repeated.max.map_or(String::new(), |most| most.to_string());
                 format!("({body}{{{},{most}}})", repeated.min)
