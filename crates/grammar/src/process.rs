@@ -21,14 +21,13 @@ use tokio::task::spawn_blocking;
 use trackyard_privacy::Privacy;
 
 use crate::errors::{LIKELY_CAUSES, guarded};
-use crate::with_stack;
+use crate::stack::{STACK_BYTES, with_stack};
 
 /// The subcommand that calls [`serve_one`]. With `--private`, it hardens its process first.
 pub const TRIAL_COMMAND: &str = "try-grammar";
 /// The limit on one trial's CPU time. A thousand tools with ten parameters each take about half of
 /// this.
 const MAX_CPU_SECONDS: u64 = 3;
-pub(crate) const STACK_BYTES: usize = 32 << 20;
 /// The unit of a process's times in `/proc`.
 const TICK: Duration = Duration::from_millis(10);
 

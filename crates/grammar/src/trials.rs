@@ -17,9 +17,9 @@ use crate::MAX_GRAMMAR_BYTES;
 use crate::process::{Fault, Job, Outcome, Process, until_spent};
 
 /// The most memory for one compilation.
-const MOST_BYTES: u64 = 128 << 20;
-const QUICK_LANES: usize = 2;
-/// The CPU time in a quick lane, which is enough for dozens of tools.
+const MAX_COMPILATION_BYTES: u64 = 128 << 20;
+const QUICK_SLOTS: usize = 2;
+/// The CPU time in a quick slot, which is enough for dozens of tools.
 const QUICK_TIME: Duration = Duration::from_millis(100);
 /// The bound on all grammars that wait. A small one counts as `LEAST_QUEUED_BYTES`.
 const QUEUE_BYTES: usize = 64 << 20;
@@ -45,16 +45,16 @@ impl From<TryAcquireError> for Refusal {
     }
 }
 
-/// A grammar that compiles within the limits. This holds its lane, for compiling it again.
+/// A grammar that compiles within the limits. This holds its slot, for compiling it again.
 pub struct Passed {
     /// The most memory that the compilation took.
     pub bytes: u64,
-    _lane: Option<OwnedSemaphorePermit>,
+    _slot: Option<OwnedSemaphorePermit>,
 }
 
 impl Passed {
-    fn new(outcome: Outcome, lane: Option<OwnedSemaphorePermit>) -> Result<Self, Refusal> {
-        Ok(Self { bytes: outcome.verdict().map_err(Refusal::Fault)?, _lane: lane })
+    fn new(outcome: Outcome, slot: Option<OwnedSemaphorePermit>) -> Result<Self, Refusal> {
+        Ok(Self { bytes: outcome.verdict().map_err(Refusal::Fault)?, _slot: slot })
     }
 }
 
@@ -66,31 +66,37 @@ pub struct Trials {
     queue: Semaphore,
     for_oldest: Arc<Semaphore>,
     for_newest: Arc<Semaphore>,
-    /// The numbers of the grammars that wait for a quick lane, in the order of their arrival.
+    /// The numbers of the grammars that wait for a quick slot, in the order of their arrival.
     waiting: watch::Sender<BTreeSet<u64>>,
     slow_queue: Semaphore,
     slow: Arc<Semaphore>,
 }
 
 /// A place among [`Trials::waiting`], which dropping gives up.
-struct Place<'a>(&'a watch::Sender<BTreeSet<u64>>, u64);
+struct Ticket<'a> {
+    waiting: &'a watch::Sender<BTreeSet<u64>>,
+    number: u64,
+}
 
-impl Drop for Place<'_> {
+impl Drop for Ticket<'_> {
     fn drop(&mut self) {
-        self.0.send_if_modified(|waiting| waiting.remove(&self.1));
+        self.waiting.send_if_modified(|waiting| waiting.remove(&self.number));
     }
 }
 
 impl Trials {
-    /// The memory for all lanes together, where a node can spare it.
-    pub const MEMORY_BYTES: u64 = 2 * MOST_BYTES;
+    /// The memory for all slots together, where a node can spare it.
+    pub const MEMORY_BYTES: u64 = 2 * MAX_COMPILATION_BYTES;
 
-    /// Creates the slots, which share `memory_bytes`. A private node has no slow lane.
+    /// Creates the slots, which share `memory_bytes`. A private node has no slow slot.
     pub fn new(memory_bytes: u64, privacy: Privacy) -> Self {
-        let slow_bytes =
-            if privacy.wipes_memory() { 0 } else { (memory_bytes / 3 * 2).min(MOST_BYTES) };
+        let slow_bytes = if privacy.wipes_memory() {
+            0
+        } else {
+            (memory_bytes / 3 * 2).min(MAX_COMPILATION_BYTES)
+        };
         Self {
-            quick_bytes: (memory_bytes - slow_bytes) / QUICK_LANES as u64,
+            quick_bytes: (memory_bytes - slow_bytes) / QUICK_SLOTS as u64,
             slow_bytes,
             privacy,
             queue: Semaphore::new(QUEUE_BYTES),
@@ -102,25 +108,26 @@ impl Trials {
         }
     }
 
-    async fn quick_lane(&self) -> Option<OwnedSemaphorePermit> {
+    async fn quick_slot(&self) -> Option<OwnedSemaphorePermit> {
         let mut number = 0;
         self.waiting.send_modify(|waiting| {
             number = waiting.last().map_or(0, |last| last + 1);
             waiting.insert(number);
         });
-        let (_place, mut waiting) = (Place(&self.waiting, number), self.waiting.subscribe());
+        let _ticket = Ticket { waiting: &self.waiting, number };
+        let mut waiting = self.waiting.subscribe();
         let as_newest = async {
             loop {
                 let is_newest = waiting.borrow_and_update().last() == Some(&number);
                 tokio::select! {
-                    lane = self.for_newest.clone().acquire_owned(), if is_newest => return lane,
+                    slot = self.for_newest.clone().acquire_owned(), if is_newest => return slot,
                     _ = waiting.changed() => {}
                 }
             }
         };
         tokio::select! {
-            lane = self.for_oldest.clone().acquire_owned() => lane.ok(),
-            lane = as_newest => lane.ok(),
+            slot = self.for_oldest.clone().acquire_owned() => slot.ok(),
+            slot = as_newest => slot.ok(),
         }
     }
 
@@ -132,7 +139,7 @@ impl Trials {
         }
         let queued_bytes = job.lark.len().max(LEAST_QUEUED_BYTES) as u32;
         let _queued = self.queue.try_acquire_many(queued_bytes)?;
-        let quick = self.quick_lane().await;
+        let quick = self.quick_slot().await;
         let (process, quick_bytes) = (Process::start(self.privacy)?, self.quick_bytes);
         if self.privacy.wipes_memory() {
             // A process that is killed cannot wipe its memory, so this one runs to its end.
@@ -163,12 +170,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn one_quick_lane_serves_the_newest_and_the_other_the_oldest() {
-        let (trials, mut context) =
-            (Trials::new(0, Privacy::Plain), Context::from_waker(Waker::noop()));
-        let mut take = || pin!(trials.quick_lane()).poll(&mut context);
+    fn one_quick_slot_serves_the_newest_and_the_other_the_oldest() {
+        let trials = Trials::new(0, Privacy::Plain);
+        let mut context = Context::from_waker(Waker::noop());
+        let mut take = || pin!(trials.quick_slot()).poll(&mut context);
         let busy = [take(), take()];
-        let mut waiting: Vec<_> = (0..5).map(|_| Box::pin(trials.quick_lane())).collect();
+        let mut waiting: Vec<_> = (0..5).map(|_| Box::pin(trials.quick_slot())).collect();
         let mut poll_all =
             || -> Vec<_> { waiting.iter_mut().map(|it| it.as_mut().poll(&mut context)).collect() };
         assert!(busy.iter().all(Poll::is_ready));
