@@ -27,7 +27,12 @@ struct Logprobs {
 }
 
 /// The tokens and the scored predictions of each chunk, as a server has echoed them.
-pub struct Echoes(Vec<(Vec<String>, Vec<Prediction>)>);
+pub struct Echoes(Vec<Chunk>);
+
+struct Chunk {
+    tokens: Vec<String>,
+    predictions: Vec<Prediction>,
+}
 
 async fn echo(server: &impl Server, prompt: &str, alternatives: u8) -> Result<Choice> {
     let body = json!({"prompt": prompt, "max_tokens": 0, "echo": true, "logprobs": alternatives});
@@ -37,7 +42,7 @@ async fn echo(server: &impl Server, prompt: &str, alternatives: u8) -> Result<Ch
 }
 
 impl Logprobs {
-    fn predictions(mut self, chunking: Chunking) -> Option<(Vec<String>, Vec<Prediction>)> {
+    fn into_chunk(mut self, chunking: Chunking) -> Option<Chunk> {
         let prediction = |at: usize| {
             Some(Prediction::Listed(
                 self.top_logprobs.get_mut(at + 1)?.take()?,
@@ -46,7 +51,7 @@ impl Logprobs {
         };
         let predictions = chunking.scored().map(prediction).collect::<Option<_>>()?;
         self.tokens.truncate(chunking.tokens);
-        Some((self.tokens, predictions))
+        Some(Chunk { tokens: self.tokens, predictions })
     }
 }
 
@@ -62,8 +67,8 @@ impl Echoes {
             let prompt = &text[..text.ceil_char_boundary(bytes)];
             let Choice { text: echoed, logprobs } = echo(server, prompt, alternatives).await?;
             // The last token may be half a word.
-            let (count, end) =
-                (logprobs.tokens.len(), logprobs.text_offset.get(chunking.tokens).copied());
+            let end = logprobs.text_offset.get(chunking.tokens).copied();
+            let count = logprobs.tokens.len();
             bytes = prompt.len() * (chunking.tokens + chunking.tokens / 8 + 2) / count + 1;
             ensure!(
                 bytes < 2 * MAX_BYTES_PER_TOKEN * chunking.tokens,
@@ -81,7 +86,7 @@ impl Echoes {
             let left_over = prompt.chars().rev().take(echoed.chars().count().saturating_sub(end));
             text = &text[prompt.len() - left_over.map(char::len_utf8).sum::<usize>()..];
             chunks.push(
-                logprobs.predictions(chunking).context("the server leaves some logprobs out")?,
+                logprobs.into_chunk(chunking).context("the server leaves some logprobs out")?,
             );
         }
         ensure!(!chunks.is_empty(), chunking.too_short());
@@ -90,14 +95,14 @@ impl Echoes {
 
     pub fn tally(&self, reference: Option<&Self>) -> Result<Tally> {
         let mut tally = Tally::default();
-        for (index, (tokens, own)) in self.0.iter().enumerate() {
+        for (index, own) in self.0.iter().enumerate() {
             let reference = reference.map(|all| {
                 all.0
                     .get(index)
-                    .filter(|it| it.0 == *tokens)
+                    .filter(|it| it.tokens == own.tokens)
                     .context("the model and the reference have different tokenizers")
             });
-            tally.add(own, reference.transpose()?.map(|it| &it.1[..]))?;
+            tally.add(&own.predictions, reference.transpose()?.map(|it| &it.predictions[..]))?;
         }
         Ok(tally)
     }

@@ -37,8 +37,8 @@ pub fn read_text(path: &Path) -> Result<String> {
 pub(crate) fn objects<T>(text: &str, read: impl Fn(&Value) -> Result<T>) -> Result<Vec<T>> {
     let line =
         |rest: &str| format!("line {}", line_at(text, rest.as_ptr().addr() - text.as_ptr().addr()));
-    let (mut values, mut all) =
-        (serde_json::Deserializer::from_str(text).into_iter::<&RawValue>(), Vec::new());
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();
+    let mut all = Vec::new();
     loop {
         let rest = text[values.byte_offset()..].trim_start();
         let Some(value) = values.next().transpose().with_context(|| line(rest))? else {

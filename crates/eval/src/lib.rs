@@ -1,4 +1,9 @@
 //! Measures a model's quality, alone or against a reference. `docs/evaluation.md` has the methods.
+//!
+//! A [`Task`] asks a [`Server`] problems that have one right answer. A [`Tally`] sums up a model's
+//! [`Prediction`]s for a text, as perplexity and KL divergence, and [`Echoes`] gets such
+//! predictions from a server. Both kinds of measurement end in [`Figure`]s, each an [`Estimate`]
+//! with its confidence interval. Start reading at `task.rs` or `predictions.rs`.
 
 mod answers;
 mod echoes;

@@ -143,7 +143,7 @@ impl Tally {
             estimates.extend([
                 ("reference perplexity", Estimate::mean(&self.reference_losses).map(f64::exp)),
                 (name, Estimate::mean(&self.divergences).map(|it| it.max(0.0))),
-                ("same top token", Estimate::mean_share(&self.agreements, self.positions)),
+                ("same top token", Estimate::mean_proportion(&self.agreements, self.positions)),
             ]);
         }
         let figure = |(measure, estimate)| Figure {

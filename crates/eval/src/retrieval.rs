@@ -16,8 +16,8 @@ impl Task {
     /// Creates `count` problems of about `tokens` tokens, with the wanted number at evenly spread
     /// depths.
     pub fn retrieval(text: &str, tokens: usize, count: usize) -> Result<Self> {
-        let (bytes, mut generator) =
-            (tokens * BYTES_PER_TOKEN, StdRng::seed_from_u64(tokens as u64));
+        let bytes = tokens * BYTES_PER_TOKEN;
+        let mut generator = StdRng::seed_from_u64(tokens as u64);
         ensure!(
             bytes <= text.len(),
             "{tokens} tokens take about {bytes} bytes of text, and it has {}",

@@ -4,9 +4,14 @@ use std::cmp::Reverse;
 
 use anyhow::{Context, Result, ensure};
 
-/// The names that a header may give each column, the likeliest first. The question is the first
-/// column, and the answer is the last.
-pub(crate) type Columns<const N: usize> = [&'static [&'static str]; N];
+/// The columns of one kind of table. The question is the first, and the answer is the last.
+#[derive(Clone, Copy)]
+pub(crate) struct Columns<const N: usize> {
+    /// The names that a header may give each column, the likeliest first.
+    pub names: [&'static [&'static str]; N],
+    /// The columns as an error message lists them.
+    pub description: &'static str,
+}
 
 pub(crate) const QUESTION: &[&str] = &["question", "problem", "prompt", "input"];
 /// The names of the answer's column. MGSM's `answer` is a worked solution where it has an
@@ -26,8 +31,9 @@ struct Row {
 fn rows(text: &str, delimiter: u8) -> Result<Vec<Row>> {
     let mut builder = csv::ReaderBuilder::new();
     let reader = builder.delimiter(delimiter).has_headers(false).flexible(true);
-    let (mut reader, mut record, mut all) =
-        (reader.from_reader(text.as_bytes()), csv::StringRecord::new(), Vec::new());
+    let mut reader = reader.from_reader(text.as_bytes());
+    let mut record = csv::StringRecord::new();
+    let mut all = Vec::new();
     let mut start = reader.position().clone();
     while reader.read_record(&mut record)? {
         let raw =
@@ -66,7 +72,7 @@ impl<const N: usize> Layout<N> {
         let names: Vec<_> = row.fields.iter().map(|cell| column_name(cell)).collect();
         let places =
             |name: &'static str| (0..names.len()).filter(|&at| names[at] == name).collect();
-        let found = columns.map(|known| {
+        let found = columns.names.map(|known| {
             known.iter().copied().map(places).find(|all: &Vec<usize>| !all.is_empty())
         });
         let found = found.map(Option::unwrap_or_default);
@@ -96,11 +102,11 @@ impl<const N: usize> Layout<N> {
 /// Reads each row's `columns`, with whichever delimiter fits the table best.
 pub(crate) fn table<const N: usize, T>(
     text: &str,
-    (columns, description): (Columns<N>, &str),
+    columns: Columns<N>,
     read: impl Fn(&[String; N]) -> Result<T>,
 ) -> Result<Vec<T>> {
     let read = |row: &Row, layout: &Layout<N>| {
-        let problem = layout.fields(row, description).and_then(|fields| read(&fields));
+        let problem = layout.fields(row, columns.description).and_then(|fields| read(&fields));
         problem.with_context(|| format!("line {}", row.line))
     };
     let reading = |rows: Vec<Row>| {

@@ -11,9 +11,11 @@ use crate::files::objects;
 use crate::table::{ANSWER, Columns, QUESTION, table};
 use crate::{Estimate, Figure, Server, read_text};
 
-const MGSM: (Columns<2>, &str) = ([QUESTION, ANSWER], "question, answer");
-const MMLU: (Columns<6>, &str) =
-    ([QUESTION, &["a"], &["b"], &["c"], &["d"], ANSWER], "question, four choices, answer");
+const MGSM: Columns<2> = Columns { names: [QUESTION, ANSWER], description: "question, answer" };
+const MMLU: Columns<6> = Columns {
+    names: [QUESTION, &["a"], &["b"], &["c"], &["d"], ANSWER],
+    description: "question, four choices, answer",
+};
 /// The longest label of a row of totals. "Gesamtergebnis" and "Total général" fit, and no word
 /// problem does.
 const MAX_LABEL_CHARACTERS: usize = 16;
@@ -180,7 +182,7 @@ impl Task {
     pub fn figures(&self, own: &[Outcome], reference: Option<&[Outcome]>) -> Vec<Figure> {
         let count = own.len();
         let share = |all: &[Outcome], has: fn(&&Outcome) -> bool| {
-            Estimate::share(all.iter().filter(has).count(), count)
+            Estimate::proportion(all.iter().filter(has).count(), count)
         };
         let mut estimates = vec![("accuracy", share(own, |it| it.is_right))];
         if let Some(reference) = reference {
