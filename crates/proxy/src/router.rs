@@ -12,7 +12,7 @@ use trackyard_seal::relay::{ROUTES, ServedModel, Track};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 /// The time limit for what the router answers at once, and for a TPM's quote.
-const PROMPT_LIMIT: Duration = Duration::from_secs(20);
+const SHORT_LIMIT: Duration = Duration::from_secs(20);
 /// The time limit for large bodies.
 pub(crate) const LONG_LIMIT: Duration = Duration::from_secs(600);
 const MAX_FILE_BYTES: usize = 256 << 20;
@@ -71,10 +71,13 @@ impl Router {
 
     async fn fetch(
         &self,
-        (method, path, body): (Method, &str, Bytes),
-        (limit, most): (Duration, usize),
+        method: Method,
+        path: &str,
+        body: Bytes,
+        limit: Duration,
+        max_bytes: usize,
     ) -> Result<Vec<u8>, Failure> {
-        let fetch = async { self.read(self.send(method, path, body).await?, most).await };
+        let fetch = async { self.read(self.send(method, path, body).await?, max_bytes).await };
         timeout(limit, fetch).await.map_err(|cause| self.lost(cause))?
     }
 
@@ -84,28 +87,28 @@ impl Router {
         path: &str,
         limit: Duration,
     ) -> Result<T, Failure> {
-        let body = self.fetch((method, path, Bytes::new()), (limit, MAX_REPLY_BYTES)).await?;
+        let body = self.fetch(method, path, Bytes::new(), limit, MAX_REPLY_BYTES).await?;
         let other = |_| Failure::Unavailable(format!("{} is no private router", self.base));
         serde_json::from_slice(&body).map_err(other)
     }
 
     pub async fn model(&self) -> Result<ServedModel, Failure> {
-        self.json(Method::GET, "model", PROMPT_LIMIT).await
+        self.json(Method::GET, "model", SHORT_LIMIT).await
     }
 
     pub async fn file(&self, name: &str) -> Result<Vec<u8>, Failure> {
         let path = format!("files/{name}");
-        self.fetch((Method::GET, &path, Bytes::new()), (LONG_LIMIT, MAX_FILE_BYTES)).await
+        self.fetch(Method::GET, &path, Bytes::new(), LONG_LIMIT, MAX_FILE_BYTES).await
     }
 
     /// Lists the tracks. With `is_new`, the router may hold the request until the cluster is whole,
     /// or refuse it.
     pub(crate) async fn tracks(&self, is_new: bool) -> Result<Vec<Track>, Failure> {
-        let list = || self.json::<Vec<Track>>(Method::GET, "tracks", PROMPT_LIMIT);
+        let list = || self.json::<Vec<Track>>(Method::GET, "tracks", SHORT_LIMIT);
         // A repair has no fixed length, so the wait lasts for as long as the router answers.
         let lost = async {
             loop {
-                tokio::time::sleep(PROMPT_LIMIT).await;
+                tokio::time::sleep(SHORT_LIMIT).await;
                 list().await?;
             }
         };
@@ -124,7 +127,7 @@ impl Router {
 
     pub(crate) async fn evidence(&self, id: &str, nonce: [u8; 32]) -> Result<Vec<u8>, Failure> {
         let (path, nonce) = (format!("tracks/{id}/evidence"), nonce.to_vec().into());
-        self.fetch((Method::POST, &path, nonce), (PROMPT_LIMIT, MAX_REPLY_BYTES)).await
+        self.fetch(Method::POST, &path, nonce, SHORT_LIMIT, MAX_REPLY_BYTES).await
     }
 
     pub(crate) async fn generate(&self, id: &str, envelope: Bytes) -> Result<Response, Failure> {
