@@ -7,7 +7,7 @@ use trackyard_generation::{Generation, Sampling};
 use trackyard_kernels::{Device, Encoding, Gating, Sampler, Tensor};
 use trackyard_model::random_tensor;
 
-/// Uniform in `-1..1`.
+/// Returns values that are uniform in `-1..1`.
 pub fn random(seed: u64, count: usize) -> Vec<f32> {
     let mut generator = SmallRng::seed_from_u64(seed);
     (0..count).map(|_| generator.random_range(-1.0..1.0)).collect()
@@ -48,7 +48,7 @@ pub fn with_bias(weights: Tensor) -> Result<Tensor> {
     Ok(weights.with_bias(&bias)?)
 }
 
-/// The gate, up and down projections.
+/// Returns random gate, up and down projections.
 pub fn mlp_tensors(seed: u64, width: usize, inner: usize) -> Result<[Tensor; 3]> {
     let part = |index, rows, columns| random_tensor(3 * seed + index, rows, columns);
     Ok([part(0, inner, width)?, part(1, inner, width)?, part(2, width, inner)?])
@@ -67,6 +67,7 @@ pub fn sampler(uniform: f64) -> Sampler {
     }
 }
 
+/// Returns a request with a random prompt.
 pub fn generation(
     seed: u64,
     vocabulary: usize,

@@ -16,15 +16,15 @@ use crate::data::{mlp_tensors, operand, random, routes, rows, sampler};
 
 const DECODE_TOKENS: usize = 16;
 const DECODE_CONTEXT_TOKENS: usize = 2048;
-/// Weights are read in turn from this much memory, so that no cache helps.
+/// Timings cycle through copies of the weights that fill this much memory, so that no cache helps.
 const ROTATION_BYTES: u64 = 1 << 30;
-/// Layers in the rotation, at most: a toy shape would need thousands.
+/// The most copies of a layer to cycle through. A toy shape would otherwise need thousands.
 const MAX_COPIES: u64 = 256;
 const MEASURING: Duration = Duration::from_millis(200);
-/// Calls between two waits for the device, if they are short.
+/// The most calls between two waits for the device, if the calls are short.
 const ROUND_CALLS: usize = 32;
 
-/// One layer.
+/// The shape of the layer whose kernels are timed.
 #[derive(Serialize)]
 pub struct Shape {
     width: usize,
@@ -46,7 +46,7 @@ impl Shape {
         vocabulary: 151_936,
     };
 
-    /// That of the model's first layer with experts.
+    /// Returns the shape of the model's first layer with experts.
     pub fn of(spec: &ModelSpec) -> Result<Self> {
         let (experts, attention) = (spec.experts.values().next(), spec.attentions(0).next());
         let (experts, attention) =
@@ -62,12 +62,13 @@ impl Shape {
     }
 }
 
+/// The time of one call of a kernel, and the work that the call does.
 #[derive(Serialize)]
 pub struct KernelSpeed {
     pub name: String,
     pub tokens: usize,
     pub seconds: f64,
-    /// The least that must be read and written: for products, the weights alone.
+    /// The fewest bytes that must be read and written. For products, only the weights count.
     pub bytes: u64,
     pub operations: u64,
 }
@@ -80,8 +81,8 @@ struct Timer<'a, D> {
 }
 
 impl<D: Device> Timer<'_, D> {
-    /// `call` takes the index of one of `copies`. The median round counts, which leaves out the
-    /// first ones, where buffers grow and graphs are made.
+    /// Times `call`, which takes the index of one of `copies`. The median round counts, which
+    /// leaves out the first rounds, where buffers grow and graphs are made.
     fn time(
         &mut self,
         (name, tokens): (&str, usize),
@@ -108,6 +109,7 @@ impl<D: Device> Timer<'_, D> {
         Ok(())
     }
 
+    /// Returns how many copies of `bytes` to cycle through.
     fn copies(&self, bytes: usize) -> Result<usize> {
         let (bytes, room) = (bytes as u64, ByteSize(self.memory_bytes));
         ensure!(
@@ -124,7 +126,7 @@ impl<D: Device> Timer<'_, D> {
             2 * format.matrix_bytes(inner, width) + format.matrix_bytes(width, inner);
         let (copies, mut tensors) =
             (self.copies(experts * expert_bytes)?, mlp_tensors(1, width, inner)?);
-        // Once, instead of for every copy.
+        // These formats are slow to quantize, so that is done once instead of for every copy.
         for tensor in tensors.iter_mut().filter(|_| format.has_row_scales()) {
             *tensor = tensor.rounded(format)?;
         }
@@ -188,7 +190,7 @@ impl<D: Device> Timer<'_, D> {
         Ok(())
     }
 
-    /// Each sequence runs its last `count` positions.
+    /// Times attention in which each sequence runs the last `count` positions of its `context`.
     fn attention(
         &mut self,
         name: &str,
@@ -278,6 +280,7 @@ impl<D: Device> Timer<'_, D> {
     }
 }
 
+/// Times each kernel at `shape`, with at most `memory_bytes` of weights or KV cache at a time.
 pub fn time_kernels<D: Device>(
     device: &D,
     shape: &Shape,

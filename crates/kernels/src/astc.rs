@@ -1,29 +1,31 @@
-//! The one kind of ASTC block that weights are stored in: 6×6 texels, one partition, two 8-bit
-//! luminance endpoints, and a weight of six levels for each texel.
+//! The one kind of ASTC texture block that weights are stored in: 6×6 texels, one partition, two
+//! 8-bit luminance endpoints, and one of six levels between them for each texel.
 
 use std::sync::LazyLock;
 
+/// The number of texels, and so of weights, in a block.
 pub const TEXELS: usize = 36;
+/// The size of a stored block.
 pub const BYTES: usize = 16;
 /// How far each code is from the first endpoint to the second, in 64ths.
 pub const SHARES: [u32; 6] = [0, 12, 25, 39, 52, 64];
 /// The luminance that stands for a weight of zero.
 pub const ZERO: i32 = 64;
-/// Without the top bit, AVX2 can add two products in 16 bits.
+/// The largest endpoint. With the top bit clear, AVX2 can add two products in 16 bits.
 const BRIGHTEST: u8 = 127;
 
-/// The block mode, the count of partitions and the endpoint mode.
+/// The header bits: the block mode, the number of partitions and the endpoint mode.
 const MODE: u128 = 0x10c;
 const MODE_BITS: u32 = 17;
-/// The standard numbers the shares in this order: a trit, and then a bit.
+/// The value that the ASTC standard gives each code. A value is a trit followed by a bit.
 const VALUE_OF_CODE: [u8; 6] = [0, 2, 4, 5, 3, 1];
 const CODE_OF_VALUE: [u8; 6] = [0, 5, 1, 4, 2, 3];
-/// Five values share a byte for their trits. So many of its bits follow each value's own bit.
+/// Five values share one byte for their trits. This many of its bits follow each value's own bit.
 const TRIT_BITS: [u32; 5] = [2, 2, 1, 2, 1];
 const GROUP_BITS: u32 = 13;
 const WEIGHT_BITS: u32 = 94;
 
-/// What a decoder gives for a texel, as 8 bits.
+/// Returns the 8-bit luminance that an ASTC decoder gives for a texel.
 #[inline]
 pub fn luminance([first, second]: [u8; 2], code: u8) -> u8 {
     let share = SHARES[usize::from(code)];
@@ -31,12 +33,13 @@ pub fn luminance([first, second]: [u8; 2], code: u8) -> u8 {
     ((257 * mixed + 32) >> 14) as u8
 }
 
-/// The nearest to a weight over its row's scale.
+/// Returns the endpoint nearest to `level`, which is a weight divided by its row's scale.
 #[inline]
 pub fn endpoint(level: f32) -> u8 {
     ((level + ZERO as f32 + 0.5) as u8).min(BRIGHTEST)
 }
 
+/// Decodes the five trits that share a byte, as the standard specifies.
 fn trits(byte: u32) -> [u32; 5] {
     let field = |bits: u32, first: u32, count: u32| bits >> first & ((1 << count) - 1);
     let (rest, [fourth, fifth]) = match (field(byte, 2, 3), field(byte, 5, 2)) {
@@ -63,15 +66,18 @@ fn codes_of_group(mut bits: u32) -> [u8; 5] {
     std::array::from_fn(|at| CODE_OF_VALUE[(2 * trits[at] + own[at]) as usize])
 }
 
+/// Reads a group of codes as one number in base six.
 fn number(codes: &[u8]) -> usize {
     let values = codes.iter().map(|&code| usize::from(VALUE_OF_CODE[usize::from(code)]));
     values.rfold(0, |number, value| 6 * number + value)
 }
 
+/// The five codes that each pattern of a group's bits stands for.
 static CODES: LazyLock<Vec<[u8; 5]>> =
     LazyLock::new(|| (0..1 << GROUP_BITS).map(codes_of_group).collect());
 
-/// By [`number`]. Of several, the least, since the last group has only its lowest bits.
+/// The bits of each group, indexed by [`group_number`]. Where several patterns decode alike, this
+/// has the smallest, because a block's last group stores only its lowest bits.
 static GROUPS: LazyLock<Vec<u16>> = LazyLock::new(|| {
     let mut groups = vec![0; 6_usize.pow(5)];
     CODES.iter().enumerate().rev().for_each(|(bits, codes)| groups[number(codes)] = bits as u16);
@@ -84,12 +90,13 @@ pub(crate) fn pack(endpoints: u16, codes: &[u8; TEXELS]) -> [u8; BYTES] {
     (MODE | u128::from(endpoints) << MODE_BITS | weights.reverse_bits()).to_le_bytes()
 }
 
+/// Returns whether a block has the one mode and the range of endpoints that the kernels decode.
 pub(crate) fn is_ours(block: &[u8; BYTES]) -> bool {
     let too_bright = u128::from(u16::from_le_bytes([!BRIGHTEST; 2])) << MODE_BITS;
     u128::from_le_bytes(*block) & (too_bright | ((1 << MODE_BITS) - 1)) == MODE
 }
 
-/// Returns the endpoints.
+/// Unpacks a block into `codes`, and returns its endpoints.
 #[inline]
 pub(crate) fn unpack(block: &[u8; BYTES], codes: &mut [u8; TEXELS]) -> u16 {
     let (block, table) = (u128::from_le_bytes(*block), &*CODES);

@@ -1,16 +1,16 @@
-//! What one step runs: stretches of sequences, and the attention that they get.
+//! The rows that one step runs, and where each belongs in its sequence.
 
 use crate::error::{Error, Result, check_index, check_shape};
 use crate::{DeltaShape, Recurrence};
 
-/// Positions in a page of the KV cache.
+/// The number of positions in a page of the KV cache.
 pub const PAGE_TOKENS: usize = 16;
 
 /// One row entering the model.
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
     Token(u32),
-    /// Takes the place of a token's row in the embedding table.
+    /// An embedding that takes the place of a token's row in the embedding table.
     Embedding(&'a [f32]),
 }
 
@@ -21,9 +21,10 @@ pub struct Segment {
     pub rows: usize,
     /// The sequence's cache pages, from position 0 to the segment's end.
     pub pages: Vec<u32>,
-    /// For recurrent layers only.
+    /// The saved states to read and write. Only recurrent layers use them.
     pub recurrence: Recurrence,
-    /// Where set, every row attends to so many positions, instead of those up to its own.
+    /// If this is set, attention is not causal: every row attends to this many positions, instead
+    /// of to the positions up to its own.
     pub attended_length: Option<usize>,
 }
 
@@ -38,22 +39,25 @@ impl Segment {
         }
     }
 
-    /// Where the positions end that this one attends to.
+    /// Returns the end of the range of positions that `position` attends to.
     pub(crate) fn end_for(&self, position: usize) -> usize {
         self.attended_length.unwrap_or(position + 1)
     }
 }
 
-/// A row holds all query heads, then all key heads, then all value heads. It may also hold only
-/// the queries, or only the rest.
+/// The shape of an attention layer.
+///
+/// A `qkv` row holds all query heads, then all key heads, then all value heads. It may also hold
+/// only the queries, or only the keys and values.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct AttentionShape {
     pub heads: usize,
     pub kv_heads: usize,
     pub head_width: usize,
-    /// Multiplies the scores.
+    /// The factor that multiplies the scores before the softmax.
     pub scale: f32,
-    /// Where set, there is one key head and no value head: the value is the key's first columns.
+    /// The latent's width, for multi-head latent attention (MLA). There is then one key head and no
+    /// value head: the value is this many of the key's first columns.
     pub latent_width: Option<usize>,
 }
 
@@ -70,12 +74,12 @@ impl AttentionShape {
         self.kv_heads * self.head_width
     }
 
-    /// Of one head.
+    /// Returns the width of one head's values.
     pub fn value_width(&self) -> usize {
         self.latent_width.unwrap_or(self.head_width)
     }
 
-    /// What the cache keeps of a position.
+    /// Returns the number of values that the KV cache keeps for one position.
     pub fn cached_width(&self) -> usize {
         self.kv_width() * if self.latent_width.is_some() { 1 } else { 2 }
     }
@@ -88,9 +92,9 @@ impl AttentionShape {
 /// What a page of a cache holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PageLayout {
-    /// [`PAGE_TOKENS`] positions.
+    /// The keys and values of [`PAGE_TOKENS`] positions.
     Attention(AttentionShape),
-    /// One state.
+    /// One recurrent state.
     Recurrent(DeltaShape),
 }
 
@@ -134,12 +138,12 @@ pub struct PageFormat {
 }
 
 impl PageFormat {
-    /// Keys and values as f16.
+    /// Returns the format that stores keys and values as f16.
     pub fn attention(shape: AttentionShape) -> Self {
         Self { layout: PageLayout::Attention(shape), element: Element::F16 }
     }
 
-    /// A recurrent state as f32.
+    /// Returns the format that stores a recurrent state as f32.
     pub fn recurrent(shape: DeltaShape) -> Self {
         Self { layout: PageLayout::Recurrent(shape), element: Element::F32 }
     }
@@ -159,7 +163,6 @@ impl PageFormat {
 #[derive(Default)]
 pub(crate) struct Positions {
     pub segments: Vec<Segment>,
-    /// For each row, its segment and its position.
     pub rows: Vec<(usize, usize)>,
     highest_page: Option<u32>,
 }
@@ -184,7 +187,8 @@ impl Positions {
         check_shape(operation, "rows", self.rows.len(), rows)
     }
 
-    /// The rows have all of `shape`, or only the part that is `needed`.
+    /// Checks that `qkv` and a cache of `pages` pages fit the batch. The rows hold either all of
+    /// this shape or only the `needed_width` columns that the operation reads.
     pub fn check_attention(
         &self,
         operation: &'static str,

@@ -1,16 +1,17 @@
-//! A way from one device to another that does not pass through the host.
+//! The types of a collective, which moves rows between devices without passing through the host.
 
-/// What a member tells the others, so that they can set one up.
+/// What one rank of a track group tells the others, so that they can set up a collective.
 pub struct Offer {
-    /// Equal for members on one piece of hardware, which cannot have one.
+    /// The hardware's identity. Ranks on the same piece of hardware cannot form a collective.
     pub hardware: [u8; 16],
-    /// Where to meet. That of the lead counts.
+    /// The address at which the ranks meet. Only the leader's address is used.
     pub address: Vec<u8>,
 }
 
-/// One set of rows, to or from another member.
+/// One set of rows to send to another rank, or to receive from it.
 #[derive(Clone, Copy)]
 pub struct Transfer {
+    /// The index of the rows among the `parts` of [`crate::Collectives::transfer`].
     pub part: usize,
     pub rank: usize,
     pub sends: bool,

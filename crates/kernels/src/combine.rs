@@ -6,13 +6,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Keeps a step and its inverse within the normal range of an f32.
+/// The largest exponent of a step. It keeps a step and its inverse within an f32's normal range.
 pub(crate) const MAX_STEP_EXPONENT: i32 = 100;
 /// The most steps that one expert may contribute. The limit is on terms, not on sums, so that it
 /// cannot depend on placement; 2^16 such terms still fit an i64.
 pub(crate) const MAX_STEPS: f32 = (1_u64 << 47) as f32;
 
-/// One expert's part in one row.
+/// A token-expert pair: one row, an expert that the gate chose for it, and that expert's weight.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Pair {
@@ -21,14 +21,15 @@ pub struct Pair {
     pub weight: f32,
 }
 
+/// The gate's choices for a batch.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Routes {
-    /// For each row, the base-two logarithm of its step.
+    /// The base-two logarithm of each row's step.
     pub step_exponents: Vec<i8>,
     pub pairs: Vec<Pair>,
 }
 
-/// For each row, the sum of its experts' weighted outputs, in steps.
+/// The sum of each row's weighted expert outputs, counted in that row's steps.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Sums {
     pub(crate) width: usize,
@@ -37,7 +38,7 @@ pub struct Sums {
 }
 
 impl Sums {
-    /// Makes these `rows` rows of zeros.
+    /// Resets the sums to `rows` rows of zeros.
     pub fn reset(&mut self, rows: usize, width: usize) {
         self.width = width;
         self.values.clear();
@@ -46,7 +47,7 @@ impl Sums {
         self.faulty.resize(rows, false);
     }
 
-    /// Each row, or `None` where an expert's output overflowed or was not finite.
+    /// Returns each row's sums, or `None` where an expert's output overflowed or was not finite.
     pub fn rows(&self) -> impl Iterator<Item = Option<&[i64]>> {
         let rows = self.values.chunks_exact(self.width.max(1));
         rows.zip(&self.faulty).map(|(row, faulty)| (!faulty).then_some(row))

@@ -1,3 +1,5 @@
+//! The operations that the engine asks of the hardware, as eight traits with one job each.
+
 use std::borrow::Cow;
 use std::ops::{Range, RangeInclusive};
 
@@ -7,10 +9,10 @@ use crate::{
     Tensor, Transfer, WeightFormat,
 };
 
-/// One for each row, or none at all.
+/// An optional value for each row of a batch. An empty slice means that no row has one.
 pub type ByRow<'a, T> = &'a [Option<&'a T>];
 
-/// All that the engine asks of the hardware.
+/// All that the engine asks of the hardware. Any type that implements the parts is a `Device`.
 pub trait Device:
     LoadWeights + PagedCaches + RowOps + MatrixOps + MixerOps + ExpertOps + Collectives
 {
@@ -29,45 +31,53 @@ impl<D: LoadWeights + PagedCaches + RowOps + MatrixOps + MixerOps + ExpertOps + 
 ///
 /// Operations run in order, but a device may put them off until the host asks for a result.
 pub trait Backend: Send + Sync + 'static {
+    /// A vector of floats, such as the weights of a norm.
     type Vector: Send + Sync;
+    /// A matrix of weights in one [`WeightFormat`].
     type Matrix: Send + Sync;
     /// The three matrices of a SwiGLU block: a dense feed-forward, or one expert.
     type Mlp: Send + Sync;
     /// One layer's experts, of which any may be absent.
     type Experts: Send + Sync;
-    /// What one adapter adds to a matrix, a SwiGLU block, each head or each of a layer's experts.
+    /// One adapter's LoRA weights for a matrix, a SwiGLU block, each head of a matrix, or each of a
+    /// layer's experts.
     type LoraWeights: Send + Sync;
     /// One layer's pages, of keys and values or of recurrent states.
     type Cache: Send;
 
     /// Activations: one row of floats per token.
     type Rows: Default + Send;
+    /// Activations in the [`Encoding`] that a matrix product consumes.
     type Operand: Default + Send;
-    /// Where the rows of a step belong.
+    /// The position and the cache pages of each row in a step.
     type Batch: Default + Send;
+    /// The gate's choices: the device's form of [`Routes`].
     type Routes: Default + Send;
+    /// The experts' summed outputs: the device's form of [`Sums`].
     type Sums: Default + Send;
     /// Working memory of the SwiGLU operations and of sampling.
     type Scratch: Default + Send;
 
-    /// The numerics class: devices that agree on it compute the same bits.
+    /// Returns the numerics class. Devices that agree on it compute the same bits.
     fn numerics(&self) -> String;
 
-    /// The hardware, for people.
+    /// Describes the hardware, for people to read.
     fn describe(&self) -> String;
 
-    /// Waits for all operations so far.
+    /// Waits until all operations so far have run.
     fn finish(&self) -> Result<()>;
 }
 
 /// Packs weights into a device's own layout, and exports them again.
 pub trait LoadWeights: Backend {
+    /// Loads all values of a tensor, row by row, as one vector.
     fn load_vector(&self, values: &Tensor) -> Result<Self::Vector>;
 
-    /// Its rows are unspecified until they are written.
+    /// Allocates a matrix. Its rows are unspecified until [`LoadWeights::write_rows`] fills them.
     fn new_matrix(&self, shape: MatrixShape) -> Result<Self::Matrix>;
 
-    /// Packs the rows of all `parts` from `first` on, which is a multiple of [`crate::BLOCK`].
+    /// Packs the rows of all `parts` into `matrix` from row `first` on, which must be a multiple of
+    /// [`crate::BLOCK`].
     fn write_rows(&self, matrix: &mut Self::Matrix, first: usize, parts: &[Tensor]) -> Result<()>;
 
     /// Stacks the rows of `parts` into one matrix.
@@ -81,7 +91,8 @@ pub trait LoadWeights: Backend {
         self.write_rows(&mut matrix, 0, parts).map(|()| matrix)
     }
 
-    /// Takes the gate, up and down projections, in that order.
+    /// Loads a SwiGLU block from its gate, up and down projections, in that order. The first format
+    /// is for the gate and up projections, and the second for the down projection.
     fn load_mlp(
         &self,
         parts: &[Tensor; 3],
@@ -89,10 +100,12 @@ pub trait LoadWeights: Backend {
         swiglu: Swiglu,
     ) -> Result<Self::Mlp>;
 
-    /// Makes an update part of the block. Every row takes it, and then its own.
+    /// Sets a block's recovery: LoRA weights that make up for its quantization error. Every row
+    /// gets the recovery first, and then its own adapter's LoRA weights.
     fn set_recovery(&self, mlp: &mut Self::Mlp, update: &LoraUpdate) -> Result<()>;
 
-    /// Takes what [`LoadWeights::export_expert`] gave on a device of the same numerics class.
+    /// Loads a block from the bytes that [`LoadWeights::export_expert`] gave on a device of the
+    /// same numerics class.
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Self::Mlp>;
 
     /// Appends an expert's weights to `out`, packed as they are in memory.
@@ -103,8 +116,10 @@ pub trait LoadWeights: Backend {
         out: &mut Vec<u8>,
     ) -> Result<()>;
 
+    /// Creates a layer of `count` experts, all of them absent.
     fn new_experts(&self, count: usize) -> Result<Self::Experts>;
 
+    /// Replaces an expert's weights. `None` makes the expert absent, and frees its memory.
     fn set_expert(
         &self,
         experts: &mut Self::Experts,
@@ -112,9 +127,11 @@ pub trait LoadWeights: Backend {
         mlp: Option<Self::Mlp>,
     ) -> Result<()>;
 
-    /// All are empty at first.
+    /// Creates LoRA weights with `count` empty entries: one for each head or expert, or a single
+    /// one for a plain matrix or block.
     fn new_lora(&self, count: usize) -> Result<Self::LoraWeights>;
 
+    /// Replaces entry `index` of `lora`.
     fn set_lora(
         &self,
         updates: &mut Self::LoraWeights,
@@ -122,29 +139,34 @@ pub trait LoadWeights: Backend {
         update: LoraUpdate,
     ) -> Result<()>;
 
+    /// Returns entry `index` of `lora`, in the form that [`LoadWeights::set_lora`] takes.
     fn export_lora(&self, updates: &Self::LoraWeights, index: usize) -> Result<LoraUpdate>;
 }
 
 /// Allocates the pages of KV caches and recurrent states, and moves their bytes.
 pub trait PagedCaches: Backend {
+    /// Returns the bytes that one page takes on this device, padding included.
     fn cache_page_bytes(&self, format: PageFormat) -> usize;
 
+    /// Allocates a cache of `pages` pages. It fails if no kernel reads `format`.
     fn new_cache(&self, format: PageFormat, pages: usize) -> Result<Self::Cache>;
 
-    /// Whether caches take the host's memory, and only as they are written.
+    /// Returns whether caches live in host memory, where a page takes room only once it is written.
     fn caches_on_host(&self) -> bool;
 
-    /// The bytes of these pages, one after the other.
+    /// Returns the bytes of `pages`, one page after the other.
     fn export_pages(&self, cache: &Self::Cache, pages: &[u32]) -> Result<Vec<u8>>;
 
+    /// Overwrites a page with the bytes that [`PagedCaches::export_pages`] gave for one page.
     fn import_page(&self, cache: &mut Self::Cache, page: u32, bytes: &[u8]) -> Result<()>;
 
-    /// Fills them with zeros.
+    /// Fills `pages` with zeros.
     fn wipe_pages(&self, cache: &mut Self::Cache, pages: RangeInclusive<u32>) -> Result<()>;
 }
 
 /// Works on each row of activations by itself, from the embedding to sampling.
 pub trait RowOps: Backend {
+    /// Writes one row for each input: its embedding, times `scale`.
     fn embed(
         &self,
         table: &Self::Matrix,
@@ -153,10 +175,13 @@ pub trait RowOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
+    /// Makes `out` `count` rows of `width` zeros.
     fn zeros(&self, count: usize, width: usize, out: &mut Self::Rows) -> Result<()>;
 
+    /// Copies the rows with the `wanted` indices to `out`, in that order.
     fn select(&self, rows: &Self::Rows, wanted: &[usize], out: &mut Self::Rows) -> Result<()>;
 
+    /// Divides each row by its root mean square, and multiplies each column by its weight.
     fn rms_norm(
         &self,
         rows: &Self::Rows,
@@ -165,7 +190,8 @@ pub trait RowOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
-    /// Takes out each row's mean and variance, and gives each column a weight and a bias.
+    /// Normalises each row to zero mean and unit variance, and then applies each column's weight
+    /// and bias.
     fn layer_norm(
         &self,
         rows: &Self::Rows,
@@ -174,7 +200,7 @@ pub trait RowOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
-    /// Normalises each head in these columns by itself. A head is as wide as `weight`.
+    /// Applies an RMS norm to each head in `columns`, in place. A head is as wide as `weight`.
     fn norm_heads(
         &self,
         rows: &mut Self::Rows,
@@ -183,20 +209,21 @@ pub trait RowOps: Backend {
         epsilon: f32,
     ) -> Result<()>;
 
-    /// Makes each head of `out` that of the first side, and then that of the second.
+    /// Concatenates two sets of rows head by head: each head of `out` is that head of the first
+    /// side, followed by that head of the second.
     fn join_heads(&self, sides: [&Self::Rows; 2], heads: usize, out: &mut Self::Rows)
     -> Result<()>;
 
-    /// `rows *= squash(gates)`, with a gate for each column or one for the whole row.
+    /// Computes `rows *= squash(gates)`, with a gate for each column or one for the whole row.
     fn modulate(&self, rows: &mut Self::Rows, gates: &Self::Rows, squash: Squash) -> Result<()>;
 
-    /// In its approximation by tanh.
+    /// Applies GELU in place, in its tanh approximation.
     fn gelu(&self, rows: &mut Self::Rows) -> Result<()>;
 
-    /// `residual += scale × update`
+    /// Computes `residual += scale × update`.
     fn add(&self, residual: &mut Self::Rows, update: &Self::Rows, scale: f32) -> Result<()>;
 
-    /// One draw per row of `scale × logits`; `None` for a row that is not finite.
+    /// Makes one draw from each row of `scale × logits`. A row that is not finite gives `None`.
     fn sample(
         &self,
         logits: &Self::Rows,
@@ -205,15 +232,20 @@ pub trait RowOps: Backend {
         scratch: &mut Self::Scratch,
     ) -> Result<Vec<Option<Scored>>>;
 
+    /// Copies row-major `values` from the host into rows of `width` columns.
     fn upload_rows(&self, values: &[f32], width: usize, out: &mut Self::Rows) -> Result<()>;
 
+    /// Copies rows to the host, in row-major order.
     fn download_rows(&self, rows: &Self::Rows) -> Result<Vec<f32>>;
 }
 
-/// Multiplies activations with dense weights and their LoRA updates.
+/// Multiplies activations by dense weights and by LoRA weights.
 pub trait MatrixOps: Backend {
+    /// Converts rows to the input of a product. [`WeightFormat::encoding`] names the encoding that
+    /// a matrix takes.
     fn encode(&self, rows: &Self::Rows, encoding: Encoding, out: &mut Self::Operand) -> Result<()>;
 
+    /// Multiplies each row of `input` by the matrix, and adds the matrix's bias if it has one.
     fn product(
         &self,
         matrix: &Self::Matrix,
@@ -221,8 +253,8 @@ pub trait MatrixOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
-    /// Multiplies each head of `input` by its own rows of the matrix: so many outputs, from a
-    /// multiple of [`crate::BLOCK`] on.
+    /// Multiplies each head of `input` by its own `outputs` rows of the matrix. Each head's rows
+    /// start at a multiple of [`crate::BLOCK`]. The encoded input is left in `operand`.
     fn product_by_head(
         &self,
         matrix: &Self::Matrix,
@@ -232,8 +264,8 @@ pub trait MatrixOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
-    /// Adds each row's update to its product in `out`. After [`MatrixOps::product_by_head`], `input`
-    /// is the operand which that has left.
+    /// Multiplies each row of `input` by its LoRA weights, and adds the result to the product in
+    /// `out`. After [`MatrixOps::product_by_head`], `input` is the operand which that call left.
     fn adapt(
         &self,
         updates: ByRow<Self::LoraWeights>,
@@ -242,6 +274,7 @@ pub trait MatrixOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
+    /// Runs a dense SwiGLU block on every row, with each row's LoRA weights.
     fn mlp(
         &self,
         mlp: &Self::Mlp,
@@ -254,9 +287,10 @@ pub trait MatrixOps: Backend {
 
 /// Mixes a sequence's positions, by attention or by recurrence.
 pub trait MixerOps: Backend {
+    /// Tells `batch` the segments of a step. The other operations of this trait read them there.
     fn set_batch(&self, segments: &[Segment], batch: &mut Self::Batch) -> Result<()>;
 
-    /// Turns the queries and keys in `qkv` by their positions.
+    /// Applies RoPE to the queries and keys in `qkv`, at their rows' positions.
     fn rotate(
         &self,
         qkv: &mut Self::Rows,
@@ -268,8 +302,10 @@ pub trait MixerOps: Backend {
     /// Writes the keys and values in `qkv` to their pages.
     fn append(&self, cache: &mut Self::Cache, qkv: &Self::Rows, batch: &Self::Batch) -> Result<()>;
 
-    /// Attention of the queries in `qkv` over the cache. A `window` counts the query's own
-    /// position. A head's sink is one more score in its softmax, which has no value.
+    /// Computes the attention of the queries in `qkv` over the cache.
+    ///
+    /// A sliding `window` counts the query's own position. A head's sink is one more score in its
+    /// softmax, which has no value.
     fn attend(
         &self,
         cache: &Self::Cache,
@@ -280,7 +316,8 @@ pub trait MixerOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
-    /// Takes each segment's state through its rows by the gated delta rule.
+    /// Advances each segment's recurrent state through its rows by the gated delta rule, and saves
+    /// it where the segment's [`crate::Recurrence`] says.
     fn recur(
         &self,
         cache: &mut Self::Cache,
@@ -296,7 +333,10 @@ pub trait MixerOps: Backend {
 /// The downloads and uploads are the two ends of a dispatch. A track downloads the call and
 /// uploads the sums, and an expert node does the reverse.
 pub trait ExpertOps: Backend {
-    /// A row's step is that share of its residual's RMS, rounded down to a power of two.
+    /// Chooses each row's experts and their weights.
+    ///
+    /// It also sets each row's step, the unit in which [`Sums`] are counted: `step_share` of the
+    /// residual's RMS, rounded down to a power of two.
     fn gate(
         &self,
         logits: &Self::Rows,
@@ -307,7 +347,8 @@ pub trait ExpertOps: Backend {
         out: &mut Self::Routes,
     ) -> Result<()>;
 
-    /// Runs every pair in `routes`. A row whose expert is absent becomes faulty.
+    /// Runs every token-expert pair in `routes`, and sums each row's weighted outputs into `out`. A
+    /// row whose expert is absent becomes faulty.
     fn run_experts(
         &self,
         experts: &Self::Experts,
@@ -318,7 +359,7 @@ pub trait ExpertOps: Backend {
         out: &mut Self::Sums,
     ) -> Result<()>;
 
-    /// `residual += scale × step × sums`. A faulty row becomes NaN.
+    /// Computes `residual += scale × step × sums`. A faulty row becomes NaN.
     fn combine(
         &self,
         residual: &mut Self::Rows,
@@ -327,15 +368,17 @@ pub trait ExpertOps: Backend {
         scale: f32,
     ) -> Result<()>;
 
-    /// The rows that an expert has ever run. It never waits for the device.
+    /// Returns how many rows an expert has run so far. It never waits for the device.
     fn expert_tokens(&self, experts: &Self::Experts, expert: usize) -> u64;
 
+    /// Brings the input and the routes of a dispatch to the host.
     fn download_call<'a>(
         &self,
         input: &'a Self::Operand,
         routes: &'a Self::Routes,
     ) -> Result<(Cow<'a, Operand>, Cow<'a, Routes>)>;
 
+    /// Puts the input and the routes of a dispatch on the device.
     fn upload_call(
         &self,
         host_input: Operand,
@@ -344,21 +387,25 @@ pub trait ExpertOps: Backend {
         routes: &mut Self::Routes,
     ) -> Result<()>;
 
+    /// Brings the experts' sums to the host.
     fn download_sums<'a>(&self, sums: &'a Self::Sums) -> Result<Cow<'a, Sums>>;
 
-    /// Leaves the contents of `host` unspecified.
+    /// Puts the experts' sums on the device, and leaves the contents of `host` unspecified.
     fn upload_sums(&self, host: &mut Sums, sums: &mut Self::Sums) -> Result<()>;
 }
 
 /// Moves rows between the devices of a track group without passing through the host.
 ///
-/// A wait for the other members ends when `stop` returns true.
+/// A wait for the other ranks ends with an error when `stop` returns true.
 pub trait Collectives: Backend {
-    /// A direct way to the devices of the other members of a track group.
+    /// A direct connection to the devices of a track group's other ranks.
     type Collective: Send;
 
+    /// Returns what the other ranks need to know to form a collective with this one. `leads` is
+    /// true on the one rank whose address they all use.
     fn offer_collective(&self, leads: bool) -> Result<Offer>;
 
+    /// Joins the collective at the leader's `address`, and waits for all its `members` to join.
     fn join_collective(
         &self,
         address: &[u8],
@@ -367,7 +414,8 @@ pub trait Collectives: Backend {
         stop: &mut dyn FnMut() -> bool,
     ) -> Result<Self::Collective>;
 
-    /// Rows that are received must have their shape already.
+    /// Sends and receives `parts` as `transfers` say, and waits until that is done. Rows that are
+    /// received must have their shape already.
     fn transfer(
         &self,
         collective: &mut Self::Collective,

@@ -1,5 +1,8 @@
+//! The crate's error type, and the checks of shapes and indices that produce it.
+
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Why a device operation failed.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{operation}: expected {what} {expected}, got {got}")]
@@ -39,6 +42,7 @@ pub(crate) fn check_index(
     if index < len { Ok(()) } else { Err(Error::Index { operation, what, index, len }) }
 }
 
+/// Returns how many rows of `width` the values make, or an error if some are left over.
 pub(crate) fn count_rows(values: &[f32], width: usize) -> Result<usize> {
     let count = values.len().checked_div(width).unwrap_or(0);
     check_shape("upload_rows", "values", count * width, values.len()).map(|()| count)

@@ -7,7 +7,8 @@ use bytemuck::{Pod, Zeroable};
 use crate::error::{Error, check_index, check_shape};
 use crate::{LoraUpdate, LowRank, mlp_update_shapes};
 
-/// Values that share one scale. Matrices are padded with zeros to a multiple of it, both ways.
+/// The number of values that share one scale. Matrices are padded with zeros to a multiple of it,
+/// in both dimensions.
 pub const BLOCK: usize = 32;
 
 /// The in-memory format of one matrix.
@@ -22,16 +23,17 @@ pub enum WeightFormat {
     Mxfp4,
     /// 36 weights in an ASTC block of 128 bits, and a scale for each row.
     Astc,
-    /// Indices of so many bits into a [`crate::Palette`], four more bits for each 32, and a scale
-    /// for each row.
+    /// Indices of two, three or four bits into a [`Palette`], a 4-bit multiplier for each 32 of
+    /// them, and a scale for each row.
     Palette2,
     Palette3,
     Palette4,
 }
 
-/// Rows that devices interleave.
+/// The number of rows that devices interleave into a panel.
 pub(crate) const PANEL_ROWS: usize = 16;
-/// Starts a panel of a format with row scales: those, and a palette.
+/// The size of the header that starts a panel, in a format with row scales. It holds those scales
+/// and a palette.
 pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<crate::Palette>();
 
 /// Twice the value of each MXFP4 code.
@@ -65,7 +67,7 @@ impl WeightFormat {
         }
     }
 
-    /// Of one weight in memory.
+    /// Returns the bits of one weight's code in memory.
     pub fn code_bits(self) -> usize {
         match self {
             Self::Bf16 => 16,
@@ -76,12 +78,12 @@ impl WeightFormat {
         }
     }
 
-    /// The weights of a row that share a scale.
+    /// Returns the length of a span: the consecutive weights of a row that share a scale.
     pub fn span(self) -> usize {
         if self == Self::Astc { crate::astc::TEXELS } else { BLOCK }
     }
 
-    /// Of that scale.
+    /// Returns the bits of one span's scale.
     pub(crate) fn span_bits(self) -> usize {
         match self {
             Self::Bf16 => 0,
@@ -99,7 +101,7 @@ impl WeightFormat {
         self == Self::Astc || self.is_palette()
     }
 
-    /// The form of activation that a product with this format consumes.
+    /// Returns the encoding of the activations that a product with this format consumes.
     pub fn encoding(self) -> Encoding {
         match self {
             Self::Bf16 => Encoding::F32,
@@ -124,12 +126,12 @@ impl WeightFormat {
         if self.has_row_scales() { HEADER_BYTES } else { 0 }
     }
 
-    /// Of 32 columns of a panel.
+    /// Returns the bytes of 32 columns of a panel.
     pub(crate) fn block_bytes(self) -> usize {
         PANEL_ROWS * (BLOCK * self.code_bits() + self.span_bits()) / 8
     }
 
-    /// A GPU copies 16 bytes at a time.
+    /// Returns the bytes of a panel. They are a multiple of 16, since a GPU copies 16 at a time.
     pub(crate) fn panel_bytes(self, columns: usize) -> usize {
         (self.header_bytes() + columns.div_ceil(BLOCK) * self.block_bytes()).next_multiple_of(16)
     }
@@ -145,12 +147,13 @@ impl fmt::Display for WeightFormat {
     }
 }
 
+/// The size and format of a matrix. A row is one output, and a column is one input.
 #[derive(Clone, Copy, Debug)]
 pub struct MatrixShape {
     pub rows: usize,
     pub columns: usize,
     pub format: WeightFormat,
-    /// An f32 that is added to each output.
+    /// Whether each output has an f32 bias.
     pub has_bias: bool,
 }
 
@@ -171,7 +174,8 @@ impl MatrixShape {
         check_index("write_rows", "row", (first + count).wrapping_sub(1), self.rows)
     }
 
-    /// How many heads of `outputs` rows it has, if it takes rows of this `width` head by head.
+    /// Returns how many heads of `outputs` rows the matrix has, after checking that it takes rows
+    /// of this `width` head by head.
     pub(crate) fn heads(self, outputs: usize, width: usize) -> crate::Result<usize> {
         check_shape("product_by_head", "biases", 0, self.has_bias.into())?;
         let heads = self.rows.checked_div(outputs.next_multiple_of(BLOCK)).unwrap_or(0);
@@ -181,7 +185,8 @@ impl MatrixShape {
     }
 }
 
-/// With the gate at most `limit` and up within ±`limit`: `gate × sigmoid(slope × gate) × (up + offset)`.
+/// The parameters of the SwiGLU activation, `gate × sigmoid(slope × gate) × (up + offset)`. It
+/// first clamps `gate` to at most `limit`, and `up` to ±`limit`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Swiglu {
@@ -196,21 +201,21 @@ impl Default for Swiglu {
     }
 }
 
-/// Of a SwiGLU block.
+/// The size and formats of a SwiGLU block.
 #[derive(Clone, Copy, Debug)]
 pub struct MlpShape {
     pub width: usize,
     pub inner: usize,
-    /// Of the gate and up projections, and of the down one.
+    /// The format of the gate and up projections, and the format of the down projection.
     pub formats: [WeightFormat; 2],
     pub has_bias: bool,
     pub swiglu: Swiglu,
-    /// Of the update that is part of each of those two; zero for none.
+    /// The rank of each matrix's recovery (see [`crate::LoadWeights::set_recovery`]), or zero.
     pub recovery_rank: usize,
 }
 
 impl MlpShape {
-    /// The interleaved gate and up projections, and the down one.
+    /// Returns the shapes of the interleaved gate and up projections, and of the down projection.
     pub(crate) fn matrices(self) -> [MatrixShape; 2] {
         let (has_bias, sides) = (self.has_bias, mlp_update_shapes(self.width, self.inner));
         std::array::from_fn(|half| {
@@ -228,7 +233,7 @@ impl MlpShape {
         self.matrices().map(MatrixShape::bytes).iter().chain(&self.recovery_bytes()).sum()
     }
 
-    /// An exported block is its two matrices, and then the halves of its recovery.
+    /// Splits an exported block into its two matrices and the recovery that follows them.
     pub(crate) fn split(self, mut packed: &[u8]) -> crate::Result<([&[u8]; 2], LoraUpdate)> {
         let [first, second] = self.recovery_bytes();
         let [second, first] = [second, first].map(|bytes| {
@@ -257,7 +262,7 @@ impl Encoding {
         }
     }
 
-    /// The size of one row of `width` values on the wire.
+    /// Returns the size of one row of `width` values on the wire.
     pub fn row_bytes(self, width: usize) -> usize {
         let block_bytes = match self {
             Self::F32 => 4 * BLOCK,

@@ -2,15 +2,17 @@
 
 use crate::error::{Result, check_index, check_shape};
 
+/// The function that makes scores of a gate's logits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scores {
-    /// Over all experts.
+    /// A softmax over all experts.
     Softmax,
-    /// Of each expert by itself. A bias may shift the choice, and never the weights.
+    /// A sigmoid of each expert's logit. A bias may shift the choice, but never the weights.
     Sigmoid,
 }
 
-/// The experts with the highest scores, weighted by them.
+/// A gate's settings. It chooses the `top_k` experts with the highest scores, and weights them by
+/// those scores.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gating {
     pub top_k: usize,
@@ -18,17 +20,18 @@ pub struct Gating {
     /// Whether the chosen weights add up to one before `scale`.
     pub renormalizes: bool,
     pub scale: f32,
-    /// Experts form groups of one size. A row chooses within those whose best two are the best.
+    /// The number of equal groups that the experts form. A row chooses within the `kept_groups`
+    /// groups whose two best scores have the largest sum.
     pub groups: usize,
     pub kept_groups: usize,
-    /// Makes each logit `cap × tanh(logit / cap)`.
+    /// A soft cap, which replaces each logit by `cap × tanh(logit / cap)`.
     pub logit_cap: Option<f32>,
 }
 
 impl Gating {
     pub const MAX_GROUPS: usize = 64;
 
-    /// The softmax over the chosen logits.
+    /// Returns the usual gating: a softmax over the `top_k` largest logits.
     pub fn new(top_k: usize) -> Self {
         let (scores, renormalizes) = (Scores::Softmax, true);
         Self { top_k, scores, renormalizes, scale: 1.0, groups: 1, kept_groups: 1, logit_cap: None }

@@ -1,7 +1,18 @@
 //! The device interface, the weight formats, and the CPU and CUDA kernels behind them.
 //!
+//! [`Device`] is all that the engine asks of the hardware. It is the sum of [`Backend`], which
+//! names a device's buffer types, and seven traits with one job each: [`LoadWeights`],
+//! [`PagedCaches`], [`RowOps`], [`MatrixOps`], [`MixerOps`], [`ExpertOps`] and [`Collectives`].
+//! [`cpu::Cpu`] and [`cuda::Cuda`] implement them. The other types describe what the operations
+//! take: a [`Tensor`] holds a checkpoint's weights, a [`WeightFormat`] says how a device stores
+//! them, a [`Segment`] places a batch's rows in their sequence, and a [`PageFormat`] describes a
+//! page of the KV cache.
+//!
 //! Every operation has one arithmetic and one order of reduction, whatever the number of rows,
 //! threads or the instruction set. That is what lets the cluster promise the same bits anywhere.
+//!
+//! Start reading at `device.rs`. Then `cpu/device.rs` and `cuda/device.rs` lead from each operation
+//! to its kernel. This is the only crate that may use `unsafe`.
 
 pub mod astc;
 mod batch;

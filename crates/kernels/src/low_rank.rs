@@ -1,46 +1,57 @@
-//! What an adapter adds to a matrix's outputs, packed alike for every device.
+//! LoRA weights, packed alike for every device.
 //!
-//! The input is shrunk to a few ranks, and those are expanded to the outputs. Where a matrix stacks
-//! several projections, each block of outputs reads only the ranks of its own.
+//! LoRA's A matrix shrinks the input to a few ranks, and its B matrix expands those to the outputs.
+//! Where a matrix stacks several projections, each block of outputs reads only its own ranks.
 
 use half::bf16;
 
 use crate::error::{Error, Result, check_index, check_shape};
 use crate::format::BLOCK;
 
-/// Of all projections in one matrix.
+/// The most ranks that all projections in one matrix may have together.
 pub const MAX_RANKS: usize = 1024;
-/// The inputs, the outputs and the ranks.
+/// The header holds the numbers of inputs, outputs and ranks.
 const HEADER_WORDS: usize = 3;
 const MAX_SIDE: usize = 1 << 24;
 
 /// A block of bf16. Its first half is in the words' low halves.
 pub(crate) type Pairs = [u32; BLOCK / 2];
 
-/// Some ranks, which one or more projections expand.
+/// LoRA's A matrix, which shrinks the input to ranks that one or more projections expand.
 pub struct Shrink {
     /// A row of inputs for each rank.
     pub weights: Vec<f32>,
     pub scale: f32,
 }
 
+/// LoRA's B matrix for one projection, which expands ranks to a run of outputs.
 pub struct Expansion {
-    /// An index of the shrinks.
+    /// The index of the [`Shrink`] whose ranks this expands.
     pub shrink: usize,
     pub first_output: usize,
     /// A row of that shrink's ranks for each output.
     pub weights: Vec<f32>,
 }
 
-/// The header; a scale for each rank; for each block of outputs its first rank, its ranks and where
-/// their weights start; the shrinking weights by rank; the expanding ones by block. Or no words.
+/// The packed LoRA weights of one matrix.
+///
+/// An empty value has no words. Otherwise the words hold, in order:
+/// - the header;
+/// - a scale for each rank;
+/// - for each block of outputs, its first rank, its number of ranks, and where its weights start;
+/// - the shrinking weights, rank by rank;
+/// - the expanding weights, block by block.
 #[derive(Clone, Default)]
 pub struct LowRank(pub(crate) Vec<u32>);
 
-/// For a matrix, the first alone. For a SwiGLU block, that of the gate and up projections, the
-/// latter from the next whole block on; and that of the down projection.
+/// The LoRA weights of a matrix or of a SwiGLU block.
+///
+/// A matrix uses only the first half. In a block, the first half is for the gate and up
+/// projections, with the up projection's outputs from the next multiple of [`BLOCK`] on. The second
+/// half is for the down projection.
 pub type LoraUpdate = [LowRank; 2];
 
+/// The parts of a [`LowRank`]'s words that follow the header.
 pub(crate) struct Sections<'a> {
     pub scales: &'a [f32],
     pub spans: &'a [[u32; 3]],
@@ -54,6 +65,7 @@ fn pack(value: impl Fn(usize) -> f32) -> Pairs {
 }
 
 impl LowRank {
+    /// Packs the LoRA weights of a matrix with these numbers of outputs and inputs.
     pub fn new(
         (outputs, inputs): (usize, usize),
         shrinks: &[Shrink],
@@ -68,7 +80,7 @@ impl LowRank {
             scales.resize(first + weights.len() / inputs, scale.to_bits());
             ranks_of.push(first..scales.len());
         }
-        // For each output, its first rank and its weights.
+        // Each output gets its first rank and its weights.
         let mut rows = vec![None; outputs.next_multiple_of(BLOCK)];
         for Expansion { shrink, first_output, weights } in expansions {
             let ranks = &ranks_of[*shrink];
@@ -97,7 +109,7 @@ impl LowRank {
         Self::from_words(words)
     }
 
-    /// Kernels rely on these checks.
+    /// Takes packed words, after the checks of their bounds that the kernels rely on.
     pub fn from_words(words: Vec<u32>) -> Result<Self> {
         let packed = Self(words);
         if packed.is_empty() {
@@ -116,7 +128,7 @@ impl LowRank {
         spans.iter().all(fits).then_some(packed).ok_or_else(malformed)
     }
 
-    /// Of one whose outputs all have these ranks.
+    /// Returns the packed size of LoRA weights in which every output has `ranks` ranks.
     pub(crate) fn bytes((outputs, inputs): (usize, usize), ranks: usize) -> usize {
         let [outputs, inputs] = [outputs, inputs].map(|side| side.div_ceil(BLOCK));
         let table = (HEADER_WORDS + ranks + 3 * outputs).div_ceil(BLOCK / 2);
@@ -132,7 +144,7 @@ impl LowRank {
     }
 }
 
-/// The outputs and inputs of a [`LowRank`]'s words, unless it is empty.
+/// Returns the shape of a [`LowRank`]'s words, or `None` if they are empty.
 pub(crate) fn shape(words: &[u32]) -> Option<(usize, usize)> {
     words.first_chunk().map(|&[inputs, outputs]| (outputs as usize, inputs as usize))
 }
@@ -148,14 +160,14 @@ pub(crate) fn split(words: &[u32]) -> Option<Sections<'_>> {
     Some(Sections { scales: bytemuck::cast_slice(scales), spans, shrink, expand })
 }
 
-/// That an update, if there is one, has these outputs and inputs.
+/// Checks that LoRA weights, unless they are empty, have the expected shape.
 pub(crate) fn check_fit(found: Option<(usize, usize)>, expected: (usize, usize)) -> Result<()> {
     let (outputs, inputs) = found.unwrap_or(expected);
     check_shape("adapter", "outputs", expected.0, outputs)?;
     check_shape("adapter", "inputs", expected.1, inputs)
 }
 
-/// Those of the two halves of a SwiGLU block's update.
+/// Returns the outputs and inputs of the two halves of a SwiGLU block's [`LoraUpdate`].
 pub fn mlp_update_shapes(width: usize, inner: usize) -> [(usize, usize); 2] {
     [(2 * inner.next_multiple_of(BLOCK), width), (width, inner)]
 }

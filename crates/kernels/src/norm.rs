@@ -1,14 +1,14 @@
-//! What the operations on single rows take, and their checks.
+//! The parameters of the operations on single rows, and the checks that both devices make.
 
 use std::ops::Range;
 
 use crate::error::{Result, check_index, check_shape};
 
-/// A division by the root mean square, and a product with a weight for each column.
+/// An RMS norm: a division by the root mean square, and a product with a weight for each column.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
     pub epsilon: f32,
-    /// Whether the weights come first, and so count in the mean.
+    /// Whether the weights are applied before the division, and so count in the mean.
     pub weights_first: bool,
 }
 
@@ -18,14 +18,14 @@ impl Norm {
     }
 }
 
-/// What turns a gate's value into a factor.
+/// The activation function that makes a factor of a gate's value.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Squash {
     Sigmoid,
     Silu,
 }
 
-/// GELU is `x × sigmoid(x × (a + b × x²))`, with these.
+/// The constants `a` and `b` of GELU, which is `x × sigmoid(x × (a + b × x²))`.
 pub(crate) const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
 
 pub(crate) fn check_heads(columns: &Range<usize>, head_width: usize, width: usize) -> Result<()> {
@@ -38,7 +38,6 @@ pub(crate) fn check_heads(columns: &Range<usize>, head_width: usize, width: usiz
     check_index("norm_heads", "column", columns.end.wrapping_sub(1), width)
 }
 
-/// Both are numbers of rows and widths.
 pub(crate) fn check_gates(rows: (usize, usize), gates: (usize, usize)) -> Result<()> {
     check_shape("modulate", "rows", rows.0, gates.0)?;
     check_shape("modulate", "width", if gates.1 == 1 { 1 } else { rows.1 }, gates.1)

@@ -3,13 +3,15 @@
 use crate::error::{Error, Result, check_shape};
 use crate::format::{BLOCK, Encoding};
 
+/// A block of activations, quantized to signed bytes with one scale.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
 pub(crate) struct Int8Block {
-    /// Never -128, so that kernels may negate them.
+    /// The levels. None is -128, so that kernels may negate them.
     pub values: [i8; BLOCK],
     pub scale: f32,
-    /// Lets kernels multiply by unsigned weights and take the offset out afterwards.
+    /// The sum of `values`. It lets kernels multiply by unsigned weights and take the offset out
+    /// afterwards.
     pub sum: i32,
 }
 
@@ -23,7 +25,8 @@ impl Int8Block {
         Self { values, scale, sum }
     }
 
-    /// A value that is not finite makes the scale so, which carries it into every product.
+    /// Quantizes a block. A value that is not finite makes the scale so, which carries it into
+    /// every product.
     #[inline(always)]
     pub fn quantize(values: &[f32; BLOCK]) -> Self {
         let scale = largest_magnitude(values) / 127.0;
@@ -39,7 +42,8 @@ impl Int8Block {
     }
 }
 
-/// Compares bit patterns, where NaN is the largest, so that none is dropped.
+/// Returns the largest magnitude. It compares bit patterns, where NaN is the largest, so that no
+/// NaN is dropped.
 #[inline(always)]
 pub(crate) fn largest_magnitude(values: &[f32]) -> f32 {
     let mut largest = 0;
@@ -62,7 +66,7 @@ pub struct Operand {
     pub(crate) encoding: Encoding,
     pub(crate) rows: usize,
     pub(crate) width: usize,
-    // Only the one that `encoding` names is in use. Both stay, so that a buffer can change its
+    // Only the vector that `encoding` names is in use. Both stay, so that a buffer can change its
     // encoding without allocating.
     pub(crate) floats: Vec<[f32; BLOCK]>,
     pub(crate) integers: Vec<Int8Block>,
@@ -79,7 +83,7 @@ impl Operand {
         operand.read_rows(rows, bytes).map(|()| operand)
     }
 
-    /// Appends more.
+    /// Appends `rows` rows, as [`Operand::to_bytes`] wrote them.
     pub fn read_rows(&mut self, rows: usize, bytes: &[u8]) -> Result<()> {
         let expected = rows.saturating_mul(self.encoding.row_bytes(self.width));
         check_shape("read activations", "bytes", expected, bytes.len())?;
@@ -108,6 +112,7 @@ impl Operand {
         Ok(())
     }
 
+    /// Returns the rows in their wire form.
     pub fn to_bytes(&self) -> Vec<u8> {
         let blocks = self.rows * self.blocks_per_row();
         let mut out = Vec::with_capacity(self.rows * self.encoding.row_bytes(self.width));
@@ -135,7 +140,7 @@ impl Operand {
         self.width.div_ceil(BLOCK)
     }
 
-    /// Leaves the contents unspecified.
+    /// Gives the operand a new shape, and leaves its contents unspecified.
     pub(crate) fn reshape(&mut self, encoding: Encoding, rows: usize, width: usize) {
         (self.encoding, self.rows, self.width) = (encoding, rows, width);
         let blocks = rows * self.blocks_per_row();

@@ -1,42 +1,46 @@
 //! Gated DeltaNet: a layer whose memory of a sequence is one matrix for each head.
 //!
-//! A step cannot be taken back out of such a state. So a state stops short of any guessed rows, and
-//! keeps their inputs beside the ones that its convolution still needs. The next step replays those
-//! that were right.
+//! A position cannot be taken back out of such a state. So a saved state stops short of any draft
+//! tokens, and keeps their inputs beside the ones that its convolution still needs. The next step
+//! replays the draft tokens that were accepted.
 
 use std::ops::Range;
 
 use crate::batch::{Positions, Segment};
 use crate::error::{Error, Result, check_index, check_shape};
 
-/// The rows by which a state may lag behind its sequence.
+/// The most positions by which a saved state may lag behind its sequence.
 pub const MAX_REPLAYED: usize = 8;
+/// The most states that one segment may save.
 pub const MAX_SAVES: usize = 4;
-/// Under the root that makes a query or a key a unit vector.
+/// The epsilon under the square root that normalises a query or a key to unit length.
 pub(crate) const UNIT_EPSILON: f32 = 1e-6;
 
-/// An input row has all queries, keys and values, and then for each value head the logit of its
-/// write strength, and then that of its decay.
+/// The shape of a Gated DeltaNet layer.
+///
+/// An input row holds all queries, keys and values, then the logit of each value head's write
+/// strength, and then the logit of each value head's decay.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeltaShape {
     pub key_heads: usize,
     pub key_width: usize,
     pub value_heads: usize,
     pub value_width: usize,
-    /// The positions that the convolution sees, the current one included.
+    /// The number of positions that the convolution sees, the current one included.
     pub taps: usize,
 }
 
+/// The weights of a Gated DeltaNet layer, as vectors of type `V`.
 #[derive(Clone, Debug)]
 pub struct DeltaWeights<V> {
-    /// For each tap, the oldest first, a weight for each channel.
+    /// The convolution's weights: one for each channel of each tap, with the oldest tap first.
     pub convolution: V,
-    /// For each value head, the decay is `exp(-exp(log_rate) × softplus(logit + bias))`.
+    /// Each value head's log rate. Its decay is `exp(-exp(log_rate) × softplus(logit + bias))`.
     pub log_rates: V,
     pub biases: V,
 }
 
-/// The page of a recurrent cache that has the state after so many positions.
+/// A page of a recurrent cache, and the number of positions that its state has taken in.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct SavedState {
     pub page: u32,
@@ -46,14 +50,14 @@ pub struct SavedState {
 /// Where a segment's state comes from, and where it goes.
 #[derive(Clone, Debug, Default)]
 pub struct Recurrence {
-    /// At position 0 the page is not read.
+    /// The state to start from. At position 0 its page is not read.
     pub start: SavedState,
-    /// In order. Only the last may go to the page of `start`.
+    /// The states to save, in order of position. Only the last may go to the page of `start`.
     pub saves: Vec<SavedState>,
 }
 
 impl DeltaShape {
-    /// The columns that are convolved.
+    /// Returns the number of input columns that are convolved.
     pub fn channels(&self) -> usize {
         2 * self.key_heads * self.key_width + self.output_width()
     }
@@ -66,7 +70,8 @@ impl DeltaShape {
         self.value_heads * self.value_width
     }
 
-    /// The inputs that a state keeps, each at its position modulo this.
+    /// Returns how many input rows a state keeps. Each is stored at its position modulo this
+    /// number.
     pub(crate) fn kept_rows(&self) -> usize {
         self.taps - 1 + MAX_REPLAYED
     }
@@ -103,7 +108,7 @@ impl DeltaShape {
         Ok(())
     }
 
-    /// The positions whose inputs go with a state that is saved in a segment up to `end`.
+    /// Returns the positions whose inputs are kept with `save`, in a segment that ends at `end`.
     pub(crate) fn kept_positions(&self, save: SavedState, end: usize) -> Range<usize> {
         save.position.saturating_sub(self.taps - 1)..end.min(save.position + MAX_REPLAYED)
     }

@@ -1,42 +1,47 @@
-//! Rotary positions, and the ways in which models stretch them over a longer context.
+//! Rotary position embeddings (RoPE), and the ways in which models scale them to a longer context.
 
 use std::f32::consts::TAU;
 
 use crate::error::{Result, check_index};
 
+/// The RoPE settings of an attention layer.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Rope {
     pub theta: f32,
-    /// The first column of a head that turns, and how many pairs do.
+    /// The first column of a head that is rotated.
     pub first: usize,
+    /// The number of pairs of columns that are rotated.
     pub pairs: usize,
-    /// Whether an element turns with its neighbour, or with its like in the other half.
+    /// Whether a column pairs with its neighbour (interleaved), or with the same column of the
+    /// other half.
     pub adjacent: bool,
     pub scaling: RopeScaling,
-    /// Multiplies the columns that turn.
+    /// The factor that multiplies the rotated columns.
     pub amplitude: f32,
 }
 
-/// Each pair's frequency is its own, or that divided by `factor`, or between the two.
+/// How RoPE is scaled. Each pair's frequency is unchanged, divided by `factor`, or between the two.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RopeScaling {
     None,
     Linear {
         factor: f32,
     },
-    /// Divided below `turns[0]` turns within `context`, and its own above `turns[1]`.
+    /// A pair that makes fewer than `turns[0]` full rotations within `context` is divided, and one
+    /// that makes more than `turns[1]` is unchanged.
     Llama3 {
         factor: f32,
         context: f32,
         turns: [f32; 2],
     },
-    /// Its own up to pair `ramp[0]`, and divided from `ramp[1]` on.
+    /// Pairs up to index `ramp[0]` are unchanged, and pairs from `ramp[1]` on are divided.
     Yarn {
         factor: f32,
         ramp: [f32; 2],
     },
 }
 
+/// Returns how far `value` is along the ramp, from 0 at its start to 1 at its end.
 fn share_of_the_way(value: f32, [from, to]: [f32; 2]) -> f32 {
     ((value - from) / (to - from)).clamp(0.0, 1.0)
 }
@@ -51,7 +56,7 @@ impl Rope {
         check_index("rotate", "column", (self.first + 2 * self.pairs).wrapping_sub(1), head_width)
     }
 
-    /// In f32, as the models were trained.
+    /// Returns each pair's frequency. They are computed in f32, as the models were trained.
     pub(crate) fn frequencies(self) -> Vec<f32> {
         let frequency = |pair: usize| {
             let own = 1.0 / libm::powf(self.theta, pair as f32 / self.pairs as f32);

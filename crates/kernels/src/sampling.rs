@@ -1,30 +1,32 @@
-//! What to make of a row of logits.
+//! The requests and results of sampling.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Result, check_index, check_shape};
 
+/// What to compute from one row of logits.
 pub struct Draw {
     pub pick: Pick,
     /// How many of the likeliest tokens to report.
     pub alternatives: usize,
 }
 
+/// How a draw gets its token.
 pub enum Pick {
-    /// Only score this token.
+    /// The token is given, and is only scored.
     Given(u32),
     Sampled(Sampler),
 }
 
-/// Steps apply in the order of the fields.
+/// The settings of one random draw. They apply in the order of the fields.
 pub struct Sampler {
-    /// At most one for each token.
+    /// The penalties and biases, at most one entry for each token.
     pub adjustments: Vec<Adjustment>,
-    /// A bit for each token, of which at least one is set. Empty allows all.
+    /// A mask with a bit for each token, of which at least one is set. An empty mask allows all.
     pub allowed: Vec<u32>,
-    /// Zero takes the likeliest token.
+    /// A temperature of zero takes the likeliest token.
     pub temperature: f32,
-    /// Zero is off.
+    /// The number of likeliest tokens to keep. Zero keeps all.
     pub top_k: usize,
     pub top_p: f32,
     pub min_p: f32,
@@ -32,17 +34,19 @@ pub struct Sampler {
     pub uniform: f64,
 }
 
+/// A change to one token's logit.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Adjustment {
     pub token: u32,
-    /// Divides a positive logit and multiplies a negative one.
+    /// The repetition penalty, which divides a positive logit and multiplies a negative one.
     pub penalty: f32,
-    /// Added afterwards.
+    /// The bias, which is added after the penalty.
     pub bias: f32,
 }
 
-/// Log-probabilities are the model's own, before any adjustment or temperature.
+/// The result of a draw. Its log-probabilities are the model's own, before any adjustment or
+/// temperature.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scored {
     pub token: u32,

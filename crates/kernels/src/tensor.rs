@@ -23,10 +23,11 @@ impl Dtype {
     }
 }
 
+/// How a tensor's rows are stored.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Floats(Dtype),
-    /// Rows as [`CodedRow::write`] gives them. Only palettes need the second field.
+    /// Quantized rows, as [`CodedRow::write`] gives them. Only palette formats use the palette.
     Coded(WeightFormat, Palette),
 }
 
@@ -44,7 +45,7 @@ pub struct Tensor {
     form: Form,
     columns: usize,
     bytes: Vec<u8>,
-    /// For each row, or empty.
+    /// The bias of each row, or empty if there is none.
     bias: Vec<f32>,
 }
 
@@ -72,7 +73,7 @@ impl Tensor {
         flaw.map_or(Ok(tensor), |flaw| Err(Error::Encoding(flaw.into())))
     }
 
-    /// As a device would hold it.
+    /// Returns the tensor quantized to `format`, as a device would hold it.
     pub fn rounded(&self, format: WeightFormat) -> Result<Self> {
         let (mut reader, mut bytes) = (RowReader::new(format, self.columns), Vec::new());
         for row in 0..self.rows() {
@@ -113,7 +114,7 @@ impl Tensor {
         self.columns
     }
 
-    /// Row by row. All are finite.
+    /// Returns all values row by row, or an error if one is not finite.
     pub fn to_floats(&self) -> Result<Vec<f32>> {
         let mut vector = vec![0.0; self.rows() * self.columns];
         vector.chunks_mut(self.columns).enumerate().for_each(|(row, out)| self.read_row(row, out));
@@ -155,7 +156,7 @@ impl Tensor {
     }
 }
 
-/// Gives the rows of any tensor in one format.
+/// Reads the rows of any tensor in one format, and quantizes them if need be.
 pub(crate) struct RowReader {
     floats: Vec<[f32; BLOCK]>,
     row: CodedRow,
@@ -167,14 +168,14 @@ impl RowReader {
         Self { floats, row: CodedRow::new(format, columns) }
     }
 
-    /// Padded with zeros.
+    /// Returns a row as floats, padded with zeros to whole blocks.
     #[inline(always)]
     pub fn floats(&mut self, tensor: &Tensor, row: usize) -> &[[f32; BLOCK]] {
         tensor.read_row(row, self.floats.as_flattened_mut());
         &self.floats
     }
 
-    /// `None` if its weights do not fit the format.
+    /// Returns a row in the reader's format, or `None` if its weights do not fit that format.
     #[inline(always)]
     pub fn coded(&mut self, tensor: &Tensor, row: usize) -> Option<&CodedRow> {
         match tensor.form {
@@ -191,7 +192,8 @@ impl RowReader {
     }
 }
 
-/// That rows which are coded already are in this format, with the one palette that a panel has.
+/// Checks that rows which are quantized already are in `format`, and share one palette as a panel
+/// must.
 pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()> {
     let forms = || sources.iter().flatten().map(|(tensor, _)| tensor.form);
     let cause = match forms().find(|form| matches!(form, Form::Coded(..))) {
@@ -202,14 +204,14 @@ pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()
     Err(Error::Encoding(cause))
 }
 
-/// Where a packed row comes from: a tensor and a row of it, or nowhere for padding.
+/// Where a packed row comes from. Padding has no source.
 pub(crate) type Source<'a> = Option<(&'a Tensor, usize)>;
 
 pub(crate) fn bias_of(source: &Source) -> f32 {
     source.and_then(|(tensor, row)| tensor.bias.get(row).copied()).unwrap_or(0.0)
 }
 
-/// The rows of all parts in turn, and their columns.
+/// Returns the rows of all parts, one part after the other, and their number of columns.
 pub(crate) fn stack(parts: &[Tensor]) -> Result<(Vec<Source<'_>>, usize)> {
     let columns = parts.first().map_or(0, Tensor::columns);
     let mut sources = Vec::new();
@@ -220,7 +222,9 @@ pub(crate) fn stack(parts: &[Tensor]) -> Result<(Vec<Source<'_>>, usize)> {
     Ok((sources, columns))
 }
 
-/// The gate and up projections in turns of `run` rows, padded to whole blocks; and the down one.
+/// Returns the shapes and rows of a SwiGLU block's two matrices. The first alternates `run` rows of
+/// the gate projection with `run` rows of the up projection, padded to whole blocks. The second is
+/// the down projection.
 pub(crate) fn interleave_mlp(
     parts: &[Tensor; 3],
     formats: [WeightFormat; 2],

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 static IS_WIPING: AtomicBool = AtomicBool::new(false);
 
-/// From now on, for a GPU's buffers and for all that a [`WipingAllocator`] frees.
+/// Starts to zero a GPU's buffers, and all that a [`WipingAllocator`] frees, as they are freed.
 pub fn start_wiping() {
     IS_WIPING.store(true, Ordering::SeqCst);
 }
@@ -16,6 +16,7 @@ pub(crate) fn is_wiping() -> bool {
     IS_WIPING.load(Ordering::Relaxed)
 }
 
+/// The system's allocator, which zeroes each block that it frees after [`start_wiping`].
 pub struct WipingAllocator;
 
 // SAFETY: every block is the system's, and is written only while it is still the caller's.

@@ -1,3 +1,5 @@
+//! Checks LoRA weights on heads, dense blocks and experts.
+
 use anyhow::Result;
 use trackyard_kernels::{
     Device, Expansion, LoraUpdate, LowRank, Shrink, Swiglu, WeightFormat, mlp_update_shapes,
@@ -11,7 +13,7 @@ const INNERS: [usize; 3] = [20, 41, 9];
 const ROWS: usize = 150;
 const FORMAT: WeightFormat = WeightFormat::Q8;
 
-/// Two projections of unequal rank, with outputs between them that have none.
+/// Returns LoRA weights for two projections of unequal rank. The outputs between them have none.
 fn low_rank(seed: u64, (outputs, inputs): (usize, usize)) -> Result<LowRank> {
     let (ranks, third) = ([3, 18], outputs / 3);
     let shrinks = ranks.map(|rank| Shrink { weights: random(seed, rank * inputs), scale: 0.05 });
@@ -23,7 +25,7 @@ fn low_rank(seed: u64, (outputs, inputs): (usize, usize)) -> Result<LowRank> {
     Ok(LowRank::new((outputs, inputs), &shrinks, &expansions)?)
 }
 
-/// Each goes through an export.
+/// Loads LoRA weights, and passes each entry through an export and back.
 fn load<D: Device>(device: &D, all: Vec<LoraUpdate>) -> Result<D::LoraWeights> {
     let mut updates = device.new_lora(all.len())?;
     for (index, update) in all.into_iter().enumerate() {
@@ -42,7 +44,8 @@ fn for_experts<D: Device>(device: &D, seed: u64) -> Result<D::LoraWeights> {
     load(device, INNERS.iter().map(update).collect::<Result<_>>()?)
 }
 
-/// Counted from the last row, which has none.
+/// Gives the rows no adapter, the first and the second in rotation. The count starts at the last
+/// row, which has none.
 fn in_turns<T>(adapters: &[T; 2], rows: usize) -> Vec<Option<&T>> {
     let all = (0..rows).rev().map(|row| adapters.get((row + 2) % 3));
     all.filter(|_| rows > 1).collect()
@@ -63,7 +66,8 @@ fn by_head<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     Ok(device.download_rows(&out)?)
 }
 
-/// The first expert as a dense block, added to all of them as experts. The first two have a recovery.
+/// Runs the first expert as a dense block, and adds the routed output of all experts. The first two
+/// experts have a recovery.
 fn in_blocks<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     let mlp = |at: usize| {
         let tensors = mlp_tensors(7, WIDTH, INNERS[at])?;

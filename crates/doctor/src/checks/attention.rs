@@ -1,3 +1,5 @@
+//! Checks RoPE and attention.
+
 use anyhow::Result;
 use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, PageFormat, Rope, Segment};
 use trackyard_model::random_tensor;
@@ -5,10 +7,10 @@ use trackyard_model::random_tensor;
 use super::{Checker, compare};
 use crate::data::{random, rows};
 
-/// Two sequences that share every step while both last.
+/// The lengths of two sequences, which share every step while both last.
 const LENGTHS: [usize; 2] = [530, 45];
 
-/// Attends in chunks of these sizes in turn, over scattered pages that are full of NaN.
+/// Attends in chunks that cycle through these sizes, over scattered pages that are full of NaN.
 fn attend<D: Device>(
     device: &D,
     shape: &AttentionShape,
@@ -18,7 +20,7 @@ fn attend<D: Device>(
     let (width, page_count) = (shape.qkv_width(), 2 * LENGTHS[0].div_ceil(PAGE_TOKENS));
     let mut cache = device.new_cache(PageFormat::attention(*shape), page_count)?;
     let (mut batch, mut out) = Default::default();
-    // Those with a window also turn only part of a head, and have sinks.
+    // The cases with a window also apply RoPE to only part of a head, and have sinks.
     let plain = Rope::new(1000.0, shape.head_width);
     let partial = Rope { first: 4, pairs: 5, adjacent: true, amplitude: 1.2, ..plain };
     let (rope, sinks) = (window.map_or(plain, |_| partial), random_tensor(9, 1, shape.heads)?);
@@ -59,7 +61,8 @@ fn attend<D: Device>(
     Ok(results.concat())
 }
 
-/// As an encoder does: many rows see all positions, and a few see those of two pages.
+/// Attends bidirectionally, as an encoder does: many rows see all positions, and a few see those of
+/// two pages.
 fn attend_both_ways<D: Device>(device: &D) -> Result<Vec<f32>> {
     let (shape, count) = (AttentionShape::new(2, 2, 72, 0.7), 260);
     let mut cache = device.new_cache(PageFormat::attention(shape), 17)?;

@@ -1,3 +1,5 @@
+//! Checks the gate and the experts, on one device and split among expert nodes.
+
 use anyhow::Result;
 use trackyard_kernels::WeightFormat::{Astc, Bf16, Mxfp4, Q4, Q8};
 use trackyard_kernels::{
@@ -13,7 +15,7 @@ const EXPERTS: usize = 100;
 const TOP_K: usize = 4;
 const BATCHES: [usize; 5] = [1, 9, 200, 600, 2048];
 
-/// A few experts are hot, so that their rows take several tiles.
+/// Returns the gate's logits. A few experts are hot, so that their rows take several tiles.
 fn logits(rows: usize) -> Vec<f32> {
     let mut logits = random(1, 2048 * EXPERTS);
     logits.iter_mut().step_by(25).for_each(|logit| *logit += 0.5);
@@ -26,8 +28,9 @@ fn inputs(rows: usize) -> Vec<f32> {
 
 pub(super) const FORMATS: [WeightFormat; 5] = [Bf16, Q8, Q4, Mxfp4, Astc];
 
-/// Experts of several sizes, of which the last is absent. `q4` ones have `q8` ones among them, ASTC
-/// ones have palettes, and every third has biases and a clamped activation.
+/// A layer of experts of several sizes, of which the last is absent. A `q4` layer has some `q8`
+/// experts, an ASTC layer has some palettes, and every third expert has biases and a clamped
+/// activation.
 struct Layer<D: Device> {
     experts: D::Experts,
     format: WeightFormat,
@@ -60,7 +63,7 @@ impl<D: Device> Layer<D> {
         Ok(Self { experts, format })
     }
 
-    /// What an expert node does.
+    /// Answers a dispatch, as an expert node does.
     fn answer(&self, device: &D, host_input: Operand, host_routes: Routes) -> Result<Sums> {
         let (mut input, mut routes, mut scratch, mut sums) = Default::default();
         device.upload_call(host_input, host_routes, &mut input, &mut routes)?;
@@ -68,7 +71,7 @@ impl<D: Device> Layer<D> {
         Ok(device.download_sums(&sums)?.into_owned())
     }
 
-    /// With no nodes, nothing leaves the device.
+    /// Runs the layer, split among `nodes` expert nodes. With none, nothing leaves the device.
     fn run(&self, device: &D, inputs: &[f32], nodes: u32) -> Result<Vec<f32>> {
         let count = inputs.len() / WIDTH;
         let input = operand(device, inputs, WIDTH, self.format.encoding())?;
@@ -111,7 +114,7 @@ impl<D: Device> Layer<D> {
 
 fn choices<D: Device>(device: &D, gating: Gating) -> Result<Routes> {
     let mut logits = logits(40);
-    // Equal logits, where the lower expert wins; and a residual of zero.
+    // The first row has equal logits, where the lower expert wins, and a residual of zero.
     logits[..EXPERTS].fill(0.0);
     logits[EXPERTS..2 * EXPERTS].iter_mut().for_each(|logit| *logit *= 50.0);
     let (logits, (no_input, mut routes)) = (rows(device, &logits, EXPERTS)?, Default::default());

@@ -19,16 +19,18 @@ use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::{Backend, Device, WeightFormat};
 use trackyard_model::Weights;
 
+/// The result of one comparison.
 #[derive(Serialize)]
 pub struct Check {
     pub name: String,
     /// The error's norm as a share of the expected values' norm.
     pub error: f64,
-    /// Zero asks for the same bits.
+    /// The largest error that passes. Zero asks for the same bits.
     pub limit: f64,
     pub passed: bool,
 }
 
+/// Runs comparisons between a device and the scalar reference, and collects their results.
 struct Checker<D> {
     device: Arc<D>,
     reference: Arc<Cpu>,
@@ -51,7 +53,7 @@ macro_rules! compare {
 }
 use compare;
 
-/// A NaN must be met by a NaN.
+/// Returns the error's norm as a share of the expected values' norm. A NaN must be met by a NaN.
 fn relative_error(got: &[f32], expected: &[f32]) -> f64 {
     if got.len() != expected.len() {
         return f64::INFINITY;
@@ -66,7 +68,8 @@ fn relative_error(got: &[f32], expected: &[f32]) -> f64 {
 }
 
 impl<D: Device> Checker<D> {
-    /// An error is one more failed check, since the others may tell its cause.
+    /// Runs a group of checks. An error counts as one more failed check, since the others may tell
+    /// its cause.
     fn attempt(&mut self, name: &str, run: impl FnOnce(&mut Self) -> Result<()>) {
         if let Err(error) = run(self) {
             let name = format!("{name}: {error:#}");
@@ -74,18 +77,21 @@ impl<D: Device> Checker<D> {
         }
     }
 
+    /// Records whether `got` is within `limit` of `expected`. A device of the reference's numerics
+    /// class must match exactly.
     fn close(&mut self, name: impl Into<String>, got: &[f32], expected: &[f32], limit: f64) {
         let limit = if self.device.numerics() == self.reference.numerics() { 0.0 } else { limit };
         let error = relative_error(got, expected);
         self.checks.push(Check { name: name.into(), error, limit, passed: error <= limit });
     }
 
+    /// Records whether `got` equals `expected`.
     fn same(&mut self, name: impl Into<String>, got: &[f32], expected: &[f32]) {
         self.close(name, got, expected, 0.0);
     }
 
-    /// `run(device, rows)` gives the results of the last `rows` rows of one input, and the last
-    /// of `sizes` is the largest.
+    /// Checks that a row's result does not depend on its batch. `run(device, rows)` gives the
+    /// results of the last `rows` rows of one input, and the last of `sizes` is the largest.
     fn in_any_batch(
         &mut self,
         name: &str,
@@ -105,11 +111,12 @@ impl<D: Device> Checker<D> {
     }
 }
 
-/// The last `rows` rows.
+/// Returns the last `rows` rows of `values`.
 fn tail(values: &[f32], rows: usize, width: usize) -> &[f32] {
     &values[values.len() - rows * width..]
 }
 
+/// Runs every check on `device`.
 pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     let threads = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
     let reference = Arc::new(Cpu::new(Isa::SCALAR, threads)?);

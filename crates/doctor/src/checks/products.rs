@@ -1,3 +1,5 @@
+//! Checks the packing of weights, embeddings and matrix products, in one weight format.
+
 use anyhow::Result;
 use trackyard_kernels::{BLOCK, Device, Dtype, Error, Input, MatrixShape, Tensor, WeightFormat};
 use trackyard_model::random_tensor;
@@ -25,7 +27,7 @@ fn look_up<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
     Ok(device.download_rows(&out)?)
 }
 
-/// One for each weight that is refused.
+/// Loads several extreme weights, and returns 1 for each that is refused and 0 for the others.
 fn refusals<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
     let refused = |weight| {
         let mut weights = random(3, 800);
@@ -50,7 +52,7 @@ fn multiply<D: Device>(
     Ok(device.download_rows(&out)?)
 }
 
-/// Each weight of a matrix that was coded before it came to the device.
+/// Reads back each weight of a matrix that was quantized before it came to the device.
 fn stored<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
     const WIDTH: usize = 340;
     let matrix = device.load_matrix(&[random_tensor(9, 21, WIDTH)?.rounded(format)?], format)?;
@@ -60,7 +62,7 @@ fn stored<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
     Ok(device.download_rows(&out)?)
 }
 
-/// Three heads, whose results are then joined with their inputs.
+/// Multiplies three heads, and joins their results with their inputs.
 fn by_head<D: Device>(device: &D, format: WeightFormat, count: usize) -> Result<Vec<f32>> {
     let (outputs, columns) = (2 * BLOCK + 5, 45);
     let mut matrix =
@@ -101,7 +103,7 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
         shapes.into_iter().collect::<Result<Vec<_>>>()?.concat()
     });
     checker.in_any_batch(&name, &BATCHES, |d, rows| multiply(d, format, wide, rows))?;
-    // Only feed-forward layers have the others, which the check of experts covers.
+    // Only feed-forward layers use formats with row scales, and the check of experts covers those.
     if format.has_row_scales() {
         return Ok(());
     }

@@ -1,3 +1,5 @@
+//! Checks the gated delta rule.
+
 use anyhow::Result;
 use trackyard_kernels::{
     DeltaShape, DeltaWeights, Device, MAX_REPLAYED, PageFormat, Recurrence, SavedState, Segment,
@@ -9,8 +11,8 @@ use crate::data::{random, rows};
 
 const TOKENS: usize = 24;
 
-/// Two sequences in chunks. Each chunk ends in `wrong` guesses, and the second sequence always goes
-/// on from a snapshot.
+/// Runs two sequences in chunks. Each chunk ends in `rejected` draft tokens, and the second
+/// sequence always goes on from a snapshot.
 fn recur<D: Device>(device: &D, shape: DeltaShape, chunk: usize, wrong: usize) -> Result<Vec<f32>> {
     let vector = |seed, count, scale: f32| {
         let values: Vec<_> = random(seed, count).iter().map(|value| value * scale).collect();

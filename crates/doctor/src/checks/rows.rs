@@ -1,3 +1,5 @@
+//! Checks the operations on single rows, and the encodings of activations.
+
 use anyhow::Result;
 use trackyard_kernels::{Device, Encoding, Norm, Squash};
 use trackyard_model::random_tensor;

@@ -1,3 +1,5 @@
+//! Checks sampling under each setting.
+
 use anyhow::Result;
 use trackyard_kernels::{Adjustment, Device, Draw, Pick, Sampler, Scored};
 
@@ -33,14 +35,14 @@ fn draw<D: Device>(device: &D, vocabulary: usize) -> Result<Vec<Option<Scored>>>
     let picks = [0, 0, 60].map(Pick::Given).into_iter().chain(sampled);
     let draws: Vec<_> =
         (0..).zip(picks).map(|(row, pick)| Draw { pick, alternatives: row % 4 }).collect();
-    // Coarse, so that many are equal.
+    // The logits are coarse, so that many are equal.
     let mut logits: Vec<_> =
         random(2, draws.len() * vocabulary).iter().map(|v| (v * 200.0).round()).collect();
     (logits[5], logits[vocabulary + 9]) = (f32::NAN, f32::INFINITY);
     Ok(device.sample(&rows(device, &logits, vocabulary)?, 0.03, &draws, &mut Default::default())?)
 }
 
-/// The tokens, and their log-probabilities.
+/// Returns the sampled tokens and their log-probabilities.
 fn results<D: Device>(device: &D) -> Result<(Vec<f32>, Vec<f32>)> {
     let scored = [draw(device, 61)?, draw(device, 2500)?].concat().into_iter();
     let all = scored.flat_map(|scored| match scored {

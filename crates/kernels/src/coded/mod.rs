@@ -1,4 +1,4 @@
-//! A row of weights in any format but bf16, apart from how a device or a file lays it out.
+//! A quantized row of weights, independent of how a device or a file lays it out.
 
 mod rounding;
 mod stored;
@@ -9,10 +9,11 @@ use half::{bf16, f16};
 use crate::format::{BLOCK, MXFP4_LEVELS};
 use crate::{WeightFormat, astc};
 
-/// Lets AVX2 add four products in 16 bits.
+/// The largest magnitude of a palette's level. It lets AVX2 add four products in 16 bits.
 pub const MAX_PALETTE_LEVEL: i8 = 31;
 
-/// A weight is its level, times its span's multiplier, times its row's scale.
+/// The lookup tables of a palette format. A weight is its level, times its span's multiplier, times
+/// its row's scale.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Palette {
@@ -20,16 +21,18 @@ pub struct Palette {
     pub multipliers: [i8; 16],
 }
 
+/// One row of quantized weights: a code for each column, and a scale for each span of columns.
 #[derive(Clone)]
 pub struct CodedRow {
     pub(crate) format: WeightFormat,
     pub(crate) columns: usize,
-    /// For each column, and beyond to whole spans and blocks: a byte in two's complement for `q8`,
-    /// the level plus 8 for `q4`, and otherwise an index.
+    /// The code of each column, padded to whole spans and blocks. A code is a byte in two's
+    /// complement for `q8`, the level plus 8 for `q4`, and otherwise an index.
     pub codes: Vec<u8>,
-    /// For each span: an f16, the exponent bits of an f32, two endpoints or a multiplier's index.
+    /// The scale of each span: an f16, the exponent bits of an f32, two ASTC endpoints, or the
+    /// index of a multiplier.
     pub spans: Vec<u16>,
-    /// Where the format has them.
+    /// The row's scale, if the format has row scales.
     pub scale: bf16,
     pub palette: Palette,
 }
@@ -41,6 +44,7 @@ impl CodedRow {
         Self { format, columns, codes, spans, scale: bf16::ZERO, palette: Palette::default() }
     }
 
+    /// Dequantizes the weight in `column`.
     pub fn weight(&self, column: usize) -> f32 {
         let (code, span) = (self.codes[column], self.spans[column / self.format.span()]);
         let (level, scale) = match self.format {
@@ -61,8 +65,8 @@ impl CodedRow {
         level as f32 * scale
     }
 
-    /// The codes of 32 columns, and the last span that starts in or before them. Spans of ASTC
-    /// start four columns later in each block, until a ninth block has no start.
+    /// Returns the codes of block `index`, and the last span that starts in or before it. ASTC
+    /// spans start four columns later in each block, until a ninth block has no start.
     #[inline(always)]
     pub(crate) fn block(&self, index: usize) -> (&[u8; BLOCK], u16) {
         let last = index * BLOCK + BLOCK - 1;
@@ -70,7 +74,7 @@ impl CodedRow {
         (&self.codes.as_chunks().0[index], self.spans[span])
     }
 
-    /// Whether every weight is finite.
+    /// Returns whether every weight is finite.
     #[inline(always)]
     pub fn is_finite(&self) -> bool {
         let largest = |mask: u16| self.spans.iter().fold(0, |most, span| most.max(span & mask));

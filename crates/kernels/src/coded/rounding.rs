@@ -1,6 +1,7 @@
-//! The quick way from floats to each format, for weights as they load. It is meant for `q8`, `q4`
-//! and MXFP4. The others get good codes only from the compressor's search, and these serve checks
-//! and benchmarks.
+//! Fast quantization of floats to each format, for weights as they load.
+//!
+//! It is meant for `q8`, `q4` and MXFP4. The other formats get good codes only from the
+//! compressor's search, so their rounding here serves only checks and benchmarks.
 
 use std::array::from_fn;
 
@@ -62,11 +63,11 @@ fn to_mxfp4(values: &[f32; BLOCK], codes: &mut Codes) -> u16 {
 }
 
 impl CodedRow {
-    /// `values` are padded with zeros to whole blocks.
+    /// Quantizes `values`, which are padded with zeros to whole blocks, into this row.
     #[inline(always)]
     pub(crate) fn round(&mut self, values: &[[f32; BLOCK]]) {
         let blocks = values.iter().zip(self.codes.as_chunks_mut().0).zip(&mut self.spans);
-        // Loops instead of closures, which would not get the caller's instruction set.
+        // This is a macro because a closure would not get the caller's instruction set.
         macro_rules! each_block {
             ($round:ident) => {
                 for ((values, codes), span) in blocks {
@@ -98,7 +99,8 @@ impl CodedRow {
         }
     }
 
-    /// With even steps between levels, and between multipliers, of which every other is negative.
+    /// Quantizes to a palette of evenly spaced levels and multipliers. Every other multiplier is
+    /// negative.
     fn round_to_palette(&mut self, values: &[f32]) {
         let (last, most) = ((1_u8 << self.format.code_bits()) - 1, f32::from(MAX_PALETTE_LEVEL));
         let step = 2.0 * most / f32::from(last);

@@ -8,7 +8,7 @@ use crate::format::BLOCK;
 use crate::{WeightFormat, astc};
 
 impl WeightFormat {
-    /// Of a stored row's three parts.
+    /// Returns the bytes of a stored row's three parts: its codes, its spans and its scale.
     pub(crate) fn stored_parts(self, columns: usize) -> [usize; 3] {
         let (spans, scale) =
             (columns.div_ceil(self.span()), 2 * usize::from(self.has_row_scales()));
@@ -27,12 +27,13 @@ impl WeightFormat {
     }
 }
 
+/// Unpacks fields of `BITS` bits into one byte each.
 #[inline(always)]
 fn spread<const BITS: usize>(stored: &[u8], codes: &mut [u8]) {
     for (stored, codes) in stored.as_chunks::<BITS>().0.iter().zip(codes.as_chunks_mut::<8>().0) {
         let mut word = [0; 8];
         word[..BITS].copy_from_slice(stored);
-        // Halves the fields three times, moving each upper half up.
+        // Each of three rounds splits the runs of fields in two, and moves the upper half up.
         let mut word = u64::from_le_bytes(word);
         for (count, starts) in [(4, 1), (2, 1 | 1 << 32), (1, 0x0001_0001_0001_0001_u64)] {
             let lower = starts * ((1 << (count * BITS)) - 1);
@@ -43,7 +44,7 @@ fn spread<const BITS: usize>(stored: &[u8], codes: &mut [u8]) {
 }
 
 impl CodedRow {
-    /// `stored` must have [`WeightFormat::stored_row_bytes`].
+    /// Reads a stored row, which must be [`WeightFormat::stored_row_bytes`] long.
     #[inline(always)]
     pub(crate) fn read(&mut self, stored: &[u8]) {
         let [code_bytes, span_bytes, _] = self.format.stored_parts(self.columns);
@@ -72,6 +73,7 @@ impl CodedRow {
         }
     }
 
+    /// Appends the row to `out` in its stored form.
     pub fn write(&self, out: &mut Vec<u8>) {
         fn fields<T: Copy + Into<u128>>(values: &[T], bits: usize, out: &mut Vec<u8>) {
             for eight in values.chunks(8) {

@@ -20,7 +20,7 @@ use crate::{AttentionShape, PAGE_TOKENS, Result};
 
 const BLOCK_PAGES: usize = 4;
 const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
-/// Queries that share each key and value as it is read.
+/// The number of queries that share each key and value as it is read.
 const TILE_QUERIES: usize = 4;
 
 struct Query<'a> {
@@ -39,7 +39,7 @@ struct Tile<'a> {
 }
 
 impl<'a> Tile<'a> {
-    /// The keys and values of that page, or of the nearest that is visible.
+    /// Returns the keys and values of `page`, or of the nearest page that is visible.
     #[inline(always)]
     fn head(&self, page: usize, visible: &Range<usize>) -> (&'a [HalfVector], &'a [HalfVector]) {
         let page = page.clamp(visible.start / PAGE_TOKENS, (visible.end - 1) / PAGE_TOKENS);
@@ -47,8 +47,9 @@ impl<'a> Tile<'a> {
     }
 }
 
-/// `sums[q][c] += Σ_k factors[q][k] × vectors[c][k × stride]`, for `k` in `steps`, in order.
-/// Meanwhile it asks for the same of `next`, since no hardware can guess where the next page is.
+/// Computes `sums[q][c] += Σ_k factors[q][k] × vectors[c][k × stride]`, for `k` in `steps`, in
+/// order. Meanwhile it prefetches the same part of `next`, since no hardware can predict where the
+/// next page is.
 #[inline(always)]
 fn accumulate<S: Simd, const Q: usize, const C: usize>(
     simd: S,
@@ -63,7 +64,7 @@ fn accumulate<S: Simd, const Q: usize, const C: usize>(
     for step in steps {
         let mut loaded = [simd.splat(0.0); C];
         for c in 0..C {
-            // SAFETY: asserted above, as is the next.
+            // SAFETY: the assertions above cover this access and the one to `factors`.
             loaded[c] = simd.load_f16(unsafe { vectors[c].get_unchecked(step * stride) });
             prefetch::<1>(next[c].as_ptr().wrapping_add(step * stride).cast());
         }
@@ -99,7 +100,7 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
 
     for block in visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS) {
         let start = block * BLOCK_TOKENS;
-        // The part of this block that some query sees, and the pages that hold it.
+        // `seen` is the part of this block that some query sees, and `pages` hold that part.
         let seen = visible.start.saturating_sub(start)..(visible.end - start).min(BLOCK_TOKENS);
         let pages = seen.start / PAGE_TOKENS..seen.end.div_ceil(PAGE_TOKENS);
         let [mut stored, mut next] = [[(&[][..], &[][..]); BLOCK_PAGES]; 2];

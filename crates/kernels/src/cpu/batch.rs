@@ -1,4 +1,4 @@
-//! The positions of a step's rows, and the rotation by them.
+//! The positions of a step's rows, and RoPE at those positions.
 
 use super::Cpu;
 use super::rows::Rows;
@@ -8,9 +8,10 @@ use crate::{AttentionShape, Result, Rope, Segment};
 #[derive(Default)]
 pub struct Batch {
     pub(super) positions: Positions,
-    /// Layers mostly share their angles, so a step computes them once.
+    /// The RoPE that `angles` were computed for. Layers mostly share it, so a step computes them
+    /// once.
     angles_for: Option<Rope>,
-    /// Sine and cosine for each row and pair of elements.
+    /// The sine and cosine for each row and each pair of columns.
     angles: Vec<(f32, f32)>,
 }
 

@@ -1,4 +1,4 @@
-//! Each weight format's form of 32 columns of 16 rows.
+//! How each weight format lays out one block: 32 columns of a panel's 16 rows.
 
 use std::array::from_fn;
 
@@ -10,17 +10,17 @@ use crate::Palette;
 use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
 
-/// 32 columns of a panel, with what [`crate::CodedRow::block`] gives for each row.
+/// One block of a quantized panel. It stores what [`crate::CodedRow::block`] gives for each row.
 pub(super) trait Block: Pod {
     fn set(&mut self, lane: usize, codes: &[u8; BLOCK], span: u16);
     fn get(&self, lane: usize) -> ([u8; BLOCK], u16);
 }
 
-/// Comes before the blocks of a format with row scales.
+/// The header that precedes a panel's blocks, in a format with row scales.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Header {
-    /// As bf16.
+    /// Each row's scale, as bf16.
     pub scales: [u16; LANES],
     pub palette: Palette,
 }
@@ -28,20 +28,21 @@ pub(super) struct Header {
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Bf16Block {
-    /// Two columns per lane, the first in the low half.
+    /// Each lane holds two columns, with the first in the low half.
     pub pairs: [[u32; LANES]; BLOCK / 2],
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Q8Block {
-    /// Four columns per lane.
+    /// Each lane holds a group of four columns.
     pub groups: [[[i8; 4]; LANES]; 8],
     pub scales: [u16; LANES],
 }
 
-/// Codes of a few bits. As in [`Q8Block`], a lane has a byte for each of a group's four columns,
-/// which as many groups share as fit. Of three bits, the last two groups get what is left over.
+/// Codes of `BITS` bits. As in [`Q8Block`], a lane has one byte for each of a group's four columns,
+/// but as many groups as fit share those bytes. With three bits, the last two groups take the bits
+/// that are left over.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(super) struct Planes<const BITS: usize>(pub [[u32; LANES]; BITS]);
@@ -73,7 +74,7 @@ pub(super) struct AstcBlock {
 #[repr(C)]
 pub(super) struct PaletteBlock<const BITS: usize> {
     pub codes: Planes<BITS>,
-    /// The first eight lanes' in the low halves.
+    /// Each lane's 4-bit multiplier index. The first eight lanes use the low nibbles.
     pub multipliers: [u8; LANES / 2],
 }
 
@@ -81,7 +82,7 @@ pub(super) struct PaletteBlock<const BITS: usize> {
 unsafe impl<const BITS: usize> Pod for PaletteBlock<BITS> {}
 
 impl Bf16Block {
-    /// False if the values do not fit.
+    /// Stores one row's values, and returns false if they do not fit bf16.
     #[inline(always)]
     pub fn set(&mut self, lane: usize, values: &[f32; BLOCK]) -> bool {
         for (pair, &[first, second]) in self.pairs.iter_mut().zip(values.as_chunks().0) {
@@ -96,11 +97,12 @@ impl Bf16Block {
     }
 }
 
-/// In every byte.
+/// A one in every byte.
 const ONES: u32 = 0x0101_0101;
 
 impl<const BITS: usize> Planes<BITS> {
-    /// Where a group's bits are: a plane, how far they were moved up, and which they are.
+    /// Returns the two fields that hold a group's codes. Each is a plane, the shift by which the
+    /// bits were moved up, and their mask.
     #[inline(always)]
     fn fields(group: usize) -> [(usize, u32, u32); 2] {
         let (each, all) = (8 / BITS, ((1 << BITS) - 1) * ONES);
@@ -130,7 +132,7 @@ impl<const BITS: usize> Planes<BITS> {
         bytemuck::cast(groups)
     }
 
-    /// A byte for each code.
+    /// Unpacks one group of every lane, with a byte for each code.
     #[inline(always)]
     pub fn group<S: Simd>(&self, simd: S, group: usize) -> S::Words {
         let mut codes = simd.words(0);

@@ -25,11 +25,11 @@ const _: () = assert!(PAGE_TOKENS == LANES);
 pub struct Cache {
     pub(super) layout: PageLayout,
     pub(super) pages: usize,
-    /// Reserved at once, but resident only where written.
+    /// The pages, which are reserved at once but resident only where they are written.
     pub(super) memory: MmapMut,
 }
 
-/// Vectors in one position's values.
+/// Returns the number of SIMD vectors in one position's values.
 pub(super) fn value_vectors(shape: &AttentionShape) -> usize {
     shape.head_width.div_ceil(LANES)
 }
@@ -60,7 +60,7 @@ impl Cache {
         Ok(Self { layout, pages, memory })
     }
 
-    /// The keys and the values of one head in one page.
+    /// Returns the keys and the values of one head in one page.
     #[inline(always)]
     pub(super) fn head(
         &self,

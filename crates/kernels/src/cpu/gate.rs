@@ -9,7 +9,7 @@ use crate::combine::MAX_STEP_EXPONENT;
 use crate::error::check_shape;
 use crate::{Gating, Pair, Result, Routes, Scores, Sums};
 
-/// Sigmoids may all be zero.
+/// This keeps the sum of the weights above zero, since sigmoids may all be zero.
 const LEAST_TOTAL: f32 = 1e-20;
 
 kernel! {
@@ -19,7 +19,7 @@ kernel! {
     }
 }
 
-/// Leaves the experts of the best groups.
+/// Keeps only the experts of the best groups in `ranked`.
 fn keep_groups(ranked: &mut Vec<(u32, f32)>, gating: &Gating) {
     let size = ranked.len() / gating.groups;
     let best_two = |group: &[(u32, f32)]| {

@@ -20,7 +20,7 @@ pub struct Isa(Kind);
 impl Isa {
     pub const SCALAR: Self = Self(Kind::Scalar);
 
-    /// Fastest first.
+    /// Returns the instruction sets that this CPU has, the fastest first.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         use std::arch::is_x86_feature_detected as has;

@@ -1,4 +1,4 @@
-//! Attention of many heads over one latent for each position.
+//! Multi-head latent attention (MLA): many heads attend over one latent for each position.
 //!
 //! A lane is a head, so the sixteen of a task see the same positions and no sum crosses lanes. The
 //! running softmax takes a page at a time.
@@ -23,12 +23,13 @@ struct Task<'a> {
     shape: &'a AttentionShape,
     pages: &'a [u32],
     visible: Range<usize>,
-    /// Column by column.
+    /// The queries of the task's heads, column by column.
     queries: &'a [Lanes],
     sinks: Option<Lanes>,
 }
 
-/// `N` sums are kept in registers. `latents` has room for a page, and `out` a sum for each column.
+/// Runs one task with `N` sums in registers. `latents` has room for a page, and `out` for a sum of
+/// each column.
 #[inline(always)]
 fn attend_as<S: Simd, const N: usize>(
     simd: S,

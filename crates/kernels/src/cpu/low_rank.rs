@@ -1,4 +1,4 @@
-//! Adapters' updates, a row at a time: in a mixed batch, few rows share one.
+//! Applies LoRA weights one row at a time, since few rows of a mixed batch share an adapter.
 
 use super::Cpu;
 use super::math::sum_lanes;
@@ -12,8 +12,8 @@ use crate::format::BLOCK;
 use crate::low_rank::{check_fit, shape, split};
 use crate::{ByRow, Encoding, LoraUpdate, LowRank, MAX_RANKS, Operand, Result};
 
-/// Every line is asked for so long before its turn. An update is too short for the hardware to learn
-/// that it is read in order.
+/// How far ahead each cache line is prefetched. One matrix's LoRA weights are too short for the
+/// hardware to learn that they are read in order.
 const READ_AHEAD_BYTES: usize = 4096;
 
 /// The words of a [`LowRank`], on huge pages like all weights.
@@ -38,6 +38,7 @@ impl Held {
     }
 }
 
+/// One adapter's LoRA weights, with an entry for each head or expert.
 pub struct LoraWeights(Vec<[Held; 2]>);
 
 impl LoraWeights {
@@ -61,7 +62,7 @@ impl LoraWeights {
     }
 }
 
-/// Runs through one update's words, and on into those of the next.
+/// Prefetches one matrix's LoRA weights, and then the ones that are read next.
 struct Ahead<'a> {
     address: *const u8,
     end: *const u8,
@@ -83,7 +84,7 @@ impl Ahead<'_> {
 type Block = [[f32; LANES]; 2];
 
 kernel! {
-    /// Adds the first update to `out`. The second is the next to be read.
+    /// Adds the product of `input` with the LoRA weights `words` to `out`, and prefetches `next`.
     fn apply(simd, words: [&[u32]; 2], input: &[Block], shrunk: &mut [f32], out: &mut [Block]) {
         let Some(weights) = split(words[0]) else { return };
         let own = words[0].as_ptr_range();
@@ -131,14 +132,14 @@ kernel! {
     }
 }
 
-/// The weights' recovery, an adapter's update, and the row that they take.
+/// One row of input, with the recovery and the adapter's LoRA weights to apply to it.
 pub(super) type Job<'a> = (&'a Held, Option<&'a Held>, &'a Operand, usize);
 
-/// What updates add to the outputs of some rows.
+/// What LoRA weights add to the outputs of some rows.
 #[derive(Default)]
 pub(super) struct Deltas {
     blocks: Vec<Block>,
-    /// For each job that had an update, its first block.
+    /// The first block of each job's outputs, or `None` for a job without LoRA weights.
     starts: Vec<Option<usize>>,
 }
 
@@ -158,7 +159,7 @@ impl Deltas {
         if tasks.is_empty() {
             return;
         }
-        // Rows with the same weights then find them in the cache.
+        // Sorting lets rows with the same weights find them in the CPU's cache.
         tasks.sort_by_key(|(both, ..)| both.map(<[u32]>::as_ptr));
         self.blocks.resize(self.blocks.len().max(blocks), Block::default());
         let out = Disjoint::new(&mut self.blocks);
@@ -179,7 +180,7 @@ impl Deltas {
         });
     }
 
-    /// From this block of the job's outputs on.
+    /// Returns a job's deltas from output block `block` on, if it has any.
     #[inline(always)]
     pub fn of(&self, job: usize, block: usize) -> Option<&[f32]> {
         let start = (*self.starts.get(job)?)?;
@@ -192,7 +193,8 @@ pub(super) fn add(outputs: &mut [f32], deltas: &[f32]) {
     outputs.iter_mut().zip(deltas).for_each(|(output, delta)| *output += delta);
 }
 
-/// `half` is that of each [`LoraUpdate`].
+/// Adds the recovery and each row's LoRA weights to `out`. `half` selects the half of each
+/// [`LoraUpdate`].
 pub(super) fn adapt(
     cpu: &Cpu,
     (recovery, updates, half): (&Held, ByRow<LoraWeights>, usize),

@@ -1,14 +1,14 @@
-//! Functions that libraries compute differently from one platform to the next.
+//! Our own versions of the functions that libraries compute differently from platform to platform.
 
 use super::simd::{LANES, Simd};
 use crate::Squash;
 
-/// `e^x` within two units in the last place. Exactly 1 at 0, and exactly 0 from -88 down.
+/// Returns `e^x` within two units in the last place: exactly 1 at 0, and exactly 0 from -88 down.
 #[inline(always)]
 pub(super) fn exp<S: Simd>(simd: S, x: S::F32) -> S::F32 {
     // Adding this leaves round(x / ln 2) + 127, the biased exponent, in the lowest bits.
     const SHIFT: f32 = ((3 << 22) + 127) as f32;
-    // ln 2 in two parts, the first so short that its products are exact.
+    // This is ln 2 in two parts, the first so short that its products are exact.
     const LN2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
     const TAYLOR: [f32; 7] = [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0];
 
@@ -26,7 +26,7 @@ pub(super) fn exp<S: Simd>(simd: S, x: S::F32) -> S::F32 {
     simd.mul(series, simd.shift_into_exponent(shifted))
 }
 
-/// `x / (1 + e^y)`: the sigmoid of `-y` with an `x` of 1, and its SiLU with an `x` of `-y`.
+/// Returns `x / (1 + e^y)`. That is the sigmoid of `-y` if `x` is 1, and its SiLU if `x` is `-y`.
 #[inline(always)]
 pub(super) fn over_one_plus_exp<S: Simd>(simd: S, x: S::F32, y: S::F32) -> S::F32 {
     simd.div(x, simd.add(simd.splat(1.0), exp(simd, y)))

@@ -28,7 +28,7 @@ fn pack_row<B: Block>(row: &CodedRow, lane: usize, blocks: &mut [B]) {
 }
 
 kernel! {
-    /// `None` if a weight does not fit the format.
+    /// Packs the rows of one panel into `out`. Returns `None` if a weight does not fit the format.
     fn pack_panel(
         _simd,
         shape: MatrixShape,
@@ -61,9 +61,10 @@ kernel! {
 
 pub struct Matrix {
     pub(super) shape: MatrixShape,
-    /// For each strip, or empty.
+    /// The biases of each strip, or empty if there are none.
     pub(super) bias: Vec<[f32; BLOCK]>,
-    /// One for each NUMA node, and all but the last with `part_panels`.
+    /// The weights, in one part for each NUMA node. All parts but the last have `part_panels`
+    /// panels.
     parts: Vec<Region>,
     part_panels: usize,
     panel_bytes: usize,
@@ -84,7 +85,8 @@ impl Matrix {
         Ok(Self { shape, bias, parts, part_panels, panel_bytes })
     }
 
-    /// Every source must have the matrix's columns, and `first` must start a panel.
+    /// Packs `sources` from row `first` on, which must start a panel. Every source must have the
+    /// matrix's columns.
     pub(super) fn write(&mut self, cpu: &Cpu, first: usize, sources: &[Source]) -> Result<()> {
         let Self { part_panels, panel_bytes, shape, .. } = *self;
         check_forms(sources, shape.format)?;
@@ -126,7 +128,7 @@ impl Matrix {
         out.extend_from_slice(cast_slice(&self.bias));
     }
 
-    /// The NUMA node that holds it.
+    /// Returns the NUMA node that holds a strip.
     pub(super) fn node_of(&self, strip: usize) -> usize {
         2 * strip / self.part_panels
     }
@@ -146,7 +148,7 @@ impl Matrix {
         self.panel_bytes(2 * strip, 2)
     }
 
-    /// `B` must be the block of this matrix's format.
+    /// Returns a panel's header and blocks. `B` must be the block type of this matrix's format.
     #[inline(always)]
     pub(super) fn panel<B: Pod>(&self, index: usize) -> (Option<&Header>, &[B]) {
         let (header, rest) = self.panel_bytes(index, 1).split_at(self.shape.format.header_bytes());

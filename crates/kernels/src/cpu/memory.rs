@@ -21,12 +21,13 @@ type Place = (Arc<MmapRaw>, usize);
 
 #[derive(Default)]
 struct Places {
-    /// Where the unused part of the newest mapping starts.
+    /// The start of the newest mapping's unused part.
     unused: Option<Place>,
-    /// By length.
+    /// The places of dropped regions, by their length.
     vacated: BTreeMap<usize, Vec<Place>>,
 }
 
+/// An allocator that cuts regions from large mappings.
 #[derive(Default, Clone)]
 pub(super) struct Arena(Arc<Mutex<Places>>);
 
@@ -35,7 +36,7 @@ impl Arena {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The bytes are zero.
+    /// Allocates `len` bytes of zeros.
     pub fn allocate(&self, len: usize) -> Result<Region> {
         let (mut places, arena) = (self.places(), self.clone());
         if let Some((mapping, offset)) = places.vacated.get_mut(&len).and_then(Vec::pop) {
@@ -54,7 +55,7 @@ impl Arena {
     }
 }
 
-/// Memory that may never be used, and counts only where it is.
+/// Reserves address space, which counts as memory only where it is written.
 pub(super) fn reserve(bytes: usize) -> Result<MmapMut> {
     map(bytes, MmapOptions::new().no_reserve_swap())
 }
@@ -62,12 +63,13 @@ pub(super) fn reserve(bytes: usize) -> Result<MmapMut> {
 fn map(bytes: usize, options: &mut MmapOptions) -> Result<MmapMut> {
     let mapping = options.len(bytes).map_anon();
     let mapping = mapping.map_err(|cause| Error::Memory { bytes, cause })?;
-    // Only advice: without huge pages, everything works a little slower.
+    // A refusal is ignored: without huge pages, everything works a little slower.
     #[cfg(target_os = "linux")]
     let _ = mapping.advise(memmap2::Advice::HugePage);
     Ok(mapping)
 }
 
+/// An allocation from an [`Arena`].
 pub(super) struct Region {
     arena: Arena,
     mapping: Arc<MmapRaw>,
@@ -83,11 +85,11 @@ impl Region {
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let start = self.mapping.as_mut_ptr();
-        // SAFETY: as in `bytes`.
+        // SAFETY: the arena gives each range of a mapping to one region only.
         unsafe { std::slice::from_raw_parts_mut(start.add(self.offset), self.len) }
     }
 
-    /// The pages that it has to itself, as offsets in the mapping.
+    /// Returns the pages that the region has to itself, as offsets in the mapping.
     fn whole_pages(&self) -> Range<usize> {
         let base = self.mapping.as_ptr().addr();
         let start = (base + self.offset).next_multiple_of(LARGEST_PAGE);
@@ -110,7 +112,7 @@ impl Drop for Region {
         let pages = self.whole_pages();
         let (offset, len) = (pages.start, pages.len());
         if len > 0 {
-            // Or the kernel would fill the hole again to make a huge page of it.
+            // Without this advice, Linux would fill the hole again to make a huge page of it.
             #[cfg(target_os = "linux")]
             let _ = self.mapping.advise_range(memmap2::Advice::NoHugePage, offset, len);
             // SAFETY: these pages lie within this region, which nothing refers to any more.

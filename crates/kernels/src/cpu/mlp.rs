@@ -22,7 +22,8 @@ use crate::{
 };
 
 pub struct Mlp {
-    /// Each strip is a panel of the gate projection and the same panel of the up projection.
+    /// The gate and up projections. Each strip is a panel of the first and the same panel of the
+    /// second.
     gate_up: Matrix,
     down: Matrix,
     recovery: [Held; 2],
@@ -65,7 +66,7 @@ impl Mlp {
     }
 }
 
-/// For each expert of a layer, its weights if they are held, and the rows that it has run.
+/// One layer's experts.
 pub struct Experts(Vec<(Option<Mlp>, AtomicU64)>);
 
 impl Experts {
@@ -102,20 +103,20 @@ pub struct Scratch {
     pub(super) deltas: Deltas,
 }
 
-/// The rows that one block of weights has to process.
+/// The rows that one SwiGLU block has to process.
 struct Group<'a> {
     mlp: &'a Mlp,
     rows: Vec<u32>,
-    /// For experts, what turns each row's output into steps.
+    /// The factor that converts each row's output into steps. A dense block has none.
     factors: Vec<f32>,
-    /// For each row, unless neither it nor any row of the batch has an update.
+    /// Each row's LoRA weights. It is empty if the block has no recovery and the batch no adapter.
     updates: Vec<Option<&'a [Held; 2]>>,
-    /// The updates of the groups before it.
+    /// The index of the group's first job in [`Deltas`].
     first_job: usize,
 }
 
 impl Mlp {
-    /// Each row's entry `index`.
+    /// Returns entry `index` of the LoRA weights of each of `rows`, after checking its shape.
     fn updates<'a>(
         &self,
         all: ByRow<'a, LoraWeights>,
@@ -207,7 +208,7 @@ pub(super) fn dense(
     adapt(cpu, (&mlp.recovery[1], updates, 1), &scratch.inner[0], &mut scratch.deltas, out)
 }
 
-/// Marks the rows of an absent expert as faulty.
+/// Groups the pairs by expert, and marks the rows of an absent expert as faulty.
 fn group_by_expert<'a>(
     (experts, updates): (&'a Experts, ByRow<'a, LoraWeights>),
     routes: &Routes,
@@ -254,6 +255,7 @@ fn add_rounded(sums: &mut [i64], steps: &[f32; BLOCK]) {
 }
 
 kernel! {
+    /// Rounds one strip of a group's outputs to whole steps, and adds them to their rows' sums.
     fn add_steps(_simd, group: &Group, strip: usize, outputs: &[Strip], sums: &SumsWriter) {
         let columns = BLOCK.min(sums.width - strip * BLOCK);
         for ((&row, factor), output) in group.rows.iter().zip(&group.factors).zip(outputs) {

@@ -1,4 +1,8 @@
 //! The CPU as a [`Device`](crate::Device).
+//!
+//! `handle.rs` has [`Cpu`], which owns the threads and the memory. The kernels use it, and
+//! `device.rs` implements the device's traits by calling them. Kernels are written once, against
+//! the sixteen lanes of `simd`.
 
 mod attention;
 mod batch;
@@ -43,18 +47,21 @@ use crate::{
     Sums, Swiglu, Tensor, Transfer, WeightFormat,
 };
 
-/// Raise this with any change to a result's bits. A test pins the two together.
+/// The version of the CPU's arithmetic. Raise it with any change to a result's bits; a test pins
+/// the two together.
 const ARITHMETIC_VERSION: u32 = 1;
 const NO_COLLECTIVE: &str = "--sync nccl needs --device cuda";
 
+/// A CPU device: an instruction set, a pool of threads, and memory for weights.
 pub struct Cpu {
     isa: Isa,
     pool: pool::Pool,
-    /// For each NUMA node.
+    /// One arena for each NUMA node.
     arenas: Vec<memory::Arena>,
 }
 
 impl Cpu {
+    /// Starts a pool of `threads` threads, the caller included.
     pub fn new(isa: Isa, threads: NonZeroUsize) -> Result<Self> {
         Self::on_nodes(isa, threads, numa::Nodes::detect(threads.get()))
     }

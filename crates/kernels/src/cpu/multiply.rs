@@ -13,17 +13,17 @@ use crate::format::{BLOCK, MXFP4_LEVELS};
 use crate::operand::Int8Block;
 use crate::{Operand, astc};
 
-/// Makes the levels of palettes and of MXFP4 unsigned.
+/// The offset that makes the levels of palettes and of MXFP4 unsigned.
 const NARROW_OFFSET: i32 = 32;
 
-/// What a panel's codes are looked up in.
+/// The tables in which a panel's codes are looked up.
 type Tables<S> = [[<S as Simd>::Words; 2]; 2];
-/// A block's index, the block of each panel, and each panel's tables.
+/// The weights of one block of columns, for `P` panels.
 type Step<'a, S, B, const P: usize> = (usize, [&'a B; P], &'a mut [Tables<S>; P]);
 type Tile<S, const P: usize, const R: usize> = [[<S as Simd>::F32; R]; P];
 
-/// An array of a value for each group. The compiler leaves a loop rolled, with its shifts and masks
-/// as variables.
+/// Builds an array with a value for each group. The compiler would leave a loop rolled, with its
+/// shifts and masks as variables.
 macro_rules! groups {
     (|$group:ident| $value:expr) => {
         groups!($group, $value, 0 1 2 3 4 5 6 7)
@@ -36,6 +36,7 @@ macro_rules! groups {
     };
 }
 
+/// A block of activations in the encoding that a weight format consumes.
 pub(super) trait Input: Sized {
     fn row(input: &Operand, row: usize) -> &[Self];
 }
@@ -54,10 +55,11 @@ impl Input for Int8Block {
     }
 }
 
+/// A block of weights that can be multiplied by a block of activations.
 pub(super) trait Multiply: Pod {
     type Input: Input;
 
-    /// Those to start a panel with.
+    /// Returns the tables to start a panel with.
     #[inline(always)]
     fn tables<S: Simd>(simd: S, _: Option<&Header>) -> Tables<S> {
         [[simd.words(0); 2]; 2]
@@ -196,7 +198,8 @@ impl<const BITS: usize> Multiply for PaletteBlock<BITS> {
     }
 }
 
-/// Each lane's six levels, as [`astc::luminance`] has them: four in one word and two in another.
+/// Returns each lane's six levels, as [`astc::luminance`] has them: four in one word and two in
+/// another.
 #[inline(always)]
 fn astc_tables<S: Simd>(simd: S, endpoints: &[u16; LANES]) -> [S::Words; 2] {
     let (both, fields) = (simd.widen(endpoints), simd.words(0x00ff_00ff));
@@ -210,7 +213,7 @@ fn astc_tables<S: Simd>(simd: S, endpoints: &[u16; LANES]) -> [S::Words; 2] {
         *levels =
             simd.and(simd.shift_right(simd.add_words(mixed, simd.and(carry, fields)), 6), fields);
     }
-    // Levels 0, 1, 5 and 4; and 2 and 3.
+    // The first word has levels 0, 1, 5 and 4, and the second has levels 2 and 3.
     [simd.xor(ends, simd.shift_left(inner[0], 8)), inner[1]]
 }
 
@@ -224,11 +227,11 @@ impl Multiply for AstcBlock {
         rows: [&Int8Block; R],
         sums: &mut Tile<S, P, R>,
     ) {
-        // Each code's byte in the first table, or with the top bit in the second.
+        // This gives each code's byte in the first table, or in the second if the top bit is set.
         const PLACES: [u8; 16] = [0, 1, 0x80, 0x82, 3, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         let own: [u32; LANES] = from_fn(|lane| lane as u32 % 4 * 0x0404_0404);
         for panel in 0..P {
-            // Blocks take turns at the two places. An index into those compiles to no branch.
+            // Blocks alternate between the two tables. An index into those compiles to no branch.
             let is_earlier = (1_usize << (index % 9)) - 1;
             tables[panel][index % 2] = astc_tables(simd, &weights[panel].endpoints);
             let levels = groups!(|group| {

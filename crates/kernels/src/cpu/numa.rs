@@ -10,11 +10,11 @@ use libc::{CPU_ISSET, CPU_SET, CPU_SETSIZE, cpu_set_t};
 
 pub(super) const MAX_NODES: usize = 16;
 
-/// The processors of each node. Empty where all memory counts as one.
+/// The processors of each NUMA node. The list is empty where all memory counts as one node.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Nodes(pub Vec<Vec<usize>>);
 
-/// Those of this thread.
+/// Returns the processors that this thread may run on.
 pub(super) fn allowed_processors() -> Vec<usize> {
     // SAFETY: the set is plain bits, of the size that is passed, and no index is beyond it.
     unsafe {
@@ -24,9 +24,10 @@ pub(super) fn allowed_processors() -> Vec<usize> {
     }
 }
 
-/// If the system refuses, the thread only runs slower.
+/// Restricts this thread to `processors`. If the system refuses, the thread only runs slower.
 fn allow(processors: &[usize]) {
-    // SAFETY: as above, which is where the numbers come from.
+    // SAFETY: the set is plain bits, of the size that is passed, and the numbers come from
+    // `allowed_processors`.
     unsafe {
         let mut set: cpu_set_t = std::mem::zeroed();
         processors.iter().for_each(|&processor| CPU_SET(processor, &mut set));
@@ -34,7 +35,7 @@ fn allow(processors: &[usize]) {
     }
 }
 
-/// `list` is such as `0-3,8`.
+/// Returns whether a list such as `0-3,8` contains `processor`.
 fn lists(list: &str, processor: usize) -> bool {
     list.trim().split(',').any(|range| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
@@ -63,14 +64,15 @@ impl Nodes {
         self.0.len().max(1)
     }
 
-    /// Where this thread is now.
+    /// Returns the node that this thread is running on.
     pub fn current(&self) -> usize {
-        // SAFETY: it takes and touches nothing.
+        // SAFETY: the call takes no argument and touches no memory.
         let processor = || unsafe { libc::sched_getcpu() } as usize;
         self.0.iter().position(|own| own.contains(&processor())).unwrap_or(0)
     }
 
-    /// Keeps this thread on the node that has the `index`-th of `threads`, as their sizes share them.
+    /// Pins this thread, the `index`-th of `threads`, to a node. Nodes get threads in proportion to
+    /// their processors.
     pub fn seat(&self, index: usize, threads: usize) {
         let all: Vec<_> = self.0.iter().flat_map(|own| own.iter().map(move |_| own)).collect();
         all.get(index * all.len() / threads).into_iter().for_each(|own| allow(own));
@@ -81,7 +83,8 @@ impl Nodes {
         let Some(own) = self.0.get(node) else { return };
         let before = allowed_processors();
         allow(own);
-        // SAFETY: it is a reference. A plain write of what is there already could be left out.
+        // SAFETY: each pointer comes from a reference. The write is volatile because the compiler
+        // could drop a plain write of what is there already.
         memory
             .iter_mut()
             .step_by(4096)

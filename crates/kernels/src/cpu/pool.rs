@@ -13,23 +13,24 @@ use std::time::{Duration, Instant};
 
 use super::numa::{MAX_NODES, Nodes};
 
-/// Long enough to bridge the serial work between two loops, and short, because nodes may share
-/// their cores.
+/// How long an idle worker spins. It is long enough to bridge the serial work between two loops,
+/// and short because nodes may share their cores.
 const SPIN: Duration = Duration::from_micros(100);
 
 struct Job<'a> {
     body: &'a (dyn Fn(Range<usize>) + Sync),
     count: usize,
     threads: usize,
-    /// The loop is cut into a run for each NUMA node. Of each, so many indices are taken.
+    /// The number of runs that the loop is cut into, one for each NUMA node.
     runs: usize,
+    /// How many indices of each run have been claimed.
     taken: [AtomicUsize; MAX_NODES],
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
-    /// Takes ever smaller ranges: long stretches of memory at first, and an even finish. It turns to
-    /// the runs of other nodes only when its own is done.
+    /// Claims and runs ever smaller ranges, which gives long sequential reads at first and an even
+    /// finish. A thread helps with other nodes' runs only when its own is done.
     fn work(&self, node: usize) {
         let length = self.count.div_ceil(self.runs);
         for run in (node..self.runs).chain(0..node) {
@@ -48,11 +49,14 @@ impl Job<'_> {
     }
 }
 
+/// The state that the caller and the workers share.
 #[derive(Default)]
 struct Board {
-    /// Null, or a job that stays alive until this is null again and `visitors` has been zero.
+    /// The current job, or null. A job stays alive until this is null again and `active_workers`
+    /// has been zero.
     job: AtomicPtr<Job<'static>>,
     visitors: AtomicUsize,
+    /// A counter that the caller raises to wake the workers.
     posted: AtomicUsize,
     closed: AtomicBool,
     nodes: Nodes,
@@ -72,7 +76,7 @@ impl Board {
             }
             seen = self.posted.load(SeqCst);
             self.visitors.fetch_add(1, SeqCst);
-            // SAFETY: we counted ourselves as a visitor before reading the pointer.
+            // SAFETY: this worker counted itself as active before it read the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 job.work(node);
             }
@@ -88,7 +92,7 @@ pub(super) struct Pool {
 }
 
 impl Pool {
-    /// `threads` counts the caller.
+    /// Starts a pool of `threads` threads, of which the caller is one.
     pub fn new(threads: usize, nodes: Nodes) -> std::io::Result<Self> {
         let board = Arc::new(Board { nodes, ..Board::default() });
         let mut pool = Self { board, workers: Vec::new(), in_use: Mutex::new(()) };
@@ -177,7 +181,7 @@ impl<'a, T> Disjoint<'a, T> {
     }
 
     /// # Safety
-    /// It may overlap nothing from [`Disjoint::slice`] that is alive.
+    /// The result may overlap no slice from [`Disjoint::slice`] that is alive.
     #[inline(always)]
     pub unsafe fn read(&self, start: usize, len: usize) -> &[T]
     where

@@ -1,4 +1,4 @@
-//! Asks for memory a little at a time, so that it arrives while other work goes on.
+//! Prefetches memory a little at a time, so that it arrives while other work goes on.
 //!
 //! The hardware's own prefetcher leaves a fifth of the bandwidth unused, and rests altogether while
 //! a kernel passes over what it has already read.
@@ -28,20 +28,20 @@ pub(super) fn prefetch<const LEVEL: u8>(address: *const u8) {
     }
 }
 
-/// A stream of weights. They go to the second level, which can wait for more lines at once.
+/// Prefetches a stream of weights into the L2 cache, which can wait for more lines at once than L1.
 pub(super) struct Prefetch {
     address: *const u8,
     step_bytes: usize,
 }
 
 impl Prefetch {
-    /// All of `bytes`, in that many steps.
+    /// Spreads the prefetch of `bytes` over `steps` calls of [`Prefetch::step`].
     #[inline(always)]
     pub fn spread(bytes: &[u8], steps: usize) -> Self {
         Self { address: bytes.as_ptr(), step_bytes: bytes.len().div_ceil(steps.max(1)) }
     }
 
-    /// Starts so much later, and runs as far past the end.
+    /// Starts `bytes` later, and so runs as far past the end.
     #[inline(always)]
     pub fn skip(self, bytes: usize) -> Self {
         Self { address: self.address.wrapping_add(bytes), ..self }

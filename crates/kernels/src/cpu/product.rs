@@ -12,16 +12,18 @@ use super::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
 use crate::{Operand, Result};
 
-/// With no more, the time is that of reading. That is fastest for one panel after the other, asked
-/// for just ahead. With more rows, the next strip is fetched while this one is multiplied.
+/// Up to this many rows, a product's time is that of reading its weights. That is fastest one panel
+/// after the other, prefetched just ahead. With more rows, the next strip is prefetched while this
+/// one is multiplied.
 const FEW_ROWS: usize = 2;
 const READ_AHEAD_BYTES: usize = 4096;
 
 /// One row's outputs for one strip.
 pub(super) type Strip = [[f32; LANES]; 2];
-/// A strip's weights, by its number.
+/// The weights of one strip.
 pub(super) type StripOf<'a> = (&'a Matrix, usize);
 
+/// Multiplies `P` panels by `R` rows, with all sums in registers.
 #[inline(always)]
 fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
     simd: S,
@@ -62,7 +64,7 @@ fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
     }
 }
 
-/// The panels stay in the first-level cache while all rows pass by.
+/// Multiplies `P` panels by all rows. The panels stay in the L1 cache while the rows pass by.
 #[inline(always)]
 fn panels<S: Simd, B: Multiply, const P: usize>(
     simd: S,
@@ -111,8 +113,8 @@ fn strip_as<S: Simd, B: Multiply>(
 }
 
 kernel! {
-    /// Sets `out[i]` to the product of the first strip with row `rows[i]` of `input`. The second is
-    /// the one that will likely follow on this thread.
+    /// Sets `out[i]` to the product of `strip` with row `rows[i]` of `input`. `next` is the strip
+    /// that will likely follow on this thread.
     pub(super) fn multiply_strip(
         simd,
         strips: [StripOf; 2],
@@ -142,7 +144,8 @@ pub(super) fn product(cpu: &Cpu, matrix: &Matrix, input: &Operand, out: &mut Row
     by_head(cpu, matrix, (1, matrix.shape.rows), input, out)
 }
 
-/// `input` has a row for each head of each row of `out`.
+/// Multiplies each head by its own `outputs` rows of the matrix. `input` has a row for each head of
+/// each row of `out`.
 pub(super) fn by_head(
     cpu: &Cpu,
     matrix: &Matrix,

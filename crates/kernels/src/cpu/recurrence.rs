@@ -1,7 +1,7 @@
 //! The gated delta rule, one position after the other, so that chunks cannot change a bit.
 //!
-//! A page has each value head's matrix, and then the inputs that it keeps. A matrix is stored in
-//! tiles of value columns, each with a row for every key column. No sum crosses lanes.
+//! A head's matrix is stored in tiles of value columns, so no sum crosses lanes. `cache.rs` has the
+//! layout of a page.
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
 use super::Cpu;
@@ -14,7 +14,7 @@ use super::simd::{LANES, Simd, kernel};
 use crate::recurrence::UNIT_EPSILON;
 use crate::{DeltaShape, DeltaWeights, Recurrence, Result, Segment, Squash};
 
-/// Enough sums at once to hide the latency of each.
+/// The vectors in a tile of a recurrent state: enough sums at once to hide the latency of each.
 const TILE_VECTORS: usize = 4;
 const TILE_COLUMNS: usize = TILE_VECTORS * LANES;
 type TileRow = [[f32; LANES]; TILE_VECTORS];
@@ -28,7 +28,7 @@ pub(super) fn page_floats(shape: &DeltaShape) -> usize {
     shape.value_heads * head_floats(shape) + kept.next_multiple_of(LANES)
 }
 
-/// Where a page keeps the input of a position.
+/// Returns the offset in the cache, in elements, at which a page keeps the input of `position`.
 fn kept_at(shape: &DeltaShape, page: u32, position: usize) -> usize {
     let start = page as usize * page_floats(shape) + shape.value_heads * head_floats(shape);
     start + position % shape.kept_rows() * shape.input_width()
@@ -44,11 +44,11 @@ struct Run<'a> {
     first_row: usize,
 }
 
-/// What a position brings to one head.
+/// One position's query, key and value for one head.
 struct Token {
     query: Vec<f32>,
     key: Vec<f32>,
-    /// And then the head's output.
+    /// The value, which `advance` replaces with the head's output.
     value: Vec<f32>,
 }
 
@@ -63,7 +63,7 @@ impl Run<'_> {
         unsafe { self.memory.read(start, self.shape.input_width()) }
     }
 
-    /// Fills `out` with `width` channels from `first` on, and zeros.
+    /// Fills `out` with `width` convolved channels from `first` on, followed by zeros.
     #[inline(always)]
     fn convolve<S: Simd>(
         &self,
@@ -83,7 +83,7 @@ impl Run<'_> {
         }
     }
 
-    /// Gives `out` this length.
+    /// Convolves a query or key head into `out`, and scales that vector to `length`.
     #[inline(always)]
     fn direction<S: Simd>(
         &self,
@@ -99,7 +99,7 @@ impl Run<'_> {
         out.iter_mut().for_each(|value| *value *= scale);
     }
 
-    /// The write strength and the decay.
+    /// Returns a head's write strength and decay at `position`.
     fn gates(&self, position: usize, head: usize) -> (f32, f32) {
         let logits = &self.input(position)[self.shape.channels()..];
         let step = logits[self.shape.value_heads + head] + self.weights.biases[head];
@@ -109,6 +109,7 @@ impl Run<'_> {
 }
 
 kernel! {
+    /// Advances one head's state by one position.
     fn advance(simd, run: &Run, position: usize, head: usize, state: &mut [f32], token: &mut Token) {
         let &DeltaShape { key_heads, key_width, value_heads, value_width, .. } = run.shape;
         let (Token { query, key, value }, key_head) = (token, head / (value_heads / key_heads));
@@ -146,6 +147,7 @@ kernel! {
     }
 }
 
+/// Copies the inputs that each saved state keeps into its page.
 fn keep_inputs(
     shape: &DeltaShape,
     segment: &Segment,
@@ -192,8 +194,8 @@ pub(super) fn recur(
                 Run { shape, weights, memory, segment, rows, first_row: first_row(task / heads) };
             let Recurrence { start, saves } = &segment.recurrence;
             let place = |page: u32| page as usize * page_floats(shape) + head * floats;
-            // SAFETY, of all below: the check has left each written page to one segment, and a head
-            // has its own part of a page and of a row.
+            // SAFETY: for every block below, `shape.check` has left each written page to one
+            // segment, and a head has its own part of a page and of a row.
             match start.position {
                 0 => state.fill(0.0),
                 _ => state.copy_from_slice(unsafe { memory.read(place(start.page), floats) }),

@@ -13,7 +13,8 @@ use crate::norm::{GELU, check_gates, check_heads, check_joined};
 use crate::operand::Int8Block;
 use crate::{Encoding, Input, Norm, Operand, Result, Squash};
 
-/// Each row is padded with zeros to whole blocks, so that no kernel needs a tail loop.
+/// Rows of activations. Each is padded with zeros to whole blocks, so that no kernel needs a tail
+/// loop.
 #[derive(Default)]
 pub struct Rows {
     pub(super) count: usize,
@@ -26,7 +27,7 @@ impl Rows {
         self.width.next_multiple_of(BLOCK)
     }
 
-    /// Zeroes the padding and leaves the rest unspecified.
+    /// Gives the rows a new shape, zeroes the padding, and leaves the rest unspecified.
     pub(super) fn reshape(&mut self, count: usize, width: usize) {
         (self.count, self.width) = (count, width);
         let len = self.values.len().max(count * self.stride());
@@ -265,7 +266,7 @@ kernel! {
     }
 }
 
-/// Each of a row's `heads` becomes a row of `out`.
+/// Encodes rows for a product. Each of a row's `heads` becomes a row of `out`.
 pub(super) fn encode(
     cpu: &Cpu,
     (rows, heads): (&Rows, usize),

@@ -1,4 +1,4 @@
-//! From logits to a token and its log-probability.
+//! Samples a token and its log-probability from each row of logits.
 
 use std::cmp::Ordering;
 
@@ -11,9 +11,9 @@ use crate::operand::largest_magnitude;
 use crate::sampling::check_draws;
 use crate::{Draw, Pick, Result, Sampler, Scored};
 
-/// Larger values first, and lower ids among equals.
+/// Orders larger values first, and lower ids first among equal values.
 fn by_rank(a: &(u32, f32), b: &(u32, f32)) -> Ordering {
-    // Adding zero makes the two zeros one.
+    // Adding zero makes -0.0 equal to 0.0.
     (b.1 + 0.0).total_cmp(&(a.1 + 0.0)).then(a.0.cmp(&b.0))
 }
 
@@ -27,7 +27,7 @@ pub(super) fn keep_largest(entries: &mut Vec<(u32, f32)>, count: usize) {
 }
 
 kernel! {
-    /// Scales a row into `out`. False if it is not finite.
+    /// Scales a row into `out`, and returns whether the result is finite.
     fn scale_into(_simd, row: &[f32], scale: f32, out: &mut [f32]) -> bool {
         for (out, value) in out.iter_mut().zip(row) {
             *out = value * scale;
@@ -60,7 +60,8 @@ kernel! {
     }
 }
 
-/// The first candidate at which the weights so far exceed `share` of all, or else the last.
+/// Returns the first candidate at which the weights so far exceed `share` of `total`, or else the
+/// last.
 fn reach(candidates: &[(u32, f32)], share: f64, total: f64) -> usize {
     let mut sum = 0.0;
     let reached = candidates.iter().position(|&(_, weight)| {

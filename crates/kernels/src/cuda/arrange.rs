@@ -1,4 +1,5 @@
-//! Lays coded rows out as `weights.cuh` has them. The GPU rounds floats itself, in `pack.cu`.
+//! Lays quantized rows out as `weights.cuh` has them. The GPU quantizes floats itself, in
+//! `pack.cu`.
 
 use half::{bf16, f16};
 
@@ -6,7 +7,7 @@ use crate::format::{BLOCK, PANEL_ROWS};
 use crate::tensor::{RowReader, Source};
 use crate::{CodedRow, Error, MatrixShape, Result, WeightFormat};
 
-/// Words that start as zeros.
+/// A writer of bit fields into words that start as zeros.
 struct Bits<'a>(&'a mut [u32]);
 
 impl Bits<'_> {
@@ -14,7 +15,8 @@ impl Bits<'_> {
         self.0[first_bit / 32] |= value.into() << (first_bit % 32);
     }
 
-    /// `side` is 0 for rows g, and 1 for rows g + 8.
+    /// Writes one weight's code. As in `weights.cuh`, a panel's row is `g` if `side` is 0, and
+    /// `g + 8` if it is 1.
     fn put_code(
         &mut self,
         format: WeightFormat,
@@ -55,7 +57,7 @@ impl Bits<'_> {
                 WeightFormat::Q8 | WeightFormat::Q4 => {
                     bf16::from_f32(f16::from_bits(span).to_f32()).to_bits()
                 }
-                // Here, levels do not count halves.
+                // The GPU's MXFP4 levels count wholes, where the CPU's count halves.
                 WeightFormat::Mxfp4 => span + 1,
                 _ => span,
             };
@@ -64,7 +66,7 @@ impl Bits<'_> {
     }
 }
 
-/// Whole panels.
+/// Returns `sources` packed into whole panels.
 pub(super) fn arrange(shape: MatrixShape, sources: &[Source]) -> Result<Vec<u32>> {
     let MatrixShape { columns, format, .. } = shape;
     let (mut reader, words) = (RowReader::new(format, columns), format.panel_bytes(columns) / 4);

@@ -1,4 +1,4 @@
-//! How a step's attention is cut into the tasks of `attention.cu`.
+//! Appends to the KV cache, and launches `attention.cu`.
 
 use bytemuck::cast_slice;
 
@@ -12,22 +12,26 @@ use super::{Cuda, mirrored};
 use crate::error::check_shape;
 use crate::{AttentionShape, Error, PAGE_TOKENS, Result, Segment};
 
-/// Wider heads do not fit a thread's registers.
+/// The widest attention head that fits a thread's registers.
 const MAX_HEAD_WIDTH: usize = 256;
-/// A latent may be wider, since its values are summed in pieces; but it must fit shared memory.
+/// The widest latent that fits shared memory. A latent may be wider than a head, since its values
+/// are summed in pieces.
 const MAX_LATENT_HEAD_WIDTH: usize = 640;
 const PIECE_WIDTH: usize = 128;
-/// Short enough that one sequence's decoding spreads over the GPU. It is part of the arithmetic.
+/// The positions in a span of attention: few enough that one sequence's decode spreads over the
+/// GPU. The value is part of the arithmetic.
 const SPAN_TOKENS: usize = 256;
+/// The most queries that one block of threads takes.
 const TASK_QUERIES: usize = 64;
-/// Beyond any context, and below the distance that a later position wraps around to.
+/// A window beyond any context, and below the distance that a later position wraps around to.
 const NO_WINDOW: usize = 1 << 30;
 
-/// How the kernel sees a head, with its widths padded.
+/// How `attention.cu` sees a head, with its widths padded.
 struct Cut {
-    /// Keys and values, or one latent.
+    /// The rows that a position stores: two for a key and a value, or one for a latent.
     sides: usize,
     row_width: usize,
+    /// The number of blocks of threads that share a head's values.
     pieces: usize,
     piece_width: usize,
 }
@@ -116,10 +120,10 @@ pub(super) fn page_bytes(shape: &AttentionShape) -> usize {
     shape.kv_heads * sides * PAGE_TOKENS * row_width * size_of::<u16>()
 }
 
-/// A step's tasks, for the layers that have this many heads to a KV head, and this window.
+/// A step's attention tasks, for all layers with the same [`PlanKey`].
 #[derive(Default)]
 pub(super) struct Plan {
-    /// `None` once the step is over.
+    /// The layers that the plan is for, or `None` once its step is over.
     pub made_for: Option<(usize, usize)>,
     tables: Buffer,
     tasks: Address,
@@ -128,7 +132,8 @@ pub(super) struct Plan {
     part_count: usize,
 }
 
-/// A segment with few queries or one row gets a task for each span, and any other for each tile of queries.
+/// Splits a step's attention into tasks. A segment with few queries or one row gets a task for each
+/// span, and any other segment gets a task for each tile of queries.
 fn cut(segments: &[Segment], group: usize, window: usize) -> (Vec<Task>, Vec<Parts>) {
     let (mut tasks, mut parts) = (Vec::new(), Vec::<Parts>::new());
     let (mut first_page, mut first_part) = (0, 0);
@@ -163,7 +168,7 @@ fn cut(segments: &[Segment], group: usize, window: usize) -> (Vec<Task>, Vec<Par
         }
         first_page += segment.pages.len() as u32;
     }
-    // The longest start first, so that none is left to run alone at the end.
+    // The longest tasks start first, so that none is left to run alone at the end.
     tasks.sort_by_key(|task| std::cmp::Reverse(task.end - task.start));
     (tasks, parts)
 }

@@ -1,4 +1,4 @@
-//! The positions and pages of a step's rows, and the rotation by them.
+//! The positions and pages of a step's rows, and RoPE at those positions.
 
 use bytemuck::cast_slice;
 
@@ -19,15 +19,15 @@ mirrored! {
 pub struct Batch {
     pub(super) positions: Positions,
     tables: Buffer,
-    /// For each row.
+    /// The table of each row's [`Place`].
     pub(super) places: Address,
-    /// Those of all segments, in order.
+    /// The table of all segments' pages, in order.
     pub(super) pages: Address,
-    /// For each segment.
+    /// The table of each segment's [`Run`].
     pub(super) runs: Address,
     pub(super) plans: Vec<Plan>,
     pub(super) partials: Buffer,
-    /// For each rotation so far.
+    /// The frequencies of each RoPE that has been used so far.
     frequencies: Vec<(Rope, Buffer)>,
 }
 
@@ -45,7 +45,8 @@ impl Batch {
         let runs = recurrence::runs(segments);
         let tables = [cast_slice(&places), cast_slice(&pages), cast_slice(&runs)];
         [self.places, self.pages, self.runs] = self.tables.write_tables(&cuda.queue, tables)?;
-        // Only now, so that after a failure no kernel reads tables that are not there.
+        // The positions are set last, so that after a failure no kernel reads tables that are not
+        // there.
         self.positions = positions;
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Device memory.
+//! An allocation of device memory.
 
 use std::sync::Arc;
 
@@ -7,10 +7,11 @@ use super::queue::Queue;
 use crate::Result;
 use crate::wiping::is_wiping;
 
-/// That of the kernels' widest access.
+/// The alignment of the kernels' widest access.
 const ALIGNMENT: usize = 16;
 
-/// It only grows, so that after the first steps nothing is allocated and no address changes.
+/// Device memory that only grows, so that after the first steps nothing is allocated and no address
+/// changes.
 #[derive(Default)]
 pub struct Buffer {
     queue: Option<Arc<Queue>>,
@@ -23,7 +24,7 @@ impl Buffer {
         Ok(Self { address: queue.allocate(bytes.max(1))?, queue: Some(queue.clone()), bytes })
     }
 
-    /// The contents are lost if it grows.
+    /// Makes room for `bytes`, and returns the address. The contents are lost if the buffer grows.
     pub(super) fn reserve(&mut self, queue: &Arc<Queue>, bytes: usize) -> Result<Address> {
         if bytes > self.bytes {
             *self = Self::new(queue, bytes.max(2 * self.bytes))?;

@@ -25,6 +25,7 @@ const HEADERS: [(&str, &str); 5] = [
     source!("experts.cuh"),
 ];
 
+/// The macros that a program is compiled with, and their values.
 pub(super) type Constants = Vec<(&'static str, usize)>;
 
 /// A file, the kernels in it, and the constants that it is compiled with.
@@ -69,7 +70,7 @@ impl Compiler {
         Ok(Self { version: (major, minor), cache })
     }
 
-    /// The machine code, and the compiler's report.
+    /// Returns a program's machine code and the compiler's report.
     pub fn compile<const N: usize>(
         &self,
         program: &Program<N>,
@@ -113,6 +114,7 @@ impl Compiler {
         }
     }
 
+    /// Loads a program's kernels, and compiles it first unless the cache on disk has it.
     pub fn load<const N: usize>(&self, gpu: &Gpu, program: &Program<N>) -> Result<[Kernel; N]> {
         let inputs = (self.version, program.options(gpu.architecture), program.source, HEADERS);
         let name = format!("{:x}.cubin", Sha256::digest(format!("{inputs:?}")));
@@ -147,7 +149,8 @@ impl Drop for Unit {
     }
 }
 
-/// A file is the code and then its digest. The driver takes no length, so it cannot check the code.
+/// Reads a cached file, which is the code followed by its digest. The driver takes no length, so it
+/// cannot check the code itself.
 fn read_cached(path: &Path) -> Option<Vec<u8>> {
     let mut cubin = std::fs::read(path).ok()?;
     let digest = cubin.split_off(cubin.len().checked_sub(Sha256::output_size())?);

@@ -1,6 +1,7 @@
 //! The driver's objects, each freed when it is dropped.
 //!
-//! cudarc's safe layer would order and free every buffer by itself, where the queue must.
+//! This avoids cudarc's safe layer, which would order and free every buffer by itself. The queue
+//! must do that.
 
 use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
@@ -11,12 +12,12 @@ use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
 use crate::{Error, Result};
 
-/// Of device memory.
+/// An address in device memory.
 pub(super) type Address = u64;
 
 /// Every driver function that we call is in CUDA 12.0, and cudarc panics on one that is missing.
 const OLDEST_DRIVER: i32 = 12_000;
-/// The first with bf16 tensor cores and asynchronous copies.
+/// sm_80 is the first architecture with bf16 tensor cores and asynchronous copies.
 const OLDEST_ARCHITECTURE: u32 = 80;
 
 fn explain(error: DriverError) -> String {
@@ -59,10 +60,10 @@ fn start_driver() -> Result<()> {
 /// One GPU, and one stream on it.
 pub(super) struct Gpu {
     pub name: String,
-    /// 90 for sm_90.
+    /// The compute capability, such as 90 for sm_90.
     pub architecture: u32,
     pub multiprocessors: usize,
-    /// The most that a block of threads can have.
+    /// The most shared memory that a block of threads can have.
     pub shared_bytes: usize,
     device: sys::CUdevice,
     context: sys::CUcontext,
@@ -102,7 +103,8 @@ impl Gpu {
         Ok(Self { name, architecture, multiprocessors, shared_bytes, device, context, stream })
     }
 
-    /// Must come before any other call of the driver on a thread.
+    /// Binds the GPU's context to this thread. It must come before any other call of the driver on
+    /// a thread.
     pub fn bind(&self) -> Result<()> {
         // SAFETY: the context lives as long as `self`.
         Ok(unsafe { result::ctx::set_current(self.context) }?)
@@ -117,7 +119,7 @@ impl Gpu {
         Ok(result::mem_get_info()?.0 as u64)
     }
 
-    /// Loads what NVRTC has made. It stays for as long as the context.
+    /// Loads the kernels of a module that NVRTC has compiled. They stay for as long as the context.
     pub fn load<const N: usize>(
         &self,
         cubin: &[u8],
@@ -156,7 +158,7 @@ impl Drop for Gpu {
     }
 }
 
-/// For our own names and sources, none of which holds a zero byte.
+/// Converts one of our own names or sources, none of which holds a zero byte.
 pub(super) fn c_string(text: &str) -> CString {
     CString::new(text).unwrap_or_default()
 }
@@ -169,7 +171,7 @@ pub(super) struct Kernel {
 }
 
 impl Kernel {
-    /// With no more threads than whole warps for `items`.
+    /// Returns the kernel with only as many warps as `items` need, at one item for each thread.
     pub fn sized_for(self, items: usize) -> Self {
         Self { threads: items.next_multiple_of(32).clamp(32, self.threads as usize) as u32, ..self }
     }
@@ -242,7 +244,7 @@ impl Graph {
     }
 
     /// # Safety
-    /// As for the launches and copies that it has recorded.
+    /// The memory that the recorded launches and copies name must stay valid until they have run.
     pub unsafe fn launch(&self, gpu: &Gpu) -> Result<()> {
         Ok(unsafe { sys::cuGraphLaunch(self.0, gpu.stream) }.result()?)
     }

@@ -1,5 +1,5 @@
-//! The two ends of an expert layer: the gate's routes and the experts' sums, and their way to and
-//! from the host.
+//! The two ends of an expert layer: the gate's routes and the experts' sums, and their copies to
+//! and from the host.
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
@@ -86,7 +86,7 @@ pub struct Sums {
     rows: usize,
     width: usize,
     pub(super) values: Buffer,
-    /// A byte for each row.
+    /// A byte for each row, which is set if the row is faulty.
     pub(super) faulty: Buffer,
 }
 

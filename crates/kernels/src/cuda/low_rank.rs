@@ -1,4 +1,4 @@
-//! Adapters' updates on the GPU, for `low_rank.cu`.
+//! LoRA weights on the GPU, and the launches of `low_rank.cu`.
 
 use std::sync::Arc;
 
@@ -37,6 +37,7 @@ mirrored! {
     }
 }
 
+/// The words of a [`LowRank`] in device memory.
 #[derive(Default)]
 pub(super) struct Half {
     pub buffer: Buffer,
@@ -61,9 +62,10 @@ impl Half {
     }
 }
 
+/// One adapter's LoRA weights, with an entry for each head or expert.
 pub struct LoraWeights {
     entries: Vec<[Half; 2]>,
-    /// The address of each half, or zero.
+    /// The address of each entry's halves, or zero for an empty half.
     table: Buffer,
 }
 
@@ -98,7 +100,7 @@ impl LoraWeights {
     }
 }
 
-/// Each that some row has, once.
+/// Returns the LoRA weights that any row uses, each of them once.
 pub(super) fn distinct<'a>(updates: ByRow<'a, LoraWeights>) -> Vec<&'a LoraWeights> {
     let mut all: Vec<_> = updates.iter().flatten().copied().collect();
     all.sort_by_key(|updates| updates.table.address);
@@ -107,7 +109,7 @@ pub(super) fn distinct<'a>(updates: ByRow<'a, LoraWeights>) -> Vec<&'a LoraWeigh
 }
 
 impl Scratch {
-    /// Null if no row has an update.
+    /// Uploads the address of each row's table of LoRA weights. Returns null if `lora` is empty.
     pub(super) fn tables(
         &mut self,
         cuda: &Cuda,
@@ -123,7 +125,8 @@ impl Scratch {
     }
 }
 
-/// `recovery` may be null, and `half` is that of each [`LoraUpdate`].
+/// Adds the recovery, which may be null, and each row's LoRA weights to `out`. `half` selects the
+/// half of each [`LoraUpdate`].
 pub(super) fn adapt(
     cuda: &Cuda,
     (recovery, updates, half): (Address, ByRow<LoraWeights>, usize),

@@ -15,7 +15,7 @@ use crate::format::{BLOCK, PANEL_ROWS};
 use crate::tensor::{Source, bias_of, check_forms};
 use crate::{Dtype, Error, Form, MatrixShape, Result, WeightFormat};
 
-/// The most of a checkpoint that is on the GPU at a time, unless one panel is larger.
+/// The most bytes of a checkpoint that are on the GPU at a time, unless one panel is larger.
 const SLAB_BYTES: usize = 16 << 20;
 
 pub(super) fn program() -> Program<1> {
@@ -29,7 +29,7 @@ mirrored! {
     struct Pack { source: Address, rows: Address, out: Address, unfit: Address, columns: u32, bits: u32 }
 }
 
-/// As `weights.cuh` names a format.
+/// Returns the number by which `weights.cuh` knows a format.
 pub(super) fn bits(format: WeightFormat) -> usize {
     match format {
         WeightFormat::Mxfp4 => 3,
@@ -39,7 +39,7 @@ pub(super) fn bits(format: WeightFormat) -> usize {
     }
 }
 
-/// What packing reuses from matrix to matrix.
+/// The buffers that packing reuses from matrix to matrix.
 #[derive(Default)]
 pub(super) struct Slab {
     source: Buffer,
@@ -53,7 +53,8 @@ pub struct Matrix {
     weights: Buffer,
 }
 
-/// The rows' bytes, and where each row of their panels is in them; unless some are coded.
+/// Returns the rows' bytes, and where each row of their panels is in them. Returns `None` if any
+/// row is quantized already.
 fn gather(sources: &[Source]) -> Option<(Vec<u8>, Vec<SourceRow>)> {
     let mut bytes = Vec::new();
     let mut rows = vec![SourceRow::default(); sources.len().next_multiple_of(PANEL_ROWS)];
@@ -72,7 +73,7 @@ fn gather(sources: &[Source]) -> Option<(Vec<u8>, Vec<SourceRow>)> {
     Some((bytes, rows))
 }
 
-/// Those of the panels, and those with the biases.
+/// Returns the bytes of a matrix's panels.
 fn bytes(shape: MatrixShape) -> [usize; 2] {
     let panels = shape.rows.div_ceil(PANEL_ROWS);
     let weights = panels * shape.format.panel_bytes(shape.columns);
@@ -85,7 +86,8 @@ impl Matrix {
         Ok(Self { shape, products, weights: Buffer::new(&cuda.queue, bytes(shape)[1])? })
     }
 
-    /// Every source must have the matrix's columns, and `first` must start a panel.
+    /// Packs `sources` from row `first` on, which must start a panel. Every source must have the
+    /// matrix's columns.
     pub(super) fn write(&mut self, cuda: &Cuda, first: usize, sources: &[Source]) -> Result<()> {
         let (queue, MatrixShape { columns, format, has_bias, .. }) = (&cuda.queue, self.shape);
         check_forms(sources, format)?;

@@ -92,7 +92,7 @@ impl Mlp {
         Ok(())
     }
 
-    /// Null where there is none.
+    /// Returns the addresses of the recovery's halves, with null for an empty half.
     fn recovery(&self) -> [Address; 2] {
         self.recovery.each_ref().map(|half| half.buffer.address)
     }
@@ -119,8 +119,8 @@ impl Scratch {
         Ok(Bf16Rows { address: self.work.reserve(&cuda.queue, 2 * count * stride)?, count, stride })
     }
 
-    /// Room for what updates add to so many slots, with no input yet. Its `out` is null if there
-    /// are none.
+    /// Reserves room for what LoRA weights add to `slots` slots, and returns a launch that has no
+    /// input yet. Its `out` is null if there are no LoRA weights to apply.
     fn adaptation(
         &mut self,
         cuda: &Cuda,
@@ -141,7 +141,8 @@ impl Scratch {
 }
 
 impl Adaptation {
-    /// Returns the product that takes these deltas.
+    /// Launches the LoRA kernel if there is work for it, and returns `product` set to add its
+    /// deltas.
     fn precede(self, cuda: &Cuda, grid: [usize; 2], input: Bf16Rows, product: Product) -> Product {
         if self.out != 0 {
             let (input, input_stride) = (input.address, input.stride as u32);
@@ -206,7 +207,7 @@ impl Experts {
         let to = self.table.address + (expert * size_of::<MlpView>()) as u64;
         self.queue.upload(to, bytemuck::bytes_of(&entry))?;
         self.mlps[expert] = mlp;
-        // Frees the old weights now, since the caller may want their room.
+        // This frees the old weights now, since the caller may want their memory.
         self.queue.finish()
     }
 
@@ -261,7 +262,7 @@ pub(super) fn run_experts(
     // The host does not know the routes, so it launches for the most groups that they could make.
     let (pairs, busy) = (routes.pair_count, routes.pair_count.min(held));
     let panels = [2 * stride / PANEL_ROWS, input.width.div_ceil(PANEL_ROWS)];
-    // Few experts get over twice the mean.
+    // Few experts get more than twice the mean number of rows.
     let rows = (2 * pairs).div_ceil(busy.max(1)).min(input.rows);
     let usable = formats.iter().flatten().map(|products| products.0.len()).min().unwrap_or(0);
     let index = Tile::choose(cuda, usable, panels[0].min(panels[1]), busy, rows);

@@ -1,4 +1,8 @@
 //! An NVIDIA GPU as a [`Device`](crate::Device).
+//!
+//! `handle.rs` has [`Cuda`], which owns the queue of work and the compiled kernels. The files that
+//! launch kernels use it, and `device.rs` implements the device's traits by calling them. The
+//! kernels themselves are in `kernels/`, and NVRTC compiles them at run time.
 
 mod arrange;
 mod attention;
@@ -49,8 +53,9 @@ use crate::{
     Transfer, WeightFormat,
 };
 
-/// Raise this with any change to a result's bits.
+/// The version of the GPU's arithmetic. Raise it with any change to a result's bits.
 const ARITHMETIC_VERSION: u32 = 1;
+/// The token id that stands for none, as in `common.cuh`.
 const NO_TOKEN: u32 = u32::MAX;
 
 /// Declares structs that a `.cu` file has too, with the same fields in the same order.
@@ -63,7 +68,7 @@ macro_rules! mirrored {
 }
 use mirrored;
 
-/// Those that every model needs.
+/// The kernels that every model needs.
 struct Kernels {
     rows: Kernel,
     select: Kernel,
@@ -79,13 +84,15 @@ pub struct Scratch {
     work: Buffer,
     groups: Buffer,
     slots: Buffer,
-    /// Each row's table of updates, and what they add to each slot.
+    /// The address of each row's table of LoRA weights.
     tables: Buffer,
+    /// What LoRA weights add to each slot's outputs.
     deltas: Buffer,
     draws: Buffer,
     results: Buffer,
 }
 
+/// A GPU device: a queue of work, a compiler, and the kernels that it has compiled.
 pub struct Cuda {
     ordinal: u16,
     queue: Arc<Queue>,
@@ -113,7 +120,7 @@ fn load_once<K: Eq + Hash, V: Clone>(
 }
 
 impl Cuda {
-    /// Compiled kernels are kept in `kernel_cache`.
+    /// Opens GPU number `ordinal`. Compiled kernels are kept in the folder `kernel_cache`.
     pub fn open(ordinal: u16, kernel_cache: Option<PathBuf>) -> Result<Self> {
         let gpu = Gpu::open(ordinal)?;
         let compiler = Compiler::new(kernel_cache)?;
@@ -132,7 +139,8 @@ impl Cuda {
         self.queue.gpu.free_bytes()
     }
 
-    /// What `describe` leaves out.
+    /// Returns the details of the GPU and its compiler that [`crate::Backend::describe`] leaves
+    /// out.
     pub fn details(&self) -> String {
         let (gpu, (major, minor)) = (&self.queue.gpu, self.compiler.version);
         let (count, shared) = (gpu.multiprocessors, gpu.shared_bytes >> 10);

@@ -1,6 +1,6 @@
 //! Moves rows between the GPUs of a track group.
 //!
-//! No call blocks, so that a member can give up on one that is lost.
+//! No call blocks, so that a rank can give up on a peer that is lost.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -14,10 +14,10 @@ use super::queue::Queue;
 use super::rows::Rows;
 use crate::{Error, Offer, Result, Transfer};
 
-/// The first with calls that do not block: 2.14.
+/// NCCL 2.14 is the first version with calls that do not block.
 const OLDEST_VERSION: i32 = 21_400;
 
-/// As that version has it. Later ones fill in the rest.
+/// `ncclConfig_t` as NCCL 2.14 has it. Later versions fill in the rest.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -58,7 +58,7 @@ pub(super) fn offer(cuda: &Cuda, leads: bool) -> Result<Offer> {
 }
 
 pub struct Collective {
-    /// Null once it has failed.
+    /// The communicator, or null once it has failed.
     communicator: sys::ncclComm_t,
     queue: Arc<Queue>,
 }
@@ -91,7 +91,7 @@ impl Collective {
         joined.wait(stop).map(|()| joined)
     }
 
-    /// Until NCCL has queued its work, and the stream has run it.
+    /// Waits until NCCL has queued its work, and the stream has run it.
     fn wait(&self, stop: &mut dyn FnMut() -> bool) -> Result<()> {
         loop {
             let mut state = ncclResult_t::ncclSuccess;
@@ -111,7 +111,7 @@ impl Collective {
         }
     }
 
-    /// Also ends its kernels, which would wait for ever.
+    /// Aborts the communicator. That also ends its kernels, which would otherwise wait for ever.
     fn abort(&mut self) {
         let communicator = std::mem::replace(&mut self.communicator, null_mut());
         if !communicator.is_null() && self.queue.gpu.bind().is_ok() {

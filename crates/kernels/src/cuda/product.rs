@@ -1,4 +1,4 @@
-//! The tiles of `product.cu`, the choice among them, and dense products.
+//! Launches the dense products of `product.cu`.
 
 use super::compile::{Program, source};
 use super::driver::{Address, Kernel};
@@ -9,7 +9,8 @@ use crate::combine::MAX_STEPS;
 use crate::format::{BLOCK, PANEL_ROWS};
 use crate::{Result, Swiglu, WeightFormat};
 
-/// What a block of threads computes, and what each of its warps does. No tile changes a bit.
+/// The part of a product that a block of threads computes, and that each of its warps does. The
+/// choice of tile changes no bit.
 #[derive(Clone, Copy)]
 pub(super) struct Tile {
     pub panels: usize,
@@ -21,7 +22,8 @@ pub(super) struct Tile {
     stages: usize,
 }
 
-/// The first streams weights from as many warps as it can, and the last spares the L2 cache.
+/// The tiles, from small to large. The first streams weights from as many warps as it can, and the
+/// last spares the L2 cache.
 pub(super) const TILES: [Tile; 4] = [
     Tile { panels: 2, tokens: 8, warp_panels: 1, warp_tokens: 8, stage_blocks: 4, stages: 5 },
     Tile { panels: 4, tokens: 32, warp_panels: 1, warp_tokens: 32, stage_blocks: 2, stages: 4 },
@@ -30,7 +32,8 @@ pub(super) const TILES: [Tile; 4] = [
 ];
 
 impl Tile {
-    /// The largest has no registers to spare for the tables of formats with row scales.
+    /// Returns the tiles for a format. The largest tile has no registers to spare for the tables of
+    /// formats with row scales.
     pub fn for_format(format: WeightFormat) -> &'static [Self] {
         &TILES[..TILES.len() - usize::from(format.has_row_scales())]
     }
@@ -57,8 +60,8 @@ impl Tile {
         }
     }
 
-    /// The largest of the first `usable` tiles that `groups` of `rows` rows each can fill, with
-    /// enough blocks of threads to keep the GPU busy.
+    /// Returns the index of the largest of the first `usable` tiles that `groups` groups of `rows`
+    /// rows can fill, with enough blocks of threads to keep the GPU busy.
     pub fn choose(cuda: &Cuda, usable: usize, panels: usize, groups: usize, rows: usize) -> usize {
         let suits = |&index: &usize| {
             let tile = TILES[index];
@@ -94,7 +97,7 @@ pub(super) struct TileKernels {
     pub contribute: Kernel,
 }
 
-/// One format's kernels, for the first tiles: those that fit this GPU's shared memory.
+/// One format's kernels, for each of the first tiles that fit this GPU's shared memory.
 pub struct Products(pub(super) Vec<TileKernels>);
 
 impl Products {
@@ -109,7 +112,7 @@ impl Products {
     }
 }
 
-/// Rows of bf16 in device memory.
+/// Rows of bf16 in device memory, each padded with zeros to whole blocks.
 #[derive(Clone, Copy)]
 pub(super) struct Bf16Rows {
     pub address: Address,
@@ -123,7 +126,8 @@ impl From<&Operand> for Bf16Rows {
     }
 }
 
-/// `product` says what its input does not. Its matrix is `matrix`, or one head of that.
+/// Launches `kernel` on `input`, with all other arguments from `product`. The matrix in `product`
+/// is `matrix`, or one head of it.
 pub(super) fn launch_dense(
     cuda: &Cuda,
     matrix: &Matrix,
@@ -144,7 +148,8 @@ pub(super) fn product(cuda: &Cuda, matrix: &Matrix, input: Bf16Rows, out: &mut R
     by_head(cuda, matrix, (1, matrix.shape.rows), input, out)
 }
 
-/// `input` has a row for each head of each row of `out`.
+/// Multiplies each head by its own `outputs` rows of the matrix. `input` has a row for each head of
+/// each row of `out`.
 pub(super) fn by_head(
     cuda: &Cuda,
     matrix: &Matrix,

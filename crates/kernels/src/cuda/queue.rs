@@ -12,10 +12,13 @@ use super::driver::{Address, Gpu, Kernel, Pinned};
 use super::work::{Command, Graphs, Work};
 use crate::{Error, Result};
 
-/// Holds the sums of a prompt's chunk. Larger copies go in pieces.
+/// The size of the staging buffer, which holds the sums of a prefill chunk. Larger copies go in
+/// pieces.
 const STAGING_BYTES: usize = 32 << 20;
 const STAGING_ALIGNMENT: usize = 256;
+/// The most row operations that share one launch of `rows.cu`.
 pub(super) const MAX_ROW_STEPS: usize = 6;
+/// The 64-bit words that hold one row operation's kind and arguments.
 pub(super) const STEP_WORDS: usize = 12;
 
 /// A buffer, and the bytes of each row in it.
@@ -26,14 +29,15 @@ struct State {
     graphs: Graphs,
     staging: Pinned,
     staged_bytes: usize,
-    /// Beyond these, the staging buffer has only zeros.
+    /// The staging buffer has only zeros beyond this many bytes.
     dirty_bytes: usize,
-    /// To be freed behind `work`.
+    /// The allocations to free once `work` is on the stream.
     retired: Vec<Address>,
-    /// If the last command is a launch of row steps: how many it has, and what they touch.
+    /// The number of row operations in the last command, if it is a launch of `rows.cu`.
     open_steps: usize,
+    /// The buffers that the row operations of the last command touch.
     open_layouts: Vec<RowLayout>,
-    /// It lasts, since the work that was lost may be another thread's.
+    /// The first failure. It lasts, since the work that was lost may be another thread's.
     failure: Option<String>,
 }
 
@@ -74,7 +78,8 @@ impl State {
 
     fn finish(&mut self, gpu: &Gpu) -> Result<()> {
         if self.failure.is_none() && !self.work.commands.is_empty() {
-            // SAFETY: see the top of this file.
+            // SAFETY: each operation has checked its arguments, and memory is freed only behind the
+            // work that uses it.
             let ran = gpu.bind().and_then(|()| unsafe {
                 self.graphs.start(gpu, &self.work, self.staging.host)?;
                 self.free_retired(gpu)?;
@@ -132,7 +137,8 @@ impl Queue {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// From the driver's pool, which unlike a plain allocation does not round a shard up to 2 MiB.
+    /// Allocates from the driver's pool, which unlike a plain allocation does not round a shard up
+    /// to 2 MiB.
     pub fn allocate(&self, bytes: usize) -> Result<Address> {
         let _not_capturing = self.lock();
         self.gpu.bind()?;
@@ -147,6 +153,7 @@ impl Queue {
         }
     }
 
+    /// Frees an allocation behind the work that is queued so far.
     pub fn retire(&self, address: Address) {
         let mut state = self.lock();
         state.retired.push(address);
@@ -162,7 +169,8 @@ impl Queue {
         }
     }
 
-    /// Adds a step of `rows.cu` to the last launch, if the same blocks of threads own the same bytes.
+    /// Queues a row operation of `rows.cu`. It joins the last launch if the same blocks of threads
+    /// own the same bytes in both.
     pub fn row_step(
         &self,
         kernel: Kernel,
@@ -210,7 +218,8 @@ impl Queue {
         Ok(())
     }
 
-    /// Runs all work so far, and zeroes the staging buffer and, from there, these bytes.
+    /// Runs all work so far, zeroes the staging buffer, and copies those zeros over `bytes` bytes
+    /// at `to`.
     pub fn wipe(&self, to: Address, bytes: usize) -> Result<()> {
         let mut state = self.lock();
         state.finish(&self.gpu)?;

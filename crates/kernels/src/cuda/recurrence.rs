@@ -10,7 +10,8 @@ use crate::{
     DeltaShape, DeltaWeights, Error, MAX_REPLAYED, MAX_SAVES, Result, SavedState, Segment,
 };
 
-/// A thread keeps a column of a head's matrix in its registers, and a block has one for each column.
+/// The widest recurrent head. A thread keeps a column of a head's matrix in its registers, and a
+/// block has a thread for each column.
 const MAX_WIDTH: usize = 256;
 
 pub(super) fn program(shape: &DeltaShape) -> Result<Program<2>> {

@@ -1,4 +1,4 @@
-//! Activations, and the steps of `rows.cu` that need nothing else.
+//! Activations, and the operations of `rows.cu` that take them row by row.
 
 use std::ops::Range;
 
@@ -33,6 +33,7 @@ pub(super) fn program() -> Program<2> {
     }
 }
 
+/// The kinds of row operation, numbered as in `rows.cu`.
 #[derive(Clone, Copy)]
 pub(super) enum StepKind {
     Embed = 1,
@@ -81,12 +82,12 @@ pub struct Rows {
     pub(super) count: usize,
     pub(super) width: usize,
     values: Buffer,
-    /// The tokens or rows that these were last taken from.
+    /// The token ids or row indices that the last `embed` or `select` read.
     sources: Buffer,
 }
 
 impl Rows {
-    /// Leaves the contents unspecified.
+    /// Gives the rows a new shape, and leaves their contents unspecified.
     pub(super) fn reshape(&mut self, cuda: &Cuda, count: usize, width: usize) -> Result<RowsView> {
         self.values.reserve(&cuda.queue, count * width * size_of::<f32>())?;
         (self.count, self.width) = (count, width);
@@ -98,7 +99,7 @@ impl Rows {
     }
 }
 
-/// Rows as they travel, and as the bf16 that this decodes to.
+/// Encoded rows: their wire form, and the bf16 that it decodes to.
 #[derive(Default)]
 pub struct Operand {
     pub(super) encoding: Encoding,
@@ -115,7 +116,8 @@ impl Operand {
 }
 
 impl Cuda {
-    /// `widest` is the most columns that the step sums or shares out among threads.
+    /// Queues an operation on `rows` rows. `widest` is the most columns that it sums or shares out
+    /// among threads.
     pub(super) fn row_step(
         &self,
         kind: StepKind,
@@ -284,7 +286,8 @@ pub(super) fn add(cuda: &Cuda, residual: &mut Rows, update: &Rows, scale: f32) -
     Ok(())
 }
 
-/// Without an address in `rows`, the wire form is already in `out`.
+/// Fills both forms of `out` from `rows`. If `rows` has no address, the wire form is in `out`
+/// already, and is only decoded.
 fn fill(
     cuda: &Cuda,
     count: usize,
@@ -305,7 +308,7 @@ fn fill(
     Ok(())
 }
 
-/// Each of a row's `heads` becomes a row of `out`.
+/// Encodes rows for a product. Each of a row's `heads` becomes a row of `out`.
 pub(super) fn encode(
     cuda: &Cuda,
     (rows, heads): (&Rows, usize),

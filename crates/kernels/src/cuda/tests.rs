@@ -1,4 +1,4 @@
-//! What needs NVRTC but no GPU. `doctor` checks the kernels' results.
+//! Tests that need NVRTC but no GPU. `doctor` checks the kernels' results.
 
 use super::compile::{Compiler, Program};
 use super::*;

@@ -1,4 +1,4 @@
-//! A list of launches and copies, which runs as a graph once it recurs.
+//! A list of launches and copies, which runs as a CUDA graph once it recurs.
 //!
 //! A graph stands in only for a list that is equal in every argument. So the forward pass needs no
 //! notion of graphs: what changes from step to step travels in memory, and a decode step repeats.
@@ -11,15 +11,17 @@ use foldhash::HashMap;
 use super::driver::{Address, Gpu, Graph, Kernel};
 use crate::Result;
 
-/// Making a graph costs about ten plain runs of it, and a prompt's chunks may be alike by chance.
+/// How often a list must run to get a graph. Making one costs about ten plain runs, and prefill
+/// chunks may be alike by chance.
 const SIGHTINGS_FOR_A_GRAPH: u8 = 3;
-/// Commands in all graphs: every batch size of a deep model, at several lengths of context.
+/// The most commands in all graphs: enough for every batch size of a deep model, at several lengths
+/// of context.
 const MAX_GRAPH_COMMANDS: usize = 200_000;
 const MAX_LISTS_SEEN: usize = 20_000;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) enum Command {
-    /// With the place of its argument in [`Work::arguments`].
+    /// A kernel launch. `argument` is the index of its first word in [`Work::arguments`].
     Launch {
         kernel: Kernel,
         grid: [u32; 2],
@@ -67,7 +69,7 @@ impl Work {
 pub(super) struct Graphs {
     ready: HashMap<Work, Graph>,
     commands: usize,
-    /// By a list's hash.
+    /// How often each list has run, by its hash.
     sightings: HashMap<u64, u8>,
 }
 

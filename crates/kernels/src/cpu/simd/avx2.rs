@@ -167,7 +167,8 @@ impl Simd for Avx2 {
         out
     }
 
-    /// A block's sixteen products per half-lane fit 16 bits: 16 × 15 × 127 < 2^15.
+    /// The sums stay in 16 bits, since a block's sixteen products per half-lane fit: 16 × 15 × 127
+    /// < 2^15.
     #[inline(always)]
     fn dot_q4<const P: usize, const R: usize>(
         self,
@@ -207,7 +208,7 @@ impl Simd for Avx2 {
         out
     }
 
-    /// Two products always fit 16 bits, and four of the smaller levels: 4 × 63 × 127 < 2^15.
+    /// Two products always fit 16 bits, and so do four of the smaller levels: 4 × 63 × 127 < 2^15.
     #[inline(always)]
     fn dot_unsigned<const OFFSET: i32, const R: usize>(
         self,

@@ -16,10 +16,12 @@ use crate::operand::Int8Block;
 
 pub(super) const LANES: usize = 16;
 
-/// A value of an implementing type proves that the CPU has its instructions.
+/// The operations on sixteen lanes. A value of an implementing type proves that the CPU has its
+/// instructions.
 pub(super) trait Simd: Copy {
+    /// Sixteen floats.
     type F32: Copy;
-    /// Of 32 bits.
+    /// Sixteen words of 32 bits.
     type Words: bytemuck::Pod;
     /// Whether the registers hold tiles of two panels by six rows, instead of one by four.
     const WIDE: bool = false;
@@ -28,7 +30,7 @@ pub(super) trait Simd: Copy {
     fn splat(self, value: f32) -> Self::F32;
     fn load(self, values: &[f32; LANES]) -> Self::F32;
     fn load_f16(self, bits: &[u16; LANES]) -> Self::F32;
-    /// The low halves, then the high halves.
+    /// Loads pairs of bf16, and returns the low halves and then the high halves.
     fn load_bf16_pairs(self, bits: &[u32; LANES]) -> [Self::F32; 2];
     fn store(self, vector: Self::F32) -> [f32; LANES];
 
@@ -36,11 +38,11 @@ pub(super) trait Simd: Copy {
     fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn mul(self, a: Self::F32, b: Self::F32) -> Self::F32;
     fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
-    /// `a × b + c`, rounded once.
+    /// Returns `a × b + c`, rounded once.
     fn fma(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
-    /// `if a > b { a } else { b }`, so a NaN in `b` survives.
+    /// Returns `if a > b { a } else { b }`, so a NaN in `b` survives.
     fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
-    /// `if a < b { a } else { b }`
+    /// Returns `if a < b { a } else { b }`.
     fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
     /// Shifts each lane's bits left by the width of the mantissa.
     fn shift_into_exponent(self, vector: Self::F32) -> Self::F32;
@@ -53,17 +55,19 @@ pub(super) trait Simd: Copy {
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
-    /// Of each half of a word by itself. No product may overflow.
+    /// Multiplies each 16-bit half of each word by `factor`. No product may overflow.
     fn times(self, words: Self::Words, factor: u32) -> Self::Words;
     fn shift_left(self, words: Self::Words, bits: u32) -> Self::Words;
     fn shift_right(self, words: Self::Words, bits: u32) -> Self::Words;
-    /// Each byte picks one of the 16 that its four lanes have in `table`, or with its top bit zero.
-    /// Its three bits between are clear.
+    /// Shuffles bytes as x86's `pshufb` does. Each byte of `indices` picks one of the 16 bytes that
+    /// its four lanes have in `table`, or gives zero if its top bit is set. Bits 4 to 6 of an index
+    /// must be clear.
     fn look_up(self, table: Self::Words, indices: Self::Words) -> Self::Words;
-    /// Signed bytes from the start of `table`: for eight lanes by the low nibbles, then by the high.
+    /// Looks up signed bytes in the start of `table`: by the low nibbles for the first eight lanes,
+    /// and by the high nibbles for the rest.
     fn look_up_nibbles(self, table: Self::Words, nibbles: u64) -> Self::F32;
 
-    /// The exact, unscaled products of one block of `P` panels with one block of `R` rows.
+    /// Returns the exact, unscaled products of one block of `P` panels with one block of `R` rows.
     fn dot_q8<const P: usize, const R: usize>(
         self,
         weights: [&Q8Block; P],
@@ -74,7 +78,8 @@ pub(super) trait Simd: Copy {
         weights: [&Q4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
-    /// For levels that are `OFFSET` too large and below twice that, at most 128, laid out as in [`Q8Block`].
+    /// Returns the exact products for unsigned levels, laid out as in [`Q8Block`]. Each level is
+    /// `OFFSET` too large and is below `2 × OFFSET`, which is at most 128.
     #[inline(always)]
     fn dot_unsigned<const OFFSET: i32, const R: usize>(
         self,
@@ -90,14 +95,14 @@ pub(super) trait Simd: Copy {
     }
 }
 
-/// The low ones, and then the high ones.
+/// Returns the eight low nibbles, and then the eight high ones.
 #[inline(always)]
 fn split_nibbles(nibbles: u64) -> [u8; LANES] {
     bytemuck::cast([nibbles, nibbles >> 4].map(|eight| eight & 0x0f0f_0f0f_0f0f_0f0f))
 }
 
 impl Int8Block {
-    /// Four consecutive values, as a SIMD lane holds them.
+    /// Returns four consecutive values, as a SIMD lane holds them.
     #[cfg(target_arch = "x86_64")]
     #[inline(always)]
     fn group(&self, index: usize) -> i32 {

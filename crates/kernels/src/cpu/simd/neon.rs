@@ -19,7 +19,7 @@ pub struct Neon(());
 
 /// A block whose levels `sdot` can read as signed bytes.
 trait Signed {
-    /// Four rows' part of a group.
+    /// Returns four rows' part of a group.
     fn quarter(&self, group: usize, quarter: usize) -> int8x16_t;
 }
 
@@ -77,7 +77,7 @@ impl Neon {
     ) -> [[Lanes; R]; P] {
         let mut out = [[self.splat(0.0); R]; P];
         for panel in 0..P {
-            // Not a loop: the compiler leaves that rolled, and passes `out` through the stack.
+            // The compiler would leave a loop rolled, and pass `out` through the stack.
             self.dot_quarter(weights[panel], 0, rows, &mut out[panel]);
             self.dot_quarter(weights[panel], 1, rows, &mut out[panel]);
             self.dot_quarter(weights[panel], 2, rows, &mut out[panel]);
@@ -182,7 +182,7 @@ impl Simd for Neon {
         quarters!(q => vfmaq_f32(c[q], a[q], b[q]))
     }
 
-    // Not `fmax` and `fmin`, which treat NaN and signed zeros unlike x86.
+    // These avoid `fmax` and `fmin`, which treat NaN and signed zeros unlike x86.
     #[inline(always)]
     fn max(self, a: Lanes, b: Lanes) -> Lanes {
         quarters!(q => vbslq_f32(vcgtq_f32(a[q], b[q]), a[q], b[q]))

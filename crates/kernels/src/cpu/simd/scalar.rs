@@ -15,7 +15,7 @@ type Words = [u32; LANES];
 #[derive(Clone, Copy)]
 pub struct Scalar;
 
-/// `level` takes a block's code.
+/// Multiplies one block by each row. `level` maps the block's codes to their levels.
 fn dot<const R: usize>(
     block: &impl Block,
     level: fn(u8) -> i32,

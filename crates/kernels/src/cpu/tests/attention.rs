@@ -1,3 +1,5 @@
+//! Tests of RoPE and attention.
+
 use super::*;
 use crate::cpu::batch::Batch;
 use crate::{AttentionShape, PAGE_TOKENS, PageFormat, Rope, Segment};

@@ -1,3 +1,5 @@
+//! Tests of the gate, the experts and the dense SwiGLU block.
+
 use super::*;
 use crate::cpu::mlp::{Mlp, Scratch};
 use crate::{Gating, Pair, Routes, Sums, WeightFormat};
@@ -6,7 +8,7 @@ const WIDTH: usize = 45;
 const EXPERTS: usize = 5;
 const ROWS: usize = 11;
 
-/// Gate, up and down. Experts differ in size.
+/// Returns an expert's gate, up and down projections. Experts differ in size.
 fn weights(expert: usize) -> [Vec<f32>; 3] {
     [0, 1, 2].map(|part| random((3 * expert + part) as u64, (20 + 9 * expert) * WIDTH))
 }

@@ -18,7 +18,7 @@ use crate::{
     Tensor,
 };
 
-/// Uniform in `-1..1`, the same on every platform.
+/// Returns values that are uniform in `-1..1`, and the same on every platform.
 fn random(seed: u64, count: usize) -> Vec<f32> {
     let mut state = seed;
     let mut next = || {
@@ -65,7 +65,7 @@ fn dot(a: &[f32], b: &[f32]) -> f64 {
     a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum()
 }
 
-/// The error's norm as a share of the expected values' norm.
+/// Returns the error's norm as a share of the expected values' norm.
 fn relative_error(got: &[f32], expected: &[f64]) -> f64 {
     assert_eq!(got.len(), expected.len());
     let error: f64 = got.iter().zip(expected).map(|(&a, b)| (f64::from(a) - b).powi(2)).sum();
@@ -76,7 +76,8 @@ fn cpu(isa: Isa, threads: usize) -> Cpu {
     Cpu::new(isa, threads.try_into().unwrap()).unwrap()
 }
 
-/// What `run` gives on the scalar reference, once every other instruction set has given the same.
+/// Returns what `run` gives on the scalar reference, after asserting that every other instruction
+/// set gives the same.
 fn on_every_isa<T: PartialEq + Debug>(run: impl Fn(&Cpu) -> T) -> T {
     let reference = run(&cpu(Isa::SCALAR, 1));
     for isa in Isa::available() {

@@ -1,4 +1,4 @@
-//! The same bits on every architecture and in every release of one arithmetic version.
+//! Pins the results' bits, on every architecture and in every release of one arithmetic version.
 
 use super::*;
 use crate::cpu::ARITHMETIC_VERSION;

@@ -1,3 +1,5 @@
+//! Tests of weight formats, matrix products, embeddings and the RMS norm.
+
 use super::*;
 use crate::cpu::{math::exp, simd::kernel};
 use crate::{Form, Input, Norm, Palette, WeightFormat};

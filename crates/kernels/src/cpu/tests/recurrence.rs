@@ -1,3 +1,5 @@
+//! Tests of the gated delta rule.
+
 use super::*;
 use crate::{DeltaShape, DeltaWeights, MAX_REPLAYED, PageFormat, Recurrence, SavedState, Segment};
 
@@ -5,7 +7,8 @@ pub(super) const TOKENS: usize = 45;
 const SHAPE: DeltaShape =
     DeltaShape { key_heads: 2, key_width: 19, value_heads: 4, value_width: 70, taps: 4 };
 
-/// In chunks, each of which is followed by `wrong` guesses and leaves its state as far behind as may be.
+/// Runs a sequence in chunks. Each is followed by `rejected` draft tokens, and saves its state as
+/// far behind as is allowed.
 pub(super) fn outputs(cpu: &Cpu, chunk: usize, wrong: usize) -> Vec<f32> {
     let weights = DeltaWeights {
         convolution: random(1, SHAPE.taps * SHAPE.channels()),

@@ -1,7 +1,9 @@
+//! Tests of sampling.
+
 use super::*;
 use crate::{Adjustment, Draw, Pick, Sampler, Scored};
 
-/// Probabilities 0.1, 0.4, 0.2 and 0.3.
+/// Returns the logits of the probabilities 0.1, 0.4, 0.2 and 0.3.
 fn logits() -> Vec<f32> {
     [1_f32, 4.0, 2.0, 3.0].map(f32::ln).to_vec()
 }
@@ -23,7 +25,7 @@ fn draw(cpu: &Cpu, logits: &[f32], pick: Pick) -> Option<Scored> {
     cpu.sample(&rows(logits, logits.len()), 1.0, &draws, &mut Default::default()).unwrap().remove(0)
 }
 
-/// How often each token comes up over 100 evenly spread draws.
+/// Counts how often each token comes up over 100 evenly spread draws.
 fn shares(configure: impl Fn(&mut Sampler)) -> [u32; 4] {
     on_every_isa(|cpu| {
         let mut counts = [0; 4];

@@ -1,3 +1,5 @@
+//! Tests of GELU and the layer norm.
+
 use super::*;
 
 const WIDTH: usize = 53;

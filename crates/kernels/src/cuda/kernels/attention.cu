@@ -5,9 +5,9 @@
 // sequence gives each span to its own block of threads, and `merge` folds them in the same way.
 // What a query cannot see has a weight of exactly zero, and changes no bit.
 //
-// With one side, the values are the keys' first columns. They are too many for a thread's
-// registers, so each of PIECES blocks of threads works out all the scores, and sums its own piece
-// of them.
+// With a latent (SIDES is 1), the values are the keys' first columns. They are too many for a
+// thread's registers, so each of PIECES blocks of threads works out all the scores, and sums its
+// own piece of the values.
 
 #include "common.cuh"
 
@@ -16,25 +16,25 @@ constexpr int BLOCK_PAGES = BLOCK_TOKENS / PAGE_TOKENS;
 constexpr int ROW_CHUNKS = ROW_WIDTH * sizeof(u16) / sizeof(Chunk);
 constexpr int KEY_SLICES = ROW_WIDTH / 16;
 constexpr int SLICES = PIECE_WIDTH / 16;
-// Finite, so that the difference of two is a number.
+// This is finite, so that the difference of two of them is a number.
 constexpr float NO_SCORE = -1e30f;
 static_assert(SPAN_TOKENS % BLOCK_TOKENS == 0, "a span is whole blocks");
 
 // A segment's queries for one KV head are numbered row x group + head within the group.
 struct Task {
-    // Of the segment.
+    // The first row, position and page are those of the task's segment.
     u32 first_row;
     u32 first_position;
     u32 first_page;
     u32 first_query;
     u32 queries;
-    // The positions to read.
+    // The task reads the positions from `start` up to `end`.
     u32 start;
     u32 end;
     // Row r of the segment writes the partials at `first_part + r * parts_per_row`.
     u32 first_part;
     u32 parts_per_row;
-    // Unless zero, every query sees so many positions, instead of those up to its own.
+    // Unless this is zero, every query sees this many positions, instead of those up to its own.
     u32 sight;
 };
 
@@ -56,16 +56,16 @@ struct Parts {
 
 struct Attention {
     const Task* tasks;
-    // For each row.
+    // The partial results that each row has.
     const Parts* parts;
     const u32* pages;
-    // [page][KV head][side][position][ROW_WIDTH], as f16.
+    // The KV cache, as f16 in the order [page][KV head][side][position][ROW_WIDTH].
     const Chunk* cache;
     const float* qkv;
-    // [part][head][piece]
+    // The partial results, in the order [part][head][piece].
     Partial* partials;
     float* out;
-    // For each head, or null.
+    // Each head's sink, or null.
     const float* sinks;
     u64 value_width;
     u32 heads;
@@ -76,7 +76,7 @@ struct Attention {
     u32 qkv_width;
 };
 
-// Keys, then values. One chunk more puts eight rows in different banks.
+// A block's keys, then its values. One chunk of padding puts eight rows in different banks.
 using Stage = Chunk[SIDES][BLOCK_TOKENS][ROW_CHUNKS + 1];
 
 INLINE u32 kv_head() { return blockIdx.y / PIECES; }
@@ -98,7 +98,8 @@ struct Fold {
     }
 };
 
-// Positions outside the task become zeros: they may hold another sequence's NaN.
+// Copies a block to shared memory. Positions outside the task become zeros, since they may hold
+// another sequence's NaN.
 INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage) {
     for (u32 part = warp(); part < SIDES * BLOCK_PAGES; part += THREADS / WARP) {
         const u32 side = part / BLOCK_PAGES, offset = part % BLOCK_PAGES * PAGE_TOKENS;
@@ -121,9 +122,10 @@ INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage)
 struct Queries {
     u32 fragments[KEY_SLICES][4];
     u32 positions[2];
-    // Null for a query that only pads the tile.
+    // Where each query's result goes, or null for a query that only pads the tile.
     Partial* partials[2];
-    // Of the span, where a total covers this lane's positions only; and of the spans before it.
+    // `values` and `span` cover the current span, where a total counts this lane's positions only.
+    // `earlier` covers the spans before it.
     float values[2 * SLICES][4];
     Softmax span[2], earlier[2];
 
@@ -158,7 +160,7 @@ struct Queries {
         for (int i = 0; i < 8 * SLICES; i++) values[i / 4][i % 4] = 0.0f;
     }
 
-    // Turns query q's scores into weights.
+    // Converts query q's scores into weights.
     INLINE void weigh(const Attention& a, u32 block, int q, float (&scores)[2 * BLOCK_PAGES][4]) {
         float largest = span[q].largest;
 #pragma unroll
@@ -217,7 +219,8 @@ struct Queries {
         }
     }
 
-    // The earlier spans' values wait in memory, since registers cannot hold both.
+    // Folds the span into the earlier ones. Their values wait in memory, since registers cannot
+    // hold both.
     INLINE void end_span(bool is_first) {
 #pragma unroll
         for (int q = 0; q < 2; q++) {
@@ -240,7 +243,7 @@ struct Queries {
     }
 };
 
-// A block of threads for each task, KV head and piece.
+// Computes partial results, with a block of threads for each task, KV head and piece.
 KERNEL(attend, Attention) {
     const Task task = a.tasks[blockIdx.x];
     if (task.queries == 0) return;
@@ -261,7 +264,7 @@ KERNEL(attend, Attention) {
     }
 }
 
-// A block of threads for each row and run of its columns.
+// Merges the partial results, with a block of threads for each row and run of its columns.
 KERNEL(merge, Attention) {
     const u32 row = blockIdx.x, column = blockIdx.y * THREADS + threadIdx.x;
     const u32 width = a.heads * a.value_width;
@@ -276,7 +279,7 @@ KERNEL(merge, Attention) {
             a.partials[(part * a.heads + head) * PIECES + within / PIECE_WIDTH];
         value = Fold(softmax, partial.softmax)(value, partial.values[within % PIECE_WIDTH]);
     }
-    // Last, since a prompt's spans have been folded already.
+    // The sink comes last, since a prompt's spans have been folded already.
     if (a.sinks) value = Fold(softmax, {a.sinks[head] * LOG2_E, 1.0f})(value, 0.0f);
     a.out[u64(row) * width + column] = value / softmax.total;
 }

@@ -15,7 +15,7 @@ using u64 = unsigned long long;
 constexpr int WARP = 32;
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr u32 NO_TOKEN = 0xffffffff;
-// Columns that share one scale.
+// The number of columns that share one scale.
 constexpr int BLOCK = 32;
 constexpr int PAGE_TOKENS = 16;
 constexpr float LOG2_E = 1.44269504f;
@@ -39,14 +39,14 @@ INLINE u16 to_bf16(float value) { return to_bf16_pair(value, 0.0f); }
 INLINE float exponential(float x) { return power_of_two(x * LOG2_E); }
 INLINE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
 
-// Orders as the magnitude does, with NaN the largest, so that none is dropped.
+// Returns bits that order as the magnitude does, with NaN the largest, so that no NaN is dropped.
 INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
 INLINE bool is_finite(float value) { return magnitude_bits(value) < 0x7f800000; }
 INLINE bool is_normal(float value) { return is_finite(value) && magnitude_bits(value) >> 23; }
 
-// Larger for larger values, and for lower indices among equals.
+// Returns a key that is larger for larger values, and for lower indices among equal values.
 INLINE u64 rank_key(float value, u32 index) {
-    // Adding zero makes the two zeros one.
+    // Adding zero makes -0.0 equal to 0.0.
     u32 bits = __float_as_uint(value + 0.0f);
     return u64(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~index;
 }
@@ -67,7 +67,7 @@ struct Largest {
     }
 };
 
-// Over each run of LANES lanes, all of which get the result.
+// Reduces over each run of LANES lanes, all of which get the result.
 template <int LANES, class T, class Combine>
 INLINE T reduce_lanes(T value, Combine combine) {
 #pragma unroll
@@ -77,7 +77,8 @@ INLINE T reduce_lanes(T value, Combine combine) {
     return value;
 }
 
-// Zero must be neutral, so that idle warps change no bit. Takes the start of shared memory.
+// Reduces over the block, using the start of shared memory. Zero must be neutral for `combine`, so
+// that idle warps change no bit.
 template <class T, class Combine>
 INLINE T reduce_block(T value, Combine combine) {
     auto& warps = shared_memory<T[WARP]>();
@@ -89,7 +90,7 @@ INLINE T reduce_block(T value, Combine combine) {
     return reduce_lanes<WARP>(value, combine);
 }
 
-// What multiplies a value to give its level, or zero where no level can be told.
+// Returns the factor that converts a value to its level, or zero if the scale is not normal.
 INLINE float inverse_scale(float scale) { return is_normal(scale) ? 1.0f / scale : 0.0f; }
 INLINE int to_level(float value, float inverse) {
     return inverse == 0.0f ? 0 : __float2int_rn(value * inverse);

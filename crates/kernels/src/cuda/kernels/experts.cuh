@@ -12,7 +12,7 @@ struct Pair {
 struct Swiglu {
     float slope, limit, offset;
 
-    // Not `fminf`, which would drop a NaN.
+    // This avoids `fminf`, which would drop a NaN.
     INLINE float operator()(float gate, float up) const {
         gate = gate > limit ? limit : gate;
         up = up > limit ? limit : up < -limit ? -limit : up;
@@ -25,16 +25,16 @@ struct Mlp {
     Matrix gate_up;
     Matrix down;
     Swiglu swiglu;
-    // Its index in its layer.
+    // The expert's index in its layer.
     u32 expert;
-    // Updates of the two matrices that every row takes, or null.
+    // The LoRA weights that every row gets for each of the two matrices, or null.
     const u32* recovery[2];
 };
 
-// A pair, among those of its expert.
+// A token-expert pair, once the pairs are sorted by expert.
 struct alignas(8) Slot {
     u32 row;
-    // Turns the expert's output into steps.
+    // The factor that converts the expert's output into steps.
     float factor;
 };
 

@@ -32,7 +32,7 @@ INLINE void wait_for_copies() {
     asm volatile("cp.async.wait_group %0;" : : "n"(PENDING_GROUPS) : "memory");
 }
 
-// Four 8x8 matrices of 16-bit values. Lane 8m + r names row r of matrix m.
+// Loads four 8x8 matrices of 16-bit values. Lane 8m + r names row r of matrix m.
 INLINE void load_matrices(unsigned* out, const void* row) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
@@ -47,7 +47,7 @@ INLINE void load_matrices_transposed(unsigned* out, const void* row) {
                  : "memory");
 }
 
-// c (16x8) += a (16x16) b (16x8): the one instruction shape of every product.
+// Computes c (16x8) += a (16x16) b (16x8), the one instruction shape of every product.
 #define DEFINE_MMA(type)                                                                  \
     INLINE void mma_##type(float* c, const unsigned* a, const unsigned* b) {              \
         asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." #type "." #type             \
@@ -83,14 +83,15 @@ INLINE unsigned fma_bf16_pairs(unsigned a, unsigned b, unsigned c) {
     return result;
 }
 
-// (value & mask) | bits, which the compiler would make two instructions of.
+// Returns (value & mask) | bits in one instruction, where the compiler would use two.
 INLINE unsigned mask_into(unsigned value, unsigned mask, unsigned bits) {
     unsigned result;
     asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
     return result;
 }
 
-// The hardware's own functions: a library's could change their bits with NVRTC's version.
+// These use the hardware's own functions, since a library's could change their bits with NVRTC's
+// version.
 #define DEFINE_APPROXIMATION(name, instruction)                             \
     INLINE float name(float x) {                                            \
         float result;                                                       \
@@ -100,6 +101,6 @@ INLINE unsigned mask_into(unsigned value, unsigned mask, unsigned bits) {
 DEFINE_APPROXIMATION(power_of_two, "ex2")
 DEFINE_APPROXIMATION(log_two, "lg2")
 DEFINE_APPROXIMATION(reciprocal, "rcp")
-// Both are accurate from -pi to pi.
+// The sine and cosine are accurate only from -pi to pi.
 DEFINE_APPROXIMATION(sine, "sin")
 DEFINE_APPROXIMATION(cosine, "cos")

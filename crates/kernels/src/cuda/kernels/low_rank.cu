@@ -1,4 +1,5 @@
-// The updates of one row, by a block of threads. `low_rank.rs` describes the words.
+// Applies LoRA weights, with a block of threads for each row. `LowRank` in `src/low_rank.rs`
+// describes their words.
 
 #include "experts.cuh"
 
@@ -10,25 +11,26 @@ struct Update {
 };
 
 struct Adaptation {
-    // For each row, its updates by head or by expert. Null for none, as is the whole.
+    // Each row's LoRA weights, by head or by expert. A row without any has null, and so may the
+    // whole table be.
     const Update* const* tables;
-    // Either groups and their slots, or rows with this many heads each.
+    // The input is either groups and their slots, or rows with `heads` heads each.
     const Group* groups;
     const Slot* slots;
     const u16* input;
     float* out;
-    // What every row takes first, unless groups have their own; or null.
+    // The LoRA weights that every row gets first, or null. Groups have their own instead.
     const u32* recovery;
     u32 input_stride;
     u32 out_stride;
     u32 heads;
     u32 half;
-    // Whether `out` has the product, instead of getting the update alone.
+    // Whether `out` holds the product to add to. Otherwise it gets the deltas alone.
     u32 adds;
     u32 unused;
 };
 
-// This lane's value of a block.
+// Returns this lane's weight in a block.
 INLINE float own_weight(const u32* block) {
     return from_bf16(block[lane() % BLOCK_WORDS] >> lane() / BLOCK_WORDS * 16);
 }
@@ -84,9 +86,9 @@ KERNEL(adapt, Adaptation) {
     const u16* input = a.input + u64(input_row) * a.input_stride;
     float* out = a.out + u64(slot) * a.out_stride;
     if (recovery) apply(recovery, input, out, a.adds);
-    // Ends the reads of the first's ranks.
+    // The barrier ends the reads of the recovery's ranks in shared memory.
     if (recovery && own) __syncthreads();
     if (own) apply(own, input, out, a.adds || recovery);
-    // Adding this changes no bit.
+    // A row without LoRA weights gets -0.0, since adding that changes no bit.
     FOR_EACH (column, a.adds || recovery || own ? 0 : a.out_stride) out[column] = -0.0f;
 }

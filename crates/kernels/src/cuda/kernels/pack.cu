@@ -1,4 +1,4 @@
-// Turns a checkpoint's rows into weight blocks, with the levels that the CPU would choose.
+// Quantizes a checkpoint's rows into weight blocks, with the levels that the CPU would choose.
 
 #include "weights.cuh"
 
@@ -11,10 +11,10 @@ struct SourceRow {
 
 struct Pack {
     const u8* source;
-    // Sixteen for each panel.
+    // The source rows, sixteen for each panel.
     const SourceRow* rows;
     void* out;
-    // Set where a weight does not fit the format.
+    // A flag that the kernel sets if a weight does not fit the format.
     u32* unfit;
     u32 columns;
     u32 bits;
@@ -105,7 +105,7 @@ INLINE bool store(const LaneValues& values, WeightBlock<MXFP4>& out) {
     return fits;
 }
 
-// A block of threads for each panel.
+// Packs one panel with each block of threads.
 KERNEL(pack, Pack) {
     const SourceRow* rows = a.rows + blockIdx.x * PANEL_ROWS + lane() / 4;
     const u32 blocks = (a.columns + BLOCK - 1) / BLOCK;

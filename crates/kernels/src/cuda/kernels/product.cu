@@ -22,12 +22,12 @@ static_assert(STAGE_BLOCKS * sizeof(Weights) % sizeof(Chunk) == 0, "which are of
 
 struct Stage {
     Weights weights[PANELS][STAGE_BLOCKS];
-    // One chunk more puts eight rows in different banks.
+    // One chunk of padding puts eight rows in different banks.
     Chunk inputs[TOKENS][ROW_CHUNKS + 1];
 };
 
 struct Product {
-    // Either a matrix for `rows` rows, or groups and their slots.
+    // The product takes either a matrix and `rows` rows, or groups and their slots.
     Matrix matrix;
     const Group* groups;
     const Slot* slots;
@@ -35,7 +35,7 @@ struct Product {
     const u16* input;
     void* out;
     u8* faulty;
-    // What adapters add to each slot's outputs, or null.
+    // What LoRA weights add to each slot's outputs, or null.
     const float* deltas;
     u32 rows;
     u32 input_stride;
@@ -61,7 +61,8 @@ struct Feeder {
     static constexpr int OWN_ROWS = TOKENS * ROW_CHUNKS / THREADS;
     const Chunk* panels[OWN_PANELS];
     const Chunk* rows[OWN_ROWS];
-    // What stands in the place of the tile's other tokens is multiplied but never stored.
+    // The number of real tokens. What stands in for the tile's others is multiplied but never
+    // stored.
     u32 tokens;
     int blocks_left;
 
@@ -165,7 +166,7 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
     for (int step = 0; step < STAGES - 1; step++) feeder.fetch_next(stages[step]);
     for (int left = matrix.blocks, now = 0, spent = STAGES - 1; left > 0; left -= STAGE_BLOCKS) {
         wait_for_copies<STAGES - 2>();
-        // Also ends all reads of the spent stage.
+        // The barrier also ends all reads of the spent stage.
         __syncthreads();
         // The tensor cores get work before the copies are issued.
         if (has_tokens) accumulate(stages[now], 0, readers, sums);

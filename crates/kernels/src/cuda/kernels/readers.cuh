@@ -1,13 +1,13 @@
-// Takes a lane through the blocks of a panel, in order. Formats with row scales have those and a
-// palette in a header before the blocks, and look their codes up in registers.
+// Readers, which take a lane through the blocks of a panel in order. A format with row scales has
+// those and a palette in a header before the blocks, and looks its codes up in registers.
 #pragma once
 
 #include "weights.cuh"
 
 struct Header {
-    // As bf16: row g in the low half, and row g + 8 in the high one.
+    // The row scales as bf16, with row g in the low half and row g + 8 in the high one.
     u32 scales[8];
-    // Signed bytes.
+    // The palette's tables hold signed bytes.
     Chunk levels, multipliers;
 };
 
@@ -24,10 +24,11 @@ struct Reader {
 // pair's are the first and third.
 INLINE u32 pair_codes(u32 codes, int pair) { return codes >> (pair % 2 * 4 + pair / 2 * 16); }
 
-// `row` is 0 for g, and 1 for g + 8.
+// The codes of one block. In `of`, `row` is 0 for row g, and 1 for row g + 8.
 template <int CODE_BITS>
 struct Codes {
-    // Two bits of each row in a nibble. Then two lanes share a word for their rows' third bits.
+    // Below four bits, a nibble has two bits of each row. After those words, two lanes share a word
+    // for their rows' third bits.
     u32 words[CODE_BITS * WARP / 2];
 
     INLINE u32 of(int row) const {
@@ -58,7 +59,7 @@ struct Reader<FORMAT, true> {
     static constexpr int CODE_BITS = FORMAT - PALETTE, HEADER_BYTES = sizeof(Header);
     struct Block {
         Codes<CODE_BITS> codes;
-        // Row g in the low half, and row g + 8 in the high one.
+        // The multipliers' indices, with row g in the low nibble and row g + 8 in the high one.
         u8 multipliers[8];
     };
 
@@ -89,12 +90,13 @@ struct Reader<ASTC> {
     static constexpr int HEADER_BYTES = sizeof(Header);
     struct Block {
         Codes<3> codes;
-        // Of the last span that starts in or before this block: for row g, then for row g + 8.
+        // The endpoints of the last span that starts in or before this block: for row g, then for
+        // row g + 8.
         u8 endpoints[8][2][2];
     };
 
     u32 scales, start_column;
-    // For each row, the six levels of the span before.
+    // Each row's six levels in the previous span.
     u32 before[2][2];
 
     INLINE void start(const Header* header) {
@@ -108,7 +110,7 @@ struct Reader<ASTC> {
         return fma_bf16_pairs(mask_into(bytes, 0x007f007f, AT_128), ONE, MINUS_192);
     }
 
-    // A level and its mirror image, in the first and third byte.
+    // Returns a level and its mirror image, in the first and third byte.
     static INLINE u32 between(u32 ends, u32 share) {
         const u32 mixed = ends * (64 - share) + __byte_perm(ends, 0, 0x1032) * share;
         return (mixed + ((mixed + 0x00200020) >> 8 & 0x00ff00ff)) >> 6;

@@ -9,7 +9,7 @@ constexpr float UNIT_EPSILON = 1e-6f;
 
 struct Page {
     float matrices[VALUE_HEADS][KEY_WIDTH][VALUE_WIDTH];
-    // By position, modulo their number.
+    // The kept inputs, each at its position modulo KEPT_ROWS.
     float inputs[KEPT_ROWS][INPUT_WIDTH];
 };
 
@@ -32,7 +32,7 @@ struct Recur {
     const Run* runs;
     Page* pages;
     const float* rows;
-    // [tap][channel]
+    // The convolution's weights, in the order [tap][channel].
     const float* convolution;
     const float* log_rates;
     const float* biases;
@@ -49,7 +49,8 @@ INLINE const float* input(const Recur& a, const Run& run, u32 position) {
     return a.rows + u64(run.first_row + position - run.first_position) * INPUT_WIDTH;
 }
 
-// This thread's column of the head that starts at `first`, or zero beyond its width.
+// Convolves this thread's column of the head that starts at `first`. Returns zero beyond the head's
+// width.
 INLINE float convolve(const Recur& a, const Run& run, u32 position, u32 first, u32 width) {
     if (threadIdx.x >= width) return 0.0f;
     const u32 channel = first + threadIdx.x;
@@ -73,7 +74,8 @@ INLINE float softplus(float x) {
     return x > 20.0f ? x : x < -5.0f ? grown - grown * grown / 2 : log_two(1.0f + grown) / LOG2_E;
 }
 
-// A block of threads for each run and value head, and a thread for each column of its matrix.
+// Advances the states, with a block of threads for each run and value head, and a thread for each
+// column of its matrix.
 KERNEL(recur, Recur) {
     const Run& run = a.runs[blockIdx.x];
     const u32 head = blockIdx.y, key_head = head / (VALUE_HEADS / KEY_HEADS), column = threadIdx.x;
@@ -89,7 +91,7 @@ KERNEL(recur, Recur) {
         const u32 first_key = (KEY_HEADS + key_head) * KEY_WIDTH;
         const u32 first_value = 2 * KEY_HEADS * KEY_WIDTH + head * VALUE_WIDTH;
         const float value = convolve(a, run, position, first_value, VALUE_WIDTH);
-        // Their barriers also end all reads of the last position's query and key.
+        // The barriers in `unit` also end all reads of the last position's query and key.
         const float query = unit(convolve(a, run, position, key_head * KEY_WIDTH, KEY_WIDTH));
         const float key = unit(convolve(a, run, position, first_key, KEY_WIDTH));
         if (column < KEY_WIDTH) {
@@ -105,7 +107,7 @@ KERNEL(recur, Recur) {
         for (int row = 0; row < KEY_WIDTH; row++) {
             recalled = fmaf(shared.key[row], state[row], recalled);
         }
-        // Or the compiler would keep the whole key in registers too.
+        // Without this barrier, the compiler would keep the whole key in registers too.
         __syncthreads();
         const float change = (value - recalled * decay) * sigmoid(logits[0]);
 #pragma unroll
@@ -128,7 +130,8 @@ KERNEL(recur, Recur) {
     }
 }
 
-// A thread for each run and column. The last save may overwrite what the others read.
+// Copies the inputs that each saved state keeps, with a thread for each run and column. The last
+// save may overwrite what the others read.
 KERNEL(keep_inputs, Recur) {
     const Run& run = a.runs[blockIdx.x];
     const u32 column = blockIdx.y * THREADS + threadIdx.x;

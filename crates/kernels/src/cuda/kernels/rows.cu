@@ -1,4 +1,4 @@
-// The operations that take one row at a time. A launch runs several of them in turn, with a block
+// The operations that take one row at a time. A launch runs several of them in order, with a block
 // of threads for each row, since each alone takes less time than a launch.
 //
 // A block has 1,024 threads or one for each column, so sums do not depend on what shares a launch.
@@ -24,7 +24,7 @@ struct Rows {
 struct Embed {
     Rows out;
     Matrix table;
-    // NO_TOKEN where the row already holds an embedding.
+    // Each row's token, or NO_TOKEN where the row already holds an embedding.
     const u32* tokens;
     float scale;
 
@@ -103,11 +103,11 @@ struct Gelu {
     }
 };
 
-// A warp for each head.
+// Normalises heads, with a warp for each.
 struct NormHeads {
     Rows rows;
     const float* weight;
-    // Columns.
+    // The heads lie in the columns from `first` up to `end`.
     u32 first, end, head_width;
     float epsilon;
 
@@ -164,7 +164,7 @@ struct Int8Block {
 
 // A product reads what is decoded from the wire form, so it is the same on either side of a wire.
 struct Encode {
-    // Without values where the wire form came from the host.
+    // The rows to encode. They have no values if the wire form came from the host.
     Rows rows;
     void* wire;
     u16* decoded;
@@ -221,7 +221,7 @@ struct Rotate {
         constexpr double TURN = 6.283185307179586;
         const float position = places[blockIdx.x].position;
         FOR_EACH (index, heads * pairs) {
-            // The angle is an f32, as in training, and loses nothing on its way to the first turn.
+            // The angle is an f32, as in training. Doubles reduce it to one period without loss.
             const u32 pair = index % pairs;
             const double turns = double(position * frequencies[pair]) * (1.0 / TURN);
             const float angle = (turns - rint(turns)) * TURN;
@@ -239,7 +239,7 @@ struct Rotate {
 struct Append {
     Rows qkv;
     const Place* places;
-    // Pairs of f16, laid out as attention.cu says.
+    // The KV cache, as pairs of f16 laid out as attention.cu says.
     u32* cache;
     u64 sides;
     u32 first_column;
@@ -262,7 +262,7 @@ struct Append {
     }
 };
 
-// The number of values that are ahead of this one.
+// Returns the number of values that rank ahead of the one at `index`.
 INLINE u32 rank_among(const float* values, u32 count, u32 index) {
     const u64 key = rank_key(values[index], index);
     u32 rank = 0;
@@ -275,17 +275,17 @@ struct Gate {
     Rows logits, residual;
     Pair* pairs;
     i8* step_exponents;
-    // Null for none.
+    // The bias of each expert's choice, or null.
     const float* choice_bias;
     u32 top_k;
     float step_share;
-    // Zero for none.
+    // The soft cap of the logits, or zero for none.
     float logit_cap;
     float scale;
     u32 is_sigmoid, renormalizes;
     u32 groups, kept_groups;
 
-    // What experts and their groups are chosen by.
+    // The scores by which experts and their groups are chosen.
     struct Merits {
         float reduction[WARP];
         float groups[MAX_GROUPS];
@@ -346,7 +346,7 @@ struct Gate {
         FOR_EACH (index, renormalizes ? top_k : logits.width) {
             total += score(renormalizes ? chosen[index].expert : index, best);
         }
-        // Sigmoids may all be zero.
+        // The small term keeps the total above zero, since sigmoids may all be zero.
         total = reduce_block(total, Sum()) + 1e-20f;
         if (is_sigmoid && !renormalizes) total = 1.0f;
         FOR_EACH (rank, top_k)
@@ -435,7 +435,7 @@ KERNEL(rows, Steps) {
     }
 }
 
-// Reads other rows than its own, so it shares no launch.
+// Selecting reads other rows than a block's own, so it shares no launch.
 struct Select {
     Rows out;
     const float* rows;

@@ -1,4 +1,4 @@
-// From logits to a token and its log-probability, with a block of threads for each row.
+// Samples a token and its log-probability, with a block of threads for each row of logits.
 //
 // Probability mass is counted in integers, so that no order of adding can change a draw.
 
@@ -6,7 +6,7 @@
 
 constexpr float LARGEST_FLOAT = 3.40282347e38f;
 constexpr u32 MINUS_INFINITY_BITS = 0xff800000;
-// The mass of the likeliest token. That of 2^22 tokens still fits.
+// The mass of the likeliest token. The total of 2^22 tokens still fits 64 bits.
 constexpr float FULL_MASS = 1ull << 40;
 
 struct Adjustment {
@@ -17,7 +17,7 @@ struct Adjustment {
 
 struct Draw {
     double uniform;
-    // NO_TOKEN to sample one.
+    // The token to score, or NO_TOKEN to sample one.
     u32 given;
     u32 alternatives;
     u32 first_adjustment;
@@ -26,7 +26,7 @@ struct Draw {
     u32 top_k;
     float top_p;
     float min_p;
-    // Where its bits start, one for each token that it may take; or NO_TOKEN.
+    // Where the draw's mask starts in `masks`, with a bit for each allowed token; or NO_TOKEN.
     u32 mask;
     u32 unused;
 };
@@ -41,9 +41,9 @@ struct Sampling {
     const Draw* draws;
     const Adjustment* adjustments;
     const u32* masks;
-    // For each row, the choice and then its alternatives. NO_TOKEN for a row that is not finite.
+    // Each row's choice and then its alternatives. A row that is not finite gets NO_TOKEN.
     Scored* results;
-    // Three words for each logit.
+    // Working memory of three words for each logit.
     u32* work;
     u32 vocabulary;
     u32 results_per_row;
@@ -73,7 +73,7 @@ INLINE void for_each_value(const float* values, u32 start, u32 end, Take take) {
     }
 }
 
-// The key of the best token among those behind `limit`.
+// Returns the key of the best token among those that rank behind `limit`.
 INLINE u64 best_behind(const float* values, u32 count, u64 limit) {
     u64 best = 0;
     for_each_value(values, 0, count, [&](u32 token, float value) {
@@ -107,7 +107,7 @@ struct Candidates {
         return min(u64(share * total), total - 1);
     }
 
-    // The first token, by id, at which the mass so far exceeds `target`.
+    // Returns the first token, by id, at which the mass so far exceeds `target`.
     INLINE u32 reach_by_id(u64 target) const {
         u32 start = 0, end = vocabulary;
         while (end - start > 1) {
@@ -123,8 +123,9 @@ struct Candidates {
         return start;
     }
 
-    // The key of the first token, by rank, at which the mass or else the number of tokens so far
-    // exceeds `target`; or of the last. Quickselect: chance picks the pivots, but not the result.
+    // Returns the key of the first token, by rank, at which the mass (or else the number) of tokens
+    // so far exceeds `target`, or the key of the last token. This is quickselect: chance picks the
+    // pivots, but not the result.
     INLINE u64 reach_by_rank(u64 target, bool by_mass) const {
         Shared& shared = shared_memory<Shared>();
         const auto measure = [&](u32 token) { return by_mass ? mass(token, weights[token]) : 1; };
@@ -168,7 +169,7 @@ struct Candidates {
     }
 };
 
-// `values` come as logits, and are left as weights.
+// Samples a token. `values` come as logits, and are left as weights.
 INLINE u32 choose(const Sampling& a, const Draw& draw, float* values, u32 likeliest) {
     if (draw.adjustments > 0 || draw.mask != NO_TOKEN) {
         FOR_EACH (index, draw.adjustments) {

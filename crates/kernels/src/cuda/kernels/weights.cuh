@@ -9,8 +9,8 @@
 
 constexpr int PANEL_ROWS = 16;
 constexpr int LANE_PAIRS = 8;
-// A format goes by its bits: MXFP4 by those beside the sign, ASTC by its levels, and a palette by
-// its bits plus a constant.
+// A format's id is the bits of a weight, with three exceptions: MXFP4 counts the bits beside the
+// sign, ASTC counts its levels, and a palette adds a constant to its bits.
 constexpr int MXFP4 = 3, ASTC = 6, PALETTE = 32;
 constexpr u32 MINUS_ZERO = 0x80008000;
 
@@ -18,15 +18,15 @@ struct Matrix {
     const void* weights;
     u32 panels;
     u32 blocks;
-    // Of a weight. Zero for an expert that is not held.
+    // The format's id, or zero for an expert that is not held.
     u32 bits;
-    // Then a float for each row follows the panels.
+    // If this is set, a float for each row follows the panels.
     u32 has_bias;
 };
 
 INLINE u32 pair_column(int pair, u32 lane) { return 8 * (pair / 2) + 2 * (lane % 4); }
 
-// The first and third byte, in two's complement, as bf16.
+// Converts the first and third byte, in two's complement, to a pair of bf16.
 INLINE u32 signed_bytes(u32 bits) {
     // The low seven bits of 128 count in ones, and the sign bit turns the 128 that is taken away
     // into 256.
@@ -43,9 +43,9 @@ struct WeightBlock {
         u32 words[LANE_PAIRS / WORD_PAIRS];
     };
 
-    // Bytes in two's complement, or nibbles plus 8.
+    // The levels are bytes in two's complement, or nibbles plus 8.
     Levels levels[WARP];
-    // As bf16: row g in the low half, and row g + 8 in the high one.
+    // The scales as bf16, with row g in the low half and row g + 8 in the high one.
     u32 scales[8];
 
     INLINE void unpack(u32 lane, u32 (&pairs)[LANE_PAIRS]) const {
@@ -81,9 +81,9 @@ struct WeightBlock<16> {
 
 template <>
 struct WeightBlock<MXFP4> {
-    // Codes, in the order of four-bit levels.
+    // The codes are in the same order as four-bit levels.
     typename WeightBlock<4>::Levels levels[WARP];
-    // The bits of a bf16's exponent: for row g, and then for row g + 8.
+    // The scales, as the bits of a bf16's exponent: for row g, and then for row g + 8.
     u8 exponents[8][2];
 
     INLINE void unpack(u32 lane, u32 (&pairs)[LANE_PAIRS]) const {
