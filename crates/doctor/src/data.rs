@@ -4,13 +4,18 @@ use anyhow::Result;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use trackyard_generation::{Generation, Sampling};
-use trackyard_kernels::{Device, Encoding, Gating, Sampler, Tensor};
+use trackyard_kernels::{Device, Encoding, Gating, Tensor};
 use trackyard_model::random_tensor;
 
 /// Returns values that are uniform in `-1..1`.
 pub fn random(seed: u64, count: usize) -> Vec<f32> {
     let mut generator = SmallRng::seed_from_u64(seed);
     (0..count).map(|_| generator.random_range(-1.0..1.0)).collect()
+}
+
+/// Returns the last `rows` rows of `values`.
+pub fn tail(values: &[f32], rows: usize, width: usize) -> &[f32] {
+    &values[values.len() - rows * width..]
 }
 
 pub fn rows<D: Device>(device: &D, values: &[f32], width: usize) -> Result<D::Rows> {
@@ -52,19 +57,6 @@ pub fn with_bias(weights: Tensor) -> Result<Tensor> {
 pub fn mlp_tensors(seed: u64, width: usize, inner: usize) -> Result<[Tensor; 3]> {
     let part = |index, rows, columns| random_tensor(3 * seed + index, rows, columns);
     Ok([part(0, inner, width)?, part(1, inner, width)?, part(2, width, inner)?])
-}
-
-/// The model's own distribution.
-pub fn sampler(uniform: f64) -> Sampler {
-    Sampler {
-        adjustments: Vec::new(),
-        allowed: Vec::new(),
-        temperature: 1.0,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
-        uniform,
-    }
 }
 
 /// Returns a request with a random prompt.

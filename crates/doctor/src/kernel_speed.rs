@@ -8,19 +8,19 @@ use bytesize::ByteSize;
 use serde::Serialize;
 use trackyard_kernels::{
     AttentionShape, Device, Draw, Encoding, Gating, Norm, PAGE_TOKENS, PageFormat, Pick, Rope,
-    Segment, WeightFormat,
+    Sampler, Segment, WeightFormat,
 };
-use trackyard_model::{ModelSpec, random_tensor};
+use trackyard_model::{ModelSpec, Weights, random_tensor};
 
-use crate::data::{mlp_tensors, operand, random, routes, rows, sampler};
+use crate::data::{mlp_tensors, operand, random, routes, rows};
 
 const DECODE_TOKENS: usize = 16;
 const DECODE_CONTEXT_TOKENS: usize = 2048;
 /// Timings cycle through copies of the weights that fill this much memory, so that no cache helps.
-const ROTATION_BYTES: u64 = 1 << 30;
+const CYCLED_BYTES: u64 = 1 << 30;
 /// The most copies of a layer to cycle through. A toy shape would otherwise need thousands.
 const MAX_COPIES: u64 = 256;
-const MEASURING: Duration = Duration::from_millis(200);
+const MEASURING_TIME: Duration = Duration::from_millis(200);
 /// The most calls between two waits for the device, if the calls are short.
 const ROUND_CALLS: usize = 32;
 
@@ -73,6 +73,13 @@ pub struct KernelSpeed {
     pub operations: u64,
 }
 
+/// What one call of a kernel does, as [`KernelSpeed`] reports it.
+struct Work {
+    tokens: usize,
+    bytes: usize,
+    operations: usize,
+}
+
 struct Timer<'a, D> {
     device: &'a D,
     shape: &'a Shape,
@@ -85,8 +92,8 @@ impl<D: Device> Timer<'_, D> {
     /// leaves out the first rounds, where buffers grow and graphs are made.
     fn time(
         &mut self,
-        (name, tokens): (&str, usize),
-        [bytes, operations]: [usize; 2],
+        name: &str,
+        work: Work,
         copies: usize,
         mut call: impl FnMut(usize) -> trackyard_kernels::Result<()>,
     ) -> Result<()> {
@@ -96,36 +103,41 @@ impl<D: Device> Timer<'_, D> {
             self.device.finish()?;
             Ok(start.elapsed() / calls as u32)
         };
-        let fitting = MEASURING.div_duration_f64(8 * round(1)?.min(round(1)?)) as usize;
+        let fitting = MEASURING_TIME.div_duration_f64(8 * round(1)?.min(round(1)?)) as usize;
         let calls = fitting.clamp(1, ROUND_CALLS).next_multiple_of(copies);
         let (start, mut rounds) = (Instant::now(), Vec::new());
-        while start.elapsed() < MEASURING {
+        while start.elapsed() < MEASURING_TIME {
             rounds.push(round(calls)?);
         }
         rounds.sort();
-        let (seconds, [bytes, operations]) =
-            (rounds[rounds.len() / 2].as_secs_f64(), [bytes, operations].map(|n| n as u64));
-        self.speeds.push(KernelSpeed { name: name.into(), tokens, seconds, bytes, operations });
+
+        self.speeds.push(KernelSpeed {
+            name: name.into(),
+            tokens: work.tokens,
+            seconds: rounds[rounds.len() / 2].as_secs_f64(),
+            bytes: work.bytes as u64,
+            operations: work.operations as u64,
+        });
         Ok(())
     }
 
     /// Returns how many copies of `bytes` to cycle through.
     fn copies(&self, bytes: usize) -> Result<usize> {
-        let (bytes, room) = (bytes as u64, ByteSize(self.memory_bytes));
+        let (bytes, memory) = (bytes as u64, ByteSize(self.memory_bytes));
         ensure!(
-            bytes <= room.0,
-            "too little memory: a layer to time takes {}, of {room}",
+            bytes <= memory.0,
+            "too little memory: a layer to time takes {}, of {memory}",
             ByteSize(bytes)
         );
-        Ok(ROTATION_BYTES.div_ceil(bytes).min(room.0 / bytes).min(MAX_COPIES) as usize)
+        Ok(CYCLED_BYTES.div_ceil(bytes).min(memory.0 / bytes).min(MAX_COPIES) as usize)
     }
 
     fn experts(&mut self, format: WeightFormat, batches: &[usize]) -> Result<()> {
         let (device, &Shape { width, inner, experts, top_k, .. }) = (self.device, self.shape);
         let expert_bytes =
             2 * format.matrix_bytes(inner, width) + format.matrix_bytes(width, inner);
-        let (copies, mut tensors) =
-            (self.copies(experts * expert_bytes)?, mlp_tensors(1, width, inner)?);
+        let copies = self.copies(experts * expert_bytes)?;
+        let mut tensors = mlp_tensors(1, width, inner)?;
         // These formats are slow to quantize, so that is done once instead of for every copy.
         for tensor in tensors.iter_mut().filter(|_| format.has_row_scales()) {
             *tensor = tensor.rounded(format)?;
@@ -145,24 +157,29 @@ impl<D: Device> Timer<'_, D> {
         for tokens in BTreeSet::from_iter(batches.iter().copied()) {
             let input = operand(device, &random(2, tokens * width), width, format.encoding())?;
             // Each call reads only some of a layer, so each layer takes several routes.
-            let turns = if tokens > DECODE_TOKENS { copies } else { 4 * copies };
-            let route =
-                |turn| routes(device, &random(turn as u64, tokens * experts), experts, top_k);
-            let (routes, mut read) = ((0..turns).map(route).collect::<Result<Vec<_>>>()?, 0);
+            let route_sets = if tokens > DECODE_TOKENS { copies } else { 4 * copies };
+            let route = |set| routes(device, &random(set as u64, tokens * experts), experts, top_k);
+            let routes = (0..route_sets).map(route).collect::<Result<Vec<_>>>()?;
+            let mut read = 0;
             for routes in &routes {
                 let (_, routes) = device.download_call(&input, routes)?;
                 read += (0..experts as u32)
                     .filter(|&e| routes.pairs.iter().any(|p| p.expert == e))
                     .count();
             }
-            let work = [read * expert_bytes / turns, 6 * tokens * top_k * width * inner];
-            let (mut scratch, mut sums) = Default::default();
-            self.time((&format!("experts {format}"), tokens), work, turns, |turn| {
+            let work = Work {
+                tokens,
+                bytes: read * expert_bytes / route_sets,
+                operations: 6 * tokens * top_k * width * inner,
+            };
+            let mut scratch = D::Scratch::default();
+            let mut sums = D::Sums::default();
+            self.time(&format!("experts {format}"), work, route_sets, |set| {
                 device.run_experts(
-                    &layers[turn % copies],
+                    &layers[set % copies],
                     &[],
                     &input,
-                    &routes[turn],
+                    &routes[set],
                     &mut scratch,
                     &mut sums,
                 )
@@ -174,16 +191,17 @@ impl<D: Device> Timer<'_, D> {
     fn products(&mut self, format: WeightFormat, batches: &[usize]) -> Result<()> {
         let (device, width, outputs) =
             (self.device, self.shape.width, self.shape.attention.qkv_width());
-        let (bytes, tensor) =
-            (format.matrix_bytes(outputs, width), [random_tensor(3, outputs, width)?]);
+        let bytes = format.matrix_bytes(outputs, width);
+        let tensor = [random_tensor(3, outputs, width)?];
         let matrices = (0..self.copies(bytes)?).map(|_| device.load_matrix(&tensor, format));
-        let (matrices, mut out) = (matrices.collect::<Result<Vec<_>, _>>()?, Default::default());
+        let matrices = matrices.collect::<Result<Vec<_>, _>>()?;
+        let mut out = D::Rows::default();
         for tokens in BTreeSet::from_iter(batches.iter().copied()) {
             let input = operand(device, &random(4, tokens * width), width, format.encoding())?;
             // A prompt uses each weight so often that caches make no difference.
             let copies = if tokens > DECODE_TOKENS { 1 } else { matrices.len() };
-            let work = [bytes, 2 * tokens * outputs * width];
-            self.time((&format!("product {format}"), tokens), work, copies, |copy| {
+            let work = Work { tokens, bytes, operations: 2 * tokens * outputs * width };
+            self.time(&format!("product {format}"), work, copies, |copy| {
                 device.product(&matrices[copy], &input, &mut out)
             })?;
         }
@@ -206,7 +224,8 @@ impl<D: Device> Timer<'_, D> {
             let pages = (index * pages..(index + 1) * pages).map(|page| page as u32);
             Segment::new(context - rows, rows, pages.collect())
         };
-        let (mut batch, mut out) = Default::default();
+        let mut batch = D::Batch::default();
+        let mut out = D::Rows::default();
         let history = rows(device, &random(5, context * width), width)?;
         let mut cache =
             device.new_cache(PageFormat::attention(*shape), copies * sequences * pages)?;
@@ -222,17 +241,23 @@ impl<D: Device> Timer<'_, D> {
         }
         let tokens = sequences * count;
         let mut qkv = rows(device, &random(6, tokens * width), width)?;
-        let work = [bytes, 4 * tokens * (context - count / 2) * shape.query_width()];
-        self.time((name, tokens), work, copies, |copy| {
+        let work = Work {
+            tokens,
+            bytes,
+            operations: 4 * tokens * (context - count / 2) * shape.query_width(),
+        };
+        self.time(name, work, copies, |copy| {
             device.attend(&cache, &qkv, None, None, &mut batches[copy], &mut out)
         })?;
         if count > 1 {
-            let (batch, turned) = (&mut batches[0], tokens * (width - shape.kv_width()));
-            self.time(("rope", tokens), [8 * turned, 3 * turned], 1, |_| {
+            let batch = &mut batches[0];
+            let rotated = tokens * (width - shape.kv_width());
+            let work = Work { tokens, bytes: 8 * rotated, operations: 3 * rotated };
+            self.time("rope", work, 1, |_| {
                 device.rotate(&mut qkv, shape, Rope::new(1e6, shape.head_width), batch)
             })?;
-            let work = [12 * tokens * shape.kv_width(), 0];
-            self.time(("append", tokens), work, 1, |_| device.append(&mut cache, &qkv, batch))?;
+            let work = Work { tokens, bytes: 12 * tokens * shape.kv_width(), operations: 0 };
+            self.time("append", work, 1, |_| device.append(&mut cache, &qkv, batch))?;
         }
         Ok(())
     }
@@ -240,41 +265,43 @@ impl<D: Device> Timer<'_, D> {
     fn row_operations(&mut self, tokens: usize) -> Result<()> {
         let (device, &Shape { width, experts, top_k, .. }) = (self.device, self.shape);
         let (values, all) = (tokens * width, (0..tokens).collect::<Vec<_>>());
-        let (input, weight) =
-            (rows(device, &random(7, values), width)?, random_tensor(8, 1, width)?);
-        let (weight, logits) =
-            (device.load_vector(&weight)?, rows(device, &random(9, tokens * experts), experts)?);
-        let (mut out, mut operand, mut routes, mut sums) = Default::default();
-        self.time(("select", tokens), [8 * values, 0], 1, |_| {
-            device.select(&input, &all, &mut out)
-        })?;
-        self.time(("norm", tokens), [8 * values, 4 * values], 1, |_| {
+        let input = rows(device, &random(7, values), width)?;
+        let weight = device.load_vector(&random_tensor(8, 1, width)?)?;
+        let logits = rows(device, &random(9, tokens * experts), experts)?;
+        let mut out = D::Rows::default();
+        let mut operand = D::Operand::default();
+        let mut routes = D::Routes::default();
+        let mut sums = D::Sums::default();
+        let work = Work { tokens, bytes: 8 * values, operations: 0 };
+        self.time("select", work, 1, |_| device.select(&input, &all, &mut out))?;
+        let work = Work { tokens, bytes: 8 * values, operations: 4 * values };
+        self.time("norm", work, 1, |_| {
             device.rms_norm(&input, &weight, Norm::new(1e-6), &mut out)
         })?;
-        self.time(("add", tokens), [12 * values, 2 * values], 1, |_| {
-            device.add(&mut out, &input, 0.5)
-        })?;
-        self.time(("encode int8", tokens), [5 * values, 2 * values], 1, |_| {
-            device.encode(&input, Encoding::Int8, &mut operand)
-        })?;
-        self.time(("gate", tokens), [4 * (values + tokens * experts), 2 * values], 1, |_| {
+        let work = Work { tokens, bytes: 12 * values, operations: 2 * values };
+        self.time("add", work, 1, |_| device.add(&mut out, &input, 0.5))?;
+        let work = Work { tokens, bytes: 5 * values, operations: 2 * values };
+        self.time("encode int8", work, 1, |_| device.encode(&input, Encoding::Int8, &mut operand))?;
+        let work = Work { tokens, bytes: 4 * (values + tokens * experts), operations: 2 * values };
+        self.time("gate", work, 1, |_| {
             device.gate(&logits, Gating::new(top_k), None, &input, 1e-3, &mut routes)
         })?;
         let mut zeros = trackyard_kernels::Sums::default();
         zeros.reset(tokens, width);
         device.upload_sums(&mut zeros, &mut sums)?;
-        self.time(("combine", tokens), [16 * values, 2 * values], 1, |_| {
-            device.combine(&mut out, &sums, &routes, 1.0)
-        })
+        let work = Work { tokens, bytes: 16 * values, operations: 2 * values };
+        self.time("combine", work, 1, |_| device.combine(&mut out, &sums, &routes, 1.0))
     }
 
     fn sampling(&mut self) -> Result<()> {
         let (device, values) = (self.device, DECODE_TOKENS * self.shape.vocabulary);
-        let (logits, mut scratch) =
-            (rows(device, &random(10, values), self.shape.vocabulary)?, Default::default());
-        let draws = [(); DECODE_TOKENS]
-            .map(|()| Draw { pick: Pick::Sampled(sampler(0.5)), alternatives: 0 });
-        self.time(("sample", DECODE_TOKENS), [4 * values, 0], 1, |_| {
+        let logits = rows(device, &random(10, values), self.shape.vocabulary)?;
+        let mut scratch = D::Scratch::default();
+        let sampler = || Sampler { uniform: 0.5, ..Sampler::default() };
+        let draws =
+            [(); DECODE_TOKENS].map(|()| Draw { pick: Pick::Sampled(sampler()), alternatives: 0 });
+        let work = Work { tokens: DECODE_TOKENS, bytes: 4 * values, operations: 0 };
+        self.time("sample", work, 1, |_| {
             device.sample(&logits, 8.0, &draws, &mut scratch).map(drop)
         })
     }
@@ -288,7 +315,7 @@ pub fn time_kernels<D: Device>(
     memory_bytes: u64,
 ) -> Result<Vec<KernelSpeed>> {
     let mut timer = Timer { device, shape, memory_bytes, speeds: Vec::new() };
-    for format in WeightFormat::CHOICES {
+    for format in Weights::AT_LOAD.map(Weights::feed_forward) {
         timer.experts(format, &[DECODE_TOKENS, prompt_tokens])?;
         timer.products(format, &[1, prompt_tokens])?;
     }

@@ -27,7 +27,8 @@ const WEIGHT_BITS: u32 = 94;
 
 /// Returns the 8-bit luminance that an ASTC decoder gives for a texel.
 #[inline]
-pub fn luminance([first, second]: [u8; 2], code: u8) -> u8 {
+pub fn luminance(endpoints: [u8; 2], code: u8) -> u8 {
+    let [first, second] = endpoints;
     let share = SHARES[usize::from(code)];
     let mixed = u32::from(first) * (64 - share) + u32::from(second) * share;
     ((257 * mixed + 32) >> 14) as u8
@@ -67,7 +68,7 @@ fn codes_of_group(mut bits: u32) -> [u8; 5] {
 }
 
 /// Reads a group of codes as one number in base six.
-fn number(codes: &[u8]) -> usize {
+fn group_number(codes: &[u8]) -> usize {
     let values = codes.iter().map(|&code| usize::from(VALUE_OF_CODE[usize::from(code)]));
     values.rfold(0, |number, value| 6 * number + value)
 }
@@ -80,18 +81,22 @@ static CODES: LazyLock<Vec<[u8; 5]>> =
 /// has the smallest, because a block's last group stores only its lowest bits.
 static GROUPS: LazyLock<Vec<u16>> = LazyLock::new(|| {
     let mut groups = vec![0; 6_usize.pow(5)];
-    CODES.iter().enumerate().rev().for_each(|(bits, codes)| groups[number(codes)] = bits as u16);
+    CODES
+        .iter()
+        .enumerate()
+        .rev()
+        .for_each(|(bits, codes)| groups[group_number(codes)] = bits as u16);
     groups
 });
 
 pub(crate) fn pack(endpoints: u16, codes: &[u8; TEXELS]) -> [u8; BYTES] {
-    let groups = codes.chunks(5).map(|codes| u128::from(GROUPS[number(codes)]));
+    let groups = codes.chunks(5).map(|codes| u128::from(GROUPS[group_number(codes)]));
     let weights = groups.rfold(0, |all, group| all << GROUP_BITS | group);
     (MODE | u128::from(endpoints) << MODE_BITS | weights.reverse_bits()).to_le_bytes()
 }
 
 /// Returns whether a block has the one mode and the range of endpoints that the kernels decode.
-pub(crate) fn is_ours(block: &[u8; BYTES]) -> bool {
+pub(crate) fn is_supported(block: &[u8; BYTES]) -> bool {
     let too_bright = u128::from(u16::from_le_bytes([!BRIGHTEST; 2])) << MODE_BITS;
     u128::from_le_bytes(*block) & (too_bright | ((1 << MODE_BITS) - 1)) == MODE
 }

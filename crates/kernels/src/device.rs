@@ -134,13 +134,13 @@ pub trait LoadWeights: Backend {
     /// Replaces entry `index` of `lora`.
     fn set_lora(
         &self,
-        updates: &mut Self::LoraWeights,
+        lora: &mut Self::LoraWeights,
         index: usize,
         update: LoraUpdate,
     ) -> Result<()>;
 
     /// Returns entry `index` of `lora`, in the form that [`LoadWeights::set_lora`] takes.
-    fn export_lora(&self, updates: &Self::LoraWeights, index: usize) -> Result<LoraUpdate>;
+    fn export_lora(&self, lora: &Self::LoraWeights, index: usize) -> Result<LoraUpdate>;
 }
 
 /// Allocates the pages of KV caches and recurrent states, and moves their bytes.
@@ -268,7 +268,7 @@ pub trait MatrixOps: Backend {
     /// `out`. After [`MatrixOps::product_by_head`], `input` is the operand which that call left.
     fn adapt(
         &self,
-        updates: ByRow<Self::LoraWeights>,
+        lora: ByRow<Self::LoraWeights>,
         input: &Self::Operand,
         scratch: &mut Self::Scratch,
         out: &mut Self::Rows,

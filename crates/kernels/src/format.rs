@@ -4,8 +4,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::error::{Error, check_index, check_shape};
-use crate::{LoraUpdate, LowRank, mlp_update_shapes};
+use crate::error::{Error, Result, check_index, check_shape};
 
 /// The number of values that share one scale. Matrices are padded with zeros to a multiple of it,
 /// in both dimensions.
@@ -30,11 +29,23 @@ pub enum WeightFormat {
     Palette4,
 }
 
+/// The largest magnitude of a palette's level. It lets AVX2 add four products in 16 bits.
+pub const MAX_PALETTE_LEVEL: i8 = 31;
+
+/// The lookup tables of a palette format. A weight is its level, times its span's multiplier, times
+/// its row's scale.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Palette {
+    pub levels: [i8; 16],
+    pub multipliers: [i8; 16],
+}
+
 /// The number of rows that devices interleave into a panel.
 pub(crate) const PANEL_ROWS: usize = 16;
 /// The size of the header that starts a panel, in a format with row scales. It holds those scales
 /// and a palette.
-pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<crate::Palette>();
+pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<Palette>();
 
 /// Twice the value of each MXFP4 code.
 pub(crate) const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
@@ -51,8 +62,6 @@ impl WeightFormat {
         Self::Palette4,
     ];
     pub const PALETTES: [Self; 3] = [Self::Palette2, Self::Palette3, Self::Palette4];
-    /// Those that any weights may be rounded to as they load.
-    pub const CHOICES: [Self; 3] = [Self::Bf16, Self::Q8, Self::Q4];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -109,19 +118,6 @@ impl WeightFormat {
         }
     }
 
-    pub(crate) fn check_input(
-        self,
-        operation: &'static str,
-        columns: usize,
-        (encoding, width): (Encoding, usize),
-    ) -> crate::Result<()> {
-        if self.encoding() != encoding {
-            let encoding = encoding.name();
-            return Err(Error::Encoding(format!("{operation}: {self} weights, {encoding} input")));
-        }
-        check_shape(operation, "width", columns, width)
-    }
-
     pub(crate) fn header_bytes(self) -> usize {
         if self.has_row_scales() { HEADER_BYTES } else { 0 }
     }
@@ -163,12 +159,21 @@ impl MatrixShape {
         self.format.matrix_bytes(self.rows, self.columns) + biases * size_of::<f32>()
     }
 
-    pub(crate) fn check_rows(
+    /// Checks that the matrix can be multiplied by activations of this encoding and width.
+    pub(crate) fn check_input(
         self,
-        first: usize,
-        count: usize,
-        columns: usize,
-    ) -> crate::Result<()> {
+        operation: &'static str,
+        encoding: Encoding,
+        width: usize,
+    ) -> Result<()> {
+        if self.format.encoding() != encoding {
+            let cause = format!("{operation}: {} weights, {} input", self.format, encoding.name());
+            return Err(Error::Encoding(cause));
+        }
+        check_shape(operation, "width", self.columns, width)
+    }
+
+    pub(crate) fn check_rows(self, first: usize, count: usize, columns: usize) -> Result<()> {
         check_shape("write_rows", "columns", self.columns, columns)?;
         check_shape("write_rows", "first row", first.next_multiple_of(BLOCK), first)?;
         check_index("write_rows", "row", (first + count).wrapping_sub(1), self.rows)
@@ -176,72 +181,12 @@ impl MatrixShape {
 
     /// Returns how many heads of `outputs` rows the matrix has, after checking that it takes rows
     /// of this `width` head by head.
-    pub(crate) fn heads(self, outputs: usize, width: usize) -> crate::Result<usize> {
+    pub(crate) fn heads(self, outputs: usize, width: usize) -> Result<usize> {
         check_shape("product_by_head", "biases", 0, self.has_bias.into())?;
         let heads = self.rows.checked_div(outputs.next_multiple_of(BLOCK)).unwrap_or(0);
         check_shape("product_by_head", "width", heads * self.columns, width)?;
         let rows = heads * outputs.next_multiple_of(BLOCK);
         check_shape("product_by_head", "rows", rows, self.rows).map(|()| heads)
-    }
-}
-
-/// The parameters of the SwiGLU activation, `gate × sigmoid(slope × gate) × (up + offset)`. It
-/// first clamps `gate` to at most `limit`, and `up` to ±`limit`.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Swiglu {
-    pub slope: f32,
-    pub limit: f32,
-    pub offset: f32,
-}
-
-impl Default for Swiglu {
-    fn default() -> Self {
-        Self { slope: 1.0, limit: f32::INFINITY, offset: 0.0 }
-    }
-}
-
-/// The size and formats of a SwiGLU block.
-#[derive(Clone, Copy, Debug)]
-pub struct MlpShape {
-    pub width: usize,
-    pub inner: usize,
-    /// The format of the gate and up projections, and the format of the down projection.
-    pub formats: [WeightFormat; 2],
-    pub has_bias: bool,
-    pub swiglu: Swiglu,
-    /// The rank of each matrix's recovery (see [`crate::LoadWeights::set_recovery`]), or zero.
-    pub recovery_rank: usize,
-}
-
-impl MlpShape {
-    /// Returns the shapes of the interleaved gate and up projections, and of the down projection.
-    pub(crate) fn matrices(self) -> [MatrixShape; 2] {
-        let (has_bias, sides) = (self.has_bias, mlp_update_shapes(self.width, self.inner));
-        std::array::from_fn(|half| {
-            let ((rows, columns), format) = (sides[half], self.formats[half]);
-            MatrixShape { rows, columns, format, has_bias }
-        })
-    }
-
-    fn recovery_bytes(self) -> [usize; 2] {
-        let sides = mlp_update_shapes(self.width, self.inner);
-        sides.map(|sides| LowRank::bytes(sides, self.recovery_rank))
-    }
-
-    pub fn bytes(self) -> usize {
-        self.matrices().map(MatrixShape::bytes).iter().chain(&self.recovery_bytes()).sum()
-    }
-
-    /// Splits an exported block into its two matrices and the recovery that follows them.
-    pub(crate) fn split(self, mut packed: &[u8]) -> crate::Result<([&[u8]; 2], LoraUpdate)> {
-        let [first, second] = self.recovery_bytes();
-        let [second, first] = [second, first].map(|bytes| {
-            let own = packed.split_off(packed.len().saturating_sub(bytes)..).unwrap_or_default();
-            LowRank::from_words(own.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
-        });
-        let matrices = packed.split_at(self.matrices()[0].bytes().min(packed.len()));
-        Ok((matrices.into(), [first?, second?]))
     }
 }
 

@@ -1,6 +1,7 @@
 //! How a gate turns its logits into experts and their weights.
 
 use crate::error::{Result, check_index, check_shape};
+use crate::row_ops::RowsShape;
 
 /// The function that makes scores of a gate's logits.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -33,17 +34,25 @@ impl Gating {
 
     /// Returns the usual gating: a softmax over the `top_k` largest logits.
     pub fn new(top_k: usize) -> Self {
-        let (scores, renormalizes) = (Scores::Softmax, true);
-        Self { top_k, scores, renormalizes, scale: 1.0, groups: 1, kept_groups: 1, logit_cap: None }
+        Self {
+            top_k,
+            scores: Scores::Softmax,
+            renormalizes: true,
+            scale: 1.0,
+            groups: 1,
+            kept_groups: 1,
+            logit_cap: None,
+        }
     }
 
     pub(crate) fn check(
         &self,
-        (rows, experts): (usize, usize),
+        logits: RowsShape,
         residual_rows: usize,
         biases: Option<usize>,
     ) -> Result<()> {
-        check_shape("gate", "rows", residual_rows, rows)?;
+        let experts = logits.width;
+        check_shape("gate", "rows", residual_rows, logits.count)?;
         check_shape("gate", "biases", experts, biases.unwrap_or(experts))?;
         check_index("gate", "group", self.groups.wrapping_sub(1), Self::MAX_GROUPS)?;
         check_index("gate", "kept group", self.kept_groups.wrapping_sub(1), self.groups)?;

@@ -15,6 +15,7 @@
 //! to its kernel. This is the only crate that may use `unsafe`.
 
 pub mod astc;
+mod attention;
 mod batch;
 mod coded;
 mod collective;
@@ -27,16 +28,19 @@ mod format;
 mod gating;
 mod heap;
 mod low_rank;
-mod norm;
+mod mlp;
 mod operand;
+mod page;
 mod recurrence;
 mod rope;
+mod row_ops;
 mod sampling;
 mod tensor;
 mod wiping;
 
-pub use batch::{AttentionShape, Element, Input, PAGE_TOKENS, PageFormat, PageLayout, Segment};
-pub use coded::{CodedRow, MAX_PALETTE_LEVEL, Palette};
+pub use attention::AttentionShape;
+pub use batch::{Input, PAGE_TOKENS, Recurrence, SavedState, Segment};
+pub use coded::CodedRow;
 pub use collective::{Offer, Transfer};
 pub use combine::{Pair, Routes, Sums};
 pub use device::{
@@ -44,14 +48,16 @@ pub use device::{
     RowOps,
 };
 pub use error::{Error, Result};
-pub use format::{BLOCK, Encoding, MatrixShape, MlpShape, Swiglu, WeightFormat};
+pub use format::{BLOCK, Encoding, MAX_PALETTE_LEVEL, MatrixShape, Palette, WeightFormat};
 pub use gating::{Gating, Scores};
 pub use heap::trim_heap;
 pub use low_rank::{Expansion, LoraUpdate, LowRank, MAX_RANKS, Shrink, mlp_update_shapes};
-pub use norm::{Norm, Squash};
+pub use mlp::{MlpShape, Swiglu};
 pub use operand::Operand;
-pub use recurrence::{DeltaShape, DeltaWeights, MAX_REPLAYED, MAX_SAVES, Recurrence, SavedState};
+pub use page::{Element, PageFormat, PageLayout};
+pub use recurrence::{DeltaShape, DeltaWeights, MAX_REPLAYED, MAX_SAVES};
 pub use rope::{Rope, RopeScaling};
+pub use row_ops::{Norm, Squash};
 pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};
 pub use tensor::{Dtype, Form, Tensor};
 pub use wiping::{WipingAllocator, start_wiping};

@@ -51,6 +51,36 @@ pub struct LowRank(pub(crate) Vec<u32>);
 /// half is for the down projection.
 pub type LoraUpdate = [LowRank; 2];
 
+/// The size of the matrix that LoRA weights belong to.
+#[derive(Clone, Copy)]
+pub(crate) struct LoraShape {
+    pub outputs: usize,
+    pub inputs: usize,
+}
+
+impl LoraShape {
+    /// Returns the shapes of the two halves of a SwiGLU block's [`LoraUpdate`].
+    pub fn of_mlp(width: usize, inner: usize) -> [Self; 2] {
+        [
+            Self { outputs: 2 * inner.next_multiple_of(BLOCK), inputs: width },
+            Self { outputs: width, inputs: inner },
+        ]
+    }
+
+    /// Returns the shape of a [`LowRank`]'s words, or `None` if they are empty.
+    pub fn of_words(words: &[u32]) -> Option<Self> {
+        let [inputs, outputs] = words.first_chunk::<2>()?.map(|word| word as usize);
+        Some(Self { outputs, inputs })
+    }
+
+    /// Checks that LoRA weights have this shape, unless they are empty and so have none.
+    pub fn check(self, found: Option<Self>) -> Result<()> {
+        let found = found.unwrap_or(self);
+        check_shape("adapter", "outputs", self.outputs, found.outputs)?;
+        check_shape("adapter", "inputs", self.inputs, found.inputs)
+    }
+}
+
 /// The parts of a [`LowRank`]'s words that follow the header.
 pub(crate) struct Sections<'a> {
     pub scales: &'a [f32],
@@ -129,8 +159,8 @@ impl LowRank {
     }
 
     /// Returns the packed size of LoRA weights in which every output has `ranks` ranks.
-    pub(crate) fn bytes((outputs, inputs): (usize, usize), ranks: usize) -> usize {
-        let [outputs, inputs] = [outputs, inputs].map(|side| side.div_ceil(BLOCK));
+    pub(crate) fn bytes(shape: LoraShape, ranks: usize) -> usize {
+        let [outputs, inputs] = [shape.outputs, shape.inputs].map(|side| side.div_ceil(BLOCK));
         let table = (HEADER_WORDS + ranks + 3 * outputs).div_ceil(BLOCK / 2);
         if ranks == 0 { 0 } else { (table + ranks * (outputs + inputs)) * size_of::<Pairs>() }
     }
@@ -144,11 +174,6 @@ impl LowRank {
     }
 }
 
-/// Returns the shape of a [`LowRank`]'s words, or `None` if they are empty.
-pub(crate) fn shape(words: &[u32]) -> Option<(usize, usize)> {
-    words.first_chunk().map(|&[inputs, outputs]| (outputs as usize, inputs as usize))
-}
-
 pub(crate) fn split(words: &[u32]) -> Option<Sections<'_>> {
     let (header, rest) = words.split_first_chunk::<HEADER_WORDS>()?;
     let [inputs, outputs, ranks] = header.map(|word| word as usize);
@@ -160,14 +185,7 @@ pub(crate) fn split(words: &[u32]) -> Option<Sections<'_>> {
     Some(Sections { scales: bytemuck::cast_slice(scales), spans, shrink, expand })
 }
 
-/// Checks that LoRA weights, unless they are empty, have the expected shape.
-pub(crate) fn check_fit(found: Option<(usize, usize)>, expected: (usize, usize)) -> Result<()> {
-    let (outputs, inputs) = found.unwrap_or(expected);
-    check_shape("adapter", "outputs", expected.0, outputs)?;
-    check_shape("adapter", "inputs", expected.1, inputs)
-}
-
 /// Returns the outputs and inputs of the two halves of a SwiGLU block's [`LoraUpdate`].
 pub fn mlp_update_shapes(width: usize, inner: usize) -> [(usize, usize); 2] {
-    [(2 * inner.next_multiple_of(BLOCK), width), (width, inner)]
+    LoraShape::of_mlp(width, inner).map(|shape| (shape.outputs, shape.inputs))
 }

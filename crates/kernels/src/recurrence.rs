@@ -6,8 +6,9 @@
 
 use std::ops::Range;
 
-use crate::batch::{Positions, Segment};
+use crate::batch::{Positions, Recurrence, SavedState, Segment};
 use crate::error::{Error, Result, check_index, check_shape};
+use crate::row_ops::RowsShape;
 
 /// The most positions by which a saved state may lag behind its sequence.
 pub const MAX_REPLAYED: usize = 8;
@@ -40,22 +41,6 @@ pub struct DeltaWeights<V> {
     pub biases: V,
 }
 
-/// A page of a recurrent cache, and the number of positions that its state has taken in.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct SavedState {
-    pub page: u32,
-    pub position: usize,
-}
-
-/// Where a segment's state comes from, and where it goes.
-#[derive(Clone, Debug, Default)]
-pub struct Recurrence {
-    /// The state to start from. At position 0 its page is not read.
-    pub start: SavedState,
-    /// The states to save, in order of position. Only the last may go to the page of `start`.
-    pub saves: Vec<SavedState>,
-}
-
 impl DeltaShape {
     /// Returns the number of input columns that are convolved.
     pub fn channels(&self) -> usize {
@@ -79,15 +64,15 @@ impl DeltaShape {
     pub(crate) fn check(
         &self,
         batch: &Positions,
-        (rows, width): (usize, usize),
-        weights: [usize; 3],
+        input: RowsShape,
+        weight_lengths: [usize; 3],
         pages: usize,
     ) -> Result<()> {
-        check_shape("recur", "rows", batch.rows.len(), rows)?;
-        check_shape("recur", "width", self.input_width(), width)?;
+        batch.check_rows("recur", input.count)?;
+        check_shape("recur", "width", self.input_width(), input.width)?;
         let expected = [self.taps * self.channels(), self.value_heads, self.value_heads];
         (0..3).try_for_each(|index| {
-            check_shape("recur", "weights", expected[index], weights[index])
+            check_shape("recur", "weights", expected[index], weight_lengths[index])
         })?;
         // A kernel's tasks share no page that one of them writes.
         let mut written = Vec::new();

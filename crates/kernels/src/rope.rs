@@ -42,7 +42,8 @@ pub enum RopeScaling {
 }
 
 /// Returns how far `value` is along the ramp, from 0 at its start to 1 at its end.
-fn share_of_the_way(value: f32, [from, to]: [f32; 2]) -> f32 {
+fn ramp_fraction(value: f32, ramp: [f32; 2]) -> f32 {
+    let [from, to] = ramp;
     ((value - from) / (to - from)).clamp(0.0, 1.0)
 }
 
@@ -64,9 +65,9 @@ impl Rope {
                 RopeScaling::None => return own,
                 RopeScaling::Linear { factor } => (factor, 1.0),
                 RopeScaling::Llama3 { factor, context, turns } => {
-                    (factor, 1.0 - share_of_the_way(context * own / TAU, turns))
+                    (factor, 1.0 - ramp_fraction(context * own / TAU, turns))
                 }
-                RopeScaling::Yarn { factor, ramp } => (factor, share_of_the_way(pair as f32, ramp)),
+                RopeScaling::Yarn { factor, ramp } => (factor, ramp_fraction(pair as f32, ramp)),
             };
             own / factor * divided + own * (1.0 - divided)
         };

@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Result, check_index, check_shape};
+use crate::row_ops::RowsShape;
 
 /// What to compute from one row of logits.
 pub struct Draw {
@@ -34,6 +35,21 @@ pub struct Sampler {
     pub uniform: f64,
 }
 
+impl Default for Sampler {
+    /// Returns the settings that leave the model's own distribution unchanged.
+    fn default() -> Self {
+        Self {
+            adjustments: Vec::new(),
+            allowed: Vec::new(),
+            temperature: 1.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            uniform: 0.0,
+        }
+    }
+}
+
 /// A change to one token's logit.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
@@ -54,8 +70,9 @@ pub struct Scored {
     pub alternatives: Vec<(u32, f32)>,
 }
 
-pub(crate) fn check_draws(draws: &[Draw], (rows, vocabulary): (usize, usize)) -> Result<()> {
-    check_shape("sample", "rows", rows, draws.len())?;
+pub(crate) fn check_draws(draws: &[Draw], logits: RowsShape) -> Result<()> {
+    let vocabulary = logits.width;
+    check_shape("sample", "rows", logits.count, draws.len())?;
     draws.iter().try_for_each(|draw| {
         let highest = match &draw.pick {
             Pick::Given(token) => *token,

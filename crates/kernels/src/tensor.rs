@@ -1,10 +1,11 @@
-//! Weights as a checkpoint holds them, and the order in which devices pack their rows.
+//! Weights as a checkpoint holds them, and the reading of their rows for a device to pack.
 
 use half::f16;
 
+use crate::astc;
+use crate::coded::CodedRow;
 use crate::error::{Error, Result, check_index, check_shape};
-use crate::format::{BLOCK, MatrixShape, MlpShape, WeightFormat};
-use crate::{CodedRow, MAX_PALETTE_LEVEL, Palette, astc};
+use crate::format::{BLOCK, MAX_PALETTE_LEVEL, Palette, WeightFormat};
 
 /// The element type of a tensor in a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +64,7 @@ impl Tensor {
             Form::Coded(WeightFormat::Astc, _) => {
                 let mut blocks =
                     bytes.chunks(form.row_bytes(columns)).flat_map(|row| row.as_chunks().0);
-                (!blocks.all(astc::is_ours)).then_some("it has an ASTC block of another mode")
+                (!blocks.all(astc::is_supported)).then_some("it has an ASTC block of another mode")
             }
             Form::Coded(_, palette) => (!palette.levels.iter().all(|level| levels.contains(level)))
                 .then_some("its palette has a level that is too large"),
@@ -195,7 +196,7 @@ impl RowReader {
 /// Checks that rows which are quantized already are in `format`, and share one palette as a panel
 /// must.
 pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()> {
-    let forms = || sources.iter().flatten().map(|(tensor, _)| tensor.form);
+    let forms = || sources.iter().flatten().map(|source| source.tensor.form);
     let cause = match forms().find(|form| matches!(form, Form::Coded(..))) {
         Some(Form::Coded(found, _)) if found != format => format!("it is {found}, not {format}"),
         Some(first) if forms().any(|form| form != first) => "its parts are stored unlike".into(),
@@ -204,11 +205,18 @@ pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()
     Err(Error::Encoding(cause))
 }
 
+/// One row of a tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct TensorRow<'a> {
+    pub tensor: &'a Tensor,
+    pub row: usize,
+}
+
 /// Where a packed row comes from. Padding has no source.
-pub(crate) type Source<'a> = Option<(&'a Tensor, usize)>;
+pub(crate) type Source<'a> = Option<TensorRow<'a>>;
 
 pub(crate) fn bias_of(source: &Source) -> f32 {
-    source.and_then(|(tensor, row)| tensor.bias.get(row).copied()).unwrap_or(0.0)
+    source.and_then(|TensorRow { tensor, row }| tensor.bias.get(row).copied()).unwrap_or(0.0)
 }
 
 /// Returns the rows of all parts, one part after the other, and their number of columns.
@@ -217,34 +225,7 @@ pub(crate) fn stack(parts: &[Tensor]) -> Result<(Vec<Source<'_>>, usize)> {
     let mut sources = Vec::new();
     for part in parts {
         check_shape("write_rows", "columns", columns, part.columns())?;
-        sources.extend((0..part.rows()).map(|row| Some((part, row))));
+        sources.extend((0..part.rows()).map(|row| Some(TensorRow { tensor: part, row })));
     }
     Ok((sources, columns))
-}
-
-/// Returns the shapes and rows of a SwiGLU block's two matrices. The first alternates `run` rows of
-/// the gate projection with `run` rows of the up projection, padded to whole blocks. The second is
-/// the down projection.
-pub(crate) fn interleave_mlp(
-    parts: &[Tensor; 3],
-    formats: [WeightFormat; 2],
-    run: usize,
-) -> Result<[(MatrixShape, Vec<Source<'_>>); 2]> {
-    let [gate, up, down] = parts;
-    let (inner, width) = (gate.rows(), gate.columns());
-    check_shape("load_mlp", "up rows", inner, up.rows())?;
-    check_shape("load_mlp", "up columns", width, up.columns())?;
-    check_shape("load_mlp", "down rows", width, down.rows())?;
-    check_shape("load_mlp", "down columns", inner, down.columns())?;
-    let gate_up = (0..2 * inner.next_multiple_of(BLOCK)).map(|index| {
-        let row = index / (2 * run) * run + index % run;
-        (row < inner).then_some(([gate, up][index / run % 2], row))
-    });
-    let has_bias = parts.iter().any(Tensor::has_bias);
-    let (swiglu, recovery_rank) = Default::default();
-    let shapes = MlpShape { width, inner, formats, has_bias, swiglu, recovery_rank }.matrices();
-    Ok([
-        (shapes[0], gate_up.collect()),
-        (shapes[1], (0..width).map(|row| Some((down, row))).collect()),
-    ])
 }

@@ -5,8 +5,8 @@ use trackyard_kernels::{
     Device, Expansion, LoraUpdate, LowRank, Shrink, Swiglu, WeightFormat, mlp_update_shapes,
 };
 
-use super::{Checker, compare, tail};
-use crate::data::{mlp_tensors, operand, random, routes, rows};
+use super::checker::{Checker, compare};
+use crate::data::{mlp_tensors, operand, random, routes, rows, tail};
 
 const WIDTH: usize = 70;
 const INNERS: [usize; 3] = [20, 41, 9];
@@ -14,7 +14,7 @@ const ROWS: usize = 150;
 const FORMAT: WeightFormat = WeightFormat::Q8;
 
 /// Returns LoRA weights for two projections of unequal rank. The outputs between them have none.
-fn low_rank(seed: u64, (outputs, inputs): (usize, usize)) -> Result<LowRank> {
+fn low_rank(seed: u64, outputs: usize, inputs: usize) -> Result<LowRank> {
     let (ranks, third) = ([3, 18], outputs / 3);
     let shrinks = ranks.map(|rank| Shrink { weights: random(seed, rank * inputs), scale: 0.05 });
     let expansions = [0, 1].map(|shrink| Expansion {
@@ -27,18 +27,19 @@ fn low_rank(seed: u64, (outputs, inputs): (usize, usize)) -> Result<LowRank> {
 
 /// Loads LoRA weights, and passes each entry through an export and back.
 fn load<D: Device>(device: &D, all: Vec<LoraUpdate>) -> Result<D::LoraWeights> {
-    let mut updates = device.new_lora(all.len())?;
+    let mut lora = device.new_lora(all.len())?;
     for (index, update) in all.into_iter().enumerate() {
-        device.set_lora(&mut updates, index, update)?;
-        let exported = device.export_lora(&updates, index)?;
-        device.set_lora(&mut updates, index, exported)?;
+        device.set_lora(&mut lora, index, update)?;
+        let exported = device.export_lora(&lora, index)?;
+        device.set_lora(&mut lora, index, exported)?;
     }
-    Ok(updates)
+    Ok(lora)
 }
 
-fn for_experts<D: Device>(device: &D, seed: u64) -> Result<D::LoraWeights> {
+fn expert_lora<D: Device>(device: &D, seed: u64) -> Result<D::LoraWeights> {
     let update = |&inner: &usize| {
-        let [gate_up, down] = mlp_update_shapes(WIDTH, inner).map(|shape| low_rank(seed, shape));
+        let [gate_up, down] = mlp_update_shapes(WIDTH, inner)
+            .map(|(outputs, inputs)| low_rank(seed, outputs, inputs));
         Ok([gate_up?, if inner == INNERS[2] { LowRank::default() } else { down? }])
     };
     load(device, INNERS.iter().map(update).collect::<Result<_>>()?)
@@ -46,7 +47,7 @@ fn for_experts<D: Device>(device: &D, seed: u64) -> Result<D::LoraWeights> {
 
 /// Gives the rows no adapter, the first and the second in rotation. The count starts at the last
 /// row, which has none.
-fn in_turns<T>(adapters: &[T; 2], rows: usize) -> Vec<Option<&T>> {
+fn adapters_by_row<T>(adapters: &[T; 2], rows: usize) -> Vec<Option<&T>> {
     let all = (0..rows).rev().map(|row| adapters.get((row + 2) % 3));
     all.filter(|_| rows > 1).collect()
 }
@@ -57,23 +58,25 @@ fn inputs(count: usize, width: usize) -> Vec<f32> {
 
 fn by_head<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     let heads = |seed: u64| {
-        let head = |head| Ok([low_rank(seed + head, (41, WIDTH))?, LowRank::default()]);
+        let head = |head| Ok([low_rank(seed + head, 41, WIDTH)?, LowRank::default()]);
         load(device, (0..2).map(head).collect::<Result<_>>()?)
     };
     let input = operand(device, &inputs(count, 2 * WIDTH), WIDTH, FORMAT.encoding())?;
-    let (adapters, mut out) = ([heads(1)?, heads(4)?], rows(device, &inputs(count, 82), 82)?);
-    device.adapt(&in_turns(&adapters, count), &input, &mut Default::default(), &mut out)?;
+    let adapters = [heads(1)?, heads(4)?];
+    let mut out = rows(device, &inputs(count, 82), 82)?;
+    device.adapt(&adapters_by_row(&adapters, count), &input, &mut Default::default(), &mut out)?;
     Ok(device.download_rows(&out)?)
 }
 
 /// Runs the first expert as a dense block, and adds the routed output of all experts. The first two
 /// experts have a recovery.
-fn in_blocks<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
+fn dense_and_experts<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     let mlp = |at: usize| {
         let tensors = mlp_tensors(7, WIDTH, INNERS[at])?;
         let mut mlp = device.load_mlp(&tensors, [FORMAT; 2], Swiglu::default())?;
         if at < 2 {
-            let [first, second] = mlp_update_shapes(WIDTH, INNERS[at]).map(|it| low_rank(9, it));
+            let [first, second] = mlp_update_shapes(WIDTH, INNERS[at])
+                .map(|(outputs, inputs)| low_rank(9, outputs, inputs));
             device.set_recovery(&mut mlp, &[first?, second?])?;
         }
         anyhow::Ok(mlp)
@@ -82,20 +85,22 @@ fn in_blocks<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     for expert in 0..INNERS.len() {
         device.set_expert(&mut experts, expert, Some(mlp(expert)?))?;
     }
-    let adapters = [for_experts(device, 1)?, for_experts(device, 4)?];
+    let adapters = [expert_lora(device, 1)?, expert_lora(device, 4)?];
     let input = operand(device, &inputs(count, WIDTH), WIDTH, FORMAT.encoding())?;
     let routes = routes(device, &inputs(count, INNERS.len()), INNERS.len(), 2)?;
-    let (updates, (mut scratch, mut sums, mut out)) =
-        (in_turns(&adapters, count), Default::default());
-    device.mlp(&mlp(0)?, &updates, &input, &mut scratch, &mut out)?;
-    device.run_experts(&experts, &updates, &input, &routes, &mut scratch, &mut sums)?;
+    let lora = adapters_by_row(&adapters, count);
+    let mut scratch = D::Scratch::default();
+    let mut sums = D::Sums::default();
+    let mut out = D::Rows::default();
+    device.mlp(&mlp(0)?, &lora, &input, &mut scratch, &mut out)?;
+    device.run_experts(&experts, &lora, &input, &routes, &mut scratch, &mut sums)?;
     device.combine(&mut out, &sums, &routes, 1.0)?;
     Ok(device.download_rows(&out)?)
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
     compare!(checker, "adapted heads", 0.01, |d| by_head(d, 20)?);
-    compare!(checker, "adapted experts", 0.015, |d| in_blocks(d, 20)?);
+    compare!(checker, "adapted experts", 0.015, |d| dense_and_experts(d, 20)?);
     checker.in_any_batch("adapted heads", &[1, 5, ROWS], by_head)?;
-    checker.in_any_batch("adapted experts", &[1, 5, ROWS], in_blocks)
+    checker.in_any_batch("adapted experts", &[1, 5, ROWS], dense_and_experts)
 }

@@ -4,7 +4,7 @@ use anyhow::Result;
 use trackyard_kernels::{AttentionShape, Device, PAGE_TOKENS, PageFormat, Rope, Segment};
 use trackyard_model::random_tensor;
 
-use super::{Checker, compare};
+use super::checker::{Checker, compare};
 use crate::data::{random, rows};
 
 /// The lengths of two sequences, which share every step while both last.
@@ -19,11 +19,13 @@ fn attend<D: Device>(
 ) -> Result<Vec<f32>> {
     let (width, page_count) = (shape.qkv_width(), 2 * LENGTHS[0].div_ceil(PAGE_TOKENS));
     let mut cache = device.new_cache(PageFormat::attention(*shape), page_count)?;
-    let (mut batch, mut out) = Default::default();
+    let mut batch = D::Batch::default();
+    let mut out = D::Rows::default();
     // The cases with a window also apply RoPE to only part of a head, and have sinks.
     let plain = Rope::new(1000.0, shape.head_width);
     let partial = Rope { first: 4, pairs: 5, adjacent: true, amplitude: 1.2, ..plain };
-    let (rope, sinks) = (window.map_or(plain, |_| partial), random_tensor(9, 1, shape.heads)?);
+    let rope = window.map_or(plain, |_| partial);
+    let sinks = random_tensor(9, 1, shape.heads)?;
     let sinks = window.map(|_| device.load_vector(&sinks)).transpose()?;
     let everywhere = Segment::new(0, page_count * PAGE_TOKENS, (0..page_count as u32).collect());
     let spoiled = rows(device, &vec![f32::NAN; everywhere.rows * width], width)?;
@@ -63,11 +65,12 @@ fn attend<D: Device>(
 
 /// Attends bidirectionally, as an encoder does: many rows see all positions, and a few see those of
 /// two pages.
-fn attend_both_ways<D: Device>(device: &D) -> Result<Vec<f32>> {
+fn attend_bidirectionally<D: Device>(device: &D) -> Result<Vec<f32>> {
     let (shape, count) = (AttentionShape::new(2, 2, 72, 0.7), 260);
     let mut cache = device.new_cache(PageFormat::attention(shape), 17)?;
     let qkv = rows(device, &random(1, count * shape.qkv_width()), shape.qkv_width())?;
-    let (mut batch, mut out) = Default::default();
+    let mut batch = D::Batch::default();
+    let mut out = D::Rows::default();
     device.set_batch(&[Segment::new(0, count, (0..17).collect())], &mut batch)?;
     device.append(&mut cache, &qkv, &batch)?;
     let segments = [(count - 20, (0..17).collect(), count), (20, vec![3, 16], 20)];
@@ -81,7 +84,7 @@ fn attend_both_ways<D: Device>(device: &D) -> Result<Vec<f32>> {
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
-    compare!(checker, "attention both ways 2×72", 0.002, |d| attend_both_ways(d)?);
+    compare!(checker, "attention both ways 2×72", 0.002, |d| attend_bidirectionally(d)?);
     let cases = [(3, 1, 10, None), (4, 2, 64, Some(300)), (2, 1, 128, None), (1, 1, 250, Some(5))];
     let latent = [((3, 1, 576, Some(40)), Some(512)), ((66, 1, 18, Some(2)), Some(9))];
     let cases = cases.map(|case| (case, None)).into_iter().chain(latent);

@@ -7,8 +7,8 @@ use trackyard_kernels::{
 };
 use trackyard_model::random_tensor;
 
-use super::{Checker, compare, tail};
-use crate::data::{mlp_tensors, operand, random, routes, rows, with_bias};
+use super::checker::{Checker, compare};
+use crate::data::{mlp_tensors, operand, random, routes, rows, tail, with_bias};
 
 const WIDTH: usize = 270;
 const EXPERTS: usize = 100;
@@ -65,7 +65,10 @@ impl<D: Device> Layer<D> {
 
     /// Answers a dispatch, as an expert node does.
     fn answer(&self, device: &D, host_input: Operand, host_routes: Routes) -> Result<Sums> {
-        let (mut input, mut routes, mut scratch, mut sums) = Default::default();
+        let mut input = D::Operand::default();
+        let mut routes = D::Routes::default();
+        let mut scratch = D::Scratch::default();
+        let mut sums = D::Sums::default();
         device.upload_call(host_input, host_routes, &mut input, &mut routes)?;
         device.run_experts(&self.experts, &[], &input, &routes, &mut scratch, &mut sums)?;
         Ok(device.download_sums(&sums)?.into_owned())
@@ -75,8 +78,8 @@ impl<D: Device> Layer<D> {
     fn run(&self, device: &D, inputs: &[f32], nodes: u32) -> Result<Vec<f32>> {
         let count = inputs.len() / WIDTH;
         let input = operand(device, inputs, WIDTH, self.format.encoding())?;
-        let (routes, mut sums) =
-            (routes(device, &logits(count), EXPERTS, TOP_K)?, Default::default());
+        let routes = routes(device, &logits(count), EXPERTS, TOP_K)?;
+        let mut sums = D::Sums::default();
         if nodes == 0 {
             device.run_experts(
                 &self.experts,
@@ -87,8 +90,8 @@ impl<D: Device> Layer<D> {
                 &mut sums,
             )?;
         } else {
-            let ((input, routes), mut total) =
-                (device.download_call(&input, &routes)?, Sums::default());
+            let (input, routes) = device.download_call(&input, &routes)?;
+            let mut total = Sums::default();
             total.reset(count, WIDTH);
             for node in 0..nodes {
                 let mut share = Routes::clone(&routes);
@@ -117,7 +120,9 @@ fn choices<D: Device>(device: &D, gating: Gating) -> Result<Routes> {
     // The first row has equal logits, where the lower expert wins, and a residual of zero.
     logits[..EXPERTS].fill(0.0);
     logits[EXPERTS..2 * EXPERTS].iter_mut().for_each(|logit| *logit *= 50.0);
-    let (logits, (no_input, mut routes)) = (rows(device, &logits, EXPERTS)?, Default::default());
+    let logits = rows(device, &logits, EXPERTS)?;
+    let no_input = D::Operand::default();
+    let mut routes = D::Routes::default();
     let bias = device.load_vector(&random_tensor(3, 1, EXPERTS)?)?;
     device.gate(&logits, gating, Some(&bias), &logits, 1.0 / 2048.0, &mut routes)?;
     Ok(device.download_call(&no_input, &routes)?.1.into_owned())
@@ -152,7 +157,8 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
     let mut spoiled = inputs(60);
     spoiled[2 * WIDTH] = f32::NAN;
     spoiled[5 * WIDTH..6 * WIDTH].iter_mut().for_each(|value| *value *= 1e8);
-    let (name, got) = (format!("experts {format}"), layer.run(&device, &spoiled, 0)?);
+    let name = format!("experts {format}");
+    let got = layer.run(&device, &spoiled, 0)?;
     checker.close(&name, &got, &expected.run(&reference, &spoiled, 0)?, 0.015);
     let counts =
         |count: &dyn Fn(usize) -> u64| (0..EXPERTS).map(|e| count(e) as f32).collect::<Vec<_>>();

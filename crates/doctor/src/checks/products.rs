@@ -4,8 +4,8 @@ use anyhow::Result;
 use trackyard_kernels::{BLOCK, Device, Dtype, Error, Input, MatrixShape, Tensor, WeightFormat};
 use trackyard_model::random_tensor;
 
-use super::{Checker, compare, tail};
-use crate::data::{mlp_tensors, operand, random, rows, with_bias};
+use super::checker::{Checker, compare};
+use crate::data::{mlp_tensors, operand, random, rows, tail, with_bias};
 
 const BATCHES: [usize; 6] = [1, 9, 30, 200, 600, 2048];
 
@@ -41,13 +41,14 @@ fn refusals<D: Device>(device: &D, format: WeightFormat) -> Result<Vec<f32>> {
 fn multiply<D: Device>(
     device: &D,
     format: WeightFormat,
-    (outputs, width): (usize, usize),
+    outputs: usize,
+    width: usize,
     rows: usize,
 ) -> Result<Vec<f32>> {
     let matrix = device.load_matrix(&[with_bias(random_tensor(4, outputs, width)?)?], format)?;
     let input = random(5, 2048 * width);
-    let (input, mut out) =
-        (operand(device, tail(&input, rows, width), width, format.encoding())?, Default::default());
+    let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
+    let mut out = D::Rows::default();
     device.product(&matrix, &input, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
@@ -72,18 +73,20 @@ fn by_head<D: Device>(device: &D, format: WeightFormat, count: usize) -> Result<
         device.write_rows(&mut matrix, 3 * BLOCK * head, &[weights])?;
     }
     let input = rows(device, tail(&random(8, 600 * columns), count, 3 * columns), 3 * columns)?;
-    let (mut operand, mut results, mut out) = Default::default();
+    let mut operand = D::Operand::default();
+    let mut results = D::Rows::default();
+    let mut out = D::Rows::default();
     device.product_by_head(&matrix, outputs, &input, &mut operand, &mut results)?;
     device.join_heads([&results, &input], 3, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
 
 fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Vec<f32>> {
-    let (width, mut scratch, mut out) = (45, Default::default(), Default::default());
-    let (mlp, input) = (
-        device.load_mlp(&mlp_tensors(6, width, 700)?, [format; 2], Default::default())?,
-        random(7, 200 * width),
-    );
+    let width = 45;
+    let mut scratch = D::Scratch::default();
+    let mut out = D::Rows::default();
+    let mlp = device.load_mlp(&mlp_tensors(6, width, 700)?, [format; 2], Default::default())?;
+    let input = random(7, 200 * width);
     let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
     device.mlp(&mlp, &[], &input, &mut scratch, &mut out)?;
     Ok(device.download_rows(&out)?)
@@ -97,12 +100,14 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
         compare!(checker, format!("stored {format}"), 0.005, |d| stored(d, format)?);
     }
     compare!(checker, format!("refuse bad {format} weights"), 0.0, |d| refusals(d, format)?);
-    let (wide, name) = ((1403, 275), format!("product {format}"));
+    let name = format!("product {format}");
+    let (outputs, width) = (1403, 275);
     compare!(checker, &name, 0.005, |d| {
-        let shapes = [wide, (9, 1), (50, 1111)].map(|shape| multiply(d, format, shape, 13));
-        shapes.into_iter().collect::<Result<Vec<_>>>()?.concat()
+        let shapes = [(outputs, width), (9, 1), (50, 1111)];
+        let results = shapes.map(|(outputs, width)| multiply(d, format, outputs, width, 13));
+        results.into_iter().collect::<Result<Vec<_>>>()?.concat()
     });
-    checker.in_any_batch(&name, &BATCHES, |d, rows| multiply(d, format, wide, rows))?;
+    checker.in_any_batch(&name, &BATCHES, |d, rows| multiply(d, format, outputs, width, rows))?;
     // Only feed-forward layers use formats with row scales, and the check of experts covers those.
     if format.has_row_scales() {
         return Ok(());

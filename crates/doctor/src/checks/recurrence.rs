@@ -6,14 +6,19 @@ use trackyard_kernels::{
     Tensor,
 };
 
-use super::Checker;
+use super::checker::Checker;
 use crate::data::{random, rows};
 
 const TOKENS: usize = 24;
 
 /// Runs two sequences in chunks. Each chunk ends in `rejected` draft tokens, and the second
 /// sequence always goes on from a snapshot.
-fn recur<D: Device>(device: &D, shape: DeltaShape, chunk: usize, wrong: usize) -> Result<Vec<f32>> {
+fn recur<D: Device>(
+    device: &D,
+    shape: DeltaShape,
+    chunk: usize,
+    rejected: usize,
+) -> Result<Vec<f32>> {
     let vector = |seed, count, scale: f32| {
         let values: Vec<_> = random(seed, count).iter().map(|value| value * scale).collect();
         device.load_vector(&Tensor::from_floats(&values, count)?)
@@ -23,26 +28,26 @@ fn recur<D: Device>(device: &D, shape: DeltaShape, chunk: usize, wrong: usize) -
         log_rates: vector(2, shape.value_heads, 2.0)?,
         biases: vector(3, shape.value_heads, 8.0)?,
     };
-    let (width, mut cache) =
-        (shape.input_width(), device.new_cache(PageFormat::recurrent(shape), 4)?);
-    let (mut batch, mut out, mut results) =
-        (Default::default(), Default::default(), [vec![], vec![]]);
-    let (inputs, mut starts) =
-        ([4, 5].map(|seed| random(seed, TOKENS * width)), [SavedState::default(); 2]);
-    for (turn, first) in (0..).zip((0..TOKENS).step_by(chunk)) {
+    let width = shape.input_width();
+    let inputs = [4, 5].map(|seed| random(seed, TOKENS * width));
+    let mut cache = device.new_cache(PageFormat::recurrent(shape), 4)?;
+    let mut batch = D::Batch::default();
+    let mut out = D::Rows::default();
+    let mut results = [vec![], vec![]];
+    let mut starts = [SavedState::default(); 2];
+    for (step, first) in (0..).zip((0..TOKENS).step_by(chunk)) {
         let position =
-            (first + chunk + wrong).saturating_sub(MAX_REPLAYED).max(starts[0].position + 1);
+            (first + chunk + rejected).saturating_sub(MAX_REPLAYED).max(starts[0].position + 1);
         let at = |page| SavedState { page, position };
-        let saves = [vec![at(0)], vec![at(2 + turn % 2), at(1)]];
+        let saves = [vec![at(0)], vec![at(2 + step % 2), at(1)]];
         let segments = [0, 1].map(|index| Segment {
             recurrence: Recurrence { start: starts[index], saves: saves[index].clone() },
-            ..Segment::new(first, chunk + wrong, vec![0; 3])
+            ..Segment::new(first, chunk + rejected, vec![0; 3])
         });
         starts = saves.map(|saves| saves[0]);
-        let guessed = vec![f32::NAN; wrong * width];
-        let input = inputs
-            .each_ref()
-            .map(|all| [&all[first * width..][..chunk * width], &guessed].concat());
+        let drafts = vec![f32::NAN; rejected * width];
+        let input =
+            inputs.each_ref().map(|all| [&all[first * width..][..chunk * width], &drafts].concat());
         device.set_batch(&segments, &mut batch)?;
         device.recur(
             &mut cache,

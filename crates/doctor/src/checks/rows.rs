@@ -4,12 +4,13 @@ use anyhow::Result;
 use trackyard_kernels::{Device, Encoding, Norm, Squash};
 use trackyard_model::random_tensor;
 
-use super::{Checker, compare};
+use super::checker::{Checker, compare};
 use crate::data::{operand, random, rows};
 
 fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
     let weight = device.load_vector(&random_tensor(1, 1, width)?)?;
-    let (mut normed, mut out) = Default::default();
+    let mut normed = D::Rows::default();
+    let mut out = D::Rows::default();
     let mut residual = rows(device, &random(2, 5 * width), width)?;
     let update = rows(device, &random(3, 5 * width), width)?;
     device.add(&mut residual, &update, 0.22)?;
@@ -34,14 +35,16 @@ fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
 fn standardize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
     let vector = |seed| anyhow::Ok(device.load_vector(&random_tensor(seed, 1, width)?)?);
     let values: Vec<_> = random(2, 5 * width).iter().map(|value| 3.0 * value + 1.0).collect();
-    let (mut input, mut out) = (rows(device, &values, width)?, Default::default());
+    let mut input = rows(device, &values, width)?;
+    let mut out = D::Rows::default();
     device.gelu(&mut input)?;
     device.layer_norm(&input, &[vector(7)?, vector(8)?], 0.01, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
 
 fn wire_bytes<D: Device>(device: &D, encoding: Encoding) -> Result<Vec<f32>> {
-    let (width, no_routes) = (1100, Default::default());
+    let width = 1100;
+    let no_routes = D::Routes::default();
     let mut values = random(4, 3 * width);
     values[..32].fill(0.0);
     values[32..64].iter_mut().for_each(|value| *value *= 1e-37);

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use trackyard_kernels::{Adjustment, Device, Draw, Pick, Sampler, Scored};
 
-use super::Checker;
-use crate::data::{random, rows, sampler};
+use super::checker::Checker;
+use crate::data::{random, rows};
 
 const SETTINGS: [fn(&mut Sampler); 10] = [
     |_| {},
@@ -25,7 +25,7 @@ fn draw<D: Device>(device: &D, vocabulary: usize) -> Result<Vec<Option<Scored>>>
     let uniforms = random(1, 3 * SETTINGS.len()).into_iter().map(|value| f64::from(value.abs()));
     let settings = uniforms.zip(SETTINGS.iter().cycle()).enumerate();
     let sampled = settings.map(|(index, (uniform, configure))| {
-        let mut sampler = sampler(uniform);
+        let mut sampler = Sampler { uniform, ..Sampler::default() };
         configure(&mut sampler);
         if index % 3 == 1 {
             sampler.allowed = vec![0x0120_0410; vocabulary.div_ceil(32)];

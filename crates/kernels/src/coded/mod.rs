@@ -3,23 +3,10 @@
 mod rounding;
 mod stored;
 
-use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use crate::format::{BLOCK, MXFP4_LEVELS};
-use crate::{WeightFormat, astc};
-
-/// The largest magnitude of a palette's level. It lets AVX2 add four products in 16 bits.
-pub const MAX_PALETTE_LEVEL: i8 = 31;
-
-/// The lookup tables of a palette format. A weight is its level, times its span's multiplier, times
-/// its row's scale.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Palette {
-    pub levels: [i8; 16],
-    pub multipliers: [i8; 16],
-}
+use crate::astc;
+use crate::format::{BLOCK, MXFP4_LEVELS, Palette, WeightFormat};
 
 /// One row of quantized weights: a code for each column, and a scale for each span of columns.
 #[derive(Clone)]

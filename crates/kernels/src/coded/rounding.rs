@@ -7,8 +7,8 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{CodedRow, MAX_PALETTE_LEVEL, Palette};
-use crate::format::BLOCK;
+use super::CodedRow;
+use crate::format::{BLOCK, MAX_PALETTE_LEVEL, Palette};
 use crate::operand::{Int8Block, largest_magnitude, round_small};
 use crate::{WeightFormat, astc};
 

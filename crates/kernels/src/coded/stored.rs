@@ -29,7 +29,7 @@ impl WeightFormat {
 
 /// Unpacks fields of `BITS` bits into one byte each.
 #[inline(always)]
-fn spread<const BITS: usize>(stored: &[u8], codes: &mut [u8]) {
+fn unpack_fields<const BITS: usize>(stored: &[u8], codes: &mut [u8]) {
     for (stored, codes) in stored.as_chunks::<BITS>().0.iter().zip(codes.as_chunks_mut::<8>().0) {
         let mut word = [0; 8];
         word[..BITS].copy_from_slice(stored);
@@ -59,9 +59,9 @@ impl CodedRow {
             return;
         }
         match self.format.code_bits() {
-            2 => spread::<2>(codes, &mut self.codes),
-            3 => spread::<3>(codes, &mut self.codes),
-            4 => spread::<4>(codes, &mut self.codes),
+            2 => unpack_fields::<2>(codes, &mut self.codes),
+            3 => unpack_fields::<3>(codes, &mut self.codes),
+            4 => unpack_fields::<4>(codes, &mut self.codes),
             _ => self.codes.copy_from_slice(codes),
         }
         for (index, span) in self.spans.iter_mut().enumerate() {

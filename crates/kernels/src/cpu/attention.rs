@@ -9,12 +9,13 @@ use std::ops::Range;
 
 use super::batch::Batch;
 use super::cache::{Cache, HalfVector, value_vectors};
+use super::handle::Cpu;
+use super::latent;
 use super::math::{exp, max_lanes, sum_lanes};
 use super::pool::Disjoint;
 use super::prefetch::prefetch;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
-use super::{Cpu, latent};
 use crate::error::check_shape;
 use crate::{AttentionShape, PAGE_TOKENS, Result};
 
@@ -54,7 +55,8 @@ impl<'a> Tile<'a> {
 fn accumulate<S: Simd, const Q: usize, const C: usize>(
     simd: S,
     factors: [&[f32]; Q],
-    [vectors, next]: [[&[HalfVector]; C]; 2],
+    vectors: [&[HalfVector]; C],
+    next: [&[HalfVector]; C],
     stride: usize,
     steps: Range<usize>,
     sums: &mut [[S::F32; C]; Q],
@@ -112,8 +114,10 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
         let mut weights = [[[0.0; LANES]; BLOCK_PAGES]; Q];
         for first in (pages.start / C * C..pages.end).step_by(C) {
             let mut scores = [[zero; C]; Q];
-            let keys = [from_fn(|c| stored[first + c].0), from_fn(|c| next[first + c].0)];
-            accumulate(simd, queries.map(|q| q.values), keys, 1, 0..shape.head_width, &mut scores);
+            let keys = from_fn(|c| stored[first + c].0);
+            let next_keys = from_fn(|c| next[first + c].0);
+            let factors = queries.map(|q| q.values);
+            accumulate(simd, factors, keys, next_keys, 1, 0..shape.head_width, &mut scores);
             for q in 0..Q {
                 for c in 0..C {
                     let scaled = simd.mul(scores[q][c], simd.splat(shape.scale));
@@ -156,13 +160,14 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
                 // Slots outside `seen` hold another sequence's values, which may be NaN.
                 let offset = page * PAGE_TOKENS;
                 let slots = seen.start.saturating_sub(offset)..(seen.end - offset).min(PAGE_TOKENS);
-                let mut values = [[stored[page].1; C], [next[page].1; C]];
+                let mut values = [stored[page].1; C];
+                let mut next_values = [next[page].1; C];
                 for c in 0..C {
-                    values[0][c] = &values[0][c][columns[c]..];
-                    values[1][c] = &values[1][c][columns[c]..];
+                    values[c] = &values[c][columns[c]..];
+                    next_values[c] = &next_values[c][columns[c]..];
                 }
                 let factors = from_fn(|q| weights[q][page].as_slice());
-                accumulate(simd, factors, values, vectors, slots, &mut sums);
+                accumulate(simd, factors, values, next_values, vectors, slots, &mut sums);
             }
             for q in 0..Q {
                 for c in 0..C {
@@ -195,19 +200,18 @@ pub(super) fn attend(
     cpu: &Cpu,
     cache: &Cache,
     qkv: &Rows,
-    (window, sinks): (Option<usize>, Option<&Vec<f32>>),
+    window: Option<usize>,
+    sinks: Option<&Vec<f32>>,
     batch: &Batch,
     out: &mut Rows,
 ) -> Result<()> {
     let (shape, batch) = (&cache.layout.attention()?, &batch.positions);
-    let needed = (shape, shape.query_width());
-    batch.check_attention("attend", (qkv.count, qkv.width), needed, cache.pages)?;
+    shape.check("attend", batch, qkv.shape(), shape.query_width(), cache.pages)?;
     check_shape("attend", "sinks", shape.heads, sinks.map_or(shape.heads, Vec::len))?;
     let (width, group) = (shape.head_width, shape.heads / shape.kv_heads);
     let window = window.unwrap_or(usize::MAX).max(1);
     if shape.latent_width.is_some() {
-        latent::attend(cpu, (cache, shape), qkv, (window, sinks), batch, out);
-        return Ok(());
+        return latent::attend(cpu, cache, qkv, window, sinks, batch, out);
     }
 
     // A KV head's queries are numbered row × group + head within the group.
@@ -229,10 +233,10 @@ pub(super) fn attend(
             let (kv_head, numbers) = (task / tiles.len(), &tiles[task % tiles.len()]);
             let places =
                 numbers.clone().map(|q| (q / group, (kv_head * group + q % group) * width));
-            let segment = &batch.segments[batch.rows[numbers.start / group].0];
+            let segment = &batch.segments[batch.rows[numbers.start / group].segment];
             queries.clear();
             queries.extend(places.clone().map(|(row, column)| {
-                let end = segment.end_for(batch.rows[row].1);
+                let end = segment.attended_end(batch.rows[row].position);
                 let visible = end.saturating_sub(window)..end;
                 let sink = sinks.map(|sinks| sinks[column / width]);
                 Query { values: &qkv.row(row)[column..][..width], visible, sink }

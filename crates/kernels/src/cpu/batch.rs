@@ -1,8 +1,8 @@
 //! The positions of a step's rows, and RoPE at those positions.
 
-use super::Cpu;
+use super::handle::Cpu;
 use super::rows::Rows;
-use crate::batch::Positions;
+use crate::batch::{Positions, RowPosition};
 use crate::{AttentionShape, Result, Rope, Segment};
 
 #[derive(Default)]
@@ -34,7 +34,7 @@ impl Batch {
         if self.angles_for != Some(rope) {
             let frequencies = rope.frequencies();
             self.angles.clear();
-            for &(_, position) in &self.positions.rows {
+            for &RowPosition { position, .. } in &self.positions.rows {
                 let angles = frequencies.iter().map(|f| libm::sincosf(position as f32 * f));
                 self.angles
                     .extend(angles.map(|(sin, cos)| (sin * rope.amplitude, cos * rope.amplitude)));
@@ -46,7 +46,7 @@ impl Batch {
             let heads = values.chunks_exact_mut(shape.head_width);
             for head in heads.take(shape.heads + shape.kv_heads) {
                 let head = &mut head[rope.first..][..2 * half];
-                let turn = |x: &mut f32, y: &mut f32, (sin, cos): &(f32, f32)| {
+                let rotate = |x: &mut f32, y: &mut f32, (sin, cos): &(f32, f32)| {
                     (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
                 };
                 if rope.adjacent {
@@ -54,10 +54,14 @@ impl Batch {
                         .0
                         .iter_mut()
                         .zip(angles)
-                        .for_each(|([x, y], a)| turn(x, y, a));
+                        .for_each(|([x, y], a)| rotate(x, y, a));
                 } else {
                     let (first, second) = head.split_at_mut(half);
-                    first.iter_mut().zip(second).zip(angles).for_each(|((x, y), a)| turn(x, y, a));
+                    first
+                        .iter_mut()
+                        .zip(second)
+                        .zip(angles)
+                        .for_each(|((x, y), a)| rotate(x, y, a));
                 }
             }
         });

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
-use super::simd::{LANES, Simd};
+use super::isa::LANES;
 use crate::Palette;
 use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
@@ -104,7 +104,7 @@ impl<const BITS: usize> Planes<BITS> {
     /// Returns the two fields that hold a group's codes. Each is a plane, the shift by which the
     /// bits were moved up, and their mask.
     #[inline(always)]
-    fn fields(group: usize) -> [(usize, u32, u32); 2] {
+    pub fn fields(group: usize) -> [(usize, u32, u32); 2] {
         let (each, all) = (8 / BITS, ((1 << BITS) - 1) * ONES);
         match group.checked_sub(each * BITS) {
             None => [(group / each, (group % each * BITS) as u32, all), (0, 0, 0)],
@@ -130,17 +130,6 @@ impl<const BITS: usize> Planes<BITS> {
         let field = |(plane, shift, mask): (usize, u32, u32)| self.0[plane][lane] >> shift & mask;
         let groups: [u32; 8] = from_fn(|group| Self::fields(group).map(field).iter().sum());
         bytemuck::cast(groups)
-    }
-
-    /// Unpacks one group of every lane, with a byte for each code.
-    #[inline(always)]
-    pub fn group<S: Simd>(&self, simd: S, group: usize) -> S::Words {
-        let mut codes = simd.words(0);
-        for (plane, shift, mask) in Self::fields(group) {
-            let moved = simd.shift_right(bytemuck::cast(self.0[plane]), shift);
-            codes = simd.xor(codes, simd.and(moved, simd.words(mask)));
-        }
-        codes
     }
 }
 

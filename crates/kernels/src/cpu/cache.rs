@@ -3,6 +3,9 @@
 //! Within a page and head, keys are stored element by element with a position per lane, and values
 //! position by position with an element per lane. So both products of attention sum along lanes. A
 //! latent is both key and value, and is stored once, as values are.
+//!
+//! A recurrent page has each value head's matrix, and then the inputs that the state keeps. A
+//! matrix is stored in tiles of value columns, each with a row for every key column.
 
 use std::ops::{Range, RangeInclusive};
 
@@ -12,11 +15,11 @@ use memmap2::MmapMut;
 
 use super::batch::Batch;
 use super::memory::reserve;
-use super::recurrence;
 use super::rows::Rows;
 use super::simd::LANES;
+use crate::batch::RowPosition;
 use crate::error::{check_index, check_shape};
-use crate::{AttentionShape, PAGE_TOKENS, PageLayout, Result};
+use crate::{AttentionShape, DeltaShape, PAGE_TOKENS, PageFormat, PageLayout, Result};
 
 pub(super) type HalfVector = [u16; LANES];
 
@@ -25,6 +28,7 @@ const _: () = assert!(PAGE_TOKENS == LANES);
 pub struct Cache {
     pub(super) layout: PageLayout,
     pub(super) pages: usize,
+    page_bytes: usize,
     /// The pages, which are reserved at once but resident only where they are written.
     pub(super) memory: MmapMut,
 }
@@ -38,26 +42,54 @@ fn key_vectors(shape: &AttentionShape) -> usize {
     if shape.latent_width.is_some() { 0 } else { shape.head_width }
 }
 
-fn head_bytes(shape: &AttentionShape) -> usize {
-    (key_vectors(shape) + PAGE_TOKENS * value_vectors(shape)) * size_of::<HalfVector>()
+fn head_elements(shape: &AttentionShape) -> usize {
+    (key_vectors(shape) + PAGE_TOKENS * value_vectors(shape)) * LANES
 }
 
+/// Returns the byte range of one head in one page. The attention kernels read f16 only.
 fn head_range(shape: &AttentionShape, page: u32, head: usize) -> Range<usize> {
-    let start = (page as usize * shape.kv_heads + head) * head_bytes(shape);
-    start..start + head_bytes(shape)
+    let bytes = head_elements(shape) * size_of::<f16>();
+    let start = (page as usize * shape.kv_heads + head) * bytes;
+    start..start + bytes
 }
 
-pub(super) fn page_bytes(layout: PageLayout) -> usize {
-    match layout {
-        PageLayout::Attention(shape) => shape.kv_heads * head_bytes(&shape),
-        PageLayout::Recurrent(shape) => recurrence::page_floats(&shape) * size_of::<f32>(),
-    }
+/// The vectors in a tile of a recurrent state: enough sums at once to hide the latency of each.
+pub(super) const TILE_VECTORS: usize = 4;
+
+pub(super) const TILE_COLUMNS: usize = TILE_VECTORS * LANES;
+
+/// Returns the number of elements in one head's recurrent state, padded to whole tiles.
+pub(super) fn state_head_elements(shape: &DeltaShape) -> usize {
+    shape.key_width * shape.value_width.next_multiple_of(TILE_COLUMNS)
+}
+
+/// Returns the number of elements in a recurrent page: all heads' states, and the kept inputs.
+pub(super) fn state_page_elements(shape: &DeltaShape) -> usize {
+    let kept = shape.kept_rows() * shape.input_width();
+    shape.value_heads * state_head_elements(shape) + kept.next_multiple_of(LANES)
+}
+
+/// Returns the offset in the cache, in elements, at which a page keeps the input of `position`.
+pub(super) fn kept_input_offset(shape: &DeltaShape, page: u32, position: usize) -> usize {
+    let start =
+        page as usize * state_page_elements(shape) + shape.value_heads * state_head_elements(shape);
+    start + position % shape.kept_rows() * shape.input_width()
+}
+
+pub(super) fn page_bytes(format: PageFormat) -> usize {
+    let elements = match format.layout {
+        PageLayout::Attention(shape) => shape.kv_heads * head_elements(&shape),
+        PageLayout::Recurrent(shape) => state_page_elements(&shape),
+    };
+    elements * format.element.bytes()
 }
 
 impl Cache {
-    pub(super) fn new(layout: PageLayout, pages: usize) -> Result<Self> {
-        let memory = reserve(pages.saturating_mul(page_bytes(layout)))?;
-        Ok(Self { layout, pages, memory })
+    pub(super) fn new(format: PageFormat, pages: usize) -> Result<Self> {
+        let layout = format.checked()?;
+        let page_bytes = page_bytes(format);
+        let memory = reserve(pages.saturating_mul(page_bytes))?;
+        Ok(Self { layout, pages, page_bytes, memory })
     }
 
     /// Returns the keys and the values of one head in one page.
@@ -74,8 +106,8 @@ impl Cache {
 
     fn page_range(&self, page: u32) -> Result<Range<usize>> {
         check_index("move pages", "page", page as usize, self.pages)?;
-        let bytes = page_bytes(self.layout);
-        Ok(page as usize * bytes..(page as usize + 1) * bytes)
+        let start = page as usize * self.page_bytes;
+        Ok(start..start + self.page_bytes)
     }
 
     pub(super) fn export(&self, pages: &[u32]) -> Result<Vec<u8>> {
@@ -99,9 +131,9 @@ impl Cache {
     pub(super) fn append(&mut self, qkv: &Rows, batch: &Batch) -> Result<()> {
         let (shape, batch) = (&self.layout.attention()?, &batch.positions);
         let cached = shape.cached_width();
-        batch.check_attention("append", (qkv.count, qkv.width), (shape, cached), self.pages)?;
+        shape.check("append", batch, qkv.shape(), cached, self.pages)?;
         let mut halves = vec![f16::ZERO; cached];
-        for (row, &(segment, position)) in batch.rows.iter().enumerate() {
+        for (row, &RowPosition { segment, position }) in batch.rows.iter().enumerate() {
             halves.convert_from_f32_slice(&qkv.row(row)[qkv.width - cached..]);
             let values = &halves[cached - shape.kv_width()..];
             let page = batch.segments[segment].pages[position / PAGE_TOKENS];

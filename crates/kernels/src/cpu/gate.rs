@@ -1,6 +1,6 @@
 //! The two ends of an expert layer on a track: choosing experts, and taking in their sums.
 
-use super::Cpu;
+use super::handle::Cpu;
 use super::math::{mean_square, sigmoid};
 use super::rows::Rows;
 use super::sample::keep_largest;
@@ -35,14 +35,14 @@ fn keep_groups(ranked: &mut Vec<(u32, f32)>, gating: &Gating) {
 /// Leaves one row's experts in `ranked`, with their weights.
 fn choose(logits: &[f32], gating: &Gating, bias: Option<&Vec<f32>>, ranked: &mut Vec<(u32, f32)>) {
     let capped = |logit: f32| gating.logit_cap.map_or(logit, |cap| cap * libm::tanhf(logit / cap));
-    let merit = |(expert, &logit): (u32, &f32)| match gating.scores {
+    let choice_score = |(expert, &logit): (u32, &f32)| match gating.scores {
         Scores::Softmax => (expert, logit),
         Scores::Sigmoid => {
             (expert, sigmoid(capped(logit)) + bias.map_or(0.0, |bias| bias[expert as usize]))
         }
     };
     ranked.clear();
-    ranked.extend((0..).zip(logits).map(merit));
+    ranked.extend((0..).zip(logits).map(choice_score));
     if gating.kept_groups < gating.groups {
         keep_groups(ranked, gating);
     }
@@ -65,11 +65,13 @@ fn choose(logits: &[f32], gating: &Gating, bias: Option<&Vec<f32>>, ranked: &mut
 pub(super) fn gate(
     cpu: &Cpu,
     logits: &Rows,
-    (gating, bias): (Gating, Option<&Vec<f32>>),
-    (residual, step_share): (&Rows, f32),
+    gating: Gating,
+    bias: Option<&Vec<f32>>,
+    residual: &Rows,
+    step_share: f32,
     out: &mut Routes,
 ) -> Result<()> {
-    gating.check((logits.count, logits.width), residual.count, bias.map(Vec::len))?;
+    gating.check(logits.shape(), residual.count, bias.map(Vec::len))?;
     out.step_exponents.clear();
     out.pairs.clear();
     let mut ranked = Vec::with_capacity(logits.width);

@@ -2,6 +2,9 @@
 
 use std::{fmt, str::FromStr};
 
+/// The number of SIMD lanes that kernels see, whatever the width of the registers.
+pub(super) const LANES: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Scalar,

@@ -7,14 +7,14 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::Cpu;
 use super::cache::{Cache, value_vectors};
+use super::handle::Cpu;
 use super::math::exp;
 use super::pool::Disjoint;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
-use crate::batch::Positions;
-use crate::{AttentionShape, PAGE_TOKENS};
+use crate::batch::{Positions, RowPosition};
+use crate::{AttentionShape, PAGE_TOKENS, Result};
 
 type Lanes = [f32; LANES];
 
@@ -109,12 +109,14 @@ kernel! {
 
 pub(super) fn attend(
     cpu: &Cpu,
-    (cache, shape): (&Cache, &AttentionShape),
+    cache: &Cache,
     qkv: &Rows,
-    (window, sinks): (usize, Option<&Vec<f32>>),
+    window: usize,
+    sinks: Option<&Vec<f32>>,
     batch: &Positions,
     out: &mut Rows,
-) {
+) -> Result<()> {
+    let shape = &cache.layout.attention()?;
     let (width, value_width) = (shape.head_width, shape.value_width());
     out.reshape(qkv.count, shape.heads * value_width);
     let (stride, runs) = (out.stride(), shape.heads.div_ceil(LANES));
@@ -130,8 +132,8 @@ pub(super) fn attend(
             for (column, lanes) in queries.iter_mut().enumerate() {
                 *lanes = heads.map(|head| qkv.row(row)[head * width + column]);
             }
-            let (segment, position) = batch.rows[row];
-            let end = batch.segments[segment].end_for(position);
+            let RowPosition { segment, position } = batch.rows[row];
+            let end = batch.segments[segment].attended_end(position);
             let task = Task {
                 cache,
                 shape,
@@ -148,4 +150,5 @@ pub(super) fn attend(
             }
         }
     });
+    Ok(())
 }

@@ -1,6 +1,8 @@
 //! Applies LoRA weights one row at a time, since few rows of a mixed batch share an adapter.
 
-use super::Cpu;
+use std::ops::Range;
+
+use super::handle::Cpu;
 use super::math::sum_lanes;
 use super::memory::Region;
 use super::pool::Disjoint;
@@ -9,7 +11,7 @@ use super::rows::Rows;
 use super::simd::{LANES, kernel};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::low_rank::{check_fit, shape, split};
+use crate::low_rank::{LoraShape, split};
 use crate::{ByRow, Encoding, LoraUpdate, LowRank, MAX_RANKS, Operand, Result};
 
 /// How far ahead each cache line is prefetched. One matrix's LoRA weights are too short for the
@@ -18,9 +20,9 @@ const READ_AHEAD_BYTES: usize = 4096;
 
 /// The words of a [`LowRank`], on huge pages like all weights.
 #[derive(Default)]
-pub(super) struct Held(Option<Region>);
+pub(super) struct PackedLora(Option<Region>);
 
-impl Held {
+impl PackedLora {
     pub fn new(cpu: &Cpu, packed: &LowRank) -> Result<Self> {
         let bytes: &[u8] = bytemuck::cast_slice(packed.words());
         let mut region =
@@ -33,43 +35,43 @@ impl Held {
         self.0.as_ref().map_or(&[], |region| bytemuck::cast_slice(region.bytes()))
     }
 
-    pub fn check(&self, outputs_and_inputs: (usize, usize)) -> Result<()> {
-        check_fit(shape(self.words()), outputs_and_inputs)
+    pub fn check(&self, expected: LoraShape) -> Result<()> {
+        expected.check(LoraShape::of_words(self.words()))
     }
 }
 
 /// One adapter's LoRA weights, with an entry for each head or expert.
-pub struct LoraWeights(Vec<[Held; 2]>);
+pub struct LoraWeights(Vec<[PackedLora; 2]>);
 
 impl LoraWeights {
     pub(super) fn new(count: usize) -> Self {
         Self((0..count).map(|_| Default::default()).collect())
     }
 
-    pub(super) fn get(&self, index: usize) -> Result<&[Held; 2]> {
+    pub(super) fn get(&self, index: usize) -> Result<&[PackedLora; 2]> {
         check_index("adapter", "update", index, self.0.len())?;
         Ok(&self.0[index])
     }
 
     pub(super) fn set(&mut self, cpu: &Cpu, index: usize, update: &LoraUpdate) -> Result<()> {
         self.get(index)?;
-        self.0[index] = [Held::new(cpu, &update[0])?, Held::new(cpu, &update[1])?];
+        self.0[index] = [PackedLora::new(cpu, &update[0])?, PackedLora::new(cpu, &update[1])?];
         Ok(())
     }
 
     pub(super) fn export(&self, index: usize) -> Result<LoraUpdate> {
-        Ok(self.get(index)?.each_ref().map(|held| LowRank(held.words().into())))
+        Ok(self.get(index)?.each_ref().map(|half| LowRank(half.words().into())))
     }
 }
 
 /// Prefetches one matrix's LoRA weights, and then the ones that are read next.
-struct Ahead<'a> {
+struct ReadAhead<'a> {
     address: *const u8,
     end: *const u8,
     next: &'a [u32],
 }
 
-impl Ahead<'_> {
+impl ReadAhead<'_> {
     #[inline(always)]
     fn step(&mut self) {
         if self.address >= self.end {
@@ -85,11 +87,18 @@ type Block = [[f32; LANES]; 2];
 
 kernel! {
     /// Adds the product of `input` with the LoRA weights `words` to `out`, and prefetches `next`.
-    fn apply(simd, words: [&[u32]; 2], input: &[Block], shrunk: &mut [f32], out: &mut [Block]) {
-        let Some(weights) = split(words[0]) else { return };
-        let own = words[0].as_ptr_range();
+    fn apply(
+        simd,
+        words: &[u32],
+        next: &[u32],
+        input: &[Block],
+        shrunk: &mut [f32],
+        out: &mut [Block],
+    ) {
+        let Some(weights) = split(words) else { return };
+        let own = words.as_ptr_range();
         let address = own.start.cast::<u8>().wrapping_add(READ_AHEAD_BYTES);
-        let mut ahead = Ahead { address, end: own.end.cast(), next: words[1] };
+        let mut ahead = ReadAhead { address, end: own.end.cast(), next };
         let ranks = weights.shrink.chunks(input.len()).zip(weights.scales);
         for (shrunk, (row, scale)) in shrunk.iter_mut().zip(ranks) {
             let mut sums = [simd.splat(0.0); 2];
@@ -102,7 +111,8 @@ kernel! {
             *shrunk = scale * sum_lanes(simd, simd.add(sums[0], sums[1]));
         }
         for (out, span) in out.iter_mut().zip(weights.spans) {
-            let ([first, ranks, start], mut sums) = (span.map(|n| n as usize), [simd.splat(0.0); 2]);
+            let [first, ranks, start] = span.map(|n| n as usize);
+            let mut sums = [simd.splat(0.0); 2];
             for (pairs, &value) in weights.expand[start..][..ranks].iter().zip(&shrunk[first..]) {
                 ahead.step();
                 let [low, high] = simd.load_bf16_pairs(pairs);
@@ -117,7 +127,8 @@ kernel! {
 }
 
 kernel! {
-    fn decode(_simd, input: &Operand, row: usize, out: &mut Vec<Block>) {
+    /// Converts one row of an operand back to floats.
+    fn dequantize(_simd, input: &Operand, row: usize, out: &mut Vec<Block>) {
         out.resize(input.blocks_per_row(), Block::default());
         match input.encoding {
             Encoding::F32 => out.copy_from_slice(bytemuck::cast_slice(input.float_row(row))),
@@ -133,7 +144,22 @@ kernel! {
 }
 
 /// One row of input, with the recovery and the adapter's LoRA weights to apply to it.
-pub(super) type Job<'a> = (&'a Held, Option<&'a Held>, &'a Operand, usize);
+pub(super) struct Job<'a> {
+    pub recovery: &'a PackedLora,
+    pub lora: Option<&'a PackedLora>,
+    pub input: &'a Operand,
+    pub row: usize,
+}
+
+/// A job that has LoRA weights to apply.
+struct Task<'a> {
+    /// The words of the recovery and of the adapter, either of which may be empty.
+    words: [&'a [u32]; 2],
+    input: &'a Operand,
+    row: usize,
+    /// The task's outputs in [`Deltas::blocks`].
+    blocks: Range<usize>,
+}
 
 /// What LoRA weights add to the outputs of some rows.
 #[derive(Default)]
@@ -147,12 +173,13 @@ impl Deltas {
     pub fn compute<'a>(&mut self, cpu: &Cpu, jobs: impl Iterator<Item = Job<'a>>) {
         let (mut tasks, mut blocks) = (Vec::new(), 0);
         self.starts.clear();
-        for (recovery, update, input, row) in jobs {
-            let both = [recovery.words(), update.map_or(&[][..], Held::words)];
-            let outputs = both.into_iter().find_map(shape).map(|(outputs, _)| outputs);
+        for Job { recovery, lora, input, row } in jobs {
+            let words = [recovery.words(), lora.map_or(&[][..], PackedLora::words)];
+            let outputs =
+                words.into_iter().find_map(LoraShape::of_words).map(|shape| shape.outputs);
             self.starts.push(outputs.map(|_| blocks));
             if let Some(count) = outputs.map(|outputs| outputs.div_ceil(BLOCK)) {
-                tasks.push((both, (input, row), blocks..blocks + count));
+                tasks.push(Task { words, input, row, blocks: blocks..blocks + count });
                 blocks += count;
             }
         }
@@ -160,22 +187,22 @@ impl Deltas {
             return;
         }
         // Sorting lets rows with the same weights find them in the CPU's cache.
-        tasks.sort_by_key(|(both, ..)| both.map(<[u32]>::as_ptr));
+        tasks.sort_by_key(|task| task.words.map(<[u32]>::as_ptr));
         self.blocks.resize(self.blocks.len().max(blocks), Block::default());
         let out = Disjoint::new(&mut self.blocks);
         cpu.pool.run(tasks.len(), |range| {
             let (mut values, mut shrunk) = (Vec::new(), [0.0; MAX_RANKS]);
             for task in range {
-                let (([recovery, update], (input, row), blocks), next) =
-                    (&tasks[task], &tasks[(task + 1) % tasks.len()]);
-                decode(cpu.isa, input, *row, &mut values);
+                let Task { words: [recovery, lora], input, row, blocks } = &tasks[task];
+                dequantize(cpu.isa, input, *row, &mut values);
                 // SAFETY: each task has blocks of its own.
                 let out = unsafe { out.slice(blocks.start, blocks.len()) };
                 out.fill(Block::default());
-                let next = next.0[usize::from(next.0[0].is_empty())];
-                let after = if update.is_empty() { next } else { update };
-                apply(cpu.isa, [recovery, after], &values, &mut shrunk, out);
-                apply(cpu.isa, [update, next], &values, &mut shrunk, out);
+                let next = tasks[(task + 1) % tasks.len()].words;
+                let next = next[usize::from(next[0].is_empty())];
+                let after_recovery = if lora.is_empty() { next } else { lora };
+                apply(cpu.isa, recovery, after_recovery, &values, &mut shrunk, out);
+                apply(cpu.isa, lora, next, &values, &mut shrunk, out);
             }
         });
     }
@@ -197,13 +224,15 @@ pub(super) fn add(outputs: &mut [f32], deltas: &[f32]) {
 /// [`LoraUpdate`].
 pub(super) fn adapt(
     cpu: &Cpu,
-    (recovery, updates, half): (&Held, ByRow<LoraWeights>, usize),
+    recovery: &PackedLora,
+    lora: ByRow<LoraWeights>,
+    half: usize,
     input: &Operand,
     deltas: &mut Deltas,
     out: &mut Rows,
 ) -> Result<()> {
-    if !updates.is_empty() {
-        check_shape("adapt", "rows", out.count, updates.len())?;
+    if !lora.is_empty() {
+        check_shape("adapt", "rows", out.count, lora.len())?;
     } else if recovery.0.is_none() {
         return Ok(());
     }
@@ -211,11 +240,12 @@ pub(super) fn adapt(
     check_shape("adapt", "input rows", heads * out.count, input.rows)?;
     let outputs = out.width / heads;
     let job = |row: usize| {
-        let Some(Some(updates)) = updates.get(row / heads) else {
-            return Ok((recovery, None, input, row));
+        let Some(Some(lora)) = lora.get(row / heads) else {
+            return Ok(Job { recovery, lora: None, input, row });
         };
-        let update = &updates.get(row % heads)?[half];
-        update.check((outputs, input.width)).map(|()| (recovery, Some(update), input, row))
+        let packed = &lora.get(row % heads)?[half];
+        packed.check(LoraShape { outputs, inputs: input.width })?;
+        Ok(Job { recovery, lora: Some(packed), input, row })
     };
     deltas.compute(cpu, (0..input.rows).map(job).collect::<Result<Vec<_>>>()?.into_iter());
     for row in 0..input.rows {

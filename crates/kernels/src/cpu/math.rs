@@ -65,7 +65,8 @@ pub(super) fn max_lanes<S: Simd>(simd: S, vector: S::F32) -> f32 {
 
 #[inline(always)]
 pub(super) fn mean<S: Simd>(simd: S, row: &[f32]) -> f32 {
-    let ((whole, rest), mut last) = (row.as_chunks(), [0.0; LANES]);
+    let (whole, rest) = row.as_chunks();
+    let mut last = [0.0; LANES];
     last[..rest.len()].copy_from_slice(rest);
     let mut sum = simd.load(&last);
     for values in whole {
@@ -76,7 +77,8 @@ pub(super) fn mean<S: Simd>(simd: S, row: &[f32]) -> f32 {
 
 #[inline(always)]
 pub(super) fn mean_square<S: Simd>(simd: S, row: &[f32]) -> f32 {
-    let ((whole, rest), mut last) = (row.as_chunks(), [0.0; LANES]);
+    let (whole, rest) = row.as_chunks();
+    let mut last = [0.0; LANES];
     last[..rest.len()].copy_from_slice(rest);
     let mut sum = simd.splat(0.0);
     for values in whole {

@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::bf16;
 
-use super::Cpu;
 use super::blocks::{Bf16Block, Block, Header, for_format};
+use super::handle::Cpu;
 use super::memory::Region;
 use super::pool::Disjoint;
 use super::simd::{LANES, kernel};
 use crate::error::check_shape;
 use crate::format::BLOCK;
-use crate::tensor::{RowReader, Source, bias_of, check_forms};
+use crate::tensor::{RowReader, Source, TensorRow, bias_of, check_forms};
 use crate::{CodedRow, Error, MatrixShape, Result};
 
 #[inline(always)]
@@ -40,11 +40,14 @@ kernel! {
         let blocks = &mut rest[..shape.columns.div_ceil(BLOCK) * shape.format.block_bytes()];
         for (lane, source) in sources.iter().enumerate() {
             // Padding keeps its zero bytes, which mean zero in every format.
-            let Some((tensor, index)) = *source else { continue };
+            let Some(TensorRow { tensor, row: index }) = *source else { continue };
             for_format!(
                 shape.format,
-                for (block, values) in cast_slice_mut(blocks).iter_mut().zip(reader.floats(tensor, index)) {
-                    Bf16Block::set(block, lane, values).then_some(())?;
+                {
+                    let row = reader.floats(tensor, index);
+                    for (block, values) in cast_slice_mut(blocks).iter_mut().zip(row) {
+                        Bf16Block::set(block, lane, values).then_some(())?;
+                    }
                 },
                 {
                     let row = reader.coded(tensor, index)?;
@@ -157,8 +160,8 @@ impl Matrix {
     }
 
     fn coded_row<B: Block>(&self, row: usize) -> CodedRow {
-        let (format, lane, (header, blocks)) =
-            (self.shape.format, row % LANES, self.panel::<B>(row / LANES));
+        let (format, lane) = (self.shape.format, row % LANES);
+        let (header, blocks) = self.panel::<B>(row / LANES);
         let mut row = CodedRow::new(format, self.shape.columns);
         for (start, block) in (0..).step_by(BLOCK).zip(blocks) {
             let (codes, span) = block.get(lane);

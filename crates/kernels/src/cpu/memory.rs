@@ -17,7 +17,10 @@ const ALIGNMENT: usize = 4 << 10;
 const LARGEST_PAGE: usize = 64 << 10;
 
 /// A mapping, and an offset in it.
-type Place = (Arc<MmapRaw>, usize);
+struct Place {
+    mapping: Arc<MmapRaw>,
+    offset: usize,
+}
 
 #[derive(Default)]
 struct Places {
@@ -39,7 +42,7 @@ impl Arena {
     /// Allocates `len` bytes of zeros.
     pub fn allocate(&self, len: usize) -> Result<Region> {
         let (mut places, arena) = (self.places(), self.clone());
-        if let Some((mapping, offset)) = places.vacated.get_mut(&len).and_then(Vec::pop) {
+        if let Some(Place { mapping, offset }) = places.vacated.get_mut(&len).and_then(Vec::pop) {
             drop(places);
             let mut region = Region { arena, mapping, offset, len };
             region.reuse();
@@ -47,10 +50,12 @@ impl Arena {
         }
         let reserved = len.next_multiple_of(ALIGNMENT);
         let (mapping, offset) = match places.unused.take() {
-            Some((mapping, used)) if reserved <= mapping.len() - used => (mapping, used),
+            Some(Place { mapping, offset: used }) if reserved <= mapping.len() - used => {
+                (mapping, used)
+            }
             _ => (Arc::new(map(reserved.max(MAPPING_BYTES), &mut MmapOptions::new())?.into()), 0),
         };
-        places.unused = Some((mapping.clone(), offset + reserved));
+        places.unused = Some(Place { mapping: mapping.clone(), offset: offset + reserved });
         Ok(Region { arena, mapping, offset, len })
     }
 }
@@ -122,7 +127,7 @@ impl Drop for Region {
                 self.bytes_mut().fill(0);
             }
         }
-        let place = (self.mapping.clone(), self.offset);
+        let place = Place { mapping: self.mapping.clone(), offset: self.offset };
         self.arena.places().vacated.entry(self.len).or_default().push(place);
     }
 }

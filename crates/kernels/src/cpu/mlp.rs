@@ -2,23 +2,24 @@
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use super::Cpu;
-use super::low_rank::{Deltas, Held, LoraWeights, adapt, add};
+use super::handle::Cpu;
+use super::low_rank::{Deltas, Job, LoraWeights, PackedLora, adapt, add};
 use super::math::over_one_plus_exp;
 use super::matrix::Matrix;
 use super::pool::Disjoint;
 use super::prefetch::{CACHE_LINE, prefetch};
-use super::product::{Strip, check_input, multiply_strip, product};
+use super::product::{Strip, StripWeights, multiply_strip, product};
 use super::rows::{OperandWriter, Rows};
 use super::simd::{LANES, kernel};
 use crate::combine::MAX_STEPS;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
+use crate::low_rank::LoraShape;
+use crate::mlp::interleave_mlp;
 use crate::operand::largest_magnitude;
-use crate::tensor::interleave_mlp;
 use crate::{
     ByRow, Error, LoraUpdate, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor,
-    WeightFormat, mlp_update_shapes,
+    WeightFormat,
 };
 
 pub struct Mlp {
@@ -26,7 +27,7 @@ pub struct Mlp {
     /// second.
     gate_up: Matrix,
     down: Matrix,
-    recovery: [Held; 2],
+    recovery: [PackedLora; 2],
     swiglu: Swiglu,
 }
 
@@ -45,7 +46,8 @@ impl Mlp {
     }
 
     pub(super) fn import(cpu: &Cpu, shape: MlpShape, packed: &[u8]) -> Result<Self> {
-        let ([gate_up, down], (bytes, recovery)) = (shape.matrices(), shape.split(packed)?);
+        let [gate_up, down] = shape.matrices();
+        let (bytes, recovery) = shape.split(packed)?;
         let mut mlp = Self {
             gate_up: Matrix::import(cpu, gate_up, bytes[0])?,
             down: Matrix::import(cpu, down, bytes[1])?,
@@ -56,18 +58,44 @@ impl Mlp {
     }
 
     pub(super) fn set_recovery(&mut self, cpu: &Cpu, update: &LoraUpdate) -> Result<()> {
-        let recovery = [Held::new(cpu, &update[0])?, Held::new(cpu, &update[1])?];
+        let recovery = [PackedLora::new(cpu, &update[0])?, PackedLora::new(cpu, &update[1])?];
         self.check(&recovery).map(|()| self.recovery = recovery)
     }
 
-    fn check(&self, update: &[Held; 2]) -> Result<()> {
-        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
+    /// Returns entry `index` of the LoRA weights of each of `rows`, after checking its shape.
+    fn lora_of_rows<'a>(
+        &self,
+        all: ByRow<'a, LoraWeights>,
+        rows: &[u32],
+        index: usize,
+    ) -> Result<Vec<Option<&'a [PackedLora; 2]>>> {
+        if all.is_empty() && self.recovery.iter().any(|half| !half.words().is_empty()) {
+            return Ok(vec![None; rows.len()]);
+        }
+        let checked = |lora: &'a LoraWeights| {
+            let update = lora.get(index)?;
+            self.check(update).map(|()| update)
+        };
+        let own = rows.iter().map_while(|&row| all.get(row as usize));
+        own.map(|lora| lora.map(checked).transpose()).collect()
+    }
+
+    fn check(&self, update: &[PackedLora; 2]) -> Result<()> {
+        let shapes = LoraShape::of_mlp(self.down.shape.rows, self.down.shape.columns);
         (0..2).try_for_each(|half| update[half].check(shapes[half]))
     }
 }
 
 /// One layer's experts.
-pub struct Experts(Vec<(Option<Mlp>, AtomicU64)>);
+pub struct Experts(Vec<Expert>);
+
+#[derive(Default)]
+struct Expert {
+    /// The weights, unless the expert is absent.
+    mlp: Option<Mlp>,
+    /// The number of rows that the expert has run.
+    tokens: AtomicU64,
+}
 
 impl Experts {
     pub(super) fn new(count: usize) -> Self {
@@ -76,12 +104,12 @@ impl Experts {
 
     pub(super) fn set(&mut self, expert: usize, mlp: Option<Mlp>) -> Result<()> {
         check_index("set_expert", "expert", expert, self.0.len())?;
-        self.0[expert].0 = mlp;
+        self.0[expert].mlp = mlp;
         Ok(())
     }
 
     pub(super) fn export(&self, expert: usize, out: &mut Vec<u8>) -> Result<()> {
-        let mlp = self.0.get(expert).and_then(|(mlp, _)| mlp.as_ref());
+        let mlp = self.0.get(expert).and_then(|expert| expert.mlp.as_ref());
         let mlp = mlp.ok_or(Error::Absent(expert))?;
         mlp.gate_up.export(out);
         mlp.down.export(out);
@@ -92,7 +120,7 @@ impl Experts {
     }
 
     pub(super) fn tokens(&self, expert: usize) -> u64 {
-        self.0.get(expert).map_or(0, |(_, tokens)| tokens.load(Relaxed))
+        self.0.get(expert).map_or(0, |expert| expert.tokens.load(Relaxed))
     }
 }
 
@@ -110,28 +138,9 @@ struct Group<'a> {
     /// The factor that converts each row's output into steps. A dense block has none.
     factors: Vec<f32>,
     /// Each row's LoRA weights. It is empty if the block has no recovery and the batch no adapter.
-    updates: Vec<Option<&'a [Held; 2]>>,
+    lora: Vec<Option<&'a [PackedLora; 2]>>,
     /// The index of the group's first job in [`Deltas`].
     first_job: usize,
-}
-
-impl Mlp {
-    /// Returns entry `index` of the LoRA weights of each of `rows`, after checking its shape.
-    fn updates<'a>(
-        &self,
-        all: ByRow<'a, LoraWeights>,
-        (rows, index): (&[u32], usize),
-    ) -> Result<Vec<Option<&'a [Held; 2]>>> {
-        if all.is_empty() && self.recovery.iter().any(|half| !half.words().is_empty()) {
-            return Ok(vec![None; rows.len()]);
-        }
-        let checked = |updates: &'a LoraWeights| {
-            let update = updates.get(index)?;
-            self.check(update).map(|()| update)
-        };
-        let own = rows.iter().map_while(|&row| all.get(row as usize));
-        own.map(|updates| updates.map(checked).transpose()).collect()
-    }
 }
 
 kernel! {
@@ -158,29 +167,37 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
     inners.resize_with(inners.len().max(groups.len()), Operand::default);
     let mut tasks = Vec::new();
     for (index, (group, inner)) in groups.iter().zip(&mut *inners).enumerate() {
-        check_input("mlp", &group.mlp.gate_up, input)?;
+        group.mlp.gate_up.shape.check_input("mlp", input.encoding, input.width)?;
         let down = group.mlp.down.shape;
         inner.reshape(down.format.encoding(), group.rows.len(), down.columns);
         tasks.extend((0..inner.blocks_per_row()).map(|block| (index, block)));
     }
     tasks.sort_by_key(|&(index, block)| groups[index].mlp.gate_up.node_of(2 * block));
-    let jobs = groups.iter().flat_map(|Group { mlp, rows, updates, .. }| {
-        let rows = updates.iter().zip(rows);
-        rows.map(|(update, &row)| (&mlp.recovery[0], update.map(|it| &it[0]), input, row as usize))
+    let jobs = groups.iter().flat_map(|Group { mlp, rows, lora, .. }| {
+        let rows = lora.iter().zip(rows);
+        rows.map(|(lora, &row)| Job {
+            recovery: &mlp.recovery[0],
+            lora: lora.map(|halves| &halves[0]),
+            input,
+            row: row as usize,
+        })
     });
     deltas.compute(cpu, jobs);
     let writers: Vec<_> = inners[..groups.len()].iter_mut().map(OperandWriter::new).collect();
     cpu.pool.run(tasks.len(), |range| {
         let mut strips = [Vec::new(), Vec::new()];
         for task in range {
-            let ((index, block), next) = (tasks[task], tasks[(task + 1) % tasks.len()]);
-            let Group { mlp, rows, updates, first_job, .. } = &groups[index];
-            let [first, second] = [0, 1].map(|half| (&mlp.gate_up, 2 * block + half));
-            let order = [first, second, (&groups[next.0].mlp.gate_up, 2 * next.1)];
+            let (index, block) = tasks[task];
+            let (next_index, next_block) = tasks[(task + 1) % tasks.len()];
+            let Group { mlp, rows, lora, first_job, .. } = &groups[index];
+            let [first, second] =
+                [0, 1].map(|half| StripWeights::new(&mlp.gate_up, 2 * block + half));
+            let next = StripWeights::new(&groups[next_index].mlp.gate_up, 2 * next_block);
+            let order = [first, second, next];
             for (half, out) in strips.iter_mut().enumerate() {
                 out.resize(rows.len(), Strip::default());
-                multiply_strip(cpu.isa, [order[half], order[half + 1]], input, rows, out);
-                for (job, strip) in (*first_job..).zip(&mut out[..updates.len()]) {
+                multiply_strip(cpu.isa, order[half], order[half + 1], input, rows, out);
+                for (job, strip) in (*first_job..).zip(&mut out[..lora.len()]) {
                     for (outputs, first) in strip.iter_mut().zip([0, mlp.gate_up.strips() / 2]) {
                         let own = deltas.of(job, first + block).into_iter();
                         own.for_each(|deltas| add(outputs, &deltas[half * LANES..]));
@@ -195,22 +212,24 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
 
 pub(super) fn dense(
     cpu: &Cpu,
-    (mlp, updates): (&Mlp, ByRow<LoraWeights>),
+    mlp: &Mlp,
+    lora: ByRow<LoraWeights>,
     input: &Operand,
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
     let rows: Vec<_> = (0..input.rows as u32).collect();
-    let own = mlp.updates(updates, (&rows, 0))?;
-    let group = Group { mlp, rows, factors: Vec::new(), updates: own, first_job: 0 };
+    let own = mlp.lora_of_rows(lora, &rows, 0)?;
+    let group = Group { mlp, rows, factors: Vec::new(), lora: own, first_job: 0 };
     activate(cpu, &[group], input, scratch)?;
     product(cpu, &mlp.down, &scratch.inner[0], out)?;
-    adapt(cpu, (&mlp.recovery[1], updates, 1), &scratch.inner[0], &mut scratch.deltas, out)
+    adapt(cpu, &mlp.recovery[1], lora, 1, &scratch.inner[0], &mut scratch.deltas, out)
 }
 
 /// Groups the pairs by expert, and marks the rows of an absent expert as faulty.
 fn group_by_expert<'a>(
-    (experts, updates): (&'a Experts, ByRow<'a, LoraWeights>),
+    experts: &'a Experts,
+    lora: ByRow<'a, LoraWeights>,
     routes: &Routes,
     sums: &mut Sums,
 ) -> Result<Vec<Group<'a>>> {
@@ -219,7 +238,8 @@ fn group_by_expert<'a>(
     pairs.sort_by_key(|pair| pair.expert);
     let (mut groups, mut first_job) = (Vec::new(), 0);
     for pairs in pairs.chunk_by(|a, b| a.expert == b.expert) {
-        let Some((Some(mlp), tokens)) = experts.0.get(pairs[0].expert as usize) else {
+        let Some(Expert { mlp: Some(mlp), tokens }) = experts.0.get(pairs[0].expert as usize)
+        else {
             pairs.iter().for_each(|pair| sums.mark_faulty(pair.row as usize));
             continue;
         };
@@ -228,10 +248,10 @@ fn group_by_expert<'a>(
             libm::ldexpf(pair.weight, -i32::from(routes.step_exponents[pair.row as usize]))
         };
         let rows: Vec<_> = pairs.iter().map(|pair| pair.row).collect();
-        let updates = mlp.updates(updates, (&rows, pairs[0].expert as usize))?;
+        let lora = mlp.lora_of_rows(lora, &rows, pairs[0].expert as usize)?;
         let factors = pairs.iter().map(factor).collect();
-        let jobs = updates.len();
-        groups.push(Group { mlp, rows, factors, updates, first_job });
+        let jobs = lora.len();
+        groups.push(Group { mlp, rows, factors, lora, first_job });
         first_job += jobs;
     }
     Ok(groups)
@@ -264,11 +284,13 @@ kernel! {
                 *value *= factor;
             }
             if largest_magnitude(&steps) < MAX_STEPS {
+                let start = row as usize * sums.width + strip * BLOCK;
                 // SAFETY: `run_experts` gives each strip's columns to one task.
-                let out = unsafe { sums.values.slice(row as usize * sums.width + strip * BLOCK, columns) };
+                let out = unsafe { sums.values.slice(start, columns) };
                 // These rows' next strip is due soon, and the hardware sees no stream in it.
+                let next = out.as_ptr_range().end.cast::<u8>();
                 for line in 0..size_of::<[i64; BLOCK]>() / CACHE_LINE {
-                    prefetch::<2>(out.as_ptr_range().end.cast::<u8>().wrapping_add(line * CACHE_LINE));
+                    prefetch::<2>(next.wrapping_add(line * CACHE_LINE));
                 }
                 // A whole block stays in registers, which a loop of unknown length would not.
                 match out.as_mut_array::<BLOCK>() {
@@ -284,23 +306,29 @@ kernel! {
 
 pub(super) fn run_experts(
     cpu: &Cpu,
-    experts: (&Experts, ByRow<LoraWeights>),
+    experts: &Experts,
+    lora: ByRow<LoraWeights>,
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,
     out: &mut Sums,
 ) -> Result<()> {
     check_shape("run_experts", "rows", input.rows, routes.step_exponents.len())?;
-    if !experts.1.is_empty() {
-        check_shape("run_experts", "updates", input.rows, experts.1.len())?;
+    if !lora.is_empty() {
+        check_shape("run_experts", "updates", input.rows, lora.len())?;
     }
     out.reset(input.rows, input.width);
-    let groups = group_by_expert(experts, routes, out)?;
+    let groups = group_by_expert(experts, lora, routes, out)?;
     activate(cpu, &groups, input, scratch)?;
     let Scratch { inner: inners, deltas } = scratch;
     let jobs = groups.iter().zip(&*inners).flat_map(|(group, inner)| {
-        let (recovery, rows) = (&group.mlp.recovery[1], (0..).zip(&group.updates));
-        rows.map(move |(row, update)| (recovery, update.map(|it| &it[1]), inner, row))
+        let (recovery, rows) = (&group.mlp.recovery[1], (0..).zip(&group.lora));
+        rows.map(move |(row, lora)| Job {
+            recovery,
+            lora: lora.map(|halves| &halves[1]),
+            input: inner,
+            row,
+        })
     });
     deltas.compute(cpu, jobs);
 
@@ -315,11 +343,17 @@ pub(super) fn run_experts(
         let mut outputs = vec![Strip::default(); most_rows];
         for (index, (group, inner)) in groups.iter().zip(&*inners).enumerate() {
             let (rows, down) = (&in_order[..group.rows.len()], &group.mlp.down);
-            let next_group = (&groups[(index + 1) % groups.len()].mlp.down, strips.start);
+            let next_down = &groups[(index + 1) % groups.len()].mlp.down;
+            let next_group = StripWeights::new(next_down, strips.start);
             for strip in strips.clone() {
-                let next = if strip + 1 < strips.end { (down, strip + 1) } else { next_group };
-                multiply_strip(cpu.isa, [(down, strip), next], inner, rows, &mut outputs);
-                for (job, outputs) in (group.first_job..).zip(&mut outputs[..group.updates.len()]) {
+                let weights = StripWeights::new(down, strip);
+                let next = if strip + 1 < strips.end {
+                    StripWeights::new(down, strip + 1)
+                } else {
+                    next_group
+                };
+                multiply_strip(cpu.isa, weights, next, inner, rows, &mut outputs);
+                for (job, outputs) in (group.first_job..).zip(&mut outputs[..group.lora.len()]) {
                     let own = deltas.of(job, strip).into_iter();
                     own.for_each(|deltas| add(outputs.as_flattened_mut(), deltas));
                 }

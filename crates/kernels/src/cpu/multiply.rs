@@ -18,8 +18,15 @@ const NARROW_OFFSET: i32 = 32;
 
 /// The tables in which a panel's codes are looked up.
 type Tables<S> = [[<S as Simd>::Words; 2]; 2];
+
 /// The weights of one block of columns, for `P` panels.
-type Step<'a, S, B, const P: usize> = (usize, [&'a B; P], &'a mut [Tables<S>; P]);
+pub(super) struct BlockWeights<'a, S: Simd, B, const P: usize> {
+    /// The index of the block within its panels.
+    pub index: usize,
+    pub weights: [&'a B; P],
+    pub tables: &'a mut [Tables<S>; P],
+}
+
 type Tile<S, const P: usize, const R: usize> = [[<S as Simd>::F32; R]; P];
 
 /// Builds an array with a value for each group. The compiler would leave a loop rolled, with its
@@ -68,7 +75,7 @@ pub(super) trait Multiply: Pod {
     /// Adds one block's products to a tile of `P` panels by `R` rows. Blocks come in order.
     fn accumulate<S: Simd, const P: usize, const R: usize>(
         simd: S,
-        step: Step<S, Self, P>,
+        block: BlockWeights<S, Self, P>,
         rows: [&Self::Input; R],
         sums: &mut Tile<S, P, R>,
     );
@@ -80,13 +87,13 @@ impl Multiply for Bf16Block {
     #[inline(always)]
     fn accumulate<S: Simd, const P: usize, const R: usize>(
         simd: S,
-        (_, weights, _): Step<S, Self, P>,
+        block: BlockWeights<S, Self, P>,
         rows: [&Self::Input; R],
         sums: &mut Tile<S, P, R>,
     ) {
         for pair in 0..BLOCK / 2 {
             for panel in 0..P {
-                let columns = simd.load_bf16_pairs(&weights[panel].pairs[pair]);
+                let columns = simd.load_bf16_pairs(&block.weights[panel].pairs[pair]);
                 for half in 0..2 {
                     for row in 0..R {
                         let value = simd.splat(rows[row][2 * pair + half]);
@@ -101,7 +108,8 @@ impl Multiply for Bf16Block {
 #[inline(always)]
 fn add_scaled<S: Simd, const R: usize>(
     simd: S,
-    (dots, scales): ([S::F32; R], S::F32),
+    dots: [S::F32; R],
+    scales: S::F32,
     rows: [&Int8Block; R],
     sums: &mut [S::F32; R],
 ) {
@@ -118,14 +126,14 @@ macro_rules! multiply_levels {
             #[inline(always)]
             fn accumulate<S: Simd, const P: usize, const R: usize>(
                 simd: S,
-                (_, weights, _): Step<S, Self, P>,
+                block: BlockWeights<S, Self, P>,
                 rows: [&Int8Block; R],
                 sums: &mut Tile<S, P, R>,
             ) {
-                let dots = simd.$dot(weights, rows);
+                let dots = simd.$dot(block.weights, rows);
                 for panel in 0..P {
-                    let scales = simd.load_f16(&weights[panel].scales);
-                    add_scaled(simd, (dots[panel], scales), rows, &mut sums[panel]);
+                    let scales = simd.load_f16(&block.weights[panel].scales);
+                    add_scaled(simd, dots[panel], scales, rows, &mut sums[panel]);
                 }
             }
         }
@@ -142,7 +150,8 @@ fn narrow_table<S: Simd>(levels: [i8; 16]) -> S::Words {
 #[inline(always)]
 fn dot_looked_up<S: Simd, const BITS: usize, const R: usize>(
     simd: S,
-    (codes, table): (&Planes<BITS>, S::Words),
+    codes: &Planes<BITS>,
+    table: S::Words,
     rows: [&Int8Block; R],
 ) -> [S::F32; R] {
     simd.dot_unsigned::<NARROW_OFFSET, R>(
@@ -157,18 +166,18 @@ impl Multiply for Mxfp4Block {
     #[inline(always)]
     fn accumulate<S: Simd, const P: usize, const R: usize>(
         simd: S,
-        (_, weights, _): Step<S, Self, P>,
+        block: BlockWeights<S, Self, P>,
         rows: [&Int8Block; R],
         sums: &mut Tile<S, P, R>,
     ) {
         for panel in 0..P {
-            let Self { codes, exponents } = weights[panel];
-            let dots = dot_looked_up(simd, (codes, narrow_table::<S>(MXFP4_LEVELS)), rows);
+            let Self { codes, exponents } = block.weights[panel];
+            let dots = dot_looked_up(simd, codes, narrow_table::<S>(MXFP4_LEVELS), rows);
             let mut scales = [0.0; LANES];
             for (scale, &exponent) in scales.iter_mut().zip(exponents) {
                 *scale = f32::from_bits(u32::from(exponent) << 23);
             }
-            add_scaled(simd, (dots, simd.load(&scales)), rows, &mut sums[panel]);
+            add_scaled(simd, dots, simd.load(&scales), rows, &mut sums[panel]);
         }
     }
 }
@@ -185,15 +194,16 @@ impl<const BITS: usize> Multiply for PaletteBlock<BITS> {
     #[inline(always)]
     fn accumulate<S: Simd, const P: usize, const R: usize>(
         simd: S,
-        (_, weights, tables): Step<S, Self, P>,
+        block: BlockWeights<S, Self, P>,
         rows: [&Int8Block; R],
         sums: &mut Tile<S, P, R>,
     ) {
         for panel in 0..P {
-            let (Self { codes, multipliers }, [levels, table]) = (weights[panel], tables[panel][0]);
-            let dots = dot_looked_up(simd, (codes, levels), rows);
+            let Self { codes, multipliers } = block.weights[panel];
+            let [levels, table] = block.tables[panel][0];
+            let dots = dot_looked_up(simd, codes, levels, rows);
             let scales = simd.look_up_nibbles(table, u64::from_le_bytes(*multipliers));
-            add_scaled(simd, (dots, scales), rows, &mut sums[panel]);
+            add_scaled(simd, dots, scales, rows, &mut sums[panel]);
         }
     }
 }
@@ -223,26 +233,27 @@ impl Multiply for AstcBlock {
     #[inline(always)]
     fn accumulate<S: Simd, const P: usize, const R: usize>(
         simd: S,
-        (index, weights, tables): Step<S, Self, P>,
+        block: BlockWeights<S, Self, P>,
         rows: [&Int8Block; R],
         sums: &mut Tile<S, P, R>,
     ) {
         // This gives each code's byte in the first table, or in the second if the top bit is set.
         const PLACES: [u8; 16] = [0, 1, 0x80, 0x82, 3, 2, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
         let own: [u32; LANES] = from_fn(|lane| lane as u32 % 4 * 0x0404_0404);
+        let index = block.index;
         for panel in 0..P {
             // Blocks alternate between the two tables. An index into those compiles to no branch.
             let is_earlier = (1_usize << (index % 9)) - 1;
-            tables[panel][index % 2] = astc_tables(simd, &weights[panel].endpoints);
+            block.tables[panel][index % 2] = astc_tables(simd, &block.weights[panel].endpoints);
             let levels = groups!(|group| {
-                let [first, second] = &tables[panel][(index ^ is_earlier >> group) % 2];
-                let codes = weights[panel].codes.group(simd, group);
+                let [first, second] = &block.tables[panel][(index ^ is_earlier >> group) % 2];
+                let codes = block.weights[panel].codes.group(simd, group);
                 let places = simd.xor(simd.look_up(cast([PLACES; 4]), codes), cast(own));
                 let second = simd.look_up(*second, simd.xor(places, simd.words(0x8080_8080)));
                 simd.xor(simd.look_up(*first, places), second)
             });
             let dots = simd.dot_unsigned::<{ astc::ZERO }, R>(levels, rows);
-            add_scaled(simd, (dots, simd.splat(1.0)), rows, &mut sums[panel]);
+            add_scaled(simd, dots, simd.splat(1.0), rows, &mut sums[panel]);
         }
     }
 }

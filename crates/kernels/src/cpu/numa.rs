@@ -36,7 +36,7 @@ fn allow(processors: &[usize]) {
 }
 
 /// Returns whether a list such as `0-3,8` contains `processor`.
-fn lists(list: &str, processor: usize) -> bool {
+fn list_contains(list: &str, processor: usize) -> bool {
     list.trim().split(',').any(|range| {
         let (first, last) = range.split_once('-').unwrap_or((range, range));
         matches!((first.parse(), last.parse()), (Ok(a), Ok(b)) if (a..=b).contains(&processor))
@@ -51,7 +51,8 @@ impl Nodes {
     fn read(folder: &Path, allowed: &[usize], threads: usize) -> Self {
         let nodes = read_dir(folder).into_iter().flatten().flatten().filter_map(|node| {
             let list = read_to_string(node.path().join("cpulist")).ok()?;
-            let own: Vec<_> = allowed.iter().copied().filter(|&p| lists(&list, p)).collect();
+            let own: Vec<_> =
+                allowed.iter().copied().filter(|&p| list_contains(&list, p)).collect();
             (!own.is_empty()).then_some(own)
         });
         let mut nodes: Vec<_> = nodes.collect();
@@ -73,7 +74,7 @@ impl Nodes {
 
     /// Pins this thread, the `index`-th of `threads`, to a node. Nodes get threads in proportion to
     /// their processors.
-    pub fn seat(&self, index: usize, threads: usize) {
+    pub fn pin_thread(&self, index: usize, threads: usize) {
         let all: Vec<_> = self.0.iter().flat_map(|own| own.iter().map(move |_| own)).collect();
         all.get(index * all.len() / threads).into_iter().for_each(|own| allow(own));
     }
@@ -110,12 +111,12 @@ mod tests {
     }
 
     #[test]
-    fn placing_memory_leaves_a_thread_where_it_was_and_a_seat_moves_it() {
+    fn placing_memory_leaves_a_thread_where_it_was_and_pinning_moves_it() {
         let allowed = allowed_processors();
         let nodes = Nodes(vec![vec![allowed[0]], vec![allowed[allowed.len() - 1]]]);
         nodes.place(1, &mut [0; 9000]);
         assert_eq!(allowed_processors(), allowed);
-        nodes.seat(3, 4);
+        nodes.pin_thread(3, 4);
         assert_eq!(allowed_processors(), nodes.0[1]);
     }
 }

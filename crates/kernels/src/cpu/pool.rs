@@ -51,42 +51,42 @@ impl Job<'_> {
 
 /// The state that the caller and the workers share.
 #[derive(Default)]
-struct Board {
+struct Shared {
     /// The current job, or null. A job stays alive until this is null again and `active_workers`
     /// has been zero.
     job: AtomicPtr<Job<'static>>,
-    visitors: AtomicUsize,
+    active_workers: AtomicUsize,
     /// A counter that the caller raises to wake the workers.
-    posted: AtomicUsize,
+    generation: AtomicUsize,
     closed: AtomicBool,
     nodes: Nodes,
 }
 
-impl Board {
+impl Shared {
     fn serve(&self) {
         let (mut seen, node) = (0, self.nodes.current());
         while !self.closed.load(SeqCst) {
             let idle_since = Instant::now();
-            while self.posted.load(SeqCst) == seen {
+            while self.generation.load(SeqCst) == seen {
                 if idle_since.elapsed() < SPIN {
                     thread::yield_now();
                 } else {
                     thread::park();
                 }
             }
-            seen = self.posted.load(SeqCst);
-            self.visitors.fetch_add(1, SeqCst);
+            seen = self.generation.load(SeqCst);
+            self.active_workers.fetch_add(1, SeqCst);
             // SAFETY: this worker counted itself as active before it read the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 job.work(node);
             }
-            self.visitors.fetch_sub(1, SeqCst);
+            self.active_workers.fetch_sub(1, SeqCst);
         }
     }
 }
 
 pub(super) struct Pool {
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     in_use: Mutex<()>,
 }
@@ -94,21 +94,21 @@ pub(super) struct Pool {
 impl Pool {
     /// Starts a pool of `threads` threads, of which the caller is one.
     pub fn new(threads: usize, nodes: Nodes) -> std::io::Result<Self> {
-        let board = Arc::new(Board { nodes, ..Board::default() });
-        let mut pool = Self { board, workers: Vec::new(), in_use: Mutex::new(()) };
+        let shared = Arc::new(Shared { nodes, ..Shared::default() });
+        let mut pool = Self { shared, workers: Vec::new(), in_use: Mutex::new(()) };
         for index in 1..threads {
-            let board = pool.board.clone();
+            let shared = pool.shared.clone();
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
             pool.workers.push(builder.spawn(move || {
-                board.nodes.seat(index, threads);
-                board.serve();
+                shared.nodes.pin_thread(index, threads);
+                shared.serve();
             })?);
         }
         Ok(pool)
     }
 
     pub fn nodes(&self) -> &Nodes {
-        &self.board.nodes
+        &self.shared.nodes
     }
 
     pub fn threads(&self) -> usize {
@@ -122,17 +122,24 @@ impl Pool {
 
     fn run_erased(&self, count: usize, body: &(dyn Fn(Range<usize>) + Sync)) {
         // A second caller, such as a loader beside a serving node, works alone instead of waiting.
-        let shared = count > 1 && !self.workers.is_empty();
-        let Some(guard) = shared.then(|| self.in_use.try_lock().ok()).flatten() else {
+        let is_parallel = count > 1 && !self.workers.is_empty();
+        let Some(guard) = is_parallel.then(|| self.in_use.try_lock().ok()).flatten() else {
             return body(0..count);
         };
-        let (runs, (taken, panicked)) = (self.nodes().count(), Default::default());
-        let job = Job { body, count, threads: self.threads(), runs, taken, panicked };
-        self.board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+
+        let job = Job {
+            body,
+            count,
+            threads: self.threads(),
+            runs: self.nodes().count(),
+            taken: Default::default(),
+            panicked: AtomicBool::new(false),
+        };
+        self.shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.wake(count - 1);
         job.work(self.nodes().current());
-        self.board.job.store(std::ptr::null_mut(), SeqCst);
-        while self.board.visitors.load(SeqCst) > 0 {
+        self.shared.job.store(std::ptr::null_mut(), SeqCst);
+        while self.shared.active_workers.load(SeqCst) > 0 {
             thread::yield_now();
         }
         drop(guard);
@@ -140,14 +147,14 @@ impl Pool {
     }
 
     fn wake(&self, workers: usize) {
-        self.board.posted.fetch_add(1, SeqCst);
+        self.shared.generation.fetch_add(1, SeqCst);
         self.workers.iter().take(workers).for_each(|worker| worker.thread().unpark());
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.board.closed.store(true, SeqCst);
+        self.shared.closed.store(true, SeqCst);
         self.wake(usize::MAX);
         for worker in self.workers.drain(..) {
             // Workers catch the panics of their jobs, so there is nothing to report.

@@ -1,10 +1,10 @@
 //! The matrix product, one strip of 32 outputs at a time.
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
-use super::Cpu;
 use super::blocks::{Bf16Block, for_format};
+use super::handle::Cpu;
 use super::matrix::Matrix;
-use super::multiply::{Input, Multiply};
+use super::multiply::{BlockWeights, Input, Multiply};
 use super::pool::Disjoint;
 use super::prefetch::Prefetch;
 use super::rows::Rows;
@@ -20,8 +20,20 @@ const READ_AHEAD_BYTES: usize = 4096;
 
 /// One row's outputs for one strip.
 pub(super) type Strip = [[f32; LANES]; 2];
+
 /// The weights of one strip.
-pub(super) type StripOf<'a> = (&'a Matrix, usize);
+#[derive(Clone, Copy)]
+pub(super) struct StripWeights<'a> {
+    matrix: &'a Matrix,
+    index: usize,
+}
+
+impl<'a> StripWeights<'a> {
+    #[inline(always)]
+    pub fn new(matrix: &'a Matrix, index: usize) -> Self {
+        Self { matrix, index }
+    }
+}
 
 /// Multiplies `P` panels by `R` rows, with all sums in registers.
 #[inline(always)]
@@ -48,7 +60,12 @@ fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
         let weights = panels.map(|panel| unsafe { panel.get_unchecked(block) });
         let values = rows.map(|row| unsafe { row.get_unchecked(block) });
         ahead.step();
-        B::accumulate(simd, (block, weights, &mut tables), values, &mut sums);
+        B::accumulate(
+            simd,
+            BlockWeights { index: block, weights, tables: &mut tables },
+            values,
+            &mut sums,
+        );
     }
     for panel in 0..P {
         if let Some(header) = headers[panel] {
@@ -90,16 +107,18 @@ fn panels<S: Simd, B: Multiply, const P: usize>(
 #[inline(always)]
 fn strip_as<S: Simd, B: Multiply>(
     simd: S,
-    [(matrix, strip), next]: [StripOf; 2],
+    strip: StripWeights,
+    next: StripWeights,
     input: &Operand,
     rows: &[u32],
     out: &mut [Strip],
 ) {
+    let StripWeights { matrix, index: strip } = strip;
     let is_paired = S::WIDE && rows.len() > FEW_ROWS;
     let passes = rows.len().div_ceil(S::TILE_ROWS) * if is_paired { 1 } else { 2 };
     let steps = passes * input.blocks_per_row();
     let mut ahead = if rows.len() > FEW_ROWS {
-        Prefetch::spread(next.0.strip_bytes(next.1), steps)
+        Prefetch::spread(next.matrix.strip_bytes(next.index), steps)
     } else {
         Prefetch::spread(matrix.strip_bytes(strip), steps).skip(READ_AHEAD_BYTES)
     };
@@ -117,31 +136,28 @@ kernel! {
     /// that will likely follow on this thread.
     pub(super) fn multiply_strip(
         simd,
-        strips: [StripOf; 2],
+        strip: StripWeights,
+        next: StripWeights,
         input: &Operand,
         rows: &[u32],
         out: &mut [Strip],
     ) {
-        let (matrix, strip) = strips[0];
         for_format!(
-            matrix.shape.format,
-            strip_as::<_, Bf16Block>(simd, strips, input, rows, out),
-            strip_as::<_, B>(simd, strips, input, rows, out)
+            strip.matrix.shape.format,
+            strip_as::<_, Bf16Block>(simd, strip, next, input, rows, out),
+            strip_as::<_, B>(simd, strip, next, input, rows, out)
         );
-        if let Some(bias) = matrix.bias.get(strip) {
+        if let Some(bias) = strip.matrix.bias.get(strip.index) {
             for outputs in &mut out[..rows.len()] {
-                outputs.as_flattened_mut().iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
+                let outputs = outputs.as_flattened_mut();
+                outputs.iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
             }
         }
     }
 }
 
-pub(super) fn check_input(operation: &'static str, matrix: &Matrix, input: &Operand) -> Result<()> {
-    matrix.shape.format.check_input(operation, matrix.shape.columns, (input.encoding, input.width))
-}
-
 pub(super) fn product(cpu: &Cpu, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
-    by_head(cpu, matrix, (1, matrix.shape.rows), input, out)
+    by_head(cpu, matrix, 1, matrix.shape.rows, input, out)
 }
 
 /// Multiplies each head by its own `outputs` rows of the matrix. `input` has a row for each head of
@@ -149,11 +165,12 @@ pub(super) fn product(cpu: &Cpu, matrix: &Matrix, input: &Operand, out: &mut Row
 pub(super) fn by_head(
     cpu: &Cpu,
     matrix: &Matrix,
-    (heads, outputs): (usize, usize),
+    heads: usize,
+    outputs: usize,
     input: &Operand,
     out: &mut Rows,
 ) -> Result<()> {
-    check_input("product", matrix, input)?;
+    matrix.shape.check_input("product", input.encoding, input.width)?;
     let (count, head_strips) = (input.rows / heads, outputs.div_ceil(BLOCK));
     let rows_of = |head| (head as u32..input.rows as u32).step_by(heads);
     let rows: Vec<u32> = (0..heads).flat_map(rows_of).collect();
@@ -164,9 +181,16 @@ pub(super) fn by_head(
         let mut results = vec![Strip::default(); count];
         for strip in strips {
             let (head, first) = (strip / head_strips, strip % head_strips * BLOCK);
-            let (next, rows) =
-                ((matrix, (strip + 1) % matrix.strips()), &rows[head * count..][..count]);
-            multiply_strip(cpu.isa, [(matrix, strip), next], input, rows, &mut results);
+            let rows = &rows[head * count..][..count];
+            let next = StripWeights::new(matrix, (strip + 1) % matrix.strips());
+            multiply_strip(
+                cpu.isa,
+                StripWeights::new(matrix, strip),
+                next,
+                input,
+                rows,
+                &mut results,
+            );
             let columns = BLOCK.min(outputs - first);
             for (row, result) in results.iter().enumerate() {
                 // SAFETY: each strip's columns belong to one task.

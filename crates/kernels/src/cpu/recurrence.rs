@@ -4,9 +4,11 @@
 //! layout of a page.
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
-use super::Cpu;
 use super::batch::Batch;
-use super::cache::Cache;
+use super::cache::{
+    Cache, TILE_COLUMNS, TILE_VECTORS, kept_input_offset, state_head_elements, state_page_elements,
+};
+use super::handle::Cpu;
 use super::math::{mean_square, sigmoid, squash};
 use super::pool::Disjoint;
 use super::rows::Rows;
@@ -14,25 +16,7 @@ use super::simd::{LANES, Simd, kernel};
 use crate::recurrence::UNIT_EPSILON;
 use crate::{DeltaShape, DeltaWeights, Recurrence, Result, Segment, Squash};
 
-/// The vectors in a tile of a recurrent state: enough sums at once to hide the latency of each.
-const TILE_VECTORS: usize = 4;
-const TILE_COLUMNS: usize = TILE_VECTORS * LANES;
 type TileRow = [[f32; LANES]; TILE_VECTORS];
-
-fn head_floats(shape: &DeltaShape) -> usize {
-    shape.key_width * shape.value_width.next_multiple_of(TILE_COLUMNS)
-}
-
-pub(super) fn page_floats(shape: &DeltaShape) -> usize {
-    let kept = shape.kept_rows() * shape.input_width();
-    shape.value_heads * head_floats(shape) + kept.next_multiple_of(LANES)
-}
-
-/// Returns the offset in the cache, in elements, at which a page keeps the input of `position`.
-fn kept_at(shape: &DeltaShape, page: u32, position: usize) -> usize {
-    let start = page as usize * page_floats(shape) + shape.value_heads * head_floats(shape);
-    start + position % shape.kept_rows() * shape.input_width()
-}
 
 /// One sequence's part of a step.
 struct Run<'a> {
@@ -58,7 +42,7 @@ impl Run<'_> {
         if let Some(row) = position.checked_sub(self.segment.first_position) {
             return self.rows.row(self.first_row + row);
         }
-        let start = kept_at(self.shape, self.segment.recurrence.start.page, position);
+        let start = kept_input_offset(self.shape, self.segment.recurrence.start.page, position);
         // SAFETY: kept inputs are written only after all tasks have ended.
         unsafe { self.memory.read(start, self.shape.input_width()) }
     }
@@ -69,7 +53,8 @@ impl Run<'_> {
         &self,
         simd: S,
         position: usize,
-        [first, width]: [usize; 2],
+        first: usize,
+        width: usize,
         out: &mut [f32],
     ) {
         out.fill(0.0);
@@ -85,7 +70,7 @@ impl Run<'_> {
 
     /// Convolves a query or key head into `out`, and scales that vector to `length`.
     #[inline(always)]
-    fn direction<S: Simd>(
+    fn normalized_head<S: Simd>(
         &self,
         simd: S,
         position: usize,
@@ -94,7 +79,7 @@ impl Run<'_> {
         out: &mut [f32],
     ) {
         let width = self.shape.key_width;
-        self.convolve(simd, position, [head * width, width], out);
+        self.convolve(simd, position, head * width, width, out);
         let scale = length / (mean_square(simd, out) * out.len() as f32 + UNIT_EPSILON).sqrt();
         out.iter_mut().for_each(|value| *value *= scale);
     }
@@ -110,13 +95,20 @@ impl Run<'_> {
 
 kernel! {
     /// Advances one head's state by one position.
-    fn advance(simd, run: &Run, position: usize, head: usize, state: &mut [f32], token: &mut Token) {
+    fn advance(
+        simd,
+        run: &Run,
+        position: usize,
+        head: usize,
+        state: &mut [f32],
+        token: &mut Token,
+    ) {
         let &DeltaShape { key_heads, key_width, value_heads, value_width, .. } = run.shape;
         let (Token { query, key, value }, key_head) = (token, head / (value_heads / key_heads));
-        run.direction(simd, position, key_head, 1.0 / (key_width as f32).sqrt(), query);
-        run.direction(simd, position, key_heads + key_head, 1.0, key);
+        run.normalized_head(simd, position, key_head, 1.0 / (key_width as f32).sqrt(), query);
+        run.normalized_head(simd, position, key_heads + key_head, 1.0, key);
         let first = 2 * key_heads * key_width + head * value_width;
-        run.convolve(simd, position, [first, value_width], value);
+        run.convolve(simd, position, first, value_width, value);
         let (strength, decay) = run.gates(position, head);
         let (strength, decay) = (simd.splat(strength), simd.splat(decay));
 
@@ -151,13 +143,15 @@ kernel! {
 fn keep_inputs(
     shape: &DeltaShape,
     segment: &Segment,
-    (rows, first_row): (&Rows, usize),
+    rows: &Rows,
+    first_row: usize,
     memory: &mut [f32],
 ) {
     let (Recurrence { start, saves }, width) = (&segment.recurrence, shape.input_width());
     for &save in saves {
         for position in shape.kept_positions(save, segment.first_position + segment.rows) {
-            let [from, to] = [start.page, save.page].map(|page| kept_at(shape, page, position));
+            let [from, to] =
+                [start.page, save.page].map(|page| kept_input_offset(shape, page, position));
             match position.checked_sub(segment.first_position) {
                 Some(row) => memory[to..][..width].copy_from_slice(rows.row(first_row + row)),
                 None => memory.copy_within(from..from + width, to),
@@ -176,9 +170,9 @@ pub(super) fn recur(
 ) -> Result<()> {
     let (shape, batch) = (&cache.layout.recurrent()?, &batch.positions);
     let lengths = [&weights.convolution, &weights.log_rates, &weights.biases].map(Vec::len);
-    shape.check(batch, (rows.count, rows.width), lengths, cache.pages)?;
-    let first_row = |segment| batch.rows.partition_point(|&(other, _)| other < segment);
-    let (heads, width, floats) = (shape.value_heads, shape.value_width, head_floats(shape));
+    shape.check(batch, rows.shape(), lengths, cache.pages)?;
+    let first_row = |segment| batch.rows.partition_point(|row| row.segment < segment);
+    let (heads, width, floats) = (shape.value_heads, shape.value_width, state_head_elements(shape));
     out.reshape(rows.count, shape.output_width());
     let stride = out.stride();
     let out = Disjoint::new(out.values_mut());
@@ -193,7 +187,7 @@ pub(super) fn recur(
             let run =
                 Run { shape, weights, memory, segment, rows, first_row: first_row(task / heads) };
             let Recurrence { start, saves } = &segment.recurrence;
-            let place = |page: u32| page as usize * page_floats(shape) + head * floats;
+            let place = |page: u32| page as usize * state_page_elements(shape) + head * floats;
             // SAFETY: for every block below, `shape.check` has left each written page to one
             // segment, and a head has its own part of a page and of a row.
             match start.position {
@@ -214,7 +208,7 @@ pub(super) fn recur(
     });
     for (index, segment) in batch.segments.iter().enumerate() {
         let memory = bytemuck::cast_slice_mut(&mut cache.memory);
-        keep_inputs(shape, segment, (rows, first_row(index)), memory);
+        keep_inputs(shape, segment, rows, first_row(index), memory);
     }
     Ok(())
 }

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::Cpu;
+use super::handle::Cpu;
 use super::math::{mean, mean_square, over_one_plus_exp, sigmoid, squash};
 use super::matrix::Matrix;
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd, kernel};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::norm::{GELU, check_gates, check_heads, check_joined};
 use crate::operand::Int8Block;
+use crate::row_ops::{GELU, RowsShape, check_gates, check_heads, check_joined};
 use crate::{Encoding, Input, Norm, Operand, Result, Squash};
 
 /// Rows of activations. Each is padded with zeros to whole blocks, so that no kernel needs a tail
@@ -25,6 +25,10 @@ pub struct Rows {
 impl Rows {
     pub(super) fn stride(&self) -> usize {
         self.width.next_multiple_of(BLOCK)
+    }
+
+    pub(super) fn shape(&self) -> RowsShape {
+        RowsShape { count: self.count, width: self.width }
     }
 
     /// Gives the rows a new shape, zeroes the padding, and leaves the rest unspecified.
@@ -168,7 +172,7 @@ pub(super) fn norm_heads(
 }
 
 pub(super) fn join_heads(cpu: &Cpu, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
-    check_joined(sides.map(|side| (side.count, side.width)), heads)?;
+    check_joined(sides.map(Rows::shape), heads)?;
     let [first, second] = sides.map(|side| side.width / heads);
     out.reshape(sides[0].count, heads * (first + second));
     out.update(cpu, |row, out| {
@@ -189,7 +193,7 @@ kernel! {
 }
 
 pub(super) fn modulate(cpu: &Cpu, rows: &mut Rows, gates: &Rows, kind: Squash) -> Result<()> {
-    check_gates((rows.count, rows.width), (gates.count, gates.width))?;
+    check_gates(rows.shape(), gates.shape())?;
     rows.update(cpu, |row, values| match *gates.row(row) {
         [gate] => {
             let factor = sigmoid(gate) * if kind == Squash::Silu { gate } else { 1.0 };
@@ -209,7 +213,8 @@ fn gelu_lanes<S: Simd>(simd: S, values: &[f32; LANES]) -> [f32; LANES] {
 
 kernel! {
     pub(super) fn gelu(simd, row: &mut [f32]) {
-        let ((whole, rest), mut last) = (row.as_chunks_mut(), [0.0; LANES]);
+        let (whole, rest) = row.as_chunks_mut();
+        let mut last = [0.0; LANES];
         for values in whole {
             *values = gelu_lanes(simd, values);
         }
@@ -256,7 +261,8 @@ impl<'a> OperandWriter<'a> {
 
 kernel! {
     fn encode_row(_simd, values: &[f32], row: usize, out: &OperandWriter) {
-        let ((whole, rest), mut last) = (values.as_chunks(), [0.0; BLOCK]);
+        let (whole, rest) = values.as_chunks();
+        let mut last = [0.0; BLOCK];
         last[..rest.len()].copy_from_slice(rest);
         let blocks = values.len().div_ceil(BLOCK);
         for index in 0..blocks {
@@ -267,12 +273,7 @@ kernel! {
 }
 
 /// Encodes rows for a product. Each of a row's `heads` becomes a row of `out`.
-pub(super) fn encode(
-    cpu: &Cpu,
-    (rows, heads): (&Rows, usize),
-    encoding: Encoding,
-    out: &mut Operand,
-) {
+pub(super) fn encode(cpu: &Cpu, rows: &Rows, heads: usize, encoding: Encoding, out: &mut Operand) {
     let width = rows.width / heads;
     out.reshape(encoding, rows.count * heads, width);
     let out = OperandWriter::new(out);

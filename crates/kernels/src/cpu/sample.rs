@@ -2,11 +2,12 @@
 
 use std::cmp::Ordering;
 
+use super::handle::Cpu;
+use super::isa::Isa;
 use super::math::{exp, max_lanes, sum_lanes};
 use super::pool::Disjoint;
 use super::rows::Rows;
 use super::simd::{LANES, kernel};
-use super::{Cpu, Isa};
 use crate::operand::largest_magnitude;
 use crate::sampling::check_draws;
 use crate::{Draw, Pick, Result, Sampler, Scored};
@@ -145,7 +146,7 @@ pub(super) fn sample(
     scale: f32,
     draws: &[Draw],
 ) -> Result<Vec<Option<Scored>>> {
-    check_draws(draws, (logits.count, logits.width))?;
+    check_draws(draws, logits.shape())?;
     let mut results = vec![None; draws.len()];
     let out = Disjoint::new(&mut results);
     cpu.pool.run(draws.len(), |rows| {

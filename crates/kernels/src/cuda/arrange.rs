@@ -4,26 +4,21 @@
 use half::{bf16, f16};
 
 use crate::format::{BLOCK, PANEL_ROWS};
-use crate::tensor::{RowReader, Source};
+use crate::tensor::{RowReader, Source, TensorRow};
 use crate::{CodedRow, Error, MatrixShape, Result, WeightFormat};
 
 /// A writer of bit fields into words that start as zeros.
-struct Bits<'a>(&'a mut [u32]);
+struct BitWriter<'a>(&'a mut [u32]);
 
-impl Bits<'_> {
+impl BitWriter<'_> {
     fn put(&mut self, first_bit: usize, value: impl Into<u32>) {
         self.0[first_bit / 32] |= value.into() << (first_bit % 32);
     }
 
     /// Writes one weight's code. As in `weights.cuh`, a panel's row is `g` if `side` is 0, and
     /// `g + 8` if it is 1.
-    fn put_code(
-        &mut self,
-        format: WeightFormat,
-        (g, side): (usize, usize),
-        column: usize,
-        code: u8,
-    ) {
+    fn put_code(&mut self, format: WeightFormat, panel_row: usize, column: usize, code: u8) {
+        let (g, side) = (panel_row % 8, panel_row / 8);
         let (lane, step, second) = (4 * g + column % 8 / 2, column / 8, column % 2);
         let (bits, pair) = (format.code_bits(), 2 * step + side);
         let nibble = 4 * (step % 2 + 2 * second + 4 * (step / 2));
@@ -40,18 +35,19 @@ impl Bits<'_> {
         }
     }
 
-    fn put_row(&mut self, row: &CodedRow, (g, side): (usize, usize)) {
-        let (format, place) = (row.format, 2 * g + side);
+    fn put_row(&mut self, row: &CodedRow, panel_row: usize) {
+        let (format, place) = (row.format, 2 * (panel_row % 8) + panel_row / 8);
         let (header, blocks) = self.0.split_at_mut(format.header_bytes() / 4);
         if format.has_row_scales() {
-            Bits(header).put(16 * place, row.scale.to_bits());
+            BitWriter(header).put(16 * place, row.scale.to_bits());
             bytemuck::cast_slice_mut(&mut header[PANEL_ROWS / 2..])
                 .copy_from_slice(bytemuck::bytes_of(&row.palette));
         }
         for (index, block) in blocks.chunks_exact_mut(format.block_bytes() / 4).enumerate() {
-            let (mut block, (codes, span)) = (Bits(block), row.block(index));
+            let mut block = BitWriter(block);
+            let (codes, span) = row.block(index);
             for (column, &code) in codes.iter().enumerate() {
-                block.put_code(format, (g, side), column, code);
+                block.put_code(format, panel_row, column, code);
             }
             let span = match format {
                 WeightFormat::Q8 | WeightFormat::Q4 => {
@@ -72,10 +68,10 @@ pub(super) fn arrange(shape: MatrixShape, sources: &[Source]) -> Result<Vec<u32>
     let (mut reader, words) = (RowReader::new(format, columns), format.panel_bytes(columns) / 4);
     let mut panels = vec![0; sources.len().div_ceil(PANEL_ROWS) * words];
     for (panel, sources) in panels.chunks_mut(words).zip(sources.chunks(PANEL_ROWS)) {
-        for (at, source) in sources.iter().enumerate() {
-            let Some((tensor, index)) = *source else { continue };
+        for (panel_row, source) in sources.iter().enumerate() {
+            let Some(TensorRow { tensor, row: index }) = *source else { continue };
             let row = reader.coded(tensor, index).ok_or(Error::NonFinite(format.name()))?;
-            Bits(panel).put_row(row, (at % 8, at / 8));
+            BitWriter(panel).put_row(row, panel_row);
         }
     }
     Ok(panels)

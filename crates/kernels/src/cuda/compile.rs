@@ -10,14 +10,24 @@ use sha2::{Digest, Sha256};
 use super::driver::{Gpu, Kernel, c_string};
 use crate::{Error, Result};
 
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SourceFile {
+    pub name: &'static str,
+    pub text: &'static str,
+}
+
+/// Embeds a file of `kernels/` as a [`SourceFile`].
 macro_rules! source {
     ($name:literal) => {
-        ($name, include_str!(concat!("kernels/", $name)))
+        $crate::cuda::compile::SourceFile {
+            name: $name,
+            text: include_str!(concat!("kernels/", $name)),
+        }
     };
 }
 pub(super) use source;
 
-const HEADERS: [(&str, &str); 5] = [
+const HEADERS: [SourceFile; 5] = [
     source!("intrinsics.cuh"),
     source!("common.cuh"),
     source!("weights.cuh"),
@@ -30,7 +40,7 @@ pub(super) type Constants = Vec<(&'static str, usize)>;
 
 /// A file, the kernels in it, and the constants that it is compiled with.
 pub(super) struct Program<const N: usize> {
-    pub source: (&'static str, &'static str),
+    pub source: SourceFile,
     pub kernels: [&'static str; N],
     pub threads: usize,
     pub shared_bytes: usize,
@@ -76,8 +86,8 @@ impl Compiler {
         program: &Program<N>,
         architecture: u32,
     ) -> Result<(Vec<u8>, String)> {
-        let (name, source) = (c_string(program.source.0), c_string(program.source.1));
-        let headers = [HEADERS.map(|h| c_string(h.0)), HEADERS.map(|h| c_string(h.1))];
+        let (name, source) = (c_string(program.source.name), c_string(program.source.text));
+        let headers = [HEADERS.map(|h| c_string(h.name)), HEADERS.map(|h| c_string(h.text))];
         let [names, texts]: [[*const c_char; HEADERS.len()]; 2] =
             headers.each_ref().map(|strings| strings.each_ref().map(|s: &CString| s.as_ptr()));
         let mut unit = Unit(std::ptr::null_mut());
@@ -100,7 +110,7 @@ impl Compiler {
             if let Err(error) = compiled {
                 tracing::debug!("{report}");
                 let cause = report.lines().find(|line| line.contains("error")).unwrap_or_default();
-                let (file, (major, minor)) = (program.source.0, self.version);
+                let (file, (major, minor)) = (program.source.name, self.version);
                 return Err(Error::Device(format!(
                     "NVRTC {major}.{minor} cannot compile {file} for sm_{architecture} ({:?}): {cause}",
                     error.0
@@ -122,7 +132,7 @@ impl Compiler {
         let cubin = match path.as_deref().and_then(read_cached) {
             Some(cubin) => cubin,
             None => {
-                tracing::info!("compiling {} for sm_{}", program.source.0, gpu.architecture);
+                tracing::info!("compiling {} for sm_{}", program.source.name, gpu.architecture);
                 let (cubin, _) = self.compile(program, gpu.architecture)?;
                 if let Some(path) = path
                     && let Err(cause) = write_cached(&path, &cubin)

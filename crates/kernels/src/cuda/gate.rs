@@ -5,9 +5,11 @@ use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::buffer::Buffer;
 use super::driver::Address;
-use super::mlp::MAX_EXPERTS;
-use super::rows::{Operand, Rows, RowsView, StepKind, Vector};
-use super::{Cuda, mirrored};
+use super::handle::Cuda;
+use super::mirrored::mirrored;
+use super::programs::MAX_EXPERTS;
+use super::queue::RowLayout;
+use super::rows::{Operand, RowOpKind, Rows, RowsView, Vector};
 use crate::error::{check_index, check_shape};
 use crate::{Gating, Pair, Result, Scores};
 
@@ -119,14 +121,16 @@ impl Sums {
 pub(super) fn gate(
     cuda: &Cuda,
     logits: &Rows,
-    (gating, bias): (Gating, Option<&Vector>),
-    (residual, step_share): (&Rows, f32),
+    gating: Gating,
+    bias: Option<&Vector>,
+    residual: &Rows,
+    step_share: f32,
     out: &mut Routes,
 ) -> Result<()> {
-    gating.check((logits.count, logits.width), residual.count, bias.map(|bias| bias.len))?;
+    gating.check(logits.shape(), residual.count, bias.map(|bias| bias.len))?;
     check_index("gate", "experts", logits.width, MAX_EXPERTS + 1)?;
     out.reshape(cuda, logits.count, logits.count * gating.top_k)?;
-    let step = Gate {
+    let op = Gate {
         logits: logits.view(),
         residual: residual.view(),
         pairs: out.pairs.address,
@@ -141,9 +145,9 @@ pub(super) fn gate(
         groups: gating.groups as u32,
         kept_groups: gating.kept_groups as u32,
     };
-    let pairs = (step.pairs, gating.top_k * size_of::<Pair>());
-    let touches = [step.logits.layout(), step.residual.layout(), pairs];
-    cuda.row_step(StepKind::Gate, (logits.count, logits.width.max(residual.width)), step, &touches);
+    let pairs = RowLayout { address: op.pairs, row_bytes: gating.top_k * size_of::<Pair>() };
+    let touches = [op.logits.layout(), op.residual.layout(), pairs];
+    cuda.row_op(RowOpKind::Gate, logits.count, logits.width.max(residual.width), op, &touches);
     Ok(())
 }
 
@@ -157,7 +161,7 @@ pub(super) fn combine(
     check_shape("combine", "rows", residual.count, sums.rows)?;
     check_shape("combine", "steps", residual.count, routes.rows)?;
     check_shape("combine", "width", residual.width, sums.width)?;
-    let step = Combine {
+    let op = Combine {
         residual: residual.view(),
         sums: sums.values.address,
         faulty: sums.faulty.address,
@@ -165,6 +169,6 @@ pub(super) fn combine(
         scale,
         unused: 0,
     };
-    cuda.row_step(StepKind::Combine, (sums.rows, sums.width), step, &[step.residual.layout()]);
+    cuda.row_op(RowOpKind::Combine, sums.rows, sums.width, op, &[op.residual.layout()]);
     Ok(())
 }

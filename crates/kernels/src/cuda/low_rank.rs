@@ -5,23 +5,19 @@ use std::sync::Arc;
 use bytemuck::{cast_slice, cast_slice_mut};
 
 use super::buffer::Buffer;
-use super::compile::{Program, source};
 use super::driver::Address;
+use super::handle::Cuda;
+use super::mirrored::mirrored;
 use super::product::Bf16Rows;
 use super::queue::Queue;
 use super::rows::Rows;
-use super::{Cuda, Scratch, mirrored};
+use super::scratch::Scratch;
 use crate::error::{check_index, check_shape};
-use crate::low_rank::{check_fit, shape};
-use crate::{ByRow, LoraUpdate, LowRank, MAX_RANKS, Result};
-
-pub(super) fn program() -> Program<1> {
-    let (source, constants) = (source!("low_rank.cu"), vec![("MAX_RANKS", MAX_RANKS)]);
-    Program { source, kernels: ["adapt"], threads: 256, shared_bytes: 4 * MAX_RANKS, constants }
-}
+use crate::low_rank::LoraShape;
+use crate::{ByRow, LoraUpdate, LowRank, Result};
 
 mirrored! {
-    struct Adaptation {
+    struct LoraLaunch {
         tables: Address,
         groups: Address,
         slots: Address,
@@ -39,18 +35,18 @@ mirrored! {
 
 /// The words of a [`LowRank`] in device memory.
 #[derive(Default)]
-pub(super) struct Half {
+pub(super) struct PackedLora {
     pub buffer: Buffer,
     words: usize,
-    pub shape: Option<(usize, usize)>,
+    pub shape: Option<LoraShape>,
 }
 
-impl Half {
+impl PackedLora {
     pub fn upload(queue: &Arc<Queue>, update: &LoraUpdate) -> Result<[Self; 2]> {
         let mut halves: [Self; 2] = Default::default();
         for (half, packed) in halves.iter_mut().zip(update).filter(|(_, it)| !it.is_empty()) {
             half.buffer.write(queue, cast_slice(packed.words()))?;
-            (half.words, half.shape) = (packed.words().len(), shape(packed.words()));
+            (half.words, half.shape) = (packed.words().len(), LoraShape::of_words(packed.words()));
         }
         Ok(halves)
     }
@@ -64,7 +60,7 @@ impl Half {
 
 /// One adapter's LoRA weights, with an entry for each head or expert.
 pub struct LoraWeights {
-    entries: Vec<[Half; 2]>,
+    entries: Vec<[PackedLora; 2]>,
     /// The address of each entry's halves, or zero for an empty half.
     table: Buffer,
 }
@@ -76,14 +72,14 @@ impl LoraWeights {
         Ok(Self { entries: (0..count).map(|_| Default::default()).collect(), table })
     }
 
-    fn get(&self, index: usize) -> Result<&[Half; 2]> {
+    fn get(&self, index: usize) -> Result<&[PackedLora; 2]> {
         check_index("adapter", "update", index, self.entries.len())?;
         Ok(&self.entries[index])
     }
 
     pub(super) fn set(&mut self, cuda: &Cuda, index: usize, update: &LoraUpdate) -> Result<()> {
         self.get(index)?;
-        let halves = Half::upload(&cuda.queue, update)?;
+        let halves = PackedLora::upload(&cuda.queue, update)?;
         let to = self.table.address + (index * size_of::<[Address; 2]>()) as u64;
         cuda.queue.upload(to, cast_slice(&halves.each_ref().map(|half| half.buffer.address)))?;
         self.entries[index] = halves;
@@ -95,16 +91,16 @@ impl LoraWeights {
         Ok([first?, second?])
     }
 
-    pub(super) fn check(&self, index: usize, half: usize, shape: (usize, usize)) -> Result<()> {
-        check_fit(self.get(index)?[half].shape, shape)
+    pub(super) fn check(&self, index: usize, half: usize, expected: LoraShape) -> Result<()> {
+        expected.check(self.get(index)?[half].shape)
     }
 }
 
 /// Returns the LoRA weights that any row uses, each of them once.
-pub(super) fn distinct<'a>(updates: ByRow<'a, LoraWeights>) -> Vec<&'a LoraWeights> {
-    let mut all: Vec<_> = updates.iter().flatten().copied().collect();
-    all.sort_by_key(|updates| updates.table.address);
-    all.dedup_by_key(|updates| updates.table.address);
+pub(super) fn distinct<'a>(lora: ByRow<'a, LoraWeights>) -> Vec<&'a LoraWeights> {
+    let mut all: Vec<_> = lora.iter().flatten().copied().collect();
+    all.sort_by_key(|lora| lora.table.address);
+    all.dedup_by_key(|lora| lora.table.address);
     all
 }
 
@@ -113,14 +109,14 @@ impl Scratch {
     pub(super) fn tables(
         &mut self,
         cuda: &Cuda,
-        updates: ByRow<LoraWeights>,
+        lora: ByRow<LoraWeights>,
         rows: usize,
     ) -> Result<Address> {
-        if updates.is_empty() {
+        if lora.is_empty() {
             return Ok(0);
         }
-        check_shape("adapt", "rows", rows, updates.len())?;
-        let tables: Vec<_> = updates.iter().map(|it| it.map_or(0, |it| it.table.address)).collect();
+        check_shape("adapt", "rows", rows, lora.len())?;
+        let tables: Vec<_> = lora.iter().map(|it| it.map_or(0, |it| it.table.address)).collect();
         self.tables.write(&cuda.queue, cast_slice(&tables))
     }
 }
@@ -129,33 +125,35 @@ impl Scratch {
 /// half of each [`LoraUpdate`].
 pub(super) fn adapt(
     cuda: &Cuda,
-    (recovery, updates, half): (Address, ByRow<LoraWeights>, usize),
-    (input, inputs): (Bf16Rows, usize),
+    recovery: Address,
+    lora: ByRow<LoraWeights>,
+    half: usize,
+    input: Bf16Rows,
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
-    if updates.is_empty() && recovery == 0 {
+    if lora.is_empty() && recovery == 0 {
         return Ok(());
     }
-    let tables = scratch.tables(cuda, updates, out.count)?;
+    let tables = scratch.tables(cuda, lora, out.count)?;
     let heads = (input.count / out.count).max(1);
     check_shape("adapt", "input rows", heads * out.count, input.count)?;
-    let outputs = out.width / heads;
-    for updates in distinct(updates) {
-        (0..heads).try_for_each(|head| updates.check(head, half, (outputs, inputs)))?;
+    let shape = LoraShape { outputs: out.width / heads, inputs: input.width };
+    for lora in distinct(lora) {
+        (0..heads).try_for_each(|head| lora.check(head, half, shape))?;
     }
-    let adaptation = Adaptation {
+    let launch = LoraLaunch {
         tables,
         recovery,
         input: input.address,
         out: out.view().values,
-        input_stride: input.stride as u32,
-        out_stride: outputs as u32,
+        input_stride: input.stride() as u32,
+        out_stride: shape.outputs as u32,
         heads: heads as u32,
         half: half as u32,
         adds: 1,
-        ..Adaptation::default()
+        ..LoraLaunch::default()
     };
-    cuda.queue.launch(cuda.kernels.adapt, [input.count, 1], &adaptation);
+    cuda.queue.launch(cuda.kernels.adapt, [input.count, 1], &launch);
     Ok(())
 }

@@ -4,52 +4,35 @@ use std::sync::Arc;
 
 use super::arrange::arrange;
 use super::buffer::Buffer;
-use super::compile::{Program, source};
 use super::driver::Address;
-use super::product::Products;
+use super::handle::Cuda;
+use super::mirrored::mirrored;
 use super::queue::Queue;
-use super::rows::Operand;
-use super::{Cuda, mirrored};
+use super::tiles::{ProductKernels, format_id};
 use crate::error::check_shape;
 use crate::format::{BLOCK, PANEL_ROWS};
-use crate::tensor::{Source, bias_of, check_forms};
-use crate::{Dtype, Error, Form, MatrixShape, Result, WeightFormat};
+use crate::tensor::{Source, TensorRow, bias_of, check_forms};
+use crate::{Dtype, Error, Form, MatrixShape, Result};
 
 /// The most bytes of a checkpoint that are on the GPU at a time, unless one panel is larger.
-const SLAB_BYTES: usize = 16 << 20;
-
-pub(super) fn program() -> Program<1> {
-    let (source, constants) = (source!("pack.cu"), Vec::new());
-    Program { source, kernels: ["pack"], threads: 256, shared_bytes: 0, constants }
-}
+const PACK_CHUNK_BYTES: usize = 16 << 20;
 
 mirrored! {
     struct MatrixView { weights: Address, panels: u32, blocks: u32, bits: u32, has_bias: u32 }
     struct SourceRow { offset_bytes: u32, dtype: u32 }
-    struct Pack { source: Address, rows: Address, out: Address, unfit: Address, columns: u32, bits: u32 }
-}
-
-/// Returns the number by which `weights.cuh` knows a format.
-pub(super) fn bits(format: WeightFormat) -> usize {
-    match format {
-        WeightFormat::Mxfp4 => 3,
-        WeightFormat::Astc => 6,
-        _ if format.is_palette() => 32 + format.code_bits(),
-        _ => format.code_bits(),
+    struct Pack {
+        source: Address,
+        rows: Address,
+        out: Address,
+        unfit: Address,
+        columns: u32,
+        bits: u32,
     }
-}
-
-/// The buffers that packing reuses from matrix to matrix.
-#[derive(Default)]
-pub(super) struct Slab {
-    source: Buffer,
-    rows: Buffer,
-    unfit: Buffer,
 }
 
 pub struct Matrix {
     pub(super) shape: MatrixShape,
-    pub(super) products: Arc<Products>,
+    pub(super) products: Arc<ProductKernels>,
     weights: Buffer,
 }
 
@@ -59,7 +42,7 @@ fn gather(sources: &[Source]) -> Option<(Vec<u8>, Vec<SourceRow>)> {
     let mut bytes = Vec::new();
     let mut rows = vec![SourceRow::default(); sources.len().next_multiple_of(PANEL_ROWS)];
     for (row, source) in rows.iter_mut().zip(sources) {
-        let Some((tensor, index)) = source else { continue };
+        let Some(TensorRow { tensor, row: index }) = *source else { continue };
         let dtype = match tensor.form() {
             Form::Floats(Dtype::Bf16) => 1,
             Form::Floats(Dtype::F16) => 2,
@@ -67,75 +50,77 @@ fn gather(sources: &[Source]) -> Option<(Vec<u8>, Vec<SourceRow>)> {
             Form::Coded(..) => return None,
         };
         *row = SourceRow { offset_bytes: bytes.len() as u32, dtype };
-        bytes.extend_from_slice(tensor.row_bytes(*index));
+        bytes.extend_from_slice(tensor.row_bytes(index));
         bytes.resize(bytes.len().next_multiple_of(size_of::<f32>()), 0);
     }
     Some((bytes, rows))
 }
 
 /// Returns the bytes of a matrix's panels.
-fn bytes(shape: MatrixShape) -> [usize; 2] {
-    let panels = shape.rows.div_ceil(PANEL_ROWS);
-    let weights = panels * shape.format.panel_bytes(shape.columns);
-    [weights, weights + usize::from(shape.has_bias) * panels * PANEL_ROWS * size_of::<f32>()]
+fn weight_bytes(shape: MatrixShape) -> usize {
+    shape.rows.div_ceil(PANEL_ROWS) * shape.format.panel_bytes(shape.columns)
+}
+
+/// Returns the bytes of a matrix's panels and of the biases that follow them.
+fn total_bytes(shape: MatrixShape) -> usize {
+    let biases = if shape.has_bias { shape.rows.next_multiple_of(PANEL_ROWS) } else { 0 };
+    weight_bytes(shape) + biases * size_of::<f32>()
 }
 
 impl Matrix {
     pub(super) fn new(cuda: &Cuda, shape: MatrixShape) -> Result<Self> {
         let products = cuda.products(shape.format)?;
-        Ok(Self { shape, products, weights: Buffer::new(&cuda.queue, bytes(shape)[1])? })
+        Ok(Self { shape, products, weights: Buffer::new(&cuda.queue, total_bytes(shape))? })
     }
 
     /// Packs `sources` from row `first` on, which must start a panel. Every source must have the
     /// matrix's columns.
     pub(super) fn write(&mut self, cuda: &Cuda, first: usize, sources: &[Source]) -> Result<()> {
-        let (queue, MatrixShape { columns, format, has_bias, .. }) = (&cuda.queue, self.shape);
+        let queue = &cuda.queue;
+        let MatrixShape { columns, format, has_bias, .. } = self.shape;
         check_forms(sources, format)?;
         if has_bias {
             let mut biases: Vec<_> = sources.iter().map(bias_of).collect();
             biases.resize(biases.len().next_multiple_of(PANEL_ROWS), 0.0);
-            let offset = bytes(self.shape)[0] + first * size_of::<f32>();
+            let offset = weight_bytes(self.shape) + first * size_of::<f32>();
             queue.upload(self.weights.address + offset as u64, bytemuck::cast_slice(&biases))?;
         }
-        let slab_panels = (SLAB_BYTES / (PANEL_ROWS * columns.max(1) * size_of::<f32>())).max(1);
-        let mut slab = super::lock(&cuda.slab);
+        let chunk_panels =
+            (PACK_CHUNK_BYTES / (PANEL_ROWS * columns.max(1) * size_of::<f32>())).max(1);
+        let mut buffers = cuda.pack_buffers();
         let mut unfit = [0; 4];
-        slab.unfit.write(queue, &unfit)?;
-        let first_panels = (first / PANEL_ROWS..).step_by(slab_panels);
-        for (panel, sources) in first_panels.zip(sources.chunks(slab_panels * PANEL_ROWS)) {
+        buffers.unfit.write(queue, &unfit)?;
+        let first_panels = (first / PANEL_ROWS..).step_by(chunk_panels);
+        for (panel, sources) in first_panels.zip(sources.chunks(chunk_panels * PANEL_ROWS)) {
             let out = self.weights.address + (panel * format.panel_bytes(columns)) as u64;
             let Some((bytes, rows)) = gather(sources).filter(|_| !format.has_row_scales()) else {
                 queue.upload(out, bytemuck::cast_slice(&arrange(self.shape, sources)?))?;
                 continue;
             };
             let pack = Pack {
-                source: slab.source.write(queue, &bytes)?,
-                rows: slab.rows.write(queue, bytemuck::cast_slice(&rows))?,
+                source: buffers.source.write(queue, &bytes)?,
+                rows: buffers.rows.write(queue, bytemuck::cast_slice(&rows))?,
                 out,
-                unfit: slab.unfit.address,
+                unfit: buffers.unfit.address,
                 columns: columns as u32,
-                bits: bits(format) as u32,
+                bits: format_id(format) as u32,
             };
             queue.launch(cuda.kernels.pack, [rows.len() / PANEL_ROWS, 1], &pack);
         }
-        queue.download([(slab.unfit.address, &mut unfit[..])])?;
+        queue.download([(buffers.unfit.address, &mut unfit[..])])?;
         (unfit == [0; 4]).then_some(()).ok_or(Error::NonFinite(format.name()))
     }
 
     pub(super) fn import(cuda: &Cuda, shape: MatrixShape, packed: &[u8]) -> Result<Self> {
-        check_shape("import_mlp", "bytes", bytes(shape)[1], packed.len())?;
+        check_shape("import_mlp", "bytes", total_bytes(shape), packed.len())?;
         let mut matrix = Self::new(cuda, shape)?;
         matrix.weights.write(&cuda.queue, packed).map(|_| matrix)
     }
 
     pub(super) fn export(&self, queue: &Queue, out: &mut Vec<u8>) -> Result<()> {
         let start = out.len();
-        out.resize(start + bytes(self.shape)[1], 0);
+        out.resize(start + total_bytes(self.shape), 0);
         queue.download([(self.weights.address, &mut out[start..])])
-    }
-
-    pub(super) fn check_input(&self, operation: &'static str, input: &Operand) -> Result<()> {
-        self.shape.format.check_input(operation, self.shape.columns, (input.encoding, input.width))
     }
 
     pub(super) fn view(&self) -> MatrixView {
@@ -143,7 +128,7 @@ impl Matrix {
             weights: self.weights.address,
             panels: self.shape.rows.div_ceil(PANEL_ROWS) as u32,
             blocks: self.shape.columns.div_ceil(BLOCK) as u32,
-            bits: bits(self.shape.format) as u32,
+            bits: format_id(self.shape.format) as u32,
             has_bias: self.shape.has_bias.into(),
         }
     }

@@ -4,32 +4,32 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::buffer::Buffer;
-use super::compile::{Program, source};
 use super::driver::{Address, Pinned};
 use super::gate::{Routes, Sums};
-use super::low_rank::{Adaptation, Half, LoraWeights, adapt, distinct};
+use super::handle::Cuda;
+use super::low_rank::{LoraLaunch, LoraWeights, PackedLora, adapt, distinct};
 use super::matrix::{Matrix, MatrixView};
-use super::product::{self, Bf16Rows, Product, Products, TILES, Tile};
+use super::mirrored::mirrored;
+use super::product::{self, Bf16Rows, Product};
+use super::programs::MAX_EXPERTS;
 use super::queue::Queue;
 use super::rows::{Operand, Rows};
-use super::{Cuda, Scratch, mirrored};
+use super::scratch::Scratch;
+use super::tiles::{ProductKernels, TILES, Tile};
 use crate::error::{check_index, check_shape};
 use crate::format::{BLOCK, PANEL_ROWS};
-use crate::low_rank::check_fit;
-use crate::tensor::interleave_mlp;
-use crate::{
-    ByRow, Error, LoraUpdate, MlpShape, Result, Swiglu, Tensor, WeightFormat, mlp_update_shapes,
-};
-
-pub(super) const MAX_EXPERTS: usize = 2048;
-
-pub(super) fn program() -> Program<1> {
-    let (source, constants) = (source!("group.cu"), vec![("MAX_EXPERTS", MAX_EXPERTS)]);
-    Program { source, kernels: ["group"], threads: 1024, shared_bytes: 8 * MAX_EXPERTS, constants }
-}
+use crate::low_rank::LoraShape;
+use crate::mlp::interleave_mlp;
+use crate::{ByRow, Error, LoraUpdate, MlpShape, Result, Swiglu, Tensor, WeightFormat};
 
 mirrored! {
-    struct MlpView { gate_up: MatrixView, down: MatrixView, swiglu: Swiglu, expert: u32, recovery: [Address; 2] }
+    struct MlpView {
+        gate_up: MatrixView,
+        down: MatrixView,
+        swiglu: Swiglu,
+        expert: u32,
+        recovery: [Address; 2],
+    }
     struct Slot { row: u32, factor: f32 }
     struct Group { mlp: MlpView, first_slot: u32, slots: u32 }
     struct Grouping {
@@ -54,7 +54,7 @@ mirrored! {
 pub struct Mlp {
     gate_up: Matrix,
     down: Matrix,
-    recovery: [Half; 2],
+    recovery: [PackedLora; 2],
     swiglu: Swiglu,
 }
 
@@ -74,7 +74,8 @@ impl Mlp {
     }
 
     pub(super) fn import(cuda: &Cuda, shape: MlpShape, packed: &[u8]) -> Result<Self> {
-        let ([gate_up, down], (bytes, recovery)) = (shape.matrices(), shape.split(packed)?);
+        let [gate_up, down] = shape.matrices();
+        let (bytes, recovery) = shape.split(packed)?;
         let mut mlp = Self {
             gate_up: Matrix::import(cuda, gate_up, bytes[0])?,
             down: Matrix::import(cuda, down, bytes[1])?,
@@ -85,9 +86,9 @@ impl Mlp {
     }
 
     pub(super) fn set_recovery(&mut self, cuda: &Cuda, update: &LoraUpdate) -> Result<()> {
-        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
-        let recovery = Half::upload(&cuda.queue, update)?;
-        (0..2).try_for_each(|half| check_fit(recovery[half].shape, shapes[half]))?;
+        let shapes = LoraShape::of_mlp(self.down.shape.rows, self.down.shape.columns);
+        let recovery = PackedLora::upload(&cuda.queue, update)?;
+        (0..2).try_for_each(|half| shapes[half].check(recovery[half].shape))?;
         self.recovery = recovery;
         Ok(())
     }
@@ -102,11 +103,11 @@ impl Mlp {
         MlpView { gate_up, down, swiglu: self.swiglu, expert: expert as u32, recovery }
     }
 
-    fn check_updates(&self, updates: &[&LoraWeights], index: usize) -> Result<()> {
-        let shapes = mlp_update_shapes(self.down.shape.rows, self.down.shape.columns);
+    fn check_lora(&self, lora: &[&LoraWeights], index: usize) -> Result<()> {
+        let shapes = LoraShape::of_mlp(self.down.shape.rows, self.down.shape.columns);
         let check =
             |it: &&LoraWeights| (0..2).try_for_each(|half| it.check(index, half, shapes[half]));
-        updates.iter().try_for_each(check)
+        lora.iter().try_for_each(check)
     }
 
     fn inner_stride(&self) -> usize {
@@ -115,40 +116,50 @@ impl Mlp {
 }
 
 impl Scratch {
-    fn inner_rows(&mut self, cuda: &Cuda, count: usize, stride: usize) -> Result<Bf16Rows> {
-        Ok(Bf16Rows { address: self.work.reserve(&cuda.queue, 2 * count * stride)?, count, stride })
+    fn inner_rows(&mut self, cuda: &Cuda, count: usize, width: usize) -> Result<Bf16Rows> {
+        let bytes = count * width.next_multiple_of(BLOCK) * size_of::<u16>();
+        Ok(Bf16Rows { address: self.work.reserve(&cuda.queue, bytes)?, count, width })
     }
 
     /// Reserves room for what LoRA weights add to `slots` slots, and returns a launch that has no
     /// input yet. Its `out` is null if there are no LoRA weights to apply.
-    fn adaptation(
+    fn lora_launch(
         &mut self,
         cuda: &Cuda,
-        (recovers, updates, rows): (bool, ByRow<LoraWeights>, usize),
-        (slots, stride): (usize, usize),
-    ) -> Result<Adaptation> {
-        if updates.is_empty() && !recovers {
-            return Ok(Adaptation::default());
+        has_recovery: bool,
+        lora: ByRow<LoraWeights>,
+        rows: usize,
+        slots: usize,
+        stride: usize,
+    ) -> Result<LoraLaunch> {
+        if lora.is_empty() && !has_recovery {
+            return Ok(LoraLaunch::default());
         }
-        Ok(Adaptation {
-            tables: self.tables(cuda, updates, rows)?,
+        Ok(LoraLaunch {
+            tables: self.tables(cuda, lora, rows)?,
             out: self.deltas.reserve(&cuda.queue, slots * stride * size_of::<f32>())?,
             out_stride: stride as u32,
             heads: 1,
-            ..Adaptation::default()
+            ..LoraLaunch::default()
         })
     }
 }
 
-impl Adaptation {
+impl LoraLaunch {
     /// Launches the LoRA kernel if there is work for it, and returns `product` set to add its
     /// deltas.
-    fn precede(self, cuda: &Cuda, grid: [usize; 2], input: Bf16Rows, product: Product) -> Product {
+    fn launch_before(
+        self,
+        cuda: &Cuda,
+        grid: [usize; 2],
+        input: Bf16Rows,
+        product: Product,
+    ) -> Product {
         if self.out != 0 {
-            let (input, input_stride) = (input.address, input.stride as u32);
+            let (input, input_stride) = (input.address, input.stride() as u32);
             let Product { groups, slots, .. } = product;
-            let adaptation = Self { input, input_stride, groups, slots, ..self };
-            cuda.queue.launch(cuda.kernels.adapt, grid, &adaptation);
+            let launch = Self { input, input_stride, groups, slots, ..self };
+            cuda.queue.launch(cuda.kernels.adapt, grid, &launch);
         }
         Product { deltas: self.out, delta_stride: self.out_stride, ..product }
     }
@@ -156,28 +167,31 @@ impl Adaptation {
 
 pub(super) fn dense(
     cuda: &Cuda,
-    (mlp, updates): (&Mlp, ByRow<LoraWeights>),
+    mlp: &Mlp,
+    lora: ByRow<LoraWeights>,
     input: &Operand,
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
-    mlp.gate_up.check_input("mlp", input)?;
-    let inner = scratch.inner_rows(cuda, input.rows, mlp.inner_stride())?;
+    mlp.gate_up.shape.check_input("mlp", input.encoding, input.width)?;
+    let inner = scratch.inner_rows(cuda, input.rows, mlp.down.shape.columns)?;
     let to = Product {
         matrix: mlp.gate_up.view(),
         out: inner.address,
-        out_stride: inner.stride as u32,
+        out_stride: inner.stride() as u32,
         heads: 1,
         swiglu: mlp.swiglu,
         ..Product::default()
     };
-    mlp.check_updates(&distinct(updates), 0)?;
-    let ([recovery, down_recovery], slot_shape) = (mlp.recovery(), (input.rows, 2 * inner.stride));
-    let adaptation = scratch.adaptation(cuda, (recovery != 0, updates, input.rows), slot_shape)?;
-    let to = Adaptation { recovery, ..adaptation }.precede(cuda, [input.rows, 1], input.into(), to);
+    mlp.check_lora(&distinct(lora), 0)?;
+    let [recovery, down_recovery] = mlp.recovery();
+    let (rows, delta_stride) = (input.rows, 2 * inner.stride());
+    let deltas = scratch.lora_launch(cuda, recovery != 0, lora, rows, rows, delta_stride)?;
+    let to =
+        LoraLaunch { recovery, ..deltas }.launch_before(cuda, [input.rows, 1], input.into(), to);
     product::launch_dense(cuda, &mlp.gate_up, |kernels| kernels.activate, input.into(), to);
     product::product(cuda, &mlp.down, inner, out)?;
-    adapt(cuda, (down_recovery, updates, 1), (inner, mlp.down.shape.columns), scratch, out)
+    adapt(cuda, down_recovery, lora, 1, inner, scratch, out)
 }
 
 /// One layer's experts, with a table of them on the GPU, so that routes need not visit the host.
@@ -193,8 +207,8 @@ pub struct Experts {
 impl Experts {
     pub(super) fn new(cuda: &Cuda, count: usize) -> Result<Self> {
         check_index("new_experts", "count", count, MAX_EXPERTS + 1)?;
-        let (queue, mut table, mut tokens) =
-            (cuda.queue.clone(), Buffer::default(), Buffer::default());
+        let queue = cuda.queue.clone();
+        let (mut table, mut tokens) = (Buffer::default(), Buffer::default());
         table.write(&queue, &vec![0; count * size_of::<MlpView>()])?;
         tokens.write(&queue, &vec![0; count * size_of::<u64>()])?;
         let host_tokens = Pinned::new(&queue.gpu, count.max(1) * size_of::<u64>())?;
@@ -237,21 +251,23 @@ impl Drop for Experts {
 
 pub(super) fn run_experts(
     cuda: &Cuda,
-    (experts, updates): (&Experts, ByRow<LoraWeights>),
+    experts: &Experts,
+    lora: ByRow<LoraWeights>,
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,
     out: &mut Sums,
 ) -> Result<()> {
     check_shape("run_experts", "rows", input.rows, routes.rows)?;
-    let (mut held, mut stride, mut recovers) = (0, 0, false);
-    let (adapters, mut formats) = (distinct(updates), <[Vec<&Arc<Products>>; 2]>::default());
+    let (mut held, mut stride, mut has_recovery) = (0, 0, false);
+    let adapters = distinct(lora);
+    let mut formats: [Vec<&Arc<ProductKernels>>; 2] = Default::default();
     for (expert, mlp) in (0..).zip(&experts.mlps).filter_map(|(at, mlp)| Some((at, mlp.as_ref()?)))
     {
-        mlp.check_updates(&adapters, expert)?;
-        mlp.gate_up.check_input("mlp", input)?;
+        mlp.check_lora(&adapters, expert)?;
+        mlp.gate_up.shape.check_input("mlp", input.encoding, input.width)?;
         (held, stride) = (held + 1, stride.max(mlp.inner_stride()));
-        recovers |= mlp.recovery() != [0; 2];
+        has_recovery |= mlp.recovery() != [0; 2];
         for (formats, Matrix { products, .. }) in formats.iter_mut().zip([&mlp.gate_up, &mlp.down])
         {
             if !formats.iter().any(|known| Arc::ptr_eq(known, products)) {
@@ -265,7 +281,7 @@ pub(super) fn run_experts(
     // Few experts get more than twice the mean number of rows.
     let rows = (2 * pairs).div_ceil(busy.max(1)).min(input.rows);
     let usable = formats.iter().flatten().map(|products| products.0.len()).min().unwrap_or(0);
-    let index = Tile::choose(cuda, usable, panels[0].min(panels[1]), busy, rows);
+    let index = Tile::choose(&cuda.queue.gpu, usable, panels[0].min(panels[1]), busy, rows);
     let tile = TILES[index];
     let group_count = busy + (pairs - busy) / tile.tokens;
 
@@ -297,22 +313,22 @@ pub(super) fn run_experts(
         slots,
         faulty,
         input: from.address,
-        input_stride: from.stride as u32,
+        input_stride: from.stride() as u32,
         out,
         out_stride: out_stride as u32,
         ..Product::default()
     };
     let [up, down] = panels.map(|panels| [panels.div_ceil(tile.panels), group_count]);
-    let slot_shape = (pairs, input.width.max(2 * stride));
-    let adaptation = scratch.adaptation(cuda, (recovers, updates, input.rows), slot_shape)?;
+    let delta_stride = input.width.max(2 * stride);
+    let deltas = scratch.lora_launch(cuda, has_recovery, lora, input.rows, pairs, delta_stride)?;
     let grid = [tile.tokens, group_count];
     // Each format's kernels pass over the experts of the others.
     let kernels = |half: usize| formats[half].iter().map(|products| products.0[index]);
     let to = between(input.into(), inner.address, stride);
-    let to = adaptation.precede(cuda, grid, input.into(), to);
+    let to = deltas.launch_before(cuda, grid, input.into(), to);
     kernels(0).for_each(|kernels| cuda.queue.launch(kernels.activate, up, &to));
     let to = between(inner, grouping.sums, input.width);
-    let to = Adaptation { half: 1, ..adaptation }.precede(cuda, grid, inner, to);
+    let to = LoraLaunch { half: 1, ..deltas }.launch_before(cuda, grid, inner, to);
     kernels(1).for_each(|kernels| cuda.queue.launch(kernels.contribute, down, &to));
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUresult, cuStreamQuery};
 use cudarc::nccl::sys::{self, ncclResult_t};
 
-use super::Cuda;
+use super::handle::Cuda;
 use super::queue::Queue;
 use super::rows::Rows;
 use crate::{Error, Offer, Result, Transfer};
@@ -70,7 +70,8 @@ impl Collective {
     pub(super) fn join(
         cuda: &Cuda,
         address: &[u8],
-        (rank, nodes): (usize, usize),
+        rank: usize,
+        members: usize,
         stop: &mut dyn FnMut() -> bool,
     ) -> Result<Self> {
         check_library()?;
@@ -87,7 +88,9 @@ impl Collective {
         let (out, config) = (&raw mut joined.communicator, (&raw mut config).cast());
         cuda.queue.gpu.bind()?;
         // SAFETY: NCCL reads as much of the config as its `size` says.
-        check(unsafe { sys::ncclCommInitRankConfig(out, nodes as i32, id, rank as i32, config) })?;
+        check(unsafe {
+            sys::ncclCommInitRankConfig(out, members as i32, id, rank as i32, config)
+        })?;
         joined.wait(stop).map(|()| joined)
     }
 

@@ -17,12 +17,16 @@ use crate::{Error, Result};
 const STAGING_BYTES: usize = 32 << 20;
 const STAGING_ALIGNMENT: usize = 256;
 /// The most row operations that share one launch of `rows.cu`.
-pub(super) const MAX_ROW_STEPS: usize = 6;
+pub(super) const MAX_ROW_OPS: usize = 6;
 /// The 64-bit words that hold one row operation's kind and arguments.
-pub(super) const STEP_WORDS: usize = 12;
+pub(super) const ROW_OP_WORDS: usize = 12;
 
 /// A buffer, and the bytes of each row in it.
-pub(super) type RowLayout = (Address, usize);
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct RowLayout {
+    pub address: Address,
+    pub row_bytes: usize,
+}
 
 struct State {
     work: Work,
@@ -34,7 +38,7 @@ struct State {
     /// The allocations to free once `work` is on the stream.
     retired: Vec<Address>,
     /// The number of row operations in the last command, if it is a launch of `rows.cu`.
-    open_steps: usize,
+    open_ops: usize,
     /// The buffers that the row operations of the last command touch.
     open_layouts: Vec<RowLayout>,
     /// The first failure. It lasts, since the work that was lost may be another thread's.
@@ -44,7 +48,7 @@ struct State {
 impl State {
     fn push(&mut self, command: Command) {
         self.work.commands.push(command);
-        self.open_steps = 0;
+        self.open_ops = 0;
         self.open_layouts.clear();
     }
 
@@ -92,7 +96,7 @@ impl State {
         }
         self.work.commands.clear();
         self.work.arguments.clear();
-        (self.staged_bytes, self.open_steps) = (0, 0);
+        (self.staged_bytes, self.open_ops) = (0, 0);
         self.failure.clone().map_or(Ok(()), |cause| Err(Error::Lost(cause)))
     }
 
@@ -116,19 +120,16 @@ pub(super) struct Queue {
 
 impl Queue {
     pub fn new(gpu: Gpu) -> Result<Self> {
-        let staging = Pinned::new(&gpu, STAGING_BYTES)?;
-        let (work, graphs, staged_bytes, retired) = Default::default();
-        let (open_steps, open_layouts, failure) = Default::default();
         let state = State {
-            work,
-            graphs,
-            staging,
-            staged_bytes,
+            work: Work::default(),
+            graphs: Graphs::default(),
+            staging: Pinned::new(&gpu, STAGING_BYTES)?,
+            staged_bytes: 0,
             dirty_bytes: STAGING_BYTES,
-            retired,
-            open_steps,
-            open_layouts,
-            failure,
+            retired: Vec::new(),
+            open_ops: 0,
+            open_layouts: Vec::new(),
+            failure: None,
         };
         Ok(Self { state: Mutex::new(state), gpu })
     }
@@ -171,20 +172,21 @@ impl Queue {
 
     /// Queues a row operation of `rows.cu`. It joins the last launch if the same blocks of threads
     /// own the same bytes in both.
-    pub fn row_step(
+    pub fn row_op(
         &self,
         kernel: Kernel,
         rows: usize,
-        step: [u64; STEP_WORDS],
+        op: [u64; ROW_OP_WORDS],
         touches: &[RowLayout],
     ) {
         if rows == 0 {
             return;
         }
         let state = &mut *self.lock();
-        let clashes =
-            |new: &RowLayout| state.open_layouts.iter().any(|old| old.0 == new.0 && old != new);
-        let joins = (1..MAX_ROW_STEPS).contains(&state.open_steps) && !touches.iter().any(clashes);
+        let clashes = |new: &RowLayout| {
+            state.open_layouts.iter().any(|old| old.address == new.address && old != new)
+        };
+        let joins = (1..MAX_ROW_OPS).contains(&state.open_ops) && !touches.iter().any(clashes);
         let argument = match state.work.commands.last_mut() {
             Some(Command::Launch { kernel: open, grid, argument })
                 if joins && grid[0] as usize == rows =>
@@ -194,12 +196,12 @@ impl Queue {
             }
             _ => {
                 let argument = state.work.arguments.len();
-                state.launch(kernel, [rows, 1], &[0; MAX_ROW_STEPS * STEP_WORDS * 8]);
+                state.launch(kernel, [rows, 1], &[0; MAX_ROW_OPS * ROW_OP_WORDS * 8]);
                 argument
             }
         };
-        state.write_argument(argument + state.open_steps * STEP_WORDS, bytemuck::bytes_of(&step));
-        state.open_steps += 1;
+        state.write_argument(argument + state.open_ops * ROW_OP_WORDS, bytemuck::bytes_of(&op));
+        state.open_ops += 1;
         state.open_layouts.extend(touches);
     }
 

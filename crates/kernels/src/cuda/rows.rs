@@ -5,37 +5,19 @@ use std::ops::Range;
 use bytemuck::Pod;
 
 use super::buffer::Buffer;
-use super::compile::{Program, source};
 use super::driver::Address;
+use super::handle::Cuda;
 use super::matrix::{Matrix, MatrixView};
-use super::mlp::MAX_EXPERTS;
-use super::queue::{MAX_ROW_STEPS, RowLayout, STEP_WORDS};
-use super::{Cuda, NO_TOKEN, mirrored};
-use crate::combine::MAX_STEP_EXPONENT;
+use super::mirrored::{NO_TOKEN, mirrored};
+use super::queue::{ROW_OP_WORDS, RowLayout};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
-use crate::norm::{GELU, check_gates, check_heads, check_joined};
-use crate::{Encoding, Gating, Input, Norm, Result, Squash};
-
-pub(super) fn program() -> Program<2> {
-    Program {
-        source: source!("rows.cu"),
-        kernels: ["rows", "select_rows"],
-        threads: 1024,
-        shared_bytes: (32 + Gating::MAX_GROUPS + MAX_EXPERTS) * size_of::<f32>(),
-        constants: vec![
-            ("MAX_EXPERTS", MAX_EXPERTS),
-            ("MAX_GROUPS", Gating::MAX_GROUPS),
-            ("MAX_ROW_STEPS", MAX_ROW_STEPS),
-            ("STEP_BYTES", 8 * STEP_WORDS),
-            ("MAX_STEP_EXPONENT", MAX_STEP_EXPONENT as usize),
-        ],
-    }
-}
+use crate::row_ops::{GELU, RowsShape, check_gates, check_heads, check_joined};
+use crate::{Encoding, Input, Norm, Result, Squash};
 
 /// The kinds of row operation, numbered as in `rows.cu`.
 #[derive(Clone, Copy)]
-pub(super) enum StepKind {
+pub(super) enum RowOpKind {
     Embed = 1,
     Normalize,
     Encode,
@@ -55,20 +37,40 @@ pub(super) enum StepKind {
 mirrored! {
     struct RowsView { values: Address, width: u64 }
     struct Embed { out: RowsView, table: MatrixView, tokens: Address, scale: f32, unused: u32 }
-    struct Normalize { rows: RowsView, out: RowsView, weight: Address, epsilon: f32, weights_first: u32 }
-    struct NormHeads { rows: RowsView, weight: Address, first: u32, end: u32, head_width: u32, epsilon: f32 }
+    struct Normalize {
+        rows: RowsView,
+        out: RowsView,
+        weight: Address,
+        epsilon: f32,
+        weights_first: u32,
+    }
+    struct NormHeads {
+        rows: RowsView,
+        weight: Address,
+        first: u32,
+        end: u32,
+        head_width: u32,
+        epsilon: f32,
+    }
     struct Encode { rows: RowsView, wire: Address, decoded: Address, is_int8: u32, unused: u32 }
     struct Add { residual: RowsView, update: RowsView, scale: f32, unused: u32 }
     struct JoinHeads { sides: [RowsView; 2], out: RowsView, heads: u64 }
     struct Modulate { rows: RowsView, gates: RowsView, is_silu: u64 }
-    struct LayerNorm { rows: RowsView, out: RowsView, weight: Address, bias: Address, epsilon: f32, unused: u32 }
+    struct LayerNorm {
+        rows: RowsView,
+        out: RowsView,
+        weight: Address,
+        bias: Address,
+        epsilon: f32,
+        unused: u32,
+    }
     struct Gelu { rows: RowsView, terms: [f32; 2] }
     struct Select { out: RowsView, rows: Address, wanted: Address }
 }
 
 impl RowsView {
     pub fn layout(self) -> RowLayout {
-        (self.values, self.width as usize * size_of::<f32>())
+        RowLayout { address: self.values, row_bytes: self.width as usize * size_of::<f32>() }
     }
 }
 
@@ -87,6 +89,10 @@ pub struct Rows {
 }
 
 impl Rows {
+    pub(super) fn shape(&self) -> RowsShape {
+        RowsShape { count: self.count, width: self.width }
+    }
+
     /// Gives the rows a new shape, and leaves their contents unspecified.
     pub(super) fn reshape(&mut self, cuda: &Cuda, count: usize, width: usize) -> Result<RowsView> {
         self.values.reserve(&cuda.queue, count * width * size_of::<f32>())?;
@@ -109,27 +115,22 @@ pub struct Operand {
     pub(super) decoded: Buffer,
 }
 
-impl Operand {
-    pub(super) fn stride(&self) -> usize {
-        self.width.next_multiple_of(BLOCK)
-    }
-}
-
 impl Cuda {
     /// Queues an operation on `rows` rows. `widest` is the most columns that it sums or shares out
     /// among threads.
-    pub(super) fn row_step(
+    pub(super) fn row_op(
         &self,
-        kind: StepKind,
-        (rows, widest): (usize, usize),
-        step: impl Pod,
+        kind: RowOpKind,
+        rows: usize,
+        widest: usize,
+        op: impl Pod,
         touches: &[RowLayout],
     ) {
-        let mut words = [0; STEP_WORDS];
+        let mut words = [0; ROW_OP_WORDS];
         words[0] = kind as u64;
-        let bytes = bytemuck::bytes_of(&step);
+        let bytes = bytemuck::bytes_of(&op);
         bytemuck::cast_slice_mut(&mut words[1..])[..bytes.len()].copy_from_slice(bytes);
-        self.queue.row_step(self.kernels.rows.sized_for(widest), rows, words, touches);
+        self.queue.row_op(self.kernels.rows.sized_for(widest), rows, words, touches);
     }
 }
 
@@ -163,8 +164,8 @@ pub(super) fn embed(
         });
     }
     let tokens = out.sources.write(&cuda.queue, bytemuck::cast_slice(&tokens))?;
-    let step = Embed { out: view, table: table.view(), tokens, scale, unused: 0 };
-    cuda.row_step(StepKind::Embed, (out.count, out.width), step, &[view.layout()]);
+    let op = Embed { out: view, table: table.view(), tokens, scale, unused: 0 };
+    cuda.row_op(RowOpKind::Embed, out.count, out.width, op, &[view.layout()]);
     Ok(())
 }
 
@@ -188,11 +189,11 @@ pub(super) fn rms_norm(
     out: &mut Rows,
 ) -> Result<()> {
     check_shape("rms_norm", "width", weight.len, rows.width)?;
-    let (shape, rows) = ((rows.count, rows.width), rows.view());
-    let out = out.reshape(cuda, shape.0, shape.1)?;
+    let RowsShape { count, width } = rows.shape();
+    let (rows, out) = (rows.view(), out.reshape(cuda, count, width)?);
     let (epsilon, weights_first) = (norm.epsilon, norm.weights_first.into());
-    let step = Normalize { rows, out, weight: weight.values.address, epsilon, weights_first };
-    cuda.row_step(StepKind::Normalize, shape, step, &[rows.layout(), out.layout()]);
+    let op = Normalize { rows, out, weight: weight.values.address, epsilon, weights_first };
+    cuda.row_op(RowOpKind::Normalize, count, width, op, &[rows.layout(), out.layout()]);
     Ok(())
 }
 
@@ -204,17 +205,17 @@ pub(super) fn layer_norm(
     out: &mut Rows,
 ) -> Result<()> {
     weights.iter().try_for_each(|it| check_shape("layer_norm", "width", it.len, rows.width))?;
-    let (shape, rows) = ((rows.count, rows.width), rows.view());
-    let out = out.reshape(cuda, shape.0, shape.1)?;
+    let RowsShape { count, width } = rows.shape();
+    let (rows, out) = (rows.view(), out.reshape(cuda, count, width)?);
     let [weight, bias] = weights.each_ref().map(|it| it.values.address);
-    let step = LayerNorm { rows, out, weight, bias, epsilon, unused: 0 };
-    cuda.row_step(StepKind::LayerNorm, shape, step, &[rows.layout(), out.layout()]);
+    let op = LayerNorm { rows, out, weight, bias, epsilon, unused: 0 };
+    cuda.row_op(RowOpKind::LayerNorm, count, width, op, &[rows.layout(), out.layout()]);
     Ok(())
 }
 
 pub(super) fn gelu(cuda: &Cuda, rows: &mut Rows) {
-    let step = Gelu { rows: rows.view(), terms: GELU };
-    cuda.row_step(StepKind::Gelu, (rows.count, rows.width), step, &[step.rows.layout()]);
+    let op = Gelu { rows: rows.view(), terms: GELU };
+    cuda.row_op(RowOpKind::Gelu, rows.count, rows.width, op, &[op.rows.layout()]);
 }
 
 pub(super) fn norm_heads(
@@ -226,7 +227,7 @@ pub(super) fn norm_heads(
 ) -> Result<()> {
     check_heads(&columns, weight.len, rows.width)?;
     let (first, end, head_width) = (columns.start as u32, columns.end as u32, weight.len as u32);
-    let step = NormHeads {
+    let op = NormHeads {
         rows: rows.view(),
         weight: weight.values.address,
         first,
@@ -234,11 +235,12 @@ pub(super) fn norm_heads(
         head_width,
         epsilon,
     };
-    cuda.row_step(
-        StepKind::NormHeads,
-        (rows.count, 32 * columns.len() / weight.len),
-        step,
-        &[step.rows.layout()],
+    cuda.row_op(
+        RowOpKind::NormHeads,
+        rows.count,
+        32 * columns.len() / weight.len,
+        op,
+        &[op.rows.layout()],
     );
     Ok(())
 }
@@ -249,13 +251,14 @@ pub(super) fn join_heads(
     heads: usize,
     out: &mut Rows,
 ) -> Result<()> {
-    check_joined(sides.map(|side| (side.count, side.width)), heads)?;
-    let shape = (sides[0].count, sides[0].width + sides[1].width);
-    let (sides, out) = (sides.map(Rows::view), out.reshape(cuda, shape.0, shape.1)?);
+    check_joined(sides.map(Rows::shape), heads)?;
+    let (count, width) = (sides[0].count, sides[0].width + sides[1].width);
+    let (sides, out) = (sides.map(Rows::view), out.reshape(cuda, count, width)?);
     let touches = [sides[0], sides[1], out].map(RowsView::layout);
-    cuda.row_step(
-        StepKind::JoinHeads,
-        shape,
+    cuda.row_op(
+        RowOpKind::JoinHeads,
+        count,
+        width,
         JoinHeads { sides, out, heads: heads as u64 },
         &touches,
     );
@@ -263,26 +266,26 @@ pub(super) fn join_heads(
 }
 
 pub(super) fn modulate(cuda: &Cuda, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
-    check_gates((rows.count, rows.width), (gates.count, gates.width))?;
+    check_gates(rows.shape(), gates.shape())?;
     let is_silu = (squash == Squash::Silu).into();
-    let step = Modulate { rows: rows.view(), gates: gates.view(), is_silu };
-    let touches = [step.rows.layout(), step.gates.layout()];
-    cuda.row_step(StepKind::Modulate, (rows.count, rows.width), step, &touches);
+    let op = Modulate { rows: rows.view(), gates: gates.view(), is_silu };
+    let touches = [op.rows.layout(), op.gates.layout()];
+    cuda.row_op(RowOpKind::Modulate, rows.count, rows.width, op, &touches);
     Ok(())
 }
 
 pub(super) fn zeros(cuda: &Cuda, count: usize, width: usize, out: &mut Rows) -> Result<()> {
     let out = out.reshape(cuda, count, width)?;
-    cuda.row_step(StepKind::Zero, (count, width), out, &[out.layout()]);
+    cuda.row_op(RowOpKind::Zero, count, width, out, &[out.layout()]);
     Ok(())
 }
 
 pub(super) fn add(cuda: &Cuda, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
     check_shape("add", "rows", residual.count, update.count)?;
     check_shape("add", "width", residual.width, update.width)?;
-    let step = Add { residual: residual.view(), update: update.view(), scale, unused: 0 };
-    let touches = [step.residual.layout(), step.update.layout()];
-    cuda.row_step(StepKind::Add, (update.count, update.width), step, &touches);
+    let op = Add { residual: residual.view(), update: update.view(), scale, unused: 0 };
+    let touches = [op.residual.layout(), op.update.layout()];
+    cuda.row_op(RowOpKind::Add, update.count, update.width, op, &touches);
     Ok(())
 }
 
@@ -301,17 +304,22 @@ fn fill(
     let wire = out.wire.reserve(&cuda.queue, count * wire_bytes)?;
     let decoded = out.decoded.reserve(&cuda.queue, count * decoded_bytes)?;
     (out.encoding, out.rows, out.width) = (encoding, count, width);
-    let step =
+    let op =
         Encode { rows, wire, decoded, is_int8: (encoding == Encoding::Int8).into(), unused: 0 };
-    let touches = [rows.layout(), (wire, wire_bytes), (decoded, decoded_bytes)];
-    cuda.row_step(StepKind::Encode, (count, width), step, &touches);
+    let touches = [
+        rows.layout(),
+        RowLayout { address: wire, row_bytes: wire_bytes },
+        RowLayout { address: decoded, row_bytes: decoded_bytes },
+    ];
+    cuda.row_op(RowOpKind::Encode, count, width, op, &touches);
     Ok(())
 }
 
 /// Encodes rows for a product. Each of a row's `heads` becomes a row of `out`.
 pub(super) fn encode(
     cuda: &Cuda,
-    (rows, heads): (&Rows, usize),
+    rows: &Rows,
+    heads: usize,
     encoding: Encoding,
     out: &mut Operand,
 ) -> Result<()> {

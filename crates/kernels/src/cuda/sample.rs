@@ -2,17 +2,13 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::compile::{Program, source};
 use super::driver::Address;
+use super::handle::Cuda;
+use super::mirrored::{NO_TOKEN, mirrored};
 use super::rows::Rows;
-use super::{Cuda, NO_TOKEN, Scratch, mirrored};
+use super::scratch::Scratch;
 use crate::sampling::check_draws;
 use crate::{Adjustment, Draw, Pick, Result, Scored};
-
-pub(super) fn program() -> Program<1> {
-    let (source, constants) = (source!("sample.cu"), Vec::new());
-    Program { source, kernels: ["sample"], threads: 1024, shared_bytes: 264, constants }
-}
 
 mirrored! {
     struct DrawView {
@@ -81,7 +77,7 @@ pub(super) fn sample(
     draws: &[Draw],
     scratch: &mut Scratch,
 ) -> Result<Vec<Option<Scored>>> {
-    check_draws(draws, (logits.count, logits.width))?;
+    check_draws(draws, logits.shape())?;
     let (queue, mut adjustments, mut masks) = (&cuda.queue, Vec::new(), Vec::new());
     let views: Vec<_> =
         draws.iter().map(|draw| view(draw, logits.width, &mut adjustments, &mut masks)).collect();

@@ -1,12 +1,13 @@
 //! Tests that need NVRTC but no GPU. `doctor` checks the kernels' results.
 
 use super::compile::{Compiler, Program};
-use super::*;
-use crate::DeltaShape;
+use super::programs;
+use super::tiles::Tile;
+use crate::{AttentionShape, DeltaShape, WeightFormat};
 
 fn compile<const N: usize>(architecture: u32, program: Program<N>) {
     let (cubin, report) = Compiler::new(None).unwrap().compile(&program, architecture).unwrap();
-    let context = format!("{} with {:?}:\n{report}", program.source.0, program.constants);
+    let context = format!("{} with {:?}:\n{report}", program.source.name, program.constants);
     assert!(cubin.starts_with(b"\x7fELF") && !report.contains("warning"), "{context}");
     for kernel in program.kernels {
         let entry = format!("entry function '{kernel}' for 'sm_{architecture}'");
@@ -20,22 +21,22 @@ fn compile<const N: usize>(architecture: u32, program: Program<N>) {
 }
 
 fn compile_everything(architecture: u32) {
-    compile(architecture, rows::program());
-    compile(architecture, matrix::program());
-    compile(architecture, mlp::program());
-    compile(architecture, sample::program());
-    compile(architecture, low_rank::program());
+    compile(architecture, programs::rows());
+    compile(architecture, programs::pack());
+    compile(architecture, programs::group());
+    compile(architecture, programs::sample());
+    compile(architecture, programs::low_rank());
     for (width, latent_width) in
         [(16, None), (64, None), (128, None), (256, None), (576, Some(512))]
     {
         let shape = AttentionShape { latent_width, ..AttentionShape::new(1, 1, width, 1.0) };
-        compile(architecture, attention::program(&shape).unwrap());
+        compile(architecture, programs::attention(&shape).unwrap());
     }
     let shape =
         DeltaShape { key_heads: 16, key_width: 128, value_heads: 32, value_width: 128, taps: 4 };
-    compile(architecture, recurrence::program(&shape).unwrap());
+    compile(architecture, programs::recurrence(&shape).unwrap());
     for format in WeightFormat::ALL {
-        product::Tile::for_format(format)
+        Tile::for_format(format)
             .iter()
             .for_each(|tile| compile(architecture, tile.program(format)));
     }

@@ -13,7 +13,7 @@ use crate::Result;
 
 /// How often a list must run to get a graph. Making one costs about ten plain runs, and prefill
 /// chunks may be alike by chance.
-const SIGHTINGS_FOR_A_GRAPH: u8 = 3;
+const RUNS_FOR_A_GRAPH: u8 = 3;
 /// The most commands in all graphs: enough for every batch size of a deep model, at several lengths
 /// of context.
 const MAX_GRAPH_COMMANDS: usize = 200_000;
@@ -70,7 +70,7 @@ pub(super) struct Graphs {
     ready: HashMap<Work, Graph>,
     commands: usize,
     /// How often each list has run, by its hash.
-    sightings: HashMap<u64, u8>,
+    run_counts: HashMap<u64, u8>,
 }
 
 impl Graphs {
@@ -80,12 +80,12 @@ impl Graphs {
         if let Some(graph) = self.ready.get(work) {
             return unsafe { graph.launch(gpu) };
         }
-        if self.commands > MAX_GRAPH_COMMANDS || self.sightings.len() > MAX_LISTS_SEEN {
+        if self.commands > MAX_GRAPH_COMMANDS || self.run_counts.len() > MAX_LISTS_SEEN {
             self.clear();
         }
-        let sightings = self.sightings.entry(self.ready.hasher().hash_one(work)).or_default();
-        *sightings = sightings.saturating_add(1);
-        if *sightings < SIGHTINGS_FOR_A_GRAPH {
+        let runs = self.run_counts.entry(self.ready.hasher().hash_one(work)).or_default();
+        *runs = runs.saturating_add(1);
+        if *runs < RUNS_FOR_A_GRAPH {
             return unsafe { work.issue(gpu, staging) };
         }
         let graph = match Graph::capture(gpu, || unsafe { work.issue(gpu, staging) }) {
@@ -103,7 +103,7 @@ impl Graphs {
 
     pub fn clear(&mut self) {
         self.ready.clear();
-        self.sightings.clear();
+        self.run_counts.clear();
         self.commands = 0;
     }
 }

@@ -7,8 +7,9 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, split_nibbles};
+use super::ops::{Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
+use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
 
 type Lanes = [__m256; 2];
@@ -62,21 +63,21 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    fn times(self, [a, b]: Words, factor: u32) -> Words {
+    fn times(self, words: Words, factor: u32) -> Words {
         let factor = cast([factor as u16; 16]);
-        unsafe { [_mm256_mullo_epi16(a, factor), _mm256_mullo_epi16(b, factor)] }
+        unsafe { [_mm256_mullo_epi16(words[0], factor), _mm256_mullo_epi16(words[1], factor)] }
     }
 
     #[inline(always)]
-    fn shift_left(self, [a, b]: Words, bits: u32) -> Words {
+    fn shift_left(self, words: Words, bits: u32) -> Words {
         let bits = cast([bits; 8]);
-        unsafe { [_mm256_sllv_epi32(a, bits), _mm256_sllv_epi32(b, bits)] }
+        unsafe { [_mm256_sllv_epi32(words[0], bits), _mm256_sllv_epi32(words[1], bits)] }
     }
 
     #[inline(always)]
-    fn shift_right(self, [a, b]: Words, bits: u32) -> Words {
+    fn shift_right(self, words: Words, bits: u32) -> Words {
         let bits = cast([bits; 8]);
-        unsafe { [_mm256_srlv_epi32(a, bits), _mm256_srlv_epi32(b, bits)] }
+        unsafe { [_mm256_srlv_epi32(words[0], bits), _mm256_srlv_epi32(words[1], bits)] }
     }
 
     #[inline(always)]

@@ -7,8 +7,9 @@ use std::arch::{aarch64::*, asm};
 
 use bytemuck::cast;
 
-use super::{LANES, Simd, split_nibbles};
+use super::ops::{Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
+use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
 
 type Lanes = [float32x4_t; 4];

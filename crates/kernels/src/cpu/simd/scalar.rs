@@ -5,8 +5,9 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, split_nibbles};
+use super::ops::{Simd, split_nibbles};
 use crate::cpu::blocks::{Block, Q4Block, Q8Block};
+use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
 
 type Lanes = [f32; LANES];

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cpu::batch::Batch;
-use crate::{AttentionShape, PAGE_TOKENS, PageFormat, Rope, Segment};
+use crate::{AttentionShape, Element, PAGE_TOKENS, PageFormat, Rope, Segment};
 
 const TOKENS: usize = 150;
 
@@ -37,12 +37,12 @@ fn by_the_formula(shape: &AttentionShape, window: Option<usize>, qkv: &[f32]) ->
         |position: usize, head: usize| &qkv[position * shape.qkv_width() + head * size..][..size];
     let rotated = |position: usize, index: usize| -> Vec<f32> {
         let values = head(position, index);
-        let turn = |i: usize| {
+        let rotate = |i: usize| {
             let angle = position as f32 * 1000_f32.powf(-((i % half) as f32) / half as f32);
             let partner = if i < half { -values[i + half] } else { values[i - half] };
             values[i] * angle.cos() + partner * angle.sin()
         };
-        (0..size).map(turn).collect()
+        (0..size).map(rotate).collect()
     };
     let keys: Vec<Vec<_>> = (0..shape.kv_heads)
         .map(|kv_head| (0..TOKENS).map(|p| rotated(p, shape.heads + kv_head)).collect())
@@ -88,4 +88,17 @@ fn attention_follows_the_formula_in_chunks_of_any_size() {
         let error = relative_error(&got, &by_the_formula(&shape, window, &qkv));
         assert!(error < 2e-3, "{shape:?}: {error}");
     }
+}
+
+#[test]
+fn a_page_is_sized_by_its_element_and_refused_without_a_kernel() {
+    let cpu = cpu(Isa::fastest(), 1);
+    let halves = PageFormat::attention(AttentionShape::new(4, 2, 32, 1.0));
+    assert_eq!(cpu.cache_page_bytes(halves), PAGE_TOKENS * 2 * 2 * 32 * 2);
+    let cache = cpu.new_cache(halves, 3).unwrap();
+    assert_eq!(cpu.export_pages(&cache, &[2]).unwrap().len(), cpu.cache_page_bytes(halves));
+
+    let floats = PageFormat { element: Element::F32, ..halves };
+    assert_eq!(cpu.cache_page_bytes(floats), 2 * cpu.cache_page_bytes(halves));
+    assert!(cpu.new_cache(floats, 3).err().unwrap().to_string().contains("no kernel reads"));
 }

@@ -1,13 +1,13 @@
 //! Pins the results' bits, on every architecture and in every release of one arithmetic version.
 
 use super::*;
-use crate::cpu::ARITHMETIC_VERSION;
+use crate::cpu::device::ARITHMETIC_VERSION;
 use crate::{AttentionShape, Draw, Norm, Pick, Sampler, WeightFormat};
 
 fn results(cpu: &Cpu) -> Vec<f32> {
     let shape = AttentionShape::new(2, 1, 20, 0.7);
     let mut results = attention::attend(cpu, &shape, None, &random(1, 90 * 80), 90);
-    for format in WeightFormat::CHOICES {
+    for format in [WeightFormat::Bf16, WeightFormat::Q8, WeightFormat::Q4] {
         results.extend(experts::layer(cpu, format, &experts::input()));
     }
     let mut normed = Rows::default();
@@ -15,7 +15,7 @@ fn results(cpu: &Cpu) -> Vec<f32> {
         .unwrap();
     cpu.add(&mut normed, &rows(&random(4, 3000), 1000), 0.22).unwrap();
     let draws = [0.2, 0.5, 0.8].map(|uniform| {
-        let sampler = Sampler { temperature: 0.8, top_p: 0.9, ..sampling::sampler(uniform) };
+        let sampler = Sampler { temperature: 0.8, top_p: 0.9, uniform, ..Sampler::default() };
         Draw { pick: Pick::Sampled(sampler), alternatives: 0 }
     });
     for scored in

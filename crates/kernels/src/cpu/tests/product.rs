@@ -76,8 +76,8 @@ fn stored_rows_give_the_products_of_their_weights() {
                 "{format}"
             );
             let got = on_every_isa(|cpu| {
-                let (matrix, mut out) =
-                    (cpu.load_matrix(&[stored()], format).unwrap(), Rows::default());
+                let matrix = cpu.load_matrix(&[stored()], format).unwrap();
+                let mut out = Rows::default();
                 assert_eq!(unpacked(&matrix), weights);
                 cpu.product(&matrix, &encoded(cpu, &input, width, Encoding::Int8), &mut out)
                     .unwrap();

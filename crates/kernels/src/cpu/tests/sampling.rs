@@ -8,18 +8,6 @@ fn logits() -> Vec<f32> {
     [1_f32, 4.0, 2.0, 3.0].map(f32::ln).to_vec()
 }
 
-pub(super) fn sampler(uniform: f64) -> Sampler {
-    Sampler {
-        adjustments: Vec::new(),
-        allowed: Vec::new(),
-        temperature: 1.0,
-        top_k: 0,
-        top_p: 1.0,
-        min_p: 0.0,
-        uniform,
-    }
-}
-
 fn draw(cpu: &Cpu, logits: &[f32], pick: Pick) -> Option<Scored> {
     let draws = [Draw { pick, alternatives: 2 }];
     cpu.sample(&rows(logits, logits.len()), 1.0, &draws, &mut Default::default()).unwrap().remove(0)
@@ -30,7 +18,8 @@ fn shares(configure: impl Fn(&mut Sampler)) -> [u32; 4] {
     on_every_isa(|cpu| {
         let mut counts = [0; 4];
         for step in 0..100 {
-            let mut sampler = sampler((f64::from(step) + 0.5) / 100.0);
+            let uniform = (f64::from(step) + 0.5) / 100.0;
+            let mut sampler = Sampler { uniform, ..Sampler::default() };
             configure(&mut sampler);
             counts[draw(cpu, &logits(), Pick::Sampled(sampler)).unwrap().token as usize] += 1;
         }
@@ -57,7 +46,7 @@ fn adjustments_move_the_choice_but_not_the_logprobs() {
     let raised = Adjustment { token: 0, penalty: 1.0, bias: 3_f32.ln() };
     assert_eq!(shares(|s| s.adjustments = vec![halved, raised]), [30, 20, 20, 30]);
 
-    let sampler = Sampler { adjustments: vec![halved], temperature: 0.0, ..sampler(0.0) };
+    let sampler = Sampler { adjustments: vec![halved], temperature: 0.0, ..Sampler::default() };
     let scored = draw(&cpu(Isa::fastest(), 1), &logits(), Pick::Sampled(sampler)).unwrap();
     assert_eq!((scored.token, scored.alternatives[0].0), (3, 1));
     assert!((scored.logprob - 0.3_f32.ln()).abs() < 1e-6);

@@ -35,7 +35,7 @@ struct Task {
     u32 first_part;
     u32 parts_per_row;
     // Unless this is zero, every query sees this many positions, instead of those up to its own.
-    u32 sight;
+    u32 attended_length;
 };
 
 // The softmax of some positions, before the division. Scores are in powers of two.
@@ -137,7 +137,8 @@ struct Queries {
             const u32 number = task.first_query + min(index, task.queries - 1);
             const u32 row = number / group, head = kv_head() * group + number % group;
             const u64 part = task.first_part + row * task.parts_per_row;
-            positions[q] = task.sight ? task.sight - 1 : task.first_position + row;
+            positions[q] =
+                task.attended_length ? task.attended_length - 1 : task.first_position + row;
             partials[q] = index < task.queries
                               ? a.partials + (part * a.heads + head) * PIECES + piece()
                               : nullptr;

@@ -6,14 +6,14 @@
 constexpr u32 HEADER_WORDS = 3;
 constexpr u32 BLOCK_WORDS = BLOCK / 2;
 
-struct Update {
+struct LoraUpdate {
     const u32* halves[2];
 };
 
-struct Adaptation {
+struct LoraLaunch {
     // Each row's LoRA weights, by head or by expert. A row without any has null, and so may the
     // whole table be.
-    const Update* const* tables;
+    const LoraUpdate* const* tables;
     // The input is either groups and their slots, or rows with `heads` heads each.
     const Group* groups;
     const Slot* slots;
@@ -70,7 +70,7 @@ INLINE void apply(const u32* words, const u16* row, float* out, bool adds) {
     }
 }
 
-KERNEL(adapt, Adaptation) {
+KERNEL(adapt, LoraLaunch) {
     u32 slot = blockIdx.x, row = slot / a.heads, entry = slot % a.heads, input_row = slot;
     const u32* recovery = a.recovery;
     if (a.groups) {

@@ -56,7 +56,7 @@ INLINE const Chunk* panel_start(Matrix matrix, u64 panel) {
 }
 
 // One thread's share of the copies into shared memory.
-struct Feeder {
+struct TileLoader {
     static constexpr int OWN_PANELS = PANELS / WARPS;
     static constexpr int OWN_ROWS = TOKENS * ROW_CHUNKS / THREADS;
     const Chunk* panels[OWN_PANELS];
@@ -137,20 +137,20 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
                      Writer writer) {
     const u32 first_panel = blockIdx.x * PANELS;
     if (matrix.bits != BITS || first_panel >= matrix.panels) return;
-    Feeder feeder;
-    feeder.tokens = tokens;
-    feeder.blocks_left = matrix.blocks;
+    TileLoader loader;
+    loader.tokens = tokens;
+    loader.blocks_left = matrix.blocks;
 #pragma unroll
-    for (int own = 0; own < Feeder::OWN_PANELS; own++) {
+    for (int own = 0; own < TileLoader::OWN_PANELS; own++) {
         const u64 panel = min(first_panel + own * WARPS + warp(), matrix.panels - 1);
-        feeder.panels[own] =
+        loader.panels[own] =
             panel_start(matrix, panel) + Reader<BITS>::HEADER_BYTES / sizeof(Chunk) + lane();
     }
 #pragma unroll
-    for (int own = 0; own < Feeder::OWN_ROWS; own++) {
-        const u64 row = input_row(min(Feeder::token(own), tokens - 1));
+    for (int own = 0; own < TileLoader::OWN_ROWS; own++) {
+        const u64 row = input_row(min(TileLoader::token(own), tokens - 1));
         const u16* input = a.input + row * a.input_stride;
-        feeder.rows[own] = reinterpret_cast<const Chunk*>(input) + Feeder::row_chunk();
+        loader.rows[own] = reinterpret_cast<const Chunk*>(input) + TileLoader::row_chunk();
     }
 
     auto& stages = shared_memory<Stage[STAGES]>();
@@ -163,14 +163,14 @@ INLINE void multiply(const Product& a, Matrix matrix, u32 tokens, InputRow input
     }
     Sums sums = {};
     if (matrix.has_bias) start_from_bias(matrix, first_panel + warp_panel(), sums);
-    for (int step = 0; step < STAGES - 1; step++) feeder.fetch_next(stages[step]);
+    for (int step = 0; step < STAGES - 1; step++) loader.fetch_next(stages[step]);
     for (int left = matrix.blocks, now = 0, spent = STAGES - 1; left > 0; left -= STAGE_BLOCKS) {
         wait_for_copies<STAGES - 2>();
         // The barrier also ends all reads of the spent stage.
         __syncthreads();
         // The tensor cores get work before the copies are issued.
         if (has_tokens) accumulate(stages[now], 0, readers, sums);
-        feeder.fetch_next(stages[spent]);
+        loader.fetch_next(stages[spent]);
         if (has_tokens && left >= STAGE_BLOCKS) {
 #pragma unroll
             for (int block = 1; block < STAGE_BLOCKS; block++)

@@ -218,13 +218,13 @@ struct Rotate {
     float amplitude;
 
     INLINE void run() const {
-        constexpr double TURN = 6.283185307179586;
+        constexpr double TWO_PI = 6.283185307179586;
         const float position = places[blockIdx.x].position;
         FOR_EACH (index, heads * pairs) {
             // The angle is an f32, as in training. Doubles reduce it to one period without loss.
             const u32 pair = index % pairs;
-            const double turns = double(position * frequencies[pair]) * (1.0 / TURN);
-            const float angle = (turns - rint(turns)) * TURN;
+            const double periods = double(position * frequencies[pair]) * (1.0 / TWO_PI);
+            const float angle = (periods - rint(periods)) * TWO_PI;
             const float sin = sine(angle) * amplitude, cos = cosine(angle) * amplitude;
             float* head = qkv.own() + index / pairs * head_width + first_column;
             float* first = head + (adjacent ? 2 * pair : pair);
@@ -286,7 +286,7 @@ struct Gate {
     u32 groups, kept_groups;
 
     // The scores by which experts and their groups are chosen.
-    struct Merits {
+    struct ChoiceScores {
         float reduction[WARP];
         float groups[MAX_GROUPS];
         float experts[MAX_EXPERTS];
@@ -302,22 +302,22 @@ struct Gate {
         return is_sigmoid ? sigmoid(capped(expert)) : exponential(capped(expert) - capped(best));
     }
 
-    INLINE void drop_groups(Merits& merits) const {
+    INLINE void drop_groups(ChoiceScores& scores) const {
         const u32 size = u32(logits.width) / groups;
         const float lowest = __uint_as_float(0xff800000);
         FOR_EACH (group, groups) {
             float best = lowest, second = size > 1 ? lowest : 0.0f;
             for (u32 index = 0; index < size; index++) {
-                const float merit = merits.experts[group * size + index];
-                second = fmaxf(second, fminf(best, merit));
-                best = fmaxf(best, merit);
+                const float choice_score = scores.experts[group * size + index];
+                second = fmaxf(second, fminf(best, choice_score));
+                best = fmaxf(best, choice_score);
             }
-            merits.groups[group] = best + second;
+            scores.groups[group] = best + second;
         }
         __syncthreads();
         FOR_EACH (expert, logits.width) {
-            const bool is_kept = rank_among(merits.groups, groups, expert / size) < kept_groups;
-            if (!is_kept) merits.experts[expert] = lowest;
+            const bool is_kept = rank_among(scores.groups, groups, expert / size) < kept_groups;
+            if (!is_kept) scores.experts[expert] = lowest;
         }
         __syncthreads();
     }
@@ -327,16 +327,16 @@ struct Gate {
         const int exponent = min(max(int(step >> 23) - 127, -MAX_STEP_EXPONENT), MAX_STEP_EXPONENT);
         if (threadIdx.x == 0) step_exponents[blockIdx.x] = exponent;
 
-        Merits& merits = shared_memory<Merits>();
+        ChoiceScores& scores = shared_memory<ChoiceScores>();
         FOR_EACH (expert, logits.width) {
             const float bias = choice_bias ? choice_bias[expert] : 0.0f;
-            merits.experts[expert] = is_sigmoid ? score(expert, 0) + bias : logits.own()[expert];
+            scores.experts[expert] = is_sigmoid ? score(expert, 0) + bias : logits.own()[expert];
         }
         __syncthreads();
-        if (kept_groups < groups) drop_groups(merits);
+        if (kept_groups < groups) drop_groups(scores);
         Pair* chosen = pairs + u64(blockIdx.x) * top_k;
         FOR_EACH (expert, logits.width) {
-            const u32 rank = rank_among(merits.experts, logits.width, expert);
+            const u32 rank = rank_among(scores.experts, logits.width, expert);
             if (rank < top_k) chosen[rank] = {blockIdx.x, expert, 0.0f};
         }
         __syncthreads();
@@ -370,7 +370,7 @@ struct Combine {
     }
 };
 
-struct Step {
+struct RowOp {
     enum : u64 {
         END,
         EMBED,
@@ -405,31 +405,31 @@ struct Step {
         Gelu gelu;
     };
 };
-static_assert(sizeof(Step) == STEP_BYTES, "the host lays steps out differently");
+static_assert(sizeof(RowOp) == ROW_OP_BYTES, "the host lays operations out differently");
 
-struct Steps {
-    Step steps[MAX_ROW_STEPS];
+struct RowOps {
+    RowOp ops[MAX_ROW_OPS];
 };
 
-KERNEL(rows, Steps) {
+KERNEL(rows, RowOps) {
 #pragma unroll 1
-    for (const Step& step : a.steps) {
-        switch (step.kind) {
-            case Step::END: return;
-            case Step::EMBED: step.embed.run(); break;
-            case Step::NORMALIZE: step.normalize.run(); break;
-            case Step::ENCODE: step.encode.run(); break;
-            case Step::ADD: step.add.run(); break;
-            case Step::ROTATE: step.rotate.run(); break;
-            case Step::APPEND: step.append.run(); break;
-            case Step::GATE: step.gate.run(); break;
-            case Step::COMBINE: step.combine.run(); break;
-            case Step::NORM_HEADS: step.norm_heads.run(); break;
-            case Step::ZERO: step.zero.run(); break;
-            case Step::JOIN_HEADS: step.join_heads.run(); break;
-            case Step::MODULATE: step.modulate.run(); break;
-            case Step::LAYER_NORM: step.layer_norm.run(); break;
-            case Step::GELU: step.gelu.run(); break;
+    for (const RowOp& op : a.ops) {
+        switch (op.kind) {
+            case RowOp::END: return;
+            case RowOp::EMBED: op.embed.run(); break;
+            case RowOp::NORMALIZE: op.normalize.run(); break;
+            case RowOp::ENCODE: op.encode.run(); break;
+            case RowOp::ADD: op.add.run(); break;
+            case RowOp::ROTATE: op.rotate.run(); break;
+            case RowOp::APPEND: op.append.run(); break;
+            case RowOp::GATE: op.gate.run(); break;
+            case RowOp::COMBINE: op.combine.run(); break;
+            case RowOp::NORM_HEADS: op.norm_heads.run(); break;
+            case RowOp::ZERO: op.zero.run(); break;
+            case RowOp::JOIN_HEADS: op.join_heads.run(); break;
+            case RowOp::MODULATE: op.modulate.run(); break;
+            case RowOp::LAYER_NORM: op.layer_norm.run(); break;
+            case RowOp::GELU: op.gelu.run(); break;
         }
         __syncthreads();
     }

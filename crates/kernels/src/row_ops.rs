@@ -4,6 +4,13 @@ use std::ops::Range;
 
 use crate::error::{Result, check_index, check_shape};
 
+/// The size of a set of rows, as either device reports it to a check.
+#[derive(Clone, Copy)]
+pub(crate) struct RowsShape {
+    pub count: usize,
+    pub width: usize,
+}
+
 /// An RMS norm: a division by the root mean square, and a product with a weight for each column.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Norm {
@@ -38,14 +45,14 @@ pub(crate) fn check_heads(columns: &Range<usize>, head_width: usize, width: usiz
     check_index("norm_heads", "column", columns.end.wrapping_sub(1), width)
 }
 
-pub(crate) fn check_gates(rows: (usize, usize), gates: (usize, usize)) -> Result<()> {
-    check_shape("modulate", "rows", rows.0, gates.0)?;
-    check_shape("modulate", "width", if gates.1 == 1 { 1 } else { rows.1 }, gates.1)
+pub(crate) fn check_gates(rows: RowsShape, gates: RowsShape) -> Result<()> {
+    check_shape("modulate", "rows", rows.count, gates.count)?;
+    check_shape("modulate", "width", if gates.width == 1 { 1 } else { rows.width }, gates.width)
 }
 
-pub(crate) fn check_joined(sides: [(usize, usize); 2], heads: usize) -> Result<()> {
-    check_shape("join_heads", "rows", sides[0].0, sides[1].0)?;
-    sides.into_iter().try_for_each(|(_, width)| {
+pub(crate) fn check_joined(sides: [RowsShape; 2], heads: usize) -> Result<()> {
+    check_shape("join_heads", "rows", sides[0].count, sides[1].count)?;
+    sides.into_iter().try_for_each(|RowsShape { width, .. }| {
         check_shape("join_heads", "width", width.checked_div(heads).unwrap_or(0) * heads, width)
     })
 }

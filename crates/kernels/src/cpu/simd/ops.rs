@@ -1,0 +1,112 @@
+//! The operations that every instruction set provides.
+
+use crate::cpu::blocks::{Planes, Q4Block, Q8Block};
+use crate::cpu::isa::LANES;
+use crate::operand::Int8Block;
+
+/// The operations on sixteen lanes. A value of an implementing type proves that the CPU has its
+/// instructions.
+pub(in crate::cpu) trait Simd: Copy {
+    /// Sixteen floats.
+    type F32: Copy;
+    /// Sixteen words of 32 bits.
+    type Words: bytemuck::Pod;
+    /// Whether the registers hold tiles of two panels by six rows, instead of one by four.
+    const WIDE: bool = false;
+    const TILE_ROWS: usize = if Self::WIDE { 6 } else { 4 };
+
+    fn splat(self, value: f32) -> Self::F32;
+    fn load(self, values: &[f32; LANES]) -> Self::F32;
+    fn load_f16(self, bits: &[u16; LANES]) -> Self::F32;
+    /// Loads pairs of bf16, and returns the low halves and then the high halves.
+    fn load_bf16_pairs(self, bits: &[u32; LANES]) -> [Self::F32; 2];
+    fn store(self, vector: Self::F32) -> [f32; LANES];
+
+    fn add(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn sub(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn mul(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    fn div(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// Returns `a × b + c`, rounded once.
+    fn fma(self, a: Self::F32, b: Self::F32, c: Self::F32) -> Self::F32;
+    /// Returns `if a > b { a } else { b }`, so a NaN in `b` survives.
+    fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// Returns `if a < b { a } else { b }`.
+    fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// Shifts each lane's bits left by the width of the mantissa.
+    fn shift_into_exponent(self, vector: Self::F32) -> Self::F32;
+
+    #[inline(always)]
+    fn words(self, value: u32) -> Self::Words {
+        bytemuck::cast([value; LANES])
+    }
+    fn widen(self, halves: &[u16; LANES]) -> Self::Words;
+    fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
+    /// Multiplies each 16-bit half of each word by `factor`. No product may overflow.
+    fn times(self, words: Self::Words, factor: u32) -> Self::Words;
+    fn shift_left(self, words: Self::Words, bits: u32) -> Self::Words;
+    fn shift_right(self, words: Self::Words, bits: u32) -> Self::Words;
+    /// Shuffles bytes as x86's `pshufb` does. Each byte of `indices` picks one of the 16 bytes that
+    /// its four lanes have in `table`, or gives zero if its top bit is set. Bits 4 to 6 of an index
+    /// must be clear.
+    fn look_up(self, table: Self::Words, indices: Self::Words) -> Self::Words;
+    /// Looks up signed bytes in the start of `table`: by the low nibbles for the first eight lanes,
+    /// and by the high nibbles for the rest.
+    fn look_up_nibbles(self, table: Self::Words, nibbles: u64) -> Self::F32;
+
+    /// Returns the exact, unscaled products of one block of `P` panels with one block of `R` rows.
+    fn dot_q8<const P: usize, const R: usize>(
+        self,
+        weights: [&Q8Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Self::F32; R]; P];
+    fn dot_q4<const P: usize, const R: usize>(
+        self,
+        weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Self::F32; R]; P];
+    /// Returns the exact products for unsigned levels, laid out as in [`Q8Block`]. Each level is
+    /// `OFFSET` too large and is below `2 × OFFSET`, which is at most 128.
+    #[inline(always)]
+    fn dot_unsigned<const OFFSET: i32, const R: usize>(
+        self,
+        levels: [Self::Words; 8],
+        rows: [&Int8Block; R],
+    ) -> [Self::F32; R] {
+        let block = Q8Block { groups: bytemuck::cast(levels), scales: [0; LANES] };
+        let [mut dots] = self.dot_q8([&block], rows);
+        for (dot, row) in dots.iter_mut().zip(rows) {
+            *dot = self.sub(*dot, self.splat((OFFSET * row.sum) as f32));
+        }
+        dots
+    }
+}
+
+/// Returns the eight low nibbles, and then the eight high ones.
+#[inline(always)]
+pub(super) fn split_nibbles(nibbles: u64) -> [u8; LANES] {
+    bytemuck::cast([nibbles, nibbles >> 4].map(|eight| eight & 0x0f0f_0f0f_0f0f_0f0f))
+}
+
+impl Int8Block {
+    /// Returns four consecutive values, as a SIMD lane holds them.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub(super) fn group(&self, index: usize) -> i32 {
+        bytemuck::cast(self.values.as_chunks::<4>().0[index])
+    }
+}
+
+impl<const BITS: usize> Planes<BITS> {
+    /// Unpacks one group of every lane, with a byte for each code.
+    #[inline(always)]
+    pub fn group<S: Simd>(&self, simd: S, group: usize) -> S::Words {
+        let mut codes = simd.words(0);
+        for (plane, shift, mask) in Self::fields(group) {
+            let moved = simd.shift_right(bytemuck::cast(self.0[plane]), shift);
+            codes = simd.xor(codes, simd.and(moved, simd.words(mask)));
+        }
+        codes
+    }
+}

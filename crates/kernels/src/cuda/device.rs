@@ -1,0 +1,394 @@
+//! The device's traits for [`Cuda`]. Each operation leads to the file that launches its kernel.
+
+use std::borrow::Cow;
+use std::ops::{Range, RangeInclusive};
+
+use super::batch::Batch;
+use super::buffer::Buffer;
+use super::cache::{self, Cache};
+use super::gate::{self, Routes, Sums};
+use super::handle::Cuda;
+use super::low_rank::{self, LoraWeights};
+use super::matrix::Matrix;
+use super::mlp::{self, Experts, Mlp};
+use super::nccl::{self, Collective};
+use super::rows::{self, Operand, Rows, Vector};
+use super::scratch::Scratch;
+use super::{attention, product, recurrence, sample};
+use crate::tensor::stack;
+use crate::{
+    AttentionShape, Backend, ByRow, Collectives, DeltaWeights, Draw, Encoding, ExpertOps, Gating,
+    Input, LoadWeights, LoraUpdate, MatrixOps, MatrixShape, MixerOps, MlpShape, Norm, Offer,
+    PageFormat, PagedCaches, Result, Rope, RowOps, Scored, Segment, Squash, Swiglu, Tensor,
+    Transfer, WeightFormat,
+};
+
+/// The version of the GPU's arithmetic. Raise it with any change to a result's bits.
+const ARITHMETIC_VERSION: u32 = 1;
+
+impl Backend for Cuda {
+    type Vector = Vector;
+    type Matrix = Matrix;
+    type Mlp = Mlp;
+    type Experts = Experts;
+    type LoraWeights = LoraWeights;
+    type Cache = Cache;
+    type Rows = Rows;
+    type Operand = Operand;
+    type Batch = Batch;
+    type Routes = Routes;
+    type Sums = Sums;
+    type Scratch = Scratch;
+
+    fn numerics(&self) -> String {
+        format!("cuda-sm_{}/kv-f16/v{ARITHMETIC_VERSION}", self.queue.gpu.architecture)
+    }
+
+    fn describe(&self) -> String {
+        format!("cuda:{} {}", self.ordinal, self.queue.gpu.name)
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.queue.finish()
+    }
+}
+
+impl LoadWeights for Cuda {
+    fn load_vector(&self, values: &Tensor) -> Result<Vector> {
+        let host = values.to_floats()?;
+        let mut values = Buffer::default();
+        values.write(&self.queue, bytemuck::cast_slice(&host))?;
+        Ok(Vector { values, len: host.len() })
+    }
+
+    fn new_matrix(&self, shape: MatrixShape) -> Result<Matrix> {
+        Matrix::new(self, shape)
+    }
+
+    fn write_rows(&self, matrix: &mut Matrix, first: usize, parts: &[Tensor]) -> Result<()> {
+        let (sources, columns) = stack(parts)?;
+        matrix.shape.check_rows(first, sources.len(), columns)?;
+        matrix.write(self, first, &sources)
+    }
+
+    fn load_mlp(
+        &self,
+        parts: &[Tensor; 3],
+        formats: [WeightFormat; 2],
+        swiglu: Swiglu,
+    ) -> Result<Mlp> {
+        Mlp::pack(self, parts, formats, swiglu)
+    }
+
+    fn set_recovery(&self, mlp: &mut Mlp, update: &LoraUpdate) -> Result<()> {
+        mlp.set_recovery(self, update)
+    }
+
+    fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Mlp> {
+        Mlp::import(self, shape, packed)
+    }
+
+    fn export_expert(&self, experts: &Experts, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+        experts.export(expert, out)
+    }
+
+    fn new_experts(&self, count: usize) -> Result<Experts> {
+        Experts::new(self, count)
+    }
+
+    fn set_expert(&self, experts: &mut Experts, expert: usize, mlp: Option<Mlp>) -> Result<()> {
+        experts.set(expert, mlp)
+    }
+
+    fn new_lora(&self, count: usize) -> Result<LoraWeights> {
+        LoraWeights::new(self, count)
+    }
+
+    fn set_lora(&self, lora: &mut LoraWeights, index: usize, update: LoraUpdate) -> Result<()> {
+        lora.set(self, index, &update)
+    }
+
+    fn export_lora(&self, lora: &LoraWeights, index: usize) -> Result<LoraUpdate> {
+        lora.export(self, index)
+    }
+}
+
+impl PagedCaches for Cuda {
+    fn cache_page_bytes(&self, format: PageFormat) -> usize {
+        cache::page_bytes(format)
+    }
+
+    fn new_cache(&self, format: PageFormat, pages: usize) -> Result<Cache> {
+        Cache::new(self, format, pages)
+    }
+
+    fn caches_on_host(&self) -> bool {
+        false
+    }
+
+    fn export_pages(&self, cache: &Cache, pages: &[u32]) -> Result<Vec<u8>> {
+        cache.export(self, pages)
+    }
+
+    fn import_page(&self, cache: &mut Cache, page: u32, bytes: &[u8]) -> Result<()> {
+        cache.import(self, page, bytes)
+    }
+
+    fn wipe_pages(&self, cache: &mut Cache, pages: RangeInclusive<u32>) -> Result<()> {
+        cache.wipe(self, pages)
+    }
+}
+
+impl RowOps for Cuda {
+    fn embed(&self, table: &Matrix, inputs: &[Input], scale: f32, out: &mut Rows) -> Result<()> {
+        rows::embed(self, table, inputs, scale, out)
+    }
+
+    fn zeros(&self, count: usize, width: usize, out: &mut Rows) -> Result<()> {
+        rows::zeros(self, count, width, out)
+    }
+
+    fn select(&self, rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()> {
+        rows::select(self, rows, wanted, out)
+    }
+
+    fn rms_norm(&self, rows: &Rows, weight: &Vector, norm: Norm, out: &mut Rows) -> Result<()> {
+        rows::rms_norm(self, rows, weight, norm, out)
+    }
+
+    fn layer_norm(
+        &self,
+        rows: &Rows,
+        weights: &[Vector; 2],
+        epsilon: f32,
+        out: &mut Rows,
+    ) -> Result<()> {
+        rows::layer_norm(self, rows, weights, epsilon, out)
+    }
+
+    fn norm_heads(
+        &self,
+        rows: &mut Rows,
+        columns: Range<usize>,
+        weight: &Vector,
+        epsilon: f32,
+    ) -> Result<()> {
+        rows::norm_heads(self, rows, columns, weight, epsilon)
+    }
+
+    fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
+        rows::join_heads(self, sides, heads, out)
+    }
+
+    fn modulate(&self, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
+        rows::modulate(self, rows, gates, squash)
+    }
+
+    fn gelu(&self, rows: &mut Rows) -> Result<()> {
+        rows::gelu(self, rows);
+        Ok(())
+    }
+
+    fn add(&self, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {
+        rows::add(self, residual, update, scale)
+    }
+
+    fn sample(
+        &self,
+        logits: &Rows,
+        scale: f32,
+        draws: &[Draw],
+        scratch: &mut Scratch,
+    ) -> Result<Vec<Option<Scored>>> {
+        sample::sample(self, logits, scale, draws, scratch)
+    }
+
+    fn upload_rows(&self, values: &[f32], width: usize, out: &mut Rows) -> Result<()> {
+        let out = out.reshape(self, crate::error::count_rows(values, width)?, width)?;
+        self.queue.upload(out.values, bytemuck::cast_slice(values))
+    }
+
+    fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
+        let mut values = vec![0.0; rows.count * rows.width];
+        self.queue.download([(rows.view().values, bytemuck::cast_slice_mut(&mut values))])?;
+        Ok(values)
+    }
+}
+
+impl MatrixOps for Cuda {
+    fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
+        rows::encode(self, rows, 1, encoding, out)
+    }
+
+    fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
+        matrix.shape.check_input("product", input.encoding, input.width)?;
+        product::product(self, matrix, input.into(), out)
+    }
+
+    fn product_by_head(
+        &self,
+        matrix: &Matrix,
+        outputs: usize,
+        input: &Rows,
+        operand: &mut Operand,
+        out: &mut Rows,
+    ) -> Result<()> {
+        let heads = matrix.shape.heads(outputs, input.width)?;
+        rows::encode(self, input, heads, matrix.shape.format.encoding(), operand)?;
+        product::by_head(self, matrix, heads, outputs, (&*operand).into(), out)
+    }
+
+    fn adapt(
+        &self,
+        lora: ByRow<LoraWeights>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        low_rank::adapt(self, 0, lora, 0, input.into(), scratch, out)
+    }
+
+    fn mlp(
+        &self,
+        mlp: &Mlp,
+        lora: ByRow<LoraWeights>,
+        input: &Operand,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        mlp::dense(self, mlp, lora, input, scratch, out)
+    }
+}
+
+impl MixerOps for Cuda {
+    fn set_batch(&self, segments: &[Segment], batch: &mut Batch) -> Result<()> {
+        batch.set(self, segments)
+    }
+
+    fn rotate(
+        &self,
+        qkv: &mut Rows,
+        shape: &AttentionShape,
+        rope: Rope,
+        batch: &mut Batch,
+    ) -> Result<()> {
+        batch.rotate(self, qkv, shape, rope)
+    }
+
+    fn append(&self, cache: &mut Cache, qkv: &Rows, batch: &Batch) -> Result<()> {
+        attention::append(self, cache, qkv, batch)
+    }
+
+    fn attend(
+        &self,
+        cache: &Cache,
+        qkv: &Rows,
+        window: Option<usize>,
+        sinks: Option<&Vector>,
+        batch: &mut Batch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        attention::attend(self, cache, qkv, window, sinks, batch, out)
+    }
+
+    fn recur(
+        &self,
+        cache: &mut Cache,
+        input: &Rows,
+        weights: &DeltaWeights<Vector>,
+        batch: &Batch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        recurrence::recur(self, cache, input, weights, batch, out)
+    }
+}
+
+impl ExpertOps for Cuda {
+    fn gate(
+        &self,
+        logits: &Rows,
+        gating: Gating,
+        choice_bias: Option<&Vector>,
+        residual: &Rows,
+        step_share: f32,
+        out: &mut Routes,
+    ) -> Result<()> {
+        gate::gate(self, logits, gating, choice_bias, residual, step_share, out)
+    }
+
+    fn run_experts(
+        &self,
+        experts: &Experts,
+        lora: ByRow<LoraWeights>,
+        input: &Operand,
+        routes: &Routes,
+        scratch: &mut Scratch,
+        out: &mut Sums,
+    ) -> Result<()> {
+        mlp::run_experts(self, experts, lora, input, routes, scratch, out)
+    }
+
+    fn combine(&self, residual: &mut Rows, sums: &Sums, routes: &Routes, scale: f32) -> Result<()> {
+        gate::combine(self, residual, sums, routes, scale)
+    }
+
+    fn expert_tokens(&self, experts: &Experts, expert: usize) -> u64 {
+        experts.tokens(expert)
+    }
+
+    fn download_call<'a>(
+        &self,
+        input: &'a Operand,
+        routes: &'a Routes,
+    ) -> Result<(Cow<'a, crate::Operand>, Cow<'a, crate::Routes>)> {
+        let (input, routes) = gate::download_call(self, input, routes)?;
+        Ok((Cow::Owned(input), Cow::Owned(routes)))
+    }
+
+    fn upload_call(
+        &self,
+        host_input: crate::Operand,
+        host_routes: crate::Routes,
+        input: &mut Operand,
+        routes: &mut Routes,
+    ) -> Result<()> {
+        routes.upload(self, &host_routes)?;
+        rows::upload_operand(self, &host_input, input)
+    }
+
+    fn download_sums<'a>(&self, sums: &'a Sums) -> Result<Cow<'a, crate::Sums>> {
+        sums.download(self).map(Cow::Owned)
+    }
+
+    fn upload_sums(&self, host: &mut crate::Sums, sums: &mut Sums) -> Result<()> {
+        sums.upload(self, host)
+    }
+}
+
+impl Collectives for Cuda {
+    type Collective = Collective;
+
+    fn offer_collective(&self, leads: bool) -> Result<Offer> {
+        nccl::offer(self, leads)
+    }
+
+    fn join_collective(
+        &self,
+        address: &[u8],
+        rank: usize,
+        members: usize,
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<Collective> {
+        Collective::join(self, address, rank, members, stop)
+    }
+
+    fn transfer(
+        &self,
+        collective: &mut Collective,
+        parts: &mut [Rows],
+        transfers: &[Transfer],
+        stop: &mut dyn FnMut() -> bool,
+    ) -> Result<()> {
+        collective.transfer(parts, transfers, stop)
+    }
+}

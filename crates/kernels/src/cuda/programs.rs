@@ -1,0 +1,133 @@
+//! The constants that each `.cu` file is compiled with. `tiles.rs` has those of `product.cu`.
+
+use super::compile::{Program, source};
+use super::queue::{MAX_ROW_OPS, ROW_OP_WORDS};
+use crate::combine::MAX_STEP_EXPONENT;
+use crate::{
+    AttentionShape, DeltaShape, Error, Gating, MAX_RANKS, MAX_REPLAYED, MAX_SAVES, Result,
+};
+
+/// The most experts in a layer. The gate and the grouping keep values for each in shared memory.
+pub(super) const MAX_EXPERTS: usize = 2048;
+/// The widest attention head that fits a thread's registers.
+const MAX_HEAD_WIDTH: usize = 256;
+/// The widest latent that fits shared memory. A latent may be wider than a head, since its values
+/// are summed in pieces.
+const MAX_LATENT_HEAD_WIDTH: usize = 640;
+/// The most columns of a latent's values that one block of threads sums.
+const PIECE_WIDTH: usize = 128;
+/// The positions in a span of attention: few enough that one sequence's decode spreads over the
+/// GPU. The value is part of the arithmetic.
+pub(super) const SPAN_TOKENS: usize = 256;
+/// The most queries that one block of threads takes.
+pub(super) const TASK_QUERIES: usize = 64;
+/// The widest recurrent head. A thread keeps a column of a head's matrix in its registers, and a
+/// block has a thread for each column.
+const MAX_RECURRENT_WIDTH: usize = 256;
+
+pub(super) fn rows() -> Program<2> {
+    Program {
+        source: source!("rows.cu"),
+        kernels: ["rows", "select_rows"],
+        threads: 1024,
+        shared_bytes: (32 + Gating::MAX_GROUPS + MAX_EXPERTS) * size_of::<f32>(),
+        constants: vec![
+            ("MAX_EXPERTS", MAX_EXPERTS),
+            ("MAX_GROUPS", Gating::MAX_GROUPS),
+            ("MAX_ROW_OPS", MAX_ROW_OPS),
+            ("ROW_OP_BYTES", 8 * ROW_OP_WORDS),
+            ("MAX_STEP_EXPONENT", MAX_STEP_EXPONENT as usize),
+        ],
+    }
+}
+
+pub(super) fn pack() -> Program<1> {
+    let (source, constants) = (source!("pack.cu"), Vec::new());
+    Program { source, kernels: ["pack"], threads: 256, shared_bytes: 0, constants }
+}
+
+pub(super) fn group() -> Program<1> {
+    let (source, constants) = (source!("group.cu"), vec![("MAX_EXPERTS", MAX_EXPERTS)]);
+    Program { source, kernels: ["group"], threads: 1024, shared_bytes: 8 * MAX_EXPERTS, constants }
+}
+
+pub(super) fn sample() -> Program<1> {
+    let (source, constants) = (source!("sample.cu"), Vec::new());
+    Program { source, kernels: ["sample"], threads: 1024, shared_bytes: 264, constants }
+}
+
+pub(super) fn low_rank() -> Program<1> {
+    let (source, constants) = (source!("low_rank.cu"), vec![("MAX_RANKS", MAX_RANKS)]);
+    Program { source, kernels: ["adapt"], threads: 256, shared_bytes: 4 * MAX_RANKS, constants }
+}
+
+/// How `attention.cu` sees a head, with its widths padded.
+pub(super) struct HeadLayout {
+    /// The rows that a position stores: two for a key and a value, or one for a latent.
+    pub sides: usize,
+    pub row_width: usize,
+    /// The number of blocks of threads that share a head's values.
+    pub pieces: usize,
+    pub piece_width: usize,
+}
+
+impl HeadLayout {
+    pub fn of(shape: &AttentionShape) -> Self {
+        let [key, value] = [shape.head_width, shape.value_width()].map(|n| n.next_multiple_of(16));
+        let piece_width = shape.latent_width.map_or(value, |_| value.min(PIECE_WIDTH));
+        let (sides, pieces) =
+            (shape.cached_width() / shape.kv_width(), value.div_ceil(piece_width));
+        Self { sides, row_width: key.max(pieces * piece_width), pieces, piece_width }
+    }
+}
+
+pub(super) fn attention(shape: &AttentionShape) -> Result<Program<2>> {
+    let most = shape.latent_width.map_or(MAX_HEAD_WIDTH, |_| MAX_LATENT_HEAD_WIDTH);
+    if shape.head_width > most || shape.head_width % 2 == 1 {
+        return Err(Error::Device(format!(
+            "on a GPU, a head has an even width of at most {most}, not {}",
+            shape.head_width
+        )));
+    }
+    let HeadLayout { sides, row_width, pieces, piece_width } = HeadLayout::of(shape);
+    let block_tokens = if row_width > 128 { 32 } else { 64 };
+    Ok(Program {
+        source: source!("attention.cu"),
+        kernels: ["attend", "merge"],
+        threads: 2 * TASK_QUERIES,
+        shared_bytes: 2 * sides * block_tokens * (2 * row_width + 16),
+        constants: vec![
+            ("SIDES", sides),
+            ("ROW_WIDTH", row_width),
+            ("PIECES", pieces),
+            ("PIECE_WIDTH", piece_width),
+            ("BLOCK_TOKENS", block_tokens),
+            ("SPAN_TOKENS", SPAN_TOKENS),
+        ],
+    })
+}
+
+pub(super) fn recurrence(shape: &DeltaShape) -> Result<Program<2>> {
+    let widest = shape.key_width.max(shape.value_width);
+    if widest > MAX_RECURRENT_WIDTH {
+        let cause = format!(
+            "on a GPU, a recurrent head is at most {MAX_RECURRENT_WIDTH} wide, not {widest}"
+        );
+        return Err(Error::Device(cause));
+    }
+    Ok(Program {
+        source: source!("recurrence.cu"),
+        kernels: ["recur", "keep_inputs"],
+        threads: widest.next_multiple_of(32),
+        shared_bytes: (32 + 2 * shape.key_width) * size_of::<f32>(),
+        constants: vec![
+            ("KEY_WIDTH", shape.key_width),
+            ("VALUE_WIDTH", shape.value_width),
+            ("KEY_HEADS", shape.key_heads),
+            ("VALUE_HEADS", shape.value_heads),
+            ("TAPS", shape.taps),
+            ("MAX_REPLAYED", MAX_REPLAYED),
+            ("MAX_SAVES", MAX_SAVES),
+        ],
+    })
+}
