@@ -1,4 +1,4 @@
-//! Mends what clients' JSON has and serde_json refuses.
+//! Corrects the flaws of clients' JSON that serde_json refuses.
 
 const BYTE_ORDER_MARK: &[u8] = "\u{FEFF}".as_bytes();
 const ESCAPE_BYTES: usize = r"\u0000".len();
@@ -10,7 +10,7 @@ fn code_unit(json: &[u8]) -> Option<u16> {
 
 /// Blanks a byte order mark, and turns each escape of half a surrogate pair into U+FFFD. JavaScript
 /// writes those when it cuts a text within an emoji.
-pub fn mend(json: &mut [u8]) {
+pub fn sanitize(json: &mut [u8]) {
     if json.starts_with(BYTE_ORDER_MARK) {
         json[..BYTE_ORDER_MARK.len()].fill(b' ');
     }
@@ -27,9 +27,9 @@ pub fn mend(json: &mut [u8]) {
     }
 }
 
-/// The same for JSON that a string holds.
-pub fn mended(json: &str) -> String {
+/// Returns a copy of `json` after [`sanitize`], for JSON that is nested in a string.
+pub fn sanitized(json: &str) -> String {
     let mut bytes = json.as_bytes().to_vec();
-    mend(&mut bytes);
+    sanitize(&mut bytes);
     String::from_utf8_lossy(&bytes).into()
 }

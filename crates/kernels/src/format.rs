@@ -4,10 +4,10 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::error::{Error, check_index, check_shape};
-use crate::{LoraUpdate, LowRank, mlp_update_shapes};
+use crate::error::{Error, Result, check_index, check_shape};
 
-/// Values that share one scale. Matrices are padded with zeros to a multiple of it, both ways.
+/// The number of values that share one scale. Matrices are padded with zeros to a multiple of it,
+/// in both dimensions.
 pub const BLOCK: usize = 32;
 
 /// The in-memory format of one matrix.
@@ -22,17 +22,30 @@ pub enum WeightFormat {
     Mxfp4,
     /// 36 weights in an ASTC block of 128 bits, and a scale for each row.
     Astc,
-    /// Indices of so many bits into a [`crate::Palette`], four more bits for each 32, and a scale
-    /// for each row.
+    /// Indices of two, three or four bits into a [`Palette`], a 4-bit multiplier for each 32 of
+    /// them, and a scale for each row.
     Palette2,
     Palette3,
     Palette4,
 }
 
-/// Rows that devices interleave.
+/// The largest magnitude of a palette's level. It lets AVX2 add four products in 16 bits.
+pub const MAX_PALETTE_LEVEL: i8 = 31;
+
+/// The lookup tables of a palette format. A weight is its level, times its span's multiplier, times
+/// its row's scale.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct Palette {
+    pub levels: [i8; 16],
+    pub multipliers: [i8; 16],
+}
+
+/// The number of rows that devices interleave into a panel.
 pub(crate) const PANEL_ROWS: usize = 16;
-/// Starts a panel of a format with row scales: those, and a palette.
-pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<crate::Palette>();
+/// The size of the header that starts a panel, in a format with row scales. It holds those scales
+/// and a palette.
+pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<Palette>();
 
 /// Twice the value of each MXFP4 code.
 pub(crate) const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
@@ -49,8 +62,6 @@ impl WeightFormat {
         Self::Palette4,
     ];
     pub const PALETTES: [Self; 3] = [Self::Palette2, Self::Palette3, Self::Palette4];
-    /// Those that any weights may be rounded to as they load.
-    pub const CHOICES: [Self; 3] = [Self::Bf16, Self::Q8, Self::Q4];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -65,7 +76,7 @@ impl WeightFormat {
         }
     }
 
-    /// Of one weight in memory.
+    /// Returns the bits of one weight's code in memory.
     pub fn code_bits(self) -> usize {
         match self {
             Self::Bf16 => 16,
@@ -76,12 +87,12 @@ impl WeightFormat {
         }
     }
 
-    /// The weights of a row that share a scale.
+    /// Returns the length of a span: the consecutive weights of a row that share a scale.
     pub fn span(self) -> usize {
         if self == Self::Astc { crate::astc::TEXELS } else { BLOCK }
     }
 
-    /// Of that scale.
+    /// Returns the bits of one span's scale.
     pub(crate) fn span_bits(self) -> usize {
         match self {
             Self::Bf16 => 0,
@@ -99,7 +110,7 @@ impl WeightFormat {
         self == Self::Astc || self.is_palette()
     }
 
-    /// The form of activation that a product with this format consumes.
+    /// Returns the encoding of the activations that a product with this format consumes.
     pub fn encoding(self) -> Encoding {
         match self {
             Self::Bf16 => Encoding::F32,
@@ -107,29 +118,16 @@ impl WeightFormat {
         }
     }
 
-    pub(crate) fn check_input(
-        self,
-        operation: &'static str,
-        columns: usize,
-        (encoding, width): (Encoding, usize),
-    ) -> crate::Result<()> {
-        if self.encoding() != encoding {
-            let encoding = encoding.name();
-            return Err(Error::Encoding(format!("{operation}: {self} weights, {encoding} input")));
-        }
-        check_shape(operation, "width", columns, width)
-    }
-
     pub(crate) fn header_bytes(self) -> usize {
         if self.has_row_scales() { HEADER_BYTES } else { 0 }
     }
 
-    /// Of 32 columns of a panel.
+    /// Returns the bytes of 32 columns of a panel.
     pub(crate) fn block_bytes(self) -> usize {
         PANEL_ROWS * (BLOCK * self.code_bits() + self.span_bits()) / 8
     }
 
-    /// A GPU copies 16 bytes at a time.
+    /// Returns the bytes of a panel. They are a multiple of 16, since a GPU copies 16 at a time.
     pub(crate) fn panel_bytes(self, columns: usize) -> usize {
         (self.header_bytes() + columns.div_ceil(BLOCK) * self.block_bytes()).next_multiple_of(16)
     }
@@ -145,12 +143,13 @@ impl fmt::Display for WeightFormat {
     }
 }
 
+/// The size and format of a matrix. A row is one output, and a column is one input.
 #[derive(Clone, Copy, Debug)]
 pub struct MatrixShape {
     pub rows: usize,
     pub columns: usize,
     pub format: WeightFormat,
-    /// An f32 that is added to each output.
+    /// Whether each output has an f32 bias.
     pub has_bias: bool,
 }
 
@@ -160,83 +159,34 @@ impl MatrixShape {
         self.format.matrix_bytes(self.rows, self.columns) + biases * size_of::<f32>()
     }
 
-    pub(crate) fn check_rows(
+    /// Checks that the matrix can be multiplied by activations of this encoding and width.
+    pub(crate) fn check_input(
         self,
-        first: usize,
-        count: usize,
-        columns: usize,
-    ) -> crate::Result<()> {
+        operation: &'static str,
+        encoding: Encoding,
+        width: usize,
+    ) -> Result<()> {
+        if self.format.encoding() != encoding {
+            let cause = format!("{operation}: {} weights, {} input", self.format, encoding.name());
+            return Err(Error::Encoding(cause));
+        }
+        check_shape(operation, "width", self.columns, width)
+    }
+
+    pub(crate) fn check_rows(self, first: usize, count: usize, columns: usize) -> Result<()> {
         check_shape("write_rows", "columns", self.columns, columns)?;
         check_shape("write_rows", "first row", first.next_multiple_of(BLOCK), first)?;
         check_index("write_rows", "row", (first + count).wrapping_sub(1), self.rows)
     }
 
-    /// How many heads of `outputs` rows it has, if it takes rows of this `width` head by head.
-    pub(crate) fn heads(self, outputs: usize, width: usize) -> crate::Result<usize> {
+    /// Returns how many heads of `outputs` rows the matrix has, after checking that it takes rows
+    /// of this `width` head by head.
+    pub(crate) fn heads(self, outputs: usize, width: usize) -> Result<usize> {
         check_shape("product_by_head", "biases", 0, self.has_bias.into())?;
         let heads = self.rows.checked_div(outputs.next_multiple_of(BLOCK)).unwrap_or(0);
         check_shape("product_by_head", "width", heads * self.columns, width)?;
         let rows = heads * outputs.next_multiple_of(BLOCK);
         check_shape("product_by_head", "rows", rows, self.rows).map(|()| heads)
-    }
-}
-
-/// With the gate at most `limit` and up within ±`limit`: `gate × sigmoid(slope × gate) × (up + offset)`.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Swiglu {
-    pub slope: f32,
-    pub limit: f32,
-    pub offset: f32,
-}
-
-impl Default for Swiglu {
-    fn default() -> Self {
-        Self { slope: 1.0, limit: f32::INFINITY, offset: 0.0 }
-    }
-}
-
-/// Of a SwiGLU block.
-#[derive(Clone, Copy, Debug)]
-pub struct MlpShape {
-    pub width: usize,
-    pub inner: usize,
-    /// Of the gate and up projections, and of the down one.
-    pub formats: [WeightFormat; 2],
-    pub has_bias: bool,
-    pub swiglu: Swiglu,
-    /// Of the update that is part of each of those two; zero for none.
-    pub recovery_rank: usize,
-}
-
-impl MlpShape {
-    /// The interleaved gate and up projections, and the down one.
-    pub(crate) fn matrices(self) -> [MatrixShape; 2] {
-        let (has_bias, sides) = (self.has_bias, mlp_update_shapes(self.width, self.inner));
-        std::array::from_fn(|half| {
-            let ((rows, columns), format) = (sides[half], self.formats[half]);
-            MatrixShape { rows, columns, format, has_bias }
-        })
-    }
-
-    fn recovery_bytes(self) -> [usize; 2] {
-        let sides = mlp_update_shapes(self.width, self.inner);
-        sides.map(|sides| LowRank::bytes(sides, self.recovery_rank))
-    }
-
-    pub fn bytes(self) -> usize {
-        self.matrices().map(MatrixShape::bytes).iter().chain(&self.recovery_bytes()).sum()
-    }
-
-    /// An exported block is its two matrices, and then the halves of its recovery.
-    pub(crate) fn split(self, mut packed: &[u8]) -> crate::Result<([&[u8]; 2], LoraUpdate)> {
-        let [first, second] = self.recovery_bytes();
-        let [second, first] = [second, first].map(|bytes| {
-            let own = packed.split_off(packed.len().saturating_sub(bytes)..).unwrap_or_default();
-            LowRank::from_words(own.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
-        });
-        let matrices = packed.split_at(self.matrices()[0].bytes().min(packed.len()));
-        Ok((matrices.into(), [first?, second?]))
     }
 }
 
@@ -257,7 +207,7 @@ impl Encoding {
         }
     }
 
-    /// The size of one row of `width` values on the wire.
+    /// Returns the size of one row of `width` values on the wire.
     pub fn row_bytes(self, width: usize) -> usize {
         let block_bytes = match self {
             Self::F32 => 4 * BLOCK,

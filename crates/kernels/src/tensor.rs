@@ -1,10 +1,11 @@
-//! Weights as a checkpoint holds them, and the order in which devices pack their rows.
+//! Weights as a checkpoint holds them, and the reading of their rows for a device to pack.
 
 use half::f16;
 
+use crate::astc;
+use crate::coded::CodedRow;
 use crate::error::{Error, Result, check_index, check_shape};
-use crate::format::{BLOCK, MatrixShape, MlpShape, WeightFormat};
-use crate::{CodedRow, MAX_PALETTE_LEVEL, Palette, astc};
+use crate::format::{BLOCK, MAX_PALETTE_LEVEL, Palette, WeightFormat};
 
 /// The element type of a tensor in a checkpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,10 +24,11 @@ impl Dtype {
     }
 }
 
+/// How a tensor's rows are stored.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Floats(Dtype),
-    /// Rows as [`CodedRow::write`] gives them. Only palettes need the second field.
+    /// Quantized rows, as [`CodedRow::write`] gives them. Only palette formats use the palette.
     Coded(WeightFormat, Palette),
 }
 
@@ -44,7 +46,7 @@ pub struct Tensor {
     form: Form,
     columns: usize,
     bytes: Vec<u8>,
-    /// For each row, or empty.
+    /// The bias of each row, or empty if there is none.
     bias: Vec<f32>,
 }
 
@@ -62,7 +64,7 @@ impl Tensor {
             Form::Coded(WeightFormat::Astc, _) => {
                 let mut blocks =
                     bytes.chunks(form.row_bytes(columns)).flat_map(|row| row.as_chunks().0);
-                (!blocks.all(astc::is_ours)).then_some("it has an ASTC block of another mode")
+                (!blocks.all(astc::is_supported)).then_some("it has an ASTC block of another mode")
             }
             Form::Coded(_, palette) => (!palette.levels.iter().all(|level| levels.contains(level)))
                 .then_some("its palette has a level that is too large"),
@@ -72,7 +74,7 @@ impl Tensor {
         flaw.map_or(Ok(tensor), |flaw| Err(Error::Encoding(flaw.into())))
     }
 
-    /// As a device would hold it.
+    /// Returns the tensor quantized to `format`, as a device would hold it.
     pub fn rounded(&self, format: WeightFormat) -> Result<Self> {
         let (mut reader, mut bytes) = (RowReader::new(format, self.columns), Vec::new());
         for row in 0..self.rows() {
@@ -113,7 +115,7 @@ impl Tensor {
         self.columns
     }
 
-    /// Row by row. All are finite.
+    /// Returns all values row by row, or an error if one is not finite.
     pub fn to_floats(&self) -> Result<Vec<f32>> {
         let mut vector = vec![0.0; self.rows() * self.columns];
         vector.chunks_mut(self.columns).enumerate().for_each(|(row, out)| self.read_row(row, out));
@@ -155,7 +157,7 @@ impl Tensor {
     }
 }
 
-/// Gives the rows of any tensor in one format.
+/// Reads the rows of any tensor in one format, and quantizes them if need be.
 pub(crate) struct RowReader {
     floats: Vec<[f32; BLOCK]>,
     row: CodedRow,
@@ -167,14 +169,14 @@ impl RowReader {
         Self { floats, row: CodedRow::new(format, columns) }
     }
 
-    /// Padded with zeros.
+    /// Returns a row as floats, padded with zeros to whole blocks.
     #[inline(always)]
     pub fn floats(&mut self, tensor: &Tensor, row: usize) -> &[[f32; BLOCK]] {
         tensor.read_row(row, self.floats.as_flattened_mut());
         &self.floats
     }
 
-    /// `None` if its weights do not fit the format.
+    /// Returns a row in the reader's format, or `None` if its weights do not fit that format.
     #[inline(always)]
     pub fn coded(&mut self, tensor: &Tensor, row: usize) -> Option<&CodedRow> {
         match tensor.form {
@@ -191,9 +193,10 @@ impl RowReader {
     }
 }
 
-/// That rows which are coded already are in this format, with the one palette that a panel has.
+/// Checks that rows which are quantized already are in `format`, and share one palette as a panel
+/// must.
 pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()> {
-    let forms = || sources.iter().flatten().map(|(tensor, _)| tensor.form);
+    let forms = || sources.iter().flatten().map(|source| source.tensor.form);
     let cause = match forms().find(|form| matches!(form, Form::Coded(..))) {
         Some(Form::Coded(found, _)) if found != format => format!("it is {found}, not {format}"),
         Some(first) if forms().any(|form| form != first) => "its parts are stored unlike".into(),
@@ -202,45 +205,27 @@ pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()
     Err(Error::Encoding(cause))
 }
 
-/// Where a packed row comes from: a tensor and a row of it, or nowhere for padding.
-pub(crate) type Source<'a> = Option<(&'a Tensor, usize)>;
-
-pub(crate) fn bias_of(source: &Source) -> f32 {
-    source.and_then(|(tensor, row)| tensor.bias.get(row).copied()).unwrap_or(0.0)
+/// One row of a tensor.
+#[derive(Clone, Copy)]
+pub(crate) struct TensorRow<'a> {
+    pub tensor: &'a Tensor,
+    pub row: usize,
 }
 
-/// The rows of all parts in turn, and their columns.
+/// Where a packed row comes from. Padding has no source.
+pub(crate) type Source<'a> = Option<TensorRow<'a>>;
+
+pub(crate) fn bias_of(source: &Source) -> f32 {
+    source.and_then(|TensorRow { tensor, row }| tensor.bias.get(row).copied()).unwrap_or(0.0)
+}
+
+/// Returns the rows of all parts, one part after the other, and their number of columns.
 pub(crate) fn stack(parts: &[Tensor]) -> Result<(Vec<Source<'_>>, usize)> {
     let columns = parts.first().map_or(0, Tensor::columns);
     let mut sources = Vec::new();
     for part in parts {
         check_shape("write_rows", "columns", columns, part.columns())?;
-        sources.extend((0..part.rows()).map(|row| Some((part, row))));
+        sources.extend((0..part.rows()).map(|row| Some(TensorRow { tensor: part, row })));
     }
     Ok((sources, columns))
-}
-
-/// The gate and up projections in turns of `run` rows, padded to whole blocks; and the down one.
-pub(crate) fn interleave_mlp(
-    parts: &[Tensor; 3],
-    formats: [WeightFormat; 2],
-    run: usize,
-) -> Result<[(MatrixShape, Vec<Source<'_>>); 2]> {
-    let [gate, up, down] = parts;
-    let (inner, width) = (gate.rows(), gate.columns());
-    check_shape("load_mlp", "up rows", inner, up.rows())?;
-    check_shape("load_mlp", "up columns", width, up.columns())?;
-    check_shape("load_mlp", "down rows", width, down.rows())?;
-    check_shape("load_mlp", "down columns", inner, down.columns())?;
-    let gate_up = (0..2 * inner.next_multiple_of(BLOCK)).map(|index| {
-        let row = index / (2 * run) * run + index % run;
-        (row < inner).then_some(([gate, up][index / run % 2], row))
-    });
-    let has_bias = parts.iter().any(Tensor::has_bias);
-    let (swiglu, recovery_rank) = Default::default();
-    let shapes = MlpShape { width, inner, formats, has_bias, swiglu, recovery_rank }.matrices();
-    Ok([
-        (shapes[0], gate_up.collect()),
-        (shapes[1], (0..width).map(|row| Some((down, row))).collect()),
-    ])
 }

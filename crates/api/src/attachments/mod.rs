@@ -1,13 +1,12 @@
-//! Reads a request's images and documents, within bounds on all that this takes.
+//! Reads a request's images and documents, within limits on their number, size and time.
 
+mod decoded;
 mod fetch;
-mod notes;
 
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::Bytes;
 use data_url::{DataUrl, forgiving_base64};
 use encoding_rs::{Encoding, UTF_8};
 use reqwest::Url;
@@ -18,8 +17,8 @@ use trackyard_generation::{Failure, Tile};
 use trackyard_media::{Content, Job, PDF, Refusal, TileRequest, Tiling};
 use trackyard_service::Charge;
 
+pub use self::decoded::{DecodedFile, document_text};
 pub use self::fetch::Fetcher;
-pub use self::notes::document_text;
 use crate::buffer::Buffer;
 use crate::error::{ApiError, TOO_LONG};
 use crate::guard::Guard;
@@ -27,51 +26,45 @@ use crate::request::Allowance;
 use crate::text::ImageProcessor;
 
 const MAX_ATTACHMENTS: usize = 128;
-/// Of one request. They travel in one frame.
+/// The limit on the tiles of one request, which travel to a track in one frame.
 pub const MAX_TILE_BYTES: usize = 96 << 20;
 const MAX_TEXT_BYTES: usize = 4 << 20;
-/// A preview is in memory as a file, in base64, in a question and in that question's body.
+/// The copies of a preview that are charged. A preview is in memory as a file, in base64, in a
+/// question and in that question's body.
 const PREVIEW_COPIES: usize = 5;
-/// A file's text is copied into its message and into the template's variables.
+/// The copies of a file's text that are charged. The text is copied into its message and into the
+/// template's variables.
 const TEXT_COPIES: usize = 3;
-/// A byte that is part of no character becomes the three of U+FFFD.
+/// The most that decoding grows a text. A byte that is part of no character becomes the three of
+/// U+FFFD.
 const DECODED_BYTES_PER_BYTE: usize = 3;
+/// The most decoder processes that run at once.
 const DECODERS: usize = 2;
-/// Requests that fetch, decode or wait to. Each blocks a thread.
+/// The most requests that may fetch, decode or wait for a decoder at once. Each blocks a thread.
 const READERS: usize = 64;
-/// No further file of a request is begun after this.
+/// No further file of a request is begun after this much time.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 pub const READS_ONLY_TEXT: &str = "this model reads only text";
 const GUARD_IS_BLIND: &str = "the safety check cannot see images";
 const OVER_LIMIT: &str = "is over the limit on images and files, and the newest ones come first";
 
+/// An image or a file as the client has sent it.
 pub struct Attachment<'a> {
-    /// Of its part.
+    /// The path of the content part that holds the attachment, which errors name.
     pub param: String,
-    /// A URL, or bare base64.
+    /// The attachment's URL, or its bytes in bare base64.
     pub source: &'a str,
     pub name: Option<&'a str>,
     pub has_low_detail: bool,
     /// Whether the client has sent it as an image, and not as a file of any kind.
     pub is_image: bool,
-    /// Whether it is refused if it cannot be used. Any other becomes a note.
+    /// Whether the attachment is in the user's unanswered message. Such an attachment is refused if
+    /// it cannot be used, and any other becomes a note in the prompt.
     pub is_fresh: bool,
 }
 
-/// What an attachment puts into the prompt.
-#[derive(Clone, Default)]
-pub struct Reading {
-    /// For each image or page, what a placeholder becomes.
-    pub pictures: Vec<String>,
-    pub tiles: Vec<Tile>,
-    /// For each image or page, what the guard must pass. Empty without a guard.
-    pub previews: Vec<Bytes>,
-    pub text: String,
-    /// Whether the text only says why the attachment is left out.
-    pub is_note: bool,
-}
-
-pub struct Reader {
+/// Fetches and decodes the attachments of all requests.
+pub struct AttachmentReader {
     fetcher: Fetcher,
     guard: Option<Arc<Guard>>,
     readers: Semaphore,
@@ -82,8 +75,8 @@ fn overloaded<T>(_: T) -> ApiError {
     Failure::Overloaded("too many requests have images or documents".into()).into()
 }
 
-/// The text of a file that is nothing else. Some PDFs are valid UTF-8 too, and so is an error page
-/// that was saved as an image, so here the type in a data URL counts.
+/// Returns the file's text, if it is a plain text file. Some PDFs are valid UTF-8 too, and so is an
+/// error page that was saved as an image, so here the type in a data URL counts.
 fn text_in<'a>(file: &'a [u8], source: &str, is_like_pdf: bool) -> Option<Cow<'a, str>> {
     let url = DataUrl::process(source).ok();
     let declared = url.as_ref().map(DataUrl::mime_type);
@@ -98,20 +91,20 @@ fn text_in<'a>(file: &'a [u8], source: &str, is_like_pdf: bool) -> Option<Cow<'a
     (!is_flawed && !is_other && !text.contains('\0')).then_some(text)
 }
 
-/// What is left for the rest of a request's files.
-struct Room<'a> {
-    /// Set where the model could see images, but the guard cannot check them.
+/// The files, tiles, text and time that the rest of a request's attachments may still use.
+struct AttachmentBudget<'a> {
+    /// Whether images are left out because the guard cannot check them, though the model sees them.
     withholds_images: bool,
     files: usize,
     tiles: usize,
-    /// Set once a picture has found no room, so that no older one takes what is left.
+    /// Whether an image has found too few tiles left. No older image may then take the remainder.
     is_full: bool,
     text_bytes: usize,
     deadline: Instant,
     allowance: &'a Allowance,
 }
 
-impl Room<'_> {
+impl AttachmentBudget<'_> {
     fn check_time(&self, attachment: &Attachment) -> Result<(), ApiError> {
         let complaint = format!("was not reached in {TIME_LIMIT:?}; send fewer files");
         let is_late = Instant::now() > self.deadline || self.allowance.is_abandoned();
@@ -119,21 +112,22 @@ impl Room<'_> {
     }
 }
 
-impl Reader {
+impl AttachmentReader {
     pub fn new(fetcher: Fetcher, guard: Option<Arc<Guard>>) -> Self {
         let (readers, decoders) = (Semaphore::new(READERS), Semaphore::new(DECODERS));
         Self { fetcher, guard, readers, decoders }
     }
 
-    /// Blocks. `images` is `None` for a model that reads only text.
+    /// Reads a request's attachments, and blocks the thread meanwhile. `images` is `None` for a
+    /// model that reads only text.
     pub fn read(
         &self,
         attachments: &[Attachment],
         images: Option<&ImageProcessor>,
         context_tokens: usize,
         allowance: &Allowance,
-    ) -> Result<Vec<Reading>, ApiError> {
-        let _place = self.readers.try_acquire().map_err(overloaded)?;
+    ) -> Result<Vec<DecodedFile>, ApiError> {
+        let _reader = self.readers.try_acquire().map_err(overloaded)?;
         let is_blind = |guard: &Arc<Guard>| !Handle::current().block_on(guard.sees_images());
         let withholds_images = images.is_some() && self.guard.as_ref().is_some_and(is_blind);
         let images = images.filter(|_| !withholds_images);
@@ -141,65 +135,66 @@ impl Reader {
             (context_tokens / images.shape.tile_tokens).min(MAX_TILE_BYTES / images.tile_bytes())
         });
         let deadline = Instant::now() + TIME_LIMIT;
-        let (files, text_bytes) = (MAX_ATTACHMENTS, MAX_TEXT_BYTES);
-        let mut room = Room {
+        let mut budget = AttachmentBudget {
             withholds_images,
-            files,
+            files: MAX_ATTACHMENTS,
             tiles,
             is_full: false,
-            text_bytes,
+            text_bytes: MAX_TEXT_BYTES,
             deadline,
             allowance,
         };
-        // The question's files get room first, and then the newest, which an agent is working with.
+        // The unanswered message's files are read first, and then the newest, which an agent is
+        // working with.
         let (mut order, earlier): (Vec<_>, Vec<_>) =
             attachments.iter().enumerate().partition(|(_, attachment)| attachment.is_fresh);
         order.extend(earlier.into_iter().rev());
-        let mut readings = vec![Reading::default(); attachments.len()];
+        let mut decoded_files = vec![DecodedFile::default(); attachments.len()];
         for (index, attachment) in order {
-            readings[index] = match self.read_one(attachment, images, &mut room) {
+            decoded_files[index] = match self.read_one(attachment, images, &mut budget) {
                 Err(error) if !error.is_bad_request() => return Err(error),
                 Err(error) if attachment.is_fresh => {
                     return Err(error.of_attachment(attachment.is_image));
                 }
-                Err(error) if error.is_too_long() => Reading::note(OVER_LIMIT),
-                Err(error) => Reading::note(error.complaint()),
-                Ok(reading) => reading,
+                Err(error) if error.is_too_long() => DecodedFile::note(OVER_LIMIT),
+                Err(error) => DecodedFile::note(error.complaint()),
+                Ok(decoded_file) => decoded_file,
             };
-            allowance.take(TEXT_COPIES * readings[index].text.len())?;
+            allowance.take(TEXT_COPIES * decoded_files[index].text.len())?;
         }
-        Ok(readings)
+        Ok(decoded_files)
     }
 
     fn read_one(
         &self,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
-        room: &mut Room,
-    ) -> Result<Reading, ApiError> {
+        budget: &mut AttachmentBudget,
+    ) -> Result<DecodedFile, ApiError> {
         let invalid = |complaint: String| ApiError::invalid(&attachment.param, complaint);
-        if attachment.is_image && room.withholds_images {
+        if attachment.is_image && budget.withholds_images {
             return Err(invalid(format!("is an image, but {GUARD_IS_BLIND}")));
         }
-        if room.files == 0 && attachment.is_fresh {
+        if budget.files == 0 && attachment.is_fresh {
             return Err(invalid(format!(
                 "is over the limit of {MAX_ATTACHMENTS} images and files"
             )));
         }
-        if room.files == 0 || attachment.is_image && room.is_full {
+        if budget.files == 0 || attachment.is_image && budget.is_full {
             return Err(invalid(OVER_LIMIT.into()));
         }
-        room.files -= 1;
-        room.check_time(attachment)?;
-        let mut charge = room.allowance.account().nothing();
-        let content = self.decode(attachment, images, room, &mut charge)?;
-        let reading = Self::present(content, attachment, images, charge)?;
-        room.tiles = room.tiles.saturating_sub(reading.tiles.len());
-        room.text_bytes = room.text_bytes.saturating_sub(reading.text.len());
-        Ok(reading)
+        budget.files -= 1;
+        budget.check_time(attachment)?;
+        let mut charge = budget.allowance.account().nothing();
+        let content = self.decode(attachment, images, budget, &mut charge)?;
+        let decoded_file = Self::for_prompt(content, attachment, images, charge)?;
+        budget.tiles = budget.tiles.saturating_sub(decoded_file.tiles.len());
+        budget.text_bytes = budget.text_bytes.saturating_sub(decoded_file.text.len());
+        Ok(decoded_file)
     }
 
-    /// A file that comes within the body has been charged with it.
+    /// Returns an attachment's bytes. Only a download is added to `charge`, since a file within the
+    /// body has been charged with the body.
     fn bytes_of(&self, attachment: &Attachment, charge: Charge) -> Result<Buffer, ApiError> {
         let Attachment { source, param, .. } = attachment;
         let decoded = match DataUrl::process(source) {
@@ -214,12 +209,12 @@ impl Reader {
         })
     }
 
-    /// Adds the decoder's reply, and the content that is made of it, to `charge`.
+    /// Decodes an attachment, and adds the memory of the decoder's reply and content to `charge`.
     fn decode(
         &self,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
-        room: &mut Room,
+        budget: &mut AttachmentBudget,
         charge: &mut Charge,
     ) -> Result<Content, ApiError> {
         let invalid = |complaint| ApiError::invalid(&attachment.param, complaint);
@@ -230,9 +225,9 @@ impl Reader {
             let _text_charge = charge.account().charge(DECODED_BYTES_PER_BYTE * file.len())?;
             if let Some(text) = text_in(&file, attachment.source, media_type == Ok(PDF)) {
                 let complaint =
-                    format!("has more text than the {} bytes that are left", room.text_bytes);
+                    format!("has more text than the {} bytes that are left", budget.text_bytes);
                 let text = Some(text)
-                    .filter(|it| it.len() <= room.text_bytes)
+                    .filter(|it| it.len() <= budget.text_bytes)
                     .ok_or_else(|| invalid(complaint))?;
                 return Ok(Content { text: text.into(), ..Content::default() });
             }
@@ -242,64 +237,65 @@ impl Reader {
         media_type.map_err(|complaint| invalid(complaint + no_text))?;
         let tiles = images.map(|images| {
             let splits = images.tiling.splits && !attachment.has_low_detail;
-            let (tiling, with_previews) =
-                (Tiling { splits, ..images.tiling }, self.guard.is_some());
-            TileRequest { tiling, room: room.tiles, with_previews }
+            let tiling = Tiling { splits, ..images.tiling };
+            let with_previews = self.guard.is_some();
+            TileRequest { tiling, max_tiles: budget.tiles, with_previews }
         });
-        let turn = async { timeout_at(room.deadline, self.decoders.acquire()).await };
+        let turn = async { timeout_at(budget.deadline, self.decoders.acquire()).await };
         let _decoder = Handle::current().block_on(turn).map_err(overloaded)?;
-        room.check_time(attachment)?;
-        let job = Job { file: file.into(), tiles, room_bytes: room.text_bytes };
-        let mut room_for_reply = Ok(());
+        budget.check_time(attachment)?;
+        let job = Job { file: file.into(), tiles, max_text_bytes: budget.text_bytes };
+        let mut reply_charged = Ok(());
         let content = trackyard_media::read(&job, |bytes| {
-            room_for_reply = charge.grow(2 * bytes);
-            room_for_reply.is_ok()
+            reply_charged = charge.grow(2 * bytes);
+            reply_charged.is_ok()
         });
-        room_for_reply?;
+        reply_charged?;
         let content = content.map_err(|it| ApiError::internal(format!("no decoder runs: {it}")))?;
         content.map_err(|refusal| match refusal {
             Refusal::Complaint(complaint) => invalid(complaint),
-            Refusal::NoText(kind) if room.withholds_images => {
+            Refusal::NoText(kind) if budget.withholds_images => {
                 invalid(format!("{kind}, but {GUARD_IS_BLIND}"))
             }
             Refusal::NoText(kind) => invalid(format!("{kind}, but {READS_ONLY_TEXT}")),
-            Refusal::NoRoom(tiles) => {
-                room.is_full |= attachment.is_image;
+            Refusal::TooManyTiles(tiles) => {
+                budget.is_full |= attachment.is_image;
                 invalid(format!(
                     "makes {tiles} tiles, but the request has room for {} more; send fewer images \
                      or pages, or a `detail` of low",
-                    room.tiles
+                    budget.tiles
                 ))
                 .with_code(TOO_LONG)
             }
         })
     }
 
-    /// The tiles keep their charges until the request ends, since another track may need them.
-    fn present(
+    /// Turns decoded content into its part of the prompt. The tiles keep their charges until the
+    /// request ends, since another track may need them.
+    fn for_prompt(
         content: Content,
         attachment: &Attachment,
         images: Option<&ImageProcessor>,
         mut charge: Charge,
-    ) -> Result<Reading, ApiError> {
-        let mut reading = Reading::default();
+    ) -> Result<DecodedFile, ApiError> {
+        let mut decoded_file = DecodedFile::default();
         if content.pictures.is_empty() || !content.text.is_empty() {
-            reading.text = document_text(attachment.name, &content.text);
+            decoded_file.text = document_text(attachment.name, &content.text);
         }
         for picture in content.pictures {
             let images =
                 images.ok_or_else(|| ApiError::internal("the decoder has answered out of turn"))?;
-            reading.pictures.push(images.text_for(&picture));
+            decoded_file.pictures.push(images.text_for(&picture));
             if let Some(preview) = picture.preview {
                 let copies = charge.account().charge(PREVIEW_COPIES * preview.len())?;
-                reading.previews.push(copies.attach(preview));
+                decoded_file.previews.push(copies.attach(preview));
             }
             for pixels in picture.tiles {
-                reading
+                decoded_file
                     .tiles
                     .push(Tile::new(charge.split(pixels.len()).attach(pixels), images.levels));
             }
         }
-        Ok(reading)
+        Ok(decoded_file)
     }
 }

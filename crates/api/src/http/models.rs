@@ -1,4 +1,4 @@
-//! `/v1/models`.
+//! The routes under `/v1/models`, which list the model and its adapters.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use axum::extract::rejection::PathRejection;
 use axum::extract::{Path, State};
 use serde_json::{Value, json};
 
-use super::Api;
+use super::state::Api;
 use crate::error::ApiError;
 
 pub async fn list(State(api): State<Arc<Api>>) -> Json<Value> {

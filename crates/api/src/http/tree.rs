@@ -5,13 +5,14 @@ use std::fmt;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use crate::json::mended;
+use crate::json::sanitized;
 
-/// A value in its parent's storage, with spare capacity and the smallest allocation for a key.
+/// The memory of a value in its parent's storage, with spare capacity and the smallest allocation
+/// for a key.
 const VALUE_BYTES: usize = 128;
 /// The first allocation of an array or an object.
 const CONTAINER_BYTES: usize = 320;
-/// A number in a long list.
+/// The memory of a number in a long list.
 const ID_BYTES: usize = 80;
 /// serde_json parses the string under this key as JSON, with no limit on how deep that nests.
 const RESERVED_KEY: &str = "$serde_json::private::RawValue";
@@ -43,7 +44,7 @@ enum Place {
     Ids,
     /// A field whose string validation parses as JSON.
     Quoted,
-    /// Within the JSON of such a string.
+    /// The JSON within a `Quoted` string.
     InQuotes,
     Other,
 }
@@ -106,7 +107,7 @@ impl<'de> Visitor<'de> for Measure<'_> {
     fn visit_str<E>(mut self, text: &str) -> Result<(), E> {
         if self.place == Place::Quoted {
             // Validation deals with a string that is no JSON, after building as much as is counted.
-            let json = mended(text);
+            let json = sanitized(text);
             let _ = self
                 .at(Place::InQuotes)
                 .deserialize(&mut serde_json::Deserializer::from_str(&json));

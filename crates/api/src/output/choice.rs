@@ -1,71 +1,72 @@
-//! One choice of an answer: backend events in, what the client may see out. No I/O and no clock.
+//! Turns the backend's events for one choice into what the client may see, without I/O or a clock.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
 use trackyard_generation::{Event, Failure, FinishReason, ScoredToken};
 
-use super::opening::{Echo, Opening};
 use super::reasoning::Split;
+use super::start::{ChoiceStart, Echo};
 use super::stop::StopFilter;
-use super::{Delta, End, EndReason, ShownToken, Splitter, TokenCounts};
+use super::{Delta, End, EndReason, ReasoningSplitter, ShownToken, TokenCounts};
 use crate::calls::CallParser;
 use crate::text::{Decoder, Vocabulary};
 
 /// What all choices of a request have in common.
-pub struct Rules {
+pub struct ChoiceRules {
     pub stop: Vec<String>,
     pub end_tokens: Vec<u32>,
     pub stop_tokens: Vec<u32>,
     /// Whether the text includes the stop string or the stop token that ends it.
     pub shows_stop: bool,
-    /// None of so many first tokens ends a choice.
+    /// The number of first tokens that cannot end a choice.
     pub min_tokens: u32,
     pub logprobs: bool,
 }
 
 pub struct Choice {
-    rules: Arc<Rules>,
+    rules: Arc<ChoiceRules>,
     /// The prompt, until it has been sent back.
     echo: Option<Arc<Echo>>,
     prompt_scores: Vec<ScoredToken>,
     decoder: Decoder,
-    splitter: Splitter,
+    splitter: ReasoningSplitter,
     parser: Option<CallParser>,
-    /// Only the answer's text is searched.
+    /// The search for stop strings, which sees neither reasoning nor calls.
     filter: StopFilter,
     /// Tokens whose logprobs would give away held-back text, each with the value that
     /// `shown_bytes` must reach first.
     held_tokens: VecDeque<(usize, ShownToken)>,
     decoded_bytes: usize,
     shown_bytes: usize,
-    /// Counted from the start of the prompt.
+    /// The number of characters so far, counted from the start of the prompt.
     characters: usize,
     generated_tokens: usize,
-    /// Those of the first attempt. Usage counts a prompt once, so other choices start with zero.
+    /// The prompt tokens that the first attempt found in the prefix cache. Usage counts a prompt
+    /// once, so other choices start with zero.
     cached_tokens: Option<usize>,
 }
 
 impl Choice {
-    pub fn new(rules: Arc<Rules>, opening: Opening, is_first: bool) -> Self {
+    pub fn new(rules: Arc<ChoiceRules>, start: ChoiceStart, is_first: bool) -> Self {
         Self {
             rules,
-            echo: opening.echo,
+            echo: start.echo,
             prompt_scores: Vec::new(),
-            decoder: opening.decoder,
-            splitter: opening.splitter,
-            parser: opening.parser,
+            decoder: start.decoder,
+            splitter: start.splitter,
+            parser: start.parser,
             filter: StopFilter::default(),
             held_tokens: VecDeque::new(),
             decoded_bytes: 0,
             shown_bytes: 0,
-            characters: opening.characters,
+            characters: start.characters,
             generated_tokens: 0,
             cached_tokens: (!is_first).then_some(0),
         }
     }
 
-    /// The choice is over once this fails or returns a delta with an `end`.
+    /// Handles one event. The choice is over once this fails or returns a delta with an `end`.
     pub fn handle(&mut self, event: Event, vocabulary: &Vocabulary) -> Result<Delta, Failure> {
         let mut delta = Delta::default();
         match event {
@@ -114,12 +115,12 @@ impl Choice {
         let id = token.id;
         let mut text = String::new();
         let is_read = !vocabulary.is_special(id) || self.splitter.reads(vocabulary.bytes(id));
-        let Rules { end_tokens, stop_tokens, shows_stop, .. } = &*self.rules;
+        let ChoiceRules { end_tokens, stop_tokens, shows_stop, .. } = &*self.rules;
         if is_read && !end_tokens.contains(&id) && (*shows_stop || !stop_tokens.contains(&id)) {
             self.decoder.push(vocabulary, id, &mut text);
         }
         let (split, has_characters) = (self.splitter.push(id, &text), !text.is_empty());
-        let text = self.sort(split, delta);
+        let text = self.take_reasoning_and_calls(split, delta);
         self.decoded_bytes += text.len();
         if has_characters {
             self.complete_character();
@@ -141,8 +142,9 @@ impl Choice {
         needs.take_while(|it| **it > self.decoded_bytes).for_each(|it| *it = self.decoded_bytes);
     }
 
-    /// Returns what is neither reasoning nor a call.
-    fn sort(&mut self, Split { reasoning, answer, recipient }: Split, delta: &mut Delta) -> String {
+    /// Adds reasoning and calls to `delta`, and returns the remaining text.
+    fn take_reasoning_and_calls(&mut self, split: Split, delta: &mut Delta) -> String {
+        let Split { reasoning, answer, recipient } = split;
         delta.reasoning += &reasoning;
         let Some(parser) = &mut self.parser else { return answer };
         let before = recipient.map(|name| parser.begin(name, &mut delta.calls));
@@ -153,7 +155,7 @@ impl Choice {
         let mut text = String::new();
         self.decoder.flush(&mut text);
         let split = self.splitter.finish(&text);
-        let mut text = self.sort(split, delta);
+        let mut text = self.take_reasoning_and_calls(split, delta);
         let has_calls = self.parser.as_ref().is_some_and(|parser| parser.calls > 0);
         text.extend(self.parser.as_mut().map(|it| it.finish(reason == FinishReason::EndToken)));
         self.decoded_bytes += text.len();
@@ -171,7 +173,7 @@ impl Choice {
     }
 
     fn filter_text(&mut self, text: &str, delta: &mut Delta) {
-        let Rules { stop, shows_stop, min_tokens, .. } = &*self.rules;
+        let ChoiceRules { stop, shows_stop, min_tokens, .. } = &*self.rules;
         let stops = if self.generated_tokens > *min_tokens as usize { &stop[..] } else { &[] };
         let filtered = self.filter.push(text, stops, *shows_stop);
         self.show(&filtered.text, delta);

@@ -1,21 +1,21 @@
-//! Tells a model's reasoning from its answer, in text that arrives in pieces.
+//! Separates a model's reasoning from its answer, in text that arrives in pieces.
 
 pub const THINK_TAGS: [&str; 2] = ["<think>", "</think>"];
 
-/// The first four give the format away.
+/// The special tokens of gpt-oss's Harmony format. A tokenizer with the first four uses the format.
 pub const HARMONY_TOKENS: [&str; 5] =
     ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"];
-/// White space that may yet turn out to stand beside a tag.
+/// The limit on held white space that may yet turn out to stand beside a tag.
 const MAX_HELD_BYTES: usize = 64;
 
 /// How a model marks its reasoning.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Markup {
+pub enum ReasoningMarkup {
     None,
     /// An answer may start with a block between [`THINK_TAGS`], which the prompt may have opened.
     Think,
-    /// Messages, each with a header that names its channel. Only these tokens count, never text
-    /// that looks like them.
+    /// An answer is a series of messages, each with a header that names its channel. Only these
+    /// tokens count, never text that looks like them.
     Harmony {
         start: u32,
         channel: u32,
@@ -24,7 +24,7 @@ pub enum Markup {
     },
 }
 
-impl Markup {
+impl ReasoningMarkup {
     pub fn detect(id_of: impl Fn(&str) -> Option<u32>, template_shows_thinking: bool) -> Self {
         match HARMONY_TOKENS.map(&id_of) {
             [Some(start), Some(channel), Some(message), Some(end), _] => {
@@ -54,33 +54,36 @@ pub struct Split {
 }
 
 #[derive(Clone)]
-pub struct Splitter {
-    markup: Markup,
+pub struct ReasoningSplitter {
+    markup: ReasoningMarkup,
     place: Place,
-    /// Text that has no place yet.
+    /// Text that is not yet known to be reasoning or answer.
     held: String,
-    /// Templates put newlines around each tag, and take them away again from a conversation's history.
+    /// Whether newlines are skipped because a tag has just passed. Templates put newlines around
+    /// each tag, and take them away again from a conversation's history.
     is_after_tag: bool,
-    /// Otherwise a message to a function counts as reasoning.
+    /// Whether the request allows calls. If not, a message to a function counts as reasoning.
     pub takes_calls: bool,
-    /// Those that were no part of the answer.
+    /// The number of tokens that were no part of the answer.
     pub reasoning_tokens: usize,
 }
 
-impl Default for Splitter {
+impl Default for ReasoningSplitter {
     /// Takes all text for the answer.
     fn default() -> Self {
-        Self::new(Markup::None, "")
+        Self::new(ReasoningMarkup::None, "")
     }
 }
 
-impl Splitter {
-    pub fn new(markup: Markup, prompt: &str) -> Self {
+impl ReasoningSplitter {
+    pub fn new(markup: ReasoningMarkup, prompt: &str) -> Self {
         let prompt = prompt.trim_end();
         let place = match markup {
-            Markup::Think if prompt.ends_with(THINK_TAGS[0]) => Place::Reasoning,
-            Markup::Think => Place::Undecided,
-            Markup::Harmony { .. } if prompt.ends_with("<|start|>assistant") => Place::Header,
+            ReasoningMarkup::Think if prompt.ends_with(THINK_TAGS[0]) => Place::Reasoning,
+            ReasoningMarkup::Think => Place::Undecided,
+            ReasoningMarkup::Harmony { .. } if prompt.ends_with("<|start|>assistant") => {
+                Place::Header
+            }
             _ => Place::Answer,
         };
         let is_after_tag = place == Place::Reasoning;
@@ -94,26 +97,28 @@ impl Splitter {
         }
     }
 
-    /// Whether it or the reader of calls needs the text of this special token, which is otherwise
-    /// not shown. Where there can be calls, a grammar allows no other such tokens.
+    /// Returns whether the splitter or the parser of calls needs the text of this special token,
+    /// which is otherwise not shown. Where there can be calls, a grammar allows no other such
+    /// tokens.
     pub fn reads(&self, bytes: &[u8]) -> bool {
-        if self.takes_calls && !matches!(self.markup, Markup::Harmony { .. }) {
+        if self.takes_calls && !matches!(self.markup, ReasoningMarkup::Harmony { .. }) {
             return true;
         }
         let is_tag = THINK_TAGS.iter().any(|tag| tag.as_bytes() == bytes);
-        self.markup == Markup::Think && self.place != Place::Answer && is_tag
+        self.markup == ReasoningMarkup::Think && self.place != Place::Answer && is_tag
     }
 
     pub fn push(&mut self, id: u32, text: &str) -> Split {
         let was_reasoning = self.place == Place::Reasoning;
         self.held.push_str(text);
         let split = match self.markup {
-            Markup::None => self.flush(),
-            Markup::Think => self.split_at_tags(),
-            Markup::Harmony { start, channel, message, end } => {
+            ReasoningMarkup::None => self.flush(),
+            ReasoningMarkup::Think => self.split_at_tags(),
+            ReasoningMarkup::Harmony { start, channel, message, end } => {
                 let mut recipient = None;
                 if id == message {
-                    // A preamble on the commentary channel is for the user, unless it has a recipient.
+                    // A preamble on the commentary channel is for the user, unless it has a
+                    // recipient.
                     let header = std::mem::take(&mut self.held);
                     let name = header.split_once("to=functions.").filter(|_| self.takes_calls);
                     recipient = name.and_then(|(_, rest)| rest.split(' ').next()).map(String::from);
@@ -135,7 +140,8 @@ impl Splitter {
     }
 
     fn split_at_tags(&mut self) -> Split {
-        let ([open, close], mut split) = (THINK_TAGS, Split::default());
+        let [open, close] = THINK_TAGS;
+        let mut split = Split::default();
         if self.place == Place::Undecided {
             match self.held.trim_start() {
                 rest if rest.starts_with(open) => {
@@ -175,7 +181,7 @@ impl Splitter {
         }
     }
 
-    /// At the end of the text, what was held back turns out to be ordinary.
+    /// Ends the text with `rest`, and releases what was held back as ordinary text.
     pub fn finish(&mut self, rest: &str) -> Split {
         self.held.push_str(rest);
         self.flush()

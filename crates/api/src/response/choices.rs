@@ -7,7 +7,7 @@ use axum::response::sse::Event;
 use serde::Serialize;
 use trackyard_service::Charge;
 
-use super::{Dialect, Frame, Reply};
+use super::writer::{AnswerWriter, Frame, Reply};
 use crate::buffer::{LazyList, json_response};
 use crate::error::ApiError;
 use crate::output::{Delta, TokenCounts};
@@ -15,7 +15,7 @@ use crate::request::Delivery;
 use crate::text::Vocabulary;
 
 /// How one route writes its choices. `logprobs` is given when the client asked for them.
-pub trait Shape: Send + 'static {
+pub trait ChoiceFormat: Send + 'static {
     const ID_PREFIX: &str;
     const OBJECT: &str;
     const CHUNK_OBJECT: &str;
@@ -32,7 +32,7 @@ pub trait Shape: Send + 'static {
         logprobs: Option<&'a Vocabulary>,
     ) -> impl Serialize;
 
-    /// What a stream says of a choice before its first token.
+    /// Returns what a stream says of a choice before its first token.
     fn opening_chunk(index: usize) -> Option<serde_json::Value>;
 }
 
@@ -69,15 +69,15 @@ pub struct Choices<S> {
     reply: Reply,
     id: String,
     counts: TokenCounts,
-    shape: PhantomData<S>,
+    format: PhantomData<S>,
 }
 
-impl<S: Shape> Choices<S> {
+impl<S: ChoiceFormat> Choices<S> {
     fn logprobs(&self) -> Option<&Vocabulary> {
         self.reply.rules.logprobs.then_some(&self.reply.text.vocabulary)
     }
 
-    /// Reports usage if `counts` are given.
+    /// Wraps choices in their envelope, which reports usage if `counts` are given.
     fn envelope<C>(
         &self,
         object: &'static str,
@@ -100,10 +100,10 @@ impl<S: Shape> Choices<S> {
     }
 }
 
-impl<S: Shape> Dialect for Choices<S> {
+impl<S: ChoiceFormat> AnswerWriter for Choices<S> {
     fn new(reply: Reply) -> Self {
         let id = format!("{}-{}", S::ID_PREFIX, reply.id);
-        Self { reply, id, counts: TokenCounts::default(), shape: PhantomData }
+        Self { reply, id, counts: TokenCounts::default(), format: PhantomData }
     }
 
     fn opening(&mut self) -> Vec<Frame> {
@@ -122,7 +122,8 @@ impl<S: Shape> Dialect for Choices<S> {
         usage.into_iter().chain([Ok(Event::default().data("[DONE]"))]).collect()
     }
 
-    /// No `[DONE]` follows, so even a client that skips this event sees a cut stream.
+    /// Writes the error. No `[DONE]` follows, so even a client that skips this event sees a cut
+    /// stream.
     fn failure(self, error: ApiError) -> Frame {
         Event::default().json_data(error.body())
     }
@@ -135,8 +136,8 @@ impl<S: Shape> Dialect for Choices<S> {
     }
 }
 
-/// Widened, so that a reader gets the exact value whether it parses to 32 or 64 bits. JSON has no
-/// infinity, and OpenAI writes -9999 in its place.
+/// Widens a logprob, so that a reader gets the exact value whether it parses to 32 or 64 bits. JSON
+/// has no infinity, and OpenAI writes -9999 in its place.
 pub fn json_logprob(logprob: f32) -> f64 {
     if logprob.is_finite() { logprob.into() } else { -9999.0 }
 }

@@ -9,11 +9,12 @@ pub const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhi
 /// What templates call their switch for reasoning.
 pub const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 const VARIABLE: &str = "reasoning_effort";
-/// Harmony's template prints any word, but its models know only these.
+/// The levels of gpt-oss. Harmony's template prints any word, but its models know only these.
 const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
 const NO_EFFORT: &str = "sample_effort";
 
-/// Indices into [`EFFORTS`]. There are none for a model that does not reason.
+/// The levels that a template takes, as indices into [`EFFORTS`]. A model that does not reason has
+/// none.
 #[derive(Default)]
 pub struct Efforts(Vec<usize>);
 
@@ -28,8 +29,8 @@ impl Efforts {
             return Self::default();
         }
         let render = |level: &str| {
-            let (messages, variables) =
-                (vec![Message::new("user", "?")], variables(level, level != EFFORTS[0]));
+            let messages = vec![Message::new("user", "?")];
+            let variables = variables(level, level != EFFORTS[0]);
             let question =
                 Conversation { messages, variables, add_generation_prompt: true, tools: None };
             template.render(question).ok()
@@ -44,7 +45,7 @@ impl Efforts {
         Self((0..EFFORTS.len()).filter(|&index| is_taken(EFFORTS[index])).collect())
     }
 
-    /// The template's variables for the level that is nearest to `asked`, which is one of
+    /// Returns the template's variables for the level that is nearest to `asked`, which is one of
     /// [`EFFORTS`]. Of two that are as near, the higher counts. Only `none` turns reasoning off.
     pub fn variables(&self, asked: &str) -> Map<String, Value> {
         let asked = EFFORTS.iter().position(|level| *level == asked).unwrap_or_default();

@@ -5,13 +5,14 @@ use std::io;
 
 use minijinja::{Error, ErrorKind};
 
-/// This leaves room for a body's text, the text of its PDFs, and markup.
+/// The limit on a rendered prompt. It leaves room for a body's text, the text of its PDFs, and
+/// markup.
 const MAX_RENDERED_BYTES: usize = 10 << 20;
 
 #[derive(Default)]
-pub struct Limited(pub String);
+pub struct LimitedText(pub String);
 
-impl Limited {
+impl LimitedText {
     pub fn push(&mut self, text: &str) -> Result<(), Error> {
         self.0.push_str(text);
         self.check()
@@ -26,7 +27,7 @@ impl Limited {
     }
 }
 
-impl io::Write for Limited {
+impl io::Write for LimitedText {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         // A template writes whole strings, so no character is split.
         self.push(&String::from_utf8_lossy(bytes)).map_err(io::Error::other)?;

@@ -31,44 +31,47 @@ pub use decoder::Decoder;
 use efforts::Efforts;
 pub use efforts::{EFFORTS, SWITCHES};
 pub use encoder::Encoded;
-use encoder::Encoder;
-pub use escape::{CUT, Escaper, broken};
+use encoder::TextEncoder;
+pub use escape::{CONTINUATION_MARK, Escaper, broken};
 pub use files::LoadError;
 use files::{DEFAULT_TEMPLATE, Files};
 pub use images::{EncoderShape, ImageProcessor};
 pub use infill::Infill;
 use template::ChatTemplate;
-pub use template::{Conversation, Message};
+pub use template::{Conversation, Message, is_instruction_role};
 pub use vocabulary::Vocabulary;
 
 use crate::calls::CallFormat;
 use crate::error::{ApiError, TOO_LONG};
-use crate::output::{HARMONY_TOKENS, Markup, THINK_TAGS};
-use crate::request::Defaults;
+use crate::output::{HARMONY_TOKENS, ReasoningMarkup, THINK_TAGS};
+use crate::request::RequestDefaults;
 
+/// Everything that turns a checkpoint's conversations into tokens, and its tokens into text.
 pub struct TextModel {
-    pub(crate) encoder: Encoder,
+    pub(crate) encoder: TextEncoder,
     chat: Option<ChatRenderer>,
-    /// Where the checkpoint has another template for conversations with tools.
+    /// The template for conversations with tools, if the checkpoint has a separate one.
     chat_with_tools: Option<ChatRenderer>,
-    /// For what people write, in which only an image's placeholder is kept from being a token.
+    /// The escaper for what people write, in which only an image's placeholder is kept from being a
+    /// token.
     pub(crate) own_text: Escaper,
-    /// For what models, tools and files write, which must not be able to open or end a turn.
+    /// The escaper for what models, tools and files write, which must not be able to open or end a
+    /// turn.
     pub(crate) foreign_text: Escaper,
     pub(crate) efforts: Efforts,
-    /// `None` where the tokenizer has no tokens for filling in a middle.
+    /// The tokens for fill-in-the-middle prompts, if the tokenizer has them.
     pub(crate) infill: Option<Infill>,
-    /// Made for the first request that has a grammar.
+    /// The digest of [`Self::spellings`], which is computed for the first request with a grammar.
     spellings_digest: OnceLock<[u8; 32]>,
-    /// `None` where the template writes calls in a way that is not known.
+    /// The format of tool calls, or `None` if the template writes them in an unknown way.
     pub(crate) call_format: Option<&'static CallFormat>,
     /// The special tokens that mark calls or reasoning.
     pub(crate) markers: Vec<(String, u32)>,
-    pub(crate) markup: Markup,
-    pub(crate) defaults: Defaults,
+    pub(crate) markup: ReasoningMarkup,
+    pub(crate) defaults: RequestDefaults,
     pub(crate) vocabulary: Vocabulary,
     pub(crate) end_tokens: Vec<u32>,
-    /// `None` for a model that reads only text.
+    /// The image processor, or `None` for a model that reads only text.
     pub(crate) images: Option<ImageProcessor>,
 }
 
@@ -78,7 +81,8 @@ impl TextModel {
         Self::with_encoder(folder, vocab_size, None)
     }
 
-    /// Also reads how images are prepared, if the model has an encoder.
+    /// Loads as [`Self::load`] does, and also reads how images are prepared if the model has an
+    /// image encoder.
     pub fn with_encoder(
         folder: &Path,
         vocab_size: usize,
@@ -151,8 +155,8 @@ impl TextModel {
         markers.retain(|(text, _)| !text.is_empty() && is_marker(text));
         markers.sort();
         let id_of = |token: &str| tokenizer.token_to_id(token);
-        let markup = Markup::detect(id_of, shows_thinking);
-        let efforts = template.as_ref().map(|it| Efforts::of(it, markup != Markup::None));
+        let markup = ReasoningMarkup::detect(id_of, shows_thinking);
+        let efforts = template.as_ref().map(|it| Efforts::of(it, markup != ReasoningMarkup::None));
         let renderer = |template| ChatRenderer::new(template, call_format);
         Ok(Self {
             own_text,
@@ -167,18 +171,18 @@ impl TextModel {
             defaults: files.defaults()?,
             chat: template.map(renderer),
             chat_with_tools: tools_template.map(renderer),
-            encoder: Encoder::new(tokenizer).map_err(failed)?,
+            encoder: TextEncoder::new(tokenizer).map_err(failed)?,
             end_tokens,
             images,
         })
     }
 
-    /// As `/v1/completions` would have a prompt.
+    /// Tokenizes `text` as `/v1/completions` tokenizes a prompt.
     pub fn tokenize(&self, text: &str) -> Result<Vec<u32>, ApiError> {
         Ok(self.encoder.encode(text, true, &|_| Ok(()))?.ids)
     }
 
-    /// What a track needs to follow this model's grammars.
+    /// Returns the bytes of every token, which a track needs to follow this model's grammars.
     pub fn spellings(&self) -> Spellings {
         let is_special = |id| self.vocabulary.is_special(id) || self.end_tokens.contains(&id);
         let ids = 0..self.vocabulary.size() as u32;
@@ -189,12 +193,12 @@ impl TextModel {
         *self.spellings_digest.get_or_init(|| self.spellings().digest())
     }
 
-    /// Whether the token is special, and no grammar has it within a text.
+    /// Returns whether the token is special, and no grammar has it within a text.
     pub(crate) fn can_end(&self, id: u32) -> bool {
         self.vocabulary.is_special(id) && self.markers.iter().all(|(_, marker)| *marker != id)
     }
 
-    /// What stands between two text parts of a message.
+    /// Returns the text that stands between two text parts of a message.
     pub(crate) fn part_separator(&self) -> &'static str {
         if self.chat.as_ref().is_some_and(|it| it.template.takes_parts()) { "" } else { "\n" }
     }

@@ -8,8 +8,9 @@ use super::repairs::Repair;
 use super::template::{ChatTemplate, Conversation, Message};
 use crate::calls::CallFormat;
 
-/// A repair is needed if the template fails its first sample, and passes all of them once it is
-/// applied. Each row can rely on the rows before it. [`Sample::add`] explains the letters.
+/// The samples that test for each repair. A repair is needed if the template fails its first
+/// sample, and passes all of them once it is applied. Each row can rely on the rows before it.
+/// [`Sample::add`] explains the letters.
 const PROBES: [(Repair, &[&str]); 20] = [
     (Repair::CallsAsText, &["uc"]),
     (Repair::ResultsAsUser, &["ucr"]),
@@ -45,7 +46,7 @@ fn plain_tool() -> Value {
     tool(Some("sample_purpose"), json!({"type": "string"}))
 }
 
-/// Mistral's templates insist on nine letters and digits.
+/// Returns a call's id. Mistral's templates insist on nine letters and digits.
 fn id(number: usize) -> String {
     format!("call{number:05}")
 }
@@ -68,11 +69,11 @@ struct Sample {
 }
 
 impl Sample {
-    /// `s`, `d`, `u` and `a` are the system's, the developer's, the user's and the assistant's
-    /// texts, and `e` is an empty answer. `t` and `c` add reasoning and a call to an answer, and `r`
-    /// is a result. `p` expects the tool's description, and `n` leaves it out. `f` gives the tool a
-    /// choice whose default is a number, `b` a property whose schema is a boolean, and `q` one
-    /// whose `required` is.
+    /// Extends the sample by one letter's part. `s`, `d`, `u` and `a` are the system's, the
+    /// developer's, the user's and the assistant's texts, and `e` is an empty answer. `t` and `c`
+    /// add reasoning and a call to an answer, and `r` is a result. `p` expects the tool's
+    /// description, and `n` leaves it out. `f` gives the tool a choice whose default is a number,
+    /// `b` a property whose schema is a boolean, and `q` one whose `required` is.
     fn add(&mut self, letter: char, format: &CallFormat) {
         let Conversation { messages, tools, .. } = &mut self.conversation;
         let mark = format!("sample_{:02}", self.expected.len());
@@ -97,7 +98,7 @@ impl Sample {
                 let turn = messages.pop_if(|last| last.role == role);
                 let mut turn = turn.unwrap_or_else(|| Message::new(role, ""));
                 if letter == 't' {
-                    turn.others.insert("thinking", "hm".into());
+                    turn.extra_fields.insert("thinking", "hm".into());
                 } else {
                     let opener = format.openers.first().filter(|_| turn.tool_calls.is_empty());
                     turn.tool_calls.push(call(self.calls, &mark));
@@ -108,7 +109,9 @@ impl Sample {
             }
             _ => {
                 let mut message = Message::new(role, &mark);
-                message.others.extend((letter == 'r').then(|| ("tool_call_id", id(self.results))));
+                message
+                    .extra_fields
+                    .extend((letter == 'r').then(|| ("tool_call_id", id(self.results))));
                 self.results += usize::from(letter == 'r');
                 messages.push(message);
                 self.expected.push(mark);
@@ -147,7 +150,7 @@ pub fn needed_repairs(template: &ChatTemplate, format: &CallFormat) -> BTreeSet<
     repairs
 }
 
-/// A conversation up to a call, as the template writes it, if it shows calls at all.
+/// Returns a conversation up to a call, as the template writes it, if it shows calls at all.
 pub fn written_call(template: &ChatTemplate) -> Option<String> {
     // DeepSeek V3's template shows calls only beside a null. Others print that, or fail on it.
     [Some(String::new()), None].into_iter().find_map(|content| {

@@ -2,6 +2,9 @@
 
 use std::{fmt, str::FromStr};
 
+/// The number of SIMD lanes that kernels see, whatever the width of the registers.
+pub(super) const LANES: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     Scalar,
@@ -20,7 +23,7 @@ pub struct Isa(Kind);
 impl Isa {
     pub const SCALAR: Self = Self(Kind::Scalar);
 
-    /// Fastest first.
+    /// Returns the instruction sets that this CPU has, the fastest first.
     pub fn available() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         use std::arch::is_x86_feature_detected as has;

@@ -1,4 +1,4 @@
-//! Attention of many heads over one latent for each position.
+//! Multi-head latent attention (MLA): many heads attend over one latent for each position.
 //!
 //! A lane is a head, so the sixteen of a task see the same positions and no sum crosses lanes. The
 //! running softmax takes a page at a time.
@@ -7,14 +7,14 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::Cpu;
 use super::cache::{Cache, value_vectors};
+use super::handle::Cpu;
 use super::math::exp;
 use super::pool::Disjoint;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
-use crate::batch::Positions;
-use crate::{AttentionShape, PAGE_TOKENS};
+use crate::batch::{Positions, RowPosition};
+use crate::{AttentionShape, PAGE_TOKENS, Result};
 
 type Lanes = [f32; LANES];
 
@@ -23,12 +23,13 @@ struct Task<'a> {
     shape: &'a AttentionShape,
     pages: &'a [u32],
     visible: Range<usize>,
-    /// Column by column.
+    /// The queries of the task's heads, column by column.
     queries: &'a [Lanes],
     sinks: Option<Lanes>,
 }
 
-/// `N` sums are kept in registers. `latents` has room for a page, and `out` a sum for each column.
+/// Runs one task with `N` sums in registers. `latents` has room for a page, and `out` for a sum of
+/// each column.
 #[inline(always)]
 fn attend_as<S: Simd, const N: usize>(
     simd: S,
@@ -108,12 +109,14 @@ kernel! {
 
 pub(super) fn attend(
     cpu: &Cpu,
-    (cache, shape): (&Cache, &AttentionShape),
+    cache: &Cache,
     qkv: &Rows,
-    (window, sinks): (usize, Option<&Vec<f32>>),
+    window: usize,
+    sinks: Option<&Vec<f32>>,
     batch: &Positions,
     out: &mut Rows,
-) {
+) -> Result<()> {
+    let shape = &cache.layout.attention()?;
     let (width, value_width) = (shape.head_width, shape.value_width());
     out.reshape(qkv.count, shape.heads * value_width);
     let (stride, runs) = (out.stride(), shape.heads.div_ceil(LANES));
@@ -129,8 +132,8 @@ pub(super) fn attend(
             for (column, lanes) in queries.iter_mut().enumerate() {
                 *lanes = heads.map(|head| qkv.row(row)[head * width + column]);
             }
-            let (segment, position) = batch.rows[row];
-            let end = batch.segments[segment].end_for(position);
+            let RowPosition { segment, position } = batch.rows[row];
+            let end = batch.segments[segment].attended_end(position);
             let task = Task {
                 cache,
                 shape,
@@ -147,4 +150,5 @@ pub(super) fn attend(
             }
         }
     });
+    Ok(())
 }

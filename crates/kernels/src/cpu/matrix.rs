@@ -9,14 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::bf16;
 
-use super::Cpu;
 use super::blocks::{Bf16Block, Block, Header, for_format};
+use super::handle::Cpu;
 use super::memory::Region;
 use super::pool::Disjoint;
 use super::simd::{LANES, kernel};
 use crate::error::check_shape;
 use crate::format::BLOCK;
-use crate::tensor::{RowReader, Source, bias_of, check_forms};
+use crate::tensor::{RowReader, Source, TensorRow, bias_of, check_forms};
 use crate::{CodedRow, Error, MatrixShape, Result};
 
 #[inline(always)]
@@ -28,7 +28,7 @@ fn pack_row<B: Block>(row: &CodedRow, lane: usize, blocks: &mut [B]) {
 }
 
 kernel! {
-    /// `None` if a weight does not fit the format.
+    /// Packs the rows of one panel into `out`. Returns `None` if a weight does not fit the format.
     fn pack_panel(
         _simd,
         shape: MatrixShape,
@@ -40,11 +40,14 @@ kernel! {
         let blocks = &mut rest[..shape.columns.div_ceil(BLOCK) * shape.format.block_bytes()];
         for (lane, source) in sources.iter().enumerate() {
             // Padding keeps its zero bytes, which mean zero in every format.
-            let Some((tensor, index)) = *source else { continue };
+            let Some(TensorRow { tensor, row: index }) = *source else { continue };
             for_format!(
                 shape.format,
-                for (block, values) in cast_slice_mut(blocks).iter_mut().zip(reader.floats(tensor, index)) {
-                    Bf16Block::set(block, lane, values).then_some(())?;
+                {
+                    let row = reader.floats(tensor, index);
+                    for (block, values) in cast_slice_mut(blocks).iter_mut().zip(row) {
+                        Bf16Block::set(block, lane, values).then_some(())?;
+                    }
                 },
                 {
                     let row = reader.coded(tensor, index)?;
@@ -61,9 +64,10 @@ kernel! {
 
 pub struct Matrix {
     pub(super) shape: MatrixShape,
-    /// For each strip, or empty.
+    /// The biases of each strip, or empty if there are none.
     pub(super) bias: Vec<[f32; BLOCK]>,
-    /// One for each NUMA node, and all but the last with `part_panels`.
+    /// The weights, in one part for each NUMA node. All parts but the last have `part_panels`
+    /// panels.
     parts: Vec<Region>,
     part_panels: usize,
     panel_bytes: usize,
@@ -84,7 +88,8 @@ impl Matrix {
         Ok(Self { shape, bias, parts, part_panels, panel_bytes })
     }
 
-    /// Every source must have the matrix's columns, and `first` must start a panel.
+    /// Packs `sources` from row `first` on, which must start a panel. Every source must have the
+    /// matrix's columns.
     pub(super) fn write(&mut self, cpu: &Cpu, first: usize, sources: &[Source]) -> Result<()> {
         let Self { part_panels, panel_bytes, shape, .. } = *self;
         check_forms(sources, shape.format)?;
@@ -126,7 +131,7 @@ impl Matrix {
         out.extend_from_slice(cast_slice(&self.bias));
     }
 
-    /// The NUMA node that holds it.
+    /// Returns the NUMA node that holds a strip.
     pub(super) fn node_of(&self, strip: usize) -> usize {
         2 * strip / self.part_panels
     }
@@ -146,7 +151,7 @@ impl Matrix {
         self.panel_bytes(2 * strip, 2)
     }
 
-    /// `B` must be the block of this matrix's format.
+    /// Returns a panel's header and blocks. `B` must be the block type of this matrix's format.
     #[inline(always)]
     pub(super) fn panel<B: Pod>(&self, index: usize) -> (Option<&Header>, &[B]) {
         let (header, rest) = self.panel_bytes(index, 1).split_at(self.shape.format.header_bytes());
@@ -155,8 +160,8 @@ impl Matrix {
     }
 
     fn coded_row<B: Block>(&self, row: usize) -> CodedRow {
-        let (format, lane, (header, blocks)) =
-            (self.shape.format, row % LANES, self.panel::<B>(row / LANES));
+        let (format, lane) = (self.shape.format, row % LANES);
+        let (header, blocks) = self.panel::<B>(row / LANES);
         let mut row = CodedRow::new(format, self.shape.columns);
         for (start, block) in (0..).step_by(BLOCK).zip(blocks) {
             let (codes, span) = block.get(lane);

@@ -13,23 +13,24 @@ use std::time::{Duration, Instant};
 
 use super::numa::{MAX_NODES, Nodes};
 
-/// Long enough to bridge the serial work between two loops, and short, because nodes may share
-/// their cores.
+/// How long an idle worker spins. It is long enough to bridge the serial work between two loops,
+/// and short because nodes may share their cores.
 const SPIN: Duration = Duration::from_micros(100);
 
 struct Job<'a> {
     body: &'a (dyn Fn(Range<usize>) + Sync),
     count: usize,
     threads: usize,
-    /// The loop is cut into a run for each NUMA node. Of each, so many indices are taken.
+    /// The number of runs that the loop is cut into, one for each NUMA node.
     runs: usize,
+    /// How many indices of each run have been claimed.
     taken: [AtomicUsize; MAX_NODES],
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
-    /// Takes ever smaller ranges: long stretches of memory at first, and an even finish. It turns to
-    /// the runs of other nodes only when its own is done.
+    /// Claims and runs ever smaller ranges, which gives long sequential reads at first and an even
+    /// finish. A thread helps with other nodes' runs only when its own is done.
     fn work(&self, node: usize) {
         let length = self.count.div_ceil(self.runs);
         for run in (node..self.runs).chain(0..node) {
@@ -48,63 +49,66 @@ impl Job<'_> {
     }
 }
 
+/// The state that the caller and the workers share.
 #[derive(Default)]
-struct Board {
-    /// Null, or a job that stays alive until this is null again and `visitors` has been zero.
+struct Shared {
+    /// The current job, or null. A job stays alive until this is null again and `active_workers`
+    /// has been zero.
     job: AtomicPtr<Job<'static>>,
-    visitors: AtomicUsize,
-    posted: AtomicUsize,
+    active_workers: AtomicUsize,
+    /// A counter that the caller raises to wake the workers.
+    generation: AtomicUsize,
     closed: AtomicBool,
     nodes: Nodes,
 }
 
-impl Board {
+impl Shared {
     fn serve(&self) {
         let (mut seen, node) = (0, self.nodes.current());
         while !self.closed.load(SeqCst) {
             let idle_since = Instant::now();
-            while self.posted.load(SeqCst) == seen {
+            while self.generation.load(SeqCst) == seen {
                 if idle_since.elapsed() < SPIN {
                     thread::yield_now();
                 } else {
                     thread::park();
                 }
             }
-            seen = self.posted.load(SeqCst);
-            self.visitors.fetch_add(1, SeqCst);
-            // SAFETY: we counted ourselves as a visitor before reading the pointer.
+            seen = self.generation.load(SeqCst);
+            self.active_workers.fetch_add(1, SeqCst);
+            // SAFETY: this worker counted itself as active before it read the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 job.work(node);
             }
-            self.visitors.fetch_sub(1, SeqCst);
+            self.active_workers.fetch_sub(1, SeqCst);
         }
     }
 }
 
 pub(super) struct Pool {
-    board: Arc<Board>,
+    shared: Arc<Shared>,
     workers: Vec<JoinHandle<()>>,
     in_use: Mutex<()>,
 }
 
 impl Pool {
-    /// `threads` counts the caller.
+    /// Starts a pool of `threads` threads, of which the caller is one.
     pub fn new(threads: usize, nodes: Nodes) -> std::io::Result<Self> {
-        let board = Arc::new(Board { nodes, ..Board::default() });
-        let mut pool = Self { board, workers: Vec::new(), in_use: Mutex::new(()) };
+        let shared = Arc::new(Shared { nodes, ..Shared::default() });
+        let mut pool = Self { shared, workers: Vec::new(), in_use: Mutex::new(()) };
         for index in 1..threads {
-            let board = pool.board.clone();
+            let shared = pool.shared.clone();
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
             pool.workers.push(builder.spawn(move || {
-                board.nodes.seat(index, threads);
-                board.serve();
+                shared.nodes.pin_thread(index, threads);
+                shared.serve();
             })?);
         }
         Ok(pool)
     }
 
     pub fn nodes(&self) -> &Nodes {
-        &self.board.nodes
+        &self.shared.nodes
     }
 
     pub fn threads(&self) -> usize {
@@ -118,17 +122,24 @@ impl Pool {
 
     fn run_erased(&self, count: usize, body: &(dyn Fn(Range<usize>) + Sync)) {
         // A second caller, such as a loader beside a serving node, works alone instead of waiting.
-        let shared = count > 1 && !self.workers.is_empty();
-        let Some(guard) = shared.then(|| self.in_use.try_lock().ok()).flatten() else {
+        let is_parallel = count > 1 && !self.workers.is_empty();
+        let Some(guard) = is_parallel.then(|| self.in_use.try_lock().ok()).flatten() else {
             return body(0..count);
         };
-        let (runs, (taken, panicked)) = (self.nodes().count(), Default::default());
-        let job = Job { body, count, threads: self.threads(), runs, taken, panicked };
-        self.board.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+
+        let job = Job {
+            body,
+            count,
+            threads: self.threads(),
+            runs: self.nodes().count(),
+            taken: Default::default(),
+            panicked: AtomicBool::new(false),
+        };
+        self.shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.wake(count - 1);
         job.work(self.nodes().current());
-        self.board.job.store(std::ptr::null_mut(), SeqCst);
-        while self.board.visitors.load(SeqCst) > 0 {
+        self.shared.job.store(std::ptr::null_mut(), SeqCst);
+        while self.shared.active_workers.load(SeqCst) > 0 {
             thread::yield_now();
         }
         drop(guard);
@@ -136,14 +147,14 @@ impl Pool {
     }
 
     fn wake(&self, workers: usize) {
-        self.board.posted.fetch_add(1, SeqCst);
+        self.shared.generation.fetch_add(1, SeqCst);
         self.workers.iter().take(workers).for_each(|worker| worker.thread().unpark());
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.board.closed.store(true, SeqCst);
+        self.shared.closed.store(true, SeqCst);
         self.wake(usize::MAX);
         for worker in self.workers.drain(..) {
             // Workers catch the panics of their jobs, so there is nothing to report.
@@ -177,7 +188,7 @@ impl<'a, T> Disjoint<'a, T> {
     }
 
     /// # Safety
-    /// It may overlap nothing from [`Disjoint::slice`] that is alive.
+    /// The result may overlap no slice from [`Disjoint::slice`] that is alive.
     #[inline(always)]
     pub unsafe fn read(&self, start: usize, len: usize) -> &[T]
     where

@@ -1,12 +1,14 @@
 //! The gated delta rule, one position after the other, so that chunks cannot change a bit.
 //!
-//! A page has each value head's matrix, and then the inputs that it keeps. A matrix is stored in
-//! tiles of value columns, each with a row for every key column. No sum crosses lanes.
+//! A head's matrix is stored in tiles of value columns, so no sum crosses lanes. `cache.rs` has the
+//! layout of a page.
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
-use super::Cpu;
 use super::batch::Batch;
-use super::cache::Cache;
+use super::cache::{
+    Cache, TILE_COLUMNS, TILE_VECTORS, kept_input_offset, state_head_elements, state_page_elements,
+};
+use super::handle::Cpu;
 use super::math::{mean_square, sigmoid, squash};
 use super::pool::Disjoint;
 use super::rows::Rows;
@@ -14,25 +16,7 @@ use super::simd::{LANES, Simd, kernel};
 use crate::recurrence::UNIT_EPSILON;
 use crate::{DeltaShape, DeltaWeights, Recurrence, Result, Segment, Squash};
 
-/// Enough sums at once to hide the latency of each.
-const TILE_VECTORS: usize = 4;
-const TILE_COLUMNS: usize = TILE_VECTORS * LANES;
 type TileRow = [[f32; LANES]; TILE_VECTORS];
-
-fn head_floats(shape: &DeltaShape) -> usize {
-    shape.key_width * shape.value_width.next_multiple_of(TILE_COLUMNS)
-}
-
-pub(super) fn page_floats(shape: &DeltaShape) -> usize {
-    let kept = shape.kept_rows() * shape.input_width();
-    shape.value_heads * head_floats(shape) + kept.next_multiple_of(LANES)
-}
-
-/// Where a page keeps the input of a position.
-fn kept_at(shape: &DeltaShape, page: u32, position: usize) -> usize {
-    let start = page as usize * page_floats(shape) + shape.value_heads * head_floats(shape);
-    start + position % shape.kept_rows() * shape.input_width()
-}
 
 /// One sequence's part of a step.
 struct Run<'a> {
@@ -44,11 +28,11 @@ struct Run<'a> {
     first_row: usize,
 }
 
-/// What a position brings to one head.
+/// One position's query, key and value for one head.
 struct Token {
     query: Vec<f32>,
     key: Vec<f32>,
-    /// And then the head's output.
+    /// The value, which `advance` replaces with the head's output.
     value: Vec<f32>,
 }
 
@@ -58,18 +42,19 @@ impl Run<'_> {
         if let Some(row) = position.checked_sub(self.segment.first_position) {
             return self.rows.row(self.first_row + row);
         }
-        let start = kept_at(self.shape, self.segment.recurrence.start.page, position);
+        let start = kept_input_offset(self.shape, self.segment.recurrence.start.page, position);
         // SAFETY: kept inputs are written only after all tasks have ended.
         unsafe { self.memory.read(start, self.shape.input_width()) }
     }
 
-    /// Fills `out` with `width` channels from `first` on, and zeros.
+    /// Fills `out` with `width` convolved channels from `first` on, followed by zeros.
     #[inline(always)]
     fn convolve<S: Simd>(
         &self,
         simd: S,
         position: usize,
-        [first, width]: [usize; 2],
+        first: usize,
+        width: usize,
         out: &mut [f32],
     ) {
         out.fill(0.0);
@@ -83,9 +68,9 @@ impl Run<'_> {
         }
     }
 
-    /// Gives `out` this length.
+    /// Convolves a query or key head into `out`, and scales that vector to `length`.
     #[inline(always)]
-    fn direction<S: Simd>(
+    fn normalized_head<S: Simd>(
         &self,
         simd: S,
         position: usize,
@@ -94,12 +79,12 @@ impl Run<'_> {
         out: &mut [f32],
     ) {
         let width = self.shape.key_width;
-        self.convolve(simd, position, [head * width, width], out);
+        self.convolve(simd, position, head * width, width, out);
         let scale = length / (mean_square(simd, out) * out.len() as f32 + UNIT_EPSILON).sqrt();
         out.iter_mut().for_each(|value| *value *= scale);
     }
 
-    /// The write strength and the decay.
+    /// Returns a head's write strength and decay at `position`.
     fn gates(&self, position: usize, head: usize) -> (f32, f32) {
         let logits = &self.input(position)[self.shape.channels()..];
         let step = logits[self.shape.value_heads + head] + self.weights.biases[head];
@@ -109,13 +94,21 @@ impl Run<'_> {
 }
 
 kernel! {
-    fn advance(simd, run: &Run, position: usize, head: usize, state: &mut [f32], token: &mut Token) {
+    /// Advances one head's state by one position.
+    fn advance(
+        simd,
+        run: &Run,
+        position: usize,
+        head: usize,
+        state: &mut [f32],
+        token: &mut Token,
+    ) {
         let &DeltaShape { key_heads, key_width, value_heads, value_width, .. } = run.shape;
         let (Token { query, key, value }, key_head) = (token, head / (value_heads / key_heads));
-        run.direction(simd, position, key_head, 1.0 / (key_width as f32).sqrt(), query);
-        run.direction(simd, position, key_heads + key_head, 1.0, key);
+        run.normalized_head(simd, position, key_head, 1.0 / (key_width as f32).sqrt(), query);
+        run.normalized_head(simd, position, key_heads + key_head, 1.0, key);
         let first = 2 * key_heads * key_width + head * value_width;
-        run.convolve(simd, position, [first, value_width], value);
+        run.convolve(simd, position, first, value_width, value);
         let (strength, decay) = run.gates(position, head);
         let (strength, decay) = (simd.splat(strength), simd.splat(decay));
 
@@ -146,16 +139,19 @@ kernel! {
     }
 }
 
+/// Copies the inputs that each saved state keeps into its page.
 fn keep_inputs(
     shape: &DeltaShape,
     segment: &Segment,
-    (rows, first_row): (&Rows, usize),
+    rows: &Rows,
+    first_row: usize,
     memory: &mut [f32],
 ) {
     let (Recurrence { start, saves }, width) = (&segment.recurrence, shape.input_width());
     for &save in saves {
         for position in shape.kept_positions(save, segment.first_position + segment.rows) {
-            let [from, to] = [start.page, save.page].map(|page| kept_at(shape, page, position));
+            let [from, to] =
+                [start.page, save.page].map(|page| kept_input_offset(shape, page, position));
             match position.checked_sub(segment.first_position) {
                 Some(row) => memory[to..][..width].copy_from_slice(rows.row(first_row + row)),
                 None => memory.copy_within(from..from + width, to),
@@ -174,9 +170,9 @@ pub(super) fn recur(
 ) -> Result<()> {
     let (shape, batch) = (&cache.layout.recurrent()?, &batch.positions);
     let lengths = [&weights.convolution, &weights.log_rates, &weights.biases].map(Vec::len);
-    shape.check(batch, (rows.count, rows.width), lengths, cache.pages)?;
-    let first_row = |segment| batch.rows.partition_point(|&(other, _)| other < segment);
-    let (heads, width, floats) = (shape.value_heads, shape.value_width, head_floats(shape));
+    shape.check(batch, rows.shape(), lengths, cache.pages)?;
+    let first_row = |segment| batch.rows.partition_point(|row| row.segment < segment);
+    let (heads, width, floats) = (shape.value_heads, shape.value_width, state_head_elements(shape));
     out.reshape(rows.count, shape.output_width());
     let stride = out.stride();
     let out = Disjoint::new(out.values_mut());
@@ -191,9 +187,9 @@ pub(super) fn recur(
             let run =
                 Run { shape, weights, memory, segment, rows, first_row: first_row(task / heads) };
             let Recurrence { start, saves } = &segment.recurrence;
-            let place = |page: u32| page as usize * page_floats(shape) + head * floats;
-            // SAFETY, of all below: the check has left each written page to one segment, and a head
-            // has its own part of a page and of a row.
+            let place = |page: u32| page as usize * state_page_elements(shape) + head * floats;
+            // SAFETY: for every block below, `shape.check` has left each written page to one
+            // segment, and a head has its own part of a page and of a row.
             match start.position {
                 0 => state.fill(0.0),
                 _ => state.copy_from_slice(unsafe { memory.read(place(start.page), floats) }),
@@ -212,7 +208,7 @@ pub(super) fn recur(
     });
     for (index, segment) in batch.segments.iter().enumerate() {
         let memory = bytemuck::cast_slice_mut(&mut cache.memory);
-        keep_inputs(shape, segment, (rows, first_row(index)), memory);
+        keep_inputs(shape, segment, rows, first_row(index), memory);
     }
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! Moves rows between the GPUs of a track group.
 //!
-//! No call blocks, so that a member can give up on one that is lost.
+//! No call blocks, so that a rank can give up on a peer that is lost.
 
 use std::ffi::CStr;
 use std::ptr::null_mut;
@@ -9,15 +9,15 @@ use std::sync::Arc;
 use cudarc::driver::sys::{CUresult, cuStreamQuery};
 use cudarc::nccl::sys::{self, ncclResult_t};
 
-use super::Cuda;
+use super::handle::Cuda;
 use super::queue::Queue;
 use super::rows::Rows;
 use crate::{Error, Offer, Result, Transfer};
 
-/// The first with calls that do not block: 2.14.
+/// NCCL 2.14 is the first version with calls that do not block.
 const OLDEST_VERSION: i32 = 21_400;
 
-/// As that version has it. Later ones fill in the rest.
+/// `ncclConfig_t` as NCCL 2.14 has it. Later versions fill in the rest.
 #[repr(C)]
 struct Config {
     size: usize,
@@ -58,7 +58,7 @@ pub(super) fn offer(cuda: &Cuda, leads: bool) -> Result<Offer> {
 }
 
 pub struct Collective {
-    /// Null once it has failed.
+    /// The communicator, or null once it has failed.
     communicator: sys::ncclComm_t,
     queue: Arc<Queue>,
 }
@@ -70,7 +70,8 @@ impl Collective {
     pub(super) fn join(
         cuda: &Cuda,
         address: &[u8],
-        (rank, nodes): (usize, usize),
+        rank: usize,
+        members: usize,
         stop: &mut dyn FnMut() -> bool,
     ) -> Result<Self> {
         check_library()?;
@@ -87,11 +88,13 @@ impl Collective {
         let (out, config) = (&raw mut joined.communicator, (&raw mut config).cast());
         cuda.queue.gpu.bind()?;
         // SAFETY: NCCL reads as much of the config as its `size` says.
-        check(unsafe { sys::ncclCommInitRankConfig(out, nodes as i32, id, rank as i32, config) })?;
+        check(unsafe {
+            sys::ncclCommInitRankConfig(out, members as i32, id, rank as i32, config)
+        })?;
         joined.wait(stop).map(|()| joined)
     }
 
-    /// Until NCCL has queued its work, and the stream has run it.
+    /// Waits until NCCL has queued its work, and the stream has run it.
     fn wait(&self, stop: &mut dyn FnMut() -> bool) -> Result<()> {
         loop {
             let mut state = ncclResult_t::ncclSuccess;
@@ -111,7 +114,7 @@ impl Collective {
         }
     }
 
-    /// Also ends its kernels, which would wait for ever.
+    /// Aborts the communicator. That also ends its kernels, which would otherwise wait for ever.
     fn abort(&mut self) {
         let communicator = std::mem::replace(&mut self.communicator, null_mut());
         if !communicator.is_null() && self.queue.gpu.bind().is_ok() {

@@ -1,11 +1,12 @@
-//! Formats and patterns.
+//! Rewrites the `format` and `pattern` of strings for llguidance.
 
 use regex_syntax::ast::parse::Parser;
 use serde_json::{Value, json};
 
-use super::{Obstacle, Schema, also};
+use super::error::SchemaError;
+use super::keywords::{Schema, add_condition};
 
-/// Any other format is an annotation, as JSON Schema has it.
+/// The formats that are enforced. Any other format is an annotation, as JSON Schema has it.
 const FORMATS: [&str; 10] =
     ["date-time", "date", "time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"];
 const YEAR: &str = "(###[1-9]|##[1-9]#|#[1-9]##|[1-9]###)";
@@ -22,7 +23,8 @@ const LOOKAHEADS: [(&str, &str); 3] = [
 /// The start of zod's pattern for a duration, which says what the format says.
 const DURATION: &str = r"^P(?:(\d+W)|(?!.*W)";
 
-/// llguidance's own formats allow the year 0, every 29 February and every 60th second.
+/// Returns a pattern that narrows a date or a time. llguidance's own formats allow the year 0,
+/// every 29 February and every 60th second.
 fn calendar(format: &str) -> Option<String> {
     let date = format!("({YEAR}-((0[13-9]|1#)-##|02-([01]#|2[0-8]))|{LEAP_YEAR}-02-29)");
     let start = match format {
@@ -34,7 +36,7 @@ fn calendar(format: &str) -> Option<String> {
     Some(format!("^{}", start.replace('#', "[0-9]")))
 }
 
-pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
+pub fn adjust(schema: &mut Schema) -> Result<(), SchemaError> {
     let mut conditions = Vec::new();
     let pattern = schema.get("pattern").and_then(Value::as_str);
     // zod also calls it a time when its pattern has no zone, and nothing would fit both.
@@ -58,12 +60,12 @@ pub fn adjust(schema: &mut Schema) -> Result<(), Obstacle> {
             }
         }
         if [r"\b", r"\B"].iter().any(|it| pattern.replace(r"\\", "").contains(it)) {
-            return Err(Obstacle::at("pattern", "a word boundary"));
+            return Err(SchemaError::at("pattern", "a word boundary"));
         }
         Parser::new()
             .parse(pattern)
-            .map_err(|it| Obstacle::at("pattern", it.kind().to_string()))?;
+            .map_err(|it| SchemaError::at("pattern", it.kind().to_string()))?;
     }
-    conditions.into_iter().for_each(|pattern| also(schema, json!({"pattern": pattern})));
+    conditions.into_iter().for_each(|pattern| add_condition(schema, json!({"pattern": pattern})));
     Ok(())
 }

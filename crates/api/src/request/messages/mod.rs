@@ -5,14 +5,14 @@ mod tools;
 
 use serde_json::{Value, json};
 
+use super::RequestContext;
 use super::chat::{self, Overflow};
 use super::fields::{Field, Object};
-use super::form::renamed;
 use super::history::entries;
 use super::parts::text_of;
 use super::tools::Toolbox;
 use super::unsupported::{self, Table};
-use super::{Served, ValidRequest};
+use super::valid::{ValidRequest, renamed};
 use crate::error::ApiError;
 use crate::text::{EFFORTS, SWITCHES, TextModel};
 
@@ -23,19 +23,16 @@ const OWN_NAMES: [(&str, &str); 2] =
 /// each conversation, so no prefix after it would be found in the cache.
 const BILLING_LINE: &str = "x-anthropic-billing-header:";
 
-pub fn validate(body: &Object, served: &Served) -> Result<ValidRequest, ApiError> {
+pub fn validate(body: &Object, ctx: &RequestContext) -> Result<ValidRequest, ApiError> {
     let max_tokens = body.require("max_tokens")?.integer(1..=u32::MAX)?;
-    let (mut chat, tools) = translate(body, served.text)?;
+    let (mut chat, tools) = translate(body, ctx.text)?;
     chat["max_tokens"] = max_tokens.into();
-    renamed(
-        chat::validate_with(&Object::root(&chat)?, &tools, Overflow::Refuse, served),
-        &OWN_NAMES,
-    )
+    renamed(chat::validate_with(&Object::root(&chat)?, &tools, Overflow::Refuse, ctx), &OWN_NAMES)
 }
 
-pub fn render(body: &Object, served: &Served) -> Result<String, ApiError> {
-    let (chat, tools) = translate(body, served.text)?;
-    chat::render(&Object::root(&chat)?, &tools, served).map_err(|error| error.renamed(&OWN_NAMES))
+pub fn render(body: &Object, ctx: &RequestContext) -> Result<String, ApiError> {
+    let (chat, tools) = translate(body, ctx.text)?;
+    chat::render(&Object::root(&chat)?, &tools, ctx).map_err(|error| error.renamed(&OWN_NAMES))
 }
 
 fn system(body: &Object) -> Result<Option<Value>, ApiError> {
@@ -47,15 +44,16 @@ fn system(body: &Object) -> Result<Option<Value>, ApiError> {
     Ok(text.map(|text| json!({"role": "system", "content": text})))
 }
 
-/// Claude Code describes its skills and surroundings after the first question. In front of it,
-/// they are a prefix that the next conversation shares.
+/// Moves the system messages that follow the first question in front of it. Claude Code describes
+/// its skills and surroundings there, and in front they are a prefix that the next conversation
+/// shares.
 fn instructions_first(messages: &mut [Value]) {
     let opening =
         messages.iter().take_while(|it| it["role"] == "system" || it["role"] == "user").count();
     messages[..opening].sort_by_key(|message| message["role"] == "user");
 }
 
-/// Whether the last message is the start of the answer. An empty one is dropped.
+/// Returns whether the last message is the start of the answer. An empty one is dropped.
 fn is_continued(messages: &mut Vec<Value>) -> bool {
     let is_empty = |value: &Value| value == "" || value.as_array().is_some_and(Vec::is_empty);
     let is_open = |last: &Value| last["role"] == "assistant" && last["tool_calls"].get(0).is_none();
@@ -63,7 +61,8 @@ fn is_continued(messages: &mut Vec<Value>) -> bool {
         && messages.last().is_some_and(is_open)
 }
 
-/// Clients send these whatever the model, so they are wishes, which a template may not read.
+/// Translates `thinking` and `effort`. Clients send them whatever the model, so a template that
+/// does not read them is no error.
 fn add_reasoning(body: &Object, model: &TextModel, chat: &mut Value) -> Result<(), ApiError> {
     let config = body.object("output_config")?;
     let effort = config.map(|it| it.one_of("effort", &EFFORTS[2..])).transpose()?.flatten();

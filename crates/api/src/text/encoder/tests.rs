@@ -17,7 +17,7 @@ const PIECES: [&str; 22] = [
 const LLAMA_3: &str = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const BY_CASE: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lo}\p{M}]*[\p{Ll}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lo}\p{M}]+[\p{Ll}\p{Lo}\p{M}]*|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-/// Mostly short words, and some runs that are longer than a window.
+/// Returns a text of mostly short words, and some runs that are longer than a window.
 fn sample(random: &mut StdRng, pieces: usize) -> String {
     let piece = |_| {
         let times = if random.random_ratio(1, 40) { random.random_range(2..400) } else { 1 };
@@ -66,7 +66,7 @@ fn windows_give_the_ids_of_the_whole_text() {
     ];
     for (kind, (normalizer, pre_tokenizer, lstrip)) in kinds.into_iter().enumerate() {
         let tokenizer = trained(normalizer, pre_tokenizer, lstrip);
-        let encoder = Encoder { sizes: SMALL, ..Encoder::new(tokenizer.clone()).unwrap() };
+        let encoder = TextEncoder { sizes: SMALL, ..TextEncoder::new(tokenizer.clone()).unwrap() };
         for seed in 0..4 {
             let text = sample(&mut StdRng::seed_from_u64(seed), 1000);
             let largest = Cell::new(0);
@@ -85,7 +85,7 @@ fn windows_give_the_ids_of_the_whole_text() {
 fn a_word_over_the_largest_window_is_exact_or_refused() {
     let tokenizer = trained(Value::Null, split_by(&[LLAMA_3]), false);
     let sizes = Sizes { max_window_bytes: 4096, ..SMALL };
-    let encoder = Encoder { sizes, ..Encoder::new(tokenizer.clone()).unwrap() };
+    let encoder = TextEncoder { sizes, ..TextEncoder::new(tokenizer.clone()).unwrap() };
     let encode = |text: &str| encoder.encode(text, false, &|_| Ok(()));
     for run in ["a", "ab", "!/", "1"] {
         let text = format!("a b {} b", run.repeat(5001));

@@ -5,8 +5,9 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::{LANES, Simd, split_nibbles};
+use super::ops::{Simd, split_nibbles};
 use crate::cpu::blocks::{Block, Q4Block, Q8Block};
+use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
 
 type Lanes = [f32; LANES];
@@ -15,7 +16,7 @@ type Words = [u32; LANES];
 #[derive(Clone, Copy)]
 pub struct Scalar;
 
-/// `level` takes a block's code.
+/// Multiplies one block by each row. `level` maps the block's codes to their levels.
 fn dot<const R: usize>(
     block: &impl Block,
     level: fn(u8) -> i32,

@@ -1,4 +1,4 @@
-//! What the metrics and the log learn of one sequence.
+//! Records one sequence's progress in the metrics and the request log.
 
 use std::sync::Arc;
 
@@ -10,20 +10,20 @@ use trackyard_service::REQUEST_LOG;
 use super::EndReason;
 use crate::metrics::RequestMetrics;
 
-pub struct Progress {
+pub struct SequenceStats {
     metrics: Arc<RequestMetrics>,
     request_id: String,
     prompt_tokens: usize,
     generated_tokens: usize,
     arrival: Instant,
     scheduled: Option<Instant>,
-    /// The first token's, and the latest one's.
+    /// The times of the first token and of the latest token.
     token_times: Option<(Instant, Instant)>,
     is_paused: bool,
     pub outcome: &'static str,
 }
 
-impl Progress {
+impl SequenceStats {
     pub fn new(metrics: Arc<RequestMetrics>, generation: &Generation, arrival: Instant) -> Self {
         metrics.waiting.inc();
         Self {
@@ -102,7 +102,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for SequenceStats {
     fn drop(&mut self) {
         self.gauge().dec();
         let Self { request_id, outcome, prompt_tokens, generated_tokens, arrival, .. } = &*self;

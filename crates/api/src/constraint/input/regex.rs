@@ -9,13 +9,13 @@ use trackyard_grammar::MAX_GRAMMAR_BYTES;
 use crate::calls::escaped;
 use crate::constraint::lark::{either, quoted};
 
-/// Parsing takes up to 4 KiB of memory for each byte.
+/// The limit on one regex, whose parsing takes up to 4 KiB of memory for each byte.
 const MAX_REGEX_BYTES: usize = 8 << 10;
-/// Finding the other cases of a large class takes milliseconds.
+/// The limit on classes that ignore case, since folding a large class takes milliseconds.
 const MAX_FOLDED_CLASSES: usize = 128;
 
 #[derive(Default)]
-pub struct Speller {
+pub struct RegexWriter {
     pub is_in_json: bool,
     /// Whether the expressions go into rules, in which each class is a lexeme of its own.
     pub is_for_rules: bool,
@@ -24,11 +24,12 @@ pub struct Speller {
     names: HashMap<String, String>,
     /// The bytes of the request's classes so far, repeated ones included.
     pub class_bytes: usize,
-    /// Set whenever a class has a character that JSON escapes.
+    /// Whether a class so far has had a character that JSON escapes.
     pub has_escapes: bool,
 }
 
-/// `folded_classes` counts the classes that a request has had in regexes that ignore case.
+/// Parses a regex within the limits. `folded_classes` counts the classes that a request has had in
+/// regexes that ignore case.
 pub fn parse(regex: &str, folded_classes: &mut usize) -> Result<Hir, String> {
     let sets_i =
         |rest: &str| rest.chars().take_while(char::is_ascii_alphabetic).any(|it| it == 'i');
@@ -44,7 +45,7 @@ pub fn parse(regex: &str, folded_classes: &mut usize) -> Result<Hir, String> {
     regex_syntax::parse(regex).map_err(|cause| cause.to_string())
 }
 
-impl Speller {
+impl RegexWriter {
     fn terminal(&mut self, body: String) -> String {
         let number = self.names.len();
         let define = |body: &String| {
@@ -54,7 +55,8 @@ impl Speller {
         self.names.entry(body).or_insert_with_key(define).clone()
     }
 
-    /// With `is_run`, one lexeme takes many characters, which spares the parser a step for each.
+    /// Writes a class as terminals. With `is_run`, one lexeme takes many characters, which spares
+    /// the parser a step for each.
     fn class(&mut self, class: &Class, is_run: bool) -> Result<String, String> {
         let mut plain = match class {
             Class::Unicode(class) => Some(class.clone()),
@@ -88,9 +90,9 @@ impl Speller {
         if names.is_empty() { Err("a class matches nothing".into()) } else { Ok(either(names)) }
     }
 
-    pub fn spell(&mut self, regex: &Hir) -> Result<String, String> {
+    pub fn write(&mut self, regex: &Hir) -> Result<String, String> {
         let mut each =
-            |all: &[Hir]| all.iter().map(|it| self.spell(it)).collect::<Result<Vec<_>, _>>();
+            |all: &[Hir]| all.iter().map(|it| self.write(it)).collect::<Result<Vec<_>, _>>();
         Ok(match regex.kind() {
             // The regex matches the whole of a text anyway.
             HirKind::Empty | HirKind::Look(Look::Start | Look::End) => quoted(""),
@@ -104,12 +106,12 @@ impl Speller {
                 quoted(&text).replace('\x7F', "\\u007f")
             }
             HirKind::Class(class) => self.class(class, false)?,
-            HirKind::Capture(group) => self.spell(&group.sub)?,
+            HirKind::Capture(group) => self.write(&group.sub)?,
             HirKind::Repetition(repeated) => {
                 let is_run = self.is_for_rules && repeated.min <= 1 && repeated.max.is_none();
                 let body = match repeated.sub.kind() {
                     HirKind::Class(class) => self.class(class, is_run)?,
-                    _ => self.spell(&repeated.sub)?,
+                    _ => self.write(&repeated.sub)?,
                 };
                 let most = repeated.max.map_or(String::new(), |most| most.to_string());
                 format!("({body}{{{},{most}}})", repeated.min)
