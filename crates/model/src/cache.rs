@@ -61,7 +61,7 @@ impl BodySpec {
 }
 
 impl ModelSpec {
-    /// The caches that a track's layers use, in the order of the layers.
+    /// Returns the caches that a track's layers use, in the order of the layers.
     pub fn caches(&self, track: usize) -> impl Iterator<Item = LayerCache> {
         self.parts(track).flat_map(|part| part.body.caches())
     }

@@ -1,4 +1,4 @@
-//! Digests of the stored bytes that loading has used, by which nodes tell a damaged copy.
+//! Digests of the stored bytes that loading has used, by which nodes detect a damaged copy.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::Result;
-use crate::tensors::{Extent, read_extents};
+use crate::files::{Extent, Location, read_extents};
 
 /// A BLAKE3 hash. Cluster records hold it, so what it covers must not change between releases.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -57,32 +57,32 @@ impl TryFrom<String> for Digest {
 /// Reads extents of tensors and keeps a hash of each. The hashes form a set, so the order of the
 /// reads does not matter, and neither does reading the same bytes twice.
 #[derive(Default)]
-pub(crate) struct Reader(BTreeSet<[u8; blake3::OUT_LEN]>);
+pub(crate) struct HashingReader(BTreeSet<[u8; blake3::OUT_LEN]>);
 
 /// The bytes of some extents, to be taken in the order in which they were asked for.
-pub(crate) struct Stored(std::vec::IntoIter<Vec<u8>>);
+pub(crate) struct ExtentBytes(std::vec::IntoIter<Vec<u8>>);
 
-impl Stored {
+impl ExtentBytes {
     pub fn take(&mut self) -> Vec<u8> {
         self.0.next().unwrap_or_default()
     }
 }
 
-impl Reader {
-    pub fn read(&mut self, extents: &[Extent]) -> Result<Stored> {
+impl HashingReader {
+    pub fn read(&mut self, extents: &[Extent]) -> Result<ExtentBytes> {
         let stored = read_extents(extents)?;
         for (Extent { location, bytes: range }, bytes) in extents.iter().zip(&stored) {
-            let (name, dtype, shape) = (&location.name, location.info.dtype, &location.info.shape);
+            let Location { name, dtype, shape, .. } = location;
             let shape: Vec<_> = shape.iter().map(usize::to_string).collect();
             let label = format!("{name} {dtype} {} {}\n", shape.join("x"), range.start);
             self.0.insert(
                 blake3::Hasher::new().update(label.as_bytes()).update(bytes).finalize().into(),
             );
         }
-        Ok(Stored(stored.into_iter()))
+        Ok(ExtentBytes(stored.into_iter()))
     }
 
-    pub fn absorb(&mut self, other: Self) {
+    pub fn merge(&mut self, other: Self) {
         self.0.extend(other.0);
     }
 
@@ -104,13 +104,17 @@ mod tests {
     use trackyard_kernels::cpu::{Cpu, Isa};
 
     use super::Digest;
-    use crate::file::WeightsFile;
-    use crate::tensors::{SINGLE_FILE, read_header};
+    use crate::files::{WeightsFile, read_header};
+    use crate::folder::SINGLE_FILE;
     use crate::{Checkpoint, Fetch, LayerId, Weights, weights_progress};
 
     const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
 
-    type Digests = (Digest, BTreeMap<(LayerId, usize), Digest>);
+    #[derive(Debug, PartialEq)]
+    struct Digests {
+        track: Digest,
+        shards: BTreeMap<(LayerId, usize), Digest>,
+    }
 
     fn digests(folder: &Path, weights: Weights, is_reversed: bool) -> Digests {
         let open = async {
@@ -132,13 +136,13 @@ mod tests {
             let (_, digest) = model.load_shard(&cpu, layer, expert).unwrap();
             assert_eq!(digest.to_string().parse::<Digest>().unwrap(), digest);
         }
-        (model.track_digest(), model.shard_digests())
+        Digests { track: model.track_digest(), shards: model.shard_digests() }
     }
 
     #[test]
     fn digests_are_those_that_clusters_have_recorded_whatever_the_order_and_format() {
         let folder = Path::new(FIXTURES).join("granitemoe-bf16");
-        let (track, shards) = digests(&folder, Weights::Q4, false);
+        let Digests { track, shards } = digests(&folder, Weights::Q4, false);
         assert_eq!(
             track.to_string(),
             "9718bc844d69ca9b0de76d6c6118483d6a9f56bde9802c91e5d66c3912d5b138"
@@ -147,7 +151,7 @@ mod tests {
             shards.values().next().unwrap().to_string(),
             "39d9db796b8391026473287c817578febd359159ad6244628bdf747835f2f4a6"
         );
-        assert_eq!(digests(&folder, Weights::Bf16, true), (track, shards));
+        assert_eq!(digests(&folder, Weights::Bf16, true), Digests { track, shards });
     }
 
     #[test]
@@ -171,8 +175,13 @@ mod tests {
             std::fs::copy(source.join("config.json"), copy.path().join("config.json")).unwrap();
 
             let [good, bad] = [&source, copy.path()].map(|it| digests(it, Weights::Q8, false));
-            let changed = good.1.iter().filter(|(shard, digest)| bad.1[shard] != **digest).count();
-            assert_eq!((changed, good.0 == bad.0), (usize::from(is_routed), is_routed), "{ending}");
+            let changed =
+                good.shards.iter().filter(|(shard, digest)| bad.shards[shard] != **digest).count();
+            assert_eq!(
+                (changed, good.track == bad.track),
+                (usize::from(is_routed), is_routed),
+                "{ending}"
+            );
         }
     }
 }

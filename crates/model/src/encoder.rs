@@ -1,6 +1,7 @@
 //! What an image encoder computes and where its weights are. `docs/vision.md` has the definition.
 //!
-//! It takes one square tile at a time, as a grid of patches, and gives rows for the language model.
+//! The encoder takes one square tile at a time, as a grid of patches, and gives embedding rows for
+//! the language model.
 
 use trackyard_kernels::{AttentionShape, WeightFormat};
 
@@ -8,25 +9,28 @@ use crate::{MatrixSpec, Slice};
 
 #[derive(Clone, Debug)]
 pub struct EncoderSpec {
-    /// The token whose rows a tile's take the place of.
+    /// The token whose embeddings are replaced by a tile's rows.
     pub placeholder: u32,
-    /// The sides of a patch in pixels; and of a tile, a window and one token's square in patches.
+    /// The side of a patch, in pixels.
     pub patch_side: usize,
+    /// The side of a tile, in patches.
     pub tile_side: usize,
+    /// The side of an attention window, in patches.
     pub window_side: usize,
+    /// The side of the square that is merged into one token, in patches.
     pub merged_side: usize,
     pub shape: AttentionShape,
     pub epsilon: f32,
-    /// From a patch's pixels: by channel, then by row.
+    /// The patch embedding. Its inputs are a patch's pixels, by channel and then by row.
     pub patches: MatrixSpec,
-    /// A row for each patch.
+    /// The position embedding, with a row for each patch.
     pub positions: MatrixSpec,
-    /// A row for each register, as it enters the first layer.
+    /// The register tokens, with a row for each as it enters the first layer.
     pub registers: Option<MatrixSpec>,
     pub layers: Vec<EncoderLayerSpec>,
-    /// Every norm is a weight and a bias.
+    /// The last layer norm's weight and bias.
     pub final_norm: [Slice; 2],
-    /// From the states of one token's patches, side by side.
+    /// The projection into the language model, from the concatenated states of a token's patches.
     pub connector: MatrixSpec,
 }
 
@@ -34,14 +38,14 @@ pub struct EncoderSpec {
 pub struct EncoderLayerSpec {
     /// Whether a patch attends to the whole tile, instead of to its window.
     pub is_global: bool,
-    /// Before attention, and before the feed-forward.
+    /// The layer norms before attention and before the feed-forward, each as a weight and a bias.
     pub norms: [[Slice; 2]; 2],
-    /// Queries, keys and values; attention's output; and those before and after the GELU.
+    /// The QKV projection, attention's output projection, and the two matrices around the GELU.
     pub matrices: [MatrixSpec; 4],
 }
 
 impl EncoderSpec {
-    /// Of a tile's side.
+    /// Returns the side of a tile in pixels.
     pub fn tile_pixels(&self) -> usize {
         self.tile_side * self.patch_side
     }
@@ -59,13 +63,13 @@ impl EncoderSpec {
         self.layers.iter().flat_map(|layer| &layer.matrices).chain(others).chain(&self.registers)
     }
 
-    /// Of its weights, and of a tile's states, queries, keys and values.
+    /// Returns the memory for the weights, and for one tile's states, queries, keys and values.
     pub fn bytes(&self) -> u64 {
         let floats = 6 * self.tile_side.pow(2) * self.shape.query_width();
         (self.matrices().map(|it| it.shape().bytes()).sum::<usize>() + 4 * floats) as u64
     }
 
-    /// Without the matrices' biases.
+    /// Returns every slice that the encoder reads, except the matrices' biases.
     pub(crate) fn slices(&self) -> impl Iterator<Item = (&Slice, Option<WeightFormat>)> {
         let norms = self.layers.iter().flat_map(|layer| &layer.norms).chain([&self.final_norm]);
         let matrices =

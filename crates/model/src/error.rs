@@ -1,5 +1,9 @@
+//! The crate's errors, each of which names the file, tensor, model or adapter at fault.
+
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+
+use crate::Slice;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -13,6 +17,7 @@ pub enum Error {
     Source { model: String, cause: String },
     #[error("adapter {adapter}: {cause}")]
     Adapter { adapter: String, cause: String },
+    /// The model cannot be split over a track group of the requested size.
     #[error("{0}")]
     Group(String),
 }
@@ -26,24 +31,25 @@ impl Error {
         Self::Tensor { name: name.into(), cause: cause.to_string() }
     }
 
+    /// Blames the tensors of several slices, for a failure that any of them may have caused.
+    pub(crate) fn tensors<'a>(
+        slices: impl IntoIterator<Item = &'a Slice>,
+        cause: impl Display,
+    ) -> Self {
+        let mut names: Vec<_> = slices.into_iter().map(|slice| slice.tensor.as_str()).collect();
+        names.dedup();
+        Self::tensor(&names.join(" or "), cause)
+    }
+
     pub(crate) fn missing(tensor: &str) -> Self {
         Self::tensor(tensor, "it is missing from the checkpoint")
+    }
+
+    pub(crate) fn unused(tensor: &str) -> Self {
+        Self::tensor(tensor, "the checkpoint has it, but its config has no use for it")
     }
 
     pub(crate) fn model(model: &str, cause: impl Display) -> Self {
         Self::Source { model: model.into(), cause: cause.to_string() }
     }
-}
-
-pub(crate) fn read_text(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path).map_err(|cause| Error::file(path, cause))
-}
-
-/// Some editors start a file with a byte order mark.
-pub(crate) fn parse_json<T: serde::de::DeserializeOwned>(text: &str, path: &Path) -> Result<T> {
-    serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|e| Error::file(path, e))
-}
-
-pub(crate) fn read_json<T: serde::de::DeserializeOwned>(path: &Path) -> Result<T> {
-    parse_json(&read_text(path)?, path)
 }

@@ -1,44 +1,61 @@
-//! Reads a checkpoint, from a folder or the hub, into one [`ModelSpec`].
+//! Reads a checkpoint, from a folder or the Hugging Face hub, into a [`ModelSpec`] and its tensors.
+//!
+//! - A [`Checkpoint`] is a model that has been found and pinned, and whose config has been read.
+//! - A [`ModelSpec`] says what the model computes, whatever its family. It names each weight as a
+//!   [`Slice`] of a tensor. One file in `families` builds it for each architecture.
+//! - A [`Model`] is a spec with a source of tensors. It loads weights onto a device, and keeps a
+//!   [`Digest`] of the bytes that it read.
+//! - An [`Adapter`] is a LoRA adapter that fits a model.
+//!
+//! Start with `spec.rs`. Then follow a weight from `model.rs` through `sources` (which stored
+//! tensor holds it) and `stored` (which bytes hold it, and how they decode) to `files` (reading and
+//! checking byte ranges). A new container, such as GGUF, is a new file in `sources`. A new stored
+//! weight format is a new file in `stored`.
+//!
+//! This crate knows nothing of placement, peers or scheduling.
 
 mod adapter;
 mod cache;
+mod checkpoint;
 mod compressed;
+mod config;
 mod digest;
+mod disk;
 mod encoder;
 mod error;
 mod families;
-mod file;
+mod files;
+mod folder;
 mod hub;
-mod leftovers;
 mod manifest;
+mod matrix;
 mod model;
 mod progress;
-mod random;
 mod sizes;
 mod slice;
-mod source;
+mod sources;
 mod spec;
 mod split;
-mod storage;
-mod tensors;
+mod stored;
 mod weights;
 
 pub use adapter::{Adapter, Target};
 pub use cache::{CacheSpec, LayerCache, Retention};
+pub use checkpoint::{Checkpoint, Fetch};
 pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_index};
 pub use digest::Digest;
+pub use disk::{UNFINISHED_PREFIX, write_whole};
 pub use encoder::{EncoderLayerSpec, EncoderSpec};
 pub use error::{Error, Result};
-pub use file::{UNFINISHED_PREFIX, write_whole};
 pub use manifest::Manifest;
+pub use matrix::MatrixSpec;
 pub use model::Model;
 pub use progress::weights_progress;
-pub use random::random_tensor;
 pub use slice::Slice;
-pub use source::{Checkpoint, Fetch};
+pub use sources::random_tensor;
 pub use spec::{
-    AttentionSpec, BlockSpec, BodySpec, DeltaSpec, ExpertsSpec, LatentSpec, LayerId, MatrixSpec,
-    MlpSpec, ModelSpec, NormSpec, PartSpec, SharedSpec, TrackSpec,
+    AttentionSpec, BlockSpec, BodySpec, DeltaSpec, ExpertsSpec, LatentSpec, LayerId, MlpSpec,
+    ModelSpec, NormSpec, PartSpec, SharedSpec, TrackSpec,
 };
 pub use split::dealt;
 pub use weights::Weights;

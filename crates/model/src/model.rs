@@ -1,133 +1,87 @@
+//! Loads a model's weights onto a device, and keeps digests of the bytes that they came from.
+
 use std::collections::BTreeMap;
-use std::ops::Range;
 
 use parking_lot::Mutex;
-use trackyard_kernels::{BLOCK, Device, Dtype, Tensor};
+use trackyard_kernels::{BLOCK, Device, Tensor};
 
-use crate::compressed::{Piece, read_recovery};
-use crate::digest::{Reader, Stored};
-use crate::leftovers::refuse_leftovers;
-use crate::random::{random_recovery, random_slice};
-use crate::storage::Storage;
-use crate::tensors::Tensors;
+use crate::digest::HashingReader;
+use crate::sources::{RandomSource, TensorSource, read_slices};
 use crate::{Digest, Error, LayerId, MatrixSpec, MlpSpec, ModelSpec, NormSpec, Result, Slice};
 
-/// The most weights of a matrix that are read at a time. A track's digest covers each
-/// band by itself, so another size would change the digests that clusters have recorded.
+/// The most weights of a matrix that are read at a time, as one band of rows. A track's digest
+/// covers each band by itself, so another size would change the digests that clusters recorded.
 const BAND_WEIGHTS: usize = 16 << 20;
 
-/// A spec, and files that hold every tensor that it names in the right shape.
+/// A spec, and a source that holds every tensor that the spec names in the right shape.
 pub struct Model {
     pub spec: ModelSpec,
-    /// `None` for random weights.
-    tensors: Option<Tensors>,
-    track_reads: Mutex<Reader>,
+    source: Box<dyn TensorSource>,
+    track_reads: Mutex<HashingReader>,
     shard_digests: Mutex<BTreeMap<(LayerId, usize), Digest>>,
 }
 
+/// Adds the names of the slices' tensors to an error of the kernels.
 fn naming<'a, T>(
     slices: impl IntoIterator<Item = &'a Slice>,
     result: trackyard_kernels::Result<T>,
 ) -> Result<T> {
-    result.map_err(|cause| {
-        let mut names: Vec<_> = slices.into_iter().map(|slice| slice.tensor.as_str()).collect();
-        names.dedup();
-        Error::tensor(&names.join(" or "), cause)
-    })
-}
-
-/// The stored rows that hold all these slices of one tensor.
-fn rows_of(slices: &[&Slice]) -> Range<usize> {
-    let cover = |a: Range<usize>, b: Range<usize>| a.start.min(b.start)..a.end.max(b.end);
-    slices.iter().map(|slice| slice.stored_rows()).reduce(cover).unwrap_or_default()
-}
-
-fn decode_slices(storage: &Storage, slices: &[&Slice], stored: &mut Stored) -> Result<Vec<Tensor>> {
-    let all = rows_of(slices);
-    let (mut stored, dtype) = (storage.decode(all.clone(), stored), storage.dtype());
-    let tensor = |slice: &&Slice| {
-        let (rows, row_bytes) = (slice.stored_rows(), slice.stored_columns() * dtype.bytes());
-        let own = (rows.start - all.start) * row_bytes..(rows.end - all.start) * row_bytes;
-        let bytes = match dtype {
-            _ if slices.len() == 1 && slice.is_as_stored() => std::mem::take(&mut stored),
-            Dtype::F32 => slice.arrange::<4>(&stored[own]),
-            Dtype::Bf16 | Dtype::F16 => slice.arrange::<2>(&stored[own]),
-        };
-        naming([*slice], Tensor::new(dtype, slice.outputs(), slice.inputs(), bytes))
-    };
-    slices.iter().map(tensor).collect()
+    result.map_err(|cause| Error::tensors(slices, cause))
 }
 
 impl Model {
-    /// The model as a group of so many track `nodes` runs it.
-    pub(crate) fn new(spec: ModelSpec, nodes: usize, tensors: Tensors) -> Result<Self> {
+    /// Checks the source against the spec, and splits the spec for a group of `nodes` track nodes.
+    pub(crate) fn new(
+        spec: ModelSpec,
+        nodes: usize,
+        source: Box<dyn TensorSource>,
+    ) -> Result<Self> {
         for (slice, _) in spec.slices() {
-            match spec.is_compressed() {
-                true => Piece::of(&tensors, slice).map(drop)?,
-                false => Storage::of(&tensors, slice, spec.quantization).map(drop)?,
-            }
+            source.locate(&[slice])?;
         }
-        refuse_leftovers(&spec, &tensors)?;
-        Ok(Self { tensors: Some(tensors), ..Self::random(spec.for_group(nodes)?) })
+        source.refuse_leftovers(&spec)?;
+        Ok(Self::unchecked(spec.for_group(nodes)?, source))
     }
 
-    /// Needs no files, and has the same weights every time.
+    /// Returns a model that needs no files, and has the same random weights every time.
     pub fn random(spec: ModelSpec) -> Self {
-        Self { spec, tensors: None, track_reads: Mutex::default(), shard_digests: Mutex::default() }
+        Self::unchecked(spec, Box::new(RandomSource))
     }
 
-    /// One for each slice, without its bias.
+    fn unchecked(spec: ModelSpec, source: Box<dyn TensorSource>) -> Self {
+        Self { spec, source, track_reads: Mutex::default(), shard_digests: Mutex::default() }
+    }
+
+    /// Reads one tensor for each slice, without its bias. These reads count towards no digest.
     pub fn read_weights(&self, slices: &[&Slice]) -> Result<Vec<Tensor>> {
-        self.read_unbiased(slices, &mut Reader::default())
+        read_slices(&*self.source, slices, &mut HashingReader::default())
     }
 
-    fn read_unbiased(&self, slices: &[&Slice], reader: &mut Reader) -> Result<Vec<Tensor>> {
-        let Some(tensors) = &self.tensors else {
-            return slices.iter().map(|&slice| naming([slice], random_slice(slice))).collect();
-        };
-        if self.spec.is_compressed() {
-            let pieces = slices.iter().map(|slice| Piece::of(tensors, slice));
-            let pieces = pieces.collect::<Result<Vec<_>>>()?;
-            let extents: Vec<_> = pieces.iter().flat_map(Piece::extents).collect();
-            let mut stored = reader.read(&extents)?;
-            return pieces.iter().map(|piece| piece.decode(&mut stored)).collect();
-        }
-        let runs = slices.chunk_by(|a, b| a.tensor == b.tensor);
-        let runs = runs.map(|run| Ok((Storage::of(tensors, run[0], self.spec.quantization)?, run)));
-        let runs = runs.collect::<Result<Vec<_>>>()?;
-        let extents = runs.iter().flat_map(|(storage, run)| storage.extents(&rows_of(run)));
-        let (mut stored, mut read) = (reader.read(&extents.collect::<Vec<_>>())?, Vec::new());
-        for (storage, run) in runs {
-            read.extend(decode_slices(&storage, run, &mut stored)?);
-        }
-        Ok(read)
-    }
-
-    /// One for each slice, with its bias.
+    /// Reads one tensor for each slice, with its bias.
     fn read<'a>(
         &self,
         slices: impl IntoIterator<Item = &'a Slice>,
-        reader: &mut Reader,
+        reader: &mut HashingReader,
     ) -> Result<Vec<Tensor>> {
         let slices: Vec<_> = slices.into_iter().collect();
-        let biases: Vec<_> = slices.iter().filter_map(|slice| slice.bias.as_deref()).collect();
-        let mut biases = biases.iter().copied().zip(self.read_unbiased(&biases, reader)?);
-        let join = |(slice, weights): (&&Slice, Tensor)| match slice
-            .bias
-            .as_ref()
-            .and_then(|_| biases.next())
+        let biases: Vec<_> = slices.iter().filter_map(|slice| slice.bias()).collect();
+        let mut biases = read_slices(&*self.source, &biases, reader)?.into_iter();
+        let weights = read_slices(&*self.source, &slices, reader)?;
+        let add_bias = |(slice, weights): (&&Slice, Tensor)| match slice
+            .bias()
+            .and_then(|bias_slice| Some((bias_slice, biases.next()?)))
         {
-            Some((slice, bias)) => naming([slice], weights.with_bias(&bias)),
+            Some((bias_slice, bias)) => naming([bias_slice], weights.with_bias(&bias)),
             None => Ok(weights),
         };
-        slices.iter().zip(self.read_unbiased(&slices, reader)?).map(join).collect()
+        slices.iter().zip(weights).map(add_bias).collect()
     }
 
     /// Runs `read`, and counts what it reads towards [`Model::track_digest`].
-    fn for_track<T>(&self, read: impl FnOnce(&mut Reader) -> Result<T>) -> Result<T> {
-        let mut reader = Reader::default();
+    fn for_track<T>(&self, read: impl FnOnce(&mut HashingReader) -> Result<T>) -> Result<T> {
+        let mut reader = HashingReader::default();
         let value = read(&mut reader)?;
-        self.track_reads.lock().absorb(reader);
+        self.track_reads.lock().merge(reader);
         Ok(value)
     }
 
@@ -138,17 +92,17 @@ impl Model {
         self.for_track(|reader| self.read(slices, reader))
     }
 
-    /// The digest of the stored bytes of all that has been loaded so far, except routed experts.
+    /// Returns the digest of the stored bytes of everything loaded so far, except routed experts.
     pub fn track_digest(&self) -> Digest {
         self.track_reads.lock().digest()
     }
 
-    /// The latest digest of each shard that has been loaded, by its layer and its index there.
+    /// Returns the latest digest of each loaded shard, by its layer and its index there.
     pub fn shard_digests(&self) -> BTreeMap<(LayerId, usize), Digest> {
         self.shard_digests.lock().clone()
     }
 
-    /// A slice's rows without their biases, a bounded number at a time.
+    /// Reads a slice's rows without their biases, a bounded number at a time.
     pub fn bands(&self, slice: &Slice) -> impl Iterator<Item = Result<Tensor>> {
         let rows = BAND_WEIGHTS.div_ceil(slice.inputs());
         (0..slice.outputs()).step_by(rows).map(move |first| {
@@ -194,7 +148,7 @@ impl Model {
         self.for_track(|reader| self.read_mlp(device, mlp, reader))
     }
 
-    /// Loads a routed expert, and gives the digest of the stored bytes that it was made from.
+    /// Loads a routed expert, and returns the digest of the stored bytes that it was made from.
     pub fn load_shard<D: Device>(
         &self,
         device: &D,
@@ -202,9 +156,10 @@ impl Model {
         expert: usize,
     ) -> Result<(D::Mlp, Digest)> {
         let missing = || Error::missing(&format!("expert {expert} of {layer}"));
-        let (mlp, mut reader) =
-            (self.spec.shard(layer, expert).ok_or_else(missing)?, Reader::default());
-        let (loaded, digest) = (self.read_mlp(device, mlp, &mut reader)?, reader.digest());
+        let mlp = self.spec.shard(layer, expert).ok_or_else(missing)?;
+        let mut reader = HashingReader::default();
+        let loaded = self.read_mlp(device, mlp, &mut reader)?;
+        let digest = reader.digest();
         self.shard_digests.lock().insert((layer, expert), digest);
         Ok((loaded, digest))
     }
@@ -213,16 +168,13 @@ impl Model {
         &self,
         device: &D,
         mlp: &MlpSpec,
-        reader: &mut Reader,
+        reader: &mut HashingReader,
     ) -> Result<D::Mlp> {
         let mut parts = self.read(mlp.parts(), reader)?;
         let parts = std::array::from_fn(|_| parts.remove(0));
         let mut loaded = naming(mlp.parts(), device.load_mlp(&parts, mlp.formats, mlp.swiglu))?;
         if mlp.recovery_rank > 0 {
-            let recovery = match &self.tensors {
-                Some(tensors) => read_recovery(tensors, mlp, reader)?,
-                None => naming(mlp.parts(), random_recovery(mlp.shape()))?,
-            };
+            let recovery = self.source.read_recovery(mlp, reader)?;
             naming(mlp.parts(), device.set_recovery(&mut loaded, &recovery))?;
         }
         Ok(loaded)

@@ -1,10 +1,10 @@
-//! A count by which those who wait for a load can tell that it advances.
+//! A counter that shows whoever waits for weights that loading still advances.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
 static BYTES: AtomicU64 = AtomicU64::new(0);
 
-/// The bytes of models' files that this process has read or fetched. It never falls.
+/// Returns the bytes of model files that this process has read or fetched. The count never falls.
 pub fn weights_progress() -> u64 {
     BYTES.load(Ordering::Relaxed)
 }

@@ -15,22 +15,22 @@ impl MatrixSpec {
 }
 
 impl MlpSpec {
-    /// In memory, once loaded.
+    /// Returns the memory that the block takes once it is loaded.
     pub fn bytes(&self) -> u64 {
         self.shape().bytes() as u64
     }
 }
 
-/// What a track holds of one part.
+/// The weights that a track holds for one part.
 #[derive(Default)]
-struct Weights<'a> {
+struct PartWeights<'a> {
     matrices: Vec<&'a MatrixSpec>,
     mlp: Option<&'a MlpSpec>,
     norms: Vec<&'a NormSpec>,
     vectors: Vec<&'a Slice>,
 }
 
-impl<'a> Weights<'a> {
+impl<'a> PartWeights<'a> {
     fn of(part: &'a PartSpec, model: &'a ModelSpec) -> Self {
         let mut all = Self::default();
         all.norms
@@ -72,7 +72,7 @@ impl<'a> Weights<'a> {
 }
 
 impl ModelSpec {
-    /// The memory that the routed experts of these tracks take.
+    /// Returns the memory that the routed experts of these tracks take.
     pub fn expert_bytes(&self, tracks: Range<usize>) -> u64 {
         self.shards()
             .filter(|(id, ..)| tracks.contains(&id.track))
@@ -80,7 +80,8 @@ impl ModelSpec {
             .sum()
     }
 
-    /// The memory that their other matrices take. The vocabulary and the encoder go with the first.
+    /// Returns the memory that these tracks' matrices take, without routed experts. The embedding,
+    /// the output matrix and the image encoder count towards track 0.
     pub fn track_bytes(&self, tracks: Range<usize>) -> u64 {
         let bytes = |track| {
             let dense = self.dense_mlps(track).map(MlpSpec::bytes);
@@ -94,7 +95,7 @@ impl ModelSpec {
         self.encoder.as_ref().map_or(0, EncoderSpec::bytes)
     }
 
-    /// The weights that one token reads, with its experts at their layers' mean size.
+    /// Returns the weight bytes that one token reads, with each expert at its layer's mean size.
     pub fn bytes_per_token(&self) -> u64 {
         let chosen = self.experts.values().map(|spec| {
             let all: u64 = spec.experts.iter().map(MlpSpec::bytes).sum();
@@ -105,8 +106,8 @@ impl ModelSpec {
             + chosen.sum::<u64>()
     }
 
-    fn weights(&self, track: usize) -> impl Iterator<Item = Weights<'_>> {
-        self.parts(track).map(|part| Weights::of(part, self))
+    fn weights(&self, track: usize) -> impl Iterator<Item = PartWeights<'_>> {
+        self.parts(track).map(|part| PartWeights::of(part, self))
     }
 
     pub fn matrices(&self, track: usize) -> impl Iterator<Item = &MatrixSpec> {
@@ -115,15 +116,15 @@ impl ModelSpec {
         self.weights(track).flat_map(|weights| weights.matrices).chain(vocabulary)
     }
 
-    /// Shared experts too.
+    /// Returns a track's dense feed-forwards and shared experts.
     pub fn dense_mlps(&self, track: usize) -> impl Iterator<Item = &MlpSpec> {
         self.weights(track).filter_map(|weights| weights.mlp)
     }
 
-    /// All that the model reads from its checkpoint, with its format unless it is a vector.
+    /// Returns every slice that the model reads, with its format in memory unless it is a vector.
     pub fn slices(&self) -> impl Iterator<Item = (&Slice, Option<WeightFormat>)> {
-        let (tracks, shares) =
-            (0..self.tracks(), self.blocks.iter().flat_map(|block| &block.tracks));
+        let tracks = 0..self.tracks();
+        let shares = self.blocks.iter().flat_map(|block| &block.tracks);
         let parts = || tracks.clone().flat_map(|track| self.weights(track));
         let norms = shares.flat_map(|share| share.entry_norm.iter().chain(&share.exit_norm));
         let norms =

@@ -20,7 +20,7 @@ impl Span {
         Self { first, count: inner.count, step: self.step * inner.step }
     }
 
-    /// The reverse of [`Span::within`], where these are a run of `outer`.
+    /// Inverts [`Span::within`], if this span is a contiguous run of `outer`'s indices.
     fn run_of(self, outer: Self) -> Option<Range<usize>> {
         let offset = self.first.checked_sub(outer.first)?;
         let first = offset.checked_div(outer.step).filter(|_| offset.is_multiple_of(outer.step))?;
@@ -28,7 +28,7 @@ impl Span {
             .then_some(first..first + self.count)
     }
 
-    /// As Python writes a slice.
+    /// Returns the span in Python's slice notation.
     fn name(self) -> String {
         let step = if self.step == 1 { String::new() } else { format!(":{}", self.step) };
         format!("{}:{}{step}", self.first, self.first + self.count * self.step)
@@ -53,18 +53,19 @@ impl From<Range<usize>> for Span {
     }
 }
 
-/// A grid in a tensor, whose last dimensions are its columns and whose others are its rows.
+/// Some rows and columns of a tensor. The tensor's last dimensions count as its columns, and the
+/// others as its rows.
 #[derive(Clone, Debug, Hash)]
 pub struct Slice {
     pub tensor: String,
-    /// Of the whole tensor.
+    /// The shape of the whole tensor.
     pub shape: Vec<usize>,
     stored_columns: usize,
     rows: Span,
     columns: Span,
     /// Whether a column is an output, instead of a row.
     transposed: bool,
-    /// It has the same outputs, and one input.
+    /// The bias, as a slice with the same outputs and one input.
     pub(crate) bias: Option<Box<Slice>>,
 }
 
@@ -73,7 +74,7 @@ impl Slice {
         Self::flattened(tensor, shape, shape.len().saturating_sub(1))
     }
 
-    /// The `leading` dimensions make its rows.
+    /// Returns a whole tensor whose first `leading` dimensions are its rows.
     pub(crate) fn flattened(tensor: impl Into<String>, shape: &[usize], leading: usize) -> Self {
         let [rows, columns] = [&shape[..leading], &shape[leading..]].map(|it| it.iter().product());
         Self {
@@ -87,7 +88,7 @@ impl Slice {
         }
     }
 
-    /// Part `index` of those that have `rows` rows each.
+    /// Divides the tensor into parts of `rows` rows each, and returns part `index`.
     pub(crate) fn part(&self, index: usize, rows: usize) -> Self {
         Self { rows: (index * rows..(index + 1) * rows).into(), ..self.clone() }
     }
@@ -96,7 +97,7 @@ impl Slice {
         Self { transposed: !self.transposed, ..self.clone() }
     }
 
-    /// `bias` is one row.
+    /// Attaches a bias, which must be one row.
     pub(crate) fn with_bias(self, bias: Self) -> Self {
         Self { bias: Some(Box::new(bias.transposed())), ..self }
     }
@@ -113,31 +114,32 @@ impl Slice {
         self.picked(outputs.into())
     }
 
-    /// The even outputs, and the odd ones.
+    /// Returns the even outputs, and the odd ones.
     pub(crate) fn alternating(&self) -> [Self; 2] {
         [0, 1].map(|first| self.picked(Span { first, count: self.outputs() / 2, step: 2 }))
     }
 
-    /// The outputs are `count` groups of one size. These are some of each group's.
+    /// Divides the outputs into `count` equal groups, such as heads, and picks `outputs` from each.
     pub(crate) fn of_each(&self, count: usize, outputs: Range<usize>) -> Vec<Self> {
         let starts = (0..count).map(|group| group * (self.outputs() / count));
         starts.map(|start| self.with_outputs(start + outputs.start..start + outputs.end)).collect()
     }
 
-    /// The bias goes with the first input, so that shares of the inputs add up to the whole.
+    /// Picks some inputs. The bias goes with the first input, so that shares add up to the whole.
     pub(crate) fn with_inputs(&self, inputs: Range<usize>) -> Self {
         let bias = self.bias.clone().filter(|_| inputs.start == 0);
         let plain = Self { bias: None, ..self.transposed() };
         Self { bias, ..plain.with_outputs(inputs).transposed() }
     }
 
-    /// Compressed checkpoints hold this, so it must not change between releases.
+    /// Returns `TENSOR[ROWS,COLUMNS]`, with `.T` if the slice is transposed. Compressed checkpoints
+    /// hold this name, so it must not change between releases.
     pub fn name(&self) -> String {
         let (rows, columns) = (self.rows.name(), self.columns.name());
         format!("{}[{rows},{columns}]{}", self.tensor, if self.transposed { ".T" } else { "" })
     }
 
-    /// The slice of the same tensor that has this [`Slice::name`].
+    /// Returns the slice of the same tensor that has this [`Slice::name`].
     pub(crate) fn named(&self, name: &str) -> Option<Self> {
         let (grid, suffix) = name.strip_prefix(&self.tensor)?.strip_prefix('[')?.split_once(']')?;
         let (rows, columns) = grid.split_once(',')?;
@@ -145,12 +147,12 @@ impl Slice {
         Some(Self { rows, columns, transposed: suffix == ".T", ..self.clone() })
     }
 
-    /// As a part of a tensor that holds `outer` with a row for each output.
+    /// Returns this slice within a tensor that holds just `outer`, with a row for each output.
     pub(crate) fn within(&self, outer: &Self) -> Option<Self> {
         let mut runs = [self.rows.run_of(outer.rows)?, self.columns.run_of(outer.columns)?];
         runs.rotate_left(self.transposed.into());
-        let ([outputs, inputs], whole) =
-            (runs, Self::whole(&self.tensor, &[outer.outputs(), outer.inputs()]));
+        let [outputs, inputs] = runs;
+        let whole = Self::whole(&self.tensor, &[outer.outputs(), outer.inputs()]);
         (self.transposed == outer.transposed)
             .then(|| whole.with_outputs(outputs).with_inputs(inputs))
     }
@@ -171,12 +173,12 @@ impl Slice {
         self.transposed
     }
 
-    /// Its rows and its columns in the tensor.
+    /// Returns the indices of the slice's rows and of its columns in the tensor.
     pub(crate) fn grid(&self) -> [Vec<usize>; 2] {
         [self.rows, self.columns].map(|span| span.indices().collect())
     }
 
-    /// Whether it has every other output.
+    /// Returns whether the slice has every other output of its tensor.
     pub(crate) fn alternates(&self) -> bool {
         self.rows.step.max(self.columns.step) == 2
     }
@@ -185,20 +187,30 @@ impl Slice {
         self.stored_columns
     }
 
-    /// From its first stored row to its last.
+    /// Returns the rows of one matrix of the tensor, which may stack several. A vector has one row.
+    pub(crate) fn matrix_rows(&self) -> usize {
+        self.shape.iter().rev().nth(1).copied().unwrap_or(1)
+    }
+
+    /// Returns the dimensions along which the tensor stacks matrices, such as its experts.
+    pub(crate) fn stack_shape(&self) -> &[usize] {
+        &self.shape[..self.shape.len().saturating_sub(2)]
+    }
+
+    /// Returns the tensor's rows from the slice's first to its last.
     pub(crate) fn stored_rows(&self) -> Range<usize> {
         let Span { first, count, step } = self.rows;
         first..first + (count - 1) * step + 1
     }
 
-    /// Whether it is those rows as they are.
+    /// Returns whether the slice is exactly its [`Slice::stored_rows`], with nothing to rearrange.
     pub(crate) fn is_as_stored(&self) -> bool {
         !self.transposed && self.rows.step == 1 && self.columns.count == self.stored_columns()
     }
 
-    /// From the bytes of those rows, of elements of `N` bytes, to one row for each output.
+    /// Rearranges the [`Slice::stored_rows`], whose elements have `N` bytes, into a row per output.
     pub(crate) fn arrange<const N: usize>(&self, stored: &[u8]) -> Vec<u8> {
-        /// Rows at a time, so that a column's reads stay in the cache for its neighbours.
+        /// The rows that are transposed at a time, so that they stay in the CPU's cache.
         const BAND: usize = 32;
         let rows = stored.as_chunks::<N>().0.chunks(self.stored_columns());
         let rows: Vec<_> = rows.step_by(self.rows.step).collect();

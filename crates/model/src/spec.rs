@@ -1,41 +1,43 @@
 //! What a model computes and where its weights are, whatever its family.
 //!
 //! A model is a chain of track blocks. Each track of a block starts from the same state and runs
-//! its parts alone, and the sum of their results is the next state. An ordinary model has one track.
+//! its parts alone, and the sum of their results is the next state. Most models have one track.
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::ops::Range;
 
 use trackyard_kernels::{
-    AttentionShape, BLOCK, DeltaShape, DeltaWeights, Encoding, Gating, MatrixShape, MlpShape, Norm,
-    Rope, Swiglu, WeightFormat,
+    AttentionShape, DeltaShape, DeltaWeights, Encoding, Gating, MlpShape, Norm, Rope, Swiglu,
+    WeightFormat,
 };
 
-use crate::storage::Quantization;
-use crate::{EncoderSpec, Slice, Weights};
+use crate::stored::StoredFormats;
+use crate::{EncoderSpec, MatrixSpec, Slice, Weights};
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
     pub vocab_size: usize,
-    /// Of the residual stream.
+    /// The width of the residual stream.
     pub width: usize,
     pub context_tokens: usize,
     pub embedding_scale: f32,
-    /// Multiplies what each part adds to the residual stream.
+    /// The factor on what each part adds to the residual stream.
     pub residual_scale: f32,
     pub logit_scale: f32,
     pub embedding: MatrixSpec,
     pub blocks: Vec<BlockSpec>,
-    /// True of an ordinary model: one track, with no norm but before each part.
+    /// Whether a track group may split the attention heads. That needs an ordinary model: one
+    /// track, with no norm other than the one before each part.
     pub(crate) splits_by_heads: bool,
     pub experts: BTreeMap<LayerId, ExpertsSpec>,
     pub final_norm: NormSpec,
-    /// `None` where it is tied to the embedding.
+    /// The output matrix, or `None` where it is tied to the embedding.
     pub output: Option<MatrixSpec>,
     pub encoder: Option<EncoderSpec>,
     pub weights: Weights,
-    pub(crate) quantization: Quantization,
+    /// The quantized formats that the config declares for the checkpoint's tensors.
+    pub(crate) stored_formats: StoredFormats,
+    pub(crate) is_compressed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,11 +52,12 @@ impl fmt::Display for LayerId {
     }
 }
 
+/// A track block: the layers between two sync points.
 #[derive(Clone, Debug)]
 pub struct BlockSpec {
-    /// One, or as many as the model has.
+    /// The block's tracks: either one, or as many as the model has.
     pub tracks: Vec<TrackSpec>,
-    /// Multiplies each result of several tracks.
+    /// The factor on each track's result, where there are several tracks.
     pub scale: f32,
 }
 
@@ -73,7 +76,8 @@ pub struct PartSpec {
     pub body: BodySpec,
     pub update_norm: Option<NormSpec>,
     pub post_norm: Option<NormSpec>,
-    /// False where the result is the update alone, since another track carries the state.
+    /// Whether the result includes the incoming state. It is the update alone where another track
+    /// carries the state.
     pub keeps_state: bool,
 }
 
@@ -82,15 +86,15 @@ pub enum BodySpec {
     Attention(Box<AttentionSpec>),
     Delta(Box<DeltaSpec>),
     Dense(Box<MlpSpec>),
-    /// Those in [`ModelSpec::experts`].
+    /// A mixture of experts, by its key in [`ModelSpec::experts`].
     Experts(LayerId),
 }
 
 #[derive(Clone, Debug)]
 pub struct NormSpec {
-    /// `None` for ones.
+    /// The norm's weights, or `None` where they are all one.
     pub weight: Option<Slice>,
-    /// Added to each weight.
+    /// A constant that is added to each weight.
     pub offset: f32,
     pub width: usize,
     pub norm: Norm,
@@ -100,36 +104,40 @@ pub struct NormSpec {
 pub struct AttentionSpec {
     pub shape: AttentionShape,
     pub rope: Option<Rope>,
-    /// Each is of one head, or of all heads as one, as its width says.
+    /// The query and key norms each cover one head or all heads at once, as their widths say.
     pub query_norm: Option<NormSpec>,
     pub key_norm: Option<NormSpec>,
-    /// Whether those come after the rotation.
+    /// Whether the query and key norms come after RoPE, instead of before it.
     pub norms_last: bool,
-    /// The number of positions that a query attends to, its own included. `None` is all.
+    /// The number of positions that a query attends to, its own included, or `None` for all.
     pub window: Option<usize>,
     /// The earlier cache of the track that this layer reads, instead of keeping one.
     pub shares_cache: Option<usize>,
-    /// Queries, keys and values; or queries alone where the cache is shared; or a latent alone.
+    /// The projection to queries, keys and values. It gives only queries where the cache is shared,
+    /// and only the latent in latent attention.
     pub qkv: MatrixSpec,
     pub latent: Option<LatentSpec>,
     pub sinks: Option<Slice>,
-    /// Its sigmoid multiplies the heads' results.
+    /// A projection whose sigmoid multiplies the heads' results.
     pub gate: Option<MatrixSpec>,
     pub output: MatrixSpec,
 }
 
-/// Keys and values are never made from the latent. Their matrices go onto the queries and the
-/// results instead, so that attention reads only what is cached.
+/// Multi-head latent attention (MLA).
+///
+/// Keys and values are never made from the latent. Their matrices are applied to the queries and
+/// the results instead, so that attention reads only what is cached.
 #[derive(Clone, Debug)]
 pub struct LatentSpec {
-    /// Of the latent's columns that do not turn.
+    /// The norm of the latent's columns that RoPE does not rotate.
     pub norm: NormSpec,
-    /// What the queries are made from, if not from the input.
+    /// A low-rank projection and its norm, where queries are not made straight from the input.
     pub query_bottleneck: Option<(MatrixSpec, NormSpec)>,
     pub nope_queries: MatrixSpec,
     pub rope_queries: MatrixSpec,
-    /// Both by head: from a plain query into the latent's space, and from there to a value.
+    /// The matrix for each head that takes a query without RoPE into the latent's space.
     pub absorb: MatrixSpec,
+    /// The matrix for each head that takes a result from the latent's space to a value.
     pub expand: MatrixSpec,
 }
 
@@ -139,30 +147,31 @@ pub struct DeltaSpec {
     pub shape: DeltaShape,
     pub input: MatrixSpec,
     pub weights: DeltaWeights<Slice>,
-    /// Of each head's result, which the SiLU of `gate` then multiplies.
+    /// The norm of each head's result, which the SiLU of `gate` then multiplies.
     pub norm: NormSpec,
     pub gate: MatrixSpec,
     pub output: MatrixSpec,
 }
 
+/// A mixture-of-experts layer.
 #[derive(Clone, Debug)]
 pub struct ExpertsSpec {
     pub gate: MatrixSpec,
     pub gating: Gating,
-    /// Added to the scores that experts are chosen by.
+    /// A bias that is added to the scores that experts are chosen by.
     pub choice_bias: Option<Slice>,
-    /// How a row is sent to this layer's experts, all of which must take it.
+    /// The encoding in which a row is sent to this layer's experts. All of them must accept it.
     pub encoding: Encoding,
-    /// Each is one shard, and may have its own size.
+    /// The routed experts. Each is one shard, and may have its own size.
     pub experts: Vec<MlpSpec>,
     pub shared: Option<SharedSpec>,
 }
 
-/// An expert that every row takes, and so stays with the track.
+/// An expert that every row passes through, and that therefore stays with the track.
 #[derive(Clone, Debug)]
 pub struct SharedSpec {
     pub mlp: MlpSpec,
-    /// One output, whose sigmoid is the expert's weight.
+    /// A projection to one output, whose sigmoid is the expert's weight.
     pub gate: Option<MatrixSpec>,
 }
 
@@ -172,20 +181,11 @@ pub struct MlpSpec {
     pub gate: Slice,
     pub up: Slice,
     pub down: Slice,
-    /// Of the gate and up projections, and of the down one.
+    /// The format of the gate and up projections, and the format of the down projection.
     pub formats: [WeightFormat; 2],
     pub swiglu: Swiglu,
-    /// Of the adapter that makes up for some of their rounding; zero for none.
+    /// The rank of the adapter that makes up for some of the quantization error, or zero for none.
     pub recovery_rank: usize,
-}
-
-/// Slices stacked into one matrix.
-#[derive(Clone, Debug)]
-pub struct MatrixSpec {
-    pub parts: Vec<Slice>,
-    pub format: WeightFormat,
-    /// Then each part multiplies its own head of the input.
-    pub is_by_head: bool,
 }
 
 impl BlockSpec {
@@ -221,21 +221,20 @@ impl ExpertsSpec {
 }
 
 impl AttentionSpec {
-    /// Of all positions, and with nothing else.
+    /// Returns plain attention over all positions, without RoPE, norms, sinks or a gate.
     pub(crate) fn new(shape: AttentionShape, qkv: MatrixSpec, output: MatrixSpec) -> Self {
-        let (rope, query_norm, key_norm, norms_last, latent, sinks, gate) = Default::default();
         Self {
             shape,
-            rope,
-            query_norm,
-            key_norm,
-            norms_last,
+            rope: None,
+            query_norm: None,
+            key_norm: None,
+            norms_last: false,
             window: None,
             shares_cache: None,
             qkv,
-            latent,
-            sinks,
-            gate,
+            latent: None,
+            sinks: None,
+            gate: None,
             output,
         }
     }
@@ -247,40 +246,8 @@ impl NormSpec {
     }
 }
 
-impl MatrixSpec {
-    pub(crate) fn new(slice: Slice, format: WeightFormat) -> Self {
-        Self::stacked(vec![slice], format)
-    }
-
-    pub(crate) fn stacked(parts: Vec<Slice>, format: WeightFormat) -> Self {
-        Self { parts, format, is_by_head: false }
-    }
-
-    pub(crate) fn shape(&self) -> MatrixShape {
-        let alignment = if self.is_by_head { BLOCK } else { 1 };
-        MatrixShape {
-            rows: self.parts.iter().map(|part| part.outputs().next_multiple_of(alignment)).sum(),
-            columns: self.parts.first().map_or(0, Slice::inputs),
-            format: self.format,
-            has_bias: self.parts.iter().any(|part| part.bias.is_some()),
-        }
-    }
-
-    /// The parts of those of these outputs that it has.
-    pub(crate) fn outputs(&self, wanted: Range<usize>) -> Vec<Slice> {
-        let mut first = 0;
-        let cut = |part: &Slice| {
-            let [start, end] =
-                [wanted.start, wanted.end].map(|at| at.saturating_sub(first).min(part.outputs()));
-            first += part.outputs();
-            (start < end).then(|| part.with_outputs(start..end))
-        };
-        self.parts.iter().filter_map(cut).collect()
-    }
-}
-
 impl MlpSpec {
-    pub(crate) fn new([gate, up, down]: [Slice; 3], format: WeightFormat) -> Self {
+    pub(crate) fn new(gate: Slice, up: Slice, down: Slice, format: WeightFormat) -> Self {
         Self { gate, up, down, formats: [format; 2], swiglu: Swiglu::default(), recovery_rank: 0 }
     }
 
@@ -295,7 +262,7 @@ impl MlpSpec {
         [&self.gate, &self.up, &self.down]
     }
 
-    /// The projections that have each of the formats.
+    /// Returns the projections that have each of the two [`MlpSpec::formats`].
     pub fn halves(&self) -> [Vec<&Slice>; 2] {
         [vec![&self.gate, &self.up], vec![&self.down]]
     }
@@ -325,14 +292,15 @@ impl ModelSpec {
         self.experts.get(&layer)?.experts.get(expert)
     }
 
-    /// Every routed expert, with its layer and its index there.
+    /// Returns every routed expert, with its layer and its index there.
     pub fn shards(&self) -> impl Iterator<Item = (LayerId, usize, &MlpSpec)> {
         self.experts.iter().flat_map(|(&layer, spec)| {
             spec.experts.iter().enumerate().map(move |(expert, mlp)| (layer, expert, mlp))
         })
     }
 
-    /// Each layer's routed experts or its dense SwiGLU block, by track block and then by track.
+    /// Returns each layer's routed experts or its dense SwiGLU block, ordered by track block and
+    /// then by track.
     pub fn feed_forwards(&self) -> impl Iterator<Item = &[MlpSpec]> {
         let parts =
             self.blocks.iter().flat_map(|block| &block.tracks).flat_map(|track| &track.parts);
@@ -343,12 +311,14 @@ impl ModelSpec {
         })
     }
 
-    /// `change` takes a layer's place among [`ModelSpec::feed_forwards`], and a block's in it.
+    /// Calls `change` on each SwiGLU block, with its layer's index among
+    /// [`ModelSpec::feed_forwards`] and its own index in that layer.
     pub(crate) fn change_feed_forwards<E>(
         &mut self,
         mut change: impl FnMut(usize, usize, &mut MlpSpec) -> Result<(), E>,
     ) -> Result<(), E> {
-        let (tracks, mut layer) = (self.blocks.iter_mut().flat_map(|block| &mut block.tracks), 0);
+        let tracks = self.blocks.iter_mut().flat_map(|block| &mut block.tracks);
+        let mut layer = 0;
         for part in tracks.flat_map(|track| &mut track.parts) {
             let mlps = match &mut part.body {
                 BodySpec::Dense(mlp) => std::slice::from_mut(&mut **mlp),
@@ -363,11 +333,13 @@ impl ModelSpec {
         Ok(())
     }
 
+    /// Returns whether `trackyard compress` wrote the checkpoint.
     pub fn is_compressed(&self) -> bool {
-        self.quantization == Quantization::Pieces
+        self.is_compressed
     }
 
-    /// The blocks up to the last that writes a cache. Later ones matter only to scored rows.
+    /// Returns the number of blocks up to the last one that writes a cache. Later blocks matter
+    /// only to rows whose logits are needed.
     pub fn blocks_with_state(&self) -> usize {
         let writes = |part: &PartSpec| part.body.caches().iter().any(|it| it.own().is_some());
         self.blocks

@@ -4,12 +4,14 @@ use std::ops::Range;
 
 use crate::{AttentionSpec, BlockSpec, BodySpec, Error, ModelSpec, PartSpec, Result, TrackSpec};
 
-/// The share of `count` things that falls to `index` of `shares`. The first gets the first thing.
+/// Divides `count` items evenly into `shares` runs, and returns run `index`. The first run always
+/// has the first item.
 pub fn dealt(count: usize, shares: usize, index: usize) -> Range<usize> {
     (index * count).div_ceil(shares)..((index + 1) * count).div_ceil(shares)
 }
 
-fn some_heads(all: &AttentionSpec, kv_heads: Range<usize>) -> AttentionSpec {
+/// Returns the attention of some KV heads and of the query heads that use them.
+fn with_kv_heads(all: &AttentionSpec, kv_heads: Range<usize>) -> AttentionSpec {
     let (mut spec, shape) = (all.clone(), all.shape);
     let group = shape.heads / shape.kv_heads;
     let own =
@@ -29,11 +31,11 @@ fn has_norm_across_heads(spec: &AttentionSpec) -> bool {
     spec.query_norm.iter().chain(&spec.key_norm).any(|norm| norm.width > spec.shape.head_width)
 }
 
-/// Attention is a sum over heads, so it is a block whose tracks have some heads each.
-fn by_heads(part: &PartSpec, nodes: usize) -> BlockSpec {
+/// Makes a block of one part. Attention is a sum over heads, so each track gets some of them.
+fn split_by_heads(part: &PartSpec, nodes: usize) -> BlockSpec {
     let Some(attention) = part.attention() else { return BlockSpec::single(vec![part.clone()]) };
     let track = |index| {
-        let body = BodySpec::Attention(Box::new(some_heads(
+        let body = BodySpec::Attention(Box::new(with_kv_heads(
             attention,
             dealt(attention.shape.kv_heads, nodes, index),
         )));
@@ -63,8 +65,10 @@ impl ModelSpec {
             }
             _ => {}
         }
-        self.blocks =
-            shares().flat_map(|share| &share.parts).map(|part| by_heads(part, nodes)).collect();
+        self.blocks = shares()
+            .flat_map(|share| &share.parts)
+            .map(|part| split_by_heads(part, nodes))
+            .collect();
         Ok(self)
     }
 }

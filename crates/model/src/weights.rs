@@ -17,14 +17,15 @@ pub enum Weights {
 }
 
 impl Weights {
-    /// Those that any checkpoint can be rounded to as it loads.
+    /// The choices that any checkpoint can be quantized to as it loads.
     pub const AT_LOAD: [Self; 3] = [Self::Bf16, Self::Q8, Self::Q4];
 
     pub fn name(self) -> &'static str {
         if self == Self::Palette { "palette" } else { self.feed_forward().name() }
     }
 
-    /// Of routed experts and dense feed-forward layers. A checkpoint gives each its palette's width.
+    /// Returns the format of routed experts and dense feed-forward layers. With palettes, a
+    /// compressed checkpoint then gives each of them its own bit width.
     pub fn feed_forward(self) -> WeightFormat {
         match self {
             Self::Bf16 => WeightFormat::Bf16,
@@ -35,8 +36,8 @@ impl Weights {
         }
     }
 
-    /// Of what every token meets, which is a small part of a model's memory and would be a large
-    /// part of the error that few bits cause.
+    /// Returns the format of the matrices that every token passes through. They are a small part of
+    /// a model's memory, but with few bits they would cause a large part of its error.
     pub(crate) fn sensitive(self) -> WeightFormat {
         if self == Self::Bf16 { WeightFormat::Bf16 } else { WeightFormat::Q8 }
     }

@@ -4,18 +4,18 @@ use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::source::is_hub_id;
+use crate::hub::is_hub_id;
 
-/// What is read, what only training reads, and what shows in the tensors anyway. Any other option
-/// must be off, so that a variant of LoRA that PEFT adds later is refused too.
+/// The options that we read, that only training reads, or that show in the tensors anyway. Any
+/// other option must be off, so that a variant of LoRA that PEFT adds later is refused too.
 const KNOWN: &str = "peft_type peft_version base_model_name_or_path r lora_alpha use_rslora \
     rank_pattern alpha_pattern init_lora_weights bias task_type auto_mapping revision \
     inference_mode lora_dropout target_modules target_parameters exclude_modules \
     layers_to_transform layers_pattern megatron_core qalora_group_size eva_config \
     ensure_weight_tying runtime_config unsloth_fixed";
-/// Other ways to start training change the base weights too.
-const PLAIN_STARTS: [&str; 4] = ["gaussian", "eva", "orthogonal", "nora"];
-/// Copies of a model in another number format have its name and one of these.
+/// The values of `init_lora_weights` that leave the base weights unchanged. Others change them.
+const PLAIN_INITS: [&str; 4] = ["gaussian", "eva", "orthogonal", "nora"];
+/// Suffixes that mark a copy of a model in another number format.
 const FORMAT_SUFFIXES: [&str; 6] = ["-4bit", "-bnb", "-unsloth", "-dynamic", "-fp8", "-bf16"];
 
 #[derive(Deserialize)]
@@ -70,7 +70,7 @@ impl Config {
         let is_supported = |name: &str, value: &Value| match name {
             "peft_type" => value == "LORA",
             "bias" => value == "none",
-            "init_lora_weights" => value.as_str().is_none_or(|way| PLAIN_STARTS.contains(&way)),
+            "init_lora_weights" => value.as_str().is_none_or(|way| PLAIN_INITS.contains(&way)),
             _ => KNOWN.split(' ').any(|known| known == name) || is_off(value),
         };
         let mut options = config.as_object().into_iter().flatten();
@@ -80,7 +80,7 @@ impl Config {
         serde_path_to_error::deserialize(config).map_err(|cause| cause.to_string())
     }
 
-    /// A folder's name says nothing, so only hub ids are compared.
+    /// Refuses an adapter for another base model. Only hub ids count: a folder's name says nothing.
     pub fn check_base(&self, served: &str) -> Result<(), String> {
         let name = |id: &str| {
             let name = id.split_once('/').filter(|_| is_hub_id(id))?.1.to_lowercase();
@@ -96,14 +96,14 @@ impl Config {
         }
     }
 
-    /// Before 0.19, PEFT took every tensor of experts to have its inputs first.
+    /// Returns whether PEFT took fused expert tensors to have inputs first, as it did before 0.19.
     pub fn has_inputs_first(&self) -> bool {
         let version = self.peft_version.as_deref().unwrap_or("0.0");
         let minor = version.strip_prefix("0.").and_then(|rest| rest.split('.').next());
         minor.and_then(|minor| minor.parse::<u32>().ok()).is_some_and(|minor| minor < 19)
     }
 
-    /// Of a module that goes by any of these names, and whose tensors have this rank.
+    /// Returns the scale of a module that goes by any of these names, and checks its rank.
     pub fn scale(&self, names: &[&str], rank: usize) -> Result<f32, String> {
         let expected = self.rank_pattern.first(names).map_or(self.r, |rank| rank as usize);
         if rank != expected {

@@ -1,39 +1,44 @@
 //! A LoRA adapter as PEFT saves it, in a folder or on the hub.
 
 mod config;
+mod layout;
 mod modules;
+mod packing;
 mod sizes;
-mod updates;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use self::config::Config;
-use self::modules::{Module, Place};
-pub use self::updates::Target;
-use crate::error::{parse_json, read_text};
-use crate::file::{Files, WeightsFile};
-use crate::hub::{Remote, Snapshot};
+pub use self::layout::Target;
+use self::modules::{Module, Site};
+use crate::config::{parse_json, read_text};
+use crate::files::{TensorIndex, WeightsFile, WeightsFiles, index_safetensors};
+use crate::hub::{HubFile, Snapshot, is_hub_id};
 use crate::manifest::{Listing, Manifest};
-use crate::source::is_hub_id;
-use crate::tensors::Tensors;
 use crate::{Error, ModelSpec, Result};
 
 const CONFIG_FILE: &str = "adapter_config.json";
 const WEIGHTS_FILE: &str = "adapter_model.safetensors";
 
-/// One that fits a model.
+/// A LoRA adapter whose modules have been checked against a model.
 pub struct Adapter {
     /// A hub id, or a folder's absolute path.
     pub source: String,
     /// The hub commit, or the folder's fingerprint.
     pub pin: String,
     pub(crate) config_text: String,
-    pub(crate) files: Files,
+    pub(crate) files: WeightsFiles,
     config: Config,
-    tensors: Tensors,
-    modules: BTreeMap<Place, Module>,
+    tensors: TensorIndex,
+    modules: BTreeMap<Site, Module>,
+}
+
+/// An adapter's pin, and what a manifest lists under that pin.
+struct Listed {
+    pin: String,
+    listing: Listing,
 }
 
 fn refusal(adapter: &str, cause: impl ToString) -> Error {
@@ -41,17 +46,12 @@ fn refusal(adapter: &str, cause: impl ToString) -> Error {
 }
 
 impl Adapter {
-    /// `path` is a folder or else a hub id, and `model` the base's source.
+    /// Finds the adapter at `path`, a folder or else a hub id. `model` is the base model's source.
     pub async fn find(path: &str, model: &str, spec: Arc<ModelSpec>) -> Result<Self> {
         let adapter = if Path::new(path).is_dir() {
             let folder = std::path::absolute(path).map_err(|cause| refusal(path, cause))?;
-            Self::open(
-                &folder.components().collect::<PathBuf>().display().to_string(),
-                None,
-                None,
-                spec,
-            )
-            .await?
+            let folder: PathBuf = folder.components().collect();
+            Self::open(&folder.display().to_string(), None, None, spec).await?
         } else if is_hub_id(path) {
             Self::open(path, Some(Snapshot::open(path, "main", CONFIG_FILE).await?), None, spec)
                 .await?
@@ -62,15 +62,16 @@ impl Adapter {
         Ok(adapter)
     }
 
-    /// What another node has found.
+    /// Opens the adapter that another node has found.
     pub async fn pinned(
         source: &str,
         pin: &str,
         manifest: Option<&Manifest>,
         spec: Arc<ModelSpec>,
     ) -> Result<Self> {
-        let listed =
-            manifest.map(|it| it.adapter(pin).map(|listing| (pin.into(), listing.clone())));
+        let listed = manifest.map(|it| {
+            it.adapter(pin).map(|listing| Listed { pin: pin.into(), listing: listing.clone() })
+        });
         let listed = listed.transpose().map_err(|cause| refusal(source, cause))?;
         let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
         let adapter = Self::open(source, hub, listed, spec).await?;
@@ -81,11 +82,10 @@ impl Adapter {
         Ok(adapter)
     }
 
-    /// `listed` is its pin, and what a manifest has under that.
     async fn open(
         source: &str,
         hub: Option<Snapshot>,
-        listed: Option<(String, Listing)>,
+        listed: Option<Listed>,
         spec: Arc<ModelSpec>,
     ) -> Result<Self> {
         let (source, hub) = (source.to_owned(), hub.map(Arc::new));
@@ -94,30 +94,32 @@ impl Adapter {
             hub.require(CONFIG_FILE).await?;
         }
         let (commit, name) = (hub.as_ref().map(|hub| hub.commit.clone()), source.clone());
-        let remote = hub.map(|snapshot| Remote { snapshot, name: WEIGHTS_FILE.into(), keep: true });
+        let hub_file =
+            hub.map(|snapshot| HubFile { snapshot, name: WEIGHTS_FILE.into(), keeps_ranges: true });
         let open = move || {
             let path = folder.join(CONFIG_FILE);
             let text = read_text(&path)?;
-            let file = WeightsFile::new(folder.join(WEIGHTS_FILE), remote);
-            let mut files = Files::from([(WEIGHTS_FILE.into(), file)]);
-            if let Some((_, listing)) = &listed {
-                let held = listing.check_config(&text).and_then(|()| listing.hold(&mut files));
-                held.map_err(|cause| refusal(&source, cause))?;
+            let file = WeightsFile::new(folder.join(WEIGHTS_FILE), hub_file);
+            let mut files = WeightsFiles::from([(WEIGHTS_FILE.into(), file)]);
+            if let Some(Listed { listing, .. }) = &listed {
+                let checked =
+                    listing.check_config(&text).and_then(|()| listing.enforce(&mut files));
+                checked.map_err(|cause| refusal(&source, cause))?;
             }
             let config = Config::read(&parse_json(&text, &path)?);
             let config = config.map_err(|cause| refusal(&source, cause))?;
-            let tensors = Tensors::open(files.values().cloned())?;
+            let tensors = index_safetensors(files.values().cloned())?;
             let modules = modules::find(&tensors, &config, &spec);
             let modules = modules.map_err(|cause| refusal(&source, cause))?;
-            let known = commit.or(listed.map(|(pin, _)| pin));
+            let known = commit.or(listed.map(|listed| listed.pin));
             let pin = known.map_or_else(|| tensors.fingerprint(text.as_bytes()), Ok)?;
             Ok(Self { source, pin, config_text: text, files, config, tensors, modules })
         };
         tokio::task::spawn_blocking(open).await.map_err(|cause| refusal(&name, cause))?
     }
 
-    /// Whether it changes routed experts.
+    /// Returns whether the adapter changes routed experts.
     pub fn has_experts(&self) -> bool {
-        self.modules.keys().any(Place::is_routed)
+        self.modules.keys().any(Site::is_routed)
     }
 }

@@ -1,13 +1,13 @@
 //! Which of a model's weights each module of an adapter belongs to.
 //!
-//! Experts and gates go by their role, since transformers names and fuses them otherwise in memory
-//! than in a checkpoint, and otherwise from one version to the next.
+//! Experts and gates are matched by their role, not their name. transformers names and fuses them
+//! differently in memory than in a checkpoint, and differently from one version to the next.
 
 use std::collections::BTreeMap;
 
 use super::config::Config;
-use crate::storage::float_type;
-use crate::tensors::Tensors;
+use crate::files::TensorIndex;
+use crate::stored::float_type;
 use crate::{ExpertsSpec, LayerId, ModelSpec, Slice};
 
 pub(super) const MAX_RANK: usize = 256;
@@ -16,27 +16,27 @@ const PROJECTIONS: [[&str; 2]; 3] = [["gate_proj", "w1"], ["up_proj", "w3"], ["d
 const GATES: [&str; 3] = ["gate", "router", "router.layer"];
 const FUSED: [&str; 4] = ["experts", "experts.base_layer", "input_linear", "output_linear"];
 
+/// The weights of the model that a module changes.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Place {
-    /// By its name from the layer's number on.
+pub(super) enum Site {
+    /// An ordinary matrix, by its name from the layer's number on.
     Linear(String),
+    /// The gate of the layer with this index.
     Gate(usize),
-    /// A layer, an expert, and its gate, up or down projection.
-    Expert(usize, usize, usize),
+    /// One expert's gate (0), up (1) or down (2) projection.
+    Expert { layer: usize, expert: usize, projection: usize },
     /// All of a layer's gate and up projections, or else all its down projections.
-    Fused {
-        layer: usize,
-        is_down: bool,
-    },
+    Fused { layer: usize, is_down: bool },
 }
 
+/// A pair of LoRA factors, `lora_A` and `lora_B`.
 pub(super) struct Module {
     name: String,
     pub rank: usize,
     pub scale: f32,
-    /// Of matrices.
-    pub count: usize,
-    /// Whether its first factor is on the outputs.
+    /// The number of matrices that the factors cover, which is more than one for fused experts.
+    pub matrices: usize,
+    /// Whether `lora_A` is on the side of the outputs, instead of the inputs.
     pub is_flipped: bool,
 }
 
@@ -46,8 +46,9 @@ impl Module {
     }
 }
 
-impl Place {
-    /// A name has the model's prefix before `layers.`, and a parameter's after the module.
+impl Site {
+    /// Parses the name of a module or a tensor. It ignores the model's prefix before `layers.`, and
+    /// a final `.weight`.
     fn named(name: &str) -> Option<Self> {
         let own = name.split_once("layers.").filter(|_| !name.contains("visual."))?.1;
         let own = own.trim_end_matches(".weight");
@@ -60,7 +61,7 @@ impl Place {
             _ if FUSED.contains(&rest) => Self::Fused { layer, is_down: false },
             Some((expert, projection)) => {
                 let projection = PROJECTIONS.iter().position(|it| it.contains(&projection))?;
-                Self::Expert(layer, expert.parse().ok()?, projection)
+                Self::Expert { layer, expert: expert.parse().ok()?, projection }
             }
             None => Self::Linear(own.into()),
         })
@@ -71,47 +72,50 @@ impl Place {
     }
 
     pub fn is_routed(&self) -> bool {
-        matches!(self, Self::Expert(..) | Self::Fused { .. })
+        matches!(self, Self::Expert { .. } | Self::Fused { .. })
     }
 }
 
-/// The outputs and inputs of all that a track holds.
-fn track_shapes(spec: &ModelSpec) -> BTreeMap<Place, [usize; 2]> {
+/// Returns the numbers of outputs and inputs of every matrix that tracks hold.
+fn track_shapes(spec: &ModelSpec) -> BTreeMap<Site, [usize; 2]> {
     let tracks = 0..spec.tracks();
     let matrices = tracks.clone().flat_map(|track| spec.matrices(track)).flat_map(|it| &it.parts);
     let mlps = tracks.flat_map(|track| spec.dense_mlps(track)).flat_map(|mlp| mlp.parts());
-    let shape = |slice: &Slice| Some((Place::of(slice)?, slice.shape[..].try_into().ok()?));
+    let shape = |slice: &Slice| Some((Site::of(slice)?, slice.shape[..].try_into().ok()?));
     matrices.chain(mlps).filter_map(shape).collect()
 }
 
+/// Matches an adapter's tensors to the model's weights, and checks their shapes and ranks.
 pub(super) fn find(
-    tensors: &Tensors,
+    tensors: &TensorIndex,
     config: &Config,
     spec: &ModelSpec,
-) -> Result<BTreeMap<Place, Module>, String> {
-    let (mut modules, track_shapes) = (BTreeMap::new(), track_shapes(spec));
+) -> Result<BTreeMap<Site, Module>, String> {
+    let mut modules = BTreeMap::new();
+    let track_shapes = track_shapes(spec);
     let experts = |layer| spec.experts.get(&LayerId { track: 0, layer });
     for tensor in tensors.names() {
         let name = SUFFIXES.iter().find_map(|suffix| tensor.strip_suffix(suffix));
         let name = name.ok_or_else(|| format!("{tensor} is no lora_A or lora_B of a layer"))?;
         let [first, second] = SUFFIXES.map(|suffix| {
-            let info = &tensors.find(&format!("{name}{suffix}")).map_err(|e| e.to_string())?.info;
-            let shape = info.shape[..].try_into().ok().filter(|_| float_type(info.dtype).is_some());
+            let found = tensors.find(&format!("{name}{suffix}")).map_err(|e| e.to_string())?;
+            let shape =
+                found.shape[..].try_into().ok().filter(|_| float_type(&found.dtype).is_some());
             shape.ok_or_else(|| format!("{name}{suffix} is no matrix of floats"))
         });
         let ([ranks, inputs], [outputs, second_ranks]): ([usize; 2], [usize; 2]) =
             (first?, second?);
         let mut label = name.trim_start_matches("base_model.model.").to_owned();
         let unknown = format!("{label} is no attention or feed-forward matrix of this model");
-        let mut place = Place::named(name).ok_or(&unknown)?;
+        let mut site = Site::named(name).ok_or(&unknown)?;
         let (mut count, mut is_flipped) = (1, false);
-        let expected = match &mut place {
-            &mut Place::Expert(layer, expert, projection) => {
+        let expected = match &mut site {
+            &mut Site::Expert { layer, expert, projection } => {
                 let mlp = experts(layer).and_then(|spec| spec.experts.get(expert));
                 let slice = mlp.ok_or(unknown)?.parts()[projection];
                 [slice.outputs(), slice.inputs()]
             }
-            Place::Fused { layer, is_down } => {
+            Site::Fused { layer, is_down } => {
                 let ExpertsSpec { experts, .. } = experts(*layer).ok_or(unknown)?;
                 let (shape, alternates) = (experts[0].shape(), experts[0].gate.alternates());
                 // Only gpt-oss has alternating outputs, and only it has its inputs first.
@@ -126,7 +130,7 @@ pub(super) fn find(
                 };
                 shapes[usize::from(*is_down)]
             }
-            place => *track_shapes.get(place).ok_or(unknown)?,
+            site => *track_shapes.get(site).ok_or(unknown)?,
         };
         if [outputs, inputs] != expected {
             let shape = [outputs, inputs];
@@ -137,12 +141,12 @@ pub(super) fn find(
             return Err(format!("{label} must have one rank, from 1 to {MAX_RANK}"));
         }
         // A gate is a parameter or a module, depending on the version of transformers.
-        let scale = match place {
-            Place::Gate(_) => config.scale(&[&label, &format!("{label}.weight")], rank)?,
+        let scale = match site {
+            Site::Gate(_) => config.scale(&[&label, &format!("{label}.weight")], rank)?,
             _ => config.scale(&[&label], rank)?,
         };
-        let module = Module { name: name.into(), rank, scale, count, is_flipped };
-        if modules.insert(place, module).is_some_and(|other| other.name != name) {
+        let module = Module { name: name.into(), rank, scale, matrices: count, is_flipped };
+        if modules.insert(site, module).is_some_and(|other| other.name != name) {
             return Err(format!("it has {label} twice"));
         }
     }

@@ -5,29 +5,30 @@ use std::ops::Range;
 use trackyard_kernels::BLOCK;
 
 use super::Adapter;
-use super::updates::{Layout, Target, expert_layouts, target_layouts};
+use super::layout::{Layout, Target, expert_layouts, target_layouts};
 use crate::{MlpSpec, ModelSpec};
 
-/// A block of weights in bf16.
+/// The bytes of a block of weights in bf16.
 const BLOCK_BYTES: usize = 2 * BLOCK;
 
 impl Adapter {
-    /// Follows the packing of `LowRank::new`.
-    fn packed_bytes(&self, Layout { shape: (outputs, inputs), pieces }: Layout) -> u64 {
-        let (mut shrinks, mut ranks) = (Vec::<(_, Range<usize>)>::new(), 0);
+    /// Returns the size that `LowRank::new` gives a layout, by following its packing.
+    fn packed_bytes(&self, Layout { shape: (outputs, inputs), segments }: Layout) -> u64 {
+        let mut shrinks = Vec::<(_, Range<usize>)>::new();
+        let mut ranks = 0;
         let mut spans = vec![None::<Range<usize>>; outputs.div_ceil(BLOCK)];
-        for piece in &pieces {
-            let Some(module) = self.modules.get(&piece.place) else { continue };
-            let [own_outputs, own_inputs] = piece.sides();
-            let key = (&piece.place, own_inputs);
+        for segment in &segments {
+            let Some(module) = self.modules.get(&segment.site) else { continue };
+            let [own_outputs, own_inputs] = segment.sides();
+            let key = (&segment.site, own_inputs);
             let known = shrinks.iter().find(|(known, _)| *known == key).map(|it| it.1.clone());
             let own = known.unwrap_or_else(|| {
                 ranks += module.rank;
                 shrinks.push((key, ranks - module.rank..ranks));
                 ranks - module.rank..ranks
             });
-            let end = (piece.first_output + own_outputs.len()).div_ceil(BLOCK);
-            for span in spans.iter_mut().take(end).skip(piece.first_output / BLOCK) {
+            let end = (segment.first_output + own_outputs.len()).div_ceil(BLOCK);
+            for span in spans.iter_mut().take(end).skip(segment.first_output / BLOCK) {
                 let other = span.take().unwrap_or(own.clone());
                 *span = Some(own.start.min(other.start)..own.end.max(other.end));
             }
@@ -42,7 +43,7 @@ impl Adapter {
         target_layouts(target).into_iter().flatten().map(|it| self.packed_bytes(it)).sum()
     }
 
-    /// What these tracks hold of it, without the routed experts' parts.
+    /// Returns the bytes of LoRA weights that these tracks hold, without those of routed experts.
     pub fn track_bytes(&self, spec: &ModelSpec, tracks: Range<usize>) -> u64 {
         let matrices = tracks.clone().flat_map(|track| spec.matrices(track));
         let mlps = tracks.flat_map(|track| spec.dense_mlps(track));
@@ -51,7 +52,8 @@ impl Adapter {
         targets.map(|target| self.target_bytes(&target)).sum()
     }
 
-    /// Each shard of these tracks, with the size of its part. A large model takes seconds.
+    /// Returns each shard of these tracks, with the bytes of its LoRA weights. This takes seconds
+    /// for a large model.
     pub fn part_bytes<'a>(
         &'a self,
         spec: &'a ModelSpec,
@@ -66,7 +68,8 @@ impl Adapter {
         })
     }
 
-    /// The bytes of all routed experts' parts, and the most that one takes for each MiB of its shard.
+    /// Returns the bytes of all routed experts' LoRA weights, and the most bytes that one expert's
+    /// take for each MiB of its shard.
     pub fn part_sizes(&self, spec: &ModelSpec) -> (u64, u64) {
         self.part_bytes(spec, 0..spec.tracks()).fold((0, 0), |(total, most), (mlp, bytes)| {
             (total + bytes, most.max((bytes << 20).div_ceil(mlp.bytes())))
@@ -83,8 +86,8 @@ mod tests {
 
     use super::*;
 
-    fn packed(updates: Vec<LoraUpdate>) -> u64 {
-        updates.iter().flatten().map(|half| size_of_val(half.words()) as u64).sum()
+    fn packed(weights: Vec<LoraUpdate>) -> u64 {
+        weights.iter().flatten().map(|half| size_of_val(half.words()) as u64).sum()
     }
 
     #[tokio::test]

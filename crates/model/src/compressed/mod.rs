@@ -3,39 +3,35 @@
 //! The config is the original one, with a [`Compression`] added. So a family makes the same slices
 //! of the same tensors as ever, and each is found as a piece that is named after it.
 
-mod checksums;
-mod pieces;
+pub(crate) mod pieces;
 mod writer;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use trackyard_kernels::WeightFormat;
 
-pub(crate) use self::checksums::Checksums;
-pub use self::pieces::Recovery;
-pub(crate) use self::pieces::{Piece, read_recovery, stored_names};
-pub use self::writer::{PieceFile, write_index};
-use crate::storage::Quantization;
+pub use self::writer::{PieceFile, Recovery, write_index};
 use crate::{MlpSpec, ModelSpec, Weights};
 
 const KEY: &str = "trackyard_compression";
 const VERSION: u64 = 1;
 pub const MAX_RECOVERY_RANK: usize = 256;
 
+/// The section that `compress` adds to a config.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Compression {
     version: u64,
     pub format: Weights,
     pub recovery_rank: usize,
-    /// Of palettes. For each feed-forward layer, two digits for each SwiGLU block: the bits of its
-    /// gate and up projections, and of its down one.
+    /// The palettes' bit widths, one string for each feed-forward layer. A SwiGLU block has two
+    /// digits there: the bits of its gate and up projections, and those of its down projection.
     pub widths: Vec<String>,
-    /// Of all checksums, so that the config names its files' contents.
+    /// The digest of all checksums, by which the config identifies its files' contents.
     pub digest: String,
 }
 
 impl Compression {
-    /// Names the unfinished work in a folder.
+    /// The file that describes a compression while it is unfinished.
     pub const JOB_FILE: &str = "compression.unfinished.json";
 
     pub fn new(format: Weights, recovery_rank: usize) -> Self {
@@ -55,13 +51,13 @@ impl Compression {
             .map_err(|cause| format!("{KEY}: {cause}"))
     }
 
-    /// The original config, since some families refuse keys that they do not know.
-    pub(crate) fn taken_from(config: &Value) -> Value {
+    /// Returns the original config, since some families refuse keys that they do not know.
+    pub(crate) fn removed_from(config: &Value) -> Value {
         let entries = config.as_object().into_iter().flatten().filter(|(key, _)| *key != KEY);
         entries.map(|(key, value)| (key, value.clone())).collect()
     }
 
-    /// The text of a `config.json` with this in it.
+    /// Returns the text of a `config.json` with this section added.
     pub fn added_to(&self, config: &str) -> serde_json::Result<String> {
         let mut config: serde_json::Map<_, _> =
             serde_json::from_str(config.trim_start_matches('\u{feff}'))?;
@@ -82,12 +78,13 @@ impl Compression {
         }
     }
 
-    /// Takes a spec in `q8`, or in this format.
+    /// Gives a spec the compression's formats. The spec must be in `q8`, or in this format.
     pub fn apply(&self, spec: &mut ModelSpec) -> Result<(), String> {
         if self.recovery_rank > MAX_RECOVERY_RANK {
             return Err(format!("{KEY}: recovery_rank is over {MAX_RECOVERY_RANK}"));
         }
-        (spec.weights, spec.quantization) = (self.format, Quantization::Pieces);
+        spec.weights = self.format;
+        spec.is_compressed = true;
         spec.change_feed_forwards(|layer, index, mlp| {
             let missing = || format!("{KEY}: it gives feed-forward layer {layer} no format");
             mlp.formats = self.formats(layer, index, mlp).ok_or_else(missing)?;

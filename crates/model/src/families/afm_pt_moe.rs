@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 use trackyard_kernels::{AttentionShape, Gating, Norm, Rope};
 
-use super::{Formats, Source, check_divides, check_size, positive, tamm};
+use super::input::{FamilyInput, Formats};
+use super::tamm;
+use crate::config::{check_divides, check_size, positive};
 use crate::{
     AttentionSpec, BlockSpec, BodySpec, ExpertsSpec, LayerId, MatrixSpec, ModelSpec, NormSpec,
     PartSpec, Slice, TrackSpec,
@@ -48,7 +50,7 @@ struct Config {
     num_kv_heads: Option<usize>,
     rope_theta: f32,
     attention_layer_pattern: Vec<AttentionKind>,
-    /// It does not count the current token.
+    /// The window of local attention, not counting the current token.
     local_attention_window_size: usize,
     feed_forward_layer_pattern: Vec<FeedForwardKind>,
     num_experts: usize,
@@ -64,7 +66,7 @@ struct Config {
     tracks_combine_op: String,
 }
 
-/// Those of tamm 0.2, which leaves them out of its JSON.
+/// The defaults are those of tamm 0.2, which leaves them out of its JSON.
 impl Default for Config {
     fn default() -> Self {
         use AttentionKind::{GlobalNope, LocalRope};
@@ -104,8 +106,10 @@ impl Config {
         check_size("num_tracks", self.num_tracks, 64)?;
         check_size("num_layers_per_track", layers, 1 << 9)?;
         check_divides(
-            ("num_layers_per_track_per_sync_point", depth),
-            ("num_layers_per_track", layers),
+            "num_layers_per_track_per_sync_point",
+            depth,
+            "num_layers_per_track",
+            layers,
         )?;
         check_size("hidden_dim", self.hidden_dim, 1 << 16)?;
         let uses = |kind| self.feed_forward_layer_pattern.iter().take(layers).any(|k| *k == kind);
@@ -148,7 +152,7 @@ impl Scope<'_> {
         Self { prefix: format!("{}.{name}", self.prefix), ..self.clone() }
     }
 
-    /// `shape` is that of one track.
+    /// Returns the tensor that stacks all tracks. `shape` is the shape of one track's part.
     fn tensor(&self, name: &str, shape: &[usize]) -> Slice {
         Slice::whole(
             format!("{}.{name}.weight", self.prefix),
@@ -233,15 +237,19 @@ impl Scope<'_> {
     }
 }
 
-fn in_turn<T: Copy>(pattern: &[T], layer: usize) -> T {
+fn cyclic<T: Copy>(pattern: &[T], layer: usize) -> T {
     pattern[layer % pattern.len()]
 }
 
-pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, String> {
+pub(super) fn spec(FamilyInput { config, formats, .. }: FamilyInput) -> Result<ModelSpec, String> {
     let config: &Config = &tamm::parse_options(config)?;
     config.check()?;
-    let attention_width = ("attention_hidden_dim", config.attention_hidden_dim);
-    let shape = tamm::shape(attention_width, config.num_heads, config.num_kv_heads)?;
+    let shape = tamm::shape(
+        "attention_hidden_dim",
+        config.attention_hidden_dim,
+        config.num_heads,
+        config.num_kv_heads,
+    )?;
     let rope = tamm::rope(config.rope_theta, &shape)?;
     let scale = match config.tracks_combine_op.to_lowercase().as_str() {
         "mean" => 1.0 / config.num_tracks as f32,
@@ -257,14 +265,14 @@ pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, 
             let id = LayerId { track, layer: block * depth + index };
             let within = |part: &str| scope.within(&format!("layer_{index}.{part}"));
             let (attention, feed_forward) = (within("attention"), within("feed_forward"));
-            let feed_forward = match in_turn(&config.feed_forward_layer_pattern, id.layer) {
+            let feed_forward = match cyclic(&config.feed_forward_layer_pattern, id.layer) {
                 FeedForwardKind::Dense => feed_forward.dense(),
                 FeedForwardKind::Sparse => {
                     experts.insert(id, feed_forward.experts());
                     feed_forward.part(BodySpec::Experts(id))
                 }
             };
-            let kind = in_turn(&config.attention_layer_pattern, id.layer);
+            let kind = cyclic(&config.attention_layer_pattern, id.layer);
             [attention.attention(kind, shape, rope), feed_forward]
         });
         TrackSpec {

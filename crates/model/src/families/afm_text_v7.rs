@@ -2,7 +2,9 @@
 
 use serde::Deserialize;
 
-use super::{Source, check_size, tamm};
+use super::input::FamilyInput;
+use super::tamm;
+use crate::config::check_size;
 use crate::{AttentionSpec, BlockSpec, BodySpec, MatrixSpec, ModelSpec, NormSpec, PartSpec, Slice};
 
 const NORM_EPSILON: f32 = 1e-5;
@@ -20,7 +22,7 @@ struct Config {
     rope_theta: f32,
 }
 
-/// Those of tamm 0.2, which leaves them out of its JSON.
+/// The defaults are those of tamm 0.2, which leaves them out of its JSON.
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -36,11 +38,11 @@ impl Default for Config {
     }
 }
 
-pub(super) fn spec(Source { config, formats, .. }: Source) -> Result<ModelSpec, String> {
+pub(super) fn spec(FamilyInput { config, formats, .. }: FamilyInput) -> Result<ModelSpec, String> {
     let config: Config = tamm::parse_options(config)?;
     let (width, layers, reusing) =
         (config.hidden_dim, config.num_layers, config.num_kv_reuse_layers);
-    let shape = tamm::shape(("hidden_dim", width), config.num_heads, config.num_kv_heads)?;
+    let shape = tamm::shape("hidden_dim", width, config.num_heads, config.num_kv_heads)?;
     let rope = Some(tamm::rope(config.rope_theta, &shape)?);
     let inner = (width as f64 * config.hidden_dim_scale_factor).round_ties_even() as usize;
     check_size("hidden_dim × hidden_dim_scale_factor", inner, 1 << 20)?;

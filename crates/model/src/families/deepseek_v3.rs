@@ -5,14 +5,15 @@ use serde_json::json;
 use trackyard_kernels::{AttentionShape, Gating, Norm, Rope, Scores};
 
 use super::decoder::{Config, Decoder};
+use super::input::FamilyInput;
 use super::layer::{FeedForward, Layer};
-use super::{Source, check_divides, check_size, positive};
+use crate::config::{check_divides, check_size, positive};
 use crate::{AttentionSpec, LatentSpec, MatrixSpec, ModelSpec, NormSpec, Slice};
 
-/// That of the latents' norms, whatever the config says of the others.
+/// The epsilon of the latents' norms, whatever the config says of the other norms.
 const LATENT_EPSILON: f32 = 1e-6;
 
-/// The gate and the shared experts, which GLM has too.
+/// The settings of the gate and the shared experts, which GLM has too.
 #[derive(Deserialize)]
 pub(super) struct Routing {
     #[serde(default)]
@@ -39,7 +40,7 @@ impl Routing {
         let (mut spec, count) = (layer.experts()?, layer.config.num_experts);
         let (groups, kept_groups) = (self.n_group.unwrap_or(1), self.topk_group.unwrap_or(1));
         check_size("n_group", groups, Gating::MAX_GROUPS)?;
-        check_divides(("n_group", groups), ("n_routed_experts", count))?;
+        check_divides("n_group", groups, "n_routed_experts", count)?;
         check_size("topk_group", kept_groups, groups)?;
         check_size("num_experts_per_tok", spec.gating.top_k, count / groups * kept_groups)?;
         let scale = positive("routed_scaling_factor", self.routed_scaling_factor)?;
@@ -76,8 +77,8 @@ impl Latent {
             layer.config;
         let &Self {
             kv_lora_rank: rank,
-            qk_nope_head_dim: plain,
-            qk_rope_head_dim: turning,
+            qk_nope_head_dim: nope_width,
+            qk_rope_head_dim: rope_width,
             v_head_dim: value,
             ..
         } = self;
@@ -87,7 +88,7 @@ impl Latent {
             |name, width| NormSpec { norm: Norm::new(LATENT_EPSILON), ..layer.norm(name, width) };
         let by_head = |parts: Vec<Slice>| MatrixSpec { is_by_head: true, ..layer.matrix(parts) };
 
-        let query_rows = heads * (plain + turning);
+        let query_rows = heads * (nope_width + rope_width);
         let queries = match self.q_lora_rank {
             Some(rank) => linear("q_b_proj", [query_rows, rank], false),
             None => linear("q_proj", [query_rows, width], false),
@@ -96,21 +97,21 @@ impl Latent {
             let matrix = layer.matrix([linear("q_a_proj", [rank, width], attention_bias)]);
             (matrix, norm("self_attn.q_a_layernorm", rank))
         });
-        let expanding = linear("kv_b_proj", [heads * (plain + value), rank], false);
+        let kv_b = linear("kv_b_proj", [heads * (nope_width + value), rank], false);
         let latent = LatentSpec {
             norm: norm("self_attn.kv_a_layernorm", rank),
             query_bottleneck,
-            nope_queries: layer.matrix(queries.of_each(heads, 0..plain)),
-            rope_queries: layer.matrix(queries.of_each(heads, plain..plain + turning)),
+            nope_queries: layer.matrix(queries.of_each(heads, 0..nope_width)),
+            rope_queries: layer.matrix(queries.of_each(heads, nope_width..nope_width + rope_width)),
             absorb: by_head(
-                expanding.of_each(heads, 0..plain).iter().map(Slice::transposed).collect(),
+                kv_b.of_each(heads, 0..nope_width).iter().map(Slice::transposed).collect(),
             ),
-            expand: by_head(expanding.of_each(heads, plain..plain + value)),
+            expand: by_head(kv_b.of_each(heads, nope_width..nope_width + value)),
         };
 
-        let scale = layer.decoder.rope.score_scale() / ((plain + turning) as f32).sqrt();
-        let shape = AttentionShape::new(heads, 1, rank + turning, scale);
-        let rope = layer.decoder.rope.rope(turning)?;
+        let scale = layer.decoder.rope.score_scale() / ((nope_width + rope_width) as f32).sqrt();
+        let shape = AttentionShape::new(heads, 1, rank + rope_width, scale);
+        let rope = layer.decoder.rope.rope(rope_width)?;
         Ok(AttentionSpec {
             rope: Some(Rope { first: rank, adjacent: self.rope_interleave, ..rope }),
             latent: Some(latent),
@@ -118,7 +119,7 @@ impl Latent {
                 AttentionShape { latent_width: Some(rank), ..shape },
                 layer.matrix([linear(
                     "kv_a_proj_with_mqa",
-                    [rank + turning, width],
+                    [rank + rope_width, width],
                     attention_bias,
                 )]),
                 layer.matrix([linear("o_proj", [width, heads * value], attention_bias)]),
@@ -127,7 +128,7 @@ impl Latent {
     }
 }
 
-pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
+pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
     let defaults = json!({
         "vocab_size": 129280, "hidden_size": 7168, "intermediate_size": 18432,
         "num_hidden_layers": 61, "num_attention_heads": 128, "max_position_embeddings": 4096,
@@ -137,7 +138,7 @@ pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
         "n_shared_experts": 1, "routed_scaling_factor": 2.5, "n_group": 8, "topk_group": 4,
         "first_k_dense_replace": 3, "norm_topk_prob": true,
     });
-    let decoder = Decoder::new(source, defaults)?;
+    let decoder = Decoder::new(input, defaults)?;
     let (latent, routing): (Latent, _) = (decoder.options()?, Routing::read(&decoder)?);
     latent.check()?;
     decoder.spec(|layer| Ok((latent.attention(layer)?.into(), routing.feed_forward(layer)?)))

@@ -1,9 +1,11 @@
+//! GLM-4 MoE, which has ordinary attention and DeepSeek V3's gating.
+
 use serde::Deserialize;
 use serde_json::json;
 
-use super::Source;
 use super::decoder::Decoder;
 use super::deepseek_v3::Routing;
+use super::input::FamilyInput;
 use crate::ModelSpec;
 
 #[derive(Deserialize)]
@@ -12,7 +14,7 @@ struct Options {
     use_qk_norm: bool,
 }
 
-pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
+pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
     let defaults = json!({
         "vocab_size": 151552, "intermediate_size": 10944, "num_hidden_layers": 46,
         "num_attention_heads": 96, "num_key_value_heads": 8, "max_position_embeddings": 131072,
@@ -20,7 +22,7 @@ pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
         "num_experts": 128, "num_experts_per_tok": 8, "n_shared_experts": 1,
         "routed_scaling_factor": 1, "first_k_dense_replace": 1, "norm_topk_prob": true,
     });
-    let decoder = Decoder::new(source, defaults)?;
+    let decoder = Decoder::new(input, defaults)?;
     let (Options { use_qk_norm }, routing) = (decoder.options()?, Routing::read(&decoder)?);
     decoder.spec(|layer| {
         let mut attention = layer.attention(false)?;

@@ -1,11 +1,14 @@
+//! gpt-oss, with attention sinks, sliding windows, and experts in floats or MXFP4.
+
 use serde::Deserialize;
 use serde_json::json;
 use trackyard_kernels::{BLOCK, Swiglu, WeightFormat};
 
 use super::decoder::{Config, Decoder};
+use super::input::FamilyInput;
 use super::layer::Layer;
-use super::{Source, check_divides, positive};
-use crate::storage::{MXFP4_SUFFIX, Quantization};
+use crate::config::{check_divides, positive};
+use crate::stored::mxfp4;
 use crate::{MlpSpec, ModelSpec};
 
 #[derive(Deserialize)]
@@ -14,28 +17,28 @@ struct Activation {
     swiglu_limit: f32,
 }
 
-/// Gate and up projections take turns in one tensor. Floats are stored input by input, and MXFP4
-/// output by output.
+/// Returns one expert, whose gate and up outputs are interleaved in one tensor. Floats are stored
+/// with a row for each input, and MXFP4 with a row for each output.
 fn expert(layer: &Layer, index: usize, swiglu: Swiglu) -> MlpSpec {
     let (count, width, inner) =
         (layer.config.num_experts, layer.config.hidden_size, layer.expert_size());
-    let is_packed = layer.decoder.quantization == Quantization::Mxfp4;
+    let is_mxfp4 = layer.decoder.has_mxfp4_experts;
     let linear = |name: &str, outputs: usize, inputs: usize| {
         let tensor = |suffix: &str, shape: &[usize]| {
             layer.tensor(&format!("mlp.experts.{name}{suffix}"), shape)
         };
-        let weight = match is_packed {
-            true => tensor(MXFP4_SUFFIX, &[count, outputs, inputs]).part(index, outputs),
+        let weight = match is_mxfp4 {
+            true => tensor(mxfp4::CODES_SUFFIX, &[count, outputs, inputs]).part(index, outputs),
             false => tensor("", &[count, inputs, outputs]).part(index, inputs).transposed(),
         };
         weight.with_bias(tensor("_bias", &[count, outputs]).part(index, 1))
     };
     let [gate, up] = linear("gate_up_proj", 2 * inner, width).alternating();
-    let format = if is_packed { WeightFormat::Mxfp4 } else { layer.formats.feed_forward };
-    MlpSpec { swiglu, ..MlpSpec::new([gate, up, linear("down_proj", width, inner)], format) }
+    let format = if is_mxfp4 { WeightFormat::Mxfp4 } else { layer.formats.feed_forward };
+    MlpSpec { swiglu, ..MlpSpec::new(gate, up, linear("down_proj", width, inner), format) }
 }
 
-pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
+pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
     let defaults = json!({
         "vocab_size": 201088, "hidden_size": 2880, "intermediate_size": 2880,
         "num_hidden_layers": 36, "num_attention_heads": 64, "num_key_value_heads": 8,
@@ -47,11 +50,11 @@ pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
             "original_max_position_embeddings": 4096,
         },
     });
-    let decoder = Decoder::new(source, defaults)?;
+    let decoder = Decoder::new(input, defaults)?;
     let Config { hidden_size, intermediate_size, num_experts, .. } = decoder.config;
-    if decoder.quantization == Quantization::Mxfp4 {
-        check_divides(("an MXFP4 block", BLOCK), ("hidden_size", hidden_size))?;
-        check_divides(("an MXFP4 block", BLOCK), ("intermediate_size", intermediate_size))?;
+    if decoder.has_mxfp4_experts {
+        check_divides("an MXFP4 block", BLOCK, "hidden_size", hidden_size)?;
+        check_divides("an MXFP4 block", BLOCK, "intermediate_size", intermediate_size)?;
     }
     let Activation { swiglu_alpha, swiglu_limit } = decoder.options()?;
     let (slope, limit) =

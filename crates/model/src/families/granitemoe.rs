@@ -1,11 +1,15 @@
+//! Granite MoE, which has fused experts and four constant multipliers.
+
 use serde::Deserialize;
 use serde_json::json;
 
 use super::decoder::Decoder;
-use super::{Source, positive};
+use super::input::FamilyInput;
 use crate::ModelSpec;
+use crate::config::positive;
 
-/// The gate's module and the two fused tensors, as the hub has them and as transformers holds them.
+/// The names of the gate's module and of the two fused tensors: first as checkpoints on the hub
+/// have them, and then as transformers holds them in memory.
 const SPELLINGS: [[&str; 3]; 2] = [
     ["router.layer", "input_linear.weight", "output_linear.weight"],
     ["router", "experts.gate_up_proj", "experts.down_proj"],
@@ -23,8 +27,8 @@ fn multiplier(name: &str, value: Option<f32>) -> Result<f32, String> {
     positive(name, value.unwrap_or(1.0))
 }
 
-pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
-    let decoder = Decoder::new(source, json!({"num_experts": 8, "num_experts_per_tok": 2}))?;
+pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
+    let decoder = Decoder::new(input, json!({"num_experts": 8, "num_experts_per_tok": 2}))?;
     let given: Multipliers = decoder.options()?;
     let spec = decoder.spec(|layer| {
         let mut attention = layer.attention(false)?;
@@ -32,7 +36,7 @@ pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
         let names = SPELLINGS[usize::from(layer.has("block_sparse_moe.experts.down_proj"))];
         let [gate, gate_up, down] = names.map(|name| format!("block_sparse_moe.{name}"));
         let experts =
-            layer.experts_of(&gate, |index| layer.fused_expert([&gate_up, &down], index))?;
+            layer.experts_of(&gate, |index| layer.fused_expert(&gate_up, &down, index))?;
         Ok((attention.into(), experts.into()))
     })?;
     Ok(ModelSpec {

@@ -4,8 +4,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use trackyard_kernels::{AttentionShape, WeightFormat};
 
-use super::decoder::only;
-use super::{Source, check_divides, check_size, family_of, parse, positive, tamm};
+use super::input::FamilyInput;
+use super::tamm;
+use crate::config::{check_divides, check_size, only, parse, positive};
 use crate::{EncoderLayerSpec, EncoderSpec, MatrixSpec, ModelSpec, Slice};
 
 const CHANNELS: usize = 3;
@@ -32,7 +33,7 @@ struct Vision {
     register_window: Option<RegisterWindow>,
 }
 
-/// Our own addition.
+/// The settings of windowed attention with register tokens, which are Trackyard's own addition.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct RegisterWindow {
@@ -42,7 +43,7 @@ struct RegisterWindow {
     global_layers: Vec<usize>,
 }
 
-/// Those of transformers.
+/// The defaults are those of transformers.
 impl Default for Config {
     fn default() -> Self {
         Self { image_token_id: 128_257, scale_factor: 2, vision_config: Vision::default() }
@@ -73,12 +74,12 @@ impl Config {
         check_size("image_size", vision.image_size, 1 << 12)?;
         check_size("patch_size", vision.patch_size, 1 << 7)?;
         check_size("scale_factor", self.scale_factor, 16)?;
-        let heads = ("num_attention_heads", vision.num_attention_heads);
-        check_divides(heads, ("hidden_size", vision.hidden_size))?;
-        check_divides(("patch_size", vision.patch_size), ("image_size", vision.image_size))?;
-        let side = ("the patches of a side", vision.image_size / vision.patch_size);
-        check_size(side.0, side.1, 1 << 8)?;
-        check_divides(("scale_factor", self.scale_factor), side)?;
+        let heads = vision.num_attention_heads;
+        check_divides("num_attention_heads", heads, "hidden_size", vision.hidden_size)?;
+        check_divides("patch_size", vision.patch_size, "image_size", vision.image_size)?;
+        let (side_name, side) = ("the patches of a side", vision.image_size / vision.patch_size);
+        check_size(side_name, side, 1 << 8)?;
+        check_divides("scale_factor", self.scale_factor, side_name, side)?;
         if self.image_token_id as usize >= text.vocab_size {
             return Err(format!("image_token_id {} is no token", self.image_token_id));
         }
@@ -88,8 +89,8 @@ impl Config {
             return Err(format!("register_window has version {found}; this release reads {known}"));
         }
         check_size("num_registers", windows.num_registers, 64)?;
-        check_divides(("window_size", windows.window_size), side)?;
-        check_divides(("the side of a page", 4), ("window_size", windows.window_size))?;
+        check_divides("window_size", windows.window_size, side_name, side)?;
+        check_divides("the side of a page", 4, "window_size", windows.window_size)?;
         match windows.global_layers.iter().find(|&&layer| layer >= vision.num_hidden_layers) {
             Some(layer) => Err(format!("global_layers has {layer}, which is no layer")),
             None => Ok(()),
@@ -97,12 +98,12 @@ impl Config {
     }
 }
 
-fn encoder(source: Source, text: &ModelSpec) -> Result<EncoderSpec, String> {
-    let (config, settings): (Config, _) = (parse(source.config)?, &source.config["vision_config"]);
+fn encoder(input: FamilyInput, text: &ModelSpec) -> Result<EncoderSpec, String> {
+    let (config, settings): (Config, _) = (parse(input.config)?, &input.config["vision_config"]);
     only(settings, "hidden_act", &[json!("gelu_pytorch_tanh")])?;
     only(settings, "num_channels", &[json!(CHANNELS)])?;
     config.check(text)?;
-    let (vision, format) = (&config.vision_config, source.formats.attention);
+    let (vision, format) = (&config.vision_config, input.formats.attention);
     let Vision { hidden_size: width, intermediate_size: inner, patch_size: patch, .. } = *vision;
     let (side, windows) = (vision.image_size / patch, vision.register_window.as_ref());
 
@@ -130,7 +131,7 @@ fn encoder(source: Source, text: &ModelSpec) -> Result<EncoderSpec, String> {
             matrices: matrices.map(|parts| MatrixSpec::stacked(parts, format)),
         }
     };
-    // They are small, and rounding them would cost the pixels some of their eight bits.
+    // The embeddings stay in bf16: they are small, and quantization would cost the pixels bits.
     let exact = |slice| MatrixSpec::new(slice, WeightFormat::Bf16);
     let heads = vision.num_attention_heads;
     let connector = Slice::whole(
@@ -160,22 +161,23 @@ fn encoder(source: Source, text: &ModelSpec) -> Result<EncoderSpec, String> {
     })
 }
 
-fn text(source: Source) -> Result<ModelSpec, String> {
-    let mut text = source.config["text_config"].as_object().ok_or("it is missing")?.clone();
+fn text(input: FamilyInput) -> Result<ModelSpec, String> {
+    let mut text = input.config["text_config"].as_object().ok_or("it is missing")?.clone();
     if !text.contains_key(tamm::TYPE_KEY) {
         text.entry("model_type").or_insert("llama".into());
         for name in ["quantization_config", "tie_word_embeddings"] {
-            text.extend(source.config.get(name).map(|value| (name.into(), value.clone())));
+            text.extend(input.config.get(name).map(|value| (name.into(), value.clone())));
         }
     }
     let config = &Value::from(text);
-    let spec = family_of(config)?(Source { config, root: "model.text_model", ..source })?;
-    // transformers gives it an output layer of its own, without Granite's scale.
+    let spec =
+        (input.family_of)(config)?(FamilyInput { config, root: "model.text_model", ..input })?;
+    // transformers gives the text model an output layer of its own, without Granite's scale.
     Ok(ModelSpec { logit_scale: 1.0, ..spec })
 }
 
-pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
-    let text = text(source).map_err(|cause| format!("text_config: {cause}"))?;
-    let encoder = encoder(source, &text).map_err(|cause| format!("the image encoder: {cause}"))?;
+pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
+    let text = text(input).map_err(|cause| format!("text_config: {cause}"))?;
+    let encoder = encoder(input, &text).map_err(|cause| format!("the image encoder: {cause}"))?;
     Ok(ModelSpec { encoder: Some(encoder), ..text })
 }

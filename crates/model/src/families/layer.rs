@@ -1,9 +1,10 @@
-//! One layer of a [`Decoder`]: its tensors by their usual names, and the usual halves made of them.
+//! One layer of a [`Decoder`]: its tensors by their usual names, and the usual parts made of them.
 
 use trackyard_kernels::{AttentionShape, Gating};
 
 use super::decoder::{Config, Decoder};
-use super::{Formats, check_divides, check_size};
+use super::input::Formats;
+use crate::config::{check_divides, check_size};
 use crate::{
     AttentionSpec, BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, NormSpec, SharedSpec, Slice,
 };
@@ -38,18 +39,18 @@ pub(super) struct Layer<'a> {
 
 impl<'a> Layer<'a> {
     pub fn new(decoder: &'a Decoder, index: usize, prefix: String) -> Self {
-        Self { decoder, config: &decoder.config, formats: decoder.source.formats, index, prefix }
+        Self { decoder, config: &decoder.config, formats: decoder.input.formats, index, prefix }
     }
 
     pub fn has(&self, name: &str) -> bool {
-        (self.decoder.source.has)(&format!("{}.{name}", self.prefix))
+        (self.decoder.input.has)(&format!("{}.{name}", self.prefix))
     }
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Slice {
         Slice::whole(format!("{}.{name}", self.prefix), shape)
     }
 
-    /// `shape` is its outputs and inputs.
+    /// Returns a linear module's weight with its bias. `shape` is its outputs and inputs.
     pub fn linear(&self, name: &str, shape: [usize; 2], has_bias: bool) -> Slice {
         let weight = self.tensor(&format!("{name}.weight"), &shape);
         match has_bias {
@@ -58,7 +59,7 @@ impl<'a> Layer<'a> {
         }
     }
 
-    /// One that every token meets.
+    /// Returns a matrix in the format for those that every token passes through.
     pub fn matrix(&self, parts: impl Into<Vec<Slice>>) -> MatrixSpec {
         MatrixSpec::stacked(parts.into(), self.formats.attention)
     }
@@ -71,7 +72,7 @@ impl<'a> Layer<'a> {
         let &Config { hidden_size: width, num_attention_heads: heads, attention_bias, .. } =
             self.config;
         let kv_heads = self.config.num_key_value_heads.unwrap_or(heads);
-        check_divides(("num_key_value_heads", kv_heads), ("num_attention_heads", heads))?;
+        check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)?;
         let head_width = self.config.head_dim.unwrap_or(width / heads);
         check_size("head_dim", head_width, 1 << 12)?;
         let window = self.config.sliding_window.filter(|_| is_windowed);
@@ -91,24 +92,24 @@ impl<'a> Layer<'a> {
         })
     }
 
-    /// Norms of these widths for the queries and the keys.
-    pub fn with_norms(&self, spec: AttentionSpec, [query, key]: [usize; 2]) -> AttentionSpec {
+    /// Adds norms of these widths for the queries and the keys.
+    pub fn with_norms(&self, spec: AttentionSpec, query: usize, key: usize) -> AttentionSpec {
         let query_norm = Some(self.norm("self_attn.q_norm", query));
         AttentionSpec { query_norm, key_norm: Some(self.norm("self_attn.k_norm", key)), ..spec }
     }
 
     pub fn with_head_norms(&self, spec: AttentionSpec) -> AttentionSpec {
         let width = spec.shape.head_width;
-        self.with_norms(spec, [width; 2])
+        self.with_norms(spec, width, width)
     }
 
-    /// `names` are those of the gate, up and down projections.
+    /// Returns a SwiGLU block. `names` are the names of its gate, up and down projections.
     pub fn mlp(&self, module: &str, names: [&str; 3], inner: usize) -> MlpSpec {
         let (width, has_bias) = (self.config.hidden_size, self.config.mlp_bias);
         let shapes = [[inner, width], [inner, width], [width, inner]];
         let linear =
             |at: usize| self.linear(&format!("{module}.{}", names[at]), shapes[at], has_bias);
-        MlpSpec::new(std::array::from_fn(linear), self.formats.feed_forward)
+        MlpSpec::new(linear(0), linear(1), linear(2), self.formats.feed_forward)
     }
 
     pub fn dense(&self) -> Result<FeedForward, String> {
@@ -120,7 +121,7 @@ impl<'a> Layer<'a> {
         ))))
     }
 
-    /// `None` for a size of zero.
+    /// Returns the shared expert, or `None` if its size is zero.
     pub fn shared(&self, module: &str, inner: usize) -> Result<Option<SharedSpec>, String> {
         check_size("the shared experts' size", inner.max(1), MAX_INNER)?;
         let mlp = MlpSpec {
@@ -134,7 +135,7 @@ impl<'a> Layer<'a> {
         self.config.moe_intermediate_size.unwrap_or(self.config.intermediate_size)
     }
 
-    /// With the gate in `module`, and the softmax over the chosen.
+    /// Returns routed experts with their gate in `module`, and a softmax over the chosen experts.
     pub fn experts_of(
         &self,
         module: &str,
@@ -150,22 +151,22 @@ impl<'a> Layer<'a> {
         Ok(ExpertsSpec::new(gate, Gating::new(top_k), (0..count).map(expert).collect()))
     }
 
-    /// From a tensor with all gate and up projections, and one with all down projections.
-    pub fn fused_expert(&self, [gate_up, down]: [&str; 2], index: usize) -> MlpSpec {
+    /// Cuts an expert from a tensor of all gate and up projections and one of all down projections.
+    pub fn fused_expert(&self, gate_up: &str, down: &str, index: usize) -> MlpSpec {
         let (count, width, inner) =
             (self.config.num_experts, self.config.hidden_size, self.expert_size());
         let gate_up = self.tensor(gate_up, &[count, 2 * inner, width]);
         let down = self.tensor(down, &[count, width, inner]).part(index, width);
-        let parts = [gate_up.part(2 * index, inner), gate_up.part(2 * index + 1, inner), down];
-        MlpSpec::new(parts, self.formats.feed_forward)
+        let [gate, up] = [0, 1].map(|half| gate_up.part(2 * index + half, inner));
+        MlpSpec::new(gate, up, down, self.formats.feed_forward)
     }
 
-    /// Fused, or each with tensors of its own.
+    /// Returns routed experts under their usual names, whether their tensors are fused or separate.
     pub fn experts(&self) -> Result<ExpertsSpec, String> {
-        let fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"];
-        let is_fused = self.has(fused[0]);
+        let (gate_up, down) = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj");
+        let is_fused = self.has(gate_up);
         let mut spec = self.experts_of("mlp.gate", |index| match is_fused {
-            true => self.fused_expert(fused, index),
+            true => self.fused_expert(gate_up, down, index),
             false => self.mlp(&format!("mlp.experts.{index}"), PROJECTIONS, self.expert_size()),
         })?;
         spec.gating.renormalizes = self.config.norm_topk_prob;

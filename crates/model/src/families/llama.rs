@@ -1,10 +1,12 @@
+//! Llama, and the dense models that share its architecture.
+
 use serde_json::json;
 
-use super::Source;
 use super::decoder::Decoder;
+use super::input::FamilyInput;
 use crate::ModelSpec;
 
-pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
-    Decoder::new(source, json!({}))?
+pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
+    Decoder::new(input, json!({}))?
         .spec(|layer| Ok((layer.attention(false)?.into(), layer.dense()?)))
 }

@@ -1,10 +1,13 @@
+//! Qwen3, dense and MoE.
+
 use serde::Deserialize;
 use serde_json::json;
 
 use super::decoder::Decoder;
+use super::input::FamilyInput;
 use super::layer::Layer;
-use super::{Source, check_size};
 use crate::ModelSpec;
+use crate::config::check_size;
 
 #[derive(Deserialize)]
 struct Windows {
@@ -14,7 +17,7 @@ struct Windows {
     max_window_layers: usize,
 }
 
-/// Which layers have experts.
+/// The settings that say which layers have experts.
 #[derive(Deserialize)]
 pub(super) struct Sparsity {
     decoder_sparse_step: Option<usize>,
@@ -31,13 +34,13 @@ impl Sparsity {
     }
 }
 
-pub(super) fn dense(source: Source) -> Result<ModelSpec, String> {
+pub(super) fn dense(input: FamilyInput) -> Result<ModelSpec, String> {
     let defaults = json!({
         "vocab_size": 151936, "intermediate_size": 22016, "num_key_value_heads": 32,
         "head_dim": 128, "max_position_embeddings": 32768, "sliding_window": 4096,
         "max_window_layers": 28,
     });
-    let decoder = Decoder::new(source, defaults)?;
+    let decoder = Decoder::new(input, defaults)?;
     let Windows { use_sliding_window, max_window_layers } = decoder.options()?;
     let sliding = decoder.layer_types("sliding_attention", |index| index >= max_window_layers)?;
     decoder.spec(|layer| {
@@ -46,14 +49,14 @@ pub(super) fn dense(source: Source) -> Result<ModelSpec, String> {
     })
 }
 
-pub(super) fn sparse(source: Source) -> Result<ModelSpec, String> {
+pub(super) fn sparse(input: FamilyInput) -> Result<ModelSpec, String> {
     let defaults = json!({
         "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 6144,
         "num_hidden_layers": 24, "num_key_value_heads": 4, "max_position_embeddings": 32768,
         "sliding_window": 4096, "moe_intermediate_size": 768, "num_experts": 128,
         "num_experts_per_tok": 8,
     });
-    let decoder = Decoder::new(source, defaults)?;
+    let decoder = Decoder::new(input, defaults)?;
     let (windows, sparsity): (Windows, Sparsity) = (decoder.options()?, decoder.options()?);
     decoder.spec(|layer| {
         let attention = layer.with_head_norms(layer.attention(windows.use_sliding_window)?);

@@ -5,9 +5,10 @@ use serde_json::{Value, json};
 use trackyard_kernels::{DeltaShape, DeltaWeights};
 
 use super::decoder::Decoder;
+use super::input::FamilyInput;
 use super::layer::{FeedForward, Layer};
 use super::qwen3::Sparsity;
-use super::{Source, check_divides, check_size};
+use crate::config::{check_divides, check_size};
 use crate::{AttentionSpec, BodySpec, DeltaSpec, MatrixSpec, ModelSpec, NormSpec, Slice};
 
 #[derive(Deserialize)]
@@ -21,7 +22,7 @@ struct Options {
     shared_expert_intermediate_size: usize,
 }
 
-/// Gives the parts of a recurrent layer's input, and those of its gate.
+/// A function that gives the slices of a DeltaNet layer's input projection, and those of its gate.
 type Projections = fn(&Layer, &DeltaShape) -> [Vec<Slice>; 2];
 
 impl Options {
@@ -31,10 +32,7 @@ impl Options {
         check_size("linear_key_head_dim", self.linear_key_head_dim, 1 << 10)?;
         check_size("linear_value_head_dim", self.linear_value_head_dim, 1 << 10)?;
         check_size("linear_num_value_heads", value_heads, 1 << 10)?;
-        check_divides(
-            ("linear_num_key_heads", key_heads),
-            ("linear_num_value_heads", value_heads),
-        )?;
+        check_divides("linear_num_key_heads", key_heads, "linear_num_value_heads", value_heads)?;
         let (key_width, value_width) = (self.linear_key_head_dim, self.linear_value_head_dim);
         Ok(DeltaShape {
             key_heads,
@@ -50,8 +48,8 @@ fn projection(layer: &Layer, name: &str, outputs: usize) -> Slice {
     layer.linear(&format!("linear_attn.in_proj_{name}"), [outputs, layer.config.hidden_size], false)
 }
 
-/// Both tensors have all that belongs to one key head together.
-fn by_key_head(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
+/// Cuts Qwen3-Next's two fused tensors, each of which groups its rows by key head.
+fn fused_by_key_head(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
     let &DeltaShape { key_heads: heads, key_width, value_heads, .. } = shape;
     let qkvz = projection(layer, "qkvz", shape.channels() + shape.output_width());
     let (ba, group) = (projection(layer, "ba", 2 * value_heads), value_heads / heads);
@@ -66,7 +64,8 @@ fn by_key_head(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
     [input.concat(), qkvz.of_each(heads, keys_end + values..keys_end + 2 * values)]
 }
 
-fn apart(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
+/// Returns Qwen3.5's projections, which have a tensor each.
+fn separate(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
     let input = [("qkv", shape.channels()), ("b", shape.value_heads), ("a", shape.value_heads)];
     let input = input.map(|(name, outputs)| projection(layer, name, outputs));
     [input.into(), vec![projection(layer, "z", shape.output_width())]]
@@ -87,7 +86,7 @@ fn delta(layer: &Layer, shape: DeltaShape, projections: Projections) -> BodySpec
     BodySpec::Delta(Box::new(DeltaSpec { shape, input, weights, norm, gate, output }))
 }
 
-/// Each head's query is followed by its gate.
+/// Returns attention with an output gate. In `q_proj`, each head's gate follows its query.
 fn gated_attention(layer: &Layer) -> Result<AttentionSpec, String> {
     let mut spec = layer.with_head_norms(layer.attention(false)?);
     let (heads, width) = (spec.shape.heads, spec.shape.head_width);
@@ -121,18 +120,18 @@ fn defaults() -> Value {
 }
 
 fn hybrid(mut decoder: Decoder, projections: Projections) -> Result<ModelSpec, String> {
-    decoder.has_centred_norms = true;
+    decoder.has_zero_centered_norms = true;
     decoder.only("attn_output_gate", &[json!(true)])?;
     decoder.only("output_gate_type", &[json!("silu"), json!("swish")])?;
     let (options, sparsity): (Options, Sparsity) = (decoder.options()?, decoder.options()?);
     let (shape, interval) = (options.shape()?, options.full_attention_interval);
-    let recurs =
+    let is_recurrent =
         decoder.layer_types("linear_attention", |at| !(at + 1).is_multiple_of(interval))?;
-    if !recurs.contains(&false) {
+    if !is_recurrent.contains(&false) {
         return Err("a model without a layer of full_attention is not supported".into());
     }
     decoder.spec(|layer| {
-        let mixer = match recurs[layer.index] {
+        let mixer = match is_recurrent[layer.index] {
             true => delta(layer, shape, projections),
             false => gated_attention(layer)?.into(),
         };
@@ -143,11 +142,11 @@ fn hybrid(mut decoder: Decoder, projections: Projections) -> Result<ModelSpec, S
     })
 }
 
-pub(super) fn spec(source: Source) -> Result<ModelSpec, String> {
-    hybrid(Decoder::new(source, defaults())?, by_key_head)
+pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
+    hybrid(Decoder::new(input, defaults())?, fused_by_key_head)
 }
 
-pub(super) fn text_3_5(source: Source) -> Result<ModelSpec, String> {
+pub(super) fn text_3_5(input: FamilyInput) -> Result<ModelSpec, String> {
     let mut defaults = defaults();
     for (name, value) in [
         ("vocab_size", 248_320),
@@ -157,16 +156,16 @@ pub(super) fn text_3_5(source: Source) -> Result<ModelSpec, String> {
     ] {
         defaults[name] = value.into();
     }
-    let decoder = Decoder::new(source, defaults)?;
+    let decoder = Decoder::new(input, defaults)?;
     decoder.only("norm_topk_prob", &[json!(true)])?;
-    hybrid(decoder, apart)
+    hybrid(decoder, separate)
 }
 
-/// The vision model's tensors are never read.
-pub(super) fn multimodal_3_5(source: Source) -> Result<ModelSpec, String> {
-    let mut text = source.config["text_config"].as_object().ok_or("it has no text_config")?.clone();
+/// Builds the text model of a multimodal checkpoint. The vision model's tensors are never read.
+pub(super) fn multimodal_3_5(input: FamilyInput) -> Result<ModelSpec, String> {
+    let mut text = input.config["text_config"].as_object().ok_or("it has no text_config")?.clone();
     for name in ["quantization_config", "tie_word_embeddings"] {
-        text.extend(source.config.get(name).map(|value| (name.into(), value.clone())));
+        text.extend(input.config.get(name).map(|value| (name.into(), value.clone())));
     }
-    text_3_5(Source { config: &text.into(), ..source })
+    text_3_5(FamilyInput { config: &text.into(), ..input })
 }

@@ -1,4 +1,4 @@
-//! A config's rotary positions, in the older spelling and the newer.
+//! A config's RoPE settings, in both the older and the newer spelling.
 
 use std::f64::consts::TAU;
 
@@ -6,9 +6,9 @@ use serde::Deserialize;
 use serde_json::Value;
 use trackyard_kernels::{Rope, RopeScaling};
 
-use super::{parse, positive};
+use crate::config::{parse, positive};
 
-/// `rope_parameters` or `rope_scaling`, with what may also stand beside them.
+/// The contents of `rope_parameters` or `rope_scaling`, with related settings from the top level.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct RopeConfig {
@@ -26,10 +26,10 @@ pub(super) struct RopeConfig {
     truncate: Option<bool>,
     mscale: Option<f32>,
     mscale_all_dim: Option<f32>,
-    // One checkpoint has this. transformers ignores it, and we follow transformers.
+    // One checkpoint has `attn_factor`. transformers ignores it, and we follow transformers.
     #[serde(rename = "attn_factor")]
     _attn_factor: Option<Value>,
-    // These tell an image's three coordinates apart, which in text are equal.
+    // The M-RoPE settings tell an image's three coordinates apart, which in text are equal.
     #[serde(rename = "mrope_section")]
     _section: Option<Value>,
     #[serde(rename = "mrope_interleaved")]
@@ -40,7 +40,7 @@ fn required(name: &str, value: Option<f32>) -> Result<f32, String> {
     positive(name, value.ok_or_else(|| format!("this rope_type needs {name}"))?)
 }
 
-/// For transformers, zero is as good as absent.
+/// Treats zero as absent, as transformers does.
 fn given(value: Option<f32>) -> Option<f32> {
     value.filter(|value| *value != 0.0)
 }
@@ -66,31 +66,32 @@ impl RopeConfig {
         self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default")
     }
 
-    /// The context that YaRN stretches the original one to.
+    /// Returns the context that YaRN stretches the original one to.
     pub fn stretched_context(&self) -> usize {
         let factor = self.factor.filter(|_| self.kind() == "yarn").unwrap_or(0.0);
         (f64::from(factor) * f64::from(self.original_max_position_embeddings)) as usize
     }
 
-    fn growth(&self, mscale: f32) -> f32 {
+    fn magnitude_scale(&self, mscale: f32) -> f32 {
         1.0 + 0.1 * mscale * libm::logf(self.factor.unwrap_or(1.0).max(1.0))
     }
 
-    /// What latent attention multiplies all of a score by.
+    /// Returns YaRN's factor on the whole of a score in latent attention.
     pub fn score_scale(&self) -> f32 {
         let mscale = self.mscale_all_dim.filter(|_| self.kind() != "default");
-        let growth = self.growth(mscale.unwrap_or(0.0));
-        growth * growth
+        let magnitude = self.magnitude_scale(mscale.unwrap_or(0.0));
+        magnitude * magnitude
     }
 
-    /// The pairs between which YaRN goes over from one frequency to the other.
+    /// Returns the rotary pairs between which YaRN blends from original to scaled frequencies.
     fn ramp(&self, width: usize) -> [f32; 2] {
-        let pair_with_turns = |turns: f32| {
-            let wavelength = f64::from(self.original_max_position_embeddings) / f64::from(turns);
+        let pair_with_rotations = |rotations: f32| {
+            let wavelength =
+                f64::from(self.original_max_position_embeddings) / f64::from(rotations);
             width as f64 * libm::log(wavelength / TAU) / (2.0 * libm::log(self.rope_theta.into()))
         };
-        let mut low = pair_with_turns(given(self.beta_fast).unwrap_or(32.0));
-        let mut high = pair_with_turns(given(self.beta_slow).unwrap_or(1.0));
+        let mut low = pair_with_rotations(given(self.beta_fast).unwrap_or(32.0));
+        let mut high = pair_with_rotations(given(self.beta_slow).unwrap_or(1.0));
         if self.truncate.unwrap_or(true) {
             (low, high) = (low.floor(), high.ceil());
         }
@@ -120,8 +121,10 @@ impl RopeConfig {
             },
             "yarn" => {
                 let amplitude = match (given(self.mscale), given(self.mscale_all_dim)) {
-                    (Some(turning), Some(all)) => self.growth(turning) / self.growth(all),
-                    _ => self.growth(1.0),
+                    (Some(rotary), Some(all)) => {
+                        self.magnitude_scale(rotary) / self.magnitude_scale(all)
+                    }
+                    _ => self.magnitude_scale(1.0),
                 };
                 rope.amplitude =
                     positive("attention_factor", self.attention_factor.unwrap_or(amplitude))?;

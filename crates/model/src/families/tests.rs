@@ -1,3 +1,5 @@
+//! Tests of the specs that configs give, and of the configs that are refused.
+
 use serde_json::json;
 use trackyard_kernels::RopeScaling;
 
@@ -56,7 +58,9 @@ fn yarn_lengthens_the_context() {
 
 #[test]
 fn what_cannot_run_is_refused_by_name() {
-    let fp8 = |name: &str, value: Value| json!({"quantization_config": {"quant_method": "fp8", name: value}});
+    fn fp8(name: &str, value: Value) -> Value {
+        json!({"quantization_config": {"quant_method": "fp8", name: value}})
+    }
     for (changes, named) in [
         (json!({"model_type": "gpt2"}), "unsupported architecture \"gpt2\""),
         (json!({"hidden_act": "gelu"}), "hidden_act"),

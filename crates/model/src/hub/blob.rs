@@ -1,7 +1,7 @@
 //! A whole file in the cache, which is named after the hub's digest of it.
 //!
-//! That digest can only be checked by reading a file from its start, and nodes read parts of weights
-//! files. So the check of a weights file leaves a CRC-32 of each page, to which later reads are held.
+//! That digest can only be checked by reading a file from its start, and nodes read parts of
+//! weights files. So verifying a weights file leaves a CRC-32 of each page for later reads.
 
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use aws_lc_rs::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
 use super::client::is_hex;
-use crate::file::{read_at, unfinished_file, within};
+use crate::disk::{read_at, unfinished_file, within};
 use crate::progress;
 
 /// A checksums file has this tag, the blob's length as a u64, and a u32 for each page.
@@ -23,11 +23,14 @@ const PAGE_BYTES: u64 = 4096;
 const SUM_BYTES: u64 = 4;
 const READ_BYTES: u64 = 256 * PAGE_BYTES;
 
+/// A function that says whether a blob in the cache may be used.
+pub(super) type Check = fn(&Blob) -> io::Result<bool>;
+
 #[derive(Clone)]
 pub(super) struct Blob {
     pub path: PathBuf,
     pub etag: String,
-    /// Where the checksums of its pages belong. Only a weights file has them.
+    /// The path of the checksums of the blob's pages. Only a weights file has them.
     pub checksums: Option<PathBuf>,
 }
 
@@ -54,14 +57,15 @@ impl Blob {
         }
     }
 
-    /// Reads all of it to see whether it has the hub's digest, and keeps its checksums if it has.
+    /// Reads the whole blob to see whether it has the hub's digest, and if so saves its checksums.
     pub fn verify(&self) -> io::Result<bool> {
         let file = File::open(&self.path)?;
         let length = file.metadata()?.len();
         let mut sums =
             self.checksums.as_ref().and_then(|path| unfinished_file(path).ok()).map(BufWriter::new);
         sums.iter_mut().try_for_each(|sums| sums.write_all(&header(length)))?;
-        let (mut hasher, mut bytes) = (self.hasher(length), Vec::new());
+        let mut hasher = self.hasher(length);
+        let mut bytes = Vec::new();
         while (&file).take(READ_BYTES).read_to_end(&mut bytes)? > 0 {
             hasher.iter_mut().for_each(|hasher| hasher.update(&bytes));
             sums.iter_mut().try_for_each(|sums| sums.write_all(&page_sums(&bytes)))?;
@@ -79,8 +83,9 @@ impl Blob {
         Ok(true)
     }
 
-    /// Whether it may be used. A weights file is verified only once, since its reads are checked
-    /// from then on; and never in a cache that cannot be written, where that would be every time.
+    /// Returns whether the blob may be used. A weights file is verified only once, since its reads
+    /// are checked from then on. In a read-only cache it is never verified, since that would have
+    /// to happen at every start.
     pub fn is_sound(&self) -> io::Result<bool> {
         let Some(path) = &self.checksums else { return self.verify() };
         let mut found = [0; HEADER_BYTES as usize];
@@ -91,7 +96,7 @@ impl Blob {
         }
     }
 
-    /// `None` if some of these bytes fail their checksums.
+    /// Reads byte ranges. Returns `None` if some of the bytes fail their checksums.
     pub fn read(&self, ranges: &[Range<u64>]) -> io::Result<Option<Vec<Vec<u8>>>> {
         let file = File::open(&self.path)?;
         let Some(sums) = self.checksums.as_ref().and_then(|path| File::open(path).ok()) else {

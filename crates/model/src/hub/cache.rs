@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 
 use super::blob::Blob;
 use super::client::is_hex;
-use crate::file::UNFINISHED_PREFIX;
+use crate::disk::UNFINISHED_PREFIX;
 use crate::{Result, progress, write_whole};
 
 const LOCK_POLL: Duration = Duration::from_millis(100);
-/// Whoever holds a lock may be waiting out the hub's rate limit, or verifying a large file.
+/// How long to wait for a lock whose download does not grow. Its holder may be waiting out the
+/// hub's rate limit, or verifying a large file.
 const LOCK_PATIENCE: Duration = Duration::from_secs(900);
 const INCOMPLETE: &str = ".incomplete";
 
+#[derive(Clone)]
 pub(super) struct Cache {
     root: PathBuf,
     repository: PathBuf,
@@ -41,17 +43,17 @@ impl Cache {
         self.repository.join("snapshots").join(commit)
     }
 
-    /// Where ranges of a file that have been read may be kept.
+    /// Returns the folder in which fetched ranges of a file may be kept.
     pub fn ranges(&self, commit: &str, name: &str) -> PathBuf {
         self.root.join(".trackyard-ranges").join(commit).join(name)
     }
 
-    /// An empty file there says that the commit has no file of this name.
+    /// Returns the path of the empty file that notes that the commit has no file of this name.
     pub fn absence(&self, commit: &str, name: &str) -> PathBuf {
         self.repository.join(".no_exist").join(commit).join(name)
     }
 
-    /// The commit that a branch or a tag had when the hub was last asked.
+    /// Returns the commit that a branch or a tag had when the hub was last asked.
     pub fn commit_of(&self, revision: &str) -> Option<String> {
         let commit = fs::read_to_string(self.repository.join("refs").join(revision)).ok()?;
         Some(commit.trim().to_owned()).filter(|commit| is_hex(commit))
@@ -73,7 +75,7 @@ impl Cache {
         }
     }
 
-    /// The blob that a snapshot's file links to. A cache that was copied may have plain files.
+    /// Returns the blob that a snapshot's file links to. A copied cache may have plain files.
     pub fn linked_blob(&self, commit: &str, name: &str) -> Option<Blob> {
         let path = self.snapshot(commit).join(name);
         let target = fs::read_link(&path)
@@ -82,7 +84,7 @@ impl Cache {
         Some(Blob { path, ..self.blob(name, target.file_name()?.to_str()?) })
     }
 
-    /// The start of a blob that is being downloaded, which stays when its process ends.
+    /// Returns the partial file of a blob's download, which outlives the downloading process.
     pub fn incomplete(&self, blob: &Blob) -> io::Result<Blob> {
         let path = create_parent(&blob.path)?.join(format!("{}{INCOMPLETE}", blob.etag));
         Ok(Blob { path, ..blob.clone() })
@@ -99,7 +101,7 @@ impl Cache {
         Ok(link.persist(path)?)
     }
 
-    /// What any program has downloaded of a blob so far.
+    /// Returns how many bytes of a blob any program has downloaded so far.
     fn incomplete_bytes(&self, etag: &str) -> u64 {
         let entries = fs::read_dir(self.repository.join("blobs")).into_iter().flatten().flatten();
         let own = entries.filter(|entry| {

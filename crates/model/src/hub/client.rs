@@ -1,8 +1,8 @@
 //! Single requests to the hub. They block, so none may run on the network thread.
 //!
-//! The hub answers `/REPOSITORY/resolve/REVISION/FILE` with the file's digest and a redirect: to its
-//! own origin for a small file, and to a signed URL that expires for a large one. Only requests to
-//! the hub's own origin count against its rate limit.
+//! The hub answers `/REPOSITORY/resolve/REVISION/FILE` with the file's digest and a redirect: to
+//! its own origin for a small file, and to a signed URL that expires for a large one. Only requests
+//! to the hub's own origin count against its rate limit.
 
 use std::error::Error;
 use std::ops::Range;
@@ -23,10 +23,10 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const WINDOW_SECONDS: u64 = 300;
 /// The wait after a 429 that names none.
 const USUAL_WAIT_SECONDS: u64 = 10;
-/// Stands for the end of a file whose size the hub has not told.
+/// The value that stands for the end of a file whose size the hub has not told.
 pub(super) const UNKNOWN_END: u64 = u64::MAX;
 
-/// It has a thread of its own, so that decrypting a download delays no dispatch.
+/// The HTTP client. It has a thread of its own, so that decrypting a download delays no dispatch.
 struct Transport {
     runtime: Runtime,
     http: reqwest::Client,
@@ -48,7 +48,8 @@ static TRANSPORT: LazyLock<Result<Transport, String>> = LazyLock::new(|| {
     })
 });
 
-/// reqwest's own text has the URL, whose signature must stay out of logs.
+/// Returns an error's root cause. reqwest's own text has the URL, whose signature must stay out of
+/// logs.
 fn root_cause(error: &reqwest::Error) -> String {
     let causes = std::iter::successors(error.source(), |&cause| cause.source());
     causes.last().map_or_else(|| "the request failed".into(), ToString::to_string)
@@ -56,10 +57,10 @@ fn root_cause(error: &reqwest::Error) -> String {
 
 impl Transport {
     fn get() -> Result<&'static Self, Failure> {
-        TRANSPORT.as_ref().map_err(|cause| Failure::Lasting(cause.clone()))
+        TRANSPORT.as_ref().map_err(|cause| Failure::Permanent(cause.clone()))
     }
 
-    fn within<T, F: Future<Output = reqwest::Result<T>>>(
+    fn with_timeout<T, F: Future<Output = reqwest::Result<T>>>(
         &self,
         limit: Duration,
         url: &Url,
@@ -71,7 +72,7 @@ impl Transport {
             Ok(Err(cause)) => root_cause(&cause),
             Err(_) => format!("no data for {limit:?}"),
         };
-        Err(Failure::Passing(format!("{}: {cause}", url.origin().ascii_serialization())))
+        Err(Failure::Transient(format!("{}: {cause}", url.origin().ascii_serialization())))
     }
 }
 
@@ -101,7 +102,8 @@ fn location(reply: &Response) -> Option<Url> {
     reply.url().join(target).ok()
 }
 
-/// `RateLimit` reads `"resolvers";r=0;t=55`: the requests that are left, and the seconds until more.
+/// Returns how long to wait after a 429. The `RateLimit` header reads `"resolvers";r=0;t=55`, which
+/// gives the requests that are left and the seconds until there are more.
 fn limit_wait(headers: &HeaderMap) -> Duration {
     let spent = text(headers, "ratelimit").unwrap_or_default().split(',').filter_map(|limit| {
         let field = |key| limit.split(';').find_map(|it| it.trim().strip_prefix(key)?.parse().ok());
@@ -116,7 +118,7 @@ fn refusal(reply: &Response) -> Failure {
     let (status, headers) = (reply.status(), reply.headers());
     let said = text(headers, "x-error-message").map(|it| format!(": {it}")).unwrap_or_default();
     let cause = format!("{} answers {status}{said}", reply.url().origin().ascii_serialization());
-    let advised = |advice: &str| Failure::Lasting(format!("{advice} ({cause})"));
+    let advised = |advice: &str| Failure::Permanent(format!("{advice} ({cause})"));
     match (status.as_u16(), text(headers, "x-error-code")) {
         (_, Some("EntryNotFound")) => Failure::Missing { commit: commit(headers) },
         (_, Some("RevisionNotFound")) => Failure::NoRevision,
@@ -128,8 +130,8 @@ fn refusal(reply: &Response) -> Failure {
         }
         (404, _) => Failure::Missing { commit: None },
         (429, _) => Failure::Limited(limit_wait(headers)),
-        (408 | 500.., _) => Failure::Passing(cause),
-        _ => Failure::Lasting(cause),
+        (408 | 500.., _) => Failure::Transient(cause),
+        _ => Failure::Permanent(cause),
     }
 }
 
@@ -143,7 +145,7 @@ impl Settings {
         is_last: fn(&HeaderMap) -> bool,
     ) -> Result<Response, Failure> {
         if self.is_offline {
-            return Err(Failure::Lasting("HF_HUB_OFFLINE is set".into()));
+            return Err(Failure::Permanent("HF_HUB_OFFLINE is set".into()));
         }
         let limit = if method == Method::HEAD { self.resolve_limit } else { self.silence_limit };
         let transport = Transport::get()?;
@@ -156,13 +158,13 @@ impl Settings {
             if let Some(token) = self.token.as_ref().filter(|_| self.is_hub(&url)) {
                 request = request.bearer_auth(token);
             }
-            let reply = transport.within(limit, &url, || request.send())?;
+            let reply = transport.with_timeout(limit, &url, || request.send())?;
             match location(&reply).filter(|_| !is_last(reply.headers())) {
                 Some(next) => url = next,
                 None => return Ok(reply),
             }
         }
-        Err(Failure::Lasting("the hub redirects without end".into()))
+        Err(Failure::Permanent("the hub redirects without end".into()))
     }
 
     fn is_hub(&self, url: &Url) -> bool {
@@ -187,7 +189,7 @@ impl Settings {
             !etag.is_empty() && etag.bytes().all(|it| it.is_ascii_alphanumeric() || it == b'-')
         });
         let own_size = text(headers, CONTENT_LENGTH.as_str()).filter(|_| target.is_none());
-        let lacks = |header| Failure::Lasting(format!("the hub's answer has no valid {header}"));
+        let lacks = |header| Failure::Permanent(format!("the hub's answer has no valid {header}"));
         Ok(Link {
             commit: commit(headers).ok_or_else(|| lacks("X-Repo-Commit"))?,
             etag: etag.ok_or_else(|| lacks("ETag"))?.into(),
@@ -196,7 +198,8 @@ impl Settings {
         })
     }
 
-    /// Gives `sink` the bytes of `wanted`, whose start moves on with each, so that a later call resumes.
+    /// Gives `sink` the bytes of `wanted`. The range's start advances with them, so that a later
+    /// call resumes.
     pub fn read(
         &self,
         link: &Link,
@@ -221,7 +224,7 @@ impl Settings {
             status if status.is_success() => {
                 let length = wanted.end - wanted.start;
                 let cause = format!("the hub did not answer with the {length} bytes of a range");
-                return Err(Failure::Lasting(cause));
+                return Err(Failure::Permanent(cause));
             }
             // Storage services refuse a signature that has expired with various statuses.
             status @ (StatusCode::BAD_REQUEST
@@ -234,12 +237,14 @@ impl Settings {
             _ => return Err(refusal(&reply)),
         };
         let (transport, url) = (Transport::get()?, reply.url().clone());
-        while let Some(chunk) = transport.within(self.silence_limit, &url, || reply.chunk())? {
+        while let Some(chunk) =
+            transport.with_timeout(self.silence_limit, &url, || reply.chunk())?
+        {
             progress::advance(chunk.len() as u64);
             let skipped = unwanted.min(chunk.len() as u64);
             let new = &chunk[skipped as usize..];
             if new.len() as u64 > wanted.end - wanted.start {
-                return Err(Failure::Lasting("the hub sent more than was asked for".into()));
+                return Err(Failure::Permanent("the hub sent more than was asked for".into()));
             }
             sink(new)?;
             unwanted -= skipped;
@@ -247,7 +252,7 @@ impl Settings {
         }
         match wanted.is_empty() || wanted.end == UNKNOWN_END {
             true => Ok(()),
-            false => Err(Failure::Passing("the hub's answer ended early".into())),
+            false => Err(Failure::Transient("the hub's answer ended early".into())),
         }
     }
 }

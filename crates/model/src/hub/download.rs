@@ -1,25 +1,29 @@
 //! Transfers that resume: of a range into memory, and of a whole file into the cache.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
 use std::ops::Range;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 
 use indicatif::{HumanBytes, MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use parking_lot::Mutex;
 
-use super::Snapshot;
-use super::blob::Blob;
+use super::blob::{Blob, Check};
+use super::cache::Cache;
 use super::client::{Link, UNKNOWN_END};
 use super::retry::{Failure, Retry};
+use super::settings::Settings;
 
-/// What an earlier process has left of a download may be wrong, so a second try starts from nothing.
+/// The number of tries at a whole file. What an earlier process left of a download may be wrong, so
+/// the second try starts from nothing.
 const TRIES: usize = 2;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
-/// Says whether a blob in the cache may be used.
-pub(super) type Check = fn(&Blob) -> io::Result<bool>;
+/// A file's link, whose lock makes threads that need it at the same time share one request.
+type LinkSlot = Arc<Mutex<Option<Arc<Link>>>>;
 
 fn bar(name: &str, size: Option<u64>, done: u64) -> ProgressBar {
     if !io::stderr().is_terminal() {
@@ -35,9 +39,42 @@ fn bar(name: &str, size: Option<u64>, done: u64) -> ProgressBar {
         .with_finish(ProgressFinish::AndClear)
 }
 
-impl Snapshot {
-    /// Asks the hub only once for each file, and again when the link has expired.
-    pub(super) fn link(&self, name: &str) -> Result<Arc<Link>, Failure> {
+/// Fetches the files of one repository at one commit.
+pub(super) struct Downloader {
+    settings: Settings,
+    cache: Cache,
+    id: String,
+    commit: String,
+    links: Mutex<BTreeMap<String, LinkSlot>>,
+    has_answered: AtomicBool,
+}
+
+impl Downloader {
+    pub fn new(settings: Settings, cache: Cache, id: &str, commit: &str) -> Self {
+        Self {
+            settings,
+            cache,
+            id: id.into(),
+            commit: commit.into(),
+            links: Mutex::default(),
+            has_answered: false.into(),
+        }
+    }
+
+    /// Keeps a link that the hub has already given, which saves asking for it again.
+    pub fn remember(&self, name: &str, link: Link) {
+        self.has_answered.store(true, Ordering::Relaxed);
+        self.links.lock().insert(name.into(), Arc::new(Some(link.into()).into()));
+    }
+
+    /// Returns a long retry if the hub has answered before, since it is then probably back soon.
+    /// A hub that has never answered is probably not there.
+    pub fn patient_retry(&self) -> Retry {
+        if self.has_answered.load(Ordering::Relaxed) { Retry::long() } else { Retry::brief() }
+    }
+
+    /// Returns a file's link. The hub is asked once for each file, and again when a link expires.
+    pub fn link(&self, name: &str) -> Result<Arc<Link>, Failure> {
         let slot = self.links.lock().entry(name.into()).or_default().clone();
         let mut slot = slot.lock();
         if let Some(link) = &*slot {
@@ -55,7 +92,7 @@ impl Snapshot {
     }
 
     /// Gives `sink` each byte of `wanted` once, over as many connections as that takes.
-    pub(super) fn transfer(
+    pub fn transfer(
         &self,
         name: &str,
         mut wanted: Range<u64>,
@@ -66,7 +103,7 @@ impl Snapshot {
             let before = wanted.start;
             let attempt = self.link(name).and_then(|link| {
                 if let Some(size) = link.size.filter(|&size| size < wanted.end) {
-                    return Err(Failure::Lasting(format!(
+                    return Err(Failure::Permanent(format!(
                         "it is damaged, and ends at byte {size}"
                     )));
                 }
@@ -86,7 +123,7 @@ impl Snapshot {
     }
 
     /// Puts a file into the snapshot. A blob that is there already is used if it passes `check`.
-    pub(super) fn download(&self, name: &str, link: &Link, check: Check) -> Result<(), Failure> {
+    pub fn download(&self, name: &str, link: &Link, check: Check) -> Result<(), Failure> {
         let blob = self.cache.blob(name, &link.etag);
         let _lock = self.cache.lock(name, &link.etag)?;
         if !(blob.path.exists() && check(&blob)?) {
@@ -111,6 +148,9 @@ impl Snapshot {
             }
             fs::remove_file(&incomplete.path)?;
         }
-        Err(Failure::Lasting(format!("what arrives does not have the hub's digest {}", link.etag)))
+        Err(Failure::Permanent(format!(
+            "what arrives does not have the hub's digest {}",
+            link.etag
+        )))
     }
 }

@@ -5,18 +5,20 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::Snapshot;
 use super::blob::Blob;
-use crate::file::{length, read_local, unfinished_file, within};
+use super::retry::Retry;
+use super::snapshot::Snapshot;
+use crate::disk::{length, read_local, unfinished_file, within};
 use crate::{Error, Result, progress};
 
+/// A weights file in a repository on the hub.
 #[derive(Clone)]
-pub(crate) struct Remote {
+pub(crate) struct HubFile {
     pub snapshot: Arc<Snapshot>,
     pub name: String,
     /// Whether ranges stay on disk for the next start. A node that keeps none has other sources to
     /// try, so it hears of a failure soon.
-    pub keep: bool,
+    pub keeps_ranges: bool,
 }
 
 /// Joins the ranges that touch or overlap. It bridges no gap, since that is another node's share.
@@ -33,7 +35,7 @@ fn joined<'a>(ranges: impl Iterator<Item = &'a Range<u64>>) -> Vec<Range<u64>> {
     ranges
 }
 
-/// The checksum tells a file that a crash has damaged, so this need not wait for the disk.
+/// Keeps a range on disk. It does not sync, since the checksum reveals damage from a crash.
 fn write_range(path: &Path, bytes: &[u8]) -> io::Result<()> {
     let mut file = unfinished_file(path)?;
     file.write_all(bytes)?;
@@ -41,7 +43,7 @@ fn write_range(path: &Path, bytes: &[u8]) -> io::Result<()> {
     Ok(file.persist(path).map(drop)?)
 }
 
-impl Remote {
+impl HubFile {
     pub fn read(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
         let Self { snapshot, name, .. } = self;
         let path = snapshot.folder.join(name);
@@ -64,7 +66,7 @@ impl Remote {
         folder.join(format!("{}-{}", range.start, range.end))
     }
 
-    /// A kept range has its CRC-32 after it, unless the first release wrote it.
+    /// Reads a range from the disk. Its CRC-32 follows it, unless the first release wrote it.
     fn kept(&self, range: &Range<u64>) -> Option<Vec<u8>> {
         let mut bytes = std::fs::read(self.kept_path(range)).ok()?;
         let (own, sum) = bytes.split_at_checked(length(range))?;
@@ -77,13 +79,14 @@ impl Remote {
     }
 
     fn fetch(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
-        let Self { snapshot, name, keep } = self;
+        let Self { snapshot, name, keeps_ranges } = self;
         let mut found: Vec<_> = ranges.iter().map(|range| self.kept(range)).collect();
         let lacking = ranges.iter().zip(&found).filter(|(_, bytes)| bytes.is_none());
         for run in joined(lacking.map(|(range, _)| range)) {
-            let retry = if *keep { snapshot.patient_retry() } else { Snapshot::brief_retry() };
+            let retry =
+                if *keeps_ranges { snapshot.downloader.patient_retry() } else { Retry::brief() };
             let mut bytes = Vec::new();
-            let fetched = snapshot.transfer(name, run.clone(), retry, &mut |more| {
+            let fetched = snapshot.downloader.transfer(name, run.clone(), retry, &mut |more| {
                 bytes.extend_from_slice(more);
                 Ok(())
             });
@@ -91,7 +94,7 @@ impl Remote {
             for (range, found) in ranges.iter().zip(&mut found) {
                 if found.is_none() && run.start <= range.start && range.end <= run.end {
                     let own = &bytes[within(range, &run)];
-                    if *keep {
+                    if *keeps_ranges {
                         let path = self.kept_path(range);
                         write_range(&path, own).map_err(|cause| Error::file(&path, cause))?;
                     }

@@ -4,11 +4,15 @@ use std::time::{Duration, Instant};
 
 use crate::progress;
 
+/// How long attempts go on without a byte while the hub has never answered.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(3);
+/// How long attempts go on without a byte once the hub has answered.
+const LONG_PATIENCE: Duration = Duration::from_secs(120);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
-/// A single attempt may use up all the patience, by meeting a dead connection.
+/// The fewest attempts of a job, since one dead connection may use up all the patience.
 const FEWEST_ATTEMPTS: u32 = 3;
-/// Two of the hub's windows. A rate limit that lasts longer no longer counts as progress.
+/// The longest rate limit whose wait counts as progress, which is two of the hub's windows.
 const LONGEST_ORDINARY_LIMIT: Duration = Duration::from_secs(600);
 
 #[derive(Debug, thiserror::Error)]
@@ -18,22 +22,22 @@ pub(super) enum Failure {
     Missing { commit: Option<String> },
     #[error("the hub has no such revision")]
     NoRevision,
-    /// The limit ends after this long.
+    /// The hub's rate limit is spent, and ends after this long.
     #[error("the hub limits requests")]
     Limited(Duration),
     /// Another attempt may succeed.
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     /// Another attempt may succeed with a new link.
     #[error("{0}")]
     Expired(String),
     #[error("{0}")]
-    Lasting(String),
+    Permanent(String),
 }
 
 impl From<std::io::Error> for Failure {
     fn from(cause: std::io::Error) -> Self {
-        Self::Lasting(cause.to_string())
+        Self::Permanent(cause.to_string())
     }
 }
 
@@ -46,8 +50,16 @@ pub(super) struct Retry {
 }
 
 impl Retry {
-    /// Gives up once `patience` has passed without a byte.
-    pub fn new(patience: Duration) -> Self {
+    pub fn brief() -> Self {
+        Self::new(BRIEF_PATIENCE)
+    }
+
+    pub fn long() -> Self {
+        Self::new(LONG_PATIENCE)
+    }
+
+    /// Returns a retry that gives up once `patience` has passed without a byte.
+    fn new(patience: Duration) -> Self {
         Self { patience, since: Instant::now(), attempts: 0, limited_for: Duration::ZERO }
     }
 
@@ -59,7 +71,7 @@ impl Retry {
     pub fn after(&mut self, failure: Failure) -> Result<(), Failure> {
         match failure {
             Failure::Limited(wait) => self.wait_out(wait),
-            Failure::Passing(ref cause) | Failure::Expired(ref cause) => {
+            Failure::Transient(ref cause) | Failure::Expired(ref cause) => {
                 self.attempts += 1;
                 if self.attempts >= FEWEST_ATTEMPTS && self.since.elapsed() >= self.patience {
                     return Err(failure);
@@ -102,8 +114,8 @@ mod tests {
 
     #[test]
     fn only_failures_without_progress_use_up_the_patience() {
-        let (mut retry, broken) =
-            (Retry::new(Duration::ZERO), || Failure::Passing("broken".into()));
+        let mut retry = Retry::new(Duration::ZERO);
+        let broken = || Failure::Transient("broken".into());
         for _ in 0..100 {
             retry.note_progress();
             retry.after(broken()).unwrap();

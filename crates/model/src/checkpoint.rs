@@ -1,19 +1,20 @@
-//! Finding a checkpoint, and pinning which one it is.
+//! Finds a checkpoint in a folder or on the hub, pins which one it is, and opens its weights.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-use crate::error::{parse_json, read_text};
+use crate::config::{parse_json, read_text};
 use crate::families::HasTensor;
-use crate::file::{Files, WeightsFile};
-use crate::hub::{OPTIONAL_TEXT_FILES, Remote, Snapshot, TOKENIZER_FILES};
+use crate::files::{WeightsFile, WeightsFiles, index_folder, index_safetensors};
+use crate::folder::files_in;
+use crate::hub::{HubFile, OPTIONAL_TEXT_FILES, Snapshot, TOKENIZER_FILES, is_hub_id};
 use crate::manifest::{Listing, Manifest};
-use crate::tensors::{Tensors, files_in};
+use crate::sources::{CompressedSource, PlainSource, TensorSource};
 use crate::{Compression, Error, Model, ModelSpec, Result, Weights, families};
 
-/// One connection to the hub's storage seldom fills a fast link.
+/// The number of files that download at a time. One connection seldom fills a fast link.
 const DOWNLOADS_AT_ONCE: usize = 4;
 
 /// A model whose config has been read. Its other files are fetched only when a role needs them.
@@ -22,10 +23,12 @@ pub struct Checkpoint {
     pub source: String,
     /// The hub commit, or the folder's fingerprint.
     pub pin: String,
-    /// The text of its `config.json`.
+    /// The text of the checkpoint's `config.json`.
     pub config: String,
-    /// Its tensors' names are a guess. Those in a [`Model`] are the ones that the files have.
+    /// The spec from the config alone, whose tensor names are a guess. The spec of a [`Model`] has
+    /// the names that the files use.
     pub spec: ModelSpec,
+    /// The number of track nodes in a group.
     nodes: usize,
     folder: PathBuf,
     hub: Option<Arc<Snapshot>>,
@@ -35,23 +38,16 @@ pub struct Checkpoint {
 /// How to get weights from the hub that its cache on this machine lacks.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Fetch {
+    /// Downloads whole files into the hub's cache.
     WholeFiles,
-    /// Only what is read, each time that it is.
+    /// Fetches only the ranges that are read, each time that they are read.
     Ranges,
-    /// Only what is read, and only once.
+    /// Fetches only the ranges that are read, and keeps them on disk.
     KeptRanges,
 }
 
-pub(crate) fn is_hub_id(model: &str) -> bool {
-    let is_name = |part: &str| {
-        part.starts_with(|c: char| c.is_ascii_alphanumeric() || c == '_')
-            && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
-    };
-    model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
-}
-
 impl ModelSpec {
-    /// From a `config.json`, or from the one in a folder.
+    /// Reads the spec from a `config.json`, or from the one in a folder.
     pub fn read(path: &Path, weights: Option<Weights>) -> Result<Self> {
         let path = &if path.is_dir() { path.join("config.json") } else { path.into() };
         Self::parse(&read_text(path)?, path, weights, &|_| false)
@@ -77,7 +73,7 @@ impl ModelSpec {
 }
 
 impl Checkpoint {
-    /// `model` is a folder or else a hub id. `revision` applies to the hub only.
+    /// Finds `model`, which is a folder or else a hub id. `revision` applies to the hub only.
     pub async fn find(
         model: &str,
         revision: Option<&str>,
@@ -95,7 +91,7 @@ impl Checkpoint {
         }
     }
 
-    /// What another node has found. This needs neither the hub nor the folder yet.
+    /// Returns the checkpoint that another node has found, without asking the hub or the folder.
     pub fn pinned(source: &str, pin: &str, config: &str, weights: Option<Weights>) -> Result<Self> {
         let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
         let folder = hub.as_ref().map_or(source.into(), |snapshot| snapshot.folder.clone());
@@ -117,22 +113,22 @@ impl Checkpoint {
         })
     }
 
-    /// The commit, unless it is a folder.
+    /// Returns the hub commit, or `None` for a checkpoint in a folder.
     pub fn revision(&self) -> Option<&str> {
         self.hub.as_ref().map(|_| &self.pin[..])
     }
 
-    /// The model's folder, or its snapshot in the hub's cache.
+    /// Returns the model's folder, or its snapshot in the hub's cache.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
 
-    /// For a group of so many track nodes.
+    /// Splits the model for a track group of `nodes` nodes.
     pub fn for_group(self, nodes: usize) -> Result<Self> {
         Ok(Self { spec: self.spec.for_group(nodes)?, nodes, ..self })
     }
 
-    /// Refuses whatever differs from the manifest, now or when it is read.
+    /// Checks the config against the manifest now, and the weights whenever they are read.
     pub fn held_to(self, manifest: Option<&Manifest>) -> Result<Self> {
         let listing = manifest.map(|manifest| {
             let listing = manifest.model(self.spec.weights.name())?;
@@ -151,7 +147,7 @@ impl Checkpoint {
     }
 
     fn in_folder(path: &str, weights: Option<Weights>) -> Result<Self> {
-        // Not canonical: a symbolic link is how hosts give one name to different mounts.
+        // Symbolic links stay unresolved, since hosts use them to give different mounts one name.
         let folder = std::path::absolute(path).map_err(|cause| Error::model(path, cause))?;
         let folder: PathBuf = folder.components().collect();
         if folder.join(Compression::JOB_FILE).exists() {
@@ -162,11 +158,11 @@ impl Checkpoint {
         }
         let config = read_text(&folder.join("config.json"))?;
         let mut found = Self::pinned(&folder.display().to_string(), "", &config, weights)?;
-        found.pin = Tensors::in_folder(&folder)?.fingerprint(config.as_bytes())?;
+        found.pin = index_folder(&folder)?.fingerprint(config.as_bytes())?;
         Ok(found)
     }
 
-    /// The folder with the tokenizer and the chat template.
+    /// Returns the folder with the tokenizer and the chat template, which it downloads if need be.
     pub async fn text_files(&self) -> Result<&Path> {
         if let Some(snapshot) = &self.hub {
             snapshot.fetch_text_files().await?;
@@ -174,19 +170,19 @@ impl Checkpoint {
         Ok(&self.folder)
     }
 
-    /// Those that this machine has of them, each with its place in the folder.
+    /// Returns the path of each tokenizer and template file that exists, and its relative name.
     pub async fn text_file_names(&self) -> Result<Vec<(PathBuf, &'static str)>> {
         let folder = self.text_files().await?;
         let names = OPTIONAL_TEXT_FILES.into_iter().chain(TOKENIZER_FILES);
         Ok(names.map(|name| (folder.join(name), name)).filter(|(path, _)| path.exists()).collect())
     }
 
-    /// Whether this machine has all the weights.
+    /// Returns whether this machine has all the weights.
     pub fn is_on_disk(&self) -> bool {
         files_in(&self.folder).is_ok_and(|files| files.iter().all(|f| self.folder.join(f).exists()))
     }
 
-    pub(crate) async fn files(&self, fetch: Fetch) -> Result<Files> {
+    pub(crate) async fn files(&self, fetch: Fetch) -> Result<WeightsFiles> {
         let names = match &self.hub {
             Some(snapshot) => snapshot.weight_files().await?,
             None if self.folder.is_dir() => files_in(&self.folder)?,
@@ -197,44 +193,51 @@ impl Checkpoint {
             let download = |name: String| async move { snapshot.require(&name).await };
             names.try_for_each_concurrent(DOWNLOADS_AT_ONCE, download).await?;
         }
-        let (mut files, keep) = (Files::new(), fetch == Fetch::KeptRanges);
+        let keeps_ranges = fetch == Fetch::KeptRanges;
+        let mut files = WeightsFiles::new();
         for name in names {
-            let remote =
-                self.hub.clone().map(|snapshot| Remote { snapshot, name: name.clone(), keep });
-            files.insert(name.clone(), WeightsFile::new(self.folder.join(name), remote));
+            let hub_file = self.hub.clone().map(|snapshot| HubFile {
+                snapshot,
+                name: name.clone(),
+                keeps_ranges,
+            });
+            files.insert(name.clone(), WeightsFile::new(self.folder.join(name), hub_file));
         }
         if let Some(listing) = &self.listing {
-            listing.hold(&mut files).map_err(|cause| Error::model(&self.source, cause))?;
+            listing.enforce(&mut files).map_err(|cause| Error::model(&self.source, cause))?;
         }
         Ok(files)
     }
 
-    /// Refuses a folder that has other weights than those pinned.
+    /// Opens the weights. It refuses a folder that has other weights than the pinned ones.
     pub async fn weights(&self, fetch: Fetch) -> Result<Model> {
         let files = self.files(fetch).await?;
         let (pin, source, config) = (self.pin.clone(), self.source.clone(), self.config.clone());
         // A manifest covers more than a fingerprint, whose samples would each cost a mebibyte.
         let needs_fingerprint = self.hub.is_none() && self.listing.is_none();
-        let (weights, nodes, path) =
-            (Some(self.spec.weights), self.nodes, self.folder.join("config.json"));
+        let (weights, nodes) = (Some(self.spec.weights), self.nodes);
+        let formats = self.spec.stored_formats.clone();
+        let path = self.folder.join("config.json");
         let open = move || {
-            let tensors = Tensors::open(files.into_values())?;
+            let index = index_safetensors(files.into_values())?;
             if needs_fingerprint {
-                let found = tensors.fingerprint(read_text(&path)?.as_bytes())?;
+                let found = index.fingerprint(read_text(&path)?.as_bytes())?;
                 if found != pin {
                     let cause = format!("this copy is {found}, but the cluster serves {pin}");
                     return Err(Error::model(&source, cause));
                 }
             }
             let compression = Compression::of(&parse_json(&config, &path)?).ok().flatten();
-            if compression.map(|it| tensors.digest().map(|found| found == it.digest)).transpose()?
-                == Some(false)
-            {
-                return Err(Error::model(
-                    &source,
-                    "its weights files are not those that its config was made with",
-                ));
-            }
+            let tensors: Box<dyn TensorSource> = match compression {
+                None => Box::new(PlainSource { index, formats }),
+                Some(compression) if compression.digest == index.checksums_digest()? => {
+                    Box::new(CompressedSource { index })
+                }
+                Some(_) => {
+                    let cause = "its weights files are not those that its config was made with";
+                    return Err(Error::model(&source, cause));
+                }
+            };
             let spec = ModelSpec::parse(&config, &path, weights, &|name| tensors.has(name))?;
             Model::new(spec, nodes, tensors)
         };
