@@ -106,7 +106,7 @@ mod tests {
     use super::Digest;
     use crate::files::{WeightsFile, read_header};
     use crate::folder::SINGLE_FILE;
-    use crate::{Checkpoint, Fetch, LayerId, Weights, weights_progress};
+    use crate::{Checkpoint, Fetch, LayerId, Model, Result, Weights, weights_progress};
 
     const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures");
 
@@ -116,14 +116,16 @@ mod tests {
         shards: BTreeMap<(LayerId, usize), Digest>,
     }
 
-    fn digests(folder: &Path, weights: Weights, is_reversed: bool) -> Digests {
+    fn open(folder: &Path, weights: Option<Weights>, nodes: usize) -> Result<Model> {
         let open = async {
-            let checkpoint =
-                Checkpoint::find(folder.to_str().unwrap(), None, Some(weights)).await?;
-            checkpoint.weights(Fetch::Ranges).await
+            let checkpoint = Checkpoint::find(folder.to_str().unwrap(), None, weights).await?;
+            checkpoint.for_group(nodes)?.weights(Fetch::Ranges).await
         };
-        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-        let model = runtime.block_on(open).unwrap();
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(open)
+    }
+
+    fn digests(folder: &Path, weights: Weights, is_reversed: bool) -> Digests {
+        let model = open(folder, Some(weights), 1).unwrap();
         let cpu = Cpu::new(Isa::available()[0], NonZeroUsize::MIN).unwrap();
         let mut matrices: Vec<_> = model.spec.matrices(0).collect();
         if is_reversed {
@@ -152,6 +154,40 @@ mod tests {
             "39d9db796b8391026473287c817578febd359159ad6244628bdf747835f2f4a6"
         );
         assert_eq!(digests(&folder, Weights::Bf16, true), Digests { track, shards });
+    }
+
+    /// Hashes all that a checkpoint yields: its digests, and the values of each of its slices.
+    fn hash_of_loaded(model: &Model) -> String {
+        let cpu = Cpu::new(Isa::available()[0], NonZeroUsize::MIN).unwrap();
+        let mut hasher = blake3::Hasher::new();
+        for track in 0..model.spec.tracks() {
+            model.spec.matrices(track).for_each(|it| drop(model.load_matrix(&cpu, it).unwrap()));
+            model.spec.dense_mlps(track).for_each(|it| drop(model.load_mlp(&cpu, it).unwrap()));
+        }
+        hasher.update(model.track_digest().as_bytes());
+        for (layer, expert, _) in model.spec.shards() {
+            hasher.update(model.load_shard(&cpu, layer, expert).unwrap().1.as_bytes());
+        }
+        let slices: Vec<_> = model.spec.slices().map(|(slice, _)| slice).collect();
+        for tensor in model.read_weights(&slices).unwrap() {
+            hasher.update(&tensor.into_bytes());
+        }
+        hasher.finalize().to_hex()[..16].into()
+    }
+
+    #[test]
+    fn every_stored_format_keeps_its_digests_and_its_values() {
+        for (fixture, nodes, expected) in [
+            ("llama-f16-sharded", 1, "2654e04a1a598552"),
+            ("families/deepseek_v3", 1, "ae299a14b10a4731"),
+            ("families/qwen3_moe-fp8", 1, "9db86f6e42beee59"),
+            ("families/gpt_oss-mxfp4", 2, "dc2d96570c64f5c9"),
+            ("../stored/astc", 1, "7ec564deee6558b6"),
+            ("../stored/palette", 2, "25c82c6fc6ba1bbd"),
+        ] {
+            let model = open(&Path::new(FIXTURES).join(fixture), None, nodes).unwrap();
+            assert_eq!(hash_of_loaded(&model), expected, "{fixture}");
+        }
     }
 
     #[test]

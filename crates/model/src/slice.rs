@@ -37,8 +37,9 @@ impl Span {
     fn named(name: &str) -> Option<Self> {
         let mut numbers =
             name.split(':').map(|number| number.parse::<u32>().ok().map(|n| n as usize));
-        let (first, end, step) =
-            (numbers.next()??, numbers.next()??, numbers.next().unwrap_or(Some(1))?);
+        let first = numbers.next()??;
+        let end = numbers.next()??;
+        let step = numbers.next().unwrap_or(Some(1))?;
         Some(Self { first, count: end.checked_sub(first)?.checked_div(step)?, step })
     }
 

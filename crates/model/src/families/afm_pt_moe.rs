@@ -129,8 +129,8 @@ impl Config {
         }
         let window = self.local_attention_window_size.saturating_add(1);
         check_size("local_attention_window_size + 1", window, 1 << 24)?;
-        let (attention, feed_forward) =
-            (&self.attention_layer_pattern, &self.feed_forward_layer_pattern);
+        let attention = &self.attention_layer_pattern;
+        let feed_forward = &self.feed_forward_layer_pattern;
         check_size("the length of attention_layer_pattern", attention.len(), 1 << 9)?;
         check_size("the length of feed_forward_layer_pattern", feed_forward.len(), 1 << 9)?;
         positive("experts_router_logits_cap", self.experts_router_logits_cap.unwrap_or(1.0))

@@ -40,8 +40,9 @@ impl Default for Config {
 
 pub(super) fn spec(FamilyInput { config, formats, .. }: FamilyInput) -> Result<ModelSpec, String> {
     let config: Config = tamm::parse_options(config)?;
-    let (width, layers, reusing) =
-        (config.hidden_dim, config.num_layers, config.num_kv_reuse_layers);
+    let width = config.hidden_dim;
+    let layers = config.num_layers;
+    let reusing = config.num_kv_reuse_layers;
     let shape = tamm::shape("hidden_dim", width, config.num_heads, config.num_kv_heads)?;
     let rope = Some(tamm::rope(config.rope_theta, &shape)?);
     let inner = (width as f64 * config.hidden_dim_scale_factor).round_ties_even() as usize;

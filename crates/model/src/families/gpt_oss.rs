@@ -20,8 +20,9 @@ struct Activation {
 /// Returns one expert, whose gate and up outputs are interleaved in one tensor. Floats are stored
 /// with a row for each input, and MXFP4 with a row for each output.
 fn expert(layer: &Layer, index: usize, swiglu: Swiglu) -> MlpSpec {
-    let (count, width, inner) =
-        (layer.config.num_experts, layer.config.hidden_size, layer.expert_size());
+    let count = layer.config.num_experts;
+    let width = layer.config.hidden_size;
+    let inner = layer.expert_size();
     let is_mxfp4 = layer.decoder.has_mxfp4_experts;
     let linear = |name: &str, outputs: usize, inputs: usize| {
         let tensor = |suffix: &str, shape: &[usize]| {
@@ -57,8 +58,8 @@ pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
         check_divides("an MXFP4 block", BLOCK, "intermediate_size", intermediate_size)?;
     }
     let Activation { swiglu_alpha, swiglu_limit } = decoder.options()?;
-    let (slope, limit) =
-        (positive("swiglu_alpha", swiglu_alpha)?, positive("swiglu_limit", swiglu_limit)?);
+    let slope = positive("swiglu_alpha", swiglu_alpha)?;
+    let limit = positive("swiglu_limit", swiglu_limit)?;
     let sliding = decoder.layer_types("sliding_attention", |index| index % 2 == 0)?;
     decoder.spec(|layer| {
         let mut attention = layer.attention(sliding[layer.index])?;

@@ -131,7 +131,7 @@ fn encoder(input: FamilyInput, text: &ModelSpec) -> Result<EncoderSpec, String> 
             matrices: matrices.map(|parts| MatrixSpec::stacked(parts, format)),
         }
     };
-    // The embeddings stay in bf16: they are small, and quantization would cost the pixels bits.
+    // The embeddings stay in bf16: they are small, and quantizing would lose pixel precision.
     let exact = |slice| MatrixSpec::new(slice, WeightFormat::Bf16);
     let heads = vision.num_attention_heads;
     let connector = Slice::whole(

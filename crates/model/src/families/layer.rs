@@ -153,8 +153,9 @@ impl<'a> Layer<'a> {
 
     /// Cuts an expert from a tensor of all gate and up projections and one of all down projections.
     pub fn fused_expert(&self, gate_up: &str, down: &str, index: usize) -> MlpSpec {
-        let (count, width, inner) =
-            (self.config.num_experts, self.config.hidden_size, self.expert_size());
+        let count = self.config.num_experts;
+        let width = self.config.hidden_size;
+        let inner = self.expert_size();
         let gate_up = self.tensor(gate_up, &[count, 2 * inner, width]);
         let down = self.tensor(down, &[count, width, inner]).part(index, width);
         let [gate, up] = [0, 1].map(|half| gate_up.part(2 * index + half, inner));
