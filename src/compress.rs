@@ -20,37 +20,46 @@ const DEFAULT_BITS: f64 = 3.5;
 
 #[derive(Args)]
 pub struct Flags {
-    /// A hub id or a folder
+    /// The model's Hugging Face id or folder
     #[arg(long, env = "TRACKYARD_MODEL")]
     model: String,
-    /// A branch, tag or commit on the hub [default: main]
+    /// The branch, tag or commit on the hub [default: main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     revision: Option<String>,
-    /// Of the experts and dense feed-forward layers; other matrices are q8
+    /// The format to write
+    ///
+    /// It applies to the experts and the dense feed-forward layers. Other matrices become q8.
     #[arg(long, env = "TRACKYARD_FORMAT")]
     #[arg(value_parser = PossibleValuesParser::new(["q8", "q4", "astc", "palette"]).try_map(|it| it.parse::<Weights>()))]
     format: Weights,
-    /// A new or empty folder, or one in which the same command was stopped
-    #[arg(long, env = "TRACKYARD_OUT")]
+    /// The folder to write to, which must be new or empty
+    ///
+    /// Giving the folder of an interrupted run of the same command resumes that run.
+    #[arg(long, env = "TRACKYARD_OUT", value_name = "DIR")]
     out: PathBuf,
-    /// For palette: the most for each weight of those layers, all told [default: 3.5]
+    /// The bits per weight for --format palette [default: 3.5]
+    ///
+    /// It is an upper bound on the mean over experts and dense feed-forward layers, with all
+    /// overhead included.
     #[arg(long, env = "TRACKYARD_BITS")]
     bits: Option<f64>,
-    /// A file of text like that which the model will meet
+    /// A text file like the text that the model will see
     #[arg(long, env = "TRACKYARD_CALIBRATION", value_name = "TEXT")]
     calibration: Option<PathBuf>,
-    /// The most to take from all over that file
-    #[arg(long, env = "TRACKYARD_CALIBRATION_TOKENS", default_value = "16384")]
+    /// The most tokens to sample from --calibration
+    #[arg(long, env = "TRACKYARD_CALIBRATION_TOKENS", value_name = "N", default_value = "16384")]
     #[arg(value_parser = value_parser!(u32).range(2..=1 << 22))]
     calibration_tokens: u32,
-    /// Of adapters that make up for some of the error
-    #[arg(long, env = "TRACKYARD_RECOVERY_RANK", default_value = "0")]
+    /// The rank of the low-rank adapters that correct part of the quantization error
+    #[arg(long, env = "TRACKYARD_RECOVERY_RANK", value_name = "RANK", default_value = "0")]
     #[arg(value_parser = value_parser!(u16).range(..=MAX_RECOVERY_RANK as i64))]
     recovery_rank: u16,
-    /// Compute threads [default: the container's CPU limit, or all cores]
-    #[arg(long, env = "TRACKYARD_THREADS")]
+    /// The number of compute threads [default: all cores]
+    ///
+    /// In a container, the default is the container's CPU limit.
+    #[arg(long, env = "TRACKYARD_THREADS", value_name = "N")]
     threads: Option<NonZeroU16>,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
     json: bool,
 }

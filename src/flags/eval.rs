@@ -7,25 +7,33 @@ use clap::builder::BoolishValueParser;
 use clap::{ArgGroup, Args, value_parser};
 use trackyard_model::Weights;
 
-use super::{Compute, Scheduling};
+use super::groups::{Compute, Scheduling};
+
+/// The flags that each name a task. `eval` needs at least one of them.
+const TASK_FLAGS: [&str; 5] = ["text", "gsm8k", "mgsm", "mmlu", "retrieval"];
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("subject").args(["url", "model"]).multiple(true).required(true)))]
-#[command(group(ArgGroup::new("work").args(["text", "gsm8k", "mgsm", "mmlu", "retrieval"]).multiple(true).required(true)))]
+#[command(group(ArgGroup::new("work").args(TASK_FLAGS).multiple(true).required(true)))]
+#[command(override_usage = "trackyard eval [OPTIONS] <--model <MODEL>|--url <URL>> <TASKS>...")]
 pub struct Eval {
     /// An OpenAI-compatible API to measure
     #[arg(long, env = "TRACKYARD_URL")]
     pub url: Option<String>,
-    /// Its bearer token
-    #[arg(long, env = "TRACKYARD_API_KEY", hide_env_values = true)]
+    /// The API key for --url
+    #[arg(long, env = "TRACKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
-    /// A hub id or a folder to run here; with --url, the model's name [default: the first listed]
+    /// A Hugging Face id or a folder to run in this process
+    ///
+    /// With --url, it is the model's name there, and defaults to the first one listed.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: Option<String>,
-    /// bf16, q8 or q4 [default: q8, or what the model is compressed to]
-    #[arg(long, env = "TRACKYARD_WEIGHTS")]
+    /// The weight format: bf16, q8 or q4 [default: q8]
+    ///
+    /// A compressed model defaults to the format that it was compressed to.
+    #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
     #[command(flatten)]
@@ -40,61 +48,73 @@ pub struct Eval {
 
 #[derive(Args)]
 #[group(skip)]
-#[command(next_help_heading = "What to compare with")]
 pub struct Reference {
-    /// A hub id, a folder, or a URL with http:// or https://
-    #[arg(long, env = "TRACKYARD_REFERENCE")]
+    /// The model to compare with: a Hugging Face id, a folder or a URL
+    ///
+    /// A URL must start with http:// or https://.
+    #[arg(long, env = "TRACKYARD_REFERENCE", value_name = "MODEL")]
     pub reference: Option<String>,
-    /// [default: bf16, or what it is compressed to]
-    #[arg(long, env = "TRACKYARD_REFERENCE_WEIGHTS", requires = "reference")]
+    /// The weight format of a local reference [default: bf16, or what it is compressed to]
+    #[arg(
+        long,
+        env = "TRACKYARD_REFERENCE_WEIGHTS",
+        value_name = "FORMAT",
+        requires = "reference"
+    )]
     pub reference_weights: Option<Weights>,
-    /// The model's name at that URL [default: the first listed]
-    #[arg(long, env = "TRACKYARD_REFERENCE_MODEL", requires = "reference")]
+    /// The model's name at the reference's URL [default: the first listed]
+    #[arg(long, env = "TRACKYARD_REFERENCE_MODEL", value_name = "NAME", requires = "reference")]
     pub reference_model: Option<String>,
-    /// That URL's bearer token
+    /// The API key for the reference's URL
     #[arg(long, env = "TRACKYARD_REFERENCE_KEY", hide_env_values = true, requires = "reference")]
+    #[arg(value_name = "KEY")]
     pub reference_key: Option<String>,
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "What to measure")]
 pub struct Tasks {
-    /// A text, for perplexity, and for KL and top-token agreement with the reference
+    /// A text to measure perplexity on
+    ///
+    /// With --reference, KL divergence and agreement on the top token are measured too.
     #[arg(long, env = "TRACKYARD_TEXT", value_name = "FILE")]
     pub text: Option<PathBuf>,
-    /// The most chunks to take from its start; the second half of each is scored
-    #[arg(long, env = "TRACKYARD_CHUNKS", default_value = "8")]
+    /// The most chunks to take from the start of --text; the second half of each is scored
+    #[arg(long, env = "TRACKYARD_CHUNKS", value_name = "N", default_value = "8")]
     pub chunks: NonZeroUsize,
-    /// Tokens in each of them
-    #[arg(long, env = "TRACKYARD_CHUNK_LENGTH", default_value = "512")]
+    /// The number of tokens in each chunk of --text
+    #[arg(long, env = "TRACKYARD_CHUNK_LENGTH", value_name = "N", default_value = "512")]
     #[arg(value_parser = value_parser!(u16).range(4..=8192))]
     pub chunk_length: u16,
-    /// The alternatives to ask a URL for, over which KL is then taken
-    #[arg(long, env = "TRACKYARD_TOP_LOGPROBS", default_value = "20")]
+    /// The number of top logprobs to request from a URL; KL divergence is taken over these
+    #[arg(long, env = "TRACKYARD_TOP_LOGPROBS", value_name = "N", default_value = "20")]
     #[arg(value_parser = value_parser!(u8).range(1..))]
     pub top_logprobs: u8,
-    /// JSON lines with a question and an answer
+    /// GSM8K problems: JSON lines with a question and an answer
     #[arg(long, env = "TRACKYARD_GSM8K", value_name = "FILE", num_args = 1..)]
     pub gsm8k: Vec<PathBuf>,
-    /// Rows of a question and a number
+    /// MGSM problems: rows of a question and a number
     #[arg(long, env = "TRACKYARD_MGSM", value_name = "FILE", num_args = 1..)]
     pub mgsm: Vec<PathBuf>,
-    /// Rows of a question, four choices and a letter; or a folder of such .csv files
+    /// MMLU problems: rows of a question, four choices and a letter
+    ///
+    /// PATH may also be a folder of such .csv files.
     #[arg(long, env = "TRACKYARD_MMLU", value_name = "PATH", num_args = 1..)]
     pub mmlu: Vec<PathBuf>,
-    /// A text to hide numbers in
+    /// A text in which to hide numbers for the model to find
     #[arg(long, env = "TRACKYARD_RETRIEVAL", value_name = "FILE")]
     pub retrieval: Option<PathBuf>,
-    /// About how long those prompts are, separated by commas
+    /// The approximate lengths of the retrieval prompts in tokens, separated by commas
     #[arg(long, env = "TRACKYARD_RETRIEVAL_TOKENS", default_value = "4096", value_delimiter = ',')]
+    #[arg(value_name = "LENGTHS")]
     pub retrieval_tokens: Vec<NonZeroU32>,
-    /// Problems for each task [default: all, and 20 for retrieval]
-    #[arg(long, env = "TRACKYARD_LIMIT")]
+    /// The number of problems per task [default: all; 20 for retrieval]
+    #[arg(long, env = "TRACKYARD_LIMIT", value_name = "N")]
     pub limit: Option<NonZeroU16>,
-    /// The longest answer
-    #[arg(long, env = "TRACKYARD_MAX_TOKENS", default_value = "512")]
+    /// The most tokens in an answer
+    #[arg(long, env = "TRACKYARD_MAX_TOKENS", value_name = "N", default_value = "512")]
     pub max_tokens: NonZeroU32,
-    /// Requests at once
+    /// The number of concurrent requests
     #[arg(long, visible_alias = "concurrency", env = "TRACKYARD_STREAMS", default_value = "32")]
+    #[arg(value_name = "N")]
     pub streams: NonZeroU16,
 }

@@ -1,12 +1,15 @@
 //! Flags of the form `NAME=VALUE`, of which one argument or variable may hold several.
 
-/// Splits at the first `=`. The value may hold more pairs, which [`split_pairs`] finds.
+/// Parses `NAME=VALUE` by splitting at the first `=`.
+///
+/// The value may hold more pairs, which [`split_pairs`] finds.
 pub fn named(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into()));
     pair.ok_or("it must be a name, = and a value".into())
 }
 
-/// A separator starts another pair only where a name and `=` follow it. Any other is text.
+/// Splits values that hold further pairs. A separator starts another pair only where a name and `=`
+/// follow it, and is otherwise part of the value.
 pub fn split_pairs(given: &[(String, String)], separator: char) -> Vec<(String, String)> {
     let mut pairs: Vec<(String, String)> = Vec::new();
     for (name, values) in given {

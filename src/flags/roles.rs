@@ -1,4 +1,4 @@
-//! The commands that run nodes.
+//! The flags of the commands that run nodes: `serve`, `router`, `track` and `expert`.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -7,20 +7,22 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
-use super::{
-    Addresses, Api, Attestation, Compute, Membership, PrivateMode, Scheduling, positive_size,
-};
+use super::groups::{Addresses, Api, Compute, Membership, Scheduling};
+use super::private::{Attestation, PrivateMode};
+use super::sizes::positive_size;
 use crate::devices::DeviceName;
 
 #[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
     pub api: Api,
-    /// Expert nodes to reach over QUIC on loopback; with 0, the track calls the experts itself
-    #[arg(long, env = "TRACKYARD_EXPERT_NODES", default_value = "0")]
+    /// The number of expert nodes in this process
+    ///
+    /// They are reached over QUIC on loopback. With 0, the track runs the experts itself.
+    #[arg(long, env = "TRACKYARD_EXPERT_NODES", value_name = "N", default_value = "0")]
     pub expert_nodes: u8,
-    /// What the experts compute on [default: --device]
-    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE")]
+    /// The device that runs the experts [default: --device]
+    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE", value_name = "DEVICE")]
     pub expert_device: Option<DeviceName>,
     #[command(flatten)]
     pub compute: Compute,
@@ -36,28 +38,38 @@ pub struct Router {
     pub membership: Membership,
     #[command(flatten)]
     pub api: Api,
-    /// Copies of each shard, as far as nodes and memory allow
-    #[arg(long, env = "TRACKYARD_REPLICAS", default_value = "2")]
+    /// The number of replicas of each shard
+    ///
+    /// A shard gets fewer if there are too few expert nodes or too little memory.
+    #[arg(long, env = "TRACKYARD_REPLICAS", value_name = "N", default_value = "2")]
     pub replicas: NonZeroUsize,
-    /// Seconds between looks at the traffic and the nodes' speeds; with 0, placement ignores both
-    #[arg(long, env = "TRACKYARD_REBALANCE", default_value = "5")]
+    /// The interval at which shards are rebalanced by traffic and node speed; 0 turns that off
+    #[arg(long, env = "TRACKYARD_REBALANCE", value_name = "SECONDS", default_value = "5")]
     pub rebalance: u16,
-    /// Seconds that requests wait for a lost track group or shard to be replaced, while no loading
-    /// advances
-    #[arg(long, env = "TRACKYARD_REPAIR_WAIT", default_value = "30")]
+    /// How long requests wait for a lost track group or shard to be replaced
+    ///
+    /// The wait starts again whenever loading makes progress.
+    #[arg(long, env = "TRACKYARD_REPAIR_WAIT", value_name = "SECONDS", default_value = "30")]
     pub repair_wait: u16,
-    /// Seconds from this router's start in which requests wait for the cluster to be whole, and
-    /// it waits for etcd to say which commit the cluster serves
-    #[arg(long, env = "TRACKYARD_START_WAIT", default_value = "0")]
+    /// How long after this router's start requests wait for the cluster to be complete
+    ///
+    /// In that time, the router also waits for etcd to say which commit the cluster serves.
+    #[arg(long, env = "TRACKYARD_START_WAIT", value_name = "SECONDS", default_value = "0")]
     pub start_wait: u16,
-    /// Change the cluster's model if it serves another; nodes with the old one stop
+    /// Replace the model that the cluster serves
+    ///
+    /// Nodes that have loaded the old model exit.
     #[arg(long, env = "TRACKYARD_REPLACE_MODEL", value_parser = BoolishValueParser::new())]
     pub replace_model: bool,
-    /// Any new number, with --replace-model, forgets the weights' digests and accepts the files as
-    /// they are now
-    #[arg(long, env = "TRACKYARD_WEIGHTS_VERSION")]
+    /// A version number for weights that were changed in place
+    ///
+    /// With --replace-model, any new number discards the recorded digests of the weights and
+    /// accepts the files as they are now.
+    #[arg(long, env = "TRACKYARD_WEIGHTS_VERSION", value_name = "N")]
     pub weights_version: Option<u32>,
-    /// Accept nodes of several numerics classes in one role; answers may then depend on the node
+    /// Accept several numerics classes in one role, such as CPU and GPU expert nodes
+    ///
+    /// Answers may then depend on the node.
     #[arg(long, env = "TRACKYARD_ALLOW_MIXED_NUMERICS", value_parser = BoolishValueParser::new())]
     pub allow_mixed_numerics: bool,
     #[command(flatten)]
@@ -66,15 +78,18 @@ pub struct Router {
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum SyncKind {
+    /// Use QUIC, which is encrypted
     Quic,
-    /// Faster between GPUs, but not encrypted
+    /// Use NCCL, which is faster between GPUs but not encrypted
     Nccl,
 }
 
 #[derive(Args)]
 pub struct Track {
-    /// How a group's states travel; NCCL is used if all its members ask, each on its own GPU
-    #[arg(long, env = "TRACKYARD_SYNC", default_value = "quic")]
+    /// How the nodes of a track group exchange hidden states
+    ///
+    /// NCCL is used only if all members ask for it and each has its own GPU.
+    #[arg(long, env = "TRACKYARD_SYNC", value_name = "TRANSPORT", default_value = "quic")]
     pub sync: SyncKind,
     #[command(flatten)]
     pub membership: Membership,
@@ -96,16 +111,17 @@ pub struct Expert {
     pub addresses: Addresses,
     #[command(flatten)]
     pub compute: Compute,
-    /// Where packed shards are kept for the next start [default: ~/.cache/trackyard/shards, unless
-    /// this machine has the model's files]
-    #[arg(long, env = "TRACKYARD_CACHE_DIR")]
+    /// The folder that caches shards for the next start
+    ///
+    /// The default is ~/.cache/trackyard/shards, or no cache if this machine has the model's files.
+    #[arg(long, env = "TRACKYARD_CACHE_DIR", value_name = "DIR")]
     pub cache_dir: Option<PathBuf>,
-    /// The most that --cache-dir may hold, for all nodes and models together [default: half of the
-    /// space that its disk would have without it]
-    #[arg(long, env = "TRACKYARD_CACHE_SIZE", value_parser = positive_size)]
+    /// The size limit of --cache-dir, for all nodes and models together [default: half of the space
+    /// that its disk would have without it]
+    #[arg(long, env = "TRACKYARD_CACHE_SIZE", value_name = "SIZE", value_parser = positive_size)]
     pub cache_size: Option<ByteSize>,
-    /// Bytes of shards sent to other expert nodes each second, while tokens flow
-    #[arg(long, env = "TRACKYARD_TRANSFER_RATE", default_value = "64MB")]
+    /// The most bytes of shards to send to other expert nodes each second while serving tokens
+    #[arg(long, env = "TRACKYARD_TRANSFER_RATE", value_name = "SIZE", default_value = "64MB")]
     #[arg(value_parser = positive_size)]
     pub transfer_rate: ByteSize,
     #[command(flatten)]

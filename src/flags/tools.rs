@@ -1,4 +1,4 @@
-//! The commands that ask, check or measure.
+//! The flags of `status`, `chat`, `doctor` and `bench`.
 
 use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
@@ -7,14 +7,14 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum, value_parser};
 use trackyard_model::Weights;
 
-use super::{Compute, Scheduling};
+use super::groups::{Compute, Scheduling};
 use crate::devices::DeviceName;
 
 #[derive(Args)]
 pub struct Status {
     #[command(flatten)]
     pub server: Server,
-    /// Print what GET /v1/cluster returns
+    /// Print the JSON that GET /v1/cluster returns
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
 }
@@ -23,45 +23,49 @@ pub struct Status {
 pub struct Chat {
     #[command(flatten)]
     pub server: Server,
-    /// A system prompt
-    #[arg(long, env = "TRACKYARD_SYSTEM")]
+    /// The system prompt
+    #[arg(long, env = "TRACKYARD_SYSTEM", value_name = "TEXT")]
     pub system: Option<String>,
-    /// An image or a PDF that goes with the first question; repeat this for several
+    /// An image or a PDF to send with the first question
+    ///
+    /// Repeat the flag for several files.
     #[arg(long, env = "TRACKYARD_ATTACH", value_name = "FILE")]
     pub attach: Vec<PathBuf>,
-    /// 0 always takes the likeliest token [default: the checkpoint's]
-    #[arg(long, env = "TRACKYARD_TEMPERATURE")]
+    /// The sampling temperature; 0 is greedy [default: the checkpoint's]
+    #[arg(long, env = "TRACKYARD_TEMPERATURE", value_name = "T")]
     pub temperature: Option<f64>,
-    /// The longest answer, in tokens
-    #[arg(long, env = "TRACKYARD_MAX_TOKENS")]
+    /// The most tokens in an answer
+    #[arg(long, env = "TRACKYARD_MAX_TOKENS", value_name = "N")]
     pub max_tokens: Option<u32>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Part {
+    /// Check the kernels' results
     Checks,
+    /// Time the kernels
     Speed,
 }
 
 #[derive(Args)]
 pub struct Doctor {
-    /// A router: measure its cluster's links and hosts, instead of this machine
+    /// The router of a cluster to measure, instead of this machine
     #[arg(long, env = "TRACKYARD_URL")]
     url: Option<String>,
-    /// That router's API key
-    #[arg(long, env = "TRACKYARD_API_KEY", hide_env_values = true)]
+    /// The router's API key
+    #[arg(long, env = "TRACKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
     api_key: Option<String>,
-    /// Leave the other part out
-    #[arg(long, env = "TRACKYARD_ONLY")]
+    /// Run only one part
+    #[arg(long, env = "TRACKYARD_ONLY", value_name = "PART")]
     pub only: Option<Part>,
-    /// A model's config.json, to time kernels at its shape [default: that of Qwen3-30B-A3B]
-    #[arg(long, env = "TRACKYARD_CONFIG")]
+    /// A config.json whose shape is timed [default: Qwen3-30B-A3B]
+    #[arg(long, env = "TRACKYARD_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
-    /// The rows of a timed prefill
-    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", default_value = "512")]
+    /// The number of tokens in the timed prefill
+    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", value_name = "N", default_value = "512")]
     #[arg(value_parser = value_parser!(u16).range(1..=8192))]
     pub prompt_tokens: u16,
-    /// Print JSON instead of tables
+    /// Print the result as JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
     #[command(flatten)]
@@ -69,7 +73,8 @@ pub struct Doctor {
 }
 
 impl Doctor {
-    /// `--only` asks for this machine, even where `TRACKYARD_URL` is set for other commands.
+    /// Returns the router whose cluster is to be measured, or `None` to check this machine.
+    /// `--only` means this machine, even where `TRACKYARD_URL` is set for other commands.
     pub fn cluster(&self) -> Option<Server> {
         let url = self.url.clone().filter(|_| self.only.is_none())?;
         Some(Server { url, api_key: self.api_key.clone() })
@@ -80,30 +85,37 @@ impl Doctor {
 pub struct Bench {
     #[command(flatten)]
     pub server: Server,
-    /// Of each request
-    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", default_value = "512")]
+    /// The number of tokens in each prompt
+    #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", value_name = "N", default_value = "512")]
     #[arg(value_parser = value_parser!(u32).range(1..=1 << 19))]
     pub prompt_tokens: u32,
-    /// Of each request
-    #[arg(long, env = "TRACKYARD_OUTPUT_TOKENS", default_value = "128")]
+    /// The number of tokens in each answer
+    #[arg(long, env = "TRACKYARD_OUTPUT_TOKENS", value_name = "N", default_value = "128")]
     pub output_tokens: NonZeroU32,
-    /// Requests at once
+    /// The number of concurrent requests
     #[arg(long, visible_alias = "concurrency", env = "TRACKYARD_STREAMS", default_value = "1")]
+    #[arg(value_name = "N")]
     pub streams: NonZeroU16,
-    /// Requests of each stream; with --config, runs to take the median of
-    #[arg(long, env = "TRACKYARD_ROUNDS", default_value = "3")]
+    /// The number of requests in each stream
+    ///
+    /// With --config, it is the number of runs, of which the median is reported.
+    #[arg(long, env = "TRACKYARD_ROUNDS", value_name = "N", default_value = "3")]
     pub rounds: NonZeroU16,
-    /// Print JSON
+    /// Print the result as JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
-    /// A model's config.json or its folder, to time with random weights instead of a server
-    #[arg(long, env = "TRACKYARD_CONFIG", help_heading = "Without a server")]
+    /// A config.json, or its folder, to time with random weights
+    ///
+    /// The model then runs in this process, and no server is used.
+    #[arg(long, env = "TRACKYARD_CONFIG", value_name = "PATH")]
     pub config: Option<PathBuf>,
-    /// bf16, q8, q4, astc or palette [default: q8, or what the model is compressed to]
-    #[arg(long, env = "TRACKYARD_WEIGHTS", help_heading = "Without a server")]
+    /// The weight format: bf16, q8, q4, astc or palette [default: q8]
+    ///
+    /// A compressed model defaults to the format that it was compressed to.
+    #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
-    /// What the experts compute on [default: --device]
-    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE", help_heading = "Without a server")]
+    /// The device that runs the experts [default: --device]
+    #[arg(long, env = "TRACKYARD_EXPERT_DEVICE", value_name = "DEVICE")]
     pub expert_device: Option<DeviceName>,
     #[command(flatten)]
     pub compute: Compute,
@@ -113,16 +125,17 @@ pub struct Bench {
 
 #[derive(Args, Clone)]
 pub struct Server {
-    /// The router
+    /// The router's URL
     #[arg(long, env = "TRACKYARD_URL", default_value = "http://127.0.0.1:8000")]
     pub url: String,
     /// The router's API key
-    #[arg(long, env = "TRACKYARD_API_KEY", hide_env_values = true)]
+    #[arg(long, env = "TRACKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
 }
 
 impl Server {
-    /// People paste the base URL of their OpenAI client, or leave out the scheme.
+    /// Returns the router's URL with a scheme and without `/v1`, since people paste the base URL of
+    /// their OpenAI client or leave out the scheme.
     pub fn base(&self) -> String {
         let base = self.url.trim_end_matches('/').trim_end_matches("/v1");
         if base.contains("://") { base.into() } else { format!("http://{base}") }
