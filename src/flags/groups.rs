@@ -17,7 +17,9 @@ use crate::devices::DeviceName;
 
 #[derive(Args)]
 pub struct Api {
-    /// A Hugging Face id or a folder
+    /// A hub id or a folder
+    ///
+    /// A hub id is a model's name on Hugging Face, of the form OWNER/REPOSITORY.
     #[arg(
         long,
         env = "TRACKYARD_MODEL",
@@ -45,10 +47,10 @@ pub struct Api {
     #[arg(long, env = "TRACKYARD_SERVED_MODEL_NAME", value_delimiter = ',', num_args = 1..)]
     #[arg(value_name = "NAME")]
     pub served_model_name: Vec<String>,
-    /// The context length [default: the model's limit]
+    /// The context length in tokens [default: the model's limit]
     ///
-    /// It counts the tokens of a prompt and its answer together.
-    #[arg(long, env = "TRACKYARD_MAX_MODEL_LEN", value_name = "TOKENS")]
+    /// It covers a prompt and its answer together.
+    #[arg(long, env = "TRACKYARD_MAX_MODEL_LEN", value_name = "N")]
     pub max_model_len: Option<NonZeroUsize>,
     /// The address that the API listens on
     #[arg(long, env = "TRACKYARD_HOST", default_value = "127.0.0.1")]
