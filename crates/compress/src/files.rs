@@ -1,4 +1,6 @@
-//! Which weights go into which file. A file is built in memory, and is the unit of resumption.
+//! Divides the weights among files, and writes them.
+//!
+//! A file is built in memory, and a stopped job resumes after its last whole file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
@@ -10,41 +12,55 @@ use trackyard_engine::FeedForward;
 use trackyard_kernels::WeightFormat;
 use trackyard_model::{MlpSpec, Model, ModelSpec, PieceFile, Slice};
 
-use crate::block::Block;
+use crate::mlp::FloatMlp;
 use crate::progress::Progress;
-use crate::widths::weights_of;
+use crate::sizes::weight_count;
 
-/// Unless one piece or one expert has more.
+/// The most weights in a file, unless one tensor or one expert has more.
 const FILE_WEIGHTS: usize = 1 << 29;
 
-type Other<'a> = (&'a Slice, Option<WeightFormat>);
+/// A tensor that is stored without calibration.
+#[derive(Clone, Copy)]
+struct PlainTensor<'a> {
+    slice: &'a Slice,
+    /// The format to quantize to. Vectors have none.
+    format: Option<WeightFormat>,
+}
+
+/// The contents of a file that holds some of one layer's MLPs.
+struct LayerFile {
+    layer: usize,
+    experts: Range<usize>,
+}
 
 pub(crate) struct Files<'a> {
     model: &'a Model,
     folder: &'a Path,
-    /// For each of the first files, what is not a feed-forward layer's matrix.
-    others: Vec<Vec<Other<'a>>>,
+    /// The contents of the first files, which hold every tensor but the feed-forward matrices.
+    others: Vec<Vec<PlainTensor<'a>>>,
     layers: Vec<&'a [MlpSpec]>,
-    /// For each of the rest, a layer and some of its blocks.
-    runs: Vec<(usize, Range<usize>)>,
+    /// The contents of the remaining files.
+    layer_files: Vec<LayerFile>,
 }
 
-fn runs(weights: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
-    let (mut runs, mut room) = (Vec::<Range<usize>>::new(), 0);
+/// Cuts items with these numbers of weights into runs that each fit a file.
+fn cut_into_files(weights: impl Iterator<Item = usize>) -> Vec<Range<usize>> {
+    let (mut runs, mut spare) = (Vec::<Range<usize>>::new(), 0);
     for (index, weights) in weights.enumerate() {
-        if let Some(run) = runs.last_mut().filter(|_| weights <= room) {
+        if let Some(run) = runs.last_mut().filter(|_| weights <= spare) {
             run.end += 1;
         } else {
             runs.push(index..index + 1);
-            room = FILE_WEIGHTS;
+            spare = FILE_WEIGHTS;
         }
-        room = room.saturating_sub(weights);
+        spare = spare.saturating_sub(weights);
     }
     runs
 }
 
-/// With the rounding that it would get as it loads.
-fn add_plainly(model: &Model, (slice, format): Other, file: &mut PieceFile) -> Result<()> {
+/// Adds a tensor with the same rounding that it would get when the original model loads.
+fn add_plainly(model: &Model, tensor: PlainTensor, file: &mut PieceFile) -> Result<()> {
+    let PlainTensor { slice, format } = tensor;
     for band in model.bands(slice) {
         let band = match format.filter(|format| *format != WeightFormat::Bf16) {
             Some(format) => band?.rounded(format),
@@ -56,49 +72,51 @@ fn add_plainly(model: &Model, (slice, format): Other, file: &mut PieceFile) -> R
 }
 
 impl<'a> Files<'a> {
-    /// `spec` is that of the result.
+    /// Plans the files. `spec` describes the compressed model, and `model` is the original.
     pub fn new(model: &'a Model, spec: &'a ModelSpec, folder: &'a Path) -> Self {
         let layers: Vec<_> = spec.feed_forwards().collect();
-        let own: BTreeSet<_> =
+        let in_layers: BTreeSet<_> =
             layers.iter().copied().flatten().flat_map(MlpSpec::parts).map(Slice::name).collect();
         let others: BTreeMap<_, _> = spec
             .slices()
-            .map(|it| (it.0.name(), it))
-            .filter(|(name, _)| !own.contains(name))
+            .map(|(slice, format)| (slice.name(), PlainTensor { slice, format }))
+            .filter(|(name, _)| !in_layers.contains(name))
             .collect();
         let others: Vec<_> = others.into_values().collect();
-        let cuts = runs(others.iter().map(|(slice, _)| weights_of(&[slice])));
+        let cuts = cut_into_files(others.iter().map(|other| weight_count(&[other.slice])));
         let of_layer = |(layer, mlps): (usize, &&[MlpSpec])| {
-            runs(mlps.iter().map(|mlp| weights_of(&mlp.parts())))
+            cut_into_files(mlps.iter().map(|mlp| weight_count(&mlp.parts())))
                 .into_iter()
-                .map(move |run| (layer, run))
+                .map(move |experts| LayerFile { layer, experts })
         };
-        let runs = layers.iter().enumerate().flat_map(of_layer).collect();
+        let layer_files = layers.iter().enumerate().flat_map(of_layer).collect();
         Self {
             model,
             folder,
             others: cuts.into_iter().map(|cut| others[cut].into()).collect(),
             layers,
-            runs,
+            layer_files,
         }
     }
 
     pub fn names(&self) -> Vec<String> {
-        let count = self.others.len() + self.runs.len();
+        let count = self.others.len() + self.layer_files.len();
         (1..=count).map(|number| format!("model-{number:05}-of-{count:05}.safetensors")).collect()
     }
 
     pub fn other_weights(&self) -> usize {
-        self.others.iter().flatten().map(|(slice, _)| weights_of(&[slice])).sum()
+        self.others.iter().flatten().map(|other| weight_count(&[other.slice])).sum()
     }
 
     pub fn are_written(&self) -> bool {
         self.names().iter().all(|name| self.folder.join(name).exists())
     }
 
+    /// Writes one file unless it exists. `add` is called in parallel for each of `items`.
     fn write(
         &self,
-        (file, items): (usize, Range<usize>),
+        file: usize,
+        items: Range<usize>,
         progress: &Progress,
         add: impl Fn(usize, &mut PieceFile) -> Result<()> + Sync,
     ) -> Result<()> {
@@ -117,33 +135,36 @@ impl<'a> Files<'a> {
 
     pub fn write_others(&self, progress: &Progress) -> Result<()> {
         self.others.iter().enumerate().try_for_each(|(file, others)| {
-            self.write((file, 0..others.len()), progress, |at, out| {
+            self.write(file, 0..others.len(), progress, |at, out| {
                 add_plainly(self.model, others[at], out)
             })
         })
     }
 
-    /// `seen` is empty without calibration.
+    /// Writes the files of one feed-forward layer. `activations` is empty without calibration.
     pub fn write_layer(
         &self,
         layer: usize,
-        seen: &[FeedForward],
+        activations: &[FeedForward],
         progress: &Progress,
     ) -> Result<()> {
         let add = |expert: usize, out: &mut PieceFile| {
             let mlp @ &MlpSpec { formats: [format, _], recovery_rank, .. } =
                 &self.layers[layer][expert];
             let has_nothing_to_fit =
-                seen.is_empty() && recovery_rank == 0 && !format.has_row_scales();
+                activations.is_empty() && recovery_rank == 0 && !format.has_row_scales();
             if has_nothing_to_fit || (format == WeightFormat::Mxfp4) {
-                return mlp
-                    .parts()
-                    .into_iter()
-                    .try_for_each(|part| add_plainly(self.model, (part, Some(format)), out));
+                return mlp.parts().into_iter().try_for_each(|part| {
+                    add_plainly(self.model, PlainTensor { slice: part, format: Some(format) }, out)
+                });
             }
-            Block::read(self.model, mlp)?.compress(seen, expert, out)
+            FloatMlp::read(self.model, mlp)?.compress(activations, expert, out)
         };
-        let mut own = (self.others.len()..).zip(&self.runs).filter(|(_, run)| run.0 == layer);
-        own.try_for_each(|(file, (_, experts))| self.write((file, experts.clone()), progress, add))
+        let mut own = (self.others.len()..)
+            .zip(&self.layer_files)
+            .filter(|(_, contents)| contents.layer == layer);
+        own.try_for_each(|(file, contents)| {
+            self.write(file, contents.experts.clone(), progress, add)
+        })
     }
 }

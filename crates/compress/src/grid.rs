@@ -5,22 +5,24 @@ use std::array::from_fn;
 use half::{bf16, f16};
 use trackyard_kernels::{Palette, WeightFormat, astc};
 
-/// Rows that are searched together, so that every step is one on vectors.
+/// The number of rows that are searched together, one in each SIMD lane.
 pub(crate) const LANES: usize = 16;
 pub(crate) type Lanes = [f32; LANES];
 
-/// A weight is `offset + scale × level`.
+/// A span's offset and scale for each row. A weight is `offset + scale × level`.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Fit {
     pub offset: Lanes,
     pub scale: Lanes,
 }
 
+/// The levels that one tensor's weights are rounded to.
 pub(crate) struct Grid {
     format: WeightFormat,
-    /// In order.
+    /// The levels in ascending order.
     pub levels: Vec<f32>,
-    /// Of a palette. With the levels, they are in units of a row's [`Grid::spread`] times `unit`.
+    /// A palette's multipliers. A multiplier times a level is in units of a row's [`Grid::spread`]
+    /// times `unit`.
     pub multipliers: [f32; 16],
     pub unit: f32,
     /// The largest weight that a palette gives, in spreads.
@@ -36,7 +38,7 @@ pub(crate) fn inverse(value: f32) -> f32 {
 }
 
 impl Grid {
-    /// A palette's levels and multipliers have yet to be set.
+    /// Returns a format's fixed grid. For a palette, the caller must set levels and multipliers.
     pub fn new(format: WeightFormat) -> Self {
         let levels = match format {
             WeightFormat::Q8 => (-127..=127_i8).map(f32::from).collect(),
@@ -56,23 +58,24 @@ impl Grid {
         Palette { levels: from_fn(level), multipliers: self.multipliers.map(|it| it as i8) }
     }
 
-    /// The RMS of a row's ordinary weights, or more if its largest would be out of reach. A few
-    /// such outliers decide what a model does.
+    /// Returns the RMS of a row's ordinary weights, or more if its largest weight would be out of
+    /// the palette's reach. A few such outliers decide what a model does.
     pub fn spread(&self, row: &[f32]) -> f32 {
         let mean = row.iter().map(|value| value.abs()).sum::<f32>() / row.len() as f32;
         (mean * std::f32::consts::FRAC_PI_2.sqrt()).max(largest(row) / self.reach)
     }
 
-    /// What a row is divided by first.
+    /// Returns the scale that a whole row is divided by before its spans are rounded.
     pub fn row_scale(&self, row: &[f32]) -> bf16 {
         bf16::from_f32(match self.format {
-            // With room for errors that are fed back.
+            // The divisor leaves headroom for errors that are fed back.
             WeightFormat::Astc => largest(row) / 58.0,
             format if format.is_palette() => self.spread(row) * self.unit,
             _ => 1.0,
         })
     }
 
+    /// Returns the nearest level for each row. `inverse` is the reciprocal of the span's scale.
     #[inline(always)]
     pub fn nearest(&self, values: &Lanes, offset: &Lanes, inverse: &Lanes) -> Lanes {
         let values: Lanes = from_fn(|lane| (values[lane] - offset[lane]) * inverse[lane]);
@@ -92,7 +95,7 @@ impl Grid {
         levels
     }
 
-    /// Of each of [`Grid::nearest`]'s levels.
+    /// Returns the stored code of each level that [`Grid::nearest`] gave.
     #[inline(always)]
     pub fn codes(&self, levels: &Lanes) -> [u8; LANES] {
         match self.format {
@@ -121,7 +124,7 @@ impl Grid {
             from_fn(|lane| if high[lane] > -low[lane] { high[lane] } else { low[lane] });
         let scaled = |scale: Lanes| Fit { scale, ..Fit::default() };
         let reaching = |level: f32| scaled(extreme.map(|extreme| extreme / level));
-        // Each end moves in by a share of the range.
+        // This fit moves each end of the span's range inwards by a share of the range.
         let within = |lower: f32, upper: f32| Fit {
             offset: from_fn(|lane| low[lane] + lower * (high[lane] - low[lane])),
             scale: from_fn(|lane| (1.0 - lower - upper) * (high[lane] - low[lane])),
@@ -139,11 +142,13 @@ impl Grid {
         }
     }
 
-    /// For each row, the candidate with the least error, in which each column has its `importance`.
+    /// Returns each row's fit with the least squared error, with columns weighted by `importance`.
     pub fn search(&self, span: &[Lanes], importance: &[f32]) -> Fit {
-        let (mut best, mut least) = (Fit::default(), [f32::INFINITY; LANES]);
+        let mut best = Fit::default();
+        let mut least = [f32::INFINITY; LANES];
         for Fit { offset, scale } in self.candidates(span) {
-            let (inverses, mut errors) = (scale.map(inverse), [0.0; LANES]);
+            let inverses = scale.map(inverse);
+            let mut errors = [0.0; LANES];
             for (values, importance) in span.iter().zip(importance) {
                 let levels = self.nearest(values, &offset, &inverses);
                 for lane in 0..LANES {
@@ -163,15 +168,16 @@ impl Grid {
         (0..refits).fold(best, |fit, _| self.refit(span, importance, fit))
     }
 
-    /// By least squares, for the levels that `fit` gives.
+    /// Improves `fit` by least squares, with each weight held at the level that `fit` gives it.
     fn refit(&self, span: &[Lanes], importance: &[f32], mut fit: Fit) -> Fit {
-        let (inverses, total) = (fit.scale.map(inverse), importance.iter().sum::<f32>());
+        let inverses = fit.scale.map(inverse);
+        let total = importance.iter().sum::<f32>();
         let [mut level, mut value, mut along, mut norm] = [[0.0; LANES]; 4];
         for (values, share) in span.iter().zip(importance.iter().map(|own| own / total)) {
             let levels = self.nearest(values, &fit.offset, &inverses);
             for lane in 0..LANES {
-                (level[lane], value[lane]) =
-                    (level[lane] + share * levels[lane], value[lane] + share * values[lane]);
+                level[lane] += share * levels[lane];
+                value[lane] += share * values[lane];
                 along[lane] += share * levels[lane] * values[lane];
                 norm[lane] += share * levels[lane] * levels[lane];
             }
@@ -191,15 +197,13 @@ impl Grid {
         fit
     }
 
-    /// Moves a row's fit to the nearest that can be stored, and returns that as its span.
+    /// Moves a row's fit to the nearest that can be stored, and returns its stored bits.
     pub fn snap(&self, offset: &mut f32, scale: &mut f32) -> u16 {
         match self.format {
             WeightFormat::Astc => {
                 let ends = [*offset, *offset + *scale].map(astc::endpoint);
-                (*offset, *scale) = (
-                    f32::from(ends[0]) - astc::ZERO as f32,
-                    f32::from(ends[1]) - f32::from(ends[0]),
-                );
+                *offset = f32::from(ends[0]) - astc::ZERO as f32;
+                *scale = f32::from(ends[1]) - f32::from(ends[0]);
                 u16::from_le_bytes(ends)
             }
             format if format.is_palette() => {

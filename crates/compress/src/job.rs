@@ -1,4 +1,6 @@
-//! The folder that is being written. It does not load for as long as it has the job's file.
+//! Locks the output folder, and records what a stopped compression needs to resume.
+//!
+//! The folder does not load as a model for as long as it holds the job's file.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -7,11 +9,12 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use trackyard_model::{Compression, UNFINISHED_PREFIX, write_index, write_whole};
 
-use crate::{Recipe, Source};
+use crate::inputs::{Recipe, Source};
 
+/// The contents of the job's file.
 #[derive(Serialize, Deserialize)]
 struct Record {
-    /// Of the release, the model and the calibration's tokens.
+    /// A hash of the release, the model and the calibration's tokens.
     inputs: String,
     recipe: Recipe,
     widths: Vec<String>,
@@ -78,7 +81,8 @@ impl Job {
         self.save()
     }
 
-    /// Returns the bytes of these weights files.
+    /// Writes the index, the text files and the config, and removes the job's file. Returns the
+    /// total bytes of the weights `files`.
     pub fn finish(
         self,
         source: &Source,
@@ -98,7 +102,7 @@ impl Job {
             &folder.join("config.json"),
             compression.added_to(&source.checkpoint.config)?.as_bytes(),
         )?;
-        // The other names must be on disk before this one goes.
+        // The other files' names must be on disk before the job's file is removed.
         File::open(folder)?.sync_all()?;
         fs::remove_file(folder.join(Compression::JOB_FILE))?;
         files.iter().map(|name| Ok(folder.join(name).metadata()?.len() as usize)).sum()

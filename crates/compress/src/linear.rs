@@ -1,34 +1,38 @@
-//! The linear algebra, all of it in terms of matrix products.
+//! The linear algebra of calibration, written in terms of matrix products.
 
 use ndarray::linalg::general_mat_mul;
 use ndarray::{Array2, Axis, s};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 
-/// Columns that one product handles.
+/// The number of columns that one product handles.
 const BAND: usize = 128;
 /// Until about so many rows have been seen, all columns count nearly alike.
 const ROWS_FOR_IMPORTANCE: f32 = 32.0;
-/// Added to the diagonal in any case, as a share of its mean.
+/// The share of the diagonal's mean that is always added to the diagonal.
 const DAMPING: f32 = 0.01;
 const POWER_ITERATIONS: usize = 8;
 
-/// The sum of `x xᵀ` over a matrix's inputs: how an error in its weights shows in its outputs.
+/// The sum of `x xᵀ` over a matrix's inputs, which GPTQ calls the Hessian. It says how an error in
+/// the weights shows in the outputs.
 pub(crate) struct Moments {
-    /// Only its lower triangle is kept up.
+    /// Only the lower triangle of the sum is updated.
     sum: Array2<f32>,
-    /// The sums of the rows' squared lengths, and of the squares of those.
-    energy: [f64; 2],
+    /// The sum of the rows' energies, which are their squared lengths.
+    energy: f64,
+    /// The sum of the squares of the rows' energies.
+    squared_energy: f64,
 }
 
 impl Moments {
     pub fn new(columns: usize) -> Self {
-        Self { sum: Array2::zeros((columns, columns)), energy: [0.0; 2] }
+        Self { sum: Array2::zeros((columns, columns)), energy: 0.0, squared_energy: 0.0 }
     }
 
     pub fn add(&mut self, rows: &Array2<f32>) {
         for energy in rows.rows().into_iter().map(|row| f64::from(row.dot(&row))) {
-            self.energy = [self.energy[0] + energy, self.energy[1] + energy * energy];
+            self.energy += energy;
+            self.squared_energy += energy * energy;
         }
         for first in (0..rows.ncols()).step_by(BAND) {
             let end = rows.ncols().min(first + BAND);
@@ -43,17 +47,20 @@ impl Moments {
         }
     }
 
-    /// A lower triangle `F`, for which an error `e` in a row of weights costs `|F e|²`. `None` if
-    /// the rows tell nothing.
+    /// Returns a lower triangle `F`, for which an error `e` in a row of weights costs `|F e|²`, or
+    /// `None` if the rows tell nothing.
     ///
     /// Few rows show chance correlations, and feedback that follows those makes other text worse.
     /// So the fewer there are for the width, the more this falls back to the columns' importance
     /// alone, and from there to plain rounding.
     pub fn factor(self) -> Option<Array2<f32>> {
-        let (width, rows) = (self.sum.nrows(), (self.energy[0].powi(2) / self.energy[1]) as f32);
-        let (mean, trust) = ((self.energy[0] / width as f64) as f32, rows / (rows + width as f32));
+        let width = self.sum.nrows();
+        // The effective number of rows is smaller if a few rows have most of the energy.
+        let rows = (self.energy.powi(2) / self.squared_energy) as f32;
+        let mean = (self.energy / width as f64) as f32;
+        let trust = rows / (rows + width as f32);
         let floor = DAMPING + ROWS_FOR_IMPORTANCE / (ROWS_FOR_IMPORTANCE + rows);
-        // Back to front, so that the factor lets a column depend on the earlier ones.
+        // The sum is factored back to front, so that a column depends on the earlier ones.
         let mut flipped =
             self.sum.slice(s![..;-1, ..;-1]).t().as_standard_layout().into_owned() * (trust / mean);
         drop(self.sum);
@@ -62,7 +69,7 @@ impl Moments {
     }
 }
 
-/// Reads only the lower triangle.
+/// Returns the Cholesky factor, if there is one. Only the lower triangle of `matrix` is read.
 fn cholesky(mut matrix: Array2<f32>) -> Option<Array2<f32>> {
     const STEP: usize = 32;
     let size = matrix.nrows();
@@ -86,7 +93,7 @@ fn cholesky(mut matrix: Array2<f32>) -> Option<Array2<f32>> {
     Some(matrix)
 }
 
-/// Rows that add no direction become zero.
+/// Applies Gram-Schmidt to the rows. A row that adds no direction becomes zero.
 fn orthonormalize(rows: &mut Array2<f32>) {
     for at in 0..rows.nrows() {
         let (earlier, mut own) = rows.multi_slice_mut((s![..at, ..], s![at, ..]));
@@ -100,8 +107,8 @@ fn orthonormalize(rows: &mut Array2<f32>) {
     }
 }
 
-/// So many orthonormal rows, which span as much of the matrix's rows as such can.
-pub(crate) fn main_directions(matrix: &Array2<f32>, count: usize) -> Array2<f32> {
+/// Returns `count` orthonormal rows that span as much of the matrix's rows as possible.
+pub(crate) fn principal_directions(matrix: &Array2<f32>, count: usize) -> Array2<f32> {
     let mut generator = StdRng::seed_from_u64(0);
     let mut directions =
         Array2::from_shape_simple_fn((count, matrix.ncols()), || generator.random_range(-1.0..1.0));

@@ -9,11 +9,12 @@ use crate::grid::{Grid, LANES, Lanes, inverse};
 
 const SAMPLE_SPANS: usize = 1024;
 const ROUNDS: usize = 4;
-/// The last two multipliers are not learned, since a sample may have no outlier.
-const FOR_OUTLIERS: f32 = 3.6;
+/// The magnitude of the last two multipliers. They are not learned, since a sample may have no
+/// outlier.
+const OUTLIER_MAGNITUDE: f32 = 3.6;
 
-// Where learning ends on normally distributed weights. The levels lean to one side, so that a
-// multiplier's sign chooses between two tables.
+// Learning starts from these values, which are its result on normally distributed weights. The
+// levels lean to one side, so that a multiplier's sign chooses between two tables.
 const MAGNITUDES: [f32; 7] = [0.73, 0.84, 0.95, 1.06, 1.19, 1.38, 1.9];
 const LEVELS: [&[f32]; 3] = [
     &[-1.26, -0.26, 0.61, 1.8],
@@ -23,17 +24,19 @@ const LEVELS: [&[f32]; 3] = [
         2.19, 2.89,
     ],
 ];
-/// For each width, the squared error that is left of such weights.
+/// The squared error that 2, 3 and 4 bits leave of normally distributed weights.
 pub(crate) const ERRORS: [f64; 3] = [0.097, 0.024, 0.006];
 
-/// Spans from all over the matrix, each over its row's spread.
+/// Takes spans from all over the matrix, and divides each by its row's spread.
 fn sample(matrix: &Array2<f32>, grid: &Grid) -> Vec<Vec<Lanes>> {
-    let (rows, width) = (matrix.nrows(), BLOCK.min(matrix.ncols()));
+    let rows = matrix.nrows();
+    let width = BLOCK.min(matrix.ncols());
     let count = SAMPLE_SPANS.min(matrix.len() / width).next_multiple_of(LANES);
     let mut groups = vec![vec![[0.0; LANES]; width]; count / LANES];
     for index in 0..count {
         let row = matrix.row(index * rows / count).to_vec();
-        let (first, factor) = (index % (row.len() / width) * width, inverse(grid.spread(&row)));
+        let first = index % (row.len() / width) * width;
+        let factor = inverse(grid.spread(&row));
         for (lanes, value) in groups[index / LANES].iter_mut().zip(&row[first..]) {
             lanes[index % LANES] = value * factor;
         }
@@ -41,8 +44,10 @@ fn sample(matrix: &Array2<f32>, grid: &Grid) -> Vec<Vec<Lanes>> {
     groups
 }
 
+/// Runs one round of learning: assigns codes, then refits the levels and the multipliers.
 fn improve(grid: &mut Grid, sample: &[Vec<Lanes>]) {
-    // For each level and each multiplier: the sums of weight × the other, and of the other squared.
+    // A weight is a level times a multiplier. For each of the two factors, least squares needs the
+    // sum of weight × the other factor, and the sum of the other factor squared.
     let [mut levels, mut multipliers] = [[[0.0_f32; 2]; 16]; 2];
     for span in sample {
         let mut fit = grid.search(span, &[1.0; BLOCK]);
@@ -55,7 +60,8 @@ fn improve(grid: &mut Grid, sample: &[Vec<Lanes>]) {
                     (&mut multipliers[usize::from(chosen[lane])], nearest[lane]),
                 ];
                 for ([along, norm], other) in sums {
-                    (*along, *norm) = (*along + values[lane] * other, *norm + other * other);
+                    *along += values[lane] * other;
+                    *norm += other * other;
                 }
             }
         }
@@ -71,8 +77,8 @@ fn improve(grid: &mut Grid, sample: &[Vec<Lanes>]) {
     grid.levels.sort_by(f32::total_cmp);
 }
 
-/// Returns what one then stands for.
-fn to_whole_numbers(values: &mut [f32], most: i8) -> f32 {
+/// Scales and rounds values to integers of at most `most`, and returns the value of one step.
+fn to_integers(values: &mut [f32], most: i8) -> f32 {
     let unit = values.iter().fold(f32::EPSILON, |largest, value| largest.max(value.abs()))
         / f32::from(most);
     values.iter_mut().for_each(|value| *value = (*value / unit).round());
@@ -82,17 +88,17 @@ fn to_whole_numbers(values: &mut [f32], most: i8) -> f32 {
 pub(crate) fn learn(matrix: &Array2<f32>, format: WeightFormat) -> Grid {
     let mut grid = Grid::new(format);
     let set_reach = |grid: &mut Grid| {
-        grid.reach = FOR_OUTLIERS * grid.levels[grid.levels.len() - 1].max(-grid.levels[0])
+        grid.reach = OUTLIER_MAGNITUDE * grid.levels[grid.levels.len() - 1].max(-grid.levels[0])
     };
     grid.levels = LEVELS[format.code_bits() - 2].into();
     grid.multipliers = from_fn(|index| {
-        MAGNITUDES.get(index / 2).unwrap_or(&FOR_OUTLIERS) * [1.0, -1.0][index % 2]
+        MAGNITUDES.get(index / 2).unwrap_or(&OUTLIER_MAGNITUDE) * [1.0, -1.0][index % 2]
     });
     set_reach(&mut grid);
     let sample = sample(matrix, &grid);
     (0..ROUNDS).for_each(|_| improve(&mut grid, &sample));
     set_reach(&mut grid);
-    grid.unit = to_whole_numbers(&mut grid.levels, MAX_PALETTE_LEVEL)
-        * to_whole_numbers(&mut grid.multipliers, i8::MAX);
+    grid.unit = to_integers(&mut grid.levels, MAX_PALETTE_LEVEL)
+        * to_integers(&mut grid.multipliers, i8::MAX);
     grid
 }

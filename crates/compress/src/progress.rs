@@ -1,4 +1,4 @@
-//! A bar on a terminal, and otherwise a line of the log for each step.
+//! Shows progress as a bar on a terminal, and otherwise as a log line for each step.
 
 use indicatif::{ProgressBar, ProgressStyle};
 

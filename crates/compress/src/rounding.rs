@@ -11,30 +11,32 @@ use trackyard_kernels::{CodedRow, Form, Tensor, WeightFormat};
 use trackyard_model::Recovery;
 
 use crate::grid::{Grid, LANES, Lanes, inverse};
-use crate::linear::main_directions;
+use crate::linear::principal_directions;
 use crate::palette;
 
+/// A quantized matrix, with the errors that its rounding left.
 pub(crate) struct Rounded<'a> {
     form: Form,
     rows: Vec<CodedRow>,
-    /// Columns by rows: each weight less its rounded value.
+    /// Each weight minus its rounded value. The array is transposed: columns by rows.
     errors: Array2<f32>,
     factor: Option<&'a Array2<f32>>,
 }
 
-/// What one span of [`LANES`] rows needs. Each entry is a column.
+/// The columns that share a scale, for [`LANES`] rows at once. Its lists have an entry per column.
 struct Span<'a> {
     columns: Range<usize>,
-    /// The weights, and those with the feedback from earlier spans.
+    /// The original weights.
     exact: Vec<Lanes>,
+    /// The weights plus the error feedback from earlier spans.
     wanted: Vec<Lanes>,
     importance: &'a [f32],
-    /// How much of each earlier column's error each one takes on.
+    /// How much of each earlier column's error each column takes on.
     feedback: Option<&'a Array2<f32>>,
 }
 
 impl Span<'_> {
-    /// Leaves the errors in `exact`.
+    /// Writes the codes and scales of span `index` to `rows`, and leaves the errors in `exact`.
     fn round(&mut self, grid: &Grid, index: usize, rows: &mut [CodedRow]) {
         let mut fit = grid.search(&self.wanted, self.importance);
         for (lane, row) in rows.iter_mut().enumerate() {
@@ -63,23 +65,28 @@ impl Span<'_> {
 /// Rounds one span of all rows. In `work`, earlier columns have their errors, and later ones their
 /// weights.
 fn round_columns(
-    (grid, factor): (&Grid, Option<&Array2<f32>>),
-    (index, columns): (usize, Range<usize>),
+    grid: &Grid,
+    factor: Option<&Array2<f32>>,
+    index: usize,
+    columns: Range<usize>,
     work: &mut Array2<f32>,
     rows: &mut [CodedRow],
 ) {
     let (earlier, mut own) =
         work.multi_slice_mut((s![..columns.start, ..], s![columns.clone(), ..]));
-    let (mut wanted, mut importance, mut feedback) =
-        (own.to_owned(), Array1::ones(columns.len()), None);
+    let mut wanted = own.to_owned();
+    let mut importance = Array1::ones(columns.len());
+    let mut feedback = None;
     if let Some(factor) = factor {
         let diagonal = factor.diag().slice_move(s![columns.clone()]);
         let shares =
             &factor.slice(s![columns.clone(), ..columns.end]) / &diagonal.insert_axis(Axis(1));
         general_mat_mul(1.0, &shares.slice(s![.., ..columns.start]), &earlier, 1.0, &mut wanted);
-        (importance, feedback) = (diagonal.pow2(), Some(shares));
+        importance = diagonal.pow2();
+        feedback = Some(shares);
     }
-    let (importance, feedback) = (&importance.to_vec(), feedback.as_ref());
+    let importance = &importance.to_vec();
+    let feedback = feedback.as_ref();
     for (rows, first) in rows.chunks_mut(LANES).zip((0..).step_by(LANES)) {
         let [exact, wanted] = [own.view(), wanted.view()].map(|all| {
             all.outer_iter().map(|column| from_fn(|lane| column[first + lane])).collect()
@@ -91,7 +98,8 @@ fn round_columns(
 }
 
 impl<'a> Rounded<'a> {
-    /// `factor` is what [`crate::linear::Moments::factor`] gives.
+    /// Quantizes a matrix. `factor` comes from [`crate::linear::Moments::factor`], and without one
+    /// there is no error feedback.
     pub fn new(
         matrix: &Array2<f32>,
         format: WeightFormat,
@@ -99,11 +107,14 @@ impl<'a> Rounded<'a> {
     ) -> Self {
         let grid =
             if format.is_palette() { palette::learn(matrix, format) } else { Grid::new(format) };
-        let (width, padded) = (matrix.ncols(), matrix.nrows().next_multiple_of(LANES));
+        let width = matrix.ncols();
+        let padded = matrix.nrows().next_multiple_of(LANES);
         let mut rows = vec![CodedRow::new(format, width); matrix.nrows()];
-        let (mut errors, mut scales) = (Array2::zeros((width, padded)), Array1::zeros(padded));
+        let mut errors = Array2::zeros((width, padded));
+        let mut scales = Array1::zeros(padded);
         for (index, (row, weights)) in rows.iter_mut().zip(matrix.rows()).enumerate() {
-            (row.scale, row.palette) = (grid.row_scale(&weights.to_vec()), grid.palette());
+            row.scale = grid.row_scale(&weights.to_vec());
+            row.palette = grid.palette();
             scales[index] = row.scale.to_f32();
         }
         errors.slice_mut(s![.., ..matrix.nrows()]).assign(&matrix.t());
@@ -111,7 +122,7 @@ impl<'a> Rounded<'a> {
 
         for (index, first) in (0..width).step_by(format.span()).enumerate() {
             let columns = first..width.min(first + format.span());
-            round_columns((&grid, factor), (index, columns), &mut errors, &mut rows);
+            round_columns(&grid, factor, index, columns, &mut errors, &mut rows);
         }
         let errors = (errors * scales).slice_move(s![.., ..matrix.nrows()]);
         Self { form: Form::Coded(format, grid.palette()), rows, errors, factor }
@@ -127,10 +138,10 @@ impl<'a> Rounded<'a> {
         Ok(Tensor::of_form(self.form, rows.len(), self.errors.nrows(), bytes)?)
     }
 
-    /// Takes out the error in the directions of the output that have the most of it.
+    /// Fits a LoRA that takes out the error in the `rank` output directions that have most of it.
     pub fn recovery(&self, rank: usize) -> Recovery {
-        let felt = self.factor.map(|factor| factor.dot(&self.errors));
-        let directions = main_directions(felt.as_ref().unwrap_or(&self.errors), rank);
+        let weighted = self.factor.map(|factor| factor.dot(&self.errors));
+        let directions = principal_directions(weighted.as_ref().unwrap_or(&self.errors), rank);
         let shrink = directions.dot(&self.errors.t());
         Recovery {
             shrink: shrink.iter().copied().collect(),

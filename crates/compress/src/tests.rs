@@ -1,3 +1,5 @@
+//! Tests of rounding, of the choice of widths and of calibration excerpts.
+
 use std::num::NonZeroUsize;
 use std::process::Command;
 
@@ -11,22 +13,24 @@ use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::{Encoding, LoadWeights, MatrixOps, RowOps, astc};
 use trackyard_model::{ModelSpec, Weights};
 
+use crate::calibration::openings;
 use crate::linear::Moments;
 use crate::rounding::Rounded;
-use crate::text::openings;
 use crate::{Recipe, excerpts, widths};
 
 const WIDTH: usize = 150;
 
-/// Nearly normal, with a variance of one.
-fn normal(seed: u64, shape: (usize, usize)) -> Array2<f32> {
+/// Returns nearly normally distributed values with a variance of one.
+fn normal(seed: u64, rows: usize, columns: usize) -> Array2<f32> {
     let mut generator = StdRng::seed_from_u64(seed);
-    Array2::from_shape_simple_fn(shape, || (0..12).map(|_| generator.random::<f32>() - 0.5).sum())
+    Array2::from_shape_simple_fn((rows, columns), || {
+        (0..12).map(|_| generator.random::<f32>() - 0.5).sum()
+    })
 }
 
-/// With a few strong directions, as real activations have.
+/// Returns rows with a few strong directions, as real activations have.
 fn inputs(seed: u64, rows: usize) -> Array2<f32> {
-    normal(seed, (rows, 12)).dot(&normal(0, (12, WIDTH))) + normal(seed + 1, (rows, WIDTH))
+    normal(seed, rows, 12).dot(&normal(0, 12, WIDTH)) + normal(seed + 1, rows, WIDTH)
 }
 
 fn factor(rows: &Array2<f32>) -> Option<Array2<f32>> {
@@ -35,14 +39,15 @@ fn factor(rows: &Array2<f32>) -> Option<Array2<f32>> {
     moments.factor()
 }
 
-/// Of the outputs for `rows`, squared and as a share, with the weights as a file gives them back.
+/// Returns the relative squared error of the outputs for `rows`, with the weights as they are read
+/// back from a file.
 fn error(
     rows: &Array2<f32>,
     format: WeightFormat,
     factor: Option<Array2<f32>>,
     rank: usize,
 ) -> f32 {
-    let exact = normal(1, (70, WIDTH)) * 0.02;
+    let exact = normal(1, 70, WIDTH) * 0.02;
     let rounded = Rounded::new(&exact, format, factor.as_ref());
     let matrix = |shape, values| Array2::from_shape_vec(shape, values).unwrap();
     let recovery = rounded.recovery(rank);
@@ -79,7 +84,7 @@ fn feedback_and_recovery_each_help_on_rows_that_they_have_not_seen() {
 
 #[test]
 fn a_few_rows_do_no_harm_to_other_text() {
-    let other = normal(6, (500, WIDTH));
+    let other = normal(6, 500, WIDTH);
     for rows in [1, 3, 20] {
         let [plain, fed] =
             [None, factor(&inputs(2, rows))].map(|it| error(&other, Palette3, it, 0));
@@ -95,7 +100,7 @@ fn a_rank_beyond_the_matrix_takes_all_error_out() {
 
 #[test]
 fn an_outlier_that_no_sample_meets_is_kept_and_spares_its_row() {
-    let mut exact = normal(1, (400, 1024));
+    let mut exact = normal(1, 400, 1024);
     exact[[1, 700]] = -12.0;
     let got = Rounded::new(&exact, Palette3, None).tensor(1..2).unwrap().to_floats().unwrap();
     let others: f32 = (0..512).map(|at| (got[at] - exact[[1, at]]).powi(2)).sum();
@@ -113,7 +118,7 @@ fn openings_keep_a_start_token() {
 
 #[test]
 fn zeros_and_outliers_survive() {
-    let mut exact = normal(1, (3, WIDTH));
+    let mut exact = normal(1, 3, WIDTH);
     exact.row_mut(0).fill(0.0);
     exact[[1, 7]] = 300.0;
     for format in [Q4, Astc, Palette2, Palette4] {
@@ -123,15 +128,17 @@ fn zeros_and_outliers_survive() {
     }
 }
 
-/// The top eight bits of each texel, for an image with a row of blocks for each of `rows`.
+/// Decodes an image that has `rows` as its rows of blocks. Returns the top eight bits of each
+/// texel.
 fn decode_with_astcenc(rows: &[&[u8]]) -> Vec<Vec<i32>> {
-    let (blocks, folder) = (rows[0].len() / astc::BYTES, tempfile::tempdir().unwrap());
+    let blocks = rows[0].len() / astc::BYTES;
+    let folder = tempfile::tempdir().unwrap();
     let mut file = vec![0x13, 0xab, 0xa1, 0x5c, 6, 6, 1];
     file.extend(
         [6 * blocks, 6 * rows.len(), 1].iter().flat_map(|side| side.to_le_bytes()[..3].to_vec()),
     );
     std::fs::write(folder.path().join("in.astc"), [file, rows.concat()].concat()).unwrap();
-    // As f16, since versions of it differ in how they round to bytes.
+    // The output is f16, since versions of astcenc differ in how they round to bytes.
     let run =
         Command::new("astcenc").args(["-dh", "in.astc", "out.ktx"]).current_dir(&folder).output();
     assert!(run.as_ref().expect("astcenc is installed").status.success(), "{run:?}");
@@ -148,15 +155,17 @@ fn decode_with_astcenc(rows: &[&[u8]]) -> Vec<Vec<i32>> {
 #[test]
 fn astcenc_decodes_the_weights_that_the_kernels_multiply_by() {
     let (rows, width) = (200, 700);
-    let rounded = Rounded::new(&normal(1, (rows, width)).powi(3), Astc, None);
+    let rounded = Rounded::new(&normal(1, rows, width).powi(3), Astc, None);
     let stored = rounded.tensor(0..rows).unwrap().into_bytes();
     let (blocks, scales): (Vec<&[u8]>, Vec<&[u8; 2]>) =
         stored.chunks(stored.len() / rows).map(|row| row.split_last_chunk().unwrap()).unzip();
     let expected = decode_with_astcenc(&blocks);
     let identity = Array2::eye(width).into_raw_vec_and_offset().0;
     for isa in Isa::available() {
-        let (cpu, (mut input, mut operand, mut out)) =
-            (Cpu::new(isa, NonZeroUsize::MIN).unwrap(), Default::default());
+        let cpu = Cpu::new(isa, NonZeroUsize::MIN).unwrap();
+        let mut input = Default::default();
+        let mut operand = Default::default();
+        let mut out = Default::default();
         let matrix = cpu.load_matrix(&[rounded.tensor(0..rows).unwrap()], Astc).unwrap();
         cpu.upload_rows(&identity, width, &mut input).unwrap();
         cpu.encode(&input, Encoding::Int8, &mut operand).unwrap();

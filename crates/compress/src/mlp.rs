@@ -1,4 +1,4 @@
-//! One SwiGLU block as floats, and what the calibration's rows do in it.
+//! One expert or dense MLP in floats, run on the calibration's rows and then quantized.
 
 use anyhow::{Context, Result, ensure};
 use ndarray::{Array1, Array2, ArrayView1, Axis, s};
@@ -9,22 +9,23 @@ use trackyard_model::{MlpSpec, Model, PieceFile, Slice};
 use crate::linear::Moments;
 use crate::rounding::Rounded;
 
-/// Of the calibration at a time.
+/// The number of calibration rows that are projected at a time.
 const BATCH_ROWS: usize = 512;
 
-/// A row that went through a block.
+/// A calibration row that the gate sent through an MLP.
 #[derive(Clone, Copy)]
-pub(crate) struct Visit<'a> {
+pub(crate) struct RoutedRow<'a> {
     pub input: &'a [f32],
-    /// The gate's weight for it.
+    /// The magnitude of the gate's weight for this row and expert.
     pub weight: f32,
-    /// The mean square of the state that the output joins, against which an error is large or small.
-    pub state_power: f32,
+    /// The mean square of the residual that the output is added to. Errors count relative to it.
+    pub residual_power: f32,
 }
 
-pub(crate) struct Block<'a> {
+/// The unquantized weights of a SwiGLU MLP.
+pub(crate) struct FloatMlp<'a> {
     spec: &'a MlpSpec,
-    /// The gate projection's rows, then the up projection's; and the down projection.
+    /// The first half stacks the gate and up projections. The second is the down projection.
     pub halves: [Array2<f32>; 2],
     bias: Array1<f32>,
 }
@@ -37,7 +38,7 @@ fn floats(model: &Model, slice: &Slice) -> Result<Vec<f32>> {
     model.read_weights(&[slice])?[0].to_floats().with_context(|| format!("tensor {}", slice.tensor))
 }
 
-impl<'a> Block<'a> {
+impl<'a> FloatMlp<'a> {
     pub fn read(model: &Model, spec: &'a MlpSpec) -> Result<Self> {
         let [first, second] = spec.halves().map(|parts| {
             let values =
@@ -51,20 +52,26 @@ impl<'a> Block<'a> {
         Ok(Self { spec, halves: [first?, second?], bias: [gate?, up?].concat().into() })
     }
 
-    pub fn visits<'b>(&self, seen: &'b [FeedForward], expert: usize) -> Vec<Visit<'b>> {
-        let (width, mut visits) = (self.spec.gate.inputs(), Vec::new());
-        for FeedForward { inputs, pairs, state } in seen {
-            visits.extend(pairs.iter().filter(|pair| pair.expert as usize == expert).map(|pair| {
+    /// Returns the rows of a layer's activations that were routed to `expert`.
+    pub fn routed_rows<'b>(
+        &self,
+        activations: &'b [FeedForward],
+        expert: usize,
+    ) -> Vec<RoutedRow<'b>> {
+        let width = self.spec.gate.inputs();
+        let mut routed = Vec::new();
+        for FeedForward { inputs, pairs, state } in activations {
+            routed.extend(pairs.iter().filter(|pair| pair.expert as usize == expert).map(|pair| {
                 let [input, state] =
                     [inputs, state].map(|rows| &rows[pair.row as usize * width..][..width]);
-                Visit {
+                RoutedRow {
                     input,
                     weight: pair.weight.abs(),
-                    state_power: mean_square(state).max(f32::EPSILON),
+                    residual_power: mean_square(state).max(f32::EPSILON),
                 }
             }));
         }
-        visits
+        routed
     }
 
     pub fn activate(&self, gate: f32, up: f32) -> f32 {
@@ -73,32 +80,30 @@ impl<'a> Block<'a> {
         gate / (1.0 + (-slope * gate).exp()) * (up.clamp(-limit, limit) + offset)
     }
 
-    /// Their inputs, and what the gate and up projections make of them.
-    pub fn project(&self, visits: &[Visit]) -> [Array2<f32>; 2] {
-        let mut inputs = Array2::zeros((visits.len(), self.spec.gate.inputs()));
-        for (mut row, visit) in inputs.rows_mut().into_iter().zip(visits) {
-            row.assign(&ArrayView1::from(visit.input));
+    /// Returns the rows' inputs, and their outputs from the gate and up projections.
+    pub fn project(&self, routed: &[RoutedRow]) -> [Array2<f32>; 2] {
+        let mut inputs = Array2::zeros((routed.len(), self.spec.gate.inputs()));
+        for (mut input, row) in inputs.rows_mut().into_iter().zip(routed) {
+            input.assign(&ArrayView1::from(row.input));
         }
         let projected = inputs.dot(&self.halves[0].t()) + &self.bias;
         [inputs, projected]
     }
 
-    /// Of each half's inputs.
-    fn moments(&self, visits: &[Visit]) -> [Moments; 2] {
-        let (mut moments, inner) = (
-            self.halves.each_ref().map(|half| Moments::new(half.ncols())),
-            self.spec.gate.outputs(),
-        );
-        for visits in visits.chunks(BATCH_ROWS) {
-            let [inputs, projected] = self.project(visits);
+    /// Returns the second moments of each half's inputs.
+    fn moments(&self, routed: &[RoutedRow]) -> [Moments; 2] {
+        let mut moments = self.halves.each_ref().map(|half| Moments::new(half.ncols()));
+        let inner = self.spec.gate.outputs();
+        for routed in routed.chunks(BATCH_ROWS) {
+            let [inputs, projected] = self.project(routed);
             let mut inners = projected.slice(s![.., ..inner]).to_owned();
             inners.zip_mut_with(&projected.slice(s![.., inner..]), |gate, up| {
                 *gate = self.activate(*gate, *up)
             });
-            // An error counts with the square of the gate's weight. The weight itself leans on
-            // more rows, and does better on text that it has not seen.
+            // In theory an error counts with the square of the gate's weight. Using the weight
+            // itself spreads the statistics over more rows, which does better on unseen text.
             let scales: Array1<_> =
-                visits.iter().map(|it| (it.weight / it.state_power).sqrt()).collect();
+                routed.iter().map(|it| (it.weight / it.residual_power).sqrt()).collect();
             for (moments, rows) in moments.iter_mut().zip([inputs, inners]) {
                 moments.add(&(rows * scales.view().insert_axis(Axis(1))));
             }
@@ -106,11 +111,18 @@ impl<'a> Block<'a> {
         moments
     }
 
-    pub fn compress(&self, seen: &[FeedForward], expert: usize, out: &mut PieceFile) -> Result<()> {
-        let visits = self.visits(seen, expert);
-        let mut moments = (!visits.is_empty()).then(|| self.moments(&visits)).into_iter().flatten();
+    /// Quantizes both halves and adds them to `out`, with their recovery if the spec has one.
+    pub fn compress(
+        &self,
+        activations: &[FeedForward],
+        expert: usize,
+        out: &mut PieceFile,
+    ) -> Result<()> {
+        let routed = self.routed_rows(activations, expert);
+        let mut moments = (!routed.is_empty()).then(|| self.moments(&routed)).into_iter().flatten();
         for (half, parts) in self.spec.halves().into_iter().enumerate() {
-            let (factor, name) = (moments.next().and_then(Moments::factor), &parts[0].tensor);
+            let factor = moments.next().and_then(Moments::factor);
+            let name = &parts[0].tensor;
             let rounded =
                 Rounded::new(&self.halves[half], self.spec.formats[half], factor.as_ref());
             ensure!(
