@@ -1,4 +1,4 @@
-//! The speed of a whole model, through the scheduler and the forward pass that serve.
+//! Times a whole model through the same scheduler and forward pass that serve requests.
 
 use std::time::Instant;
 
@@ -17,16 +17,18 @@ pub struct Workload {
     pub rounds: usize,
 }
 
-/// Tokens per second, of all streams together.
+/// A model's speed in tokens per second, summed over all streams.
 #[derive(Serialize)]
 pub struct ModelSpeed {
     pub prefill: f64,
     pub decode: f64,
-    /// Of weights in decoding. With several streams the routes would have to be known.
+    /// The rate at which decode reads weights. It is known only for one stream, since with several
+    /// it depends on how many experts they share.
     pub decode_bytes_per_second: Option<f64>,
 }
 
-/// Decoding starts from a prompt of one token, and samples at temperature 1.
+/// Returns the median speeds of prefill and decode. Decode starts from a prompt of one token, and
+/// samples at temperature 1.
 pub fn time_model<D: Device>(
     solo: &mut Solo<D>,
     spec: &ModelSpec,
@@ -34,7 +36,7 @@ pub fn time_model<D: Device>(
 ) -> Result<ModelSpeed> {
     let mut speed = |prompt_tokens: usize, output_tokens: usize| -> Result<f64> {
         let mut seconds = Vec::new();
-        // The first round grows buffers and makes graphs.
+        // The first round grows buffers and captures CUDA graphs.
         for round in 0..=workload.rounds {
             let seeds =
                 (0..workload.streams).map(|stream| (round * workload.streams + stream) as u64);
@@ -50,7 +52,8 @@ pub fn time_model<D: Device>(
         let tokens = workload.streams * (prompt_tokens + output_tokens - 1);
         Ok(tokens as f64 / seconds[seconds.len() / 2])
     };
-    let (prefill, decode) = (speed(workload.prompt_tokens, 1)?, speed(1, workload.output_tokens)?);
+    let prefill = speed(workload.prompt_tokens, 1)?;
+    let decode = speed(1, workload.output_tokens)?;
     let decode_bytes_per_second =
         (workload.streams == 1).then(|| decode * spec.bytes_per_token() as f64);
     Ok(ModelSpeed { prefill, decode, decode_bytes_per_second })

@@ -8,10 +8,13 @@ use trackyard_kernels::{Device, Operand, Routes, Sums};
 use trackyard_metrics::Metrics;
 use trackyard_model::{LayerId, Model};
 
-use crate::{DeviceCall, Error, LoraParts, Shards, TokenCounts};
+use crate::error::Error;
+use crate::lora_parts::LoraParts;
+use crate::shards::{DeviceCall, Shards, TokenCounts};
 
+/// Answers calls in host memory, whatever device the shards are on.
 pub trait AnswerCalls: Send {
-    /// Runs all pairs or none.
+    /// Runs all of a call's token-expert pairs, or none of them.
     fn answer(
         &mut self,
         layer: LayerId,
@@ -20,12 +23,13 @@ pub trait AnswerCalls: Send {
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
     fn holds(&self, layer: LayerId, expert: usize) -> bool;
-    /// Frees the buffers that have the last calls' rows.
+    /// Frees the buffers that still hold the rows of earlier calls.
     fn forget(&mut self);
     fn counts(&self) -> TokenCounts;
     fn parts(&self) -> Arc<dyn LoraParts>;
 }
 
+/// The buffers through which calls reach a device's shards.
 pub struct HostCalls<D: Device> {
     shards: Arc<Shards<D>>,
     input: D::Operand,
@@ -36,8 +40,13 @@ pub struct HostCalls<D: Device> {
 
 impl<D: Device> HostCalls<D> {
     pub fn new(shards: Arc<Shards<D>>) -> Self {
-        let (input, routes, scratch, sums) = Default::default();
-        Self { shards, input, routes, scratch, sums }
+        Self {
+            shards,
+            input: Default::default(),
+            routes: Default::default(),
+            scratch: Default::default(),
+            sums: Default::default(),
+        }
     }
 }
 
@@ -49,7 +58,8 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error> {
-        let (device, pairs) = (&self.shards.device, routes.pairs.clone());
+        let device = &self.shards.device;
+        let pairs = routes.pairs.clone();
         device.upload_call(input, routes, &mut self.input, &mut self.routes)?;
         let call = DeviceCall { layer, adapters, input: &self.input, routes: &self.routes };
         self.shards.run(&call, &pairs, &mut self.scratch, &mut self.sums)?;
@@ -73,10 +83,11 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
     }
 }
 
-/// Any device, for a track that need not know which.
+/// A device that runs a track's experts, without the track knowing its type.
 pub trait ExpertDevice: Send {
-    /// Its description, and its numerics class.
+    /// Returns the device's description and its numerics class.
     fn identity(&self) -> (String, String);
+    /// Loads every shard of `tracks`.
     fn load_all(
         self: Box<Self>,
         model: Arc<Model>,

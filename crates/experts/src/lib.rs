@@ -1,37 +1,16 @@
 //! Runs a set of shards on device buffers, for an expert node or inside a track.
+//!
+//! [`Shards`] holds a node's experts, and runs a [`DeviceCall`] on them. [`HostCalls`] does the
+//! same for calls that arrive in host memory, and [`LoraParts`] loads the adapters' weights for
+//! the experts. Start reading at `shards.rs`.
 
 mod calls;
-mod coarse;
+mod error;
 mod lora_parts;
+mod sampled_counts;
 mod shards;
 
-use trackyard_model::LayerId;
-
 pub use calls::{AnswerCalls, ExpertDevice, HostCalls};
+pub use error::{Error, is_device_lost};
 pub use lora_parts::LoraParts;
 pub use shards::{DeviceCall, Shards, TokenCounts};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("the model has no expert {expert} in {layer}")]
-    NoSuchShard { layer: LayerId, expert: usize },
-    #[error("expert {expert} of {layer} is not held here")]
-    NotHeld { layer: LayerId, expert: usize },
-    #[error("an adapter's part of {0} is not held here")]
-    NoPart(LayerId),
-    #[error(transparent)]
-    Model(#[from] trackyard_model::Error),
-    #[error(transparent)]
-    Device(#[from] trackyard_kernels::Error),
-    #[error(transparent)]
-    Metrics(#[from] prometheus::Error),
-}
-
-/// Whether a device has failed for good, which must end its node.
-pub fn is_device_lost(error: &(dyn std::error::Error + 'static)) -> bool {
-    let wrapped = error.downcast_ref().and_then(|error| match error {
-        Error::Device(cause) => Some(cause),
-        _ => None,
-    });
-    matches!(wrapped.or(error.downcast_ref()), Some(trackyard_kernels::Error::Lost(_)))
-}

@@ -1,3 +1,5 @@
+//! Loads, runs and counts the expert shards that one node holds.
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,10 +9,10 @@ use trackyard_kernels::{Device, MlpShape, Pair};
 use trackyard_metrics::Metrics;
 use trackyard_model::{Digest, LayerId, Model, ModelSpec};
 
-use crate::Error;
-use crate::coarse::Coarse;
+use crate::error::Error;
+use crate::sampled_counts::SampledCounts;
 
-/// Reads the tokens of each track, layer and expert that is held, or has run here before.
+/// Reads the token count of each shard that is held or has run here, by track, layer and expert.
 pub type TokenCounts = Arc<dyn Fn() -> Vec<([usize; 3], u64)> + Send + Sync>;
 
 /// One layer's rows and their chosen experts, in a device's buffers.
@@ -22,36 +24,45 @@ pub struct DeviceCall<'a, D: Device> {
     pub routes: &'a D::Routes,
 }
 
+/// One adapter's weights for the experts of one layer.
+pub(crate) struct LayerLora<D: Device> {
+    pub weights: D::LoraWeights,
+    /// Whether each expert's part has been loaded.
+    pub is_set: Vec<bool>,
+}
+
 pub(crate) struct Layer<D: Device> {
     experts: D::Experts,
     pub held: Vec<bool>,
-    /// By adapter: its updates, and for each expert whether they have been set.
-    pub parts: BTreeMap<u32, (D::LoraWeights, Vec<bool>)>,
+    /// The LoRA weights, by their adapter's id.
+    pub loras: BTreeMap<u32, LayerLora<D>>,
 }
 
 /// The shards that one node holds. They can come and go while others run.
 pub struct Shards<D: Device> {
     pub(crate) device: Arc<D>,
     pub(crate) layers: BTreeMap<LayerId, RwLock<Layer<D>>>,
-    coarse: Option<Mutex<Coarse>>,
+    /// Private mode shows these counts in place of the exact ones.
+    sampled: Option<Mutex<SampledCounts>>,
 }
 
 impl<D: Device> Shards<D> {
-    /// With none loaded.
+    /// Makes an empty set of shards, and registers its token counts as a metric.
     pub fn new(device: Arc<D>, spec: &ModelSpec, metrics: &Metrics) -> Result<Arc<Self>, Error> {
         let mut layers = BTreeMap::new();
         for (&layer, spec) in &spec.experts {
-            let (experts, held) =
-                (device.new_experts(spec.experts.len())?, vec![false; spec.experts.len()]);
-            layers.insert(layer, RwLock::new(Layer { experts, held, parts: BTreeMap::new() }));
+            let experts = device.new_experts(spec.experts.len())?;
+            let held = vec![false; spec.experts.len()];
+            layers.insert(layer, RwLock::new(Layer { experts, held, loras: BTreeMap::new() }));
         }
-        let is_coarse = !metrics.privacy().shows_exact_counts();
-        let shards = Arc::new(Self { device, layers, coarse: is_coarse.then(Mutex::default) });
-        let (counts, help) = (shards.counts(), "Tokens that each expert has run on this node");
-        let is_small = spec.shards().count() <= metrics.shard_series;
+        let is_sampled = !metrics.privacy().shows_exact_counts();
+        let shards = Arc::new(Self { device, layers, sampled: is_sampled.then(Mutex::default) });
+        let counts = shards.counts();
+        let help = "Tokens that each expert has run on this node";
+        let has_series_per_shard = spec.shards().count() <= metrics.shard_series;
         metrics.scraped("expert_tokens_total", help, ["track", "layer", "expert"], move || {
             let counts = counts().into_iter().map(|(id, tokens)| (id, tokens as f64));
-            match is_small {
+            match has_series_per_shard {
                 true => counts.map(|(id, tokens)| (id.map(|n| n.to_string()), tokens)).collect(),
                 false => vec![(["all"; 3].map(String::from), counts.fold(0.0, |sum, c| sum + c.1))],
             }
@@ -85,8 +96,8 @@ impl<D: Device> Shards<D> {
         Ok(digest)
     }
 
-    /// Takes what [`Shards::export`] gave on a device of the same numerics class. No call can use
-    /// the result before [`Shards::insert`].
+    /// Loads the bytes that [`Shards::export`] gave on a device of the same numerics class. No call
+    /// can use the result before [`Shards::insert`].
     pub fn import(&self, shape: MlpShape, packed: &[u8]) -> Result<D::Mlp, Error> {
         Ok(self.device.import_mlp(shape, packed)?)
     }
@@ -110,9 +121,9 @@ impl<D: Device> Shards<D> {
         let held = mlp.is_some();
         self.device.set_expert(&mut layer.experts, expert, mlp)?;
         layer.held[expert] = held;
-        for (updates, is_set) in layer.parts.values_mut().filter(|_| !held) {
-            self.device.set_lora(updates, expert, Default::default())?;
-            is_set[expert] = false;
+        for lora in layer.loras.values_mut().filter(|_| !held) {
+            self.device.set_lora(&mut lora.weights, expert, Default::default())?;
+            lora.is_set[expert] = false;
         }
         Ok(())
     }
@@ -128,15 +139,15 @@ impl<D: Device> Shards<D> {
         layer.held.get(expert)?.then(|| self.device.expert_tokens(&layer.experts, expert))
     }
 
-    /// It does not keep the shards alive.
+    /// Returns a reader of the token counts, which does not keep the shards alive.
     pub fn counts(self: &Arc<Self>) -> TokenCounts {
         let weak = Arc::downgrade(self);
         Arc::new(move || weak.upgrade().map_or(Vec::new(), |shards| shards.token_counts()))
     }
 
     fn token_counts(&self) -> Vec<([usize; 3], u64)> {
-        // Taken first, so that two readers do not bring their counts in the wrong order.
-        let coarse = self.coarse.as_ref().map(Mutex::lock);
+        // This lock is taken first, so that two readers cannot bring their counts out of order.
+        let sampled = self.sampled.as_ref().map(Mutex::lock);
         let (mut counts, mut held) = (Vec::new(), Vec::new());
         for (id, layer) in &self.layers {
             let layer = layer.read_recursive();
@@ -144,14 +155,15 @@ impl<D: Device> Shards<D> {
             counts.extend((0..layer.held.len()).map(|it| ([id.track, id.layer, it], tokens(it))));
             held.extend_from_slice(&layer.held);
         }
-        if let Some(mut coarse) = coarse {
-            coarse.blur(&mut counts);
+        if let Some(mut sampled) = sampled {
+            sampled.blur(&mut counts);
         }
         let shown = counts.into_iter().zip(held).filter(|((_, tokens), held)| *tokens > 0 || *held);
         shown.map(|(count, _)| count).collect()
     }
 
-    /// Runs nothing unless the experts of `required` are all held, with their rows' adapters.
+    /// Runs a call into `out`. It fails without running anything unless every expert in `required`
+    /// is held, along with its part of the row's adapter.
     pub fn run(
         &self,
         call: &DeviceCall<D>,
@@ -161,23 +173,23 @@ impl<D: Device> Shards<D> {
     ) -> Result<(), Error> {
         let &DeviceCall { layer, adapters, input, routes } = call;
         let shards = self.layers.get(&layer).ok_or(Error::NoSuchShard { layer, expert: 0 })?.read();
-        let part = |id: u32| shards.parts.get(&id).ok_or(Error::NoPart(layer));
+        let lora = |id: u32| shards.loras.get(&id).ok_or(Error::NoPart(layer));
         for (row, expert) in required.iter().map(|pair| (pair.row as usize, pair.expert as usize)) {
             if !*shards.held.get(expert).ok_or(Error::NoSuchShard { layer, expert })? {
                 return Err(Error::NotHeld { layer, expert });
             }
             if let Some(&Some(id)) = adapters.get(row)
-                && !part(id)?.1[expert]
+                && !lora(id)?.is_set[expert]
             {
                 return Err(Error::NoPart(layer));
             }
         }
-        let mut updates = Vec::new();
+        let mut row_loras = Vec::new();
         if adapters.iter().any(Option::is_some) {
             for id in adapters {
-                updates.push(id.map(part).transpose()?.map(|(updates, _)| updates));
+                row_loras.push(id.map(lora).transpose()?.map(|lora| &lora.weights));
             }
         }
-        Ok(self.device.run_experts(&shards.experts, &updates, input, routes, scratch, out)?)
+        Ok(self.device.run_experts(&shards.experts, &row_loras, input, routes, scratch, out)?)
     }
 }

@@ -15,7 +15,7 @@ pub struct ScoredToken {
 /// `Finished` or `Failed`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Event {
-    /// The generation has left the queue, and found so many prompt tokens in the prefix cache.
+    /// The generation has left the queue, and the prefix cache had `cached_tokens` of its prompt.
     Scheduled {
         cached_tokens: u32,
     },
@@ -48,7 +48,7 @@ pub enum Failure {
     /// The computation itself failed.
     #[error("{0}")]
     Internal(String),
-    /// The track group was lost. Another can go on from the tokens so far.
+    /// The track group was lost. Another group can go on from the tokens so far.
     #[error("{0}")]
     Interrupted(String),
 }

@@ -10,7 +10,7 @@ use crate::tile::Tile;
 /// The most alternatives that a position can report.
 pub const MAX_TOP_LOGPROBS: u8 = 20;
 
-/// Most answers end within so many tokens.
+/// The number of tokens within which most answers end.
 const HEADROOM_TOKENS: usize = 1024;
 
 /// One sequence to generate. A request with `n` choices makes `n` of these.
@@ -43,13 +43,14 @@ pub struct Generation {
 }
 
 impl Generation {
-    /// The number of tokens that a track must hold now. The sequence goes on elsewhere if it outgrows its track.
+    /// Returns the number of tokens that a track must hold now. The sequence goes on elsewhere if
+    /// it outgrows its track.
     pub fn tokens_so_far(&self) -> usize {
         self.prompt.len() + self.generated.len()
     }
 
-    /// Divides the tracks that can take it by their `context_tokens`: first those that it will not
-    /// outgrow soon, then the others.
+    /// Returns the tracks whose `context_tokens` can hold the sequence, in two lists. The first has
+    /// the tracks that the sequence will not outgrow soon, and the second has the others.
     pub fn fitting<T>(&self, tracks: Vec<T>, context_tokens: impl Fn(&T) -> usize) -> [Vec<T>; 2] {
         let final_length = self.prompt.len() + self.max_tokens as usize;
         let soon = final_length.min(self.tokens_so_far() + HEADROOM_TOKENS);

@@ -7,14 +7,14 @@ use serde::{Deserialize, Serialize};
 pub struct Sampling {
     /// Divides positive and multiplies negative logits of prompt and generated tokens; 1 is off.
     pub repetition_penalty: f32,
-    /// This is subtracted from a logit once for each time that a token was generated.
+    /// The amount subtracted from a token's logit for each time that the token was generated.
     pub frequency_penalty: f32,
-    /// This is subtracted from a logit once if a token was generated at all.
+    /// The amount subtracted once from a token's logit if the token was generated at all.
     pub presence_penalty: f32,
     pub logit_bias: Vec<(u32, f32)>,
     /// A temperature of zero takes the likeliest token.
     pub temperature: f32,
-    /// Keeps only so many of the likeliest tokens. Zero keeps all.
+    /// The number of likeliest tokens to keep. Zero keeps all.
     pub top_k: u32,
     pub top_p: f32,
     pub min_p: f32,

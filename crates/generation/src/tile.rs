@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 /// A square of an image, as large as the model's encoder takes them.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Tile {
-    /// Red, green and blue, row by row.
+    /// The pixels row by row, each as a red, a green and a blue byte.
     pub pixels: Bytes,
-    /// For each colour, the factor and the offset that make its byte the encoder's input.
+    /// The factor and the offset that turn each colour's byte into the encoder's input.
     pub levels: [(f32, f32); 3],
     /// The hash of the pixels alone, since a model has only one set of levels.
     pub digest: [u8; 32],

@@ -16,9 +16,9 @@ use trackyard_privacy::Privacy;
 pub struct Metrics {
     registry: Registry,
     labels: Vec<(&'static str, String)>,
-    /// Each metric appears once more under this prefix.
+    /// A prefix under which each metric appears a second time.
     second_prefix: Option<&'static str>,
-    /// Models with more shards than this get no series for each.
+    /// Models with more shards than this get one total in place of a series per shard.
     pub shard_series: usize,
     privacy: Privacy,
 }
@@ -88,7 +88,10 @@ impl Metrics {
     pub fn alias(&self, name: &str, metric: impl Collector + 'static) -> Result<()> {
         let Some(prefix) = self.second_prefix else { return Ok(()) };
         let name = format!("{prefix}{name}");
-        let description = self.options(&name, "An alias").namespace("").describe()?;
+        let description = self
+            .options(&name, "Another name for one of the trackyard_ metrics")
+            .namespace("")
+            .describe()?;
         let collect = move || {
             let mut families = metric.collect();
             families.iter_mut().for_each(|family| family.set_name(name.clone()));
@@ -101,7 +104,8 @@ impl Metrics {
         self.register(name, IntCounter::with_opts(self.options(name, help))?)
     }
 
-    /// Makes a counter for each of the label's values at once, so that `rate` sees the first increase.
+    /// Makes a counter for each of the label's values at once, so that `rate` sees the first
+    /// increase.
     pub fn counters(
         &self,
         name: &str,
@@ -114,7 +118,10 @@ impl Metrics {
         Ok(counters)
     }
 
-    /// Makes counters whose label values are not known in advance. The library joins a series' values without a separator, so (1, 10) and (11, 0) would be one.
+    /// Makes counters whose label values are not known in advance.
+    ///
+    /// The library joins a series' label values without a separator, so (1, 10) and (11, 0) would
+    /// be one series.
     pub fn open_counters(&self, name: &str, help: &str, labels: &[&str]) -> Result<IntCounterVec> {
         self.register(name, IntCounterVec::new(self.options(name, help), labels)?)
     }
@@ -163,23 +170,28 @@ impl Metrics {
         read: impl Fn() -> Vec<Series<N>> + Send + Sync + 'static,
     ) -> Result<()> {
         let options = self.options(name, help).variable_labels(labels.map(String::from).into());
-        let (description, fixed) = (options.describe()?, self.labels.clone());
-        let counts = name.ends_with("_total");
+        let description = options.describe()?;
+        let fixed = self.labels.clone();
+        let is_counter = name.ends_with("_total");
         let collect = move || {
             let series = read().into_iter().map(|(values, value)| {
-                sample(fixed.iter().cloned().chain(labels.into_iter().zip(values)), value, counts)
+                sample(
+                    fixed.iter().cloned().chain(labels.into_iter().zip(values)),
+                    value,
+                    is_counter,
+                )
             });
             let mut family = MetricFamily::default();
             family.set_name(options.fq_name());
             family.set_help(options.help.clone());
-            family.set_field_type(if counts { MetricType::COUNTER } else { MetricType::GAUGE });
+            family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
             family.set_metric(series.collect());
             vec![family]
         };
         self.registry.register(Box::new(Scraped { description, collect }))
     }
 
-    /// Like [`Metrics::scraped`], for one series, which is absent while `read` gives none.
+    /// Exports one series as [`Metrics::scraped`] does. It is absent while `read` returns `None`.
     pub fn scraped_value(
         &self,
         name: &str,
@@ -190,7 +202,7 @@ impl Metrics {
     }
 }
 
-/// The buckets range from 50 µs, which a layer can take, to 26 s.
+/// Returns buckets that range from 50 µs, which a layer can take, to 26 s.
 fn duration_buckets() -> Result<Vec<f64>> {
     prometheus::exponential_buckets(50e-6, 2.0, 20)
 }
@@ -198,7 +210,7 @@ fn duration_buckets() -> Result<Vec<f64>> {
 fn sample(
     labels: impl Iterator<Item = (&'static str, String)>,
     value: f64,
-    counts: bool,
+    is_counter: bool,
 ) -> Metric {
     let pairs = labels.map(|(name, value)| {
         let mut pair = LabelPair::default();
@@ -207,7 +219,7 @@ fn sample(
         pair
     });
     let mut metric = Metric::from_label(pairs.collect());
-    if counts {
+    if is_counter {
         let mut counter = proto::Counter::default();
         counter.set_value(value);
         metric.set_counter(counter);
@@ -219,6 +231,7 @@ fn sample(
     metric
 }
 
+/// A collector that calls `collect` at each scrape.
 struct Scraped<F> {
     description: Desc,
     collect: F,

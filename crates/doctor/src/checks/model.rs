@@ -1,4 +1,4 @@
-//! A tiny model, through the scheduler and the forward pass that serve.
+//! Checks a tiny model through the same scheduler and forward pass that serve requests.
 
 use std::sync::Arc;
 

@@ -1,31 +1,35 @@
-//! Counts of experts that show a cluster's traffic, and not one request.
+//! The token counts of private mode, which show a cluster's traffic but no single request.
 //!
-//! Only a random sample of the pairs counts. Rounding would not do: whoever can send requests could
-//! walk a count up to its next step, and so read another's off exactly.
+//! Only a random sample of the token-expert pairs is counted. Rounding would not do: whoever can
+//! send requests could walk a count up to its next step, and so read off another request's count.
 
 use std::collections::HashMap;
 
 /// One pair in so many is sampled, and counts for all of them.
 const STRIDE: u64 = 4096;
-/// Samples are shown so many at a time: four million pairs.
+/// Samples are held back until there are this many, which stand for four million pairs.
 const BATCH: usize = 1024;
 
+/// A shard's track, layer and expert.
 type Shard = [usize; 3];
 
 #[derive(Default)]
-pub(crate) struct Coarse {
+pub(crate) struct SampledCounts {
+    /// The exact counts at the last reading.
     seen: HashMap<Shard, u64>,
     held_back: Vec<Shard>,
     shown: HashMap<Shard, u64>,
 }
 
-/// The pairs up to the next sample. It has no memory, so it may be drawn anew at any time.
+/// Draws the number of pairs up to the next sample. The distribution is memoryless, so the gap may
+/// be drawn anew at any time.
 fn gap() -> u64 {
-    let (uniform, miss) = (1.0 - rand::random::<f64>(), 1.0 - 1.0 / STRIDE as f64);
+    let uniform = 1.0 - rand::random::<f64>();
+    let miss = 1.0 - 1.0 / STRIDE as f64;
     (uniform.ln() / miss.ln()) as u64 + 1
 }
 
-impl Coarse {
+impl SampledCounts {
     /// Replaces exact counts by those that may be shown.
     pub fn blur(&mut self, counts: &mut [(Shard, u64)]) {
         for &(shard, exact) in &*counts {
@@ -48,10 +52,10 @@ mod tests {
 
     #[test]
     fn nothing_shows_of_few_pairs_and_the_proportions_of_many() {
-        let mut coarse = Coarse::default();
+        let mut sampled = SampledCounts::default();
         let mut shown = |exact: [u64; 2]| {
             let mut counts = [([0, 0, 0], exact[0]), ([0, 0, 1], exact[1])];
-            coarse.blur(&mut counts);
+            sampled.blur(&mut counts);
             counts.map(|(_, count)| count)
         };
         assert_eq!(shown([1_000_000, 2_000_000]), [0, 0]);
