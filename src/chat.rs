@@ -27,7 +27,7 @@ fn content_part(path: &Path) -> Result<Value> {
     })
 }
 
-pub async fn talk(flags: flags::Chat) -> Result<()> {
+pub async fn run(flags: flags::Chat) -> Result<()> {
     let mut attached =
         flags.attach.iter().map(|it| content_part(it)).collect::<Result<Vec<_>>>()?;
     let client = Client::new(flags.server)?;
@@ -90,7 +90,9 @@ pub async fn talk(flags: flags::Chat) -> Result<()> {
 
 /// Prints the answer as it comes, and returns it. Reasoning goes to stderr.
 async fn stream_answer(client: &Client, request: &Value) -> Result<String> {
-    let (mut answer, mut out, mut has_reasoned) = (String::new(), std::io::stdout(), false);
+    let mut answer = String::new();
+    let mut out = std::io::stdout();
+    let mut has_reasoned = false;
     let show = |chunk: Value| {
         let part = |name| chunk["choices"][0]["delta"][name].as_str().unwrap_or_default();
         let (reasoning, text) = (part("reasoning_content"), part("content"));

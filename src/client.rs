@@ -37,17 +37,17 @@ impl Client {
         self.send(Method::POST, path, Some(body)).await
     }
 
-    /// The name of the one that it serves.
+    /// Returns the name of the first model that the server lists.
     pub async fn model(&self) -> Result<Value> {
         Ok(self.get("/v1/models").await?["data"][0]["id"].clone())
     }
 
-    /// Gives `take` each chunk of a streamed answer.
+    /// Calls `on_chunk` with each chunk of a streamed answer.
     pub async fn stream(
         &self,
         path: &str,
         body: &Value,
-        mut take: impl FnMut(Value) -> Result<()>,
+        mut on_chunk: impl FnMut(Value) -> Result<()>,
     ) -> Result<()> {
         let mut events = self.post(path, body).await?.bytes_stream().eventsource();
         while let Some(event) = events.try_next().await? {
@@ -58,7 +58,7 @@ impl Client {
             if let Some(message) = chunk["error"]["message"].as_str() {
                 bail!("{message}");
             }
-            take(chunk)?;
+            on_chunk(chunk)?;
         }
         bail!("the answer broke off")
     }

@@ -15,7 +15,8 @@ use trackyard_service::Memory;
 
 use crate::flags::Compute;
 
-/// Leaves room for activations, frames and the rest of the machine.
+/// The share of free memory that is used without `--memory`. The rest is left for activations,
+/// frames and other processes.
 const DEFAULT_MEMORY_PERCENT: u64 = 80;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,7 +67,7 @@ macro_rules! on_device {
 pub(crate) use on_device;
 
 impl AnyDevice {
-    /// What was asked for, or else most of what is free.
+    /// Returns the memory to use: `asked` if the device has that much, or most of its free memory.
     pub fn memory_bytes(&self, asked: Option<ByteSize>) -> Result<u64> {
         let (free, most, limit) = match self {
             Self::Cpu(_) => {
@@ -81,6 +82,7 @@ impl AnyDevice {
         Ok(asked.0)
     }
 
+    /// Fails unless the device can use NCCL.
     pub fn check_collective(&self) -> Result<()> {
         match self {
             Self::Cpu(cpu) => cpu.offer_collective(false)?,
@@ -94,10 +96,12 @@ impl AnyDevice {
     }
 }
 
-/// A track's device, and that of its experts in the same process if it is another.
+/// The devices of a process that runs both a track and its experts.
 pub struct Machine {
     pub track: AnyDevice,
+    /// The memory that may be used on the track's device.
     pub memory_bytes: u64,
+    /// The experts' device, if it is not the track's.
     pub experts: Option<AnyDevice>,
 }
 
@@ -118,14 +122,14 @@ impl Compute {
                 AnyDevice::Cpu(Cpu::new(self.isa.unwrap_or_else(Isa::fastest), threads)?)
             }
             DeviceName::Cuda(index) => {
-                let standard = || Some(dirs::cache_dir()?.join("trackyard/kernels"));
-                let cache = self.kernel_cache.clone().or_else(standard);
+                let default = || Some(dirs::cache_dir()?.join("trackyard/kernels"));
+                let cache = self.kernel_cache.clone().or_else(default);
                 AnyDevice::Cuda(Box::new(Cuda::open(index, cache)?))
             }
         })
     }
 
-    /// `--device`, with its `--memory`.
+    /// Opens `--device`, and returns it with the bytes that may be used on it.
     pub fn open(&self) -> Result<(AnyDevice, u64)> {
         let device = self.open_named(self.device, self.threads())?;
         device.memory_bytes(self.memory).map(|bytes| (device, bytes))
@@ -140,21 +144,21 @@ impl Compute {
 }
 
 impl Machine {
-    pub fn check_room(&self, spec: &ModelSpec) -> Result<()> {
-        let fits = |device: &AnyDevice, what: &str, bytes: u64, room: u64| {
+    pub fn check_weights_fit(&self, spec: &ModelSpec) -> Result<()> {
+        let fits = |device: &AnyDevice, what: &str, bytes: u64, limit: u64| {
             let place = match device {
                 AnyDevice::Cpu(_) => "",
                 AnyDevice::Cuda(_) => " of the GPU",
             };
-            let (bytes, room) = (ByteSize(bytes), ByteSize(room));
+            let (bytes, limit) = (ByteSize(bytes), ByteSize(limit));
             ensure!(
-                bytes < room,
-                "too little memory: the {what} take {bytes}, but the process may use {room}{place}"
+                bytes < limit,
+                "too little memory: the {what} take {bytes}, but the process may use {limit}{place}"
             );
             Ok(())
         };
-        let (track, experts) =
-            (spec.track_bytes(0..spec.tracks()), spec.expert_bytes(0..spec.tracks()));
+        let track = spec.track_bytes(0..spec.tracks());
+        let experts = spec.expert_bytes(0..spec.tracks());
         match &self.experts {
             None => fits(&self.track, "weights", track + experts, self.memory_bytes),
             Some(device) => {

@@ -1,4 +1,4 @@
-//! `trackyard doctor`
+//! `trackyard doctor`: checks and times this machine's kernels.
 
 use std::io::{Write, stdout};
 use std::sync::Arc;
@@ -17,11 +17,12 @@ use crate::flags::{self, Part};
 use crate::table::table;
 
 fn hardware(device: &AnyDevice) -> Result<Vec<String>> {
-    let sets: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
-    let (cores, memory) = (std::thread::available_parallelism()?, Memory::detect());
+    let isas: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
+    let cores = std::thread::available_parallelism()?;
+    let memory = Memory::detect();
     let (free, total) = (ByteSize(memory.available_bytes), ByteSize(memory.total_bytes));
     let mut lines =
-        vec![format!("host: {cores} cores with {}; {free} free of {total}", sets.join(", "))];
+        vec![format!("host: {cores} cores with {}; {free} free of {total}", isas.join(", "))];
     if let AnyDevice::Cuda(cuda) = device {
         lines.push(format!("GPU: {}; {} free", cuda.details(), ByteSize(cuda.free_bytes()?)));
     }
@@ -43,7 +44,7 @@ fn speed_row(speed: &KernelSpeed) -> [String; 5] {
     [speed.name.clone(), speed.tokens.to_string(), time, rate(speed.bytes), rate(speed.operations)]
 }
 
-fn examine<D: Device>(
+fn check_and_time<D: Device>(
     device: D,
     mut hardware: Vec<String>,
     memory_bytes: u64,
@@ -61,7 +62,8 @@ fn examine<D: Device>(
     ));
     show(hardware.join("\n"))?;
 
-    let (device, mut checks, mut speeds) = (Arc::new(device), Vec::new(), Vec::new());
+    let device = Arc::new(device);
+    let (mut checks, mut speeds) = (Vec::new(), Vec::new());
     if flags.only != Some(Part::Speed) {
         checks = check(device.clone())?;
         show(table(["CHECK", "ERROR", "LIMIT", ""], checks.iter().map(check_row)))?;
@@ -87,5 +89,5 @@ fn examine<D: Device>(
 pub fn run(flags: flags::Doctor) -> Result<()> {
     let (device, memory_bytes) = flags.compute.open()?;
     let hardware = hardware(&device)?;
-    on_device!(device, |device| examine(device, hardware, memory_bytes, &flags))
+    on_device!(device, |device| check_and_time(device, hardware, memory_bytes, &flags))
 }

@@ -1,4 +1,7 @@
 //! The `trackyard` binary: flags and wiring.
+//!
+//! `flags` defines the command line, and [`run`] hands each command to its module. Start with
+//! `roles/serve.rs`, which puts a router, track nodes and expert nodes together in one process.
 
 mod bench;
 mod chat;
@@ -9,7 +12,7 @@ mod diagnosis;
 mod doctor;
 mod eval;
 mod flags;
-mod front;
+mod front_end;
 mod memory;
 mod outline;
 mod plan;
@@ -42,8 +45,8 @@ async fn run(command: Command) -> Result<()> {
         Command::Proxy(flags) => proxy::run(flags).await,
         Command::Policy(flags) => policy::write(flags).await,
         Command::AttestationKey(flags) => policy::print_key(flags),
-        Command::Status(flags) => status::show(flags).await,
-        Command::Chat(flags) => chat::talk(flags).await,
+        Command::Status(flags) => status::run(flags).await,
+        Command::Chat(flags) => chat::run(flags).await,
         Command::Doctor(flags) => match flags.cluster() {
             Some(server) => diagnosis::run(server, flags.json).await,
             None => doctor::run(flags),
@@ -66,7 +69,8 @@ async fn run(command: Command) -> Result<()> {
 }
 
 fn start(cli: Cli) -> Result<()> {
-    // One network thread: compute has threads of its own, and more would only add hand-overs.
+    // One thread serves the network. Compute has threads of its own, and more network threads
+    // would only add hand-overs.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(run(cli.command));
     // Compute threads may still be using the runtime, and end with the process.

@@ -1,4 +1,4 @@
-//! What adapters take, and how `serve` divides one machine's memory among its nodes.
+//! The memory that adapters take, and how `serve` divides one machine's memory among its nodes.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,21 +14,21 @@ use trackyard_model::{Adapter, ModelSpec, dealt};
 use crate::devices::Machine;
 use crate::flags::split_pairs;
 
-/// Unless they are told otherwise, expert nodes keep this part of their memory for adapters. It
-/// holds one of rank 16 on every expert of Qwen3-30B-A3B.
-pub const ADAPTER_PART: u64 = 16;
+/// By default, expert nodes keep a sixteenth of their memory for adapters. That holds one adapter
+/// of rank 16 on every expert of Qwen3-30B-A3B.
+pub const ADAPTER_MEMORY_DIVISOR: u64 = 16;
 
 pub async fn adapter_record(adapter: Adapter, spec: Arc<ModelSpec>) -> Result<AdapterRecord> {
     let record = move || {
-        let ((total_bytes, bytes_per_mib), has_experts) =
-            (adapter.part_sizes(&spec), adapter.has_experts());
+        let (total_bytes, bytes_per_mib) = adapter.part_sizes(&spec);
+        let has_experts = adapter.has_experts();
         let parts = has_experts.then_some(PartSizes { total_bytes, bytes_per_mib });
         AdapterRecord { source: adapter.source, pin: adapter.pin, has_experts, parts }
     };
     Ok(spawn_blocking(record).await?)
 }
 
-/// The tracks that each node of a group runs.
+/// Returns the tracks that each rank of a group of `nodes` runs.
 pub fn ranks(spec: &ModelSpec, nodes: usize) -> impl Iterator<Item = Range<usize>> {
     let tracks = spec.tracks();
     (0..nodes).map(move |rank| dealt(tracks, nodes, rank))
@@ -37,14 +37,15 @@ pub fn ranks(spec: &ModelSpec, nodes: usize) -> impl Iterator<Item = Range<usize
 /// The sizes of the adapters that a command line names.
 #[derive(Default)]
 pub struct AdapterSizes {
-    /// The most that one track node holds, without the experts' parts and with them.
+    /// The most bytes that one track node holds, without the experts' parts.
     pub track_bytes: u64,
+    /// The most bytes that one track node holds if it also runs the experts.
     with_parts_bytes: u64,
     pub parts: Vec<PartSizes>,
 }
 
 impl AdapterSizes {
-    /// `model` is the base's source. Reads no weights.
+    /// Reads the adapters' sizes, but not their weights. `model` is the base model's source.
     pub async fn read(
         given: &[(String, String)],
         model: &str,
@@ -70,8 +71,10 @@ impl AdapterSizes {
 }
 
 impl Machine {
-    /// Narrows `track`, which comes with the whole machine's flags, to one of `track_nodes`. Returns
-    /// the options of each of `expert_nodes`. The adapters given at the start get their room first.
+    /// Divides the machine's memory among its nodes, and returns each expert node's options.
+    ///
+    /// `track` comes in with the sizes for the whole machine, and is narrowed to one track node.
+    /// The adapters that the command line names get their memory first.
     pub fn divide(
         &self,
         spec: &ModelSpec,
@@ -80,58 +83,63 @@ impl Machine {
         expert_nodes: usize,
         track: &mut trackyard_engine::Options,
     ) -> Result<trackyard_expert_node::Options> {
-        let (all, tracks, experts) =
-            (0..spec.tracks(), track_nodes as u64, expert_nodes.max(1) as u64);
-        let (expert_bytes, is_apart) = (spec.expert_bytes(all.clone()), self.experts.is_some());
+        let tracks = track_nodes as u64;
+        let experts = expert_nodes.max(1) as u64;
+        let expert_bytes = spec.expert_bytes(0..spec.tracks());
+        let shares_device = self.experts.is_none();
         let weights = |tracks: Range<usize>, has_experts: bool| {
             spec.track_bytes(tracks.clone())
                 + if has_experts { spec.expert_bytes(tracks) } else { 0 }
         };
-        let mut spare = self.memory_bytes - weights(all, !is_apart);
-        let has_experts = !is_apart && expert_nodes == 0;
+        let mut spare = self.memory_bytes - weights(0..spec.tracks(), shares_device);
+        let tracks_run_experts = shares_device && expert_nodes == 0;
         let known_bytes =
-            if has_experts { adapters.with_parts_bytes } else { adapters.track_bytes };
+            if tracks_run_experts { adapters.with_parts_bytes } else { adapters.track_bytes };
 
         // With one shard more than an even share, the nodes hold all shards whatever their sizes.
         let largest_shard = spec.shards().map(|(.., mlp)| mlp.bytes()).max().unwrap_or(0);
         let shard_bytes = expert_bytes.min(expert_bytes / experts + largest_shard);
         let known_parts = experts * part_bytes(&adapters.parts, shard_bytes);
-        let fit = |room: u64| {
-            let [parts, left] = [known_parts, room].map(ByteSize);
+        let left_after_parts = |available: u64| {
+            let [parts, left] = [known_parts, available].map(ByteSize);
             ensure!(
-                known_parts <= room,
-                "too little memory: the experts' adapters need {parts}, but only {left} is left for them"
+                known_parts <= available,
+                "too little memory: the experts' adapters need {parts}, but only {left} is left \
+                 for them"
             );
-            Ok(room - known_parts)
+            Ok(available - known_parts)
         };
         let mut asked_bytes = track.shares.adapter_bytes;
-        let parts_room = match &self.experts {
+        let parts_bytes = match &self.experts {
             Some(device) => {
-                known_parts + fit(device.memory_bytes(None)?.saturating_sub(expert_bytes))?
+                known_parts
+                    + left_after_parts(device.memory_bytes(None)?.saturating_sub(expert_bytes))?
             }
-            None if has_experts => 0,
+            None if tracks_run_experts => 0,
             None => {
                 let per_track = track.kv_cache_bytes.unwrap_or(0).saturating_add(known_bytes);
-                let left = fit(spare.saturating_sub(per_track.saturating_mul(tracks)))?;
-                let extra = asked_bytes.map_or(left / ADAPTER_PART, |asked| left.min(asked / 2));
+                let left =
+                    left_after_parts(spare.saturating_sub(per_track.saturating_mul(tracks)))?;
+                let extra =
+                    asked_bytes.map_or(left / ADAPTER_MEMORY_DIVISOR, |asked| left.min(asked / 2));
                 asked_bytes = asked_bytes.map(|asked| asked - extra);
                 spare -= known_parts + extra;
                 known_parts + extra
             }
         };
 
-        // A track node learns its rank only later, so each gets room for the largest share.
+        // A track node learns its rank only later, so each gets memory for the largest share.
         track.memory_bytes =
-            weights(dealt(spec.tracks(), track_nodes, 0), has_experts) + spare / tracks;
+            weights(dealt(spec.tracks(), track_nodes, 0), tracks_run_experts) + spare / tracks;
         track.prefix_cache_bytes /= tracks;
         track.shares = Shares {
             adapter_bytes: asked_bytes.map(|asked| asked / tracks),
             known_adapter_bytes: known_bytes,
             spare_bytes: Some(spare / tracks),
-            expert_device_bytes: parts_room / tracks,
+            expert_device_bytes: parts_bytes / tracks,
             ..track.shares
         };
-        let adapter_bytes = parts_room / experts;
+        let adapter_bytes = parts_bytes / experts;
         let options = trackyard_expert_node::Options::uncached(shard_bytes + adapter_bytes);
         Ok(trackyard_expert_node::Options { adapter_bytes, ..options })
     }

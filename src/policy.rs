@@ -1,4 +1,4 @@
-//! `trackyard policy` and `trackyard attestation-key`.
+//! `trackyard policy` and `trackyard attestation-key`: prepare a private cluster.
 
 use std::collections::BTreeMap;
 use std::io::{Write, stdout};
@@ -12,7 +12,7 @@ use trackyard_router::check_adapter_name;
 use trackyard_seal::{Digest, Limits, ModelPolicy, Policy, Release, Tpm};
 
 use crate::flags;
-use crate::front::text_files;
+use crate::front_end::text_files;
 use crate::private::{THIS_PROGRAM, checksums_path, read_file};
 
 pub fn print_key(flags: flags::TpmPath) -> Result<()> {
@@ -20,7 +20,8 @@ pub fn print_key(flags: flags::TpmPath) -> Result<()> {
 }
 
 pub async fn write(flags: flags::Policy) -> Result<()> {
-    let (out, checksums_out) = (absolute(&flags.out)?, absolute(checksums_path(&flags.out))?);
+    let out = absolute(&flags.out)?;
+    let checksums_out = absolute(checksums_path(&flags.out))?;
     // Another policy would lock out every node and proxy that has this one.
     ensure!(!out.exists(), "{} exists already; nothing was written", flags.out.display());
     let binaries = if flags.binary.is_empty() { vec![THIS_PROGRAM.into()] } else { flags.binary };
@@ -29,9 +30,10 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
 
     let checkpoint =
         Checkpoint::find(&flags.model, flags.revision.as_deref(), flags.weights).await?;
-    let (spec, mut adapters, mut pins) =
-        (Arc::new(checkpoint.spec.clone()), Vec::new(), BTreeMap::new());
-    for (name, path) in crate::flags::split_pairs(&flags.adapter, ',') {
+    let spec = Arc::new(checkpoint.spec.clone());
+    let mut adapters = Vec::new();
+    let mut pins = BTreeMap::new();
+    for (name, path) in flags::split_pairs(&flags.adapter, ',') {
         check_adapter_name(&name, &ModelNames::new(&[], &flags.model))?;
         let adapter = Adapter::find(&path, &checkpoint.source, spec.clone()).await?;
         ensure!(

@@ -21,7 +21,7 @@ pub fn read_file(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))
 }
 
-/// Not its path, at which another file may be by now.
+/// The running binary. Its own path may lead to another file by now.
 pub const THIS_PROGRAM: &str = "/proc/self/exe";
 
 /// Keeps this process's memory from debuggers and swap, and wipes what it frees.
@@ -45,7 +45,7 @@ impl PrivateMode {
         if self.private { Privacy::Private } else { Privacy::Plain }
     }
 
-    fn path(&self) -> Result<Option<&Path>> {
+    fn policy_path(&self) -> Result<Option<&Path>> {
         match (self.private, &self.policy) {
             (true, None) => bail!("--private needs --policy"),
             (false, Some(_)) => bail!("--policy does nothing without --private"),
@@ -53,19 +53,26 @@ impl PrivateMode {
         }
     }
 
-    /// The policy's limit on the age of a node's keys, if it has one.
+    /// Returns the policy's limit on the age of a node's keys, if it has one.
     pub fn key_seconds(&self) -> Result<Option<u64>> {
-        Ok(self.path()?.map(Policy::read).transpose()?.and_then(|policy| policy.limits.key_seconds))
+        Ok(self
+            .policy_path()?
+            .map(Policy::read)
+            .transpose()?
+            .and_then(|policy| policy.limits.key_seconds))
     }
 
-    /// Closes the process, before it has any secret. `None` without `--private`.
+    /// Reads the policy and hardens the process, which must not hold a secret yet. Without
+    /// `--private`, it does nothing and returns `None`.
     pub fn enter(&self) -> Result<Option<(Policy, Swap)>> {
-        let Some(policy) = self.path()?.map(Policy::read).transpose()? else { return Ok(None) };
+        let Some(policy) = self.policy_path()?.map(Policy::read).transpose()? else {
+            return Ok(None);
+        };
         Ok(Some((policy, harden()?)))
     }
 }
 
-/// What the compute nodes of a private process have in common.
+/// The policy and the measurements with which each compute node of a private process is attested.
 pub struct Attested {
     pub policy: Policy,
     pub manifest: Arc<Manifest>,
@@ -76,29 +83,39 @@ pub struct Attested {
 }
 
 impl Attestation {
-    /// `scheduling` is a track's, and `key_seconds` by when the process has ended.
+    /// Enters private mode if the flags ask for it, and measures the binary and the checksums.
+    ///
+    /// `scheduling` is given if the process runs a track. `key_seconds` is the most that the
+    /// process will run.
     pub fn enter(
         &self,
         scheduling: Option<&Scheduling>,
         key_seconds: Option<u64>,
     ) -> Result<Option<Attested>> {
-        let Some(((policy, swap), path)) = self.mode.enter()?.zip(self.mode.path()?) else {
+        let Some(((policy, swap), path)) = self.mode.enter()?.zip(self.mode.policy_path()?) else {
             return Ok(None);
         };
         let keeps_prefixes = scheduling.and_then(|it| it.prefix_cache).is_some_and(|it| it.0 > 0);
         ensure!(!keeps_prefixes, "--private shares no cache, and so takes no --prefix-cache");
-        let guesses = scheduling.is_some_and(|it| it.draft_tokens > 0);
-        let (path, settings) = (checksums_path(path), Settings { swap, guesses, key_seconds });
+        let drafts_tokens = scheduling.is_some_and(|it| it.draft_tokens > 0);
+        let settings = Settings { swap, guesses: drafts_tokens, key_seconds };
+        let path = checksums_path(path);
         let checksums = read_file(&path)?;
         let manifest = Manifest::from_bytes(&checksums)
             .with_context(|| format!("{} is damaged, or of a later release", path.display()))?;
-        let binary = Digest::of(read_file(THIS_PROGRAM.as_ref())?);
-        let (tpm, checksums) = (Tpm(self.tpm.tpm.clone()), Digest::of(checksums));
-        Ok(Some(Attested { policy, manifest: manifest.into(), tpm, binary, checksums, settings }))
+        Ok(Some(Attested {
+            policy,
+            manifest: manifest.into(),
+            tpm: Tpm(self.tpm.tpm.clone()),
+            binary: Digest::of(read_file(THIS_PROGRAM.as_ref())?),
+            checksums: Digest::of(checksums),
+            settings,
+        }))
     }
 }
 
-/// Gives a node keys of its own, if it is private. Returns what a track needs of that.
+/// Gives a private node attested keys of its own, and returns the mailbox and the manifest that a
+/// track needs. Any other node keeps its options.
 pub fn attest(attested: Option<&Attested>, options: &mut NodeOptions) -> Result<Option<Private>> {
     let Some(Attested { policy, manifest, tpm, binary, checksums, settings }) = attested else {
         return Ok(None);

@@ -17,23 +17,24 @@ use trackyard_seal::relay::ServedModel;
 use trackyard_service::{Readiness, serve_http, shutdown_signal};
 
 use crate::flags::Proxy;
-use crate::front::{bind_http, fetcher, guard, text_model};
+use crate::front_end::{bind_http, fetcher, guard, text_model};
 
-/// Between looks at the router's tracks.
-const PAUSE: Duration = Duration::from_secs(2);
+/// The time between two requests for the router's model or tracks.
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The router may start later.
+/// Asks the router for its model until it answers, since it may start after the proxy.
 async fn served_model(router: &Router, readiness: &Readiness) -> Result<ServedModel> {
     loop {
         match router.model().await {
             Err(Failure::Interrupted(cause)) => readiness.wait_for(format!("the router: {cause}")),
             result => return Ok(result?),
         }
-        tokio::time::sleep(PAUSE).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
     }
 }
 
-/// From the router, and only as the policy has them. Also returns the model's context.
+/// Fetches the text files from the router and checks them against the policy. Returns the text
+/// model and the model's context length.
 async fn load_text(router: &Router, policy: &Policy) -> Result<(TextModel, usize)> {
     let folder = tempfile::tempdir().context("cannot make a temporary folder")?;
     for name in policy.model.files.keys() {
@@ -57,7 +58,7 @@ async fn verify(tracks: &SealedTracks, readiness: &Readiness) -> Result<()> {
 
 async fn keep_verifying(tracks: &SealedTracks, readiness: &Readiness) -> Infallible {
     loop {
-        tokio::time::sleep(PAUSE).await;
+        tokio::time::sleep(POLL_INTERVAL).await;
         if let Err(cause) = verify(tracks, readiness).await {
             readiness.wait_for(format!("a verified track: {cause}"));
         }
@@ -66,11 +67,13 @@ async fn keep_verifying(tracks: &SealedTracks, readiness: &Readiness) -> Infalli
 
 pub async fn run(flags: Proxy) -> Result<()> {
     let policy = Policy::read(&flags.policy)?;
-    let (guard, fetcher) = (guard(flags.guard)?, fetcher(&flags.fetch_host)?);
+    let guard = guard(flags.guard)?;
+    let fetcher = fetcher(&flags.fetch_host)?;
     let listener = bind_http((flags.host, flags.port).into()).await?;
     let router = Router::new(flags.server.base(), flags.server.api_key.clone())?;
     let id = format!("proxy-{:08x}", rand::random::<u32>());
-    let (readiness, metrics) = (Readiness::new(&id), Metrics::new(&Default::default(), &id));
+    let readiness = Readiness::new(&id);
+    let metrics = Metrics::new(&Default::default(), &id);
     let served = served_model(&router, &readiness).await?;
     let names = ModelNames { own: served.name, aliases: served.aliases };
     let mut adapter_names = policy.model.adapters.keys();
@@ -82,12 +85,14 @@ pub async fn run(flags: Proxy) -> Result<()> {
         id: AdapterRecord::id_of(pin),
         pin: pin.clone(),
     });
-    let (adapters, wait) = (adapters.collect(), Duration::from_secs(flags.repair_wait.into()));
+    let adapters = adapters.collect();
+    let wait = Duration::from_secs(flags.repair_wait.into());
     let context_tokens = context_tokens.min(served.context_tokens);
     let tracks = Arc::new(SealedTracks::new(router, policy, adapters, context_tokens, wait));
 
     verify(&tracks, &readiness).await?;
     let requests = Arc::new(RequestMetrics::new(&metrics, &names.own, false)?);
+    // The proxy's own clients send plain requests. It seals them only on their way to a track.
     let config =
         ApiConfig { names, api_key: flags.server.api_key, guard, fetcher, privacy: Privacy::Plain };
     let routes = trackyard_api::routes(

@@ -1,4 +1,4 @@
-//! `trackyard status`
+//! `trackyard status`: prints a cluster's nodes, and the losses that it would survive.
 
 use std::io::Write;
 
@@ -11,7 +11,7 @@ use crate::client::{Client, printable};
 use crate::flags;
 use crate::table::table;
 
-pub async fn show(flags: flags::Status) -> Result<()> {
+pub async fn run(flags: flags::Status) -> Result<()> {
     let status = Client::new(flags.server)?.get("/v1/cluster").await?;
     let text = match flags.json {
         true => serde_json::to_string_pretty(&status)?,
@@ -20,7 +20,7 @@ pub async fn show(flags: flags::Status) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{text}")?)
 }
 
-fn losses(survives: &Survives) -> String {
+fn describe_losses(survives: &Survives) -> String {
     let any = |count: usize, what: &str| match count {
         0 => (false, format!("any {what}")),
         1 => (true, format!("any {what}")),
@@ -54,7 +54,7 @@ fn describe(status: &Status) -> String {
         let pending = pending.map(|count| format!("; {count} being loaded")).unwrap_or_default();
         lines.push(format!("{shards} shards; fewest live copies: {copies}{pending}"));
     }
-    lines.extend(status.ready.then(|| losses(&status.survives)));
+    lines.extend(status.ready.then(|| describe_losses(&status.survives)));
     lines.extend(status.etcd_outage.iter().map(|outage| format!("no answer from {outage}")));
     lines.extend(status.etcd_warning.clone());
     if status.allow_mixed_numerics {

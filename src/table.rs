@@ -1,6 +1,8 @@
+//! Formats the tables that commands print.
+
 use comfy_table::{Table, presets};
 
-/// Plain columns, without rules.
+/// Formats rows as plain columns, without rules.
 pub fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);

@@ -1,4 +1,4 @@
-//! What real track and expert nodes do with peers that the router would never be.
+//! Sends real track and expert nodes what a router never would, such as broken frames.
 #![allow(clippy::unwrap_used, reason = "helpers of tests")]
 
 use std::num::NonZeroUsize;
@@ -18,30 +18,31 @@ use trackyard_wire::{Credentials, Link, MAX_FRAME_BYTES};
 
 const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/granitemoe-bf16");
 const WIDTH: usize = 72;
-/// Three blocks of a scale and 32 values.
+/// A row's int8 activations are three blocks, each with a scale and 32 values.
 const ROW_BYTES: usize = 108;
 
-/// Starts a track and an expert node that holds everything, and returns links to the two.
-async fn start() -> [Link; 2] {
-    start_with_metrics().await.0
+struct Nodes {
+    track: Link,
+    expert: Link,
+    expert_metrics: Metrics,
 }
 
-/// The metrics are the expert node's.
-async fn start_with_metrics() -> ([Link; 2], Metrics) {
-    let (mut cluster, credentials) = (Cluster::in_memory(), Credentials::generate().unwrap());
+/// Starts a track node and an expert node that holds every shard, and connects to both.
+async fn start() -> Nodes {
+    let mut cluster = Cluster::in_memory();
+    let credentials = Credentials::generate().unwrap();
     let [router, track, expert] = [Role::Router, Role::Track, Role::Expert].map(|role| {
         let options = NodeOptions::new(role, credentials.clone(), Default::default());
         Node::new(cluster.clone(), options).unwrap()
     });
     let Checkpoint { source, pin, config, spec, .. } =
         Checkpoint::find(TINY, None, None).await.unwrap();
-    let (weights, activations) = ("q8".into(), "int8".into());
     let record = ModelRecord {
         source,
         pin,
         config,
-        weights,
-        activations,
+        weights: "q8".into(),
+        activations: "int8".into(),
         tracks: 1,
         allow_mixed_numerics: false,
         weights_version: None,
@@ -69,13 +70,13 @@ async fn start_with_metrics() -> ([Link; 2], Metrics) {
     ));
     track.member.subscribe().wait_for(|member| member.state == State::Serving).await.unwrap();
     expert.member.subscribe().wait_for(|member| member.shards.len() == 21).await.unwrap();
-    let metrics = expert.metrics.clone();
+    let expert_metrics = expert.metrics.clone();
     let [track, expert] = [track, expert].map(|node| node.endpoint.address().to_string());
-    let links = [
-        router.endpoint.connect(&track).await.unwrap(),
-        router.endpoint.connect(&expert).await.unwrap(),
-    ];
-    (links, metrics)
+    Nodes {
+        track: router.endpoint.connect(&track).await.unwrap(),
+        expert: router.endpoint.connect(&expert).await.unwrap(),
+        expert_metrics,
+    }
 }
 
 fn generation() -> Generation {
@@ -93,7 +94,8 @@ fn generation() -> Generation {
 }
 
 async fn generate(track: &Link, generation: &Generation) -> Vec<Event> {
-    let (mut channel, mut events) = (track.generation().await.unwrap(), Vec::new());
+    let mut channel = track.generation().await.unwrap();
+    let mut events = Vec::new();
     channel.send(&Order::Generate(generation.clone().into())).await.unwrap();
     while let Some(report) = channel.receive().await.unwrap() {
         match report {
@@ -107,7 +109,7 @@ async fn generate(track: &Link, generation: &Generation) -> Vec<Event> {
 
 #[tokio::test]
 async fn a_broken_frame_ends_its_own_stream_only() {
-    let [track, expert] = start().await;
+    let Nodes { track, expert, .. } = start().await;
     let expected = generate(&track, &generation()).await;
     assert_eq!(expected.len(), 41);
     let oversized = (MAX_FRAME_BYTES as u32 + 1).to_le_bytes();
@@ -126,7 +128,7 @@ async fn a_broken_frame_ends_its_own_stream_only() {
 
 #[tokio::test]
 async fn an_expert_node_names_what_is_wrong_with_a_call() {
-    let [_, expert] = start().await;
+    let Nodes { expert, .. } = start().await;
     let mut channel = expert.dispatch().await.unwrap();
     let mut send = async |change: fn(&mut Call)| {
         let rows = vec![Row { step_exponent: -10, adapter: None, experts: vec![(6, 0.5)] }];
@@ -152,8 +154,8 @@ async fn an_expert_node_names_what_is_wrong_with_a_call() {
 
 #[tokio::test]
 async fn calls_that_run_together_get_their_own_answers() {
-    let ([_, expert], metrics) = start_with_metrics().await;
-    let ask = async |(number, experts): (u8, u16)| {
+    let Nodes { expert, expert_metrics, .. } = start().await;
+    let ask = async |number: u8, experts: u16| {
         let experts = vec![(u16::from(number) % experts, 0.5)];
         let rows = vec![Row { step_exponent: -10, adapter: None, experts }];
         let activations = vec![50 + number; ROW_BYTES].into();
@@ -164,25 +166,25 @@ async fn calls_that_run_together_get_their_own_answers() {
         rows[0].as_ref().unwrap().add_to(&mut sums);
         Some(sums)
     };
-    // There are only seven, so with eight, one call is refused.
+    // The model has seven experts, so a call to an eighth is refused.
     for experts in [7, 8] {
         let mut alone = Vec::new();
         for number in 0..12 {
-            alone.push(ask((number, experts)).await);
+            alone.push(ask(number, experts).await);
         }
         assert!(alone[10] != alone[11] && alone[7].is_none() == (experts == 8));
         for _ in 0..20 {
-            assert_eq!(join_all((0..12).map(|number| ask((number, experts)))).await, alone);
+            assert_eq!(join_all((0..12).map(|number| ask(number, experts))).await, alone);
         }
     }
-    let families = metrics.registry().gather();
+    let families = expert_metrics.registry().gather();
     let merged = families.iter().find(|family| family.name().ends_with("merged_calls_total"));
     assert!(merged.unwrap().get_metric()[0].get_counter().get_value() > 0.0);
 }
 
 #[tokio::test]
 async fn a_request_for_a_shard_that_does_not_exist_is_refused() {
-    let [_, expert] = start().await;
+    let Nodes { expert, .. } = start().await;
     let mut channel = expert.transfer().await.unwrap();
     for (track, layer, expert) in [(1, 0, 0), (0, 3, 0), (0, 0, u16::MAX)] {
         channel.send(&Request { track, layer, expert, adapter: None }).await.unwrap();
@@ -196,7 +198,7 @@ async fn a_request_for_a_shard_that_does_not_exist_is_refused() {
 
 #[tokio::test]
 async fn a_track_checks_generations_itself() {
-    let [track, _] = start().await;
+    let Nodes { track, .. } = start().await;
     let changes: [fn(&mut Generation); 7] = [
         |g| g.prompt.clear(),
         |g| g.prompt[0] = 263,
@@ -216,7 +218,7 @@ async fn a_track_checks_generations_itself() {
 
 #[tokio::test]
 async fn a_generation_resumes_from_its_tokens_with_the_same_bits() {
-    let [track, _] = start().await;
+    let Nodes { track, .. } = start().await;
     let whole = generate(&track, &generation()).await;
     for done in [1, 25, 40] {
         let tokens = whole[..done].iter().map(|event| match event {

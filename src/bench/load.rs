@@ -13,31 +13,31 @@ use crate::client::Client;
 use crate::flags::Bench;
 use crate::table::table;
 
-/// Prompts are these in random order, so that no two share a prefix.
-const WORDS: &str = "the a of and to in that it was for on are with as they be at one have this from \
-    by but what some we can out other were all there when up use how said each she which do their time \
-    if will way about many then them write would like so these her long make thing see him two has look \
-    more day could go come did number sound no most people my over know water than call first who may \
-    down side been now find train river signal winter market engine letter garden bridge evening";
+/// Prompts consist of these words in random order, so that no two share a prefix.
+const WORDS: &str = "the a of and to in that it was for on are with as they be at one have this \
+    from by but what some we can out other were all there when up use how said each she which do \
+    their time if will way about many then them write would like so these her long make thing see \
+    him two has look more day could go come did number sound no most people my over know water \
+    than call first who may down side been now find train river signal winter market engine letter \
+    garden bridge evening";
 
-/// In seconds from the request.
 struct Timing {
-    /// Of each chunk that brought text or the end.
+    /// The seconds from the request to each chunk that brought text or the end.
     arrivals: Vec<f64>,
     prompt_tokens: u64,
     output_tokens: u64,
 }
 
-/// In milliseconds.
+/// The percentiles of a latency, in milliseconds.
 #[derive(Serialize)]
-struct Spread {
+struct Percentiles {
     p50: f64,
     p90: f64,
     p99: f64,
     max: f64,
 }
 
-impl Spread {
+impl Percentiles {
     fn of(seconds: impl Iterator<Item = f64>) -> Option<Self> {
         let mut sorted: Vec<_> = seconds.map(|seconds| seconds * 1e3).collect();
         sorted.sort_by(f64::total_cmp);
@@ -55,13 +55,13 @@ struct Report {
     seconds: f64,
     prompt_tokens_per_second: f64,
     output_tokens_per_second: f64,
-    first_token_ms: Option<Spread>,
-    /// Each request's mean, after its first.
-    per_token_ms: Option<Spread>,
-    between_chunks_ms: Option<Spread>,
+    first_token_ms: Option<Percentiles>,
+    /// The percentiles of each request's mean time per token, after its first token.
+    per_token_ms: Option<Percentiles>,
+    between_chunks_ms: Option<Percentiles>,
 }
 
-async fn prompt(client: &Client, model: &Value, tokens: usize) -> Result<Vec<Value>> {
+async fn random_prompt(client: &Client, model: &Value, tokens: usize) -> Result<Vec<Value>> {
     let words: Vec<_> = WORDS.split_whitespace().collect();
     let text: Vec<_> = (0..tokens).flat_map(|_| words.choose(&mut rand::rng())).copied().collect();
     let body = json!({"model": model, "prompt": text.join(" ")});
@@ -71,7 +71,9 @@ async fn prompt(client: &Client, model: &Value, tokens: usize) -> Result<Vec<Val
 }
 
 async fn time(client: &Client, request: Value) -> Result<Timing> {
-    let (start, mut arrivals, mut usage) = (Instant::now(), Vec::new(), Value::Null);
+    let start = Instant::now();
+    let mut arrivals = Vec::new();
+    let mut usage = Value::Null;
     let note = |mut chunk: Value| {
         arrivals.extend(chunk["choices"].get(0).map(|_| start.elapsed().as_secs_f64()));
         usage = chunk.get_mut("usage").map_or(Value::Null, Value::take);
@@ -103,21 +105,23 @@ impl Report {
             seconds,
             prompt_tokens_per_second: rate(|timing| timing.prompt_tokens),
             output_tokens_per_second: rate(|timing| timing.output_tokens),
-            first_token_ms: Spread::of(timings.iter().filter_map(|t| t.arrivals.first().copied())),
-            per_token_ms: Spread::of(timings.iter().filter_map(per_token)),
-            between_chunks_ms: Spread::of(gaps),
+            first_token_ms: Percentiles::of(
+                timings.iter().filter_map(|t| t.arrivals.first().copied()),
+            ),
+            per_token_ms: Percentiles::of(timings.iter().filter_map(per_token)),
+            between_chunks_ms: Percentiles::of(gaps),
         }
     }
 
     fn show(&self) -> Result<()> {
         let Self { model, streams, requests, seconds, .. } = self;
-        let spreads = [
+        let latencies = [
             ("first token", &self.first_token_ms),
             ("per token", &self.per_token_ms),
             ("between chunks", &self.between_chunks_ms),
         ];
-        let rows = spreads.into_iter().filter_map(|(name, spread)| {
-            let Spread { p50, p90, p99, max } = spread.as_ref()?;
+        let rows = latencies.into_iter().filter_map(|(name, percentiles)| {
+            let Percentiles { p50, p90, p99, max } = percentiles.as_ref()?;
             let [p50, p90, p99, max] = [p50, p90, p99, max].map(|ms| format!("{ms:.1}"));
             Some([name.into(), p50, p90, p99, max])
         });
@@ -131,12 +135,14 @@ impl Report {
 
 /// Each stream sends its next request as soon as it has its answer.
 pub async fn run(flags: &Bench) -> Result<()> {
-    let (client, streams) = (Client::new(flags.server.clone())?, flags.streams.get().into());
-    let (model, mut requests) = (client.model().await?, Vec::new());
+    let client = Client::new(flags.server.clone())?;
+    let streams = flags.streams.get().into();
+    let model = client.model().await?;
+    let mut requests = Vec::new();
     for _ in 0..streams * usize::from(flags.rounds.get()) {
         requests.push(json!({
             "model": model, "max_tokens": flags.output_tokens, "ignore_eos": true,
-            "prompt": prompt(&client, &model, flags.prompt_tokens as usize).await?,
+            "prompt": random_prompt(&client, &model, flags.prompt_tokens as usize).await?,
             "stream": true, "stream_options": {"include_usage": true},
         }));
     }
@@ -156,8 +162,11 @@ mod tests {
 
     #[test]
     fn a_percentile_is_the_least_value_that_so_many_reach() {
-        let spread = Spread::of((1..=200).rev().map(f64::from)).unwrap();
-        assert_eq!([spread.p50, spread.p90, spread.p99, spread.max], [100e3, 180e3, 198e3, 200e3]);
-        assert!(Spread::of(std::iter::empty()).is_none());
+        let percentiles = Percentiles::of((1..=200).rev().map(f64::from)).unwrap();
+        assert_eq!(
+            [percentiles.p50, percentiles.p90, percentiles.p99, percentiles.max],
+            [100e3, 180e3, 198e3, 200e3]
+        );
+        assert!(Percentiles::of(std::iter::empty()).is_none());
     }
 }

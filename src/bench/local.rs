@@ -10,6 +10,7 @@ use trackyard_doctor::{Workload, time_model};
 use trackyard_engine::{ExpertsAt, Options, Solo};
 use trackyard_kernels::Device;
 use trackyard_model::{Model, ModelSpec};
+use trackyard_privacy::Privacy;
 
 use crate::devices::{AnyDevice, on_device};
 use crate::flags;
@@ -28,25 +29,30 @@ fn measure<D: Device>(
         rounds: flags.rounds.get().into(),
     };
     let Workload { prompt_tokens, output_tokens, streams, .. } = workload;
-    let (longest, limit) = (prompt_tokens.max(output_tokens) + 1, spec.context_tokens);
+    let longest = prompt_tokens.max(output_tokens) + 1;
+    let limit = spec.context_tokens;
     ensure!(
         longest <= limit,
         "the run needs a context of {longest} tokens, but the model has {limit}"
     );
-    // Random weights say nothing about what guesses or a cache would save.
+    // Random weights say nothing about what draft tokens or a prefix cache would save.
     let options = Options {
         draft_tokens: 0,
         prefix_cache_bytes: 0,
-        ..flags.scheduling.engine_options(&flags.compute, memory_bytes)
+        ..flags.scheduling.engine_options(&flags.compute, memory_bytes, Privacy::Plain)
     };
     let description = experts.identity(&device).0;
     let model = Arc::new(Model::random(spec));
     let mut solo = Solo::load(Arc::new(device), model.clone(), experts, &options)?;
     let speed = time_model(&mut solo, &model.spec, &workload)?;
 
-    let (weights, mut out) = (model.spec.weights.name(), stdout());
+    let weights = model.spec.weights.name();
+    let mut out = stdout();
     if flags.json {
-        let report = json!({"device": description, "weights": weights, "streams": streams, "tokens_per_second": speed});
+        let report = json!({
+            "device": description, "weights": weights, "streams": streams,
+            "tokens_per_second": speed,
+        });
         return Ok(writeln!(out, "{report:#}")?);
     }
     let read = speed
@@ -66,7 +72,7 @@ fn measure<D: Device>(
 pub fn run(config: &Path, flags: &flags::Bench) -> Result<()> {
     let spec = ModelSpec::read(config, flags.weights)?;
     let machine = flags.compute.open_machine(flags.expert_device)?;
-    machine.check_room(&spec)?;
+    machine.check_weights_fit(&spec)?;
     let experts = machine.experts.map_or(ExpertsAt::Track, AnyDevice::into_experts);
     on_device!(machine.track, |device| measure(device, experts, machine.memory_bytes, spec, flags))
 }

@@ -1,4 +1,4 @@
-//! `trackyard bench`
+//! `trackyard bench`: times a server under load, or a model's shape on this machine.
 
 mod load;
 mod local;

@@ -1,37 +1,32 @@
-//! What in the measurements slows a cluster, and what to do about it.
+//! Turns a cluster's measurements into problems, each with its fix.
 
 use serde::Serialize;
 use trackyard_cluster::EtcdSpace;
 use trackyard_router::{Status, THIS_ROUTER};
 
-use super::{Host, Link};
+use super::measurements::{Host, Link, Measurements, Unmeasured};
 
-/// Several times what one switch and two network threads take.
+/// A slow round trip takes several times what one switch and two network threads take.
 const SLOW_ROUND_TRIP_SECONDS: f64 = 1e-3;
-/// Under what gigabit Ethernet carries.
+/// A slow link carries less than gigabit Ethernet does.
 const SLOW_BYTES_PER_SECOND: f64 = 0.8e9 / 8.0;
-/// Overlays leave 1,450 or 1,420, of which the search may find 20 less.
+/// Overlay networks leave an MTU of 1,450 or 1,420, and MTU discovery may find 20 bytes less.
 const SMALL_MTU: u16 = 1380;
+/// The share of lost packets above which a link is reported.
 const LOSSY: f64 = 0.005;
+/// The share of throttled scheduler periods above which a host is reported.
 const THROTTLED: f64 = 0.05;
 
 #[derive(Serialize)]
 pub(super) struct Finding {
     pub problem: String,
-    /// Nodes or links.
+    /// The nodes or links that have the problem.
     pub places: Vec<String>,
     pub fix: &'static str,
 }
 
-pub(super) fn silence(place: &str, cause: &dyn std::fmt::Display) -> Finding {
-    Finding {
-        problem: format!("Not measured ({cause})"),
-        places: vec![place.into()],
-        fix: "see that node's log, and that firewalls and NetworkPolicies pass UDP to its port",
-    }
-}
-
-pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Finding> {
+pub(super) fn find(status: &Status, measurements: &Measurements) -> Vec<Finding> {
+    let Measurements { hosts, links, unmeasured } = measurements;
     let on_hosts = |problem: &str, applies: fn(&Host) -> bool, fix| Finding {
         problem: problem.into(),
         places: hosts.iter().filter(|host| applies(host)).map(|host| host.node.clone()).collect(),
@@ -44,7 +39,8 @@ pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Findi
     };
     let found = [
         on_hosts(
-            "A CPU limit stops the node in over 5% of the scheduler's periods, and every token waits",
+            "A CPU limit stops the node in over 5% of the scheduler's periods, and every token \
+             waits",
             |host| host.report.cpu_throttled > THROTTLED,
             "remove the CPU limit and keep the request, or make it one core more than --threads",
         ),
@@ -59,12 +55,14 @@ pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Findi
         on_links(
             "Over 0.5% of packets are lost on a quiet link, and each loss stalls a layer",
             |link| link.report.loss > LOSSY,
-            "look for errors and drops with `ip -s link` on both hosts, and for a limit on UDP between them",
+            "look for errors and drops with `ip -s link` on both hosts, and for a limit on UDP \
+             between them",
         ),
         on_links(
             "A round trip takes over 1 ms, which every token pays at every layer",
             |link| link.report.round_trip_seconds > SLOW_ROUND_TRIP_SECONDS,
-            "move the nodes into one zone, out of any service mesh, and leave each a core beyond --threads",
+            "move the nodes into one zone, out of any service mesh, and leave each a core beyond \
+             --threads",
         ),
         on_links(
             "Under 0.8 Gbit/s gets through, which slows prompts",
@@ -72,7 +70,8 @@ pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Findi
                 report.send_bytes_per_second.min(report.receive_bytes_per_second)
                     < SLOW_BYTES_PER_SECOND
             },
-            "mend loss, distance and throttling first; then remove any bandwidth limit, or use a faster link",
+            "mend loss, distance and throttling first; then remove any bandwidth limit, or use a \
+             faster link",
         ),
         on_links(
             "The MTU is under 1,380, so a frame takes more packets",
@@ -96,6 +95,11 @@ pub(super) fn find(status: &Status, hosts: &[Host], links: &[Link]) -> Vec<Findi
         places: vec!["etcd".into()],
         fix: EtcdSpace::REMEDY,
     });
-    let all = unready.chain(etcd).chain(troubled).chain(found);
+    let unmeasured = unmeasured.iter().map(|Unmeasured { place, cause }| Finding {
+        problem: format!("Not measured ({cause})"),
+        places: vec![place.clone()],
+        fix: "see that node's log, and that firewalls and NetworkPolicies pass UDP to its port",
+    });
+    let all = unmeasured.chain(unready).chain(etcd).chain(troubled).chain(found);
     all.filter(|finding| !finding.places.is_empty()).collect()
 }

@@ -1,89 +1,19 @@
-//! `trackyard doctor --url`
+//! `trackyard doctor --url`: finds out what slows a cluster.
 
 mod findings;
+mod measurements;
 
 use std::io::{Write, stdout};
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use futures::future::join_all;
-use serde::Serialize;
-use serde_json::{Value, json};
-use trackyard_cluster::Role;
-use trackyard_router::{NodeStatus, Status, THIS_ROUTER};
-use trackyard_wire::LinkReport;
-use trackyard_wire::control::HostReport;
+use serde_json::json;
 
 use self::findings::Finding;
+use self::measurements::{Host, Link, Measurements, measure};
 use crate::client::{Client, printable};
 use crate::flags::Server;
 use crate::table::table;
-
-#[derive(Serialize)]
-struct Host {
-    node: String,
-    name: String,
-    #[serde(flatten)]
-    report: HostReport,
-}
-
-#[derive(Serialize)]
-struct Link {
-    from: String,
-    to: String,
-    #[serde(flatten)]
-    report: LinkReport,
-}
-
-/// Whether `from` makes a link to `to` on which tokens travel.
-fn carries_tokens(from: &NodeStatus, to: &NodeStatus) -> bool {
-    match (from.role, to.role) {
-        (Role::Router, Role::Track) => to.rank == Some(0),
-        (Role::Track, Role::Track) => {
-            from.lead.is_some() && from.lead == to.lead && from.rank < to.rank
-        }
-        (Role::Track, Role::Expert) => true,
-        _ => false,
-    }
-}
-
-fn parse<T: serde::de::DeserializeOwned>(answer: Result<Value>) -> Result<T> {
-    Ok(serde_json::from_value(answer?)?)
-}
-
-async fn examine(client: &Client, status: &Status) -> (Vec<Host>, Vec<Link>, Vec<Finding>) {
-    let router = status.nodes.iter().find(|node| node.role == Role::Router);
-    let router =
-        router.map(|any| NodeStatus { id: THIS_ROUTER.into(), name: "-".into(), ..any.clone() });
-    let linked = status.nodes.iter().filter(|node| node.wire_version.is_some());
-    let nodes: Vec<_> = router.iter().chain(linked).collect();
-    let (mut hosts, mut links, mut silent) = (Vec::new(), Vec::new(), Vec::new());
-    // First, since the surveys fill buffers and use up CPU quotas.
-    let paths: Vec<_> =
-        nodes.iter().map(|node| format!("/v1/cluster/nodes/{}/host", node.id)).collect();
-    for (node, answer) in
-        nodes.iter().zip(join_all(paths.iter().map(|path| client.get(path))).await)
-    {
-        match parse(answer) {
-            Ok(report) => {
-                hosts.push(Host { node: node.id.clone(), name: node.name.clone(), report })
-            }
-            Err(cause) => silent.push(findings::silence(&node.id, &cause)),
-        }
-    }
-    let pairs = nodes.iter().flat_map(|from| nodes.iter().map(move |to| (from, to)));
-    let pairs: Vec<_> = pairs.filter(|(from, to)| carries_tokens(from, to)).collect();
-    tracing::info!("measuring {} links, one at a time and for a second each", pairs.len());
-    for (from, to) in pairs.into_iter().map(|(from, to)| (from.id.clone(), to.id.clone())) {
-        let path = format!("/v1/cluster/nodes/{from}/links/{to}");
-        let answer = async { Ok(client.post(&path, &Value::Null).await?.json().await?) };
-        match parse(answer.await) {
-            Ok(report) => links.push(Link { from, to, report }),
-            Err(cause) => silent.push(findings::silence(&format!("{from} → {to}"), &cause)),
-        }
-    }
-    (hosts, links, silent)
-}
 
 fn describe(hosts: &[Host], links: &[Link], findings: &[Finding]) -> String {
     let host_rows = hosts.iter().map(|Host { node, name, report }| {
@@ -128,10 +58,10 @@ fn describe(hosts: &[Host], links: &[Link], findings: &[Finding]) -> String {
 
 pub async fn run(server: Server, json: bool) -> Result<()> {
     let client = Client::new(server)?;
-    let status = parse(client.get("/v1/cluster").await)?;
-    let (hosts, links, silent) = examine(&client, &status).await;
-    let findings: Vec<_> =
-        silent.into_iter().chain(findings::find(&status, &hosts, &links)).collect();
+    let status = serde_json::from_value(client.get("/v1/cluster").await?)?;
+    let measurements = measure(&client, &status).await;
+    let findings = findings::find(&status, &measurements);
+    let Measurements { hosts, links, .. } = measurements;
     let text = match json {
         true => format!("{:#}", json!({"hosts": hosts, "links": links, "findings": findings})),
         false => describe(&hosts, &links, &findings),

@@ -1,7 +1,7 @@
-//! `trackyard eval`
+//! `trackyard eval`: measures the quality of a model or a server, alone or against a reference.
 
+mod full_vocabulary;
 mod subject;
-mod whole;
 
 use std::io::{Write, stdout};
 
@@ -22,8 +22,8 @@ impl Tasks {
         let tasks = self.gsm8k.iter().map(|path| Task::gsm8k(path));
         let tasks = tasks.chain(self.mgsm.iter().map(|path| Task::mgsm(path)));
         let tasks = tasks.chain(self.mmlu.iter().map(|path| Task::mmlu(path)));
-        let (mut tasks, limit) =
-            (tasks.collect::<Result<Vec<_>>>()?, self.limit.map(|it| it.get().into()));
+        let mut tasks = tasks.collect::<Result<Vec<_>>>()?;
+        let limit = self.limit.map(|it| it.get().into());
         tasks.iter_mut().for_each(|task| task.limit(limit.unwrap_or(usize::MAX)));
         if let Some(text) = self.retrieval.as_deref().map(read_text).transpose()? {
             for tokens in &self.retrieval_tokens {
@@ -42,11 +42,12 @@ impl Tasks {
         Chunking { count: self.chunks.get(), tokens: self.chunk_length.into() }
     }
 
-    /// All that takes an API. What was finished stays in `replies` if the rest fails.
+    /// Runs the measurements that need an API. If one fails, the earlier ones stay in `replies`.
     async fn ask(
         &self,
         server: &Connection,
-        (text, tasks): (Option<&str>, &[Task]),
+        text: Option<&str>,
+        tasks: &[Task],
         replies: &mut Replies,
     ) -> Result<()> {
         if let Some(text) = text {
@@ -85,20 +86,24 @@ fn describe(figures: &[Figure]) -> String {
 
 pub async fn run(flags: Eval) -> Result<()> {
     // A file that cannot be read is found before any work is done.
-    let (tasks, mut text) =
-        (flags.tasks.read()?, flags.tasks.text.as_deref().map(read_text).transpose()?);
-    let (subjects, mut tally) = (Subject::all(&flags).await?, None);
+    let tasks = flags.tasks.read()?;
+    let mut text = flags.tasks.text.as_deref().map(read_text).transpose()?;
+    let subjects = Subject::all(&flags).await?;
+    let mut tally = None;
     if let Some(local) = subjects.iter().map(Subject::checkpoint).collect::<Option<Vec<_>>>()
         && let Some(text) = text.take()
     {
-        tally = Some(whole::tally(&local, &text, flags.tasks.chunking(), &flags.compute).await?);
+        tally = Some(
+            full_vocabulary::tally(&local, &text, flags.tasks.chunking(), &flags.compute).await?,
+        );
     }
-    // One after the other, so that two models never need memory together.
-    let (mut replies, mut outcome) = (<[Replies; 2]>::default(), Ok(()));
+    // The subjects run one after the other, so that two models never need memory together.
+    let mut replies = <[Replies; 2]>::default();
+    let mut outcome = Ok(());
     for (subject, replies) in subjects.iter().zip(&mut replies) {
         if outcome.is_ok() && (text.is_some() || !tasks.is_empty()) {
             let ask = async |server: &Connection| {
-                flags.tasks.ask(server, (text.as_deref(), &tasks), replies).await
+                flags.tasks.ask(server, text.as_deref(), &tasks, replies).await
             };
             outcome = subject.with_server(&flags, ask).await;
         }

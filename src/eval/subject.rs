@@ -1,4 +1,4 @@
-//! What is measured: a server, or a model that this process serves for as long.
+//! The subject of an evaluation: a server, or a model that this process serves meanwhile.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -15,11 +15,11 @@ use crate::client::{Client, printable};
 use crate::flags::{Api, Eval, Serve, Server};
 use crate::roles::serve_until;
 
-/// An answer is not streamed, and may wait behind long prompts.
+/// The longest wait for an answer, which is not streamed and may queue behind long prompts.
 const SILENCE_LIMIT: Duration = Duration::from_secs(3600);
-const BUSY: [u16; 4] = [429, 502, 503, 504];
-/// After one of those, in seconds.
-const PAUSES: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
+const BUSY_STATUSES: [u16; 4] = [429, 502, 503, 504];
+/// The pauses before each new attempt at a request that found the server busy.
+const RETRY_SECONDS: [u64; 7] = [1, 2, 4, 8, 16, 32, 64];
 const READY_POLL: Duration = Duration::from_millis(50);
 
 pub struct Connection {
@@ -45,11 +45,13 @@ impl Connection {
 impl trackyard_eval::Server for Connection {
     async fn post(&self, path: &str, mut body: Value) -> Result<Value> {
         body["model"] = self.model.clone();
-        let mut pauses = PAUSES.into_iter();
+        let mut pauses = RETRY_SECONDS.into_iter();
         loop {
             let reply = self.client.post(path, &body).await;
             let is_busy = |error: &anyhow::Error| {
-                error.downcast_ref().is_some_and(|it: &StatusCode| BUSY.contains(&it.as_u16()))
+                error
+                    .downcast_ref()
+                    .is_some_and(|it: &StatusCode| BUSY_STATUSES.contains(&it.as_u16()))
             };
             match pauses.next().filter(|_| reply.as_ref().is_err_and(is_busy)) {
                 Some(seconds) => sleep(Duration::from_secs(seconds)).await,
@@ -105,7 +107,7 @@ impl Subject {
         Ok(Self::Local(found.into()))
     }
 
-    /// The one to measure, and then any reference.
+    /// Returns the subject to measure, followed by the reference if there is one.
     pub async fn all(flags: &Eval) -> Result<Vec<Self>> {
         let other = &flags.reference;
         let is_url = other.reference.as_ref().is_some_and(|name| name.contains("://"));
@@ -135,6 +137,7 @@ impl Subject {
         if let Self::Local(checkpoint) = self { Some(checkpoint) } else { None }
     }
 
+    /// Runs `work` against the subject's API. A local model is served until `work` ends.
     pub async fn with_server<T>(
         &self,
         flags: &Eval,
@@ -144,7 +147,8 @@ impl Subject {
             Self::Remote(connection) => return work(connection).await,
             Self::Local(checkpoint) => checkpoint,
         };
-        let (stop, (sender, address)) = (CancellationToken::new(), oneshot::channel());
+        let stop = CancellationToken::new();
+        let (sender, address) = oneshot::channel();
         let serving = serve_until(local_flags(checkpoint, flags), |address| {
             let _ = sender.send(address);
             Ok(stop.clone())
@@ -153,7 +157,7 @@ impl Subject {
             let _stop = stop.clone().drop_guard();
             let server = Server { url: address.await?.to_string(), api_key: None };
             let connection = Connection::open(server, Some(checkpoint.source.clone())).await?;
-            // A node that cannot start ends the other half.
+            // If a node cannot start, `serving` fails, which ends this wait too.
             while connection.client.get("/v1/cluster").await?["ready"] != true {
                 sleep(READY_POLL).await;
             }

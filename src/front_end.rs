@@ -1,4 +1,4 @@
-//! From the flags of `serve` and `router` to a router.
+//! Builds the HTTP front end of `serve`, `router` and `proxy` from the API's flags.
 
 use std::net::SocketAddr;
 use std::num::NonZeroUsize;
@@ -21,10 +21,14 @@ use crate::private::read_file;
 
 pub fn guard(flags: flags::Guard) -> Result<Option<Guard>> {
     let Some(url) = flags.guard_url else { return Ok(None) };
-    let (model, key) = (flags.guard_model, flags.guard_key);
-    let categories = flags::split_pairs(&flags.guard_category, ';');
-    let (is_plain, sees_images) = (flags.guard_plain, flags.guard_sees_images);
-    let config = GuardConfig { url, model, key, categories, is_plain, sees_images };
+    let config = GuardConfig {
+        url,
+        model: flags.guard_model,
+        key: flags.guard_key,
+        categories: flags::split_pairs(&flags.guard_category, ';'),
+        is_plain: flags.guard_plain,
+        sees_images: flags.guard_sees_images,
+    };
     Guard::new(config).map(Some).map_err(anyhow::Error::msg)
 }
 
@@ -41,7 +45,7 @@ pub fn text_model(folder: &Path, spec: &ModelSpec) -> Result<TextModel> {
     Ok(TextModel::with_encoder(folder, spec.vocab_size, encoder)?)
 }
 
-/// All that [`text_model`] needs.
+/// Reads all the files that [`text_model`] needs.
 pub async fn text_files(checkpoint: &Checkpoint) -> Result<TextFiles> {
     let mut files = TextFiles::from([("config.json".into(), checkpoint.config.clone().into())]);
     for (path, name) in checkpoint.text_file_names().await? {
@@ -50,13 +54,15 @@ pub async fn text_files(checkpoint: &Checkpoint) -> Result<TextFiles> {
     Ok(files)
 }
 
-async fn listed_files(checkpoint: &Checkpoint, policy: &Policy) -> Result<TextFiles> {
+/// Reads the text files, and checks them and the weight format against the policy.
+async fn verified_text_files(checkpoint: &Checkpoint, policy: &Policy) -> Result<TextFiles> {
     policy.check_format(checkpoint.spec.weights.name())?;
     let files = text_files(checkpoint).await?;
     files.iter().try_for_each(|(name, bytes)| policy.check_file(name, bytes))?;
     Ok(files)
 }
 
+/// Refuses the flags that need the router to read requests.
 fn check_private(api: &Api) -> Result<()> {
     for (is_given, flag) in [
         (api.guard.guard_url.is_some(), "--guard-url"),
@@ -70,10 +76,15 @@ fn check_private(api: &Api) -> Result<()> {
     Ok(())
 }
 
-async fn adapters(api: &Api, names: &ModelNames, base: &Checkpoint) -> Result<AdapterOptions> {
+async fn adapter_options(
+    api: &Api,
+    names: &ModelNames,
+    base: &Checkpoint,
+) -> Result<AdapterOptions> {
     let is_shared = api.admin_key.is_some() && api.admin_key == api.api_key;
     ensure!(!is_shared, "--admin-key must differ from --api-key");
-    let (source, spec) = (base.source.clone(), Arc::new(base.spec.clone()));
+    let source = base.source.clone();
+    let spec = Arc::new(base.spec.clone());
     let find = move |path: String| {
         let (source, spec) = (source.clone(), spec.clone());
         let found = async move {
@@ -90,8 +101,8 @@ async fn adapters(api: &Api, names: &ModelNames, base: &Checkpoint) -> Result<Ad
     Ok(AdapterOptions { initial, find: Box::new(find), admin_key: api.admin_key.clone() })
 }
 
-/// All that a router needs before it joins a cluster.
-pub struct Front {
+/// A router's listener, tokenizer and model record, which are ready before it joins a cluster.
+pub struct FrontEnd {
     pub listener: TcpListener,
     pub served: Served,
     config: ApiConfig,
@@ -99,7 +110,7 @@ pub struct Front {
     adapters: AdapterOptions,
 }
 
-impl Front {
+impl FrontEnd {
     pub async fn new(
         api: Api,
         privacy: Privacy,
@@ -121,7 +132,7 @@ impl Front {
         );
         let text = text_model(checkpoint.text_files().await?, spec)?;
         let text_files = match policy {
-            Some(policy) => Some(listed_files(&checkpoint, policy).await?),
+            Some(policy) => Some(verified_text_files(&checkpoint, policy).await?),
             None => None,
         };
         let encoding = spec
@@ -144,7 +155,7 @@ impl Front {
             .map(|(id, expert, mlp)| (ShardId::on_track(id.track, id.layer, expert), mlp.bytes()));
         let served = Served { record, shards: shards.collect(), context_tokens, text_files };
         let names = ModelNames::new(&api.served_model_name, &api.model);
-        let adapters = adapters(&api, &names, &checkpoint).await?;
+        let adapters = adapter_options(&api, &names, &checkpoint).await?;
         let config =
             ApiConfig { names, api_key: api.api_key, guard: guard(api.guard)?, fetcher, privacy };
         Ok((Self { listener, served, config, text, adapters }, checkpoint))

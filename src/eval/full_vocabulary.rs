@@ -12,7 +12,7 @@ use trackyard_model::{Checkpoint, Fetch, Model};
 use crate::devices::on_device;
 use crate::flags::Compute;
 
-/// That go through a layer each time that it is loaded.
+/// The number of tokens that go through a layer each time that it is loaded.
 const TOKENS_AT_ONCE: usize = 1 << 15;
 
 fn measure<D: Device>(
@@ -41,28 +41,34 @@ fn measure<D: Device>(
     Ok(tally)
 }
 
-/// Of the first, against the second if there is one.
+/// Scores the first checkpoint's predictions of `text`, against the second's if there is one.
 pub async fn tally(
     checkpoints: &[&Checkpoint],
     text: &str,
     chunking: Chunking,
     compute: &Compute,
 ) -> Result<Tally> {
-    let (mut models, mut cuts) = (Vec::new(), Vec::new());
+    let (mut models, mut tokenized) = (Vec::new(), Vec::new());
     for checkpoint in checkpoints {
-        let (vocabulary, limit) = (checkpoint.spec.vocab_size, checkpoint.spec.context_tokens);
+        let vocabulary = checkpoint.spec.vocab_size;
+        let limit = checkpoint.spec.context_tokens;
         ensure!(
             chunking.tokens <= limit,
             "--chunk-length is {}, but the model's limit is {limit}",
             chunking.tokens
         );
         let tokenizer = TextModel::load(checkpoint.text_files().await?, vocabulary)?;
-        cuts.push((vocabulary, chunking.cut(text, |text| Ok(tokenizer.tokenize(text)?))?));
+        tokenized.push((vocabulary, chunking.cut(text, |text| Ok(tokenizer.tokenize(text)?))?));
         ensure!(
-            cuts.last() == cuts.first(),
+            tokenized.last() == tokenized.first(),
             "the model and the reference have different tokenizers"
         );
         models.push(Arc::new(checkpoint.weights(Fetch::WholeFiles).await?));
     }
-    on_device!(compute.open()?.0, |device| measure(Arc::new(device), &models, &cuts[0].1, chunking))
+    on_device!(compute.open()?.0, |device| measure(
+        Arc::new(device),
+        &models,
+        &tokenized[0].1,
+        chunking
+    ))
 }

@@ -1,0 +1,57 @@
+//! Turns the scheduling flags into the options of an engine and of a track node.
+
+use std::time::Duration;
+
+use trackyard_engine::Shares;
+use trackyard_privacy::Privacy;
+use trackyard_service::Memory;
+
+use crate::flags::{Compute, ReplicaChoice, Scheduling};
+
+pub(super) fn seconds(count: u16) -> Duration {
+    Duration::from_secs(count.into())
+}
+
+impl Scheduling {
+    pub fn engine_options(
+        &self,
+        compute: &Compute,
+        memory_bytes: u64,
+        privacy: Privacy,
+    ) -> trackyard_engine::Options {
+        trackyard_engine::Options {
+            memory_bytes,
+            kv_cache_bytes: self.kv_cache.map(|size| size.0),
+            shares: Shares {
+                adapter_bytes: compute.adapter_memory.map(|size| size.0),
+                grammar_bytes: self.grammar_memory.map(|size| size.0),
+                ..Shares::default()
+            },
+            prefix_cache_bytes: self
+                .prefix_cache
+                .map_or_else(|| Memory::detect().available_bytes / 4, |size| size.0),
+            pause_limit: Duration::from_millis(self.pause_limit_ms.get().into()),
+            draft_tokens: self.draft_tokens.into(),
+            micro_batches: self.lanes,
+            chunk_tokens: self.chunk_tokens.get().into(),
+            max_running: self.max_running.get().into(),
+            privacy,
+        }
+    }
+
+    pub(super) fn track_options(
+        &self,
+        compute: &Compute,
+        memory_bytes: u64,
+        privacy: Privacy,
+    ) -> trackyard_track_node::Options {
+        trackyard_track_node::Options {
+            engine: self.engine_options(compute, memory_bytes, privacy),
+            ignores_link: self.replica_choice == ReplicaChoice::Load,
+            max_waiting: self.max_waiting.into(),
+            expert_wait: seconds(self.expert_wait),
+            nccl: false,
+            private: None,
+        }
+    }
+}
