@@ -1,4 +1,4 @@
-//! Which adapters a compute node should hold, and what it says of them.
+//! Follows which adapters a compute node should hold, and reports what it has loaded.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -9,19 +9,22 @@ use crate::{AdapterRecord, Member, Role, View};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
+/// An adapter that the node should hold.
 pub struct Wanted {
     pub record: AdapterRecord,
-    /// False once it has been removed, while requests that began earlier still use it.
+    /// This becomes false once the adapter has been removed, while requests that began earlier
+    /// still use it.
     pub is_listed: bool,
     failure: Option<(Instant, String)>,
 }
 
 impl Wanted {
-    /// Whether to try to load it now.
+    /// Returns whether a load should be tried now. A failed load is retried after a pause.
     pub fn is_due(&self) -> bool {
         self.failure.as_ref().is_none_or(|(at, _)| at.elapsed() >= RETRY_PAUSE)
     }
 
+    /// Records the result of a load, and logs the first failure in a row.
     pub fn note<T>(&mut self, result: &anyhow::Result<T>) {
         let trouble = result.as_ref().err().map(|cause| format!("{cause:#}"));
         if let Some(trouble) = trouble.as_ref().filter(|_| self.failure.is_none()) {
@@ -37,8 +40,10 @@ pub struct AdapterWatch {
 }
 
 impl AdapterWatch {
-    /// A removed adapter stays for as long as the lead of a group other than `node` has it, or
-    /// `is_used` says so. A missing record removes none. Returns those that are no longer wanted.
+    /// Updates the wanted adapters from `view`, and returns the ids that are no longer wanted.
+    ///
+    /// A removed adapter stays for as long as `is_used` says so or, unless `node` is a lead itself,
+    /// some group's lead has it. A missing record removes no adapter.
     pub fn follow(
         &mut self,
         view: &View,
@@ -59,11 +64,12 @@ impl AdapterWatch {
         self.wanted.extract_if(.., |&id, it| !stays(id, it)).map(|(id, _)| id).collect()
     }
 
-    /// Whether anything is left that no change of a record will announce.
+    /// Returns whether a removal or a retry is pending, which no change of a record will announce.
     pub fn is_unsettled(&self) -> bool {
         self.wanted.values().any(|wanted| !wanted.is_listed || wanted.failure.is_some())
     }
 
+    /// Writes the loaded adapters and the load failures into the node's record.
     pub fn describe(&self, held: BTreeSet<u32>, member: &mut Member) {
         let failures = self.wanted.iter().filter_map(|(id, it)| Some((*id, it.failure.clone()?.1)));
         (member.adapters, member.adapter_troubles) = (held, failures.collect());

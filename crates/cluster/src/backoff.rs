@@ -1,3 +1,5 @@
+//! Exponential backoff between retries.
+
 use std::time::Duration;
 
 const FIRST: Duration = Duration::from_millis(50);

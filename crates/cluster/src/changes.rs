@@ -15,10 +15,10 @@ const PREFIX: &str = "changes/";
 /// A record is written whole again once its changes have this multiple of its bytes.
 const GROWTH: usize = 4;
 
-/// How far a stored record has come. The default stands for an absent one.
+/// How far a stored record's log of changes has come. The default stands for an absent record.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Position {
-    /// When the record was last written whole.
+    /// The revision at which the record was last written whole.
     pub revision: i64,
     pub changes: usize,
     /// The bytes that further changes may take.
@@ -30,28 +30,29 @@ impl Position {
         Self { revision, changes: 0, spare_bytes: GROWTH * bytes }
     }
 
-    /// The key of the record's next change.
+    /// Returns the key of the record's next change.
     pub fn next_key(self, key: &str) -> String {
         format!("{}{}-{}", prefix_of(key), self.revision, self.changes)
     }
 }
 
-/// The prefix of all changes to the record at `key`.
+/// Returns the prefix of all changes to the record at `key`.
 pub(crate) fn prefix_of(key: &str) -> String {
     format!("{PREFIX}{key}/")
 }
 
-/// From a change's key: the key and the revision of its record, and its own number.
+/// Splits a change's key into its record's key, that record's revision, and the change's number.
 pub(crate) fn parse_key(key: &str) -> Option<(&str, i64, usize)> {
     let (record, position) = key.strip_prefix(PREFIX)?.rsplit_once('/')?;
     let (revision, number) = position.split_once('-')?;
     Some((record, revision.parse().ok()?, number.parse().ok()?))
 }
 
+/// A record that can be stored as a base and a log of changes.
 pub(crate) trait Changing {
     type Change: Serialize;
 
-    /// `None` if only the whole record can express the difference.
+    /// Returns the change that leads to `next`, or `None` if only the whole record can express it.
     fn change_to(&self, next: &Self) -> Option<Self::Change>;
     fn apply(&mut self, change: Self::Change);
 }

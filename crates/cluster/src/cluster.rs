@@ -1,3 +1,5 @@
+//! Reads and writes a cluster's records: registration, the model, election and the placement.
+
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -29,7 +31,7 @@ pub struct Cluster {
     pub(crate) digests: Arc<Digests>,
 }
 
-/// A change never comes where the sender is gone.
+/// Waits for a new value, and for ever if the sender is gone.
 pub(crate) async fn changed<T>(receiver: &mut watch::Receiver<T>) {
     if receiver.changed().await.is_err() {
         std::future::pending().await
@@ -50,12 +52,12 @@ impl Cluster {
         Self { store: Arc::new(Memory::new(sender)), view, digests: Arc::default() }
     }
 
-    /// The latest view, which counts as seen.
+    /// Returns the latest view, and marks it as seen for [`Cluster::changed`].
     pub fn view(&mut self) -> Arc<View> {
         self.view.borrow_and_update().clone()
     }
 
-    /// The latest view, for a reader that does not wait for changes.
+    /// Returns the latest view without marking it as seen.
     pub fn peek(&self) -> Arc<View> {
         self.view.borrow().clone()
     }
@@ -65,12 +67,13 @@ impl Cluster {
         changed(&mut self.view).await;
     }
 
-    /// How full etcd is. Only a router knows, and only while etcd answers.
+    /// Returns how full etcd is. Only a router knows, and only while etcd answers.
     pub fn etcd_space(&self) -> Option<EtcdSpace> {
         self.store.space()
     }
 
-    /// Does a member's part in keeping the records.
+    /// Keeps a member's record and the weights' digests stored. On a router, also watches etcd's
+    /// size.
     pub(crate) async fn announce(self, member: watch::Receiver<Member>) -> Infallible {
         let is_router = member.borrow().role == Role::Router;
         tokio::select! {
@@ -97,7 +100,8 @@ impl Cluster {
         }
     }
 
-    /// A write that finds `view` outdated is dropped, since the next view brings another try.
+    /// Writes a member's record if the stored one differs. A write that finds `view` outdated is
+    /// dropped, since the next view brings another try.
     pub(crate) async fn register(&self, member: Member, view: &View) -> Result<()> {
         let is_misread = |key: &str| view.needs_whole_records && view.position(key).changes > 0;
         // Any node does this, since the controller may be the one that reads only whole records.
@@ -124,8 +128,8 @@ impl Cluster {
         self.store.put(Put { key, value, leased, guards, clears: None }).await
     }
 
-    /// Writes a record's change if that will do, and else the whole record. False if the record
-    /// has changed since `view`, or `fence` does not hold.
+    /// Writes a record's change if that will do, and else the whole record. Returns false if the
+    /// record has changed since `view`, or `fence` does not hold.
     async fn update(
         &self,
         key: &str,
@@ -161,7 +165,8 @@ impl Cluster {
         }
     }
 
-    /// Returns once the cluster serves `model`. It fails if another is there, unless `replace`.
+    /// Returns once the cluster serves `model`. Fails if the cluster serves another model, unless
+    /// `replace` is set.
     pub async fn publish_model(
         &mut self,
         model: &ModelRecord,
@@ -213,7 +218,8 @@ impl Cluster {
         self.store.put(Put { key: CONTROLLER_KEY, guards, ..Put::default() }).await.map(drop)
     }
 
-    /// False if this router is no longer the controller, or the placement has changed since `view`.
+    /// Stores a placement. Returns false if this router is no longer the controller, or the
+    /// placement has changed since `view`.
     pub async fn write_placement(
         &self,
         placement: &Placement,
@@ -225,7 +231,7 @@ impl Cluster {
         self.update(PLACEMENT_KEY, (placement, change), view, Some(fence)).await
     }
 
-    /// False if they have changed since `view`.
+    /// Stores the list of adapters. Returns false if the list has changed since `view`.
     pub async fn write_adapters(&self, adapters: &Adapters, view: &View) -> Result<bool> {
         if let Some(cause) = view.unreadable.get(ADAPTERS_KEY) {
             bail!("cannot read the cluster's adapters: {cause}");

@@ -1,4 +1,4 @@
-//! What a node answers on a control stream.
+//! Answers the calls on a control stream: the node's record, load, host and link surveys.
 
 use std::sync::Arc;
 
@@ -11,7 +11,7 @@ use crate::{Member, Node, records};
 #[derive(Clone)]
 pub(crate) struct Answers {
     node: Node,
-    /// Remembers what this stream has been told.
+    /// The node's record. The receiver remembers which version this stream has been sent.
     member: Arc<Mutex<watch::Receiver<Member>>>,
     load: Arc<dyn Fn() -> Load + Send + Sync>,
 }

@@ -27,7 +27,7 @@ const GATHER_LIMIT: Duration = Duration::from_secs(5);
 /// The bytes of a digest that are kept. They guard against accidents, not against forgery.
 const KEPT_BYTES: usize = 16;
 
-/// A copy of weights that is not the one first loaded.
+/// The error for a copy of weights that is not the one first loaded.
 #[derive(Debug, thiserror::Error)]
 #[error(
     "differs from the copy that the cluster first loaded; restore the files, or accept them by \
@@ -42,7 +42,7 @@ struct Recorded(u64, String);
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Batch {
-    /// A [`crate::ModelRecord::identity`].
+    /// The [`crate::ModelRecord::identity`] of the model that the digests belong to.
     model: String,
     digests: BTreeMap<String, Recorded>,
 }
@@ -62,11 +62,11 @@ struct State {
     lost: BTreeSet<String>,
     /// The known digests that have vouched for a copy on this node.
     relied_on: HashSet<String>,
-    /// One of those that an older digest has replaced.
+    /// The name of a digest in `relied_on` that an older digest has replaced.
     overruled: Option<String>,
     /// Claims with a digest that is not known yet, and since when each has waited.
     claims: Vec<(Instant, Claim)>,
-    /// Loads that may soon add a claim.
+    /// The number of running loads, each of which may soon add a claim.
     loading: usize,
 }
 
@@ -100,7 +100,7 @@ impl State {
         });
     }
 
-    /// `None` while none of the claim's digests is known.
+    /// Accepts or refuses a claim. Returns `None` while none of its digests is known.
     fn judge(&mut self, claim: &Claim) -> Option<Result<(), Differs>> {
         if conflicts(claim, |name| self.known.get(name)) {
             return Some(Err(Differs));
@@ -110,7 +110,7 @@ impl State {
         Some(Ok(()))
     }
 
-    /// When the next batch should be written, if there is anything to write.
+    /// Returns when the next batch should be written, if there is anything to write.
     fn due(&self) -> Option<Instant> {
         if !self.lost.is_empty() {
             return Some(Instant::now());
@@ -171,13 +171,13 @@ impl WeightsCheck {
         act(&mut state)
     }
 
-    /// Whether some node has loaded the weights of that name.
+    /// Returns whether some node has loaded the weights of that name.
     pub fn is_recorded(&mut self, name: &str) -> bool {
         self.with_state(|state| state.known.contains_key(name))
     }
 
-    /// Holds one copy's digests to those recorded under the same names, and records the new ones.
-    /// If all are new, this waits until etcd has said who was first.
+    /// Compares one copy's digests with those recorded under the same names, and records the new
+    /// ones. If all are new, this waits until etcd has said who was first.
     pub async fn verify(&mut self, digests: &[(String, [u8; 32])]) -> Result<(), Differs> {
         let hex = |(name, digest): &(String, [u8; 32])| {
             (name.clone(), hex::encode(&digest[..KEPT_BYTES]))
@@ -207,7 +207,8 @@ impl Drop for WeightsCheck {
 }
 
 impl Cluster {
-    /// Call this before a load begins. `model` is the identity of the model that the node loads.
+    /// Starts the check of one copy of weights. Call this before a load begins. `model` is the
+    /// identity of the model that the node loads.
     pub fn weights_check(&self, model: &str) -> WeightsCheck {
         let mut check =
             WeightsCheck { cluster: self.clone(), model: model.into(), is_loading: false };
@@ -267,7 +268,8 @@ impl Cluster {
         }
     }
 
-    /// False if the log has grown since `view`. Otherwise it returns once the view has moved on.
+    /// Appends a batch, and waits until the view shows it. Returns false if the log has grown since
+    /// `view`.
     async fn append(&mut self, batch: &Batch, view: &View) -> anyhow::Result<bool> {
         let number = view.digests.last_key_value().map_or(0, |(last, _)| last.saturating_add(1));
         let key = format!("{PREFIX}{number}");

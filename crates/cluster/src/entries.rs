@@ -31,7 +31,7 @@ pub(crate) enum Record {
 }
 
 pub(crate) struct Entry {
-    /// With its changes applied.
+    /// The record with its changes applied, or why it cannot be read.
     pub record: Result<Record>,
     /// The revision at which the key came to be.
     pub created: i64,
@@ -53,7 +53,8 @@ impl Entry {
     }
 }
 
-/// Keys come without their common prefix, and in the order in which they were written.
+/// The parsed contents of a store. Keys come without their common prefix, and in the order in which
+/// they were written.
 #[derive(Default)]
 pub(crate) struct Entries {
     pub records: BTreeMap<String, Entry>,
@@ -94,7 +95,8 @@ impl Entries {
         self.records.insert(key.into(), Entry { record, created, position });
     }
 
-    /// A change is removed only along with the revision of the record that it applies to.
+    /// Removes a key. A change is removed only along with the revision of the record that it
+    /// applies to.
     pub fn remove(&mut self, key: &str) {
         self.records.remove(key);
         if let Some(number) = batch_number(key) {

@@ -2,6 +2,13 @@
 //!
 //! Everything is level-triggered. A node looks at the latest [`View`] and repairs what differs, so
 //! it needs no history and survives an etcd that lost its own.
+//!
+//! - [`Node`] is what every role starts from: its id, endpoint, metrics and own [`Member`] record.
+//! - [`Cluster`] reads and writes the records, and hands out each new [`View`] of them.
+//! - [`Peers`] keeps links to other nodes, and says which of them answer.
+//! - [`WeightsCheck`] compares loaded weights with the copy that the cluster loaded first.
+//!
+//! Start reading at `records.rs` for what is stored, and then at [`Node::run`].
 
 mod adapters;
 mod backoff;

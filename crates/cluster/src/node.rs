@@ -1,4 +1,4 @@
-//! What every role starts from.
+//! The [`Node`] that every role starts from: its identity, endpoint, record, and way to stop.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -22,7 +22,7 @@ use crate::{Cluster, Member, Role, State};
 
 const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
 
-/// What a node may be lost with.
+/// A node's failure domains: the nodes that share one may be lost together.
 #[derive(Clone, Default)]
 pub struct Site {
     pub host: String,
@@ -41,7 +41,7 @@ pub struct NodeOptions {
     pub endpoint: EndpointOptions,
     pub privacy: Privacy,
     pub registry: Registry,
-    /// Models with more shards than this get no series for each.
+    /// The most shards that a model may have and still get a metric series for each.
     pub shard_series: usize,
     pub shutdown: CancellationToken,
     /// How long the node may go on once it is told to stop. `None` leaves that to its role.
@@ -49,7 +49,7 @@ pub struct NodeOptions {
 }
 
 impl NodeOptions {
-    /// On a free port of the loopback address.
+    /// Returns options for a node on a free port of the loopback address.
     pub fn new(role: Role, credentials: Credentials, shutdown: CancellationToken) -> Self {
         let (listen, drain_limit) = ((Ipv4Addr::LOCALHOST, 0).into(), Some(Duration::ZERO));
         let (advertise, http_port, endpoint, registry) = Default::default();
@@ -81,17 +81,17 @@ pub struct Node {
     pub readiness: Readiness,
     pub metrics: Metrics,
     pub shutdown: CancellationToken,
-    /// Follows the nodes to which any of this node's [`Peers`](crate::Peers) link.
+    /// When loading last advanced on any node to which this node's [`Peers`](crate::Peers) link.
     pub loading: Loading,
     pub privacy: Privacy,
     pub heartbeat: Heartbeat,
     drain_limit: Option<Duration>,
-    /// The links of this node's making on which tokens travel, by peer.
+    /// The outgoing links on which tokens travel, by peer.
     pub(crate) token_links: Arc<Mutex<BTreeMap<String, Link>>>,
     pub(crate) surveying: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// The host as it stands before a port, and the port if there is one.
+/// Splits an address into its host, with brackets if it is IPv6, and its port if it has one.
 fn split_host(address: &str) -> (String, Option<u16>) {
     if address.parse::<std::net::Ipv6Addr>().is_ok() {
         return (format!("[{address}]"), None);
@@ -160,7 +160,7 @@ impl Node {
         Ok(node)
     }
 
-    /// Takes links from now on. It answers control calls, and gives the other streams to `serve`.
+    /// Accepts links from now on. Answers control calls, and gives the other streams to `serve`.
     pub async fn serve<F>(
         &self,
         load: impl Fn() -> Load + Send + Sync + 'static,

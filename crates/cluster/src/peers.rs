@@ -21,14 +21,16 @@ use crate::{Member, Node, Role, State, records};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
 
+/// A node that answers, with the link to it.
 #[derive(Clone)]
 pub struct Peer {
-    /// Its latest record.
+    /// The peer's latest record.
     pub member: Member,
     pub link: Link,
     pub control: ControlClient,
 }
 
+/// The state of all links at one moment, by node id.
 #[derive(Clone, Default)]
 pub struct PeerTable {
     pub live: BTreeMap<String, Arc<Peer>>,
@@ -41,7 +43,8 @@ impl PeerTable {
         self.live.values().filter(move |peer| peer.member.role == role)
     }
 
-    /// The leads of the track groups that take requests: all their members answer, and none drains.
+    /// Returns the leads of the track groups that take requests: all their members answer, and none
+    /// drains.
     pub fn leads(&self) -> impl Iterator<Item = &Arc<Peer>> {
         let serves =
             |id: &String| self.live.get(id).is_some_and(|p| p.member.state == State::Serving);
@@ -53,6 +56,7 @@ impl PeerTable {
 
 type Table = watch::Sender<Arc<PeerTable>>;
 
+/// A handle on the task that keeps the links. The task ends with the last handle.
 #[derive(Clone)]
 pub struct Peers {
     table: watch::Receiver<Arc<PeerTable>>,
@@ -67,12 +71,12 @@ impl Peers {
         Self { table, _task: Arc::new(AbortOnDropHandle::new(task)) }
     }
 
-    /// The latest table, which counts as seen.
+    /// Returns the latest table, and marks it as seen for [`Peers::changed`].
     pub fn table(&mut self) -> Arc<PeerTable> {
         self.table.borrow_and_update().clone()
     }
 
-    /// The latest table, for a reader that does not wait for changes.
+    /// Returns the latest table without marking it as seen.
     pub fn peek(&self) -> Arc<PeerTable> {
         self.table.borrow().clone()
     }
@@ -112,7 +116,8 @@ async fn discover(node: Node, roles: &[Role], table: Table) {
 }
 
 impl Peer {
-    /// A record can outlive its node, and another can take the port. So this asks who answers.
+    /// Connects to a member and checks who answers, since a record can outlive its node and another
+    /// node can take the port.
     pub async fn connect(endpoint: &Endpoint, member: &Member) -> Result<Self> {
         let link = tokio::time::timeout(CONNECT_LIMIT, endpoint.connect(&member.address)).await??;
         let mut peer = Self { member: member.clone(), control: link.control().await?, link };
@@ -120,7 +125,7 @@ impl Peer {
         Ok(peer)
     }
 
-    /// Waits for its next record. False if that is the same.
+    /// Waits for the peer's next record, and returns whether it differs from the last.
     async fn update(&mut self, limit: Duration) -> Result<bool> {
         // A server that refuses our certificate says so only after our side of the handshake.
         let record = tokio::select! {
@@ -136,7 +141,7 @@ impl Peer {
     }
 }
 
-/// Ends when the peer has neither a link nor a record.
+/// Keeps one peer's entry in the table up to date, until it has neither a link nor a record.
 async fn keep_linked(node: Node, id: String, table: Table) {
     let (mut cluster, role) = (node.cluster.clone(), node.member.borrow().role);
     let set = |peer: Option<Peer>, trouble: Option<String>| {

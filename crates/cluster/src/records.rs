@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use trackyard_placement::ShardSet;
 
-/// Readers skip fields that they do not know, so adding one with a default needs no new version.
+/// The version of all records. Readers skip fields that they do not know, so adding one with a
+/// default needs no new version.
 const VERSION: u32 = 1;
 
 pub(crate) const MODEL_KEY: &str = "model";
@@ -41,21 +42,21 @@ pub struct ModelRecord {
     pub source: String,
     /// The hub commit, or the folder's fingerprint.
     pub pin: String,
-    /// The text of its `config.json`, so that a node can start without the hub.
+    /// The text of the model's `config.json`, so that a node can start without the hub.
     pub config: String,
     pub weights: String,
     /// How activations travel to experts.
     pub activations: String,
-    /// Track nodes in a group.
+    /// The number of track nodes in a group.
     pub tracks: usize,
     pub allow_mixed_numerics: bool,
-    /// Changed by the operator to accept weights that differ from the recorded digests.
+    /// A number that the operator changes to accept weights that differ from the recorded digests.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub weights_version: Option<u32>,
 }
 
 impl ModelRecord {
-    /// Equal for nodes that compute the same thing.
+    /// Returns a string that is equal for nodes that compute the same thing.
     pub fn identity(&self) -> String {
         let version = self.weights_version.map_or(String::new(), |number| format!("/v{number}"));
         format!("{}/{}/{}/{}{version}", self.pin, self.weights, self.activations, self.tracks)
@@ -76,19 +77,19 @@ impl fmt::Display for ModelRecord {
 /// one means that etcd has lost it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Adapters {
-    /// The [`ModelRecord::pin`] of their base.
+    /// The [`ModelRecord::pin`] of the adapters' base model.
     pub model: String,
     pub by_name: BTreeMap<String, AdapterRecord>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct AdapterRecord {
-    /// As a [`ModelRecord`] has them.
+    /// The adapter's hub id or folder. This and `pin` have the forms of a [`ModelRecord`]'s.
     pub source: String,
     pub pin: String,
-    /// Whether expert nodes hold parts of it.
+    /// Whether expert nodes hold parts of the adapter.
     pub has_experts: bool,
-    /// Lets an expert node that cannot reach the source make room for those parts.
+    /// The sizes of those parts, so that an expert node that cannot reach the source can make room.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub parts: Option<PartSizes>,
 }
@@ -102,7 +103,8 @@ pub struct PartSizes {
 }
 
 impl AdapterRecord {
-    /// What requests and members call it. Being of its contents, it never names other weights later.
+    /// Returns the id by which requests and members name the adapter. It comes from the adapter's
+    /// contents, so it never names other weights later.
     pub fn id(&self) -> u32 {
         Self::id_of(&self.pin)
     }
@@ -134,10 +136,10 @@ impl fmt::Display for Role {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
-    /// Waiting for the model, or loading it. It accepts no links yet.
+    /// The node is waiting for the model, or loading it. It accepts no links yet.
     Starting,
     Serving,
-    /// Finishing what it has, and taking nothing new.
+    /// The node is finishing its work, and takes nothing new.
     Draining,
 }
 
@@ -147,52 +149,54 @@ pub struct Member {
     pub id: String,
     pub role: Role,
     pub state: State,
-    /// The name that its system gives itself, which in Kubernetes is the pod's.
+    /// The node's host name, which in Kubernetes is the pod's name.
     pub name: String,
     pub release: String,
-    /// Its QUIC host and port.
+    /// The host and port of the node's QUIC endpoint.
     pub address: String,
-    /// The host and port of its health and metrics routes.
+    /// The host and port of the node's health and metrics routes.
     pub http_address: String,
     pub host: String,
     pub zone: String,
     pub preemptible: bool,
     pub device: String,
     pub numerics: String,
-    /// The [`ModelRecord::identity`] of what it has loaded; empty until then.
+    /// The [`ModelRecord::identity`] of what the node has loaded; empty until then.
     pub model: String,
-    /// What it may use for shards.
+    /// The memory that the node may use for shards.
     pub memory_bytes: u64,
-    /// A track node's place in a group, once it has taken one.
+    /// A track node's rank in a group, once it has taken one.
     pub rank: Option<usize>,
     /// While a node leads a complete group, the ids of all its members, by rank.
     pub group: Vec<String>,
-    /// The longest sequence that this group can hold.
+    /// The longest sequence that the node's group can hold.
     pub context_tokens: usize,
-    /// The shards that it has loaded.
+    /// The shards that the node has loaded.
     pub shards: ShardSet,
     /// The stamp of the assignment that `shards` obeys.
     pub stamp: u64,
-    /// The shards on its disk, until it has an assignment.
+    /// The shards in the node's disk cache. They are listed only until it has an assignment.
     pub cached: ShardSet,
     /// Why an expert node cannot load what it was given, or why a track node cannot run.
     pub trouble: Option<String>,
     /// The expert nodes that a track reaches, if it dispatches.
     pub links: Option<BTreeSet<String>>,
-    /// Those of which it has all its parts. An expert node has them for every one of `shards`.
+    /// The adapters of which the node has all its parts. An expert node has a part for each of
+    /// `shards`.
     pub adapters: BTreeSet<u32>,
-    /// Those that it cannot load, and why.
+    /// The adapters that the node cannot load, and why.
     pub adapter_troubles: Vec<(u32, String)>,
     /// The expert nodes whose replies keep reaching this track much later than the others'.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub late_nodes: BTreeSet<String>,
-    /// Changes about once a second while the node loads weights.
+    /// A counter that changes about once a second while the node loads weights.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<u64>,
 }
 
 impl Member {
-    /// The record as etcd has it. Once a node takes links, its progress travels over them alone.
+    /// Returns the record as etcd has it. Once a node takes links, its progress travels over them
+    /// alone.
     pub fn stored(&self) -> Self {
         Self { progress: self.progress.filter(|_| self.state == State::Starting), ..self.clone() }
     }
@@ -208,7 +212,7 @@ pub(crate) struct Controller {
 pub(crate) mod tests {
     use super::*;
 
-    // Records as version 1 stores them. Every later release must read these.
+    // These are records as version 1 stores them. Every later release must read these.
     pub const MODEL: &str = r#"{"version":1,"source":"a/b","pin":"abc","config":"{}","weights":"q8","activations":"int8","tracks":1,"allow_mixed_numerics":false}"#;
     pub const MEMBER: &str = r#"{"version":1,"id":"e","role":"expert","state":"serving","name":"n","release":"0.1.0","address":"h:1","http_address":"h:2","host":"h","zone":"","preemptible":false,"device":"cpu","numerics":"cpu/v1","model":"abc/q8/int8/1","memory_bytes":9,"rank":null,"group":[],"context_tokens":0,"shards":[{"track":0,"layer":1,"experts":[2]}],"stamp":7,"cached":[],"trouble":null,"links":null,"adapters":[3],"adapter_troubles":[]}"#;
     const ADAPTERS: &str = r#"{"version":1,"model":"abc","by_name":{"n":{"source":"a/c","pin":"def","has_experts":true}}}"#;

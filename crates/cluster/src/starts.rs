@@ -11,7 +11,7 @@ const MAX_FAILED_STARTS: usize = 3;
 
 #[derive(Default)]
 pub(crate) struct Starts {
-    /// The last count of progress of each node that is loading.
+    /// The last [`Member::progress`] of each node that is loading.
     loading: BTreeMap<String, u64>,
     started: BTreeSet<String>,
     failures: usize,

@@ -1,3 +1,5 @@
+//! A snapshot of the cluster's records, and which members it refuses.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -11,11 +13,11 @@ use crate::{Adapters, Leadership, Member, ModelRecord, State, digests};
 /// The cluster's records, as last seen.
 #[derive(Clone, Debug, Default)]
 pub struct View {
-    /// While the store does not answer: where it is, and why.
+    /// Where the store is and why it does not answer, for as long as that lasts.
     pub outage: Option<String>,
     pub model: Option<ModelRecord>,
     pub adapters: Option<Arc<Adapters>>,
-    /// Oldest first.
+    /// The members, oldest first.
     pub members: Vec<Member>,
     pub placement: Arc<Placement>,
     /// The elected router, and the revision that fences its writes.
@@ -64,7 +66,7 @@ impl View {
         self.members.iter().find(|member| member.id == id)
     }
 
-    /// Why a node must not take part: it would change the answers.
+    /// Returns why a node must not take part, if it would change the answers.
     pub fn refusal(&self, member: &Member) -> Option<String> {
         let model = self.model.as_ref().filter(|_| member.state != State::Starting)?;
         if member.model != model.identity() {

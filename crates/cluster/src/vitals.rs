@@ -9,7 +9,7 @@ use trackyard_wire::{LinkCounts, LinkReport};
 
 use crate::{EtcdSpace, Node, Peer};
 
-/// Ten times what a survey takes on a good link.
+/// The time limit on a survey, which is ten times what a survey takes on a good link.
 pub const SURVEY_LIMIT: Duration = Duration::from_secs(10);
 
 type LinkMetric = (&'static str, &'static str, fn(LinkCounts) -> f64);
@@ -80,7 +80,8 @@ impl Node {
         }
     }
 
-    /// On a link of its own, so that those of the tokens keep their congestion windows.
+    /// Measures the link to a member. This opens a new link, so that the links that carry tokens
+    /// keep their congestion windows.
     pub async fn survey(&self, id: &str) -> Result<LinkReport> {
         let _only = self.surveying.try_lock().ok().context("it is measuring another link")?;
         let view = self.cluster.peek();

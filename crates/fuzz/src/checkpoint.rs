@@ -1,4 +1,5 @@
-//! The tests' checkpoints with another config and header, and weights of any bytes.
+//! Fuzzes the loading of the tests' checkpoints with another config and header, and of quantized
+//! weights of any bytes.
 
 use std::fs;
 use std::num::NonZeroUsize;
@@ -38,7 +39,7 @@ impl Copy {
             fs::copy(path, &copy)?;
             files.extend(copy.extension().is_some_and(|it| it == "safetensors").then_some(copy));
         }
-        // In a compressed one, that is a layer.
+        // In a compressed checkpoint, the middle file is a layer.
         let file = files.swap_remove(files.len() / 2);
         let bytes = fs::read(&file)?;
         let (length, rest) = bytes.split_first_chunk().context("no header")?;
@@ -48,7 +49,8 @@ impl Copy {
     }
 }
 
-/// An input is the number of a checkpoint, its config, a zero, and its header.
+/// The target for checkpoints. An input is the number of a checkpoint, its config, a zero, and its
+/// header.
 pub(crate) struct Checkpoints {
     copies: Vec<Copy>,
     runtime: Runtime,
@@ -99,7 +101,8 @@ impl Target for Checkpoints {
     }
 }
 
-/// What a checkpoint with correct checksums may hold: a format, a width, a palette, and a row.
+/// The target for quantized rows. An input is what a checkpoint with correct checksums may hold: a
+/// format, a width, a palette, and a row.
 pub(crate) struct CodedWeights;
 
 impl Target for CodedWeights {

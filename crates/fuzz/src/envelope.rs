@@ -1,4 +1,5 @@
-//! What a private node or a proxy may be sent. The first byte says as what it is read.
+//! Fuzzes what a private node or a proxy may be sent. An input's first byte says whether it is an
+//! envelope's contents, a policy or evidence.
 
 use anyhow::{Context, Result, bail};
 use serde_json::json;
@@ -31,7 +32,8 @@ fn policy() -> String {
     policy.to_string()
 }
 
-/// Anybody can seal anything to a track. It opens at most once, and only as it was sealed.
+/// Anybody can seal anything to a track. An envelope must open at most once, and only as it was
+/// sealed.
 fn open(contents: &[u8]) -> Result<()> {
     let mailbox = Mailbox::new()?;
     assert!(mailbox.open(contents).is_err());

@@ -1,4 +1,5 @@
-//! A stream from a peer. The first byte says which messages it should have.
+//! Fuzzes the frames of a stream from a peer. An input's first byte says which kind of stream it
+//! is.
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
@@ -26,7 +27,7 @@ fn framed(messages: &[impl Serialize]) -> Result<Vec<u8>> {
     Ok(stream)
 }
 
-/// Whatever is accepted must survive being sent on.
+/// Parses a stream. Whatever is accepted must survive being sent on.
 fn read<T: Serialize + DeserializeOwned>(stream: &[u8]) -> Result<Vec<T>> {
     let messages = parse_frames(stream)?;
     let again = framed(&messages)?;

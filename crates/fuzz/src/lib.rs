@@ -1,5 +1,7 @@
 //! Feeds damaged input to the parsers that this project wrote. `scripts/fuzz` does so with
 //! libFuzzer, and the tests with seeded edits.
+//!
+//! Each parser is a [`Target`]. Start reading at [`target`], which lists them by name.
 
 mod checkpoint;
 mod envelope;
@@ -10,9 +12,9 @@ mod tests;
 use anyhow::{Result, bail};
 
 pub trait Target: Send + Sync {
-    /// Inputs that it accepts.
+    /// Returns inputs that the parser accepts, for the fuzzer to start from.
     fn seeds(&self) -> Result<Vec<Vec<u8>>>;
-    /// An error is a refusal, and a panic is a finding.
+    /// Parses one input. An error is a refusal, and a panic is a finding.
     fn feed(&self, input: &[u8]) -> Result<()>;
 }
 

@@ -1,3 +1,5 @@
+//! Runs each target on seeded edits of its own seeds.
+
 use std::cell::Cell;
 
 use proptest::prelude::*;
@@ -12,7 +14,7 @@ enum Edit {
     Set(u8),
     Insert(u8),
     Remove(usize),
-    /// The next one in a text.
+    /// Replaces the next number in a text.
     Number(&'static str),
 }
 

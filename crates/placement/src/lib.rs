@@ -2,6 +2,13 @@
 //!
 //! Nothing here does I/O or reads a clock: callers pass in what they see and the time since some
 //! start of their own. So the same code runs in a cluster and in a simulation of one.
+//!
+//! - [`plan`] is a pure function from shards, nodes and traffic to each node's shards.
+//! - [`Controller`] leads a cluster to that plan, one safe [`Placement`] after another.
+//! - [`Gather`] gets one layer's token-expert pairs answered by [`Replicas`], with [`Failover`].
+//! - [`predict`] estimates a cluster's speed from a model's [`Outline`] and its [`Hardware`].
+//!
+//! Start reading at [`Controller::decide`] for placement, or at [`Gather::poll`] for dispatch.
 
 mod controller;
 mod failover;

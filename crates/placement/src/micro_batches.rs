@@ -9,11 +9,13 @@ pub enum Overlap {
     /// The experts run on the track's own processors.
     Nothing,
     Experts,
-    /// Rows take longer on the link than in their experts, so even a few pay for a micro-batch.
+    /// Rows take longer on the link than in their experts, so even a few rows pay for a
+    /// micro-batch.
     Link,
 }
 
 impl Overlap {
+    /// Returns the number of micro-batches for a step with this many rows.
     pub fn micro_batches(self, rows: usize) -> usize {
         let least_rows = match self {
             Self::Nothing => usize::MAX,

@@ -1,8 +1,8 @@
 //! The speed that a cluster should reach, from a model's outline and the hardware's figures.
 //!
 //! A step is the track's work, and then at each layer a round trip, the bytes through the track's
-//! link, and the busiest expert node's work. They overlap only as far as the step has lanes. The gate
-//! picks at random, and replicas are chosen as a track chooses them.
+//! link, and the busiest expert node's work. They overlap only as far as the step has
+//! micro-batches. The gate picks at random, and replicas are chosen as a track chooses them.
 
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
@@ -11,28 +11,29 @@ use rand::seq::index::sample;
 use crate::Overlap;
 use crate::replicas::{Demand, READ_COST_TOKENS, Wanted, choose};
 
-/// Random steps to take the mean of.
+/// The number of random steps that a prediction averages.
 const TRIALS: usize = 64;
 
 /// A model, as far as its speed and memory go.
 #[derive(Clone, Debug)]
 pub struct Outline {
-    /// All that tracks hold.
+    /// The bytes of all weights that tracks hold.
     pub track_bytes: u64,
-    /// What each step reads of that.
+    /// The bytes of those weights that each step reads.
     pub track_read_bytes: u64,
     /// The weights that every token meets, and those of the logits, which prompts skip.
     pub track_weights: u64,
     pub logit_weights: u64,
     pub kv_bytes_per_token: u64,
-    /// For a token and each one before it, over all layers.
+    /// The operations between a token and one token before it, over all layers.
     pub attention_operations: u64,
-    /// Sync points, and the bytes of a token's state at each.
+    /// The number of sync points, and the bytes of a token's state at each.
     pub syncs: usize,
     pub state_bytes: u64,
-    /// The tracks that have experts. With split heads that is one, which does all the dispatching.
+    /// The number of tracks that have experts. With split heads that is one, which does all the
+    /// dispatching.
     pub expert_tracks: usize,
-    /// Of all those tracks.
+    /// The layers with experts, over all tracks.
     pub layers: Vec<LayerOutline>,
 }
 
@@ -42,7 +43,7 @@ pub struct LayerOutline {
     pub top_k: usize,
     pub shard_bytes: u64,
     pub shard_weights: u64,
-    /// To an expert node and back, for one token.
+    /// The bytes that one token sends to an expert node and gets back.
     pub row_bytes: u64,
 }
 
@@ -51,13 +52,14 @@ impl Outline {
         self.layers.iter().map(|layer| layer.experts as u64 * layer.shard_bytes).sum()
     }
 
-    /// The weights that one token reads.
+    /// Returns the bytes of weights that one token reads.
     pub fn bytes_per_token(&self) -> u64 {
         let chosen = self.layers.iter().map(|layer| layer.top_k as u64 * layer.shard_bytes);
         self.track_read_bytes + chosen.sum::<u64>()
     }
 
-    /// `None` if a node is too small for one shard.
+    /// Returns how many expert nodes hold the replicas, or `None` if a node is too small for one
+    /// shard.
     pub fn nodes_needed(&self, memory_bytes: u64, replicas: usize) -> Option<usize> {
         let Some(largest) = self.layers.iter().map(|layer| layer.shard_bytes).max() else {
             return Some(0);
@@ -85,21 +87,21 @@ impl Machine {
 #[derive(Clone, Copy, Debug)]
 pub struct Hardware {
     pub track: Machine,
-    /// In a group, which share the tracks' work evenly.
+    /// The number of track nodes in a group, which share the tracks' work evenly.
     pub track_nodes: usize,
     pub expert: Machine,
-    /// With none, the track runs the experts.
+    /// The number of expert nodes. With none, the track runs the experts.
     pub expert_nodes: usize,
     pub replicas: usize,
     pub link_bytes_per_second: f64,
     pub round_trip_seconds: f64,
 }
 
-/// One step.
+/// The size of one step.
 #[derive(Clone, Copy, Debug)]
 pub struct Workload {
     pub sequences: usize,
-    /// Of each sequence: one to decode, or a chunk of its prompt.
+    /// The new tokens of each sequence: one for decode, or a chunk of its prompt for prefill.
     pub new_tokens: usize,
     pub context_tokens: usize,
 }
@@ -113,7 +115,7 @@ pub struct Prediction {
     pub expert_seconds: f64,
 }
 
-/// The busiest node's seconds, and the rows sent to all nodes.
+/// Simulates one layer. Returns the busiest node's seconds, and the rows sent to all nodes.
 fn dispatch(layer: &LayerOutline, tokens: usize, hardware: &Hardware) -> (f64, f64) {
     let (nodes, machine) = match hardware.expert_nodes {
         0 => (1, hardware.track),
@@ -235,7 +237,7 @@ mod tests {
         };
         let one = Workload { sequences: 1, new_tokens: 1, context_tokens: 0 };
         let step = predict(&outline(), &hardware, one);
-        // Each layer: two experts on each node, and a row to each.
+        // Each layer has two experts on each node, and sends a row to each node.
         assert_eq!(
             (step.track_seconds, step.expert_seconds, step.network_seconds),
             (3.0, 6.0, 6.0)

@@ -1,3 +1,5 @@
+//! The id of a shard, and sets of them.
+
 use std::collections::BTreeSet;
 use std::fmt;
 use std::ops::{Deref, DerefMut};
@@ -5,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-/// One expert.
+/// The id of a shard, which is one routed expert's weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShardId {
     pub track: u16,
@@ -14,12 +16,12 @@ pub struct ShardId {
 }
 
 impl ShardId {
-    /// Specs limit all three numbers to far less than a u16 holds.
+    /// Returns a shard's id. Model specs limit all three numbers to far less than a u16 holds.
     pub fn on_track(track: usize, layer: usize, expert: usize) -> Self {
         Self { track: track as u16, layer: layer as u16, expert: expert as u16 }
     }
 
-    /// An expert of a model with one track.
+    /// Returns the id of a shard in a model with one track.
     pub fn new(layer: usize, expert: usize) -> Self {
         Self::on_track(0, layer, expert)
     }
@@ -36,7 +38,8 @@ impl fmt::Display for ShardId {
     }
 }
 
-/// Cheap to clone, and stored layer by layer, which keeps the records of large models small.
+/// A set of shards. It is cheap to clone, and stored layer by layer, which keeps the records of
+/// large models small.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(from = "Vec<StoredLayer>", into = "Vec<StoredLayer>")]
 pub struct ShardSet(Arc<BTreeSet<ShardId>>);

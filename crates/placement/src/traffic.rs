@@ -11,22 +11,24 @@ const HALF_LIFE_ROUNDS: f64 = 2.0;
 const HALF_LIFE_TOKENS: f64 = 500.0;
 /// With fewer tokens per shard, the counts are mostly noise.
 const LEAST_TOKENS: f64 = 200.0;
-/// Too little to pay for any move.
+/// The rate of every shard until the traffic is known. It is too low to pay for any move.
 const IDLE_TOKENS_PER_SECOND: f64 = 1e-3;
 
-/// A node's speed is known after so much busy time, and its past halves in the second span.
+/// A node's speed is known after so much busy time, and its past halves in
+/// `HALF_LIFE_BUSY_SECONDS`.
 const LEAST_BUSY_SECONDS: f64 = 2.0;
 const HALF_LIFE_BUSY_SECONDS: f64 = 20.0;
 /// Equal machines differ by less than this factor, so nodes within it count as equal.
 const SPEED_NOISE: f64 = 1.5;
-/// So that a slow node keeps enough work to show when it has recovered.
+/// The limit on the ratio of speeds, so that a slow node keeps enough work to show when it has
+/// recovered.
 const SPEED_LIMIT: f64 = 32.0;
 
 /// An expert node's counters, since its start.
 #[derive(Clone, Debug, Default)]
 pub struct Usage {
     pub tokens: BTreeMap<ShardId, u64>,
-    /// In any unit that all nodes share.
+    /// The work done, in any unit that all nodes share.
     pub work: f64,
     pub busy_seconds: f64,
 }
@@ -94,17 +96,17 @@ impl Traffic {
         self.meters.retain(|id, _| keep(id));
     }
 
-    /// As a multiple of the median node's.
+    /// Returns a node's speed as a multiple of the median node's, once it is known.
     pub fn speed(&self, node: &str) -> Option<f64> {
         let meter = self.meters.get(node)?;
         (meter.busy_seconds >= LEAST_BUSY_SECONDS).then_some(meter.speed)
     }
 
-    /// All count alike until enough is known.
+    /// Returns the shards with their rates of tokens. All count alike until enough is known.
     pub fn weigh(&self, shards: &BTreeMap<ShardId, u64>) -> Vec<Shard> {
         let known = self.tokens.values().sum::<f64>() >= LEAST_TOKENS * shards.len() as f64;
         let weighed = |(&id, &bytes)| {
-            // One token more, so that even an unused shard has a place in the order.
+            // One token is added, so that even an unused shard has a place in the order.
             let rate = (self.tokens.get(&id).unwrap_or(&0.0) + 1.0) / self.seconds.max(1e-3);
             Shard {
                 id,

@@ -9,13 +9,15 @@ use trackyard_wire::generation::Report;
 
 use crate::failed;
 
-/// Holds a token with all its alternatives, and any message that is not quoting a grammar.
+/// The size of a chunk before sealing. It holds a token with all its alternatives, and any message
+/// that is not quoting a grammar.
 const PLAIN_BYTES: usize = 496;
 pub const CHUNK_BYTES: usize = PLAIN_BYTES + 16;
-/// Leaves room for the tags and the length before it.
+/// The longest error message. This leaves room for the tags and the length before it.
 const MESSAGE_BYTES: usize = PLAIN_BYTES - 8;
 
-/// The key is a request's own, and a track answers a request once.
+/// One answer's key and count of chunks. Nonces never repeat, since the key is a request's own, and
+/// a track answers a request once.
 struct Chunks {
     key: LessSafeKey,
     count: u128,
@@ -34,6 +36,7 @@ impl Chunks {
     }
 }
 
+/// Seals a track's reports for one request.
 pub struct AnswerWriter(Chunks);
 
 impl AnswerWriter {
@@ -57,6 +60,7 @@ impl AnswerWriter {
     }
 }
 
+/// Opens the chunks of one answer, in order.
 pub struct AnswerReader(Chunks);
 
 impl AnswerReader {

@@ -1,3 +1,5 @@
+//! SHA-256 digests, as policies and claims hold them.
+
 use std::fmt;
 
 use aws_lc_rs::digest::{SHA256, digest};

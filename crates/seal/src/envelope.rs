@@ -14,19 +14,19 @@ use crate::{AnswerReader, AnswerWriter, Claims, failed};
 
 const VERSION: u8 = 1;
 const INFO: &[u8] = b"trackyard request 1";
-/// It must fit a frame.
+/// The largest envelope that fits a frame.
 pub const MAX_ENVELOPE_BYTES: usize = MAX_FRAME_BYTES - 16;
-/// Holds a prompt of about a thousand tokens.
+/// The smallest padded size, which holds a prompt of about a thousand tokens.
 const LEAST_BYTES: usize = 4096;
-/// Lets images through a slow uplink.
+/// How long an envelope can be opened. This lets images through a slow uplink.
 const LIFETIME: Duration = Duration::from_secs(300);
-/// Thousands of requests a second, for as long as they are remembered.
+/// The most opened envelopes that a track remembers. This allows thousands of requests a second.
 const MAX_REMEMBERED: usize = 1 << 20;
 
-/// When it expires by the track's clock, the key for the answer, and the request.
+/// What an envelope holds, in postcard. The order of the fields is part of the format.
 type Contents<G> = (u64, [u8; 32], G);
 
-/// Four sizes to each doubling.
+/// Rounds a size up to one of four sizes in each doubling.
 fn padded(bytes: usize) -> usize {
     bytes.next_multiple_of((bytes.next_power_of_two() / 8).max(LEAST_BYTES))
 }
@@ -35,17 +35,18 @@ fn padded(bytes: usize) -> usize {
 #[derive(Clone)]
 pub struct Recipient {
     pub(crate) key: Vec<u8>,
-    /// Its clock, at one moment of ours.
+    /// A reading of the track's clock in milliseconds, and the moment of our clock at which it
+    /// held.
     pub(crate) clock: (u64, Instant),
 }
 
 impl Recipient {
-    /// Of claims that have just been verified.
+    /// Returns the recipient of claims that have just been verified.
     pub fn of(claims: Claims) -> Self {
         Self { key: claims.hpke_key, clock: (claims.age_ms, Instant::now()) }
     }
 
-    /// Since they were.
+    /// Returns the time since the track's claims were verified.
     pub fn age(&self) -> Duration {
         self.clock.1.elapsed()
     }
@@ -59,7 +60,7 @@ impl Recipient {
         Ok((self.seal_bytes(&plain)?, AnswerReader::new(answer_key)?))
     }
 
-    /// Whatever they are, for fuzzing too.
+    /// Seals any bytes. This is public for fuzzing.
     #[doc(hidden)]
     pub fn seal_bytes(&self, plain: &[u8]) -> Result<Vec<u8>> {
         let (secret, sealed) = SUITE.seal(INFO, &[], plain, &HpkePublicKey(self.key.clone()))?;
@@ -74,7 +75,8 @@ impl Recipient {
 pub struct Mailbox {
     keys: (HpkePublicKey, HpkePrivateKey),
     start: Instant,
-    /// The expiry and the encapsulated secret of each that has been opened, until it expires.
+    /// The expiry and the encapsulated secret of each envelope that has been opened, until it
+    /// expires.
     opened: Mutex<BTreeSet<(u64, [u8; 32])>>,
 }
 
@@ -107,7 +109,8 @@ impl Mailbox {
     ) -> Result<(Generation, AnswerWriter)> {
         let (secret, (expiry, answer_key, generation)) =
             self.unseal(envelope).map_err(|cause| failed("envelope", cause))?;
-        // The clock is read under the lock, or one could be forgotten that another thread finds alive.
+        // The clock is read under the lock, or an envelope could be forgotten that another thread
+        // finds alive.
         let mut opened = self.opened.lock();
         let now = age_ms();
         let is_alive = (now..now + 2 * LIFETIME.as_millis() as u64).contains(&expiry);
@@ -118,7 +121,7 @@ impl Mailbox {
         Ok((generation, AnswerWriter::new(answer_key)?))
     }
 
-    /// No error says anything of what is inside.
+    /// Opens an envelope, once. No error says anything of what is inside.
     pub fn open(&self, envelope: &[u8]) -> Result<(Generation, AnswerWriter)> {
         self.open_at(envelope, || self.age_ms())
     }

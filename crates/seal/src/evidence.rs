@@ -12,37 +12,41 @@ const VERSION: u32 = 1;
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Swap {
+    /// The node has locked its memory.
     Locked,
-    /// Its machine or its control group had none at its start.
+    /// The node's machine or control group had no swap at its start.
     Absent,
 }
 
-/// Those that can differ between private nodes. All others follow from the binary.
+/// The settings that can differ between private nodes. All others follow from the binary.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settings {
     pub swap: Swap,
+    /// Whether the node may propose draft tokens. The field's name is part of the signed format.
     pub guesses: bool,
-    /// By when it has stopped, if it retires.
+    /// The age in seconds by which the node has stopped and its keys are gone, if it retires.
     pub key_seconds: Option<u64>,
 }
 
+/// What a node says that it runs, and its public keys.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Claims {
     pub binary: Digest,
-    /// As [`crate::ModelPolicy::checksums`].
+    /// The digest that a policy has as [`crate::ModelPolicy::checksums`].
     pub model: Digest,
     pub settings: Settings,
-    /// Under which it checks its peers.
+    /// The digest of the policy under which the node checks its peers.
     pub policy: Digest,
     #[serde(with = "hex")]
     pub hpke_key: Vec<u8>,
-    /// Of its SubjectPublicKeyInfo.
+    /// The digest of the SubjectPublicKeyInfo of the node's TLS key.
     pub tls_key: Digest,
     /// The node's own clock, by which envelopes expire.
     pub age_ms: u64,
 }
 
-/// Another kind, such as a report of SEV-SNP or TDX, would carry the same 32 bytes of [`binding`].
+/// The hardware's signature. Another kind, such as a report of SEV-SNP or TDX, would carry the same
+/// 32 bytes of [`binding`].
 #[derive(Serialize, Deserialize)]
 #[serde(tag = "kind", rename_all = "lowercase")]
 pub(crate) enum Proof {
@@ -52,7 +56,7 @@ pub(crate) enum Proof {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Evidence {
     version: u32,
-    /// JSON, which is signed as it stands.
+    /// The [`Claims`] in JSON, which is signed as it stands.
     claims: String,
     proof: Proof,
 }
@@ -68,6 +72,7 @@ impl Evidence {
 }
 
 impl Policy {
+    /// Checks evidence against this policy and the caller's nonce, and returns its claims.
     pub fn verify(&self, evidence: &[u8], nonce: [u8; 32]) -> Result<Claims> {
         let unreadable = |cause| failed("format", format!("the evidence is unreadable: {cause}"));
         let Evidence { version, claims, proof } =

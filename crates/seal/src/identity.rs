@@ -12,11 +12,12 @@ use trackyard_wire::{Attestor, Credentials};
 use crate::evidence::{Evidence, Proof, binding};
 use crate::{Claims, Digest, Mailbox, Policy, Settings, Tpm, failed};
 
+/// A private compute node's keys, and its means to prove what it runs.
 pub struct Identity {
     pub mailbox: Arc<Mailbox>,
     policy: Policy,
     claims: Claims,
-    /// Quotes take turns here, and not each on a thread.
+    /// The lock makes quotes wait here, and not each on a blocking thread.
     tpm: Mutex<Tpm>,
 }
 
@@ -68,7 +69,8 @@ impl Attestor for Identity {
     }
 }
 
-/// A router's. Nobody relies on its checks, but they keep work from nodes that others would refuse.
+/// A router's attestor, which only checks others. Nobody relies on its checks, but they keep work
+/// from nodes that others would refuse.
 impl Attestor for Policy {
     fn evidence(&self, _: [u8; 32]) -> BoxFuture<'_, Result<Option<Bytes>, String>> {
         async { Ok(None) }.boxed()

@@ -13,7 +13,8 @@ use crate::{Digest, Settings, failed};
 
 const VERSION: u32 = 1;
 
-/// Unknown fields are refused everywhere: one may be a check that this release would not make.
+/// A policy file. Unknown fields are refused everywhere: one may be a check that this release would
+/// not make.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Policy {
@@ -24,7 +25,7 @@ pub struct Policy {
     pub limits: Limits,
 }
 
-/// A machine, in one state.
+/// A machine's attestation key, with the state in which the machine must have booted.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub enum AttestationKey {
@@ -41,13 +42,15 @@ pub struct Release {
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ModelPolicy {
-    /// Their format.
+    /// The weight format.
     pub weights: String,
-    /// Of the file with the weight format, and the checksums of the weights and the adapters.
+    /// The digest of the file with the weight format, and the checksums of the weights and the
+    /// adapters.
     pub checksums: Digest,
-    /// What a proxy reads: the config, the tokenizer, the template and their settings.
+    /// The digests of the files that a proxy reads: the config, the tokenizer, the template and
+    /// their settings.
     pub files: BTreeMap<String, Digest>,
-    /// The pin of each, by name.
+    /// The pin of each adapter, by name.
     pub adapters: BTreeMap<String, String>,
 }
 
@@ -56,7 +59,8 @@ pub struct ModelPolicy {
 pub struct Limits {
     /// The longest that a node may keep its keys.
     pub key_seconds: Option<u64>,
-    /// Whether tracks may guess ahead, which shows in the timing of tokens.
+    /// Whether tracks may propose draft tokens, which shows in the timing of tokens. The field's
+    /// name is part of the file format.
     pub guesses: bool,
 }
 
@@ -126,12 +130,13 @@ impl Policy {
         Ok(policy)
     }
 
-    /// Of what it says, not of how it was saved.
+    /// Returns the digest of what the policy says, however its file was formatted.
     pub fn digest(&self) -> Digest {
         Digest::of(serde_json::to_vec(self).unwrap_or_default())
     }
 
-    /// What a node checks of itself at its start, and others of its claims.
+    /// Checks a binary, a model and settings. A node checks its own at its start, and its peers
+    /// check its claims.
     pub fn admits(&self, binary: Digest, model: Digest, settings: &Settings) -> Result<()> {
         let is_released = self.releases.contains(&Release { binary });
         ensure!(is_released, failed("binary", format!("{binary} is no release in the policy")));
@@ -149,7 +154,8 @@ impl Policy {
         Ok(())
     }
 
-    /// For a router, which would otherwise have all compute nodes fail this check.
+    /// Checks a router's weight format, which would otherwise make all compute nodes fail their
+    /// checks.
     pub fn check_format(&self, weights: &str) -> Result<()> {
         let cause =
             format!("they are served in {weights}, and the policy has {}", self.model.weights);

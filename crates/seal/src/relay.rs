@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-/// A change to these routes needs a new number.
+/// The prefix of the private routes. A change to these routes needs a new number.
 pub const ROUTES: &str = "/v1/private";
 /// A track may be silent for long. So after this time a router sends [`FILLER`], to show that it lives.
 pub const FILLER_AFTER: Duration = Duration::from_secs(2);
@@ -24,7 +24,7 @@ pub struct ServedModel {
 pub struct Track {
     pub id: String,
     pub context_tokens: usize,
-    /// Those that this router is relaying to it.
+    /// The number of sequences that this router is relaying to the group.
     pub sequences: usize,
     /// Whether some node's loading is advancing, so that a larger group may yet come.
     #[serde(default)]

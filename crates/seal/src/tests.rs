@@ -1,4 +1,5 @@
-//! Real quotes, and another implementation of HPKE, are in tests/test_attestation.py.
+//! Tests envelopes, answers and policies. Real quotes, and another implementation of HPKE, are in
+//! tests/test_attestation.py.
 
 use trackyard_generation::{Event, Failure, Generation, MAX_TOP_LOGPROBS, ScoredToken};
 use trackyard_wire::generation::Report;
@@ -62,7 +63,7 @@ fn sizes_say_little_of_a_prompt_and_nothing_of_a_report() {
     }
 }
 
-/// Every later release must read this, and give it the same digest.
+/// A policy of version 1. Every later release must read this, and give it the same digest.
 const POLICY: &str = concat!(
     r#"{"version":1,"keys":["tpm2:04KKKK:DD"],"releases":[{"binary":"DD"}],"#,
     r#""model":{"weights":"q8","checksums":"DD","files":{"tokenizer.json":"DD"},"adapters":{"a":"abc"}},"#,

@@ -21,7 +21,7 @@ const CC_CREATE_PRIMARY: u32 = 0x131;
 const CC_QUOTE: u32 = 0x158;
 const CC_FLUSH_CONTEXT: u32 = 0x165;
 const RH_ENDORSEMENT: u32 = 0x4000_000b;
-/// RC_YIELDED, RC_TESTING and RC_RETRY.
+/// The statuses after which a command is sent again: RC_YIELDED, RC_TESTING and RC_RETRY.
 const ASK_AGAIN: [u32; 3] = [0x908, 0x90a, 0x922];
 const ATTEMPTS: usize = 20;
 const PAUSE: Duration = Duration::from_millis(50);
@@ -59,7 +59,7 @@ fn take_sized<'a>(rest: &mut &'a [u8]) -> Result<&'a [u8]> {
     take(rest, count.into())
 }
 
-/// Two numbers of 32 bytes, which a TPM may send without their leading zeros.
+/// Reads two numbers of 32 bytes, which a TPM may send without their leading zeros.
 fn take_pair(rest: &mut &[u8]) -> Result<Vec<u8>> {
     let mut pair = vec![0; 64];
     for half in pair.chunks_mut(32) {
@@ -77,13 +77,13 @@ pub(crate) struct Quote {
     /// A TPMS_ATTEST.
     #[serde(with = "hex")]
     pub message: Vec<u8>,
-    /// r and s.
+    /// The ECDSA signature's r and s.
     #[serde(with = "hex")]
     pub signature: Vec<u8>,
 }
 
 impl Quote {
-    /// The caller's data, and the key in its present state.
+    /// Returns the signed data, and the key with the state in which its machine has booted.
     fn read(&self) -> Result<(&[u8], AttestationKey)> {
         let rest = &mut &self.message[..];
         ensure!(take(rest, QUOTE_START.len())? == QUOTE_START, "it is no quote");
@@ -112,7 +112,8 @@ impl Quote {
 trait Port: Read + Write {}
 impl<T: Read + Write> Port for T {}
 
-/// Returns the response without its header. A device takes and gives a message in one call.
+/// Sends a command, and returns the response without its header. A device takes and gives a message
+/// in one call.
 fn call(port: &mut dyn Port, code: u32, handle: u32, parameters: &[&[u8]]) -> Result<Vec<u8>> {
     let (tag, session) = match code {
         CC_FLUSH_CONTEXT => ([0x80, 1], &[][..]),
@@ -152,7 +153,8 @@ impl Tpm {
         Ok(Box::new(OpenOptions::new().read(true).write(true).open(&self.0)?))
     }
 
-    /// It blocks. The key is made again each time, so that nothing stays in the TPM.
+    /// Has the TPM sign `data`, and blocks meanwhile. The key is made again each time, so that
+    /// nothing stays in the TPM.
     pub(crate) fn quote(&self, data: Digest) -> Result<Quote> {
         let quote = || {
             let (port, public) = (&mut *self.open()?, sized(&[&TEMPLATE[..], &[0; 4]].concat()));
@@ -174,7 +176,7 @@ impl Tpm {
         quote().with_context(|| format!("cannot get a quote from the TPM {}", self.0.display()))
     }
 
-    /// As a policy lists this machine.
+    /// Returns this machine's key, as a policy lists it.
     pub fn key(&self) -> Result<AttestationKey> {
         Ok(self.quote(Digest([0; 32]))?.read().context("cannot use the TPM's quote")?.1)
     }

@@ -12,11 +12,11 @@ use sysinfo::System;
 
 use crate::quota::folders;
 
-/// Root is not kept out.
+/// Forbids core dumps and debuggers for this process. Root is not kept out.
 pub fn forbid_inspection() -> io::Result<()> {
     setrlimit(Resource::RLIMIT_CORE, 0, 0)?;
     set_dumpable(false)?;
-    // That stops new tracers only.
+    // Clearing the dumpable flag stops new tracers only.
     let status = read_to_string("/proc/self/status")?;
     let is_free = status.lines().any(|line| line == "TracerPid:\t0");
     is_free.then_some(()).ok_or_else(|| io::Error::other("a debugger is attached"))
@@ -34,7 +34,7 @@ pub fn lock_memory() -> io::Result<()> {
     Ok(locked?)
 }
 
-/// Whether the machine has any that this process's control group may use.
+/// Returns whether the machine has swap that this process's control group may use.
 pub fn has_swap() -> bool {
     let (mut system, groups) = (System::new(), read_to_string("/proc/self/cgroup"));
     system.refresh_memory();

@@ -1,3 +1,5 @@
+//! A node's readiness, and the routes for health and metrics.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,8 +24,8 @@ impl Readiness {
         Self { node: node.into(), waiting_for, has_started: Arc::default() }
     }
 
-    /// Whether the node has done its own part, and can only be waiting for others. Being ready
-    /// implies this.
+    /// Records whether the node has done its own part, and can only be waiting for others. Being
+    /// ready implies this.
     pub fn set_started(&self, has_started: bool) {
         self.has_started.store(has_started, Ordering::Relaxed);
     }
@@ -56,7 +58,7 @@ fn verdict(waiting_for: Option<String>) -> (StatusCode, String) {
     }
 }
 
-/// `/healthz`, `/readyz`, `/readyz/node` and `/metrics`.
+/// Returns the routes `/healthz`, `/health`, `/readyz`, `/readyz/node` and `/metrics`.
 pub fn routes(readiness: Readiness, registry: Registry) -> Router {
     let own = readiness.clone();
     let started = move || async move {
@@ -71,7 +73,7 @@ pub fn routes(readiness: Readiness, registry: Registry) -> Router {
     };
     Router::new()
         .route("/healthz", get(|| async { "ok\n" }))
-        // vLLM's name, which load testers and gateways ask.
+        // This is vLLM's name for the route, which load testers and gateways ask.
         .route("/health", get(ready.clone()))
         .route("/readyz", get(ready))
         .route("/readyz/node", get(started))

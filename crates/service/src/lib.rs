@@ -1,4 +1,12 @@
-//! What every role has: health, metrics, logs and drain.
+//! What every role needs from its process: health, HTTP, logs, signals and hardening.
+//!
+//! - [`Readiness`] says what a node waits for, and [`routes`] serves it beside the metrics.
+//! - [`serve_http`] runs a server whose clients share one memory budget, each through an
+//!   [`Account`].
+//! - [`Loading`] lets a wait last for as long as other nodes make progress.
+//! - [`Memory`] and [`CpuQuota`] read the limits of the machine or the container.
+//!
+//! The modules are independent. Start reading at `http/budget.rs` for the largest of them.
 
 mod hardening;
 mod health;

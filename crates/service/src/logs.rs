@@ -1,3 +1,5 @@
+//! Sets up logging.
+
 use std::io::{self, IsTerminal};
 
 use tracing_subscriber::EnvFilter;

@@ -1,4 +1,4 @@
-//! The process and its surroundings.
+//! The process and its surroundings: signals, threads, the host name and memory.
 
 use std::io;
 
@@ -7,7 +7,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
-/// Cancelled by SIGTERM or SIGINT. A second signal ends the process at once.
+/// Returns a token that SIGTERM or SIGINT cancels. A second signal ends the process at once.
 pub fn shutdown_signal() -> io::Result<CancellationToken> {
     let (mut term, mut int) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let token = CancellationToken::new();
@@ -39,7 +39,7 @@ pub fn host_name() -> String {
     System::host_name().unwrap_or_default()
 }
 
-/// What the machine, or the container on it, has.
+/// The memory of the machine, or of the container on it.
 pub struct Memory {
     pub total_bytes: u64,
     pub available_bytes: u64,

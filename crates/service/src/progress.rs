@@ -20,7 +20,7 @@ impl Loading {
         *self.0.lock()
     }
 
-    /// The end of a wait that began at `start`, unless loading advances again before then.
+    /// Returns the end of a wait that began at `start`, unless loading advances again before then.
     pub fn deadline(&self, start: Instant, patience: Duration) -> Instant {
         self.advanced_at().map_or(start, |at| at.max(start)) + patience
     }

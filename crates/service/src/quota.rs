@@ -1,4 +1,4 @@
-//! The CPU limit of this process's control group, and how often it has bitten.
+//! The CPU limit of this process's control group, and how often it has throttled the process.
 
 use std::fs::read_to_string;
 use std::path::{Path, PathBuf};
@@ -6,13 +6,14 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, PartialEq)]
 pub struct CpuQuota {
     pub cores: f64,
-    /// Of the scheduler, in which the group wanted to run.
+    /// The number of scheduler periods in which the group wanted to run.
     pub periods: u64,
-    /// Those in which it was stopped.
+    /// The number of periods in which the limit stopped the group.
     pub throttled_periods: u64,
 }
 
-/// Where the group may be mounted. In a container, its own group is the root.
+/// Returns the folders where the control group may be mounted. In a container, its own group is the
+/// root.
 pub(crate) fn folders(groups: &str, root: &Path) -> Vec<PathBuf> {
     let found = groups.lines().filter_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
@@ -25,7 +26,7 @@ pub(crate) fn folders(groups: &str, root: &Path) -> Vec<PathBuf> {
 }
 
 impl CpuQuota {
-    /// `None` without a limit.
+    /// Reads this process's CPU limit. Returns `None` if it has none.
     pub fn detect() -> Option<Self> {
         let groups = read_to_string("/proc/self/cgroup").ok()?;
         folders(&groups, Path::new("/sys/fs/cgroup")).iter().find_map(|folder| Self::read(folder))

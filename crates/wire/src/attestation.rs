@@ -17,16 +17,16 @@ pub(crate) type Verdict<T> = std::result::Result<T, String>;
 
 /// Makes and checks evidence, of which this crate knows nothing.
 pub trait Attestor: Send + Sync + 'static {
-    /// `None` for a node that only checks others.
+    /// Makes this node's evidence for a nonce. A node that only checks others returns `None`.
     fn evidence(&self, nonce: [u8; 32]) -> BoxFuture<'_, Verdict<Option<Bytes>>>;
-    /// `tls_key` is that of the peer, as a SubjectPublicKeyInfo.
+    /// Checks a peer's evidence. `tls_key` is that of the peer, as a SubjectPublicKeyInfo.
     fn verify(&self, evidence: &[u8], nonce: [u8; 32], tls_key: &[u8]) -> Verdict<()>;
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Challenge {
     pub nonce: [u8; 32],
-    /// The asker's own, for the link's nonce.
+    /// The asker's own evidence, made for the link's nonce.
     pub evidence: Option<Bytes>,
 }
 
@@ -43,14 +43,14 @@ fn verify(attestor: &dyn Attestor, connection: &Connection, evidence: &[u8]) -> 
     verdict.map_err(Error::Unattested)
 }
 
-/// The side that has made the link.
+/// Exchanges and checks evidence, on the side that has made the link.
 pub(crate) async fn introduce(attestor: &dyn Attestor, link: &Link) -> Result<()> {
     let nonce = link_nonce(&link.0)?;
     let evidence = attestor.evidence(nonce).await.map_err(Error::Unattested)?;
     verify(attestor, &link.0, &link.challenge(Challenge { nonce, evidence }).await?)
 }
 
-/// The side that has accepted it.
+/// A link that this node has accepted, and whether its peer has been attested.
 pub(crate) struct Visitor {
     pub connection: Connection,
     attestor: Option<Arc<dyn Attestor>>,
@@ -62,7 +62,7 @@ impl Visitor {
         Self { connection, is_attested: attestor.is_none().into(), attestor }
     }
 
-    /// Before a stream that carries activations or weights.
+    /// Fails if the peer may not open a stream that carries activations or weights.
     pub fn check(&self) -> Result<()> {
         let refusal = || Error::Unattested("this node is private, and that one unattested".into());
         self.is_attested.load(Ordering::Relaxed).then_some(()).ok_or_else(refusal)

@@ -21,46 +21,47 @@ const MAX_CALLS: usize = 16;
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Load {
-    /// Since it began to serve.
+    /// The time since the node began to serve.
     pub age_seconds: f64,
     /// Tokens through a track, or (token, expert) pairs on an expert node.
     pub tokens: u64,
     /// Sequences on a track, running or waiting.
     pub sequences: u64,
-    /// The tokens of each track, layer and expert that it runs itself.
+    /// The tokens of each track, layer and expert that the node runs itself.
     pub shards: Vec<([usize; 3], u64)>,
-    /// The bytes of weights that its calls have met, counted once for each token and some times
-    /// for their reading.
+    /// The bytes of weights that the node's calls have met, counted once for each token and a few
+    /// times more for reading them.
     pub work: f64,
-    /// In calls, or on a track in steps.
+    /// The time spent in calls, or on a track in steps.
     pub busy_seconds: f64,
     pub kv_pages: u64,
     pub kv_pages_used: u64,
     /// A track's dispatches, and their seconds on the network, in queues and in compute.
     pub dispatches: u64,
     pub dispatch_seconds: [f64; 3],
-    /// The sequences that a lead admits, running and waiting. Zero if it does not say.
+    /// The number of sequences that a lead admits, running and waiting. Zero means that it does not
+    /// say.
     pub places: u64,
-    /// A lead's, once it has run a few steps.
+    /// The group's speed, which a lead reports once it has run a few steps.
     pub speed: Option<Speed>,
 }
 
 /// How fast a track group is. Work has five terms, which mean the same on all tracks of a model.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Speed {
-    /// What its latest steps did, and how long they took.
+    /// What the group's latest steps did, and how long they took.
     pub recent_work: [f64; 5],
     pub recent_seconds: f64,
     /// The time for one unit of each term.
     pub unit_seconds: [f64; 5],
     /// A prompt of `n` tokens takes `n` times the first and `n` squared times the second.
     pub prefill_seconds: [f64; 2],
-    /// Since its last step.
+    /// The time since the group's last step.
     pub idle_seconds: f64,
 }
 
 impl Speed {
-    /// The seconds that this group would take for `work`.
+    /// Returns the seconds that this group would take for `work`.
     pub fn predict(&self, work: [f64; 5]) -> f64 {
         work.iter().zip(self.unit_seconds).map(|(amount, seconds)| amount * seconds).sum()
     }
@@ -75,15 +76,16 @@ impl Speed {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HostReport {
     pub socket: SocketReport,
-    /// The limit of its control group, in cores.
+    /// The CPU limit of the node's control group, in cores.
     pub cpu_limit: Option<f64>,
-    /// The share of the scheduler's periods in which that limit stopped it.
+    /// The share of the scheduler's periods in which that limit stopped the node.
     pub cpu_throttled: f64,
 }
 
 #[tarpc::service]
 pub trait Control {
-    /// The node's own record, as soon as it differs from the one that was last given on this link.
+    /// Returns the node's own record, as soon as it differs from the one that was last given on
+    /// this link.
     async fn record() -> String;
     async fn load() -> Load;
     async fn host() -> HostReport;
@@ -91,7 +93,7 @@ pub trait Control {
     async fn survey(member: String) -> Result<LinkReport, String>;
 }
 
-/// The codec limits a message to 8 MB.
+/// Frames a control stream. The codec limits a message to 8 MB.
 fn framed(
     send: SendStream,
     receive: RecvStream,
@@ -104,7 +106,7 @@ pub(crate) fn client(send: SendStream, receive: RecvStream) -> ControlClient {
     ControlClient::new(tarpc::client::Config::default(), transport).spawn()
 }
 
-/// The context of a call that may take `limit`.
+/// Returns the context of a call that may take `limit`.
 pub fn within(limit: Duration) -> Context {
     let mut context = tarpc::context::current();
     context.deadline = std::time::Instant::now() + limit;

@@ -5,11 +5,12 @@
 
 use std::time::Duration;
 
-/// A wait with a long yield adds this much, and any other takes one away. Peers on the same cores
-/// cause one now and then.
+/// A wait with a long yield adds this much to the score, and any other takes one away. Peers on the
+/// same cores cause one now and then.
 const STRIKE: u32 = 4;
 const CROWDED: u32 = 4 * STRIKE;
-/// Then it tries again, which costs four slices.
+/// The number of waits that a thread sleeps through. It then tries to stay awake again, which costs
+/// four time slices.
 const WAITS_ASLEEP: u32 = 400;
 
 #[derive(Default)]
@@ -19,14 +20,15 @@ pub(crate) struct Crowding {
 }
 
 impl Crowding {
-    /// Called once for each wait.
+    /// Returns whether the thread must sleep through this wait. Call this once for each wait.
     pub fn must_sleep(&mut self) -> bool {
         (self.score, self.waits_asleep) =
             (self.score.saturating_sub(1), self.waits_asleep.saturating_sub(1));
         self.waits_asleep > 0
     }
 
-    /// A yield is long from a third of the time `awake`: for one row, the shortest time slice.
+    /// Records a yield. A yield is long from a third of the time `awake`: for one row, the shortest
+    /// time slice.
     pub fn yielded_for(&mut self, time: Duration, awake: Duration) {
         self.score += if 3 * time > awake { STRIKE + 1 } else { 0 };
         if self.score >= CROWDED {
@@ -39,7 +41,7 @@ impl Crowding {
 mod tests {
     use super::*;
 
-    /// Of 10,000 waits, where every n-th one that stays awake loses a slice.
+    /// Counts how many of 10,000 waits stay awake, if every n-th one that does loses a time slice.
     fn waits_awake(every: usize) -> usize {
         let (mut crowding, slice) = (Crowding::default(), Duration::from_millis(3));
         let is_awake = |wait: &usize| {

@@ -29,7 +29,8 @@ pub(crate) fn node_params() -> Result<CertificateParams, rcgen::Error> {
     Ok(node)
 }
 
-/// It names itself as its issuer, whatever the subject of `tls.crt` is.
+/// Signs a certificate for `own` with the shared key. It names itself as its issuer, whatever the
+/// subject of `tls.crt` is.
 pub(crate) fn certify(
     own: &KeyPair,
     shared_key_pem: &str,

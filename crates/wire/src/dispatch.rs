@@ -13,14 +13,15 @@ use crate::{Error, Result};
 /// The most rows in one call, and so in one step.
 pub const MAX_ROWS: usize = 2048;
 
-/// How long either end of a call with this many rows stays awake for the other. A core that goes
-/// idle wakes so slowly, in a virtual machine, that decoding loses a fifth of its speed. Around a
-/// large call the wait is long, and a CPU quota is better spent on work.
+/// Returns how long either end of a call with this many rows stays awake for the other. A core that
+/// goes idle wakes so slowly, in a virtual machine, that decoding loses a fifth of its speed.
+/// Around a large call the wait is long, and a CPU quota is better spent on work.
 pub fn time_awake(rows: usize) -> Duration {
     let micros = if rows < 64 { 2500 + 500 * rows.min(15) } else { 0 };
     Duration::from_micros(micros as u64)
 }
 
+/// The rows of one layer that a track sends to one expert node.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Call {
     pub track: u16,
@@ -98,7 +99,8 @@ impl PackedRow {
         Err(Error::Malformed(format!("{} bytes are no row of {width} sums", self.0.len())))
     }
 
-    /// The row must have passed [`PackedRow::check`] for the width of `sums`.
+    /// Adds the row to `sums`. The row must have passed [`PackedRow::check`] for the width of
+    /// `sums`.
     pub fn add_to(&self, sums: &mut [i64]) {
         match self.0.len() / sums.len().max(1) {
             1 => add(&self.0, sums, |raw| i8::from_le_bytes(raw).into()),

@@ -15,26 +15,27 @@ use crate::tls::NODE_NAME;
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
 
-/// A killed process sends no reset. A peer that acknowledges nothing for this long is gone.
-/// The two together bound how long a lost track goes unnoticed.
+/// A killed process sends no reset. A peer that acknowledges nothing for this long is gone. This
+/// and `KEEP_ALIVE` together bound how long a lost track goes unnoticed.
 const IDLE_LIMIT_MS: u32 = 1250;
 const KEEP_ALIVE: Duration = Duration::from_millis(250);
-/// Lets a prefill frame leave in one go. The system may grant less.
+/// The socket's buffer size, which lets a prefill frame leave in one go. The system may grant less.
 const BUFFER_BYTES: usize = 4 << 20;
-/// Loopback and jumbo frames allow this. Larger packets break segmentation offload.
+/// The largest packet, which loopback and jumbo frames allow. Larger packets break segmentation
+/// offload.
 const MAX_MTU: u16 = 6000;
-/// Each generation is a stream.
+/// The most streams on one link. Each generation is a stream.
 const MAX_STREAMS: u32 = 8192;
 const PROBE_BUFFER_BYTES: usize = 256;
-/// Between looks at the certificates' folder.
+/// The pause between looks at the certificates' folder.
 const RENEWAL_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct EndpointOptions {
-    /// To ask the system for, in each direction.
+    /// The socket buffer to ask the system for, in each direction.
     pub buffer_bytes: usize,
     pub versions: Versions,
-    /// With one, links are made only to nodes that it accepts.
+    /// If there is an attestor, links are made only to nodes that it accepts.
     pub attestor: Option<Arc<dyn Attestor>>,
 }
 
@@ -94,7 +95,7 @@ pub struct Endpoint {
     granted: SocketReport,
     versions: Versions,
     attestor: Option<Arc<dyn Attestor>>,
-    /// What new links are made with.
+    /// The credentials that new links are made with.
     identity: Arc<Mutex<(Credentials, ClientConfig)>>,
 }
 
@@ -129,7 +130,8 @@ impl Endpoint {
         bind().map_err(|cause| Error::Bind { address, cause })
     }
 
-    /// Whether the folder had other certificates, which new links now use.
+    /// Reads the certificates' folder again. Returns whether it had others, which new links now
+    /// use.
     fn renew(&self) -> Result<bool> {
         let current = self.identity.lock().0.clone();
         let Some(renewed) = current.renewed()? else { return Ok(false) };
@@ -169,7 +171,7 @@ impl Endpoint {
         self.address
     }
 
-    /// `address` is a host and a port.
+    /// Makes a link to `address`, which is a host and a port.
     pub async fn connect(&self, address: &str) -> Result<Link> {
         let mut found = tokio::net::lookup_host(address).await?;
         let found = found.find(|found| found.is_ipv4() || self.address.is_ipv6());
@@ -237,7 +239,7 @@ impl Endpoint {
         result
     }
 
-    /// Tells all peers, so that they need not wait for the idle limit.
+    /// Closes all links and tells the peers, so that they need not wait for the idle limit.
     pub async fn close(&self) {
         self.quic.close(0_u8.into(), b"the node stopped");
         let _ = tokio::time::timeout(Duration::from_millis(200), self.quic.wait_idle()).await;

@@ -12,7 +12,7 @@ use tokio_util::codec::{Decoder, FramedRead};
 
 use crate::{Error, Result};
 
-/// Holds the sums of the longest step at the width of the largest models.
+/// The largest frame, which holds the sums of the longest step at the width of the largest models.
 pub const MAX_FRAME_BYTES: usize = 128 << 20;
 const LENGTH_BYTES: usize = size_of::<u32>();
 
@@ -78,7 +78,7 @@ fn parse<T: DeserializeOwned>(frame: &[u8]) -> Result<T> {
     }
 }
 
-/// What a channel makes of a whole stream, for fuzzing.
+/// Parses a whole stream as a channel would. This is public for fuzzing.
 #[doc(hidden)]
 pub fn parse_frames<T: DeserializeOwned>(stream: &[u8]) -> Result<Vec<T>> {
     let mut buffer = stream.into();
@@ -117,7 +117,8 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         Self { shared_bytes: Some(bytes), ..self }
     }
 
-    /// Returns the bytes sent. If cancelled, it leaves part of a frame: drop the channel then.
+    /// Sends a message, and returns the bytes sent. If cancelled, it leaves part of a frame: drop
+    /// the channel then.
     pub async fn send(&mut self, message: &Out) -> Result<usize> {
         let sized = self.shared_bytes.and_then(|it| Some((it, serialized_size(message).ok()?)));
         let _permits = match sized {
@@ -129,12 +130,12 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         write(&mut self.send, message).await
     }
 
-    /// `None` once the peer has ended the stream between two frames.
+    /// Receives a message. Returns `None` once the peer has ended the stream between two frames.
     pub async fn receive(&mut self) -> Result<Option<In>> {
         read(&mut self.receive).await
     }
 
-    /// Like [`Channel::receive`], where the peer owes a message.
+    /// Receives a message that the peer owes, so that the end of the stream is an error.
     pub async fn expect(&mut self) -> Result<In> {
         self.receive().await?.ok_or_else(ended)
     }

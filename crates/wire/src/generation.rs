@@ -16,7 +16,8 @@ pub enum Order {
     Sealed(Bytes),
 }
 
-/// What a track sends on a generation's stream: perhaps `NeedsSpellings`; then `Admitted` and events, or one `Failed`.
+/// What a track sends on a generation's stream: perhaps `NeedsSpellings`; then `Admitted` and
+/// events, or one `Failed`.
 #[derive(Serialize, Deserialize)]
 pub enum Report {
     Admitted,

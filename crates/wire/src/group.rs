@@ -14,7 +14,7 @@ pub enum Message {
         session: u64,
     },
     Accepted(Capacity),
-    /// It belongs to another group.
+    /// The invited node belongs to another group.
     Taken,
     /// The followers' ids, by rank.
     Roster(Vec<String>),
@@ -23,7 +23,8 @@ pub enum Message {
         rank: u16,
     },
     Ready,
-    /// Before the first state: a GPU's identity and NCCL's address, if the member would use it.
+    /// Sent before the first state, with a GPU's identity and NCCL's address, if the member would
+    /// use it.
     Offer(Option<([u8; 16], Vec<u8>)>),
     Step(Step),
     /// One track's rows at a sync point, as little-endian f32.
@@ -33,18 +34,18 @@ pub enum Message {
     Wipe(Wipe),
 }
 
-/// Of a KV cache, in pages.
+/// The size of a KV cache, in pages.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Capacity {
     pub pages: usize,
-    /// Those of them that may hold a prefix which no sequence uses.
+    /// The number of those pages that may hold a prefix which no sequence uses.
     pub idle_pages: usize,
-    /// In host memory, for the prefixes that a GPU evicts.
+    /// The number of pages in host memory, for the prefixes that a GPU evicts.
     pub host_pages: usize,
 }
 
 impl Capacity {
-    /// What a group of the two has.
+    /// Returns the capacity of a group that has both members.
     pub fn shared_with(self, other: Self) -> Self {
         Self {
             pages: self.pages.min(other.pages),
@@ -54,14 +55,15 @@ impl Capacity {
     }
 }
 
+/// One forward pass, as the lead has scheduled it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Step {
-    /// In this order, before the sequences run.
+    /// The copies of KV pages to make, in this order, before the sequences run.
     pub moves: Vec<Move>,
-    /// The same for recurrent states, which only the lead has.
+    /// The copies of recurrent states to make likewise. Only the lead has such states.
     pub state_moves: Vec<Move>,
     pub sequences: Vec<StepSequence>,
-    /// The most that its rows are cut into.
+    /// The most micro-batches that the step's rows are cut into.
     pub micro_batches: u8,
 }
 
@@ -70,7 +72,7 @@ pub struct Step {
 pub struct Wipe {
     pub pages: Vec<u32>,
     pub states: Vec<u32>,
-    /// Whether one has ended, whose rows may still be in the working buffers.
+    /// Whether a sequence has ended, whose rows may still be in the working buffers.
     pub buffers: bool,
 }
 
@@ -98,9 +100,9 @@ pub struct StepSequence {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StatePlan {
     pub start: StateAt,
-    /// For the prefix cache, in order.
+    /// The states to save for the prefix cache, in order.
     pub snapshots: Vec<StateAt>,
-    /// Before any guesses.
+    /// The state after the sequence's rows, before any draft tokens.
     pub end: StateAt,
 }
 
@@ -114,7 +116,7 @@ pub struct StateAt {
 /// The pages of one sequence, in the layers that share this table.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PageTable {
-    /// Pages that came before these, and that a window has left behind.
+    /// The number of pages that came before these, and that a window has left behind.
     pub released: u32,
     pub pages: Vec<u32>,
 }

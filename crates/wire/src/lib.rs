@@ -1,8 +1,16 @@
 //! Messages between nodes, and their transport.
 //!
-//! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc
-//! for control, or length-prefixed frames for dispatches, one generation, a track group, shards
-//! on their way to another node, a survey of the link, a question about cached prefixes, or evidence.
+//! Nodes talk over QUIC with mutual TLS. The first byte of a stream says what it carries: tarpc for
+//! control, or length-prefixed frames for dispatches, one generation, a track group, shards on
+//! their way to another node, a survey of the link, a question about cached prefixes, or evidence.
+//!
+//! - An [`Endpoint`] is a node's socket, bound with the cluster's [`Credentials`].
+//! - A [`Link`] is an outgoing connection, which opens a typed [`Channel`] for each kind of stream.
+//! - A [`Stream`] is such a channel as the other end accepts it.
+//! - The modules [`dispatch`], [`generation`], [`group`], [`transfer`] and [`control`] hold the
+//!   messages. The order of fields and variants in a frame is the protocol: see `version.rs`.
+//!
+//! Start reading at `link.rs`, and then at [`dispatch`] for the token path.
 
 mod attestation;
 pub mod control;
@@ -50,7 +58,8 @@ pub enum Error {
 }
 
 impl Error {
-    /// Libraries put the useful part of an error in its sources.
+    /// Makes an [`Error::Link`] with all of an error's sources, where libraries put the useful
+    /// part.
     fn link(error: impl std::error::Error) -> Self {
         let mut message = error.to_string();
         for source in std::iter::successors(error.source(), |error| error.source()) {

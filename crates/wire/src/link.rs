@@ -26,8 +26,8 @@ const SURVEY: u8 = 5;
 const LOOKUP: u8 = 6;
 const EVIDENCE: u8 = 7;
 
-/// Each choice of a request has a frame of its own with all the request's tiles. This keeps them
-/// from being in memory all at once.
+/// A bound on the bytes of orders that are being sent. Each choice of a request has a frame of its
+/// own with all the request's tiles. This keeps them from being in memory all at once.
 static ORDER_BYTES: Semaphore = Semaphore::const_new(MAX_FRAME_BYTES);
 
 /// A stream that a peer opened.
@@ -42,7 +42,8 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// `None` for the kinds that concern no role, and have been answered here.
+    /// Reads a new stream's kind. Returns `None` for the kinds that concern no role, which are
+    /// answered here.
     pub(crate) async fn accept(
         visitor: &Visitor,
         (send, mut receive): (SendStream, RecvStream),
@@ -69,7 +70,7 @@ impl Stream {
     }
 }
 
-/// Since the link was made. Bytes are those of UDP payloads.
+/// A link's counters since it was made. Bytes are those of UDP payloads.
 pub struct LinkCounts {
     pub sent_bytes: u64,
     pub received_bytes: u64,
@@ -122,18 +123,18 @@ impl Link {
         channel.expect().await?.map_err(Error::Unattested)
     }
 
-    /// For a third party, whose nonce this is.
+    /// Asks the peer for its evidence on behalf of a third party, whose nonce this is.
     pub async fn evidence(&self, nonce: [u8; 32]) -> Result<Bytes> {
         self.challenge(Challenge { nonce, evidence: None }).await
     }
 
-    /// Fills the link for half a second. It must be new.
+    /// Measures the link by filling it for half a second. The link must be new.
     pub async fn survey(&self) -> Result<LinkReport> {
         let (send, receive) = self.open(SURVEY).await?;
         survey::run(&self.0, Channel::new(send, receive)).await
     }
 
-    /// Of the protocol, as the two nodes have agreed.
+    /// Returns the version of the protocol that the two nodes have agreed on.
     pub fn version(&self) -> Option<u16> {
         version::agreed(&self.0)
     }
@@ -155,7 +156,7 @@ impl Link {
         let _ = self.0.send_datagram(Bytes::from_static(&[0]));
     }
 
-    /// Grows as long as packets get through both ways.
+    /// Returns a count that grows as long as packets get through both ways.
     pub fn acknowledgements(&self) -> u64 {
         self.0.stats().frame_rx.acks
     }
@@ -165,7 +166,7 @@ impl Link {
         Error::link(self.0.closed().await)
     }
 
-    /// Tells this link from an earlier one to the same node.
+    /// Returns a number that tells this link from an earlier one to the same node.
     pub fn id(&self) -> usize {
         self.0.stable_id()
     }

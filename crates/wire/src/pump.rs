@@ -28,8 +28,8 @@ use tokio::runtime::Handle;
 use crate::crowding::Crowding;
 use crate::socket::Socket;
 
-/// A loan ends after one or two of these without a turn. That is about the delay that peers allow
-/// an acknowledgement.
+/// A loan of the endpoint ends after one or two such times in which the borrower has not polled.
+/// That is about the delay that peers allow an acknowledgement.
 const LOAN: Duration = Duration::from_millis(3);
 /// A flood of packets must not keep the borrower from its work.
 const POLLS_PER_TURN: usize = 16;
@@ -55,17 +55,19 @@ impl Wake for Signal {
     }
 }
 
+/// The executor of quinn's tasks, which the network thread or a waiting compute thread runs.
 pub(crate) struct Pump {
     pub socket: Arc<Socket>,
     runtime: Handle,
     tasks: Mutex<FuturesUnordered<BoxFuture<'static, ()>>>,
-    /// Apart from `tasks`, since tasks spawn others.
+    /// New tasks wait apart from `tasks`, since tasks spawn others while that is locked.
     spawned: Mutex<Vec<BoxFuture<'static, ()>>>,
     signal: Arc<Signal>,
     crowding: Mutex<Crowding>,
 }
 
-/// The tasks refer to the pump, so they would outlive the runtime.
+/// Drops the tasks when the network thread's part ends. They refer to the pump, so they would
+/// otherwise outlive the runtime.
 struct Home(Arc<Pump>);
 
 impl Drop for Home {
@@ -82,7 +84,7 @@ impl Pump {
         Ok(Arc::new(Self { socket, runtime, tasks, spawned, signal, crowding }))
     }
 
-    /// The network thread's part, which ends with the last task.
+    /// Starts the network thread's part, which ends with the last task.
     pub fn start(self: &Arc<Self>) {
         let home = Home(self.clone());
         self.runtime.spawn(async move {
@@ -96,7 +98,7 @@ impl Pump {
         });
     }
 
-    /// Whether any task is left.
+    /// Polls the tasks that have work, and returns whether any task is left.
     fn poll_tasks(&self) -> bool {
         let (mut tasks, waker) = (self.tasks.lock(), Waker::from(self.signal.clone()));
         self.signal.has_work.store(false, SeqCst);
@@ -105,8 +107,8 @@ impl Pump {
         !tasks.is_empty() || !self.spawned.lock().is_empty()
     }
 
-    /// False once no task is left. The socket is watched only meanwhile, or each packet for a
-    /// borrower would wake this thread too.
+    /// Runs the tasks until a thread borrows the endpoint. Returns false once no task is left. The
+    /// socket is watched only meanwhile, or each packet for a borrower would wake this thread too.
     async fn run_until_lent(&self) -> io::Result<bool> {
         let watched = self.socket.watch()?;
         poll_fn(|context| {

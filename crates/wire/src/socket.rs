@@ -16,10 +16,10 @@ use socket2::{Domain, Type};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SocketReport {
     pub asked_buffer_bytes: usize,
-    /// In the terms of `net.core.rmem_max`.
+    /// The granted receive buffer, in the terms of `net.core.rmem_max`.
     pub receive_buffer_bytes: usize,
     pub send_buffer_bytes: usize,
-    /// Arrivals that found the receive buffer full.
+    /// The number of packets that found the receive buffer full.
     pub dropped_packets: u64,
 }
 
@@ -41,7 +41,7 @@ pub(crate) fn bind(
     Ok((socket.into(), report))
 }
 
-/// The last column of the socket's line in the kernel's table.
+/// Reads the socket's dropped packets, which are the last column of its line in the kernel's table.
 pub(crate) fn dropped_packets(address: SocketAddr) -> Option<u64> {
     let table = if address.is_ipv6() { "/proc/self/net/udp6" } else { "/proc/self/net/udp" };
     let port = format!(":{:04X}", address.port());
@@ -51,7 +51,8 @@ pub(crate) fn dropped_packets(address: SocketAddr) -> Option<u64> {
     })
 }
 
-/// It does not learn of arrivals by itself: whoever runs the pump wakes `reader`.
+/// A UDP socket for quinn that does not learn of arrivals by itself: whoever runs the pump wakes
+/// `reader`.
 #[derive(Debug)]
 pub(crate) struct Socket {
     udp: UdpSocket,
@@ -66,7 +67,7 @@ impl Socket {
         Ok(Self { state: UdpSocketState::new((&udp).into())?, udp, reader, is_full })
     }
 
-    /// A second handle, whose events wake the network thread for as long as it exists.
+    /// Returns a second handle, whose events wake the network thread for as long as it exists.
     pub fn watch(&self) -> io::Result<tokio::net::UdpSocket> {
         tokio::net::UdpSocket::from_std(self.udp.try_clone()?)
     }
@@ -93,7 +94,7 @@ impl AsyncUdpSocket for Socket {
             match self.state.recv((&self.udp).into(), buffers, found) {
                 Ok(count) => return Poll::Ready(Ok(count)),
                 Err(cause) if cause.kind() == WouldBlock => return Poll::Pending,
-                // It concerns one packet, and would end the endpoint.
+                // Such an error concerns one packet, and returning it would end the endpoint.
                 Err(_) => {}
             }
         }
@@ -120,7 +121,7 @@ impl AsyncUdpSocket for Socket {
 #[derive(Debug)]
 struct Writer {
     socket: Arc<Socket>,
-    /// Only while the buffer is full.
+    /// A second handle on the socket, which exists only while the buffer is full.
     watched: Option<tokio::net::UdpSocket>,
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Channel, Error, Result};
 
-/// Enough to tell a loss of 1% from none.
+/// The most pings in a survey, which is enough to tell a loss of 1% from none.
 const PINGS: usize = 1000;
 const PING_BYTES: usize = 1000;
 const PING_TIME: Duration = Duration::from_millis(600);
@@ -17,9 +17,9 @@ const BULK_TIME: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct LinkReport {
-    /// The median of a small call and its reply, through both network threads.
+    /// The median time of a small call and its reply, through both network threads.
     pub round_trip_seconds: f64,
-    /// Of the packets in both directions, while the link is far from full.
+    /// The share of packets lost in both directions, while the link is far from full.
     pub loss: f64,
     pub send_bytes_per_second: f64,
     pub receive_bytes_per_second: f64,
@@ -36,7 +36,7 @@ pub(crate) struct Ask {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Echo {
     padding: Bytes,
-    /// Only a sender learns of its losses.
+    /// The echoing side's counts travel here, since only a sender learns of its losses.
     sent_packets: u64,
     lost_packets: u64,
 }
@@ -53,7 +53,7 @@ pub(crate) async fn answer(connection: &Connection, mut channel: Channel<Echo, A
     Ok(())
 }
 
-/// The seconds of each exchange, and the last echo.
+/// Repeats an exchange until `limit`. Returns the seconds of each, and the last echo.
 async fn repeat(
     channel: &mut Channel<Ask, Echo>,
     (bytes, reply_bytes): (usize, usize),
@@ -72,7 +72,7 @@ async fn repeat(
     }
 }
 
-/// The connection must be new, so that its counts are the survey's.
+/// Measures a link. The connection must be new, so that its counts are the survey's.
 pub(crate) async fn run(
     connection: &Connection,
     mut channel: Channel<Ask, Echo>,

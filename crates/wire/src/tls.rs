@@ -24,14 +24,14 @@ use crate::{Error, Result};
 /// Every node's certificate carries this name, so that addresses are free to change.
 pub(crate) const NODE_NAME: &str = "node.trackyard.internal";
 
-/// As in a Kubernetes TLS secret.
+/// The files' names, which are those of a Kubernetes TLS secret.
 const FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
 
 fn invalid(what: impl Display, cause: impl Display) -> Error {
     Error::Tls(format!("{what}: {cause}"))
 }
 
-/// The key that the peer has proved to hold, as a SubjectPublicKeyInfo.
+/// Returns the key that the peer has proved to hold, as a SubjectPublicKeyInfo.
 pub(crate) fn peer_key(connection: &quinn::Connection) -> Result<Vec<u8>> {
     let key = || {
         let chain = connection.peer_identity()?.downcast::<Vec<CertificateDer>>().ok()?;
@@ -52,14 +52,15 @@ fn read_files(folder: &Path) -> Result<[String; 3]> {
 pub struct Credentials {
     /// The CA's certificate, and this node's certificate and key.
     pems: [String; 3],
-    /// Where they came from.
+    /// The folder that the PEM files were read from.
     folder: Option<PathBuf>,
-    /// Used instead of the shared key.
+    /// A key of this process alone, which is used instead of the shared key.
     own_key: Option<Arc<KeyPair>>,
 }
 
 impl Credentials {
-    /// The CA's key is thrown away: all nodes share the one certificate.
+    /// Makes a new CA and a certificate from it. The CA's key is thrown away: all nodes share the
+    /// one certificate.
     pub fn generate() -> Result<Self> {
         let generate = || {
             let mut ca = CertificateParams::default();
@@ -84,14 +85,14 @@ impl Credentials {
         Ok(credentials)
     }
 
-    /// With a key that only this process has. Also returns its SubjectPublicKeyInfo.
+    /// Adds a key that only this process has, and also returns its SubjectPublicKeyInfo.
     pub fn with_own_key(self) -> Result<(Self, Vec<u8>)> {
         let key = KeyPair::generate().map_err(|cause| invalid("cannot make a key", cause))?;
         let public = key.subject_public_key_info();
         Ok((Self { own_key: Some(key.into()), ..self }, public))
     }
 
-    /// What their folder has now, if that differs.
+    /// Returns the credentials that the folder has now, if they differ from these.
     pub(crate) fn renewed(&self) -> Result<Option<Self>> {
         match &self.folder {
             Some(folder) if read_files(folder)? != self.pems => {
@@ -101,7 +102,8 @@ impl Credentials {
         }
     }
 
-    /// Never overwrites: new certificates would lock out every running node.
+    /// Writes the files, but never over existing ones: new certificates would lock out every
+    /// running node.
     pub fn write(&self, folder: &Path) -> Result<()> {
         std::fs::create_dir_all(folder).map_err(|cause| invalid(folder.display(), cause))?;
         let paths = FILES.map(|name| folder.join(name));
@@ -168,14 +170,15 @@ impl Credentials {
         build().map_err(|cause: Box<dyn std::error::Error>| invalid("tls.crt and tls.key", cause))
     }
 
-    /// These credentials, but showing the certificate of `other` as the one that vouches for them.
+    /// Returns these credentials, but showing the certificate of `other` as the one that vouches
+    /// for them.
     #[cfg(test)]
     pub(crate) fn posing_as(mut self, other: &Self) -> Self {
         self.pems[1].clone_from(&other.pems[1]);
         self.trusting(other)
     }
 
-    /// These credentials, but trusting the CA of `other`.
+    /// Returns these credentials, but trusting the CA of `other`.
     #[cfg(test)]
     pub(crate) fn trusting(mut self, other: &Self) -> Self {
         self.pems[0].clone_from(&other.pems[0]);

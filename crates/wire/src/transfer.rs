@@ -3,13 +3,13 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-/// A stream carries one request at a time.
+/// A request for one shard. A stream carries one request at a time.
 #[derive(Serialize, Deserialize)]
 pub struct Request {
     pub track: u16,
     pub layer: u16,
     pub expert: u16,
-    /// Asks for this adapter's part of the shard instead.
+    /// With an adapter, the request is for that adapter's part of the shard instead.
     pub adapter: Option<u32>,
 }
 

@@ -9,14 +9,16 @@ use crate::Error;
 
 pub(crate) type Versions = RangeInclusive<u16>;
 
-/// A change to any frame needs a new version. The newest of the release before must stay in the
-/// range, so that a cluster can be upgraded and rolled back while it serves.
+/// The versions that this release speaks. A change to any frame needs a new version. The newest of
+/// the release before must stay in the range, so that a cluster can be upgraded and rolled back
+/// while it serves.
 pub(crate) const VERSIONS: Versions = 1..=1;
 const PREFIX: &str = "trackyard/";
 /// TLS's alert `no_application_protocol`.
 const NONE_IN_COMMON: u8 = 120;
 
-/// Newest first, since a server takes the first of its own that the client has.
+/// Returns the ALPN names, newest first, since a server takes the first of its own that the client
+/// has.
 pub(crate) fn offer(versions: &Versions) -> Vec<Vec<u8>> {
     versions.clone().rev().map(|version| format!("{PREFIX}{version}").into()).collect()
 }

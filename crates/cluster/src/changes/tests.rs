@@ -1,3 +1,5 @@
+//! Tests that large records are written as small changes, and read back whole.
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -24,7 +26,7 @@ impl Store for Counting {
     async fn leave(&self) {}
 }
 
-/// A cluster with a controller, and the count of the bytes written to it.
+/// Returns a cluster with a controller, and the count of the bytes written to it.
 async fn counted() -> (Cluster, Leadership, Arc<AtomicUsize>) {
     let (mut cluster, bytes) = (Cluster::in_memory(), Arc::<AtomicUsize>::default());
     cluster.campaign(&cluster.peek(), "r").await.unwrap();
@@ -41,7 +43,7 @@ fn assignment(planned: ShardSet) -> Assignment {
     Assignment { planned, kept: ShardSet::default(), keeps_all: false, stamp: 1, speed: 1.0 }
 }
 
-/// 25,000 shards, twice, on 32 nodes.
+/// Returns a placement of 25,000 shards with two replicas on 32 nodes.
 fn large_placement() -> Placement {
     let node = |node: usize| assignment((node % 16..25_000).step_by(16).map(shard).collect());
     Placement { nodes: (0..32).map(|n| (format!("expert-{n:08}"), node(n))).collect() }
@@ -114,7 +116,7 @@ async fn records_are_whole_while_a_member_of_the_first_release_is_there() {
 
 #[test]
 fn a_stored_change_applies_only_to_its_revision_and_in_its_turn() {
-    // A change as version 1 stores it. Every later release must read this.
+    // This is a change as version 1 stores it. Every later release must read this.
     const CHANGE: &str = r#"{"version":1,"shards":{"added":[{"track":0,"layer":1,"experts":[5]}],"removed":[{"track":0,"layer":1,"experts":[2]}]},"stamp":8}"#;
     let after = |key: &str| {
         let mut entries = Entries::default();

@@ -1,3 +1,5 @@
+//! Tests that the first copy of some weights wins, also after etcd has lost its data.
+
 use futures::{FutureExt, StreamExt, stream};
 use tokio_util::task::AbortOnDropHandle;
 use trackyard_service::Readiness;
@@ -9,7 +11,8 @@ use crate::{ModelRecord, records};
 
 const IDENTITY: &str = "abc/q8/int8/1";
 
-/// Another process of the same cluster, which writes digests for as long as the handle lives.
+/// Simulates another process of the same cluster, which writes digests for as long as the handle
+/// lives.
 fn process(shared: &Cluster) -> (Cluster, AbortOnDropHandle<Infallible>) {
     let mut cluster = shared.clone();
     cluster.digests = Arc::default();
@@ -90,7 +93,7 @@ async fn a_digest_that_etcd_had_lost_overrules_a_newer_one() {
 
 #[tokio::test]
 async fn stored_digests_last_until_the_model_is_replaced() {
-    // A batch as version 1 stores it. Every later release must read this.
+    // This is a batch as version 1 stores it. Every later release must read this.
     const BATCH: &str = r#"{"version":1,"model":"abc/q8/int8/1","digests":{"x":[5,"01010101010101010101010101010101"]}}"#;
     let (mut cluster, readiness) = (Cluster::in_memory(), Readiness::new("test"));
     let put = Put { key: "digests/0", value: Some(BATCH.into()), ..Put::default() };

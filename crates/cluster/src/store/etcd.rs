@@ -1,4 +1,5 @@
-//! One member of etcd at a time keeps the view and the lease. After any error, the next one does.
+//! The store in etcd. One member of etcd at a time serves the view and the lease, and after any
+//! error the next one does.
 
 use std::convert::Infallible;
 use std::path::PathBuf;
@@ -20,19 +21,19 @@ use crate::entries::Entries;
 use crate::view::View;
 use crate::{Backoff, LEASE};
 
-/// Short enough to leave a frozen member for another within a lease.
+/// The time limit on one call, short enough to leave a frozen member for another within a lease.
 pub(super) const CALL_LIMIT: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Default)]
 pub struct EtcdOptions {
     pub urls: Vec<String>,
-    /// Without it, the system's authorities are trusted.
+    /// The certificate of etcd's CA. Without one, the system's authorities are trusted.
     pub ca: Option<PathBuf>,
-    /// What etcd's certificate must be for, instead of the URL's host.
+    /// The name that etcd's certificate must have, instead of the URL's host.
     pub server_name: Option<String>,
     /// A client certificate, and its key.
     pub identity: Option<(PathBuf, PathBuf)>,
-    /// A name, and its password.
+    /// A user name, and its password.
     pub user: Option<(String, String)>,
 }
 
@@ -41,7 +42,8 @@ impl EtcdOptions {
         self.ca.is_some() || self.identity.is_some() || url.starts_with("https:")
     }
 
-    /// The files are read for each connection, so that renewed ones are used.
+    /// Returns the options for one connection. The files are read for each connection, so that
+    /// renewed ones are used.
     pub(super) fn for_url(&self, url: &str) -> Result<ConnectOptions> {
         let read = |path: &PathBuf| {
             std::fs::read(path).map_err(|cause| anyhow!("cannot read {}: {cause}", path.display()))
@@ -67,7 +69,8 @@ impl EtcdOptions {
         Ok(options.with_tls(tls))
     }
 
-    /// Finds what no retry would mend. Without a user, the client makes no request yet.
+    /// Finds mistakes in the options, which no retry would mend. Without a user, the client makes
+    /// no request yet.
     async fn check(&self) -> Result<()> {
         ensure!(!self.urls.is_empty(), "--etcd names no URL");
         for url in &self.urls {
@@ -82,7 +85,7 @@ impl EtcdOptions {
 #[derive(Clone, Default)]
 struct Session {
     client: Option<Client>,
-    /// It outlives the client, since any member can renew it.
+    /// The lease outlives the client, since any member of etcd can renew it.
     lease: Option<i64>,
 }
 
@@ -111,7 +114,7 @@ pub(super) async fn call<T>(
 }
 
 impl Etcd {
-    /// Returns at once. The view says whether etcd answers.
+    /// Starts to connect in the background. The view says whether etcd answers.
     pub async fn new(
         options: EtcdOptions,
         name: &str,
@@ -129,6 +132,7 @@ impl Etcd {
     }
 }
 
+/// The background task that keeps the connection, the lease and the view.
 struct Keeper {
     options: EtcdOptions,
     prefix: String,
@@ -171,7 +175,8 @@ impl Keeper {
         }
     }
 
-    /// Lists, then watches. Compaction is an error like any other.
+    /// Lists the keys and then watches them, to keep the view current. Compaction is an error like
+    /// any other.
     async fn follow(&self, client: Client) -> Result<Infallible> {
         let prefix = self.prefix.as_str();
         let prefix_bytes = prefix.len();
@@ -212,7 +217,7 @@ impl Keeper {
     }
 }
 
-/// Renewals also show that the member still answers.
+/// Keeps the lease alive. Renewals also show that the member still answers.
 async fn renew(mut client: Client, lease: i64) -> Result<Infallible> {
     let (mut keeper, mut replies) = call(client.lease_keep_alive(lease)).await?;
     loop {

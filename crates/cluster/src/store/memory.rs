@@ -1,3 +1,5 @@
+//! The store in memory, which `serve` and tests use in place of etcd.
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -17,7 +19,7 @@ struct Contents {
     revision: i64,
 }
 
-/// For a cluster in one process, whose nodes all end together.
+/// The store for a cluster in one process, whose nodes all end together.
 pub(crate) struct Memory {
     contents: Mutex<Contents>,
     view: watch::Sender<Arc<View>>,

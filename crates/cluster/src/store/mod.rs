@@ -1,4 +1,4 @@
-//! The little that the cluster needs of etcd.
+//! The stores that can hold a cluster's records: etcd, or memory.
 
 mod etcd;
 mod memory;
@@ -12,7 +12,8 @@ pub use etcd::EtcdOptions;
 pub(crate) use memory::Memory;
 pub use space::EtcdSpace;
 
-/// That a key was created, or last changed, at a revision. With 0, that it is absent.
+/// A condition on a write: that a key was created, or last changed, at a revision. Revision 0 means
+/// that the key is absent.
 #[derive(Clone, Copy)]
 pub(crate) enum Guard<'a> {
     Created(&'a str, i64),
@@ -22,7 +23,7 @@ pub(crate) enum Guard<'a> {
 #[derive(Default)]
 pub(crate) struct Put<'a> {
     pub key: &'a str,
-    /// `None` removes the key.
+    /// The key's new value. `None` removes the key.
     pub value: Option<String>,
     /// Whether the key goes when this process does.
     pub leased: bool,
@@ -31,10 +32,11 @@ pub(crate) struct Put<'a> {
     pub clears: Option<&'a str>,
 }
 
-/// A store also keeps a [`crate::View`] of its entries up to date.
+/// The little that the cluster needs of etcd. A store also keeps a [`crate::View`] of its entries
+/// up to date.
 #[async_trait::async_trait]
 pub(crate) trait Store: Send + Sync {
-    /// False if a guard did not hold.
+    /// Writes atomically. Returns false if a guard did not hold.
     async fn put(&self, put: Put<'_>) -> Result<bool>;
     /// Removes the leased keys now.
     async fn leave(&self);

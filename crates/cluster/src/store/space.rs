@@ -21,9 +21,9 @@ const NEARLY_FULL: f64 = 0.8;
 /// The database of etcd's fullest member.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EtcdSpace {
-    /// Absent if etcd does not serve `/metrics` on its client port.
+    /// The database's size. It is absent if etcd does not serve `/metrics` on its client port.
     pub bytes: Option<u64>,
-    /// Also absent if etcd has no quota.
+    /// The limit on that size. It is absent with `bytes`, or if etcd has no quota.
     pub quota_bytes: Option<u64>,
     /// Whether etcd has raised its NOSPACE alarm, and so refuses all writes.
     pub is_full: bool,
@@ -39,7 +39,7 @@ impl EtcdSpace {
         self.bytes.zip(self.quota_bytes).map_or(0.0, |(bytes, quota)| bytes as f64 / quota as f64)
     }
 
-    /// What an operator must know, if etcd is full or nearly so.
+    /// Returns what an operator must know, if etcd is full or nearly so.
     pub fn warning(&self) -> Option<String> {
         if self.is_full {
             return Some(
@@ -52,7 +52,7 @@ impl EtcdSpace {
     }
 }
 
-/// Before version 3.6, etcd tells its quota only among its metrics.
+/// Fetches etcd's `/metrics`, which before version 3.6 is the only place that has its quota.
 async fn read_metrics(options: &EtcdOptions, url: &str) -> Result<String> {
     let is_tls = options.uses_tls(url);
     let scheme = if is_tls { "https" } else { "http" };
@@ -87,7 +87,8 @@ fn positive_gauge(metrics: &str, name: &str) -> Option<u64> {
     value.parse::<f64>().ok().filter(|value| *value > 0.0).map(|value| value as u64)
 }
 
-/// It uses a connection of its own, since a full etcd grants no lease and so allows no session.
+/// Reads one member's size and alarms. This uses a connection of its own, since a full etcd grants
+/// no lease and so allows no session.
 async fn look(options: &EtcdOptions, url: &str, kept: &mut Option<Client>) -> Result<EtcdSpace> {
     let mut client = match kept.take() {
         Some(client) => client,

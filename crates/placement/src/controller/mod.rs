@@ -8,37 +8,41 @@ use serde::{Deserialize, Serialize};
 use crate::traffic::Traffic;
 use crate::{Node, Policy, ShardId, ShardSet, Usage, plan};
 
-/// Of the planned bytes, in one round. The next round waits until they have arrived.
+/// The share of the planned bytes that may move in one round. The next round waits until they have
+/// arrived.
 const MOVE_SHARE: f64 = 0.1;
 
+/// The shards that one expert node is told to hold.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Assignment {
     pub planned: ShardSet,
     /// Old copies that the node must not drop yet, and need not load.
     pub kept: ShardSet,
-    /// In a node's first assignment, since it may hold more than is known from forgotten ones.
+    /// Whether the node must keep all that it holds. This is set in its first assignment, since it
+    /// may hold more than is known, from assignments that were forgotten.
     pub keeps_all: bool,
-    /// Changes with those three. A node's record repeats the stamp that it has
-    /// obeyed, and until then it may be about to drop anything.
+    /// A number that changes with the three fields above. A node's record repeats the stamp that it
+    /// has obeyed, and until then the node may be about to drop anything.
     pub stamp: u64,
-    /// As a multiple of the median node's.
+    /// The node's speed, as a multiple of the median node's.
     pub speed: f64,
 }
 
 impl Assignment {
-    /// Whether the node may hold the shard now.
+    /// Returns whether the node may hold the shard now.
     pub fn wants(&self, shard: &ShardId) -> bool {
         self.keeps_all || self.planned.contains(shard) || self.kept.contains(shard)
     }
 }
 
+/// The assignment of every expert node, by id.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Placement {
     pub nodes: BTreeMap<String, Assignment>,
 }
 
 impl Placement {
-    /// That of the median node, unless the record has a believable one.
+    /// Returns a node's relative speed, or 1 if the record has no believable one.
     pub fn speed(&self, node: &str) -> f64 {
         self.nodes.get(node).map(|a| a.speed).filter(|s| (1e-3..1e3).contains(s)).unwrap_or(1.0)
     }
@@ -53,19 +57,20 @@ pub struct Report {
     pub preemptible: bool,
     pub memory_bytes: u64,
     pub draining: bool,
-    /// It finds no source for some shard.
+    /// Whether the node finds no source for some shard.
     pub cannot_load: bool,
     pub held: ShardSet,
-    /// What it found on its disk at its start.
+    /// The shards that the node found in its disk cache at its start.
     pub cached: ShardSet,
     pub stamp: u64,
 }
 
+/// What the controller knows of the cluster when it decides.
 #[derive(Clone, Debug, Default)]
 pub struct Sight {
     /// The expert nodes that answer.
     pub experts: Vec<Report>,
-    /// Those that have a record, whether or not they answer.
+    /// The expert nodes that have a record, whether or not they answer.
     pub registered: Vec<String>,
     /// For each track, the expert nodes that it reaches.
     pub tracks: Vec<BTreeSet<String>>,
@@ -73,7 +78,7 @@ pub struct Sight {
     pub late: BTreeSet<String>,
 }
 
-/// One term of an elected router.
+/// The placement decisions of one elected router, for one term.
 pub struct Controller {
     shards: BTreeMap<ShardId, u64>,
     replicas: usize,
@@ -89,13 +94,13 @@ pub struct Controller {
     cut_off: BTreeMap<String, Duration>,
     /// Nodes that cannot load or have not obeyed: with which stamp, and since when.
     lagging: BTreeMap<String, (u64, Duration)>,
-    /// Those that have done so for a lease, and until when they are spared new shards.
+    /// Nodes that have lagged for a lease, and until when they are spared new shards.
     stuck: BTreeMap<String, Duration>,
-    /// Since when plans have been put off.
+    /// The time since which plans have been put off.
     waiting_since: Option<Duration>,
 }
 
-/// Keeps the times of the ids that are still there.
+/// Makes `since` hold exactly `ids`. Those that it had keep their times, and new ones get `now`.
 fn note<'a>(
     since: &mut BTreeMap<String, Duration>,
     ids: impl Iterator<Item = &'a String>,
@@ -105,7 +110,7 @@ fn note<'a>(
 }
 
 impl Controller {
-    /// Stamps count on from `seed`, which no other term may come near.
+    /// Starts a term. Stamps count on from `seed`, which no other term may come near.
     pub fn new(
         shards: BTreeMap<ShardId, u64>,
         replicas: usize,
@@ -136,15 +141,16 @@ impl Controller {
         self.round_is_due = true;
     }
 
-    /// Whether time alone may change the next decision.
+    /// Returns whether time alone may change the next decision.
     pub fn is_waiting(&self, now: Duration) -> bool {
         let in_grace = |since: &Duration| now < *since + 2 * self.lease;
         let is_watched = !self.lagging.is_empty() || !self.stuck.is_empty();
         is_watched || self.waiting_since.is_some() || self.cut_off.values().any(in_grace)
     }
 
-    /// It may only be etcd or this router that was away, and nodes that start together should be
-    /// planned together. So a missing node, or a missing placement, gets one lease to turn up.
+    /// Returns whether to put off planning. It may only be etcd or this router that was away, and
+    /// nodes that start together should be planned together. So a missing node, or a missing
+    /// placement, gets one lease to turn up.
     fn must_wait(&mut self, current: &Placement, sight: &Sight, now: Duration) -> bool {
         let live: BTreeSet<_> = sight.experts.iter().map(|report| &report.id).collect();
         let placed = current.nodes.iter().filter(|(_, a)| !a.planned.is_empty()).map(|(id, _)| id);
@@ -169,8 +175,8 @@ impl Controller {
         false
     }
 
-    /// Whether a node that neither this router nor any track reaches any more had a shard's only
-    /// copy. Streams then stand still, which is worse than copies that prove needless.
+    /// Returns whether a node that neither this router nor any track reaches any more had a shard's
+    /// only copy. Streams then stand still, which is worse than copies that prove needless.
     fn has_lost_last_copy(&self, current: &Placement, sight: &Sight) -> bool {
         let is_lost = |id: &String| {
             self.met.contains(id)
@@ -184,8 +190,9 @@ impl Controller {
             && shards.any(|id| sight.experts.iter().all(|report| !report.held.contains(id)))
     }
 
-    /// The late nodes that tracks could not avoid, since no other has some of their shards. They are
-    /// left out of the plan if the others can hold the model, and keep their copies meanwhile.
+    /// Returns the late nodes that tracks could not avoid, since no other has some of their shards.
+    /// They are left out of the plan if the others can hold the model, and keep their copies
+    /// meanwhile.
     fn on_standby(&self, current: &Placement, sight: &Sight) -> BTreeSet<String> {
         let staying = sight.experts.iter().filter(|report| !report.draining);
         let (late, prompt): (Vec<_>, Vec<_>) = staying.partition(|r| sight.late.contains(&r.id));
@@ -201,7 +208,8 @@ impl Controller {
         due.map(|report| report.id.clone()).collect()
     }
 
-    /// A node may answer and yet be cut off from etcd, or from the checkpoint.
+    /// Finds the nodes that do not follow their assignments. A node may answer and yet be cut off
+    /// from etcd, or from the checkpoint.
     fn note_stuck(&mut self, current: &Placement, sight: &Sight, now: Duration) {
         let lags = |r: &&Report| {
             r.cannot_load || current.nodes.get(&r.id).is_some_and(|a| a.stamp != r.stamp)
@@ -217,7 +225,8 @@ impl Controller {
         self.stuck.extend(overdue.map(|(id, _)| (id.clone(), now + 3 * self.lease)));
     }
 
-    /// The next placement, which must replace `current` and no later one.
+    /// Returns the next placement, which must replace `current` and no later one. Returns `None`
+    /// while planning is put off.
     pub fn decide(
         &mut self,
         current: &Placement,
@@ -257,7 +266,8 @@ impl Controller {
         self.traffic.speed(id).unwrap_or_else(|| current.speed(id))
     }
 
-    /// For each expert node. One that is leaving or on standby gets nothing.
+    /// Returns the planned shards of each expert node. One that is leaving or on standby gets
+    /// nothing.
     fn plan(
         &mut self,
         current: &Placement,
@@ -300,7 +310,7 @@ impl Controller {
             .collect()
     }
 
-    /// For each expert node, what it holds beyond its plan and must not drop yet.
+    /// Returns, for each expert node, what it holds beyond its plan and must not drop yet.
     ///
     /// A copy goes once all its replacements are in use. A node that needs the room for its own
     /// plan waits for one replacement only.

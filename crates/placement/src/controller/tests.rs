@@ -1,3 +1,5 @@
+//! Tests the controller's decisions, with nodes that obey at once and a virtual clock.
+
 use super::*;
 
 const LEASE: Duration = Duration::from_secs(5);
@@ -10,7 +12,7 @@ struct Cluster {
 }
 
 impl Cluster {
-    /// Of eight shards at one replica, settled.
+    /// Returns a settled cluster with eight shards at one replica.
     fn new(ids: &[&str]) -> Self {
         let shards = (0..8).map(|expert| (ShardId::new(0, expert), 1)).collect();
         let (placement, sight, now) = Default::default();
@@ -25,7 +27,7 @@ impl Cluster {
         self.sight.experts.push(Report { id: id.into(), memory_bytes: 100, ..Report::default() });
     }
 
-    /// How many each node should hold after so much more time, if the controller decides.
+    /// Lets time pass. Returns how many shards each node should hold, if the controller decides.
     fn decide(&mut self, later: Duration) -> Option<Vec<usize>> {
         self.now += later;
         self.placement = self.controller.decide(&self.placement, &self.sight, self.now)?;

@@ -8,11 +8,11 @@ use super::lateness::Lateness;
 use super::prices::Prices;
 use crate::Holder;
 
-/// A call is slow after this, and so many times what calls of its size take on any node. An
-/// overload slows them all, and so makes none overdue for long.
+/// A call is slow after this time plus `PATIENCE_FACTOR` times what calls of its size take on any
+/// node. An overload slows them all, and so makes none overdue for long.
 const LEAST_PATIENCE: Duration = Duration::from_millis(50);
 const PATIENCE_FACTOR: u32 = 4;
-/// For a size of call that has not been seen.
+/// The time after which a call is slow, if no call of its size has been seen.
 const FIRST_PATIENCE: Duration = Duration::from_secs(2);
 /// How long a node that has lost a race is avoided: twice as long each time in a row.
 const FIRST_PENALTY: Duration = Duration::from_secs(1);
@@ -20,7 +20,8 @@ const LONGEST_PENALTY: Duration = Duration::from_secs(16);
 
 /// One call may be raced for so many layers dispatched.
 const LAYERS_PER_RETRY: u32 = 10;
-/// Retries that can be saved up. Half are kept for silent nodes, which cannot be waited out.
+/// The number of retries that can be saved up. Half are kept for silent nodes, which cannot be
+/// waited out.
 const SAVED_RETRIES: u32 = 20;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,7 +31,8 @@ pub(super) enum Overdue {
     Slow,
 }
 
-/// Less is better. A node of a worse standing gets only the pairs that no better one can take.
+/// A node's health, in which less is better. A node of a worse standing gets only the pairs that no
+/// better one can take.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Standing {
     pub is_silent: bool,
@@ -40,18 +42,19 @@ pub(super) struct Standing {
 
 #[derive(Default)]
 struct Trouble {
-    /// Its count of acknowledgements when it fell silent.
+    /// The node's count of acknowledgements when it fell silent.
     silent_at: Option<u64>,
     penalty: Duration,
     avoided_until: Duration,
 }
 
+/// A track's memory of the expert nodes' health and of the link's cost, which outlasts each layer.
 #[derive(Default)]
 pub struct Failover {
     troubles: BTreeMap<Arc<str>, Trouble>,
-    /// By the base-two logarithm of a call's cost.
+    /// The usual time of a call, by the base-two logarithm of its cost.
     usual_times: BTreeMap<u32, Duration>,
-    /// The layers that it takes until the budget is whole again.
+    /// The number of layers until the retry budget is whole again.
     debt: u32,
     pub(super) prices: Prices,
     pub(super) lateness: Lateness,
@@ -62,14 +65,14 @@ fn size_class(cost: f64) -> u32 {
 }
 
 impl Failover {
-    /// With `ignores_link`, replicas are chosen by load alone.
+    /// Starts with no history. With `ignores_link`, replicas are chosen by load alone.
     pub fn new(ignores_link: bool) -> Self {
         let mut failover = Self::default();
         failover.prices.ignores_link = ignores_link;
         failover
     }
 
-    /// Whether recent large calls took longer on the link than in their experts.
+    /// Returns whether recent large calls took longer on the link than in their experts.
     pub fn is_bound_by_link(&self) -> bool {
         self.prices.is_bound_by_link()
     }
@@ -80,7 +83,7 @@ impl Failover {
         self.lateness.retain(keep);
     }
 
-    /// The nodes whose replies have stayed late, if they have changed since the last call.
+    /// Returns the nodes whose replies have stayed late, if they have changed since the last call.
     pub fn take_late_nodes(&mut self) -> Option<BTreeSet<String>> {
         self.lateness.take_news()
     }

@@ -21,7 +21,8 @@ const MOST_DOUBLINGS: u32 = 4;
 const REPORTED_TRIALS: u32 = 3;
 /// The weight of one call in a node's usual time on the network.
 const CALL_WEIGHT: f64 = 1.0 / 32.0;
-/// Layers in a row that may go to one node alone, before one is spread to compare the nodes.
+/// The number of layers in a row that may go to one node alone, before one is spread to compare the
+/// nodes.
 const MOST_LONE_LAYERS: u32 = 16;
 
 /// Where a call that counted has spent its time, in seconds.
@@ -34,7 +35,7 @@ pub(super) struct Timing {
 #[derive(Default)]
 struct Trial {
     calls: u32,
-    /// Beyond the other node's time on the network.
+    /// The seconds that the node's calls have spent on the network beyond the other node's.
     lost: f64,
     /// The other node's whole time, which at worst doubles without this one.
     saved: f64,

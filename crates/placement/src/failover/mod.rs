@@ -21,11 +21,12 @@ use crate::{Replicas, ShardId};
 
 /// How often a node that owes a reply is asked for a sign of life.
 pub const PROBE_PAUSE: Duration = Duration::from_millis(15);
-/// Probes in a row without one. They are counted, not timed, since it may be the track that stalls.
+/// The number of unanswered probes in a row that makes a node silent. They are counted, not timed,
+/// since it may be the track that stalls.
 const SILENT_PROBES: u32 = 5;
 /// A node whose worker is stuck still acknowledges packets, so a call needs its own limit.
 const CALL_LIMIT: Duration = Duration::from_secs(60);
-/// Before a node that failed a call is tried again.
+/// The pause before a node that failed a call is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Up to this many pairs, the bytes that a spread layer adds to the link hardly count.
@@ -34,12 +35,13 @@ const SMALL_LAYER_PAIRS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CallId(u32);
 
-/// Nodes are indices of the [`Replicas`] that were polled with.
+/// What a [`Gather`] asks its caller to do. Nodes are indices of the [`Replicas`] that were polled
+/// with.
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// The pairs are in order. `again` if some were sent before.
+    /// Send these pairs, which are in order, to a node. `again` says that some were sent before.
     Send { call: CallId, node: usize, pairs: Vec<usize>, again: bool },
-    /// Its reply would not count.
+    /// Drop a call, since its reply would not count.
     Cancel(CallId),
     /// Send something that the node's network thread acknowledges.
     Probe(usize),
@@ -48,7 +50,8 @@ pub enum Action {
 struct Call {
     node: Arc<str>,
     pairs: Vec<usize>,
-    /// Its predicted time, in tokens on a median node; and that with the calls ahead of it.
+    /// The call's predicted time, in tokens on a median node. `queued_cost` adds the calls ahead of
+    /// it.
     cost: f64,
     queued_cost: f64,
     sent_at: Duration,
@@ -57,17 +60,17 @@ struct Call {
     overdue: Option<Overdue>,
 }
 
-/// One layer of one step.
+/// The dispatch of one layer of one step, until every token-expert pair has been counted.
 #[derive(Default)]
 pub struct Gather {
     /// Each pair's shard and row.
     shards: Vec<ShardId>,
     rows: Vec<usize>,
-    /// For each row, or empty.
+    /// The adapter of each row. This is empty if no row has one.
     adapters: Vec<Option<u32>>,
-    /// The track's other layers, whose calls may be in the nodes' queues.
+    /// The number of the track's other layers whose calls may be in the nodes' queues.
     ahead: usize,
-    /// Of rows to nodes, so far.
+    /// The number of rows sent so far, counting a row once for each node that it visits.
     visits: usize,
     counted: Vec<bool>,
     uncounted: usize,
@@ -77,20 +80,21 @@ pub struct Gather {
     timings: Vec<Timing>,
     /// When each node last failed a call.
     failures: BTreeMap<Arc<str>, Duration>,
-    /// Since when some pair has found no node, or has been let down by one.
+    /// The time since which some pair has found no node, or has been let down by one.
     stuck_since: Option<Duration>,
     wait: Duration,
 }
 
 impl Gather {
-    /// Each pair is a row and a shard, in order of row. A pair may be without a working replica for `wait`, counted
-    /// from the latest advance of any loading.
+    /// Starts a layer. Each pair is a row and a shard, in order of row. A pair may be without a
+    /// working replica for `wait`, counted from the latest advance of any loading.
     pub fn new(pairs: impl IntoIterator<Item = (usize, ShardId)>, wait: Duration) -> Self {
         let (rows, shards): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         let (counted, uncounted) = (vec![false; shards.len()], shards.len());
         Self { shards, rows, counted, uncounted, wait, ..Self::default() }
     }
 
+    /// Says how many of the track's other layers may have calls ahead of this one's.
     pub fn behind(self, ahead: usize) -> Self {
         Self { ahead, ..self }
     }
@@ -103,7 +107,8 @@ impl Gather {
         (self.shards[pair], self.adapters.get(self.rows[pair]).copied().flatten())
     }
 
-    /// Whether a pair can be run only without its adapter. Waiting would hold up the other rows.
+    /// Returns whether a pair can be run only without its adapter. Waiting would hold up the other
+    /// rows.
     pub fn lacks_part(&self, replicas: &Replicas) -> bool {
         let pairs = 0..if self.adapters.is_empty() { 0 } else { self.shards.len() };
         pairs.filter(|&pair| !self.counted[pair]).any(|pair| replicas.lacks_part(self.need(pair)))
@@ -113,7 +118,8 @@ impl Gather {
         self.uncounted == 0
     }
 
-    /// If the reply counts, its time on the network: all but that in queues and in compute.
+    /// Records a reply. If it counts, returns its time on the network, which is all but that in
+    /// queues and in compute.
     pub fn replied(
         &mut self,
         id: CallId,
@@ -132,7 +138,7 @@ impl Gather {
         for (id, rival) in self.calls.extract_if(.., is_rival) {
             if rival.overdue.is_some() {
                 failover.note_loss(&rival.node, now);
-                // It was raced as slow before it could be found silent.
+                // The rival was raced as slow before it could be found silent.
                 if let Some(heard) = rival.heard.filter(|_| rival.unanswered_probes > 0) {
                     failover.note_silence(&rival.node, heard);
                 }
@@ -156,12 +162,12 @@ impl Gather {
         Some(network)
     }
 
-    /// Some node's loading advanced at that time, so a missing copy may be on its way.
+    /// Records that some node's loading advanced at that time, so a missing copy may be on its way.
     pub fn note_loading(&mut self, at: Duration) {
         self.stuck_since = self.stuck_since.map(|since| since.max(at));
     }
 
-    /// The node refused the call, or its link broke.
+    /// Records that a node refused the call, or that its link broke.
     pub fn failed(&mut self, id: CallId, now: Duration) {
         if let Some(call) = self.calls.remove(&id) {
             self.failures.insert(call.node, now);
@@ -169,7 +175,8 @@ impl Gather {
         }
     }
 
-    /// Call this every [`PROBE_PAUSE`], and then poll. `heard` counts a node's acknowledgements.
+    /// Finds overdue calls, and probes their nodes. Call this every [`PROBE_PAUSE`], and then poll.
+    /// `heard` counts a node's acknowledgements.
     pub fn tick(
         &mut self,
         failover: &mut Failover,
@@ -205,8 +212,8 @@ impl Gather {
         actions
     }
 
-    /// Call this at first, and after anything has happened. Fails with a shard that has no
-    /// working replica once the wait is over.
+    /// Returns the calls to send and to cancel. Call this at first, and after anything has
+    /// happened. Fails with a shard that has no working replica once the wait is over.
     pub fn poll(
         &mut self,
         failover: &mut Failover,
@@ -267,7 +274,7 @@ impl Gather {
         Ok(actions)
     }
 
-    /// The uncounted pairs that are in no call of this kind.
+    /// Returns the uncounted pairs that are in no call of this kind.
     fn pairs_without(&self, kind: impl Fn(&Call) -> bool) -> Vec<usize> {
         let mut covered = self.counted.clone();
         for call in self.calls.values().filter(|call| kind(call)) {
@@ -276,7 +283,7 @@ impl Gather {
         (0..covered.len()).filter(|&pair| !covered[pair]).collect()
     }
 
-    /// Each pair goes to one of its holders with the best standing.
+    /// Makes calls that take each pair to one of its holders with the best standing.
     fn send(
         &mut self,
         pairs: &[usize],

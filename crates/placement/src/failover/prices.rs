@@ -8,7 +8,7 @@ const MEMORY: f64 = 0.9;
 const FEW_VISITS: usize = 16;
 const MANY_VISITS: usize = 24;
 
-/// Seconds for each unit, in which large measurements count most.
+/// A moving average of the seconds for each unit, in which large measurements count most.
 #[derive(Default)]
 struct Rate {
     seconds: f64,
@@ -31,7 +31,7 @@ pub(super) struct Prices {
     token: Rate,
     latency: Rate,
     visit: Rate,
-    /// Of the same layers as `visit`: their time on the link, for each second in their experts.
+    /// The time on the link for each second in the experts, over the same layers as `visit`.
     link_share: Rate,
 }
 
@@ -40,7 +40,7 @@ impl Prices {
         self.token.note(time.as_secs_f64(), cost);
     }
 
-    /// The times are those of the layer's last reply.
+    /// Records a finished layer. The times are those of its last reply.
     pub fn note_layer(&mut self, [network, compute]: [Duration; 2], visits: usize) {
         let seconds = network.as_secs_f64();
         match visits {
@@ -58,7 +58,7 @@ impl Prices {
         self.link_share.get() > 1.0
     }
 
-    /// In tokens on a median node.
+    /// Returns the time of sending one row to one node, in tokens on a median node.
     pub fn visit_cost(&self) -> f64 {
         let is_known = !self.ignores_link && self.token.get() > 0.0;
         if is_known { self.visit.get() / self.token.get() } else { 0.0 }

@@ -1,15 +1,17 @@
+//! Tests failover against dead, slow and late nodes, on a virtual clock.
+
 use super::*;
 use crate::Holder;
 
 const WAIT: Duration = Duration::from_secs(15);
 const MS: Duration = Duration::from_millis(1);
 
-/// Nodes that all hold the two experts of one layer.
+/// A track, and nodes that all hold the two experts of one layer.
 struct Bench {
     failover: Failover,
     replicas: Replicas,
     now: Duration,
-    /// How long each takes for a call. `None` for one that is dead.
+    /// How long each node takes for a call. It is `None` for a dead node.
     times: Vec<Option<Duration>>,
     calls: Vec<usize>,
 }
@@ -24,7 +26,7 @@ fn shards() -> Vec<ShardId> {
 }
 
 impl Bench {
-    /// Warmed up, with calls of 2 ms.
+    /// Returns a bench that has been warmed up with calls of 2 ms.
     fn new(nodes: usize) -> Self {
         let held: crate::ShardSet = shards().into_iter().collect();
         let holder = |n: usize| Holder {
@@ -63,7 +65,7 @@ impl Bench {
         Ok(self.now - start)
     }
 
-    /// The longest, and the calls that each node got.
+    /// Runs layers. Returns the time of the longest, and the number of calls that each node got.
     fn layers(&mut self, count: usize) -> (Duration, Vec<usize>) {
         self.calls.fill(0);
         ((0..count).map(|_| self.layer().unwrap()).max().unwrap(), self.calls.clone())

@@ -14,9 +14,10 @@ const INCUMBENCY: f64 = 1.25;
 const EXPERTS_PER_FURTHER_COPY: usize = 4;
 /// Copying a shard costs about what 300 tokens through it do, and should pay within two minutes.
 const LEAST_GAIN_TOKENS_PER_SECOND: f64 = 300.0 / 120.0;
-/// Of a layer's time. Less than this is the noise of the counts.
+/// The least gain that is worth a move, as a share of a layer's time. Less is the noise of the
+/// counts.
 const LEAST_GAIN_SHARE: f64 = 0.015;
-/// Tells a gain from what rounding leaves over.
+/// The tolerance that tells a gain from a rounding error.
 const SLACK: f64 = 1e-9;
 
 /// A copy that goes from the busiest node to `to`, and maybe one that comes back.
@@ -26,20 +27,21 @@ struct Move {
     back: Option<usize>,
 }
 
-/// On which an underused node takes a copy.
+/// The terms on which an underused node takes a copy.
 #[derive(Clone, Copy)]
 struct Terms {
-    /// The total time that it may reach, with this part of the copy counted.
+    /// The total time that the node may reach, with the part `rounding` of the new copy counted.
     fair: f64,
     rounding: f64,
     /// The work of a byte in the mean copy.
     mean_heat: f64,
-    /// Its time for the layer must stay under this multiple of the giver's.
+    /// The node's time for the layer must stay under this multiple of the giver's.
     margin: f64,
 }
 
 impl Layout<'_> {
-    /// By shard: `replicas`, and more for the hottest.
+    /// Returns the number of copies that each shard should have: `replicas`, and more for the
+    /// hottest.
     pub fn copies_deserved(&self) -> Vec<usize> {
         let mut copies = vec![self.replicas; self.shards.len()];
         let work = |s: usize| self.shards[s].bytes as f64 * self.shards[s].tokens_per_second;
@@ -81,7 +83,7 @@ impl Layout<'_> {
             [0.5, 0.0].iter().flat_map(|&r| underused.iter().map(move |to| (r, to)))
         {
             let gives = |from: usize| times[to] < UNDERUSED * times[from];
-            // First the moves that even a layer out, then those that only even out the totals.
+            // The moves that even a layer out come first, then those that only even out the totals.
             for margin in [1.0 - SLACK, 1.0 + SLACK] {
                 let mut layers: Vec<usize> = (0..self.layers.len()).collect();
                 layers.sort_by_cached_key(|&layer| Reverse(self.slowest_time(layer).to_bits()));
@@ -136,7 +138,8 @@ impl Layout<'_> {
         found.inspect(|&(shard, from)| self.relocate(shard, from, to)).is_some()
     }
 
-    /// Layers take turns, so that a small budget goes to the first and best step of each.
+    /// Copies and moves shards to follow the traffic. Layers take turns, so that a small budget
+    /// goes to the first and best step of each.
     pub fn follow_traffic(&mut self, deserved: &[usize], move_share: f64) {
         let mut budget = move_share * self.planned_bytes.iter().sum::<u64>() as f64;
         let mut layers: Vec<usize> = (0..self.layers.len()).collect();
@@ -149,14 +152,15 @@ impl Layout<'_> {
         }
     }
 
-    /// The time that must come off a layer's busiest node, to be worth copying so many bytes.
+    /// Returns the time that must come off a layer's busiest node, to be worth copying so many
+    /// bytes.
     fn price(&self, ideal_time: f64, bytes: u64) -> f64 {
         // With more copies, the choice in each step evens out more by itself.
         let noise = LEAST_GAIN_SHARE * self.replicas.pow(2) as f64 * ideal_time;
         noise.max(LEAST_GAIN_TOKENS_PER_SECOND * bytes as f64)
     }
 
-    /// Returns the bytes copied.
+    /// Adds a copy of the layer's hottest shard that is owed one. Returns the bytes copied.
     fn copy_hottest(&mut self, layer: usize, deserved: &[usize]) -> Option<u64> {
         let ideal_time = self.ideal_time(layer);
         let owed = self.layers[layer].clone().filter(|&shard| {

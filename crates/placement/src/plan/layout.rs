@@ -13,7 +13,7 @@ pub(super) struct Layout<'a> {
     pub shards: &'a [Shard],
     pub nodes: &'a [Node],
     pub replicas: usize,
-    /// Whether stuck nodes are given shards.
+    /// Whether stuck nodes may be given shards.
     pub is_last_resort: bool,
     pub layers: Vec<Range<usize>>,
     layer_of: Vec<usize>,
@@ -23,22 +23,23 @@ pub(super) struct Layout<'a> {
     all_alike: (bool, bool, bool),
     /// Each node's fair part of the work. Their mean is 1.
     pub weights: Vec<f64>,
-    /// By shard, the nodes that have it loaded.
+    /// For each shard, the nodes that have it loaded.
     loaded: Vec<Vec<usize>>,
     pub holders: Vec<Vec<usize>>,
     pub placed: Vec<BTreeSet<usize>>,
     pub planned_bytes: Vec<u64>,
-    /// Those too that a node still holds from earlier plans. A copy needs its room before the
-    /// one that it replaces is dropped.
+    /// For each node, the planned bytes and those that it still holds from earlier plans. A copy
+    /// needs its room before the one that it replaces is dropped.
     occupied_bytes: Vec<u64>,
-    /// By shard, the work of one copy, in bytes of weights that meet a token each second.
+    /// For each shard, the work of one copy, in bytes of weights that meet a token each second.
     pub work: Vec<f64>,
-    /// By layer, then node.
+    /// The work on each node, by layer and then by node.
     layer_work: Vec<Vec<f64>>,
     total_work: Vec<f64>,
 }
 
-/// In proportion to speed, except for nodes too small for their part of `bytes`.
+/// Returns each node's fair part of the work: in proportion to speed, except for nodes too small
+/// for their part of `bytes`.
 fn weights(nodes: &[Node], mut bytes: f64) -> Vec<f64> {
     let ceiling = |node: &Node| node.memory_bytes as f64 / node.speed;
     let mut by_ceiling: Vec<&Node> = nodes.iter().collect();
@@ -162,7 +163,7 @@ impl<'a> Layout<'a> {
         self.work[shard] = work;
     }
 
-    /// What the node would have to give up to take the shard.
+    /// Returns the bytes that the node would have to free to take the shard.
     pub fn lacks_bytes(&self, shard: usize, node: usize) -> u64 {
         let used = match self.is_loaded(shard, node) {
             true => self.planned_bytes[node],
@@ -171,7 +172,7 @@ impl<'a> Layout<'a> {
         (used + self.shards[shard].bytes).saturating_sub(self.nodes[node].memory_bytes)
     }
 
-    /// Room aside.
+    /// Returns whether the node may take the shard, if it has the memory.
     pub fn may_take(&self, shard: usize, node: usize) -> bool {
         let loads =
             !self.nodes[node].is_stuck || self.is_last_resort || self.is_loaded(shard, node);
@@ -182,7 +183,7 @@ impl<'a> Layout<'a> {
         self.may_take(shard, node) && self.lacks_bytes(shard, node) == 0
     }
 
-    /// Of a copy on `node`, beside the shard's copies but for that on `moved`.
+    /// Returns the exposure of a copy on `node`, beside all the shard's copies but that on `moved`.
     pub fn exposure(&self, shard: usize, node: usize, moved: Option<usize>) -> Exposure {
         let (mut preemptible, mut hosts, mut zones) = (self.nodes[node].preemptible, 0, 0);
         for &other in self.holders[shard].iter().filter(|&&holder| Some(holder) != moved) {
@@ -193,7 +194,8 @@ impl<'a> Layout<'a> {
         (preemptible, hosts, zones)
     }
 
-    /// No copy of the shard can be safer than this, where all nodes are alike in some way.
+    /// Returns the least exposure that a copy of the shard can have, where all nodes are alike in
+    /// some way.
     pub fn least_exposure(&self, shard: usize) -> Exposure {
         let (others, (preemptible, one_host, one_zone)) =
             (self.holders[shard].len() - 1, self.all_alike);
@@ -205,7 +207,7 @@ impl<'a> Layout<'a> {
             && self.exposure(shard, to, Some(from)) <= self.exposure(shard, from, Some(from))
     }
 
-    /// What the node would take for the layer with so much more work.
+    /// Returns the node's time for the layer if it had `more` work.
     pub fn time(&self, layer: usize, node: usize, more: f64) -> f64 {
         (self.layer_work[layer][node] + more) / self.weights[node]
     }
@@ -214,7 +216,7 @@ impl<'a> Layout<'a> {
         (self.total_work[node] + more) / self.weights[node]
     }
 
-    /// A node's time for the layer, were it perfectly balanced.
+    /// Returns a node's time for the layer, were it perfectly balanced.
     pub fn ideal_time(&self, layer: usize) -> f64 {
         self.layer_work[layer].iter().sum::<f64>() / self.nodes.len() as f64
     }
@@ -223,25 +225,25 @@ impl<'a> Layout<'a> {
     /// times, in its layer and in all.
     pub fn cost(&self, shard: usize, node: usize, moved: Option<usize>) -> (Exposure, f32, f32) {
         let half = self.work[shard] / if moved == Some(node) { -2.0 } else { 2.0 };
-        // Rounded, so that what sums leave over does not break ties.
+        // The times are rounded, so that the errors of sums do not break ties.
         let times = [self.time(self.layer_of[shard], node, half), self.total_time(node, half)];
         (self.exposure(shard, node, moved), times[0] as f32, times[1] as f32)
     }
 
-    /// For a new copy, or for the copy on `moved`.
+    /// Returns the best node for a new copy of the shard, or for the copy that is on `moved`.
     pub fn best_node(&self, shard: usize, moved: Option<usize>) -> Option<usize> {
         let candidates = (0..self.nodes.len()).filter(|&node| self.fits(shard, node));
         least(candidates.map(|node| (self.cost(shard, node, moved), node)))
     }
 
-    /// Pairs of shard and node.
+    /// Returns the layer's copies, as pairs of shard and node.
     pub fn copies_in(&self, layer: usize) -> impl Iterator<Item = (usize, usize)> {
         let copies = |shard: usize| self.holders[shard].iter().map(move |&node| (shard, node));
         self.layers[layer].clone().flat_map(copies)
     }
 }
 
-/// The first item with the least key.
+/// Returns the first item with the least key.
 pub(super) fn least<K: PartialOrd, T>(items: impl Iterator<Item = (K, T)>) -> Option<T> {
     items.reduce(|best, next| if next.0 < best.0 { next } else { best }).map(|(_, item)| item)
 }

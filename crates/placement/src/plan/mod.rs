@@ -25,13 +25,14 @@ pub struct Node {
     pub zone: String,
     pub preemptible: bool,
     pub memory_bytes: u64,
-    /// Beside the other nodes.
+    /// The node's speed, relative to the other nodes.
     pub speed: f64,
-    /// It does not load what it is given, so it gets only shards that have no other place.
+    /// Whether the node fails to load what it is given. It then gets only shards that have no other
+    /// place.
     pub is_stuck: bool,
-    /// What the last plan gave it.
+    /// The shards that the last plan gave the node.
     pub planned: ShardSet,
-    /// What it has loaded.
+    /// The shards that the node has loaded.
     pub held: ShardSet,
 }
 
@@ -53,7 +54,7 @@ impl Node {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
-    /// Of every shard. Hot ones get more.
+    /// The number of copies of every shard. Hot shards get more.
     pub replicas: usize,
     /// The share of the planned bytes that may be copied only to follow the traffic.
     pub move_share: f64,
@@ -64,7 +65,8 @@ pub fn plan(shards: &[Shard], nodes: &[Node], policy: Policy) -> Vec<ShardSet> {
     if nodes.is_empty() {
         return Vec::new();
     }
-    // Or preemptible nodes would hold nothing, since the first copy avoids them.
+    // A mixed cluster needs two replicas. The first copy avoids preemptible nodes, so they would
+    // otherwise hold nothing.
     let mixed = nodes.iter().any(|node| node.preemptible != nodes[0].preemptible);
     let replicas = policy.replicas.max(1 + usize::from(mixed)).min(nodes.len());
 

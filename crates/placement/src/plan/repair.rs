@@ -12,7 +12,7 @@ impl Layout<'_> {
             let copies = self.holders[shard].len().clamp(self.replicas, deserved[shard]);
             self.share_among(shard, copies);
         }
-        // The large and the busy are the hardest to fit in later.
+        // Large and busy shards go first, since they are the hardest to fit in later.
         order.sort_by_key(|&s| Reverse((self.shards[s].bytes, self.work[s].to_bits())));
 
         self.trim(&order, deserved);
@@ -68,7 +68,7 @@ impl Layout<'_> {
         lacks: impl Fn(&Self, usize) -> bool,
         is_spare: impl Fn(&Self, usize) -> bool,
     ) {
-        // Saves looking through a full node's shards again and again.
+        // This saves looking through a full node's shards again and again.
         let mut no_room_for = vec![u64::MAX; self.nodes.len()];
         for &shard in order {
             if !lacks(self, shard) {

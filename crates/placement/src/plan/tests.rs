@@ -1,3 +1,5 @@
+//! Tests the planner's balance, safety and cost of moving.
+
 use proptest::{prop_assert, prop_assert_eq, proptest};
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
@@ -17,7 +19,7 @@ fn idle(layers: usize, experts: usize) -> Vec<Shard> {
     model(layers, experts, |_| 1e-3)
 }
 
-/// The hottest expert of a layer has three times the mean.
+/// Returns a model in which the hottest expert of a layer has three times the mean.
 fn busy(order: usize, scale: f64) -> Vec<Shard> {
     model(6, 32, |i| scale * (0.3 + 2.7 * ((i * order + i / 32) % 32) as f64 / 31.0).powi(2) / 3.0)
 }
@@ -52,7 +54,7 @@ fn counts(nodes: &[Node]) -> Vec<usize> {
     nodes.iter().map(|node| node.held.len()).collect()
 }
 
-/// Mean over most of the nodes' tokens, in the worst layer.
+/// Returns the mean node's tokens over the busiest node's, in the worst layer.
 fn balance(shards: &[Shard], nodes: &[Node]) -> f64 {
     let of_layer = |layer: &[Shard]| {
         let tokens = nodes.iter().map(|node| {

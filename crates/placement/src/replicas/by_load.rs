@@ -12,7 +12,7 @@ struct Portion {
     tokens: usize,
 }
 
-/// The node for each pair.
+/// Returns the node for each pair.
 pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
     let mut nodes = vec![Vec::new(); demands.len()];
     for Portion { demand, node, tokens } in choose(demands, speeds) {
@@ -24,7 +24,7 @@ pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Ve
 /// Shares out the demands so that the busiest node finishes early.
 fn choose(demands: &[Demand], speeds: &[f64]) -> Vec<Portion> {
     let mut order: Vec<usize> = (0..demands.len()).collect();
-    // Those without a choice go first, so that the others can even things out.
+    // Demands without a choice go first, so that the others can even things out.
     order.sort_by_key(|&i| (demands[i].holders.len().min(2), Reverse(demands[i].tokens)));
     let (mut times, mut portions) = (vec![0.0; speeds.len()], Vec::new());
     for demand in order {
@@ -75,7 +75,7 @@ fn split(
 mod tests {
     use super::*;
 
-    /// For each demand, its tokens on each of two nodes.
+    /// Checks how many tokens of each demand go to each of two nodes.
     fn check(demands: &[(usize, &[usize])], speeds: [f64; 2], expected: &[[usize; 2]]) {
         let demand =
             |&(tokens, holders): &(usize, &[usize])| Demand { tokens, holders: holders.into() };

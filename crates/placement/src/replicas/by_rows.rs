@@ -5,7 +5,8 @@ use super::{Demand, Wanted};
 /// A node that is ahead by this share of a node's work counts as holding one expert less.
 const LEAD_PER_EXPERT: f64 = 0.25;
 
-/// Greedily, and then without the nodes that later ones have made needless.
+/// Returns few nodes that together hold all of a row's experts. They are chosen greedily, and then
+/// those that later ones have made needless are dropped.
 fn cover(holders: &[&[usize]], penalty: impl Fn(usize) -> f64) -> Vec<usize> {
     let (mut chosen, mut left) = (Vec::new(), holders.to_vec());
     loop {
@@ -29,7 +30,7 @@ fn cover(holders: &[&[usize]], penalty: impl Fn(usize) -> f64) -> Vec<usize> {
     chosen
 }
 
-/// The node for each pair.
+/// Returns the node for each pair.
 pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
     let lead = LEAD_PER_EXPERT * pairs.len() as f64 / speeds.iter().sum::<f64>();
     let (mut times, mut nodes) = (vec![0.0; speeds.len()], Vec::with_capacity(pairs.len()));

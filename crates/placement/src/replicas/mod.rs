@@ -11,7 +11,6 @@ use crate::{ShardId, ShardSet};
 /// Reading an expert's weights takes about as long as running this many tokens through them.
 pub const READ_COST_TOKENS: usize = 6;
 
-/// A shard, and the adapter whose part of it a row needs.
 pub type Need = (ShardId, Option<u32>);
 
 /// An expert node, as a track sees it.
@@ -21,7 +20,7 @@ pub struct Holder {
     pub speed: f64,
     pub draining: bool,
     pub held: ShardSet,
-    /// Those whose parts it has for all of them.
+    /// The adapters of which the node has a part for every shard in `held`.
     pub adapters: BTreeSet<u32>,
 }
 
@@ -51,7 +50,7 @@ impl Replicas {
         self.holders(shard).iter().copied().filter(has)
     }
 
-    /// Whether the shard has copies, and none of them has the adapter's part.
+    /// Returns whether the shard has copies, and none of them has the adapter's part.
     pub fn lacks_part(&self, need: Need) -> bool {
         !self.holders(need.0).is_empty() && self.able(need).next().is_none()
     }
@@ -61,6 +60,7 @@ impl Replicas {
     }
 }
 
+/// The tokens that one expert must run in a step.
 pub(crate) struct Demand {
     pub tokens: usize,
     /// The nodes that may run the expert. There is at least one.
@@ -74,13 +74,13 @@ pub(crate) struct Wanted {
     pub demand: usize,
 }
 
-/// What one node gets.
+/// The pairs that one node gets.
 #[derive(Clone, Default)]
 pub(crate) struct Share {
-    /// Indices of those wanted, in order.
+    /// The indices of the pairs, in order.
     pub pairs: Vec<usize>,
     pub rows: usize,
-    /// Its predicted time, in tokens on a median node.
+    /// The share's predicted time, in tokens on a median node.
     pub cost: f64,
 }
 
@@ -101,8 +101,9 @@ fn shares(pairs: &[Wanted], nodes: Vec<usize>, demands: usize, speeds: &[f64]) -
     shares
 }
 
-/// Each node's share, by whichever choice should be done sooner. All rows pass through the track's
-/// one link, once for each node that they visit, and a visit takes as long as `visit_cost` tokens.
+/// Returns each node's share, by whichever choice should be done sooner. All rows pass through the
+/// track's one link, once for each node that they visit, and a visit takes as long as `visit_cost`
+/// tokens.
 pub(crate) fn choose(
     pairs: &[Wanted],
     demands: &[Demand],
@@ -127,7 +128,8 @@ mod tests {
 
     use super::*;
 
-    /// Rows that take 8 of 128 experts, each on two nodes: their visits, and the balance of pairs.
+    /// Places rows that take 8 of 128 experts, each on two nodes. Returns their visits to nodes,
+    /// and the balance of pairs.
     fn visits(rows: usize, nodes: usize, visit_cost: f64) -> (usize, f64) {
         let mut random = SmallRng::seed_from_u64(1);
         let mut some = |of, count| rand::seq::index::sample(&mut random, of, count).into_vec();

@@ -8,9 +8,9 @@ use rand::rngs::SmallRng;
 use super::{IDLE_LIMIT, LONGEST_DELAY};
 use crate::{Assignment, Placement, Report, ShardId, Usage};
 
-/// Delivers late, but in order.
+/// A queue that delivers late, but in order.
 pub(super) struct Feed<T> {
-    /// When each was sent, and when it is due.
+    /// The items, each with when it was sent and when it is due.
     queue: VecDeque<(u32, u32, T)>,
     pub latest: Option<T>,
     sent_at: u32,
@@ -42,14 +42,14 @@ pub(super) struct Expert {
     pub seen_by_router: Feed<Report>,
     pub seen_by_track: Feed<Report>,
     published: Option<(usize, u64, [bool; 2])>,
-    /// When the order that it last obeyed was written.
+    /// When the order that the node last obeyed was written.
     pub decided_at: u32,
     pub died_at: Option<u32>,
     pub frozen_until: u32,
-    /// From the track alone.
+    /// The tick until which the node is cut off from the track alone.
     pub cut_off_until: u32,
     pub slow_until: u32,
-    /// From etcd, and from every source of shards.
+    /// The ticks until which the node is cut off from etcd, and from every source of shards.
     pub deaf_until: u32,
     pub barren_until: u32,
     pub acknowledgements: u64,
@@ -98,7 +98,7 @@ impl Expert {
         now <= self.last_heard + IDLE_LIMIT && self.seen_by_track.latest.is_some()
     }
 
-    /// Returns the shards that it has dropped.
+    /// Runs one tick, and returns the shards that the node has dropped.
     pub fn tick(&mut self, now: u32, placement: &Placement, random: &mut SmallRng) -> Vec<ShardId> {
         if self.died_at.is_some() || now < self.frozen_until {
             return Vec::new();

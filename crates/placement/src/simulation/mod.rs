@@ -169,7 +169,8 @@ impl World {
         self.experts.iter().filter(|e| e.died_at.is_none() && !e.truth.draining).map(|e| &e.truth)
     }
 
-    /// Every node holds just its plan, and the plan has all the copies that there is room for.
+    /// Returns whether every node holds just its plan, and the plan has all the copies that there
+    /// is room for.
     fn has_converged(&self) -> bool {
         let mut copies = BTreeMap::<ShardId, usize>::new();
         self.staying()

@@ -14,10 +14,11 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-/// Half of the 1 GiB that clients may add to a router. The rest is left for frames on their way to
-/// tracks, and for freed memory that has not been trimmed.
+/// The budget is half of the 1 GiB that clients may add to a router. The rest is left for frames on
+/// their way to tracks, and for freed memory that has not been trimmed.
 const BUDGET_BYTES: usize = 512 << 20;
-/// A charge leaves its own size free. This is under half, so that it fits beside a few others.
+/// The largest charge. A charge leaves its own size free, and this is under half of the budget, so
+/// that it fits beside a few others.
 const MAX_CHARGE_BYTES: usize = 240 << 20;
 /// A charge of up to this size may close any connection that waits for its client.
 const SMALL_BYTES: usize = 256 << 10;
@@ -64,7 +65,7 @@ impl Entry {
 #[derive(Default)]
 struct Stalled {
     total_weight: usize,
-    /// Weight times nanoseconds of waiting, the id, and the weight.
+    /// Each connection's weight times its nanoseconds of waiting, its id, and its weight.
     ranked: BinaryHeap<(u128, u64, usize)>,
 }
 
@@ -185,13 +186,13 @@ impl Drop for Holder {
 pub struct Account(Arc<Holder>);
 
 impl Account {
-    /// An account with a budget to itself, for work that no connection has asked for.
+    /// Returns an account with a budget to itself, for work that no connection has asked for.
     pub fn separate() -> Self {
         let budget = Budget::new(1);
         budget.add_account(&mut budget.ledger.lock())
     }
 
-    /// A charge of no bytes, which can grow.
+    /// Returns a charge of no bytes, which can grow.
     pub fn nothing(&self) -> Charge {
         Charge { account: self.clone(), bytes: 0 }
     }
@@ -236,8 +237,8 @@ impl Charge {
         self.bytes
     }
 
-    /// A charge must leave as much free as its own size. So however many large requests there are,
-    /// a smaller one finds room.
+    /// Adds to the charge. A charge must leave as much free as its own size. So however many large
+    /// requests there are, a smaller one finds room.
     pub fn grow(&mut self, more: usize) -> Result<(), NoRoom> {
         let (bytes, most) = (self.bytes.saturating_add(more), MAX_CHARGE_BYTES);
         if bytes > most {

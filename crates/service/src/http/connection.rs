@@ -97,7 +97,7 @@ impl hyper::body::Body for RequestBody {
     }
 }
 
-/// Charges each frame until hyper has written it.
+/// A response body that charges each frame until hyper has written it.
 struct ResponseBody {
     body: Body,
     account: Account,

@@ -20,7 +20,8 @@ pub use self::budget::{Account, Charge, NoRoom};
 use self::connection::CONNECTION_BYTES;
 pub use self::read_ahead::ReadAhead;
 
-/// With tokio's 128, a burst of connections makes other clients wait a second to try again.
+/// The listen backlog. With tokio's 128, a burst of connections makes other clients wait a second
+/// to try again.
 const BACKLOG: i32 = 4096;
 /// How long a new connection waits before it looks for room again.
 const FULL_PAUSE: Duration = Duration::from_millis(10);

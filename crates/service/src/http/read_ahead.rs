@@ -19,7 +19,7 @@ use super::budget::Charge;
 /// also needs a moment for a burst.
 const BEHIND_BYTES: usize = 256 << 10;
 const BEHIND_TIME: Duration = Duration::from_secs(1);
-/// So many items can be handed over at once, and then leave in one write.
+/// The number of items that can be handed over at once, and then leave in one write.
 const BATCH_ITEMS: usize = 16;
 
 #[derive(Default)]
@@ -28,8 +28,8 @@ pub struct ReadAhead {
 }
 
 impl ReadAhead {
-    /// True from when the client falls behind until it has read everything. The source should
-    /// produce nothing meanwhile.
+    /// Returns a flag that is true from when the client falls behind until it has read everything.
+    /// The source should produce nothing meanwhile.
     pub fn is_behind(&self) -> watch::Receiver<bool> {
         self.is_behind.subscribe()
     }

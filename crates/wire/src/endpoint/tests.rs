@@ -1,3 +1,5 @@
+//! Tests links over loopback: certificates, versions, broken frames and attestation.
+
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::sync::mpsc;
@@ -16,7 +18,7 @@ fn bind(credentials: &Credentials) -> Endpoint {
     speaking(VERSIONS, credentials)
 }
 
-/// A server that reports what each dispatch stream's first read gives.
+/// Starts a server that reports what each dispatch stream's first read gives.
 fn server(endpoint: Endpoint) -> (String, mpsc::UnboundedReceiver<String>) {
     let (reads, received) = mpsc::unbounded_channel();
     let address = endpoint.address().to_string();
@@ -119,7 +121,7 @@ async fn a_key_of_its_own_counts_only_if_the_clusters_key_has_signed_it() {
     }
 }
 
-/// Its evidence is the nonce and the key that it claims, if it claims one.
+/// An attestor whose evidence is the nonce and the key that it claims, if it claims one.
 struct Claims(Option<Vec<u8>>);
 
 impl Attestor for Claims {
