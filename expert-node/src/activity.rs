@@ -9,11 +9,13 @@ use trackyard_metrics::Metrics;
 use trackyard_privacy::Privacy;
 use trackyard_wire::control::Load;
 
-/// Longer than a track works between two dispatches.
+/// The time without a call after which the worker is idle. It is longer than a track works between
+/// two dispatches.
 const IDLE_AFTER: Duration = Duration::from_secs(1);
-/// Tracks give a call up after half of this.
+/// The time after which a call counts as stuck. Tracks give a call up after half of this.
 const WEDGED_AFTER: Duration = Duration::from_secs(120);
-/// Coarse metrics show its time in such steps, which still do for autoscaling.
+/// In private mode, metrics show the busy time in steps of this size, which still do for
+/// autoscaling.
 const COARSE_BUSY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
@@ -59,7 +61,7 @@ impl Activity {
         result
     }
 
-    /// `work` is that of [`Load`].
+    /// Counts a batch of calls. `work` is in the unit of [`Load::work`].
     pub fn count(&self, calls: usize, pairs: usize, work: f64) {
         self.calls.inc_by(calls as u64);
         self.merged_calls.inc_by(calls as u64 - 1);
@@ -83,7 +85,8 @@ impl Activity {
         state.running_since.is_none() && state.last_ended.is_none_or(|at| at.elapsed() > IDLE_AFTER)
     }
 
-    /// A node whose worker is stuck would look alive for ever, and its shards never be rebuilt.
+    /// Fails once the worker is stuck in a call. A node whose worker is stuck would look alive for
+    /// ever, and its shards never be rebuilt.
     pub async fn until_wedged(&self) -> Result<()> {
         let mut last_seen = None;
         loop {

@@ -19,13 +19,13 @@ use crate::Options;
 use crate::room::{Room, part_bytes};
 use crate::supply::Supply;
 
-/// For one layer's parts. New shards wait for theirs before they are offered.
+/// The time limit on loading one layer's parts. New shards wait for theirs before they are offered.
 const LAYER_LIMIT: Duration = Duration::from_secs(20);
 
 /// The shards that a node has, and those that it is to have.
 pub(crate) struct Stock<'a> {
     pub offered: &'a ShardSet,
-    /// Also counts the shards that are loading or withdrawn.
+    /// The bytes of the offered shards, and of the shards that are loading or withdrawn.
     pub used_bytes: u64,
     pub assignment: Option<&'a Assignment>,
 }
@@ -35,9 +35,9 @@ pub(crate) struct Adapters<'a, D: Device> {
     room: Room,
     watch: AdapterWatch,
     opened: BTreeMap<u32, Arc<Adapter>>,
-    /// Those for whose parts the shards leave room. No other is loaded.
+    /// The adapters for whose parts the shards leave room. No other adapter is loaded.
     admitted: BTreeMap<u32, PartSizes>,
-    /// Those of which every offered shard has its part.
+    /// The adapters of which every offered shard has its part.
     whole: BTreeSet<u32>,
     bytes_gauge: IntGauge,
 }
@@ -55,13 +55,13 @@ impl<'a, D: Device> Adapters<'a, D> {
         self.admitted.values().copied().collect()
     }
 
-    /// The memory that shards may take.
+    /// Returns the memory that shards may take.
     pub fn shard_room(&self) -> u64 {
         self.room.shard_bytes(&self.sizes())
     }
 
-    /// Those that were whole become so again. New ones load until `deadline`, so that they never
-    /// hold up a repair for long.
+    /// Loads and drops adapters' parts to match `view`. Adapters that were whole become so again.
+    /// New ones load until `deadline`, so that they never hold up a repair for long.
     pub async fn catch_up(
         &mut self,
         (view, own): (&View, &Member),
@@ -91,7 +91,8 @@ impl<'a, D: Device> Adapters<'a, D> {
         Ok(())
     }
 
-    /// Makes room for an adapter if that costs no shard. `Ok(false)` while it is too early to say.
+    /// Makes room for an adapter if that costs no shard. Returns `Ok(false)` while it is too early
+    /// to say.
     async fn admit(
         &mut self,
         record: &AdapterRecord,
@@ -134,7 +135,7 @@ impl<'a, D: Device> Adapters<'a, D> {
         Ok(false)
     }
 
-    /// Asks the source only where the record does not say.
+    /// Returns the sizes of an adapter's parts. Asks the source only if the record does not say.
     async fn sizes_of(&mut self, record: &AdapterRecord) -> Result<PartSizes> {
         if let Some(sizes) = record.parts {
             return Ok(sizes);
@@ -147,7 +148,8 @@ impl<'a, D: Device> Adapters<'a, D> {
         Ok(PartSizes { total_bytes, bytes_per_mib })
     }
 
-    /// The caller puts it back into `opened` once it has read from it without an error.
+    /// Opens an adapter's source, or takes it out of `opened`. The caller puts it back into
+    /// `opened` once it has read from it without an error.
     async fn open(&mut self, record: &AdapterRecord) -> Result<Arc<Adapter>> {
         if let Some(adapter) = self.opened.remove(&record.id()) {
             return Ok(adapter);
@@ -197,7 +199,8 @@ impl<'a, D: Device> Adapters<'a, D> {
         Ok(())
     }
 
-    /// A source is checked against its pin again when it is next needed.
+    /// Closes the adapters' sources. A source is checked against its pin again when it is next
+    /// needed.
     pub fn rest(&mut self) {
         self.opened.clear();
     }

@@ -8,11 +8,11 @@ use trackyard_wire::dispatch::{Call, MAX_ROWS};
 
 pub(crate) struct Batch {
     pub layer: LayerId,
-    /// For each row.
+    /// The adapter of each row.
     pub adapters: Vec<Option<u32>>,
     pub input: Operand,
     pub routes: Routes,
-    /// As in `Load`.
+    /// The batch's work, in the unit of `Load::work`.
     pub work: f64,
 }
 
@@ -20,8 +20,8 @@ fn layer_of(call: &Call) -> LayerId {
     LayerId { track: call.track.into(), layer: call.layer.into() }
 }
 
-/// Whether `next` gains by joining `calls`. Once reading the experts is the lesser part of the time,
-/// it would only delay the replies.
+/// Returns whether `next` gains by joining `calls`. Once reading the experts is the lesser part of
+/// the time, it would only delay the replies.
 pub(crate) fn may_join(spec: &ModelSpec, calls: &[&Call], next: &Call) -> bool {
     let (layer, rows) = (layer_of(next), calls.iter().map(|call| call.rows.len()).sum::<usize>());
     let is_bound_by_reading = |layer: &trackyard_model::ExpertsSpec| {
@@ -33,7 +33,7 @@ pub(crate) fn may_join(spec: &ModelSpec, calls: &[&Call], next: &Call) -> bool {
 }
 
 impl Batch {
-    /// There is at least one call.
+    /// Validates and joins calls for one layer, of which there must be at least one.
     pub fn new(model: &ModelSpec, calls: &[&Call]) -> Result<Self> {
         let (layer, rows) =
             (layer_of(calls[0]), calls.iter().map(|call| call.rows.len()).sum::<usize>());

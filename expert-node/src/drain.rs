@@ -15,7 +15,8 @@ const STALL_LIMIT: Duration = Duration::from_secs(25);
 /// Lost shards beyond these are only counted.
 const NAMED_SHARDS: usize = 8;
 
-/// The other expert nodes that stay. A link has a node's latest record even while etcd is away.
+/// Returns the other expert nodes that stay. A link has a node's latest record even while etcd is
+/// away.
 fn successors(node: &Node, view: &View, peers: &Peers) -> Vec<Member> {
     let table = peers.peek();
     let unlinked = view.members.iter().filter(|member| {
@@ -32,12 +33,13 @@ fn last_copies(own: &Member, others: &[Member]) -> Vec<ShardId> {
     own.shards.iter().copied().filter(is_last).collect()
 }
 
-/// Without another expert node or a router, the whole cluster is stopping or has nothing to lose.
+/// Returns whether the cluster outlives this node. Without another expert node or a router, the
+/// whole cluster is stopping or has nothing to lose.
 fn cluster_goes_on(view: &View, others: &[Member]) -> bool {
     !others.is_empty() && view.members.iter().any(|member| member.role == Role::Router)
 }
 
-/// Whether its shards are, or are about to be, on their way to other nodes.
+/// Returns whether this node's shards are, or are about to be, on their way to other nodes.
 fn is_awaited(own: &Member, view: &View, others: &[Member]) -> bool {
     if !cluster_goes_on(view, others) {
         return false;
@@ -57,8 +59,8 @@ fn is_awaited(own: &Member, view: &View, others: &[Member]) -> bool {
         || plans.any(|other| !other.planned.is_disjoint(&assignment.kept))
 }
 
-/// False if the hand-over has stalled. Last copies that have nowhere to go are served for as long
-/// as tracks use them, within the same limit.
+/// Waits for other nodes to take the shards. Returns false if the hand-over has stalled. Last
+/// copies that have nowhere to go are served for as long as tracks use them, within the same limit.
 async fn hand_over(node: &Node, activity: &Activity, peers: &Peers) -> bool {
     let start = Instant::now();
     loop {

@@ -1,4 +1,13 @@
 //! The expert node: holds the shards that placement gives it, and answers dispatches.
+//!
+//! [`run`] starts the role with its [`Options`], and runs these parts side by side:
+//!
+//! - `worker.rs` answers the tracks' calls, on a compute thread.
+//! - `follower.rs` loads and drops shards as the placement changes. `holdings.rs` decides which.
+//! - `loader/` gets each shard from the disk cache, a peer or the checkpoint, and verifies it.
+//! - `transfer.rs` sends shards to peers, and `drain.rs` decides when the node may stop.
+//!
+//! Start reading at [`run`], and then at `worker.rs` for the token path.
 
 mod activity;
 mod adapters;
@@ -30,24 +39,24 @@ use self::{holdings::Holdings, supply::Supply, transfer::Sender, worker::Worker}
 
 #[derive(Clone)]
 pub struct Options {
-    /// For shards, and adapters' parts of them.
+    /// The memory for shards, and for adapters' parts of them.
     pub memory_bytes: u64,
-    /// What shards always leave of that.
+    /// The part of `memory_bytes` that shards always leave free for adapters.
     pub adapter_bytes: u64,
     /// Where packed shards are kept for the next start.
     pub cache_dir: Option<PathBuf>,
-    /// Stands in for that on a machine that does not have the model's files.
+    /// The folder that stands in for `cache_dir` on a machine that does not have the model's files.
     pub default_cache_dir: Option<PathBuf>,
     /// The most that the cache's folder may hold. The default follows its disk's free space.
     pub cache_bytes: Option<u64>,
-    /// The most that it sends to other expert nodes while it answers dispatches.
+    /// The fastest that the node sends shards to other expert nodes while it answers dispatches.
     pub transfer_bytes_per_second: u64,
     /// On a private node, what it may load. Nothing vouches for a cache, so it must have none.
     pub manifest: Option<Arc<Manifest>>,
 }
 
 impl Options {
-    /// For a node beside its peers and the model's files.
+    /// Returns options without a disk cache, for a node beside its peers and the model's files.
     pub fn uncached(memory_bytes: u64) -> Self {
         Self {
             memory_bytes,

@@ -2,7 +2,9 @@
 //!
 //! The checksum also covers the model, the numerics class and the shard's id, so bytes that are
 //! whole but belong elsewhere fail it too.
-//! An adapter's part of a shard travels alike: the words in its first half, and then both halves.
+//!
+//! An adapter's part of a shard travels alike. Its payload is the number of words in its first
+//! half, and then both halves.
 
 use std::sync::Arc;
 
@@ -25,14 +27,16 @@ pub(crate) struct Damaged;
 /// A shard on the device, which no call can use until it has been checked and inserted.
 pub(crate) struct Candidate<D: Device> {
     pub mlp: D::Mlp,
-    /// Its parcel's checksum, which is the same for every good copy in one numerics class.
+    /// The packed shard's checksum, which is the same for every good copy in one numerics class.
     pub checksum: [u8; 32],
     /// The digest of the checkpoint's bytes, if it was read from them.
     pub digest: Option<Digest>,
 }
 
+/// Converts between the shards on the device and their packed form.
 pub(crate) struct Parcels<D: Device> {
-    /// Equal for nodes that can use each other's parcels.
+    /// The model and the numerics class. This is equal for nodes that can use each other's packed
+    /// shards.
     pub kind: Arc<str>,
     pub spec: Arc<ModelSpec>,
     pub shards: Arc<Shards<D>>,
@@ -50,7 +54,7 @@ impl<D: Device> Parcels<D> {
         self.spec.shard(layer, expert)
     }
 
-    /// Of a loaded shard. Zero for one that the model does not have.
+    /// Returns the memory that a loaded shard takes, or zero if the model has no such shard.
     pub fn shard_bytes(&self, id: ShardId) -> u64 {
         self.spec_of(id).map_or(0, MlpSpec::bytes)
     }
@@ -82,7 +86,7 @@ impl<D: Device> Parcels<D> {
         Ok(parcel)
     }
 
-    /// A parcel's checksum, and the bytes that it covers.
+    /// Verifies a packed shard, and returns its checksum and its payload.
     fn open<'a>(&self, need: Need, parcel: &'a [u8]) -> Result<(&'a [u8; 32], &'a [u8]), Damaged> {
         let parts = parcel.strip_prefix(TAG).and_then(<[u8]>::split_first_chunk);
         parts.filter(|(checksum, packed)| **checksum == self.checksum(need, packed)).ok_or(Damaged)
@@ -100,13 +104,13 @@ impl<D: Device> Parcels<D> {
         Ok(Candidate { mlp: self.import(id, &packed)?, checksum, digest })
     }
 
-    /// The error may be [`Damaged`].
+    /// Puts a packed shard on the device. The error may be [`Damaged`].
     pub fn unpack(&self, id: ShardId, parcel: &[u8]) -> Result<Candidate<D>> {
         let (&checksum, packed) = self.open((id, None), parcel)?;
         Ok(Candidate { mlp: self.import(id, packed)?, checksum, digest: None })
     }
 
-    /// Loads an adapter's part of a shard, unless the parcel is [`Damaged`].
+    /// Loads an adapter's part of a shard, or fails with [`Damaged`].
     pub fn unpack_part(&self, need @ (id, adapter): Need, parcel: &[u8]) -> Result<()> {
         let (_, packed) = self.open(need, parcel)?;
         let (adapter, (layer, expert)) = (adapter.context("no adapter is named")?, place_of(id));

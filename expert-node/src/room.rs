@@ -4,6 +4,7 @@ use trackyard_cluster::PartSizes;
 
 const MIB: u128 = 1 << 20;
 
+/// The memory that an expert node divides between shards and adapters.
 #[derive(Clone, Copy)]
 pub struct Room {
     pub memory_bytes: u64,
@@ -21,7 +22,7 @@ pub fn part_bytes(adapters: &[PartSizes], shard_bytes: u64) -> u64 {
 }
 
 impl Room {
-    /// The most bytes of shards that fit together with their parts of these adapters.
+    /// Returns the most bytes of shards that fit together with their parts of these adapters.
     pub fn shard_bytes(&self, adapters: &[PartSizes]) -> u64 {
         let (mut fitting, mut most) = (0, self.memory_bytes.saturating_sub(self.reserved_bytes));
         while fitting < most {

@@ -1,4 +1,4 @@
-//! Shards between expert nodes.
+//! Sends packed shards to other expert nodes, and fetches them from there.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -24,16 +24,16 @@ use crate::Options;
 use crate::activity::Activity;
 use crate::parcel::{Damaged, Parcels};
 
-/// Holds a gigabit link up for two milliseconds.
+/// The largest piece, which holds a gigabit link up for two milliseconds.
 const PIECE_BYTES: usize = 256 << 10;
 const MIN_PIECE_BYTES: usize = 256;
 /// At a low rate pieces are smaller, so that the receiver sees this many each second.
 const PIECES_PER_SECOND: f64 = 10.0;
-/// Parcels that a sender has in memory.
+/// The number of packed shards that a sender has in memory.
 const SENT_AT_ONCE: usize = 4;
 /// A transfer ends when no piece has moved for this long.
 const PIECE_LIMIT: Duration = Duration::from_secs(30);
-/// Before a peer that failed is asked again.
+/// The pause before a peer that failed is asked again.
 const SHUNNED_FOR: Duration = Duration::from_secs(5);
 
 pub(crate) struct Sender<D: Device> {
@@ -91,7 +91,8 @@ impl<D: Device> Sender<D> {
         Ok(())
     }
 
-    /// An idle node has no token path to spare.
+    /// Waits for as long as the transfer rate asks. An idle node does not wait, since it has no
+    /// token path to spare.
     async fn pace(&self, sent_bytes: usize) {
         self.sent_bytes.inc_by(sent_bytes as u64);
         if !self.activity.is_idle() {
@@ -109,7 +110,7 @@ impl<D: Device> Sender<D> {
 pub(crate) struct Receiver<D: Device> {
     node: Node,
     parcels: Parcels<D>,
-    /// By peer, the streams that carry no request now.
+    /// For each peer, the streams that carry no request now.
     streams: Mutex<HashMap<String, Vec<Channel<Request, Piece>>>>,
     shunned: Mutex<HashMap<String, Instant>>,
     pub received_bytes: AtomicU64,
@@ -131,7 +132,8 @@ impl<D: Device> Receiver<D> {
         self.shunned.lock().insert(peer.into(), Instant::now());
     }
 
-    /// The peers that offer a shard or its part and have not failed lately, in a random order.
+    /// Returns the peers that offer a shard or its part and have not failed lately, in a random
+    /// order.
     pub fn holders<'a>(&self, view: &'a View, (id, adapter): Need) -> Vec<&'a Member> {
         let (own, mut shunned) = (self.node.member.borrow(), self.shunned.lock());
         shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
@@ -148,7 +150,8 @@ impl<D: Device> Receiver<D> {
         holders
     }
 
-    /// What `unpack` makes of a peer's parcel. `None` if the peer fails to send a whole one.
+    /// Fetches packed weights from a peer, and returns what `unpack` makes of them. Returns `None`
+    /// if the peer fails to send them whole.
     pub async fn fetch<T: Send + 'static>(
         &self,
         peer: &str,
@@ -170,7 +173,7 @@ impl<D: Device> Receiver<D> {
         }
     }
 
-    /// `None` if the peer no longer holds the shard.
+    /// Requests packed weights from a peer. Returns `None` if it no longer holds the shard.
     async fn ask(&self, holder: &Member, need: Need) -> Result<Option<Vec<u8>>> {
         let (ShardId { track, layer, expert }, adapter) = need;
         let most_bytes = self.parcels.most_bytes(need);

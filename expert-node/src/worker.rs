@@ -17,7 +17,8 @@ use trackyard_wire::{Channel, Endpoint};
 use crate::activity::Activity;
 use crate::batch::{Batch, may_join};
 
-/// Each stream has one call at a time, and those past this wait on the network thread.
+/// The length of the worker's queue. Each stream has one call at a time, and those past this wait
+/// on the network thread.
 const QUEUE_CALLS: usize = 64;
 
 struct Job {
@@ -32,7 +33,7 @@ enum Arrival {
     StreamEnd,
 }
 
-/// The network's way to the worker.
+/// The network side of the worker's queue.
 #[derive(Clone)]
 pub(crate) struct Calls {
     worker: mpsc::Sender<Arrival>,
@@ -116,7 +117,7 @@ impl<D: Device> Worker<D> {
         }
     }
 
-    /// The oldest, with those that may join it.
+    /// Takes the oldest job, with those that may join its batch.
     fn next_jobs(&mut self) -> Vec<Job> {
         while self.queue.len() < QUEUE_CALLS
             && let Ok(arrival) = self.arrivals.try_recv()

@@ -13,7 +13,7 @@ export const hasKey = () => sessionStorage.getItem(KEY) !== null;
 export const setKey = (key) => sessionStorage.setItem(KEY, key.trim());
 
 export async function call(path, options) {
-  // A header takes bytes.
+  // A header takes bytes, so the key is sent as UTF-8.
   const key = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(KEY) ?? ""));
   const response = await fetch(path, { ...options, headers: key ? { Authorization: `Bearer ${key}` } : {} });
   if (response.ok) return response;

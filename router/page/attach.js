@@ -3,10 +3,10 @@
 import { byId, make } from "./dom.js";
 
 const THUMBNAIL_HEIGHT = 40;
-/** From each one's button to its file. */
+/** The attached files, by the button that removes each. */
 const files = new Map();
 
-/** Drawn, since the page's policy lets no image load from a data URL. */
+/** Makes a file's label. Its thumbnail is drawn, since the page's policy blocks data URLs. */
 function label(tag, file) {
   const element = make(tag, "file", file.name);
   const draw = (bitmap) => {
@@ -27,7 +27,7 @@ export function addFiles(more) {
   }
 }
 
-/** The server tells an image from a PDF by its content. */
+/** Encodes a file for a message. The server tells an image from a PDF by its content. */
 export function contentPart(file) {
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
@@ -37,7 +37,7 @@ export function contentPart(file) {
   });
 }
 
-/** Returns them, and something to show for each. */
+/** Takes the attached files, and returns them with a label for each. */
 export function takeFiles() {
   const taken = [...files.values()];
   files.clear();

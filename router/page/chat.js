@@ -7,14 +7,14 @@ import { byId, count, duration, make } from "./dom.js";
 const turns = byId("turns");
 let model;
 let messages = [];
-/** Stops the answer that is under way. */
+/** The controller that stops the answer that is under way. */
 let answering;
 
 export function setModel(name) {
   model = name;
 }
 
-/** It follows the end, unless the reader has scrolled up. */
+/** Changes the conversation and scrolls to its end, unless the reader has scrolled up. */
 function grow(change) {
   const follows = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 30;
   change();

@@ -11,7 +11,7 @@ const canvas = byId("heat");
 let shown;
 let pointer;
 
-/** A canvas takes no variables, so an element resolves them. */
+/** Resolves a colour through an element, since a canvas takes no CSS variables. */
 function colour(name) {
   canvas.style.color = `var(--${name})`;
   return getComputedStyle(canvas).color;
@@ -25,7 +25,7 @@ function ramp() {
 function drawCells(context, { layers, holders }, selected, cell) {
   const [heat, gone, chosen] = [ramp(), colour("gone"), holders.indexOf(selected)];
   const gap = Math.min(cell.width, cell.height) > 7 ? 1 : 0;
-  // On whole pixels, or thin cells would blur into each other.
+  // Cells end on whole pixels, or thin cells would blur into each other.
   const snap = (at) => Math.round(at * devicePixelRatio) / devicePixelRatio;
   layers.forEach((layer, row) => {
     const [top, bottom] = [row, row + 1].map((at) => snap(TOP + at * cell.height));

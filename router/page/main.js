@@ -14,7 +14,7 @@ let latest;
 
 function showState(text, mood, problems) {
   Object.assign(byId("state"), { textContent: text, className: `pill ${mood}` });
-  // Or a screen reader would hear the same alert every second.
+  // Unchanged problems are left alone, or a screen reader would hear the same alert every second.
   if (byId("problems").textContent === problems.join("")) return;
   byId("problems").replaceChildren(...problems.map((problem) => make("li", "", problem)));
 }

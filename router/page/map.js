@@ -4,7 +4,7 @@ import { byId, count, make, meter, percent, plural, shape, size } from "./dom.js
 
 /** More expert nodes than this are drawn as squares. */
 const ROOMY = 21;
-/** They are kept from one drawing to the next, and with them the focus. */
+/** The nodes' elements. They are kept from one drawing to the next, and with them the focus. */
 const cars = new Map();
 let drawnRails;
 
@@ -40,7 +40,7 @@ function car(node, status, busy, redraw) {
   return element;
 }
 
-/** Every car of one column meets every row of the next at a junction between them. */
+/** Joins every node of one column to every row of the next, at a junction between them. */
 function drawRails(columns, isFlowing) {
   const origin = byId("map").getBoundingClientRect();
   const boxes = columns.map((column) => [...column.children].map((child) => child.getBoundingClientRect()));

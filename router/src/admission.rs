@@ -12,23 +12,25 @@ use trackyard_service::{Loading, Readiness};
 use crate::Options;
 use crate::coverage::Coverage;
 
-/// Nodes report their progress every second.
+/// How recent an advance must be for loading to count as going on. Nodes report theirs every
+/// second.
 const LATELY: Duration = Duration::from_secs(3);
 const MAX_HELD_REQUESTS: usize = 256;
 const LINK_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Door {
-    /// The router is new, and the rest of the cluster may be so too. Requests wait until then.
+    /// The router is new, and the rest of the cluster may be so too. Requests wait until this time
+    /// at most.
     Starting(Instant),
     Open,
-    /// The cluster was whole until then. Requests wait while its repair advances.
+    /// The cluster was whole until this time. Requests wait while its repair advances.
     Holding(Instant),
 }
 
 pub(crate) struct Admission {
     door: watch::Sender<Door>,
-    /// That of the latest [`Coverage`].
+    /// The [`Coverage::cut_off`] of the latest coverage.
     pub cut_off: watch::Sender<BTreeSet<String>>,
     readiness: Readiness,
     places: Semaphore,
@@ -45,6 +47,7 @@ impl Admission {
         Self { door, cut_off: watch::Sender::default(), readiness, places, loading, wait }
     }
 
+    /// Opens or holds admission, as the cluster is whole or not.
     pub fn note(&self, coverage: &Coverage) {
         self.cut_off.send_replace(coverage.cut_off.clone());
         self.door.send_modify(|door| {
@@ -60,12 +63,12 @@ impl Admission {
         *self.door.borrow() == Door::Open
     }
 
-    /// Whether a wait for a repair, begun at `start`, is over.
+    /// Returns whether a wait for a repair, begun at `start`, is over.
     pub fn has_stalled(&self, start: Instant) -> bool {
         self.loading.has_stalled(start, self.wait)
     }
 
-    /// Whether some node's loading has advanced lately.
+    /// Returns whether some node's loading has advanced lately.
     pub fn is_loading(&self) -> bool {
         self.loading.advanced_at().is_some_and(|at| at.elapsed() < LATELY)
     }
@@ -81,6 +84,7 @@ impl Admission {
         }
     }
 
+    /// Lets a new request in, after a wait if the cluster is starting or being repaired.
     pub async fn enter(&self) -> Result<(), Failure> {
         let mut door = self.door.subscribe();
         let found = *door.borrow();

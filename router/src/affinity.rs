@@ -11,9 +11,10 @@ use trackyard_cluster::Peer;
 use trackyard_generation::{Generation, PrefixKey, STEP_TOKENS};
 use trackyard_wire::generation::MAX_ASKED_KEYS;
 
-/// A lead answers on its network thread. One that is late counts as holding nothing.
+/// The time limit on a lookup. A lead answers on its network thread. One that is late counts as
+/// holding nothing.
 const ANSWER_LIMIT: Duration = Duration::from_millis(50);
-/// Fewer are computed sooner than they are asked for.
+/// The shortest prompt that is looked up. Fewer tokens are computed sooner than they are asked for.
 const LEAST_TOKENS: usize = 64;
 
 async fn ask(lead: &Peer, keys: &Vec<PrefixKey>) -> trackyard_wire::Result<Vec<bool>> {
@@ -22,8 +23,9 @@ async fn ask(lead: &Peer, keys: &Vec<PrefixKey>) -> trackyard_wire::Result<Vec<b
     channel.expect().await
 }
 
-/// For each lead, how many more sequences than another it may have and still be the better choice.
-/// That grows ever more slowly with the prefix, or a long system prompt would crowd one group.
+/// Returns each lead's head start: how many more sequences than another it may have and still be
+/// the better choice. That grows ever more slowly with the prefix, or a long system prompt would
+/// crowd one group.
 pub(crate) async fn head_starts(leads: &[Arc<Peer>], generation: &Generation) -> Vec<f64> {
     let Generation { prompt, tiles, cache_scope, score_prompt, .. } = generation;
     if leads.len() < 2 || prompt.len() < LEAST_TOKENS || *score_prompt {

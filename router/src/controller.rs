@@ -15,7 +15,8 @@ use trackyard_wire::control::within;
 
 use crate::{Options, Served};
 
-/// Lets changes that come together be planned together, and bounds the rate of plans.
+/// The pause between plans. It lets changes that come together be planned together, and bounds the
+/// rate of plans.
 const SETTLE: Duration = Duration::from_millis(100);
 const USAGE_LIMIT: Duration = Duration::from_millis(500);
 
@@ -54,7 +55,7 @@ async fn usage(peer: &Peer) -> Option<(String, Usage)> {
     Some((peer.member.id.clone(), usage))
 }
 
-/// The copies that `next` orders beyond those of `current`.
+/// Counts the copies that `next` orders beyond those of `current`.
 fn copies_ordered(current: &Placement, next: &Placement) -> usize {
     let new = next.nodes.iter().map(|(id, assignment)| match current.nodes.get(id) {
         Some(before) => assignment.planned.difference(&before.planned).count(),
@@ -70,20 +71,22 @@ struct Term {
     next_round: Instant,
 }
 
+/// This router, as one that stands for controller or has been elected.
 struct Candidate<'a> {
     node: &'a Node,
     served: &'a Served,
     replicas: usize,
-    /// Between looks at the traffic.
+    /// The time between looks at the traffic, if placement follows it.
     round: Option<Duration>,
     term: Option<Term>,
-    /// Since when expert nodes have been serving, and none has answered this router.
+    /// The time since which expert nodes have been serving, and none has answered this router.
     blind_since: Option<Instant>,
     copies: IntCounter,
 }
 
 impl Candidate<'_> {
-    /// This router may be the one that is cut off, so after a lease it lets another try.
+    /// Handles reaching no expert node. This router may be the one that is cut off, so after a
+    /// lease it lets another try.
     async fn stand_aside(&mut self, view: &View) -> Result<Option<Instant>> {
         let until = *self.blind_since.get_or_insert_with(Instant::now) + LEASE;
         if Instant::now() < until {
@@ -96,7 +99,7 @@ impl Candidate<'_> {
         Ok(None)
     }
 
-    /// Returns when to act again if nothing changes.
+    /// Campaigns or, as the controller, decides once. Returns when to act again if nothing changes.
     async fn act(&mut self, view: &View, table: &PeerTable) -> Result<Option<Instant>> {
         if view.outage.is_some() {
             return Ok(None);

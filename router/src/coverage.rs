@@ -8,21 +8,22 @@ use trackyard_cluster::{Member, PeerTable, Role, State};
 use crate::Served;
 
 pub(crate) struct Coverage {
-    /// Groups that take requests.
+    /// The number of track groups that take requests.
     pub tracks: usize,
-    /// The leads of those that are stalled or do not reach some shard, while another is whole.
+    /// The leads of the groups that are stalled or do not reach some shard, while another group is
+    /// whole.
     pub cut_off: BTreeSet<String>,
-    /// Zero also for a model without experts.
+    /// The fewest live copies of any shard. It is also zero for a model without experts.
     pub min_replicas: usize,
     /// How many shards have each number of live copies.
     pub copies: BTreeMap<usize, usize>,
-    /// What the expert nodes lack to hold one copy of the model.
+    /// The memory that the expert nodes lack to hold one copy of the model.
     pub missing_memory_bytes: u64,
     /// What keeps the cluster from serving.
     pub missing: Option<String>,
 }
 
-/// False for an expert node that tracks have no link to.
+/// Returns false for an expert node that tracks have no link to.
 pub(crate) fn is_reached(member: &Member, peers: &PeerTable) -> bool {
     let mut links = peers.with_role(Role::Track).filter_map(|p| p.member.links.as_ref()).peekable();
     member.role != Role::Expert || links.peek().is_none() || links.any(|l| l.contains(&member.id))

@@ -14,10 +14,10 @@ use trackyard_wire::control::{ControlClient, within};
 
 type Here = State<(Node, Peers)>;
 
-/// Stands for the id of whichever router answers, since several may share an address.
+/// The name that stands for the id of whichever router answers, since several may share an address.
 pub const THIS_ROUTER: &str = "router";
 
-/// `None` for this router itself.
+/// Returns the control client of a node, or `None` for this router itself.
 fn control(peers: &Peers, id: &str) -> Result<Option<ControlClient>> {
     let peer = peers.peek().live.get(id).map(|peer| peer.control.clone());
     (id != THIS_ROUTER).then(|| peer.context("this router has no link to that node")).transpose()

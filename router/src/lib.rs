@@ -1,4 +1,15 @@
 //! The router: the API's way into the cluster, the elected placement controller, and the live page.
+//!
+//! [`run`] starts the role for a [`Served`] model. It gives `trackyard-api` a backend, and adds the
+//! routes for the cluster's [`Status`], its adapters and private mode.
+//!
+//! - `admission.rs` holds requests while `coverage.rs` finds the model incomplete.
+//! - `tracks.rs` starts each generation on a track group. `choice.rs` decides which, with the
+//!   cached prefixes from `affinity.rs` and the speeds from `speeds.rs`.
+//! - `running.rs` reads a generation's events, and takes it off a lost or slow group.
+//! - `controller.rs` runs the controller of `trackyard-placement` on the elected router.
+//!
+//! Start reading at [`run`], and then at `tracks.rs` for a request's path.
 
 mod adapters;
 mod admission;
@@ -48,12 +59,12 @@ pub struct Served {
     /// Every shard, with its bytes.
     pub shards: BTreeMap<ShardId, u64>,
     pub context_tokens: usize,
-    /// For proxies. With them, the router takes only sealed requests.
+    /// The files that proxies fetch from a private router.
     pub text_files: Option<TextFiles>,
 }
 
 impl Served {
-    /// For every shard.
+    /// Counts the copies that `holders` have of every shard.
     fn copies<'a>(&self, holders: impl Iterator<Item = &'a Member>) -> BTreeMap<ShardId, usize> {
         let mut copies: BTreeMap<_, _> = self.shards.keys().map(|&id| (id, 0)).collect();
         for id in holders.flat_map(|member| member.shards.iter()) {
@@ -67,13 +78,14 @@ pub struct Options {
     pub replicas: usize,
     /// How often placement follows the traffic, if it does.
     pub rebalance: Option<Duration>,
-    /// How long requests wait for a lost track group or shard to be replaced, while no loading advances.
+    /// How long requests wait for a lost track group or shard to be replaced, while no loading
+    /// advances.
     pub repair_wait: Duration,
-    /// How long, from this router's start, they wait for the cluster to be whole.
+    /// How long, from this router's start, requests wait for the cluster to be whole.
     pub start_wait: Duration,
     /// Whether request metrics appear under vLLM's prefix too.
     pub vllm_metrics: bool,
-    /// Publishes the model even where the cluster serves another.
+    /// Whether to publish the model even where the cluster serves another.
     pub replace_model: bool,
 }
 

@@ -6,7 +6,8 @@ use axum::http::header::{
 };
 use axum::routing::get;
 
-/// Nothing loads from elsewhere, and no string can become markup or code.
+/// The page's content security policy: nothing loads from elsewhere, and no string can become
+/// markup or code.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; \
                       connect-src 'self'; base-uri 'none'; form-action 'none'; \
                       frame-ancestors 'none'; require-trusted-types-for 'script'";

@@ -18,11 +18,12 @@ use crate::speeds::{Ratings, SPEED_LIFETIME};
 use crate::tracks::Tracks;
 
 const LOOK_PAUSE: Duration = Duration::from_secs(1);
-/// A throttled lead answers late, and its answer is the one that matters.
+/// The time limit on a lead's answer. A throttled lead answers late, and its answer is the one that
+/// matters.
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 /// Idle groups are probed only once others have had sequences for so many looks in a row.
 const BUSY_LOOKS: u32 = 2;
-/// A probe's prompt and its answer each have so many.
+/// The number of tokens in a probe's prompt, and in its answer.
 const PROBE_TOKENS: u32 = 24;
 
 async fn probe(tracks: Arc<Tracks>, lead: Arc<Peer>) {

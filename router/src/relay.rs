@@ -47,7 +47,7 @@ async fn list(State(relay): Here) -> Json<Vec<Track>> {
     Json(relay.tracks.list())
 }
 
-/// For a new request, which may have to wait for a repair or be refused.
+/// Lists the tracks for a new request, which may have to wait for a repair or be refused.
 async fn admit(State(relay): Here) -> Result<Json<Vec<Track>>, ApiError> {
     relay.tracks.admission.enter().await?;
     Ok(Json(relay.tracks.list()))
@@ -65,7 +65,7 @@ async fn evidence(
     relay.tracks.evidence(&id, nonce).await.map_err(refusal)
 }
 
-/// A proxy tries again only where a track was lost.
+/// Maps a failure to its status. A proxy tries again only where a track was lost.
 fn refusal(failure: Failure) -> ApiError {
     match failure {
         Failure::Interrupted(cause) => ApiError::new(StatusCode::BAD_GATEWAY, cause),

@@ -62,7 +62,8 @@ impl Running {
         }
     }
 
-    /// Keeps it on its track until its next token, or moves could use up its resumptions.
+    /// Keeps the generation on its track until its next token, or moves could use up its
+    /// resumptions.
     pub fn settled(self) -> Self {
         Self { may_move: false, ..self }
     }

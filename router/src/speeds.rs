@@ -21,16 +21,16 @@ const LEAST_GAIN: f64 = 2.0;
 
 #[derive(Clone)]
 pub(crate) struct Rating {
-    /// As all routers have sent them.
+    /// The sequences on the group, from all routers.
     pub sequences: usize,
     places: usize,
     context_tokens: usize,
     pub speed: Option<Speed>,
-    /// How many times slower than the fastest group it is, and since when it has been slow.
+    /// How many times slower than the fastest group this one is, and since when it has been slow.
     pub slow: Option<(f64, Instant)>,
 }
 
-/// By the id of each group's lead.
+/// The rating of each track group, by its lead's id.
 #[derive(Clone, Default)]
 pub(crate) struct Ratings(pub BTreeMap<String, Rating>);
 
@@ -38,13 +38,15 @@ pub(crate) struct Ratings(pub BTreeMap<String, Rating>);
 pub(crate) struct Context {
     pub started_at: Instant,
     pub tokens: usize,
-    /// Those of them that the stream found in its group's cache.
+    /// The number of those tokens that the stream found in its group's cache.
     pub cached_tokens: usize,
 }
 
+/// Returns how many times slower one group is than another.
+///
 /// Each group is judged on the other's work too, since either may not have seen work of that kind.
-/// A group with only long contexts blames their attention for any delay, and so predicts that it would
-/// be quick on short ones. A large enough difference on its own work therefore counts alone.
+/// A group with only long contexts blames their attention for any delay, and so predicts that it
+/// would be quick on short ones. A large enough difference on its own work therefore counts alone.
 fn times_slower(own: &Speed, other: &Speed) -> f64 {
     let on_own_work = own.recent_seconds / other.predict(own.recent_work);
     let on_other_work = own.predict(other.recent_work) / other.recent_seconds;
@@ -53,7 +55,7 @@ fn times_slower(own: &Speed, other: &Speed) -> f64 {
 }
 
 impl Ratings {
-    /// From each lead's id, its group's longest sequence, and its load.
+    /// Rates the groups anew, from each lead's id, its group's longest sequence, and its load.
     pub fn next(&self, loads: Vec<(String, usize, Load)>, now: Instant) -> Self {
         let rate = |(id, context_tokens, load): (String, usize, Load)| {
             let speed = load.speed.filter(|it| it.idle_seconds < SPEED_LIFETIME.as_secs_f64());
@@ -72,13 +74,15 @@ impl Ratings {
         Self(ratings)
     }
 
-    /// One for a group that is not slow.
+    /// Returns how many times slower than the fastest a group is, or 1 if it does not count as
+    /// slow.
     pub fn slowness(&self, lead: &str) -> f64 {
         self.0.get(lead).and_then(|rating| rating.slow).map_or(1.0, |(factor, _)| factor)
     }
 
-    /// A stream leaves once it has lost as much time as its move would take. Whatever its length
-    /// turns out to be, it then loses at most twice what the best choice would have.
+    /// Returns whether a stream should leave its group. It leaves once it has lost as much time as
+    /// its move would take. Whatever its length turns out to be, it then loses at most twice what
+    /// the best choice would have.
     ///
     /// `sequences` counts this router's streams on a group, which the ratings may not show yet.
     pub fn should_leave(

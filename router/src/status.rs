@@ -1,4 +1,4 @@
-//! `GET /v1/cluster`
+//! `GET /v1/cluster`, which describes the cluster and each of its nodes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -28,19 +28,19 @@ pub struct Status {
     pub etcd_outage: Option<String>,
     /// How full etcd is, while it answers.
     pub etcd_space: Option<EtcdSpace>,
-    /// That etcd is full or nearly so, and what to do about it.
+    /// A warning that etcd is full or nearly so, with what to do about it.
     pub etcd_warning: Option<String>,
     pub controller: Option<String>,
     /// Whether answers may depend on the node that computes them.
     pub allow_mixed_numerics: bool,
-    /// Track nodes in a group.
+    /// The number of track nodes in a group.
     pub tracks: usize,
     pub total_shards: usize,
     /// The fewest live copies of any shard.
     pub min_replicas: usize,
-    /// What the expert nodes lack to hold one copy of the model.
+    /// The memory that the expert nodes lack to hold one copy of the model.
     pub missing_memory_bytes: u64,
-    /// Copies that are planned and not loaded yet.
+    /// The number of copies that are planned and not loaded yet.
     pub pending_copies: usize,
     pub survives: Survives,
     pub nodes: Vec<NodeStatus>,
@@ -51,10 +51,10 @@ pub struct NodeStatus {
     pub id: String,
     pub role: Role,
     pub state: State,
-    /// Its system's host name, which in Kubernetes is the pod's.
+    /// The node's host name, which in Kubernetes is the pod's name.
     pub name: String,
     pub release: String,
-    /// What this router speaks with it.
+    /// The version of the protocol that this router speaks with the node.
     pub wire_version: Option<u16>,
     /// Why the node is not in use, or not in full.
     pub problem: Option<String>,
@@ -65,16 +65,16 @@ pub struct NodeStatus {
     pub preemptible: bool,
     pub device: String,
     pub numerics: String,
-    /// A track node's place in its group.
+    /// A track node's rank in its group.
     pub rank: Option<usize>,
     /// The lead of that group, while it is complete.
     pub lead: Option<String>,
-    /// How many it holds.
+    /// The number of shards that the node holds.
     pub shards: usize,
     pub shard_bytes: u64,
-    /// What an expert node may use for shards.
+    /// The memory that an expert node may use for shards.
     pub memory_bytes: u64,
-    /// An expert node's, as a multiple of the median node's.
+    /// An expert node's speed, as a multiple of the median node's.
     pub speed: Option<f64>,
     /// Tokens that a track has run, or pairs of token and expert on an expert node.
     pub tokens: u64,

@@ -8,18 +8,20 @@ use trackyard_cluster::{Member, PeerTable, Role, State, View};
 use crate::Served;
 use crate::coverage::is_reached;
 
-/// Without a failed stream, and with no help from copies that would be made afterwards. Nodes that
-/// drain count as gone.
+/// The losses that the cluster survives without a failed stream, and with no help from copies that
+/// would be made afterwards. Nodes that drain count as gone.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Survives {
-    /// Any so many at once.
+    /// The number of expert nodes that may be lost at once, whichever they are.
     pub expert_nodes: usize,
     pub track_groups: usize,
-    /// For new requests. A router's own streams end with it.
+    /// The number of routers that may be lost, for new requests. A router's own streams end with
+    /// it.
     pub routers: usize,
     pub any_host: bool,
-    /// Absent if no node has a zone, or is preemptible.
+    /// Whether any one zone may be lost. It is absent if no node has a zone.
     pub any_zone: Option<bool>,
+    /// Whether all preemptible nodes may be lost at once. It is absent if there are none.
     pub all_preemptible_nodes: Option<bool>,
 }
 

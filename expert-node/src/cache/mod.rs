@@ -1,7 +1,7 @@
-//! Parcels on disk. The cache mirrors what its node holds, as far as its bound allows.
+//! The disk cache of packed shards. It mirrors what its node holds, as far as its bound allows.
 //!
-//! Nodes may share a folder. It has a subfolder for each kind of parcel, with numbered slots, and
-//! each node takes the first slot of its kind that no running node has locked.
+//! Nodes may share a folder. It has a subfolder for each kind of packed shard, with numbered slots,
+//! and each node takes the first slot of its kind that no running node has locked.
 
 mod room;
 
@@ -18,7 +18,7 @@ use self::room::Root;
 
 const KIND_DIGITS: usize = 16;
 const LOCK_FILE: &str = "lock";
-/// Before a node that found no room looks again, since looking reads the whole folder.
+/// The pause before a node that found no room looks again, since looking reads the whole folder.
 const FULL_PAUSE: Duration = Duration::from_secs(5);
 
 /// The room that the node has reserved and not used yet.
@@ -48,8 +48,8 @@ fn children(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
 }
 
 impl Cache {
-    /// `limit_bytes` is for all of `root`. The default is half of the space that its disk would
-    /// have without the cache.
+    /// Takes a slot under `root`. `limit_bytes` is for all of `root`. The default is half of the
+    /// space that its disk would have without the cache.
     pub fn open(root: &Path, kind: &str, limit_bytes: Option<u64>) -> io::Result<Self> {
         let kind = root.join(&blake3::hash(kind.as_bytes()).to_hex()[..KIND_DIGITS]);
         fs::create_dir_all(&kind)?;
@@ -79,7 +79,8 @@ impl Cache {
         children(&self.folder).filter_map(|entry| id_of(&entry.path())).collect()
     }
 
-    /// A file that is cut short fails its checksum later. A full cache only costs the next start.
+    /// Caches a shard if there is room. A file that is cut short fails its checksum later. A full
+    /// cache only costs the next start.
     pub fn write(&self, id: ShardId, parcel: &[u8]) {
         let mut allowance = self.allowance.lock();
         self.remove(id);

@@ -11,16 +11,17 @@ use std::time::SystemTime;
 use super::{KIND_DIGITS, LOCK_FILE, children, id_of};
 use crate::parcel::TAG;
 
-/// Locked by the one node that is measuring the folder, or choosing a slot.
+/// The file that is locked by the one node that is measuring the folder, or choosing a slot.
 const TURN_FILE: &str = ".trackyard-lock";
-/// Holds the bytes that a slot's shards may grow to.
+/// The file that holds the bytes that a slot's shards may grow to.
 const RESERVED_FILE: &str = "reserved";
 /// A node reserves this fraction of the bound at a time.
 const RESERVATIONS: u64 = 64;
 
+/// The whole cache folder, with its bound.
 pub(super) struct Root {
     pub folder: PathBuf,
-    /// The subfolder of this node's kind of parcel.
+    /// The subfolder of this node's kind of packed shard.
     pub kind: PathBuf,
     pub limit_bytes: Option<u64>,
 }
@@ -38,7 +39,7 @@ struct Slot {
     lock: Option<File>,
 }
 
-/// `None` for any file that is not a parcel, whatever its name.
+/// Describes a cached shard. Returns `None` for any other file, whatever its name.
 fn shard(entry: DirEntry) -> Option<Shard> {
     let (path, metadata) = (entry.path(), entry.metadata().ok().filter(|it| it.is_file())?);
     id_of(&path)?;
@@ -47,7 +48,7 @@ fn shard(entry: DirEntry) -> Option<Shard> {
     Some(Shard { path, bytes: metadata.len(), written: metadata.modified().ok()? })
 }
 
-/// Symbolic links are not followed.
+/// Lists the subfolders with matching names. Symbolic links are not followed.
 fn subfolders(folder: &Path, is_ours: fn(&str) -> bool) -> impl Iterator<Item = PathBuf> + use<> {
     let folders = children(folder).filter(|entry| entry.file_type().is_ok_and(|it| it.is_dir()));
     folders.filter(move |entry| entry.file_name().to_str().is_some_and(is_ours)).map(|it| it.path())
@@ -64,7 +65,7 @@ impl Slot {
         self.shards.iter().map(|shard| shard.bytes).sum()
     }
 
-    /// With the room that a running node has reserved.
+    /// Returns the slot's bytes, with the room that a running node has reserved.
     fn claimed_bytes(&self) -> u64 {
         let reserved = fs::read_to_string(self.folder.join(RESERVED_FILE)).ok();
         let reserved = reserved.filter(|_| self.lock.is_none()).and_then(|text| text.parse().ok());
@@ -120,7 +121,8 @@ impl Root {
         Ok(turn)
     }
 
-    /// The bytes that the node in `own` may add. Fewer than `wanted` if running nodes leave no more.
+    /// Reserves bytes for the node in slot `own`, and returns how many it may add. They are fewer
+    /// than `wanted` if running nodes leave no more.
     pub fn reserve(&self, own: &Path, wanted: u64) -> io::Result<u64> {
         let _turn = self.take_turn()?;
         release(own);

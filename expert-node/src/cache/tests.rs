@@ -1,3 +1,5 @@
+//! Tests the cache's bound, with several nodes and models in one folder.
+
 use tempfile::tempdir;
 
 use super::*;

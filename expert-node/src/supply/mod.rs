@@ -28,9 +28,10 @@ use crate::{Options, place_of};
 
 /// After the checkpoint could not be reached, shards that need it fail at once for this long.
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_secs(2);
-/// Most of these wait for a source. They let each source pick its work, and share a write to etcd.
+/// The number of loads in progress. Most of them wait for a source. They let each source pick its
+/// work, and share a write to etcd.
 const LOADS_AT_ONCE: usize = 64;
-/// The parcels that are in memory on their way to or from the cache.
+/// The number of packed shards that are in memory on their way to or from the cache.
 const CACHE_FILES_AT_ONCE: usize = 2;
 
 /// No source has a good copy of the shard now, or the node no longer needs one.
@@ -38,9 +39,10 @@ const CACHE_FILES_AT_ONCE: usize = 2;
 #[error("{0}")]
 pub(crate) struct OutOfReach(String);
 
-/// Where a copy came from: the label for metrics, and the words for a message.
+/// Where a copy came from.
 type Origin = (&'static str, String);
 
+/// Loads verified shards onto the device.
 pub(crate) struct Supply<D: Device> {
     pub parcels: Parcels<D>,
     pub loads_at_once: usize,
@@ -100,19 +102,21 @@ impl<D: Device> Supply<D> {
         self.cache.as_ref().map(|cache| cache.list()).unwrap_or_default()
     }
 
-    /// The bytes that have come from the checkpoint or from peers. This also grows within a shard.
+    /// Returns the bytes that have come from the checkpoint or from peers. This also grows within a
+    /// shard.
     pub fn moved_bytes(&self) -> u64 {
         trackyard_model::weights_progress() + self.sources.peers.received_bytes.load(Relaxed)
     }
 
-    /// Call this when nothing is being loaded. The cache keeps only `held`.
+    /// Closes idle links, and removes all but `held` from the cache. Call this when nothing is
+    /// being loaded.
     pub async fn tidy(&self, held: ShardSet) -> Result<()> {
         self.sources.rest();
         let Some(cache) = self.cache.clone() else { return Ok(()) };
         Ok(spawn_blocking(move || cache.keep_only(&held)).await?)
     }
 
-    /// Any error but [`OutOfReach`] is for good.
+    /// Loads a shard, and caches it. Only an [`OutOfReach`] error is worth another try.
     pub async fn load(&self, id: ShardId) -> Result<()> {
         let mut check = self.node.cluster.weights_check(&self.node.member.borrow().model);
         if let Some((copy, origin)) = self.read_cached(id).await?
@@ -128,7 +132,7 @@ impl<D: Device> Supply<D> {
         spawn_blocking(move || parcels.pack((id, None)).map(|it| cache.write(id, &it))).await?
     }
 
-    /// Loads an adapter's part of a shard. False if no peer has it.
+    /// Loads an adapter's part of a shard. Returns false if no peer has it.
     pub async fn load_from_peer(&self, need: Need) -> Result<bool> {
         let (view, peers) = (self.node.cluster.peek(), &self.sources.peers);
         let mut holders = peers.holders(&view, need);
@@ -167,7 +171,8 @@ impl<D: Device> Supply<D> {
         }
     }
 
-    /// Loads a good copy from a peer or the checkpoint. The error is the checkpoint's.
+    /// Loads a good copy from a peer or the checkpoint. If none has one, the error is the
+    /// checkpoint's.
     async fn fetch(&self, id: ShardId, check: &mut WeightsCheck) -> Result<()> {
         let (mut refused, mut failure) = (Vec::new(), anyhow!("no source has {id}"));
         loop {
@@ -206,7 +211,8 @@ impl<D: Device> Supply<D> {
         }
     }
 
-    /// A load that is no longer needed must not keep others waiting for a slow source.
+    /// Completes when the shard leaves this node's plan. A load that is no longer needed must not
+    /// keep others waiting for a slow source.
     async fn until_unplanned(&self, id: ShardId) {
         let mut cluster = self.node.cluster.clone();
         let is_planned = |view: &View| {
@@ -217,7 +223,8 @@ impl<D: Device> Supply<D> {
         }
     }
 
-    /// The name of a shard's packed form among the digests. Each numerics class packs its own way.
+    /// Returns the name of a shard's packed form among the digests. Each numerics class packs its
+    /// own way.
     fn packed_name(&self, id: ShardId) -> String {
         format!("{id} for {}", self.node.member.borrow().numerics)
     }

@@ -26,9 +26,9 @@ pub(super) enum Source {
 #[derive(Clone, Default)]
 pub(super) struct Offers {
     pub peers: Vec<Source>,
-    /// Holders that the controller does not reach. They are most likely dead.
+    /// The holders that the controller does not reach. They are most likely dead.
     pub doubtful_peers: Vec<Source>,
-    /// The holders that are not leaving.
+    /// The number of holders that are not leaving.
     pub lasting_copies: usize,
 }
 
@@ -61,7 +61,7 @@ pub(super) struct Schedule {
 }
 
 impl Wanted {
-    /// The sources to choose from now. None are left only when all have failed.
+    /// Returns the sources to choose from now. None are left only when all have failed.
     fn sources(&self, peers_go_first: bool) -> Vec<&Source> {
         let is_left = |source: &&Source| !self.failed.contains(source);
         let mut sources: Vec<_> = self.offers.peers.iter().filter(is_left).collect();
@@ -76,7 +76,8 @@ impl Wanted {
 }
 
 impl Schedule {
-    /// The checkpoint serves `reads_at_once` shards at a time, and each peer one.
+    /// Starts a schedule in which the checkpoint serves `reads_at_once` shards at a time, and each
+    /// peer one.
     pub fn new(reads_at_once: usize) -> Self {
         Self { reads_at_once, ..Self::default() }
     }
@@ -100,7 +101,7 @@ impl Schedule {
         (self.times, self.busy_since) = Default::default();
     }
 
-    /// Whether every source of a wanted shard has failed.
+    /// Returns whether every source of a wanted shard has failed.
     pub fn is_hopeless(&self, id: ShardId) -> bool {
         let is_running = self.running.iter().any(|fetch| fetch.id == id);
         !is_running && self.wanted.get(&id).is_some_and(|it| it.sources(false).is_empty())
@@ -124,7 +125,7 @@ impl Schedule {
         self.times.insert(source.clone(), time);
     }
 
-    /// The time of one shard from a source. A fetch that is still running is a lower bound.
+    /// Returns the time of one shard from a source. A fetch that is still running is a lower bound.
     fn time(&self, source: &Source, now: Instant) -> Option<Duration> {
         let running = self.running.iter().filter(|fetch| fetch.source == *source);
         running.map(|fetch| now - fetch.since).chain(self.times.get(source).copied()).max()
@@ -139,7 +140,7 @@ impl Schedule {
         transfers.all(|transfer| transfer.source != *source && now - transfer.since >= PEER_TURN)
     }
 
-    /// The fastest free source that would get the shard here sooner than the others will.
+    /// Returns the fastest free source that would get the shard here sooner than the others will.
     fn choose(&self, id: ShardId, sources: &[&Source], now: Instant) -> Option<Source> {
         let backlog = self.wanted.len() as u32;
         let fetches = || self.running.iter().filter(|fetch| fetch.id == id);
@@ -158,7 +159,8 @@ impl Schedule {
         helps.then(|| source.clone())
     }
 
-    /// A fetch to start now, if there is one. Each must be reported to [`Schedule::finish`].
+    /// Returns a fetch to start now, if there is one. Each must be reported to
+    /// [`Schedule::finish`].
     pub fn start(&mut self, now: Instant) -> Option<(ShardId, Source)> {
         let peers_go_first = self.busy_since.is_some_and(|since| now - since < HEAD_START);
         let mut wanted: Vec<_> = self.wanted.iter().collect();

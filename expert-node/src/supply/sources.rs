@@ -24,7 +24,7 @@ const HUB_READS_AT_ONCE: usize = 4;
 /// How often a waiting shard looks for new holders, and for sources that have become overdue.
 const LOOK_PAUSE: Duration = Duration::from_millis(250);
 
-/// What one source made of a shard. `None` if it is a peer that did not deliver.
+/// What one source made of a shard. The copy is `None` if a peer did not deliver.
 type Delivery<D> = (Source, Result<Option<Candidate<D>>>);
 
 pub(super) struct Sources<D: Device> {
@@ -38,7 +38,7 @@ pub(super) struct Sources<D: Device> {
     searches: Mutex<HashMap<ShardId, mpsc::UnboundedSender<Delivery<D>>>>,
 }
 
-/// The wish for one shard. Dropping it ends the transfers that are still under way for it.
+/// The search for one shard. Dropping it ends the transfers that are still under way for it.
 pub(super) struct Search<'a, D: Device> {
     sources: &'a Arc<Sources<D>>,
     id: ShardId,
@@ -46,7 +46,8 @@ pub(super) struct Search<'a, D: Device> {
 }
 
 impl<D: Device> Search<'_, D> {
-    /// `None` once every source has failed. A search is over after it has delivered a copy.
+    /// Returns the next source's result, or `None` once every source has failed. A search is over
+    /// after it has delivered a copy.
     pub async fn next(&mut self) -> Option<Delivery<D>> {
         loop {
             let offers = self.sources.offers(self.id);
@@ -84,7 +85,7 @@ impl<D: Device> Sources<D> {
         })
     }
 
-    /// Call this when nothing is being loaded.
+    /// Closes idle links, and forgets the sources' speeds. Call this when nothing is being loaded.
     pub fn rest(&self) {
         self.peers.rest();
         self.schedule.lock().rest();
@@ -98,7 +99,8 @@ impl<D: Device> Sources<D> {
         Search { sources: self, id, deliveries }
     }
 
-    /// A dead node's record lasts for a lease, but the plan that replaces the node leaves it out.
+    /// Returns the peers that have a shard. A dead node's record lasts for a lease, but the plan
+    /// that replaces the node leaves it out.
     fn offers(&self, id: ShardId) -> Offers {
         let view = self.cluster.peek();
         let holders = self.peers.holders(&view, (id, None)).into_iter();
@@ -165,7 +167,8 @@ impl<D: Device> Sources<D> {
             Ok(model) => spawn_blocking(move || parcels.read(&model, id)).await?,
             Err(cause) => Err(trackyard_experts::Error::from(cause).into()),
         };
-        // Exiting would take this node's other shards along.
+        // A file or source that fails is no reason to exit, which would take this node's other
+        // shards along.
         read.map_err(|error| match error.downcast_ref() {
             Some(trackyard_experts::Error::Model(Error::File { .. }))
                 if self.model.initialized() =>

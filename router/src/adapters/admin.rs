@@ -16,7 +16,8 @@ use trackyard_cluster::AdapterRecord;
 
 use super::{AdapterOptions, Catalog, FindAdapter, STAGED, check_adapter_name, insert};
 
-/// Then the answer says what is still missing, and loading goes on.
+/// How long a request to add an adapter waits for the nodes. The answer then says what is still
+/// missing, and loading goes on.
 const LOAD_LIMIT: Duration = Duration::from_secs(50);
 
 struct Admin {
@@ -48,7 +49,7 @@ impl Admin {
         })
     }
 
-    /// Fails with the cause, if a node cannot load it.
+    /// Waits until the nodes have the adapter. Fails with the cause if a node cannot load it.
     async fn until_loaded(&self, record: &AdapterRecord) -> Result<(), String> {
         let mut peers = self.catalog.peers.clone();
         loop {

@@ -16,7 +16,7 @@ use crate::Served;
 
 pub const MAX_ADAPTERS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;
-/// Ends the name of one that is being added. No other name has a space.
+/// The end of the name of an adapter that is being added. No other name has a space.
 pub(crate) const STAGED: &str = " (loading)";
 const WRITE_LIMIT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
@@ -27,10 +27,10 @@ pub type FindAdapter =
 type ByName = BTreeMap<String, AdapterRecord>;
 
 pub struct AdapterOptions {
-    /// To be added at the start.
+    /// The adapters to add at the start, with their names.
     pub initial: Vec<(String, AdapterRecord)>,
     pub find: FindAdapter,
-    /// Without it, the admin routes refuse all.
+    /// The key for the admin routes. Without one, they refuse every request.
     pub admin_key: Option<String>,
 }
 
@@ -52,7 +52,7 @@ fn insert(all: &mut ByName, name: &str, record: &AdapterRecord) -> Result<()> {
     Ok(())
 }
 
-/// Whether all members of this lead's group have the adapter.
+/// Returns whether all members of this lead's group have the adapter.
 pub(crate) fn group_holds(lead: &Member, peers: &PeerTable, id: u32) -> bool {
     lead.group
         .iter()
@@ -63,7 +63,7 @@ pub(crate) struct Catalog {
     pub cluster: Cluster,
     pub peers: Peers,
     served: Arc<Served>,
-    /// It stands while etcd has no record.
+    /// The last record that this router has seen, which stands while etcd has none.
     last_seen: Mutex<Arc<Adapters>>,
 }
 
@@ -85,7 +85,7 @@ impl Catalog {
         self.in_view(&self.cluster.peek())
     }
 
-    /// Returns once this router sees the change.
+    /// Edits the record, and returns once this router sees the change.
     async fn change(&self, edit: impl Fn(&mut ByName) -> Result<()>) -> Result<()> {
         let mut cluster = self.cluster.clone();
         let write = async {
@@ -127,7 +127,7 @@ impl Catalog {
         }
     }
 
-    /// Why a node cannot load it.
+    /// Returns why some node cannot load the adapter.
     fn trouble(&self, id: u32) -> Option<String> {
         self.peers.peek().live.values().find_map(|peer| {
             let (_, cause) = peer.member.adapter_troubles.iter().find(|it| it.0 == id)?;
@@ -135,7 +135,8 @@ impl Catalog {
         })
     }
 
-    /// What keeps requests for it from running, beyond what the model itself lacks.
+    /// Returns what keeps requests for the adapter from running, beyond what the model itself
+    /// lacks.
     pub fn lack(&self, id: u32, has_experts: bool) -> Option<String> {
         let peers = self.peers.peek();
         let has_group = peers.leads().any(|lead| group_holds(&lead.member, &peers, id));

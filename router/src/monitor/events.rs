@@ -24,18 +24,18 @@ enum Kind {
 
 #[derive(Clone, Serialize)]
 pub(super) struct Event {
-    /// In seconds of Unix time.
+    /// The event's time, in seconds of Unix time.
     time: f64,
     kind: Kind,
     node: String,
-    /// Shards.
+    /// The numbers of shards that the node has gained and dropped.
     gained: usize,
     dropped: usize,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Events {
-    /// Newest first.
+    /// The latest events, newest first.
     pub recent: VecDeque<Event>,
     members: BTreeMap<String, Member>,
     controller: Option<String>,

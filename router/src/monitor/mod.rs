@@ -29,7 +29,6 @@ use self::routing::{Layer, Routing};
 use crate::Served;
 
 const PERIOD: Duration = Duration::from_secs(1);
-/// The experts that get a series on the router, whatever the model's size.
 const HOT_EXPERTS: usize = 20;
 
 /// A node's counters, now and at the last look.
@@ -39,7 +38,7 @@ struct Reading {
     now: Load,
 }
 
-/// Replaced whole at each look, so that readers never wait for one.
+/// What the monitor knows. It is replaced whole at each look, so that readers never wait for one.
 #[derive(Clone)]
 struct Picture {
     routing: Routing,
@@ -135,7 +134,7 @@ impl Monitor {
             let loads = table.live.values().map(|peer| peer.control.load(within(PERIOD)));
             let answers = table.live.values().zip(join_all(loads).await);
             let readings = answers.filter_map(|(peer, load)| {
-                // One that misses a look keeps its recent tokens.
+                // A node that misses a look keeps its recent tokens.
                 let now = load.ok().or_else(|| last.get(&peer.member.id).cloned())?;
                 let member = peer.member.clone();
                 // What a node did before this router began is not recent.

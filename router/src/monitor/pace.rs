@@ -11,7 +11,8 @@ use super::Reading;
 
 const HISTORY: usize = 120;
 
-/// Of this router's own requests: generated tokens, and the sum and count of each latency.
+/// The totals of this router's own requests: generated tokens, and the sum and count of each
+/// latency.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Totals {
     generated: u64,
@@ -33,23 +34,23 @@ impl Totals {
 
 #[derive(Clone, Serialize)]
 pub(super) struct NodePace {
-    /// The share of the time that it spent in calls or steps.
+    /// The share of the time that the node spent in calls or steps.
     busy: f64,
     tokens_per_second: f64,
     kv_cache_usage: Option<f64>,
 }
 
-/// Latencies are means, and absent where nothing happened.
+/// One point of the history. Latencies are means, and absent where nothing happened.
 #[derive(Clone, Serialize)]
 pub(super) struct Moment {
-    /// In seconds of Unix time.
+    /// The sample's time, in seconds of Unix time.
     time: f64,
-    /// Through all track groups, prompts included.
+    /// The tokens through all track groups, prompts included.
     tokens_per_second: f64,
     generated_per_second: f64,
     first_token_seconds: Option<f64>,
     inter_token_seconds: Option<f64>,
-    /// Of a layer's round trip: network, queue and compute.
+    /// The parts of a layer's round trip: network, queue and compute.
     dispatch_seconds: Option<[f64; 3]>,
 }
 
@@ -65,7 +66,7 @@ impl Reading {
         (counter(&self.now) - counter(&self.before)).max(0.0)
     }
 
-    /// By the node's own clock, since it may have missed a look.
+    /// Returns a counter's rate by the node's own clock, since the node may have missed a look.
     fn rate(&self, counter: impl Fn(&Load) -> f64) -> f64 {
         self.growth(counter) / self.growth(|load| load.age_seconds).max(1e-3)
     }

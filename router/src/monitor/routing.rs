@@ -18,17 +18,19 @@ const HALF_LIFE_TOKENS: f64 = 200.0;
 pub(super) struct Layer {
     pub track: u16,
     pub layer: u16,
-    /// Since this router began.
+    /// The layer's tokens since this router began.
     pub total: u64,
-    /// Both are absent before the first token, and the first also without expert nodes.
+    /// The mean node's recent tokens over the busiest one's. It is absent before the first token,
+    /// and without expert nodes.
     pub balance: Option<f64>,
+    /// How evenly recent tokens chose experts, from 0 to 1. It is absent before the first token.
     pub entropy: Option<f64>,
     experts: Vec<f64>,
     nodes: BTreeMap<String, f64>,
 }
 
 impl Layer {
-    /// `counts` has a node's id, an expert and its new tokens.
+    /// Adds one look's tokens. Each of `counts` has a node's id, an expert and its new tokens.
     fn add(&mut self, counts: &[(&str, usize, u64)], nodes: &[&str], elapsed: Duration) {
         let new: u64 = counts.iter().map(|(.., tokens)| tokens).sum();
         let by_tokens = new as f64 / self.experts.len() as f64 / HALF_LIFE_TOKENS;
@@ -51,7 +53,7 @@ impl Layer {
         self.entropy = (sum > 0.0).then(|| shares.map(|p| -p * p.ln()).sum::<f64>() / most);
     }
 
-    /// Each expert's tokens, as a multiple of the mean.
+    /// Returns each expert's tokens, as a multiple of the mean.
     fn loads(&self) -> impl Iterator<Item = f64> {
         let mean = self.experts.iter().sum::<f64>() / self.experts.len() as f64;
         self.experts.iter().map(move |tokens| if mean > 0.0 { tokens / mean } else { 0.0 })
@@ -60,9 +62,9 @@ impl Layer {
 
 #[derive(Clone)]
 pub(super) struct Routing {
-    /// In order.
+    /// The layers, in order of track and layer.
     pub layers: Vec<Layer>,
-    /// Each with its load, hottest first.
+    /// The hottest experts with their loads, hottest first.
     pub hottest: Vec<(ShardId, f64)>,
 }
 
@@ -107,7 +109,7 @@ impl Routing {
         self.hottest = loads.into_iter().take(HOT_EXPERTS).collect();
     }
 
-    /// Each expert's holders are given by their places in `members`.
+    /// Describes the layers in JSON. Each expert's holders are given by their indices in `members`.
     pub fn describe<'a>(&self, members: impl Iterator<Item = &'a Member>) -> Vec<Value> {
         let mut holders: Vec<_> =
             self.layers.iter().map(|l| vec![Vec::new(); l.experts.len()]).collect();

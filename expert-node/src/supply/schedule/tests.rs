@@ -1,3 +1,5 @@
+//! Tests how the schedule divides shards among fast, slow and stalled sources.
+
 use super::*;
 
 const STEP_MS: u64 = 10;
