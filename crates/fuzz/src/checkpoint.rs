@@ -24,14 +24,14 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// A checkpoint, of which the config and one file's header are written anew for each input.
-struct Copy {
+struct CheckpointCopy {
     folder: TempDir,
     file: PathBuf,
     text: Vec<u8>,
     data: Vec<u8>,
 }
 
-impl Copy {
+impl CheckpointCopy {
     fn of(original: &Path) -> Result<Self> {
         let (folder, mut files) = (tempfile::tempdir()?, Vec::new());
         for path in entries(original)? {
@@ -52,7 +52,7 @@ impl Copy {
 /// The target for checkpoints. An input is the number of a checkpoint, its config, a zero, and its
 /// header.
 pub(crate) struct Checkpoints {
-    copies: Vec<Copy>,
+    copies: Vec<CheckpointCopy>,
     runtime: Runtime,
 }
 
@@ -62,7 +62,11 @@ impl Checkpoints {
         for parent in PARENTS {
             for folder in entries(&Path::new(TESTS).join(parent))? {
                 copies.extend(
-                    folder.join("config.json").exists().then(|| Copy::of(&folder)).transpose()?,
+                    folder
+                        .join("config.json")
+                        .exists()
+                        .then(|| CheckpointCopy::of(&folder))
+                        .transpose()?,
                 );
             }
         }

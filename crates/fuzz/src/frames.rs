@@ -49,7 +49,7 @@ impl Target for Frames {
         let token = ScoredToken { id: 500, logprob: -1.0, top: vec![(4, -0.5)] };
         let failure = Failure::Invalid("näh".into());
         let (tables, state, adapter) = (Vec::new(), None, Some(1));
-        let stretch =
+        let sequence =
             StepSequence { first_position: 16, rows: 2, scored: 1, adapter, tables, state };
         let streams = [
             framed(&[Call {
@@ -67,7 +67,7 @@ impl Target for Frames {
             framed(&[Event::Token(token), Event::Failed(failure)].map(Report::Event)),
             framed(&[
                 Message::Roster(vec!["track-1".into()]),
-                Message::Step(Step { sequences: vec![stretch], ..Step::default() }),
+                Message::Step(Step { sequences: vec![sequence], ..Step::default() }),
                 Message::Wipe(Wipe { pages: vec![3, 400], ..Wipe::default() }),
             ]),
             framed(&[Piece::Bytes(vec![9; 20].into()), Piece::End]),

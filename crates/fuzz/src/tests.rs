@@ -18,7 +18,7 @@ enum Edit {
     Number(&'static str),
 }
 
-fn apply(input: &mut Vec<u8>, (at, edit): (Index, Edit)) {
+fn apply(input: &mut Vec<u8>, at: Index, edit: Edit) {
     // The first byte says what the rest is.
     let at = 1 + at.index(input.len());
     let span = |from: usize, is_in: fn(&u8) -> bool| {
@@ -58,7 +58,7 @@ fn check(name: &str, cases: u32) {
     let outcome = TestRunner::new(config).run(&inputs, |(seed, is_early, edits)| {
         let mut input = seeds[seed].clone();
         let rest = input.split_off(if is_early { input.len().min(1000) } else { input.len() });
-        edits.into_iter().for_each(|edit| apply(&mut input, edit));
+        edits.into_iter().for_each(|(at, edit)| apply(&mut input, at, edit));
         accepted.update(|count| count + u32::from(target.feed(&[input, rest].concat()).is_ok()));
         Ok(())
     });

@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use parking_lot::Mutex;
 use rustls::crypto::aws_lc_rs::hpke::DH_KEM_X25519_HKDF_SHA256_CHACHA20_POLY1305 as SUITE;
 use rustls::crypto::hpke::{EncapsulatedSecret, Hpke, HpkePrivateKey, HpkePublicKey};
+use serde::{Deserialize, Serialize};
 use trackyard_generation::Generation;
 use trackyard_wire::MAX_FRAME_BYTES;
 
@@ -24,7 +25,13 @@ const LIFETIME: Duration = Duration::from_secs(300);
 const MAX_REMEMBERED: usize = 1 << 20;
 
 /// What an envelope holds, in postcard. The order of the fields is part of the format.
-type Contents<G> = (u64, [u8; 32], G);
+#[derive(Serialize, Deserialize)]
+struct Contents<G> {
+    /// When the envelope expires, in milliseconds of the track's clock.
+    expiry: u64,
+    answer_key: [u8; 32],
+    generation: G,
+}
 
 /// Rounds a size up to one of four sizes in each doubling.
 fn padded(bytes: usize) -> usize {
@@ -54,7 +61,7 @@ impl Recipient {
     pub fn seal(&self, generation: &Generation) -> Result<(Vec<u8>, AnswerReader)> {
         let expiry = self.clock.0.saturating_add((self.age() + LIFETIME).as_millis() as u64);
         let answer_key = rand::random();
-        let contents: Contents<_> = (expiry, answer_key, generation);
+        let contents = Contents { expiry, answer_key, generation };
         let mut plain = postcard::to_stdvec(&contents)?;
         plain.resize(padded(plain.len()), 0);
         Ok((self.seal_bytes(&plain)?, AnswerReader::new(answer_key)?))
@@ -107,7 +114,7 @@ impl Mailbox {
         envelope: &[u8],
         age_ms: impl Fn() -> u64,
     ) -> Result<(Generation, AnswerWriter)> {
-        let (secret, (expiry, answer_key, generation)) =
+        let (secret, Contents { expiry, answer_key, generation }) =
             self.unseal(envelope).map_err(|cause| failed("envelope", cause))?;
         // The clock is read under the lock, or an envelope could be forgotten that another thread
         // finds alive.

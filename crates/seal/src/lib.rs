@@ -15,6 +15,7 @@ mod evidence;
 mod identity;
 mod policy;
 pub mod relay;
+mod settings;
 #[cfg(test)]
 mod tests;
 mod tpm;
@@ -22,9 +23,10 @@ mod tpm;
 pub use answer::{AnswerReader, AnswerWriter, CHUNK_BYTES};
 pub use digest::Digest;
 pub use envelope::{MAX_ENVELOPE_BYTES, Mailbox, Recipient};
-pub use evidence::{Claims, Settings, Swap};
+pub use evidence::Claims;
 pub use identity::Identity;
 pub use policy::{AttestationKey, Limits, ModelPolicy, Policy, Release};
+pub use settings::{Settings, Swap};
 pub use tpm::Tpm;
 
 /// Returns the error for a refusal, which always names the check that has failed.

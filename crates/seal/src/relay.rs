@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 /// The prefix of the private routes. A change to these routes needs a new number.
 pub const ROUTES: &str = "/v1/private";
-/// A track may be silent for long. So after this time a router sends [`FILLER`], to show that it lives.
+/// A track may be silent for long. So after this time a router sends [`FILLER`], to show that it
+/// lives.
 pub const FILLER_AFTER: Duration = Duration::from_secs(2);
 pub static FILLER: [u8; crate::CHUNK_BYTES] = [0; _];
 

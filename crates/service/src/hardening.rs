@@ -10,7 +10,7 @@ use nix::sys::prctl::set_dumpable;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use sysinfo::System;
 
-use crate::quota::folders;
+use crate::quota::cgroup_folders;
 
 /// Forbids core dumps and debuggers for this process. Root is not kept out.
 pub fn forbid_inspection() -> io::Result<()> {
@@ -38,7 +38,7 @@ pub fn lock_memory() -> io::Result<()> {
 pub fn has_swap() -> bool {
     let (mut system, groups) = (System::new(), read_to_string("/proc/self/cgroup"));
     system.refresh_memory();
-    let folders = folders(&groups.unwrap_or_default(), Path::new("/sys/fs/cgroup"));
+    let folders = cgroup_folders(&groups.unwrap_or_default(), Path::new("/sys/fs/cgroup"));
     let mut limits = folders.iter().flat_map(|it| read_to_string(it.join("memory.swap.max")));
     system.total_swap() > 0 && !limits.any(|limit| limit.trim() == "0")
 }

@@ -14,7 +14,7 @@ pub struct CpuQuota {
 
 /// Returns the folders where the control group may be mounted. In a container, its own group is the
 /// root.
-pub(crate) fn folders(groups: &str, root: &Path) -> Vec<PathBuf> {
+pub(crate) fn cgroup_folders(groups: &str, root: &Path) -> Vec<PathBuf> {
     let found = groups.lines().filter_map(|line| {
         let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
         let is_first_version = controllers.split(',').any(|name| name == "cpu");
@@ -29,7 +29,9 @@ impl CpuQuota {
     /// Reads this process's CPU limit. Returns `None` if it has none.
     pub fn detect() -> Option<Self> {
         let groups = read_to_string("/proc/self/cgroup").ok()?;
-        folders(&groups, Path::new("/sys/fs/cgroup")).iter().find_map(|folder| Self::read(folder))
+        cgroup_folders(&groups, Path::new("/sys/fs/cgroup"))
+            .iter()
+            .find_map(|folder| Self::read(folder))
     }
 
     fn read(folder: &Path) -> Option<Self> {
@@ -60,7 +62,7 @@ mod tests {
         for (name, text) in [("cpu.stat", "nr_periods 9\nnr_throttled 4\n")].iter().chain(limits) {
             std::fs::write(folder.join(name), text).unwrap();
         }
-        folders(groups, root.path()).iter().find_map(|folder| CpuQuota::read(folder))
+        cgroup_folders(groups, root.path()).iter().find_map(|folder| CpuQuota::read(folder))
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! In private mode, the two ends of a new link prove what they are before anything else travels.
 //!
-//! The nonce is exported from the link's TLS secrets, so it is fresh, and of no use on another link.
+//! The nonce is exported from the link's TLS secrets, so it is fresh, and of no use on another
+//! link.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -11,7 +12,7 @@ use quinn::Connection;
 use serde::{Deserialize, Serialize};
 
 use crate::tls::peer_key;
-use crate::{Channel, Error, Link, Result};
+use crate::{Channel, Error, Result};
 
 pub(crate) type Verdict<T> = std::result::Result<T, String>;
 
@@ -32,32 +33,29 @@ pub(crate) struct Challenge {
 
 pub(crate) type Proof = Verdict<Bytes>;
 
-fn link_nonce(connection: &Connection) -> Result<[u8; 32]> {
+pub(crate) fn link_nonce(connection: &Connection) -> Result<[u8; 32]> {
     let mut nonce = [0; 32];
     let exported = connection.export_keying_material(&mut nonce, b"EXPORTER-trackyard-quote", b"");
     exported.map(|()| nonce).map_err(|_| Error::Tls("the link exports no nonce".into()))
 }
 
-fn verify(attestor: &dyn Attestor, connection: &Connection, evidence: &[u8]) -> Result<()> {
+pub(crate) fn verify(
+    attestor: &dyn Attestor,
+    connection: &Connection,
+    evidence: &[u8],
+) -> Result<()> {
     let verdict = attestor.verify(evidence, link_nonce(connection)?, &peer_key(connection)?);
     verdict.map_err(Error::Unattested)
 }
 
-/// Exchanges and checks evidence, on the side that has made the link.
-pub(crate) async fn introduce(attestor: &dyn Attestor, link: &Link) -> Result<()> {
-    let nonce = link_nonce(&link.0)?;
-    let evidence = attestor.evidence(nonce).await.map_err(Error::Unattested)?;
-    verify(attestor, &link.0, &link.challenge(Challenge { nonce, evidence }).await?)
-}
-
 /// A link that this node has accepted, and whether its peer has been attested.
-pub(crate) struct Visitor {
+pub(crate) struct InboundLink {
     pub connection: Connection,
     attestor: Option<Arc<dyn Attestor>>,
     is_attested: AtomicBool,
 }
 
-impl Visitor {
+impl InboundLink {
     pub fn new(connection: Connection, attestor: Option<Arc<dyn Attestor>>) -> Self {
         Self { connection, is_attested: attestor.is_none().into(), attestor }
     }

@@ -17,9 +17,15 @@ use rustls::{
     RootCertStore, SignatureScheme,
 };
 
-use crate::tls::NODE_NAME;
+/// Every node's certificate carries this name, so that addresses are free to change.
+pub(crate) const NODE_NAME: &str = "node.trackyard.internal";
 
-type Chain<'a> = (&'a CertificateDer<'a>, &'a [CertificateDer<'a>]);
+/// The certificates that a peer has sent: its own, and then those that vouch for it.
+#[derive(Clone, Copy)]
+struct Chain<'a> {
+    first: &'a CertificateDer<'a>,
+    rest: &'a [CertificateDer<'a>],
+}
 
 pub(crate) fn node_params() -> Result<CertificateParams, rcgen::Error> {
     let mut node = CertificateParams::new([NODE_NAME.into()])?;
@@ -48,7 +54,13 @@ pub(crate) struct Verifier {
 }
 
 impl Verifier {
-    fn vouches(&self, [own, shared]: [&CertificateDer; 2], now: UnixTime) -> Result<(), Error> {
+    /// Checks that the key of `shared` has signed `own`.
+    fn vouches(
+        &self,
+        own: &CertificateDer,
+        shared: &CertificateDer,
+        now: UnixTime,
+    ) -> Result<(), Error> {
         let mut anchors = RootCertStore::empty();
         anchors.add(own.clone())?;
         anchors.add(shared.clone())?;
@@ -60,19 +72,20 @@ impl Verifier {
 
     fn verify<T>(
         &self,
-        (first, rest): Chain,
+        chain: Chain,
         now: UnixTime,
         by_ca: impl Fn(Chain, &ServerName) -> Result<T, Error>,
     ) -> Result<T, Error> {
         let name = NODE_NAME.try_into().map_err(|_| CertificateError::NotValidForName)?;
-        // rustls checks only a client's issuer, and an authority may serve others besides this cluster.
+        // rustls checks only a client's issuer, and an authority may serve others besides this
+        // cluster.
         let check = |chain: Chain| {
             let verified = by_ca(chain, &name)?;
-            verify_server_name(&ParsedCertificate::try_from(chain.0)?, &name).map(|()| verified)
+            verify_server_name(&ParsedCertificate::try_from(chain.first)?, &name).map(|()| verified)
         };
-        check((first, rest)).or_else(|cause| match rest.split_first() {
-            Some((shared, rest)) if self.vouches([first, shared], now).is_ok() => {
-                check((shared, rest))
+        check(chain).or_else(|cause| match chain.rest.split_first() {
+            Some((shared, rest)) if self.vouches(chain.first, shared, now).is_ok() => {
+                check(Chain { first: shared, rest })
             }
             _ => Err(cause),
         })
@@ -114,7 +127,7 @@ impl ServerCertVerifier for Verifier {
         _: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        self.verify((first, rest), now, |(first, rest), name| {
+        self.verify(Chain { first, rest }, now, |Chain { first, rest }, name| {
             self.servers.verify_server_cert(first, rest, name, &[], now)
         })
     }
@@ -133,7 +146,7 @@ impl ClientCertVerifier for Verifier {
         rest: &[CertificateDer],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        self.verify((first, rest), now, |(first, rest), _| {
+        self.verify(Chain { first, rest }, now, |Chain { first, rest }, _| {
             self.clients.verify_client_cert(first, rest, now)
         })
     }

@@ -27,7 +27,7 @@ pub struct Call {
     pub track: u16,
     pub layer: u16,
     pub rows: Vec<Row>,
-    /// Each row once, in the encoding that the layer's experts consume.
+    /// The rows' activations, once each, in the encoding that the layer's experts consume.
     pub activations: Bytes,
 }
 

@@ -9,9 +9,9 @@ use futures::FutureExt;
 use parking_lot::Mutex;
 use quinn::{AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, Runtime, ServerConfig, VarInt};
 
-use crate::attestation::{Attestor, Visitor, introduce};
+use crate::attestation::{Attestor, InboundLink};
+use crate::delegation::NODE_NAME;
 use crate::pump::Pump;
-use crate::tls::NODE_NAME;
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
 
@@ -181,7 +181,7 @@ impl Endpoint {
         let connecting = self.quic.connect_with(config, address, NODE_NAME).map_err(Error::link)?;
         let link = Link(connecting.await.map_err(|cause| version::explain(cause, &self.versions))?);
         if let Some(attestor) = &self.attestor {
-            introduce(&**attestor, &link).await?;
+            link.attest(&**attestor).await?;
         }
         Ok(link)
     }
@@ -195,15 +195,15 @@ impl Endpoint {
             let (serve, peer) = (serve.clone(), incoming.remote_address());
             let attestor = self.attestor.clone();
             tokio::spawn(async move {
-                let visitor = match incoming.await.map_err(Error::link) {
-                    Ok(connection) => Arc::new(Visitor::new(connection, attestor)),
+                let inbound = match incoming.await.map_err(Error::link) {
+                    Ok(connection) => Arc::new(InboundLink::new(connection, attestor)),
                     Err(error) => return tracing::warn!("no link with {peer}: {error}"),
                 };
-                while let Ok(halves) = visitor.connection.accept_bi().await {
-                    let (serve, visitor) = (serve.clone(), visitor.clone());
+                while let Ok((send, receive)) = inbound.connection.accept_bi().await {
+                    let (serve, inbound) = (serve.clone(), inbound.clone());
                     tokio::spawn(async move {
                         let served = async move {
-                            let stream = Stream::accept(&visitor, halves).await?;
+                            let stream = Stream::accept(&inbound, send, receive).await?;
                             let Some(stream) = stream else { return Ok(()) };
                             serve(stream).await
                         };

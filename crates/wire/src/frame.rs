@@ -10,10 +10,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 use tokio_util::codec::{Decoder, FramedRead};
 
-use crate::{Error, Result};
+use crate::{Error, MAX_FRAME_BYTES, Result};
 
-/// The largest frame, which holds the sums of the longest step at the width of the largest models.
-pub const MAX_FRAME_BYTES: usize = 128 << 20;
 const LENGTH_BYTES: usize = size_of::<u32>();
 
 /// A frame of up to this size is sent without waiting for others.
@@ -31,12 +29,6 @@ fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
 }
 
 struct Frames;
-
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        Self::link(error)
-    }
-}
 
 impl Decoder for Frames {
     type Item = BytesMut;

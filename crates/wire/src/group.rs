@@ -120,3 +120,56 @@ pub struct PageTable {
     pub released: u32,
     pub pages: Vec<u32>,
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Checks that a message encodes to `expected`, and that those bytes decode to it again.
+    fn check(message: &Message, expected: &[u8]) {
+        assert_eq!(postcard::to_stdvec(message).unwrap(), expected);
+        let decoded: Message = postcard::from_bytes(expected).unwrap();
+        assert_eq!(postcard::to_stdvec(&decoded).unwrap(), expected);
+    }
+
+    #[test]
+    fn the_layout_of_a_step_in_version_1_is_fixed() {
+        let state = StatePlan {
+            start: StateAt { page: 11, position: 12 },
+            snapshots: vec![StateAt { page: 13, position: 14 }],
+            end: StateAt { page: 15, position: 16 },
+        };
+        let sequence = StepSequence {
+            first_position: 300,
+            rows: 5,
+            scored: 6,
+            adapter: Some(7),
+            tables: vec![PageTable { released: 8, pages: vec![9, 10] }],
+            state: Some(state),
+        };
+        let step = Step {
+            moves: vec![Move { page: 1, slot: 2, to_host: true }],
+            state_moves: vec![Move { page: 3, slot: 4, to_host: false }],
+            sequences: vec![sequence],
+            micro_batches: 200,
+        };
+        let expected: [&[u8]; 7] = [
+            &[7],                            // The variant.
+            &[1, 1, 2, 1],                   // `moves`
+            &[1, 3, 4, 0],                   // `state_moves`
+            &[1, 172, 2, 5, 6, 1, 7],        // One sequence, up to its adapter.
+            &[1, 8, 2, 9, 10],               // `tables`
+            &[1, 11, 12, 1, 13, 14, 15, 16], // `state`
+            &[200],                          // `micro_batches`
+        ];
+        check(&Message::Step(step), &expected.concat());
+    }
+
+    #[test]
+    fn the_layouts_of_a_wipe_and_an_acceptance_in_version_1_are_fixed() {
+        let wipe = Wipe { pages: vec![3, 300], states: vec![4], buffers: true };
+        check(&Message::Wipe(wipe), &[10, 2, 3, 172, 2, 1, 4, 1]);
+        let capacity = Capacity { pages: 300, idle_pages: 2, host_pages: 3 };
+        check(&Message::Accepted(capacity), &[1, 172, 2, 2, 3]);
+    }
+}

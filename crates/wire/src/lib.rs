@@ -13,14 +13,16 @@
 //! Start reading at `link.rs`, and then at [`dispatch`] for the token path.
 
 mod attestation;
+mod contention;
 pub mod control;
-mod crowding;
 mod delegation;
 pub mod dispatch;
 mod endpoint;
+mod error;
 mod frame;
 pub mod generation;
 pub mod group;
+mod limits;
 mod link;
 mod pump;
 mod socket;
@@ -31,40 +33,10 @@ mod version;
 
 pub use attestation::Attestor;
 pub use endpoint::{Endpoint, EndpointOptions};
-pub use frame::{Channel, MAX_FRAME_BYTES, parse_frames};
+pub use error::{Error, Result};
+pub use frame::{Channel, parse_frames};
+pub use limits::MAX_FRAME_BYTES;
 pub use link::{Link, LinkCounts, Stream};
 pub use socket::SocketReport;
 pub use survey::LinkReport;
 pub use tls::Credentials;
-
-pub type Result<T> = std::result::Result<T, Error>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("{0}")]
-    Tls(String),
-    #[error("cannot listen on UDP {address}: {cause}")]
-    Bind { address: std::net::SocketAddr, cause: std::io::Error },
-    #[error("{0}")]
-    Link(String),
-    #[error("a frame of {0} bytes is over the limit of {MAX_FRAME_BYTES}")]
-    Oversized(usize),
-    #[error("the stream ended inside a frame, after {0} of its bytes")]
-    Truncated(usize),
-    #[error("malformed frame: {0}")]
-    Malformed(String),
-    #[error("{0}")]
-    Unattested(String),
-}
-
-impl Error {
-    /// Makes an [`Error::Link`] with all of an error's sources, where libraries put the useful
-    /// part.
-    fn link(error: impl std::error::Error) -> Self {
-        let mut message = error.to_string();
-        for source in std::iter::successors(error.source(), |error| error.source()) {
-            message = format!("{message}: {source}");
-        }
-        Self::Link(message)
-    }
-}

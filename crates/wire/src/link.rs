@@ -8,12 +8,13 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::Semaphore;
 use trackyard_generation::PrefixKey;
 
-use crate::attestation::{Challenge, Proof, Visitor};
+use crate::attestation::{self, Attestor, Challenge, InboundLink, Proof};
 use crate::control::{self, ControlClient};
 use crate::dispatch::{Call, Reply};
-use crate::frame::MAX_FRAME_BYTES;
+
 use crate::generation::{Order, Report};
 use crate::group::Message;
+use crate::limits::MAX_FRAME_BYTES;
 use crate::transfer::{Piece, Request};
 use crate::{Channel, Error, LinkReport, Result, survey, version};
 
@@ -45,12 +46,13 @@ impl Stream {
     /// Reads a new stream's kind. Returns `None` for the kinds that concern no role, which are
     /// answered here.
     pub(crate) async fn accept(
-        visitor: &Visitor,
-        (send, mut receive): (SendStream, RecvStream),
+        inbound: &InboundLink,
+        send: SendStream,
+        mut receive: RecvStream,
     ) -> Result<Option<Self>> {
         let kind = receive.read_u8().await?;
         if ![CONTROL, GENERATION, SURVEY, EVIDENCE].contains(&kind) {
-            visitor.check()?;
+            inbound.check()?;
         }
         Ok(Some(match kind {
             CONTROL => Self::Control(control::Server { send, receive }),
@@ -60,11 +62,11 @@ impl Stream {
             TRANSFER => Self::Transfer(Channel::new(send, receive)),
             LOOKUP => Self::Lookup(Channel::new(send, receive)),
             SURVEY => {
-                return survey::answer(&visitor.connection, Channel::new(send, receive))
+                return survey::answer(&inbound.connection, Channel::new(send, receive))
                     .await
                     .map(|()| None);
             }
-            EVIDENCE => return visitor.answer(Channel::new(send, receive)).await.map(|()| None),
+            EVIDENCE => return inbound.answer(Channel::new(send, receive)).await.map(|()| None),
             kind => return Err(Error::Malformed(format!("unknown kind of stream {kind}"))),
         }))
     }
@@ -116,7 +118,15 @@ impl Link {
         self.open(LOOKUP).await.map(|(send, receive)| Channel::new(send, receive))
     }
 
-    pub(crate) async fn challenge(&self, challenge: Challenge) -> Result<Bytes> {
+    /// Exchanges evidence with the peer of a new link, and checks the peer's.
+    pub(crate) async fn attest(&self, attestor: &dyn Attestor) -> Result<()> {
+        let nonce = attestation::link_nonce(&self.0)?;
+        let evidence = attestor.evidence(nonce).await.map_err(Error::Unattested)?;
+        let theirs = self.challenge(Challenge { nonce, evidence }).await?;
+        attestation::verify(attestor, &self.0, &theirs)
+    }
+
+    async fn challenge(&self, challenge: Challenge) -> Result<Bytes> {
         let (send, receive) = self.open(EVIDENCE).await?;
         let mut channel = Channel::<Challenge, Proof>::new(send, receive);
         channel.send(&challenge).await?;

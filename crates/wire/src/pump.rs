@@ -25,7 +25,7 @@ use quinn::{AsyncTimer, AsyncUdpSocket, Runtime};
 use tokio::io::Interest;
 use tokio::runtime::Handle;
 
-use crate::crowding::Crowding;
+use crate::contention::CoreContention;
 use crate::socket::Socket;
 
 /// A loan of the endpoint ends after one or two such times in which the borrower has not polled.
@@ -34,7 +34,7 @@ const LOAN: Duration = Duration::from_millis(3);
 /// A flood of packets must not keep the borrower from its work.
 const POLLS_PER_TURN: usize = 16;
 
-const AT_HOME: u8 = 0;
+const ON_NETWORK_THREAD: u8 = 0;
 const LENT: u8 = 1;
 const OVERDUE: u8 = 2;
 
@@ -49,7 +49,7 @@ struct Signal {
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
         self.has_work.store(true, SeqCst);
-        if self.place.load(SeqCst) == AT_HOME {
+        if self.place.load(SeqCst) == ON_NETWORK_THREAD {
             self.network_thread.wake();
         }
     }
@@ -63,14 +63,14 @@ pub(crate) struct Pump {
     /// New tasks wait apart from `tasks`, since tasks spawn others while that is locked.
     spawned: Mutex<Vec<BoxFuture<'static, ()>>>,
     signal: Arc<Signal>,
-    crowding: Mutex<Crowding>,
+    contention: Mutex<CoreContention>,
 }
 
 /// Drops the tasks when the network thread's part ends. They refer to the pump, so they would
 /// otherwise outlive the runtime.
-struct Home(Arc<Pump>);
+struct TaskGuard(Arc<Pump>);
 
-impl Drop for Home {
+impl Drop for TaskGuard {
     fn drop(&mut self) {
         let spawned = std::mem::take(&mut *self.0.spawned.lock());
         drop((spawned, std::mem::take(&mut *self.0.tasks.lock())));
@@ -79,18 +79,23 @@ impl Drop for Home {
 
 impl Pump {
     pub fn new(socket: UdpSocket) -> io::Result<Arc<Self>> {
-        let (tasks, spawned, signal, crowding) = Default::default();
-        let (socket, runtime) = (Arc::new(Socket::new(socket)?), Handle::current());
-        Ok(Arc::new(Self { socket, runtime, tasks, spawned, signal, crowding }))
+        Ok(Arc::new(Self {
+            socket: Arc::new(Socket::new(socket)?),
+            runtime: Handle::current(),
+            tasks: Mutex::default(),
+            spawned: Mutex::default(),
+            signal: Arc::default(),
+            contention: Mutex::default(),
+        }))
     }
 
     /// Starts the network thread's part, which ends with the last task.
     pub fn start(self: &Arc<Self>) {
-        let home = Home(self.clone());
+        let guard = TaskGuard(self.clone());
         self.runtime.spawn(async move {
             loop {
-                match home.0.run_until_lent().await {
-                    Ok(true) => home.0.until_returned().await,
+                match guard.0.run_until_lent().await {
+                    Ok(true) => guard.0.until_returned().await,
                     Ok(false) => return,
                     Err(cause) => return tracing::error!("cannot watch the UDP socket: {cause}"),
                 }
@@ -113,7 +118,7 @@ impl Pump {
         let watched = self.socket.watch()?;
         poll_fn(|context| {
             self.signal.network_thread.register(context.waker());
-            if self.signal.place.load(SeqCst) != AT_HOME {
+            if self.signal.place.load(SeqCst) != ON_NETWORK_THREAD {
                 return Poll::Ready(Ok(true));
             }
             while watched.poll_recv_ready(context)?.is_ready() {
@@ -130,21 +135,25 @@ impl Pump {
         let Signal { place, network_thread, .. } = &*self.signal;
         let mut returned = poll_fn(|context| {
             network_thread.register(context.waker());
-            if place.load(SeqCst) == AT_HOME { Poll::Ready(()) } else { Poll::Pending }
+            if place.load(SeqCst) == ON_NETWORK_THREAD { Poll::Ready(()) } else { Poll::Pending }
         });
         while tokio::time::timeout(LOAN, &mut returned).await.is_err() {
-            place.update(SeqCst, SeqCst, |place| if place == LENT { OVERDUE } else { AT_HOME });
+            place.update(
+                SeqCst,
+                SeqCst,
+                |place| if place == LENT { OVERDUE } else { ON_NETWORK_THREAD },
+            );
         }
     }
 
     fn borrow(&self) {
-        if self.signal.place.swap(LENT, SeqCst) == AT_HOME {
+        if self.signal.place.swap(LENT, SeqCst) == ON_NETWORK_THREAD {
             self.signal.network_thread.wake();
         }
     }
 
     pub fn give_back(&self) {
-        if self.signal.place.swap(AT_HOME, SeqCst) != AT_HOME {
+        if self.signal.place.swap(ON_NETWORK_THREAD, SeqCst) != ON_NETWORK_THREAD {
             self.signal.network_thread.wake();
         }
     }
@@ -163,7 +172,7 @@ impl Pump {
 
     pub fn block_on<F: Future>(&self, future: F, awake: Duration) -> F::Output {
         let (mut future, start) = (pin!(future), Instant::now());
-        let stays_awake = !awake.is_zero() && !self.crowding.lock().must_sleep();
+        let stays_awake = !awake.is_zero() && !self.contention.lock().must_sleep();
         while stays_awake && start.elapsed() < awake {
             self.flush();
             let _context = self.runtime.enter();
@@ -176,7 +185,7 @@ impl Pump {
             if !self.signal.has_work.load(SeqCst) {
                 let before = Instant::now();
                 std::thread::yield_now();
-                self.crowding.lock().yielded_for(before.elapsed(), awake);
+                self.contention.lock().yielded_for(before.elapsed(), awake);
                 self.socket.reader.wake();
             }
         }

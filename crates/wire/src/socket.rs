@@ -63,8 +63,8 @@ pub(crate) struct Socket {
 
 impl Socket {
     pub fn new(udp: UdpSocket) -> io::Result<Self> {
-        let (reader, is_full) = Default::default();
-        Ok(Self { state: UdpSocketState::new((&udp).into())?, udp, reader, is_full })
+        let state = UdpSocketState::new((&udp).into())?;
+        Ok(Self { udp, state, reader: AtomicWaker::new(), is_full: false.into() })
     }
 
     /// Returns a second handle, whose events wake the network thread for as long as it exists.

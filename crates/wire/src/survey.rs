@@ -28,7 +28,7 @@ pub struct LinkReport {
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Ask {
+pub(crate) struct EchoRequest {
     padding: Bytes,
     reply_bytes: usize,
 }
@@ -41,8 +41,11 @@ pub(crate) struct Echo {
     lost_packets: u64,
 }
 
-pub(crate) async fn answer(connection: &Connection, mut channel: Channel<Echo, Ask>) -> Result<()> {
-    while let Some(Ask { reply_bytes, .. }) = channel.receive().await? {
+pub(crate) async fn answer(
+    connection: &Connection,
+    mut channel: Channel<Echo, EchoRequest>,
+) -> Result<()> {
+    while let Some(EchoRequest { reply_bytes, .. }) = channel.receive().await? {
         if reply_bytes > BULK_BYTES {
             return Err(Error::Malformed(format!("an echo of {reply_bytes} bytes is too long")));
         }
@@ -55,11 +58,13 @@ pub(crate) async fn answer(connection: &Connection, mut channel: Channel<Echo, A
 
 /// Repeats an exchange until `limit`. Returns the seconds of each, and the last echo.
 async fn repeat(
-    channel: &mut Channel<Ask, Echo>,
-    (bytes, reply_bytes): (usize, usize),
+    channel: &mut Channel<EchoRequest, Echo>,
+    bytes: usize,
+    reply_bytes: usize,
     limit: Duration,
 ) -> Result<(Vec<f64>, Echo)> {
-    let (ask, start) = (Ask { padding: vec![0; bytes].into(), reply_bytes }, Instant::now());
+    let (ask, start) =
+        (EchoRequest { padding: vec![0; bytes].into(), reply_bytes }, Instant::now());
     let mut seconds = Vec::new();
     loop {
         let sent = Instant::now();
@@ -75,22 +80,22 @@ async fn repeat(
 /// Measures a link. The connection must be new, so that its counts are the survey's.
 pub(crate) async fn run(
     connection: &Connection,
-    mut channel: Channel<Ask, Echo>,
+    mut channel: Channel<EchoRequest, Echo>,
 ) -> Result<LinkReport> {
-    let (mut pings, echo) = repeat(&mut channel, (PING_BYTES, PING_BYTES), PING_TIME).await?;
+    let (mut pings, echo) = repeat(&mut channel, PING_BYTES, PING_BYTES, PING_TIME).await?;
     pings.sort_by(f64::total_cmp);
     let path = connection.stats().path;
     let (lost, sent) = (path.lost_packets as f64, path.sent_packets as f64);
-    let mut rate = async |sizes| -> Result<f64> {
-        let (seconds, _) = repeat(&mut channel, sizes, BULK_TIME).await?;
+    let mut rate = async |bytes, reply_bytes| -> Result<f64> {
+        let (seconds, _) = repeat(&mut channel, bytes, reply_bytes, BULK_TIME).await?;
         Ok((seconds.len() * BULK_BYTES) as f64 / seconds.iter().sum::<f64>())
     };
     let headers = if connection.remote_address().ip().to_canonical().is_ipv4() { 28 } else { 48 };
     Ok(LinkReport {
         round_trip_seconds: pings[pings.len() / 2],
         loss: (lost + echo.lost_packets as f64) / (sent + echo.sent_packets as f64),
-        send_bytes_per_second: rate((BULK_BYTES, 0)).await?,
-        receive_bytes_per_second: rate((0, BULK_BYTES)).await?,
+        send_bytes_per_second: rate(BULK_BYTES, 0).await?,
+        receive_bytes_per_second: rate(0, BULK_BYTES).await?,
         mtu: connection.stats().path.current_mtu + headers,
     })
 }

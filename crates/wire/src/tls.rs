@@ -1,4 +1,5 @@
-//! The cluster's certificates. A peer is whoever holds one with the fixed name from the cluster's CA.
+//! The cluster's certificates. A peer is whoever holds one with the fixed name from the cluster's
+//! CA.
 
 use std::fmt::Display;
 use std::fs::OpenOptions;
@@ -20,9 +21,6 @@ use rustls::{RootCertStore, version::TLS13};
 use crate::delegation::{Verifier, certify, node_params};
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Error, Result};
-
-/// Every node's certificate carries this name, so that addresses are free to change.
-pub(crate) const NODE_NAME: &str = "node.trackyard.internal";
 
 /// The files' names, which are those of a Kubernetes TLS secret.
 const FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];

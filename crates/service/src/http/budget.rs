@@ -165,17 +165,17 @@ impl Budget {
     fn add_account(self: &Arc<Self>, ledger: &mut Ledger) -> Account {
         ledger.next_id += 1;
         let evicted = ledger.entries.entry(ledger.next_id).or_default().evicted.clone();
-        Account(Arc::new(Holder { budget: self.clone(), id: ledger.next_id, evicted }))
+        Account(Arc::new(AccountInner { budget: self.clone(), id: ledger.next_id, evicted }))
     }
 }
 
-struct Holder {
+struct AccountInner {
     budget: Arc<Budget>,
     id: u64,
     evicted: CancellationToken,
 }
 
-impl Drop for Holder {
+impl Drop for AccountInner {
     fn drop(&mut self) {
         self.budget.ledger.lock().remove(self.id);
     }
@@ -183,7 +183,7 @@ impl Drop for Holder {
 
 /// One connection's part of the budget. Every request has it as an extension.
 #[derive(Clone)]
-pub struct Account(Arc<Holder>);
+pub struct Account(Arc<AccountInner>);
 
 impl Account {
     /// Returns an account with a budget to itself, for work that no connection has asked for.
@@ -257,11 +257,11 @@ impl Charge {
 
     /// Keeps the charge for as long as anything refers to `bytes`.
     pub fn attach(self, bytes: Bytes) -> Bytes {
-        Bytes::from_owner(Held { bytes, _charge: self })
+        Bytes::from_owner(ChargedBytes { bytes, _charge: self })
     }
 
     fn add(&mut self, more: usize, spare: usize, grace: Duration, may_overdraw: bool) -> bool {
-        let Holder { budget, id, .. } = &*self.account.0;
+        let AccountInner { budget, id, .. } = &*self.account.0;
         let ledger = &mut *budget.ledger.lock();
         let excess = (ledger.used_bytes + more + spare).saturating_sub(BUDGET_BYTES);
         let weigh = |other, entry: &Entry| if other == *id { 0 } else { entry.bytes };
@@ -289,12 +289,12 @@ impl Drop for Charge {
     }
 }
 
-struct Held {
+struct ChargedBytes {
     bytes: Bytes,
     _charge: Charge,
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for ChargedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
