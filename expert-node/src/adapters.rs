@@ -13,26 +13,26 @@ use trackyard_cluster::{AdapterRecord, AdapterWatch, Member, Node, PartSizes, Vi
 use trackyard_experts::LoraParts;
 use trackyard_kernels::Device;
 use trackyard_model::{Adapter, LayerId};
-use trackyard_placement::{Assignment, ShardId, ShardSet};
+use trackyard_placement::{Assignment, ShardId, ShardSet, WeightsId};
 
 use crate::Options;
-use crate::room::{Room, part_bytes};
-use crate::supply::Supply;
+use crate::loader::ShardLoader;
+use crate::memory::{MemoryBudget, part_bytes};
 
 /// The time limit on loading one layer's parts. New shards wait for theirs before they are offered.
 const LAYER_LIMIT: Duration = Duration::from_secs(20);
 
 /// The shards that a node has, and those that it is to have.
-pub(crate) struct Stock<'a> {
+pub(crate) struct ShardInventory<'a> {
     pub offered: &'a ShardSet,
     /// The bytes of the offered shards, and of the shards that are loading or withdrawn.
     pub used_bytes: u64,
     pub assignment: Option<&'a Assignment>,
 }
 
-pub(crate) struct Adapters<'a, D: Device> {
-    supply: &'a Supply<D>,
-    room: Room,
+pub(crate) struct AdapterLoader<'a, D: Device> {
+    loader: &'a ShardLoader<D>,
+    memory: MemoryBudget,
     watch: AdapterWatch,
     opened: BTreeMap<u32, Arc<Adapter>>,
     /// The adapters for whose parts the shards leave room. No other adapter is loaded.
@@ -42,13 +42,23 @@ pub(crate) struct Adapters<'a, D: Device> {
     bytes_gauge: IntGauge,
 }
 
-impl<'a, D: Device> Adapters<'a, D> {
-    pub fn new(node: &Node, supply: &'a Supply<D>, options: &Options) -> Result<Self> {
-        let room =
-            Room { memory_bytes: options.memory_bytes, reserved_bytes: options.adapter_bytes };
+impl<'a, D: Device> AdapterLoader<'a, D> {
+    pub fn new(node: &Node, loader: &'a ShardLoader<D>, options: &Options) -> Result<Self> {
+        let memory = MemoryBudget {
+            memory_bytes: options.memory_bytes,
+            reserved_bytes: options.adapter_bytes,
+        };
         let bytes_gauge = node.metrics.gauge("adapter_bytes", "Memory that adapters take")?;
-        let (watch, opened, admitted, whole) = Default::default();
-        Ok(Self { supply, room, watch, opened, admitted, whole, bytes_gauge })
+
+        Ok(Self {
+            loader,
+            memory,
+            watch: AdapterWatch::default(),
+            opened: BTreeMap::new(),
+            admitted: BTreeMap::new(),
+            whole: BTreeSet::new(),
+            bytes_gauge,
+        })
     }
 
     fn sizes(&self) -> Vec<PartSizes> {
@@ -56,16 +66,17 @@ impl<'a, D: Device> Adapters<'a, D> {
     }
 
     /// Returns the memory that shards may take.
-    pub fn shard_room(&self) -> u64 {
-        self.room.shard_bytes(&self.sizes())
+    pub fn shard_limit_bytes(&self) -> u64 {
+        self.memory.shard_bytes(&self.sizes())
     }
 
     /// Loads and drops adapters' parts to match `view`. Adapters that were whole become so again.
     /// New ones load until `deadline`, so that they never hold up a repair for long.
     pub async fn catch_up(
         &mut self,
-        (view, own): (&View, &Member),
-        stock: Stock<'_>,
+        view: &View,
+        own: &Member,
+        inventory: ShardInventory<'_>,
         deadline: Instant,
     ) -> Result<()> {
         let dropped = self.watch.follow(view, own, |_| false);
@@ -73,21 +84,21 @@ impl<'a, D: Device> Adapters<'a, D> {
         for id in dropped {
             self.opened.remove(&id);
             self.whole.remove(&id);
-            let shards = self.supply.parcels.shards.clone();
+            let shards = self.loader.codec.shards.clone();
             spawn_blocking(move || shards.drop_parts(id)).await?;
             self.admitted.remove(&id);
         }
         let due = self.watch.wanted.iter().filter(|(_, wanted)| wanted.is_due());
         for (id, record) in due.map(|(&id, it)| (id, it.record.clone())).collect::<Vec<_>>() {
             let deadline = (!self.whole.remove(&id)).then_some(deadline);
-            let is_whole = match self.admit(&record, view, &stock).await {
-                Ok(true) => self.load(&record, stock.offered, deadline).await,
+            let is_whole = match self.admit(&record, view, &inventory).await {
+                Ok(true) => self.load(&record, inventory.offered, deadline).await,
                 not_admitted => not_admitted,
             };
             self.watch.wanted.get_mut(&id).into_iter().for_each(|wanted| wanted.note(&is_whole));
             self.whole.extend(is_whole.unwrap_or(false).then_some(id));
         }
-        self.bytes_gauge.set(part_bytes(&self.sizes(), stock.used_bytes) as i64);
+        self.bytes_gauge.set(part_bytes(&self.sizes(), inventory.used_bytes) as i64);
         Ok(())
     }
 
@@ -97,7 +108,7 @@ impl<'a, D: Device> Adapters<'a, D> {
         &mut self,
         record: &AdapterRecord,
         view: &View,
-        stock: &Stock<'_>,
+        inventory: &ShardInventory<'_>,
     ) -> Result<bool> {
         let id = record.id();
         if self.admitted.contains_key(&id) {
@@ -105,17 +116,17 @@ impl<'a, D: Device> Adapters<'a, D> {
         }
         // A node that joins a cluster which serves the adapter takes fewer shards for its sake.
         let serves = |member: &Member| !member.shards.is_empty() && member.adapters.contains(&id);
-        let shard_bytes = match stock.assignment {
-            _ if stock.used_bytes == 0 && view.members.iter().any(serves) => 0,
+        let shard_bytes = match inventory.assignment {
+            _ if inventory.used_bytes == 0 && view.members.iter().any(serves) => 0,
             Some(Assignment { planned, .. }) => {
-                let planned = planned.iter().map(|&shard| self.supply.parcels.shard_bytes(shard));
-                stock.used_bytes.max(planned.sum())
+                let planned = planned.iter().map(|&shard| self.loader.codec.shard_bytes(shard));
+                inventory.used_bytes.max(planned.sum())
             }
             None => return Ok(false),
         };
         let own = self.sizes_of(record).await?;
         let fits =
-            |sizes: &[PartSizes]| self.room.shard_bytes(&[sizes, &[own]].concat()) >= shard_bytes;
+            |sizes: &[PartSizes]| self.memory.shard_bytes(&[sizes, &[own]].concat()) >= shard_bytes;
         if fits(&self.sizes()) {
             self.admitted.insert(id, own);
             return Ok(true);
@@ -125,12 +136,12 @@ impl<'a, D: Device> Adapters<'a, D> {
         let staying = self.admitted.iter().filter(|(id, _)| is_listed(id));
         ensure!(
             fits(&staying.map(|(_, sizes)| *sizes).collect::<Vec<_>>()),
-            "too little memory: it needs {}, but shards take {} and other adapters {} of --memory {}; \
-             add expert nodes, or keep room with --adapter-memory",
+            "too little memory: it needs {}, but shards take {} and other adapters {} of \
+             --memory {}; add expert nodes, or keep room with --adapter-memory",
             ByteSize(part_bytes(&[own], shard_bytes)),
             ByteSize(shard_bytes),
             ByteSize(part_bytes(&self.sizes(), shard_bytes)),
-            ByteSize(self.room.memory_bytes)
+            ByteSize(self.memory.memory_bytes)
         );
         Ok(false)
     }
@@ -140,7 +151,7 @@ impl<'a, D: Device> Adapters<'a, D> {
         if let Some(sizes) = record.parts {
             return Ok(sizes);
         }
-        let spec = self.supply.parcels.spec.clone();
+        let spec = self.loader.codec.spec.clone();
         let opening = timeout(LAYER_LIMIT, self.open(record)).await;
         let adapter = opening.with_context(|| format!("{} has stalled", record.source))??;
         let (total_bytes, bytes_per_mib) =
@@ -154,7 +165,7 @@ impl<'a, D: Device> Adapters<'a, D> {
         if let Some(adapter) = self.opened.remove(&record.id()) {
             return Ok(adapter);
         }
-        let (manifest, spec) = (self.supply.manifest.as_deref(), self.supply.parcels.spec.clone());
+        let (manifest, spec) = (self.loader.manifest.as_deref(), self.loader.codec.spec.clone());
         Ok(Adapter::pinned(&record.source, &record.pin, manifest, spec).await?.into())
     }
 
@@ -164,7 +175,7 @@ impl<'a, D: Device> Adapters<'a, D> {
         offered: &ShardSet,
         deadline: Option<Instant>,
     ) -> Result<bool> {
-        for (layer, mut experts) in self.supply.parcels.shards.lacking(record.id()) {
+        for (layer, mut experts) in self.loader.codec.shards.lacking(record.id()) {
             experts
                 .retain(|&it| offered.contains(&ShardId::on_track(layer.track, layer.layer, it)));
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) && !experts.is_empty() {
@@ -182,17 +193,19 @@ impl<'a, D: Device> Adapters<'a, D> {
         layer: LayerId,
         experts: Vec<usize>,
     ) -> Result<()> {
-        let (id, parcels, mut rest) = (record.id(), self.supply.parcels.clone(), Vec::new());
+        let (id, codec, mut rest) = (record.id(), self.loader.codec.clone(), Vec::new());
         for expert in experts {
             let shard = ShardId::on_track(layer.track, layer.layer, expert);
-            rest.extend((!self.supply.load_from_peer((shard, Some(id))).await?).then_some(expert));
+            if !self.loader.load_from_peer(WeightsId { shard, adapter: Some(id) }).await? {
+                rest.push(expert);
+            }
         }
         if rest.is_empty() {
             return Ok(());
         }
         let adapter = self.open(record).await?;
         let read = move || {
-            let read = parcels.shards.read_parts(id, &adapter, &parcels.spec, layer, &rest);
+            let read = codec.shards.read_parts(id, &adapter, &codec.spec, layer, &rest);
             read.map(|()| adapter)
         };
         self.opened.insert(id, spawn_blocking(read).await??);
@@ -201,7 +214,7 @@ impl<'a, D: Device> Adapters<'a, D> {
 
     /// Closes the adapters' sources. A source is checked against its pin again when it is next
     /// needed.
-    pub fn rest(&mut self) {
+    pub fn release_idle(&mut self) {
         self.opened.clear();
     }
 
@@ -211,6 +224,6 @@ impl<'a, D: Device> Adapters<'a, D> {
 
     pub fn describe(&self, member: &mut Member) {
         self.watch.describe(self.whole.clone(), member);
-        member.memory_bytes = self.shard_room();
+        member.memory_bytes = self.shard_limit_bytes();
     }
 }

@@ -1,280 +1,194 @@
-//! Brings what the node holds in line with the placement.
+//! Decides which shards an expert node loads, offers and drops. This has no clock and does no I/O.
+//!
+//! A shard is first loading, then offered to tracks, and then withdrawn: it stays loaded for the
+//! tracks that have not heard yet, until none uses it. It takes memory in all three states. Times
+//! count from any start of the caller's.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use anyhow::Result;
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use prometheus::IntGauge;
-use tokio::task::spawn_blocking;
-use tokio::time::{Instant, sleep_until};
-use trackyard_cluster::{Node, State, View};
-use trackyard_kernels::Device;
 use trackyard_placement::{Assignment, ShardId, ShardSet};
 
-use crate::adapters::{Adapters, Stock};
-use crate::supply::{OutOfReach, RETRY_PAUSE, Supply};
-use crate::{Options, place_of};
+use crate::loader::RETRY_PAUSE;
 
 /// A withdrawn shard is dropped once no track has used it for this long.
 const QUIET: Duration = Duration::from_millis(500);
-/// While there is work, the node looks at the placement and publishes its shards this often.
-const ROUND: Duration = Duration::from_millis(200);
 /// A shard that has been read so often without loading will not load from those sources.
 const MAX_FUTILE_READS: u32 = 3;
 
-pub(crate) struct Holdings<'a, D: Device> {
-    node: &'a Node,
-    supply: &'a Supply<D>,
-    adapters: Adapters<'a, D>,
-    /// Without a new assignment the last one stands: a missing record drops no shard.
-    assignment: Option<Assignment>,
-    /// Loaded and offered.
-    held: ShardSet,
-    /// Loaded but no longer offered: when to look again, and its token count until then.
-    withdrawn: BTreeMap<ShardId, (Instant, Option<u64>)>,
-    loading: ShardSet,
-    /// Of all three.
-    used_bytes: u64,
-    /// Wanted shards that could not be had: when that was, and why.
-    failed: BTreeMap<ShardId, (Instant, String)>,
-    /// For each shard that is loading, [`Supply::moved_bytes`] when it began.
-    began_at: BTreeMap<ShardId, u64>,
-    /// For each of `failed`, the attempts that read something. An outage causes at most one.
-    futile_reads: BTreeMap<ShardId, u32>,
-    /// False while the node only reads what has failed again and again, which is no progress.
-    is_advancing: Arc<AtomicBool>,
-    held_gauge: IntGauge,
-    bytes_gauge: IntGauge,
+struct Withdrawn {
+    /// When to look again whether the shard is in use.
+    look_at: Duration,
+    /// The shard's count of tokens at the last look.
+    tokens: Option<u64>,
 }
 
-impl<'a, D: Device> Holdings<'a, D> {
-    pub fn new(node: &'a Node, supply: &'a Supply<D>, options: &Options) -> Result<Self> {
-        let held_gauge = node.metrics.gauge("shards_held", "Shards that this node offers")?;
-        let bytes_gauge = node.metrics.gauge("shard_bytes", "Memory that loaded shards take")?;
-        let (assignment, held, withdrawn, loading, used_bytes, failed) = Default::default();
-        Ok(Self {
-            node,
-            supply,
-            adapters: Adapters::new(node, supply, options)?,
-            assignment,
-            held,
-            withdrawn,
-            loading,
-            used_bytes,
-            failed,
-            began_at: BTreeMap::new(),
-            futile_reads: BTreeMap::new(),
-            is_advancing: Arc::new(true.into()),
-            held_gauge,
-            bytes_gauge,
-        })
+struct FailedLoad {
+    at: Duration,
+    cause: String,
+    /// The number of failed attempts that read something. An outage causes at most one.
+    futile_reads: u32,
+}
+
+#[derive(Default)]
+pub(crate) struct Holdings {
+    /// The memory that each of the model's shards takes.
+    shard_bytes: BTreeMap<ShardId, u64>,
+    assignment: Option<Assignment>,
+    /// The shards that are loading, each with the node's count of moved bytes when it began.
+    loading: BTreeMap<ShardId, u64>,
+    offered: ShardSet,
+    withdrawn: BTreeMap<ShardId, Withdrawn>,
+    used_bytes: u64,
+    /// The planned shards whose last load has failed.
+    failed: BTreeMap<ShardId, FailedLoad>,
+    is_advancing: bool,
+}
+
+impl Holdings {
+    pub fn new(shard_bytes: BTreeMap<ShardId, u64>) -> Self {
+        Self { shard_bytes, is_advancing: true, ..Self::default() }
     }
 
-    pub async fn follow_placement(self) -> Result<()> {
-        let (node, supply, is_advancing) = (self.node, self.supply, self.is_advancing.clone());
-        let (mut bytes, mut steps) = (0, 0);
-        let count = || {
-            let moved = supply.moved_bytes();
-            let has_read = std::mem::replace(&mut bytes, moved) != bytes;
-            steps += u64::from(has_read && is_advancing.load(Relaxed));
-            steps
-        };
-        tokio::select! {
-            result = self.follow() => result,
-            never = node.report_progress(count) => match never {},
+    /// Returns the last assignment that the node has obeyed.
+    pub fn assignment(&self) -> Option<&Assignment> {
+        self.assignment.as_ref()
+    }
+
+    pub fn offered(&self) -> &ShardSet {
+        &self.offered
+    }
+
+    /// Returns the memory of all shards that are loading, offered or withdrawn.
+    pub fn used_bytes(&self) -> u64 {
+        self.used_bytes
+    }
+
+    /// Returns false while the node only reads what has failed again and again, which is no
+    /// progress that others should wait for.
+    pub fn is_advancing(&self) -> bool {
+        self.is_advancing
+    }
+
+    /// Returns whether every planned shard is offered.
+    pub fn has_all(&self) -> bool {
+        self.assignment.as_ref().is_some_and(|it| it.planned.is_subset(&self.offered))
+    }
+
+    /// Returns whether there is nothing to do until the assignment changes.
+    pub fn is_settled(&self) -> bool {
+        self.withdrawn.is_empty() && self.loading.is_empty() && self.has_all()
+    }
+
+    /// Returns why some planned shard could not be loaded.
+    pub fn trouble(&self) -> Option<&str> {
+        self.failed.values().next().map(|failure| failure.cause.as_str())
+    }
+
+    /// Returns what keeps the node from being ready. More shards do not make a ready node unready.
+    pub fn waiting_for(&self, was_ready: bool) -> Option<String> {
+        match (&self.assignment, self.trouble()) {
+            (None, _) => Some("the controller to reach it and give it shards".into()),
+            (_, Some(cause)) => Some(format!("a peer or the checkpoint ({cause})")),
+            _ if self.has_all() || was_ready => None,
+            _ => Some("its shards to load".into()),
         }
     }
 
-    async fn follow(mut self) -> Result<()> {
-        let (mut cluster, supply) = (self.node.cluster.clone(), self.supply);
-        let (mut loads, mut tidied) = (FuturesUnordered::new(), None);
-        loop {
-            let view = cluster.view();
-            self.obey(&view);
-            let (own, round_end) = (self.node.member.borrow().clone(), Instant::now() + ROUND);
-            let mut arrived = Vec::new();
-            {
-                let (used_bytes, assignment) = (self.used_bytes, self.assignment.as_ref());
-                let stock = Stock { offered: &self.held, used_bytes, assignment };
-                let parts = self.adapters.catch_up((&view, &own), stock, round_end);
-                let mut parts = std::pin::pin!(parts);
-                // A shard on its way may have the link to a peer that the parts wait for.
-                loop {
-                    tokio::select! {
-                        biased;
-                        result = &mut parts => break result?,
-                        Some(load) = loads.next() => arrived.push(load),
-                    }
-                }
-            }
-            self.publish();
-            if !arrived.is_empty() {
-                arrived.into_iter().try_for_each(|(id, result)| self.note_load(id, result))?;
-                continue;
-            }
-            self.drop_unused().await?;
-            let mut queue = self.missing(&view);
-            let is_settled = self.withdrawn.is_empty()
-                && loads.is_empty()
-                && self.has_all()
-                && self.adapters.is_settled();
-            if is_settled {
-                self.adapters.rest();
-                self.publish();
-                // A node that drains leaves its cache for its next start.
-                if !self.node.shutdown.is_cancelled()
-                    && tidied.replace(self.held.clone()).as_ref() != Some(&self.held)
-                {
-                    supply.tidy(self.held.clone()).await?;
-                }
-            }
-            if is_settled || self.assignment.is_none() {
-                cluster.changed().await;
-                continue;
-            }
-            let mut round = std::pin::pin!(sleep_until(round_end.max(Instant::now() + ROUND / 4)));
-            loop {
-                while loads.len() < supply.loads_at_once
-                    && let Some(id) = self.reserve(&mut queue)
-                {
-                    loads.push(async move { (id, supply.load(id).await) });
-                }
-                tokio::select! {
-                    Some((id, result)) = loads.next() => self.note_load(id, result)?,
-                    () = &mut round => break,
-                }
-                if loads.is_empty() && self.has_all() {
-                    break;
-                }
-            }
-        }
+    fn bytes(&self, id: ShardId) -> u64 {
+        self.shard_bytes.get(&id).copied().unwrap_or(0)
     }
 
-    fn has_all(&self) -> bool {
-        self.assignment.as_ref().is_some_and(|a| a.planned.is_subset(&self.held))
-    }
-
-    fn obey(&mut self, view: &View) {
-        if let Some(mut assignment) = view.placement.nodes.get(&self.node.id).cloned() {
-            assignment.planned.retain(|id| self.supply.parcels.spec_of(*id).is_some());
+    /// Offers and withdraws loaded shards to match an assignment. Without a new one the last
+    /// stands, so a missing record drops no shard. `tokens` counts a shard's tokens so far.
+    pub fn obey(
+        &mut self,
+        assignment: Option<&Assignment>,
+        tokens: impl Fn(ShardId) -> Option<u64>,
+        now: Duration,
+    ) {
+        if let Some(mut assignment) = assignment.cloned() {
+            assignment.planned.retain(|id| self.shard_bytes.contains_key(id));
             self.assignment = Some(assignment);
         }
         let Some(assignment) = &self.assignment else { return };
         self.failed.retain(|id, _| assignment.planned.contains(id));
-        self.futile_reads.retain(|id, _| assignment.planned.contains(id));
-        self.held
-            .extend(self.withdrawn.extract_if(.., |id, _| assignment.wants(id)).map(|(id, _)| id));
-        for id in self.held.extract_if(.., |id| !assignment.wants(id)) {
-            let (layer, expert) = place_of(id);
-            let tokens = self.supply.parcels.shards.tokens(layer, expert);
-            self.withdrawn.insert(id, (Instant::now() + QUIET, tokens));
+        let wanted_again = self.withdrawn.extract_if(.., |id, _| assignment.wants(id));
+        self.offered.extend(wanted_again.map(|(id, _)| id));
+        for id in self.offered.extract_if(.., |id| !assignment.wants(id)) {
+            self.withdrawn.insert(id, Withdrawn { look_at: now + QUIET, tokens: tokens(id) });
         }
     }
 
-    async fn drop_unused(&mut self) -> Result<()> {
-        let (now, shards, mut unused) =
-            (Instant::now(), self.supply.parcels.shards.clone(), Vec::new());
-        self.withdrawn.retain(|&id, (look_at, tokens)| {
-            let (layer, expert) = place_of(id);
-            if now < *look_at {
-                return true;
+    /// Returns the withdrawn shards that tracks have stopped using. Their memory counts as free,
+    /// so the caller must unload them before it begins another load.
+    pub fn take_unused(
+        &mut self,
+        tokens: impl Fn(ShardId) -> Option<u64>,
+        now: Duration,
+    ) -> Vec<ShardId> {
+        let is_unused = |id: &ShardId, shard: &mut Withdrawn| {
+            if now < shard.look_at {
+                return false;
             }
-            let is_used = std::mem::replace(tokens, shards.tokens(layer, expert)) != *tokens;
-            *look_at = now + QUIET;
-            unused.extend((!is_used).then_some(id));
-            is_used
-        });
-        if unused.is_empty() {
-            return Ok(());
-        }
-        self.used_bytes -=
-            unused.iter().map(|&id| self.supply.parcels.shard_bytes(id)).sum::<u64>();
-        // Each waits for the call that is running its layer.
-        let mut places = unused.into_iter().map(place_of);
-        Ok(spawn_blocking(move || places.try_for_each(|(layer, e)| shards.unload(layer, e)))
-            .await??)
+            shard.look_at = now + QUIET;
+            std::mem::replace(&mut shard.tokens, tokens(*id)) == shard.tokens
+        };
+        let unused: Vec<_> = self.withdrawn.extract_if(.., is_unused).map(|(id, _)| id).collect();
+        self.used_bytes -= unused.iter().map(|&id| self.bytes(id)).sum::<u64>();
+        unused
     }
 
-    /// What to load, the most urgent last: shards with the fewest copies on nodes that stay.
-    fn missing(&self, view: &View) -> Vec<ShardId> {
-        let Some(assignment) =
-            self.assignment.as_ref().filter(|_| !self.node.shutdown.is_cancelled())
-        else {
-            return Vec::new();
+    /// Returns the shards to load, with the most urgent last: those that have not failed, and of
+    /// them those with the fewest `copies` on nodes that stay.
+    pub fn missing(&self, copies: impl Fn(ShardId) -> usize, now: Duration) -> Vec<ShardId> {
+        let Some(assignment) = &self.assignment else { return Vec::new() };
+        let is_due = |id: &ShardId| {
+            !self.loading.contains_key(id)
+                && self.failed.get(id).is_none_or(|failure| now >= failure.at + RETRY_PAUSE)
         };
-        let is_due =
-            |id: &&ShardId| self.failed.get(id).is_none_or(|(at, _)| at.elapsed() >= RETRY_PAUSE);
-        let missing =
-            assignment.planned.difference(&self.held).filter(|id| !self.loading.contains(id));
-        let mut missing: Vec<_> = missing.filter(is_due).copied().collect();
-        missing.sort_by_cached_key(|id| {
-            let serving = view.members.iter().filter(|member| member.state == State::Serving);
-            let copies = serving.filter(|member| member.shards.contains(id)).count();
-            std::cmp::Reverse((self.failed.contains_key(id), copies, *id))
-        });
+        let mut missing: Vec<_> =
+            assignment.planned.difference(&self.offered).copied().filter(is_due).collect();
+        missing.sort_by_cached_key(|&id| Reverse((self.failed.contains_key(&id), copies(id), id)));
         missing
     }
 
-    /// The next shard that there is room for.
-    fn reserve(&mut self, queue: &mut Vec<ShardId>) -> Option<ShardId> {
-        let room = self.adapters.shard_room().saturating_sub(self.used_bytes);
-        let bytes = |id| self.supply.parcels.shard_bytes(id);
-        let id = std::iter::from_fn(|| queue.pop()).find(|&id| bytes(id) <= room)?;
-        self.used_bytes += bytes(id);
-        self.loading.insert(id);
-        self.began_at.insert(id, self.supply.moved_bytes());
-        let is_promising = |id| self.futile_reads.get(id).is_none_or(|it| *it < MAX_FUTILE_READS);
-        self.is_advancing.store(self.loading.iter().any(is_promising), Relaxed);
+    /// Takes from the end of `queue` the next shard with which all shards fit into `limit_bytes`.
+    /// `moved_bytes` is a count of all that the node has read from its sources.
+    pub fn begin_load(
+        &mut self,
+        queue: &mut Vec<ShardId>,
+        limit_bytes: u64,
+        moved_bytes: u64,
+    ) -> Option<ShardId> {
+        let free_bytes = limit_bytes.saturating_sub(self.used_bytes);
+        let id = std::iter::from_fn(|| queue.pop()).find(|&id| self.bytes(id) <= free_bytes)?;
+        self.used_bytes += self.bytes(id);
+        self.loading.insert(id, moved_bytes);
+        let is_promising =
+            |id| self.failed.get(id).is_none_or(|it| it.futile_reads < MAX_FUTILE_READS);
+        self.is_advancing = self.loading.keys().any(is_promising);
         Some(id)
     }
 
-    fn note_load(&mut self, id: ShardId, result: Result<()>) -> Result<()> {
+    /// Offers a shard whose load has succeeded.
+    pub fn loaded(&mut self, id: ShardId) {
         self.loading.remove(&id);
         self.failed.remove(&id);
-        let has_read = self.began_at.remove(&id) != Some(self.supply.moved_bytes());
-        match result {
-            Ok(()) => {
-                self.held.insert(id);
-                self.futile_reads.remove(&id);
-                self.is_advancing.store(true, Relaxed);
-            }
-            Err(cause) if cause.is::<OutOfReach>() => {
-                self.used_bytes -= self.supply.parcels.shard_bytes(id);
-                *self.futile_reads.entry(id).or_default() += u32::from(has_read);
-                self.failed.insert(id, (Instant::now(), cause.to_string()));
-            }
-            Err(cause) => return Err(cause),
-        }
-        Ok(())
+        self.offered.insert(id);
+        self.is_advancing = true;
     }
 
-    fn publish(&self) {
-        self.held_gauge.set(self.held.len() as i64);
-        self.bytes_gauge.set(self.used_bytes as i64);
-        let trouble = self.failed.values().next().map(|(_, cause)| cause.clone());
-        if !self.node.shutdown.is_cancelled() {
-            self.node.readiness.set(match (&self.assignment, &trouble) {
-                (None, _) => Some("the controller to reach it and give it shards".into()),
-                (_, Some(cause)) => Some(format!("a peer or the checkpoint ({cause})")),
-                // More shards do not make a ready node unready.
-                _ if self.has_all() || self.node.readiness.waiting_for().is_none() => None,
-                _ => Some("its shards to load".into()),
-            });
-        }
-        let Some(Assignment { stamp, .. }) = self.assignment else { return };
-        self.node.member.send_if_modified(|member| {
-            let before = member.clone();
-            (member.shards, member.stamp) = (self.held.clone(), stamp);
-            if !member.shards.is_subset(&before.shards) {
-                *member.progress.get_or_insert(0) += 1;
-            }
-            (member.cached, member.trouble) = (ShardSet::default(), trouble);
-            self.adapters.describe(member);
-            *member != before
-        });
+    /// Frees the memory of a shard that no source could give. It is tried again after a pause.
+    pub fn load_failed(&mut self, id: ShardId, cause: String, moved_bytes: u64, now: Duration) {
+        let has_read = self.loading.remove(&id) != Some(moved_bytes);
+        self.used_bytes -= self.bytes(id);
+        let earlier_reads = self.failed.get(&id).map_or(0, |failure| failure.futile_reads);
+        let futile_reads = earlier_reads + u32::from(has_read);
+        self.failed.insert(id, FailedLoad { at: now, cause, futile_reads });
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -16,13 +16,13 @@ use tokio::time::{Instant, sleep_until, timeout};
 use trackyard_cluster::{Member, Node, Peer, Role, View};
 use trackyard_kernels::Device;
 use trackyard_metrics::Metrics;
-use trackyard_placement::{Need, ShardId};
+use trackyard_placement::{ShardId, WeightsId};
 use trackyard_wire::Channel;
 use trackyard_wire::transfer::{Piece, Request};
 
 use crate::Options;
 use crate::activity::Activity;
-use crate::parcel::{Damaged, Parcels};
+use crate::packed::{ChecksumMismatch, ShardCodec};
 
 /// The largest piece, which holds a gigabit link up for two milliseconds.
 const PIECE_BYTES: usize = 256 << 10;
@@ -34,31 +34,31 @@ const SENT_AT_ONCE: usize = 4;
 /// A transfer ends when no piece has moved for this long.
 const PIECE_LIMIT: Duration = Duration::from_secs(30);
 /// The pause before a peer that failed is asked again.
-const SHUNNED_FOR: Duration = Duration::from_secs(5);
+const AVOID_PAUSE: Duration = Duration::from_secs(5);
 
 pub(crate) struct Sender<D: Device> {
-    parcels: Parcels<D>,
+    codec: ShardCodec<D>,
     activity: Arc<Activity>,
     bytes_per_second: f64,
     /// When the next piece may leave, to whichever peer.
     next_turn: Mutex<Instant>,
-    places: Semaphore,
+    permits: Semaphore,
     sent_bytes: IntCounter,
 }
 
 impl<D: Device> Sender<D> {
     pub fn new(
-        parcels: Parcels<D>,
+        codec: ShardCodec<D>,
         activity: Arc<Activity>,
         options: &Options,
         metrics: &Metrics,
     ) -> Result<Arc<Self>> {
         Ok(Arc::new(Self {
-            parcels,
+            codec,
             activity,
             bytes_per_second: options.transfer_bytes_per_second.max(1) as f64,
             next_turn: Mutex::new(Instant::now()),
-            places: Semaphore::new(SENT_AT_ONCE),
+            permits: Semaphore::new(SENT_AT_ONCE),
             sent_bytes: metrics
                 .counter("transfer_sent_bytes_total", "Bytes of shards sent to peers")?,
         }))
@@ -66,22 +66,21 @@ impl<D: Device> Sender<D> {
 
     pub async fn answer(&self, mut channel: Channel<Piece, Request>) -> trackyard_wire::Result<()> {
         while let Some(Request { track, layer, expert, adapter }) = channel.receive().await? {
-            let (_place, parcels) = (self.places.acquire().await, self.parcels.clone());
-            let packed =
-                spawn_blocking(move || parcels.pack((ShardId { track, layer, expert }, adapter)))
-                    .await;
-            let pieces = match packed.unwrap_or_else(|panic| Err(panic.into())).map(Bytes::from) {
-                Ok(parcel) => {
+            let (_permit, codec) = (self.permits.acquire().await, self.codec.clone());
+            let weights = WeightsId { shard: ShardId { track, layer, expert }, adapter };
+            let result = spawn_blocking(move || codec.pack(weights)).await;
+            let pieces = match result.unwrap_or_else(|panic| Err(panic.into())).map(Bytes::from) {
+                Ok(packed) => {
                     let piece_bytes = (self.bytes_per_second / PIECES_PER_SECOND) as usize;
-                    let pieces = parcel
+                    let pieces = packed
                         .chunks(piece_bytes.clamp(MIN_PIECE_BYTES, PIECE_BYTES))
-                        .map(|piece| Piece::Bytes(parcel.slice_ref(piece)));
+                        .map(|piece| Piece::Bytes(packed.slice_ref(piece)));
                     pieces.chain([Piece::End]).collect()
                 }
                 Err(cause) => vec![Piece::Refused(cause.to_string())],
             };
             for piece in pieces {
-                // A peer that stops reading must not keep the place.
+                // A peer that stops reading must not keep the permit.
                 let Ok(sent) = timeout(PIECE_LIMIT, channel.send(&piece)).await else {
                     return Ok(());
                 };
@@ -109,41 +108,46 @@ impl<D: Device> Sender<D> {
 
 pub(crate) struct Receiver<D: Device> {
     node: Node,
-    parcels: Parcels<D>,
+    codec: ShardCodec<D>,
     /// For each peer, the streams that carry no request now.
     streams: Mutex<HashMap<String, Vec<Channel<Request, Piece>>>>,
-    shunned: Mutex<HashMap<String, Instant>>,
+    avoided: Mutex<HashMap<String, Instant>>,
     pub received_bytes: AtomicU64,
 }
 
 impl<D: Device> Receiver<D> {
-    pub fn new(node: &Node, parcels: Parcels<D>) -> Self {
-        let (streams, shunned, received_bytes) = Default::default();
-        Self { node: node.clone(), parcels, streams, shunned, received_bytes }
+    pub fn new(node: &Node, codec: ShardCodec<D>) -> Self {
+        Self {
+            node: node.clone(),
+            codec,
+            streams: Mutex::default(),
+            avoided: Mutex::default(),
+            received_bytes: AtomicU64::new(0),
+        }
     }
 
     /// Closes the links.
-    pub fn rest(&self) {
+    pub fn release_idle(&self) {
         self.streams.lock().clear();
     }
 
-    fn shun(&self, peer: &str, cause: impl std::fmt::Display) {
+    fn avoid(&self, peer: &str, cause: impl std::fmt::Display) {
         tracing::warn!("cannot take shards from {peer}: {cause}");
-        self.shunned.lock().insert(peer.into(), Instant::now());
+        self.avoided.lock().insert(peer.into(), Instant::now());
     }
 
     /// Returns the peers that offer a shard or its part and have not failed lately, in a random
     /// order.
-    pub fn holders<'a>(&self, view: &'a View, (id, adapter): Need) -> Vec<&'a Member> {
-        let (own, mut shunned) = (self.node.member.borrow(), self.shunned.lock());
-        shunned.retain(|_, since| since.elapsed() < SHUNNED_FOR);
+    pub fn holders<'a>(&self, view: &'a View, weights: WeightsId) -> Vec<&'a Member> {
+        let (own, mut avoided) = (self.node.member.borrow(), self.avoided.lock());
+        avoided.retain(|_, since| since.elapsed() < AVOID_PAUSE);
         let offers = |member: &&Member| {
             (member.role, &member.model, &member.numerics)
                 == (Role::Expert, &own.model, &own.numerics)
                 && member.id != own.id
-                && member.shards.contains(&id)
-                && adapter.is_none_or(|adapter| member.adapters.contains(&adapter))
-                && !shunned.contains_key(&member.id)
+                && member.shards.contains(&weights.shard)
+                && weights.adapter.is_none_or(|adapter| member.adapters.contains(&adapter))
+                && !avoided.contains_key(&member.id)
         };
         let mut holders: Vec<_> = view.members.iter().filter(offers).collect();
         holders.shuffle(&mut rand::rng());
@@ -155,18 +159,18 @@ impl<D: Device> Receiver<D> {
     pub async fn fetch<T: Send + 'static>(
         &self,
         peer: &str,
-        need @ (id, _): Need,
-        unpack: impl FnOnce(&Parcels<D>, &[u8]) -> Result<T> + Send + 'static,
+        weights: WeightsId,
+        unpack: impl FnOnce(&ShardCodec<D>, &[u8]) -> Result<T> + Send + 'static,
     ) -> Result<Option<T>> {
         let view = self.node.cluster.peek();
-        let Some(holder) = self.holders(&view, need).into_iter().find(|it| it.id == peer) else {
+        let Some(holder) = self.holders(&view, weights).into_iter().find(|it| it.id == peer) else {
             return Ok(None);
         };
-        let asked = self.ask(holder, need).await.inspect_err(|cause| self.shun(peer, cause));
-        let (Ok(Some(parcel)), parcels) = (asked, self.parcels.clone()) else { return Ok(None) };
-        match spawn_blocking(move || unpack(&parcels, &parcel)).await? {
-            Err(error) if error.is::<Damaged>() => {
-                self.shun(peer, format!("{id}: {Damaged}"));
+        let asked = self.ask(holder, weights).await.inspect_err(|cause| self.avoid(peer, cause));
+        let (Ok(Some(packed)), codec) = (asked, self.codec.clone()) else { return Ok(None) };
+        match spawn_blocking(move || unpack(&codec, &packed)).await? {
+            Err(error) if error.is::<ChecksumMismatch>() => {
+                self.avoid(peer, format!("{}: {ChecksumMismatch}", weights.shard));
                 Ok(None)
             }
             result => result.map(Some),
@@ -174,29 +178,29 @@ impl<D: Device> Receiver<D> {
     }
 
     /// Requests packed weights from a peer. Returns `None` if it no longer holds the shard.
-    async fn ask(&self, holder: &Member, need: Need) -> Result<Option<Vec<u8>>> {
-        let (ShardId { track, layer, expert }, adapter) = need;
-        let most_bytes = self.parcels.most_bytes(need);
+    async fn ask(&self, holder: &Member, weights: WeightsId) -> Result<Option<Vec<u8>>> {
+        let WeightsId { shard: ShardId { track, layer, expert }, adapter } = weights;
+        let most_bytes = self.codec.most_bytes(weights);
         let idle = self.streams.lock().get_mut(&holder.id).and_then(Vec::pop);
         let mut stream = match idle {
             Some(stream) => stream,
             None => Peer::connect(&self.node.endpoint, holder).await?.link.transfer().await?,
         };
         stream.send(&Request { track, layer, expert, adapter }).await?;
-        let mut parcel = Vec::with_capacity(most_bytes);
-        let parcel = loop {
+        let mut packed = Vec::with_capacity(most_bytes);
+        let packed = loop {
             match timeout(PIECE_LIMIT, stream.expect()).await.context("it has stalled")?? {
                 Piece::Bytes(piece) if piece.is_empty() => bail!("it sent an empty piece"),
                 Piece::Bytes(piece) => {
                     self.received_bytes.fetch_add(piece.len() as u64, Relaxed);
-                    parcel.extend_from_slice(&piece);
+                    packed.extend_from_slice(&piece);
                 }
-                Piece::End => break Some(parcel),
+                Piece::End => break Some(packed),
                 Piece::Refused(_) => break None,
             }
-            ensure!(parcel.len() <= most_bytes, "it sent more than a shard");
+            ensure!(packed.len() <= most_bytes, "it sent more than a shard");
         };
         self.streams.lock().entry(holder.id.clone()).or_default().push(stream);
-        Ok(parcel)
+        Ok(packed)
     }
 }

@@ -35,12 +35,12 @@ enum Arrival {
 
 /// The network side of the worker's queue.
 #[derive(Clone)]
-pub(crate) struct Calls {
+pub(crate) struct CallQueue {
     worker: mpsc::Sender<Arrival>,
     privacy: Privacy,
 }
 
-impl Calls {
+impl CallQueue {
     pub async fn answer(self, channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
         let result = self.answer_each(channel).await;
         if self.privacy.wipes_memory() {
@@ -77,13 +77,17 @@ pub(crate) struct Worker<D: Device> {
 }
 
 impl<D: Device> Worker<D> {
-    pub fn new(spec: Arc<ModelSpec>, shards: Arc<Shards<D>>, node: &Node) -> Result<(Calls, Self)> {
-        let ((sender, arrivals), queue) = (mpsc::channel(QUEUE_CALLS), VecDeque::new());
+    pub fn new(
+        spec: Arc<ModelSpec>,
+        shards: Arc<Shards<D>>,
+        node: &Node,
+    ) -> Result<(CallQueue, Self)> {
+        let (sender, arrivals) = mpsc::channel(QUEUE_CALLS);
         let (endpoint, activity) = (node.endpoint.clone(), Activity::new(&node.metrics)?.into());
         let experts = HostCalls::new(shards);
         Ok((
-            Calls { worker: sender, privacy: node.privacy },
-            Self { spec, experts, endpoint, arrivals, queue, activity },
+            CallQueue { worker: sender, privacy: node.privacy },
+            Self { spec, experts, endpoint, arrivals, queue: VecDeque::new(), activity },
         ))
     }
 

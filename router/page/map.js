@@ -3,7 +3,7 @@
 import { byId, count, make, meter, percent, plural, shape, size } from "./dom.js";
 
 /** More expert nodes than this are drawn as squares. */
-const ROOMY = 21;
+const MOST_LABELLED_NODES = 21;
 /** The nodes' elements. They are kept from one drawing to the next, and with them the focus. */
 const cars = new Map();
 let drawnRails;
@@ -96,7 +96,7 @@ export function showNodes(status, activity, redraw) {
     const wanted = nodes.map((node) => car(node, status, activity.nodes[node.id]?.busy ?? 0, redraw));
     const isSame = wanted.length === column.children.length && wanted.every((e, i) => e === column.children[i]);
     if (!isSame) column.replaceChildren(...wanted);
-    column.classList.toggle("crowded", role === "expert" && nodes.length > ROOMY);
+    column.classList.toggle("crowded", role === "expert" && nodes.length > MOST_LABELLED_NODES);
     return column;
   });
   drawRails(columns, activity.history.at(-1)?.tokens_per_second > 0);

@@ -14,12 +14,12 @@ use crate::coverage::Coverage;
 
 /// How recent an advance must be for loading to count as going on. Nodes report theirs every
 /// second.
-const LATELY: Duration = Duration::from_secs(3);
+const RECENT_ADVANCE: Duration = Duration::from_secs(3);
 const MAX_HELD_REQUESTS: usize = 256;
 const LINK_TIME: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Copy, PartialEq)]
-enum Door {
+enum Phase {
     /// The router is new, and the rest of the cluster may be so too. Requests wait until this time
     /// at most.
     Starting(Instant),
@@ -29,11 +29,11 @@ enum Door {
 }
 
 pub(crate) struct Admission {
-    door: watch::Sender<Door>,
+    phase: watch::Sender<Phase>,
     /// The [`Coverage::cut_off`] of the latest coverage.
     pub cut_off: watch::Sender<BTreeSet<String>>,
     readiness: Readiness,
-    places: Semaphore,
+    waiting_permits: Semaphore,
     loading: Loading,
     /// How long a repair may stand still.
     pub wait: Duration,
@@ -41,26 +41,26 @@ pub(crate) struct Admission {
 
 impl Admission {
     pub fn new(node: &Node, options: &Options) -> Self {
-        let door = watch::Sender::new(Door::Starting(Instant::now() + options.start_wait));
-        let (places, wait) = (Semaphore::new(MAX_HELD_REQUESTS), options.repair_wait);
+        let phase = watch::Sender::new(Phase::Starting(Instant::now() + options.start_wait));
+        let (waiting_permits, wait) = (Semaphore::new(MAX_HELD_REQUESTS), options.repair_wait);
         let (readiness, loading) = (node.readiness.clone(), node.loading.clone());
-        Self { door, cut_off: watch::Sender::default(), readiness, places, loading, wait }
+        Self { phase, cut_off: watch::Sender::default(), readiness, waiting_permits, loading, wait }
     }
 
     /// Opens or holds admission, as the cluster is whole or not.
     pub fn note(&self, coverage: &Coverage) {
         self.cut_off.send_replace(coverage.cut_off.clone());
-        self.door.send_modify(|door| {
-            *door = match *door {
-                _ if coverage.missing.is_none() => Door::Open,
-                Door::Open => Door::Holding(Instant::now()),
+        self.phase.send_modify(|phase| {
+            *phase = match *phase {
+                _ if coverage.missing.is_none() => Phase::Open,
+                Phase::Open => Phase::Holding(Instant::now()),
                 unchanged => unchanged,
             };
         });
     }
 
     pub fn is_open(&self) -> bool {
-        *self.door.borrow() == Door::Open
+        *self.phase.borrow() == Phase::Open
     }
 
     /// Returns whether a wait for a repair, begun at `start`, is over.
@@ -70,7 +70,7 @@ impl Admission {
 
     /// Returns whether some node's loading has advanced lately.
     pub fn is_loading(&self) -> bool {
-        self.loading.advanced_at().is_some_and(|at| at.elapsed() < LATELY)
+        self.loading.advanced_at().is_some_and(|at| at.elapsed() < RECENT_ADVANCE)
     }
 
     /// Completes once the group has been cut off for longer than a new link takes.
@@ -86,21 +86,22 @@ impl Admission {
 
     /// Lets a new request in, after a wait if the cluster is starting or being repaired.
     pub async fn enter(&self) -> Result<(), Failure> {
-        let mut door = self.door.subscribe();
-        let found = *door.borrow();
+        let mut phase = self.phase.subscribe();
+        let found = *phase.borrow();
         let given_up = async {
             match found {
-                Door::Open => {}
-                Door::Starting(until) => sleep_until(until).await,
-                Door::Holding(since) => self.loading.until_stalled(since, self.wait).await,
+                Phase::Open => {}
+                Phase::Starting(until) => sleep_until(until).await,
+                Phase::Holding(since) => self.loading.until_stalled(since, self.wait).await,
             }
         };
-        if found != Door::Open {
+        if found != Phase::Open {
             let full = format!("{MAX_HELD_REQUESTS} requests are waiting for a repair already");
-            let _place = self.places.try_acquire().map_err(|_| Failure::Overloaded(full))?;
+            let _permit =
+                self.waiting_permits.try_acquire().map_err(|_| Failure::Overloaded(full))?;
             tokio::select! {
                 () = given_up => {}
-                _ = door.wait_for(|door| *door != found) => {}
+                _ = phase.wait_for(|phase| *phase != found) => {}
             }
         }
         match self.readiness.waiting_for() {

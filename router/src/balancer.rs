@@ -1,4 +1,4 @@
-//! Shares this router's generations among the track groups, by their load and their speed.
+//! Counts this router's generations on each track group, and keeps the groups' latest ratings.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,10 +7,11 @@ use parking_lot::Mutex;
 use prometheus::IntCounter;
 use tokio::sync::watch;
 use tokio::time::Instant;
-use trackyard_cluster::Peer;
+
 use trackyard_metrics::Metrics;
 
-use crate::speeds::{Context, Ratings};
+use crate::choice::GroupLoad;
+use crate::speeds::{Ratings, StreamContext};
 
 /// Held by each of this router's generations on a track, so that its count is the track's load.
 pub(crate) type Ticket = Arc<()>;
@@ -33,36 +34,40 @@ impl Balancer {
         Ok(Self { tickets: Mutex::default(), ratings: watch::Sender::default(), moves })
     }
 
-    /// What the group's load would be with one more sequence. Those on a slow group count for more.
-    pub fn load_with_another(&self, lead: &str) -> f64 {
-        (sequences(&self.tickets.lock(), lead) + 1) as f64 * self.ratings.borrow().slowness(lead)
+    pub fn load(&self, lead: &str) -> GroupLoad {
+        let sequences = sequences(&self.tickets.lock(), lead);
+        GroupLoad { sequences, slowness: self.ratings.borrow().slowness(lead) }
     }
 
+    /// Counts one more generation on a group, until the ticket is dropped.
     pub fn ticket(&self, lead: &str) -> Ticket {
         let mut tickets = self.tickets.lock();
         tickets.retain(|_, ticket| Arc::strong_count(ticket) > 1);
         tickets.entry(lead.into()).or_default().clone()
     }
 
-    /// Takes out of `tracks` the one with the least load beyond its head start.
-    pub fn choose(&self, tracks: &mut Vec<(Arc<Peer>, f64)>) -> Option<(Arc<Peer>, Ticket)> {
-        let load = |(track, head_start): &(Arc<Peer>, f64)| {
-            // A slow group has the prefix of every stream that leaves it, and must not get it back.
-            let is_slow = self.ratings.borrow().slowness(&track.member.id) > 1.0;
-            self.load_with_another(&track.member.id) - if is_slow { 0.0 } else { *head_start }
-        };
-        let loads = tracks.iter().map(load);
-        let (best, _) = loads.enumerate().min_by(|a, b| a.1.total_cmp(&b.1))?;
-        let (track, _) = tracks.swap_remove(best);
-        let ticket = self.ticket(&track.member.id);
-        Some((track, ticket))
-    }
-
-    pub fn should_move(&self, lead: &str, context: &Context) -> bool {
+    /// Returns whether a stream should leave its group now, and counts the move if so.
+    pub fn should_move(&self, lead: &str, context: &StreamContext) -> bool {
         let tickets = self.tickets.lock();
         let own = |lead: &str| sequences(&tickets, lead);
         let should = self.ratings.borrow().should_leave(lead, context, own, Instant::now());
         self.moves.inc_by(should.into());
         should
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_has_as_many_sequences_as_there_are_tickets_for_it() {
+        let balancer = Balancer::new(&Metrics::new(&prometheus::Registry::new(), "r")).unwrap();
+        let counts = || ["a", "b"].map(|lead| balancer.load(lead).sequences);
+        assert_eq!(counts(), [0, 0]);
+        let mut tickets = Vec::from(["a", "a", "b"].map(|lead| balancer.ticket(lead)));
+        assert_eq!(counts(), [2, 1]);
+        tickets.truncate(1);
+        assert_eq!(counts(), [1, 0]);
     }
 }

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use trackyard_cluster::{
     Backoff, LEASE, Leadership, Member, Node, Peer, PeerTable, Peers, Role, State, View,
 };
-use trackyard_placement::{Controller, Placement, Report, ShardId, Sight, Usage};
+use trackyard_placement::{ClusterView, Controller, Placement, Report, ShardId, Usage};
 use trackyard_wire::control::within;
 
 use crate::{Options, Served};
@@ -20,7 +20,7 @@ use crate::{Options, Served};
 const SETTLE: Duration = Duration::from_millis(100);
 const USAGE_LIMIT: Duration = Duration::from_millis(500);
 
-fn sight(view: &View, table: &PeerTable) -> Sight {
+fn cluster_view(view: &View, table: &PeerTable) -> ClusterView {
     let report = |member: &Member| Report {
         id: member.id.clone(),
         host: member.host.clone(),
@@ -35,7 +35,7 @@ fn sight(view: &View, table: &PeerTable) -> Sight {
     };
     let registered =
         view.members.iter().filter(|m| m.role == Role::Expert && m.state != State::Draining);
-    Sight {
+    ClusterView {
         experts: table.with_role(Role::Expert).map(|peer| report(&peer.member)).collect(),
         registered: registered.map(|member| member.id.clone()).collect(),
         tracks: table.with_role(Role::Track).filter_map(|peer| peer.member.links.clone()).collect(),
@@ -72,7 +72,7 @@ struct Term {
 }
 
 /// This router, as one that stands for controller or has been elected.
-struct Candidate<'a> {
+struct Contender<'a> {
     node: &'a Node,
     served: &'a Served,
     replicas: usize,
@@ -80,15 +80,15 @@ struct Candidate<'a> {
     round: Option<Duration>,
     term: Option<Term>,
     /// The time since which expert nodes have been serving, and none has answered this router.
-    blind_since: Option<Instant>,
+    unanswered_since: Option<Instant>,
     copies: IntCounter,
 }
 
-impl Candidate<'_> {
+impl Contender<'_> {
     /// Handles reaching no expert node. This router may be the one that is cut off, so after a
     /// lease it lets another try.
     async fn stand_aside(&mut self, view: &View) -> Result<Option<Instant>> {
-        let until = *self.blind_since.get_or_insert_with(Instant::now) + LEASE;
+        let until = *self.unanswered_since.get_or_insert_with(Instant::now) + LEASE;
         if Instant::now() < until {
             return Ok(Some(until));
         }
@@ -108,7 +108,7 @@ impl Candidate<'_> {
         if table.with_role(Role::Expert).next().is_none() && view.members.iter().any(is_serving) {
             return self.stand_aside(view).await;
         }
-        self.blind_since = None;
+        self.unanswered_since = None;
         let Some(leadership) = self.node.cluster.campaign(view, &self.node.id).await? else {
             self.term = None;
             return Ok(None);
@@ -127,8 +127,8 @@ impl Candidate<'_> {
         }
 
         // A large plan takes long enough to hold up the tokens that this thread relays.
-        let (current, sight) = (view.placement.clone(), sight(view, table));
-        let decide = move || (term.controller.decide(&current, &sight, term.start.elapsed()), term);
+        let (current, seen) = (view.placement.clone(), cluster_view(view, table));
+        let decide = move || (term.controller.decide(&current, &seen, term.start.elapsed()), term);
         let (next, term) = tokio::task::spawn_blocking(decide).await?;
         let term = self.term.insert(term);
         if let Some(next) = next.filter(|next| *next != *view.placement)
@@ -154,11 +154,11 @@ pub(crate) async fn run(
     let copies =
         node.metrics.counter("copies_ordered_total", "Shards that plans have had loaded")?;
     let (replicas, round) = (options.replicas, options.rebalance);
-    let mut candidate =
-        Candidate { node, served, replicas, round, term: None, blind_since: None, copies };
+    let mut contender =
+        Contender { node, served, replicas, round, term: None, unanswered_since: None, copies };
     let (mut cluster, mut backoff) = (node.cluster.clone(), Backoff::default());
     loop {
-        match candidate.act(&cluster.view(), &peers.table()).await {
+        match contender.act(&cluster.view(), &peers.table()).await {
             Ok(again) => {
                 backoff = Backoff::default();
                 tokio::select! {

@@ -12,7 +12,7 @@ use tokio::sync::Mutex;
 use trackyard_cluster::{Node, Peers, SURVEY_LIMIT};
 use trackyard_wire::control::{ControlClient, within};
 
-type Here = State<(Node, Peers)>;
+type RouteState = State<(Node, Peers)>;
 
 /// The name that stands for the id of whichever router answers, since several may share an address.
 pub const THIS_ROUTER: &str = "router";
@@ -33,7 +33,7 @@ fn respond(result: Result<impl Serialize>) -> Response {
     }
 }
 
-async fn host(State((node, peers)): Here, Path(id): Path<String>) -> Response {
+async fn host(State((node, peers)): RouteState, Path(id): Path<String>) -> Response {
     let report = async {
         Ok(match control(&peers, &id)? {
             Some(control) => control.host(within(SURVEY_LIMIT)).await?,
@@ -43,7 +43,10 @@ async fn host(State((node, peers)): Here, Path(id): Path<String>) -> Response {
     respond(report.await)
 }
 
-async fn link(State((node, peers)): Here, Path((from, to)): Path<(String, String)>) -> Response {
+async fn link(
+    State((node, peers)): RouteState,
+    Path((from, to)): Path<(String, String)>,
+) -> Response {
     // A survey fills a link and its buffers, so clients must not be able to run many at once.
     static TURN: Mutex<()> = Mutex::const_new(());
     let _turn = TURN.lock().await;

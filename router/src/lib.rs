@@ -15,79 +15,46 @@ mod adapters;
 mod admission;
 mod affinity;
 mod balancer;
+mod choice;
 mod controller;
 mod coverage;
 mod diagnosis;
 mod monitor;
+mod options;
 mod page;
-mod rating;
+mod probing;
 mod relay;
 mod running;
+mod served;
 mod speeds;
 mod status;
 mod survival;
 mod tracks;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, RequestMetrics, TextModel};
-use trackyard_cluster::{Member, ModelRecord, Node, Peers, Role, State};
+use trackyard_cluster::{ModelRecord, Node, Peers, Role, State};
 pub use trackyard_placement::ShardId;
 use trackyard_service::serve_http;
 
-use self::adapters::Catalog;
+use self::adapters::AdapterCatalog;
 pub use self::adapters::{AdapterOptions, check_adapter_name};
 use self::admission::Admission;
 use self::balancer::Balancer;
 use self::coverage::Coverage;
 pub use self::diagnosis::THIS_ROUTER;
 use self::monitor::Monitor;
-pub use self::relay::TextFiles;
+pub use self::options::Options;
+pub use self::served::{Served, TextFiles};
 pub use self::status::{NodeStatus, Status};
 pub use self::survival::Survives;
 
 /// How long clients get to read their errors, after the drain limit.
-const FAREWELL_LIMIT: Duration = Duration::from_secs(1);
-
-/// What the router needs to know of the model.
-pub struct Served {
-    pub record: ModelRecord,
-    /// Every shard, with its bytes.
-    pub shards: BTreeMap<ShardId, u64>,
-    pub context_tokens: usize,
-    /// The files that proxies fetch from a private router.
-    pub text_files: Option<TextFiles>,
-}
-
-impl Served {
-    /// Counts the copies that `holders` have of every shard.
-    fn copies<'a>(&self, holders: impl Iterator<Item = &'a Member>) -> BTreeMap<ShardId, usize> {
-        let mut copies: BTreeMap<_, _> = self.shards.keys().map(|&id| (id, 0)).collect();
-        for id in holders.flat_map(|member| member.shards.iter()) {
-            copies.entry(*id).and_modify(|count| *count += 1);
-        }
-        copies
-    }
-}
-
-pub struct Options {
-    pub replicas: usize,
-    /// How often placement follows the traffic, if it does.
-    pub rebalance: Option<Duration>,
-    /// How long requests wait for a lost track group or shard to be replaced, while no loading
-    /// advances.
-    pub repair_wait: Duration,
-    /// How long, from this router's start, requests wait for the cluster to be whole.
-    pub start_wait: Duration,
-    /// Whether request metrics appear under vLLM's prefix too.
-    pub vllm_metrics: bool,
-    /// Whether to publish the model even where the cluster serves another.
-    pub replace_model: bool,
-}
+const LAST_ERRORS_LIMIT: Duration = Duration::from_secs(1);
 
 /// Runs until the node is told to stop and has drained.
 pub async fn run(
@@ -102,7 +69,8 @@ pub async fn run(
     node.member.send_modify(|member| member.model = served.record.identity());
     let (served, peers) = (Arc::new(served), Peers::new(&node, &[Role::Track, Role::Expert]));
     let admission = Arc::new(Admission::new(&node, &options));
-    let catalog = Arc::new(Catalog::new(node.cluster.clone(), peers.clone(), served.clone()));
+    let catalog =
+        Arc::new(AdapterCatalog::new(node.cluster.clone(), peers.clone(), served.clone()));
     let backend = Arc::new(tracks::Tracks::new(
         catalog.clone(),
         &served,
@@ -118,7 +86,7 @@ pub async fn run(
     let protected = status::routes(&node, peers.clone(), served.clone(), &api.names.own)
         .merge(monitor.routes())
         .merge(diagnosis::routes(&node, peers.clone()))
-        .merge(relay::routes(backend.clone(), &served, &api.names));
+        .merge(relay::routes(backend.clone(), &served, &api.names, node.privacy));
     let routes = trackyard_api::routes(api, text, backend.clone(), requests, protected, admin)
         .merge(trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone()))
         .merge(page::routes());
@@ -132,10 +100,11 @@ pub async fn run(
         catalog.add_all(&initial).await?;
         node.member.send_modify(|member| member.state = State::Serving);
         node.readiness.set_started(true);
+        let coverage = report_coverage(&node, peers.clone(), &served, &admission, options.replicas);
         tokio::select! {
             result = keep_published(&node, &served.record, &catalog) => result,
-            result = report_coverage(&node, peers.clone(), &served, &admission, options.replicas) => result,
-            never = rating::keep_rating(backend.clone(), node.privacy) => match never {},
+            result = coverage => result,
+            never = probing::keep_rating(backend.clone(), node.privacy) => match never {},
             Err(error) = monitor.run() => Err(error),
             Err(error) = controller::run(&node, peers.clone(), &served, &options) => Err(error),
         }
@@ -143,7 +112,7 @@ pub async fn run(
     let drain = async {
         let _ = node.drain("its requests to finish", std::future::pending::<()>()).await;
         backend.stop.cancel();
-        tokio::time::sleep(FAREWELL_LIMIT).await;
+        tokio::time::sleep(LAST_ERRORS_LIMIT).await;
     };
     node.run(async {
         tokio::select! {
@@ -156,7 +125,7 @@ pub async fn run(
 }
 
 /// Puts the records back if etcd loses them.
-async fn keep_published(node: &Node, record: &ModelRecord, catalog: &Catalog) -> Result<()> {
+async fn keep_published(node: &Node, record: &ModelRecord, catalog: &AdapterCatalog) -> Result<()> {
     let mut cluster = node.cluster.clone();
     // The router's readiness does not depend on etcd once it serves.
     let aside = trackyard_service::Readiness::new("the model record");

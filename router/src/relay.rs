@@ -1,6 +1,5 @@
 //! The routes between a proxy and the tracks, whose requests and answers the router cannot read.
 
-use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::sync::Arc;
 
@@ -13,17 +12,15 @@ use futures::StreamExt;
 use futures::future::ready;
 use trackyard_api::{ApiError, Backend, Buffer, ModelNames, read_body};
 use trackyard_generation::Failure;
+use trackyard_privacy::Privacy;
 use trackyard_seal::MAX_ENVELOPE_BYTES;
 use trackyard_seal::relay::{ROUTES, ServedModel, Track};
 use trackyard_service::{Account, ReadAhead};
 
-use crate::Served;
 use crate::tracks::Tracks;
+use crate::{Served, TextFiles};
 
 const NONCE_BYTES: usize = 32;
-
-/// The config, the tokenizer and the rest that a front end reads, by name.
-pub type TextFiles = BTreeMap<String, Bytes>;
 
 struct Relay {
     tracks: Arc<Tracks>,
@@ -31,30 +28,30 @@ struct Relay {
     names: ModelNames,
 }
 
-type Here = State<Arc<Relay>>;
+type RouteState = State<Arc<Relay>>;
 
-async fn model(State(relay): Here) -> Json<ServedModel> {
+async fn model(State(relay): RouteState) -> Json<ServedModel> {
     let ModelNames { own: name, aliases } = relay.names.clone();
     Json(ServedModel { name, aliases, context_tokens: relay.tracks.context_tokens() })
 }
 
-async fn file(State(relay): Here, Path(name): Path<String>) -> Result<Bytes, ApiError> {
+async fn file(State(relay): RouteState, Path(name): Path<String>) -> Result<Bytes, ApiError> {
     let missing = || ApiError::new(StatusCode::NOT_FOUND, "the router's model has no such file");
     relay.files.get(&name).cloned().ok_or_else(missing)
 }
 
-async fn list(State(relay): Here) -> Json<Vec<Track>> {
+async fn list(State(relay): RouteState) -> Json<Vec<Track>> {
     Json(relay.tracks.list())
 }
 
 /// Lists the tracks for a new request, which may have to wait for a repair or be refused.
-async fn admit(State(relay): Here) -> Result<Json<Vec<Track>>, ApiError> {
+async fn admit(State(relay): RouteState) -> Result<Json<Vec<Track>>, ApiError> {
     relay.tracks.admission.enter().await?;
     Ok(Json(relay.tracks.list()))
 }
 
 async fn evidence(
-    State(relay): Here,
+    State(relay): RouteState,
     Path(id): Path<String>,
     Extension(account): Extension<Account>,
     body: Body,
@@ -74,7 +71,7 @@ fn refusal(failure: Failure) -> ApiError {
 }
 
 async fn generate(
-    State(relay): Here,
+    State(relay): RouteState,
     Path(id): Path<String>,
     Extension(account): Extension<Account>,
     body: Body,
@@ -92,12 +89,17 @@ async fn generate(
     Ok(Body::from_stream(read_ahead.run(chunks).map(|(chunk, _)| Ok::<_, Infallible>(chunk))))
 }
 
-pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, names: &ModelNames) -> Router {
-    let Some(files) = served.text_files.clone() else {
+pub(crate) fn routes(
+    tracks: Arc<Tracks>,
+    served: &Served,
+    names: &ModelNames,
+    privacy: Privacy,
+) -> Router {
+    if !privacy.seals_requests() {
         let refuse =
             async || ApiError::new(StatusCode::NOT_FOUND, "it does not run with --private");
         return Router::new().route(&format!("{ROUTES}/{{*rest}}"), any(refuse));
-    };
+    }
     let routes = [
         ("model", get(model)),
         ("files/{*name}", get(file)),
@@ -106,6 +108,7 @@ pub(crate) fn routes(tracks: Arc<Tracks>, served: &Served, names: &ModelNames) -
         ("tracks/{id}/generate", post(generate)),
     ];
     let add = |all: Router<_>, (path, route)| all.route(&format!("{ROUTES}/{path}"), route);
+    let files = served.text_files.clone().unwrap_or_default();
     let relay = Relay { tracks, files, names: names.clone() };
     routes.into_iter().fold(Router::new(), add).with_state(Arc::new(relay))
 }

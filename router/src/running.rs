@@ -13,7 +13,7 @@ use trackyard_wire::generation::{Order, Report};
 
 use crate::admission::Admission;
 use crate::balancer::{Balancer, Ticket};
-use crate::speeds::{Context, Ratings};
+use crate::speeds::{Ratings, StreamContext};
 
 pub(crate) const OUT_OF_TURN: &str = "it answered out of turn";
 
@@ -21,10 +21,10 @@ pub(crate) fn lost(track: &str, cause: impl std::fmt::Display) -> Failure {
     Failure::Interrupted(format!("lost {track}: {cause}"))
 }
 
-pub(crate) struct Running {
+pub(crate) struct RunningGeneration {
     track: String,
     channel: Channel<Order, Report>,
-    context: Context,
+    context: StreamContext,
     may_move: bool,
     cut_off: BoxFuture<'static, ()>,
     balancer: Arc<Balancer>,
@@ -35,7 +35,7 @@ pub(crate) struct Running {
 /// A sealed order shows only its size. A token takes up to three bytes, and images take far more.
 const SEALED_BYTES_PER_TOKEN: usize = 3;
 
-impl Running {
+impl RunningGeneration {
     pub fn new(
         track: String,
         channel: Channel<Order, Report>,
@@ -53,7 +53,7 @@ impl Running {
         Self {
             track,
             channel,
-            context: Context { started_at: Instant::now(), tokens, cached_tokens: 0 },
+            context: StreamContext { started_at: Instant::now(), tokens, cached_tokens: 0 },
             may_move: true,
             cut_off: async move { admission.until_cut_off(&lead).await }.boxed(),
             ratings: balancer.ratings.subscribe(),

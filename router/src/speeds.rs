@@ -35,7 +35,7 @@ pub(crate) struct Rating {
 pub(crate) struct Ratings(pub BTreeMap<String, Rating>);
 
 /// What a move of one stream would have to compute again.
-pub(crate) struct Context {
+pub(crate) struct StreamContext {
     pub started_at: Instant,
     pub tokens: usize,
     /// The number of those tokens that the stream found in its group's cache.
@@ -88,7 +88,7 @@ impl Ratings {
     pub fn should_leave(
         &self,
         lead: &str,
-        context: &Context,
+        context: &StreamContext,
         sequences: impl Fn(&str) -> usize,
         now: Instant,
     ) -> bool {
@@ -159,7 +159,8 @@ mod tests {
         let now = Instant::now() + 1000 * SECOND;
         let leaves_after = |age: u32, tokens: usize, sequences_on_b: u64| {
             let ratings = rate(speed(50.0, DECODE), speed(1.0, DECODE), sequences_on_b, now);
-            let context = Context { started_at: now - age * SECOND, tokens, cached_tokens: 0 };
+            let context =
+                StreamContext { started_at: now - age * SECOND, tokens, cached_tokens: 0 };
             let own = |id: &str| usize::from(id == "a");
             (0..100).find(|&later| ratings.should_leave("a", &context, own, now + later * SECOND))
         };

@@ -1,4 +1,4 @@
-//! The choice of a track group for each generation.
+//! The API's backend: starts each generation on a track group, and relays sealed ones.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,31 +15,32 @@ use trackyard_seal::relay::{FILLER, FILLER_AFTER, Track};
 use trackyard_wire::generation::{Order, Report};
 
 use crate::Served;
-use crate::adapters::{Catalog, STAGED, group_holds};
+use crate::adapters::{AdapterCatalog, LOADING_SUFFIX, group_holds};
 use crate::admission::Admission;
 use crate::affinity::head_starts;
 use crate::balancer::{Balancer, Ticket};
-use crate::running::{OUT_OF_TURN, Running, lost};
+use crate::choice::{Candidate, TrackChoice};
+use crate::running::{OUT_OF_TURN, RunningGeneration, lost};
 
-/// A track admits on its network thread, so this is generous.
+/// The time limit on a track's first answer. It admits on its network thread, so this is generous.
 const ADMISSION_LIMIT: Duration = Duration::from_secs(10);
-/// Nothing announces that a track's queue has a place again.
+/// The pause between tries, since nothing announces that a track's queue has a place again.
 const RESUME_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Tracks {
-    catalog: Arc<Catalog>,
-    /// An [`Order::Spell`].
+    catalog: Arc<AdapterCatalog>,
+    /// The [`Order::Spell`] for tracks that need the vocabulary's spellings.
     spell: Order,
     pub admission: Arc<Admission>,
     pub balancer: Arc<Balancer>,
-    /// Cancelled at the router's drain limit.
+    /// A token that is cancelled at the router's drain limit.
     pub stop: CancellationToken,
     context_tokens: usize,
 }
 
 impl Tracks {
     pub fn new(
-        catalog: Arc<Catalog>,
+        catalog: Arc<AdapterCatalog>,
         served: &Served,
         spellings: Spellings,
         admission: Arc<Admission>,
@@ -55,16 +56,16 @@ impl Tracks {
         }
     }
 
-    /// Leaves the groups that can run it.
+    /// Keeps in `tracks` the groups that can run an adapter. Fails if the adapter is not ready.
     fn keep_holders(&self, id: u32, tracks: &mut Vec<Arc<Peer>>) -> Result<(), Failure> {
         let (adapters, peers) = (self.catalog.current(), self.catalog.peers.peek());
         let found = adapters.by_name.iter().find(|(_, record)| record.id() == id);
-        // One that was removed under a request has expert parts if any node says so.
+        // An adapter that was removed under a request has expert parts if any node says so.
         let is_spread = || peers.with_role(Role::Expert).any(|it| it.member.adapters.contains(&id));
         let has_experts = found.map_or_else(is_spread, |(_, record)| record.has_experts);
-        if let Some(lack) = self.catalog.lack(id, has_experts) {
+        if let Some(missing) = self.catalog.waiting_for(id, has_experts) {
             return Err(Failure::Interrupted(match found {
-                Some((name, _)) => format!("the adapter {name} is not ready: {lack}"),
+                Some((name, _)) => format!("the adapter {name} is not ready: {missing}"),
                 None => "the adapter has been removed".into(),
             }));
         }
@@ -72,47 +73,55 @@ impl Tracks {
         Ok(())
     }
 
+    /// Returns the leads of the groups that take requests and reach all shards.
     pub fn serving(&self) -> Vec<Arc<Peer>> {
         let (peers, cut_off) = (self.catalog.peers.peek(), self.admission.cut_off.borrow());
         peers.leads().filter(|lead| !cut_off.contains(&lead.member.id)).cloned().collect()
     }
 
     /// Starts the choices of one prompt.
-    async fn start(&self, choices: &[Generation]) -> Result<Vec<Running>, Failure> {
+    async fn start(&self, choices: &[Generation]) -> Result<Vec<RunningGeneration>, Failure> {
         let mut tracks = self.serving();
         choices[0].adapter.map_or(Ok(()), |id| self.keep_holders(id, &mut tracks))?;
         let head_starts = head_starts(&tracks, &choices[0]).await;
-        let tracks: Vec<_> = tracks.into_iter().zip(head_starts).collect();
-        try_join_all(choices.iter().map(|choice| self.place(choice, tracks.clone()))).await
+        let candidate = |(index, head_start): (usize, f64)| Candidate {
+            index,
+            context_tokens: tracks[index].member.context_tokens,
+            head_start,
+        };
+        let candidates: Vec<_> = head_starts.into_iter().enumerate().map(candidate).collect();
+        try_join_all(choices.iter().map(|choice| self.place(choice, &tracks, candidates.clone())))
+            .await
     }
 
-    /// Tries each track that is large enough, until one admits the generation.
+    /// Offers a generation to one track after another, until one admits it.
     async fn place(
         &self,
         generation: &Generation,
-        tracks: Vec<(Arc<Peer>, f64)>,
-    ) -> Result<Running, Failure> {
-        let tokens = generation.tokens_so_far();
-        let mut failure = Failure::Interrupted(format!("no track group holds {tokens} tokens"));
-        for mut tracks in generation.fitting(tracks, |(track, _)| track.member.context_tokens) {
-            while let Some((track, ticket)) = self.balancer.choose(&mut tracks) {
-                failure = match self.admit(&track, generation.clone(), ticket).await {
-                    Ok(running) => return Ok(running),
-                    // That one track is full outweighs that another is lost: a place will come.
-                    Err(Failure::Interrupted(_)) if matches!(failure, Failure::Overloaded(_)) => {
-                        failure
-                    }
-                    Err(failure) => failure,
-                };
+        tracks: &[Arc<Peer>],
+        candidates: Vec<Candidate>,
+    ) -> Result<RunningGeneration, Failure> {
+        let mut choice = TrackChoice::new(generation, candidates);
+        while let Some(index) =
+            choice.take_best(|index| self.balancer.load(&tracks[index].member.id))
+        {
+            let ticket = self.balancer.ticket(&tracks[index].member.id);
+            match self.admit(&tracks[index], generation.clone(), ticket).await {
+                Ok(running) => return Ok(running),
+                Err(failure) => choice.refused(failure),
             }
         }
-        Err(failure)
+        Err(choice.into_failure())
     }
 
     /// Runs a generation on this track and on no other.
-    pub async fn run_on(&self, track: &Peer, generation: Generation) -> Result<Running, Failure> {
+    pub async fn run_on(
+        &self,
+        track: &Peer,
+        generation: Generation,
+    ) -> Result<RunningGeneration, Failure> {
         let running = self.admit(track, generation, self.balancer.ticket(&track.member.id)).await;
-        running.map(Running::settled)
+        running.map(RunningGeneration::settled)
     }
 
     async fn admit(
@@ -120,7 +129,7 @@ impl Tracks {
         track: &Peer,
         generation: Generation,
         ticket: Ticket,
-    ) -> Result<Running, Failure> {
+    ) -> Result<RunningGeneration, Failure> {
         match self.offer(track, Order::Generate(generation.into()), ticket).await? {
             (running, Report::Admitted) => Ok(running),
             _ => Err(lost(&track.member.id, OUT_OF_TURN)),
@@ -133,7 +142,7 @@ impl Tracks {
         track: &Peer,
         order: Order,
         ticket: Ticket,
-    ) -> Result<(Running, Report), Failure> {
+    ) -> Result<(RunningGeneration, Report), Failure> {
         let offer = async {
             let mut channel = track.link.generation().await?;
             channel.send(&order).await?;
@@ -150,17 +159,27 @@ impl Tracks {
             (_, Report::Event(Event::Failed(failure))) => Err(failure),
             (channel, first) => {
                 let (admission, balancer) = (self.admission.clone(), self.balancer.clone());
-                Ok((Running::new(id.clone(), channel, &order, ticket, admission, balancer), first))
+                Ok((
+                    RunningGeneration::new(
+                        id.clone(),
+                        channel,
+                        &order,
+                        ticket,
+                        admission,
+                        balancer,
+                    ),
+                    first,
+                ))
             }
         }
     }
 
-    /// For a proxy, which has to choose before it seals.
+    /// Lists the groups for a proxy, which has to choose before it seals.
     pub fn list(&self) -> Vec<Track> {
         let describe = |Member { id, context_tokens, .. }: &Member| Track {
             id: id.clone(),
             context_tokens: self.context_tokens.min(*context_tokens),
-            sequences: self.balancer.load_with_another(id) as usize - 1,
+            sequences: self.balancer.load(id).with_another() as usize - 1,
             others_are_loading: self.admission.is_loading(),
         };
         self.serving().iter().map(|track| describe(&track.member)).collect()
@@ -177,7 +196,8 @@ impl Tracks {
         evidence.map_err(|cause| lost(id, cause))?.map_err(|cause| lost(id, cause))
     }
 
-    /// The chunks just stop if the track is lost. Only the proxy can tell that from their end.
+    /// Passes a sealed request to a track, and returns the answer's chunks. They just stop if the
+    /// track is lost, which only the proxy can tell from their end.
     pub async fn relay(
         &self,
         id: &str,
@@ -209,7 +229,7 @@ impl Backend for Tracks {
 
     fn adapters(&self) -> Vec<AdapterName> {
         let adapters = self.catalog.current();
-        let all = adapters.by_name.iter().filter(|(name, _)| !name.ends_with(STAGED));
+        let all = adapters.by_name.iter().filter(|(name, _)| !name.ends_with(LOADING_SUFFIX));
         all.map(|(name, it)| AdapterName { name: name.clone(), id: it.id(), pin: it.pin.clone() })
             .collect()
     }
@@ -225,7 +245,11 @@ impl Backend for Tracks {
                     sleep(RESUME_PAUSE).await
                 }
                 started => {
-                    return Ok(started?.into_iter().flatten().map(Running::events).collect());
+                    return Ok(started?
+                        .into_iter()
+                        .flatten()
+                        .map(RunningGeneration::events)
+                        .collect());
                 }
             }
         }

@@ -10,7 +10,7 @@ use crate::{AdapterRecord, Member, Role, View};
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 /// An adapter that the node should hold.
-pub struct Wanted {
+pub struct WantedAdapter {
     pub record: AdapterRecord,
     /// This becomes false once the adapter has been removed, while requests that began earlier
     /// still use it.
@@ -18,7 +18,7 @@ pub struct Wanted {
     failure: Option<(Instant, String)>,
 }
 
-impl Wanted {
+impl WantedAdapter {
     /// Returns whether a load should be tried now. A failed load is retried after a pause.
     pub fn is_due(&self) -> bool {
         self.failure.as_ref().is_none_or(|(at, _)| at.elapsed() >= RETRY_PAUSE)
@@ -36,7 +36,7 @@ impl Wanted {
 
 #[derive(Default)]
 pub struct AdapterWatch {
-    pub wanted: BTreeMap<u32, Wanted>,
+    pub wanted: BTreeMap<u32, WantedAdapter>,
 }
 
 impl AdapterWatch {
@@ -54,13 +54,14 @@ impl AdapterWatch {
         let is_ours = node.model.starts_with(&adapters.model);
         self.wanted.values_mut().for_each(|wanted| wanted.is_listed = false);
         for record in adapters.by_name.values().filter(|_| is_ours) {
-            let new = Wanted { record: record.clone(), is_listed: true, failure: None };
+            let new = WantedAdapter { record: record.clone(), is_listed: true, failure: None };
             let wanted = self.wanted.entry(record.id()).or_insert(new);
             (wanted.record, wanted.is_listed) = (record.clone(), true);
         }
         let leads = |member: &Member| member.role == Role::Track && member.rank == Some(0);
         let is_led = |id| view.members.iter().any(|it| leads(it) && it.adapters.contains(&id));
-        let stays = |id, it: &Wanted| it.is_listed || is_used(id) || !leads(node) && is_led(id);
+        let stays =
+            |id, it: &WantedAdapter| it.is_listed || is_used(id) || !leads(node) && is_led(id);
         self.wanted.extract_if(.., |&id, it| !stays(id, it)).map(|(id, _)| id).collect()
     }
 

@@ -17,11 +17,8 @@ use crate::records::{
     self, ADAPTERS_KEY, CONTROLLER_KEY, Controller, MEMBER_PREFIX, MODEL_KEY, PLACEMENT_KEY,
 };
 use crate::store::{Etcd, Guard, Memory, Put, Store};
-use crate::{Adapters, EtcdOptions, EtcdSpace, Member, ModelRecord, Role, View};
-
-/// Proof that a router was the controller. Writes made with it fail once it no longer is.
-#[derive(Clone, Copy, PartialEq)]
-pub struct Leadership(pub(crate) i64);
+use crate::updates::changed;
+use crate::{Adapters, EtcdOptions, EtcdSpace, Leadership, Member, ModelRecord, Role, View};
 
 /// A process's handle on its cluster's records.
 #[derive(Clone)]
@@ -29,13 +26,6 @@ pub struct Cluster {
     pub(crate) store: Arc<dyn Store>,
     view: watch::Receiver<Arc<View>>,
     pub(crate) digests: Arc<Digests>,
-}
-
-/// Waits for a new value, and for ever if the sender is gone.
-pub(crate) async fn changed<T>(receiver: &mut watch::Receiver<T>) {
-    if receiver.changed().await.is_err() {
-        std::future::pending().await
-    }
 }
 
 impl Cluster {
@@ -106,13 +96,13 @@ impl Cluster {
         let is_misread = |key: &str| view.needs_whole_records && view.position(key).changes > 0;
         // Any node does this, since the controller may be the one that reads only whole records.
         if is_misread(PLACEMENT_KEY) && !view.unreadable.contains_key(PLACEMENT_KEY) {
-            self.update(PLACEMENT_KEY, (&*view.placement, None::<()>), view, None).await?;
+            self.update(PLACEMENT_KEY, &*view.placement, None::<()>, view, None).await?;
         }
         let (key, stored) = (format!("{MEMBER_PREFIX}{}", member.id), view.member(&member.id));
         if stored != Some(&member) || is_misread(&key) {
             let change = stored.and_then(|stored| stored.change_to(&member));
             let whole = StoredMember { member, reads_changes: true };
-            self.update(&key, (&whole, change), view, None).await?;
+            self.update(&key, &whole, change, view, None).await?;
         }
         Ok(())
     }
@@ -133,7 +123,8 @@ impl Cluster {
     async fn update(
         &self,
         key: &str,
-        (whole, change): (&impl Serialize, Option<impl Serialize>),
+        whole: &impl Serialize,
+        change: Option<impl Serialize>,
         view: &View,
         fence: Option<Guard<'_>>,
     ) -> Result<bool> {
@@ -228,7 +219,7 @@ impl Cluster {
     ) -> Result<bool> {
         let (change, fence) =
             (view.placement.change_to(placement), Guard::Created(CONTROLLER_KEY, by.0));
-        self.update(PLACEMENT_KEY, (placement, change), view, Some(fence)).await
+        self.update(PLACEMENT_KEY, placement, change, view, Some(fence)).await
     }
 
     /// Stores the list of adapters. Returns false if the list has changed since `view`.

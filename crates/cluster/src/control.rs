@@ -1,30 +1,61 @@
 //! Answers the calls on a control stream: the node's record, load, host and link surveys.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use tokio::sync::{Mutex, watch};
-use trackyard_wire::LinkReport;
 use trackyard_wire::control::{Context, Control, HostReport, Load, RECORD_WAIT};
+use trackyard_wire::{LinkReport, Stream};
 
-use crate::{Member, Node, records};
+use crate::{Member, Node, State, records};
+
+impl Node {
+    /// Accepts links from now on. Answers control calls, and gives the other streams to `serve`.
+    pub async fn serve<F>(
+        &self,
+        load: impl Fn() -> Load + Send + Sync + 'static,
+        serve: impl Fn(Stream) -> F + Clone + Send + 'static,
+    ) where
+        F: Future<Output = trackyard_wire::Result<()>> + Send,
+    {
+        self.member.send_if_modified(|member| {
+            let starts = member.state == State::Starting;
+            member.state = if starts { State::Serving } else { member.state };
+            starts
+        });
+        let (node, start) = (self.clone(), Instant::now());
+        let load = Arc::new(move || Load { age_seconds: start.elapsed().as_secs_f64(), ..load() });
+        let serve = move |stream| {
+            let (handler, serve) = (ControlHandler::new(&node, load.clone()), serve.clone());
+            async move {
+                match stream {
+                    Stream::Control(server) => server.answer(handler).await,
+                    other => serve(other).await?,
+                }
+                Ok(())
+            }
+        };
+        self.endpoint.serve(serve).await;
+    }
+}
 
 #[derive(Clone)]
-pub(crate) struct Answers {
+struct ControlHandler {
     node: Node,
     /// The node's record. The receiver remembers which version this stream has been sent.
     member: Arc<Mutex<watch::Receiver<Member>>>,
     load: Arc<dyn Fn() -> Load + Send + Sync>,
 }
 
-impl Answers {
-    pub fn new(node: &Node, load: Arc<dyn Fn() -> Load + Send + Sync>) -> Self {
+impl ControlHandler {
+    fn new(node: &Node, load: Arc<dyn Fn() -> Load + Send + Sync>) -> Self {
         let mut member = node.member.subscribe();
         member.mark_changed();
         Self { node: node.clone(), member: Arc::new(Mutex::new(member)), load }
     }
 }
 
-impl Control for Answers {
+impl Control for ControlHandler {
     async fn record(self, _: Context) -> String {
         let mut member = self.member.lock().await;
         let _ = tokio::time::timeout(RECORD_WAIT, member.changed()).await;

@@ -22,18 +22,19 @@ mod peers;
 mod records;
 mod starts;
 mod store;
+mod updates;
 mod view;
 mod vitals;
 
-pub use adapters::{AdapterWatch, Wanted};
+pub use adapters::{AdapterWatch, WantedAdapter};
 pub use backoff::Backoff;
-pub use cluster::{Cluster, Leadership};
-pub use digests::{Differs, WeightsCheck};
+pub use cluster::Cluster;
+pub use digests::{DigestMismatch, WeightsCheck};
 pub use node::{Node, NodeOptions, Site};
 pub use peers::{Peer, PeerTable, Peers};
 pub use records::{AdapterRecord, Adapters, Member, ModelRecord, PartSizes, Role, State};
 pub use store::{EtcdOptions, EtcdSpace};
-pub use view::View;
+pub use view::{Leadership, View};
 pub use vitals::SURVEY_LIMIT;
 
 /// How long a silent node stays a member.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
@@ -14,10 +14,9 @@ use tokio_util::sync::CancellationToken;
 use trackyard_metrics::Metrics;
 use trackyard_privacy::Privacy;
 use trackyard_service::{Heartbeat, Loading, Readiness, host_name};
-use trackyard_wire::control::Load;
-use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link, Stream};
 
-use crate::control::Answers;
+use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link};
+
 use crate::{Cluster, Member, Role, State};
 
 const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
@@ -51,22 +50,19 @@ pub struct NodeOptions {
 impl NodeOptions {
     /// Returns options for a node on a free port of the loopback address.
     pub fn new(role: Role, credentials: Credentials, shutdown: CancellationToken) -> Self {
-        let (listen, drain_limit) = ((Ipv4Addr::LOCALHOST, 0).into(), Some(Duration::ZERO));
-        let (advertise, http_port, endpoint, registry) = Default::default();
-        let site = Site { host: host_name(), ..Site::default() };
         Self {
             role,
-            listen,
-            advertise,
-            http_port,
-            site,
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            advertise: None,
+            http_port: 0,
+            site: Site { host: host_name(), ..Site::default() },
             credentials,
-            endpoint,
+            endpoint: EndpointOptions::default(),
             privacy: Privacy::Plain,
-            registry,
+            registry: Registry::default(),
             shard_series: Metrics::SHARD_SERIES,
             shutdown,
-            drain_limit,
+            drain_limit: Some(Duration::ZERO),
         }
     }
 }
@@ -158,34 +154,6 @@ impl Node {
         };
         node.export_vitals()?;
         Ok(node)
-    }
-
-    /// Accepts links from now on. Answers control calls, and gives the other streams to `serve`.
-    pub async fn serve<F>(
-        &self,
-        load: impl Fn() -> Load + Send + Sync + 'static,
-        serve: impl Fn(Stream) -> F + Clone + Send + 'static,
-    ) where
-        F: Future<Output = trackyard_wire::Result<()>> + Send,
-    {
-        self.member.send_if_modified(|member| {
-            let starts = member.state == State::Starting;
-            member.state = if starts { State::Serving } else { member.state };
-            starts
-        });
-        let (node, start) = (self.clone(), Instant::now());
-        let load = Arc::new(move || Load { age_seconds: start.elapsed().as_secs_f64(), ..load() });
-        let serve = move |stream| {
-            let (answers, serve) = (Answers::new(&node, load.clone()), serve.clone());
-            async move {
-                match stream {
-                    Stream::Control(server) => server.answer(answers).await,
-                    other => serve(other).await?,
-                }
-                Ok(())
-            }
-        };
-        self.endpoint.serve(serve).await;
     }
 
     /// Keeps this node a member while `role` runs, and ends it if the cluster refuses the node.

@@ -15,8 +15,8 @@ use trackyard_wire::control::{ControlClient, RECORD_WAIT, within};
 use trackyard_wire::{Endpoint, Link};
 
 use crate::backoff::Backoff;
-use crate::cluster::changed;
-use crate::starts::Starts;
+use crate::starts::StartupWatch;
+use crate::updates::changed;
 use crate::{Member, Node, Role, State, records};
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(5);
@@ -90,7 +90,7 @@ impl Peers {
 async fn discover(node: Node, roles: &[Role], table: Table) {
     let (mut cluster, model) = (node.cluster.clone(), node.member.borrow().model.clone());
     let mut tasks: HashMap<String, AbortOnDropHandle<()>> = HashMap::new();
-    let mut starts = Starts::default();
+    let mut starts = StartupWatch::default();
     loop {
         tasks.retain(|_, task| !task.is_finished());
         let view = cluster.view();

@@ -10,14 +10,14 @@ use crate::{Member, State};
 const MAX_FAILED_STARTS: usize = 3;
 
 #[derive(Default)]
-pub(crate) struct Starts {
+pub(crate) struct StartupWatch {
     /// The last [`Member::progress`] of each node that is loading.
     loading: BTreeMap<String, u64>,
     started: BTreeSet<String>,
     failures: usize,
 }
 
-impl Starts {
+impl StartupWatch {
     /// Takes the present members, and returns whether some loading has advanced.
     pub fn advance<'a>(&mut self, members: impl Iterator<Item = &'a Member>) -> bool {
         let (starting, started): (Vec<_>, Vec<_>) =

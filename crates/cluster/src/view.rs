@@ -8,7 +8,11 @@ use trackyard_placement::Placement;
 use crate::changes::Position;
 use crate::entries::{Entries, Record};
 use crate::records::Controller;
-use crate::{Adapters, Leadership, Member, ModelRecord, State, digests};
+use crate::{Adapters, Member, ModelRecord, State, digests};
+
+/// Proof that a router was the controller. Writes made with it fail once it no longer is.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Leadership(pub(crate) i64);
 
 /// The cluster's records, as last seen.
 #[derive(Clone, Debug, Default)]

@@ -12,22 +12,57 @@ use crate::{EtcdSpace, Node, Peer};
 /// The time limit on a survey, which is ten times what a survey takes on a good link.
 pub const SURVEY_LIMIT: Duration = Duration::from_secs(10);
 
-type LinkMetric = (&'static str, &'static str, fn(LinkCounts) -> f64);
+/// A metric whose value is read from a `T` at each scrape.
+struct Scraped<T, V> {
+    name: &'static str,
+    help: &'static str,
+    value: fn(T) -> V,
+}
 
-const LINK_METRICS: [LinkMetric; 5] = [
-    ("link_sent_bytes_total", "UDP payload sent to a peer", |c| c.sent_bytes as f64),
-    ("link_received_bytes_total", "UDP payload from a peer", |c| c.received_bytes as f64),
-    ("link_sent_packets_total", "Packets sent to a peer", |c| c.sent_packets as f64),
-    ("link_lost_packets_total", "Packets sent to a peer and lost", |c| c.lost_packets as f64),
-    ("link_round_trip_seconds", "QUIC's smoothed round trip", |c| c.round_trip.as_secs_f64()),
+const LINK_METRICS: [Scraped<LinkCounts, f64>; 5] = [
+    Scraped {
+        name: "link_sent_bytes_total",
+        help: "UDP payload sent to a peer",
+        value: |c| c.sent_bytes as f64,
+    },
+    Scraped {
+        name: "link_received_bytes_total",
+        help: "UDP payload from a peer",
+        value: |c| c.received_bytes as f64,
+    },
+    Scraped {
+        name: "link_sent_packets_total",
+        help: "Packets sent to a peer",
+        value: |c| c.sent_packets as f64,
+    },
+    Scraped {
+        name: "link_lost_packets_total",
+        help: "Packets sent to a peer and lost",
+        value: |c| c.lost_packets as f64,
+    },
+    Scraped {
+        name: "link_round_trip_seconds",
+        help: "QUIC's smoothed round trip",
+        value: |c| c.round_trip.as_secs_f64(),
+    },
 ];
 
-type EtcdMetric = (&'static str, &'static str, fn(EtcdSpace) -> Option<u64>);
-
-const ETCD_METRICS: [EtcdMetric; 3] = [
-    ("etcd_bytes", "The database of etcd's fullest member", |space| space.bytes),
-    ("etcd_quota_bytes", "The size at which that database is full", |space| space.quota_bytes),
-    ("etcd_full", "Whether etcd has raised NOSPACE", |space| Some(space.is_full.into())),
+const ETCD_METRICS: [Scraped<EtcdSpace, Option<u64>>; 3] = [
+    Scraped {
+        name: "etcd_bytes",
+        help: "The database of etcd's fullest member",
+        value: |space| space.bytes,
+    },
+    Scraped {
+        name: "etcd_quota_bytes",
+        help: "The size at which that database is full",
+        value: |space| space.quota_bytes,
+    },
+    Scraped {
+        name: "etcd_full",
+        help: "Whether etcd has raised NOSPACE",
+        value: |space| Some(space.is_full.into()),
+    },
 ];
 
 impl Node {
@@ -42,7 +77,7 @@ impl Node {
         let has_etcd = move || Some(cluster.peek().outage.is_none().into());
         metrics.scraped_value("etcd_up", "Whether etcd answers this node", has_etcd)?;
 
-        for (name, help, value) in ETCD_METRICS {
+        for Scraped { name, help, value } in ETCD_METRICS {
             let cluster = self.cluster.clone();
             metrics.scraped_value(
                 name,
@@ -61,7 +96,7 @@ impl Node {
         let (help, throttled) = ("Those in which it was stopped", periods(|q| q.throttled_periods));
         metrics.scraped_value("cpu_throttled_periods_total", help, throttled)?;
 
-        for (name, help, value) in LINK_METRICS {
+        for Scraped { name, help, value } in LINK_METRICS {
             let links = self.token_links.clone();
             metrics.exact().scraped(name, help, ["peer"], move || {
                 links.lock().iter().map(|(id, link)| ([id.clone()], value(link.counts()))).collect()

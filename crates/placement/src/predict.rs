@@ -9,7 +9,7 @@ use rand::rngs::SmallRng;
 use rand::seq::index::sample;
 
 use crate::Overlap;
-use crate::replicas::{Demand, READ_COST_TOKENS, Wanted, choose};
+use crate::replicas::{Demand, Pair, READ_COST_TOKENS, choose};
 
 /// The number of random steps that a prediction averages.
 const TRIALS: usize = 64;
@@ -143,7 +143,7 @@ fn dispatch(layer: &LayerOutline, tokens: usize, hardware: &Hardware) -> (f64, f
                     demands.len() - 1
                 });
                 demands[demand].tokens += 1;
-                pairs.push(Wanted { row, demand });
+                pairs.push(Pair { row, demand });
             }
         }
         let shares = choose(&pairs, &demands, &vec![1.0; nodes], visit_cost);
@@ -196,8 +196,8 @@ pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Pr
     let parts = [step.track_seconds, step.network_seconds, step.expert_seconds];
     let (longest, all) = (parts.into_iter().fold(0.0, f64::max), parts.iter().sum::<f64>());
     let overlap = if hardware.expert_nodes > 0 { Overlap::Experts } else { Overlap::Nothing };
-    let lanes = overlap.micro_batches(tokens);
-    step.tokens_per_second = tokens as f64 / (longest + (all - longest) / lanes as f64);
+    let micro_batches = overlap.micro_batches(tokens);
+    step.tokens_per_second = tokens as f64 / (longest + (all - longest) / micro_batches as f64);
     step
 }
 

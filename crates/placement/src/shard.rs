@@ -38,6 +38,19 @@ impl fmt::Display for ShardId {
     }
 }
 
+/// Names a shard's own weights or, with an adapter, that adapter's part of the shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WeightsId {
+    pub shard: ShardId,
+    pub adapter: Option<u32>,
+}
+
+impl From<ShardId> for WeightsId {
+    fn from(shard: ShardId) -> Self {
+        Self { shard, adapter: None }
+    }
+}
+
 /// A set of shards. It is cheap to clone, and stored layer by layer, which keeps the records of
 /// large models small.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

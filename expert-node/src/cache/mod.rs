@@ -3,7 +3,8 @@
 //! Nodes may share a folder. It has a subfolder for each kind of packed shard, with numbered slots,
 //! and each node takes the first slot of its kind that no running node has locked.
 
-mod room;
+mod files;
+mod quota;
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -14,10 +15,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use trackyard_placement::{ShardId, ShardSet};
 
-use self::room::Root;
+use self::files::{KIND_DIGITS, LOCK_FILE, children, id_of};
+use self::quota::CacheRoot;
 
-const KIND_DIGITS: usize = 16;
-const LOCK_FILE: &str = "lock";
 /// The pause before a node that found no room looks again, since looking reads the whole folder.
 const FULL_PAUSE: Duration = Duration::from_secs(5);
 
@@ -29,22 +29,11 @@ struct Allowance {
 }
 
 pub(crate) struct Cache {
-    root: Root,
+    root: CacheRoot,
     folder: PathBuf,
     _lock: File,
     allowance: Mutex<Allowance>,
     warning: Once,
-}
-
-fn id_of(path: &Path) -> Option<ShardId> {
-    let numbers = path.file_name()?.to_str()?.strip_suffix(".shard")?.split('-');
-    let numbers: Vec<u16> = numbers.map(|number| number.parse().ok()).collect::<Option<_>>()?;
-    let [track, layer, expert] = numbers.try_into().ok()?;
-    Some(ShardId { track, layer, expert })
-}
-
-fn children(folder: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten()
 }
 
 impl Cache {
@@ -53,7 +42,7 @@ impl Cache {
     pub fn open(root: &Path, kind: &str, limit_bytes: Option<u64>) -> io::Result<Self> {
         let kind = root.join(&blake3::hash(kind.as_bytes()).to_hex()[..KIND_DIGITS]);
         fs::create_dir_all(&kind)?;
-        let root = Root { folder: root.into(), kind: kind.clone(), limit_bytes };
+        let root = CacheRoot { folder: root.into(), kind: kind.clone(), limit_bytes };
         let (_turn, mut slot) = (root.trim()?, 0);
         loop {
             let folder = kind.join(slot.to_string());
@@ -61,7 +50,7 @@ impl Cache {
             let lock = File::create(folder.join(LOCK_FILE))?;
             match lock.try_lock() {
                 Ok(()) => {
-                    room::release(&folder);
+                    quota::release(&folder);
                     let (allowance, warning) = (Mutex::default(), Once::new());
                     return Ok(Self { root, folder, _lock: lock, allowance, warning });
                 }
@@ -81,11 +70,11 @@ impl Cache {
 
     /// Caches a shard if there is room. A file that is cut short fails its checksum later. A full
     /// cache only costs the next start.
-    pub fn write(&self, id: ShardId, parcel: &[u8]) {
+    pub fn write(&self, id: ShardId, packed: &[u8]) {
         let mut allowance = self.allowance.lock();
         self.remove(id);
-        let taken = self.take(&mut allowance, parcel.len() as u64);
-        if let Err(cause) = taken.and_then(|()| fs::write(self.path(id), parcel)) {
+        let taken = self.take(&mut allowance, packed.len() as u64);
+        if let Err(cause) = taken.and_then(|()| fs::write(self.path(id), packed)) {
             let folder = self.folder.display();
             self.warning.call_once(|| tracing::warn!("cannot cache shards in {folder}: {cause}"));
             self.remove(id);
@@ -107,7 +96,7 @@ impl Cache {
     pub fn keep_only(&self, held: &ShardSet) {
         let mut allowance = self.allowance.lock();
         self.list().difference(held).for_each(|id| self.remove(*id));
-        room::release(&self.folder);
+        quota::release(&self.folder);
         *allowance = Allowance::default();
     }
 

@@ -3,7 +3,7 @@
 use tempfile::tempdir;
 
 use super::*;
-use crate::parcel::TAG;
+use crate::packed::TAG;
 
 const SHARD_BYTES: u64 = 100;
 
@@ -12,9 +12,9 @@ fn open(root: &Path, kind: &str, shards: u64) -> Cache {
 }
 
 fn write(cache: &Cache, experts: std::ops::Range<usize>) {
-    let mut parcel = TAG.to_vec();
-    parcel.resize(SHARD_BYTES as usize, 0);
-    experts.for_each(|expert| cache.write(ShardId::new(0, expert), &parcel));
+    let mut packed = TAG.to_vec();
+    packed.resize(SHARD_BYTES as usize, 0);
+    experts.for_each(|expert| cache.write(ShardId::new(0, expert), &packed));
 }
 
 fn count(folder: &Path) -> usize {
@@ -53,19 +53,19 @@ fn nodes_that_write_in_turns_stay_within_the_bound_together() {
 }
 
 #[test]
-fn a_lower_bound_holds_from_the_start_and_spares_all_that_is_not_a_parcel() {
+fn a_lower_bound_holds_from_the_start_and_spares_all_that_is_not_a_packed_shard() {
     let (root, elsewhere) = (tempdir().unwrap(), tempdir().unwrap());
     let [old, linked] = [&root, &elsewhere].map(|root| open(root.path(), "old", 10));
     [&old, &linked].into_iter().for_each(|cache| write(cache, 0..5));
     let (folder, linked_folder) = (old.folder.clone(), linked.folder.clone());
     drop((old, linked));
 
-    let parcel = folder.join("0-0-0.shard");
+    let packed = folder.join("0-0-0.shard");
     let copies = [folder.join("backup"), root.path().join("mine/0/0-0-0.shard")];
     fs::create_dir_all(root.path().join("mine/0")).unwrap();
     fs::write(root.path().join("mine/0").join(LOCK_FILE), "").unwrap();
     for copy in &copies {
-        fs::copy(&parcel, copy).unwrap();
+        fs::copy(&packed, copy).unwrap();
     }
     fs::write(folder.join("9-9-9.shard"), "another program's file").unwrap();
     std::os::unix::fs::symlink(&linked_folder, folder.with_file_name("1")).unwrap();

@@ -14,19 +14,25 @@ use tokio::time::{error::Elapsed, timeout};
 use trackyard_api::{ApiError, ModelNames, NewAdapter, behind_admin_key};
 use trackyard_cluster::AdapterRecord;
 
-use super::{AdapterOptions, Catalog, FindAdapter, STAGED, check_adapter_name, insert};
+use super::{
+    AdapterCatalog, AdapterOptions, FindAdapter, LOADING_SUFFIX, check_adapter_name, insert,
+};
 
 /// How long a request to add an adapter waits for the nodes. The answer then says what is still
 /// missing, and loading goes on.
 const LOAD_LIMIT: Duration = Duration::from_secs(50);
 
 struct Admin {
-    catalog: Arc<Catalog>,
+    catalog: Arc<AdapterCatalog>,
     find: FindAdapter,
     names: ModelNames,
 }
 
-pub(crate) fn routes(catalog: Arc<Catalog>, options: AdapterOptions, names: &ModelNames) -> Router {
+pub(crate) fn routes(
+    catalog: Arc<AdapterCatalog>,
+    options: AdapterOptions,
+    names: &ModelNames,
+) -> Router {
     let admin = Admin { catalog, find: options.find, names: names.clone() };
     let routes = Router::new()
         .route("/v1/adapters", get(list).post(add))
@@ -42,10 +48,10 @@ fn unchanged(cause: anyhow::Error) -> ApiError {
 
 impl Admin {
     fn describe(&self, name: &str, record: &AdapterRecord) -> Value {
-        let lack = self.catalog.lack(record.id(), record.has_experts);
+        let missing = self.catalog.waiting_for(record.id(), record.has_experts);
         json!({
             "name": name, "path": record.source, "revision": record.pin,
-            "ready": lack.is_none(), "waiting_for": lack,
+            "ready": missing.is_none(), "waiting_for": missing,
         })
     }
 
@@ -55,7 +61,7 @@ impl Admin {
         loop {
             peers.table();
             self.catalog.trouble(record.id()).map_or(Ok(()), Err)?;
-            if self.catalog.lack(record.id(), record.has_experts).is_none() {
+            if self.catalog.waiting_for(record.id(), record.has_experts).is_none() {
                 return Ok(());
             }
             peers.changed().await;
@@ -67,7 +73,7 @@ impl Admin {
         check_adapter_name(&name, &self.names).map_err(refused("name"))?;
         let record = (self.find)(path).await.map_err(refused("path"))?;
         // Requests for an adapter of that name go on with it until the nodes have the new one.
-        let staged = format!("{name}{STAGED}");
+        let staged = format!("{name}{LOADING_SUFFIX}");
         self.catalog.change(|all| insert(all, &staged, &record)).await.map_err(unchanged)?;
         let loaded = timeout(LOAD_LIMIT, self.until_loaded(&record)).await.unwrap_or(Ok(()));
         let settled = self.catalog.change(|all| {

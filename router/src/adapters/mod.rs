@@ -17,7 +17,7 @@ use crate::Served;
 pub const MAX_ADAPTERS: usize = 64;
 const MAX_NAME_BYTES: usize = 128;
 /// The end of the name of an adapter that is being added. No other name has a space.
-pub(crate) const STAGED: &str = " (loading)";
+pub(crate) const LOADING_SUFFIX: &str = " (loading)";
 const WRITE_LIMIT: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(200);
 
@@ -47,7 +47,7 @@ fn insert(all: &mut ByName, name: &str, record: &AdapterRecord) -> Result<()> {
     let twin = all.iter().find(|(_, other)| other.id() == record.id() && other.pin != record.pin);
     ensure!(twin.is_none(), "the id of {name} is taken by chance; save it again with any change");
     all.insert(name.into(), record.clone());
-    let names: BTreeSet<_> = all.keys().map(|name| name.trim_end_matches(STAGED)).collect();
+    let names: BTreeSet<_> = all.keys().map(|name| name.trim_end_matches(LOADING_SUFFIX)).collect();
     ensure!(names.len() <= MAX_ADAPTERS, "a cluster takes {MAX_ADAPTERS} adapters");
     Ok(())
 }
@@ -59,7 +59,7 @@ pub(crate) fn group_holds(lead: &Member, peers: &PeerTable, id: u32) -> bool {
         .all(|it| peers.live.get(it).is_some_and(|it| it.member.adapters.contains(&id)))
 }
 
-pub(crate) struct Catalog {
+pub(crate) struct AdapterCatalog {
     pub cluster: Cluster,
     pub peers: Peers,
     served: Arc<Served>,
@@ -67,7 +67,7 @@ pub(crate) struct Catalog {
     last_seen: Mutex<Arc<Adapters>>,
 }
 
-impl Catalog {
+impl AdapterCatalog {
     pub fn new(cluster: Cluster, peers: Peers, served: Arc<Served>) -> Self {
         let none = Adapters { model: served.record.pin.clone(), by_name: ByName::new() };
         Self { cluster, peers, served, last_seen: Mutex::new(none.into()) }
@@ -137,7 +137,7 @@ impl Catalog {
 
     /// Returns what keeps requests for the adapter from running, beyond what the model itself
     /// lacks.
-    pub fn lack(&self, id: u32, has_experts: bool) -> Option<String> {
+    pub fn waiting_for(&self, id: u32, has_experts: bool) -> Option<String> {
         let peers = self.peers.peek();
         let has_group = peers.leads().any(|lead| group_holds(&lead.member, &peers, id));
         let experts = || peers.with_role(Role::Expert).map(|peer| &peer.member);

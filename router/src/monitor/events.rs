@@ -43,7 +43,7 @@ pub(super) struct Events {
 }
 
 impl Events {
-    fn add(&mut self, time: f64, kind: Kind, node: &str, (gained, dropped): (usize, usize)) {
+    fn add(&mut self, time: f64, kind: Kind, node: &str, gained: usize, dropped: usize) {
         // Moves are not merged across another event, or they would show before their cause.
         let is_open = |e: &&mut Event| e.kind == Kind::Moved && time - e.time < MOVE_SECONDS;
         match self.recent.iter_mut().take_while(is_open).find(|event| event.node == node) {
@@ -65,9 +65,9 @@ impl Events {
         for member in members {
             let (id, is_draining) = (&member.id, member.state == State::Draining);
             match before.remove(id) {
-                None => self.add(time, Kind::Joined, id, (member.shards.len(), 0)),
+                None => self.add(time, Kind::Joined, id, member.shards.len(), 0),
                 Some(old) if is_draining && old.state != member.state => {
-                    self.add(time, Kind::Draining, id, (0, 0));
+                    self.add(time, Kind::Draining, id, 0, 0);
                 }
                 Some(old) if old.shards != member.shards => {
                     let gained = member.shards.difference(&old.shards).count();
@@ -75,7 +75,8 @@ impl Events {
                         time,
                         Kind::Moved,
                         id,
-                        (gained, old.shards.difference(&member.shards).count()),
+                        gained,
+                        old.shards.difference(&member.shards).count(),
                     );
                 }
                 Some(_) => {}
@@ -86,16 +87,16 @@ impl Events {
             // A node can drain and go between two looks. Only a lost one leaves its record behind.
             let said_so = old.state == State::Draining || old.role == Role::Router;
             let kind = if said_so || view.member(&id).is_none() { Kind::Left } else { Kind::Lost };
-            self.add(time, kind, &id, (0, old.shards.len()));
+            self.add(time, kind, &id, 0, old.shards.len());
         }
         if let Some((id, _)) = &view.controller
             && self.controller.replace(id.clone()).as_ref() != Some(id)
         {
-            self.add(time, Kind::Elected, id, (0, 0));
+            self.add(time, Kind::Elected, id, 0, 0);
         }
         if std::mem::replace(&mut self.etcd_is_down, view.outage.is_some()) != self.etcd_is_down {
             let kind = if self.etcd_is_down { Kind::EtcdLost } else { Kind::EtcdBack };
-            self.add(time, kind, "", (0, 0));
+            self.add(time, kind, "", 0, 0);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! Every router follows where the tokens go, for its metrics and for `GET /v1/cluster/activity`.
 
 mod events;
-mod pace;
+mod rates;
+mod reading;
 mod routing;
 
 use std::collections::BTreeMap;
@@ -19,30 +20,24 @@ use serde_json::json;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, MissedTickBehavior, interval};
 use trackyard_api::RequestMetrics;
-use trackyard_cluster::{Member, Node, Peers, Role};
+use trackyard_cluster::{Node, Peers, Role};
 use trackyard_metrics::Metrics;
+use trackyard_placement::ShardId;
 use trackyard_wire::control::{Load, within};
 
 use self::events::Events;
-use self::pace::{Pace, Totals};
+use self::rates::{Rates, Totals};
+use self::reading::Reading;
 use self::routing::{Layer, Routing};
 use crate::Served;
 
 const PERIOD: Duration = Duration::from_secs(1);
-const HOT_EXPERTS: usize = 20;
-
-/// A node's counters, now and at the last look.
-struct Reading {
-    member: Member,
-    before: Load,
-    now: Load,
-}
 
 /// What the monitor knows. It is replaced whole at each look, so that readers never wait for one.
 #[derive(Clone)]
-struct Picture {
+struct Snapshot {
     routing: Routing,
-    pace: Pace,
+    rates: Rates,
     events: Events,
 }
 
@@ -51,7 +46,7 @@ pub(crate) struct Monitor {
     node: Node,
     peers: Peers,
     requests: Arc<RequestMetrics>,
-    picture: Arc<Mutex<Arc<Picture>>>,
+    snapshot: Arc<Mutex<Arc<Snapshot>>>,
 }
 
 impl Monitor {
@@ -62,23 +57,23 @@ impl Monitor {
         requests: Arc<RequestMetrics>,
     ) -> Result<Self> {
         let routing = Routing::new(served.shards.keys().copied());
-        let picture = Picture { routing, pace: Pace::default(), events: Events::default() };
-        let picture = Arc::new(Mutex::new(picture.into()));
-        let monitor = Self { node: node.clone(), peers, requests, picture };
+        let snapshot = Snapshot { routing, rates: Rates::default(), events: Events::default() };
+        let snapshot = Arc::new(Mutex::new(snapshot.into()));
+        let monitor = Self { node: node.clone(), peers, requests, snapshot };
         monitor.export(&node.metrics)?;
         Ok(monitor)
     }
 
-    fn picture(&self) -> Arc<Picture> {
-        self.picture.lock().clone()
+    fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshot.lock().clone()
     }
 
     fn export(&self, metrics: &Metrics) -> prometheus::Result<()> {
         let by_layer = |name, help, value: fn(&Layer) -> Option<f64>| {
-            let picture = self.picture.clone();
+            let snapshot = self.snapshot.clone();
             metrics.scraped(name, help, ["track", "layer"], move || {
                 let labels = |layer: &Layer| [layer.track, layer.layer].map(|n| n.to_string());
-                let layers = &picture.lock().routing.layers;
+                let layers = &snapshot.lock().routing.layers;
                 layers.iter().filter_map(|layer| Some((labels(layer), value(layer)?))).collect()
             })
         };
@@ -91,12 +86,11 @@ impl Monitor {
         by_layer("gate_entropy", "How evenly recent tokens chose experts, from 0 to 1", |l| {
             l.entropy
         })?;
-        let (picture, help) =
-            (self.picture.clone(), "Recent tokens, as a multiple of the layer's mean");
+        let (snapshot, help) =
+            (self.snapshot.clone(), "Recent tokens, as a multiple of the layer's mean");
         metrics.scraped("hot_expert_load", help, ["track", "layer", "expert"], move || {
-            let hottest = &picture.lock().routing.hottest;
-            let labels =
-                |id: crate::ShardId| [id.track, id.layer, id.expert].map(|n| n.to_string());
+            let hottest = &snapshot.lock().routing.hottest;
+            let labels = |id: ShardId| [id.track, id.layer, id.expert].map(|n| n.to_string());
             hottest.iter().map(|&(id, load)| (labels(id), load)).collect()
         })
     }
@@ -104,16 +98,16 @@ impl Monitor {
     pub fn routes(&self) -> Router {
         let monitor = self.clone();
         let activity = async move || {
-            let (picture, peers) = (monitor.picture(), monitor.peers.peek());
+            let (snapshot, peers) = (monitor.snapshot(), monitor.peers.peek());
             // With 15,000 shards this takes long enough to hold up tokens.
             let body = spawn_blocking(move || {
-                let Picture { routing, pace, events } = &*picture;
+                let Snapshot { routing, rates, events } = &*snapshot;
                 let holders = peers.live.values().map(|peer| &peer.member);
                 json!({
                     "holders": Vec::from_iter(peers.live.keys()),
                     "layers": routing.describe(holders),
-                    "nodes": pace.nodes,
-                    "history": pace.history,
+                    "nodes": rates.nodes,
+                    "history": rates.history,
                     "events": events.recent,
                 })
                 .to_string()
@@ -150,29 +144,30 @@ impl Monitor {
             });
             self.requests.kv_cache_usage.set(used / f64::max(pages, 1.0));
 
-            let (old, time) = (self.picture(), SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64());
+            let (old, time) = (self.snapshot(), SystemTime::UNIX_EPOCH.elapsed()?.as_secs_f64());
             let next = spawn_blocking(move || {
-                let mut picture = Picture::clone(&old);
-                picture.routing.observe(&readings, PERIOD);
-                picture.pace.observe(&readings, totals, time);
+                let mut snapshot = Snapshot::clone(&old);
+                snapshot.routing.observe(&readings, PERIOD);
+                snapshot.rates.observe(&readings, totals, time);
                 let routers = view.members.iter().filter(|member| member.role == Role::Router);
                 let members = routers.chain(table.live.values().map(|peer| &peer.member));
-                picture.events.observe(members, &view, time);
-                picture
+                snapshot.events.observe(members, &view, time);
+                snapshot
             });
             let next = next.await?.into();
-            *self.picture.lock() = next;
+            *self.snapshot.lock() = next;
         }
     }
 }
 
 #[cfg(test)]
-fn member(id: &str, shards: impl IntoIterator<Item = crate::ShardId>) -> Member {
+fn member(id: &str, shards: impl IntoIterator<Item = ShardId>) -> trackyard_cluster::Member {
     let record = json!({
         "id": id, "role": "expert", "state": "serving", "name": "", "release": "", "address": "",
         "http_address": "", "host": "", "zone": "", "preemptible": false, "device": "",
         "numerics": "", "model": "", "memory_bytes": 0, "group": [], "context_tokens": 0,
         "shards": [], "stamp": 0, "cached": [], "adapters": [], "adapter_troubles": [],
     });
-    Member { shards: shards.into_iter().collect(), ..serde_json::from_value(record).unwrap() }
+    let member = serde_json::from_value(record).unwrap();
+    trackyard_cluster::Member { shards: shards.into_iter().collect(), ..member }
 }

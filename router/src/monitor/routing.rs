@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 use trackyard_cluster::{Member, Role};
+use trackyard_placement::ShardId;
 
-use super::{HOT_EXPERTS, Reading};
-use crate::ShardId;
+use super::reading::Reading;
+
+/// The number of experts that get a metric series on the router, whatever the model's size.
+const HOT_EXPERTS: usize = 20;
 
 /// Counts halve in this time, but no faster than so many tokens arrive for each expert. So an idle
 /// cluster keeps its picture, and a quiet one's is not noise.

@@ -1,13 +1,18 @@
 //! Tests that the first copy of some weights wins, also after etcd has lost its data.
 
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
 use futures::{FutureExt, StreamExt, stream};
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use trackyard_service::Readiness;
 
-use super::*;
+use super::state::BATCH_DIGESTS;
 use crate::records::tests::{MEMBER, MODEL};
 use crate::store::Put;
-use crate::{ModelRecord, records};
+use crate::{Cluster, ModelRecord, records};
 
 const IDENTITY: &str = "abc/q8/int8/1";
 

@@ -1,5 +1,6 @@
 //! The stores that can hold a cluster's records: etcd, or memory.
 
+mod client;
 mod etcd;
 mod memory;
 mod space;
@@ -7,8 +8,8 @@ mod space;
 use std::convert::Infallible;
 
 use anyhow::Result;
+pub use client::EtcdOptions;
 pub(crate) use etcd::Etcd;
-pub use etcd::EtcdOptions;
 pub(crate) use memory::Memory;
 pub use space::EtcdSpace;
 

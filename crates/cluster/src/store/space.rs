@@ -11,8 +11,7 @@ use parking_lot::Mutex;
 use reqwest::{Certificate, Identity, Url, redirect};
 use serde::{Deserialize, Serialize};
 
-use super::EtcdOptions;
-use super::etcd::{CALL_LIMIT, call};
+use super::client::{CALL_LIMIT, EtcdOptions, call};
 
 const LOOK_PAUSE: Duration = Duration::from_secs(5);
 /// The share of its quota from which etcd counts as nearly full.

@@ -67,7 +67,7 @@ pub struct Report {
 
 /// What the controller knows of the cluster when it decides.
 #[derive(Clone, Debug, Default)]
-pub struct Sight {
+pub struct ClusterView {
     /// The expert nodes that answer.
     pub experts: Vec<Report>,
     /// The expert nodes that have a record, whether or not they answer.
@@ -101,7 +101,7 @@ pub struct Controller {
 }
 
 /// Makes `since` hold exactly `ids`. Those that it had keep their times, and new ones get `now`.
-fn note<'a>(
+fn keep_first_times<'a>(
     since: &mut BTreeMap<String, Duration>,
     ids: impl Iterator<Item = &'a String>,
     now: Duration,
@@ -117,21 +117,19 @@ impl Controller {
         lease: Duration,
         seed: u64,
     ) -> Self {
-        let (traffic, round_is_due, awaited, cut_off, waiting_since) = Default::default();
-        let (last_stamp, lagging, stuck) = (seed, BTreeMap::new(), BTreeMap::new());
         Self {
             shards,
             replicas,
             lease,
-            traffic,
-            round_is_due,
-            last_stamp,
-            awaited,
+            traffic: Traffic::default(),
+            round_is_due: false,
+            last_stamp: seed,
+            awaited: BTreeMap::new(),
             met: BTreeSet::new(),
-            cut_off,
-            lagging,
-            stuck,
-            waiting_since,
+            cut_off: BTreeMap::new(),
+            lagging: BTreeMap::new(),
+            stuck: BTreeMap::new(),
+            waiting_since: None,
         }
     }
 
@@ -151,24 +149,28 @@ impl Controller {
     /// Returns whether to put off planning. It may only be etcd or this router that was away, and
     /// nodes that start together should be planned together. So a missing node, or a missing
     /// placement, gets one lease to turn up.
-    fn must_wait(&mut self, current: &Placement, sight: &Sight, now: Duration) -> bool {
-        let live: BTreeSet<_> = sight.experts.iter().map(|report| &report.id).collect();
+    fn must_wait(&mut self, current: &Placement, view: &ClusterView, now: Duration) -> bool {
+        let live: BTreeSet<_> = view.experts.iter().map(|report| &report.id).collect();
         let placed = current.nodes.iter().filter(|(_, a)| !a.planned.is_empty()).map(|(id, _)| id);
-        let expected = placed.chain(&sight.registered);
+        let expected = placed.chain(&view.registered);
         // A node with a cache has been restarted, and its former self may still seem to answer.
         let is_back = |r: &&Report| !r.cached.is_empty() && !current.nodes.contains_key(&r.id);
-        let restarted = sight.experts.iter().filter(is_back).map(|report| &report.id);
-        note(&mut self.awaited, expected.filter(|id| !live.contains(id)).chain(restarted), now);
+        let restarted = view.experts.iter().filter(is_back).map(|report| &report.id);
+        keep_first_times(
+            &mut self.awaited,
+            expected.filter(|id| !live.contains(id)).chain(restarted),
+            now,
+        );
         self.met.retain(|id| current.nodes.contains_key(id));
         self.met.extend(live.iter().copied().cloned());
-        self.traffic.retain_nodes(|id| sight.experts.iter().any(|report| report.id == id));
+        self.traffic.retain_nodes(|id| view.experts.iter().any(|report| report.id == id));
 
         let since = *self.waiting_since.get_or_insert(now);
-        let is_lost = current.nodes.is_empty() && sight.experts.iter().any(|r| !r.held.is_empty());
+        let is_lost = current.nodes.is_empty() && view.experts.iter().any(|r| !r.held.is_empty());
         let in_grace = |since: &Duration| now < *since + self.lease;
         let waits = (is_lost && in_grace(&since)) || self.awaited.values().any(in_grace);
         // One loss after another must not put off repairs for ever.
-        if waits && now < since + 2 * self.lease && !self.has_lost_last_copy(current, sight) {
+        if waits && now < since + 2 * self.lease && !self.has_lost_last_copy(current, view) {
             return true;
         }
         self.waiting_since = None;
@@ -177,25 +179,25 @@ impl Controller {
 
     /// Returns whether a node that neither this router nor any track reaches any more had a shard's
     /// only copy. Streams then stand still, which is worse than copies that prove needless.
-    fn has_lost_last_copy(&self, current: &Placement, sight: &Sight) -> bool {
+    fn has_lost_last_copy(&self, current: &Placement, view: &ClusterView) -> bool {
         let is_lost = |id: &String| {
             self.met.contains(id)
-                && sight.experts.iter().all(|report| report.id != *id)
-                && sight.tracks.iter().all(|links| !links.contains(id))
+                && view.experts.iter().all(|report| report.id != *id)
+                && view.tracks.iter().all(|links| !links.contains(id))
         };
         let lost = current.nodes.iter().filter(|(id, _)| is_lost(id));
         let mut shards = lost.flat_map(|(_, assignment)| assignment.planned.iter());
-        !sight.experts.is_empty()
-            && !sight.tracks.is_empty()
-            && shards.any(|id| sight.experts.iter().all(|report| !report.held.contains(id)))
+        !view.experts.is_empty()
+            && !view.tracks.is_empty()
+            && shards.any(|id| view.experts.iter().all(|report| !report.held.contains(id)))
     }
 
     /// Returns the late nodes that tracks could not avoid, since no other has some of their shards.
     /// They are left out of the plan if the others can hold the model, and keep their copies
     /// meanwhile.
-    fn on_standby(&self, current: &Placement, sight: &Sight) -> BTreeSet<String> {
-        let staying = sight.experts.iter().filter(|report| !report.draining);
-        let (late, prompt): (Vec<_>, Vec<_>) = staying.partition(|r| sight.late.contains(&r.id));
+    fn on_standby(&self, current: &Placement, view: &ClusterView) -> BTreeSet<String> {
+        let staying = view.experts.iter().filter(|report| !report.draining);
+        let (late, prompt): (Vec<_>, Vec<_>) = staying.partition(|r| view.late.contains(&r.id));
         let largest = self.shards.values().copied().max().unwrap_or(1).max(1);
         let able = prompt.iter().filter(|report| !self.stuck.contains_key(&report.id));
         let room = able.map(|r| r.memory_bytes / largest * largest).fold(0, u64::saturating_add);
@@ -210,11 +212,11 @@ impl Controller {
 
     /// Finds the nodes that do not follow their assignments. A node may answer and yet be cut off
     /// from etcd, or from the checkpoint.
-    fn note_stuck(&mut self, current: &Placement, sight: &Sight, now: Duration) {
+    fn note_stuck(&mut self, current: &Placement, view: &ClusterView, now: Duration) {
         let lags = |r: &&Report| {
             r.cannot_load || current.nodes.get(&r.id).is_some_and(|a| a.stamp != r.stamp)
         };
-        let lagging = sight.experts.iter().filter(lags).map(|report| {
+        let lagging = view.experts.iter().filter(lags).map(|report| {
             let before = self.lagging.get(&report.id);
             let before = before.filter(|(stamp, _)| report.cannot_load || *stamp == report.stamp);
             (report.id.clone(), (report.stamp, before.map_or(now, |&(_, since)| since)))
@@ -230,25 +232,29 @@ impl Controller {
     pub fn decide(
         &mut self,
         current: &Placement,
-        sight: &Sight,
+        view: &ClusterView,
         now: Duration,
     ) -> Option<Placement> {
-        let ids = sight.experts.iter().map(|report| &report.id);
-        let unreached = |id: &&String| sight.tracks.iter().all(|links| !links.contains(*id));
-        note(&mut self.cut_off, ids.filter(|_| !sight.tracks.is_empty()).filter(unreached), now);
-        self.note_stuck(current, sight, now);
-        if self.must_wait(current, sight, now) {
+        let ids = view.experts.iter().map(|report| &report.id);
+        let unreached = |id: &&String| view.tracks.iter().all(|links| !links.contains(*id));
+        keep_first_times(
+            &mut self.cut_off,
+            ids.filter(|_| !view.tracks.is_empty()).filter(unreached),
+            now,
+        );
+        self.note_stuck(current, view, now);
+        if self.must_wait(current, view, now) {
             return None;
         }
-        let standby = self.on_standby(current, sight);
-        let plans = self.plan(current, sight, &standby, now);
-        let speeds = sight.experts.iter().map(|report| self.speed(current, &report.id));
+        let standby = self.on_standby(current, view);
+        let plans = self.plan(current, view, &standby, now);
+        let speeds = view.experts.iter().map(|report| self.speed(current, &report.id));
         let speeds: Vec<_> = speeds.collect();
-        let kept = self.old_copies_needed(current, sight, &plans, &standby);
+        let kept = self.old_copies_needed(current, view, &plans, &standby);
 
         let mut next = Placement::default();
         for (((report, planned), kept), speed) in
-            sight.experts.iter().zip(plans).zip(kept).zip(speeds)
+            view.experts.iter().zip(plans).zip(kept).zip(speeds)
         {
             let before = current.nodes.get(&report.id);
             let keeps_all = before.is_none_or(|a| a.keeps_all && a.stamp != report.stamp);
@@ -271,18 +277,18 @@ impl Controller {
     fn plan(
         &mut self,
         current: &Placement,
-        sight: &Sight,
+        view: &ClusterView,
         standby: &BTreeSet<String>,
         now: Duration,
     ) -> Vec<ShardSet> {
         let is_cut_off =
             |id: &String| self.cut_off.get(id).is_some_and(|&since| now >= since + self.lease);
         // If no node is reached, it is the tracks that are cut off.
-        let blames_nodes = sight.experts.iter().any(|r| !r.draining && !is_cut_off(&r.id));
+        let blames_nodes = view.experts.iter().any(|r| !r.draining && !is_cut_off(&r.id));
         let stays = |r: &Report| {
             !(r.draining || standby.contains(&r.id) || blames_nodes && is_cut_off(&r.id))
         };
-        let stays: Vec<bool> = sight.experts.iter().map(stays).collect();
+        let stays: Vec<bool> = view.experts.iter().map(stays).collect();
         let node = |report: &Report| Node {
             host: report.host.clone(),
             zone: report.zone.clone(),
@@ -296,7 +302,7 @@ impl Controller {
             },
             held: report.held.clone(),
         };
-        let staying = sight.experts.iter().zip(&stays).filter(|(_, stays)| **stays);
+        let staying = view.experts.iter().zip(&stays).filter(|(_, stays)| **stays);
         let nodes: Vec<_> = staying.map(|(report, _)| node(report)).collect();
 
         let at_rest = nodes.iter().all(|node| node.planned.is_subset(&node.held));
@@ -317,15 +323,15 @@ impl Controller {
     fn old_copies_needed(
         &self,
         current: &Placement,
-        sight: &Sight,
+        view: &ClusterView,
         plans: &[ShardSet],
         standby: &BTreeSet<String>,
     ) -> Vec<ShardSet> {
         let (mut in_use, mut arriving, mut staying) = <(ShardSet, ShardSet, ShardSet)>::default();
-        for (report, planned) in sight.experts.iter().zip(plans) {
+        for (report, planned) in view.experts.iter().zip(plans) {
             let assignment = current.nodes.get(&report.id);
             let obeys = assignment.is_some_and(|a| a.stamp == report.stamp);
-            let is_trusted = obeys && sight.tracks.iter().all(|links| links.contains(&report.id));
+            let is_trusted = obeys && view.tracks.iter().all(|links| links.contains(&report.id));
             let stays = |id: &&ShardId| assignment.is_none_or(|a| a.wants(id));
             staying.extend(report.held.iter().filter(stays));
             for id in planned.iter() {
@@ -353,7 +359,7 @@ impl Controller {
             }
             kept
         };
-        sight.experts.iter().zip(plans).map(for_node).collect()
+        view.experts.iter().zip(plans).map(for_node).collect()
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::costs::CostModel;
 use super::lateness::Lateness;
-use super::prices::Prices;
 use crate::Holder;
 
 /// A call is slow after this time plus `PATIENCE_FACTOR` times what calls of its size take on any
@@ -56,7 +56,7 @@ pub struct Failover {
     usual_times: BTreeMap<u32, Duration>,
     /// The number of layers until the retry budget is whole again.
     debt: u32,
-    pub(super) prices: Prices,
+    pub(super) costs: CostModel,
     pub(super) lateness: Lateness,
 }
 
@@ -68,13 +68,13 @@ impl Failover {
     /// Starts with no history. With `ignores_link`, replicas are chosen by load alone.
     pub fn new(ignores_link: bool) -> Self {
         let mut failover = Self::default();
-        failover.prices.ignores_link = ignores_link;
+        failover.costs.ignores_link = ignores_link;
         failover
     }
 
     /// Returns whether recent large calls took longer on the link than in their experts.
     pub fn is_bound_by_link(&self) -> bool {
-        self.prices.is_bound_by_link()
+        self.costs.is_bound_by_link()
     }
 
     /// Forgets the nodes that are gone.

@@ -3,9 +3,9 @@
 //! A call that is overdue is not given up: its pairs are sent to other replicas as well. A reply
 //! is a sum, so it counts whole or not at all, and the first to arrive cancels its rivals.
 
+mod costs;
 mod health;
 mod lateness;
-mod prices;
 #[cfg(test)]
 mod tests;
 
@@ -16,8 +16,8 @@ use std::time::Duration;
 pub use self::health::Failover;
 use self::health::Overdue;
 use self::lateness::Timing;
-use crate::replicas::{Demand, Need, Share, Wanted, choose};
-use crate::{Replicas, ShardId};
+use crate::replicas::{Demand, Pair, Share, choose};
+use crate::{Replicas, ShardId, WeightsId};
 
 /// How often a node that owes a reply is asked for a sign of life.
 pub const PROBE_PAUSE: Duration = Duration::from_millis(15);
@@ -103,15 +103,18 @@ impl Gather {
         Self { adapters, ..self }
     }
 
-    fn need(&self, pair: usize) -> Need {
-        (self.shards[pair], self.adapters.get(self.rows[pair]).copied().flatten())
+    fn weights_of(&self, pair: usize) -> WeightsId {
+        let adapter = self.adapters.get(self.rows[pair]).copied().flatten();
+        WeightsId { shard: self.shards[pair], adapter }
     }
 
     /// Returns whether a pair can be run only without its adapter. Waiting would hold up the other
     /// rows.
     pub fn lacks_part(&self, replicas: &Replicas) -> bool {
         let pairs = 0..if self.adapters.is_empty() { 0 } else { self.shards.len() };
-        pairs.filter(|&pair| !self.counted[pair]).any(|pair| replicas.lacks_part(self.need(pair)))
+        pairs
+            .filter(|&pair| !self.counted[pair])
+            .any(|pair| replicas.lacks_part(self.weights_of(pair)))
     }
 
     pub fn is_done(&self) -> bool {
@@ -131,7 +134,7 @@ impl Gather {
         let call = self.calls.remove(&id)?;
         let took = now - call.sent_at;
         failover.note_reply(&call.node, call.queued_cost, took, call.overdue.is_none());
-        failover.prices.note_compute(compute, call.cost);
+        failover.costs.note_compute(compute, call.cost);
         call.pairs.iter().for_each(|&pair| self.counted[pair] = true);
         self.uncounted -= call.pairs.len();
         let is_rival = |_: &CallId, other: &mut Call| other.pairs.iter().any(|&p| self.counted[p]);
@@ -157,7 +160,7 @@ impl Gather {
             if self.shards.len() <= SMALL_LAYER_PAIRS || !failover.is_bound_by_link() {
                 failover.lateness.note_layer(&self.timings, now);
             }
-            failover.prices.note_layer([network, compute], self.visits);
+            failover.costs.note_layer(network, compute, self.visits);
         }
         Some(network)
     }
@@ -222,8 +225,8 @@ impl Gather {
         now: Duration,
     ) -> Result<Vec<Action>, ShardId> {
         let mut actions: Vec<_> = self.cancelled.drain(..).map(Action::Cancel).collect();
-        let mut orphans = self.pairs_without(|_| true);
-        if orphans.is_empty() && self.calls.values().all(|call| call.overdue.is_none()) {
+        let mut unsent = self.pairs_without(|_| true);
+        if unsent.is_empty() && self.calls.values().all(|call| call.overdue.is_none()) {
             return Ok(actions);
         }
 
@@ -234,26 +237,26 @@ impl Gather {
             (!is_barred).then(|| failover.standing(node, || heard(index), now))
         };
         let mut standings: Vec<_> = replicas.nodes.iter().enumerate().map(standing).collect();
-        let has_holder = |need, standings: &[Option<_>]| {
-            replicas.able(need).any(|node| standings[node].is_some())
+        let has_holder = |weights, standings: &[Option<_>]| {
+            replicas.holders_of(weights).any(|node| standings[node].is_some())
         };
-        let homeless = orphans.extract_if(.., |pair| !has_holder(self.need(*pair), &standings));
-        if let Some(pair) = homeless.last() {
+        let without_holder =
+            unsent.extract_if(.., |pair| !has_holder(self.weights_of(*pair), &standings));
+        if let Some(pair) = without_holder.last() {
             if now >= *self.stuck_since.get_or_insert(now) + self.wait {
                 return Err(self.shards[pair]);
             }
         } else if self.failures.is_empty() {
             self.stuck_since = None;
         }
-        let again = self.issued > 0;
-        if !again {
+        if self.issued == 0 {
             failover.note_step();
         }
         // The choice by load spreads a layer, which shows whether one node is always late.
         let compares =
             failover.lateness.wants_comparison() && self.shards.len() <= SMALL_LAYER_PAIRS;
-        let nodes = (replicas, if compares { 0.0 } else { failover.prices.visit_cost() });
-        self.send(&orphans, nodes, &standings, (again, now), &mut actions);
+        let visit_cost = if compares { 0.0 } else { failover.costs.visit_cost() };
+        self.send(&unsent, replicas, visit_cost, &standings, now, &mut actions);
 
         // Overdue calls are raced by nodes that show no sign of trouble.
         let overdue = self.calls.iter().filter_map(|(&id, call)| Some((id, call.overdue?)));
@@ -266,9 +269,9 @@ impl Gather {
             let mut pairs = self.pairs_without(|call| call.overdue.is_none());
             pairs.retain(|pair| self.calls[&id].pairs.binary_search(pair).is_ok());
             // Unless all have another replica, the call must be waited for anyway.
-            let can_race = pairs.iter().all(|&pair| has_holder(self.need(pair), &standings));
+            let can_race = pairs.iter().all(|&pair| has_holder(self.weights_of(pair), &standings));
             if can_race && !pairs.is_empty() && failover.may_retry(cause) {
-                self.send(&pairs, nodes, &standings, (true, now), &mut actions);
+                self.send(&pairs, replicas, visit_cost, &standings, now, &mut actions);
             }
         }
         Ok(actions)
@@ -287,25 +290,29 @@ impl Gather {
     fn send(
         &mut self,
         pairs: &[usize],
-        (replicas, visit_cost): (&Replicas, f64),
+        replicas: &Replicas,
+        visit_cost: f64,
         standings: &[Option<impl Ord + Copy>],
-        (again, now): (bool, Duration),
+        now: Duration,
         actions: &mut Vec<Action>,
     ) {
+        let again = self.issued > 0;
         let (mut by_shard, mut demands, mut wanted) = (BTreeMap::new(), Vec::new(), Vec::new());
         for &pair in pairs {
             // Rows stay together, and read the expert once, if all its copies have their adapters.
-            let need @ (shard, adapter) = self.need(pair);
-            let is_choosy = |_: &u32| replicas.able(need).count() < replicas.holders(shard).len();
-            let demand = *by_shard.entry((shard, adapter.filter(is_choosy))).or_insert_with(|| {
-                let holders = replicas.able(need);
-                let best = holders.clone().filter_map(|node| standings[node]).min();
-                let holders = holders.filter(|&node| standings[node] == best).collect();
-                demands.push(Demand { tokens: 0, holders });
-                demands.len() - 1
-            });
+            let weights @ WeightsId { shard, adapter } = self.weights_of(pair);
+            let narrows_holders =
+                |_: &u32| replicas.holders_of(weights).count() < replicas.holders(shard).len();
+            let demand =
+                *by_shard.entry((shard, adapter.filter(narrows_holders))).or_insert_with(|| {
+                    let holders = replicas.holders_of(weights);
+                    let best = holders.clone().filter_map(|node| standings[node]).min();
+                    let holders = holders.filter(|&node| standings[node] == best).collect();
+                    demands.push(Demand { tokens: 0, holders });
+                    demands.len() - 1
+                });
             demands[demand].tokens += 1;
-            wanted.push(Wanted { row: self.rows[pair], demand });
+            wanted.push(Pair { row: self.rows[pair], demand });
         }
         let speeds: Vec<_> = replicas.nodes.iter().map(|node| node.speed).collect();
         let shares = choose(&wanted, &demands, &speeds, visit_cost).into_iter().enumerate();

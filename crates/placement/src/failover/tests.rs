@@ -140,8 +140,8 @@ fn a_link_counts_as_slow_by_its_rate_and_not_by_its_latency() {
     for (latency, transfer, is_slow) in [(50, 5, false), (1, 30, true)] {
         let mut failover = Failover::default();
         for _ in 0..9 {
-            failover.prices.note_layer([latency * MS, MS], 2);
-            failover.prices.note_layer([(latency + transfer) * MS, 20 * MS], 200);
+            failover.costs.note_layer(latency * MS, MS, 2);
+            failover.costs.note_layer((latency + transfer) * MS, 20 * MS, 200);
         }
         assert_eq!(failover.is_bound_by_link(), is_slow);
     }

@@ -3,11 +3,19 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use super::{Node, Shard};
+use super::input::{Node, Shard};
 use crate::ShardSet;
 
-/// What a copy shares with the shard's others: being preemptible, a host, a zone. Less is safer.
-pub(super) type Exposure = (bool, usize, usize);
+/// The failure domains that a copy shares with the shard's other copies. Less is safer, and the
+/// fields count in their order.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub(super) struct Exposure {
+    /// Whether all copies are on preemptible nodes.
+    preemptible: bool,
+    /// The numbers of other copies on the same host, and in the same zone.
+    hosts: usize,
+    zones: usize,
+}
 
 pub(super) struct Layout<'a> {
     pub shards: &'a [Shard],
@@ -191,15 +199,19 @@ impl<'a> Layout<'a> {
             hosts += usize::from(self.domains[other].0 == self.domains[node].0);
             zones += usize::from(self.domains[other].1 == self.domains[node].1);
         }
-        (preemptible, hosts, zones)
+        Exposure { preemptible, hosts, zones }
     }
 
     /// Returns the least exposure that a copy of the shard can have, where all nodes are alike in
     /// some way.
     pub fn least_exposure(&self, shard: usize) -> Exposure {
-        let (others, (preemptible, one_host, one_zone)) =
-            (self.holders[shard].len() - 1, self.all_alike);
-        (preemptible, others * usize::from(one_host), others * usize::from(one_zone))
+        let others = self.holders[shard].len() - 1;
+        let (preemptible, one_host, one_zone) = self.all_alike;
+        Exposure {
+            preemptible,
+            hosts: others * usize::from(one_host),
+            zones: others * usize::from(one_zone),
+        }
     }
 
     pub fn may_move(&self, shard: usize, from: usize, to: usize) -> bool {

@@ -4,61 +4,15 @@
 //! starts from the last one, and makes repairs first and then the moves that pay for themselves.
 
 mod balance;
+mod input;
 mod layout;
 mod repair;
 #[cfg(test)]
 mod tests;
 
+pub use self::input::{Node, Policy, Shard};
 use self::layout::Layout;
-use crate::{ShardId, ShardSet};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Shard {
-    pub id: ShardId,
-    pub bytes: u64,
-    pub tokens_per_second: f64,
-}
-
-#[derive(Clone, Debug)]
-pub struct Node {
-    pub host: String,
-    pub zone: String,
-    pub preemptible: bool,
-    pub memory_bytes: u64,
-    /// The node's speed, relative to the other nodes.
-    pub speed: f64,
-    /// Whether the node fails to load what it is given. It then gets only shards that have no other
-    /// place.
-    pub is_stuck: bool,
-    /// The shards that the last plan gave the node.
-    pub planned: ShardSet,
-    /// The shards that the node has loaded.
-    pub held: ShardSet,
-}
-
-impl Node {
-    pub fn with_memory(memory_bytes: u64) -> Self {
-        let (host, zone, planned, held) = Default::default();
-        Self {
-            host,
-            zone,
-            preemptible: false,
-            memory_bytes,
-            speed: 1.0,
-            is_stuck: false,
-            planned,
-            held,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Policy {
-    /// The number of copies of every shard. Hot shards get more.
-    pub replicas: usize,
-    /// The share of the planned bytes that may be copied only to follow the traffic.
-    pub move_share: f64,
-}
+use crate::ShardSet;
 
 /// Returns each node's shards, which fit its memory. `shards` are in order of id.
 pub fn plan(shards: &[Shard], nodes: &[Node], policy: Policy) -> Vec<ShardSet> {

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Demand, READ_COST_TOKENS, Wanted};
+use super::demand::{Demand, Pair, READ_COST_TOKENS};
 
 /// Some of a demand's tokens, and the node that runs them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,7 +13,7 @@ struct Portion {
 }
 
 /// Returns the node for each pair.
-pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
+pub(super) fn assign(pairs: &[Pair], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
     let mut nodes = vec![Vec::new(); demands.len()];
     for Portion { demand, node, tokens } in choose(demands, speeds) {
         nodes[demand].extend(std::iter::repeat_n(node, tokens));

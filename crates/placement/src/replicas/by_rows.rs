@@ -1,6 +1,6 @@
 //! The choice that sends each row to as few nodes as hold all its experts.
 
-use super::{Demand, Wanted};
+use super::demand::{Demand, Pair};
 
 /// A node that is ahead by this share of a node's work counts as holding one expert less.
 const LEAD_PER_EXPERT: f64 = 0.25;
@@ -31,7 +31,7 @@ fn cover(holders: &[&[usize]], penalty: impl Fn(usize) -> f64) -> Vec<usize> {
 }
 
 /// Returns the node for each pair.
-pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
+pub(super) fn assign(pairs: &[Pair], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
     let lead = LEAD_PER_EXPERT * pairs.len() as f64 / speeds.iter().sum::<f64>();
     let (mut times, mut nodes) = (vec![0.0; speeds.len()], Vec::with_capacity(pairs.len()));
     for row in pairs.chunk_by(|a, b| a.row == b.row) {

@@ -2,16 +2,14 @@
 
 mod by_load;
 mod by_rows;
+mod demand;
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use crate::{ShardId, ShardSet};
-
-/// Reading an expert's weights takes about as long as running this many tokens through them.
-pub const READ_COST_TOKENS: usize = 6;
-
-pub type Need = (ShardId, Option<u32>);
+pub use self::demand::READ_COST_TOKENS;
+pub(crate) use self::demand::{Demand, Pair};
+use crate::{ShardId, ShardSet, WeightsId};
 
 /// An expert node, as a track sees it.
 #[derive(Clone, Debug)]
@@ -44,34 +42,22 @@ impl Replicas {
         self.holders.get(&shard).map_or(&[], Vec::as_slice)
     }
 
-    pub(crate) fn able(&self, (shard, adapter): Need) -> impl Iterator<Item = usize> + Clone {
+    /// Returns the nodes that have the shard, and the adapter's part of it if one is named.
+    pub(crate) fn holders_of(&self, weights: WeightsId) -> impl Iterator<Item = usize> + Clone {
+        let WeightsId { shard, adapter } = weights;
         let has =
             move |node: &usize| adapter.is_none_or(|id| self.nodes[*node].adapters.contains(&id));
         self.holders(shard).iter().copied().filter(has)
     }
 
     /// Returns whether the shard has copies, and none of them has the adapter's part.
-    pub fn lacks_part(&self, need: Need) -> bool {
-        !self.holders(need.0).is_empty() && self.able(need).next().is_none()
+    pub fn lacks_part(&self, weights: WeightsId) -> bool {
+        !self.holders(weights.shard).is_empty() && self.holders_of(weights).next().is_none()
     }
 
     pub(crate) fn index_of(&self, id: &str) -> Option<usize> {
         self.nodes.iter().position(|node| *node.id == *id)
     }
-}
-
-/// The tokens that one expert must run in a step.
-pub(crate) struct Demand {
-    pub tokens: usize,
-    /// The nodes that may run the expert. There is at least one.
-    pub holders: Vec<usize>,
-}
-
-/// One pair of token and expert. A row's pairs stand together.
-#[derive(Clone, Copy)]
-pub(crate) struct Wanted {
-    pub row: usize,
-    pub demand: usize,
 }
 
 /// The pairs that one node gets.
@@ -84,7 +70,7 @@ pub(crate) struct Share {
     pub cost: f64,
 }
 
-fn shares(pairs: &[Wanted], nodes: Vec<usize>, demands: usize, speeds: &[f64]) -> Vec<Share> {
+fn shares(pairs: &[Pair], nodes: Vec<usize>, demands: usize, speeds: &[f64]) -> Vec<Share> {
     let (mut shares, mut readers) =
         (vec![Share::default(); speeds.len()], vec![Vec::new(); demands]);
     for (index, (pair, node)) in pairs.iter().zip(nodes).enumerate() {
@@ -105,7 +91,7 @@ fn shares(pairs: &[Wanted], nodes: Vec<usize>, demands: usize, speeds: &[f64]) -
 /// track's one link, once for each node that they visit, and a visit takes as long as `visit_cost`
 /// tokens.
 pub(crate) fn choose(
-    pairs: &[Wanted],
+    pairs: &[Pair],
     demands: &[Demand],
     speeds: &[f64],
     visit_cost: f64,
@@ -135,7 +121,7 @@ mod tests {
         let mut some = |of, count| rand::seq::index::sample(&mut random, of, count).into_vec();
         let mut demands: Vec<_> =
             (0..128).map(|_| Demand { tokens: 0, holders: some(nodes, 2) }).collect();
-        let row = |row| some(128, 8).into_iter().map(move |demand| Wanted { row, demand });
+        let row = |row| some(128, 8).into_iter().map(move |demand| Pair { row, demand });
         let pairs: Vec<_> = (0..rows).flat_map(row).collect();
         pairs.iter().for_each(|pair| demands[pair.demand].tokens += 1);
         let shares = choose(&pairs, &demands, &vec![1.0; nodes], visit_cost);

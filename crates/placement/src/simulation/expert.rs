@@ -5,18 +5,18 @@ use std::collections::VecDeque;
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-use super::{IDLE_LIMIT, LONGEST_DELAY};
+use super::setup::{IDLE_LIMIT, LONGEST_DELAY};
 use crate::{Assignment, Placement, Report, ShardId, Usage};
 
 /// A queue that delivers late, but in order.
-pub(super) struct Feed<T> {
+pub(super) struct DelayQueue<T> {
     /// The items, each with when it was sent and when it is due.
     queue: VecDeque<(u32, u32, T)>,
     pub latest: Option<T>,
     sent_at: u32,
 }
 
-impl<T> Feed<T> {
+impl<T> DelayQueue<T> {
     fn new() -> Self {
         Self { queue: VecDeque::new(), latest: None, sent_at: 0 }
     }
@@ -38,9 +38,9 @@ impl<T> Feed<T> {
 pub(super) struct Expert {
     pub truth: Report,
     pub usage: Usage,
-    pub orders: Feed<Assignment>,
-    pub seen_by_router: Feed<Report>,
-    pub seen_by_track: Feed<Report>,
+    pub orders: DelayQueue<Assignment>,
+    pub seen_by_router: DelayQueue<Report>,
+    pub seen_by_track: DelayQueue<Report>,
     published: Option<(usize, u64, [bool; 2])>,
     /// When the order that the node last obeyed was written.
     pub decided_at: u32,
@@ -50,8 +50,8 @@ pub(super) struct Expert {
     pub cut_off_until: u32,
     pub slow_until: u32,
     /// The ticks until which the node is cut off from etcd, and from every source of shards.
-    pub deaf_until: u32,
-    pub barren_until: u32,
+    pub without_etcd_until: u32,
+    pub without_sources_until: u32,
     pub acknowledgements: u64,
     last_awake: u32,
     last_heard: u32,
@@ -59,24 +59,21 @@ pub(super) struct Expert {
 
 impl Expert {
     pub fn new(truth: Report) -> Self {
-        let (usage, published, decided_at, died_at) = Default::default();
-        let (frozen_until, cut_off_until, slow_until, acknowledgements) = Default::default();
-        let (orders, seen_by_router, seen_by_track) = (Feed::new(), Feed::new(), Feed::new());
         Self {
             truth,
-            usage,
-            orders,
-            seen_by_router,
-            seen_by_track,
-            published,
-            decided_at,
-            died_at,
-            frozen_until,
-            cut_off_until,
-            slow_until,
-            acknowledgements,
-            deaf_until: 0,
-            barren_until: 0,
+            usage: Usage::default(),
+            orders: DelayQueue::new(),
+            seen_by_router: DelayQueue::new(),
+            seen_by_track: DelayQueue::new(),
+            published: None,
+            decided_at: 0,
+            died_at: None,
+            frozen_until: 0,
+            cut_off_until: 0,
+            slow_until: 0,
+            acknowledgements: 0,
+            without_etcd_until: 0,
+            without_sources_until: 0,
             last_awake: 0,
             last_heard: 0,
         }
@@ -108,15 +105,15 @@ impl Expert {
             (self.last_heard, self.acknowledgements) = (now, self.acknowledgements + 1);
         }
         let mut dropped = Vec::new();
-        if now >= self.deaf_until {
+        if now >= self.without_etcd_until {
             // After a break, a node lists etcd afresh.
-            while self.orders.deliver(now) && now == self.deaf_until {}
+            while self.orders.deliver(now) && now == self.without_etcd_until {}
         }
         if let Some(assignment) = &self.orders.latest {
             dropped.extend(self.truth.held.extract_if(.., |id| !assignment.wants(id)));
             (self.truth.stamp, self.decided_at) = (assignment.stamp, self.orders.sent_at);
             self.truth.cannot_load =
-                now < self.barren_until && !assignment.planned.is_subset(&self.truth.held);
+                now < self.without_sources_until && !assignment.planned.is_subset(&self.truth.held);
             let has_room = (self.truth.held.len() as u64) < self.truth.memory_bytes;
             if has_room && !self.truth.cannot_load && random.random_bool(0.7) {
                 let next = assignment.planned.difference(&self.truth.held).next().copied();

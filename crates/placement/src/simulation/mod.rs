@@ -1,44 +1,19 @@
 //! The controller and failover in a cluster without I/O, under seeded schedules of faults.
 
 mod expert;
+mod setup;
 mod track;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 
+use self::setup::{DEADLINE, EXPERTS, FAULTS_END, IDLE_LIMIT, LEASE, SHARDS, Tally, time};
 use self::{expert::Expert, track::Track};
-use crate::{Controller, PROBE_PAUSE, Placement, Report, ShardId, Sight};
+use crate::{ClusterView, Controller, Placement, Report, ShardId};
 
 const SEEDS: u64 = 3000;
-// Times are in ticks of `PROBE_PAUSE`. Leases and links are shorter than real ones, so that a
-// schedule holds many.
-const LEASE: u32 = 30;
-const IDLE_LIMIT: u32 = 15;
-const LONGEST_DELAY: u32 = 12;
-const FAULTS_END: u32 = 300;
-const DEADLINE: u32 = 1200;
-
-const LAYERS: usize = 2;
-const EXPERTS: usize = 8;
-const SHARDS: usize = LAYERS * EXPERTS;
-
-fn time(tick: u32) -> Duration {
-    tick * PROBE_PAUSE
-}
-
-/// How often each thing happened, so that a schedule that tests nothing shows.
-#[derive(Default, Debug)]
-struct Tally {
-    layers: u64,
-    failed_layers: u64,
-    races: u64,
-    late_replies: u64,
-    drops: u64,
-    hot_copies: u64,
-}
 
 struct World {
     random: SmallRng,
@@ -61,9 +36,17 @@ impl World {
         let mut random = SmallRng::seed_from_u64(seed);
         let replicas = random.random_range(1..=3);
         let controller = controller(replicas, &mut random);
-        let (now, experts, track, placement, etcd_back_at) = Default::default();
-        let mut world =
-            Self { random, now, replicas, experts, track, controller, placement, etcd_back_at };
+
+        let mut world = Self {
+            random,
+            now: 0,
+            replicas,
+            experts: Vec::new(),
+            track: Track::default(),
+            controller,
+            placement: Placement::default(),
+            etcd_back_at: 0,
+        };
         (0..world.random.random_range(1..6)).for_each(|_| world.start_expert(None));
         world
     }
@@ -103,9 +86,9 @@ impl World {
                 (self.etcd_back_at, self.placement) = (until, Placement::default());
                 self.controller = controller(self.replicas, &mut self.random);
             }
-            9 => self.track.favourite = self.random.random_range(0..EXPERTS),
-            10 => expert.deaf_until = until,
-            11 => expert.barren_until = until,
+            9 => self.track.hot_expert = self.random.random_range(0..EXPERTS),
+            10 => expert.without_etcd_until = until,
+            11 => expert.without_sources_until = until,
             _ => self.start_expert(None),
         }
     }
@@ -119,7 +102,7 @@ impl World {
         let reached = self.experts.iter().filter(|expert| expert.answers_track(self.now));
         let alive =
             self.experts.iter().filter(|e| e.died_at.is_none_or(|at| self.now < at + LEASE));
-        let sight = Sight {
+        let view = ClusterView {
             experts: linked().filter_map(|expert| expert.seen_by_router.latest.clone()).collect(),
             registered: alive.map(|expert| expert.truth.id.clone()).collect(),
             tracks: vec![reached.map(|expert| expert.truth.id.clone()).collect()],
@@ -130,7 +113,7 @@ impl World {
                 .map(|e| e.truth.id.clone())
                 .collect(),
         };
-        if let Some(next) = self.controller.decide(&self.placement, &sight, time(self.now)) {
+        if let Some(next) = self.controller.decide(&self.placement, &view, time(self.now)) {
             for expert in &mut self.experts {
                 let assignment = next.nodes.get(&expert.truth.id).cloned();
                 assignment

@@ -3,12 +3,13 @@
 use rand::Rng;
 use rand::rngs::SmallRng;
 
-use super::{EXPERTS, Expert, LAYERS, LEASE, Tally, time};
+use super::expert::Expert;
+use super::setup::{EXPERTS, LAYERS, LEASE, Tally, time};
 use crate::{Action, CallId, Failover, Gather, Holder, Replicas, ShardId};
 
 const WAIT: u32 = LEASE;
 
-struct Flight {
+struct PendingCall {
     call: CallId,
     node: usize,
     pairs: Vec<usize>,
@@ -20,13 +21,13 @@ struct Layer {
     gather: Gather,
     shards: Vec<ShardId>,
     counts: Vec<u32>,
-    flights: Vec<Flight>,
+    pending_calls: Vec<PendingCall>,
     started_at: u32,
 }
 
 #[derive(Default)]
 pub(super) struct Track {
-    pub favourite: usize,
+    pub hot_expert: usize,
     failover: Failover,
     layer: Option<Layer>,
 }
@@ -35,7 +36,7 @@ impl Track {
     fn next_layer(&self, now: u32, random: &mut SmallRng) -> Layer {
         let (layer, pairs) = (random.random_range(0..LAYERS), random.random_range(1..90));
         let mut pick = || match random.random_bool(0.3) {
-            true => self.favourite,
+            true => self.hot_expert,
             false => random.random_range(0..EXPERTS),
         };
         let shards: Vec<_> = (0..pairs).map(|_| ShardId::new(layer, pick())).collect();
@@ -43,7 +44,7 @@ impl Track {
             Gather::new((0..).map(|pair| pair / (1 + pairs % 3)).zip(shards.clone()), time(WAIT)),
             vec![0; pairs],
         );
-        Layer { gather, shards, counts, flights: Vec::new(), started_at: now }
+        Layer { gather, shards, counts, pending_calls: Vec::new(), started_at: now }
     }
 
     pub fn tick(
@@ -84,19 +85,25 @@ impl Track {
             match action {
                 Action::Send { call, node, pairs, .. } => {
                     let (node, live) =
-                        (linked[node], layer.flights.iter().filter(|f| !f.cancelled));
+                        (linked[node], layer.pending_calls.iter().filter(|f| !f.cancelled));
                     tally.races +=
-                        live.filter(|flight| flight.pairs.contains(&pairs[0])).count() as u64;
+                        live.filter(|pending| pending.pairs.contains(&pairs[0])).count() as u64;
                     let longest = if now < experts[node].slow_until { 25 } else { 2 };
                     let due = now + random.random_range(1..=longest);
-                    layer.flights.push(Flight { call, node, pairs, due, cancelled: false });
+                    layer.pending_calls.push(PendingCall {
+                        call,
+                        node,
+                        pairs,
+                        due,
+                        cancelled: false,
+                    });
                 }
                 // The reply comes all the same, as it may if it is already on its way.
                 Action::Cancel(call) => {
                     layer
-                        .flights
+                        .pending_calls
                         .iter_mut()
-                        .for_each(|flight| flight.cancelled |= flight.call == call);
+                        .for_each(|pending| pending.cancelled |= pending.call == call);
                 }
                 Action::Probe(_) => {}
             }
@@ -111,12 +118,12 @@ impl Track {
         now: u32,
         tally: &mut Tally,
     ) {
-        let lands = |flight: &mut Flight| {
-            let expert = &experts[flight.node];
-            !expert.answers_track(now) || (now >= flight.due && expert.hears_track(now))
+        let has_ended = |pending: &mut PendingCall| {
+            let expert = &experts[pending.node];
+            !expert.answers_track(now) || (now >= pending.due && expert.hears_track(now))
         };
-        for Flight { call, node, pairs, .. } in
-            layer.flights.extract_if(.., lands).collect::<Vec<_>>()
+        for PendingCall { call, node, pairs, .. } in
+            layer.pending_calls.extract_if(.., has_ended).collect::<Vec<_>>()
         {
             let (expert, shards) =
                 (&mut experts[node], pairs.iter().map(|&pair| layer.shards[pair]));

@@ -14,9 +14,9 @@ use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Error, Fetch, Model};
 use trackyard_placement::ShardId;
 
+use super::error::{RETRY_PAUSE, ShardUnavailable};
 use super::schedule::{Offers, Outcome, Schedule, Source};
-use super::{OutOfReach, RETRY_PAUSE};
-use crate::parcel::{Candidate, Parcels};
+use crate::packed::{ShardCodec, UnverifiedShard};
 use crate::transfer::Receiver;
 
 /// Requests to the hub mostly wait. On disk, one shard at a time leaves the cores to dispatches.
@@ -24,16 +24,20 @@ const HUB_READS_AT_ONCE: usize = 4;
 /// How often a waiting shard looks for new holders, and for sources that have become overdue.
 const LOOK_PAUSE: Duration = Duration::from_millis(250);
 
-/// What one source made of a shard. The copy is `None` if a peer did not deliver.
-type Delivery<D> = (Source, Result<Option<Candidate<D>>>);
+/// What one source made of a shard.
+pub(super) struct Delivery<D: Device> {
+    pub source: Source,
+    /// The copy, or `None` if the source is a peer that did not deliver.
+    pub copy: Result<Option<UnverifiedShard<D>>>,
+}
 
 pub(super) struct Sources<D: Device> {
     pub peers: Receiver<D>,
     pub checkpoint: Checkpoint,
     cluster: Cluster,
-    parcels: Parcels<D>,
+    codec: ShardCodec<D>,
     model: OnceCell<Arc<Model>>,
-    last_failure: Mutex<Option<(Instant, OutOfReach)>>,
+    last_failure: Mutex<Option<(Instant, ShardUnavailable)>>,
     schedule: Mutex<Schedule>,
     searches: Mutex<HashMap<ShardId, mpsc::UnboundedSender<Delivery<D>>>>,
 }
@@ -71,13 +75,13 @@ impl<D: Device> Drop for Search<'_, D> {
 }
 
 impl<D: Device> Sources<D> {
-    pub fn new(node: &Node, checkpoint: Checkpoint, parcels: Parcels<D>) -> Arc<Self> {
+    pub fn new(node: &Node, checkpoint: Checkpoint, codec: ShardCodec<D>) -> Arc<Self> {
         let reads_at_once = if checkpoint.is_on_disk() { 1 } else { HUB_READS_AT_ONCE };
         Arc::new(Self {
-            peers: Receiver::new(node, parcels.clone()),
+            peers: Receiver::new(node, codec.clone()),
             checkpoint,
             cluster: node.cluster.clone(),
-            parcels,
+            codec,
             model: OnceCell::new(),
             last_failure: Mutex::default(),
             schedule: Mutex::new(Schedule::new(reads_at_once)),
@@ -86,9 +90,9 @@ impl<D: Device> Sources<D> {
     }
 
     /// Closes idle links, and forgets the sources' speeds. Call this when nothing is being loaded.
-    pub fn rest(&self) {
-        self.peers.rest();
-        self.schedule.lock().rest();
+    pub fn release_idle(&self) {
+        self.peers.release_idle();
+        self.schedule.lock().reset();
     }
 
     /// Looks for a shard at every source but those of `refused`.
@@ -103,7 +107,7 @@ impl<D: Device> Sources<D> {
     /// that replaces the node leaves it out.
     fn offers(&self, id: ShardId) -> Offers {
         let view = self.cluster.peek();
-        let holders = self.peers.holders(&view, (id, None)).into_iter();
+        let holders = self.peers.holders(&view, id.into()).into_iter();
         let (placed, doubtful): (Vec<_>, _) =
             holders.partition(|holder| view.placement.nodes.contains_key(&holder.id));
         let named = |all: Vec<&Member>| all.iter().map(|it| Source::Peer(it.id.clone())).collect();
@@ -132,9 +136,9 @@ impl<D: Device> Sources<D> {
             // A read cannot be called off, so it keeps its place in the schedule until it ends.
             (Source::Checkpoint, _) => Some(self.read(id).await.map(Some)),
             (Source::Peer(peer), Some(search)) => {
-                let unpack = move |parcels: &Parcels<D>, parcel: &[u8]| parcels.unpack(id, parcel);
+                let unpack = move |codec: &ShardCodec<D>, packed: &[u8]| codec.unpack(id, packed);
                 tokio::select! {
-                    result = self.peers.fetch(peer, (id, None), unpack) => Some(result),
+                    result = self.peers.fetch(peer, id.into(), unpack) => Some(result),
                     () = search.closed() => None,
                 }
             }
@@ -147,7 +151,7 @@ impl<D: Device> Sources<D> {
         let mut schedule = self.schedule.lock();
         schedule.finish(id, &source, outcome, Instant::now());
         if let Some((result, search)) = result.zip(search()) {
-            let _ = search.send((source, result));
+            let _ = search.send(Delivery { source, copy: result });
         }
     }
 
@@ -156,15 +160,15 @@ impl<D: Device> Sources<D> {
         self.model.get_or_try_init(open).await.cloned()
     }
 
-    async fn read(&self, id: ShardId) -> Result<Candidate<D>> {
+    async fn read(&self, id: ShardId) -> Result<UnverifiedShard<D>> {
         if let Some((at, cause)) = &*self.last_failure.lock()
             && at.elapsed() < RETRY_PAUSE
         {
             return Err(cause.clone().into());
         }
-        let parcels = self.parcels.clone();
+        let codec = self.codec.clone();
         let read = match self.model().await {
-            Ok(model) => spawn_blocking(move || parcels.read(&model, id)).await?,
+            Ok(model) => spawn_blocking(move || codec.read(&model, id)).await?,
             Err(cause) => Err(trackyard_experts::Error::from(cause).into()),
         };
         // A file or source that fails is no reason to exit, which would take this node's other
@@ -173,10 +177,10 @@ impl<D: Device> Sources<D> {
             Some(trackyard_experts::Error::Model(Error::File { .. }))
                 if self.model.initialized() =>
             {
-                OutOfReach(error.to_string()).into()
+                ShardUnavailable(error.to_string()).into()
             }
             Some(trackyard_experts::Error::Model(Error::Source { .. } | Error::File { .. })) => {
-                let cause = OutOfReach(error.to_string());
+                let cause = ShardUnavailable(error.to_string());
                 *self.last_failure.lock() = Some((Instant::now(), cause.clone()));
                 cause.into()
             }

@@ -26,7 +26,7 @@ impl Rate {
 }
 
 #[derive(Default)]
-pub(super) struct Prices {
+pub(super) struct CostModel {
     pub ignores_link: bool,
     token: Rate,
     latency: Rate,
@@ -35,13 +35,13 @@ pub(super) struct Prices {
     link_share: Rate,
 }
 
-impl Prices {
+impl CostModel {
     pub fn note_compute(&mut self, time: Duration, cost: f64) {
         self.token.note(time.as_secs_f64(), cost);
     }
 
     /// Records a finished layer. The times are those of its last reply.
-    pub fn note_layer(&mut self, [network, compute]: [Duration; 2], visits: usize) {
+    pub fn note_layer(&mut self, network: Duration, compute: Duration, visits: usize) {
         let seconds = network.as_secs_f64();
         match visits {
             ..FEW_VISITS => self.latency.note(seconds, 1.0),

@@ -8,8 +8,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::{KIND_DIGITS, LOCK_FILE, children, id_of};
-use crate::parcel::TAG;
+use super::files::{KIND_DIGITS, LOCK_FILE, children, id_of};
+use crate::packed::TAG;
 
 /// The file that is locked by the one node that is measuring the folder, or choosing a slot.
 const TURN_FILE: &str = ".trackyard-lock";
@@ -19,7 +19,7 @@ const RESERVED_FILE: &str = "reserved";
 const RESERVATIONS: u64 = 64;
 
 /// The whole cache folder, with its bound.
-pub(super) struct Root {
+pub(super) struct CacheRoot {
     pub folder: PathBuf,
     /// The subfolder of this node's kind of packed shard.
     pub kind: PathBuf,
@@ -78,7 +78,7 @@ pub(super) fn release(slot: &Path) {
     let _ = fs::remove_file(slot.join(RESERVED_FILE));
 }
 
-impl Root {
+impl CacheRoot {
     fn take_turn(&self) -> io::Result<File> {
         let turn = File::options().create(true).append(true).open(self.folder.join(TURN_FILE))?;
         turn.lock().map(|()| turn)

@@ -2,54 +2,53 @@
 //!
 //! Whichever it is, the copy is held to the digests that the cluster recorded at its first load.
 
+mod error;
 mod schedule;
 mod sources;
 
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use trackyard_cluster::{Differs, Node, View, WeightsCheck};
+use trackyard_cluster::{DigestMismatch, Node, View, WeightsCheck};
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Manifest};
-use trackyard_placement::{Need, ShardId, ShardSet};
+use trackyard_placement::{ShardId, ShardSet, WeightsId};
 
+pub(crate) use self::error::{RETRY_PAUSE, ShardUnavailable};
 use self::schedule::Source;
-use self::sources::Sources;
+use self::sources::{Delivery, Sources};
+use crate::Options;
 use crate::cache::Cache;
-use crate::parcel::{Candidate, Damaged, Parcels};
-use crate::{Options, place_of};
+use crate::ids::layer_and_expert;
+use crate::packed::{ChecksumMismatch, ShardCodec, UnverifiedShard};
 
-/// After the checkpoint could not be reached, shards that need it fail at once for this long.
-pub(crate) const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// The number of loads in progress. Most of them wait for a source. They let each source pick its
 /// work, and share a write to etcd.
-const LOADS_AT_ONCE: usize = 64;
+pub(crate) const LOADS_AT_ONCE: usize = 64;
 /// The number of packed shards that are in memory on their way to or from the cache.
 const CACHE_FILES_AT_ONCE: usize = 2;
 
-/// No source has a good copy of the shard now, or the node no longer needs one.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub(crate) struct OutOfReach(String);
-
 /// Where a copy came from.
-type Origin = (&'static str, String);
+struct Origin {
+    /// The kind of source, as metrics label it.
+    label: &'static str,
+    /// The words that name the source in a message.
+    place: String,
+}
 
 /// Loads verified shards onto the device.
-pub(crate) struct Supply<D: Device> {
-    pub parcels: Parcels<D>,
-    pub loads_at_once: usize,
+pub(crate) struct ShardLoader<D: Device> {
+    pub codec: ShardCodec<D>,
     pub manifest: Option<Arc<Manifest>>,
     node: Node,
     cache: Option<Arc<Cache>>,
-    cache_places: Semaphore,
+    cache_permits: Semaphore,
     sources: Arc<Sources<D>>,
     /// The refusals that have been logged, since a bad copy is tried again and again.
     reported: Mutex<HashSet<(ShardId, &'static str)>>,
@@ -57,17 +56,17 @@ pub(crate) struct Supply<D: Device> {
     refused: IntCounterVec,
 }
 
-impl<D: Device> Supply<D> {
+impl<D: Device> ShardLoader<D> {
     pub async fn new(
         node: &Node,
         checkpoint: Checkpoint,
-        parcels: Parcels<D>,
+        codec: ShardCodec<D>,
         options: &Options,
     ) -> Result<Self> {
         let is_on_disk = checkpoint.is_on_disk();
         let default = options.default_cache_dir.as_ref().filter(|_| !is_on_disk);
         let open = async |folder: &std::path::PathBuf| {
-            let (root, kind, limit) = (folder.clone(), parcels.kind.clone(), options.cache_bytes);
+            let (root, kind, limit) = (folder.clone(), codec.kind.clone(), options.cache_bytes);
             let cache = spawn_blocking(move || Cache::open(&root, &kind, limit)).await?;
             cache.with_context(|| format!("cannot use {} as --cache-dir", folder.display()))
         };
@@ -79,23 +78,22 @@ impl<D: Device> Supply<D> {
         let by_origin = |name, help| {
             node.metrics.counters(name, help, "from", &["cache", "peer", "checkpoint"])
         };
-        let supply = Self {
+        let loader = Self {
             node: node.clone(),
             cache: cache.map(Arc::new),
-            cache_places: Semaphore::new(CACHE_FILES_AT_ONCE),
-            loads_at_once: LOADS_AT_ONCE,
-            sources: Sources::new(node, checkpoint, parcels.clone()),
+            cache_permits: Semaphore::new(CACHE_FILES_AT_ONCE),
+            sources: Sources::new(node, checkpoint, codec.clone()),
             reported: Mutex::default(),
             loaded: by_origin("shards_loaded_total", "Shards loaded, by where they came from")?,
             refused: by_origin("shards_refused_total", "Copies that differed from the first")?,
             manifest: options.manifest.clone(),
-            parcels,
+            codec,
         };
         // Files that are damaged, or are another model's, stop the node before it takes part.
         if is_on_disk {
-            supply.sources.model().await?;
+            loader.sources.model().await?;
         }
-        Ok(supply)
+        Ok(loader)
     }
 
     pub fn cached(&self) -> ShardSet {
@@ -111,12 +109,12 @@ impl<D: Device> Supply<D> {
     /// Closes idle links, and removes all but `held` from the cache. Call this when nothing is
     /// being loaded.
     pub async fn tidy(&self, held: ShardSet) -> Result<()> {
-        self.sources.rest();
+        self.sources.release_idle();
         let Some(cache) = self.cache.clone() else { return Ok(()) };
         Ok(spawn_blocking(move || cache.keep_only(&held)).await?)
     }
 
-    /// Loads a shard, and caches it. Only an [`OutOfReach`] error is worth another try.
+    /// Loads a shard, and caches it. Only a [`ShardUnavailable`] error is worth another try.
     pub async fn load(&self, id: ShardId) -> Result<()> {
         let mut check = self.node.cluster.weights_check(&self.node.member.borrow().model);
         if let Some((copy, origin)) = self.read_cached(id).await?
@@ -125,49 +123,49 @@ impl<D: Device> Supply<D> {
             return Ok(());
         }
         self.fetch(id, &mut check).await?;
-        let (Some(cache), parcels) = (self.cache.clone(), self.parcels.clone()) else {
+        let (Some(cache), codec) = (self.cache.clone(), self.codec.clone()) else {
             return Ok(());
         };
-        let _place = self.cache_places.acquire().await?;
-        spawn_blocking(move || parcels.pack((id, None)).map(|it| cache.write(id, &it))).await?
+        let _permit = self.cache_permits.acquire().await?;
+        spawn_blocking(move || codec.pack(id.into()).map(|it| cache.write(id, &it))).await?
     }
 
     /// Loads an adapter's part of a shard. Returns false if no peer has it.
-    pub async fn load_from_peer(&self, need: Need) -> Result<bool> {
+    pub async fn load_from_peer(&self, weights: WeightsId) -> Result<bool> {
         let (view, peers) = (self.node.cluster.peek(), &self.sources.peers);
-        let mut holders = peers.holders(&view, need);
+        let mut holders = peers.holders(&view, weights);
         holders.sort_by_key(|holder| !view.placement.nodes.contains_key(&holder.id));
         for holder in holders {
-            let unpack = move |parcels: &Parcels<D>, part: &[u8]| parcels.unpack_part(need, part);
-            if peers.fetch(&holder.id, need, unpack).await?.is_some() {
+            let unpack = move |codec: &ShardCodec<D>, part: &[u8]| codec.unpack_part(weights, part);
+            if peers.fetch(&holder.id, weights, unpack).await?.is_some() {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    async fn read_cached(&self, id: ShardId) -> Result<Option<(Candidate<D>, Origin)>> {
+    async fn read_cached(&self, id: ShardId) -> Result<Option<(UnverifiedShard<D>, Origin)>> {
         let Some(path) = self.cache.as_ref().map(|cache| cache.path(id)) else { return Ok(None) };
         // A shard that is not cached must not queue behind those that are.
         let found = spawn_blocking(move || path.exists().then_some(path)).await?;
         let Some(path) = found else { return Ok(None) };
-        let (place, parcels) = (format!("in {}", path.display()), self.parcels.clone());
-        let _place = self.cache_places.acquire().await?;
-        let read = move || std::fs::read(path).ok().map(|parcel| parcels.unpack(id, &parcel));
+        let (place, codec) = (format!("in {}", path.display()), self.codec.clone());
+        let _permit = self.cache_permits.acquire().await?;
+        let read = move || std::fs::read(path).ok().map(|packed| codec.unpack(id, &packed));
         match spawn_blocking(read).await?.transpose() {
-            Err(error) if error.is::<Damaged>() => {
-                tracing::warn!("the copy of {id} {place} is not used: {Damaged}");
+            Err(error) if error.is::<ChecksumMismatch>() => {
+                tracing::warn!("the copy of {id} {place} is not used: {ChecksumMismatch}");
                 Ok(None)
             }
-            read => Ok(read?.map(|copy| (copy, ("cache", place)))),
+            read => Ok(read?.map(|copy| (copy, Origin { label: "cache", place }))),
         }
     }
 
     fn origin(&self, source: &Source) -> Origin {
         let folder = self.sources.checkpoint.folder().display();
         match source {
-            Source::Checkpoint => ("checkpoint", format!("in {folder}")),
-            Source::Peer(peer) => ("peer", format!("on {peer}")),
+            Source::Checkpoint => Origin { label: "checkpoint", place: format!("in {folder}") },
+            Source::Peer(peer) => Origin { label: "peer", place: format!("on {peer}") },
         }
     }
 
@@ -181,17 +179,19 @@ impl<D: Device> Supply<D> {
                 let delivery = tokio::select! {
                     delivery = search.next() => delivery,
                     () = self.until_unplanned(id) => {
-                        return Err(OutOfReach(format!("{id} is no longer planned here")).into());
+                        let cause = format!("{id} is no longer planned here");
+                        return Err(ShardUnavailable(cause).into());
                     }
                 };
-                match delivery {
-                    None => return Err(failure),
-                    Some((source, Ok(Some(copy)))) => break (source, copy),
-                    Some((source, Ok(None))) => refused.push(source),
-                    Some((Source::Peer(_), Err(error))) => return Err(error),
-                    Some((source, Err(error))) => {
+                let Some(Delivery { source, copy }) = delivery else { return Err(failure) };
+                match copy {
+                    Ok(Some(copy)) => break (source, copy),
+                    Ok(None) => refused.push(source),
+                    Err(error) if source != Source::Checkpoint => return Err(error),
+                    Err(error) => {
                         // A wrong bit can also make weights that do not load, such as a NaN.
-                        let is_bad_copy = !error.is::<OutOfReach>() && self.was_loaded(id, check);
+                        let is_bad_copy =
+                            !error.is::<ShardUnavailable>() && self.was_loaded(id, check);
                         let cause = format!("does not load, though another has: {error}");
                         failure = match is_bad_copy {
                             true => self.refuse(id, self.origin(&source), &cause).into(),
@@ -237,27 +237,28 @@ impl<D: Device> Supply<D> {
     async fn admit(
         &self,
         id: ShardId,
-        copy: Candidate<D>,
+        copy: UnverifiedShard<D>,
         origin: Origin,
         check: &mut WeightsCheck,
-    ) -> Result<Result<(), OutOfReach>> {
+    ) -> Result<Result<(), ShardUnavailable>> {
         let mut digests = vec![(self.packed_name(id), copy.checksum)];
         digests.extend(copy.digest.map(|digest| (id.to_string(), *digest.as_bytes())));
-        if let Err(Differs) = check.verify(&digests).await {
-            return Ok(Err(self.refuse(id, origin, &Differs.to_string())));
+        if let Err(DigestMismatch) = check.verify(&digests).await {
+            return Ok(Err(self.refuse(id, origin, &DigestMismatch.to_string())));
         }
-        let (shards, (layer, expert)) = (self.parcels.shards.clone(), place_of(id));
+        let (shards, (layer, expert)) = (self.codec.shards.clone(), layer_and_expert(id));
         spawn_blocking(move || shards.insert(layer, expert, copy.mlp)).await??;
-        self.loaded.with_label_values(&[origin.0]).inc();
+        self.loaded.with_label_values(&[origin.label]).inc();
         Ok(Ok(()))
     }
 
-    fn refuse(&self, id: ShardId, (label, place): Origin, cause: &str) -> OutOfReach {
+    fn refuse(&self, id: ShardId, origin: Origin, cause: &str) -> ShardUnavailable {
+        let Origin { label, place } = origin;
         let refusal = format!("the copy of {id} {place} {cause}");
         self.refused.with_label_values(&[label]).inc();
         if self.reported.lock().insert((id, label)) {
             tracing::warn!("{refusal}");
         }
-        OutOfReach(refusal)
+        ShardUnavailable(refusal)
     }
 }

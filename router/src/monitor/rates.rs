@@ -7,7 +7,7 @@ use serde::Serialize;
 use trackyard_api::RequestMetrics;
 use trackyard_wire::control::Load;
 
-use super::Reading;
+use super::reading::Reading;
 
 const HISTORY: usize = 120;
 
@@ -33,7 +33,7 @@ impl Totals {
 }
 
 #[derive(Clone, Serialize)]
-pub(super) struct NodePace {
+pub(super) struct NodeRates {
     /// The share of the time that the node spent in calls or steps.
     busy: f64,
     tokens_per_second: f64,
@@ -42,7 +42,7 @@ pub(super) struct NodePace {
 
 /// One point of the history. Latencies are means, and absent where nothing happened.
 #[derive(Clone, Serialize)]
-pub(super) struct Moment {
+pub(super) struct Sample {
     /// The sample's time, in seconds of Unix time.
     time: f64,
     /// The tokens through all track groups, prompts included.
@@ -55,25 +55,16 @@ pub(super) struct Moment {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Pace {
-    pub nodes: BTreeMap<String, NodePace>,
-    pub history: VecDeque<Moment>,
+pub(super) struct Rates {
+    pub nodes: BTreeMap<String, NodeRates>,
+    pub history: VecDeque<Sample>,
     totals: Totals,
 }
 
 impl Reading {
-    fn growth(&self, counter: impl Fn(&Load) -> f64) -> f64 {
-        (counter(&self.now) - counter(&self.before)).max(0.0)
-    }
-
-    /// Returns a counter's rate by the node's own clock, since the node may have missed a look.
-    fn rate(&self, counter: impl Fn(&Load) -> f64) -> f64 {
-        self.growth(counter) / self.growth(|load| load.age_seconds).max(1e-3)
-    }
-
-    fn pace(&self) -> NodePace {
+    fn rates(&self) -> NodeRates {
         let Load { kv_pages, kv_pages_used, .. } = self.now;
-        NodePace {
+        NodeRates {
             busy: self.rate(|load| load.busy_seconds).min(1.0),
             tokens_per_second: self.rate(|load| load.tokens as f64),
             kv_cache_usage: (kv_pages > 0).then(|| kv_pages_used as f64 / kv_pages as f64),
@@ -81,9 +72,9 @@ impl Reading {
     }
 }
 
-impl Pace {
+impl Rates {
     pub fn observe(&mut self, readings: &[Reading], totals: Totals, time: f64) {
-        self.nodes = readings.iter().map(|r| (r.member.id.clone(), r.pace())).collect();
+        self.nodes = readings.iter().map(|r| (r.member.id.clone(), r.rates())).collect();
         let before = std::mem::replace(&mut self.totals, totals);
         let mean = |(sum, count): (f64, u64), (old_sum, old_count): (f64, u64)| {
             (count > old_count).then(|| (sum - old_sum) / (count - old_count) as f64)
@@ -95,9 +86,9 @@ impl Pace {
         let parts = || [0, 1, 2].map(|part| all(&|load| load.dispatch_seconds[part]) / dispatches);
         let leads = readings.iter().filter(|reading| !reading.member.group.is_empty());
         let seconds = self.history.back().map_or(1.0, |last| (time - last.time).max(1e-3));
-        self.history.push_back(Moment {
+        self.history.push_back(Sample {
             time,
-            tokens_per_second: leads.map(|lead| lead.pace().tokens_per_second).sum(),
+            tokens_per_second: leads.map(|lead| lead.rates().tokens_per_second).sum(),
             generated_per_second: (totals.generated - before.generated) as f64 / seconds,
             first_token_seconds: mean(totals.first_token, before.first_token),
             inter_token_seconds: mean(totals.inter_token, before.inter_token),

@@ -97,8 +97,9 @@ impl Schedule {
     }
 
     /// Forgets the speeds, which may be quite different by the next move.
-    pub fn rest(&mut self) {
-        (self.times, self.busy_since) = Default::default();
+    pub fn reset(&mut self) {
+        self.times.clear();
+        self.busy_since = None;
     }
 
     /// Returns whether every source of a wanted shard has failed.
