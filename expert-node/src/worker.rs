@@ -17,7 +17,8 @@ use trackyard_wire::{Channel, Endpoint};
 use crate::activity::Activity;
 use crate::batch::{Batch, may_join};
 
-/// Each stream has one call at a time, and those past this wait on the network thread.
+/// The length of the worker's queue. Each stream has one call at a time, and those past this wait
+/// on the network thread.
 const QUEUE_CALLS: usize = 64;
 
 struct Job {
@@ -32,14 +33,14 @@ enum Arrival {
     StreamEnd,
 }
 
-/// The network's way to the worker.
+/// The network side of the worker's queue.
 #[derive(Clone)]
-pub(crate) struct Calls {
+pub(crate) struct CallQueue {
     worker: mpsc::Sender<Arrival>,
     privacy: Privacy,
 }
 
-impl Calls {
+impl CallQueue {
     pub async fn answer(self, channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
         let result = self.answer_each(channel).await;
         if self.privacy.wipes_memory() {
@@ -76,13 +77,17 @@ pub(crate) struct Worker<D: Device> {
 }
 
 impl<D: Device> Worker<D> {
-    pub fn new(spec: Arc<ModelSpec>, shards: Arc<Shards<D>>, node: &Node) -> Result<(Calls, Self)> {
-        let ((sender, arrivals), queue) = (mpsc::channel(QUEUE_CALLS), VecDeque::new());
+    pub fn new(
+        spec: Arc<ModelSpec>,
+        shards: Arc<Shards<D>>,
+        node: &Node,
+    ) -> Result<(CallQueue, Self)> {
+        let (sender, arrivals) = mpsc::channel(QUEUE_CALLS);
         let (endpoint, activity) = (node.endpoint.clone(), Activity::new(&node.metrics)?.into());
         let experts = HostCalls::new(shards);
         Ok((
-            Calls { worker: sender, privacy: node.privacy },
-            Self { spec, experts, endpoint, arrivals, queue, activity },
+            CallQueue { worker: sender, privacy: node.privacy },
+            Self { spec, experts, endpoint, arrivals, queue: VecDeque::new(), activity },
         ))
     }
 
@@ -116,7 +121,7 @@ impl<D: Device> Worker<D> {
         }
     }
 
-    /// The oldest, with those that may join it.
+    /// Takes the oldest job, with those that may join its batch.
     fn next_jobs(&mut self) -> Vec<Job> {
         while self.queue.len() < QUEUE_CALLS
             && let Ok(arrival) = self.arrivals.try_recv()

@@ -3,8 +3,8 @@
 import { byId, count, make, meter, percent, plural, shape, size } from "./dom.js";
 
 /** More expert nodes than this are drawn as squares. */
-const ROOMY = 21;
-/** They are kept from one drawing to the next, and with them the focus. */
+const MOST_LABELLED_NODES = 21;
+/** The nodes' elements. They are kept from one drawing to the next, and with them the focus. */
 const cars = new Map();
 let drawnRails;
 
@@ -40,7 +40,7 @@ function car(node, status, busy, redraw) {
   return element;
 }
 
-/** Every car of one column meets every row of the next at a junction between them. */
+/** Joins every node of one column to every row of the next, at a junction between them. */
 function drawRails(columns, isFlowing) {
   const origin = byId("map").getBoundingClientRect();
   const boxes = columns.map((column) => [...column.children].map((child) => child.getBoundingClientRect()));
@@ -96,7 +96,7 @@ export function showNodes(status, activity, redraw) {
     const wanted = nodes.map((node) => car(node, status, activity.nodes[node.id]?.busy ?? 0, redraw));
     const isSame = wanted.length === column.children.length && wanted.every((e, i) => e === column.children[i]);
     if (!isSame) column.replaceChildren(...wanted);
-    column.classList.toggle("crowded", role === "expert" && nodes.length > ROOMY);
+    column.classList.toggle("crowded", role === "expert" && nodes.length > MOST_LABELLED_NODES);
     return column;
   });
   drawRails(columns, activity.history.at(-1)?.tokens_per_second > 0);

@@ -2,6 +2,13 @@
 //!
 //! Everything is level-triggered. A node looks at the latest [`View`] and repairs what differs, so
 //! it needs no history and survives an etcd that lost its own.
+//!
+//! - [`Node`] is what every role starts from: its id, endpoint, metrics and own [`Member`] record.
+//! - [`Cluster`] reads and writes the records, and hands out each new [`View`] of them.
+//! - [`Peers`] keeps links to other nodes, and says which of them answer.
+//! - [`WeightsCheck`] compares loaded weights with the copy that the cluster loaded first.
+//!
+//! Start reading at `records.rs` for what is stored, and then at [`Node::run`].
 
 mod adapters;
 mod backoff;
@@ -15,18 +22,19 @@ mod peers;
 mod records;
 mod starts;
 mod store;
+mod updates;
 mod view;
 mod vitals;
 
-pub use adapters::{AdapterWatch, Wanted};
+pub use adapters::{AdapterWatch, WantedAdapter};
 pub use backoff::Backoff;
-pub use cluster::{Cluster, Leadership};
-pub use digests::{Differs, WeightsCheck};
+pub use cluster::Cluster;
+pub use digests::{DigestMismatch, WeightsCheck};
 pub use node::{Node, NodeOptions, Site};
 pub use peers::{Peer, PeerTable, Peers};
 pub use records::{AdapterRecord, Adapters, Member, ModelRecord, PartSizes, Role, State};
 pub use store::{EtcdOptions, EtcdSpace};
-pub use view::View;
+pub use view::{Leadership, View};
 pub use vitals::SURVEY_LIMIT;
 
 /// How long a silent node stays a member.

@@ -1,10 +1,10 @@
-//! What every role starts from.
+//! The [`Node`] that every role starts from: its identity, endpoint, record, and way to stop.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use parking_lot::Mutex;
@@ -14,15 +14,14 @@ use tokio_util::sync::CancellationToken;
 use trackyard_metrics::Metrics;
 use trackyard_privacy::Privacy;
 use trackyard_service::{Heartbeat, Loading, Readiness, host_name};
-use trackyard_wire::control::Load;
-use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link, Stream};
 
-use crate::control::Answers;
+use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link};
+
 use crate::{Cluster, Member, Role, State};
 
 const PROGRESS_PAUSE: Duration = Duration::from_secs(1);
 
-/// What a node may be lost with.
+/// A node's failure domains: the nodes that share one may be lost together.
 #[derive(Clone, Default)]
 pub struct Site {
     pub host: String,
@@ -41,7 +40,7 @@ pub struct NodeOptions {
     pub endpoint: EndpointOptions,
     pub privacy: Privacy,
     pub registry: Registry,
-    /// Models with more shards than this get no series for each.
+    /// The most shards that a model may have and still get a metric series for each.
     pub shard_series: usize,
     pub shutdown: CancellationToken,
     /// How long the node may go on once it is told to stop. `None` leaves that to its role.
@@ -49,24 +48,21 @@ pub struct NodeOptions {
 }
 
 impl NodeOptions {
-    /// On a free port of the loopback address.
+    /// Returns options for a node on a free port of the loopback address.
     pub fn new(role: Role, credentials: Credentials, shutdown: CancellationToken) -> Self {
-        let (listen, drain_limit) = ((Ipv4Addr::LOCALHOST, 0).into(), Some(Duration::ZERO));
-        let (advertise, http_port, endpoint, registry) = Default::default();
-        let site = Site { host: host_name(), ..Site::default() };
         Self {
             role,
-            listen,
-            advertise,
-            http_port,
-            site,
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            advertise: None,
+            http_port: 0,
+            site: Site { host: host_name(), ..Site::default() },
             credentials,
-            endpoint,
+            endpoint: EndpointOptions::default(),
             privacy: Privacy::Plain,
-            registry,
+            registry: Registry::default(),
             shard_series: Metrics::SHARD_SERIES,
             shutdown,
-            drain_limit,
+            drain_limit: Some(Duration::ZERO),
         }
     }
 }
@@ -81,17 +77,17 @@ pub struct Node {
     pub readiness: Readiness,
     pub metrics: Metrics,
     pub shutdown: CancellationToken,
-    /// Follows the nodes to which any of this node's [`Peers`](crate::Peers) link.
+    /// When loading last advanced on any node to which this node's [`Peers`](crate::Peers) link.
     pub loading: Loading,
     pub privacy: Privacy,
     pub heartbeat: Heartbeat,
     drain_limit: Option<Duration>,
-    /// The links of this node's making on which tokens travel, by peer.
+    /// The outgoing links on which tokens travel, by peer.
     pub(crate) token_links: Arc<Mutex<BTreeMap<String, Link>>>,
     pub(crate) surveying: Arc<tokio::sync::Mutex<()>>,
 }
 
-/// The host as it stands before a port, and the port if there is one.
+/// Splits an address into its host, with brackets if it is IPv6, and its port if it has one.
 fn split_host(address: &str) -> (String, Option<u16>) {
     if address.parse::<std::net::Ipv6Addr>().is_ok() {
         return (format!("[{address}]"), None);
@@ -158,34 +154,6 @@ impl Node {
         };
         node.export_vitals()?;
         Ok(node)
-    }
-
-    /// Takes links from now on. It answers control calls, and gives the other streams to `serve`.
-    pub async fn serve<F>(
-        &self,
-        load: impl Fn() -> Load + Send + Sync + 'static,
-        serve: impl Fn(Stream) -> F + Clone + Send + 'static,
-    ) where
-        F: Future<Output = trackyard_wire::Result<()>> + Send,
-    {
-        self.member.send_if_modified(|member| {
-            let starts = member.state == State::Starting;
-            member.state = if starts { State::Serving } else { member.state };
-            starts
-        });
-        let (node, start) = (self.clone(), Instant::now());
-        let load = Arc::new(move || Load { age_seconds: start.elapsed().as_secs_f64(), ..load() });
-        let serve = move |stream| {
-            let (answers, serve) = (Answers::new(&node, load.clone()), serve.clone());
-            async move {
-                match stream {
-                    Stream::Control(server) => server.answer(answers).await,
-                    other => serve(other).await?,
-                }
-                Ok(())
-            }
-        };
-        self.endpoint.serve(serve).await;
     }
 
     /// Keeps this node a member while `role` runs, and ends it if the cluster refuses the node.

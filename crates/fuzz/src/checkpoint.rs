@@ -1,4 +1,5 @@
-//! The tests' checkpoints with another config and header, and weights of any bytes.
+//! Fuzzes the loading of the tests' checkpoints with another config and header, and of quantized
+//! weights of any bytes.
 
 use std::fs;
 use std::num::NonZeroUsize;
@@ -23,14 +24,14 @@ fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// A checkpoint, of which the config and one file's header are written anew for each input.
-struct Copy {
+struct CheckpointCopy {
     folder: TempDir,
     file: PathBuf,
     text: Vec<u8>,
     data: Vec<u8>,
 }
 
-impl Copy {
+impl CheckpointCopy {
     fn of(original: &Path) -> Result<Self> {
         let (folder, mut files) = (tempfile::tempdir()?, Vec::new());
         for path in entries(original)? {
@@ -38,7 +39,7 @@ impl Copy {
             fs::copy(path, &copy)?;
             files.extend(copy.extension().is_some_and(|it| it == "safetensors").then_some(copy));
         }
-        // In a compressed one, that is a layer.
+        // In a compressed checkpoint, the middle file is a layer.
         let file = files.swap_remove(files.len() / 2);
         let bytes = fs::read(&file)?;
         let (length, rest) = bytes.split_first_chunk().context("no header")?;
@@ -48,9 +49,10 @@ impl Copy {
     }
 }
 
-/// An input is the number of a checkpoint, its config, a zero, and its header.
+/// The target for checkpoints. An input is the number of a checkpoint, its config, a zero, and its
+/// header.
 pub(crate) struct Checkpoints {
-    copies: Vec<Copy>,
+    copies: Vec<CheckpointCopy>,
     runtime: Runtime,
 }
 
@@ -60,7 +62,11 @@ impl Checkpoints {
         for parent in PARENTS {
             for folder in entries(&Path::new(TESTS).join(parent))? {
                 copies.extend(
-                    folder.join("config.json").exists().then(|| Copy::of(&folder)).transpose()?,
+                    folder
+                        .join("config.json")
+                        .exists()
+                        .then(|| CheckpointCopy::of(&folder))
+                        .transpose()?,
                 );
             }
         }
@@ -99,7 +105,8 @@ impl Target for Checkpoints {
     }
 }
 
-/// What a checkpoint with correct checksums may hold: a format, a width, a palette, and a row.
+/// The target for quantized rows. An input is what a checkpoint with correct checksums may hold: a
+/// format, a width, a palette, and a row.
 pub(crate) struct CodedWeights;
 
 impl Target for CodedWeights {

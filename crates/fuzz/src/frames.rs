@@ -1,4 +1,5 @@
-//! A stream from a peer. The first byte says which messages it should have.
+//! Fuzzes the frames of a stream from a peer. An input's first byte says which kind of stream it
+//! is.
 
 use anyhow::{Context, Result, bail};
 use serde::Serialize;
@@ -26,7 +27,7 @@ fn framed(messages: &[impl Serialize]) -> Result<Vec<u8>> {
     Ok(stream)
 }
 
-/// Whatever is accepted must survive being sent on.
+/// Parses a stream. Whatever is accepted must survive being sent on.
 fn read<T: Serialize + DeserializeOwned>(stream: &[u8]) -> Result<Vec<T>> {
     let messages = parse_frames(stream)?;
     let again = framed(&messages)?;
@@ -48,7 +49,7 @@ impl Target for Frames {
         let token = ScoredToken { id: 500, logprob: -1.0, top: vec![(4, -0.5)] };
         let failure = Failure::Invalid("näh".into());
         let (tables, state, adapter) = (Vec::new(), None, Some(1));
-        let stretch =
+        let sequence =
             StepSequence { first_position: 16, rows: 2, scored: 1, adapter, tables, state };
         let streams = [
             framed(&[Call {
@@ -66,7 +67,7 @@ impl Target for Frames {
             framed(&[Event::Token(token), Event::Failed(failure)].map(Report::Event)),
             framed(&[
                 Message::Roster(vec!["track-1".into()]),
-                Message::Step(Step { sequences: vec![stretch], ..Step::default() }),
+                Message::Step(Step { sequences: vec![sequence], ..Step::default() }),
                 Message::Wipe(Wipe { pages: vec![3, 400], ..Wipe::default() }),
             ]),
             framed(&[Piece::Bytes(vec![9; 20].into()), Piece::End]),

@@ -10,10 +10,8 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::sync::Semaphore;
 use tokio_util::codec::{Decoder, FramedRead};
 
-use crate::{Error, Result};
+use crate::{Error, MAX_FRAME_BYTES, Result};
 
-/// Holds the sums of the longest step at the width of the largest models.
-pub const MAX_FRAME_BYTES: usize = 128 << 20;
 const LENGTH_BYTES: usize = size_of::<u32>();
 
 /// A frame of up to this size is sent without waiting for others.
@@ -31,12 +29,6 @@ fn encode(message: &impl Serialize) -> Result<Vec<u8>> {
 }
 
 struct Frames;
-
-impl From<std::io::Error> for Error {
-    fn from(error: std::io::Error) -> Self {
-        Self::link(error)
-    }
-}
 
 impl Decoder for Frames {
     type Item = BytesMut;
@@ -78,7 +70,7 @@ fn parse<T: DeserializeOwned>(frame: &[u8]) -> Result<T> {
     }
 }
 
-/// What a channel makes of a whole stream, for fuzzing.
+/// Parses a whole stream as a channel would. This is public for fuzzing.
 #[doc(hidden)]
 pub fn parse_frames<T: DeserializeOwned>(stream: &[u8]) -> Result<Vec<T>> {
     let mut buffer = stream.into();
@@ -117,7 +109,8 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         Self { shared_bytes: Some(bytes), ..self }
     }
 
-    /// Returns the bytes sent. If cancelled, it leaves part of a frame: drop the channel then.
+    /// Sends a message, and returns the bytes sent. If cancelled, it leaves part of a frame: drop
+    /// the channel then.
     pub async fn send(&mut self, message: &Out) -> Result<usize> {
         let sized = self.shared_bytes.and_then(|it| Some((it, serialized_size(message).ok()?)));
         let _permits = match sized {
@@ -129,12 +122,12 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         write(&mut self.send, message).await
     }
 
-    /// `None` once the peer has ended the stream between two frames.
+    /// Receives a message. Returns `None` once the peer has ended the stream between two frames.
     pub async fn receive(&mut self) -> Result<Option<In>> {
         read(&mut self.receive).await
     }
 
-    /// Like [`Channel::receive`], where the peer owes a message.
+    /// Receives a message that the peer owes, so that the end of the stream is an error.
     pub async fn expect(&mut self) -> Result<In> {
         self.receive().await?.ok_or_else(ended)
     }

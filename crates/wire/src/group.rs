@@ -14,7 +14,7 @@ pub enum Message {
         session: u64,
     },
     Accepted(Capacity),
-    /// It belongs to another group.
+    /// The invited node belongs to another group.
     Taken,
     /// The followers' ids, by rank.
     Roster(Vec<String>),
@@ -23,7 +23,8 @@ pub enum Message {
         rank: u16,
     },
     Ready,
-    /// Before the first state: a GPU's identity and NCCL's address, if the member would use it.
+    /// Sent before the first state, with a GPU's identity and NCCL's address, if the member would
+    /// use it.
     Offer(Option<([u8; 16], Vec<u8>)>),
     Step(Step),
     /// One track's rows at a sync point, as little-endian f32.
@@ -33,18 +34,18 @@ pub enum Message {
     Wipe(Wipe),
 }
 
-/// Of a KV cache, in pages.
+/// The size of a KV cache, in pages.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Capacity {
     pub pages: usize,
-    /// Those of them that may hold a prefix which no sequence uses.
+    /// The number of those pages that may hold a prefix which no sequence uses.
     pub idle_pages: usize,
-    /// In host memory, for the prefixes that a GPU evicts.
+    /// The number of pages in host memory, for the prefixes that a GPU evicts.
     pub host_pages: usize,
 }
 
 impl Capacity {
-    /// What a group of the two has.
+    /// Returns the capacity of a group that has both members.
     pub fn shared_with(self, other: Self) -> Self {
         Self {
             pages: self.pages.min(other.pages),
@@ -54,14 +55,15 @@ impl Capacity {
     }
 }
 
+/// One forward pass, as the lead has scheduled it.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Step {
-    /// In this order, before the sequences run.
+    /// The copies of KV pages to make, in this order, before the sequences run.
     pub moves: Vec<Move>,
-    /// The same for recurrent states, which only the lead has.
+    /// The copies of recurrent states to make likewise. Only the lead has such states.
     pub state_moves: Vec<Move>,
     pub sequences: Vec<StepSequence>,
-    /// The most that its rows are cut into.
+    /// The most micro-batches that the step's rows are cut into.
     pub micro_batches: u8,
 }
 
@@ -70,7 +72,7 @@ pub struct Step {
 pub struct Wipe {
     pub pages: Vec<u32>,
     pub states: Vec<u32>,
-    /// Whether one has ended, whose rows may still be in the working buffers.
+    /// Whether a sequence has ended, whose rows may still be in the working buffers.
     pub buffers: bool,
 }
 
@@ -98,9 +100,9 @@ pub struct StepSequence {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StatePlan {
     pub start: StateAt,
-    /// For the prefix cache, in order.
+    /// The states to save for the prefix cache, in order.
     pub snapshots: Vec<StateAt>,
-    /// Before any guesses.
+    /// The state after the sequence's rows, before any draft tokens.
     pub end: StateAt,
 }
 
@@ -114,7 +116,60 @@ pub struct StateAt {
 /// The pages of one sequence, in the layers that share this table.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct PageTable {
-    /// Pages that came before these, and that a window has left behind.
+    /// The number of pages that came before these, and that a window has left behind.
     pub released: u32,
     pub pages: Vec<u32>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Checks that a message encodes to `expected`, and that those bytes decode to it again.
+    fn check(message: &Message, expected: &[u8]) {
+        assert_eq!(postcard::to_stdvec(message).unwrap(), expected);
+        let decoded: Message = postcard::from_bytes(expected).unwrap();
+        assert_eq!(postcard::to_stdvec(&decoded).unwrap(), expected);
+    }
+
+    #[test]
+    fn the_layout_of_a_step_in_version_1_is_fixed() {
+        let state = StatePlan {
+            start: StateAt { page: 11, position: 12 },
+            snapshots: vec![StateAt { page: 13, position: 14 }],
+            end: StateAt { page: 15, position: 16 },
+        };
+        let sequence = StepSequence {
+            first_position: 300,
+            rows: 5,
+            scored: 6,
+            adapter: Some(7),
+            tables: vec![PageTable { released: 8, pages: vec![9, 10] }],
+            state: Some(state),
+        };
+        let step = Step {
+            moves: vec![Move { page: 1, slot: 2, to_host: true }],
+            state_moves: vec![Move { page: 3, slot: 4, to_host: false }],
+            sequences: vec![sequence],
+            micro_batches: 200,
+        };
+        let expected: [&[u8]; 7] = [
+            &[7],                            // The variant.
+            &[1, 1, 2, 1],                   // `moves`
+            &[1, 3, 4, 0],                   // `state_moves`
+            &[1, 172, 2, 5, 6, 1, 7],        // One sequence, up to its adapter.
+            &[1, 8, 2, 9, 10],               // `tables`
+            &[1, 11, 12, 1, 13, 14, 15, 16], // `state`
+            &[200],                          // `micro_batches`
+        ];
+        check(&Message::Step(step), &expected.concat());
+    }
+
+    #[test]
+    fn the_layouts_of_a_wipe_and_an_acceptance_in_version_1_are_fixed() {
+        let wipe = Wipe { pages: vec![3, 300], states: vec![4], buffers: true };
+        check(&Message::Wipe(wipe), &[10, 2, 3, 172, 2, 1, 4, 1]);
+        let capacity = Capacity { pages: 300, idle_pages: 2, host_pages: 3 };
+        check(&Message::Accepted(capacity), &[1, 172, 2, 2, 3]);
+    }
 }

@@ -8,12 +8,13 @@ use tokio::io::AsyncReadExt;
 use tokio::sync::Semaphore;
 use trackyard_generation::PrefixKey;
 
-use crate::attestation::{Challenge, Proof, Visitor};
+use crate::attestation::{self, Attestor, Challenge, InboundLink, Proof};
 use crate::control::{self, ControlClient};
 use crate::dispatch::{Call, Reply};
-use crate::frame::MAX_FRAME_BYTES;
+
 use crate::generation::{Order, Report};
 use crate::group::Message;
+use crate::limits::MAX_FRAME_BYTES;
 use crate::transfer::{Piece, Request};
 use crate::{Channel, Error, LinkReport, Result, survey, version};
 
@@ -26,8 +27,8 @@ const SURVEY: u8 = 5;
 const LOOKUP: u8 = 6;
 const EVIDENCE: u8 = 7;
 
-/// Each choice of a request has a frame of its own with all the request's tiles. This keeps them
-/// from being in memory all at once.
+/// A bound on the bytes of orders that are being sent. Each choice of a request has a frame of its
+/// own with all the request's tiles. This keeps them from being in memory all at once.
 static ORDER_BYTES: Semaphore = Semaphore::const_new(MAX_FRAME_BYTES);
 
 /// A stream that a peer opened.
@@ -42,14 +43,16 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// `None` for the kinds that concern no role, and have been answered here.
+    /// Reads a new stream's kind. Returns `None` for the kinds that concern no role, which are
+    /// answered here.
     pub(crate) async fn accept(
-        visitor: &Visitor,
-        (send, mut receive): (SendStream, RecvStream),
+        inbound: &InboundLink,
+        send: SendStream,
+        mut receive: RecvStream,
     ) -> Result<Option<Self>> {
         let kind = receive.read_u8().await?;
         if ![CONTROL, GENERATION, SURVEY, EVIDENCE].contains(&kind) {
-            visitor.check()?;
+            inbound.check()?;
         }
         Ok(Some(match kind {
             CONTROL => Self::Control(control::Server { send, receive }),
@@ -59,17 +62,17 @@ impl Stream {
             TRANSFER => Self::Transfer(Channel::new(send, receive)),
             LOOKUP => Self::Lookup(Channel::new(send, receive)),
             SURVEY => {
-                return survey::answer(&visitor.connection, Channel::new(send, receive))
+                return survey::answer(&inbound.connection, Channel::new(send, receive))
                     .await
                     .map(|()| None);
             }
-            EVIDENCE => return visitor.answer(Channel::new(send, receive)).await.map(|()| None),
+            EVIDENCE => return inbound.answer(Channel::new(send, receive)).await.map(|()| None),
             kind => return Err(Error::Malformed(format!("unknown kind of stream {kind}"))),
         }))
     }
 }
 
-/// Since the link was made. Bytes are those of UDP payloads.
+/// A link's counters since it was made. Bytes are those of UDP payloads.
 pub struct LinkCounts {
     pub sent_bytes: u64,
     pub received_bytes: u64,
@@ -115,25 +118,33 @@ impl Link {
         self.open(LOOKUP).await.map(|(send, receive)| Channel::new(send, receive))
     }
 
-    pub(crate) async fn challenge(&self, challenge: Challenge) -> Result<Bytes> {
+    /// Exchanges evidence with the peer of a new link, and checks the peer's.
+    pub(crate) async fn attest(&self, attestor: &dyn Attestor) -> Result<()> {
+        let nonce = attestation::link_nonce(&self.0)?;
+        let evidence = attestor.evidence(nonce).await.map_err(Error::Unattested)?;
+        let theirs = self.challenge(Challenge { nonce, evidence }).await?;
+        attestation::verify(attestor, &self.0, &theirs)
+    }
+
+    async fn challenge(&self, challenge: Challenge) -> Result<Bytes> {
         let (send, receive) = self.open(EVIDENCE).await?;
         let mut channel = Channel::<Challenge, Proof>::new(send, receive);
         channel.send(&challenge).await?;
         channel.expect().await?.map_err(Error::Unattested)
     }
 
-    /// For a third party, whose nonce this is.
+    /// Asks the peer for its evidence on behalf of a third party, whose nonce this is.
     pub async fn evidence(&self, nonce: [u8; 32]) -> Result<Bytes> {
         self.challenge(Challenge { nonce, evidence: None }).await
     }
 
-    /// Fills the link for half a second. It must be new.
+    /// Measures the link by filling it for half a second. The link must be new.
     pub async fn survey(&self) -> Result<LinkReport> {
         let (send, receive) = self.open(SURVEY).await?;
         survey::run(&self.0, Channel::new(send, receive)).await
     }
 
-    /// Of the protocol, as the two nodes have agreed.
+    /// Returns the version of the protocol that the two nodes have agreed on.
     pub fn version(&self) -> Option<u16> {
         version::agreed(&self.0)
     }
@@ -155,7 +166,7 @@ impl Link {
         let _ = self.0.send_datagram(Bytes::from_static(&[0]));
     }
 
-    /// Grows as long as packets get through both ways.
+    /// Returns a count that grows as long as packets get through both ways.
     pub fn acknowledgements(&self) -> u64 {
         self.0.stats().frame_rx.acks
     }
@@ -165,7 +176,7 @@ impl Link {
         Error::link(self.0.closed().await)
     }
 
-    /// Tells this link from an earlier one to the same node.
+    /// Returns a number that tells this link from an earlier one to the same node.
     pub fn id(&self) -> usize {
         self.0.stable_id()
     }

@@ -3,9 +3,9 @@
 //! A call that is overdue is not given up: its pairs are sent to other replicas as well. A reply
 //! is a sum, so it counts whole or not at all, and the first to arrive cancels its rivals.
 
+mod costs;
 mod health;
 mod lateness;
-mod prices;
 #[cfg(test)]
 mod tests;
 
@@ -16,16 +16,17 @@ use std::time::Duration;
 pub use self::health::Failover;
 use self::health::Overdue;
 use self::lateness::Timing;
-use crate::replicas::{Demand, Need, Share, Wanted, choose};
-use crate::{Replicas, ShardId};
+use crate::replicas::{Demand, Pair, Share, choose};
+use crate::{Replicas, ShardId, WeightsId};
 
 /// How often a node that owes a reply is asked for a sign of life.
 pub const PROBE_PAUSE: Duration = Duration::from_millis(15);
-/// Probes in a row without one. They are counted, not timed, since it may be the track that stalls.
+/// The number of unanswered probes in a row that makes a node silent. They are counted, not timed,
+/// since it may be the track that stalls.
 const SILENT_PROBES: u32 = 5;
 /// A node whose worker is stuck still acknowledges packets, so a call needs its own limit.
 const CALL_LIMIT: Duration = Duration::from_secs(60);
-/// Before a node that failed a call is tried again.
+/// The pause before a node that failed a call is tried again.
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Up to this many pairs, the bytes that a spread layer adds to the link hardly count.
@@ -34,12 +35,13 @@ const SMALL_LAYER_PAIRS: usize = 128;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct CallId(u32);
 
-/// Nodes are indices of the [`Replicas`] that were polled with.
+/// What a [`Gather`] asks its caller to do. Nodes are indices of the [`Replicas`] that were polled
+/// with.
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// The pairs are in order. `again` if some were sent before.
+    /// Send these pairs, which are in order, to a node. `again` says that some were sent before.
     Send { call: CallId, node: usize, pairs: Vec<usize>, again: bool },
-    /// Its reply would not count.
+    /// Drop a call, since its reply would not count.
     Cancel(CallId),
     /// Send something that the node's network thread acknowledges.
     Probe(usize),
@@ -48,7 +50,8 @@ pub enum Action {
 struct Call {
     node: Arc<str>,
     pairs: Vec<usize>,
-    /// Its predicted time, in tokens on a median node; and that with the calls ahead of it.
+    /// The call's predicted time, in tokens on a median node. `queued_cost` adds the calls ahead of
+    /// it.
     cost: f64,
     queued_cost: f64,
     sent_at: Duration,
@@ -57,17 +60,17 @@ struct Call {
     overdue: Option<Overdue>,
 }
 
-/// One layer of one step.
+/// The dispatch of one layer of one step, until every token-expert pair has been counted.
 #[derive(Default)]
 pub struct Gather {
     /// Each pair's shard and row.
     shards: Vec<ShardId>,
     rows: Vec<usize>,
-    /// For each row, or empty.
+    /// The adapter of each row. This is empty if no row has one.
     adapters: Vec<Option<u32>>,
-    /// The track's other layers, whose calls may be in the nodes' queues.
+    /// The number of the track's other layers whose calls may be in the nodes' queues.
     ahead: usize,
-    /// Of rows to nodes, so far.
+    /// The number of rows sent so far, counting a row once for each node that it visits.
     visits: usize,
     counted: Vec<bool>,
     uncounted: usize,
@@ -77,20 +80,21 @@ pub struct Gather {
     timings: Vec<Timing>,
     /// When each node last failed a call.
     failures: BTreeMap<Arc<str>, Duration>,
-    /// Since when some pair has found no node, or has been let down by one.
+    /// The time since which some pair has found no node, or has been let down by one.
     stuck_since: Option<Duration>,
     wait: Duration,
 }
 
 impl Gather {
-    /// Each pair is a row and a shard, in order of row. A pair may be without a working replica for `wait`, counted
-    /// from the latest advance of any loading.
+    /// Starts a layer. Each pair is a row and a shard, in order of row. A pair may be without a
+    /// working replica for `wait`, counted from the latest advance of any loading.
     pub fn new(pairs: impl IntoIterator<Item = (usize, ShardId)>, wait: Duration) -> Self {
         let (rows, shards): (Vec<_>, Vec<_>) = pairs.into_iter().unzip();
         let (counted, uncounted) = (vec![false; shards.len()], shards.len());
         Self { shards, rows, counted, uncounted, wait, ..Self::default() }
     }
 
+    /// Says how many of the track's other layers may have calls ahead of this one's.
     pub fn behind(self, ahead: usize) -> Self {
         Self { ahead, ..self }
     }
@@ -99,21 +103,26 @@ impl Gather {
         Self { adapters, ..self }
     }
 
-    fn need(&self, pair: usize) -> Need {
-        (self.shards[pair], self.adapters.get(self.rows[pair]).copied().flatten())
+    fn weights_of(&self, pair: usize) -> WeightsId {
+        let adapter = self.adapters.get(self.rows[pair]).copied().flatten();
+        WeightsId { shard: self.shards[pair], adapter }
     }
 
-    /// Whether a pair can be run only without its adapter. Waiting would hold up the other rows.
+    /// Returns whether a pair can be run only without its adapter. Waiting would hold up the other
+    /// rows.
     pub fn lacks_part(&self, replicas: &Replicas) -> bool {
         let pairs = 0..if self.adapters.is_empty() { 0 } else { self.shards.len() };
-        pairs.filter(|&pair| !self.counted[pair]).any(|pair| replicas.lacks_part(self.need(pair)))
+        pairs
+            .filter(|&pair| !self.counted[pair])
+            .any(|pair| replicas.lacks_part(self.weights_of(pair)))
     }
 
     pub fn is_done(&self) -> bool {
         self.uncounted == 0
     }
 
-    /// If the reply counts, its time on the network: all but that in queues and in compute.
+    /// Records a reply. If it counts, returns its time on the network, which is all but that in
+    /// queues and in compute.
     pub fn replied(
         &mut self,
         id: CallId,
@@ -125,14 +134,14 @@ impl Gather {
         let call = self.calls.remove(&id)?;
         let took = now - call.sent_at;
         failover.note_reply(&call.node, call.queued_cost, took, call.overdue.is_none());
-        failover.prices.note_compute(compute, call.cost);
+        failover.costs.note_compute(compute, call.cost);
         call.pairs.iter().for_each(|&pair| self.counted[pair] = true);
         self.uncounted -= call.pairs.len();
         let is_rival = |_: &CallId, other: &mut Call| other.pairs.iter().any(|&p| self.counted[p]);
         for (id, rival) in self.calls.extract_if(.., is_rival) {
             if rival.overdue.is_some() {
                 failover.note_loss(&rival.node, now);
-                // It was raced as slow before it could be found silent.
+                // The rival was raced as slow before it could be found silent.
                 if let Some(heard) = rival.heard.filter(|_| rival.unanswered_probes > 0) {
                     failover.note_silence(&rival.node, heard);
                 }
@@ -151,17 +160,17 @@ impl Gather {
             if self.shards.len() <= SMALL_LAYER_PAIRS || !failover.is_bound_by_link() {
                 failover.lateness.note_layer(&self.timings, now);
             }
-            failover.prices.note_layer([network, compute], self.visits);
+            failover.costs.note_layer(network, compute, self.visits);
         }
         Some(network)
     }
 
-    /// Some node's loading advanced at that time, so a missing copy may be on its way.
+    /// Records that some node's loading advanced at that time, so a missing copy may be on its way.
     pub fn note_loading(&mut self, at: Duration) {
         self.stuck_since = self.stuck_since.map(|since| since.max(at));
     }
 
-    /// The node refused the call, or its link broke.
+    /// Records that a node refused the call, or that its link broke.
     pub fn failed(&mut self, id: CallId, now: Duration) {
         if let Some(call) = self.calls.remove(&id) {
             self.failures.insert(call.node, now);
@@ -169,7 +178,8 @@ impl Gather {
         }
     }
 
-    /// Call this every [`PROBE_PAUSE`], and then poll. `heard` counts a node's acknowledgements.
+    /// Finds overdue calls, and probes their nodes. Call this every [`PROBE_PAUSE`], and then poll.
+    /// `heard` counts a node's acknowledgements.
     pub fn tick(
         &mut self,
         failover: &mut Failover,
@@ -205,8 +215,8 @@ impl Gather {
         actions
     }
 
-    /// Call this at first, and after anything has happened. Fails with a shard that has no
-    /// working replica once the wait is over.
+    /// Returns the calls to send and to cancel. Call this at first, and after anything has
+    /// happened. Fails with a shard that has no working replica once the wait is over.
     pub fn poll(
         &mut self,
         failover: &mut Failover,
@@ -215,8 +225,8 @@ impl Gather {
         now: Duration,
     ) -> Result<Vec<Action>, ShardId> {
         let mut actions: Vec<_> = self.cancelled.drain(..).map(Action::Cancel).collect();
-        let mut orphans = self.pairs_without(|_| true);
-        if orphans.is_empty() && self.calls.values().all(|call| call.overdue.is_none()) {
+        let mut unsent = self.pairs_without(|_| true);
+        if unsent.is_empty() && self.calls.values().all(|call| call.overdue.is_none()) {
             return Ok(actions);
         }
 
@@ -227,26 +237,26 @@ impl Gather {
             (!is_barred).then(|| failover.standing(node, || heard(index), now))
         };
         let mut standings: Vec<_> = replicas.nodes.iter().enumerate().map(standing).collect();
-        let has_holder = |need, standings: &[Option<_>]| {
-            replicas.able(need).any(|node| standings[node].is_some())
+        let has_holder = |weights, standings: &[Option<_>]| {
+            replicas.holders_of(weights).any(|node| standings[node].is_some())
         };
-        let homeless = orphans.extract_if(.., |pair| !has_holder(self.need(*pair), &standings));
-        if let Some(pair) = homeless.last() {
+        let without_holder =
+            unsent.extract_if(.., |pair| !has_holder(self.weights_of(*pair), &standings));
+        if let Some(pair) = without_holder.last() {
             if now >= *self.stuck_since.get_or_insert(now) + self.wait {
                 return Err(self.shards[pair]);
             }
         } else if self.failures.is_empty() {
             self.stuck_since = None;
         }
-        let again = self.issued > 0;
-        if !again {
+        if self.issued == 0 {
             failover.note_step();
         }
         // The choice by load spreads a layer, which shows whether one node is always late.
         let compares =
             failover.lateness.wants_comparison() && self.shards.len() <= SMALL_LAYER_PAIRS;
-        let nodes = (replicas, if compares { 0.0 } else { failover.prices.visit_cost() });
-        self.send(&orphans, nodes, &standings, (again, now), &mut actions);
+        let visit_cost = if compares { 0.0 } else { failover.costs.visit_cost() };
+        self.send(&unsent, replicas, visit_cost, &standings, now, &mut actions);
 
         // Overdue calls are raced by nodes that show no sign of trouble.
         let overdue = self.calls.iter().filter_map(|(&id, call)| Some((id, call.overdue?)));
@@ -259,15 +269,15 @@ impl Gather {
             let mut pairs = self.pairs_without(|call| call.overdue.is_none());
             pairs.retain(|pair| self.calls[&id].pairs.binary_search(pair).is_ok());
             // Unless all have another replica, the call must be waited for anyway.
-            let can_race = pairs.iter().all(|&pair| has_holder(self.need(pair), &standings));
+            let can_race = pairs.iter().all(|&pair| has_holder(self.weights_of(pair), &standings));
             if can_race && !pairs.is_empty() && failover.may_retry(cause) {
-                self.send(&pairs, nodes, &standings, (true, now), &mut actions);
+                self.send(&pairs, replicas, visit_cost, &standings, now, &mut actions);
             }
         }
         Ok(actions)
     }
 
-    /// The uncounted pairs that are in no call of this kind.
+    /// Returns the uncounted pairs that are in no call of this kind.
     fn pairs_without(&self, kind: impl Fn(&Call) -> bool) -> Vec<usize> {
         let mut covered = self.counted.clone();
         for call in self.calls.values().filter(|call| kind(call)) {
@@ -276,29 +286,33 @@ impl Gather {
         (0..covered.len()).filter(|&pair| !covered[pair]).collect()
     }
 
-    /// Each pair goes to one of its holders with the best standing.
+    /// Makes calls that take each pair to one of its holders with the best standing.
     fn send(
         &mut self,
         pairs: &[usize],
-        (replicas, visit_cost): (&Replicas, f64),
+        replicas: &Replicas,
+        visit_cost: f64,
         standings: &[Option<impl Ord + Copy>],
-        (again, now): (bool, Duration),
+        now: Duration,
         actions: &mut Vec<Action>,
     ) {
+        let again = self.issued > 0;
         let (mut by_shard, mut demands, mut wanted) = (BTreeMap::new(), Vec::new(), Vec::new());
         for &pair in pairs {
             // Rows stay together, and read the expert once, if all its copies have their adapters.
-            let need @ (shard, adapter) = self.need(pair);
-            let is_choosy = |_: &u32| replicas.able(need).count() < replicas.holders(shard).len();
-            let demand = *by_shard.entry((shard, adapter.filter(is_choosy))).or_insert_with(|| {
-                let holders = replicas.able(need);
-                let best = holders.clone().filter_map(|node| standings[node]).min();
-                let holders = holders.filter(|&node| standings[node] == best).collect();
-                demands.push(Demand { tokens: 0, holders });
-                demands.len() - 1
-            });
+            let weights @ WeightsId { shard, adapter } = self.weights_of(pair);
+            let narrows_holders =
+                |_: &u32| replicas.holders_of(weights).count() < replicas.holders(shard).len();
+            let demand =
+                *by_shard.entry((shard, adapter.filter(narrows_holders))).or_insert_with(|| {
+                    let holders = replicas.holders_of(weights);
+                    let best = holders.clone().filter_map(|node| standings[node]).min();
+                    let holders = holders.filter(|&node| standings[node] == best).collect();
+                    demands.push(Demand { tokens: 0, holders });
+                    demands.len() - 1
+                });
             demands[demand].tokens += 1;
-            wanted.push(Wanted { row: self.rows[pair], demand });
+            wanted.push(Pair { row: self.rows[pair], demand });
         }
         let speeds: Vec<_> = replicas.nodes.iter().map(|node| node.speed).collect();
         let shares = choose(&wanted, &demands, &speeds, visit_cost).into_iter().enumerate();

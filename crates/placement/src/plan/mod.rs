@@ -4,67 +4,23 @@
 //! starts from the last one, and makes repairs first and then the moves that pay for themselves.
 
 mod balance;
+mod input;
 mod layout;
 mod repair;
 #[cfg(test)]
 mod tests;
 
+pub use self::input::{Node, Policy, Shard};
 use self::layout::Layout;
-use crate::{ShardId, ShardSet};
-
-#[derive(Clone, Copy, Debug)]
-pub struct Shard {
-    pub id: ShardId,
-    pub bytes: u64,
-    pub tokens_per_second: f64,
-}
-
-#[derive(Clone, Debug)]
-pub struct Node {
-    pub host: String,
-    pub zone: String,
-    pub preemptible: bool,
-    pub memory_bytes: u64,
-    /// Beside the other nodes.
-    pub speed: f64,
-    /// It does not load what it is given, so it gets only shards that have no other place.
-    pub is_stuck: bool,
-    /// What the last plan gave it.
-    pub planned: ShardSet,
-    /// What it has loaded.
-    pub held: ShardSet,
-}
-
-impl Node {
-    pub fn with_memory(memory_bytes: u64) -> Self {
-        let (host, zone, planned, held) = Default::default();
-        Self {
-            host,
-            zone,
-            preemptible: false,
-            memory_bytes,
-            speed: 1.0,
-            is_stuck: false,
-            planned,
-            held,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Policy {
-    /// Of every shard. Hot ones get more.
-    pub replicas: usize,
-    /// The share of the planned bytes that may be copied only to follow the traffic.
-    pub move_share: f64,
-}
+use crate::ShardSet;
 
 /// Returns each node's shards, which fit its memory. `shards` are in order of id.
 pub fn plan(shards: &[Shard], nodes: &[Node], policy: Policy) -> Vec<ShardSet> {
     if nodes.is_empty() {
         return Vec::new();
     }
-    // Or preemptible nodes would hold nothing, since the first copy avoids them.
+    // A mixed cluster needs two replicas. The first copy avoids preemptible nodes, so they would
+    // otherwise hold nothing.
     let mixed = nodes.iter().any(|node| node.preemptible != nodes[0].preemptible);
     let replicas = policy.replicas.max(1 + usize::from(mixed)).min(nodes.len());
 

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::{Demand, READ_COST_TOKENS, Wanted};
+use super::demand::{Demand, Pair, READ_COST_TOKENS};
 
 /// Some of a demand's tokens, and the node that runs them.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,8 +12,8 @@ struct Portion {
     tokens: usize,
 }
 
-/// The node for each pair.
-pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
+/// Returns the node for each pair.
+pub(super) fn assign(pairs: &[Pair], demands: &[Demand], speeds: &[f64]) -> Vec<usize> {
     let mut nodes = vec![Vec::new(); demands.len()];
     for Portion { demand, node, tokens } in choose(demands, speeds) {
         nodes[demand].extend(std::iter::repeat_n(node, tokens));
@@ -24,7 +24,7 @@ pub(super) fn assign(pairs: &[Wanted], demands: &[Demand], speeds: &[f64]) -> Ve
 /// Shares out the demands so that the busiest node finishes early.
 fn choose(demands: &[Demand], speeds: &[f64]) -> Vec<Portion> {
     let mut order: Vec<usize> = (0..demands.len()).collect();
-    // Those without a choice go first, so that the others can even things out.
+    // Demands without a choice go first, so that the others can even things out.
     order.sort_by_key(|&i| (demands[i].holders.len().min(2), Reverse(demands[i].tokens)));
     let (mut times, mut portions) = (vec![0.0; speeds.len()], Vec::new());
     for demand in order {
@@ -75,7 +75,7 @@ fn split(
 mod tests {
     use super::*;
 
-    /// For each demand, its tokens on each of two nodes.
+    /// Checks how many tokens of each demand go to each of two nodes.
     fn check(demands: &[(usize, &[usize])], speeds: [f64; 2], expected: &[[usize; 2]]) {
         let demand =
             |&(tokens, holders): &(usize, &[usize])| Demand { tokens, holders: holders.into() };

@@ -14,10 +14,11 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-/// Half of the 1 GiB that clients may add to a router. The rest is left for frames on their way to
-/// tracks, and for freed memory that has not been trimmed.
+/// The budget is half of the 1 GiB that clients may add to a router. The rest is left for frames on
+/// their way to tracks, and for freed memory that has not been trimmed.
 const BUDGET_BYTES: usize = 512 << 20;
-/// A charge leaves its own size free. This is under half, so that it fits beside a few others.
+/// The largest charge. A charge leaves its own size free, and this is under half of the budget, so
+/// that it fits beside a few others.
 const MAX_CHARGE_BYTES: usize = 240 << 20;
 /// A charge of up to this size may close any connection that waits for its client.
 const SMALL_BYTES: usize = 256 << 10;
@@ -64,7 +65,7 @@ impl Entry {
 #[derive(Default)]
 struct Stalled {
     total_weight: usize,
-    /// Weight times nanoseconds of waiting, the id, and the weight.
+    /// Each connection's weight times its nanoseconds of waiting, its id, and its weight.
     ranked: BinaryHeap<(u128, u64, usize)>,
 }
 
@@ -164,17 +165,17 @@ impl Budget {
     fn add_account(self: &Arc<Self>, ledger: &mut Ledger) -> Account {
         ledger.next_id += 1;
         let evicted = ledger.entries.entry(ledger.next_id).or_default().evicted.clone();
-        Account(Arc::new(Holder { budget: self.clone(), id: ledger.next_id, evicted }))
+        Account(Arc::new(AccountInner { budget: self.clone(), id: ledger.next_id, evicted }))
     }
 }
 
-struct Holder {
+struct AccountInner {
     budget: Arc<Budget>,
     id: u64,
     evicted: CancellationToken,
 }
 
-impl Drop for Holder {
+impl Drop for AccountInner {
     fn drop(&mut self) {
         self.budget.ledger.lock().remove(self.id);
     }
@@ -182,16 +183,16 @@ impl Drop for Holder {
 
 /// One connection's part of the budget. Every request has it as an extension.
 #[derive(Clone)]
-pub struct Account(Arc<Holder>);
+pub struct Account(Arc<AccountInner>);
 
 impl Account {
-    /// An account with a budget to itself, for work that no connection has asked for.
+    /// Returns an account with a budget to itself, for work that no connection has asked for.
     pub fn separate() -> Self {
         let budget = Budget::new(1);
         budget.add_account(&mut budget.ledger.lock())
     }
 
-    /// A charge of no bytes, which can grow.
+    /// Returns a charge of no bytes, which can grow.
     pub fn nothing(&self) -> Charge {
         Charge { account: self.clone(), bytes: 0 }
     }
@@ -236,8 +237,8 @@ impl Charge {
         self.bytes
     }
 
-    /// A charge must leave as much free as its own size. So however many large requests there are,
-    /// a smaller one finds room.
+    /// Adds to the charge. A charge must leave as much free as its own size. So however many large
+    /// requests there are, a smaller one finds room.
     pub fn grow(&mut self, more: usize) -> Result<(), NoRoom> {
         let (bytes, most) = (self.bytes.saturating_add(more), MAX_CHARGE_BYTES);
         if bytes > most {
@@ -256,11 +257,11 @@ impl Charge {
 
     /// Keeps the charge for as long as anything refers to `bytes`.
     pub fn attach(self, bytes: Bytes) -> Bytes {
-        Bytes::from_owner(Held { bytes, _charge: self })
+        Bytes::from_owner(ChargedBytes { bytes, _charge: self })
     }
 
     fn add(&mut self, more: usize, spare: usize, grace: Duration, may_overdraw: bool) -> bool {
-        let Holder { budget, id, .. } = &*self.account.0;
+        let AccountInner { budget, id, .. } = &*self.account.0;
         let ledger = &mut *budget.ledger.lock();
         let excess = (ledger.used_bytes + more + spare).saturating_sub(BUDGET_BYTES);
         let weigh = |other, entry: &Entry| if other == *id { 0 } else { entry.bytes };
@@ -288,12 +289,12 @@ impl Drop for Charge {
     }
 }
 
-struct Held {
+struct ChargedBytes {
     bytes: Bytes,
     _charge: Charge,
 }
 
-impl AsRef<[u8]> for Held {
+impl AsRef<[u8]> for ChargedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
