@@ -1,68 +1,19 @@
-//! `trackyard compress`
+//! `trackyard compress` quantizes a checkpoint, and reports its sizes.
 
 use std::io::{Write, stdout};
-use std::num::NonZeroU16;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
-use clap::{Args, value_parser};
 use trackyard_api::TextModel;
 use trackyard_compress::{Recipe, Report, Size, Source, compress, excerpts};
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_model::{Checkpoint, Fetch, MAX_RECOVERY_RANK, Weights};
+use trackyard_model::{Checkpoint, Fetch, Weights};
 
 use crate::devices::threads;
+use crate::flags::Compress;
 use crate::table::table;
 
 const DEFAULT_BITS: f64 = 3.5;
-
-#[derive(Args)]
-pub struct Flags {
-    /// The model's Hugging Face id or folder
-    #[arg(long, env = "TRACKYARD_MODEL")]
-    model: String,
-    /// The branch, tag or commit on the hub [default: main]
-    #[arg(long, env = "TRACKYARD_REVISION")]
-    revision: Option<String>,
-    /// The format to write
-    ///
-    /// It applies to the experts and the dense feed-forward layers. Other matrices become q8.
-    #[arg(long, env = "TRACKYARD_FORMAT")]
-    #[arg(value_parser = PossibleValuesParser::new(["q8", "q4", "astc", "palette"]).try_map(|it| it.parse::<Weights>()))]
-    format: Weights,
-    /// The folder to write to, which must be new or empty
-    ///
-    /// Giving the folder of an interrupted run of the same command resumes that run.
-    #[arg(long, env = "TRACKYARD_OUT", value_name = "DIR")]
-    out: PathBuf,
-    /// The bits per weight for --format palette [default: 3.5]
-    ///
-    /// It is an upper bound on the mean over experts and dense feed-forward layers, with all
-    /// overhead included.
-    #[arg(long, env = "TRACKYARD_BITS")]
-    bits: Option<f64>,
-    /// A text file like the text that the model will see
-    #[arg(long, env = "TRACKYARD_CALIBRATION", value_name = "TEXT")]
-    calibration: Option<PathBuf>,
-    /// The most tokens to sample from --calibration
-    #[arg(long, env = "TRACKYARD_CALIBRATION_TOKENS", value_name = "N", default_value = "16384")]
-    #[arg(value_parser = value_parser!(u32).range(2..=1 << 22))]
-    calibration_tokens: u32,
-    /// The rank of the low-rank adapters that correct part of the quantization error
-    #[arg(long, env = "TRACKYARD_RECOVERY_RANK", value_name = "RANK", default_value = "0")]
-    #[arg(value_parser = value_parser!(u16).range(..=MAX_RECOVERY_RANK as i64))]
-    recovery_rank: u16,
-    /// The number of compute threads [default: all cores]
-    ///
-    /// In a container, the default is the container's CPU limit.
-    #[arg(long, env = "TRACKYARD_THREADS", value_name = "N")]
-    threads: Option<NonZeroU16>,
-    /// Print the result as JSON
-    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
-    json: bool,
-}
 
 fn describe(Report { feed_forward, whole, formats }: &Report) -> String {
     let share = |weights: u64| 100.0 * weights as f64 / feed_forward.weights as f64;
@@ -78,8 +29,8 @@ fn describe(Report { feed_forward, whole, formats }: &Report) -> String {
     table(["", "M WEIGHTS", "MB", "BITS PER WEIGHT", ""], rows.into_iter().map(row))
 }
 
-pub async fn run(flags: Flags) -> Result<()> {
-    let Flags { format, bits, out, .. } = flags;
+pub async fn run(flags: Compress) -> Result<()> {
+    let Compress { format, bits, out, .. } = flags;
     ensure!(bits.is_none() || format == Weights::Palette, "--bits is only for --format palette");
     let recipe = Recipe {
         format,
@@ -110,7 +61,7 @@ pub async fn run(flags: Flags) -> Result<()> {
         calibration,
     };
     let threads = threads(flags.threads);
-    // Nothing else needs this thread.
+    // Blocking the runtime is harmless, since nothing else runs on it.
     let report =
         compress(Cpu::new(Isa::fastest(), threads)?, threads.get(), &source, recipe, &out)?;
     let text = if flags.json { serde_json::to_string_pretty(&report)? } else { describe(&report) };

@@ -1,8 +1,6 @@
 //! Turns flags into a device and the memory that may be used on it.
 
-use std::fmt;
 use std::num::{NonZeroU16, NonZeroUsize};
-use std::str::FromStr;
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -13,39 +11,11 @@ use trackyard_kernels::cuda::Cuda;
 use trackyard_model::ModelSpec;
 use trackyard_service::Memory;
 
-use crate::flags::Compute;
+use crate::flags::{Compute, DeviceName};
 
 /// The share of free memory that is used without `--memory`. The rest is left for activations,
 /// frames and other processes.
 const DEFAULT_MEMORY_PERCENT: u64 = 80;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum DeviceName {
-    Cpu,
-    Cuda(u16),
-}
-
-impl FromStr for DeviceName {
-    type Err = &'static str;
-
-    fn from_str(name: &str) -> Result<Self, Self::Err> {
-        match name {
-            "cpu" => Some(Self::Cpu),
-            "cuda" => Some(Self::Cuda(0)),
-            _ => name.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda),
-        }
-        .ok_or("use cpu, cuda, or cuda:N for the GPU with index N")
-    }
-}
-
-impl fmt::Display for DeviceName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cpu => f.write_str("cpu"),
-            Self::Cuda(index) => write!(f, "cuda:{index}"),
-        }
-    }
-}
 
 pub enum AnyDevice {
     Cpu(Cpu),

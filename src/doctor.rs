@@ -13,7 +13,7 @@ use trackyard_model::ModelSpec;
 use trackyard_service::Memory;
 
 use crate::devices::{AnyDevice, on_device};
-use crate::flags::{self, Part};
+use crate::flags::{self, DoctorPart};
 use crate::table::table;
 
 fn hardware(device: &AnyDevice) -> Result<Vec<String>> {
@@ -64,12 +64,12 @@ fn check_and_time<D: Device>(
 
     let device = Arc::new(device);
     let (mut checks, mut speeds) = (Vec::new(), Vec::new());
-    if flags.only != Some(Part::Speed) {
+    if flags.only != Some(DoctorPart::Speed) {
         checks = check(device.clone())?;
         show(table(["CHECK", "ERROR", "LIMIT", ""], checks.iter().map(check_row)))?;
     }
     let failed: Vec<_> = checks.iter().filter(|c| !c.passed).map(|c| c.name.as_str()).collect();
-    if flags.only != Some(Part::Checks) && failed.is_empty() {
+    if flags.only != Some(DoctorPart::Checks) && failed.is_empty() {
         speeds = time_kernels(&*device, &shape, flags.prompt_tokens.into(), memory_bytes)?;
         show(table(["KERNEL", "TOKENS", "µs", "GB/s", "GFLOP/s"], speeds.iter().map(speed_row)))?;
     }

@@ -9,7 +9,7 @@ use tokio::task::spawn_blocking;
 use trackyard_cluster::{AdapterRecord, PartSizes};
 use trackyard_engine::Shares;
 use trackyard_expert_node::part_bytes;
-use trackyard_model::{Adapter, ModelSpec, dealt};
+use trackyard_model::{Adapter, ModelSpec, even_share};
 
 use crate::devices::Machine;
 use crate::flags::split_pairs;
@@ -31,7 +31,7 @@ pub async fn adapter_record(adapter: Adapter, spec: Arc<ModelSpec>) -> Result<Ad
 /// Returns the tracks that each rank of a group of `nodes` runs.
 pub fn ranks(spec: &ModelSpec, nodes: usize) -> impl Iterator<Item = Range<usize>> {
     let tracks = spec.tracks();
-    (0..nodes).map(move |rank| dealt(tracks, nodes, rank))
+    (0..nodes).map(move |rank| even_share(tracks, nodes, rank))
 }
 
 /// The sizes of the adapters that a command line names.
@@ -130,7 +130,7 @@ impl Machine {
 
         // A track node learns its rank only later, so each gets memory for the largest share.
         track.memory_bytes =
-            weights(dealt(spec.tracks(), track_nodes, 0), tracks_run_experts) + spare / tracks;
+            weights(even_share(spec.tracks(), track_nodes, 0), tracks_run_experts) + spare / tracks;
         track.prefix_cache_bytes /= tracks;
         track.shares = Shares {
             adapter_bytes: asked_bytes.map(|asked| asked / tracks),

@@ -1,22 +1,20 @@
-//! `trackyard plan`
+//! `trackyard plan` sizes a cluster for a model, and predicts its speed.
 
 use std::io::{Write, stdout};
-use std::num::{NonZeroU8, NonZeroUsize};
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
-use clap::builder::BoolishValueParser;
-use clap::{Args, value_parser};
 use serde::Serialize;
 use serde_json::json;
-use trackyard_engine::{CacheSizes, GRAMMAR_BYTES};
-use trackyard_expert_node::{Room, part_bytes};
+use trackyard_engine::CacheSizes;
+use trackyard_expert_node::{MemoryBudget, part_bytes};
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_model::{ModelSpec, Weights};
+use trackyard_model::ModelSpec;
 use trackyard_placement::{Hardware, Machine, Outline, Prediction, Workload, predict};
 
-use crate::flags::{named, positive_size};
+use crate::flags::Plan;
 use crate::memory::{AdapterSizes, ranks};
 use crate::table::table;
 
@@ -25,73 +23,24 @@ const CHUNK_TOKENS: usize = 512;
 /// Leaves room in `--memory` for the two flags within it, which are rounded up to whole MiB.
 const ROUNDING_BYTES: u64 = 2 << 20;
 
-fn positive(text: &str) -> Result<f64, String> {
-    let number = text.parse().ok().filter(|number| (1e-6..=1e12).contains(number));
-    number.ok_or("expected a positive number".into())
+/// The predictions for one workload.
+struct Row {
+    name: String,
+    step: Prediction,
+    /// The prediction for one machine like a track node that holds all the weights.
+    alone: Prediction,
 }
 
-#[derive(Args)]
-pub struct Flags {
-    /// A config.json, its folder, or a hub id
-    #[arg(long, env = "TRACKYARD_MODEL")]
-    model: String,
-    /// bf16, q8, q4, astc or palette [default: q8, or what the model is compressed to]
-    #[arg(long, env = "TRACKYARD_WEIGHTS")]
-    weights: Option<Weights>,
-    /// Copies of each shard
-    #[arg(long, env = "TRACKYARD_REPLICAS", default_value = "2")]
-    replicas: NonZeroU8,
-    /// Track nodes in a group
-    #[arg(long, env = "TRACKYARD_TRACKS", default_value = "1")]
-    tracks: NonZeroU8,
-    /// An expert node's memory, such as 64GiB
-    #[arg(long, env = "TRACKYARD_MEMORY", value_parser = positive_size)]
-    memory: ByteSize,
-    /// A LoRA adapter that the cluster is to hold, in a folder or on the hub
-    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH", value_parser = named)]
-    adapter: Vec<(String, String)>,
-    /// The least that each node keeps for adapters
-    #[arg(long, env = "TRACKYARD_ADAPTER_MEMORY", default_value = "0")]
-    adapter_memory: ByteSize,
-    /// A track node's memory for grammars
-    #[arg(long, env = "TRACKYARD_GRAMMAR_MEMORY", default_value_t = ByteSize(GRAMMAR_BYTES))]
-    grammar_memory: ByteSize,
-    /// Expert nodes [default: the fewest that hold the replicas]
-    #[arg(long, env = "TRACKYARD_NODES", value_parser = value_parser!(u16).range(1..))]
-    nodes: Option<u16>,
-    /// GB/s at which an expert node reads weights; `doctor` measures this and the next
-    #[arg(long, env = "TRACKYARD_BANDWIDTH", default_value = "100", value_parser = positive)]
-    bandwidth: f64,
-    /// 10^9 operations per second of an expert node's products
-    #[arg(long, env = "TRACKYARD_GOPS", default_value = "4000", value_parser = positive)]
-    gops: f64,
-    /// GB/s of a track node [default: --bandwidth]
-    #[arg(long, env = "TRACKYARD_TRACK_BANDWIDTH", value_parser = positive)]
-    track_bandwidth: Option<f64>,
-    /// 10^9 operations per second of a track node [default: --gops]
-    #[arg(long, env = "TRACKYARD_TRACK_GOPS", value_parser = positive)]
-    track_gops: Option<f64>,
-    /// Gbit/s that a track node's link carries
-    #[arg(long, env = "TRACKYARD_LINK", default_value = "10", value_parser = positive)]
-    link: f64,
-    /// Microseconds of a small call and its reply, wake-ups included
-    #[arg(long, env = "TRACKYARD_ROUND_TRIP", default_value = "300", value_parser = positive)]
-    round_trip: f64,
-    /// Sequences that decode together, beside one alone
-    #[arg(long, env = "TRACKYARD_STREAMS", default_value = "16")]
-    #[arg(value_parser = value_parser!(u16).range(1..=2048))]
-    streams: u16,
-    /// Tokens that each decoding sequence has so far
-    #[arg(long, env = "TRACKYARD_CONTEXT", default_value = "1024")]
-    #[arg(value_parser = value_parser!(u32).range(..=1 << 24))]
-    context: u32,
-    /// Print JSON
-    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
-    json: bool,
+/// Numbers of expert nodes.
+#[derive(Clone, Copy)]
+struct NodeCounts {
+    /// The fewest nodes that hold one copy of each shard.
+    least: usize,
+    /// The fewest nodes that hold all replicas.
+    needed: usize,
+    /// The nodes that the predictions are for.
+    nodes: usize,
 }
-
-/// A workload's name, on the cluster and on one machine like a track node that holds everything.
-type Row = (String, Prediction, Prediction);
 
 /// The bytes that the largest node of a track group needs, for `--streams` of `--context` tokens.
 #[derive(Serialize)]
@@ -99,7 +48,7 @@ struct TrackMemory {
     weight_bytes: u64,
     kv_bytes: u64,
     state_bytes: u64,
-    /// The `--kv-cache` that holds both of those.
+    /// The `--kv-cache` that holds both the KV and the states.
     cache_bytes: u64,
     adapter_bytes: u64,
     grammar_bytes: u64,
@@ -113,7 +62,7 @@ struct ExpertMemory {
     adapter_bytes: u64,
 }
 
-impl Flags {
+impl Plan {
     async fn adapters(&self, spec: &ModelSpec) -> Result<AdapterSizes> {
         // A relative path can look like a hub id, which an adapter's base would be compared with.
         let local = Path::new(&self.model).canonicalize().map(|path| path.display().to_string());
@@ -146,8 +95,8 @@ impl Flags {
 
     fn expert_memory(&self, adapters: &AdapterSizes) -> ExpertMemory {
         let reserved_bytes = self.adapter_memory.0;
-        let room = Room { memory_bytes: self.memory.0, reserved_bytes };
-        let shard_bytes = room.shard_bytes(&adapters.parts);
+        let budget = MemoryBudget { memory_bytes: self.memory.0, reserved_bytes };
+        let shard_bytes = budget.shard_bytes(&adapters.parts);
         let adapter_bytes = part_bytes(&adapters.parts, shard_bytes).max(reserved_bytes);
         ExpertMemory { shard_bytes, adapter_bytes }
     }
@@ -178,7 +127,8 @@ impl Flags {
         ];
         workloads.map(|(name, sequences, new_tokens, context_tokens)| {
             let workload = Workload { sequences, new_tokens, context_tokens };
-            (name, predict(outline, &cluster, workload), predict(outline, &alone, workload))
+            let step = predict(outline, &cluster, workload);
+            Row { name, step, alone: predict(outline, &alone, workload) }
         })
     }
 }
@@ -194,15 +144,17 @@ fn flag_size(bytes: u64) -> String {
 
 fn describe(
     outline: &Outline,
-    flags: &Flags,
-    [least, needed, nodes]: [usize; 3],
-    (track, expert): (&TrackMemory, &ExpertMemory),
+    flags: &Plan,
+    counts: NodeCounts,
+    track: &TrackMemory,
+    expert: &ExpertMemory,
     rows: &[Row],
 ) -> String {
+    let NodeCounts { least, needed, nodes } = counts;
     let shards: usize = outline.layers.iter().map(|layer| layer.experts).sum();
     let header =
         ["PREDICTED", "TOKENS/S", "LINK/TOKEN", "TRACK", "NETWORK", "EXPERTS", "ON ONE MACHINE"];
-    let cells = rows.iter().map(|(name, step, alone)| {
+    let cells = rows.iter().map(|Row { name, step, alone }| {
         let milliseconds = |seconds: f64| format!("{:.1} ms", 1e3 * seconds);
         [
             name.clone(),
@@ -257,14 +209,16 @@ fn describe(
         format!("One machine is a track node with {} for all the weights.", size(whole)),
     ];
     if whole <= flags.memory.0
-        && rows.iter().all(|(_, step, alone)| alone.tokens_per_second >= step.tokens_per_second)
+        && rows
+            .iter()
+            .all(|Row { step, alone, .. }| alone.tokens_per_second >= step.tokens_per_second)
     {
         lines.push("The model fits one node and is faster there: use `trackyard serve`.".into());
     }
     lines.join("\n")
 }
 
-pub async fn run(mut flags: Flags) -> Result<()> {
+pub async fn run(mut flags: Plan) -> Result<()> {
     let spec = ModelSpec::find(&flags.model, flags.weights).await?;
     let spec = spec.for_group(flags.tracks.get().into())?;
     let outline = crate::outline::outline(&spec);
@@ -288,10 +242,10 @@ pub async fn run(mut flags: Flags) -> Result<()> {
         return Ok(writeln!(
             stdout(),
             "{}",
-            describe(&outline, &flags, [least, needed, nodes], (&track, &expert), &rows)
+            describe(&outline, &flags, NodeCounts { least, needed, nodes }, &track, &expert, &rows)
         )?);
     }
-    let predictions = rows.map(|(name, step, alone)| {
+    let predictions = rows.map(|Row { name, step, alone }| {
         json!({
             "workload": name,
             "tokens_per_second": step.tokens_per_second,

@@ -50,7 +50,7 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
     let weights = checkpoint.spec.weights.name().into();
     let model = ModelPolicy { weights, checksums: Digest::of(&checksums), files, adapters: pins };
     let limits =
-        Limits { key_seconds: flags.key_seconds.map(Into::into), guesses: !flags.no_guesses };
+        Limits { key_seconds: flags.key_seconds.map(Into::into), draft_tokens: !flags.no_drafts };
     let policy = Policy::new(flags.key.into_iter().collect(), releases, model, limits);
     write_whole(&checksums_out, &checksums)?;
     write_whole(&out, (serde_json::to_string_pretty(&policy)? + "\n").as_bytes())?;

@@ -9,7 +9,7 @@ use trackyard_model::Manifest;
 use trackyard_privacy::Privacy;
 use trackyard_seal::{Digest, Identity, Policy, Settings, Swap, Tpm};
 use trackyard_service::{forbid_inspection, has_swap, lock_memory};
-use trackyard_track_node::Private;
+use trackyard_track_node::PrivateKeys;
 
 use crate::flags::{Attestation, PrivateMode, Scheduling};
 
@@ -97,8 +97,8 @@ impl Attestation {
         };
         let keeps_prefixes = scheduling.and_then(|it| it.prefix_cache).is_some_and(|it| it.0 > 0);
         ensure!(!keeps_prefixes, "--private shares no cache, and so takes no --prefix-cache");
-        let drafts_tokens = scheduling.is_some_and(|it| it.draft_tokens > 0);
-        let settings = Settings { swap, guesses: drafts_tokens, key_seconds };
+        let draft_tokens = scheduling.is_some_and(|it| it.draft_tokens > 0);
+        let settings = Settings { swap, draft_tokens, key_seconds };
         let path = checksums_path(path);
         let checksums = read_file(&path)?;
         let manifest = Manifest::from_bytes(&checksums)
@@ -116,7 +116,10 @@ impl Attestation {
 
 /// Gives a private node attested keys of its own, and returns the mailbox and the manifest that a
 /// track needs. Any other node keeps its options.
-pub fn attest(attested: Option<&Attested>, options: &mut NodeOptions) -> Result<Option<Private>> {
+pub fn attest(
+    attested: Option<&Attested>,
+    options: &mut NodeOptions,
+) -> Result<Option<PrivateKeys>> {
     let Some(Attested { policy, manifest, tpm, binary, checksums, settings }) = attested else {
         return Ok(None);
     };
@@ -129,7 +132,7 @@ pub fn attest(attested: Option<&Attested>, options: &mut NodeOptions) -> Result<
         options.credentials.clone(),
     );
     let (identity, credentials) = made.context("this node cannot be attested")?;
-    let private = Private { mailbox: identity.mailbox.clone(), manifest: manifest.clone() };
+    let private = PrivateKeys { mailbox: identity.mailbox.clone(), manifest: manifest.clone() };
     options.credentials = credentials;
     options.endpoint.attestor = Some(Arc::new(identity));
     Ok(Some(private))

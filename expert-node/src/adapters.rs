@@ -175,7 +175,7 @@ impl<'a, D: Device> AdapterLoader<'a, D> {
         offered: &ShardSet,
         deadline: Option<Instant>,
     ) -> Result<bool> {
-        for (layer, mut experts) in self.loader.codec.shards.lacking(record.id()) {
+        for (layer, mut experts) in self.loader.codec.shards.missing_parts(record.id()) {
             experts
                 .retain(|&it| offered.contains(&ShardId::on_track(layer.track, layer.layer, it)));
             if deadline.is_some_and(|deadline| Instant::now() >= deadline) && !experts.is_empty() {

@@ -36,7 +36,7 @@ use trackyard_wire::Stream;
 
 use self::follower::PlacementFollower;
 use self::loader::ShardLoader;
-pub use self::memory::{MemoryBudget, MemoryBudget as Room, part_bytes};
+pub use self::memory::{MemoryBudget, part_bytes};
 pub use self::options::Options;
 use self::packed::ShardCodec;
 use self::transfer::Sender;
@@ -88,7 +88,7 @@ async fn prepare<D: Device>(node: &Node, device: D, options: &Options) -> Result
     let record = node.cluster.clone().wait_for_model(&node.readiness).await?;
     let weights = Some(record.weights.parse().map_err(Error::msg)?);
     let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
-    let checkpoint = checkpoint.held_to(options.manifest.as_deref())?;
+    let checkpoint = checkpoint.checked_against(options.manifest.as_deref())?;
     let spec = Arc::new(checkpoint.spec.clone());
     let smallest = spec.shards().map(|(_, _, mlp)| mlp.bytes()).min().unwrap_or(0);
     ensure!(

@@ -117,7 +117,7 @@ impl<D: Device> Worker<D> {
     fn take(&mut self, arrival: Arrival) {
         match arrival {
             Arrival::Job(job) => self.queue.push_back(job),
-            Arrival::StreamEnd => self.experts.forget(),
+            Arrival::StreamEnd => self.experts.free_buffers(),
         }
     }
 

@@ -4,7 +4,7 @@
 //! where a slow group's sequences count for more, and a group that has cached the start of the
 //! prompt gets a head start. If a group refuses, the next best is tried.
 
-use trackyard_generation::{Failure, Generation, PrefixKey, STEP_TOKENS};
+use trackyard_generation::{Failure, Generation, PREFIX_BLOCK_TOKENS, PrefixKey};
 use trackyard_wire::generation::MAX_ASKED_KEYS;
 
 /// The shortest prefix that is worth a lookup. Fewer tokens are computed sooner than asked for.
@@ -26,9 +26,9 @@ impl PrefixLookup {
         if groups < 2 || prompt.len() < LEAST_TOKENS || *score_prompt {
             return None;
         }
-        let stride = (prompt.len() / STEP_TOKENS).div_ceil(MAX_ASKED_KEYS);
+        let stride = (prompt.len() / PREFIX_BLOCK_TOKENS).div_ceil(MAX_ASKED_KEYS);
         let keys = cache_scope.chain(prompt, 0, tiles).skip(stride - 1).step_by(stride).collect();
-        Some(Self { keys, stride_tokens: stride * STEP_TOKENS })
+        Some(Self { keys, stride_tokens: stride * PREFIX_BLOCK_TOKENS })
     }
 
     /// Returns how many more sequences than another a group may have and still be the better
@@ -85,7 +85,7 @@ impl TrackChoice {
     pub fn new(generation: &Generation, candidates: Vec<Candidate>) -> Self {
         let tokens = generation.tokens_so_far();
         Self {
-            untried: generation.fitting(candidates, |candidate| candidate.context_tokens),
+            untried: generation.tracks_that_fit(candidates, |candidate| candidate.context_tokens),
             failure: Failure::Interrupted(format!("no track group holds {tokens} tokens")),
         }
     }

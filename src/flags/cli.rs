@@ -72,9 +72,9 @@ pub enum Command {
     /// Benchmark a server, or with --config a model's shape on this machine
     Bench(Bench),
     /// Predict the nodes that a model needs, and its speed on them
-    Plan(crate::plan::Flags),
+    Plan(super::plan::Plan),
     /// Quantize a model and save it as a smaller checkpoint
-    Compress(crate::compress::Flags),
+    Compress(super::compress::Compress),
     /// Measure the quality of a model or a server, alone or against a reference
     Eval(Eval),
 }

@@ -11,9 +11,9 @@ use trackyard_kernels::cpu::Isa;
 use trackyard_metrics::Metrics;
 use trackyard_model::Weights;
 
-use super::named::named;
+use super::device::DeviceName;
+use super::named::parse_named;
 use super::sizes::buffer_size;
-use crate::devices::DeviceName;
 
 #[derive(Args)]
 pub struct Api {
@@ -72,7 +72,7 @@ pub struct Api {
     /// A request selects the adapter by giving NAME as its model. Repeat the flag for several
     /// adapters.
     #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH")]
-    #[arg(value_parser = named)]
+    #[arg(value_parser = parse_named)]
     pub adapter: Vec<(String, String)>,
     /// The key for adding and removing adapters at run time
     ///
@@ -99,7 +99,7 @@ pub struct Guard {
     ///
     /// Repeat the flag for several categories, or separate them with semicolons.
     #[arg(long, env = "TRACKYARD_GUARD_CATEGORY", value_name = "NAME=DESCRIPTION")]
-    #[arg(value_parser = named, requires = "guard_url")]
+    #[arg(value_parser = parse_named, requires = "guard_url")]
     pub guard_category: Vec<(String, String)>,
     /// The model name to send to the guard [default: none is sent]
     #[arg(long, env = "TRACKYARD_GUARD_MODEL", value_name = "NAME", requires = "guard_url")]
@@ -271,9 +271,9 @@ pub struct Scheduling {
     pub draft_tokens: u8,
     /// The number of micro-batches that a step is split into when the experts are remote [default:
     /// chosen for each step]
-    #[arg(long, env = "TRACKYARD_LANES", value_name = "N")]
+    #[arg(long = "lanes", env = "TRACKYARD_LANES", value_name = "N")]
     #[arg(value_parser = value_parser!(u8).range(1..=trackyard_placement::MAX_MICRO_BATCHES as i64))]
-    pub lanes: Option<u8>,
+    pub micro_batches: Option<u8>,
     /// How a track chooses among the replicas of a shard
     #[arg(long, env = "TRACKYARD_REPLICA_CHOICE", value_name = "RULE", default_value = "time")]
     pub replica_choice: ReplicaChoice,

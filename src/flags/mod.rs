@@ -4,16 +4,21 @@
 //! comment of a flag is its help text: `-h` shows the first paragraph, and `--help` all of it.
 
 mod cli;
+mod compress;
+mod device;
 mod eval;
 mod groups;
 mod help;
 mod named;
+mod plan;
 mod private;
 mod roles;
 mod sizes;
 mod tools;
 
 pub use self::cli::{Cli, Command, LogFormat};
-pub use self::named::{named, split_pairs};
-pub use self::sizes::positive_size;
+pub use self::compress::Compress;
+pub use self::device::DeviceName;
+pub use self::named::split_pairs;
+pub use self::plan::Plan;
 pub use self::{eval::*, groups::*, private::*, roles::*, tools::*};

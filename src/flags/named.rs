@@ -3,7 +3,7 @@
 /// Parses `NAME=VALUE` by splitting at the first `=`.
 ///
 /// The value may hold more pairs, which [`split_pairs`] finds.
-pub fn named(text: &str) -> Result<(String, String), String> {
+pub fn parse_named(text: &str) -> Result<(String, String), String> {
     let pair = text.split_once('=').map(|(name, value)| (name.trim().into(), value.trim().into()));
     pair.ok_or("it must be a name, = and a value".into())
 }
@@ -16,7 +16,7 @@ pub fn split_pairs(given: &[(String, String)], separator: char) -> Vec<(String, 
         let mut pieces = values.split(separator);
         let mut pair = (name.clone(), pieces.next().unwrap_or_default().to_owned());
         for piece in pieces {
-            match named(piece).ok().filter(|(name, _)| !name.contains(char::is_whitespace)) {
+            match parse_named(piece).ok().filter(|(name, _)| !name.contains(char::is_whitespace)) {
                 Some(next) => pairs.push(std::mem::replace(&mut pair, next)),
                 None => pair.1.extend([separator].into_iter().chain(piece.chars())),
             }
@@ -37,7 +37,7 @@ mod tests {
             ("arms=Guns ; self-harm = Any;thing", &[("arms", "Guns"), ("self-harm", "Any;thing")]),
             ("math=Sums; such as 1 + 1 = 2", &[("math", "Sums; such as 1 + 1 = 2")]),
         ] {
-            let pairs = split_pairs(&[named(text).unwrap()], ';');
+            let pairs = split_pairs(&[parse_named(text).unwrap()], ';');
             let pairs: Vec<_> = pairs.iter().map(|(name, value)| (&**name, &**value)).collect();
             assert_eq!(pairs, expected);
         }

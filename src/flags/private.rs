@@ -10,7 +10,7 @@ use trackyard_model::Weights;
 use trackyard_seal::AttestationKey;
 
 use super::groups::Guard;
-use super::named::named;
+use super::named::parse_named;
 use super::tools::Server;
 
 #[derive(Args, Default)]
@@ -57,7 +57,7 @@ pub struct Policy {
     ///
     /// The router needs the same flag.
     #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH")]
-    #[arg(value_parser = named)]
+    #[arg(value_parser = parse_named)]
     pub adapter: Vec<(String, String)>,
     /// A trusted machine's key, from `trackyard attestation-key`
     ///
@@ -75,8 +75,9 @@ pub struct Policy {
     /// Trust only tracks that have speculative decoding off (--draft-tokens 0)
     ///
     /// With speculative decoding, timing shows where an answer repeats earlier text.
-    #[arg(long, env = "TRACKYARD_NO_GUESSES", value_parser = BoolishValueParser::new())]
-    pub no_guesses: bool,
+    #[arg(long = "no-guesses", env = "TRACKYARD_NO_GUESSES")]
+    #[arg(value_parser = BoolishValueParser::new())]
+    pub no_drafts: bool,
     /// The file to write the policy to
     ///
     /// The checksums of the weights go to the same name with .checksums added.

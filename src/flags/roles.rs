@@ -7,10 +7,10 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
+use super::device::DeviceName;
 use super::groups::{Addresses, Api, Compute, Membership, Scheduling};
 use super::private::{Attestation, PrivateMode};
 use super::sizes::positive_size;
-use crate::devices::DeviceName;
 
 #[derive(Args)]
 pub struct Serve {

@@ -7,8 +7,8 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum, value_parser};
 use trackyard_model::Weights;
 
+use super::device::DeviceName;
 use super::groups::{Compute, Scheduling};
-use crate::devices::DeviceName;
 
 #[derive(Args)]
 pub struct Status {
@@ -40,7 +40,7 @@ pub struct Chat {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Part {
+pub enum DoctorPart {
     /// Check the kernels' results
     Checks,
     /// Time the kernels
@@ -57,7 +57,7 @@ pub struct Doctor {
     api_key: Option<String>,
     /// Run only one part
     #[arg(long, env = "TRACKYARD_ONLY", value_name = "PART")]
-    pub only: Option<Part>,
+    pub only: Option<DoctorPart>,
     /// A config.json whose shape is timed [default: Qwen3-30B-A3B]
     #[arg(long, env = "TRACKYARD_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,

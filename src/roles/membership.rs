@@ -7,7 +7,7 @@ use tokio_util::sync::CancellationToken;
 use trackyard_cluster::{Cluster, EtcdOptions, Node, NodeOptions, Role, Site};
 use trackyard_privacy::Privacy;
 use trackyard_service::{host_name, shutdown_signal};
-use trackyard_track_node::Private;
+use trackyard_track_node::PrivateKeys;
 use trackyard_wire::{Credentials, EndpointOptions};
 
 use crate::flags::{Addresses, Compute, Membership};
@@ -83,7 +83,7 @@ impl Membership {
         compute: &Compute,
         privacy: Privacy,
         attested: Option<&Attested>,
-    ) -> Result<(Node, Option<Private>)> {
+    ) -> Result<(Node, Option<PrivateKeys>)> {
         let credentials = Credentials::read(&self.tls_dir)?;
         let Addresses { listen, advertise, metrics_port, machine, zone, preemptible } = addresses;
         let listener = bind_http((listen.ip(), metrics_port).into()).await?;

@@ -32,7 +32,7 @@ impl Scheduling {
                 .map_or_else(|| Memory::detect().available_bytes / 4, |size| size.0),
             pause_limit: Duration::from_millis(self.pause_limit_ms.get().into()),
             draft_tokens: self.draft_tokens.into(),
-            micro_batches: self.lanes,
+            micro_batches: self.micro_batches,
             chunk_tokens: self.chunk_tokens.get().into(),
             max_running: self.max_running.get().into(),
             privacy,

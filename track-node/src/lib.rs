@@ -21,5 +21,5 @@ mod speedometer;
 mod startup;
 mod watchdog;
 
-pub use self::options::{Options, Private};
+pub use self::options::{Options, PrivateKeys};
 pub use self::roles::{Surplus, run};

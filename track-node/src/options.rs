@@ -18,12 +18,12 @@ pub struct Options {
     pub ignores_link: bool,
     /// Whether to offer NCCL to the group.
     pub nccl: bool,
-    pub private: Option<Private>,
+    pub private: Option<PrivateKeys>,
 }
 
 /// The keys and checksums of a private track.
 #[derive(Clone)]
-pub struct Private {
+pub struct PrivateKeys {
     /// Opens the requests that are sealed to this track.
     pub mailbox: Arc<Mailbox>,
     /// Lists the weights that the track may load.

@@ -34,7 +34,8 @@ pub(crate) async fn start<D: Device>(
     node.readiness.wait_for(format!("the files of {record}"));
     let weights = Some(record.weights.parse().map_err(Error::msg)?);
     let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
-    let checkpoint = checkpoint.held_to(options.manifest().as_deref())?.for_group(record.tracks)?;
+    let checkpoint =
+        checkpoint.checked_against(options.manifest().as_deref())?.for_group(record.tracks)?;
     let rank = GroupRank { rank: take_rank(node, record.tracks).await?, nodes: record.tracks };
     node.readiness.wait_for(format!("{record} to load"));
     let engine_options =

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use trackyard_metrics::Metrics;
 use trackyard_privacy::Privacy;
-use trackyard_service::{Heartbeat, Loading, Readiness, host_name};
+use trackyard_service::{Loading, Readiness, host_name};
 
 use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link};
 
@@ -80,7 +80,6 @@ pub struct Node {
     /// When loading last advanced on any node to which this node's [`Peers`](crate::Peers) link.
     pub loading: Loading,
     pub privacy: Privacy,
-    pub heartbeat: Heartbeat,
     drain_limit: Option<Duration>,
     /// The outgoing links on which tokens travel, by peer.
     pub(crate) token_links: Arc<Mutex<BTreeMap<String, Link>>>,
@@ -146,7 +145,6 @@ impl Node {
             shutdown: options.shutdown,
             loading: Loading::default(),
             privacy: options.privacy,
-            heartbeat: Heartbeat::default(),
             drain_limit: options.drain_limit,
             token_links: Arc::default(),
             surveying: Arc::default(),

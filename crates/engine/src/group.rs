@@ -6,7 +6,7 @@ use anyhow::Result;
 use trackyard_experts::is_device_lost;
 use trackyard_generation::Failure;
 use trackyard_kernels::Device;
-use trackyard_model::dealt;
+use trackyard_model::even_share;
 
 use crate::step::{Capacity, Step, Wipe};
 
@@ -27,7 +27,7 @@ impl GroupRank {
 
     /// Returns the tracks that this node runs of a block with `count` tracks.
     pub fn tracks(self, count: usize) -> Range<usize> {
-        dealt(count, self.nodes, self.rank)
+        even_share(count, self.nodes, self.rank)
     }
 }
 

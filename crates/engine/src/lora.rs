@@ -8,7 +8,7 @@ use parking_lot::RwLock;
 use trackyard_experts::LoraParts;
 use trackyard_generation::Failure;
 use trackyard_kernels::{Device, LowRank};
-use trackyard_model::{Adapter, ModelSpec, Target};
+use trackyard_model::{Adapter, LoraTarget, ModelSpec};
 
 pub(crate) struct LoadedAdapter<D: Device> {
     /// The LoRA weights for each of the store's targets that the adapter changes.
@@ -19,7 +19,7 @@ pub(crate) struct LoadedAdapter<D: Device> {
 pub struct LoraStore<D: Device> {
     device: Arc<D>,
     /// The track's weights that an adapter may change.
-    targets: Vec<Target>,
+    targets: Vec<LoraTarget>,
     /// The experts in this process take their parts of an adapter from here too.
     local_experts: Vec<Arc<dyn LoraParts>>,
     loaded: RwLock<BTreeMap<u32, Arc<LoadedAdapter<D>>>>,
@@ -33,7 +33,7 @@ pub fn missing_adapter() -> Failure {
 impl<D: Device> LoraStore<D> {
     pub(crate) fn new(
         device: Arc<D>,
-        targets: Vec<Target>,
+        targets: Vec<LoraTarget>,
         local_experts: Vec<Arc<dyn LoraParts>>,
     ) -> Self {
         Self { device, targets, local_experts, loaded: RwLock::default() }
@@ -59,7 +59,7 @@ impl<D: Device> LoraStore<D> {
     /// Reads an adapter's weights onto the devices, which takes a while.
     pub fn load(&self, id: u32, adapter: &Adapter, spec: &ModelSpec) -> Result<()> {
         let load = |target| {
-            let all = adapter.updates(target)?;
+            let all = adapter.lora_weights(target)?;
             if all.iter().flatten().all(LowRank::is_empty) {
                 return Ok(None);
             }
@@ -72,7 +72,7 @@ impl<D: Device> LoraStore<D> {
         let weights = self.targets.iter().map(load).collect::<Result<_>>()?;
         let changes_experts = adapter.has_experts();
         for parts in self.local_experts.iter().filter(|_| changes_experts) {
-            for (layer, experts) in parts.lacking(id) {
+            for (layer, experts) in parts.missing_parts(id) {
                 parts.read_parts(id, adapter, spec, layer, &experts)?;
             }
         }

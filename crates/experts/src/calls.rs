@@ -24,9 +24,9 @@ pub trait AnswerCalls: Send {
     ) -> Result<Cow<'_, Sums>, Error>;
     fn holds(&self, layer: LayerId, expert: usize) -> bool;
     /// Frees the buffers that still hold the rows of earlier calls.
-    fn forget(&mut self);
+    fn free_buffers(&mut self);
     fn counts(&self) -> TokenCounts;
-    fn parts(&self) -> Arc<dyn LoraParts>;
+    fn lora_parts(&self) -> Arc<dyn LoraParts>;
 }
 
 /// The buffers through which calls reach a device's shards.
@@ -70,7 +70,7 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         self.shards.holds(layer, expert)
     }
 
-    fn forget(&mut self) {
+    fn free_buffers(&mut self) {
         *self = Self::new(self.shards.clone());
     }
 
@@ -78,7 +78,7 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         self.shards.counts()
     }
 
-    fn parts(&self) -> Arc<dyn LoraParts> {
+    fn lora_parts(&self) -> Arc<dyn LoraParts> {
         self.shards.clone()
     }
 }

@@ -14,7 +14,7 @@ use crate::shards::{LayerLora, Shards};
 /// layer.
 pub trait LoraParts: Send + Sync {
     /// Returns the shards that are held without this adapter's part.
-    fn lacking(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)>;
+    fn missing_parts(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)>;
     /// Loads one part. It does nothing if the shard has been unloaded meanwhile.
     fn set_part(
         &self,
@@ -42,7 +42,7 @@ pub trait LoraParts: Send + Sync {
 }
 
 impl<D: Device> LoraParts for Shards<D> {
-    fn lacking(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)> {
+    fn missing_parts(&self, adapter: u32) -> Vec<(LayerId, Vec<usize>)> {
         let layers = self.layers.iter().map(|(&id, layer)| {
             let layer = layer.read_recursive();
             let is_set =

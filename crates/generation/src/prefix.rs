@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::tile::Tile;
 
 /// Prefixes are cached in whole steps of this many tokens.
-pub const STEP_TOKENS: usize = 16;
+pub const PREFIX_BLOCK_TOKENS: usize = 16;
 
 /// A hash of a scope and of all tokens and tiles up to some point.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -28,12 +28,12 @@ impl PrefixKey {
         first: usize,
         tiles: &[(u32, Tile)],
     ) -> impl Iterator<Item = Self> {
-        let steps = tokens[first..].as_chunks::<STEP_TOKENS>().0.iter();
-        steps.zip((first..).step_by(STEP_TOKENS)).scan(self, move |key, (step, start)| {
+        let steps = tokens[first..].as_chunks::<PREFIX_BLOCK_TOKENS>().0.iter();
+        steps.zip((first..).step_by(PREFIX_BLOCK_TOKENS)).scan(self, move |key, (step, start)| {
             let mut hasher = blake3::Hasher::new_keyed(&key.0);
             hasher.update(step.map(u32::to_le_bytes).as_flattened());
             let before = |end| tiles.partition_point(|(position, _)| (*position as usize) < end);
-            for (position, tile) in &tiles[before(start)..before(start + STEP_TOKENS)] {
+            for (position, tile) in &tiles[before(start)..before(start + PREFIX_BLOCK_TOKENS)] {
                 hasher.update(&position.to_le_bytes()).update(&tile.digest);
             }
             key.0 = hasher.finalize().into();

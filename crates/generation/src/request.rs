@@ -51,7 +51,11 @@ impl Generation {
 
     /// Returns the tracks whose `context_tokens` can hold the sequence, in two lists. The first has
     /// the tracks that the sequence will not outgrow soon, and the second has the others.
-    pub fn fitting<T>(&self, tracks: Vec<T>, context_tokens: impl Fn(&T) -> usize) -> [Vec<T>; 2] {
+    pub fn tracks_that_fit<T>(
+        &self,
+        tracks: Vec<T>,
+        context_tokens: impl Fn(&T) -> usize,
+    ) -> [Vec<T>; 2] {
         let final_length = self.prompt.len() + self.max_tokens as usize;
         let soon = final_length.min(self.tokens_so_far() + HEADROOM_TOKENS);
         let tracks = tracks.into_iter().filter(|it| self.tokens_so_far() <= context_tokens(it));

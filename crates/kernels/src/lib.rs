@@ -51,7 +51,7 @@ pub use error::{Error, Result};
 pub use format::{BLOCK, Encoding, MAX_PALETTE_LEVEL, MatrixShape, Palette, WeightFormat};
 pub use gating::{Gating, Scores};
 pub use heap::trim_heap;
-pub use low_rank::{Expansion, LoraUpdate, LowRank, MAX_RANKS, Shrink, mlp_update_shapes};
+pub use low_rank::{Expansion, LoraShape, LoraUpdate, LowRank, MAX_RANKS, Shrink};
 pub use mlp::{MlpShape, Swiglu};
 pub use operand::Operand;
 pub use page::{Element, PageFormat, PageLayout};

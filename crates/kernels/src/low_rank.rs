@@ -52,8 +52,8 @@ pub struct LowRank(pub(crate) Vec<u32>);
 pub type LoraUpdate = [LowRank; 2];
 
 /// The size of the matrix that LoRA weights belong to.
-#[derive(Clone, Copy)]
-pub(crate) struct LoraShape {
+#[derive(Clone, Copy, Default)]
+pub struct LoraShape {
     pub outputs: usize,
     pub inputs: usize,
 }
@@ -68,13 +68,13 @@ impl LoraShape {
     }
 
     /// Returns the shape of a [`LowRank`]'s words, or `None` if they are empty.
-    pub fn of_words(words: &[u32]) -> Option<Self> {
+    pub(crate) fn of_words(words: &[u32]) -> Option<Self> {
         let [inputs, outputs] = words.first_chunk::<2>()?.map(|word| word as usize);
         Some(Self { outputs, inputs })
     }
 
     /// Checks that LoRA weights have this shape, unless they are empty and so have none.
-    pub fn check(self, found: Option<Self>) -> Result<()> {
+    pub(crate) fn check(self, found: Option<Self>) -> Result<()> {
         let found = found.unwrap_or(self);
         check_shape("adapter", "outputs", self.outputs, found.outputs)?;
         check_shape("adapter", "inputs", self.inputs, found.inputs)
@@ -95,12 +95,9 @@ fn pack(value: impl Fn(usize) -> f32) -> Pairs {
 }
 
 impl LowRank {
-    /// Packs the LoRA weights of a matrix with these numbers of outputs and inputs.
-    pub fn new(
-        (outputs, inputs): (usize, usize),
-        shrinks: &[Shrink],
-        expansions: &[Expansion],
-    ) -> Result<Self> {
+    /// Packs the LoRA weights of a matrix of this shape.
+    pub fn new(shape: LoraShape, shrinks: &[Shrink], expansions: &[Expansion]) -> Result<Self> {
+        let LoraShape { outputs, inputs } = shape;
         if expansions.is_empty() {
             return Ok(Self::default());
         }
@@ -183,9 +180,4 @@ pub(crate) fn split(words: &[u32]) -> Option<Sections<'_>> {
     let weights = words.as_chunks().0.get(first..)?;
     let (shrink, expand) = weights.split_at_checked(ranks * inputs.div_ceil(BLOCK))?;
     Some(Sections { scales: bytemuck::cast_slice(scales), spans, shrink, expand })
-}
-
-/// Returns the outputs and inputs of the two halves of a SwiGLU block's [`LoraUpdate`].
-pub fn mlp_update_shapes(width: usize, inner: usize) -> [(usize, usize); 2] {
-    LoraShape::of_mlp(width, inner).map(|shape| (shape.outputs, shape.inputs))
 }

@@ -27,12 +27,12 @@ pub enum RopeScaling {
     Linear {
         factor: f32,
     },
-    /// A pair that makes fewer than `turns[0]` full rotations within `context` is divided, and one
-    /// that makes more than `turns[1]` is unchanged.
+    /// A pair that makes fewer than `rotations[0]` full rotations within `context` is divided, and one
+    /// that makes more than `rotations[1]` is unchanged.
     Llama3 {
         factor: f32,
         context: f32,
-        turns: [f32; 2],
+        rotations: [f32; 2],
     },
     /// Pairs up to index `ramp[0]` are unchanged, and pairs from `ramp[1]` on are divided.
     Yarn {
@@ -41,7 +41,7 @@ pub enum RopeScaling {
     },
 }
 
-/// Returns how far `value` is along the ramp, from 0 at its start to 1 at its end.
+/// Rerotations how far `value` is along the ramp, from 0 at its start to 1 at its end.
 fn ramp_fraction(value: f32, ramp: [f32; 2]) -> f32 {
     let [from, to] = ramp;
     ((value - from) / (to - from)).clamp(0.0, 1.0)
@@ -57,15 +57,15 @@ impl Rope {
         check_index("rotate", "column", (self.first + 2 * self.pairs).wrapping_sub(1), head_width)
     }
 
-    /// Returns each pair's frequency. They are computed in f32, as the models were trained.
+    /// Rerotations each pair's frequency. They are computed in f32, as the models were trained.
     pub(crate) fn frequencies(self) -> Vec<f32> {
         let frequency = |pair: usize| {
             let own = 1.0 / libm::powf(self.theta, pair as f32 / self.pairs as f32);
             let (factor, divided) = match self.scaling {
                 RopeScaling::None => return own,
                 RopeScaling::Linear { factor } => (factor, 1.0),
-                RopeScaling::Llama3 { factor, context, turns } => {
-                    (factor, 1.0 - ramp_fraction(context * own / TAU, turns))
+                RopeScaling::Llama3 { factor, context, rotations } => {
+                    (factor, 1.0 - ramp_fraction(context * own / TAU, rotations))
                 }
                 RopeScaling::Yarn { factor, ramp } => (factor, ramp_fraction(pair as f32, ramp)),
             };

@@ -129,7 +129,7 @@ impl Checkpoint {
     }
 
     /// Checks the config against the manifest now, and the weights whenever they are read.
-    pub fn held_to(self, manifest: Option<&Manifest>) -> Result<Self> {
+    pub fn checked_against(self, manifest: Option<&Manifest>) -> Result<Self> {
         let listing = manifest.map(|manifest| {
             let listing = manifest.model(self.spec.weights.name())?;
             listing.check_config(&self.config).map(|()| listing.clone())

@@ -39,7 +39,7 @@ mod split;
 mod stored;
 mod weights;
 
-pub use adapter::{Adapter, Target};
+pub use adapter::{Adapter, LoraTarget};
 pub use cache::{CacheSpec, LayerCache, Retention};
 pub use checkpoint::{Checkpoint, Fetch};
 pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_index};
@@ -57,5 +57,5 @@ pub use spec::{
     AttentionSpec, BlockSpec, BodySpec, DeltaSpec, ExpertsSpec, LatentSpec, LayerId, MlpSpec,
     ModelSpec, NormSpec, PartSpec, SharedSpec, TrackSpec,
 };
-pub use split::dealt;
+pub use split::even_share;
 pub use weights::Weights;

@@ -108,7 +108,7 @@ pub struct AttentionSpec {
     pub query_norm: Option<NormSpec>,
     pub key_norm: Option<NormSpec>,
     /// Whether the query and key norms come after RoPE, instead of before it.
-    pub norms_last: bool,
+    pub norms_after_rope: bool,
     /// The number of positions that a query attends to, its own included, or `None` for all.
     pub window: Option<usize>,
     /// The earlier cache of the track that this layer reads, instead of keeping one.
@@ -228,7 +228,7 @@ impl AttentionSpec {
             rope: None,
             query_norm: None,
             key_norm: None,
-            norms_last: false,
+            norms_after_rope: false,
             window: None,
             shares_cache: None,
             qkv,

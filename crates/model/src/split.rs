@@ -6,7 +6,7 @@ use crate::{AttentionSpec, BlockSpec, BodySpec, Error, ModelSpec, PartSpec, Resu
 
 /// Divides `count` items evenly into `shares` runs, and returns run `index`. The first run always
 /// has the first item.
-pub fn dealt(count: usize, shares: usize, index: usize) -> Range<usize> {
+pub fn even_share(count: usize, shares: usize, index: usize) -> Range<usize> {
     (index * count).div_ceil(shares)..((index + 1) * count).div_ceil(shares)
 }
 
@@ -37,7 +37,7 @@ fn split_by_heads(part: &PartSpec, nodes: usize) -> BlockSpec {
     let track = |index| {
         let body = BodySpec::Attention(Box::new(with_kv_heads(
             attention,
-            dealt(attention.shape.kv_heads, nodes, index),
+            even_share(attention.shape.kv_heads, nodes, index),
         )));
         TrackSpec {
             parts: vec![PartSpec { body, keeps_state: index == 0, ..part.clone() }],

@@ -138,7 +138,7 @@ impl SealedTracks {
             true => "no track takes requests".into(),
             false => format!("no track group holds {tokens} tokens"),
         });
-        for mut tracks in generation.fitting(tracks, |track| track.context_tokens) {
+        for mut tracks in generation.tracks_that_fit(tracks, |track| track.context_tokens) {
             while let Some((id, attestation)) = self.choose(&mut tracks) {
                 failure = match timeout(LONG_LIMIT, self.offer(&id, attestation, generation)).await
                 {

@@ -61,7 +61,8 @@ pub struct Limits {
     pub key_seconds: Option<u64>,
     /// Whether tracks may propose draft tokens, which shows in the timing of tokens. The field's
     /// name is part of the file format.
-    pub guesses: bool,
+    #[serde(rename = "guesses")]
+    pub draft_tokens: bool,
 }
 
 impl fmt::Display for AttestationKey {
@@ -143,7 +144,7 @@ impl Policy {
         let cause = "its weights, their format or its adapters are not the policy's";
         ensure!(model == self.model.checksums, failed("weights", cause));
         let cause = "the policy allows no guesses; start tracks with --draft-tokens 0";
-        ensure!(self.limits.guesses || !settings.guesses, failed("settings", cause));
+        ensure!(self.limits.draft_tokens || !settings.draft_tokens, failed("settings", cause));
         if let Some(most) = self.limits.key_seconds {
             let cause = format!(
                 "the policy allows keys for {most} s, which must hold 1.25 × --retire-after \

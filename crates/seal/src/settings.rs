@@ -17,7 +17,8 @@ pub enum Swap {
 pub struct Settings {
     pub swap: Swap,
     /// Whether the node may propose draft tokens. The field's name is part of the signed format.
-    pub guesses: bool,
+    #[serde(rename = "guesses")]
+    pub draft_tokens: bool,
     /// The age in seconds by which the node has stopped and its keys are gone, if it retires.
     pub key_seconds: Option<u64>,
 }

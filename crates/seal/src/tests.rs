@@ -95,9 +95,9 @@ fn a_policy_has_one_digest_however_it_was_saved() {
 #[test]
 fn a_policy_holds_nodes_to_its_limits() {
     let policy = Policy::parse(&policy_text()).unwrap();
-    let admits = |guesses, key_seconds| {
+    let admits = |draft_tokens, key_seconds| {
         let (listed, swap) = (policy.model.checksums, Swap::Locked);
-        policy.admits(listed, listed, &Settings { swap, guesses, key_seconds })
+        policy.admits(listed, listed, &Settings { swap, draft_tokens, key_seconds })
     };
     admits(false, Some(60)).unwrap();
     assert!(refusal(admits(true, Some(60))).contains("--draft-tokens"));

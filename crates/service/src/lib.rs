@@ -21,5 +21,5 @@ pub use health::{Readiness, routes};
 pub use http::{Account, Charge, NoRoom, ReadAhead, serve_http, trim_memory_with};
 pub use logs::{REQUEST_LOG, init_logs};
 pub use process::{Memory, host_name, shutdown_signal, spawn_thread};
-pub use progress::{Heartbeat, Loading};
+pub use progress::Loading;
 pub use quota::CpuQuota;

@@ -1,7 +1,6 @@
 //! Signs of progress, which let a wait end when progress stops instead of after a fixed time.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -34,21 +33,6 @@ impl Loading {
         while !self.has_stalled(start, patience) {
             sleep_until(self.deadline(start, patience)).await;
         }
-    }
-}
-
-/// Shows a watchdog that a compute thread still runs, whether it computes or waits for a peer.
-#[derive(Clone, Default)]
-pub struct Heartbeat(Arc<AtomicBool>);
-
-impl Heartbeat {
-    pub fn beat(&self) {
-        self.0.store(true, Ordering::Relaxed);
-    }
-
-    /// Whether it has beaten since the last call.
-    pub fn take(&self) -> bool {
-        self.0.swap(false, Ordering::Relaxed)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use trackyard_kernels::{
-    Device, Expansion, LoraUpdate, LowRank, Shrink, Swiglu, WeightFormat, mlp_update_shapes,
+    Device, Expansion, LoraShape, LoraUpdate, LowRank, Shrink, Swiglu, WeightFormat,
 };
 
 use super::checker::{Checker, compare};
@@ -22,7 +22,7 @@ fn low_rank(seed: u64, outputs: usize, inputs: usize) -> Result<LowRank> {
         first_output: shrink * (third + 2),
         weights: random(seed + 1, ranks[shrink] * (1 + shrink) * (third - 1)),
     });
-    Ok(LowRank::new((outputs, inputs), &shrinks, &expansions)?)
+    Ok(LowRank::new(LoraShape { outputs, inputs }, &shrinks, &expansions)?)
 }
 
 /// Loads LoRA weights, and passes each entry through an export and back.
@@ -38,8 +38,8 @@ fn load<D: Device>(device: &D, all: Vec<LoraUpdate>) -> Result<D::LoraWeights> {
 
 fn expert_lora<D: Device>(device: &D, seed: u64) -> Result<D::LoraWeights> {
     let update = |&inner: &usize| {
-        let [gate_up, down] = mlp_update_shapes(WIDTH, inner)
-            .map(|(outputs, inputs)| low_rank(seed, outputs, inputs));
+        let [gate_up, down] = LoraShape::of_mlp(WIDTH, inner)
+            .map(|LoraShape { outputs, inputs }| low_rank(seed, outputs, inputs));
         Ok([gate_up?, if inner == INNERS[2] { LowRank::default() } else { down? }])
     };
     load(device, INNERS.iter().map(update).collect::<Result<_>>()?)
@@ -75,8 +75,8 @@ fn dense_and_experts<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
         let tensors = mlp_tensors(7, WIDTH, INNERS[at])?;
         let mut mlp = device.load_mlp(&tensors, [FORMAT; 2], Swiglu::default())?;
         if at < 2 {
-            let [first, second] = mlp_update_shapes(WIDTH, INNERS[at])
-                .map(|(outputs, inputs)| low_rank(9, outputs, inputs));
+            let [first, second] = LoraShape::of_mlp(WIDTH, INNERS[at])
+                .map(|LoraShape { outputs, inputs }| low_rank(9, outputs, inputs));
             device.set_recovery(&mut mlp, &[first?, second?])?;
         }
         anyhow::Ok(mlp)

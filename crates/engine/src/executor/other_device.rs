@@ -61,10 +61,13 @@ impl<D: Device> Executor<D> for OtherDevice {
     }
 
     fn free_buffers(&mut self) {
-        self.experts.forget();
+        self.experts.free_buffers();
     }
 
     fn local_shards(&self) -> Option<LocalShards> {
-        Some(LocalShards { token_counts: self.experts.counts(), lora_parts: self.experts.parts() })
+        Some(LocalShards {
+            token_counts: self.experts.counts(),
+            lora_parts: self.experts.lora_parts(),
+        })
     }
 }

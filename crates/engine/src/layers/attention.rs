@@ -18,7 +18,7 @@ pub(super) struct Attention<D: Device> {
     rope: Option<Rope>,
     query_norm: Option<RmsNorm<D>>,
     key_norm: Option<RmsNorm<D>>,
-    norms_last: bool,
+    norms_after_rope: bool,
     qkv: Linear<D>,
     latent: Option<Latent<D>>,
     sinks: Option<D::Vector>,
@@ -93,7 +93,7 @@ impl<D: Device> Attention<D> {
             rope: spec.rope,
             query_norm: loader.optional_norm(&spec.query_norm)?,
             key_norm: loader.optional_norm(&spec.key_norm)?,
-            norms_last: spec.norms_last,
+            norms_after_rope: spec.norms_after_rope,
             qkv: loader.linear(&spec.qkv)?,
             latent: spec.latent.as_ref().map(|spec| Latent::load(loader, spec)).transpose()?,
             sinks: loader.optional_vector(&spec.sinks)?,
@@ -139,7 +139,7 @@ impl<D: Device> Body<D> for Attention<D> {
             latent.queries(device, products, shape, input, scratch, queries)?;
             self.rotate(device, context, queries)?;
         }
-        if self.norms_last {
+        if self.norms_after_rope {
             self.rotate(device, context, qkv)?;
             self.norm_heads(device, qkv)?;
         } else {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use trackyard_kernels::{Backend, Device, Encoding, Norm};
-use trackyard_model::{MatrixSpec, MlpSpec, Model, NormSpec, Slice, Target};
+use trackyard_model::{LoraTarget, MatrixSpec, MlpSpec, Model, NormSpec, Slice};
 
 pub(crate) type Linear<D> = Packed<<D as Backend>::Matrix>;
 pub(crate) type Mlp<D> = Packed<<D as Backend>::Mlp>;
@@ -41,7 +41,7 @@ pub(crate) struct WeightLoader<'a, D> {
     pub device: &'a D,
     pub model: &'a Model,
     /// Everything loaded so far that an adapter may change.
-    pub lora_targets: Vec<Target>,
+    pub lora_targets: Vec<LoraTarget>,
 }
 
 impl<'a, D: Device> WeightLoader<'a, D> {
@@ -49,19 +49,19 @@ impl<'a, D: Device> WeightLoader<'a, D> {
         Self { device, model, lora_targets: Vec::new() }
     }
 
-    fn packed<T>(&mut self, weights: T, encoding: Encoding, target: Target) -> Packed<T> {
+    fn packed<T>(&mut self, weights: T, encoding: Encoding, target: LoraTarget) -> Packed<T> {
         self.lora_targets.push(target);
         Packed { weights, encoding, lora_target: self.lora_targets.len() - 1 }
     }
 
     pub fn linear(&mut self, spec: &MatrixSpec) -> Result<Linear<D>> {
         let weights = self.model.load_matrix(self.device, spec)?;
-        Ok(self.packed(weights, spec.format.encoding(), Target::Matrix(spec.clone())))
+        Ok(self.packed(weights, spec.format.encoding(), LoraTarget::Matrix(spec.clone())))
     }
 
     pub fn mlp(&mut self, spec: &MlpSpec) -> Result<Mlp<D>> {
         let weights = self.model.load_mlp(self.device, spec)?;
-        Ok(self.packed(weights, spec.formats[0].encoding(), Target::Mlp(spec.clone().into())))
+        Ok(self.packed(weights, spec.formats[0].encoding(), LoraTarget::Mlp(spec.clone().into())))
     }
 
     pub fn norm(&self, spec: &NormSpec) -> Result<RmsNorm<D>> {

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use trackyard_generation::{PrefixKey, STEP_TOKENS};
+use trackyard_generation::{PREFIX_BLOCK_TOKENS, PrefixKey};
 use trackyard_kernels::PAGE_TOKENS;
 use trackyard_model::Retention;
 
@@ -13,7 +13,7 @@ use crate::cache::Demand;
 use crate::step::{PageTable, SequenceCache};
 use crate::tiles::Tiles;
 
-const _: () = assert!(STEP_TOKENS == PAGE_TOKENS);
+const _: () = assert!(PREFIX_BLOCK_TOKENS == PAGE_TOKENS);
 
 /// What a sequence starts from.
 pub(crate) struct Prompt {

@@ -1,13 +1,13 @@
 //! Which rows of an adapter's modules belong to each of the model's matrices.
 
-use trackyard_kernels::{BLOCK, mlp_update_shapes};
+use trackyard_kernels::{BLOCK, LoraShape};
 
 use super::modules::Site;
 use crate::{MatrixSpec, MlpSpec, Slice};
 
 /// Weights of a track that an adapter may change.
 #[derive(Clone)]
-pub enum Target {
+pub enum LoraTarget {
     Matrix(MatrixSpec),
     Mlp(Box<MlpSpec>),
 }
@@ -28,7 +28,7 @@ pub(super) struct Segment {
 #[derive(Default)]
 pub(super) struct Layout {
     /// The numbers of the matrix's outputs and inputs.
-    pub shape: (usize, usize),
+    pub shape: LoraShape,
     pub segments: Vec<Segment>,
 }
 
@@ -51,14 +51,14 @@ fn stacked_layouts(parts: &[Slice]) -> [Layout; 2] {
         segments.extend(Segment::of(part, outputs));
         outputs += part.outputs();
     }
-    [Layout { shape: (outputs, parts[0].inputs()), segments }, Layout::default()]
+    [Layout { shape: LoraShape { outputs, inputs: parts[0].inputs() }, segments }, Layout::default()]
 }
 
 /// Returns the layouts of the gate and up projections, and of the down projection. `segments` takes
 /// a projection's index and its first output.
 fn mlp_layouts(mlp: &MlpSpec, segments: impl Fn(usize, usize) -> Vec<Segment>) -> [Layout; 2] {
     let shape = mlp.shape();
-    let [gate_up, down] = mlp_update_shapes(shape.width, shape.inner);
+    let [gate_up, down] = LoraShape::of_mlp(shape.width, shape.inner);
     let mut first = segments(0, 0);
     first.extend(segments(1, shape.inner.next_multiple_of(BLOCK)));
     [Layout { shape: gate_up, segments: first }, Layout { shape: down, segments: segments(2, 0) }]
@@ -84,12 +84,12 @@ pub(super) fn expert_layouts(mlp: &MlpSpec, layer: usize, expert: usize) -> [Lay
 }
 
 /// Returns one pair of layouts for the target, or one pair for each head.
-pub(super) fn target_layouts(target: &Target) -> Vec<[Layout; 2]> {
+pub(super) fn target_layouts(target: &LoraTarget) -> Vec<[Layout; 2]> {
     match target {
-        Target::Matrix(MatrixSpec { parts, is_by_head, .. }) => {
+        LoraTarget::Matrix(MatrixSpec { parts, is_by_head, .. }) => {
             parts.chunks(if *is_by_head { 1 } else { parts.len() }).map(stacked_layouts).collect()
         }
-        Target::Mlp(mlp) => {
+        LoraTarget::Mlp(mlp) => {
             vec![mlp_layouts(mlp, |at, first| {
                 Segment::of(mlp.parts()[at], first).into_iter().collect()
             })]

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use self::config::Config;
-pub use self::layout::Target;
+pub use self::layout::LoraTarget;
 use self::modules::{Module, Site};
 use crate::config::{parse_json, read_text};
 use crate::files::{TensorIndex, WeightsFile, WeightsFiles, index_safetensors};

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use trackyard_kernels::{BLOCK, Expansion, LoraUpdate, LowRank, Shrink, mlp_update_shapes};
+use trackyard_kernels::{BLOCK, Expansion, LoraShape, LoraUpdate, LowRank, Shrink};
 
-use super::layout::{Layout, Target, expert_layouts, target_layouts};
+use super::layout::{Layout, LoraTarget, expert_layouts, target_layouts};
 use super::modules::{MAX_RANK, Module, Site};
 use super::{Adapter, refusal};
 use crate::stored::{float_type, to_floats};
@@ -71,12 +71,15 @@ impl Packer<'_> {
 impl Adapter {
     /// Returns an upper bound on the bytes of any adapter's LoRA weights for this expert.
     pub fn most_bytes(mlp: &MlpSpec) -> usize {
-        let shapes = mlp_update_shapes(mlp.shape().width, mlp.shape().inner);
-        shapes.iter().map(|(outputs, inputs)| 5 * MAX_RANK * (outputs + inputs + 2 * BLOCK)).sum()
+        let shapes = LoraShape::of_mlp(mlp.shape().width, mlp.shape().inner);
+        shapes
+            .iter()
+            .map(|LoraShape { outputs, inputs }| 5 * MAX_RANK * (outputs + inputs + 2 * BLOCK))
+            .sum()
     }
 
     /// Reads the LoRA weights of a target: one entry, or one for each head. This call blocks.
-    pub fn updates(&self, target: &Target) -> Result<Vec<LoraUpdate>> {
+    pub fn lora_weights(&self, target: &LoraTarget) -> Result<Vec<LoraUpdate>> {
         let mut packer = Packer { adapter: self, factors: BTreeMap::new() };
         target_layouts(target).iter().map(|halves| packer.pack_halves(halves)).collect()
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use trackyard_kernels::BLOCK;
 
 use super::Adapter;
-use super::layout::{Layout, Target, expert_layouts, target_layouts};
+use super::layout::{Layout, LoraTarget, expert_layouts, target_layouts};
 use crate::{MlpSpec, ModelSpec};
 
 /// The bytes of a block of weights in bf16.
@@ -39,7 +39,7 @@ impl Adapter {
         if ranks == 0 { 0 } else { (blocks * BLOCK_BYTES) as u64 }
     }
 
-    fn target_bytes(&self, target: &Target) -> u64 {
+    fn target_bytes(&self, target: &LoraTarget) -> u64 {
         target_layouts(target).into_iter().flatten().map(|it| self.packed_bytes(it)).sum()
     }
 
@@ -47,8 +47,8 @@ impl Adapter {
     pub fn track_bytes(&self, spec: &ModelSpec, tracks: Range<usize>) -> u64 {
         let matrices = tracks.clone().flat_map(|track| spec.matrices(track));
         let mlps = tracks.flat_map(|track| spec.dense_mlps(track));
-        let targets = (matrices.map(|it| Target::Matrix(it.clone())))
-            .chain(mlps.map(|it| Target::Mlp(it.clone().into())));
+        let targets = (matrices.map(|it| LoraTarget::Matrix(it.clone())))
+            .chain(mlps.map(|it| LoraTarget::Mlp(it.clone().into())));
         targets.map(|target| self.target_bytes(&target)).sum()
     }
 
@@ -100,9 +100,9 @@ mod tests {
             let config = fixtures.join(reference["base"].as_str().unwrap()).join("config.json");
             let spec = Arc::new(ModelSpec::read(&config, None).unwrap());
             let adapter = Adapter::find(folder.to_str().unwrap(), "/", spec.clone()).await.unwrap();
-            let targets = (spec.matrices(0).map(|it| Target::Matrix(it.clone())))
-                .chain(spec.dense_mlps(0).map(|it| Target::Mlp(it.clone().into())));
-            let own: u64 = targets.map(|it| packed(adapter.updates(&it).unwrap())).sum();
+            let targets = (spec.matrices(0).map(|it| LoraTarget::Matrix(it.clone())))
+                .chain(spec.dense_mlps(0).map(|it| LoraTarget::Mlp(it.clone().into())));
+            let own: u64 = targets.map(|it| packed(adapter.lora_weights(&it).unwrap())).sum();
             let part = |(layer, expert, _)| packed(adapter.parts(&spec, layer, &[expert]).unwrap());
             let parts: u64 = spec.shards().map(part).sum();
             assert!(own + parts > 0, "{name}");

@@ -206,7 +206,7 @@ impl Scope<'_> {
             rope,
             query_norm: head_norm("qk_norm.query_norm"),
             key_norm: head_norm("qk_norm.key_norm"),
-            norms_last: true,
+            norms_after_rope: true,
             window,
             ..AttentionSpec::new(shape, qkv, output)
         })))

@@ -70,8 +70,14 @@ pub(super) fn spec(FamilyInput { config, formats, .. }: FamilyInput) -> Result<M
             (square("attention.q_transform"), head_norm("q_norm.query"), None)
         };
         let plain = AttentionSpec::new(shape, qkv, square("attention.output_transform"));
-        let attention =
-            AttentionSpec { rope, query_norm, key_norm, norms_last: true, shares_cache, ..plain };
+        let attention = AttentionSpec {
+            rope,
+            query_norm,
+            key_norm,
+            norms_after_rope: true,
+            shares_cache,
+            ..plain
+        };
         let linear = |name: &str, inputs, outputs| {
             tensor(&format!("feed_forward.{name}"), &[outputs, inputs])
         };

@@ -114,7 +114,7 @@ impl RopeConfig {
             "llama3" => RopeScaling::Llama3 {
                 factor: factor?,
                 context: self.original_max_position_embeddings as f32,
-                turns: [
+                rotations: [
                     required("low_freq_factor", self.low_freq_factor)?,
                     required("high_freq_factor", self.high_freq_factor)?,
                 ],

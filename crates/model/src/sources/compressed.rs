@@ -1,7 +1,7 @@
 //! A checkpoint that `trackyard compress` wrote, in which each slice is a piece of its own.
 
 use trackyard_kernels::{
-    BLOCK, Dtype, Expansion, LoraUpdate, LowRank, Shrink, WeightFormat, mlp_update_shapes,
+    BLOCK, Dtype, Expansion, LoraShape, LoraUpdate, LowRank, Shrink, WeightFormat,
 };
 
 use super::located::Located;
@@ -87,7 +87,7 @@ impl CompressedSource {
             first_output,
             weights: weights.into(),
         });
-        let sides = mlp_update_shapes(shape.width, shape.inner)[half];
+        let sides = LoraShape::of_mlp(shape.width, shape.inner)[half];
         LowRank::new(sides, &[shrink], &expansions.collect::<Vec<_>>()).map_err(failed)
     }
 }

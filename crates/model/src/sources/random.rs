@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use trackyard_kernels::{
-    Dtype, Expansion, LoraUpdate, LowRank, MlpShape, Shrink, Tensor, mlp_update_shapes,
+    Dtype, Expansion, LoraShape, LoraUpdate, LowRank, MlpShape, Shrink, Tensor,
 };
 
 use super::located::Located;
@@ -41,18 +41,19 @@ pub fn random_tensor(seed: u64, rows: usize, columns: usize) -> trackyard_kernel
 }
 
 fn random_recovery(shape: MlpShape) -> trackyard_kernels::Result<LoraUpdate> {
-    let [first, second] = mlp_update_shapes(shape.width, shape.inner).map(|(outputs, inputs)| {
-        let shrink = Shrink {
-            weights: random_tensor(1, shape.recovery_rank, inputs)?.to_floats()?,
-            scale: 0.1,
-        };
-        let weights = random_tensor(2, outputs, shape.recovery_rank)?.to_floats()?;
-        LowRank::new(
-            (outputs, inputs),
-            &[shrink],
-            &[Expansion { shrink: 0, first_output: 0, weights }],
-        )
-    });
+    let [first, second] =
+        LoraShape::of_mlp(shape.width, shape.inner).map(|LoraShape { outputs, inputs }| {
+            let shrink = Shrink {
+                weights: random_tensor(1, shape.recovery_rank, inputs)?.to_floats()?,
+                scale: 0.1,
+            };
+            let weights = random_tensor(2, outputs, shape.recovery_rank)?.to_floats()?;
+            LowRank::new(
+                LoraShape { outputs, inputs },
+                &[shrink],
+                &[Expansion { shrink: 0, first_output: 0, weights }],
+            )
+        });
     Ok([first?, second?])
 }
 

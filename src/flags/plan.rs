@@ -1,0 +1,84 @@
+//! The flags of `trackyard plan`.
+
+use std::num::NonZeroU8;
+
+use bytesize::ByteSize;
+use clap::builder::BoolishValueParser;
+use clap::{Args, value_parser};
+use trackyard_engine::GRAMMAR_BYTES;
+use trackyard_model::Weights;
+
+use super::named::parse_named;
+use super::sizes::positive_size;
+
+fn positive(text: &str) -> Result<f64, String> {
+    let number = text.parse().ok().filter(|number| (1e-6..=1e12).contains(number));
+    number.ok_or("expected a positive number".into())
+}
+
+#[derive(Args)]
+pub struct Plan {
+    /// The model's Hugging Face id, folder or config.json
+    #[arg(long, env = "TRACKYARD_MODEL")]
+    pub model: String,
+    /// The weight format: bf16, q8, q4, astc or palette [default: q8]
+    ///
+    /// A compressed model defaults to the format that it was compressed to.
+    #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
+    pub weights: Option<Weights>,
+    /// The number of copies of each shard
+    #[arg(long, env = "TRACKYARD_REPLICAS", value_name = "N", default_value = "2")]
+    pub replicas: NonZeroU8,
+    /// The number of track nodes in a group
+    #[arg(long, env = "TRACKYARD_TRACKS", value_name = "N", default_value = "1")]
+    pub tracks: NonZeroU8,
+    /// An expert node's memory, such as 64GiB
+    #[arg(long, env = "TRACKYARD_MEMORY", value_name = "SIZE", value_parser = positive_size)]
+    pub memory: ByteSize,
+    /// A LoRA adapter that the cluster is to hold, in a folder or on the hub
+    #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH", value_parser = parse_named)]
+    pub adapter: Vec<(String, String)>,
+    /// The least memory that each node keeps for adapters
+    #[arg(long, env = "TRACKYARD_ADAPTER_MEMORY", value_name = "SIZE", default_value = "0")]
+    pub adapter_memory: ByteSize,
+    /// A track node's memory for grammars
+    #[arg(long, env = "TRACKYARD_GRAMMAR_MEMORY", value_name = "SIZE")]
+    #[arg(default_value_t = ByteSize(GRAMMAR_BYTES))]
+    pub grammar_memory: ByteSize,
+    /// The number of expert nodes [default: the fewest that hold the replicas]
+    #[arg(long, env = "TRACKYARD_NODES", value_name = "N")]
+    #[arg(value_parser = value_parser!(u16).range(1..))]
+    pub nodes: Option<u16>,
+    /// The GB/s at which an expert node reads weights, as `trackyard doctor` measures them
+    #[arg(long, env = "TRACKYARD_BANDWIDTH", value_name = "GB")]
+    #[arg(default_value = "100", value_parser = positive)]
+    pub bandwidth: f64,
+    /// An expert node's 10^9 operations per second, as `trackyard doctor` measures them
+    #[arg(long, env = "TRACKYARD_GOPS", default_value = "4000", value_parser = positive)]
+    pub gops: f64,
+    /// The GB/s at which a track node reads weights [default: --bandwidth]
+    #[arg(long, env = "TRACKYARD_TRACK_BANDWIDTH", value_name = "GB", value_parser = positive)]
+    pub track_bandwidth: Option<f64>,
+    /// A track node's 10^9 operations per second [default: --gops]
+    #[arg(long, env = "TRACKYARD_TRACK_GOPS", value_name = "GOPS", value_parser = positive)]
+    pub track_gops: Option<f64>,
+    /// The speed of a track node's link, in Gbit/s
+    #[arg(long, env = "TRACKYARD_LINK", value_name = "GBITS")]
+    #[arg(default_value = "10", value_parser = positive)]
+    pub link: f64,
+    /// The microseconds that a small call and its reply take, with wake-ups
+    #[arg(long, env = "TRACKYARD_ROUND_TRIP", value_name = "MICROSECONDS")]
+    #[arg(default_value = "300", value_parser = positive)]
+    pub round_trip: f64,
+    /// The number of sequences that decode together
+    #[arg(long, env = "TRACKYARD_STREAMS", value_name = "N", default_value = "16")]
+    #[arg(value_parser = value_parser!(u16).range(1..=2048))]
+    pub streams: u16,
+    /// The number of tokens that each sequence has so far
+    #[arg(long, env = "TRACKYARD_CONTEXT", value_name = "N", default_value = "1024")]
+    #[arg(value_parser = value_parser!(u32).range(..=1 << 24))]
+    pub context: u32,
+    /// Print JSON
+    #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
+    pub json: bool,
+}
