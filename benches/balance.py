@@ -18,10 +18,10 @@ from .workloads import PLAIN
 
 PROMPT_TOKENS, WINDOW_TOKENS = 500, 2000
 TARGETS = {4: 0.95, 8: 0.90}
-# Windows that begin after this count as the steady state.
+# Windows that begin after this time count as the steady state.
 ALLOWED_SECONDS = 60
 
-# By layer, node and expert.
+# Token counts by layer, node and expert.
 Counts = Counter[tuple[int, int, int]]
 
 
@@ -43,7 +43,8 @@ def counts(experts: list[Node]) -> Counts:
 
 
 def balances(window: Counts, nodes: int) -> tuple[float, float]:
-    """Mean over most of the nodes' tokens, averaged over the layers: as run, and in round robin."""
+    """Returns the ratio of the nodes' mean tokens to the busiest node's, averaged over the layers:
+    as run, and with experts placed in round robin."""
     layers = {layer for layer, _, _ in window}
     run, dealt = ({layer: [0] * nodes for layer in layers} for _ in range(2))
     for (layer, node, expert), tokens in window.items():
@@ -54,7 +55,8 @@ def balances(window: Counts, nodes: int) -> tuple[float, float]:
 
 
 def follow(router: Node, experts: list[Node], text: str, windows: int) -> str:
-    """Until so many windows have begun after the allowed time. Returns the table's cells."""
+    """Sends text until `windows` windows have begun after the allowed time. Returns the table's
+    cells."""
     source, began, before = prompts(router, text), time.monotonic(), counts(experts)
     ordered, rows = router.metric("copies_ordered_total"), list[tuple[float, float, float]]()
     while len(steady := [row for row in rows if row[0] >= ALLOWED_SECONDS]) < windows:

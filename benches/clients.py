@@ -14,7 +14,7 @@ from tests.hostile import GIB, MIB, encoded, long_text, memory_bytes, one_token,
 from tests.stalling import COMPLETIONS, HEAVY, Stalling, choices
 
 Case = Callable[[Stalling], list[int] | None]
-# The one-token requests go on for so long after a case has been set up.
+# The one-token requests go on for this long after a case has been set up.
 HOLD_SECONDS = 2.0
 PAUSED = {"prompt": "Hi", "max_tokens": 2000, "logprobs": 20, "seed": 1, "ignore_eos": True}
 
@@ -109,7 +109,7 @@ def main() -> None:
         assert all(reader.status() == 200 for reader in paused.values())
         for name, case in cases(router).items():
             if only in name:
-                # This resets the peak to the present size, which includes what earlier cases left.
+                # This write resets the peak to the present size, with what earlier cases left.
                 Path(f"/proc/{router.process.pid}/clear_refs").write_text("5")
                 statuses, longest, beside = measure(router, case)
                 peak = (memory_bytes(router, "VmHWM") - resting) // MIB

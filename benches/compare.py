@@ -26,11 +26,11 @@ from .llama_cpp import Peer
 from .workloads import DECODE, DEEP, PLAIN, PREFILL, STREAMS, Comparison, Workload, alternate, speed
 
 FORMATS = ["q8", "q4"]
-# For each of them.
+# Each target is a ratio of speeds, with one for each of `FORMATS`.
 AGAINST_PEER = {DECODE: (1.4, 1.5), PREFILL: (3, 2.5), STREAMS: (3, 2), DEEP: (1.7, 2)}
 AGAINST_RPC = (3, 4)
 AGAINST_ITSELF = {DECODE: (0.8, 0.7), PREFILL: (0.85, 0.85), STREAMS: (0.85, 0.85)}
-# With AVX2, for all but one stream's decode in one process.
+# With AVX2, this target holds for all but one stream's decode in one process.
 LEAST_TARGET = 1.2
 
 

@@ -30,7 +30,7 @@ OURS = {
     "astc, rank 5": ("--format=astc --recovery-rank=5", True),
 }
 THEIRS = ["Q4_K_M", "Q3_K_S"]
-# Each must decode as fast as the other.
+# Each format must decode as fast as the one that it maps to.
 RACES = {"palette 3.7": "q4", "astc, rank 5": "q8"}
 
 

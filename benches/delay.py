@@ -14,7 +14,7 @@ Address = tuple[str, int]
 def relay(listen: int, target: int, delay_seconds: float) -> None:
     front = socket.socket(type=socket.SOCK_DGRAM)
     front.bind((HOST, listen))
-    # A socket for each client, so that the target can tell them apart.
+    # Each client gets its own socket, so that the target can tell them apart.
     backs: dict[Address, socket.socket] = {}
     clients: dict[socket.socket, Address] = {}
     held: deque[tuple[float, socket.socket, bytes, Address]] = deque()
@@ -35,6 +35,6 @@ def relay(listen: int, target: int, delay_seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    # Or each timer would fire 50 µs late.
+    # With the default slack, each timer would fire 50 µs late.
     Path("/proc/self/timerslack_ns").write_text("1")
     relay(int(sys.argv[1]), int(sys.argv[2]), float(sys.argv[3]) / 1000)

@@ -42,7 +42,7 @@ def count_valid(node: Node) -> None:
 
 
 def decode_speeds(node: Node) -> tuple[float, float]:
-    """With each schema, and right after it for as many tokens without."""
+    """Returns tokens per second with the schemas, and right after each for as many without."""
     tokens, seconds = 0, [0.0, 0.0]
     for topic, schema in SCHEMAS.items():
         prompt, options = f"{topic}, as JSON:", {"seed": 1, "logprobs": 0}

@@ -36,7 +36,7 @@ class Run:
     def call(self, *command: object) -> str:
         words = [str(word) for word in command]
         left = max(1.0, self.deadline - time.monotonic())
-        # Unlike a timeout of `subprocess`, this keeps the output and ends the children too.
+        # Unlike `subprocess`'s timeout, this command keeps the output and ends the children too.
         limited = ["timeout", "--kill-after=5", f"{left:.0f}", *words]
         result = subprocess.run(limited, capture_output=True, text=True, env=self.environment)
         with self.options.log.open("a") as log:
@@ -136,7 +136,7 @@ def main() -> None:
     run.attempt("whole model", run.whole_model)
     run.attempt("transformers", run.transformers)
     run.attempt("expert products", run.expert_products)
-    # Last, and together, since they are slow and their time does not count.
+    # The sanitizers run last and together, since they are slow and their time does not count.
     with ThreadPoolExecutor() as pool:
         list(pool.map(run.sanitize, SANITIZERS))
     sys.exit(run.missed)

@@ -52,7 +52,7 @@ def start(cluster: Cluster, experts: int, replicas: int, *flags: object) -> tupl
 
 
 def halves_of_the_cores() -> list[list[str]]:
-    """Commands that keep two nodes from meeting on one core, as two hosts would not."""
+    """Returns commands that pin two nodes to separate cores, as if they were on two hosts."""
     cores = sorted(os.sched_getaffinity(0))
     halves = [cores[: len(cores) // 2], cores[len(cores) // 2 :]]
     return [["taskset", "-c", ",".join(map(str, half))] for half in halves]
@@ -74,7 +74,7 @@ def on_shared_cores(
     track: Sequence[str] = PLAIN,
     added_ms: float = 0,
 ) -> Node:
-    """The router of a track with all cores, and of two expert nodes that have half each."""
+    """Starts a track with all cores and two expert nodes with half each. Returns the router."""
     cluster.etcd()
     cluster.node("track", *track, *flags)
     experts = []
@@ -87,7 +87,7 @@ def on_shared_cores(
 
 
 def complete(node: Node, prompts: object, max_tokens: int) -> float:
-    """Returns the seconds that it took, with nothing cached."""
+    """Returns the seconds that a completion takes, with nothing cached."""
     body = {"prompt": prompts, "max_tokens": max_tokens, "ignore_eos": True}
     body["cache_salt"] = uuid.uuid4().hex
     began = time.perf_counter()

@@ -25,7 +25,7 @@ def peak_megabytes(node: Node) -> float:
 
 @contextmanager
 def bystander(node: Node) -> Iterator[list[float]]:
-    """Short requests, one after another. Gives their waits for each token, the first included."""
+    """Sends short requests in turn. Yields their waits for each token, the first included."""
     waits: list[float] = []
     is_over = False
 

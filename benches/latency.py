@@ -1,4 +1,5 @@
-"""Granite with 1 ms more in each round trip, and what guesses gain: python -m benches.latency"""
+"""Granite with 1 ms more in each round trip, and what speculative decoding gains: python -m
+benches.latency"""
 
 import argparse
 import statistics
@@ -20,7 +21,7 @@ ANSWER_TOKENS = 160
 
 
 def answer(node: Node, prompt: str, answers: set[str]) -> float:
-    """Tokens per second, after the first. All `answers` to a prompt must be one."""
+    """Returns tokens per second after the first token. All `answers` to a prompt must be equal."""
     stream = node.client().chat.completions.create(
         model="m",
         messages=[{"role": "user", "content": prompt}],

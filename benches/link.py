@@ -19,12 +19,12 @@ SHAPE |= {"num_attention_heads": 64, "num_key_value_heads": 4, "max_position_emb
 # A token's own embedding must outweigh attention's average, or all would choose the same experts.
 SCALES = {"embedding_multiplier": 100, "residual_multiplier": 1, "attention_multiplier": 128**-0.5}
 PROMPT_TOKENS = 1024
-# It lets a whole chunk into a step, however slow the link.
+# This pause limit lets a whole chunk into a step, however slow the link.
 PATIENT_MS = 20_000
 
 
 def prefill(router: Node, host: Host) -> tuple[float, float, float]:
-    """Tokens per second, and the bytes of each out of the track and into it."""
+    """Returns tokens per second, and the bytes per token out of the track and into it."""
     prompt, before = random.choices(range(256), k=PROMPT_TOKENS), host.bytes_so_far()
     seconds = granite.complete(router, prompt, 1)
     sent, received = (

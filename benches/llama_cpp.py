@@ -1,4 +1,4 @@
-"""The peer: llama.cpp's own benchmark programs, at their best settings."""
+"""llama.cpp's own benchmark programs, at their best settings."""
 
 import json
 import os
@@ -47,7 +47,8 @@ class Peer:
         return float(json.loads(output)["speed_tg"])
 
     def single(self, stack: ExitStack, workload: Workload, attention: str) -> Callable[[], float]:
-        """One process, frozen between its runs, so that a long context is computed once."""
+        """Starts one process and freezes it between runs, so that a long context is computed
+        once."""
         counts = ",".join([str(workload.decoded_tokens or workload.prompt_tokens)] * MOST_RUNS)
         sizes = ("-p", 0, "-n", counts) if workload.decoded_tokens else ("-p", counts, "-n", 0)
         depth = ("-d", workload.prompt_tokens * (workload == DEEP))
@@ -71,12 +72,12 @@ class Peer:
         return run
 
     def best(self, stack: ExitStack, workload: Workload) -> Callable[[], float]:
-        """With or without flash attention, whichever is faster."""
+        """Returns a run with or without flash attention, whichever is faster."""
 
         def start(attention: str) -> Callable[[], float]:
             if workload.streams > 1:
                 return lambda: self.batched(workload, attention)
             return self.single(stack, workload, attention)
 
-        # Each is tried as it starts, so that no two run at once.
+        # Each setting is tried as it starts, so that no two run at once.
         return max(map(start, ["off", "on"]), key=lambda run: run())

@@ -26,7 +26,7 @@ def output_of(*arguments: object) -> Any:
 
 
 def hardware() -> dict[str, float]:
-    """Of one thread, and of QUIC on loopback."""
+    """Measures the speeds of one thread, and of QUIC on loopback."""
     report = output_of("doctor", "--only=speed", "--config", CONFIG, "--threads=1")
     few, many = (speed for speed in report["speeds"] if speed["name"] == "experts q8")
     with Cluster() as cluster:
@@ -35,7 +35,7 @@ def hardware() -> dict[str, float]:
         expert = granite.start_expert(cluster)
 
         def network(prompt: object, max_tokens: int) -> tuple[float, float, float]:
-            """The seconds, calls and bytes of its dispatches."""
+            """Returns the network seconds, calls and bytes of one request's dispatches."""
             names = ["seconds_sum", "seconds_count", "sent_bytes_total", "received_bytes_total"]
 
             def read() -> list[float]:

@@ -33,7 +33,7 @@ def main() -> None:
             cluster.etcd()
             cluster.node("track", *PLAIN)
             router, experts = granite.start(cluster, count, 1)
-            # Lets the placement follow this text before the nodes are slowed.
+            # These requests let the placement follow the text before the nodes are slowed.
             for _ in range(12 if count > 1 else 1):
                 granite.complete(router, prompt, 1)
             for node in experts:

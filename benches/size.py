@@ -26,7 +26,7 @@ NODES = 4
 
 
 def write_checkpoint(folder: Path, layers: int) -> None:
-    """With a tensor for each expert's projection, as the hub has it."""
+    """Writes a random checkpoint with a tensor for each expert's projection, as the hub has it."""
     config = json.loads(CONFIG.read_text()) | {"num_hidden_layers": layers}
     shutil.copytree(TINY, folder)
     (folder / "config.json").write_text(json.dumps(config))
@@ -50,7 +50,8 @@ def write_checkpoint(folder: Path, layers: int) -> None:
 
 
 def read_megabytes(node: Node) -> float:
-    """From files, whether or not the system had them in memory."""
+    """Returns the MB that the node has read from files, whether or not the system had them
+    cached."""
     return int(Path(f"/proc/{node.process.pid}/io").read_text().split()[1]) / 1e6
 
 

@@ -28,7 +28,7 @@ from . import granite
 PERIOD_SECONDS = 30
 MEGABYTE = 1e6
 EXPERT_MEMORIES = ["700MiB", "1GiB", "2GiB"]
-# The smallest holds 160 tokens, and so hardly two streams.
+# The smallest KV cache holds 160 tokens, and so hardly two streams.
 KV_CACHES = ["8MiB", "32MiB", "1GiB"]
 SLOW_BYTES_PER_SECOND = 5e6
 UNREAD = {"prompt": "A", "n": 2, "logprobs": 20, "max_tokens": 60, "stream": True}
@@ -63,7 +63,7 @@ class Soak:
         return self.cluster.node("track", *flags, env=self.environment(self.cluster.folder))
 
     def start_expert(self, memory: str | None = None) -> Node:
-        """On an empty disk of its own."""
+        """Starts an expert node on an empty disk of its own."""
         flags = ("--threads=1", f"--memory={memory or self.random.choice(EXPERT_MEMORIES)}")
         disk = self.cluster.folder / f"disk-{next(self.disk_numbers)}"
         node = self.cluster.node("expert", *flags, env=self.environment(disk))
@@ -172,7 +172,7 @@ def main() -> None:
     with Cluster() as cluster:
         soak, began = Soak(cluster, options.seed, options.replicas), time.monotonic()
         with Streams(soak.router.url, cases) as streams:
-            # Shuffled rounds, so that a short run has every kind of fault too.
+            # The faults come in shuffled rounds, so that a short run has every kind too.
             rounds = (
                 soak.random.sample(soak.faults(), len(soak.faults())) for _ in itertools.count()
             )

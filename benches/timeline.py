@@ -28,7 +28,7 @@ BIN_SECONDS = 2
 class Timeline:
     router: Node
     streams: Streams
-    # Each with its name, its start and end, and the copies of shards that were made in it.
+    # Each phase has its name, its start and end, and the copies of shards that were made in it.
     phases: list[tuple[str, float, float, float]] = field(default_factory=list)
 
     @contextmanager
@@ -40,7 +40,7 @@ class Timeline:
         self.phases.append((name, began, time.monotonic(), copies))
 
     def gaps(self) -> list[tuple[float, float]]:
-        """When each token came, and how long after its stream's last."""
+        """Returns when each token came, and how long after its stream's previous one."""
         pairs = (p for stream in self.streams.streams for p in itertools.pairwise(stream.times))
         return sorted((after, after - before) for before, after in pairs)
 

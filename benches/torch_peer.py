@@ -12,7 +12,7 @@ import transformers
 
 
 def seconds(device: str, call: Callable[[], object], calls: int, rounds: int = 7) -> float:
-    """Of one call, in the median round."""
+    """Returns the seconds of one call, in the median round."""
     times = []
     for _ in range(rounds + 1):
         start = time.perf_counter()
@@ -31,7 +31,8 @@ def copy_bytes_per_second(device: str) -> float:
 
 
 def grouped_seconds(device: str, shape: dict[str, int], tokens: int) -> float:
-    """The two bare products, on rows that are already sorted: no gather, SwiGLU or combine."""
+    """Times the two bare products, on rows that are already sorted: no gather, SwiGLU or
+    combine."""
     experts, width, inner = shape["experts"], shape["width"], shape["inner"]
     chosen = torch.rand(tokens, experts, device=device).topk(shape["top_k"]).indices.flatten()
     ends = chosen.bincount(minlength=experts).cumsum(0).int()

@@ -42,7 +42,7 @@ def checkpoint(folder: Path, config: Any) -> Path:
 
 
 def parallel(depth: int, **options: object) -> Any:
-    """It is dense, so that no dispatch blurs the syncs."""
+    """Returns a parallel-track config. It is dense, so that no dispatch blurs the syncs."""
     return AFMParallelTrackMoEConfig(
         vocab_size=258,
         num_tracks=2,
@@ -58,14 +58,14 @@ def parallel(depth: int, **options: object) -> Any:
 
 
 def ordinary() -> Any:
-    """Of the same size: one track with the heads and the inner width of both."""
+    """Returns a config of `parallel`'s size: one track with the heads and inner width of both."""
     shape = {"vocab_size": 258, "hidden_dim": 256, "hidden_dim_scale_factor": 2}
     heads = {"num_heads": 4, "num_kv_heads": 4}
     return AFMTextV7.Config(num_layers=LAYERS, num_kv_reuse_layers=0, **shape, **heads)
 
 
 def two_track_nodes(stack: ExitStack, model: Path, delay_ms: int) -> tuple[Node, Node]:
-    """The router and the lead."""
+    """Starts a group of two track nodes. Returns the router and the lead."""
     cluster = stack.enter_context(Cluster())
     cluster.etcd()
     router, lead = cluster.router(model, "--tracks=2"), cluster.node("track", *PLAIN, "--threads=1")
@@ -76,7 +76,7 @@ def two_track_nodes(stack: ExitStack, model: Path, delay_ms: int) -> tuple[Node,
 
 
 def time_syncs(models: dict[str, Path], delay_ms: int, rounds: int) -> dict[str, list[float]]:
-    """For each model, milliseconds per token: in all, and those that the lead spends in syncs."""
+    """Returns each model's milliseconds per token: in all, and those of the lead in syncs."""
     samples: dict[str, list[list[float]]] = {name: [] for name in models}
     with ExitStack() as stack:
         groups = {name: two_track_nodes(stack, path, delay_ms) for name, path in models.items()}
@@ -120,7 +120,7 @@ def syncs(folder: Path, rounds: int, plot_path: Path) -> None:
 
 
 def cache_bytes(node: Node, prompt_tokens: int) -> float:
-    """In use once the prompt has run."""
+    """Returns the bytes of KV cache in use once the prompt has run."""
     options: Any = {"max_tokens": 10_000, "stream": True, "extra_body": {"ignore_eos": True}}
     with node.client().completions.create(model="m", prompt=[65] * prompt_tokens, **options):
         node.wait(lambda: node.metric("track_tokens_total") > prompt_tokens, "a decode step", 600)

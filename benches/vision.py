@@ -68,7 +68,7 @@ def seconds(prompt: Prompt) -> float:
 
 
 def longest_pause(node: Node) -> float:
-    """Of a stream that outlasts an image's request."""
+    """Returns the longest pause of a stream that outlasts a request with an image."""
     with ThreadPoolExecutor() as pool:
         stream = pool.submit(arrivals, node, "Once", 1500)
         through(node.client(), photo())

@@ -1,4 +1,4 @@
-"""What is timed, and how Trackyard is: through HTTP, with a request for each stream."""
+"""The workloads that benchmarks time, through HTTP and with a request for each stream."""
 
 import json
 import random
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from tests.harness import ROOT, Node
 
 TEXT: list[int] = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
-# So that every token is computed, and once.
+# With these flags every token is computed, and only once.
 PLAIN = ["--prefix-cache=0", "--draft-tokens=0"]
 
 
@@ -20,7 +20,7 @@ PLAIN = ["--prefix-cache=0", "--draft-tokens=0"]
 class Workload:
     name: str
     prompt_tokens: int
-    # With none, the prompt is what is timed.
+    # A workload without decoded tokens times its prefill.
     decoded_tokens: int
     streams: int = 1
 
@@ -32,7 +32,7 @@ DEEP = Workload("decode after 4,096 tokens", 4096, 64)
 
 
 def passages(count: int, tokens: int) -> list[list[int]]:
-    """Prose from different random places, round and round."""
+    """Returns prose from different random places of `TEXT`, wrapping around at its end."""
     starts = random.sample(range(len(TEXT)), count)
     return [[TEXT[(start + index) % len(TEXT)] for index in range(tokens)] for start in starts]
 
@@ -42,7 +42,7 @@ def passage(tokens: int) -> list[int]:
 
 
 def arrivals(node: Node, prompt: object, max_tokens: int, **options: object) -> list[float]:
-    """The clock at the request, and at each chunk of its answer."""
+    """Returns the times of the request and of each chunk of its answer."""
     body = {
         "prompt": prompt,
         "max_tokens": max_tokens,
@@ -59,7 +59,7 @@ def arrivals(node: Node, prompt: object, max_tokens: int, **options: object) -> 
 
 
 def speed(node: Node, workload: Workload) -> float:
-    """Tokens per second. Only a long prompt's time is left out of a decode."""
+    """Returns tokens per second. Only a long prompt's time is left out of a decode."""
     prompts = passages(workload.streams, workload.prompt_tokens)
     tokens, is_deep = workload.decoded_tokens, workload.prompt_tokens > PREFILL.prompt_tokens
     with ThreadPoolExecutor(workload.streams) as pool:
@@ -69,7 +69,7 @@ def speed(node: Node, workload: Workload) -> float:
 
 
 def alternate(runs: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """One after the other in each round, since a shared machine's speed drifts."""
+    """Calls the runs in turn in each round, since a shared machine's speed drifts."""
     results = [{name: run() for name, run in runs.items()} for _ in range(rounds)]
     return {name: [result[name] for result in results] for name in runs}
 

@@ -29,7 +29,7 @@ def main() -> None:
     options = parser.parse_args()
     client = openai.OpenAI(base_url=f"{options.url}/v1", api_key=options.key)
     model = client.models.list().data[0].id
-    # This makes the tool strict, so its arguments always fit the class.
+    # The helper makes the tool strict, so its arguments always fit the class.
     tools = [openai.pydantic_function_tool(NextTrain, name="next_train")]
 
     messages: list[Any] = [{"role": "user", "content": options.question}]

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Sourced by the other scripts: installs what is missing, and nothing else.
+# The other scripts source this file. Its functions install what is missing, and nothing else.
 
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -44,7 +44,7 @@ need_server() {
     rm -r "$folder"
 }
 
-# need_conda COMMAND PACKAGE...: for programs that Debian lacks.
+# need_conda COMMAND PACKAGE...: installs a program that Debian lacks from conda-forge.
 need_conda() {
     command -v "$1" >/dev/null && return
     command -v micromamba >/dev/null || fail "$1 is missing; install it, or micromamba"

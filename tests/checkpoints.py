@@ -39,7 +39,7 @@ def write_files(
     content: Callable[[str], Iterable[Any]],
     files: int = 1,
 ) -> None:
-    """`content` gives a tensor's bytes, in pieces. Several files get an index."""
+    """Writes `files` files, with an index if several. `content` gives a tensor's bytes."""
     (folder / "model.safetensors").unlink(missing_ok=True)
     sizes = {
         name: math.prod(shape) * np.dtype(TYPES[kind]).itemsize

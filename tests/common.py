@@ -45,7 +45,7 @@ def complete(node, prompt, **options):
 
 
 def answer(node, variant=0):
-    """All that a sampled request with every setting on reveals, as exact floats."""
+    """Returns the choice of a sampled request with every setting on, with exact floats."""
     choice = complete(
         node,
         reference("granitemoe-bf16")["tokens"][: 70 + 7 * variant],
@@ -95,7 +95,7 @@ def refusal(*arguments, env=None):
 
 
 def figures(*flags, env=None):
-    """What `eval` finds, by task and measure."""
+    """Runs `eval`, and returns its figures by task and measure."""
     result = run("eval", "--json", *flags, env=env)
     assert result.returncode == 0, result.stderr
     return {(it["task"], it["measure"]): it for it in json.loads(result.stdout)["figures"]}

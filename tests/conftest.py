@@ -14,7 +14,7 @@ def tiny():
 
 @pytest.fixture(scope="session")
 def expected(tiny):
-    """What one process without expert nodes answers."""
+    """The result of `answer` on one process without expert nodes."""
     return answer(tiny)
 
 

@@ -25,7 +25,7 @@ BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "trac
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-# Long enough to download a model.
+# The time that a node may take to start, which is long enough to download a model.
 START_SECONDS = 900.0
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def wait_until(condition: Callable[[], T | None], what: str, seconds: float = 60
     while not (result := condition()):
         if (waited := time.monotonic() - began) > seconds:
             raise TimeoutError(f"waited {seconds} s for {what}")
-        # Ever less often, so that asking does not slow the nodes down.
+        # The pause grows, so that polling does not slow the nodes down.
         time.sleep(min(0.02 + waited / 10, 0.5))
     return result
 
@@ -56,7 +56,7 @@ def request(url: str, body: bytes | None = None) -> tuple[int, str]:
 
 def environment(extra: Mapping[str, str] | None) -> dict[str, str]:
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("TRACKYARD_")}
-    # Where the set-up scripts put etcd.
+    # The set-up scripts put etcd in this folder.
     inherited["PATH"] += f":{ROOT}/.tools/bin"
     return {**inherited, **(extra or {})}
 
@@ -104,7 +104,7 @@ class Process:
         self.process.wait()
 
     def stop(self) -> None:
-        """It must drain and exit with 0."""
+        """Sends SIGTERM, after which the process must drain and exit with 0."""
         self.process.terminate()
         assert self.process.wait(60) == 0, self.log()
 
@@ -231,7 +231,7 @@ class Cluster(ExitStack):
 
 
 def shard_counts(router: Node) -> list[int]:
-    """Of the expert nodes in use, fewest first."""
+    """Returns the number of shards on each expert node in use, fewest first."""
     nodes = router.status()["nodes"]
     return sorted(n["shards"] for n in nodes if n["role"] == "expert" and not n["problem"])
 
@@ -241,7 +241,7 @@ def wait_for_shards(router: Node, counts: list[int]) -> None:
 
 
 def wait_until_settled(router: Node, experts: Sequence[Node], replicas: int) -> None:
-    """Until just these nodes hold the shards, each has some, and none is being loaded."""
+    """Waits until just these nodes hold the shards, each has some, and none is loading any."""
 
     def is_settled() -> bool:
         status = router.status()

@@ -66,7 +66,7 @@ def long_text(unit: str, size_bytes: int = 4 * MIB - 100, **more: object) -> byt
 
 
 def with_schema(**schema: object) -> bytes:
-    """Each has a salt of its own, since equal grammars with one salt are checked only once."""
+    """Returns a body with a fresh salt, since equal grammars of one salt are checked only once."""
     form = {"type": "object", **schema}
     return encoded(prompt="a", max_tokens=1, guided_json=form, cache_salt=uuid.uuid4().hex)
 

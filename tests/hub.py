@@ -32,7 +32,7 @@ PIECE_BYTES = 1 << 14
 class File:
     data: bytes
     is_large: bool
-    # SHA-256 for a large file, and git's hash for a small one.
+    # The digest is SHA-256 for a large file, and git's hash for a small one.
     digest: str
     xet_hash: str
 
@@ -64,15 +64,15 @@ class Hub:
         self.requests = self.weight_bytes = self.limited = 0
 
         self.is_down = self.ignores_ranges = False
-        # The repository is gated if this is set.
+        # The repository is gated if it has a token.
         self.token: str | None = None
-        # The resolver takes so many requests in each window.
+        # The resolver takes `quota` requests in each window.
         self.quota, self.window_seconds = 3000, 300
         self.window_end, self.window_requests = 0.0, 0
         # Signed URLs expire by use instead of by time, so that tests can count on it.
         self.uses_of_a_link = math.inf
         self.links: dict[str, tuple[File, float]] = {}
-        # After so many bytes of weights, a reply's connection closes or falls silent.
+        # After this many bytes of weights, a reply's connection closes or falls silent.
         self.breaks_after: int | None = None
         self.stalls_after: int | None = None
         self.bytes_per_second = math.inf

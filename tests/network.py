@@ -30,13 +30,13 @@ class Host:
     port: tuple[str, str]
 
     def cap(self, bits_per_second: float) -> None:
-        """Its link, in both directions."""
+        """Limits the rate of the host's link, in both directions."""
         limit = f"root tbf rate {bits_per_second:.0f}bit burst 64kb latency 20ms"
         for namespace, device in [(self.name, "eth0"), self.port]:
             ip(f"netns exec {namespace} tc qdisc add dev {device} {limit}")
 
     def bytes_so_far(self) -> tuple[int, int]:
-        """Sent and received."""
+        """Returns the bytes that the host has sent and received."""
         command = ["ip", "-netns", self.name, "-json", "-stats", "link", "show", "eth0"]
         counts = json.loads(subprocess.check_output(command))[0]["stats64"]
         return counts["tx"]["bytes"], counts["rx"]["bytes"]
@@ -54,7 +54,8 @@ class Host:
 
     @contextmanager
     def dropping(self, match: str) -> Iterator[None]:
-        """Arriving packets that the nftables expression matches, of which there must be some."""
+        """Drops arriving packets that the nftables expression matches, of which there must be
+        some."""
         chain = f"chain input {{ type filter hook input priority 0; {match} counter drop; }}"
         self.nft(f"table ip faults {{ {chain}; }}")
         yield
@@ -63,12 +64,12 @@ class Host:
 
 
 class Network(ExitStack):
-    """This process, and all that it starts outside a host, is on the bridge at `address`."""
+    """A bridge. This process, and all that it starts outside a host, is on it at `address`."""
 
     def __init__(self) -> None:
         super().__init__()
         process = os.getpid()
-        # The range is set aside for tests of networks.
+        # The range 198.18.0.0/15 is set aside for tests of networks.
         self._name, self._prefix = f"ty{process}", f"198.18.{process % 250}"
         self._ports = 0
         # In a namespace of its own, the bridge is clear of this machine's firewall.

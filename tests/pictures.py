@@ -17,9 +17,9 @@ from .harness import Node, request
 
 VISION = Path(__file__).parent / "fixtures" / "vision"
 SEEING, WINDOWED = VISION / "granitemoe", VISION / "register-window"
-# What the tiny models are made to say, so that their logprobs can be compared.
+# The tiny models are made to write this text, so that their logprobs can be compared.
 FORCED = "A train on a bridge."
-# Wide, since a square takes seventeen tiles and these take five or nine.
+# The images are wide, since a square takes seventeen tiles and these take five or nine.
 QUESTIONS = {
     "text": ["sign.png", "What does the sign say?"],
     "chart": ["chart.png", "Describe the chart."],
@@ -28,7 +28,7 @@ QUESTIONS = {
 
 
 def noise(width: int, height: int, seed: int = 0) -> Image.Image:
-    """Smooth, so that lossy formats keep it."""
+    """Returns a random image that is smooth, so that lossy formats keep it."""
     coarse = Image.frombytes("RGB", (6, 5), random.Random(seed).randbytes(90))
     return coarse.resize((width, height), Image.Resampling.BICUBIC)
 
@@ -60,7 +60,7 @@ def saved(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
 
 
 def pdf(pages: Sequence[Sequence[str]], **options: Any) -> bytes:
-    """A4 pages with these lines."""
+    """Returns a PDF of A4 pages, with the given lines on each."""
     canvas = Canvas(file := io.BytesIO(), **options)
     for lines in pages:
         for index, line in enumerate(lines):
@@ -71,7 +71,7 @@ def pdf(pages: Sequence[Sequence[str]], **options: Any) -> bytes:
 
 
 def pdf_with(objects: Sequence[bytes], page: bytes, catalog: bytes = b"") -> bytes:
-    """One page with these entries. The objects are numbered from 4."""
+    """Returns a PDF of one page with the entries `page`. The objects are numbered from 4."""
     objects = [
         b"<</Type/Catalog/Pages 2 0 R %b>>" % catalog,
         b"<</Type/Pages/Kids[3 0 R]/Count 1>>",
@@ -87,7 +87,7 @@ def pdf_stream(content: bytes, entries: bytes = b"") -> bytes:
 
 
 def pdf_of(packed: bytes) -> bytes:
-    """One page, with this as its packed content."""
+    """Returns a PDF of one page, whose content is the deflated stream `packed`."""
     return pdf_with([pdf_stream(packed, b"/Filter/FlateDecode")], b"/Contents 4 0 R")
 
 
@@ -96,7 +96,7 @@ def data_url(file: bytes, kind: str = "image/png") -> str:
 
 
 def part(content: Any, **options: str) -> Any:
-    """Of a text, an image, or a file's bytes."""
+    """Returns the content part for a text, an image, or a file's bytes."""
     if isinstance(content, dict):
         return content
     if isinstance(content, str):

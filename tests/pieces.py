@@ -58,7 +58,8 @@ def decode(kind: str, rows: Any, inputs: int, palette: Any) -> Any:
 
 
 def as_floats(folder: Path, shapes: dict[str, Any]) -> dict[str, Any]:
-    """With any recovery merged. The gate and up projections must be neighbours in one tensor."""
+    """Decodes the weights and merges any recovery adapter into them. The gate and up projections
+    must be neighbours in one tensor."""
     stored = read_checked(folder)
     tensors = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
     for name, rows in stored.items():

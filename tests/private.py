@@ -39,7 +39,7 @@ class Machine(Process):
         return path
 
     def flags(self, policy: Path) -> tuple[object, ...]:
-        """For a compute node. A router takes all but the last."""
+        """Returns the flags of a private track or expert node. A router takes all but the last."""
         return "--private", f"--policy={policy}", f"--tpm={self.socket}"
 
     @contextmanager

@@ -8,7 +8,7 @@ from .harness import Process
 
 
 def cap(stack: ExitStack, node: Process, cores: float, period_us: int) -> None:
-    """The process ends with the stack."""
+    """Limits the process to `cores` through a control group. Closing `stack` kills the process."""
     root, quota = Path("/sys/fs/cgroup"), int(cores * period_us)
     settings = {"cpu.max": f"{quota} {period_us}"}
     if not (root / "cgroup.controllers").exists():

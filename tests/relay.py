@@ -10,7 +10,7 @@ Change = Callable[[bytes], bytes]
 
 
 class Relay(ThreadingHTTPServer):
-    """Changes and records are by the last part of a route."""
+    """An HTTP relay. Its changes and records are keyed by the last part of a route."""
 
     def __init__(self, router: str) -> None:
         super().__init__(("127.0.0.1", 0), Forward)

@@ -12,7 +12,7 @@ from .checkpoints import write_files
 TINY = Path(__file__).parent / "fixtures/granitemoe-bf16"
 NARROW = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 16}
 ONE = b"\x80\x3f"
-# Tensors are pieced together from so many random weights.
+# Tensors are pieced together from this many random weights.
 POOL = 1 << 22
 
 
@@ -20,7 +20,7 @@ def write_random(
     folder: Path, shapes: Mapping[str, Sequence[int]], width: int, files: int = 1
 ) -> None:
     """Vectors are ones. Matrices are such that a product with `width` inputs keeps their size."""
-    # The upper byte of a bf16 of either sign.
+    # Each weight's upper byte gets a random sign and one of two exponents, from `least` up.
     least, generator = 0x3F - round(math.log(width, 16)) - 1, random.Random(0)
     weights = bytearray(generator.randbytes(2 * POOL))
     weights[1::2] = weights[1::2].translate(bytes(least + b % 2 + (b & 0x80) for b in range(256)))
@@ -39,7 +39,7 @@ def write_random(
 
 
 def random_moe(folder: Path, layers: int, experts: int, top_k: int = 8, **sizes: float) -> Path:
-    """Narrow, unless `sizes` has other fields for its config."""
+    """Writes a random MoE checkpoint, which is narrow unless `sizes` overrides its config."""
     shutil.copytree(TINY, folder)
     config = json.loads((folder / "config.json").read_text()) | NARROW | sizes
     config |= {

@@ -41,7 +41,7 @@ def dashboard_queries(job: str) -> list[str]:
 
 
 def render(values: Mapping[str, object], *flags: object) -> list[Any]:
-    """The chart's objects, or `ValueError` with Helm's complaint."""
+    """Returns the chart's objects, or raises `ValueError` with Helm's complaint."""
     command = ["helm", "template", "trackyard", str(CHART), *map(str, flags), "--values=-"]
     done = subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
     if done.returncode:

@@ -12,7 +12,7 @@ from pathlib import Path
 from .harness import Process
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
-# Lets `waitpid` wait for a thread.
+# This flag lets `waitpid` wait for a thread.
 WAIT_ALL = 0x40000000
 
 

@@ -52,7 +52,7 @@ class Paused:
 
 
 class Stalling(ExitStack):
-    """Every connection stays open until this is closed, or the node closes it."""
+    """A set of connections, each of which stays open until the set or the node closes it."""
 
     def __init__(self, url: str) -> None:
         super().__init__()

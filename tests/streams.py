@@ -16,7 +16,7 @@ Body = dict[str, Any]
 
 @dataclass
 class Stream:
-    """All that a request revealed, with its floats as text, and when each chunk came."""
+    """A streamed answer's chunks, with their floats as text, and the time at which each came."""
 
     chunks: list[Any] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
@@ -72,7 +72,7 @@ class Streams:
         assert not self.errors, self.errors
 
     def flow(self) -> None:
-        """Until every client has finished a request that it began after now."""
+        """Waits until every client has finished a request that it began after this call."""
         before = list(self._ended)
         self.wait(lambda: all(n > b + 1 for n, b in zip(self._ended, before, strict=True)), "flow")
 

@@ -12,7 +12,7 @@ EVERYWHERE, ATTENTION = ADAPTERS / "granite", ADAPTERS / "granite-attention"
 
 
 def sizes():
-    """The model's shards, and the adapter on a track and on all experts."""
+    """Returns the bytes of the model's shards, and of the adapter on a track and on all experts."""
     planned = plan(TINY, "--memory=1GB", f"--adapter=a={EVERYWHERE}")
     nodes = (planned["track_node"], planned["expert_node"])
     return planned["expert_bytes"], *(node["adapter_bytes"] for node in nodes)

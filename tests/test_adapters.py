@@ -72,7 +72,7 @@ def models(node):
 
 @pytest.fixture(scope="module")
 def alone():
-    """Each of the mixed requests by itself, in one process."""
+    """The answer to each of the mixed requests by itself, in one process."""
     with serve(TINY, *FLAGS, "--prefix-cache=0") as node:
         return undisturbed(node.ready(), MIXED)
 

@@ -69,7 +69,7 @@ def test_a_stop_string_that_spans_tokens_never_leaks(smollm2):
     stop = free[1][-2:] + free[2] + free[3][:2]
     stopped = pieces(smollm2, prompt, stop=[stop], **options)
     assert "".join(stopped) == free[0] + free[1][:-2]
-    # What only looked like the start of one is released.
+    # Text that only looked like the start of a stop string is released.
     assert "".join(pieces(smollm2, prompt, stop=[stop + "§"], **options)) == "".join(free)
 
 
@@ -193,7 +193,7 @@ def test_overflow_fails_its_own_request_only(tmp_path, expert_nodes):
     # Token 0 becomes 2^127, which the embedding's multiplier takes past the largest float.
     huge = b"\x00\x7f" + bytes(142)
     edit_tensor(model, "model.embed_tokens.weight", lambda data: huge + data[144:])
-    # Its first column is ignored on the way out, so the token's logit stays finite.
+    # The final norm zeroes that column, so the token's logit stays finite.
     edit_tensor(model, "model.norm.weight", lambda data: bytes(2) + data[2:])
     with serve(model, "--weights", "bf16", "--expert-nodes", expert_nodes) as node:
         healthy = {"max_tokens": 2000, "seed": 1, "logit_bias": {"0": -100}}

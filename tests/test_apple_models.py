@@ -94,7 +94,8 @@ def test_shared_layers_may_skip_the_rows_that_are_not_scored(flags):
 
 def test_shared_layers_have_no_cache():
     with serve(FIXTURES / "shared-kv") as node:
-        # Two of four layers, each with two KV heads of 6 keys and 16 padded values for 16 tokens.
+        # Two of four layers have a cache, each with two KV heads of 6 keys and 16 padded values for
+        # 16 tokens.
         assert node.ready().metric("kv_page_bytes") == 2 * 2 * (6 + 16) * 16 * 2
 
 
@@ -104,7 +105,7 @@ def test_window_layers_give_their_pages_back():
         with node.ready().client().completions.create(model="m", prompt=[7] * 4000, **options) as s:
             next(s), next(s)
             pages, tokens = node.metric("kv_pages_used"), node.metric("track_tokens_total")
-        # One global layer, and at most two pages for each of three windows.
+        # The pages are those of one global layer, and at most two for each of three windows.
         assert 4000 / 16 < pages <= tokens / 16 + 2 + 3 * 2
         node.wait(lambda: node.metric("kv_pages_used") == 0, "all pages were free")
         page_bytes = int(node.metric("kv_page_bytes"))

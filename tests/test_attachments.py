@@ -139,7 +139,7 @@ def test_the_other_apis_take_them_too(seeing):
 
 @contextmanager
 def host():
-    """Yields its name and port, and the paths that it is asked for."""
+    """Runs a file server. Yields its address and the list of paths that it is asked for."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

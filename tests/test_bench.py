@@ -1,4 +1,4 @@
-"""`bench --url`"""
+"""`bench --url`, against a running server."""
 
 import json
 

@@ -13,7 +13,7 @@ from .common import TINY, answer, copy_of_tiny, edit_config, refusal
 from .harness import ROOT, request, serve
 from .test_families import FAMILIES, NAMES
 
-# No size of a tiny model is a multiple of both.
+# No matrix of a tiny model divides into whole blocks of this shape.
 BLOCK = (7, 16)
 
 
@@ -23,7 +23,7 @@ def answer_of(model):
 
 
 def in_fp8(values, block=BLOCK):
-    """The FP8 values, a scale for each block, and what the two make."""
+    """Returns the FP8 values, a scale for each block, and their products."""
     grid = [-(-size // side) for size, side in zip(values.shape[-2:], block, strict=True)]
     scales = np.random.default_rng(0).uniform(0.01, 0.02, (*values.shape[:-2], *grid))
     scales = scales.astype(np.float32)

@@ -13,7 +13,7 @@ from .harness import wait_until
 from .hostile import MIB, long_text, memory_bytes, one_token, together
 from .stalling import COMPLETIONS, HEAVY, Stalling, choices, head
 
-# Its answer is far larger than the sockets' buffers, and takes a while to generate.
+# This request's answer is far larger than the sockets' buffers, and takes a while to generate.
 LONG = {"prompt": "Hi", "n": 8, "max_tokens": 700, "logprobs": 20, "seed": 1, "ignore_eos": True}
 
 

@@ -20,7 +20,7 @@ from .common import (
 )
 from .harness import GRANITE, request, run, shard_counts, wait_for_shards, wait_until
 
-# Keeps the counts of shards even, whatever the traffic.
+# This flag keeps the counts of shards even, whatever the traffic.
 STATIC = "--rebalance=0"
 
 

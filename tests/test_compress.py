@@ -100,7 +100,7 @@ def test_the_files_are_as_documented_and_an_adapter_stacks_on_recovery(made, nam
         [logprobs(*model, adapter, name=served) for served in "ma"]
         for model in [(made / name,), (floats, "--weights=bf16")]
     )
-    # Activations in int8 make about 0.02, and a missing recovery 0.08.
+    # Activations in int8 make a median error of about 0.02, and a missing recovery one of 0.08.
     assert max(map(distance, got, exact)) < 0.03 and distance(*got) > 0.1
 
 

@@ -13,7 +13,7 @@ from .streams import Streams
 EXPERTS = "model.layers.1.block_sparse_moe.input_linear.weight"
 QUERIES = "model.layers.1.self_attn.q_proj.weight"
 SHARD = "expert 0 of layer 1"
-# The upper byte of a weight that the folder's fingerprint does not sample.
+# `BYTE` is the upper byte of a weight that the folder's fingerprint does not sample.
 BYTE, SIGN = 401, 0x80
 
 

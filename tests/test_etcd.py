@@ -73,7 +73,7 @@ def test_a_filling_etcd_is_reported_and_left_to_its_operator(cluster, expected, 
     def fill():
         body = {"key": "eA==", "value": base64.b64encode(bytes(50_000)).decode()}
         status, _ = request(f"{cluster.etcd_url}/v3/kv/put", json.dumps(body).encode())
-        # This commits the write, which only then counts towards the size.
+        # Hashing commits the write, which only then counts towards the size.
         cluster.etcd_call("maintenance/hash")
         return status == 200
 

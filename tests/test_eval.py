@@ -23,7 +23,8 @@ CSV = 'Say B,1,2,3,4,B\n"Say C,\n""Zoë""",1,2,3,4,C\nSay A,1,2,3,4,D\n'
 
 
 class Parrot(BaseHTTPRequestHandler):
-    """`apt` says what it is told to, and `dull` says 4. A server's first chat gets a 429."""
+    """A server whose model `apt` says what it is told to, while `dull` says 4. The first chat
+    request gets a 429."""
 
     def log_message(self, *_):
         pass
@@ -81,7 +82,7 @@ def test_perplexity_is_that_of_the_served_model(name):
         chunks = [start + tokens[at + len(start) : at + 64] for at in range(0, 5 * 64, 64)]
         scored = [complete(node, chunk, max_tokens=0, echo=True).logprobs for chunk in chunks]
     losses = [-statistics.mean(it.token_logprobs[33:]) for it in scored]
-    # Student's t with four degrees of freedom.
+    # The factor is Student's t with four degrees of freedom.
     mean, half = statistics.mean(losses), 2.776445 * statistics.stdev(losses) / 5**0.5
     assert (found["value"], found["count"]) == (pytest.approx(math.exp(mean), 1e-5), 5 * 31)
     assert found["interval"] == pytest.approx([math.exp(mean - half), math.exp(mean + half)], 1e-4)

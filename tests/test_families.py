@@ -54,7 +54,7 @@ def test_heads_that_cannot_be_split(name, named):
 
 
 NO_SCALING = {"rope_scaling": None, "rope_parameters": {"rope_type": "default"}}
-# A checkpoint is refused if it still has these when its config turns them off.
+# A checkpoint is refused if it still has these tensors when its config turns them off.
 TENSORS_OF_SETTINGS = {
     "mlp_bias": r"mlp\..*\.bias",
     "attention_bias": r"self_attn\..*\.bias",

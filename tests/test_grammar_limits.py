@@ -28,7 +28,7 @@ def optional(count, name="p"):
 
 
 def required(count, name="p"):
-    """It compiles in quadratic time, and is cheap to follow."""
+    """Returns a schema that compiles in quadratic time, and is cheap to follow."""
     return record(**{f"{name}{i}": NUMBER for i in range(count)})
 
 
@@ -56,7 +56,7 @@ def trials(node):
 
 
 def stop_slow_trial(node):
-    """Freezes the process in the slow lane, whose limit alone holds 128 MiB and a stack."""
+    """Freezes the slow trial's process, the only one whose limit holds 128 MiB and a stack."""
     for _ in range(10000):
         for pid in trials(node):
             with contextlib.suppress(OSError):
@@ -131,7 +131,7 @@ def test_grammars_stay_within_their_memory():
 
 
 def test_costly_masks_change_no_token(tiny):
-    # Together these take longer than a step gives to masks, so some sequences sit steps out.
+    # Together these masks take longer than a step allows, so some sequences sit steps out.
     ends = [f".*{a}.{{20}}{b}" for a in string.ascii_letters for b in "abcdefghijkl"]
     fields = {"guided_regex": "|".join(ends), "max_tokens": 12, "ignore_eos": True}
 

@@ -36,7 +36,7 @@ def alone():
 def test_the_same_bits_on_any_number_of_track_nodes(alone, tracks, expert_nodes):
     with serve(PT_MOE, "--tracks", tracks, "--expert-nodes", expert_nodes) as node:
         assert together(node.ready()) == alone
-        # Four layers in blocks of two, as each member counts them.
+        # Four layers in track blocks of two make two syncs, as each member counts them.
         node.wait(
             lambda: node.metric("syncs_total") == 2 * node.metric("step_seconds_count") > 0,
             "every step had two syncs",

@@ -168,7 +168,7 @@ def test_another_trackyard_as_the_guard_and_then_none(tmp_path):
         with Node("serve", "--model", model, "--port", port) as guard:
             guard.ready()
             [choice] = write(node.ready(), "a").choices
-            # Its weights are random, but its verdict has the schema.
+            # The guard's weights are random, but its verdict has the schema.
             assert choice.finish_reason in ("stop", "content_filter")
             assert guard.metric("request_success_total", finished_reason="stop") >= 1
         with pytest.raises(openai.InternalServerError, match="cannot be reached"):
@@ -185,7 +185,8 @@ def seeing_behind(look, *flags):
 
 
 def are_blocked(node, image):
-    """Whether a request is blocked, with the image in each place that a request can have one."""
+    """Sends the image in each place that a request can have one. Returns the set of whether each
+    request was blocked."""
     client, options = node.client(), {"model": "m", "max_tokens": 1}
     history = [*message(image), {"role": "assistant", "content": "So."}, *message("And?")]
     files = [

@@ -25,7 +25,7 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "parameters": {"properties": PROPERTIES}}}
     for name in TOOL_NAMES
 ]
-# What a model or a tool writes when it works on a server like this one.
+# A model or a tool writes such text when it works on a server like this one.
 ODD = ["", " ", "\n", "<|end|>", "<|channel|>final<|message|>", "{{ x }}", "\ud83d", "<tool_call>"]
 MARK = re.compile(r"[SUCR]\d{3}")
 
@@ -118,7 +118,7 @@ def check_order(agent, prompt, name):
 def test_a_history_renders_whole_in_order_and_on_its_earlier_prompt(name, tmp_path):
     model = with_template(tmp_path, name, bos_token="<|turn|>")
     source = (model / "chat_template.jinja").read_text()
-    # These drop the reasoning of earlier turns once the turn is over.
+    # Templates with these variables drop the reasoning of earlier turns once the turn is over.
     forgets = re.search("last_query_index|last_user_index|future_final_message", source)
     with serve(model) as node:
         node.ready()

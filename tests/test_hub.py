@@ -22,7 +22,7 @@ WEIGHTS = "model.safetensors"
 SIZE = (TINY / WEIGHTS).stat().st_size
 FOLDER = "models--maker--tiny"
 SERVE = ("serve", "--port=0", "--model", REPOSITORY)
-# Of the narrow Qwen's experts in q8.
+# The size of one of the narrow Qwen's experts in q8.
 SHARD_BYTES = 3 * 32 * 34
 
 
@@ -115,7 +115,7 @@ def test_the_hubs_own_client_uses_what_was_downloaded(hub, env, theirs, cache, e
 
 @pytest.mark.parametrize("filler", ["serve", "huggingface_hub"])
 def test_a_cached_model_needs_no_hub(filler, theirs, hub, env, expected, tmp_path):
-    # A template in the tokenizer's config, so that `chat_template.jinja` is a file that it lacks.
+    # The template moves to the tokenizer's config, so that the model lacks `chat_template.jinja`.
     hub.folder = model = copy_of_tiny(tmp_path)
     config = json.loads((model / "tokenizer_config.json").read_text())
     config["chat_template"] = (model / "chat_template.jinja").read_text()
@@ -295,9 +295,9 @@ def test_a_model_of_many_tensors_needs_few_requests(cluster, tmp_path):
         flags = ("--replicas=1", "--rebalance=0", "--max-model-len=64")
         router = cluster.router(REPOSITORY, *flags, env=on_disk(hub, tmp_path / "router"))
         cluster.node("track", "--threads=1", env=on_disk(hub, tmp_path / "track"))
-        # Each has room for a quarter, so that each must fetch its own.
+        # Each node has room for a quarter of the shards, so that each must fetch its own.
         room = f"--memory={6144 // 4 * SHARD_BYTES}"
-        # Without a place for it they keep no shard cache, whose writes would take most of the time.
+        # Without a cache folder the nodes cache no shards, which would take most of the time.
         disks = [on_disk(hub, tmp_path / name, XDG_CACHE_HOME="/dev/null") for name in "abcd"]
         experts = [cluster.node("expert", room, "--threads=1", env=disk) for disk in disks]
         wait_until_settled(router, experts, 1)

@@ -38,7 +38,7 @@ def as_shown(file):
 
 
 def exif_of_type(kind, value):
-    """An orientation of 6 in another type than the standard's 16 bits."""
+    """Returns EXIF data with an orientation of 6 in another type than the standard's 16 bits."""
     entry = struct.pack(">HHI", ExifTags.Base.Orientation, kind, 1) + value
     return b"Exif\0\0MM\0*" + struct.pack(">IH", 8, 1) + entry + bytes(4)
 

@@ -28,7 +28,7 @@ def instruction_sets():
     ids=lambda param: f"{param[0].name}-{param[1]}",
 )
 def baseline(request):
-    """How to start the model, and its answers when each request runs alone."""
+    """A function that starts the model, and the model's answers when each request runs alone."""
     model, weights = request.param
     with serve(model, "--weights", weights, "--threads", 1) as node:
         alone = [answer(node.ready(), variant) for variant in VARIANTS]

@@ -14,7 +14,7 @@ from .harness import request, serve, wait_for_shards, wait_until, wait_until_set
 from .hub import REPOSITORY, Hub
 from .streams import Streams
 
-# Of one expert, in the checkpoint and packed.
+# The size of one expert in the checkpoint, and quantized in memory.
 STORED_BYTES, PACKED_BYTES = 3 * 41 * 72 * 2, 19_584
 
 
@@ -94,7 +94,7 @@ def test_a_node_that_drained_takes_its_shards_back_from_its_cache(cluster, expec
     cached = sorted(tmp_path.glob("**/*.shard"))
     assert len(cached) == 10
 
-    # One is cut short, one has a wrong bit, and one is whole but another expert.
+    # One file is cut short, one has a wrong bit, and one is whole but holds another expert.
     whole = cached[1].read_bytes()
     cached[0].write_bytes(cached[0].read_bytes()[:30])
     cached[1].write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))

@@ -40,7 +40,8 @@ def test_a_one_way_partition_between_a_track_and_an_expert_node(hosts, cases, lo
     deaf, muted = (expert_host, track_host) if lost == "calls" else (track_host, expert_host)
     with Streams(router.url, cases) as streams:
         with deaf.dropping(f"ip saddr {muted.address}"):
-            # The controller still reaches it, and must learn from the track that it is of no use.
+            # The controller still reaches the node, and must learn from the track that it is of no
+            # use.
             streams.wait(lambda: expert.metric("shards_held") == 0, "its shards to move")
             assert router.status()["min_replicas"] == replicas
             streams.flow()

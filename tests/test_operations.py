@@ -60,7 +60,7 @@ def test_a_router_restarts_with_the_commit_that_its_cluster_serves(cluster, tmp_
         hub.main = "b" * 40
         assert revision(second := start("b")) == first != hub.main
         second.stop()
-        # As in an upgrade: etcd returns empty, and the new router finds it first.
+        # In an upgrade, etcd returns empty and the new router may find it first.
         etcd.kill()
         with old.frozen():
             new = start("c", "--start-wait=60")
@@ -71,7 +71,8 @@ def test_a_router_restarts_with_the_commit_that_its_cluster_serves(cluster, tmp_
 
 
 def issue(authority, folder, name="node.trackyard.internal"):
-    """As cert-manager and the kubelet do: new files, and then one link that is switched to them."""
+    """Issues certificates as cert-manager and the kubelet do: it writes new files, and then
+    switches one link to them."""
 
     def openssl(command, *arguments):
         subprocess.run(["openssl", *command.split(), *arguments], check=True, capture_output=True)
@@ -103,7 +104,8 @@ def test_running_nodes_take_up_new_certificates(cluster, cases, tmp_path):
         issue(tmp_path / "new", cluster.tls_dir)
         for node in nodes:
             node.wait_for_log("renewed certificates")
-        # It knows only the new authority, and the old nodes both call it and are called by it.
+        # The newcomer knows only the new authority. The old nodes both call it and are called by
+        # it.
         newcomer = cluster.node("expert")
         wait_until_settled(router, [expert, newcomer], 2)
         assert newcomer.metric("shards_loaded_total", **{"from": "peer"}) > 0

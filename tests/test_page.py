@@ -12,7 +12,7 @@ from .pictures import SEEING, noise, saved
 from .shapes import random_moe
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-# Of the cells alone, without the labels.
+# This script counts the colours of the heat map's cells, without its labels.
 COLOURS = """heat => {
   const { data } = heat.getContext("2d").getImageData(50, 20, heat.width - 120, heat.height - 50);
   return new Set(new Uint32Array(data.buffer)).size;
@@ -29,7 +29,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """No script may fail, and nothing may be fetched from elsewhere."""
+    """A function that opens a node's page. No script may fail or fetch from elsewhere."""
     context, troubles = browser.new_context(), []
 
     def visit(node):

@@ -64,7 +64,7 @@ def test_a_text_model_gets_the_text_layer(tiny):
         "[a.pdf]\n[page 1]\nNotice\nTrains stop at 9:30 – “always”.\n"
         "[page 2 has no text layer]\n[page 3]\nGrüße, € 12\n\nWhen?"
     )
-    # One that only forbids printing opens without a password.
+    # A PDF that only forbids printing opens without a password.
     for options in [{}, {"encrypt": StandardEncryption("", "owner", canPrint=0, strength=128)}]:
         assert expected in prompt(tiny, part(pdf(LINES, **options), filename="a.pdf"), "When?")
     bare = {"type": "file", "file": {"file_data": base64.b64encode(pdf(LINES)).decode()}}

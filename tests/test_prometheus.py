@@ -21,7 +21,7 @@ POOLS = ["steady", "spot"]
 
 @pytest.fixture(scope="module")
 def scraped():
-    """Its requests have included a 429 and a 503, and a track group has synced."""
+    """A scraped cluster that has answered a 429 and a 503, and whose track group has synced."""
     with Cluster() as cluster:
         cluster.etcd()
         router = cluster.router(TINY, "--tracks=2", "--replicas=1", "--vllm-metrics")

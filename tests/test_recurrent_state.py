@@ -1,4 +1,4 @@
-"""A recurrent state keeps its bits through caching, guessing, preemption and a lost track."""
+"""A recurrent state keeps its bits through caching, speculation, preemption and a lost track."""
 
 import pytest
 
@@ -20,7 +20,7 @@ LAYOUTS = [
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_snapshots_change_no_bit(layout):
-    # The third finds keys and values but no state, and leaves a snapshot there for the fourth.
+    # The third prompt finds its KV cached but no state, and leaves a snapshot for the fourth.
     prompts = [TEXT, TEXT + OTHER[:20], TEXT[:50] + OTHER[:20], TEXT[:50] + OTHER[5:9]]
     found = []
     for flags in [PLAIN, ()]:

@@ -26,7 +26,7 @@ def hub():
 
 
 def start_from_hub(cluster, hub, *expert_flags, seconds=5):
-    """Its waits are far shorter than what loading takes once the hub is slow."""
+    """Starts a cluster whose waits are far shorter than loading takes once the hub is slow."""
     cluster.etcd()
     flags = ("--replicas=1", "--rebalance=0", f"--repair-wait={seconds}")
     router = cluster.router(REPOSITORY, *flags, env=on_disk(cluster, hub, "router"))
@@ -144,7 +144,7 @@ def test_a_started_stream_comes_before_a_full_queue(cluster, tiny):
     stream, options = Stream(), {"max_tokens": 4000, "stream": True}
 
     def opened():
-        """It has a place on a track, and keeps it until it is closed."""
+        """Opens a stream, which keeps its place on a track until it is closed."""
         extra = {"ignore_eos": True}
         return router.client().completions.create(
             model="m", prompt=[2], extra_body=extra, **options

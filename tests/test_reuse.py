@@ -1,4 +1,4 @@
-"""Work that is left out, for the same bits: cached prefixes, and guessed tokens."""
+"""The prefix cache and speculative decoding save work, and change no bit."""
 
 import pytest
 
@@ -9,7 +9,7 @@ from .harness import serve
 PLAIN = ("--prefix-cache=0", "--draft-tokens=0")
 TEXT = reference("granitemoe-bf16")["tokens"][:100]
 OTHER = TEXT[::-1]
-# Windows, shared KV and split heads.
+# The layouts cover sliding windows, shared KV and split heads.
 LAYOUTS = [
     (TINY, ()),
     (TINY, ("--tracks=2", "--expert-nodes=2", "--lanes=2")),
@@ -19,7 +19,7 @@ LAYOUTS = [
 
 
 def ask(node, prompt, key="none", extra=None, **options):
-    """The choices as exact floats, and the tokens that were cached."""
+    """Returns the choices with exact floats, and the number of cached prompt tokens."""
     options = {"max_tokens": 12, "logprobs": 2, "seed": 5} | options
     reply = node.client(key).completions.create(
         model="m", prompt=prompt, extra_body={"ignore_eos": True} | (extra or {}), **options
@@ -84,7 +84,7 @@ def test_any_router_sends_a_conversation_back_to_its_group(cluster):
         router.wait(lambda r=router: len(r.status()["nodes"]) == 6, "it saw all nodes")
     for node in tracks + routers:
         node.ready()
-    # At once, so that they spread over the groups.
+    # The prompts are sent at once, so that they spread over the groups.
     prompts = [[start, *TEXT] for start in range(6)]
     assert ask(routers[0], prompts)[1] == 0
     assert all(track.metric("prefix_cache_queries_total") for track in tracks)
@@ -93,7 +93,7 @@ def test_any_router_sends_a_conversation_back_to_its_group(cluster):
 
 @pytest.mark.parametrize(("model", "flags"), LAYOUTS)
 def test_guesses_change_no_bit(model, flags):
-    # Few tokens and little heat make the answers repeat themselves, though not always.
+    # Few tokens and low temperatures make the answers repeat themselves, though not always.
     few = {"logit_bias": {str(token): 30 for token in range(65, 68)}, "max_tokens": 200}
     requests = [
         {"temperature": 0},

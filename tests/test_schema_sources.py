@@ -84,7 +84,7 @@ SCHEMAS = {name: pydantic_schema(annotation) for name, annotation in PYDANTIC.it
 
 @pytest.mark.parametrize("schema", SCHEMAS.values(), ids=SCHEMAS)
 def test_no_answer_fails_and_every_finished_one_fits(tiny, schema):
-    # With a comma it reaches for more keys and items, and with a nine for large numbers.
+    # A bias for commas leads to more keys and items, and one for nines to large numbers.
     texts = []
     for liked in [{'"': 3}, {'"': 2, ",": 4}, {'"': 3, "9": 4, "-": 4}]:
         bias = {str(ord(character)): bias for character, bias in liked.items()}

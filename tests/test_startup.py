@@ -1,4 +1,4 @@
-"""What cannot start says why in one line."""
+"""A node that cannot start says why in one line."""
 
 import shutil
 import signal

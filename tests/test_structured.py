@@ -16,7 +16,7 @@ from .schemas import SCHEMAS, WHOLE, listing, record
 from .streams import Stream, Streams, undisturbed
 
 ASK = [{"role": "user", "content": "Go"}]
-# The text repeats, so that guesses are made, and the grammar has to overrule some.
+# The text repeats, so that tokens are drafted, and the grammar has to overrule some.
 REPEATING = {"regex": r"((north|south) line, stop [0-3]; ){14}end"}
 
 
@@ -66,7 +66,7 @@ def test_each_way_to_ask_streamed_and_not(tiny, fields, pattern):
 
 def test_dates_are_in_the_calendar(tiny):
     schema = record(default={"type": "string", "format": "date-time", "uniqueItems": False})
-    # Left to these, it would write the year 0, 29 February and a 60th second.
+    # With these biases alone, the model would write the year 0, 29 February and a 60th second.
     for liked in ["0", "920", "6920", "9206"]:
         bias = {str(ord(digit)): 90 - 15 * rank for rank, digit in enumerate(liked)} | {"46": -100}
         [choice] = ask(tiny, response_format=in_schema(schema), logit_bias=bias).choices

@@ -89,7 +89,8 @@ def with_template(folder, name, **special_tokens):
 
 
 def by_transformers(tokenizer, messages, chat_template_kwargs=None, **options):
-    """`None` where the template refuses. A call has the first form that the template shows."""
+    """Returns transformers' prompt, or `None` where the template refuses. A call has the first form
+    that the template shows."""
     shows_calls = "tool_calls" in tokenizer.chat_template
     options = {
         "add_generation_prompt": True,
@@ -121,7 +122,7 @@ def test_a_template_renders_as_in_transformers(name, tmp_path):
     # Where a template leaves tools out we add them, as test_tools.py checks.
     cases = [case for case in CASES if "tools" not in case or shows_tools(tokenizer)]
     expected = [by_transformers(tokenizer, **case) for case in cases]
-    # The first of Mixtral takes no system message, and those of Qwen3.8 no effort of `high`.
+    # Mixtral's first template takes no system message, and Qwen3.8's take no effort of `high`.
     assert expected.count(None) <= (5 if name.startswith("mistral") else name.startswith("qwen3_8"))
     with serve(model) as node:
         for case, text in zip(cases, expected, strict=True):

@@ -29,7 +29,7 @@ def has_marker(data):
 
 
 def memory(node, stacks=True):
-    """All pages that it can write, and has used."""
+    """Returns all memory pages that the node can write and has used."""
     folder, page, pieces = Path(f"/proc/{node.process.pid}"), resource.getpagesize(), []
     with node.frozen(), (folder / "mem").open("rb") as mem, (folder / "pagemap").open("rb") as map:
         guard_end = None
@@ -94,7 +94,8 @@ def places_with_marker(machine, policy):
         places |= {key: key.encode() + value for key, value in cluster.etcd_contents().items()}
         places |= images | {"packets": packets.read_bytes(), "the track's memory": memory(track)}
         assert all(b"TRACE" in places[f"{name}'s log"] for name in nodes)
-        # What is no secret is found: in a log, in metrics, in etcd and in its files.
+        # The search finds the track's id, which is no secret, in a log, in metrics, in etcd and in
+        # etcd's files.
         found = " ".join(name for name, data in places.items() if track.id.encode() in data)
         assert all(it in found for it in ["'s log", "'s metrics", "/trackyard/", ".wal"])
         return {name for name, data in places.items() if has_marker(data)}
@@ -111,7 +112,7 @@ def test_a_marker_is_nowhere(machine, policy):
 
 
 def blocks(node):
-    """A hash of each 16 bytes that look like a model's numbers, since few of them are alike."""
+    """Hashes each 16 bytes of memory that look like a model's numbers, having few equal bytes."""
     rows = np.frombuffer(memory(node, stacks=False), np.uint8).reshape(-1, 16)
     rows = rows[rows.view(np.uint64).all(axis=1)]
     rows = rows[(np.diff(np.sort(rows), axis=1) > 0).sum(axis=1) > 11].view(np.uint64)
@@ -143,7 +144,7 @@ def test_nothing_that_was_computed_stays_in_memory(machine, name, flags):
     with machine.serving(model, machine.policy(model), *flags) as (node, front):
         telling -= blocks(node)
         left_by(node, front, 1)
-        # A few are there by chance, such as parts of a path. One row of this model has over ten.
+        # A few blocks match by chance, such as parts of a path. One row of this model has over ten.
         node.wait(lambda: len(telling & blocks(node)) < 5, "its memory was clean", 5)
 
 

@@ -39,6 +39,6 @@ def ask(files: list[Path], question: str, schema: Any = None) -> str:
 
 
 def record(**fields: Any) -> Any:
-    """The schema of an object with just these."""
+    """Returns the schema of an object with just these fields."""
     closed = {"required": list(fields), "additionalProperties": False}
     return {"type": "object", "properties": fields} | closed

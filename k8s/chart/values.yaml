@@ -1,42 +1,48 @@
 image:
-  # Where you have pushed what the Dockerfile builds.
+  # The repository to which you have pushed the images that the Dockerfile builds.
   repository: trackyard
-  # The chart's appVersion if empty. Pods with `device: cuda` take this tag with `-cuda`.
+  # The image tag, by default the chart's appVersion. Pods with `device: cuda` add `-cuda` to it.
   tag: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 model:
-  # A hub id, or a folder under /models.
+  # The model's hub id, or its folder under /models.
   name: ibm-granite/granite-3.1-1b-a400m-instruct
-  # A branch, tag or commit. If empty, routers take the commit that running ones serve, or else `main`.
+  # The model's branch, tag or commit. By default, routers take the commit that running ones serve,
+  # or else `main`.
   revision: ""
-  # bf16, q8 or q4. If empty, q8 or what the model is compressed to.
+  # The weight format: bf16, q8 or q4. The default is q8, or the format that the model is compressed
+  # to.
   weights: ""
-  # Raise it to accept weights that have changed in place. Nodes refuse them otherwise.
+  # Raise this number to accept weights that have changed in place. Nodes refuse them otherwise.
   weightsVersion: 0
-  # Its name in the API, if not the one above; or a list of names and patterns, such as [coder, "claude-*"].
+  # The model's name in the API, by default `name`. It may be a list of names and patterns, such as
+  # [coder, "claude-*"].
   servedName: ""
-  # Track nodes in a group.
+  # The number of track nodes in a track group.
   tracks: 1
-  # Any volume source, mounted at /models, such as {persistentVolumeClaim: {claimName: models}}.
+  # A volume source to mount at /models, such as {persistentVolumeClaim: {claimName: models}}.
   volume: {}
 
-# Copies of each shard.
+# The number of replicas of each shard.
 shardReplicas: 2
-# Needed for GPU and CPU pools together. Answers may then depend on the node.
+# GPU and CPU expert pools together need this setting. Answers may then depend on the node.
 allowMixedNumerics: false
 # How long requests wait for a track or a shard that is being restarted, while no loading advances.
 holdSeconds: 120
 
-# Parts of a node's memory, such as 2GiB. If empty, see docs/adapters.md and docs/tools.md.
+# The parts of a node's memory for adapters and for grammars, such as 2GiB. For the defaults, see
+# docs/adapters.md and docs/tools.md.
 adapterMemory: ""
 grammarMemory: ""
 
-# Secrets that you have made. Without the first, the API and the page are open to all who reach them.
+# These values name Secrets that you have made. Without `apiKey`, the API and the page are open to
+# all who reach them.
 apiKey: {secret: "", key: api-key}
 hubToken: {secret: "", key: token}
-# For adding adapters at run time, and for a guard that TRACKYARD_GUARD_URL in router.env names.
+# `adminKey` allows adding adapters at run time. `guardKey` is for the guard that
+# TRACKYARD_GUARD_URL in router.env names.
 adminKey: {secret: "", key: admin-key}
 guardKey: {secret: "", key: guard-key}
 
@@ -45,7 +51,8 @@ private:
   enabled: false
   # A volume source with policy.json and policy.json.checksums. Give each new policy a new name.
   policy: {}
-  # In track and expert pods, where a device plugin puts it; and the group that may open it.
+  # The TPM's path in track and expert pods, where a device plugin puts it, and the group that may
+  # open it.
   tpm: /dev/tpmrm0
   tpmGroup: 10001
   # Track and expert containers drain and start again with new keys after this time. 0 is never.
@@ -61,17 +68,19 @@ tls:
   existingSecret: ""
   certManager:
     enabled: false
-    # It must fill in ca.crt. If empty, the chart makes an authority for this release alone.
+    # The issuer, which must fill in ca.crt. By default, the chart makes an authority for this
+    # release alone.
     issuerRef: {}
 
 etcd:
-  # Your own etcd. If empty, the chart runs one.
+  # The URLs of your own etcd. Without any, the chart runs one.
   urls: []
-  # For your own: Secrets with ca.crt; with tls.crt and tls.key; with username and password.
+  # The Secrets for your own etcd: one with ca.crt, one with tls.crt and tls.key, and one with
+  # username and password.
   caSecret: ""
   clientSecret: ""
   userSecret: ""
-  # For the chart's.
+  # The remaining values are for the etcd that the chart runs.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
   nodeSelector: {}
@@ -80,11 +89,11 @@ etcd:
 router:
   replicas: 2
   service: {type: ClusterIP, port: 8000, annotations: {}}
-  # For its requests to finish, on top of holdSeconds.
+  # The time that a stopping router gives its requests to finish, on top of holdSeconds.
   drainSeconds: 120
   resources:
     requests: {cpu: 250m, memory: 256Mi}
-    # Images and PDFs can take 3 GiB of it.
+    # Images and PDFs can take 3 GiB of this limit.
     limits: {memory: 4Gi}
   cache: {}
   env: {}
@@ -96,18 +105,21 @@ router:
 # A track or an expert node uses 80% of its memory limit, and a thread for each core that it
 # requests. A CPU limit would stall every token, so there is none.
 tracks:
-  # Groups of `model.tracks` pods.
+  # The number of track groups, each of `model.tracks` pods.
   groups: 1
   device: cpu
-  # False where no further pod can start, as with one GPU. An upgrade then stops a pod first.
+  # Turn surge off where no further pod can start, as with one GPU. An upgrade then stops a pod
+  # first.
   surge: true
   drainSeconds: 60
   resources:
     requests: {cpu: 2}
     limits: {memory: 2Gi}
-  # Any volume source, or else an emptyDir. A shared claim spares a new pod its downloads.
+  # The cache's volume source, by default an emptyDir. A shared claim spares a new pod its
+  # downloads.
   cache: {}
-  # With KEDA. Sequences count whether they run or wait, or an empty queue would undo each step.
+  # Autoscaling needs KEDA. Sequences count whether they run or wait, since an empty queue would
+  # otherwise undo each step.
   autoscaling: {enabled: false, min: 1, max: 4, sequencesPerGroup: 48}
   env: {}
   podAnnotations: {}
@@ -116,16 +128,16 @@ tracks:
   affinity: {}
   runtimeClassName: ""
 
-# A Deployment each. A pool may override anything under `experts`.
+# Each pool is a Deployment, and may override anything under `experts`.
 expertPools:
   - name: cpu
 
 experts:
   replicas: 2
   device: cpu
-  # For spot machines: each shard keeps a copy in some other pool.
+  # Set this for spot machines. Each shard then keeps a replica in some other pool.
   preemptible: false
-  # If empty, the pod's topology.kubernetes.io/zone label, where Kubernetes sets that.
+  # The zone is by default the pod's topology.kubernetes.io/zone label, where Kubernetes sets that.
   zone: ""
   surge: true
   # With `auto`, a pod stays while its hand-over advances, for a day at most.
@@ -133,11 +145,13 @@ experts:
   resources:
     requests: {cpu: 2}
     limits: {memory: 2Gi}
-  # With a hub model it takes up to twice the memory, so request ephemeral-storage, or name a volume.
+  # With a hub model the cache takes up to twice the memory, so request ephemeral-storage, or name a
+  # volume.
   cache: {}
-  # The most that cached shards may take of it, such as 100GiB. If empty, half of the disk's free space.
+  # The most disk space that cached shards may take, such as 100GiB. The default is half of the free
+  # space.
   cacheSize: ""
-  # With KEDA. `busy` is the share of its time that a node should spend on dispatches.
+  # Autoscaling needs KEDA. `busy` is the share of its time that a node should spend on dispatches.
   autoscaling: {enabled: false, min: 2, max: 16, busy: 0.5}
   env: {}
   podAnnotations: {}
@@ -148,18 +162,18 @@ experts:
 
 networkPolicy:
   enabled: true
-  # NetworkPolicy peers that may reach the API, and the metrics. If empty, all may.
+  # The NetworkPolicy peers that may reach the API, and the metrics. An empty list admits all.
   clients: []
   monitors: []
 
 monitoring:
-  # A PodMonitor and a PrometheusRule, for the Prometheus operator.
+  # Creates a PodMonitor and a PrometheusRule, for the Prometheus operator.
   enabled: false
-  # What its selectors ask for, such as {release: kube-prometheus-stack}.
+  # The labels that the operator's selectors ask for, such as {release: kube-prometheus-stack}.
   labels: {}
-  # A ConfigMap that Grafana's sidecar loads.
+  # Creates a ConfigMap with the dashboard, which Grafana's sidecar loads.
   dashboard: false
-  # Request metrics under vLLM's prefix too.
+  # Exports the request metrics under vLLM's prefix too.
   vllmNames: false
-  # The Prometheus that KEDA asks.
+  # The URL of the Prometheus that KEDA queries.
   prometheusUrl: ""

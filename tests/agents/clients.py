@@ -68,7 +68,7 @@ class Codex(Client):
         """)
 
     def ask(self, text: str, *flags: str, resumes: bool = False) -> str:
-        # Its own sandbox cannot start within the namespace that these tests run in.
+        # Codex's own sandbox cannot start within the namespace that these tests run in.
         start = ["exec", "--dangerously-bypass-approvals-and-sandbox", *flags]
         return self.run(*start, *(["resume", "--last"] if resumes else []), text)
 

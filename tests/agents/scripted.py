@@ -15,13 +15,13 @@ from huggingface_hub import hf_hub_download
 from ..harness import BINARY, GRANITE, Node
 
 NAMES = ("m", "claude-*", "gpt-*")
-# Granite's writes calls as JSON, and Qwen3-Coder's with a tag for each argument.
+# Granite's template writes calls as JSON, and Qwen3-Coder's with a tag for each argument.
 TEMPLATES = ["granite", "qwen3_coder_next"]
 TEXT_FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
 
 
 class Model:
-    """Gives its answers in turn, and keeps the prompts."""
+    """A scripted model, which gives its answers in turn and keeps the prompts."""
 
     node: Node
 

@@ -1,4 +1,4 @@
-"""A working day in small: an MCP tool, a patch, screenshots, compaction and resuming."""
+"""Coding agents' sessions with an MCP tool, a patch, screenshots, compaction and resuming."""
 
 import itertools
 import os
@@ -110,7 +110,7 @@ def test_a_conversation_goes_on_after_the_user_has_attached_an_image(kind, tmp_p
             )
             assert "reads only text" in refused.stderr
         else:
-            # It drops the image and asks again by itself.
+            # Claude Code drops the image and asks again by itself.
             client.ask("See @board.png")
         assert "Well." in client.ask("Never mind.", resumes=True)
         assert list(model.refusals().values()) == [1]

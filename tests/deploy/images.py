@@ -21,7 +21,7 @@ def exists(tag: str) -> bool:
 
 
 def base() -> str:
-    """It trusts the authorities that this machine does."""
+    """Builds a Debian image that trusts the same certificate authorities as this machine."""
     if not exists(tag := f"{PREFIX}/base"):
         with tempfile.TemporaryDirectory() as folder:
             root, local = Path(folder, "root"), "usr/local/share/ca-certificates"
@@ -60,6 +60,6 @@ def trackyard(target: str) -> str:
 
 
 def prometheus() -> str:
-    """It is started as the official one is."""
+    """Builds a Prometheus image that starts as the official one does."""
     command = '["prometheus", "--config.file=/etc/prometheus/prometheus.yml"]'
     return derive("prometheus", base(), install("prometheus"), f"ENTRYPOINT {command}")

@@ -23,7 +23,7 @@ class Kubernetes(ExitStack):
         node = images.derive("node", images.base(), images.install(PACKAGES))
         output("docker", "network", "create", "--internal", self.name)
         self.callback(output, "docker", "network", "remove", self.name)
-        # What is put here shows on the node.
+        # The node sees this folder as /shared.
         self.shared = Path(self.enter_context(tempfile.TemporaryDirectory()))
         mounts = {
             "/shared": self.shared,
@@ -33,7 +33,7 @@ class Kubernetes(ExitStack):
         }
         flags = [f"--volume={source}:{target}:ro" for target, source in mounts.items()]
         flags += ["--volume=/var/lib/containerd", "--volume=/var/lib/kubelet", "--tmpfs=/run:exec"]
-        # Less than --privileged, which fails where the engine itself lacks a capability.
+        # The node gets less than --privileged, which fails where Docker itself lacks a capability.
         flags += [f"--cap-add={name}" for name in ["SYS_ADMIN", "NET_ADMIN", "SYS_PTRACE"]]
         flags += [f"--security-opt={o}=unconfined" for o in ["seccomp", "apparmor", "systempaths"]]
         flags += ["--cgroupns=private", "--shm-size=512m", "--hostname=node"]
@@ -51,7 +51,7 @@ class Kubernetes(ExitStack):
         self.callback(output, "docker", "rm", "--force", "--volumes", self.name)
 
         network = json.loads(output("docker", "network", "inspect", self.name))[0]
-        # This process, as pods reach it.
+        # Pods reach this process at the gateway's address.
         self.outside = network["IPAM"]["Config"][0]["Gateway"]
         self.address = self.inside("hostname", "-i")
         wait_until(lambda: "started" in self.inside("ls", "/"), "the API server", 300)

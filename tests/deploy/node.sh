@@ -10,14 +10,15 @@ start() {
     "$@" >"/var/log/$1.log" 2>&1 &
 }
 
-# The kubelet would change these for the whole machine, so it gets copies, and an empty kernel log.
+# The kubelet would change these settings for the whole machine, so it gets copies. It also gets an
+# empty kernel log.
 for setting in /proc/sys/{vm/{overcommit_memory,panic_on_oom},kernel/{panic,panic_on_oops,keys/root_max*}}; do
     cat "$setting" >"/run/${setting##*/}"
     mount --bind "/run/${setting##*/}" "$setting"
 done
 ln -s /dev/null /dev/kmsg
 mount --make-rshared /
-# This container's own groups, for the pods.
+# The pods need this container's control groups to be writable.
 for folder in $(findmnt -nlo TARGET -t cgroup,cgroup2); do mount -o remount,bind,rw "$folder"; done
 # The network leads nowhere, but services' addresses need some route.
 ip route replace default dev eth0

@@ -56,7 +56,7 @@ def test_from_a_clone_and_from_a_git_url():
         run("git clone /trackyard.git clone")
         serve_and_use(run, "clone/scripts/serve", "clone/target/release/trackyard")
         install = block("cargo install").replace("REPOSITORY_URL", "file:///trackyard.git")
-        # Only so that the libraries are not built twice.
+        # Sharing the target folder only saves building the libraries twice.
         run(f"CARGO_TARGET_DIR=clone/target {install}")
         run("rm -r clone")
         serve_and_use(run, ".cargo/bin/trackyard serve", ".cargo/bin/trackyard")

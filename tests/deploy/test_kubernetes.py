@@ -70,7 +70,7 @@ class Release:
         )
 
     def claim(self, name, path):
-        """Of a folder on the node."""
+        """Makes a volume and its claim for a folder on the node."""
         shared, own = (
             {"accessModes": ["ReadOnlyMany"], "storageClassName": ""},
             f"{self.namespace}-{name}",
@@ -86,7 +86,7 @@ class Release:
             self.kubectl("create", "--filename=-", stdin=json.dumps(made | {"spec": shared | spec}))
 
     def roll_back(self, revision):
-        """As the manual has it."""
+        """Rolls back as the manual says, by applying a revision's values again."""
         stored = ["--namespace", self.namespace, "get", "values", "trackyard", "--output=json"]
         self.apply(values=json.loads(self.node.helm(*stored, f"--revision={revision}")))
 
@@ -96,7 +96,7 @@ class Release:
         )["items"]
 
     def settle(self):
-        """Until just the wanted pods run, none of which may ever have crashed."""
+        """Waits until just the wanted pods run, none of which may ever have crashed."""
 
         def is_settled():
             wanted = sum(d["spec"]["replicas"] for d in self.get("deployments")["items"])
@@ -124,7 +124,7 @@ class Release:
 
 @pytest.fixture
 def release(node, request):
-    """It shows its pods' state only after a failure."""
+    """A release in its own namespace, which prints its pods' state after a failure."""
     failures = request.session.testsfailed
     release = Release(node, request.node.name.replace("_", "-")[:40].strip("-"))
     node.kubectl("create", "namespace", release.namespace)
@@ -293,5 +293,5 @@ def test_the_plain_manifests_pass_the_api_server(release, tmp_path):
     release.kubectl("create", "secret", "generic", "trackyard-tls", f"--from-file={tmp_path}")
     release.kubectl("apply", "--filename", ROOT / "k8s/manifests.yaml")
     release.kubectl("rollout", "status", "deployment/trackyard-etcd", "--timeout=2m")
-    # The rest would need the hub and more cores, but Pod Security has admitted it.
+    # The other pods would need the hub and more cores, but Pod Security has admitted them.
     wait_until(lambda: len(release.pods()) == 6, "all pods were made")

@@ -27,7 +27,7 @@ def build(library: Path, *arguments: object) -> None:
 
 @cache
 def folder() -> Path:
-    """Has `driver/`, `nvrtc/` and `nccl/`, built from the sources as they are now."""
+    """Builds the current sources, and returns the folder with `driver/`, `nvrtc/` and `nccl/`."""
     texts = [path.read_bytes() for path in sorted(SOURCES.glob("*.*"))]
     built = BINARY.parents[1] / "emulator" / hashlib.sha256(b"".join(texts)).hexdigest()[:12]
     driver = built / "driver" / "libcuda.so"

@@ -43,7 +43,7 @@ struct Stream {
 struct Function {
     const Kernel* kernel;
     size_t most_shared_bytes;
-    // Tells the kernels of one name apart.
+    // The label tells kernels of one name apart.
     std::string label;
 };
 
@@ -55,7 +55,7 @@ const size_t most_shared_bytes = setting("SHARED_BYTES", 227 << 10);
 
 size_t free_bytes() { return total_bytes + pinned_bytes - allocated_bytes(); }
 
-// One line for each event, in the file that EMULATOR_LOG names.
+// Appends a line for the event to the file that EMULATOR_LOG names.
 void record(const std::string& event) {
     static FILE* log = getenv("EMULATOR_LOG") ? fopen(getenv("EMULATOR_LOG"), "a") : nullptr;
     if (log) fprintf(log, "%s\n", event.c_str()), fflush(log);

@@ -8,7 +8,7 @@
 #include "machine.h"
 
 #define INLINE inline
-// For the emulator's own memory.
+// Marks a function that touches the emulator's own memory, and so is not bounds-checked.
 #define UNCHECKED [[gnu::no_sanitize_thread, gnu::noinline]] static
 #define KERNEL(name, Arguments)                                                       \
     static void name##_body(const Arguments&);                                        \
@@ -137,6 +137,6 @@ inline unsigned mask_into(unsigned value, unsigned mask, unsigned bits) {
 inline float power_of_two(float x) { return x < -126.0f ? 0.0f : exp2f(x); }
 inline float log_two(float x) { return log2f(x); }
 inline float reciprocal(float x) { return 1.0f / x; }
-// The hardware's are poor beyond a turn.
+// The hardware's sine and cosine are imprecise beyond pi, so such arguments give NaN here.
 inline float sine(float x) { return fabsf(x) > 3.2f ? NAN : sinf(x); }
 inline float cosine(float x) { return fabsf(x) > 3.2f ? NAN : cosf(x); }

@@ -16,7 +16,7 @@ struct Kernel {
     unsigned most_threads;
 };
 
-// threads.cpp
+// These functions are in threads.cpp.
 void run(const Kernel& kernel, Index grid, unsigned threads, size_t shared_bytes,
          const void* argument);
 [[gnu::const]] Index thread_index();
@@ -32,13 +32,13 @@ void commit_copies();
 void wait_for_copies(int pending_groups);
 void check_shared(const void* address, size_t bytes);
 
-// memory.cpp
+// These functions are in memory.cpp.
 void* allocate(size_t bytes);
 void release(void* start);
 size_t allocated_bytes();
 bool is_allocated(const void* address, size_t bytes);
 
-// The variable EMULATOR_<name>.
+// Returns the number in the variable EMULATOR_<name>, or `otherwise` if it is unset.
 size_t setting(const char* name, size_t otherwise);
 [[noreturn]] void fault(const char* what);
 

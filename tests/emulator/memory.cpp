@@ -22,7 +22,7 @@ T* reserve(size_t count) {
 }
 
 char* const base = reserve<char>(SPACE);
-// For each granule, where its allocation ends.
+// The offset at which each granule's allocation ends.
 size_t* const ends = reserve<size_t>(SPACE / GRANULE);
 size_t next = GRANULE, in_use = 0;
 

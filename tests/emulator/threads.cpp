@@ -51,9 +51,10 @@ Index block;
 unsigned threads;
 size_t shared_size;
 alignas(16) char shared[256 << 10];
-// Two, since a lane may reach its next meeting before the others have read the last.
+// There are two buffers, since a lane may reach its next meeting before the others have read the
+// last.
 alignas(16) char scratch[2][2048];
-// Lets a test see that the checks can fail.
+// This setting shortens every allocation, so that a test can see the bounds checks fail.
 const size_t missing_bytes = setting("MISSING_BYTES", 0);
 
 [[gnu::noinline]] void pause(State state) {
