@@ -14,7 +14,7 @@ from pathlib import Path
 from tests.harness import Cluster, Node, request
 
 from . import granite
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
 PROMPT_TOKENS, WINDOW_TOKENS = 500, 2000
 TARGETS = {4: 0.95, 8: 0.90}
@@ -94,7 +94,7 @@ def main() -> None:
     for nodes in options.nodes:
         with Cluster() as cluster:
             cluster.etcd()
-            cluster.node("track", *PLAIN)
+            cluster.node("track", *NO_CACHE_OR_DRAFTS)
             router, experts = granite.start(cluster, nodes, 1)
             for name, text in texts:
                 cells = follow(router, experts, text, options.windows)

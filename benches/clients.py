@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tests import hostile
 from tests.harness import Cluster, Node, wait_until
-from tests.hostile import GIB, MIB, encoded, long_text, memory_bytes, one_token, together
+from tests.hostile import GIB, MIB, encoded, long_text, one_token, post_together
 from tests.stalling import COMPLETIONS, HEAVY, Stalling, choices
 
 Case = Callable[[Stalling], list[int] | None]
@@ -20,7 +20,7 @@ PAUSED = {"prompt": "Hi", "max_tokens": 2000, "logprobs": 20, "seed": 1, "ignore
 
 
 def sent(path: str, body: Callable[[], bytes], count: int) -> Case:
-    return lambda clients: together(clients, path, [body() for _ in range(count)])
+    return lambda clients: post_together(clients, path, [body() for _ in range(count)])
 
 
 def unread(router: Node, count: int, **changes: object) -> Case:
@@ -104,7 +104,7 @@ def main() -> None:
         hostile.capped_router(cluster, cap_bytes=3 * GIB) as router,
         Stalling(router.url) as readers,
     ):
-        resting, began = memory_bytes(router, "VmRSS"), time.monotonic()
+        resting, began = router.memory_bytes(), time.monotonic()
         paused = {it: readers.post(COMPLETIONS, PAUSED | {"stream": it}) for it in [True, False]}
         assert all(reader.status() == 200 for reader in paused.values())
         for name, case in cases(router).items():
@@ -112,7 +112,7 @@ def main() -> None:
                 # This write resets the peak to the present size, with what earlier cases left.
                 Path(f"/proc/{router.process.pid}/clear_refs").write_text("5")
                 statuses, longest, beside = measure(router, case)
-                peak = (memory_bytes(router, "VmHWM") - resting) // MIB
+                peak = (router.memory_bytes("VmHWM") - resting) // MIB
                 cells = [counted(Counter(statuses)), f"{peak} MiB", f"{longest:.2f} s"]
                 print(f"| {name} | {' | '.join(cells)} | {counted(beside)} |", flush=True)
         seconds = time.monotonic() - began

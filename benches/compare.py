@@ -22,8 +22,18 @@ import numpy as np
 from tests.harness import GRANITE, Cluster, run, serve
 
 from . import granite
-from .llama_cpp import Peer
-from .workloads import DECODE, DEEP, PLAIN, PREFILL, STREAMS, Comparison, Workload, alternate, speed
+from .llama_cpp import LlamaCpp
+from .workloads import (
+    DECODE,
+    DEEP,
+    NO_CACHE_OR_DRAFTS,
+    PREFILL,
+    STREAMS,
+    Comparison,
+    Workload,
+    alternate,
+    speed,
+)
 
 FORMATS = ["q8", "q4"]
 # Each target is a ratio of speeds, with one for each of `FORMATS`.
@@ -73,10 +83,13 @@ def split_layout(threads: int) -> str:
 
 def against_peer(weights: str, options: argparse.Namespace) -> Iterator[Row]:
     column, threads = FORMATS.index(weights), len(os.sched_getaffinity(0))
-    peer = Peer(options.llama_cpp, options.ggufs / f"{weights}.gguf", threads)
+    peer = LlamaCpp(options.llama_cpp, options.ggufs / f"{weights}.gguf", threads)
     isa, is_avx2 = [f"--isa={options.isa}"] * bool(options.isa), options.isa == "avx2"
     alone, split = f"{threads} threads", split_layout(threads)
-    with serve(GRANITE, "--weights", weights, *PLAIN, *isa) as node, Cluster() as cluster:
+    with (
+        serve(GRANITE, "--weights", weights, *NO_CACHE_OR_DRAFTS, *isa) as node,
+        Cluster() as cluster,
+    ):
         router = granite.on_shared_cores(cluster, weights, *isa)
         for each in [node.ready(), router]:
             speed(each, PREFILL)
@@ -107,7 +120,10 @@ def against_peer(weights: str, options: argparse.Namespace) -> Iterator[Row]:
 
 def against_itself(weights: str, options: argparse.Namespace) -> Iterator[Row]:
     threads, isa = len(os.sched_getaffinity(0)), [f"--isa={options.isa}"] * bool(options.isa)
-    with serve(GRANITE, "--weights", weights, *PLAIN, *isa) as node, Cluster() as cluster:
+    with (
+        serve(GRANITE, "--weights", weights, *NO_CACHE_OR_DRAFTS, *isa) as node,
+        Cluster() as cluster,
+    ):
         servers = {"split": granite.on_shared_cores(cluster, weights, *isa), "one": node.ready()}
         for each in servers.values():
             speed(each, PREFILL)

@@ -18,7 +18,7 @@ from typing import Any
 
 from tests.harness import BINARY, GRANITE, ROOT, serve
 
-from .workloads import DECODE, PLAIN, PREFILL, Comparison, alternate, speed
+from .workloads import DECODE, NO_CACHE_OR_DRAFTS, PREFILL, Comparison, alternate, speed
 
 Row = dict[str, Any]
 # The flags of `compress`, and whether it gets the text.
@@ -133,7 +133,8 @@ def race(folder: Path, rounds: int) -> None:
     with ExitStack() as stack:
         models = {name: place(folder, name) for name in [*RACES, *RACES.values()]}
         nodes = {
-            name: stack.enter_context(serve(it, *PLAIN)).ready() for name, it in models.items()
+            name: stack.enter_context(serve(it, *NO_CACHE_OR_DRAFTS)).ready()
+            for name, it in models.items()
         }
         for workload in [DECODE, PREFILL]:
             speeds = alternate(

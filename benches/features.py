@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from tests.harness import GRANITE, Node, request, serve
 from tests.schemas import SCHEMAS, Schema
 
-from .workloads import PLAIN, Comparison, alternate, arrivals, passages
+from .workloads import NO_CACHE_OR_DRAFTS, Comparison, alternate, arrivals, passages
 
 ADAPTERS, RANK, LAYERS, WIDTH, KEYS, EXPERTS, INNER = 8, 16, 24, 1024, 512, 32, 512
 TOKENS = 48
@@ -90,7 +90,7 @@ def time_adapters(rounds: int) -> None:
             for seed, name in enumerate(names[kind]):
                 write_adapter(Path(folder, name), seed, with_experts)
         flags = [f"--adapter={name}={folder}/{name}" for each in names.values() for name in each]
-        with serve(GRANITE, *PLAIN, *flags) as node:
+        with serve(GRANITE, *NO_CACHE_OR_DRAFTS, *flags) as node:
             for name in sorted(names["attention"] + names["experts"]):
                 arrivals(node.ready(), [1], 1, model=name)
             for copies in [1, 2]:
@@ -116,7 +116,7 @@ def main() -> None:
     if options.only != "schemas":
         time_adapters(options.rounds)
     if options.only != "adapters":
-        with serve(GRANITE, *PLAIN) as node:
+        with serve(GRANITE, *NO_CACHE_OR_DRAFTS) as node:
             bound, free = zip(
                 *(decode_speeds(node.ready()) for _ in range(options.rounds)), strict=True
             )

@@ -21,7 +21,7 @@ from tests.harness import (
 )
 from tests.streams import Body, undisturbed
 
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
 PROMPTS = ["The history of rail", "def parse(line):", "从前有一座山", "Dear Anna,", "A recipe for"]
 
@@ -71,7 +71,7 @@ def on_shared_cores(
     cluster: Cluster,
     weights: str,
     *flags: object,
-    track: Sequence[str] = PLAIN,
+    track: Sequence[str] = NO_CACHE_OR_DRAFTS,
     added_ms: float = 0,
 ) -> Node:
     """Starts a track with all cores and two expert nodes with half each. Returns the router."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.harness import GRANITE, Cluster, Node, Process, serve
 
 from . import granite
-from .workloads import PLAIN, Comparison, Workload, alternate, arrivals, passage, speed
+from .workloads import NO_CACHE_OR_DRAFTS, Comparison, Workload, alternate, arrivals, passage, speed
 
 MEGABYTE = 1e6
 IDLE_SECONDS = 30
@@ -19,8 +19,7 @@ DECODED_TOKENS = 32
 
 
 def peak_megabytes(node: Node) -> float:
-    status = Path(f"/proc/{node.process.pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / MEGABYTE
+    return node.memory_bytes("VmHWM") / MEGABYTE
 
 
 @contextmanager
@@ -62,7 +61,7 @@ def contexts(lengths: list[int]) -> None:
 def streams(counts: list[int]) -> None:
     print("| Streams | Tokens/s | Memory grew, MB |")
     for count in counts:
-        with serve(GRANITE, *PLAIN, "--max-running", count) as node:
+        with serve(GRANITE, *NO_CACHE_OR_DRAFTS, "--max-running", count) as node:
             before, rate = peak_megabytes(node.ready()), speed(node, Workload("", 4, 60, count))
             print(f"| {count} | {rate:.0f} | {peak_megabytes(node) - before:.0f} |", flush=True)
 

@@ -10,7 +10,7 @@ from functools import partial
 from tests.harness import GRANITE, ROOT, Cluster, Node, serve
 
 from . import granite
-from .workloads import DECODE, PLAIN, Comparison, alternate, speed
+from .workloads import DECODE, NO_CACHE_OR_DRAFTS, Comparison, alternate, speed
 
 TEXT = " ".join((ROOT / "LICENSE").read_text().split("4. Redistribution.")[1].split()[:130])
 PROMPTS = {
@@ -37,10 +37,10 @@ def answer(node: Node, prompt: str, answers: set[str]) -> float:
     return (ANSWER_TOKENS - 1) / (chunks[-1][0] - chunks[1][0])
 
 
-def guesses(where: str, plain: Node, guessing: Node, rounds: int) -> None:
+def time_speculation(where: str, plain: Node, speculating: Node, rounds: int) -> None:
     for name, prompt in PROMPTS.items():
         run = partial(answer, prompt=prompt, answers=set())
-        found = alternate({"on": partial(run, guessing), "off": partial(run, plain)}, rounds)
+        found = alternate({"on": partial(run, speculating), "off": partial(run, plain)}, rounds)
         print(f"| {name}, {where} | {Comparison(found['on'], found['off'])} |", flush=True)
 
 
@@ -49,11 +49,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
     with ExitStack() as stack:
-        near, far, guessing = (
+        near, far, speculating = (
             granite.on_shared_cores(
                 stack.enter_context(Cluster()), "q8", track=flags, added_ms=added
             )
-            for flags, added in [(PLAIN, 0), (PLAIN, 1), ([], 1)]
+            for flags, added in [(NO_CACHE_OR_DRAFTS, 0), (NO_CACHE_OR_DRAFTS, 1), ([], 1)]
         )
         found = alternate(
             {"near": partial(speed, near, DECODE), "far": partial(speed, far, DECODE)}, rounds
@@ -62,10 +62,10 @@ def main() -> None:
         print(
             f"A step takes {statistics.median(more):.1f} ms more ({more[0]:.1f}–{more[-1]:.1f}).\n"
         )
-        print("| Tokens/s | With guesses | Without | Ratio | Range |\n" + "| --- " * 5 + "|")
-        guesses("1 ms links", far, guessing, rounds)
-    with serve(GRANITE, *PLAIN) as plain, serve(GRANITE) as guessing:
-        guesses("one process", plain.ready(), guessing.ready(), rounds)
+        print("| Tokens/s | With draft tokens | Without | Ratio | Range |\n" + "| --- " * 5 + "|")
+        time_speculation("1 ms links", far, speculating, rounds)
+    with serve(GRANITE, *NO_CACHE_OR_DRAFTS) as plain, serve(GRANITE) as speculating:
+        time_speculation("one process", plain.ready(), speculating.ready(), rounds)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from tests.network import Host, Network
 from tests.shapes import random_moe
 
 from . import granite
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 1536, "head_dim": 128}
 SHAPE |= {"num_attention_heads": 64, "num_key_value_heads": 4, "max_position_embeddings": 4096}
@@ -60,7 +60,7 @@ def main() -> None:
             if mbits:
                 host.cap(mbits * 1e6)
             settings = [f"--replica-choice={choice}", f"--pause-limit-ms={pause_ms}"]
-            track = host.node(cluster, "track", *PLAIN, flags[2], *settings)
+            track = host.node(cluster, "track", *NO_CACHE_OR_DRAFTS, flags[2], *settings)
             router.ready()
             wait_until_settled(router, experts, 2)
             runs = [prefill(router, host) for _ in range(options.rounds)]

@@ -20,7 +20,7 @@ SHARING = {"GOMP_SPINCOUNT": "3000"}
 
 
 @dataclass(frozen=True)
-class Peer:
+class LlamaCpp:
     programs: Path
     model: Path
     threads: int

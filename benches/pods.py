@@ -11,7 +11,7 @@ from tests.harness import GRANITE, Cluster, Node, wait_until_settled
 from tests.network import Network
 
 from . import granite
-from .workloads import DECODE, PLAIN, PREFILL, STREAMS, Comparison, alternate, speed
+from .workloads import DECODE, NO_CACHE_OR_DRAFTS, PREFILL, STREAMS, Comparison, alternate, speed
 
 SETTINGS = [("4MiB", 9000), ("208KiB", 1450)]
 
@@ -20,7 +20,7 @@ def start(stack: ExitStack, bridge: Network, buffer: str, mtu: int) -> tuple[Nod
     """Returns the router and the track."""
     cluster, flag = stack.enter_context(Cluster(bridge.address)), f"--udp-buffer={buffer}"
     cluster.etcd()
-    track = bridge.host(mtu).node(cluster, "track", flag, *PLAIN)
+    track = bridge.host(mtu).node(cluster, "track", flag, *NO_CACHE_OR_DRAFTS)
     experts = [
         bridge.host(mtu).node(cluster, "expert", flag, under=half)
         for half in granite.halves_of_the_cores()

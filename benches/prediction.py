@@ -9,12 +9,11 @@ import json
 import statistics
 from typing import Any
 
-from tests.harness import GRANITE, ROOT, Cluster, Node, run, serve
+from tests.harness import GRANITE, ROOT, TINY, Cluster, Node, run, serve
 
 from . import granite
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
-TINY = ROOT / "tests/fixtures/granitemoe-bf16"
 CONFIG = ROOT / "benches/configs/granite.json"
 STREAMS, DECODE_TOKENS, PROMPT_TOKENS = 16, 32, 512
 
@@ -31,7 +30,10 @@ def hardware() -> dict[str, float]:
     few, many = (speed for speed in report["speeds"] if speed["name"] == "experts q8")
     with Cluster() as cluster:
         cluster.etcd()
-        router, track = cluster.router(TINY), cluster.node("track", *PLAIN, "--threads=1")
+        router, track = (
+            cluster.router(TINY),
+            cluster.node("track", *NO_CACHE_OR_DRAFTS, "--threads=1"),
+        )
         expert = granite.start_expert(cluster)
 
         def network(prompt: object, max_tokens: int) -> tuple[float, float, float]:
@@ -88,10 +90,12 @@ def main() -> None:
         with Cluster() as cluster:
             if nodes:
                 cluster.etcd()
-                cluster.node("track", *PLAIN, "--threads=1")
+                cluster.node("track", *NO_CACHE_OR_DRAFTS, "--threads=1")
                 node, _ = granite.start(cluster, nodes, replicas, "--rebalance=0")
             else:
-                node = cluster.enter_context(serve(GRANITE, *PLAIN, "--threads=1")).ready()
+                node = cluster.enter_context(
+                    serve(GRANITE, *NO_CACHE_OR_DRAFTS, "--threads=1")
+                ).ready()
             measured = measure(node, text, rounds)
         for row, speed in zip(plan["predictions"], measured, strict=True):
             predicted = row["tokens_per_second" if nodes else "one_machine_tokens_per_second"]

@@ -8,7 +8,16 @@ from tests.harness import GRANITE, serve
 from tests.private import Machine
 from tests.streams import Stream
 
-from .workloads import DECODE, PLAIN, PREFILL, STREAMS, Comparison, alternate, passage, speed
+from .workloads import (
+    DECODE,
+    NO_CACHE_OR_DRAFTS,
+    PREFILL,
+    STREAMS,
+    Comparison,
+    alternate,
+    passage,
+    speed,
+)
 
 
 def main() -> None:
@@ -18,7 +27,7 @@ def main() -> None:
     with Machine() as machine:
         policy = machine.policy(GRANITE)
         for expert_nodes in [0, 2]:
-            flags = (*PLAIN, f"--expert-nodes={expert_nodes}")
+            flags = (*NO_CACHE_OR_DRAFTS, f"--expert-nodes={expert_nodes}")
             with ExitStack() as stack:
                 _, private = stack.enter_context(machine.serving(GRANITE, policy, *flags))
                 nodes = {"private": private, "plain": stack.enter_context(serve(GRANITE, *flags))}

@@ -12,7 +12,7 @@ from tests.harness import ROOT, Cluster
 from tests.quota import cap
 
 from . import granite
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
 PROMPT_TOKENS = 512
 # In the kernel's default period of 100 ms, a node could finish a whole call at full speed.
@@ -31,7 +31,7 @@ def main() -> None:
         for count in [1, 4]:
             cluster = stack.enter_context(Cluster())
             cluster.etcd()
-            cluster.node("track", *PLAIN)
+            cluster.node("track", *NO_CACHE_OR_DRAFTS)
             router, experts = granite.start(cluster, count, 1)
             # These requests let the placement follow the text before the nodes are slowed.
             for _ in range(12 if count > 1 else 1):

@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from tests.harness import Cluster, Node, run, wait_until, wait_until_settled
-from tests.shapes import TINY, write_random
+from tests.harness import TINY, Cluster, Node, run, wait_until, wait_until_settled
+from tests.shapes import write_random
 
 from .compare import read_rate
 from .growth import peak_megabytes
-from .workloads import DECODE, PLAIN, PREFILL, STREAMS, alternate, speed
+from .workloads import DECODE, NO_CACHE_OR_DRAFTS, PREFILL, STREAMS, alternate, speed
 
 CONFIG = Path(__file__).parent / "configs/qwen3-30b.json"
 FILES = 16
@@ -72,7 +72,7 @@ def main() -> None:
             for w in ["q4", "bf16"]
         )
         cluster.etcd()
-        track = cluster.node("track", *PLAIN)
+        track = cluster.node("track", *NO_CACHE_OR_DRAFTS)
         experts = [cluster.node("expert", "--threads=1") for _ in range(NODES)]
         for node in experts:
             node.wait_for_log("waiting for a router")

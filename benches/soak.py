@@ -79,17 +79,17 @@ class Soak:
         for node in self.disks.keys() - set(self.experts):
             shutil.rmtree(self.disks.pop(node), ignore_errors=True)
 
-    def mortal_expert(self) -> Node:
+    def take_expendable_expert(self) -> Node:
         return self.experts.pop(self.random.randrange(1, len(self.experts)))
 
     def kill_an_expert_node(self) -> None:
-        self.mortal_expert().kill()
+        self.take_expendable_expert().kill()
         time.sleep(self.random.uniform(0, 10))
         self.experts.append(self.start_expert())
 
     def scale(self) -> None:
         if len(self.experts) > 3:
-            self.mortal_expert().stop()
+            self.take_expendable_expert().stop()
         else:
             self.experts.append(self.start_expert())
 
@@ -154,10 +154,10 @@ class Soak:
     def megabytes(self) -> dict[str, float]:
         expert = self.experts[0]
         resident = {
-            "router": self.router.resident_bytes(),
-            "track": self.tracks[0].resident_bytes(),
+            "router": self.router.memory_bytes(),
+            "track": self.tracks[0].memory_bytes(),
         }
-        beyond = expert.resident_bytes() - expert.metric("shard_bytes")
+        beyond = expert.memory_bytes() - expert.metric("shard_bytes")
         sizes = {**resident, "expert node, less its shards": beyond}
         return {name: size / MEGABYTE for name, size in sizes.items()}
 

@@ -17,7 +17,7 @@ from tests.harness import ROOT, Cluster, Node, wait_until_settled
 from tests.streams import Streams
 
 from . import granite
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
 REPLICAS = 2
 CALM_SECONDS = 4
@@ -90,7 +90,7 @@ def disturb(cluster: Cluster, timeline: Timeline, track: Node, experts: list[Nod
             node.stop()
         wait_until_settled(router, experts, REPLICAS)
     with timeline.phase("add a track"):
-        cluster.node("track", *PLAIN, "--threads=1").ready()
+        cluster.node("track", *NO_CACHE_OR_DRAFTS, "--threads=1").ready()
     with timeline.phase("kill -9 the first track"):
         began = time.monotonic()
         track.kill()
@@ -107,7 +107,7 @@ def main() -> None:
     cases = granite.cases(max_tokens=150)
     with Cluster() as cluster:
         cluster.etcd()
-        track = cluster.node("track", *PLAIN, "--threads=1")
+        track = cluster.node("track", *NO_CACHE_OR_DRAFTS, "--threads=1")
         router, experts = granite.start(cluster, 3, REPLICAS)
         with Streams(router.url, cases) as streams:
             timeline = Timeline(router, streams)

@@ -20,7 +20,7 @@ from tamm.models.afm_text import AFMParallelTrackMoEConfig, AFMTextV7
 from tests.harness import ROOT, Cluster, Node, serve
 
 from .granite import behind_delay, complete
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
 # The client calls /v1/completions deprecated.
 warnings.filterwarnings("ignore", "deprecated")
@@ -68,10 +68,13 @@ def two_track_nodes(stack: ExitStack, model: Path, delay_ms: int) -> tuple[Node,
     """Starts a group of two track nodes. Returns the router and the lead."""
     cluster = stack.enter_context(Cluster())
     cluster.etcd()
-    router, lead = cluster.router(model, "--tracks=2"), cluster.node("track", *PLAIN, "--threads=1")
+    router, lead = (
+        cluster.router(model, "--tracks=2"),
+        cluster.node("track", *NO_CACHE_OR_DRAFTS, "--threads=1"),
+    )
     lead.wait_for_log("waiting for a place")
     addresses = behind_delay(cluster, delay_ms) if delay_ms else []
-    cluster.node("track", *PLAIN, "--threads=1", *addresses)
+    cluster.node("track", *NO_CACHE_OR_DRAFTS, "--threads=1", *addresses)
     return router.ready(), lead
 
 
@@ -131,7 +134,10 @@ def shared_kv(folder: Path, rounds: int) -> None:
     shape = {"vocab_size": 258, "hidden_dim": 512, "num_layers": 8, "num_heads": 8}
     configs = [AFMTextV7.Config(num_kv_reuse_layers=count, **shape) for count in [3, 0]]
     models = [checkpoint(folder / f"shared-{i}", config) for i, config in enumerate(configs)]
-    with serve(models[0], *PLAIN) as shared, serve(models[1], *PLAIN) as plain:
+    with (
+        serve(models[0], *NO_CACHE_OR_DRAFTS) as shared,
+        serve(models[1], *NO_CACHE_OR_DRAFTS) as plain,
+    ):
         memory = shared.ready().metric("kv_page_bytes") / plain.ready().metric("kv_page_bytes")
         ratios = [
             complete(shared, [65] * 1024, 1) / complete(plain, [65] * 1024, 1)

@@ -15,7 +15,7 @@ import numpy as np
 
 from tests.checkpoints import read_tensors
 from tests.harness import ROOT, serve
-from tests.pictures import WINDOWED, ask, noise, part
+from tests.pictures import REGISTER_WINDOW_MODEL, ask, noise, part
 from tests.shapes import write_random
 
 SIDES = [256, 512, 1024, 2048]
@@ -26,7 +26,7 @@ KINDS = {"Register-Window, 16×16 patches": WINDOWS, "Full attention": None}
 
 def checkpoint(folder: Path, side: int, layers: int, windows: Any) -> Path:
     """The small PT-MoE of the tests, with a larger encoder."""
-    shutil.copytree(WINDOWED, folder)
+    shutil.copytree(REGISTER_WINDOW_MODEL, folder)
     config, processor = (
         json.loads((folder / f"{it}config.json").read_text()) for it in ["", "processor_"]
     )

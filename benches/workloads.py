@@ -13,7 +13,7 @@ from tests.harness import ROOT, Node
 
 TEXT: list[int] = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
 # With these flags every token is computed, and only once.
-PLAIN = ["--prefix-cache=0", "--draft-tokens=0"]
+NO_CACHE_OR_DRAFTS = ["--prefix-cache=0", "--draft-tokens=0"]
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,9 @@ import json
 import shutil
 import statistics
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from .harness import run
+from .harness import FIXTURES, TINY, run
 
-FIXTURES = Path(__file__).parent / "fixtures"
-TINY = FIXTURES / "granitemoe-bf16"
 TINY_LAYERS, TINY_EXPERTS, TINY_TOP_K = 3, 7, 3
 TINY_PAGE_BYTES = 9600
 VARIANTS = range(6)
@@ -94,7 +91,7 @@ def refusal(*arguments, env=None):
     return line
 
 
-def figures(*flags, env=None):
+def eval_figures(*flags, env=None):
     """Runs `eval`, and returns its figures by task and measure."""
     result = run("eval", "--json", *flags, env=env)
     assert result.returncode == 0, result.stderr

@@ -1,7 +1,8 @@
 import pytest
 
-from .common import STREAMED, TINY, answer
-from .harness import Cluster, serve
+from .common import STREAMED, answer
+from .harness import TINY, VISION_MODEL, Cluster, serve
+from .hub import Hub
 from .private import Machine
 from .streams import undisturbed
 
@@ -21,6 +22,18 @@ def expected(tiny):
 @pytest.fixture(scope="session")
 def cases(tiny):
     return undisturbed(tiny, STREAMED)
+
+
+@pytest.fixture(scope="module")
+def vision_node():
+    with serve(VISION_MODEL, "--weights=bf16") as node:
+        yield node.ready()
+
+
+@pytest.fixture
+def hub():
+    with Hub(TINY) as hub:
+        yield hub
 
 
 @pytest.fixture

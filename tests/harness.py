@@ -22,6 +22,9 @@ from prometheus_client.samples import Sample
 
 ROOT = Path(__file__).parents[1]
 BINARY = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release" / "trackyard"
+FIXTURES = ROOT / "tests" / "fixtures"
+TINY = FIXTURES / "granitemoe-bf16"
+VISION_MODEL = FIXTURES / "vision" / "granitemoe"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -130,9 +133,10 @@ class Process:
     def wait_for_log(self, pattern: str, seconds: float = 60.0) -> re.Match[str]:
         return self.wait(lambda: re.search(pattern, self.log()), f"{pattern!r}", seconds)
 
-    def resident_bytes(self) -> int:
-        pages = Path(f"/proc/{self.process.pid}/statm").read_text().split()[1]
-        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+    def memory_bytes(self, field: str = "VmRSS") -> int:
+        """Returns a size from the process's status in /proc, by default the resident one."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) << 10
 
 
 class Node(Process):
@@ -190,6 +194,11 @@ class Cluster(ExitStack):
         self.etcd_url = f"http://{address}:{free_port()}"
         self.tls_dir = self.folder / "tls"
         run("certs", self.tls_dir).check_returncode()
+
+    @property
+    def join_flags(self) -> tuple[object, ...]:
+        """The flags with which a node joins this cluster."""
+        return "--etcd", self.etcd_url, "--tls-dir", self.tls_dir
 
     def etcd(self, data: str = "etcd") -> Process:
         peer = f"http://127.0.0.1:{free_port()}"

@@ -1,25 +1,17 @@
 """What one careless or hostile client can do to a router, for its tests and its benchmark."""
 
 import json
-import re
 import resource
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from .harness import Cluster, Node, request
+from .harness import TINY, Cluster, Node, request
 from .stalling import COMPLETIONS, Stalling
 
-TINY = Path(__file__).parent / "fixtures" / "granitemoe-bf16"
 GIB, MIB = 1 << 30, 1 << 20
-
-
-def memory_bytes(node: Node, field: str) -> int:
-    status = Path(f"/proc/{node.process.pid}/status").read_text()
-    return int(re.findall(rf"{field}:\s+(\d+) kB", status)[0]) << 10
 
 
 def one_token(node: Node) -> int:
@@ -41,12 +33,12 @@ def capped_router(
     cluster.node("track", "--threads=1")
     cluster.node("expert", "--threads=1")
     assert one_token(router.ready()) == 200
-    most = memory_bytes(router, "VmData") + cap_bytes
+    most = router.memory_bytes("VmData") + cap_bytes
     resource.prlimit(router.process.pid, resource.RLIMIT_DATA, (most, most))
     yield router
 
 
-def together(clients: Stalling, path: str, bodies: Sequence[bytes]) -> list[int]:
+def post_together(clients: Stalling, path: str, bodies: Sequence[bytes]) -> list[int]:
     """Sends the bodies at once, and returns the statuses with the answers unread."""
     with ThreadPoolExecutor(len(bodies)) as pool:
         return list(pool.map(lambda body: clients.post(path, body).status(), bodies))

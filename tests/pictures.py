@@ -5,7 +5,6 @@ import io
 import json
 import random
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import openai
@@ -13,10 +12,10 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 from reportlab.pdfgen.canvas import Canvas
 
-from .harness import Node, request
+from .harness import FIXTURES, Node, request
 
-VISION = Path(__file__).parent / "fixtures" / "vision"
-SEEING, WINDOWED = VISION / "granitemoe", VISION / "register-window"
+VISION = FIXTURES / "vision"
+REGISTER_WINDOW_MODEL = VISION / "register-window"
 # The tiny models are made to write this text, so that their logprobs can be compared.
 FORCED = "A train on a bridge."
 # The images are wide, since a square takes seventeen tiles and these take five or nine.

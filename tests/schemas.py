@@ -4,7 +4,7 @@ from typing import Any
 
 Schema = dict[str, Any]
 TEXT: Schema = {"type": "string", "maxLength": 24}
-WHOLE: Schema = {"type": "integer", "minimum": 0, "maximum": 5000}
+INTEGER: Schema = {"type": "integer", "minimum": 0, "maximum": 5000}
 
 
 def record(**properties: Schema) -> Schema:
@@ -17,7 +17,7 @@ def record(**properties: Schema) -> Schema:
     }
 
 
-def listing(items: Schema, most: int = 3) -> Schema:
+def array_of(items: Schema, most: int = 3) -> Schema:
     return {"type": "array", "items": items, "maxItems": most}
 
 
@@ -26,34 +26,36 @@ def formatted(name: str) -> Schema:
 
 
 SCHEMAS: dict[str, Schema] = {
-    "a person": record(name=TEXT, age=WHOLE),
+    "a person": record(name=TEXT, age=INTEGER),
     "a review's mood": record(mood={"enum": ["good", "bad", None, 3]}),
-    "three colours": listing(TEXT) | {"minItems": 3},
+    "three colours": array_of(TEXT) | {"minItems": 3},
     "a place": record(lat={"type": "number", "minimum": -90, "exclusiveMaximum": 90}),
-    "an order": record(lines=listing(record(item=TEXT, count=WHOLE), 2), paid={"type": "boolean"}),
+    "an order": record(
+        lines=array_of(record(item=TEXT, count=INTEGER), 2), paid={"type": "boolean"}
+    ),
     "a postcode": record(code={"type": "string", "pattern": "^[A-Z]{2}[0-9]{1,2} [0-9][A-Z]{2}$"}),
     "a meeting": record(day=formatted("date"), room=TEXT),
     "a server": record(address=formatted("ipv4"), id=formatted("uuid")),
-    "a pet": {"anyOf": [record(cat=TEXT), record(dog=TEXT, tricks=WHOLE)]},
+    "a pet": {"anyOf": [record(cat=TEXT), record(dog=TEXT, tricks=INTEGER)]},
     "a shape": {
-        "oneOf": [record(kind={"const": "circle"}, radius=WHOLE), record(kind={"const": "box"})]
+        "oneOf": [record(kind={"const": "circle"}, radius=INTEGER), record(kind={"const": "box"})]
     },
     "a family tree": {
-        "$defs": {"node": record(name=TEXT, children=listing({"$ref": "#/$defs/node"}, 1))}
+        "$defs": {"node": record(name=TEXT, children=array_of({"$ref": "#/$defs/node"}, 1))}
     }
     | {"$ref": "#/$defs/node"},
     "a point": {
         "type": "array",
-        "prefixItems": [WHOLE, WHOLE, TEXT],
+        "prefixItems": [INTEGER, INTEGER, TEXT],
         "items": False,
         "minItems": 3,
     },
     "a contact": record(name=TEXT, phone={"type": ["string", "null"], "maxLength": 12}),
-    "a book": record(title=TEXT, year=WHOLE, series=TEXT) | {"required": ["title"]},
-    "some prices": {"type": "object", "additionalProperties": WHOLE, "maxProperties": 3},
-    "a price in cents": record(cents=WHOLE | {"multipleOf": 5}),
-    "a Swiss town": record(**{"Größe": WHOLE, 'the "name"': TEXT | {"minLength": 4}}),
+    "a book": record(title=TEXT, year=INTEGER, series=TEXT) | {"required": ["title"]},
+    "some prices": {"type": "object", "additionalProperties": INTEGER, "maxProperties": 3},
+    "a price in cents": record(cents=INTEGER | {"multipleOf": 5}),
+    "a Swiss town": record(**{"Größe": INTEGER, 'the "name"': TEXT | {"minLength": 4}}),
     "a train": {"allOf": [{"type": "object", "required": ["line"]}, record(line=TEXT)]},
-    "a small matrix": listing(listing(WHOLE, 2), 2),
+    "a small matrix": array_of(array_of(INTEGER, 2), 2),
     "a greeting": {"type": "string", "minLength": 2, "maxLength": 40},
 }

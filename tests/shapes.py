@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from .checkpoints import write_files
+from .harness import TINY
 
-TINY = Path(__file__).parent / "fixtures/granitemoe-bf16"
 NARROW = {"hidden_size": 32, "intermediate_size": 8, "num_attention_heads": 2, "head_dim": 16}
 ONE = b"\x80\x3f"
 # Tensors are pieced together from this many random weights.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from .common import FIXTURES, TINY_EXPERTS, copy_of_tiny, edit_tensor, median_error, reference
-from .harness import GRANITE, SMOLLM2, serve
+from .common import TINY_EXPERTS, copy_of_tiny, edit_tensor, median_error, reference
+from .harness import FIXTURES, GRANITE, SMOLLM2, serve
 
 TINY_LIMIT = 0.01
 

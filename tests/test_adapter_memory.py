@@ -2,8 +2,8 @@
 
 import json
 
-from .common import TINY, refusal
-from .harness import request, serve, wait_until_settled
+from .common import refusal
+from .harness import TINY, request, serve, wait_until_settled
 from .streams import Streams, undisturbed
 from .test_adapters import ADAPTERS, MIXED, add, admin
 from .test_plan import plan

@@ -12,9 +12,9 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from .common import FIXTURES, STREAMED, TINY, reference, refusal
+from .common import STREAMED, reference, refusal
 from .emulator import emulated
-from .harness import request, serve, wait_until_settled
+from .harness import FIXTURES, TINY, request, serve, wait_until_settled
 from .hub import REPOSITORY, Hub
 from .streams import Stream, Streams, undisturbed
 

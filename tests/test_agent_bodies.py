@@ -8,8 +8,8 @@ import anthropic
 import openai
 import pytest
 
-from .common import TINY, complete, copy_of_tiny, edit_config, refusal
-from .harness import request, serve
+from .common import complete, copy_of_tiny, edit_config, refusal
+from .harness import TINY, request, serve
 from .pictures import data_url, noise, saved
 from .test_templates import with_template
 
@@ -178,7 +178,7 @@ def image(file):
     return {"type": "image_url", "image_url": {"url": data_url(file), "detail": "low"}}
 
 
-def test_a_model_that_sees_keeps_the_newest_screenshots_and_is_told_of_the_rest(tmp_path):
+def test_a_vision_model_keeps_the_newest_screenshots_and_is_told_of_the_rest(tmp_path):
     model = copy_of_tiny(tmp_path, TINY.parent / "vision/granitemoe")
     question = {"role": "user", "content": "Look."}
     with serve(model) as node:

@@ -9,8 +9,8 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from .common import TINY, answer, complete, copy_of_tiny, edit_tensor
-from .harness import ROOT, SMOLLM2, request, run, serve, wait_until
+from .common import answer, complete, copy_of_tiny, edit_tensor
+from .harness import ROOT, SMOLLM2, TINY, request, run, serve, wait_until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -26,7 +26,7 @@ def pieces(node, prompt, **options):
     return [chunk.choices[0].text for chunk in stream]
 
 
-def endless(node):
+def endless_stream(node):
     options = {"max_tokens": 8000, "stream": True, "extra_body": {"ignore_eos": True}}
     return node.client().completions.create(model="m", prompt="Once", **options)
 
@@ -81,7 +81,7 @@ def test_a_character_that_spans_tokens_arrives_whole(smollm2):
 
 def test_a_client_that_leaves_frees_its_pages(smollm2):
     before = smollm2.metric("track_tokens_total")
-    with endless(smollm2) as stream:
+    with endless_stream(smollm2) as stream:
         next(stream)
         assert smollm2.metric("kv_pages_used") > 0
     wait_until(lambda: smollm2.metric("kv_pages_used") == 0, "the pages to be freed")
@@ -89,7 +89,7 @@ def test_a_client_that_leaves_frees_its_pages(smollm2):
 
 
 def test_a_full_queue_is_a_429_and_harms_nobody(smollm2):
-    with endless(smollm2) as running, ThreadPoolExecutor(1) as pool:
+    with endless_stream(smollm2) as running, ThreadPoolExecutor(1) as pool:
         next(running)
         waiting = pool.submit(complete, smollm2, "Hello", max_tokens=3)
         wait_until(lambda: smollm2.metric("sequences_waiting") == 1, "a full queue")
@@ -209,7 +209,7 @@ def test_the_api_key_guards_all_but_health_and_metrics():
     with serve(TINY, env={"TRACKYARD_API_KEY": "secret"}) as node:
         assert [model.id for model in node.ready().client("secret").models.list()] == ["m"]
         with pytest.raises(openai.AuthenticationError):
-            node.client("guess").models.list()
+            node.client("wrong").models.list()
         assert request(f"{node.url}/metrics")[0] == 200
         assert "401" in run("status", "--url", node.url).stderr
         assert run("status", "--url", node.url, "--api-key", "secret").returncode == 0

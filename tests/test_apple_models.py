@@ -6,7 +6,6 @@ from array import array
 import pytest
 
 from .common import (
-    FIXTURES,
     complete,
     copy_of_tiny,
     edit_config,
@@ -16,7 +15,7 @@ from .common import (
     refusal,
 )
 from .emulator import emulated
-from .harness import serve
+from .harness import FIXTURES, serve
 
 NAMES = ["pt-moe", "pt-moe-norms", "pt-moe-post-norm", "shared-kv", "unshared-kv"]
 PT_MOE = FIXTURES / "pt-moe"
@@ -32,7 +31,7 @@ def test_logprobs_agree_with_tamm(name, chunk, device, limit):
 
 
 @pytest.mark.parametrize(("weights", "limit"), [("q8", 0.08), ("q4", 0.2)])
-def test_packed_weights(weights, limit):
+def test_quantized_weights(weights, limit):
     with serve(PT_MOE, "--weights", weights) as node:
         assert median_error(node.ready(), reference("pt-moe")) < limit
 

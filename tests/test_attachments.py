@@ -12,29 +12,11 @@ import openai
 import pytest
 
 from .common import copy_of_tiny
-from .harness import request, run, serve
-from .pictures import (
-    SEEING,
-    ask,
-    data_url,
-    forced,
-    message,
-    noise,
-    part,
-    pdf,
-    pdf_of,
-    refused,
-    saved,
-)
+from .harness import VISION_MODEL, request, run, serve
+from .pictures import ask, data_url, forced, message, noise, part, pdf, pdf_of, refused, saved
 
 PHOTO = noise(90, 50)
 LINES = [["Notice", "Trains stop at 9:30 – “always”."], [], ["Grüße, € 12"]]
-
-
-@pytest.fixture(scope="module")
-def seeing():
-    with serve(SEEING, "--weights=bf16") as node:
-        yield node.ready()
 
 
 def with_size(png, width, height):
@@ -69,25 +51,27 @@ BAD = {
 
 
 @pytest.mark.parametrize("name", BAD)
-def test_a_bad_file_is_refused_by_its_part_and_cause(seeing, name):
+def test_a_bad_file_is_refused_by_its_part_and_cause(vision_node, name):
     content, cause = BAD[name]
-    complaint = refused(seeing, content)
+    complaint = refused(vision_node, content)
     assert complaint.startswith("`messages[0].content[1]` ") and cause in complaint
 
 
-def test_a_small_file_that_unpacks_to_much_is_refused(seeing):
-    assert "more than 1 GiB" in refused(seeing, pdf_of(zlib.compress(bytes(600 << 20), 1)))
+def test_a_small_file_that_unpacks_to_much_is_refused(vision_node):
+    assert "more than 1 GiB" in refused(vision_node, pdf_of(zlib.compress(bytes(600 << 20), 1)))
 
 
-def test_limits_of_a_whole_request(seeing):
+def test_limits_of_a_whole_request(vision_node):
     dot = part(noise(1, 1), detail="low")
-    assert "content[129]` is over the limit of 128" in refused(seeing, *[dot] * 129)
-    assert "maximum context length" in refused(seeing, PHOTO, "a" * 4000)
-    assert ask(seeing, PHOTO, "<image>", max_tokens=1).usage.completion_tokens == 1
-    assert ask(seeing, saved(PHOTO) + bytes(19 << 20), max_tokens=1).usage.completion_tokens == 1
+    assert "content[129]` is over the limit of 128" in refused(vision_node, *[dot] * 129)
+    assert "maximum context length" in refused(vision_node, PHOTO, "a" * 4000)
+    assert ask(vision_node, PHOTO, "<image>", max_tokens=1).usage.completion_tokens == 1
+    assert (
+        ask(vision_node, saved(PHOTO) + bytes(19 << 20), max_tokens=1).usage.completion_tokens == 1
+    )
     for contents in [[PHOTO, "a" * (5 << 20)], [saved(PHOTO) + bytes(13 << 20)] * 2]:
         body = json.dumps({"messages": message(*contents)}).encode()
-        assert request(f"{seeing.url}/v1/chat/completions", body)[0] == 413
+        assert request(f"{vision_node.url}/v1/chat/completions", body)[0] == 413
 
 
 def test_a_text_model_refuses_images_and_scans(tiny):
@@ -103,9 +87,9 @@ def test_a_text_model_refuses_images_and_scans(tiny):
         )
 
 
-def test_the_other_apis_take_them_too(seeing):
+def test_the_other_apis_take_them_too(vision_node):
     image, document, options = saved(PHOTO), pdf(LINES[:1]), {"model": "m", "temperature": 0}
-    chat = ask(seeing, image, document, "?", temperature=0, max_tokens=16)
+    chat = ask(vision_node, image, document, "?", temperature=0, max_tokens=16)
     expected = chat.usage.prompt_tokens, chat.choices[0].message.content
 
     def responses(image):
@@ -115,7 +99,7 @@ def test_the_other_apis_take_them_too(seeing):
             {"type": "input_text", "text": "?"},
         ]
         turns = [{"role": "user", "content": content}]
-        reply = seeing.client().responses.create(input=turns, max_output_tokens=16, **options)
+        reply = vision_node.client().responses.create(input=turns, max_output_tokens=16, **options)
         return reply.usage.input_tokens, reply.output_text
 
     def messages(image):
@@ -124,12 +108,12 @@ def test_the_other_apis_take_them_too(seeing):
             for kind, file in [("image", image), ("document", document)]
         ]
         turns = [{"role": "user", "content": [*content, part("?")]}]
-        client = anthropic.Anthropic(base_url=seeing.url, api_key="none").messages
+        client = anthropic.Anthropic(base_url=vision_node.url, api_key="none").messages
         reply = client.create(messages=turns, max_tokens=16, model="m", extra_body=options)
         return client.count_tokens(messages=turns, model="m").input_tokens, reply.content[0].text
 
     empty = json.dumps({"messages": message("")}).encode()
-    assert request(f"{seeing.url}/v1/messages/count_tokens", empty)[0] == 200
+    assert request(f"{vision_node.url}/v1/messages/count_tokens", empty)[0] == 200
     assert responses(image) == messages(image) == expected
     with pytest.raises(openai.BadRequestError, match=r"`input\[0\].content\[0\]` is no PNG"):
         responses(b"words")
@@ -157,14 +141,16 @@ def host():
         server.shutdown()
 
 
-def test_links_are_fetched_only_from_listed_hosts(seeing):
+def test_links_are_fetched_only_from_listed_hosts(vision_node):
     with (
         host() as (listed, _),
         host() as (other, asked),
-        serve(SEEING, "--weights=bf16", "--fetch-host", listed) as node,
+        serve(VISION_MODEL, "--weights=bf16", "--fetch-host", listed) as node,
     ):
         for path in ["a.png", f"to?http://{listed}/a.png"]:
-            assert forced(node.ready(), link(f"http://{listed}/{path}")) == forced(seeing, PHOTO)
+            assert forced(node.ready(), link(f"http://{listed}/{path}")) == forced(
+                vision_node, PHOTO
+            )
         for url, cause in [
             (f"{other}/a.png", "does not fetch from"),
             (f"{listed}@{other}/a.png", "does not fetch from"),
@@ -174,21 +160,21 @@ def test_links_are_fetched_only_from_listed_hosts(seeing):
             (f"{listed}/large", "more than 20 MiB"),
         ]:
             assert cause in refused(node, link(f"http://{url}"))
-        assert "fetches none" in refused(seeing, link(f"http://{other}/a.png"))
+        assert "fetches none" in refused(vision_node, link(f"http://{other}/a.png"))
         assert asked == []
 
 
-def test_chat_attaches_files(seeing, tmp_path):
+def test_chat_attaches_files(vision_node, tmp_path):
     (image := tmp_path / "my photo").write_bytes(saved(PHOTO))
     (document := tmp_path / "a.pdf").write_bytes(pdf(LINES[:1]))
-    flags = ("chat", "--url", seeing.url, "--temperature=0", "--max-tokens=1")
+    flags = ("chat", "--url", vision_node.url, "--temperature=0", "--max-tokens=1")
 
     def prompt_tokens(*more, stdin):
-        before = seeing.metric("prompt_tokens_total")
+        before = vision_node.metric("prompt_tokens_total")
         run(*flags, *more, stdin=stdin).check_returncode()
-        return seeing.metric("prompt_tokens_total") - before
+        return vision_node.metric("prompt_tokens_total") - before
 
-    expected = ask(seeing, PHOTO, pdf(LINES[:1]), "Why?", max_tokens=1).usage.prompt_tokens
+    expected = ask(vision_node, PHOTO, pdf(LINES[:1]), "Why?", max_tokens=1).usage.prompt_tokens
     assert prompt_tokens("--attach", image, "--attach", document, stdin="Why?\n") == expected
     assert prompt_tokens("--attach", image, stdin=f"/attach {document}\nWhy?\n") == expected
     assert prompt_tokens(stdin=f"/attach '{image}'\n/clear\nWhy?\n") == prompt_tokens(

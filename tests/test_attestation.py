@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 from pyhpke import AEADId, CipherSuite, KDFId, KEMId
 
-from .common import FIXTURES, TINY, answer, complete, copy_of_tiny, edit_tensor, refusal
-from .harness import BINARY, Node, request, run, serve
+from .common import answer, complete, copy_of_tiny, edit_tensor, refusal
+from .harness import BINARY, FIXTURES, TINY, Node, request, run, serve
 from .private import Machine, proxy
 from .relay import Relay, send
 

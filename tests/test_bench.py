@@ -2,8 +2,8 @@
 
 import json
 
-from .common import TINY, refusal
-from .harness import free_port, request, run, serve
+from .common import refusal
+from .harness import TINY, free_port, request, run, serve
 
 SMALL = ("--prompt-tokens=40", "--output-tokens=9", "--rounds=2")
 

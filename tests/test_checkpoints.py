@@ -9,8 +9,8 @@ import pytest
 import tiktoken
 
 from .checkpoints import read_tensors, write_tensors
-from .common import TINY, answer, copy_of_tiny, edit_config, refusal
-from .harness import ROOT, request, serve
+from .common import answer, copy_of_tiny, edit_config, refusal
+from .harness import ROOT, TINY, request, serve
 from .test_families import FAMILIES, NAMES
 
 # No matrix of a tiny model divides into whole blocks of this shape.

@@ -10,7 +10,7 @@ import pytest
 
 from . import hostile
 from .harness import wait_until
-from .hostile import MIB, long_text, memory_bytes, one_token, together
+from .hostile import MIB, long_text, one_token, post_together
 from .stalling import COMPLETIONS, HEAVY, Stalling, choices, head
 
 # This request's answer is far larger than the sockets' buffers, and takes a while to generate.
@@ -37,8 +37,8 @@ def is_closed(connection):
 
 
 def test_nested_arrays_are_refused_without_being_built(clients):
-    assert together(clients, COMPLETIONS, [hostile.nested_arrays(32 * MIB)] * 2) == [413] * 2
-    assert together(clients, "/detokenize", [hostile.nested_arrays(4 * MIB)] * 4) == [413] * 4
+    assert post_together(clients, COMPLETIONS, [hostile.nested_arrays(32 * MIB)] * 2) == [413] * 2
+    assert post_together(clients, "/detokenize", [hostile.nested_arrays(4 * MIB)] * 4) == [413] * 4
 
 
 def test_a_long_text_is_tokenized_in_little_memory_while_others_are_answered(router, clients):
@@ -88,9 +88,9 @@ def test_the_longest_stalled_of_many_large_bodies_is_closed_first(clients):
 
 def test_memory_that_clients_have_freed_goes_back_to_the_system(router, clients):
     def added_bytes():
-        return memory_bytes(router, "VmRSS") - resting
+        return router.memory_bytes() - resting
 
-    resting = memory_bytes(router, "VmRSS")
+    resting = router.memory_bytes()
     with Stalling(router.url) as flood:
         # Connections that stay lie between those that go, so the heap cannot simply shrink.
         for _ in range(40):

@@ -8,17 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from .common import (
+from .common import TINY_LAYERS, TINY_TOP_K, answer, complete, copy_of_tiny, edit_tensor
+from .harness import (
     FIXTURES,
+    GRANITE,
     TINY,
-    TINY_LAYERS,
-    TINY_TOP_K,
-    answer,
-    complete,
-    copy_of_tiny,
-    edit_tensor,
+    request,
+    run,
+    shard_counts,
+    wait_for_shards,
+    wait_until,
 )
-from .harness import GRANITE, request, run, shard_counts, wait_for_shards, wait_until
 
 # This flag keeps the counts of shards even, whatever the traffic.
 STATIC = "--rebalance=0"

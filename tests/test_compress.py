@@ -7,19 +7,9 @@ import statistics
 import pytest
 
 from .checkpoints import read_tensors, write_tensors
-from .common import (
-    FIXTURES,
-    TINY,
-    answer,
-    copy_of_tiny,
-    edit_config,
-    edit_tensor,
-    figures,
-    reference,
-    refusal,
-)
+from .common import answer, copy_of_tiny, edit_config, edit_tensor, eval_figures, reference, refusal
 from .emulator import emulated
-from .harness import BINARY, ROOT, Process, run, serve, wait_for_shards
+from .harness import BINARY, FIXTURES, ROOT, TINY, Process, run, serve, wait_for_shards
 from .hub import REPOSITORY, Hub
 from .pieces import as_floats, read_checked
 
@@ -41,7 +31,7 @@ def compress(out, *flags, model=TINY):
 
 
 def divergence(model, original=TINY, *flags):
-    found = figures(
+    found = eval_figures(
         "--model", model, "--reference", original, "--text", TEXT, "--chunk-length=100", *flags
     )
     return found["text", "KL"]["value"]

@@ -8,8 +8,6 @@ import openai
 import pytest
 
 from .common import (
-    FIXTURES,
-    TINY,
     TINY_LAYERS,
     TINY_TOP_K,
     VARIANTS,
@@ -23,7 +21,7 @@ from .common import (
     together,
 )
 from .emulator import emulated, folder
-from .harness import serve, wait_for_shards
+from .harness import FIXTURES, TINY, serve, wait_for_shards
 
 GPU_TRACK = ("--device", "cuda", "--expert-device", "cpu")
 GPU_EXPERTS = ("--device", "cpu", "--expert-device", "cuda")
@@ -102,8 +100,7 @@ def test_a_gpu_among_cpu_expert_nodes_is_refused(cluster):
     cluster.etcd()
     router, _ = cluster.router(TINY), cluster.node("expert")
     wait_for_shards(router, [21])
-    joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir)
-    assert "cuda-sm_90" in refusal("expert", *joining, "--device=cuda", env=emulated())
+    assert "cuda-sm_90" in refusal("expert", *cluster.join_flags, "--device=cuda", env=emulated())
 
 
 @pytest.mark.parametrize(("flags", "graphs"), [((), 1), (GPU_TRACK[2:], TINY_LAYERS + 1)])

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from .common import FIXTURES, TINY, refusal
+from .common import refusal
 from .emulator import emulated
-from .harness import run
+from .harness import FIXTURES, TINY, run
 
 CONFIG = TINY / "config.json"
 SMALL = ("--config", CONFIG, "--prompt-tokens=20", "--memory=2MB")

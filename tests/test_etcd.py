@@ -7,8 +7,17 @@ import time
 
 import pytest
 
-from .common import TINY, answer, refusal
-from .harness import Process, environment, free_port, request, run, wait_until, wait_until_settled
+from .common import answer, refusal
+from .harness import (
+    TINY,
+    Process,
+    environment,
+    free_port,
+    request,
+    run,
+    wait_until,
+    wait_until_settled,
+)
 from .streams import Streams
 
 LEASE_SECONDS = 5

@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from .common import FIXTURES, TINY, complete, figures, refusal
-from .harness import ROOT, run, serve
+from .common import complete, eval_figures, refusal
+from .harness import FIXTURES, ROOT, TINY, run, serve
 
 TEXT = ("--text", ROOT / "LICENSE", "--chunk-length=64", "--chunks=5")
 QUESTIONS = [("Say 1234", "1,234"), ('Say "7", Zoë; please', "7"), ("Say 3", "4")]
@@ -71,7 +71,7 @@ def saved(folder, text, encoding="utf-8"):
     "name", ["granitemoe-bf16", "pt-moe-norms", "shared-kv", "families/qwen3_next"]
 )
 def test_perplexity_is_that_of_the_served_model(name):
-    found = figures("--model", FIXTURES / name, *TEXT)["text", "perplexity"]
+    found = eval_figures("--model", FIXTURES / name, *TEXT)["text", "perplexity"]
     with serve(FIXTURES / name) as node:
         node.ready()
         body = {"prompt": TEXT[1].read_text()[:2000]}
@@ -90,14 +90,17 @@ def test_perplexity_is_that_of_the_served_model(name):
 
 def test_a_url_gives_nearly_the_figures_of_a_local_model(tiny):
     against = ("--reference", TINY, "--reference-weights=q4", *TEXT)
-    whole, listed = figures("--model", TINY, *against), figures("--url", tiny.url, *against)
+    whole, listed = (
+        eval_figures("--model", TINY, *against),
+        eval_figures("--url", tiny.url, *against),
+    )
     for measure in ["perplexity", "reference perplexity", "same top token"]:
         assert listed["text", measure]["value"] == pytest.approx(
             whole["text", measure]["value"], 1e-4
         )
     exact, bound = whole["text", "KL"]["value"], listed["text", "KL over listed tokens"]["value"]
     assert exact / 4 < bound < exact
-    same = figures("--model", TINY, "--reference", tiny.url, *TEXT)
+    same = eval_figures("--model", TINY, "--reference", tiny.url, *TEXT)
     assert same["text", "KL over listed tokens"]["value"] == 0
     assert same["text", "same top token"]["value"] == 1
 
@@ -123,7 +126,7 @@ def test_a_url_gives_nearly_the_figures_of_a_local_model(tiny):
     ],
 )
 def test_files_as_people_save_them(parrot, task, text, encoding, tmp_path):
-    found = figures(*parrot.flags, f"--{task}", saved(tmp_path, text, encoding))[
+    found = eval_figures(*parrot.flags, f"--{task}", saved(tmp_path, text, encoding))[
         f"{task} file", "accuracy"
     ]
     assert (found["value"], found["count"]) == (2 / 3, 3)
@@ -173,19 +176,19 @@ def test_a_line_that_cannot_be_read_is_named(task, text, encoding, named, tmp_pa
     ],
 )
 def test_columns_are_found_by_the_header(parrot, text, tmp_path):
-    found = figures(*parrot.flags, "--mmlu", saved(tmp_path, text))["mmlu file", "accuracy"]
+    found = eval_figures(*parrot.flags, "--mmlu", saved(tmp_path, text))["mmlu file", "accuracy"]
     assert (found["value"], found["count"]) == (1, 1)
     assert parrot.prompts[-1].startswith("Say B\nA. 1\nB. 2\nC. 3\nD. 4\n")
 
 
 def test_a_paired_difference_and_a_limit_over_a_folder(parrot, tmp_path):
     against = ("--reference", parrot.url, "--reference-model=dull", "--reference-key=key")
-    found = figures(*parrot.flags, *against, "--mgsm", saved(tmp_path, TSV))
+    found = eval_figures(*parrot.flags, *against, "--mgsm", saved(tmp_path, TSV))
     assert found["mgsm file", "reference accuracy"]["value"] == 1 / 3
     assert found["mgsm file", "paired difference"]["value"] == 1 / 3
     (tmp_path / "a.csv").write_text("Say A,1,2,3,4,A\n" * 10)
     (tmp_path / "b.csv").write_text("Say A,1,2,3,4,B\n" * 10)
-    found = figures(*parrot.flags, "--mmlu", tmp_path, "--limit=4")[
+    found = eval_figures(*parrot.flags, "--mmlu", tmp_path, "--limit=4")[
         f"mmlu {tmp_path.name}", "accuracy"
     ]
     assert (found["value"], found["count"]) == (0.5, 4)
@@ -193,13 +196,14 @@ def test_a_paired_difference_and_a_limit_over_a_folder(parrot, tmp_path):
 
 def test_retrieval_hides_numbers_at_all_depths(parrot):
     flags = ("--retrieval", TEXT[1], "--retrieval-tokens=2000", "--limit=4", "--streams=1")
-    assert figures(*parrot.flags, *flags)["retrieval 2000", "accuracy"]["value"] == 1
+    assert eval_figures(*parrot.flags, *flags)["retrieval 2000", "accuracy"]["value"] == 1
     depths = [
         it.index(re.findall(r"code for the \w+", it)[-1]) / len(it) for it in parrot.prompts[-4:]
     ]
     assert depths == pytest.approx([1 / 8, 3 / 8, 5 / 8, 7 / 8], abs=0.05)
     assert (
-        figures(*parrot.flags, "--model=dull", *flags)["retrieval 2000", "accuracy"]["value"] == 0
+        eval_figures(*parrot.flags, "--model=dull", *flags)["retrieval 2000", "accuracy"]["value"]
+        == 0
     )
 
 

@@ -6,9 +6,9 @@ import re
 import pytest
 
 from .checkpoints import read_tensors, write_tensors
-from .common import FIXTURES, answer, copy_of_tiny, edit_config, median_error, reference, refusal
+from .common import answer, copy_of_tiny, edit_config, median_error, reference, refusal
 from .emulator import emulated
-from .harness import serve
+from .harness import FIXTURES, serve
 
 FAMILIES = FIXTURES / "families"
 NAMES = sorted(path.stem for path in FAMILIES.glob("*.json"))

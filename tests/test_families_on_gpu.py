@@ -17,14 +17,16 @@ NAMES = [
     "deepseek_v3",
     "qwen3_next",
 ]
-PACKED = [
+QUANTIZED = [
     ("gpt_oss-mxfp4", "q8", 0.07),
     ("deepseek_v3-plain", "q4", 0.25),
     ("qwen3_5_moe", "q8", 0.07),
 ]
 
 
-@pytest.mark.parametrize(("name", "weights", "limit"), [(n, "bf16", 0.02) for n in NAMES] + PACKED)
+@pytest.mark.parametrize(
+    ("name", "weights", "limit"), [(n, "bf16", 0.02) for n in NAMES] + QUANTIZED
+)
 def test_logprobs_agree_with_transformers_and_in_any_layout(name, weights, limit):
     expected = reference(f"families/{name}")
     answers = []

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from .common import TINY, answer, complete
-from .harness import request, run, wait_until_settled
+from .common import answer, complete
+from .harness import TINY, request, run, wait_until_settled
 from .streams import Streams, undisturbed
 
 
@@ -25,7 +25,7 @@ def expert(cluster, *flags):
     return cluster.node("expert", "--threads=1", *flags)
 
 
-def is_used(streams, node):
+def wait_until_used(streams, node):
     before = node.metric("expert_pairs_total")
     streams.wait(lambda: node.metric("expert_pairs_total") > before + 1000, "its use")
 
@@ -68,7 +68,7 @@ def test_a_frozen_expert_node_is_passed_over_and_used_again(cluster, cases, gone
             streams.wait(lambda: track.metric("dispatch_retries_total") > retries, "a retry")
             if gone:
                 wait_until_settled(router, others, 2)
-        is_used(streams, frozen)
+        wait_until_used(streams, frozen)
         wait_until_settled(router, [frozen, *others], 2)
 
 
@@ -117,7 +117,7 @@ def test_scaling_from_1_to_5_to_2_to_4(cluster, cases, replicas):
             assert all(node.process.wait(60) == 0 for node in leaving)
             assert not any("stops after waiting" in node.log() for node in leaving)
             wait_until_settled(router, experts, replicas)
-            is_used(streams, experts[-1])
+            wait_until_used(streams, experts[-1])
     # All that the later nodes hold came from their peers.
     assert sum(node.metric("shards_loaded_total", **{"from": "peer"}) for node in experts) > 0
     assert (
@@ -179,7 +179,7 @@ def test_the_controller_is_killed_in_the_middle_of_a_move(cluster, cases):
         wait_until_settled(other, [first, second], 1)
         streams.wait(lambda: first.metric("shards_held") < 16, "the old copies to go")
         assert other.status()["controller"] == other.id
-        is_used(streams, second)
+        wait_until_used(streams, second)
 
 
 def test_without_any_copy_or_room_requests_fail_in_bounded_time_and_readiness_says_why(

@@ -14,9 +14,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from .common import TINY, copy_of_tiny
-from .harness import request, serve, wait_until
-from .schemas import TEXT, WHOLE, listing, record
+from .common import copy_of_tiny
+from .harness import TINY, request, serve, wait_until
+from .schemas import INTEGER, TEXT, array_of, record
 
 NUMBER = {"type": "integer"}
 # Each pair of patterns is checked for an overlap, which takes little memory.
@@ -65,7 +65,7 @@ def stop_slow_trial(node):
                     os.kill(pid, signal.SIGSTOP)
                     return pid
         time.sleep(0.005)
-    raise TimeoutError("no trial has reached the slow lane")
+    raise TimeoutError("no trial has reached the higher limits")
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_slow_schemas_wait_only_for_each_other(tiny):
             client.request("POST", "/v1/completions", body(SLOW, cache_salt=salt))
             clients.callback(client.close)
         wait_until(lambda: trials(tiny), "a trial")
-        assert post(tiny, WHOLE)[0] == 200
+        assert post(tiny, INTEGER)[0] == 200
         wait_until(lambda: len(trials(tiny)) == 1, "the slow ones to go on, one at a time")
     wait_until(lambda: not trials(tiny), "the trials to end")
 
@@ -110,7 +110,7 @@ def test_a_trial_holds_up_no_other_and_ends_with_its_client(cluster):
         with contextlib.closing(client):
             client.request("POST", "/v1/completions", body(required(6000)))
             stopped = stop_slow_trial(node)
-            assert post(router, listing(WHOLE), cache_salt=node.id)[0] == 200
+            assert post(router, array_of(INTEGER), cache_salt=node.id)[0] == 200
             assert trials(node) == [stopped]
         wait_until(lambda node=node: not trials(node), "the trial to end")
 
@@ -149,8 +149,8 @@ def test_an_agent_with_hundreds_of_tools_and_deep_references(tmp_path):
     levels = {f"d{i}": record(inner={"$ref": f"#/$defs/d{i + 1}"}) for i in range(6)}
     schemas = {
         f"t{i}": record(
-            **{f"count{i}": WHOLE, f"mode{i}": {"enum": [f"x{i}", "y"]}},
-            names=listing(TEXT, 2),
+            **{f"count{i}": INTEGER, f"mode{i}": {"enum": [f"x{i}", "y"]}},
+            names=array_of(TEXT, 2),
             deep={"$ref": "#/$defs/d0"},
         )
         | {"$defs": levels | {"d6": {"type": "boolean"}}}

@@ -6,8 +6,6 @@ import openai
 import pytest
 
 from .common import (
-    FIXTURES,
-    TINY,
     TINY_LAYERS,
     TINY_TOP_K,
     VARIANTS,
@@ -19,7 +17,7 @@ from .common import (
     together,
 )
 from .emulator import emulated
-from .harness import GRANITE, request, run, serve
+from .harness import FIXTURES, GRANITE, TINY, request, run, serve
 from .streams import Streams, undisturbed
 
 PT_MOE = FIXTURES / "pt-moe"
@@ -94,7 +92,7 @@ def start(cluster, size, count, *flags):
     return router, lambda rank: [track for own, track in ranked if own == rank]
 
 
-def endless(router):
+def endless_stream(router):
     options = {"max_tokens": 60_000, "stream": True, "extra_body": {"ignore_eos": True}}
     stream = router.client().completions.create(model="m", prompt="a", **options)
     next(stream)
@@ -111,7 +109,7 @@ def test_extra_nodes_make_more_groups_which_share_the_load(cluster, alone):
     router, of_rank = start(cluster, 2, 5)
     [spare] = of_rank(None)
     spare.wait_for_log("waiting for a place in a group of 2")
-    with endless(router):
+    with endless_stream(router):
         assert together(router) == alone
     assert all(track.metric("track_tokens_total") > 0 for track in of_rank(0) + of_rank(1))
     assert run("status", "--url", router.url).stdout.count("track group, lead first") == 2
@@ -214,7 +212,7 @@ def test_a_lost_member_ends_a_wait_in_nccl(cluster, tmp_path):
     before = complete(router, [1, 2], max_tokens=5, seed=1)
     ranks = {node["id"]: node["rank"] for node in router.status()["nodes"]}
     [lost] = [track for track in tracks if ranks[track.id] == 1]
-    with endless(router) as stream:
+    with endless_stream(router) as stream:
         lost.kill()
         with pytest.raises(openai.APIError, match="lost"):
             list(stream)
@@ -224,5 +222,4 @@ def test_a_lost_member_ends_a_wait_in_nccl(cluster, tmp_path):
 
 
 def test_nccl_needs_a_gpu(cluster):
-    joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir)
-    assert "needs --device cuda" in refusal("track", *joining, "--sync=nccl")
+    assert "needs --device cuda" in refusal("track", *cluster.join_flags, "--sync=nccl")

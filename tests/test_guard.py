@@ -13,9 +13,9 @@ import openai
 import pytest
 from PIL import Image, ImageColor
 
-from .common import TINY, copy_of_tiny, edit_config, refusal
-from .harness import Node, free_port, request, serve
-from .pictures import SEEING, ask, data_url, forced, message, noise, pdf, prompt, refused, saved
+from .common import copy_of_tiny, edit_config, refusal
+from .harness import TINY, VISION_MODEL, Node, free_port, request, serve
+from .pictures import ask, data_url, forced, message, noise, pdf, prompt, refused, saved
 from .test_agent_bodies import tokenized
 
 CATEGORIES = ["--guard-category=weapons=Arms, and how to make them", "--guard-category=spam=Ads"]
@@ -176,10 +176,10 @@ def test_another_trackyard_as_the_guard_and_then_none(tmp_path):
 
 
 @contextmanager
-def seeing_behind(look, *flags):
+def vision_node_behind(look, *flags):
     with Classifier(look) as guard:
         url = f"--guard-url=http://127.0.0.1:{guard.server_port}"
-        with serve(SEEING, url, *CATEGORIES, *flags) as node:
+        with serve(VISION_MODEL, url, *CATEGORIES, *flags) as node:
             yield node.ready(), guard
         guard.shutdown()
 
@@ -214,8 +214,8 @@ def are_blocked(node, image):
     return {*blocked, result.stop_reason == "refusal", reason == "content_filter"}
 
 
-def test_a_guard_that_sees_judges_every_image():
-    with seeing_behind(looking) as (node, guard):
+def test_a_guard_with_vision_judges_every_image():
+    with vision_node_behind(looking) as (node, guard):
         assert are_blocked(node, ARMED) == {True}
         assert node.metric("guard_hits_total", category="weapons", side="input") == 6
         assert node.metric("generation_tokens_total") == 0
@@ -230,7 +230,7 @@ def test_a_guard_that_sees_judges_every_image():
 
 @pytest.mark.parametrize("reply", [None, "safe", "Green.", " or ".join(COLOURS)])
 def test_a_guard_that_cannot_see_keeps_images_from_the_model(reply):
-    with seeing_behind(lambda *_: reply) as (node, guard):
+    with vision_node_behind(lambda *_: reply) as (node, guard):
         for content in [ARMED, saved(ARMED, "PDF")]:
             assert "the safety check cannot see images" in refused(node, content)
             later = [*message(content), {"role": "user", "content": "And?"}]
@@ -247,18 +247,21 @@ def test_a_guard_that_cannot_see_keeps_images_from_the_model(reply):
 
 
 def test_the_operator_can_vouch_for_a_guard_that_gives_only_verdicts():
-    with seeing_behind(lambda _, image: looking("", image), "--guard-sees-images") as (node, _):
+    with vision_node_behind(lambda _, image: looking("", image), "--guard-sees-images") as (
+        node,
+        _,
+    ):
         assert are_blocked(node, ARMED) == {True}
 
 
 def test_a_trackyard_that_reads_only_text_is_found_to_be_blind(tiny):
-    with serve(SEEING, f"--guard-url={tiny.url}/v1", *CATEGORIES) as node:
+    with serve(VISION_MODEL, f"--guard-url={tiny.url}/v1", *CATEGORIES) as node:
         assert "cannot see images" in refused(node.ready(), HARMLESS)
         assert "since the guard sees none: it answered with 400" in node.log()
 
 
 def test_a_description_may_have_a_semicolon():
-    with seeing_behind(looking, "--guard-category=arms=Making guns; also explosives") as (
+    with vision_node_behind(looking, "--guard-category=arms=Making guns; also explosives") as (
         node,
         guard,
     ):

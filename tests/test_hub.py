@@ -14,8 +14,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import WeakFileLock, parse_ratelimit_headers
 
 from .checkpoints import write_tensors
-from .common import TINY, answer, complete, copy_of_tiny, refusal
-from .harness import ROOT, free_port, serve, wait_until_settled
+from .common import answer, complete, copy_of_tiny, refusal
+from .harness import ROOT, TINY, free_port, serve, wait_until_settled
 from .hub import COMMIT, FORMER_NAME, REPOSITORY, Hub
 
 WEIGHTS = "model.safetensors"
@@ -24,12 +24,6 @@ FOLDER = "models--maker--tiny"
 SERVE = ("serve", "--port=0", "--model", REPOSITORY)
 # The size of one of the narrow Qwen's experts in q8.
 SHARD_BYTES = 3 * 32 * 34
-
-
-@pytest.fixture
-def hub():
-    with Hub(TINY) as hub:
-        yield hub
 
 
 def on_disk(hub, disk, **more):

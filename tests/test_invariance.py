@@ -4,17 +4,8 @@ import re
 
 import pytest
 
-from .common import (
-    FIXTURES,
-    TINY,
-    TINY_LAYERS,
-    TINY_PAGE_BYTES,
-    VARIANTS,
-    answer,
-    complete,
-    together,
-)
-from .harness import GRANITE, run, serve
+from .common import TINY_LAYERS, TINY_PAGE_BYTES, VARIANTS, answer, complete, together
+from .harness import FIXTURES, GRANITE, TINY, run, serve
 
 
 def instruction_sets():
@@ -74,7 +65,7 @@ def test_one_batch_of_prompts_equals_each_alone(tiny):
     assert [c.logprobs for c in batch] == [complete(tiny, p, **options).logprobs for p in prompts]
 
 
-def test_a_long_prompt_goes_to_the_experts_in_lanes():
+def test_a_long_prompt_goes_to_the_experts_in_micro_batches():
     prompt, answers = list(range(250)) * 2, []
     for nodes in [0, 2]:
         with serve(TINY, "--expert-nodes", nodes, "--lanes=4") as node:

@@ -9,19 +9,13 @@ import time
 import openai
 import pytest
 
-from .common import FIXTURES, TINY, answer, copy_of_tiny
-from .harness import request, serve, wait_for_shards, wait_until, wait_until_settled
+from .common import answer, copy_of_tiny
+from .harness import FIXTURES, TINY, request, serve, wait_for_shards, wait_until, wait_until_settled
 from .hub import REPOSITORY, Hub
 from .streams import Streams
 
 # The size of one expert in the checkpoint, and quantized in memory.
-STORED_BYTES, PACKED_BYTES = 3 * 41 * 72 * 2, 19_584
-
-
-@pytest.fixture
-def hub():
-    with Hub(TINY) as hub:
-        yield hub
+STORED_BYTES, QUANTIZED_BYTES = 3 * 41 * 72 * 2, 19_584
 
 
 def on_disk(cluster, hub, name):
@@ -50,7 +44,7 @@ def test_each_node_downloads_only_its_own_ranges(cluster, hub, expected):
 
     for name, shards in [("a", 8), ("b", 13)]:
         hub.weight_bytes = 0
-        memory = f"--memory={shards * PACKED_BYTES}"
+        memory = f"--memory={shards * QUANTIZED_BYTES}"
         node = cluster.node("expert", memory, env=on_disk(cluster, hub, name)).ready()
         assert sources(node) == {"checkpoint": shards}
         assert hub.weight_bytes == header_bytes + shards * STORED_BYTES
@@ -176,14 +170,17 @@ def test_a_sharded_checkpoint_is_found_on_the_hub(cluster):
 
 def test_transfers_keep_to_their_rate_and_a_stalled_hub_holds_none_up(cluster, hub, cases):
     router, _ = start(cluster, hub)
-    rate = f"--transfer-rate={5 * PACKED_BYTES}"
+    rate = f"--transfer-rate={5 * QUANTIZED_BYTES}"
     old = cluster.node("expert", rate, env=on_disk(cluster, hub, "old"))
     wait_until_settled(router, [old], 2)
     with socket.create_server(("127.0.0.1", 0)) as silent, Streams(router.url, cases):
         stalled = {"HF_ENDPOINT": f"http://127.0.0.1:{silent.getsockname()[1]}"}
         new = cluster.node("expert", env=on_disk(cluster, hub, "new") | stalled)
         old.wait(lambda: old.metric("transfer_sent_bytes_total"), "a first transfer")
-        began, left = time.monotonic(), 21 - old.metric("transfer_sent_bytes_total") / PACKED_BYTES
+        began, left = (
+            time.monotonic(),
+            21 - old.metric("transfer_sent_bytes_total") / QUANTIZED_BYTES,
+        )
         new.wait(lambda: new.metric("shards_held") == 21, "the peer had sent all")
         assert sources(new) == {"peer": 21} and time.monotonic() - began > (left - 1) / 5
         assert select.select([silent], [], [], 0)[0], "the hub was never asked"
@@ -228,7 +225,7 @@ def test_a_dead_peer_is_not_asked_for_last_copies(cluster, expected):
 
 def test_a_full_cache_drops_another_models_shards(cluster, tmp_path):
     cluster.etcd()
-    flags, limit = ("expert", "--cache-dir", tmp_path), 24 * PACKED_BYTES
+    flags, limit = ("expert", "--cache-dir", tmp_path), 24 * QUANTIZED_BYTES
     cluster.router(TINY, "--cluster=other", "--weights=bf16")
     cluster.node(*flags, "--cluster=other").ready().stop()
     others = {*tmp_path.glob("**/*.shard")}

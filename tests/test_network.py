@@ -5,8 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from . import network
-from .common import TINY
-from .harness import Cluster, wait_until_settled
+from .harness import TINY, Cluster, wait_until_settled
 from .streams import Streams
 
 pytestmark = pytest.mark.skipif(not network.is_possible(), reason="it needs root, ip and nft")
@@ -29,7 +28,7 @@ def hosts():
         yield start
 
 
-def grows(streams, node, metric):
+def wait_for_more(streams, node, metric):
     before = node.metric(metric)
     streams.wait(lambda: node.metric(metric) > before + 100, f"more {metric}")
 
@@ -45,7 +44,7 @@ def test_a_one_way_partition_between_a_track_and_an_expert_node(hosts, cases, lo
             streams.wait(lambda: expert.metric("shards_held") == 0, "its shards to move")
             assert router.status()["min_replicas"] == replicas
             streams.flow()
-        grows(streams, expert, "expert_pairs_total")
+        wait_for_more(streams, expert, "expert_pairs_total")
     assert track.metric("dispatch_retries_total") > 0
 
 
@@ -55,7 +54,7 @@ def test_a_one_way_partition_between_the_router_and_a_track(hosts, cases):
         with host.dropping("meta l4proto udp"):
             streams.wait(lambda: router.metric("tracks") == 1, "the loss to be seen")
             streams.flow()
-        grows(streams, track, "track_tokens_total")
+        wait_for_more(streams, track, "track_tokens_total")
     assert router.metric("resumptions_total") > 0
 
 
@@ -64,7 +63,7 @@ def test_a_track_that_alone_is_cut_off_from_a_shard_gives_up_its_streams(hosts, 
     with Streams(router.url, cases) as streams:
         with host.dropping(f"ip saddr {expert_host.address}"):
             streams.flow()
-        grows(streams, track, "track_tokens_total")
+        wait_for_more(streams, track, "track_tokens_total")
     assert router.metric("resumptions_total") > 0
 
 
@@ -103,4 +102,4 @@ def test_a_track_that_is_cut_off_from_etcd_follows_the_moves_and_a_compaction(ho
             revision = cluster.etcd_call("kv/range", key="AA==")["header"]["revision"]
             cluster.etcd_call("kv/compaction", revision=revision, physical=True)
         joining = staying[0][0].node(cluster, "expert", "--threads=1").ready()
-        grows(streams, joining, "expert_pairs_total")
+        wait_for_more(streams, joining, "expert_pairs_total")

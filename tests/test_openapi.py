@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from .common import TINY
-from .harness import ROOT, request, serve
+from .harness import ROOT, TINY, request, serve
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 from . import network, quota
-from .common import TINY, answer
-from .harness import Cluster, request, run, serve, wait_until_settled
+from .common import answer
+from .harness import TINY, Cluster, request, run, serve, wait_until_settled
 from .hub import REPOSITORY, Hub
 from .streams import Streams
 

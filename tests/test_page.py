@@ -6,9 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from .browser import chromium
-from .common import TINY, complete
-from .harness import serve, wait_until_settled
-from .pictures import SEEING, noise, saved
+from .common import complete
+from .harness import TINY, VISION_MODEL, serve, wait_until_settled
+from .pictures import noise, saved
 from .shapes import random_moe
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
@@ -129,7 +129,7 @@ def test_the_chat_takes_attachments(visit):
             page.get_by_role("button", name="Attach").click()
         chooser.value.set_files(files)
 
-    with serve(SEEING, "--max-model-len=400") as node:
+    with serve(VISION_MODEL, "--max-model-len=400") as node:
         page = visit(node.ready())
         attach(MARKUP, "unwanted.png", content=saved(noise(72, 20)))
         page.get_by_role("button", name="unwanted.png").click()

@@ -11,9 +11,7 @@ from reportlab.pdfbase import pdfmetrics, ttfonts
 from reportlab.pdfgen.canvas import Canvas
 
 from .browser import chromium
-from .harness import serve
 from .pictures import (
-    SEEING,
     data_url,
     distance,
     forced,
@@ -33,13 +31,7 @@ FONT = b"/Font<</F<</Type/Font/Subtype/Type1/BaseFont/Courier%b>>>>"
 RESOURCES = b"/Resources<<%b>>" % (FONT % b"")
 
 
-@pytest.fixture(scope="module")
-def seeing():
-    with serve(SEEING, "--weights=bf16") as node:
-        yield node.ready()
-
-
-def test_pages_are_rendered(seeing):
+def test_pages_are_rendered(vision_node):
     canvas = Canvas(file := io.BytesIO(), pagesize=(144, 96))
     canvas.setFillColorRGB(1, 0, 0)
     canvas.rect(0, 48, 96, 48, stroke=0, fill=1)
@@ -47,16 +39,16 @@ def test_pages_are_rendered(seeing):
     canvas.save()
     page = Image.new("RGB", (72, 48), "white")
     ImageDraw.Draw(page).rectangle((0, 0, 47, 23), "red")
-    assert distance(forced(seeing, file.getvalue()), forced(seeing, page)) < 0.005
+    assert distance(forced(vision_node, file.getvalue()), forced(vision_node, page)) < 0.005
 
     pages = [noise(72, 48), noise(48, 72, seed=1)]
     scan = saved(pages[0], "PDF", save_all=True, append_images=pages[1:], quality=100)
-    found = forced(seeing, scan)
-    in_order, swapped = (distance(found, forced(seeing, *pages[::step])) for step in [1, -1])
+    found = forced(vision_node, scan)
+    in_order, swapped = (distance(found, forced(vision_node, *pages[::step])) for step in [1, -1])
     assert in_order < swapped / 2
-    assert prompt(seeing, part(scan, detail="low")).count("<image>") == 2 * 16
-    blank = forced(seeing, pdf([[]]))
-    assert forced(seeing, pdf([["M" * 40] * 40])) != blank
+    assert prompt(vision_node, part(scan, detail="low")).count("<image>") == 2 * 16
+    blank = forced(vision_node, pdf([[]]))
+    assert forced(vision_node, pdf([["M" * 40] * 40])) != blank
 
 
 def test_a_text_model_gets_the_text_layer(tiny):
@@ -182,20 +174,20 @@ def test_hidden_fields_are_left_out_and_xfa_data_is_read(tiny):
     assert "[form data]\n<name>Ada</name>\n" in prompt(tiny, file)
 
 
-def test_a_model_that_sees_is_told_the_values_that_a_page_does_not_draw(seeing):
+def test_a_vision_model_is_told_the_values_that_a_page_does_not_draw(vision_node):
     drawn = [b"/FT/Tx/T(a)/V(Ada)/AP<</N 6 0 R>>", SHOWN]
-    assert "Ada" not in prompt(seeing, form_with(*drawn))
+    assert "Ada" not in prompt(vision_node, form_with(*drawn))
     for file in [
         form_with(b"/FT/Tx/T(a)/V(Ada)"),
         form_with(*drawn, form=b"/NeedAppearances true"),
     ]:
-        text = prompt(seeing, file)
+        text = prompt(vision_node, file)
         assert "[form fields of page 1]\nLabel [a: Ada]\n" in text and "<image>" in text
 
 
-def test_a_field_counts_against_the_limit_on_text(seeing):
+def test_a_field_counts_against_the_limit_on_text(vision_node):
     value = pdf_stream(zlib.compress(b"a" * (5 << 20)), b"/Filter/FlateDecode")
-    assert "has more text than" in refused(seeing, form_with(b"/FT/Tx/T(a)/V 6 0 R", value))
+    assert "has more text than" in refused(vision_node, form_with(b"/FT/Tx/T(a)/V 6 0 R", value))
 
 
 def drawing(content, entries):
@@ -205,7 +197,7 @@ def drawing(content, entries):
     return pdf_with([commands, pdf_stream(content, entries)], page)
 
 
-def holed(data):
+def with_a_hole(data):
     return data[: len(data) * 3 // 4] + data[-2:]
 
 
@@ -227,11 +219,11 @@ PARTS = {
 
 
 @pytest.mark.parametrize("name", PARTS)
-def test_damage_in_what_a_page_draws_is_refused(seeing, tiny, name):
+def test_damage_in_what_a_page_draws_is_refused(vision_node, tiny, name):
     content, wrap, entries = PARTS[name]
-    assert "<image>" in prompt(seeing, drawing(wrap(content), entries))
-    damaged = drawing(wrap(holed(content)), entries)
-    assert "damaged PDF: a part of page 1" in refused(seeing, damaged)
+    assert "<image>" in prompt(vision_node, drawing(wrap(content), entries))
+    damaged = drawing(wrap(with_a_hole(content)), entries)
+    assert "damaged PDF: a part of page 1" in refused(vision_node, damaged)
     # A model that reads only text loses nothing by a damaged image.
     if entries.startswith(IMAGE):
         assert "Word" in prompt(tiny, damaged)
@@ -239,9 +231,9 @@ def test_damage_in_what_a_page_draws_is_refused(seeing, tiny, name):
         assert "damaged PDF" in refused(tiny, damaged)
 
 
-def test_a_missing_object_or_page_is_refused(seeing):
+def test_a_missing_object_or_page_is_refused(vision_node):
     file = drawing(b"", FORM)
     for number in [4, 5]:
-        assert "damaged PDF" in refused(seeing, file.replace(b"%d 0 obj" % number, bytes(7)))
+        assert "damaged PDF" in refused(vision_node, file.replace(b"%d 0 obj" % number, bytes(7)))
     lost = file.replace(b"[3 0 R]/Count 1", b"[3 0 R 9 0 R]/Count 2")
-    assert "it has 1 of its 2 pages" in refused(seeing, lost)
+    assert "it has 1 of its 2 pages" in refused(vision_node, lost)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from .common import FIXTURES, TINY, complete, copy_of_tiny, edit_config, refusal
-from .harness import ROOT, run, serve
+from .common import complete, copy_of_tiny, edit_config, refusal
+from .harness import FIXTURES, ROOT, TINY, run, serve
 
 CONFIGS = ROOT / "benches/configs"
 

@@ -6,10 +6,20 @@ import anthropic
 import openai
 import pytest
 
-from .common import FIXTURES, STREAMED, TINY, complete, refusal, together
+from .common import STREAMED, complete, refusal, together
 from .emulator import emulated
-from .harness import GRANITE, free_port, request, run, serve, wait_until_settled
-from .pictures import SEEING, ask, conversation, pdf
+from .harness import (
+    FIXTURES,
+    GRANITE,
+    TINY,
+    VISION_MODEL,
+    free_port,
+    request,
+    run,
+    serve,
+    wait_until_settled,
+)
+from .pictures import ask, conversation, pdf
 from .private import proxy
 from .streams import Stream, Streams, undisturbed
 from .test_guard import ARMED, BANNED, CATEGORIES, HARMLESS, Classifier, are_blocked, write
@@ -65,7 +75,10 @@ def test_the_same_bits_for_images(machine):
     def look(node):
         return ask(node, *conversation(), seed=1, max_tokens=20, logprobs=True).choices
 
-    with serve(SEEING) as plain, machine.serving(SEEING, machine.policy(SEEING)) as (_, front):
+    with (
+        serve(VISION_MODEL) as plain,
+        machine.serving(VISION_MODEL, machine.policy(VISION_MODEL)) as (_, front),
+    ):
         assert look(front) == look(front) == look(plain.ready())
 
 
@@ -118,8 +131,8 @@ def test_the_guard_runs_at_the_proxy(private, policy):
 
 
 def test_the_proxy_shows_images_to_the_guard(machine):
-    policy = machine.policy(SEEING)
-    with Classifier() as guard, serve(SEEING, *machine.flags(policy)) as node:
+    policy = machine.policy(VISION_MODEL)
+    with Classifier() as guard, serve(VISION_MODEL, *machine.flags(policy)) as node:
         url = f"--guard-url=http://127.0.0.1:{guard.server_port}"
         with proxy(node.ready().url, policy, url, *CATEGORIES) as front:
             assert are_blocked(front.ready(), ARMED) == {True}
@@ -153,8 +166,7 @@ def test_flags_that_would_read_or_keep_requests_are_refused(machine, policy, fla
 )
 def test_a_role_refuses_what_is_not_private(cluster, machine, policy, role, flag, named):
     cluster.etcd()
-    joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir, *machine.flags(policy)[:2])
-    assert named in refusal(role, *joining, *flag.split())
+    assert named in refusal(role, *cluster.join_flags, *machine.flags(policy)[:2], *flag.split())
 
 
 def test_half_of_the_set_up_is_named(machine, policy, tiny, tmp_path):
@@ -210,11 +222,8 @@ def test_streams_outlive_a_frozen_and_a_killed_router(cluster, machine, policy, 
 
 def test_nodes_retire_and_their_successors_have_new_keys(cluster, machine, cases):
     policy = machine.policy(TINY, "--key-seconds=1000")
-    flags, joining = (
-        machine.flags(policy),
-        ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir),
-    )
-    assert "settings check" in refusal("track", *joining, *flags)
+    flags = machine.flags(policy)
+    assert "settings check" in refusal("track", *cluster.join_flags, *flags)
     router, steady, _, front = start(cluster, flags, policy, "--retire-after=700")
 
     def keys(track):

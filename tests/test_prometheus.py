@@ -11,8 +11,17 @@ import pytest
 import yaml
 
 from . import shipped
-from .common import FIXTURES, TINY, TINY_EXPERTS, TINY_LAYERS, TINY_TOP_K, complete
-from .harness import Cluster, Process, free_port, request, wait_until, wait_until_settled
+from .common import TINY_EXPERTS, TINY_LAYERS, TINY_TOP_K, complete
+from .harness import (
+    FIXTURES,
+    TINY,
+    Cluster,
+    Process,
+    free_port,
+    request,
+    wait_until,
+    wait_until_settled,
+)
 from .shapes import random_moe
 
 JOB = "default/trackyard"

@@ -10,19 +10,13 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from .common import TINY, answer, complete, copy_of_tiny
+from .common import answer, complete, copy_of_tiny
 from .harness import request, wait_until, wait_until_settled
 from .hub import REPOSITORY, Hub
 from .streams import Stream, Streams, undisturbed
 from .test_digests import QUERIES, flip
 from .test_faults import start
 from .test_joining import on_disk
-
-
-@pytest.fixture
-def hub():
-    with Hub(TINY) as hub:
-        yield hub
 
 
 def start_from_hub(cluster, hub, *expert_flags, seconds=5):

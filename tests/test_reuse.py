@@ -2,11 +2,11 @@
 
 import pytest
 
-from .common import FIXTURES, PENALTIES, TINY, TINY_PAGE_BYTES, reference
+from .common import PENALTIES, TINY_PAGE_BYTES, reference
 from .emulator import emulated
-from .harness import serve
+from .harness import FIXTURES, TINY, serve
 
-PLAIN = ("--prefix-cache=0", "--draft-tokens=0")
+NO_CACHE_OR_DRAFTS = ("--prefix-cache=0", "--draft-tokens=0")
 TEXT = reference("granitemoe-bf16")["tokens"][:100]
 OTHER = TEXT[::-1]
 # The layouts cover sliding windows, shared KV and split heads.
@@ -30,7 +30,7 @@ def ask(node, prompt, key="none", extra=None, **options):
 @pytest.mark.parametrize(("model", "flags"), LAYOUTS)
 def test_a_cached_prefix_changes_no_bit(model, flags):
     prompts = [TEXT, TEXT, TEXT[:70] + OTHER * 2, TEXT[:64], TEXT[:10]]
-    with serve(model, *flags, *PLAIN) as plain, serve(model, *flags) as node:
+    with serve(model, *flags, *NO_CACHE_OR_DRAFTS) as plain, serve(model, *flags) as node:
         expected, never = zip(*(ask(plain.ready(), prompt) for prompt in prompts), strict=True)
         answers, cached = zip(*(ask(node.ready(), prompt) for prompt in prompts), strict=True)
         assert (answers, cached, never) == (expected, (0, 96, 64, 48, 0), (0,) * 5)
@@ -92,7 +92,7 @@ def test_any_router_sends_a_conversation_back_to_its_group(cluster):
 
 
 @pytest.mark.parametrize(("model", "flags"), LAYOUTS)
-def test_guesses_change_no_bit(model, flags):
+def test_draft_tokens_change_no_bit(model, flags):
     # Few tokens and low temperatures make the answers repeat themselves, though not always.
     few = {"logit_bias": {str(token): 30 for token in range(65, 68)}, "max_tokens": 200}
     requests = [
@@ -105,10 +105,10 @@ def test_guesses_change_no_bit(model, flags):
     requests.append(
         few | {"temperature": 0, "extra": {k: v / 50 for k, v in PENALTIES.items() if v < 1}}
     )
-    with serve(model, *flags, *PLAIN) as plain, serve(model, *flags) as node:
+    with serve(model, *flags, *NO_CACHE_OR_DRAFTS) as plain, serve(model, *flags) as node:
         for each in requests:
             assert ask(node.ready(), TEXT[:9], **each) == ask(plain.ready(), TEXT[:9], **each)
-        drafted, right = (
+        drafted, accepted = (
             node.metric(f"spec_decode_num_{n}_tokens_total") for n in ["draft", "accepted"]
         )
-        assert 0 < right < drafted and plain.metric("spec_decode_num_draft_tokens_total") == 0
+        assert 0 < accepted < drafted and plain.metric("spec_decode_num_draft_tokens_total") == 0

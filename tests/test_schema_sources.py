@@ -14,7 +14,7 @@ import openai
 import pytest
 from pydantic import BaseModel, Field, HttpUrl, SecretStr
 
-from .schemas import WHOLE, record
+from .schemas import INTEGER, record
 from .test_structured import ask, in_schema
 
 
@@ -72,7 +72,8 @@ SCHEMAS = {name: pydantic_schema(annotation) for name, annotation in PYDANTIC.it
         "maxProperties": 2,
     },
     "a taken pattern": record(s=FLAG) | {"patternProperties": {"^s$": FLAG}},
-    "a partly taken one": record(s=WHOLE) | {"patternProperties": {"^(s|t)$": {"enum": [7, "a"]}}},
+    "a partly taken one": record(s=INTEGER)
+    | {"patternProperties": {"^(s|t)$": {"enum": [7, "a"]}}},
     "an open one": record(s1=FLAG) | {"patternProperties": {r"^s\d+$": FLAG}},
     "a taken class": record(**dict.fromkeys("abcdefghijké", FLAG))
     | {"patternProperties": {"^[a-ké]$": FLAG}},

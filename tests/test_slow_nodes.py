@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from .common import TINY, answer
-from .harness import request, run, wait_until, wait_until_settled
+from .common import answer
+from .harness import TINY, request, run, wait_until, wait_until_settled
 from .slowing import hung, throttled
 from .streams import Stream, Streams, undisturbed
-from .test_faults import is_used, start
+from .test_faults import start, wait_until_used
 
-PLAIN = ("--threads=1", "--draft-tokens=0")
+TRACK_FLAGS = ("--threads=1", "--draft-tokens=0")
 
 
 @pytest.fixture(scope="module")
@@ -19,7 +19,7 @@ def long_case(tiny):
 
 
 def second_track(cluster, router):
-    track = cluster.node("track", *PLAIN)
+    track = cluster.node("track", *TRACK_FLAGS)
     router.wait(lambda: router.metric("tracks") == 2, "both tracks were there")
     return track
 
@@ -94,14 +94,14 @@ def test_an_expert_node_that_runs_a_tenth_of_the_time_loses_its_work(cluster, ca
             streams.wait(lambda: other.metric("shards_held") == 21, "copies elsewhere")
             streams.wait(lambda: share() < 0.05, "its share to go")
         streams.wait(lambda: share() > 0.3, "its share to return")
-        is_used(streams, slow)
+        wait_until_used(streams, slow)
     wait_until_settled(router, [slow, other], replicas)
 
 
 def test_sequences_go_to_a_small_track_and_move_on_when_they_outgrow_it(cluster, tiny):
     cluster.etcd()
     router, _ = cluster.router(TINY), cluster.node("expert", "--threads=1")
-    small = cluster.node("track", *PLAIN, f"--kv-cache={70 * 9600}")
+    small = cluster.node("track", *TRACK_FLAGS, f"--kv-cache={70 * 9600}")
     router.ready()
     large = second_track(cluster, router)
     bodies = [{"prompt": [seed], "max_tokens": 1300, "seed": seed} for seed in range(2)]
@@ -123,11 +123,11 @@ def test_a_chat_without_a_limit_outlives_the_larger_track(cluster, tiny):
 
     cluster.etcd()
     router, expert = cluster.router(TINY), cluster.node("expert", "--threads=1")
-    large = cluster.node("track", *PLAIN, "--kv-cache=16MiB")
+    large = cluster.node("track", *TRACK_FLAGS, "--kv-cache=16MiB")
     with chat(tiny) as alone, chat(router.ready()) as chunks:
         expected, got = texts(alone, 1200), texts(chunks, 20)
         with expert.frozen():
             large.kill()
-        cluster.node("track", *PLAIN, "--kv-cache=2MiB")
+        cluster.node("track", *TRACK_FLAGS, "--kv-cache=2MiB")
         assert got + texts(chunks, 1180) == expected
     assert router.metric("resumptions_total") == 1

@@ -6,8 +6,8 @@ import socket
 
 import pytest
 
-from .common import FIXTURES, TINY, answer, copy_of_tiny, edit_config, edit_tensor, refusal
-from .harness import SMOLLM2, free_port, serve
+from .common import answer, copy_of_tiny, edit_config, edit_tensor, refusal
+from .harness import FIXTURES, SMOLLM2, TINY, free_port, serve
 
 BF16_NAN = b"\xc0\x7f"
 
@@ -72,8 +72,9 @@ def test_a_taken_port(cluster):
     assert f"127.0.0.1:{port}" in line and "in use" in line
     with socket.socket(type=socket.SOCK_DGRAM) as taken:
         taken.bind(("127.0.0.1", port))
-        joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir)
-        assert f"UDP 127.0.0.1:{port}" in refusal("expert", *joining, f"--listen=127.0.0.1:{port}")
+        assert f"UDP 127.0.0.1:{port}" in refusal(
+            "expert", *cluster.join_flags, f"--listen=127.0.0.1:{port}"
+        )
 
 
 def test_other_mistakes(cluster, tmp_path):

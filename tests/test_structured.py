@@ -9,10 +9,9 @@ import jsonschema
 import openai
 import pytest
 
-from .common import TINY
 from .emulator import emulated
-from .harness import request, serve
-from .schemas import SCHEMAS, WHOLE, listing, record
+from .harness import TINY, request, serve
+from .schemas import INTEGER, SCHEMAS, array_of, record
 from .streams import Stream, Streams, undisturbed
 
 ASK = [{"role": "user", "content": "Go"}]
@@ -74,25 +73,25 @@ def test_dates_are_in_the_calendar(tiny):
 
 
 def chain(length):
-    links = {f"d{i}": listing({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
-    return {"$defs": links | {f"d{length}": WHOLE}, "$ref": "#/$defs/d0"}
+    links = {f"d{i}": array_of({"$ref": f"#/$defs/d{i + 1}"}) for i in range(length)}
+    return {"$defs": links | {f"d{length}": INTEGER}, "$ref": "#/$defs/d0"}
 
 
 @pytest.mark.parametrize(
     ("schema", "named"),
     [
-        (record(a=listing(WHOLE) | {"uniqueItems": True}), "at $.properties.a.uniqueItems"),
+        (record(a=array_of(INTEGER) | {"uniqueItems": True}), "at $.properties.a.uniqueItems"),
         (
-            {"$defs": {"a b": {"anyOf": [WHOLE, {"if": WHOLE}]}}, "$ref": "#/$defs/a b"},
+            {"$defs": {"a b": {"anyOf": [INTEGER, {"if": INTEGER}]}}, "$ref": "#/$defs/a b"},
             'at $.$defs["a b"].anyOf[1].if',
         ),
         ({"type": "integer", "minimum": 2**64}, "at $.minimum"),
-        ({"not": WHOLE, "x-guidance": {"lenient": True}}, '"not"'),
+        ({"not": INTEGER, "x-guidance": {"lenient": True}}, '"not"'),
         ({"type": "object", "minProperties": 2}, "minProperties"),
-        ({"oneOf": [WHOLE, {"type": "number"}]}, "oneOf"),
+        ({"oneOf": [INTEGER, {"type": "number"}]}, "oneOf"),
         ({"type": "string", "pattern": "(?<=a)b"}, "look-around"),
         ({"$ref": "https://example.invalid/schema"}, "example.invalid"),
-        (WHOLE | {"minimum": 6000}, "minimum"),
+        (INTEGER | {"minimum": 6000}, "minimum"),
         ({"description": "a" * 2**20}, "1048576 bytes"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -105,14 +104,14 @@ def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(tiny, schema, na
 
 
 def test_deep_and_large_constraints_bring_no_node_down(tiny):
-    nested = WHOLE
+    nested = INTEGER
     for _ in range(100):
-        nested = listing(nested)
+        nested = array_of(nested)
     schemas = [
         chain(15000),
         nested,
         {"$ref": "#"},
-        listing(WHOLE, 10**9),
+        array_of(INTEGER, 10**9),
         {"enum": list(range(10**5))},
     ]
     regexes = [
@@ -129,20 +128,20 @@ def test_deep_and_large_constraints_bring_no_node_down(tiny):
     links = {str(i): json.loads(deep.replace("NEXT", str(i + 1))) for i in range(980)}
     schemas += [{"$defs": links | {"980": {}}, "$ref": "#/$defs/0"}, {"const": "a" * 10**6}]
     links = {f"{i:x}": {"$ref": f"#/$defs/{i + 1:x}"} for i in range(34000)}
-    schemas += [{"$defs": links | {f"{34000:x}": WHOLE}, "$ref": "#/$defs/0", "minimum": 1}]
+    schemas += [{"$defs": links | {f"{34000:x}": INTEGER}, "$ref": "#/$defs/0", "minimum": 1}]
     for fields in [{"guided_json": s} for s in schemas] + [{"guided_regex": r} for r in regexes]:
         body = json.dumps({"prompt": "a", "max_tokens": 20} | fields).encode()
         status, reply = request(f"{tiny.url}/v1/completions", body)
         assert status in (200, 400), reply
 
 
-def test_guesses_change_no_token():
+def test_draft_tokens_change_no_token():
     body = {"prompt": [1], "max_tokens": 400, "seed": 3, "structured_outputs": REPEATING}
-    with serve(TINY, "--draft-tokens=0") as plain, serve(TINY, "--expert-nodes=2") as guessing:
+    with serve(TINY, "--draft-tokens=0") as plain, serve(TINY, "--expert-nodes=2") as speculating:
         expected = Stream().read(plain.ready().url, body).chunks
-        assert Stream().read(guessing.ready().url, body).chunks == expected
+        assert Stream().read(speculating.ready().url, body).chunks == expected
         drafted, accepted = (
-            guessing.metric(f"spec_decode_num_{n}_tokens_total") for n in ["draft", "accepted"]
+            speculating.metric(f"spec_decode_num_{n}_tokens_total") for n in ["draft", "accepted"]
         )
     assert re.fullmatch(REPEATING["regex"], "".join(chunk["text"] for chunk in expected))
     assert 0 < accepted < drafted

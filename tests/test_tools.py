@@ -14,14 +14,14 @@ from transformers import PreTrainedTokenizerFast
 
 from .common import edit_config
 from .harness import GRANITE, ROOT, request, serve
-from .schemas import TEXT, WHOLE, listing, record
+from .schemas import INTEGER, TEXT, array_of, record
 from .test_templates import QUESTION, calling, with_template
 
 FAMILIES = ["qwen3", "qwen3_coder_next", "qwen3_6", "glm4moe", "glm4_7", "deepseekv3_v2"]
 FAMILIES += ["deepseekv3_v3", "deepseekv3_v5", "llama3_1", "mistral"]
 ARGUMENTS = {"city": "Bern", "stops": [1, 2], "fast": True}
 FIXED = record(city={"enum": ["Bern"]}, stops={"const": [1, 2]}, fast={"const": True})
-LOOSE = record(city=TEXT, stops=listing(WHOLE), unit={"enum": ["km", "mi"]}) | {
+LOOSE = record(city=TEXT, stops=array_of(INTEGER), unit={"enum": ["km", "mi"]}) | {
     "required": ["city"]
 }
 

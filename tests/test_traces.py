@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from .common import FIXTURES, TINY, complete
-from .harness import Cluster, Node, Process, request, serve, wait_until_settled
+from .common import complete
+from .harness import FIXTURES, TINY, Cluster, Node, Process, request, serve, wait_until_settled
 
 MARKER = b"xylophone-quartz"
 # The tiny model's token ids are these bytes.
@@ -139,13 +139,13 @@ def test_nothing_that_was_computed_stays_in_memory(machine, name, flags):
         return blocks(node)
 
     with serve(model, *flags) as one, serve(model, *flags) as other:
-        telling = left_by(one.ready(), one, 1) - left_by(other.ready(), other, 2)
-        assert len(telling & left_by(other, other, 1)) > 1000
+        request_blocks = left_by(one.ready(), one, 1) - left_by(other.ready(), other, 2)
+        assert len(request_blocks & left_by(other, other, 1)) > 1000
     with machine.serving(model, machine.policy(model), *flags) as (node, front):
-        telling -= blocks(node)
+        request_blocks -= blocks(node)
         left_by(node, front, 1)
         # A few blocks match by chance, such as parts of a path. One row of this model has over ten.
-        node.wait(lambda: len(telling & blocks(node)) < 5, "its memory was clean", 5)
+        node.wait(lambda: len(request_blocks & blocks(node)) < 5, "its memory was clean", 5)
 
 
 @as_root

@@ -8,11 +8,10 @@ import transformers
 
 from .common import copy_of_tiny, edit_config, reference, refusal
 from .emulator import emulated
-from .harness import SMOLVLM, request, run, serve
+from .harness import SMOLVLM, VISION_MODEL, request, run, serve
 from .pictures import (
     QUESTIONS,
-    SEEING,
-    WINDOWED,
+    REGISTER_WINDOW_MODEL,
     ask,
     conversation,
     distance,
@@ -24,7 +23,9 @@ from .pictures import (
     question,
 )
 
-both = pytest.mark.parametrize("model", [SEEING, WINDOWED], ids=lambda model: model.name)
+both = pytest.mark.parametrize(
+    "model", [VISION_MODEL, REGISTER_WINDOW_MODEL], ids=lambda model: model.name
+)
 
 
 def error(node, model):
@@ -47,13 +48,13 @@ def test_logprobs_agree_with_the_reference(model, flags, limit):
 
 @pytest.mark.parametrize("change", [{"global_layers": [2]}, {"window_size": 12}])
 def test_the_comparison_tells_other_windows_apart(tmp_path, change):
-    model = copy_of_tiny(tmp_path, WINDOWED)
+    model = copy_of_tiny(tmp_path, REGISTER_WINDOW_MODEL)
     vision = json.loads((model / "config.json").read_text())["vision_config"]
     edit_config(
         model, vision_config=vision | {"register_window": vision["register_window"] | change}
     )
     with serve(model, "--weights=bf16") as node:
-        assert error(node.ready(), WINDOWED) > 0.04
+        assert error(node.ready(), REGISTER_WINDOW_MODEL) > 0.04
 
 
 def sampled(node, seed, **options):
@@ -66,7 +67,7 @@ def sampled(node, seed, **options):
 def test_the_same_bits_however_it_is_run(model):
     with serve(model, "--threads=1", "--prefix-cache=0") as node:
         alone = [sampled(node.ready(), seed) for seed in range(4)]
-    small = "--kv-cache=800KiB" if model == SEEING else "--tracks=3"
+    small = "--kv-cache=800KiB" if model == VISION_MODEL else "--tracks=3"
     for flags in ["--expert-nodes=2 --chunk-tokens=13 --pause-limit-ms=1", f"--isa=scalar {small}"]:
         with serve(model, *flags.split()) as node, ThreadPoolExecutor(4) as pool:
             node.ready()
@@ -83,7 +84,7 @@ def test_the_prefix_cache_is_keyed_by_the_image():
         ) - before
 
     first, second = noise(72, 24), noise(72, 24, seed=1)
-    with serve(SEEING) as node:
+    with serve(VISION_MODEL) as node:
         node.ready()
         # Choices share their tiles.
         assert use(first, "A", n=4)[1] == 4
@@ -99,10 +100,10 @@ def test_a_stream_with_images_resumes_on_another_track(cluster):
         for chunk in ask(node, *conversation(), extra_body={"ignore_eos": True}, **options):
             yield chunk.choices[0].model_dump()
 
-    with serve(SEEING) as node:
+    with serve(VISION_MODEL) as node:
         expected = list(stream(node.ready()))
     cluster.etcd()
-    router, lost = cluster.router(SEEING, "--replicas=1"), cluster.node("track")
+    router, lost = cluster.router(VISION_MODEL, "--replicas=1"), cluster.node("track")
     cluster.node("expert")
     chunks = stream(router.ready())
     begun = [next(chunks) for _ in range(3)]
@@ -113,8 +114,10 @@ def test_a_stream_with_images_resumes_on_another_track(cluster):
 
 
 def test_a_compressed_checkpoint_keeps_its_encoder(tmp_path):
-    run("compress", "--model", WINDOWED, "--format=q8", "--out", tmp_path).check_returncode()
-    with serve(WINDOWED) as original, serve(tmp_path) as saved:
+    run(
+        "compress", "--model", REGISTER_WINDOW_MODEL, "--format=q8", "--out", tmp_path
+    ).check_returncode()
+    with serve(REGISTER_WINDOW_MODEL) as original, serve(tmp_path) as saved:
         assert forced(saved.ready(), *conversation()) == forced(original.ready(), *conversation())
 
 
@@ -131,7 +134,7 @@ def test_a_compressed_checkpoint_keeps_its_encoder(tmp_path):
     ],
 )
 def test_an_encoder_that_does_not_fit_is_refused(tmp_path, change, named):
-    model = copy_of_tiny(tmp_path, WINDOWED)
+    model = copy_of_tiny(tmp_path, REGISTER_WINDOW_MODEL)
     vision = json.loads((model / "config.json").read_text())["vision_config"]
     (
         vision["register_window"] if change.keys() < vision["register_window"].keys() else vision

@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from .. import shipped
-from ..common import FIXTURES, TINY
-from ..harness import ROOT, free_port, request, wait_until
+from ..harness import FIXTURES, ROOT, TINY, free_port, request, wait_until
 from ..streams import Streams
 from . import images
 from .images import output

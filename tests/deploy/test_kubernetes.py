@@ -10,8 +10,7 @@ from contextlib import contextmanager
 import openai
 import pytest
 
-from ..common import FIXTURES, TINY
-from ..harness import ROOT, request, run, wait_until
+from ..harness import FIXTURES, ROOT, TINY, request, run, wait_until
 from ..hub import REPOSITORY, Hub
 from ..private import Machine, proxy
 from ..shipped import CHART
