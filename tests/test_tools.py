@@ -24,6 +24,12 @@ FIXED = record(city={"enum": ["Bern"]}, stops={"const": [1, 2]}, fast={"const": 
 LOOSE = record(city=TEXT, stops=array_of(INTEGER), unit={"enum": ["km", "mi"]}) | {
     "required": ["city"]
 }
+# A token is a byte, and the grammar still forces a banned one where it must. Banning "h" keeps the
+# model from a <think> block, which it would never close. A likelier quote keeps strings short.
+BIAS = {ord("h"): -100, ord('"'): 3}
+# This template cannot turn reasoning off, and after white space or "<t" only <think> can follow.
+# The last four bytes start Unicode's other spaces.
+MORE_BIAS = {"deepseekv3_v2": dict.fromkeys(b"t \t\n\v\f\r\xc2\xe1\xe2\xe3", -100)}
 
 WEATHER = {"name": "get_weather", "description": "The weather now in a city."}
 CITY = record(city={"type": "string"})
@@ -58,8 +64,7 @@ def test_calls_are_written_as_the_real_template_writes_them(name, tmp_path):
     named = {"type": "function", "function": {"name": "route"}}
     with serve(model) as node:
         create = node.ready().client().chat.completions.create
-        # A think block would never end.
-        options |= {"tool_choice": named, "logit_bias": {"104": -100, "34": 3}}
+        options |= {"tool_choice": named, "logit_bias": BIAS | MORE_BIAS.get(name, {})}
         [fixed] = create(tools=route(FIXED), logprobs=True, **options).choices
         loose = create(tools=route(LOOSE), n=8, **options).choices
         history = {"messages": calling(json.dumps(ARGUMENTS)), "tools": route(LOOSE)}
@@ -77,9 +82,11 @@ def test_calls_are_written_as_the_real_template_writes_them(name, tmp_path):
     shown = tokenizer.decode(shown["tokens"])
     assert re.sub(r"\s", "", written) in re.sub(r"\s", "", shown)
     assert "Finds one." in shown and "8:15" in shown
-    calls = [c.message.tool_calls[0] for c in loose if c.finish_reason == "tool_calls"]
-    assert len(calls) >= 2
-    for call in calls:
+    # `LOOSE` bounds every value, so every call must end.
+    assert [choice.finish_reason for choice in loose] == ["tool_calls"] * 8
+    for choice in loose:
+        [call] = choice.message.tool_calls
+        assert call.function.name == "route"
         jsonschema.validate(json.loads(call.function.arguments), LOOSE)
 
 
