@@ -9,7 +9,7 @@ import pytest
 
 from .common import answer, complete
 from .harness import TINY, request, run, wait_until_settled
-from .streams import Streams, undisturbed
+from .streams import Stream, Streams, undisturbed
 
 
 def start(cluster, experts, *flags, tracks=1, replicas=2):
@@ -91,6 +91,21 @@ def test_streams_resume_on_another_track(cluster, tiny, how):
         else:
             lost.kill() if how == "kill" else lost.stop()
     assert router.metric("resumptions_total") > 0
+
+
+def test_a_draining_track_delivers_its_last_tokens_before_it_exits(cluster, tiny):
+    """The last packets race with the exit, so several tracks drain in turn."""
+    [(body, expected)] = undisturbed(tiny, [{"prompt": [1], "max_tokens": 500, "seed": 1}])
+    _, router, [track], _ = start(cluster, 1)
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(8):
+            stream = Stream()
+            reading = pool.submit(stream.read, router.url, body)
+            track.wait(lambda stream=stream: stream.times, "a first token")
+            track.stop()
+            track = cluster.node("track", "--threads=1").ready()
+            assert reading.result().chunks == expected
+            assert router.metric("resumptions_total") == 0
 
 
 def test_a_stream_waits_a_bounded_time_for_a_track(cluster, tiny):

@@ -238,3 +238,5 @@ def test_nodes_retire_and_their_successors_have_new_keys(cluster, machine, cases
         streams.wait(lambda: brief.metric("track_tokens_total"), "its use")
         assert brief.process.wait(60) == 0 and "its requests to finish" in brief.log()
         streams.flow()
+    # A retiring track finishes and delivers its streams, so none has to resume.
+    assert front.metric("resumptions_total") == 0
