@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import statistics
 from concurrent.futures import ThreadPoolExecutor
 
 from .harness import FIXTURES, TINY, run
@@ -27,13 +26,6 @@ STREAMED = [
 
 def reference(name):
     return json.loads((FIXTURES / f"{name}.json").read_text())
-
-
-def median_error(node, expected):
-    choice = complete(node, expected["tokens"], max_tokens=0, echo=True)
-    got = choice.logprobs.token_logprobs
-    assert got[0] is None
-    return statistics.median(abs(a - b) for a, b in zip(got[1:], expected["logprobs"], strict=True))
 
 
 def complete(node, prompt, **options):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import statistics
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ import openai
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from .accuracy import Errors, logprob_errors
 from .common import STREAMED, reference, refusal
 from .emulator import emulated
 from .harness import FIXTURES, TINY, request, serve, wait_until_settled
@@ -26,23 +26,15 @@ MIXED = [
     body | {"model": name} for body, name in zip(STREAMED, [*GRANITES, "m", "granite"], strict=True)
 ]
 WEIGHTS = "adapter_model.safetensors"
-
-
-def error(node, model, expected, key="none"):
-    options = {"prompt": expected["tokens"], "max_tokens": 0, "echo": True, "logprobs": 0}
-    got = node.client(key).completions.create(model=model, **options).choices[0].logprobs
-    pairs = zip(got.token_logprobs[1:], expected["logprobs"], strict=True)
-    return statistics.median(abs(a - b) for a, b in pairs)
+BOUNDS = Errors(0.002, 0.014)
 
 
 def errors(name, *flags, adapter=None):
-    """With the adapter, and without."""
+    """Returns the errors of logprobs with the adapter, and without it."""
     expected = reference(f"adapters/{name}")
     flags = (f"--adapter=a={adapter or ADAPTERS / name}", "--weights=bf16", *flags)
     with serve(FIXTURES / expected["base"], *flags, env=emulated()) as node:
-        found = [error(node.ready(), model, expected) for model in "am"]
-    print(f"median errors {found}")
-    return found
+        return [logprob_errors(node.ready(), expected, model) for model in "am"]
 
 
 def admin(node, method, route="", key="root", **body):
@@ -80,17 +72,17 @@ def alone():
 @pytest.mark.parametrize("name", NAMES)
 def test_logprobs_agree_with_peft(name):
     adapted, plain = errors(name)
-    assert adapted < 0.002 and plain > 0.05
+    assert adapted.are_within(BOUNDS) and plain.median > 0.05
 
 
 @pytest.mark.parametrize("name", ["granite", "llama", "deepseek_v3"])
 def test_on_the_gpu(name):
-    assert errors(name, "--device=cuda", "--expert-nodes=2")[0] < 0.025
+    assert errors(name, "--device=cuda", "--expert-nodes=2")[0].are_within(Errors(0.025, 0.085))
 
 
 @pytest.mark.parametrize("flags", [["--tracks=2"], ["--expert-nodes=3", "--chunk-tokens=1"]])
 def test_in_other_layouts(flags):
-    assert errors("mixtral", *flags)[0] < 0.002
+    assert errors("mixtral", *flags)[0].are_within(BOUNDS)
 
 
 def test_experts_as_peft_saved_them_before_0_19(tmp_path):
@@ -210,7 +202,8 @@ def test_the_admin_routes_have_a_key_of_their_own(tiny, tmp_path):
         before = admin(node, "GET")
         assert add(node, "kept", adapter)[0] == 400 and admin(node, "GET") == before
         assert add(node, "kept", ADAPTERS / "granite-down")[0] == 200
-        assert error(node, "kept", reference("adapters/granite-down"), "user") < 0.05
+        found = logprob_errors(node, reference("adapters/granite-down"), "kept", "user")
+        assert found.are_within(Errors(0.05, 0.12))
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,12 @@ from array import array
 
 import pytest
 
+from .accuracy import Errors, logprob_errors
 from .common import (
     complete,
     copy_of_tiny,
     edit_config,
     edit_tensor,
-    median_error,
     reference,
     refusal,
 )
@@ -23,17 +23,21 @@ PT_MOE = FIXTURES / "pt-moe"
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("chunk", [512, 1], ids=["prefill", "decode"])
-@pytest.mark.parametrize(("device", "limit"), [("cpu", 0.002), ("cuda", 0.01)])
-def test_logprobs_agree_with_tamm(name, chunk, device, limit):
+@pytest.mark.parametrize(
+    ("device", "bounds"), [("cpu", Errors(0.002, 0.0026)), ("cuda", Errors(0.01, 0.089))]
+)
+def test_logprobs_agree_with_tamm(name, chunk, device, bounds):
     flags = ("--weights=bf16", "--chunk-tokens", chunk, "--device", device)
     with serve(FIXTURES / name, *flags, env=emulated()) as node:
-        assert median_error(node.ready(), reference(name)) < limit
+        assert logprob_errors(node.ready(), reference(name)).are_within(bounds)
 
 
-@pytest.mark.parametrize(("weights", "limit"), [("q8", 0.08), ("q4", 0.2)])
-def test_quantized_weights(weights, limit):
+@pytest.mark.parametrize(
+    ("weights", "bounds"), [("q8", Errors(0.08, 0.54)), ("q4", Errors(0.2, 0.94))]
+)
+def test_quantized_weights(weights, bounds):
     with serve(PT_MOE, "--weights", weights) as node:
-        assert median_error(node.ready(), reference("pt-moe")) < limit
+        assert logprob_errors(node.ready(), reference("pt-moe")).are_within(bounds)
 
 
 @pytest.mark.parametrize(
@@ -48,12 +52,15 @@ def test_a_misread_option_would_be_noticed(change, tmp_path):
     model = copy_of_tiny(tmp_path, PT_MOE)
     edit_config(model, **change)
     with serve(model, "--weights=bf16") as node:
-        assert median_error(node.ready(), reference("pt-moe")) > 0.01
+        assert logprob_errors(node.ready(), reference("pt-moe")).median > 0.01
 
 
 @pytest.mark.parametrize("scale", ["1000", "0.001"])
-@pytest.mark.parametrize(("flags", "limit"), [("--expert-nodes=2", 0.01), ("--device=cuda", 0.02)])
-def test_the_combine_is_accurate_at_any_scale_under_a_norm(scale, flags, limit, tmp_path):
+@pytest.mark.parametrize(
+    ("flags", "bounds"),
+    [("--expert-nodes=2", Errors(0.01, 0.0079)), ("--device=cuda", Errors(0.02, 0.063))],
+)
+def test_the_combine_is_accurate_at_any_scale_under_a_norm(scale, flags, bounds, tmp_path):
     def scaled(data):
         return array("f", (value * float(scale) for value in array("f", data))).tobytes()
 
@@ -62,8 +69,8 @@ def test_the_combine_is_accurate_at_any_scale_under_a_norm(scale, flags, limit, 
         name = f"layers.segment_{block}.layer_0.feed_forward.experts.output_transform.weight"
         edit_tensor(model, name, scaled)
     with serve(model, "--weights=bf16", flags, env=emulated()) as node:
-        error = median_error(node.ready(), expected | {"logprobs": expected["scaled"][scale]})
-    assert error < limit
+        errors = logprob_errors(node.ready(), expected | {"logprobs": expected["scaled"][scale]})
+    assert errors.are_within(bounds)
 
 
 @pytest.mark.parametrize(("name", "pages"), [("pt-moe", 30), ("shared-kv", 13)])

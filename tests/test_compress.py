@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import statistics
 
 import pytest
 
+from .accuracy import Errors, prompt_logprobs
 from .checkpoints import read_tensors, write_tensors
 from .common import answer, copy_of_tiny, edit_config, edit_tensor, eval_figures, reference, refusal
 from .emulator import emulated
@@ -22,6 +22,7 @@ RECIPES = {
 }
 MODELS = [path.parent for path in sorted(FIXTURES.glob("**/config.json"))]
 FIRST, SECOND = (f"model-0000{number}-of-00004.safetensors" for number in [1, 2])
+BOUNDS = Errors(0.03, 0.17)
 
 
 def compress(out, *flags, model=TINY):
@@ -38,14 +39,8 @@ def divergence(model, original=TINY, *flags):
 
 
 def logprobs(model, *flags, name="m"):
-    options = {"prompt": reference("granitemoe-bf16")["tokens"], "max_tokens": 0, "echo": True}
     with serve(model, *flags, env=emulated()) as node:
-        reply = node.ready().client().completions.create(model=name, logprobs=0, **options)
-    return reply.choices[0].logprobs.token_logprobs[1:]
-
-
-def distance(some, others):
-    return statistics.median(abs(a - b) for a, b in zip(some, others, strict=True))
+        return prompt_logprobs(node.ready(), reference("granitemoe-bf16")["tokens"], name)
 
 
 def contents(folder):
@@ -91,7 +86,8 @@ def test_the_files_are_as_documented_and_an_adapter_stacks_on_recovery(made, nam
         for model in [(made / name,), (floats, "--weights=bf16")]
     )
     # Activations in int8 make a median error of about 0.02, and a missing recovery one of 0.08.
-    assert max(map(distance, got, exact)) < 0.03 and distance(*got) > 0.1
+    assert all(errors.are_within(BOUNDS) for errors in map(Errors.between, got, exact))
+    assert Errors.between(*got).median > 0.1
 
 
 def test_each_step_wins_accuracy_back(made, tmp_path):
@@ -165,8 +161,8 @@ def test_the_same_bits_in_a_cluster_whose_nodes_read_only_their_shards(
 
 def test_split_heads_and_the_gpu(made):
     on_cpu = logprobs(made / "palette")
-    assert distance(logprobs(made / "palette", "--tracks=2"), on_cpu) < 0.03
-    assert distance(logprobs(made / "palette", "--device=cuda", "--expert-nodes=2"), on_cpu) < 0.03
+    for flags in [["--tracks=2"], ["--device=cuda", "--expert-nodes=2"]]:
+        assert Errors.between(logprobs(made / "palette", *flags), on_cpu).are_within(BOUNDS)
 
 
 def test_an_interrupted_run_does_not_load_and_resumes_to_the_same_bytes(tmp_path):

@@ -7,6 +7,7 @@ from ctypes.util import find_library
 import openai
 import pytest
 
+from .accuracy import Errors, logprob_errors
 from .common import (
     TINY_LAYERS,
     TINY_TOP_K,
@@ -15,7 +16,6 @@ from .common import (
     complete,
     copy_of_tiny,
     edit_tensor,
-    median_error,
     reference,
     refusal,
     together,
@@ -37,20 +37,18 @@ def gpu_refusal(*flags, model=TINY, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "weights", "limit"),
+    ("name", "weights", "bounds"),
     [
-        ("granitemoe-bf16", "bf16", 0.01),
-        ("granitemoe-bf16", "q8", 0.04),
-        ("granitemoe-bf16", "q4", 0.2),
-        ("llama-f16-sharded", "bf16", 0.01),
-        ("llama-f32", "q8", 0.04),
+        ("granitemoe-bf16", "bf16", Errors(0.01, 0.023)),
+        ("granitemoe-bf16", "q8", Errors(0.04, 0.12)),
+        ("granitemoe-bf16", "q4", Errors(0.2, 0.61)),
+        ("llama-f16-sharded", "bf16", Errors(0.01, 0.026)),
+        ("llama-f32", "q8", Errors(0.04, 0.07)),
     ],
 )
-def test_logprobs_agree_with_transformers(name, weights, limit):
+def test_logprobs_agree_with_transformers(name, weights, bounds):
     with on_gpu("--weights", weights, model=FIXTURES / name) as node:
-        error = median_error(node.ready(), reference(name))
-    print(f"median error {error:.4f}")
-    assert error < limit
+        assert logprob_errors(node.ready(), reference(name)).are_within(bounds)
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +73,12 @@ def test_the_same_bits_among_other_streams(alone, flags, settings):
 
 
 @pytest.mark.parametrize("flags", [GPU_TRACK, GPU_EXPERTS], ids=["gpu-track", "gpu-experts"])
-@pytest.mark.parametrize(("weights", "limit"), [("bf16", 0.01), ("q8", 0.04)])
-def test_mixed_devices_in_one_process_and_in_a_cluster(cluster, flags, weights, limit):
+@pytest.mark.parametrize(
+    ("weights", "bounds"), [("bf16", Errors(0.01, 0.013)), ("q8", Errors(0.04, 0.18))]
+)
+def test_mixed_devices_in_one_process_and_in_a_cluster(cluster, flags, weights, bounds):
     with serve(TINY, "--weights", weights, *flags, env=emulated()) as node:
-        assert median_error(node.ready(), reference("granitemoe-bf16")) < limit
+        assert logprob_errors(node.ready(), reference("granitemoe-bf16")).are_within(bounds)
         by_call = answer(node)
     with serve(TINY, "--weights", weights, "--expert-nodes=2", *flags, env=emulated()) as node:
         assert answer(node.ready()) == by_call

@@ -5,37 +5,58 @@ import re
 
 import pytest
 
+from .accuracy import Errors, logprob_errors
 from .checkpoints import read_tensors, write_tensors
-from .common import answer, copy_of_tiny, edit_config, median_error, reference, refusal
+from .common import answer, copy_of_tiny, edit_config, reference, refusal
 from .emulator import emulated
 from .harness import FIXTURES, serve
 
 FAMILIES = FIXTURES / "families"
 NAMES = sorted(path.stem for path in FAMILIES.glob("*.json"))
-LIMIT = 0.002
-# Its experts take int8 activations whatever `--weights` is.
-LIMITS = {"gpt_oss-mxfp4": 0.02}
+MEDIAN_BOUNDS = {"bf16": 0.002, "q8": 0.1, "q4": 0.25}
+# A new family needs a row here. `pytest -s` prints the measured errors.
+P95_BOUNDS = {
+    "deepseek_v3": {"bf16": 0.0019, "q8": 0.28, "q4": 1.2},
+    "deepseek_v3-plain": {"bf16": 0.00089, "q8": 0.096, "q4": 0.86},
+    "glm4_moe": {"bf16": 0.0018, "q8": 0.37, "q4": 0.82},
+    "gpt_oss": {"bf16": 0.0018, "q8": 0.097, "q4": 0.34},
+    "gpt_oss-mxfp4": {"bf16": 0.013, "q8": 0.089, "q4": 0.089},
+    "llama3": {"bf16": 0.00089, "q8": 0.076, "q4": 0.57},
+    "mixtral": {"bf16": 0.0023, "q8": 0.15, "q4": 0.52},
+    "mixtral-fused": {"bf16": 0.0019, "q8": 0.13, "q4": 0.41},
+    "olmoe": {"bf16": 0.012, "q8": 0.14, "q4": 0.52},
+    "qwen3": {"bf16": 0.0015, "q8": 0.12, "q4": 0.67},
+    "qwen3_5_moe": {"bf16": 0.0016, "q8": 0.46, "q4": 0.97},
+    "qwen3_5_moe_text": {"bf16": 0.0016, "q8": 0.73, "q4": 0.96},
+    "qwen3_moe": {"bf16": 0.0016, "q8": 0.25, "q4": 0.52},
+    "qwen3_moe-fp8": {"bf16": 0.0015, "q8": 0.11, "q4": 0.51},
+    "qwen3_next": {"bf16": 0.0017, "q8": 0.6, "q4": 1.1},
+}
 
 
-def error(name, *flags, model=None):
+def bounds(name, weights="bf16"):
+    # MXFP4 experts take int8 activations whatever `--weights` is.
+    median = 0.02 if (name, weights) == ("gpt_oss-mxfp4", "bf16") else MEDIAN_BOUNDS[weights]
+    return Errors(median, P95_BOUNDS[name][weights])
+
+
+def errors(name, *flags, model=None):
     with serve(model or FAMILIES / name, *flags, env=emulated()) as node:
-        found = median_error(node.ready(), reference(f"families/{name}"))
-    print(f"median error {found:.4f}")
-    return found
+        return logprob_errors(node.ready(), reference(f"families/{name}"))
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("chunk", [512, 1], ids=["prefill", "decode"])
 def test_logprobs_agree_with_transformers(name, chunk):
-    assert error(name, "--weights=bf16", "--chunk-tokens", chunk) < LIMITS.get(name, LIMIT)
+    assert errors(name, "--weights=bf16", "--chunk-tokens", chunk).are_within(bounds(name))
 
 
 @pytest.mark.parametrize("name", NAMES)
-@pytest.mark.parametrize(("weights", "limit"), [("bf16", 0.03), ("q8", 0.1), ("q4", 0.25)])
-def test_the_same_bits_with_no_expert_nodes_and_with_three(name, weights, limit):
+@pytest.mark.parametrize("weights", MEDIAN_BOUNDS)
+def test_the_same_bits_with_no_expert_nodes_and_with_three(name, weights):
     with serve(FAMILIES / name, "--weights", weights, "--threads=1") as node:
         alone = answer(node.ready())
-        assert median_error(node, reference(f"families/{name}")) < limit
+        assert logprob_errors(node, reference(f"families/{name}")).are_within(bounds(name, weights))
     flags = ("--weights", weights, "--expert-nodes=3", "--chunk-tokens=23", "--lanes=3")
     with serve(FAMILIES / name, *flags) as node:
         assert answer(node.ready()) == alone
@@ -43,7 +64,7 @@ def test_the_same_bits_with_no_expert_nodes_and_with_three(name, weights, limit)
 
 @pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "gpt_oss", "glm4_moe", "qwen3_next"])
 def test_split_heads(name):
-    assert error(name, "--weights=bf16", "--tracks=2") < LIMIT
+    assert errors(name, "--weights=bf16", "--tracks=2").are_within(bounds(name))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +136,16 @@ def test_a_broken_feature_would_be_noticed(name, change, tmp_path):
             n: t.ravel()[::-1].reshape(t.shape) for n, t in tensors.items() if re.search(change, n)
         }
         write_tensors(model, tensors | picked)
-    assert error(name, "--weights=bf16", model=model) > 2 * LIMITS.get(name, LIMIT)
+    assert errors(name, "--weights=bf16", model=model).median > 2 * bounds(name).median
+
+
+def test_a_fault_at_a_minority_of_positions_passes_the_median_but_not_the_p95(tmp_path):
+    """This window drops the first tokens from only the last fifth of the positions."""
+    name = "mixtral-fused"
+    model = copy_of_tiny(tmp_path, FAMILIES / name)
+    edit_config(model, sliding_window=120)
+    found = errors(name, "--weights=bf16", model=model)
+    assert found.median < bounds(name).median and found.p95 > 2 * bounds(name).p95
 
 
 def test_latent_attention_caches_only_the_latent():

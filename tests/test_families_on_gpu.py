@@ -2,32 +2,29 @@
 
 import pytest
 
-from .common import complete, median_error, reference
+from .accuracy import Errors, logprob_errors
+from .common import complete, reference
 from .emulator import emulated
 from .harness import serve
 from .test_families import FAMILIES
 
-NAMES = [
-    "llama3",
-    "qwen3_moe",
-    "mixtral",
-    "olmoe",
-    "gpt_oss",
-    "glm4_moe",
-    "deepseek_v3",
-    "qwen3_next",
-]
-QUANTIZED = [
-    ("gpt_oss-mxfp4", "q8", 0.07),
-    ("deepseek_v3-plain", "q4", 0.25),
-    ("qwen3_5_moe", "q8", 0.07),
+CASES = [
+    ("llama3", "bf16", Errors(0.02, 0.016)),
+    ("qwen3_moe", "bf16", Errors(0.02, 0.021)),
+    ("mixtral", "bf16", Errors(0.02, 0.02)),
+    ("olmoe", "bf16", Errors(0.02, 0.057)),
+    ("gpt_oss", "bf16", Errors(0.02, 0.032)),
+    ("glm4_moe", "bf16", Errors(0.02, 0.021)),
+    ("deepseek_v3", "bf16", Errors(0.02, 0.051)),
+    ("qwen3_next", "bf16", Errors(0.02, 0.085)),
+    ("gpt_oss-mxfp4", "q8", Errors(0.07, 0.077)),
+    ("deepseek_v3-plain", "q4", Errors(0.25, 0.89)),
+    ("qwen3_5_moe", "q8", Errors(0.07, 0.42)),
 ]
 
 
-@pytest.mark.parametrize(
-    ("name", "weights", "limit"), [(n, "bf16", 0.02) for n in NAMES] + QUANTIZED
-)
-def test_logprobs_agree_with_transformers_and_in_any_layout(name, weights, limit):
+@pytest.mark.parametrize(("name", "weights", "bounds"), CASES)
+def test_logprobs_agree_with_transformers_and_in_any_layout(name, weights, bounds):
     expected = reference(f"families/{name}")
     answers = []
     for flags in [(), ("--expert-nodes=3", "--chunk-tokens=11", "--lanes=2")]:
@@ -36,6 +33,5 @@ def test_logprobs_agree_with_transformers_and_in_any_layout(name, weights, limit
         ) as node:
             answers.append(complete(node.ready(), expected["tokens"][:30], max_tokens=9, seed=1))
             if not flags:
-                found = median_error(node, expected)
-                print(f"median error {found:.4f}")
-    assert found < limit and answers[0] == answers[1]
+                found = logprob_errors(node, expected)
+    assert found.are_within(bounds) and answers[0] == answers[1]

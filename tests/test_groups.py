@@ -5,13 +5,13 @@ import signal
 import openai
 import pytest
 
+from .accuracy import Errors, logprob_errors
 from .common import (
     TINY_LAYERS,
     TINY_TOP_K,
     VARIANTS,
     answer,
     complete,
-    median_error,
     reference,
     refusal,
     together,
@@ -51,18 +51,18 @@ def test_the_same_bits_with_norms_and_on_a_gpu(name, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"),
+    ("name", "flags", "p95"),
     [
-        ("granitemoe-bf16", "--tracks=2 --expert-nodes=2"),
-        ("granitemoe-bf16", "--tracks=2 --device=cuda"),
-        ("shared-kv", "--tracks=2"),
-        ("unshared-kv", "--tracks=2"),
-        ("unshared-kv", "--tracks=3"),
+        ("granitemoe-bf16", "--tracks=2 --expert-nodes=2", 0.0017),
+        ("granitemoe-bf16", "--tracks=2 --device=cuda", 0.023),
+        ("shared-kv", "--tracks=2", 0.00098),
+        ("unshared-kv", "--tracks=2", 0.0011),
+        ("unshared-kv", "--tracks=3", 0.0011),
     ],
 )
-def test_split_heads_stay_accurate(name, flags):
+def test_split_heads_stay_accurate(name, flags, p95):
     with serve(FIXTURES / name, "--weights=bf16", *flags.split(), env=emulated()) as node:
-        assert median_error(node.ready(), reference(name)) < 0.01
+        assert logprob_errors(node.ready(), reference(name)).are_within(Errors(0.01, p95))
 
 
 def test_split_heads_share_the_cache_and_dispatch_each_token_once(tiny):
@@ -77,9 +77,8 @@ def test_split_heads_share_the_cache_and_dispatch_each_token_once(tiny):
 def test_granite_on_two_track_nodes():
     expected = reference("granite")
     with serve(GRANITE, "--weights=bf16", "--tracks=2") as node:
-        error = median_error(node.ready(), expected)
-    print(f"median error {error:.4f}")
-    assert error <= expected["bf16_median_error"]
+        errors = logprob_errors(node.ready(), expected)
+    assert errors.are_within(Errors(expected["bf16_median_error"], 0.051))
 
 
 def start(cluster, size, count, *flags):
