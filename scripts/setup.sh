@@ -73,20 +73,28 @@ need_build_tools() {
     [ -f "$includes/google/protobuf/descriptor.proto" ] || apt_get install libprotobuf-dev
 }
 
-# need_venv NAME REQUIREMENTS: puts a Python that has them first on the path.
+# need_venv NAME REQUIREMENTS [DATA]: puts a Python that has the requirements first on the path.
+# The packages that DATA lists are installed without their dependencies.
 need_venv() {
-    local venv=$TOOLS/$1 data=tests/requirements-data.txt
+    local venv=$TOOLS/$1
     need python3 python3
     python3 -c 'import ensurepip' 2>/dev/null || apt_get install python3-venv
-    if ! cat "$2" "$data" | cmp -s - "$venv/requirements.txt"; then
+    if ! cat "${@:2}" | cmp -s - "$venv/requirements.txt"; then
         python3 -m venv --clear "$venv"
         "$venv/bin/pip" install -q -r "$2"
-        "$venv/bin/pip" install -q --no-deps -r "$data"
-        cat "$2" "$data" >"$venv/requirements.txt"
+        [ $# -lt 3 ] || "$venv/bin/pip" install -q --no-deps -r "$3"
+        cat "${@:2}" >"$venv/requirements.txt"
     fi
     PATH=$venv/bin:$PATH
 }
 
 need_python() {
-    need_venv python tests/requirements.txt
+    need_venv python tests/requirements.txt tests/requirements-data.txt
+}
+
+# Installs only the packages that tests/test_smoke.py imports, at the full suite's versions.
+need_smoke_python() {
+    mkdir -p "$TOOLS"
+    grep -E '^(openai|prometheus-client|pytest)==' tests/requirements.txt >"$TOOLS/smoke.txt"
+    need_venv smoke "$TOOLS/smoke.txt"
 }
