@@ -12,19 +12,19 @@ from tests.network import Host, Network
 from tests.shapes import random_moe
 
 from . import granite
-from .workloads import PLAIN
+from .workloads import NO_CACHE_OR_DRAFTS
 
 SHAPE = {"hidden_size": 4096, "intermediate_size": 1536, "head_dim": 128}
 SHAPE |= {"num_attention_heads": 64, "num_key_value_heads": 4, "max_position_embeddings": 4096}
 # A token's own embedding must outweigh attention's average, or all would choose the same experts.
 SCALES = {"embedding_multiplier": 100, "residual_multiplier": 1, "attention_multiplier": 128**-0.5}
 PROMPT_TOKENS = 1024
-# It lets a whole chunk into a step, however slow the link.
+# This pause limit lets a whole chunk into a step, however slow the link.
 PATIENT_MS = 20_000
 
 
 def prefill(router: Node, host: Host) -> tuple[float, float, float]:
-    """Tokens per second, and the bytes of each out of the track and into it."""
+    """Returns tokens per second, and the bytes per token out of the track and into it."""
     prompt, before = random.choices(range(256), k=PROMPT_TOKENS), host.bytes_so_far()
     seconds = granite.complete(router, prompt, 1)
     sent, received = (
@@ -60,7 +60,7 @@ def main() -> None:
             if mbits:
                 host.cap(mbits * 1e6)
             settings = [f"--replica-choice={choice}", f"--pause-limit-ms={pause_ms}"]
-            track = host.node(cluster, "track", *PLAIN, flags[2], *settings)
+            track = host.node(cluster, "track", *NO_CACHE_OR_DRAFTS, flags[2], *settings)
             router.ready()
             wait_until_settled(router, experts, 2)
             runs = [prefill(router, host) for _ in range(options.rounds)]

@@ -13,12 +13,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from tests.harness import Cluster, Node, run, wait_until, wait_until_settled
-from tests.shapes import TINY, write_random
+from tests.harness import TINY, Cluster, Node, run, wait_until, wait_until_settled
+from tests.shapes import write_random
 
 from .compare import read_rate
 from .growth import peak_megabytes
-from .workloads import DECODE, PLAIN, PREFILL, STREAMS, alternate, speed
+from .workloads import DECODE, NO_CACHE_OR_DRAFTS, PREFILL, STREAMS, alternate, speed
 
 CONFIG = Path(__file__).parent / "configs/qwen3-30b.json"
 FILES = 16
@@ -26,7 +26,7 @@ NODES = 4
 
 
 def write_checkpoint(folder: Path, layers: int) -> None:
-    """With a tensor for each expert's projection, as the hub has it."""
+    """Writes a random checkpoint with a tensor for each expert's projection, as the hub has it."""
     config = json.loads(CONFIG.read_text()) | {"num_hidden_layers": layers}
     shutil.copytree(TINY, folder)
     (folder / "config.json").write_text(json.dumps(config))
@@ -50,7 +50,8 @@ def write_checkpoint(folder: Path, layers: int) -> None:
 
 
 def read_megabytes(node: Node) -> float:
-    """From files, whether or not the system had them in memory."""
+    """Returns the MB that the node has read from files, whether or not the system had them
+    cached."""
     return int(Path(f"/proc/{node.process.pid}/io").read_text().split()[1]) / 1e6
 
 
@@ -71,7 +72,7 @@ def main() -> None:
             for w in ["q4", "bf16"]
         )
         cluster.etcd()
-        track = cluster.node("track", *PLAIN)
+        track = cluster.node("track", *NO_CACHE_OR_DRAFTS)
         experts = [cluster.node("expert", "--threads=1") for _ in range(NODES)]
         for node in experts:
             node.wait_for_log("waiting for a router")

@@ -28,7 +28,7 @@ from . import granite
 PERIOD_SECONDS = 30
 MEGABYTE = 1e6
 EXPERT_MEMORIES = ["700MiB", "1GiB", "2GiB"]
-# The smallest holds 160 tokens, and so hardly two streams.
+# The smallest KV cache holds 160 tokens, and so hardly two streams.
 KV_CACHES = ["8MiB", "32MiB", "1GiB"]
 SLOW_BYTES_PER_SECOND = 5e6
 UNREAD = {"prompt": "A", "n": 2, "logprobs": 20, "max_tokens": 60, "stream": True}
@@ -63,7 +63,7 @@ class Soak:
         return self.cluster.node("track", *flags, env=self.environment(self.cluster.folder))
 
     def start_expert(self, memory: str | None = None) -> Node:
-        """On an empty disk of its own."""
+        """Starts an expert node on an empty disk of its own."""
         flags = ("--threads=1", f"--memory={memory or self.random.choice(EXPERT_MEMORIES)}")
         disk = self.cluster.folder / f"disk-{next(self.disk_numbers)}"
         node = self.cluster.node("expert", *flags, env=self.environment(disk))
@@ -79,17 +79,17 @@ class Soak:
         for node in self.disks.keys() - set(self.experts):
             shutil.rmtree(self.disks.pop(node), ignore_errors=True)
 
-    def mortal_expert(self) -> Node:
+    def take_expendable_expert(self) -> Node:
         return self.experts.pop(self.random.randrange(1, len(self.experts)))
 
     def kill_an_expert_node(self) -> None:
-        self.mortal_expert().kill()
+        self.take_expendable_expert().kill()
         time.sleep(self.random.uniform(0, 10))
         self.experts.append(self.start_expert())
 
     def scale(self) -> None:
         if len(self.experts) > 3:
-            self.mortal_expert().stop()
+            self.take_expendable_expert().stop()
         else:
             self.experts.append(self.start_expert())
 
@@ -154,10 +154,10 @@ class Soak:
     def megabytes(self) -> dict[str, float]:
         expert = self.experts[0]
         resident = {
-            "router": self.router.resident_bytes(),
-            "track": self.tracks[0].resident_bytes(),
+            "router": self.router.memory_bytes(),
+            "track": self.tracks[0].memory_bytes(),
         }
-        beyond = expert.resident_bytes() - expert.metric("shard_bytes")
+        beyond = expert.memory_bytes() - expert.metric("shard_bytes")
         sizes = {**resident, "expert node, less its shards": beyond}
         return {name: size / MEGABYTE for name, size in sizes.items()}
 
@@ -172,7 +172,7 @@ def main() -> None:
     with Cluster() as cluster:
         soak, began = Soak(cluster, options.seed, options.replicas), time.monotonic()
         with Streams(soak.router.url, cases) as streams:
-            # Shuffled rounds, so that a short run has every kind of fault too.
+            # The faults come in shuffled rounds, so that a short run has every kind too.
             rounds = (
                 soak.random.sample(soak.faults(), len(soak.faults())) for _ in itertools.count()
             )

@@ -2,14 +2,10 @@
 
 import json
 import shutil
-import statistics
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from .harness import run
+from .harness import FIXTURES, TINY, run
 
-FIXTURES = Path(__file__).parent / "fixtures"
-TINY = FIXTURES / "granitemoe-bf16"
 TINY_LAYERS, TINY_EXPERTS, TINY_TOP_K = 3, 7, 3
 TINY_PAGE_BYTES = 9600
 VARIANTS = range(6)
@@ -32,20 +28,13 @@ def reference(name):
     return json.loads((FIXTURES / f"{name}.json").read_text())
 
 
-def median_error(node, expected):
-    choice = complete(node, expected["tokens"], max_tokens=0, echo=True)
-    got = choice.logprobs.token_logprobs
-    assert got[0] is None
-    return statistics.median(abs(a - b) for a, b in zip(got[1:], expected["logprobs"], strict=True))
-
-
 def complete(node, prompt, **options):
     options = {"logprobs": 3, "extra_body": {"ignore_eos": True}, **options}
     return node.client().completions.create(model="m", prompt=prompt, **options).choices[0]
 
 
 def answer(node, variant=0):
-    """All that a sampled request with every setting on reveals, as exact floats."""
+    """Returns the choice of a sampled request with every setting on, with exact floats."""
     choice = complete(
         node,
         reference("granitemoe-bf16")["tokens"][: 70 + 7 * variant],
@@ -94,8 +83,8 @@ def refusal(*arguments, env=None):
     return line
 
 
-def figures(*flags, env=None):
-    """What `eval` finds, by task and measure."""
+def eval_figures(*flags, env=None):
+    """Runs `eval`, and returns its figures by task and measure."""
     result = run("eval", "--json", *flags, env=env)
     assert result.returncode == 0, result.stderr
     return {(it["task"], it["measure"]): it for it in json.loads(result.stdout)["figures"]}

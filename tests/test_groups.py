@@ -5,21 +5,19 @@ import signal
 import openai
 import pytest
 
+from .accuracy import Errors, logprob_errors
 from .common import (
-    FIXTURES,
-    TINY,
     TINY_LAYERS,
     TINY_TOP_K,
     VARIANTS,
     answer,
     complete,
-    median_error,
     reference,
     refusal,
     together,
 )
 from .emulator import emulated
-from .harness import GRANITE, request, run, serve
+from .harness import FIXTURES, GRANITE, TINY, request, run, serve
 from .streams import Streams, undisturbed
 
 PT_MOE = FIXTURES / "pt-moe"
@@ -36,7 +34,7 @@ def alone():
 def test_the_same_bits_on_any_number_of_track_nodes(alone, tracks, expert_nodes):
     with serve(PT_MOE, "--tracks", tracks, "--expert-nodes", expert_nodes) as node:
         assert together(node.ready()) == alone
-        # Four layers in blocks of two, as each member counts them.
+        # Four layers in track blocks of two make two syncs, as each member counts them.
         node.wait(
             lambda: node.metric("syncs_total") == 2 * node.metric("step_seconds_count") > 0,
             "every step had two syncs",
@@ -53,18 +51,18 @@ def test_the_same_bits_with_norms_and_on_a_gpu(name, device):
 
 
 @pytest.mark.parametrize(
-    ("name", "flags"),
+    ("name", "flags", "p95"),
     [
-        ("granitemoe-bf16", "--tracks=2 --expert-nodes=2"),
-        ("granitemoe-bf16", "--tracks=2 --device=cuda"),
-        ("shared-kv", "--tracks=2"),
-        ("unshared-kv", "--tracks=2"),
-        ("unshared-kv", "--tracks=3"),
+        ("granitemoe-bf16", "--tracks=2 --expert-nodes=2", 0.0017),
+        ("granitemoe-bf16", "--tracks=2 --device=cuda", 0.023),
+        ("shared-kv", "--tracks=2", 0.00098),
+        ("unshared-kv", "--tracks=2", 0.0011),
+        ("unshared-kv", "--tracks=3", 0.0011),
     ],
 )
-def test_split_heads_stay_accurate(name, flags):
+def test_split_heads_stay_accurate(name, flags, p95):
     with serve(FIXTURES / name, "--weights=bf16", *flags.split(), env=emulated()) as node:
-        assert median_error(node.ready(), reference(name)) < 0.01
+        assert logprob_errors(node.ready(), reference(name)).are_within(Errors(0.01, p95))
 
 
 def test_split_heads_share_the_cache_and_dispatch_each_token_once(tiny):
@@ -79,9 +77,8 @@ def test_split_heads_share_the_cache_and_dispatch_each_token_once(tiny):
 def test_granite_on_two_track_nodes():
     expected = reference("granite")
     with serve(GRANITE, "--weights=bf16", "--tracks=2") as node:
-        error = median_error(node.ready(), expected)
-    print(f"median error {error:.4f}")
-    assert error <= expected["bf16_median_error"]
+        errors = logprob_errors(node.ready(), expected)
+    assert errors.are_within(Errors(expected["bf16_median_error"], 0.051))
 
 
 def start(cluster, size, count, *flags):
@@ -94,7 +91,7 @@ def start(cluster, size, count, *flags):
     return router, lambda rank: [track for own, track in ranked if own == rank]
 
 
-def endless(router):
+def endless_stream(router):
     options = {"max_tokens": 60_000, "stream": True, "extra_body": {"ignore_eos": True}}
     stream = router.client().completions.create(model="m", prompt="a", **options)
     next(stream)
@@ -111,7 +108,7 @@ def test_extra_nodes_make_more_groups_which_share_the_load(cluster, alone):
     router, of_rank = start(cluster, 2, 5)
     [spare] = of_rank(None)
     spare.wait_for_log("waiting for a place in a group of 2")
-    with endless(router):
+    with endless_stream(router):
         assert together(router) == alone
     assert all(track.metric("track_tokens_total") > 0 for track in of_rank(0) + of_rank(1))
     assert run("status", "--url", router.url).stdout.count("track group, lead first") == 2
@@ -214,7 +211,7 @@ def test_a_lost_member_ends_a_wait_in_nccl(cluster, tmp_path):
     before = complete(router, [1, 2], max_tokens=5, seed=1)
     ranks = {node["id"]: node["rank"] for node in router.status()["nodes"]}
     [lost] = [track for track in tracks if ranks[track.id] == 1]
-    with endless(router) as stream:
+    with endless_stream(router) as stream:
         lost.kill()
         with pytest.raises(openai.APIError, match="lost"):
             list(stream)
@@ -224,5 +221,4 @@ def test_a_lost_member_ends_a_wait_in_nccl(cluster, tmp_path):
 
 
 def test_nccl_needs_a_gpu(cluster):
-    joining = ("--etcd", cluster.etcd_url, "--tls-dir", cluster.tls_dir)
-    assert "needs --device cuda" in refusal("track", *joining, "--sync=nccl")
+    assert "needs --device cuda" in refusal("track", *cluster.join_flags, "--sync=nccl")

@@ -6,13 +6,13 @@ import pytest
 from playwright.sync_api import expect
 
 from .browser import chromium
-from .common import TINY, complete
-from .harness import serve, wait_until_settled
-from .pictures import SEEING, noise, saved
+from .common import complete
+from .harness import TINY, VISION_MODEL, serve, wait_until_settled
+from .pictures import noise, saved
 from .shapes import random_moe
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
-# Of the cells alone, without the labels.
+# This script counts the colours of the heat map's cells, without its labels.
 COLOURS = """heat => {
   const { data } = heat.getContext("2d").getImageData(50, 20, heat.width - 120, heat.height - 50);
   return new Set(new Uint32Array(data.buffer)).size;
@@ -29,7 +29,7 @@ def browser():
 
 @pytest.fixture
 def visit(browser):
-    """No script may fail, and nothing may be fetched from elsewhere."""
+    """A function that opens a node's page. No script may fail or fetch from elsewhere."""
     context, troubles = browser.new_context(), []
 
     def visit(node):
@@ -129,7 +129,7 @@ def test_the_chat_takes_attachments(visit):
             page.get_by_role("button", name="Attach").click()
         chooser.value.set_files(files)
 
-    with serve(SEEING, "--max-model-len=400") as node:
+    with serve(VISION_MODEL, "--max-model-len=400") as node:
         page = visit(node.ready())
         attach(MARKUP, "unwanted.png", content=saved(noise(72, 20)))
         page.get_by_role("button", name="unwanted.png").click()

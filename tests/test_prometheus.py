@@ -11,8 +11,17 @@ import pytest
 import yaml
 
 from . import shipped
-from .common import FIXTURES, TINY, TINY_EXPERTS, TINY_LAYERS, TINY_TOP_K, complete
-from .harness import Cluster, Process, free_port, request, wait_until, wait_until_settled
+from .common import TINY_EXPERTS, TINY_LAYERS, TINY_TOP_K, complete
+from .harness import (
+    FIXTURES,
+    TINY,
+    Cluster,
+    Process,
+    free_port,
+    request,
+    wait_until,
+    wait_until_settled,
+)
 from .shapes import random_moe
 
 JOB = "default/trackyard"
@@ -21,7 +30,7 @@ POOLS = ["steady", "spot"]
 
 @pytest.fixture(scope="module")
 def scraped():
-    """Its requests have included a 429 and a 503, and a track group has synced."""
+    """A scraped cluster that has answered a 429 and a 503, and whose track group has synced."""
     with Cluster() as cluster:
         cluster.etcd()
         router = cluster.router(TINY, "--tracks=2", "--replicas=1", "--vllm-metrics")

@@ -1,15 +1,15 @@
-"""Work that is left out, for the same bits: cached prefixes, and guessed tokens."""
+"""The prefix cache and speculative decoding save work, and change no bit."""
 
 import pytest
 
-from .common import FIXTURES, PENALTIES, TINY, TINY_PAGE_BYTES, reference
+from .common import PENALTIES, TINY_PAGE_BYTES, reference
 from .emulator import emulated
-from .harness import serve
+from .harness import FIXTURES, TINY, serve
 
-PLAIN = ("--prefix-cache=0", "--draft-tokens=0")
+NO_CACHE_OR_DRAFTS = ("--prefix-cache=0", "--draft-tokens=0")
 TEXT = reference("granitemoe-bf16")["tokens"][:100]
 OTHER = TEXT[::-1]
-# Windows, shared KV and split heads.
+# The layouts cover sliding windows, shared KV and split heads.
 LAYOUTS = [
     (TINY, ()),
     (TINY, ("--tracks=2", "--expert-nodes=2", "--lanes=2")),
@@ -19,7 +19,7 @@ LAYOUTS = [
 
 
 def ask(node, prompt, key="none", extra=None, **options):
-    """The choices as exact floats, and the tokens that were cached."""
+    """Returns the choices with exact floats, and the number of cached prompt tokens."""
     options = {"max_tokens": 12, "logprobs": 2, "seed": 5} | options
     reply = node.client(key).completions.create(
         model="m", prompt=prompt, extra_body={"ignore_eos": True} | (extra or {}), **options
@@ -30,7 +30,7 @@ def ask(node, prompt, key="none", extra=None, **options):
 @pytest.mark.parametrize(("model", "flags"), LAYOUTS)
 def test_a_cached_prefix_changes_no_bit(model, flags):
     prompts = [TEXT, TEXT, TEXT[:70] + OTHER * 2, TEXT[:64], TEXT[:10]]
-    with serve(model, *flags, *PLAIN) as plain, serve(model, *flags) as node:
+    with serve(model, *flags, *NO_CACHE_OR_DRAFTS) as plain, serve(model, *flags) as node:
         expected, never = zip(*(ask(plain.ready(), prompt) for prompt in prompts), strict=True)
         answers, cached = zip(*(ask(node.ready(), prompt) for prompt in prompts), strict=True)
         assert (answers, cached, never) == (expected, (0, 96, 64, 48, 0), (0,) * 5)
@@ -84,7 +84,7 @@ def test_any_router_sends_a_conversation_back_to_its_group(cluster):
         router.wait(lambda r=router: len(r.status()["nodes"]) == 6, "it saw all nodes")
     for node in tracks + routers:
         node.ready()
-    # At once, so that they spread over the groups.
+    # The prompts are sent at once, so that they spread over the groups.
     prompts = [[start, *TEXT] for start in range(6)]
     assert ask(routers[0], prompts)[1] == 0
     assert all(track.metric("prefix_cache_queries_total") for track in tracks)
@@ -92,8 +92,8 @@ def test_any_router_sends_a_conversation_back_to_its_group(cluster):
 
 
 @pytest.mark.parametrize(("model", "flags"), LAYOUTS)
-def test_guesses_change_no_bit(model, flags):
-    # Few tokens and little heat make the answers repeat themselves, though not always.
+def test_draft_tokens_change_no_bit(model, flags):
+    # Few tokens and low temperatures make the answers repeat themselves, though not always.
     few = {"logit_bias": {str(token): 30 for token in range(65, 68)}, "max_tokens": 200}
     requests = [
         {"temperature": 0},
@@ -105,10 +105,10 @@ def test_guesses_change_no_bit(model, flags):
     requests.append(
         few | {"temperature": 0, "extra": {k: v / 50 for k, v in PENALTIES.items() if v < 1}}
     )
-    with serve(model, *flags, *PLAIN) as plain, serve(model, *flags) as node:
+    with serve(model, *flags, *NO_CACHE_OR_DRAFTS) as plain, serve(model, *flags) as node:
         for each in requests:
             assert ask(node.ready(), TEXT[:9], **each) == ask(plain.ready(), TEXT[:9], **each)
-        drafted, right = (
+        drafted, accepted = (
             node.metric(f"spec_decode_num_{n}_tokens_total") for n in ["draft", "accepted"]
         )
-        assert 0 < right < drafted and plain.metric("spec_decode_num_draft_tokens_total") == 0
+        assert 0 < accepted < drafted and plain.metric("spec_decode_num_draft_tokens_total") == 0
