@@ -61,7 +61,7 @@ pub struct TextModel {
     pub(crate) efforts: Efforts,
     /// The tokens for fill-in-the-middle prompts, if the tokenizer has them.
     pub(crate) infill: Option<Infill>,
-    /// The digest of [`Self::spellings`], which is computed for the first request with a grammar.
+    /// The digest of [`Self::spellings`], which is kept from its first call.
     spellings_digest: OnceLock<[u8; 32]>,
     /// The format of tool calls, or `None` if the template writes them in an unknown way.
     pub(crate) call_format: Option<&'static CallFormat>,
@@ -186,11 +186,14 @@ impl TextModel {
     pub fn spellings(&self) -> Spellings {
         let is_special = |id| self.vocabulary.is_special(id) || self.end_tokens.contains(&id);
         let ids = 0..self.vocabulary.size() as u32;
-        Spellings(ids.map(|id| (self.vocabulary.bytes(id).to_vec(), is_special(id))).collect())
+        let spell = |id| (self.vocabulary.bytes(id).to_vec(), is_special(id));
+        let spellings = Spellings(ids.map(spell).collect());
+        self.spellings_digest.get_or_init(|| spellings.digest());
+        spellings
     }
 
     pub(crate) fn spellings_digest(&self) -> [u8; 32] {
-        *self.spellings_digest.get_or_init(|| self.spellings().digest())
+        self.spellings_digest.get().copied().unwrap_or_else(|| self.spellings().digest())
     }
 
     /// Returns whether the token is special, and no grammar has it within a text.

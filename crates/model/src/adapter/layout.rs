@@ -27,7 +27,6 @@ pub(super) struct Segment {
 /// The segments that make up the LoRA weights of one matrix.
 #[derive(Default)]
 pub(super) struct Layout {
-    /// The numbers of the matrix's outputs and inputs.
     pub shape: LoraShape,
     pub segments: Vec<Segment>,
 }
@@ -51,7 +50,10 @@ fn stacked_layouts(parts: &[Slice]) -> [Layout; 2] {
         segments.extend(Segment::of(part, outputs));
         outputs += part.outputs();
     }
-    [Layout { shape: LoraShape { outputs, inputs: parts[0].inputs() }, segments }, Layout::default()]
+    [
+        Layout { shape: LoraShape { outputs, inputs: parts[0].inputs() }, segments },
+        Layout::default(),
+    ]
 }
 
 /// Returns the layouts of the gate and up projections, and of the down projection. `segments` takes
