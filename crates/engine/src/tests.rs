@@ -186,7 +186,10 @@ impl Drafter for Oracle {
         let propose = |draft: &Draft| {
             let at = draft.tokens.len() + draft.draft.len();
             let right = self.texts.iter().find(|text| text.starts_with(draft.tokens))?.get(at)?;
-            Some(Proposal { token: (right + u32::from(at % 4 == 0)) % VOCABULARY, chance: 1.0 })
+            Some(Proposal {
+                token: (right + u32::from(at.is_multiple_of(4))) % VOCABULARY,
+                chance: 1.0,
+            })
         };
         drafts.iter().map(propose).collect()
     }

@@ -92,7 +92,7 @@ impl Schedule {
         self.wanted.entry(id).and_modify(|wanted| wanted.offers = offers);
     }
 
-    pub fn free_buffers(&mut self, id: ShardId) {
+    pub fn forget(&mut self, id: ShardId) {
         self.wanted.remove(&id);
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use trackyard_kernels::BLOCK;
+use trackyard_kernels::{BLOCK, LoraShape};
 
 use super::Adapter;
 use super::layout::{Layout, LoraTarget, expert_layouts, target_layouts};
@@ -13,7 +13,8 @@ const BLOCK_BYTES: usize = 2 * BLOCK;
 
 impl Adapter {
     /// Returns the size that `LowRank::new` gives a layout, by following its packing.
-    fn packed_bytes(&self, Layout { shape: (outputs, inputs), segments }: Layout) -> u64 {
+    fn packed_bytes(&self, layout: Layout) -> u64 {
+        let Layout { shape: LoraShape { outputs, inputs }, segments } = layout;
         let mut shrinks = Vec::<(_, Range<usize>)>::new();
         let mut ranks = 0;
         let mut spans = vec![None::<Range<usize>>; outputs.div_ceil(BLOCK)];
