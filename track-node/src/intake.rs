@@ -7,6 +7,7 @@ use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
 use trackyard_engine::{Arrival, EventSink, Limits, PrefixIndex, TileStore};
 use trackyard_generation::{Event, Failure, Generation, PrefixKey};
 use trackyard_privacy::Privacy;
@@ -101,6 +102,8 @@ pub(crate) struct Intake {
     /// queue fails none of them.
     spare_places: Arc<Semaphore>,
     draining: CancellationToken,
+    /// Counts the streams that have ended, but whose last reports may not have arrived yet.
+    deliveries: TaskTracker,
     privacy: Privacy,
     /// Only a private track has a mailbox.
     mailbox: Option<Arc<Mailbox>>,
@@ -132,6 +135,7 @@ impl Intake {
             places: Semaphore::new(capacity).into(),
             spare_places: Semaphore::new(capacity).into(),
             draining: CancellationToken::new(),
+            deliveries: TaskTracker::new(),
             privacy,
             mailbox,
             engine,
@@ -146,6 +150,9 @@ impl Intake {
         for places in [&self.places, &self.spare_places] {
             let _ = places.acquire_many(self.capacity as u32).await;
         }
+        // The node closes its links next, which discards what they have not delivered.
+        self.deliveries.close();
+        self.deliveries.wait().await;
     }
 
     pub fn engine_has_work(&self) -> bool {
@@ -258,7 +265,7 @@ impl Intake {
             admitted = self.admit(generation, sender) => admitted,
             () = channel.abandoned() => return Ok(()),
         };
-        let _place = match admitted {
+        let place = match admitted {
             Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
             Err(failure) => {
                 let refusal = prepare(Report::Event(Event::Failed(failure)))?;
@@ -275,6 +282,10 @@ impl Intake {
             let Some(event) = event else { break };
             report = prepare(Report::Event(event))?;
         }
+        // The place and the request go first, so that a slow acknowledgement turns nobody away.
+        let _delivery = self.deliveries.token();
+        drop((place, events));
+        let _ = timeout(PEER_LIMIT, channel.finish()).await;
         Ok(())
     }
 }

@@ -163,6 +163,13 @@ impl<Out: Serialize, In: DeserializeOwned> Channel<Out, In> {
         let _ = self.send.stopped().await;
     }
 
+    /// Ends the stream, and waits until the peer has acknowledged all of it or stopped listening.
+    pub async fn finish(&mut self) {
+        // This fails only for a stream that has ended already.
+        let _ = self.send.finish();
+        self.abandoned().await;
+    }
+
     /// Sends bytes as they are and ends the stream, for tests of what peers do with broken frames.
     #[doc(hidden)]
     pub async fn finish_with(&mut self, bytes: &[u8]) -> Result<()> {
