@@ -1,6 +1,6 @@
 """Trackyard beside llama.cpp on Granite, in alternation and with the same threads.
 
-docs/performance.md says how to build the peer and run this. It needs matplotlib.
+benches/README.md says how to build the peer and run this. It needs matplotlib.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Granite's size against its KL, beside llama.cpp's: python -m benches.compression
 
-docs/compression.md says how to run this. Each row is kept in `--folder`, and is not made again.
+benches/README.md says how to run this. Each row is kept in `--folder`, and is not made again.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """The first token for one image, beside transformers and llama.cpp: python -m benches.vision
 
-docs/vision.md says how to run this. Every round has a new image, so that no cache helps.
+benches/README.md says how to run this. Every round has a new image, so that no cache helps.
 """
 
 import argparse

@@ -1,4 +1,5 @@
-# Made from the chart by scripts/render-manifests. It needs a Secret, as docs/deploy.md says.
+# Made from the chart by scripts/render-manifests.
+# It needs a Secret, as docs/guides/deploy-on-kubernetes.md says.
 ---
 # Source: trackyard/templates/network.yaml
 apiVersion: networking.k8s.io/v1
