@@ -10,6 +10,7 @@ use crate::Slice;
 #[derive(Clone, Debug)]
 pub struct MatrixSpec {
     pub parts: Vec<Slice>,
+    /// The format of every part that does not keep a format of its own.
     pub format: WeightFormat,
     /// Whether each part multiplies its own head of the input, instead of all of the input.
     pub is_by_head: bool,
@@ -22,6 +23,14 @@ impl MatrixSpec {
 
     pub(crate) fn stacked(parts: Vec<Slice>, format: WeightFormat) -> Self {
         Self { parts, format, is_by_head: false }
+    }
+
+    /// Divides the matrix into runs of parts with one format, which a device holds apart. Most
+    /// matrices have one, but a GGUF file often gives the values more bits than the queries.
+    pub fn segments(&self) -> Vec<Self> {
+        let format = |part: &Slice| part.kept_format.unwrap_or(self.format);
+        let runs = self.parts.chunk_by(|a, b| format(a) == format(b));
+        runs.map(|run| Self { parts: run.into(), format: format(&run[0]), ..*self }).collect()
     }
 
     pub(crate) fn shape(&self) -> MatrixShape {

@@ -10,7 +10,7 @@ use crate::{
 
 impl MatrixSpec {
     fn bytes(&self) -> u64 {
-        self.shape().bytes() as u64
+        self.segments().iter().map(|segment| segment.shape().bytes() as u64).sum()
     }
 }
 
@@ -132,7 +132,9 @@ impl ModelSpec {
         let vectors =
             norms.flat_map(|norm| &norm.weight).chain(parts().flat_map(|weights| weights.vectors));
         let matrices = tracks.clone().flat_map(|track| self.matrices(track));
-        let matrices = matrices.flat_map(|it| it.parts.iter().map(|part| (part, it.format)));
+        let matrices = matrices.flat_map(|it| {
+            it.parts.iter().map(|part| (part, part.kept_format.unwrap_or(it.format)))
+        });
         let mlps = tracks
             .flat_map(|track| self.dense_mlps(track))
             .chain(self.shards().map(|(.., mlp)| mlp))

@@ -1,6 +1,9 @@
 //! The part of a checkpoint's tensor that makes one matrix or vector.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
+
+use trackyard_kernels::WeightFormat;
 
 /// Evenly spaced rows or columns.
 #[derive(Clone, Copy, Debug, Hash)]
@@ -56,7 +59,7 @@ impl From<Range<usize>> for Span {
 
 /// Some rows and columns of a tensor. The tensor's last dimensions count as its columns, and the
 /// others as its rows.
-#[derive(Clone, Debug, Hash)]
+#[derive(Clone, Debug)]
 pub struct Slice {
     pub tensor: String,
     /// The shape of the whole tensor.
@@ -68,6 +71,17 @@ pub struct Slice {
     transposed: bool,
     /// The bias, as a slice with the same outputs and one input.
     pub(crate) bias: Option<Box<Slice>>,
+    /// The format in memory that holds the checkpoint's quantized values exactly, if it is to keep
+    /// them. It overrides the format of the slice's matrix.
+    pub(crate) kept_format: Option<WeightFormat>,
+}
+
+/// The hash seeds random weights, which must not depend on the format.
+impl Hash for Slice {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let Self { tensor, shape, stored_columns, rows, columns, transposed, bias, .. } = self;
+        (tensor, shape, stored_columns, rows, columns, transposed, bias).hash(state);
+    }
 }
 
 impl Slice {
@@ -86,6 +100,7 @@ impl Slice {
             columns: Span::all(columns),
             transposed: false,
             bias: None,
+            kept_format: None,
         }
     }
 

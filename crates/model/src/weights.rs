@@ -14,6 +14,8 @@ pub enum Weights {
     Q4,
     Astc,
     Palette,
+    /// Quantized tensors keep the values that the checkpoint has, and the others become q8.
+    Stored,
 }
 
 impl Weights {
@@ -21,7 +23,11 @@ impl Weights {
     pub const AT_LOAD: [Self; 3] = [Self::Bf16, Self::Q8, Self::Q4];
 
     pub fn name(self) -> &'static str {
-        if self == Self::Palette { "palette" } else { self.feed_forward().name() }
+        match self {
+            Self::Palette => "palette",
+            Self::Stored => "stored",
+            _ => self.feed_forward().name(),
+        }
     }
 
     /// Returns the format of routed experts and dense feed-forward layers. With palettes, a
@@ -29,7 +35,7 @@ impl Weights {
     pub fn feed_forward(self) -> WeightFormat {
         match self {
             Self::Bf16 => WeightFormat::Bf16,
-            Self::Q8 => WeightFormat::Q8,
+            Self::Q8 | Self::Stored => WeightFormat::Q8,
             Self::Q4 => WeightFormat::Q4,
             Self::Astc => WeightFormat::Astc,
             Self::Palette => WeightFormat::Palette3,
@@ -53,9 +59,9 @@ impl FromStr for Weights {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let mut all = Self::AT_LOAD.into_iter().chain([Self::Astc, Self::Palette]);
+        let mut all = Self::AT_LOAD.into_iter().chain([Self::Astc, Self::Palette, Self::Stored]);
         all.find(|weights| weights.name() == name).ok_or_else(|| {
-            format!("unknown weight format {name:?}: use bf16, q8, q4, astc or palette")
+            format!("unknown weight format {name:?}: use bf16, q8, q4, astc, palette or stored")
         })
     }
 }

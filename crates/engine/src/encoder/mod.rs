@@ -169,10 +169,10 @@ impl<D: Device> Encoder<D> {
         let layout = &self.layout;
         if let Some(table) = self.registers.as_ref().filter(|_| rows.start == layout.patches) {
             let all: Vec<_> = (0..layout.registers as u32).map(Input::Token).collect();
-            return Ok(work.device.embed(&table.weights, &all, 1.0, state)?);
+            return Ok(work.device.embed(&table.whole()?.weights, &all, 1.0, state)?);
         }
         let own: Vec<_> = rows.clone().map(|row| Input::Token(layout.patch(row) as u32)).collect();
-        work.device.embed(&self.positions.weights, &own, 1.0, state)?;
+        work.device.embed(&self.positions.whole()?.weights, &own, 1.0, state)?;
         let values = layout.pixels(tile, rows.clone());
         work.device.upload_rows(&values, values.len() / rows.len(), pixels)?;
         work.products.linear(&self.patches, pixels, update)?;

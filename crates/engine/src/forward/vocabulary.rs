@@ -28,7 +28,7 @@ impl<D: Device> Vocabulary<D> {
     }
 
     pub fn embed(&self, device: &D, inputs: &[Input], out: &mut D::Rows) -> Result<()> {
-        Ok(device.embed(&self.embedding.weights, inputs, self.embedding_scale, out)?)
+        Ok(device.embed(&self.embedding.whole()?.weights, inputs, self.embedding_scale, out)?)
     }
 
     /// Returns the logits of these rows of `state`, and the scratch that sampling needs.

@@ -84,7 +84,7 @@ impl<D: Device> Body<D> for Moe<D> {
         products.linear(&self.gate, rows, logits)?;
         let (bias, routes) = (self.choice_bias.as_ref(), executors.routes(context.index));
         device.gate(logits, self.gating, bias, step_basis, step_share, routes)?;
-        if self.encoding != self.gate.encoding {
+        if self.encoding != self.gate.whole()?.encoding {
             device.encode(rows, self.encoding, &mut products.operand)?;
         }
         let (adapters, scratch) = (&context.expert_adapters, &mut products.scratch);

@@ -15,6 +15,8 @@ pub(crate) struct Products<D: Device> {
     /// The last product's input, which the experts can reuse.
     pub operand: D::Operand,
     pub scratch: D::Scratch,
+    /// For a matrix of several segments, these hold one segment's product and those before it.
+    pieces: [D::Rows; 3],
 }
 
 /// Returns each row's LoRA weights for a target, or nothing if no row has any.
@@ -33,6 +35,7 @@ impl<D: Device> Products<D> {
             adapters: Vec::new(),
             operand: Default::default(),
             scratch: Default::default(),
+            pieces: Default::default(),
         }
     }
 
@@ -42,8 +45,22 @@ impl<D: Device> Products<D> {
     }
 
     pub fn linear(&mut self, linear: &Linear<D>, input: &D::Rows, out: &mut D::Rows) -> Result<()> {
-        self.device.encode(input, linear.encoding, &mut self.operand)?;
-        self.device.product(&linear.weights, &self.operand, out)?;
+        let Self { device, operand, pieces: [own, earlier, joined], .. } = self;
+        let (mut earlier, mut joined, mut encoding) = (earlier, joined, None);
+        for (index, segment) in linear.segments.iter().enumerate() {
+            if encoding.replace(segment.encoding) != Some(segment.encoding) {
+                device.encode(input, segment.encoding, operand)?;
+            }
+            let is_last = index + 1 == linear.segments.len();
+            let so_far = if is_last { &mut *out } else { &mut *joined };
+            if index == 0 {
+                device.product(&segment.weights, operand, so_far)?;
+            } else {
+                device.product(&segment.weights, operand, own)?;
+                device.join_heads([earlier, own], 1, so_far)?;
+            }
+            (earlier, joined) = (joined, earlier);
+        }
         self.add_lora(linear.lora_target, out)
     }
 
@@ -55,13 +72,14 @@ impl<D: Device> Products<D> {
         input: &D::Rows,
         out: &mut D::Rows,
     ) -> Result<()> {
-        self.device.product_by_head(&linear.weights, outputs, input, &mut self.operand, out)?;
+        let matrix = &linear.whole()?.weights;
+        self.device.product_by_head(matrix, outputs, input, &mut self.operand, out)?;
         self.add_lora(linear.lora_target, out)
     }
 
     pub fn mlp(&mut self, mlp: &Mlp<D>, input: &D::Rows, out: &mut D::Rows) -> Result<()> {
         let lora = lora_by_row(&self.adapters, mlp.lora_target);
-        self.device.encode(input, mlp.encoding, &mut self.operand)?;
-        Ok(self.device.mlp(&mlp.weights, &lora, &self.operand, &mut self.scratch, out)?)
+        self.device.encode(input, mlp.packed.encoding, &mut self.operand)?;
+        Ok(self.device.mlp(&mlp.packed.weights, &lora, &self.operand, &mut self.scratch, out)?)
     }
 }

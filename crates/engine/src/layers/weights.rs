@@ -1,17 +1,33 @@
 //! Loads the weights that layer parts are built from onto a device.
 
-use anyhow::Result;
-use trackyard_kernels::{Backend, Device, Encoding, Norm};
+use anyhow::{Result, bail};
+use trackyard_kernels::{Device, Encoding, Norm};
 use trackyard_model::{LoraTarget, MatrixSpec, MlpSpec, Model, NormSpec, Slice};
-
-pub(crate) type Linear<D> = Packed<<D as Backend>::Matrix>;
-pub(crate) type Mlp<D> = Packed<<D as Backend>::Mlp>;
 
 /// Weights in a device's own layout.
 pub(crate) struct Packed<T> {
     pub weights: T,
     /// The encoding that the input must have.
     pub encoding: Encoding,
+}
+
+pub(crate) struct Linear<D: Device> {
+    /// The matrix's runs of rows with one format each. Most matrices have one.
+    pub segments: Vec<Packed<D::Matrix>>,
+    /// The index of these weights in [`WeightLoader::lora_targets`].
+    pub lora_target: usize,
+}
+
+impl<D: Device> Linear<D> {
+    /// Returns the matrix, for the operations that take only one format.
+    pub fn whole(&self) -> Result<&Packed<D::Matrix>> {
+        let [only] = &self.segments[..] else { bail!("this matrix must have one weight format") };
+        Ok(only)
+    }
+}
+
+pub(crate) struct Mlp<D: Device> {
+    pub packed: Packed<D::Mlp>,
     /// The index of these weights in [`WeightLoader::lora_targets`].
     pub lora_target: usize,
 }
@@ -49,19 +65,24 @@ impl<'a, D: Device> WeightLoader<'a, D> {
         Self { device, model, lora_targets: Vec::new() }
     }
 
-    fn packed<T>(&mut self, weights: T, encoding: Encoding, target: LoraTarget) -> Packed<T> {
+    fn add_target(&mut self, target: LoraTarget) -> usize {
         self.lora_targets.push(target);
-        Packed { weights, encoding, lora_target: self.lora_targets.len() - 1 }
+        self.lora_targets.len() - 1
     }
 
     pub fn linear(&mut self, spec: &MatrixSpec) -> Result<Linear<D>> {
-        let weights = self.model.load_matrix(self.device, spec)?;
-        Ok(self.packed(weights, spec.format.encoding(), LoraTarget::Matrix(spec.clone())))
+        let load = |segment: &MatrixSpec| {
+            let weights = self.model.load_matrix(self.device, segment)?;
+            Ok(Packed { weights, encoding: segment.format.encoding() })
+        };
+        let segments = spec.segments().iter().map(load).collect::<Result<_>>()?;
+        Ok(Linear { segments, lora_target: self.add_target(LoraTarget::Matrix(spec.clone())) })
     }
 
     pub fn mlp(&mut self, spec: &MlpSpec) -> Result<Mlp<D>> {
         let weights = self.model.load_mlp(self.device, spec)?;
-        Ok(self.packed(weights, spec.formats[0].encoding(), LoraTarget::Mlp(spec.clone().into())))
+        let packed = Packed { weights, encoding: spec.formats[0].encoding() };
+        Ok(Mlp { packed, lora_target: self.add_target(LoraTarget::Mlp(spec.clone().into())) })
     }
 
     pub fn norm(&self, spec: &NormSpec) -> Result<RmsNorm<D>> {
