@@ -44,7 +44,7 @@ impl Activity {
             calls: metrics.exact().counter("expert_calls_total", "Dispatches answered")?,
             merged_calls: metrics
                 .exact()
-                .counter("expert_merged_calls_total", "Those run along with an earlier one")?,
+                .counter("expert_merged_calls_total", "Dispatches run along with an earlier one")?,
             busy: metrics.seconds("expert_busy_seconds_total", "Time spent on dispatches")?,
         })
     }

@@ -25,7 +25,8 @@ pub(crate) struct Keeper<D: Device> {
     manifest: Option<Arc<Manifest>>,
     tracks: Range<usize>,
     memory: AdapterMemory,
-    /// The bytes that each adapter takes, or may have taken, on the track's and the experts' device.
+    /// The bytes that each adapter takes, or may have taken, on the track's and the experts'
+    /// device.
     taken: BTreeMap<u32, [u64; 2]>,
     bytes_gauge: IntGauge,
 }
@@ -51,7 +52,9 @@ impl<D: Device> Keeper<D> {
 
     async fn load(&mut self, record: &AdapterRecord) -> Result<()> {
         let (id, store) = (record.id(), self.store.clone());
-        let spec = Arc::new(self.model.spec.clone());
+        // A large model's spec takes a while to copy, which would hold up the packets.
+        let model = self.model.clone();
+        let spec = spawn_blocking(move || Arc::new(model.spec.clone())).await?;
         let adapter =
             Adapter::pinned(&record.source, &record.pin, self.manifest.as_deref(), spec.clone())
                 .await?;

@@ -60,7 +60,8 @@ impl Directory {
         }
     }
 
-    /// Names the nodes that are always late to the controller, which gives their shards more copies.
+    /// Names the nodes that are always late to the controller, which gives their shards more
+    /// copies.
     pub fn report_late(&self, nodes: BTreeSet<String>) {
         self.member.send_modify(|member| member.late_nodes = nodes);
     }

@@ -284,13 +284,13 @@ impl Intake {
         }
         // The place and the request go first, so that a slow acknowledgement turns nobody away.
         let _delivery = self.deliveries.token();
-        drop((place, events));
+        drop((place, events, entry, writer));
         let _ = timeout(PEER_LIMIT, channel.finish()).await;
         Ok(())
     }
 }
 
-/// Tells a router which steps of a prompt are cached here.
+/// Tells a router which blocks of a prompt are cached here.
 pub(crate) async fn look_up(
     index: PrefixIndex,
     mut channel: Channel<Vec<bool>, Vec<PrefixKey>>,

@@ -7,7 +7,8 @@ use parking_lot::Mutex;
 use trackyard_engine::{Pace, StepTimer};
 use trackyard_wire::control::Speed;
 
-/// The weight of past steps halves in so much time spent in steps, and at the latest in so many steps.
+/// The weight of past steps halves in so much time spent in steps, and at the latest in so many
+/// steps.
 const HALF_LIFE_SECONDS: f64 = 1.0;
 const HALF_LIFE_STEPS: f64 = 500.0;
 /// A step that has waited for a repair counts with at most so much of that wait, once it is over.

@@ -93,7 +93,8 @@ impl Node {
             |count: fn(CpuQuota) -> u64| move || Some(CpuQuota::detect().map_or(0, count) as f64);
         let help = "Scheduler periods under a CPU limit";
         metrics.scraped_value("cpu_periods_total", help, periods(|quota| quota.periods))?;
-        let (help, throttled) = ("Those in which it was stopped", periods(|q| q.throttled_periods));
+        let (help, throttled) =
+            ("Periods in which the CPU limit stopped the node", periods(|q| q.throttled_periods));
         metrics.scraped_value("cpu_throttled_periods_total", help, throttled)?;
 
         for Scraped { name, help, value } in LINK_METRICS {

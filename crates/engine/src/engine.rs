@@ -143,7 +143,7 @@ impl<D: Device> Engine<D> {
         let Err(error) = ran else { return Ok(()) };
         self.forward.rest();
         let failure = abort(group, error)?;
-        // Otherwise each step's worth of the queue would wait for the missing shard in its turn.
+        // The queue fails too, or each step's worth of it would wait for the shard in its turn.
         if matches!(failure, Failure::Unavailable(_)) {
             self.fail_all(&failure);
         }

@@ -30,8 +30,8 @@ pub(crate) struct HeldTile {
     pub rows: OnceLock<Vec<f32>>,
 }
 
-/// A tile's name is its request's cache scope and its digest. Requests share a tile if they could share a prefix, so timing tells them
-/// nothing new.
+/// A tile's name is its request's cache scope and its digest. Requests share a tile if they could
+/// share a prefix, so timing tells them nothing new.
 type Name = (PrefixKey, [u8; 32]);
 
 #[derive(Default)]

@@ -27,8 +27,8 @@ pub enum RopeScaling {
     Linear {
         factor: f32,
     },
-    /// A pair that makes fewer than `rotations[0]` full rotations within `context` is divided, and one
-    /// that makes more than `rotations[1]` is unchanged.
+    /// A pair that makes fewer than `rotations[0]` full rotations within `context` is divided, and
+    /// one that makes more than `rotations[1]` is unchanged.
     Llama3 {
         factor: f32,
         context: f32,

@@ -1,7 +1,7 @@
 //! Names, labels and registers a node's Prometheus metrics, without serving them.
 //!
-//! [`Metrics`] is the only type. The HTTP route is in `trackyard-service`, so the engine can
-//! count without depending on a server.
+//! [`Metrics`] is the only type, and the place to start. The HTTP route is in `trackyard-service`,
+//! so the engine can count without depending on a server.
 
 use prometheus::core::{Collector, Desc, Describer};
 use prometheus::proto::{self, LabelPair, Metric, MetricFamily, MetricType};

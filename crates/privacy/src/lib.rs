@@ -1,8 +1,8 @@
 //! The one value that says whether a node runs in private mode, and what follows from that.
 //!
 //! The binary makes a [`Privacy`] from `--private` and passes it down. Code asks it about the
-//! consequence that it cares for, so the methods below list all that the mode changes inside a
-//! node. The keys and the evidence of a private node are in `trackyard-seal`.
+//! consequence that it cares for, so start with its methods, which list all that the mode changes
+//! inside a node. The keys and the evidence of a private node are in `trackyard-seal`.
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Privacy {

@@ -143,7 +143,7 @@ impl Policy {
         ensure!(is_released, failed("binary", format!("{binary} is no release in the policy")));
         let cause = "its weights, their format or its adapters are not the policy's";
         ensure!(model == self.model.checksums, failed("weights", cause));
-        let cause = "the policy allows no guesses; start tracks with --draft-tokens 0";
+        let cause = "the policy allows no draft tokens; start tracks with --draft-tokens 0";
         ensure!(self.limits.draft_tokens || !settings.draft_tokens, failed("settings", cause));
         if let Some(most) = self.limits.key_seconds {
             let cause = format!(

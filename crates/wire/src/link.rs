@@ -38,7 +38,7 @@ pub enum Stream {
     Generation(Channel<Report, Order>),
     Group(Channel<Message, Message>),
     Transfer(Channel<Piece, Request>),
-    /// For each key, whether the track holds that step of a prefix.
+    /// For each key, whether the track holds that block of a prefix.
     Lookup(Channel<Vec<bool>, Vec<PrefixKey>>),
 }
 

@@ -49,8 +49,9 @@ impl Masks {
         Ok(Self { guide, lease, _compiled: compiled, end_tokens, next: None, due, last_time })
     }
 
-    /// Charges the guide to the budget. Most of its memory is tables that only save time. A sequence that is resumed starts
-    /// without them, so one that outgrows the budget is interrupted, and not failed.
+    /// Charges the guide to the budget. Most of its memory is tables that only save time. A
+    /// sequence that is resumed starts without them, so one that outgrows the budget is
+    /// interrupted, and not failed.
     fn charge(&mut self) -> Result<(), Failure> {
         let fits = self.lease.resize(self.guide.bytes().map_err(unfollowable)?);
         let cause = "the request's constraint has outgrown the track's memory for grammars";

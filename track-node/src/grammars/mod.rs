@@ -45,7 +45,8 @@ pub(crate) struct Grammars {
     trials: Trials,
     replays: Arc<Semaphore>,
     budget: Arc<Budget>,
-    /// The compiled grammars, latest first. They are scoped as prefixes are, so speed gives none away.
+    /// The compiled grammars, latest first. They are scoped as prefixes are, so speed gives none
+    /// away.
     cache: Mutex<VecDeque<([PrefixKey; 2], Entry)>>,
 }
 
@@ -152,7 +153,8 @@ impl Grammars {
         Ok(Ok(Arc::new(Compiled { start, guide_bytes, lease })))
     }
 
-    /// Follows `grammar` through what `generation` has generated. Dropping the future ends the work.
+    /// Follows `grammar` through what `generation` has generated. Dropping the future ends the
+    /// work.
     pub async fn masks(&self, grammar: Grammar, generation: &Generation) -> Result<Masks, Failure> {
         let entry = self.entry(&grammar, generation.cache_scope);
         let compiled = entry.get_or_try_init(|| self.compile(grammar)).await?;

@@ -63,7 +63,8 @@ pub(crate) struct Lead<'a> {
 }
 
 impl Lead<'_> {
-    /// Invites in order of rank, so that two leads never each hold a part of the last free followers.
+    /// Invites in order of rank, so that two leads never each hold a part of the last free
+    /// followers.
     async fn gather(&self, table: &PeerTable) -> Result<Session> {
         let (node, heartbeat) = (self.node.clone(), self.heartbeat.clone());
         let capacity = encode_capacity(self.plan.capacities[KV_POOL]);

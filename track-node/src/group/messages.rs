@@ -3,6 +3,7 @@
 //! The engine has a list of cache pools. The protocol has one pool of KV pages and one of recurrent
 //! states, which are the first and the second in that list.
 
+use anyhow::{Result, ensure};
 use trackyard_engine::{
     Capacity, MAX_STEP_ROWS, Move, PageTable, SequenceCache, StateAt, StatePlan, Step,
     StepSequence, Wipe,
@@ -68,15 +69,17 @@ pub(super) fn encode_step(step: &Step) -> wire::Step {
     }
 }
 
-/// The engine validates the result. This only bounds the micro-batches, which change no bit.
-pub(super) fn decode_step(step: wire::Step) -> Step {
+/// The engine validates all but the number of micro-batches, for which it has no limit.
+pub(super) fn decode_step(step: wire::Step) -> Result<Step> {
+    let count = step.micro_batches;
+    ensure!(usize::from(count) <= MAX_MICRO_BATCHES, "the lead sent {count} micro-batches");
     let decode = |wire::Move { page, slot, to_host }| Move { page, slot, to_host };
     let moves = [step.moves, step.state_moves].map(|all| all.into_iter().map(decode).collect());
-    Step {
+    Ok(Step {
         moves: moves.into(),
         sequences: step.sequences.into_iter().map(decode_sequence).collect(),
-        micro_batches: step.micro_batches.min(MAX_MICRO_BATCHES as u8),
-    }
+        micro_batches: count,
+    })
 }
 
 pub(super) fn encode_wipe(wipe: &Wipe) -> wire::Wipe {
@@ -104,7 +107,8 @@ mod tests {
         let step = Step { moves, sequences: vec![sequence], micro_batches: 2 };
         let sent = encode_step(&step);
         assert_eq!((sent.state_moves[0].page, sent.sequences[0].tables.len()), (2, 2));
-        assert_eq!(decode_step(sent), step);
+        assert_eq!(decode_step(sent.clone()).unwrap(), step);
+        assert!(decode_step(wire::Step { micro_batches: 200, ..sent }).is_err());
         let wipe = Wipe { pages: vec![vec![4, 5], vec![6]], buffers: true };
         assert_eq!(decode_wipe(encode_wipe(&wipe)), wipe);
     }

@@ -137,7 +137,7 @@ impl Session {
         let heard = self.exchange(None, |rank| (&[], usize::from(rank == 0)))?;
         match heard.into_iter().flatten().next() {
             Some(Message::Step(step)) => {
-                let step = decode_step(step);
+                let step = decode_step(step)?;
                 self.awake = time_awake(step.rows());
                 Ok(Order::Step(step))
             }

@@ -29,6 +29,23 @@ pub(super) struct Blocks<D: Device> {
     pub syncs: IntCounter,
 }
 
+/// Calls `run` while one of each micro-batch's track states stands in the place of its state.
+fn on_track_state<D: Device>(
+    batches: &mut [&mut MicroBatch<D>],
+    index: usize,
+    run: impl FnOnce(&mut [&mut MicroBatch<D>]) -> Result<()>,
+) -> Result<()> {
+    let swap = |batches: &mut [&mut MicroBatch<D>]| {
+        for batch in batches {
+            std::mem::swap(&mut batch.state, &mut batch.track_states[index]);
+        }
+    };
+    swap(batches);
+    let ran = run(batches);
+    swap(batches);
+    ran
+}
+
 impl<D: Device> Blocks<D> {
     /// Takes the micro-batches' states through all blocks. `run_track` runs one track's parts.
     pub fn run(
@@ -44,6 +61,7 @@ impl<D: Device> Blocks<D> {
         for batch in &mut batches {
             batch.track_states.resize_with(spec.tracks(), Default::default);
         }
+        // This is the last block, while its tracks' results have yet to be exchanged and summed.
         let mut previous = None;
         for (index, block) in spec.blocks.iter().enumerate() {
             let own_tracks = self.rank.tracks(block.tracks.len());
@@ -57,29 +75,62 @@ impl<D: Device> Blocks<D> {
                     self.keep_scored_rows(driver, batch, !own_tracks.is_empty())?;
                 }
             }
+            let mut run = |track, batches: &mut [&mut MicroBatch<D>]| {
+                run_track(driver, TrackId { block: index, track }, batches)
+            };
+            previous = None;
+            if block.tracks.len() == 1 {
+                own_tracks.into_iter().try_for_each(|track| run(track, &mut batches))?;
+                continue;
+            }
+            self.syncs.inc();
+            if self.rank.nodes == 1 {
+                self.sum_tracks(block, &mut batches, run)?;
+                continue;
+            }
             for track in own_tracks {
-                let id = TrackId { block: index, track };
-                if block.tracks.len() == 1 {
-                    run_track(driver, id, &mut batches)?;
-                    continue;
-                }
-                batches.iter_mut().try_for_each(|batch| self.enter_track(batch, track))?;
-                run_track(driver, id, &mut batches)?;
                 for batch in &mut batches {
-                    std::mem::swap(&mut batch.state, &mut batch.track_states[track]);
+                    let rows = batch.rows();
+                    self.copy(rows, &batch.state, &mut batch.track_states[track])?;
                 }
+                on_track_state(&mut batches, track, |batches| run(track, batches))?;
             }
             previous = Some(block);
         }
         self.sync(&mut batches, previous, 1, group)
     }
 
-    /// Puts the track's own copy of the state in its place, until the two are swapped back.
-    fn enter_track(&self, batch: &mut MicroBatch<D>, track: usize) -> Result<()> {
-        let (rows, spec) = (batch.rows(), &self.model.spec);
-        let copy = &mut batch.track_states[track];
-        copy_rows(&*self.device, rows, spec.width, &batch.state, copy)?;
-        std::mem::swap(&mut batch.state, copy);
+    fn copy(&self, rows: usize, from: &D::Rows, to: &mut D::Rows) -> Result<()> {
+        copy_rows(&*self.device, rows, self.model.spec.width, from, to)
+    }
+
+    /// Runs all tracks of a block on a node that is alone. Each result is added as soon as it is
+    /// there, which gives the sum that a group gets, and needs two copies of the state in place of
+    /// one for each track.
+    fn sum_tracks(
+        &self,
+        block: &BlockSpec,
+        batches: &mut [&mut MicroBatch<D>],
+        mut run: impl FnMut(usize, &mut [&mut MicroBatch<D>]) -> Result<()>,
+    ) -> Result<()> {
+        const INPUT: usize = 0;
+        const RESULT: usize = 1;
+        for batch in &mut *batches {
+            let rows = batch.rows();
+            self.copy(rows, &batch.state, &mut batch.track_states[INPUT])?;
+            self.device.zeros(rows, self.model.spec.width, &mut batch.state)?;
+        }
+        for track in 0..block.tracks.len() {
+            for batch in &mut *batches {
+                let rows = batch.rows();
+                let [input, result] = batch.track_states.get_disjoint_mut([INPUT, RESULT])?;
+                self.copy(rows, input, result)?;
+            }
+            on_track_state(batches, RESULT, |batches| run(track, batches))?;
+            for batch in &mut *batches {
+                self.device.add(&mut batch.state, &batch.track_states[RESULT], block.scale)?;
+            }
+        }
         Ok(())
     }
 
@@ -95,14 +146,14 @@ impl<D: Device> Blocks<D> {
         }
         if has_state {
             device.select(&batch.state, &batch.scored, &mut driver.update)?;
-            copy_rows(device, rows, self.model.spec.width, &driver.update, &mut batch.state)?;
+            self.copy(rows, &driver.update, &mut batch.state)?;
         }
         batch.assign(batch.scored_sequences());
         batch.context.set(device, &self.lora, &batch.sequences)
     }
 
-    /// Brings the state after a block to the nodes that run one of the next block's tracks.
-    /// Without a block, the state is the lead's embedding.
+    /// Brings the state to the nodes that run one of the next block's tracks. It is the sum of the
+    /// tracks of `block` if there is one, and otherwise the lead's state.
     fn sync(
         &self,
         batches: &mut [&mut MicroBatch<D>],
@@ -112,7 +163,6 @@ impl<D: Device> Blocks<D> {
     ) -> Result<()> {
         let (tracks, scale) = block.map_or((1, 1.0), |block| (block.tracks.len(), block.scale));
         let (device, readers) = (&*self.device, next_tracks.min(self.rank.nodes));
-        self.syncs.inc_by((tracks > 1).into());
         for batch in batches {
             let (rows, width) = (batch.rows(), self.model.spec.width);
             let states = match tracks {

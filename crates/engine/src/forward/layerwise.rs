@@ -76,9 +76,13 @@ impl<D: Device> Observer<D> for Recorder<'_, D> {
     }
 }
 
-/// Gives a whole sequence pages of its own in every group, and counts them in `capacities`.
-fn allot(tokens: usize, groups: &[CacheGroup], capacities: &mut [Capacity]) -> StepSequence {
+/// Gives a whole sequence pages of its own, and counts them in `capacities`.
+fn allot(tokens: usize, layout: &CacheLayout, capacities: &mut [Capacity]) -> StepSequence {
     let rows = tokens as u32;
+    // A cache lasts for one layer, so the groups of a pool can use the same pages. That does not
+    // hold if a later layer reads it.
+    let outlasts_layer = layout.caches.iter().any(|cache| cache.is_shared);
+    let before = capacities.to_vec();
     let cache = |group: &CacheGroup| {
         let taken = &mut capacities[group.pool].pages;
         // Sequences run one after the other from an empty state, so one page serves them all.
@@ -87,11 +91,14 @@ fn allot(tokens: usize, groups: &[CacheGroup], capacities: &mut [Capacity]) -> S
             let [start, end] = [0, rows].map(|position| StateAt { page: 0, position });
             return SequenceCache::State(StatePlan { start, snapshots: Vec::new(), end });
         }
-        let first = *taken as u32;
-        *taken += tokens.div_ceil(PAGE_TOKENS);
-        SequenceCache::Table(PageTable { released: 0, pages: (first..*taken as u32).collect() })
+        let first = if outlasts_layer { *taken } else { before[group.pool].pages };
+        *taken = first + tokens.div_ceil(PAGE_TOKENS);
+        SequenceCache::Table(PageTable {
+            released: 0,
+            pages: (first as u32..*taken as u32).collect(),
+        })
     };
-    let caches = groups.iter().map(cache).collect();
+    let caches = layout.groups.iter().map(cache).collect();
     StepSequence { first_position: 0, rows, scored: rows, adapter: None, caches }
 }
 
@@ -164,7 +171,7 @@ impl<D: Device> Layerwise<D> {
         let mut batches = Vec::new();
         for tokens in sequences {
             let mut batch = MicroBatch::default();
-            batch.assign(vec![allot(tokens.len(), &layout.groups, &mut capacities)]);
+            batch.assign(vec![allot(tokens.len(), &layout, &mut capacities)]);
             let inputs: Vec<_> = tokens.iter().copied().map(Input::Token).collect();
             vocabulary.embed(device, &inputs, &mut batch.state)?;
             batches.push(batch);

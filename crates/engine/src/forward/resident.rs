@@ -170,7 +170,8 @@ impl<D: Device> Forward<D> {
         Ok(count)
     }
 
-    /// Samples the last run's scored rows, each with its draw. A row that is not finite gives `None`.
+    /// Samples the last run's scored rows, each with its draw. A row that is not finite gives
+    /// `None`.
     pub(crate) fn sample(&mut self, mut draws: &[Draw]) -> Result<Vec<Option<Scored>>> {
         let vocabulary = self.vocabulary.as_ref().context("only the lead samples")?;
         let Blocks { device, model, .. } = &self.blocks;

@@ -117,7 +117,8 @@ impl<D: Device> Attention<D> {
 
     fn rotate(&self, device: &D, context: &mut BatchContext<D>, rows: &mut D::Rows) -> Result<()> {
         let Some(rope) = self.rope else { return Ok(()) };
-        // A batch keeps its angles, and all groups have the same positions, so one group serves all.
+        // A batch keeps its angles, and all groups have the same positions, so one group serves
+        // all.
         Ok(device.rotate(rows, &self.shape, rope, &mut context.groups[0].batch)?)
     }
 }

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use trackyard_generation::Sampling;
 use trackyard_kernels::{Adjustment, Sampler};
 
-/// Returns the random draw for one position, from SplitMix64's mixing function. It keeps no state, so a preempted
-/// or resumed sequence draws what it would have drawn.
+/// Returns the random draw for one position, from SplitMix64's mixing function. It keeps no state,
+/// so a preempted or resumed sequence draws what it would have drawn.
 fn uniform(seed: u64, choice: u32, position: usize) -> f64 {
     let mix = |state: u64, word: u64| {
         let x = (state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);

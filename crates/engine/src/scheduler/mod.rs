@@ -207,7 +207,8 @@ impl<T> Scheduler<T> {
         usage
     }
 
-    /// Returns each pool's copies, which the device must make before the step that was last planned.
+    /// Returns each pool's copies, which the device must make before the step that was last
+    /// planned.
     pub fn take_moves(&mut self) -> Vec<Vec<Move>> {
         self.pools.iter_mut().map(|pool| std::mem::take(&mut pool.moves)).collect()
     }
@@ -221,7 +222,8 @@ impl<T> Scheduler<T> {
         }
     }
 
-    /// Picks the encoder's next tile. The oldest prompt and the one that lacks the fewest take turns.
+    /// Picks the encoder's next tile. The oldest prompt and the one that lacks the fewest take
+    /// turns.
     pub fn next_tile(&mut self) -> Option<Arc<HeldTile>> {
         let lacks = self.running.iter().map(|it| (&it.tiles, it.computed));
         let lacks = lacks.filter_map(|(tiles, computed)| {

@@ -1,7 +1,8 @@
 //! One pool's pages: who uses them, which prefixes they hold, and which go next.
 //!
-//! A full page is named by its cache group and the key of the tokens up to its end. Once no sequence uses
-//! it, it is idle: it counts as free, but is found by its name until its room is needed.
+//! A full page is named by its cache group and the key of the tokens up to its end. Once no
+//! sequence uses it, it is idle: it counts as free, but is found by its name until its room is
+//! needed.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
@@ -142,7 +143,8 @@ impl Pool {
                 None => {}
             }
         }
-        // This loop is separate from the next, so that the device makes all copies to the host in one go.
+        // This loop is separate from the next, so that the device makes all copies to the host in
+        // one go.
         slots.iter().for_each(|&(at, _)| pages[at] = self.take());
         for (at, slot) in slots {
             self.slots.returned.insert(slot);

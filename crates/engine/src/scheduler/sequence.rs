@@ -109,7 +109,8 @@ impl<T> Sequence<T> {
         self.tokens.len() > self.unstarted_length
     }
 
-    /// The lowest priority goes first. A stream that stands still is worse than one that begins late.
+    /// The lowest priority goes first. A stream that stands still is worse than one that begins
+    /// late.
     pub(super) fn priority(&self) -> (bool, u64) {
         (!self.is_started(), self.number)
     }
