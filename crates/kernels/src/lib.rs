@@ -14,6 +14,7 @@
 //! Start reading at `device.rs`. Then `cpu/device.rs` and `cuda/device.rs` lead from each operation
 //! to its kernel. This is the only crate that may use `unsafe`.
 
+mod affine;
 pub mod astc;
 mod attention;
 mod batch;
@@ -31,6 +32,7 @@ mod low_rank;
 mod mlp;
 mod operand;
 mod page;
+mod planes;
 mod recurrence;
 mod rope;
 mod row_ops;
@@ -38,6 +40,7 @@ mod sampling;
 mod tensor;
 mod wiping;
 
+pub use affine::{Affine, SuperBlock};
 pub use attention::AttentionShape;
 pub use batch::{Input, PAGE_TOKENS, Recurrence, SavedState, Segment};
 pub use coded::CodedRow;

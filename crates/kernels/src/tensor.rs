@@ -39,6 +39,10 @@ impl Form {
             Self::Coded(format, _) => format.stored_row_bytes(columns),
         }
     }
+
+    pub(crate) fn is_coded_as(self, format: WeightFormat) -> bool {
+        matches!(self, Self::Coded(own, _) if own == format)
+    }
 }
 
 /// A row-major, little-endian matrix as a checkpoint holds it. A row is one output.
@@ -193,13 +197,14 @@ impl RowReader {
     }
 }
 
-/// Checks that rows which are quantized already are in `format`, and share one palette as a panel
-/// must.
+/// Checks that `format` can take these rows. Rows that are coded in another format are rounded
+/// again, but a panel's rows must share one palette.
 pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()> {
     let forms = || sources.iter().flatten().map(|source| source.tensor.form);
-    let cause = match forms().find(|form| matches!(form, Form::Coded(..))) {
-        Some(Form::Coded(found, _)) if found != format => format!("it is {found}, not {format}"),
-        Some(first) if forms().any(|form| form != first) => "its parts are stored unlike".into(),
+    let cause = match forms().find(|form| form.is_coded_as(format)) {
+        Some(first) if format.is_palette() && forms().any(|form| form != first) => {
+            "its parts are stored unlike".into()
+        }
         _ => return Ok(()),
     };
     Err(Error::Encoding(cause))

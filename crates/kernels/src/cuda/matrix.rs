@@ -12,7 +12,7 @@ use super::tiles::{ProductKernels, format_id};
 use crate::error::check_shape;
 use crate::format::{BLOCK, PANEL_ROWS};
 use crate::tensor::{Source, TensorRow, bias_of, check_forms};
-use crate::{Dtype, Error, Form, MatrixShape, Result};
+use crate::{Dtype, Error, Form, MatrixShape, Result, WeightFormat};
 
 /// The most bytes of a checkpoint that are on the GPU at a time, unless one panel is larger.
 const PACK_CHUNK_BYTES: usize = 16 << 20;
@@ -37,8 +37,8 @@ pub struct Matrix {
 }
 
 /// Returns the rows' bytes, and where each row of their panels is in them. Returns `None` if any
-/// row is quantized already.
-fn gather(sources: &[Source]) -> Option<(Vec<u8>, Vec<SourceRow>)> {
+/// row is in `format` already. Rows of other formats are dequantized.
+fn gather(sources: &[Source], format: WeightFormat) -> Option<(Vec<u8>, Vec<SourceRow>)> {
     let mut bytes = Vec::new();
     let mut rows = vec![SourceRow::default(); sources.len().next_multiple_of(PANEL_ROWS)];
     for (row, source) in rows.iter_mut().zip(sources) {
@@ -46,11 +46,17 @@ fn gather(sources: &[Source]) -> Option<(Vec<u8>, Vec<SourceRow>)> {
         let dtype = match tensor.form() {
             Form::Floats(Dtype::Bf16) => 1,
             Form::Floats(Dtype::F16) => 2,
-            Form::Floats(Dtype::F32) => 3,
-            Form::Coded(..) => return None,
+            form if form.is_coded_as(format) => return None,
+            Form::Floats(Dtype::F32) | Form::Coded(..) => 3,
         };
         *row = SourceRow { offset_bytes: bytes.len() as u32, dtype };
-        bytes.extend_from_slice(tensor.row_bytes(index));
+        if let Form::Coded(..) = tensor.form() {
+            let mut floats = vec![0.0_f32; tensor.columns()];
+            tensor.read_row(index, &mut floats);
+            bytes.extend_from_slice(bytemuck::cast_slice(&floats));
+        } else {
+            bytes.extend_from_slice(tensor.row_bytes(index));
+        }
         bytes.resize(bytes.len().next_multiple_of(size_of::<f32>()), 0);
     }
     Some((bytes, rows))
@@ -93,7 +99,8 @@ impl Matrix {
         let first_panels = (first / PANEL_ROWS..).step_by(chunk_panels);
         for (panel, sources) in first_panels.zip(sources.chunks(chunk_panels * PANEL_ROWS)) {
             let out = self.weights.address + (panel * format.panel_bytes(columns)) as u64;
-            let Some((bytes, rows)) = gather(sources).filter(|_| !format.has_row_scales()) else {
+            let Some((bytes, rows)) = gather(sources, format).filter(|_| !format.has_row_scales())
+            else {
                 queue.upload(out, bytemuck::cast_slice(&arrange(self.shape, sources)?))?;
                 continue;
             };

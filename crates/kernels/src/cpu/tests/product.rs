@@ -101,9 +101,21 @@ fn stored_rows_that_kernels_cannot_take_are_refused() {
     assert!(refusal(Form::Coded(WeightFormat::Astc, Palette::default())).contains("another mode"));
     let wide = Palette { levels: [32; 16], ..Palette::default() };
     assert!(refusal(Form::Coded(WeightFormat::Palette2, wide)).contains("too large"));
-    let stored = tensor(&random(1, 32), 32).rounded(WeightFormat::Q4).unwrap();
-    let loaded = cpu(Isa::fastest(), 1).load_matrix(&[stored], WeightFormat::Q8);
-    assert_eq!(loaded.err().unwrap().to_string(), "it is q4, not q8");
+    let stored = tensor(&random(1, 32), 32).rounded(WeightFormat::Palette2).unwrap();
+    let parts = [stored, tensor(&random(2, 32), 32)];
+    let loaded = cpu(Isa::fastest(), 1).load_matrix(&parts, WeightFormat::Palette2);
+    assert_eq!(loaded.err().unwrap().to_string(), "its parts are stored unlike");
+}
+
+#[test]
+fn stored_rows_of_another_format_are_rounded_as_their_values_are() {
+    let cpu = cpu(Isa::fastest(), 1);
+    let stored = || tensor(&random(1, 3 * 70), 70).rounded(WeightFormat::Q4).unwrap();
+    for format in [WeightFormat::Bf16, WeightFormat::Q8, WeightFormat::Palette3] {
+        let parts = [stored(), tensor(&stored().to_floats().unwrap(), 70)];
+        let weights = unpacked(&cpu.load_matrix(&parts, format).unwrap());
+        assert_eq!(weights[..3 * 70], weights[3 * 70..], "{format}");
+    }
 }
 
 #[test]
