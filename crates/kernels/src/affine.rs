@@ -1,9 +1,9 @@
 //! The formats that hold the values of other programs' quantized checkpoints exactly.
 //!
 //! They share one formula: a weight is `scale × level + offset`, where a span of 16 or 32 weights
-//! has one scale and one offset. Each of those two is an f16 factor of the span's super-block, times
-//! a small integer multiplier of the span's own. A [`Layout`] says which of these parts a format
-//! has and how wide they are, and the same kernels read every layout.
+//! has one scale and one offset. Each of those two is an f16 factor of the span's super-block,
+//! times a small integer multiplier of the span's own. A [`Layout`] says which of these parts a
+//! format has and how wide they are, and the same kernels read every layout.
 //!
 //! A stored row is a run of super-blocks. Each has its factors, then its multipliers span by span,
 //! and then its codes block by block, as `planes.rs` packs them.
@@ -176,6 +176,10 @@ impl Affine {
         self.layout().bytes()
     }
 
+    pub(crate) fn row_bytes(self, columns: usize) -> usize {
+        columns.div_ceil(self.super_block_columns()) * self.super_block_bytes()
+    }
+
     /// Stores a super-block in `out`, which must be [`Affine::super_block_bytes`] long.
     #[inline(always)]
     pub fn write(self, parts: &SuperBlock, out: &mut [u8]) {
@@ -235,7 +239,7 @@ impl Affine {
 
     /// Dequantizes stored super-blocks. A scale times a level is exact, so only adding the offset
     /// rounds.
-    pub fn dequantize(self, stored: &[u8], out: &mut [f32]) {
+    pub(crate) fn dequantize(self, stored: &[u8], out: &mut [f32]) {
         for_affine!(self, FORMAT => FORMAT.dequantize_inline(stored, out));
     }
 

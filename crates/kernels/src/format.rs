@@ -4,6 +4,7 @@ use std::fmt;
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::affine::Affine;
 use crate::error::{Error, Result, check_index, check_shape};
 
 /// The number of values that share one scale. Matrices are padded with zeros to a multiple of it,
@@ -27,6 +28,8 @@ pub enum WeightFormat {
     Palette2,
     Palette3,
     Palette4,
+    /// The exact values of a quantized checkpoint. Only the CPU computes in these formats.
+    Affine(Affine),
 }
 
 /// The largest magnitude of a palette's level. It lets AVX2 add four products in 16 bits.
@@ -51,6 +54,8 @@ pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<Palette>();
 pub(crate) const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 impl WeightFormat {
+    /// The formats that floats can be rounded to, and that every device computes in. The rest are
+    /// in [`Affine::ALL`].
     pub const ALL: [Self; 8] = [
         Self::Bf16,
         Self::Q8,
@@ -73,6 +78,7 @@ impl WeightFormat {
             Self::Palette2 => "palette2",
             Self::Palette3 => "palette3",
             Self::Palette4 => "palette4",
+            Self::Affine(format) => format.layout().name,
         }
     }
 
@@ -84,12 +90,17 @@ impl WeightFormat {
             Self::Q4 | Self::Mxfp4 | Self::Palette4 => 4,
             Self::Astc | Self::Palette3 => 3,
             Self::Palette2 => 2,
+            Self::Affine(format) => format.layout().bits,
         }
     }
 
     /// Returns the length of a span: the consecutive weights of a row that share a scale.
     pub fn span(self) -> usize {
-        if self == Self::Astc { crate::astc::TEXELS } else { BLOCK }
+        match self {
+            Self::Astc => crate::astc::TEXELS,
+            Self::Affine(format) => format.layout().span,
+            _ => BLOCK,
+        }
     }
 
     /// Returns the bits of one span's scale.
@@ -99,6 +110,16 @@ impl WeightFormat {
             Self::Q8 | Self::Q4 | Self::Astc => 16,
             Self::Mxfp4 => 8,
             Self::Palette2 | Self::Palette3 | Self::Palette4 => 4,
+            Self::Affine(format) => 8 * format.layout().multiplier_bytes(),
+        }
+    }
+
+    /// Returns the columns at whose multiples a coded row can be cut, if it can be cut at all.
+    pub fn cut_columns(self) -> Option<usize> {
+        match self {
+            Self::Q8 | Self::Q4 | Self::Mxfp4 => Some(BLOCK),
+            Self::Affine(format) => Some(format.super_block_columns()),
+            Self::Bf16 | Self::Astc | Self::Palette2 | Self::Palette3 | Self::Palette4 => None,
         }
     }
 
@@ -122,13 +143,16 @@ impl WeightFormat {
         if self.has_row_scales() { HEADER_BYTES } else { 0 }
     }
 
-    /// Returns the bytes of 32 columns of a panel.
+    /// Returns the bytes of 32 columns of a panel, in a format that is not affine.
     pub(crate) fn block_bytes(self) -> usize {
         PANEL_ROWS * (BLOCK * self.code_bits() + self.span_bits()) / 8
     }
 
     /// Returns the bytes of a panel. They are a multiple of 16, since a GPU copies 16 at a time.
     pub(crate) fn panel_bytes(self, columns: usize) -> usize {
+        if let Self::Affine(format) = self {
+            return PANEL_ROWS * format.row_bytes(columns);
+        }
         (self.header_bytes() + columns.div_ceil(BLOCK) * self.block_bytes()).next_multiple_of(16)
     }
 

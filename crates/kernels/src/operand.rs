@@ -13,16 +13,23 @@ pub(crate) struct Int8Block {
     /// The sum of `values`. It lets kernels multiply by unsigned weights and take the offset out
     /// afterwards.
     pub sum: i32,
+    /// The sum of the first 16 values, for weights that have a scale for each half of a block.
+    pub first_half_sum: i32,
+}
+
+#[inline(always)]
+fn sum_of(values: &[i8]) -> i32 {
+    let mut sum = 0;
+    for &value in values {
+        sum += i32::from(value);
+    }
+    sum
 }
 
 impl Int8Block {
     #[inline(always)]
     fn new(values: [i8; BLOCK], scale: f32) -> Self {
-        let mut sum = 0;
-        for value in values {
-            sum += i32::from(value);
-        }
-        Self { values, scale, sum }
+        Self { values, scale, sum: sum_of(&values), first_half_sum: sum_of(&values[..BLOCK / 2]) }
     }
 
     /// Quantizes a block. A value that is not finite makes the scale so, which carries it into
@@ -38,7 +45,7 @@ impl Int8Block {
                 (*out, sum) = (level as i8, sum + level);
             }
         }
-        Self { values: levels, scale, sum }
+        Self { values: levels, scale, sum, first_half_sum: sum_of(&levels[..BLOCK / 2]) }
     }
 }
 

@@ -1,5 +1,7 @@
 //! Weights as a checkpoint holds them, and the reading of their rows for a device to pack.
 
+use std::ops::Range;
+
 use half::f16;
 
 use crate::astc;
@@ -28,7 +30,8 @@ impl Dtype {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Floats(Dtype),
-    /// Quantized rows, as [`CodedRow::write`] gives them. Only palette formats use the palette.
+    /// Quantized rows, as [`CodedRow::write`] or [`crate::Affine::write`] gives them. Only palette
+    /// formats use the palette.
     Coded(WeightFormat, Palette),
 }
 
@@ -65,6 +68,10 @@ impl Tensor {
         let levels = -MAX_PALETTE_LEVEL..=MAX_PALETTE_LEVEL;
         let flaw = match form {
             Form::Coded(WeightFormat::Bf16, _) => Some("bf16 has no codes"),
+            Form::Coded(WeightFormat::Affine(format), _) => {
+                let is_whole = columns.is_multiple_of(format.super_block_columns());
+                (!is_whole).then_some("its rows are not whole super-blocks")
+            }
             Form::Coded(WeightFormat::Astc, _) => {
                 let mut blocks =
                     bytes.chunks(form.row_bytes(columns)).flat_map(|row| row.as_chunks().0);
@@ -80,12 +87,35 @@ impl Tensor {
 
     /// Returns the tensor quantized to `format`, as a device would hold it.
     pub fn rounded(&self, format: WeightFormat) -> Result<Self> {
+        if let WeightFormat::Affine(_) = format {
+            return Err(cannot_round(format));
+        }
         let (mut reader, mut bytes) = (RowReader::new(format, self.columns), Vec::new());
         for row in 0..self.rows() {
             reader.coded(self, row).ok_or(Error::NonFinite(format.name()))?.write(&mut bytes);
         }
         let form = Form::Coded(format, reader.row.palette);
         Ok(Self { form, columns: self.columns, bytes, bias: self.bias.clone() })
+    }
+
+    /// Returns some columns of a coded tensor with their codes, or `None` if the cut would divide
+    /// weights that share a scale.
+    pub fn with_columns(&self, columns: Range<usize>) -> Option<Self> {
+        let Form::Coded(format, _) = self.form else { return None };
+        let unit = format.cut_columns()?;
+        let is_between = columns.start.is_multiple_of(unit) && columns.end.is_multiple_of(unit);
+        if !is_between || columns.is_empty() || columns.end > self.columns {
+            return None;
+        }
+        let [start, end, all] =
+            [columns.start, columns.end, self.columns].map(|at| format.stored_parts(at));
+        let mut bytes = Vec::with_capacity(self.rows() * self.form.row_bytes(columns.len()));
+        for row in 0..self.rows() {
+            let (codes, spans) = self.row_bytes(row).split_at(all[0]);
+            bytes.extend_from_slice(&codes[start[0]..end[0]]);
+            bytes.extend_from_slice(&spans[start[1]..end[1]]);
+        }
+        Some(Self { form: self.form, columns: columns.len(), bytes, bias: self.bias.clone() })
     }
 
     pub fn form(&self) -> Form {
@@ -137,6 +167,7 @@ impl Tensor {
     pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
         let bytes = self.row_bytes(row);
         match self.form {
+            Form::Coded(WeightFormat::Affine(format), _) => format.dequantize(bytes, out),
             Form::Coded(format, palette) => {
                 let mut coded = CodedRow { palette, ..CodedRow::new(format, self.columns) };
                 coded.read(bytes);
@@ -197,17 +228,26 @@ impl RowReader {
     }
 }
 
+fn cannot_round(format: WeightFormat) -> Error {
+    Error::Encoding(format!(
+        "its weights are not stored as {format}, and cannot be rounded to it; \
+         pass --weights q8, q4 or bf16"
+    ))
+}
+
 /// Checks that `format` can take these rows. Rows that are coded in another format are rounded
-/// again, but a panel's rows must share one palette.
+/// again, unless `format` is affine. A panel's rows must share one palette.
 pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()> {
     let forms = || sources.iter().flatten().map(|source| source.tensor.form);
-    let cause = match forms().find(|form| form.is_coded_as(format)) {
+    if matches!(format, WeightFormat::Affine(_)) && !forms().all(|form| form.is_coded_as(format)) {
+        return Err(cannot_round(format));
+    }
+    match forms().find(|form| form.is_coded_as(format)) {
         Some(first) if format.is_palette() && forms().any(|form| form != first) => {
-            "its parts are stored unlike".into()
+            Err(Error::Encoding("its parts are stored unlike".into()))
         }
-        _ => return Ok(()),
-    };
-    Err(Error::Encoding(cause))
+        _ => Ok(()),
+    }
 }
 
 /// One row of a tensor.

@@ -9,6 +9,7 @@ use crate::astc;
 use crate::format::{BLOCK, MXFP4_LEVELS, Palette, WeightFormat};
 
 /// One row of quantized weights: a code for each column, and a scale for each span of columns.
+/// Its format is neither bf16 nor affine.
 #[derive(Clone)]
 pub struct CodedRow {
     pub(crate) format: WeightFormat,

@@ -1,14 +1,12 @@
 //! How each weight format lays out one block: 32 columns of a panel's 16 rows.
 
-use std::array::from_fn;
-
 use bytemuck::{Pod, Zeroable};
 use half::bf16;
 
 use super::isa::LANES;
-use crate::Palette;
 use crate::format::BLOCK;
 use crate::operand::largest_magnitude;
+use crate::{Palette, planes};
 
 /// One block of a quantized panel. It stores what [`crate::CodedRow::block`] gives for each row.
 pub(super) trait Block: Pod {
@@ -40,9 +38,7 @@ pub(super) struct Q8Block {
     pub scales: [u16; LANES],
 }
 
-/// Codes of `BITS` bits. As in [`Q8Block`], a lane has one byte for each of a group's four columns,
-/// but as many groups as fit share those bytes. With three bits, the last two groups take the bits
-/// that are left over.
+/// Codes of `BITS` bits, with each lane packed as [`planes`] has it.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(super) struct Planes<const BITS: usize>(pub [[u32; LANES]; BITS]);
@@ -97,29 +93,11 @@ impl Bf16Block {
     }
 }
 
-/// A one in every byte.
-const ONES: u32 = 0x0101_0101;
-
 impl<const BITS: usize> Planes<BITS> {
-    /// Returns the two fields that hold a group's codes. Each is a plane, the shift by which the
-    /// bits were moved up, and their mask.
-    #[inline(always)]
-    pub fn fields(group: usize) -> [(usize, u32, u32); 2] {
-        let (each, all) = (8 / BITS, ((1 << BITS) - 1) * ONES);
-        match group.checked_sub(each * BITS) {
-            None => [(group / each, (group % each * BITS) as u32, all), (0, 0, 0)],
-            Some(late) => [(late, 6, 3 * ONES), (BITS - 1, 4 + late as u32, 4 * ONES)],
-        }
-    }
-
     #[inline(always)]
     fn set(&mut self, lane: usize, codes: &[u8; BLOCK]) {
         let mut words = [0; BITS];
-        for (group, four) in codes.as_chunks().0.iter().enumerate() {
-            for (plane, shift, mask) in Self::fields(group) {
-                words[plane] |= (u32::from_le_bytes(*four) & mask) << shift;
-            }
-        }
+        planes::pack(codes, &mut words);
         for (plane, word) in self.0.iter_mut().zip(words) {
             plane[lane] = word;
         }
@@ -127,9 +105,7 @@ impl<const BITS: usize> Planes<BITS> {
 
     #[inline(always)]
     fn get(&self, lane: usize) -> [u8; BLOCK] {
-        let field = |(plane, shift, mask): (usize, u32, u32)| self.0[plane][lane] >> shift & mask;
-        let groups: [u32; 8] = from_fn(|group| Self::fields(group).map(field).iter().sum());
-        bytemuck::cast(groups)
+        planes::unpack(&self.0.each_ref().map(|plane| plane[lane]))
     }
 }
 
@@ -183,12 +159,14 @@ impl<const BITS: usize> Block for PaletteBlock<BITS> {
     }
 }
 
-/// Evaluates one expression for bf16, and the other with `B` as the format's block.
+/// Evaluates the first expression for bf16, the second for an affine format, or the third with `B`
+/// as the format's block.
 macro_rules! for_format {
-    ($format:expr, $bf16:expr, $coded:expr) => {{
+    ($format:expr, $bf16:expr, $name:pat => $affine:expr, $coded:expr) => {{
         use $crate::{WeightFormat as F, cpu::blocks as b};
         match $format {
             F::Bf16 => $bf16,
+            F::Affine($name) => $affine,
             F::Q8 => for_format!(@ b::Q8Block, $coded),
             F::Q4 => for_format!(@ b::Q4Block, $coded),
             F::Mxfp4 => for_format!(@ b::Mxfp4Block, $coded),

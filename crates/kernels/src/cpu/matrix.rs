@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 use half::bf16;
 
+use super::affine;
 use super::blocks::{Bf16Block, Block, Header, for_format};
 use super::handle::Cpu;
 use super::memory::Region;
@@ -37,7 +38,7 @@ kernel! {
         out: &mut [u8],
     ) -> Option<()> {
         let (header, rest) = out.split_at_mut(shape.format.header_bytes());
-        let blocks = &mut rest[..shape.columns.div_ceil(BLOCK) * shape.format.block_bytes()];
+        let block_bytes = shape.columns.div_ceil(BLOCK) * shape.format.block_bytes();
         for (lane, source) in sources.iter().enumerate() {
             // Padding keeps its zero bytes, which mean zero in every format.
             let Some(TensorRow { tensor, row: index }) = *source else { continue };
@@ -45,13 +46,18 @@ kernel! {
                 shape.format,
                 {
                     let row = reader.floats(tensor, index);
-                    for (block, values) in cast_slice_mut(blocks).iter_mut().zip(row) {
+                    for (block, values) in cast_slice_mut(rest).iter_mut().zip(row) {
                         Bf16Block::set(block, lane, values).then_some(())?;
                     }
                 },
+                format => {
+                    let row = tensor.row_bytes(index);
+                    format.is_finite(row).then_some(())?;
+                    affine::pack_row(format, row, lane, rest);
+                },
                 {
                     let row = reader.coded(tensor, index)?;
-                    pack_row::<B>(row, lane, cast_slice_mut(blocks));
+                    pack_row::<B>(row, lane, cast_slice_mut(&mut rest[..block_bytes]));
                     if let [Header { scales, palette }] = cast_slice_mut(header) {
                         (scales[lane], *palette) = (row.scale.to_bits(), row.palette);
                     }
@@ -175,16 +181,18 @@ impl Matrix {
     }
 
     pub(super) fn read_row(&self, row: usize, out: &mut [f32]) {
-        let out = out.iter_mut().enumerate();
         for_format!(
             self.shape.format,
             {
                 let blocks = self.panel::<Bf16Block>(row / LANES).1;
-                out.for_each(|(at, out)| *out = blocks[at / BLOCK].weight(row % LANES, at % BLOCK));
+                for (at, out) in out.iter_mut().enumerate() {
+                    *out = blocks[at / BLOCK].weight(row % LANES, at % BLOCK);
+                }
             },
+            format => affine::read_row(format, self.panel_bytes(row / LANES, 1), row % LANES, out),
             {
                 let row = self.coded_row::<B>(row);
-                out.for_each(|(column, out)| *out = row.weight(column));
+                out.iter_mut().enumerate().for_each(|(column, out)| *out = row.weight(column));
             }
         )
     }

@@ -4,6 +4,7 @@
 //! `device.rs` implements the device's traits by calling them. Kernels are written once, against
 //! the sixteen lanes of `simd`.
 
+mod affine;
 mod attention;
 mod batch;
 mod blocks;

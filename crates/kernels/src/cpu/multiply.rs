@@ -27,7 +27,7 @@ pub(super) struct BlockWeights<'a, S: Simd, B, const P: usize> {
     pub tables: &'a mut [Tables<S>; P],
 }
 
-type Tile<S, const P: usize, const R: usize> = [[<S as Simd>::F32; R]; P];
+pub(super) type Tile<S, const P: usize, const R: usize> = [[<S as Simd>::F32; R]; P];
 
 /// Builds an array with a value for each group. The compiler would leave a loop rolled, with its
 /// shifts and masks as variables.
@@ -42,6 +42,7 @@ macro_rules! groups {
         }),+]
     };
 }
+pub(super) use groups;
 
 /// A block of activations in the encoding that a weight format consumes.
 pub(super) trait Input: Sized {
@@ -106,7 +107,7 @@ impl Multiply for Bf16Block {
 }
 
 #[inline(always)]
-fn add_scaled<S: Simd, const R: usize>(
+pub(super) fn add_scaled<S: Simd, const R: usize>(
     simd: S,
     dots: [S::F32; R],
     scales: S::F32,

@@ -4,6 +4,8 @@
 //! a kernel passes over what it has already read.
 
 pub(super) const CACHE_LINE: usize = 64;
+/// How far a product of few rows prefetches ahead of the weights that it reads.
+pub(super) const READ_AHEAD_BYTES: usize = 4096;
 
 /// Brings the line at `address`, which need not be valid, into the cache of that level.
 #[inline(always)]

@@ -1,22 +1,23 @@
 //! The matrix product, one strip of 32 outputs at a time.
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
+use super::affine;
 use super::blocks::{Bf16Block, for_format};
 use super::handle::Cpu;
+use super::isa::Isa;
 use super::matrix::Matrix;
 use super::multiply::{BlockWeights, Input, Multiply};
 use super::pool::Disjoint;
-use super::prefetch::Prefetch;
+use super::prefetch::{Prefetch, READ_AHEAD_BYTES};
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
-use crate::{Operand, Result};
+use crate::{Operand, Result, WeightFormat};
 
 /// Up to this many rows, a product's time is that of reading its weights. That is fastest one panel
 /// after the other, prefetched just ahead. With more rows, the next strip is prefetched while this
 /// one is multiplied.
 const FEW_ROWS: usize = 2;
-const READ_AHEAD_BYTES: usize = 4096;
 
 /// One row's outputs for one strip.
 pub(super) type Strip = [[f32; LANES]; 2];
@@ -132,9 +133,8 @@ fn strip_as<S: Simd, B: Multiply>(
 }
 
 kernel! {
-    /// Sets `out[i]` to the product of `strip` with row `rows[i]` of `input`. `next` is the strip
-    /// that will likely follow on this thread.
-    pub(super) fn multiply_strip(
+    /// Multiplies a strip of any format that is not affine.
+    fn multiply_blocks(
         simd,
         strip: StripWeights,
         next: StripWeights,
@@ -145,13 +145,31 @@ kernel! {
         for_format!(
             strip.matrix.shape.format,
             strip_as::<_, Bf16Block>(simd, strip, next, input, rows, out),
+            _ => (),
             strip_as::<_, B>(simd, strip, next, input, rows, out)
         );
-        if let Some(bias) = strip.matrix.bias.get(strip.index) {
-            for outputs in &mut out[..rows.len()] {
-                let outputs = outputs.as_flattened_mut();
-                outputs.iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
-            }
+    }
+}
+
+/// Sets `out[i]` to the product of `strip` with row `rows[i]` of `input`. `next` is the strip that
+/// will likely follow on this thread.
+pub(super) fn multiply_strip(
+    isa: Isa,
+    strip: StripWeights,
+    next: StripWeights,
+    input: &Operand,
+    rows: &[u32],
+    out: &mut [Strip],
+) {
+    if let WeightFormat::Affine(format) = strip.matrix.shape.format {
+        let [strip, next] = [strip, next].map(|it| it.matrix.strip_bytes(it.index));
+        affine::multiply_strip(isa, format, strip, next, input, rows, out);
+    } else {
+        multiply_blocks(isa, strip, next, input, rows, out);
+    }
+    if let Some(bias) = strip.matrix.bias.get(strip.index) {
+        for outputs in &mut out[..rows.len()] {
+            outputs.as_flattened_mut().iter_mut().zip(bias).for_each(|(out, bias)| *out += bias);
         }
     }
 }

@@ -56,3 +56,11 @@ fn every_kernel_compiles_for_sm_89() {
 fn every_kernel_compiles_for_sm_90() {
     compile_everything(90);
 }
+
+#[test]
+fn affine_formats_are_refused_with_the_flag_that_helps() {
+    for format in crate::Affine::ALL.map(WeightFormat::Affine) {
+        let refusal = super::tiles::check_format(format).unwrap_err().to_string();
+        assert!(refusal.contains(format.name()) && refusal.contains("--weights"), "{refusal}");
+    }
+}

@@ -4,7 +4,19 @@ use super::compile::{Compiler, Program, source};
 use super::driver::{Gpu, Kernel};
 use crate::combine::MAX_STEPS;
 use crate::format::BLOCK;
-use crate::{Result, WeightFormat};
+use crate::{Error, Result, WeightFormat};
+
+/// Refuses a format that `weights.cuh` does not know. Every matrix needs its format's kernels
+/// first, so no other code here meets such a format.
+pub(super) fn check_format(format: WeightFormat) -> Result<()> {
+    if WeightFormat::ALL.contains(&format) {
+        return Ok(());
+    }
+    Err(Error::Device(format!(
+        "--device cuda cannot compute in {format} weights; \
+         pass --weights q8, q4 or bf16 to round them, or use --device cpu"
+    )))
+}
 
 /// Returns the number by which `weights.cuh` knows a format.
 pub(super) fn format_id(format: WeightFormat) -> usize {
@@ -91,6 +103,7 @@ pub struct ProductKernels(pub(super) Vec<TileKernels>);
 
 impl ProductKernels {
     pub(super) fn load(compiler: &Compiler, gpu: &Gpu, format: WeightFormat) -> Result<Self> {
+        check_format(format)?;
         let programs = Tile::for_format(format).iter().map(|tile| tile.program(format));
         let kernels = programs.take_while(|p| p.shared_bytes <= gpu.shared_bytes).map(|program| {
             let [product, activate, contribute] = compiler.load(gpu, &program)?;

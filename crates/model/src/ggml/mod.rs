@@ -119,7 +119,8 @@ impl GgmlType {
     /// Returns the format in memory that holds a quantized type's values exactly, if there is one.
     pub fn exact_format(self) -> Option<WeightFormat> {
         match self.coding {
-            Coding::Floats(_) | Coding::Affine(_) => None,
+            Coding::Floats(_) => None,
+            Coding::Affine(format) => Some(WeightFormat::Affine(format)),
             Coding::Q8 => Some(WeightFormat::Q8),
             Coding::Q4 => Some(WeightFormat::Q4),
             Coding::Mxfp4 => Some(WeightFormat::Mxfp4),
@@ -146,9 +147,7 @@ impl GgmlType {
             Coding::Q4 => (coded(WeightFormat::Q4), blocks::to_q4(bytes, columns)),
             Coding::Mxfp4 => (coded(WeightFormat::Mxfp4), blocks::to_mxfp4(bytes, columns)),
             Coding::Affine(format) => {
-                let mut floats = vec![0.0; rows * columns];
-                format.dequantize(&blocks::to_affine(format, bytes), &mut floats);
-                return Tensor::from_floats(&floats, columns);
+                (coded(WeightFormat::Affine(format)), blocks::to_affine(format, bytes))
             }
         };
         Tensor::of_form(form, rows, columns, bytes)

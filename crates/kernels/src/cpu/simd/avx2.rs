@@ -7,7 +7,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::ops::{Simd, split_nibbles};
+use super::ops::{Simd, span_groups, split_nibbles};
+use crate::Affine;
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -60,6 +61,17 @@ impl Simd for Avx2 {
     fn widen(self, halves: &[u16; LANES]) -> Words {
         let [low, high]: [__m128i; 2] = cast(*halves);
         unsafe { [_mm256_cvtepu16_epi32(low), _mm256_cvtepu16_epi32(high)] }
+    }
+
+    #[inline(always)]
+    fn widen_signed(self, bytes: &[i8; LANES]) -> Words {
+        let low: __m128i = cast(*bytes);
+        unsafe { [_mm256_cvtepi8_epi32(low), _mm256_cvtepi8_epi32(_mm_srli_si128::<8>(low))] }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: Words) -> Lanes {
+        unsafe { [_mm256_cvtepi32_ps(words[0]), _mm256_cvtepi32_ps(words[1])] }
     }
 
     #[inline(always)]
@@ -242,6 +254,52 @@ impl Simd for Avx2 {
             }
             for row in 0..R {
                 out[row] = [_mm256_cvtepi32_ps(sums[row][0]), _mm256_cvtepi32_ps(sums[row][1])];
+            }
+        }
+        out
+    }
+
+    /// The sums of a run of groups stay in 16 bits: 8 × 31 × 127 and 4 × 63 × 127 are below 2^15.
+    #[inline(always)]
+    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+        self,
+        codes: [&Q8Block; P],
+        span: usize,
+        starts: [i32; R],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let run = const { if Affine::ALL[FORMAT].layout().bits <= 5 { 4 } else { 2 } };
+        let (groups, mut out) = (span_groups::<FORMAT>(), [[self.splat(0.0); R]; P]);
+        unsafe {
+            let ones = _mm256_set1_epi16(1);
+            for panel in 0..P {
+                let mut sums = [self.words(0); R];
+                for row in 0..R {
+                    sums[row] = self.words(starts[row].cast_unsigned());
+                }
+                for part in 0..groups / run {
+                    let mut short = [self.words(0); R];
+                    for index in 0..run {
+                        let group = span * groups + part * run + index;
+                        let codes: Words = cast(codes[panel].groups[group]);
+                        for row in 0..R {
+                            let values = _mm256_set1_epi32(rows[row].group(group));
+                            for half in 0..2 {
+                                let pairs = _mm256_maddubs_epi16(codes[half], values);
+                                short[row][half] = _mm256_add_epi16(short[row][half], pairs);
+                            }
+                        }
+                    }
+                    for row in 0..R {
+                        for half in 0..2 {
+                            let quads = _mm256_madd_epi16(short[row][half], ones);
+                            sums[row][half] = _mm256_add_epi32(sums[row][half], quads);
+                        }
+                    }
+                }
+                for row in 0..R {
+                    out[panel][row] = self.to_floats(sums[row]);
+                }
             }
         }
         out

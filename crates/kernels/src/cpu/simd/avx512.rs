@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::ops::{Simd, split_nibbles};
+use super::ops::{Simd, span_groups, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -118,6 +118,16 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn widen_signed(self, bytes: &[i8; LANES]) -> __m512i {
+        unsafe { _mm512_cvtepi8_epi32(cast(*bytes)) }
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: __m512i) -> __m512 {
+        unsafe { _mm512_cvtepi32_ps(words) }
+    }
+
+    #[inline(always)]
     fn times(self, words: __m512i, factor: u32) -> __m512i {
         unsafe { _mm512_mullo_epi16(words, _mm512_set1_epi16(factor as i16)) }
     }
@@ -191,5 +201,38 @@ impl Simd for Avx512 {
         rows: [&Int8Block; R],
     ) -> [[__m512; R]; P] {
         self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+        self,
+        codes: [&Q8Block; P],
+        span: usize,
+        starts: [i32; R],
+        rows: [&Int8Block; R],
+    ) -> [[__m512; R]; P] {
+        let (groups, mut out) = (span_groups::<FORMAT>(), [[self.splat(0.0); R]; P]);
+        unsafe {
+            let mut sums = [[_mm512_setzero_si512(); P]; R];
+            for row in 0..R {
+                sums[row] = [_mm512_set1_epi32(starts[row]); P];
+            }
+            for index in 0..groups {
+                let group = span * groups + index;
+                for row in 0..R {
+                    let values = _mm512_set1_epi32(rows[row].group(group));
+                    for panel in 0..P {
+                        let sum = &mut sums[row][panel];
+                        *sum = _mm512_dpbusd_epi32(*sum, cast(codes[panel].groups[group]), values);
+                    }
+                }
+            }
+            for row in 0..R {
+                for panel in 0..P {
+                    out[panel][row] = self.to_floats(sums[row][panel]);
+                }
+            }
+        }
+        out
     }
 }

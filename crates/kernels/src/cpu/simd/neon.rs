@@ -7,7 +7,7 @@ use std::arch::{aarch64::*, asm};
 
 use bytemuck::cast;
 
-use super::ops::{Simd, split_nibbles};
+use super::ops::{Simd, span_groups, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -100,6 +100,34 @@ impl Neon {
             unsafe {
                 let mut sum = vdupq_n_s32(0);
                 for half in 0..2 {
+                    sum = sdot::<0>(sum, block.quarter(4 * half, quarter), halves[half]);
+                    sum = sdot::<1>(sum, block.quarter(4 * half + 1, quarter), halves[half]);
+                    sum = sdot::<2>(sum, block.quarter(4 * half + 2, quarter), halves[half]);
+                    sum = sdot::<3>(sum, block.quarter(4 * half + 3, quarter), halves[half]);
+                }
+                out[row][quarter] = vcvtq_f32_s32(sum);
+            }
+        }
+    }
+
+    /// Multiplies one span of codes, which are small enough for `sdot` to read as signed bytes.
+    #[inline(always)]
+    fn span_quarter<const FORMAT: usize, const R: usize>(
+        self,
+        block: &Q8Block,
+        span: usize,
+        quarter: usize,
+        starts: [i32; R],
+        rows: [&Int8Block; R],
+        out: &mut [Lanes; R],
+    ) {
+        let count = span_groups::<FORMAT>() / 4;
+        for row in 0..R {
+            let halves: [int8x16_t; 2] = cast(rows[row].values);
+            unsafe {
+                let mut sum = vdupq_n_s32(starts[row]);
+                for index in 0..count {
+                    let half = span * count + index;
                     sum = sdot::<0>(sum, block.quarter(4 * half, quarter), halves[half]);
                     sum = sdot::<1>(sum, block.quarter(4 * half + 1, quarter), halves[half]);
                     sum = sdot::<2>(sum, block.quarter(4 * half + 2, quarter), halves[half]);
@@ -221,6 +249,19 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn widen_signed(self, bytes: &[i8; LANES]) -> Words {
+        let bytes: int8x16_t = cast(*bytes);
+        let halves: [int16x4_t; 4] =
+            unsafe { cast([vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)]) };
+        quarters!(q => cast(vmovl_s16(halves[q])))
+    }
+
+    #[inline(always)]
+    fn to_floats(self, words: Words) -> Lanes {
+        quarters!(q => vcvtq_f32_s32(cast(words[q])))
+    }
+
+    #[inline(always)]
     fn times(self, words: Words, factor: u32) -> Words {
         quarters!(q => vmulq_n_u32(words[q], factor))
     }
@@ -264,5 +305,24 @@ impl Simd for Neon {
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         self.dot(weights, rows)
+    }
+
+    #[inline(always)]
+    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+        self,
+        codes: [&Q8Block; P],
+        span: usize,
+        starts: [i32; R],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let mut out = [[self.splat(0.0); R]; P];
+        for panel in 0..P {
+            // The compiler would leave a loop rolled, and pass `out` through the stack.
+            self.span_quarter::<FORMAT, R>(codes[panel], span, 0, starts, rows, &mut out[panel]);
+            self.span_quarter::<FORMAT, R>(codes[panel], span, 1, starts, rows, &mut out[panel]);
+            self.span_quarter::<FORMAT, R>(codes[panel], span, 2, starts, rows, &mut out[panel]);
+            self.span_quarter::<FORMAT, R>(codes[panel], span, 3, starts, rows, &mut out[panel]);
+        }
+        out
     }
 }

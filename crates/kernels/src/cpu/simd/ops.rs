@@ -1,8 +1,10 @@
 //! The operations that every instruction set provides.
 
+use crate::Affine;
 use crate::cpu::blocks::{Planes, Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
+use crate::planes::{self, Field};
 
 /// The operations on sixteen lanes. A value of an implementing type proves that the CPU has its
 /// instructions.
@@ -40,6 +42,9 @@ pub(in crate::cpu) trait Simd: Copy {
         bytemuck::cast([value; LANES])
     }
     fn widen(self, halves: &[u16; LANES]) -> Self::Words;
+    fn widen_signed(self, bytes: &[i8; LANES]) -> Self::Words;
+    /// Converts signed words to floats.
+    fn to_floats(self, words: Self::Words) -> Self::F32;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn xor(self, a: Self::Words, b: Self::Words) -> Self::Words;
     fn add_words(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -64,6 +69,15 @@ pub(in crate::cpu) trait Simd: Copy {
     fn dot_q4<const P: usize, const R: usize>(
         self,
         weights: [&Q4Block; P],
+        rows: [&Int8Block; R],
+    ) -> [[Self::F32; R]; P];
+    /// Returns each row's start plus its exact products with one span of unsigned codes. The codes
+    /// have no more bits than those of the format `Affine::ALL[FORMAT]`, which also gives the span.
+    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+        self,
+        codes: [&Q8Block; P],
+        span: usize,
+        starts: [i32; R],
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
     /// Returns the exact products for unsigned levels, laid out as in [`Q8Block`]. Each level is
@@ -98,15 +112,34 @@ impl Int8Block {
     }
 }
 
+/// Returns the groups of one span of an affine format. `FORMAT` is its place in [`Affine::ALL`].
+#[inline(always)]
+pub(super) fn span_groups<const FORMAT: usize>() -> usize {
+    const { Affine::ALL[FORMAT].layout().span / 4 }
+}
+
+/// Unpacks one group of every lane, with a byte for each code. There is a plane for each bit.
+#[inline(always)]
+pub(in crate::cpu) fn unpack_group<S: Simd>(
+    simd: S,
+    planes: &[[u8; 4 * LANES]],
+    group: usize,
+) -> S::Words {
+    let mut codes = simd.words(0);
+    for Field { plane, rotation, mask } in planes::fields(planes.len(), group) {
+        let words = bytemuck::cast(planes[plane]);
+        let moved = match rotation {
+            ..8 => simd.shift_right(words, rotation),
+            _ => simd.shift_left(words, u32::BITS - rotation),
+        };
+        codes = simd.xor(codes, simd.and(moved, simd.words(mask)));
+    }
+    codes
+}
+
 impl<const BITS: usize> Planes<BITS> {
-    /// Unpacks one group of every lane, with a byte for each code.
     #[inline(always)]
     pub fn group<S: Simd>(&self, simd: S, group: usize) -> S::Words {
-        let mut codes = simd.words(0);
-        for (plane, shift, mask) in Self::fields(group) {
-            let moved = simd.shift_right(bytemuck::cast(self.0[plane]), shift);
-            codes = simd.xor(codes, simd.and(moved, simd.words(mask)));
-        }
-        codes
+        unpack_group(simd, bytemuck::cast_slice(&self.0), group)
     }
 }

@@ -5,7 +5,7 @@ use std::array::from_fn;
 use bytemuck::cast;
 use half::f16;
 
-use super::ops::{Simd, split_nibbles};
+use super::ops::{Simd, span_groups, split_nibbles};
 use crate::cpu::blocks::{Block, Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -101,6 +101,14 @@ impl Simd for Scalar {
         from_fn(|i| a[i].wrapping_add(b[i]))
     }
 
+    fn widen_signed(self, bytes: &[i8; LANES]) -> Words {
+        bytes.map(|byte| i32::from(byte).cast_unsigned())
+    }
+
+    fn to_floats(self, words: Words) -> Lanes {
+        words.map(|word| word.cast_signed() as f32)
+    }
+
     fn times(self, words: Words, factor: u32) -> Words {
         words.map(|word| word * factor)
     }
@@ -139,5 +147,27 @@ impl Simd for Scalar {
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         weights.map(|block| dot(block, |code| i32::from(code) - 8, rows))
+    }
+
+    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+        self,
+        codes: [&Q8Block; P],
+        span: usize,
+        starts: [i32; R],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let groups = span_groups::<FORMAT>();
+        let dot = |block: &Q8Block, row: usize, lane: usize| {
+            let mut sum = starts[row];
+            for group in span * groups..(span + 1) * groups {
+                for (&code, &value) in
+                    block.groups[group][lane].iter().zip(&rows[row].values[4 * group..])
+                {
+                    sum += i32::from(code) * i32::from(value);
+                }
+            }
+            sum as f32
+        };
+        codes.map(|block| from_fn(|row| from_fn(|lane| dot(block, row, lane))))
     }
 }

@@ -1,6 +1,7 @@
 //! Each kernel is held to two things: the plain formula in f64, within rounding, and the scalar
 //! reference, bit for bit. Shapes are odd on purpose.
 
+mod affine;
 mod attention;
 mod experts;
 mod pinned;

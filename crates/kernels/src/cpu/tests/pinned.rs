@@ -54,3 +54,9 @@ fn the_arithmetic_is_that_of_its_version() {
         "new bits need a new version"
     );
 }
+
+#[test]
+fn the_affine_arithmetic_is_that_of_its_version() {
+    let pinned = (ARITHMETIC_VERSION, digest(affine::outputs));
+    assert_eq!(pinned, (1, 7017501270438574084), "new bits need a new version");
+}
