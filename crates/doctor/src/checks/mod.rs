@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_kernels::{Device, WeightFormat};
+use trackyard_kernels::{Affine, Backend, Device, WeightFormat};
 use trackyard_model::Weights;
 
 pub use self::checker::Check;
@@ -35,6 +35,13 @@ pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     checker.attempt("sampling", sampling::check);
     for format in WeightFormat::ALL {
         checker.attempt(&format!("products {format}"), |c| products::check(c, format));
+    }
+    // Only the CPU computes in the affine formats.
+    if checker.device.numerics() == checker.reference.numerics() {
+        for format in Affine::ALL {
+            let name = format!("product {}", WeightFormat::Affine(format));
+            checker.attempt(&name, |c| products::check_affine(c, &name, format));
+        }
     }
     for format in experts::FORMATS {
         checker.attempt(&format!("experts {format}"), |c| experts::check(c, format));

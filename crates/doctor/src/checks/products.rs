@@ -1,7 +1,12 @@
 //! Checks the packing of weights, embeddings and matrix products, in one weight format.
 
+use std::array::from_fn;
+
 use anyhow::Result;
-use trackyard_kernels::{BLOCK, Device, Dtype, Error, Input, MatrixShape, Tensor, WeightFormat};
+use trackyard_kernels::{
+    Affine, BLOCK, Device, Dtype, Error, Form, Input, MatrixShape, Palette, SuperBlock, Tensor,
+    WeightFormat,
+};
 use trackyard_model::random_tensor;
 
 use super::checker::{Checker, compare};
@@ -90,6 +95,40 @@ fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Ve
     let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
     device.mlp(&mlp, &[], &input, &mut scratch, &mut out)?;
     Ok(device.download_rows(&out)?)
+}
+
+/// Multiplies a matrix of random codes and multipliers, since nothing rounds to an affine format.
+fn multiply_affine<D: Device>(device: &D, affine: Affine, rows: usize) -> Result<Vec<f32>> {
+    let (outputs, width, format) = (37, 768, WeightFormat::Affine(affine));
+    let form = Form::Coded(format, Palette::default());
+    let mut bytes = vec![0; outputs * form.row_bytes(width)];
+    let mut noise = random(10, 100_003).into_iter().map(|value| (value * 128.0) as i8).cycle();
+    let mut next = || noise.next().unwrap_or(0);
+    for out in bytes.chunks_exact_mut(affine.super_block_bytes()) {
+        let parts = SuperBlock {
+            scale: next().into(),
+            offset: next().into(),
+            scale_multipliers: from_fn(|_| next()),
+            offset_multipliers: from_fn(|_| next()),
+            codes: from_fn(|_| next().cast_unsigned()),
+        };
+        affine.write(&parts, out);
+    }
+    let matrix = device.load_matrix(&[Tensor::of_form(form, outputs, width, bytes)?], format)?;
+    let input = random(11, 13 * width);
+    let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
+    let mut out = D::Rows::default();
+    device.product(&matrix, &input, &mut out)?;
+    Ok(device.download_rows(&out)?)
+}
+
+pub(super) fn check_affine<D: Device>(
+    checker: &mut Checker<D>,
+    name: &str,
+    format: Affine,
+) -> Result<()> {
+    compare!(checker, name, 0.0, |d| multiply_affine(d, format, 13)?);
+    checker.in_any_batch(name, &[1, 2, 9, 13], |d, rows| multiply_affine(d, format, rows))
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -> Result<()> {

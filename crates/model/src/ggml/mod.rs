@@ -1,11 +1,16 @@
 //! The tensor types of GGUF files.
 //!
 //! This table is the only place that knows a type's number and size. `blocks.rs` repacks the types
-//! that a format of the kernels holds exactly.
+//! that a format of the kernels holds exactly, and `grids.rs` dequantizes the others.
 
 mod blocks;
+mod grids;
+#[cfg(test)]
+mod tests;
 
 use trackyard_kernels::{Affine, Dtype, Error, Form, Palette, Tensor, WeightFormat};
+
+use self::grids::GridType;
 
 /// How a type's bytes become a tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -15,6 +20,7 @@ enum Coding {
     Q4,
     Mxfp4,
     Affine(Affine),
+    Grid(GridType),
 }
 
 /// A type that we can read.
@@ -27,7 +33,7 @@ pub(crate) struct GgmlType {
     coding: Coding,
 }
 
-const TYPES: [GgmlType; 16] = [
+const TYPES: [GgmlType; 23] = [
     GgmlType::new(0, "F32", 1, 4, Coding::Floats(Dtype::F32)),
     GgmlType::new(1, "F16", 1, 2, Coding::Floats(Dtype::F16)),
     GgmlType::new(2, "Q4_0", 32, 18, Coding::Q4),
@@ -40,30 +46,30 @@ const TYPES: [GgmlType; 16] = [
     GgmlType::new(12, "Q4_K", 256, 144, Coding::Affine(Affine::Q4K)),
     GgmlType::new(13, "Q5_K", 256, 176, Coding::Affine(Affine::Q5K)),
     GgmlType::new(14, "Q6_K", 256, 210, Coding::Affine(Affine::Q6K)),
+    GgmlType::new(16, "IQ2_XXS", 256, 66, Coding::Grid(GridType::Iq2Xxs)),
+    GgmlType::new(17, "IQ2_XS", 256, 74, Coding::Grid(GridType::Iq2Xs)),
+    GgmlType::new(18, "IQ3_XXS", 256, 98, Coding::Grid(GridType::Iq3Xxs)),
+    GgmlType::new(19, "IQ1_S", 256, 50, Coding::Grid(GridType::Iq1S)),
     GgmlType::new(20, "IQ4_NL", 32, 18, Coding::Affine(Affine::Iq4Nl)),
+    GgmlType::new(21, "IQ3_S", 256, 110, Coding::Grid(GridType::Iq3S)),
+    GgmlType::new(22, "IQ2_S", 256, 82, Coding::Grid(GridType::Iq2S)),
     GgmlType::new(23, "IQ4_XS", 256, 136, Coding::Affine(Affine::Iq4Xs)),
+    GgmlType::new(29, "IQ1_M", 256, 56, Coding::Grid(GridType::Iq1M)),
     GgmlType::new(30, "BF16", 1, 2, Coding::Floats(Dtype::Bf16)),
     GgmlType::new(39, "MXFP4", 32, 17, Coding::Mxfp4),
 ];
 
 /// The other types that llama.cpp has or once had.
-const REFUSED: [(u32, &str); 28] = [
+const REFUSED: [(u32, &str); 21] = [
     (4, "Q4_2"),
     (5, "Q4_3"),
     (9, "Q8_1"),
     (15, "Q8_K"),
-    (16, "IQ2_XXS"),
-    (17, "IQ2_XS"),
-    (18, "IQ3_XXS"),
-    (19, "IQ1_S"),
-    (21, "IQ3_S"),
-    (22, "IQ2_S"),
     (24, "I8"),
     (25, "I16"),
     (26, "I32"),
     (27, "I64"),
     (28, "F64"),
-    (29, "IQ1_M"),
     (31, "Q4_0_4_4"),
     (32, "Q4_0_4_8"),
     (33, "Q4_0_8_8"),
@@ -119,7 +125,7 @@ impl GgmlType {
     /// Returns the format in memory that holds a quantized type's values exactly, if there is one.
     pub fn exact_format(self) -> Option<WeightFormat> {
         match self.coding {
-            Coding::Floats(_) => None,
+            Coding::Floats(_) | Coding::Grid(_) => None,
             Coding::Affine(format) => Some(WeightFormat::Affine(format)),
             Coding::Q8 => Some(WeightFormat::Q8),
             Coding::Q4 => Some(WeightFormat::Q4),
@@ -143,6 +149,9 @@ impl GgmlType {
         let coded = |format| Form::Coded(format, Palette::default());
         let (form, bytes) = match self.coding {
             Coding::Floats(dtype) => (Form::Floats(dtype), bytes),
+            Coding::Grid(grid) => {
+                (Form::Floats(Dtype::F32), grid.dequantize(&bytes, self.block_bytes))
+            }
             Coding::Q8 => (coded(WeightFormat::Q8), blocks::to_q8(bytes, columns)),
             Coding::Q4 => (coded(WeightFormat::Q4), blocks::to_q4(bytes, columns)),
             Coding::Mxfp4 => (coded(WeightFormat::Mxfp4), blocks::to_mxfp4(bytes, columns)),

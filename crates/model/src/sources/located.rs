@@ -52,12 +52,39 @@ impl Located<'_> {
     }
 }
 
+/// Cuts a slice out of coded rows with its codes, or returns `None` if that divides their blocks.
+fn cut_codes(
+    slice: &Slice,
+    form: Form,
+    stored: &[u8],
+) -> trackyard_kernels::Result<Option<Tensor>> {
+    let [rows, columns] = slice.grid();
+    let first = columns.first().copied().unwrap_or(0);
+    let run = first..first + columns.len();
+    if slice.is_transposed() || !columns.into_iter().eq(run.clone()) {
+        return Ok(None);
+    }
+    let row_bytes = form.row_bytes(slice.stored_columns());
+    let own: Vec<_> =
+        rows.iter().map(|row| &stored[(row - rows[0]) * row_bytes..][..row_bytes]).collect();
+    Ok(Tensor::of_form(form, rows.len(), slice.stored_columns(), own.concat())?.with_columns(run))
+}
+
 /// Cuts a slice out of the bytes of its [`Slice::stored_rows`]. Whole rows keep their codes.
 fn cut(slice: &Slice, form: Form, rows: &[u8]) -> trackyard_kernels::Result<Tensor> {
     let bytes = match form {
         Form::Floats(Dtype::F32) => slice.arrange::<4>(rows),
         Form::Floats(Dtype::Bf16 | Dtype::F16) => slice.arrange::<2>(rows),
         Form::Coded(..) if slice.is_as_stored() => rows.into(),
+        Form::Coded(format, _) if slice.kept_format == Some(format) => {
+            return cut_codes(slice, form, rows)?.ok_or_else(|| {
+                trackyard_kernels::Error::Encoding(format!(
+                    "{} cannot be cut from {format} blocks without changing its values; \
+                     pass --weights bf16, q8 or q4 to round it again",
+                    slice.name()
+                ))
+            });
+        }
         Form::Coded(..) => {
             // Rounding these floats again gives the same codes, if the cut is between blocks.
             let count = slice.stored_rows().len();
@@ -66,4 +93,28 @@ fn cut(slice: &Slice, form: Form, rows: &[u8]) -> trackyard_kernels::Result<Tens
         }
     };
     Tensor::of_form(form, slice.outputs(), slice.inputs(), bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    use trackyard_kernels::WeightFormat;
+
+    use super::*;
+    use crate::random_tensor;
+
+    #[test]
+    fn a_kept_format_is_cut_with_its_codes_or_not_at_all() {
+        let coded = random_tensor(1, 4, 96).unwrap().rounded(WeightFormat::Q4).unwrap();
+        let (form, floats) = (coded.form(), coded.to_floats().unwrap());
+        let (bytes, mut whole) = (coded.into_bytes(), Slice::whole("w", &[4, 96]));
+        whole.kept_format = Some(WeightFormat::Q4);
+
+        let [even, _] = whole.with_inputs(32..64).alternating();
+        let kept = cut(&even, form, &bytes[..3 * form.row_bytes(96)]).unwrap();
+        assert!(kept.form() == form);
+        assert_eq!(kept.to_floats().unwrap(), [&floats[32..64], &floats[224..256]].concat());
+        for slice in [whole.with_inputs(16..48), whole.transposed()] {
+            assert!(cut(&slice, form, &bytes).err().unwrap().to_string().contains("--weights"));
+        }
+    }
 }

@@ -64,7 +64,10 @@ fn add_span<S: Simd, const FORMAT: usize, const P: usize, const R: usize>(
         };
         starts[row] = if layout.has_offsets() { 0 } else { -zero_point * totals[row] };
     }
-    let levels = weights.map(|block| &block.levels);
+    let mut levels = [&weights[0].levels; P];
+    for panel in 1..P {
+        levels[panel] = &weights[panel].levels;
+    }
     let dots = if const { matches!(Affine::ALL[FORMAT].layout().levels, Levels::Table(_)) } {
         simd.dot_q8(levels, rows)
     } else {
@@ -93,12 +96,13 @@ fn one_row_as<S: Simd, const FORMAT: usize>(
     out: &mut Strip,
 ) {
     let layout = const { Affine::ALL[FORMAT].layout() };
-    let mut ahead = Prefetch::spread(strip, 2 * row.len()).skip(READ_AHEAD_BYTES);
+    // A constant step lets the compiler unroll the prefetches.
+    let ahead = Prefetch::spread(&strip[..LANES * layout.bytes()], layout.columns / BLOCK);
+    let (mut ahead, mut block) = (ahead.skip(READ_AHEAD_BYTES), Unpacked::ZERO);
     for (panel, out) in strip.chunks_exact(strip.len() / 2).zip(out) {
         let (mut sums, zero_point) = ([[simd.splat(0.0)]], zero_point(layout));
         for (index, values) in row.iter().enumerate() {
             ahead.step();
-            let mut block = Unpacked::ZERO;
             block.set::<S, FORMAT>(simd, panel, index);
             add_span::<S, FORMAT, 1, 1>(simd, [&block], 0, zero_point, [values], &mut sums);
             if layout.span < BLOCK {
@@ -247,8 +251,8 @@ pub(in crate::cpu) fn multiply_strip(
     rows: &[u32],
     out: &mut [Strip],
 ) {
-    if let [row] = *rows {
-        return one_row(isa, format, strip, input.integer_row(row as usize), &mut out[0]);
+    if let ([row], false) = (rows, strip.is_empty()) {
+        return one_row(isa, format, strip, input.integer_row(*row as usize), &mut out[0]);
     }
     let blocks = input.blocks_per_row();
     let mut ahead = Prefetch::spread(next, (2 + count_tiles(isa, rows.len())) * blocks);

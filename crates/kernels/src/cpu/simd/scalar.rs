@@ -1,6 +1,7 @@
 //! The reference that the other instruction sets are tested against.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use bytemuck::cast;
 use half::f16;
@@ -27,6 +28,20 @@ fn dot<const R: usize>(
         levels.iter().zip(row.values).map(|(level, value)| level * i32::from(value)).sum::<i32>()
     };
     rows.map(|row| from_fn(|lane| dot(&levels[lane], row) as f32))
+}
+
+/// Multiplies some groups of a block by one row. A copy in every tile would be slow to compile.
+#[inline(never)]
+fn dot_groups(block: &Q8Block, groups: Range<usize>, start: i32, row: &Int8Block) -> Lanes {
+    let mut sums = [start; LANES];
+    for group in groups {
+        for (sum, codes) in sums.iter_mut().zip(&block.groups[group]) {
+            for (&code, &value) in codes.iter().zip(&row.values.as_chunks::<4>().0[group]) {
+                *sum += i32::from(code) * i32::from(value);
+            }
+        }
+    }
+    sums.map(|sum| sum as f32)
 }
 
 impl Simd for Scalar {
@@ -157,17 +172,7 @@ impl Simd for Scalar {
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         let groups = span_groups::<FORMAT>();
-        let dot = |block: &Q8Block, row: usize, lane: usize| {
-            let mut sum = starts[row];
-            for group in span * groups..(span + 1) * groups {
-                for (&code, &value) in
-                    block.groups[group][lane].iter().zip(&rows[row].values[4 * group..])
-                {
-                    sum += i32::from(code) * i32::from(value);
-                }
-            }
-            sum as f32
-        };
-        codes.map(|block| from_fn(|row| from_fn(|lane| dot(block, row, lane))))
+        let own = span * groups..(span + 1) * groups;
+        codes.map(|block| from_fn(|row| dot_groups(block, own.clone(), starts[row], rows[row])))
     }
 }
