@@ -10,7 +10,7 @@
 
 use half::f16;
 
-use crate::format::BLOCK;
+use crate::block::BLOCK;
 use crate::planes;
 
 /// The most columns in a super-block.

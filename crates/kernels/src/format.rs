@@ -5,11 +5,8 @@ use std::fmt;
 use bytemuck::{Pod, Zeroable};
 
 use crate::affine::Affine;
+pub use crate::block::BLOCK;
 use crate::error::{Error, Result, check_index, check_shape};
-
-/// The number of values that share one scale. Matrices are padded with zeros to a multiple of it,
-/// in both dimensions.
-pub const BLOCK: usize = 32;
 
 /// The in-memory format of one matrix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -18,6 +18,7 @@ mod affine;
 pub mod astc;
 mod attention;
 mod batch;
+mod block;
 mod coded;
 mod collective;
 mod combine;

@@ -5,7 +5,7 @@
 
 use std::array::from_fn;
 
-use crate::format::BLOCK;
+use crate::block::BLOCK;
 
 /// A one in every byte.
 const ONES: u32 = 0x0101_0101;
