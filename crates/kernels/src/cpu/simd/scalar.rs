@@ -1,11 +1,12 @@
 //! The reference that the other instruction sets are tested against.
 
 use std::array::from_fn;
+use std::ops::Range;
 
 use bytemuck::cast;
 use half::f16;
 
-use super::ops::{Simd, split_nibbles};
+use super::ops::{Simd, span_groups, split_nibbles};
 use crate::cpu::blocks::{Block, Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -27,6 +28,20 @@ fn dot<const R: usize>(
         levels.iter().zip(row.values).map(|(level, value)| level * i32::from(value)).sum::<i32>()
     };
     rows.map(|row| from_fn(|lane| dot(&levels[lane], row) as f32))
+}
+
+/// Multiplies some groups of a block by one row. A copy in every tile would be slow to compile.
+#[inline(never)]
+fn dot_groups(block: &Q8Block, groups: Range<usize>, start: i32, row: &Int8Block) -> Lanes {
+    let mut sums = [start; LANES];
+    for group in groups {
+        for (sum, codes) in sums.iter_mut().zip(&block.groups[group]) {
+            for (&code, &value) in codes.iter().zip(&row.values.as_chunks::<4>().0[group]) {
+                *sum += i32::from(code) * i32::from(value);
+            }
+        }
+    }
+    sums.map(|sum| sum as f32)
 }
 
 impl Simd for Scalar {
@@ -101,6 +116,14 @@ impl Simd for Scalar {
         from_fn(|i| a[i].wrapping_add(b[i]))
     }
 
+    fn widen_signed(self, bytes: &[i8; LANES]) -> Words {
+        bytes.map(|byte| i32::from(byte).cast_unsigned())
+    }
+
+    fn to_floats(self, words: Words) -> Lanes {
+        words.map(|word| word.cast_signed() as f32)
+    }
+
     fn times(self, words: Words, factor: u32) -> Words {
         words.map(|word| word * factor)
     }
@@ -139,5 +162,17 @@ impl Simd for Scalar {
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         weights.map(|block| dot(block, |code| i32::from(code) - 8, rows))
+    }
+
+    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+        self,
+        codes: [&Q8Block; P],
+        span: usize,
+        starts: [i32; R],
+        rows: [&Int8Block; R],
+    ) -> [[Lanes; R]; P] {
+        let groups = span_groups::<FORMAT>();
+        let own = span * groups..(span + 1) * groups;
+        codes.map(|block| from_fn(|row| dot_groups(block, own.clone(), starts[row], rows[row])))
     }
 }
