@@ -25,6 +25,7 @@ fn keep_mlp(mlp: &mut MlpSpec, format_of: FormatOf) -> Result<(), String> {
              pass --weights to round both again"
         ));
     }
+    [mlp.gate.kept_format, mlp.up.kept_format, mlp.down.kept_format] = [gate, up, down];
     mlp.formats = [gate.unwrap_or(mlp.formats[0]), down.unwrap_or(mlp.formats[1])];
     Ok(())
 }

@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
+use std::sync::Arc;
 
 use trackyard_kernels::WeightFormat;
 
@@ -69,6 +70,9 @@ pub struct Slice {
     columns: Span,
     /// Whether a column is an output, instead of a row.
     transposed: bool,
+    /// The inputs in the order in which they are used, if that is not their own. Only a GGUF file's
+    /// source reads such a slice.
+    picked_inputs: Option<Arc<[usize]>>,
     /// The bias, as a slice with the same outputs and one input.
     pub(crate) bias: Option<Box<Slice>>,
     /// The format in memory that holds the checkpoint's quantized values exactly, if it is to keep
@@ -99,6 +103,7 @@ impl Slice {
             rows: Span::all(rows),
             columns: Span::all(columns),
             transposed: false,
+            picked_inputs: None,
             bias: None,
             kept_format: None,
         }
@@ -148,6 +153,15 @@ impl Slice {
         Self { bias, ..plain.with_outputs(inputs).transposed() }
     }
 
+    /// Replaces the inputs with these runs of them, which may repeat. Inputs cannot be cut later.
+    pub(crate) fn pick_inputs(&mut self, runs: &[Range<usize>]) {
+        self.picked_inputs = Some(runs.iter().cloned().flatten().collect());
+    }
+
+    pub(crate) fn has_picked_inputs(&self) -> bool {
+        self.picked_inputs.is_some()
+    }
+
     /// Returns `TENSOR[ROWS,COLUMNS]`, with `.T` if the slice is transposed. Compressed checkpoints
     /// hold this name, so it must not change between releases.
     pub fn name(&self) -> String {
@@ -182,7 +196,8 @@ impl Slice {
     }
 
     pub fn inputs(&self) -> usize {
-        if self.transposed { self.rows.count } else { self.columns.count }
+        let all = if self.transposed { self.rows.count } else { self.columns.count };
+        self.picked_inputs.as_ref().map_or(all, |picked| picked.len())
     }
 
     pub(crate) fn is_transposed(&self) -> bool {
@@ -191,7 +206,17 @@ impl Slice {
 
     /// Returns the indices of the slice's rows and of its columns in the tensor.
     pub(crate) fn grid(&self) -> [Vec<usize>; 2] {
-        [self.rows, self.columns].map(|span| span.indices().collect())
+        let mut grid: [Vec<_>; 2] = [self.rows, self.columns].map(|span| span.indices().collect());
+        if let Some(picked) = &self.picked_inputs {
+            let inputs = &mut grid[usize::from(!self.transposed)];
+            *inputs = picked.iter().map(|&input| inputs[input]).collect();
+        }
+        grid
+    }
+
+    /// Returns the indices of the slice's first row and first column in the tensor.
+    pub(crate) fn corner(&self) -> [usize; 2] {
+        [self.rows.first, self.columns.first]
     }
 
     /// Returns whether the slice has every other output of its tensor.

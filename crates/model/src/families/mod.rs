@@ -25,6 +25,7 @@ use serde_json::Value;
 
 pub(crate) use self::input::HasTensor;
 use self::input::{Family, FamilyInput, Formats};
+use crate::gguf::architectures::GgufLayout;
 use crate::{Compression, ModelSpec, Weights};
 
 const FAMILIES: [(&str, Family); 16] = [
@@ -59,7 +60,9 @@ fn family_of(config: &Value) -> Result<Family, String> {
 }
 
 /// Builds the spec that a config describes. Unless a format is `asked` for, the spec has the format
-/// of its compression, or else the default one.
+/// of its compression, keeps a GGUF file's quantized values, or else has the default format.
+///
+/// Asking for [`Weights::Stored`] is the same as not asking, so every checkpoint accepts it.
 pub(crate) fn spec(
     config: &Value,
     asked: Option<Weights>,
@@ -67,7 +70,10 @@ pub(crate) fn spec(
 ) -> Result<ModelSpec, String> {
     let family = family_of(config)?;
     let compression = Compression::of(config)?;
-    let weights = compression.as_ref().map(|it| it.format).or(asked).unwrap_or_default();
+    let asked = asked.filter(|asked| *asked != Weights::Stored);
+    let chosen = compression.as_ref().map(|it| it.format).or(asked);
+    let kept = GgufLayout::of(config)?.filter(|it| chosen.is_none() && it.has_quantized_tensors());
+    let weights = if kept.is_some() { Weights::Stored } else { chosen.unwrap_or_default() };
     if let Some(asked) = asked.filter(|asked| *asked != weights) {
         return Err(format!("it is compressed to {weights}, not {asked}; leave --weights out"));
     }
@@ -75,5 +81,6 @@ pub(crate) fn spec(
     let input =
         FamilyInput { config, formats: Formats::new(weights), has, root: "model", family_of };
     let mut spec = ModelSpec { weights, ..family(input)? };
+    kept.iter().try_for_each(|layout| layout.keep_formats(&mut spec))?;
     compression.iter().try_for_each(|compression| compression.apply(&mut spec)).map(|()| spec)
 }

@@ -39,6 +39,12 @@ fn mxfp4_experts_keep_their_stored_size() {
 }
 
 #[test]
+fn stored_means_the_default_where_there_is_nothing_to_keep() {
+    let spec = spec(&json!({"model_type": "llama"}), Some(Weights::Stored), &|_| false).unwrap();
+    assert_eq!(spec.weights, Weights::default());
+}
+
+#[test]
 fn rope_is_read_in_both_spellings() {
     let old = json!({"rope_theta": 5, "rope_scaling": {"type": "linear", "factor": 2}});
     let new = json!({"rope_parameters": {"rope_type": "linear", "factor": 2, "rope_theta": 5.0}});

@@ -4,6 +4,6 @@
 //! files, `architectures/` makes a `config.json` of their metadata and undoes what the converter did
 //! to the tensors, and `text/` makes the tokenizer's files.
 
-mod architectures;
+pub(crate) mod architectures;
 mod header;
 mod text;

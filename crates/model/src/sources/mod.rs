@@ -9,6 +9,7 @@ mod tensor_source;
 mod tests;
 
 pub(crate) use self::compressed::CompressedSource;
+pub(crate) use self::located::Located;
 pub(crate) use self::plain::PlainSource;
 pub(crate) use self::random::RandomSource;
 pub use self::random::random_tensor;

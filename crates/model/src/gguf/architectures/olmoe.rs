@@ -1,0 +1,11 @@
+//! `olmoe`, whose tensors the converter only renames and stacks.
+
+use serde_json::{Value, json};
+
+use super::decoder::{self, merged};
+use super::keys::Keys;
+
+pub(super) fn config(keys: &Keys) -> Result<Value, String> {
+    let own = json!({"norm_topk_prob": keys.flag("expert_weights_norm")?.unwrap_or(false)});
+    Ok(merged([decoder::config(keys, "olmoe")?, decoder::softmax_experts(keys)?, own]))
+}
