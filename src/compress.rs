@@ -42,7 +42,8 @@ pub async fn run(flags: Compress) -> Result<()> {
 
     let checkpoint = Checkpoint::find(&flags.model, flags.revision.as_deref(), None).await?;
     let (spec, mut calibration) = (&checkpoint.spec, Vec::new());
-    let tokenizer = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
+    let folder = checkpoint.text_files().await?;
+    let tokenizer = TextModel::load(folder.path(), spec.vocab_size)?;
     if let Some(text) = text {
         let tokens = flags.calibration_tokens as usize;
         calibration =
@@ -54,12 +55,7 @@ pub async fn run(flags: Compress) -> Result<()> {
         );
     }
     let model = Arc::new(checkpoint.weights(Fetch::WholeFiles).await?);
-    let source = Source {
-        checkpoint: &checkpoint,
-        model,
-        text_files: checkpoint.text_file_names().await?,
-        calibration,
-    };
+    let source = Source { checkpoint: &checkpoint, model, text_files: folder.files(), calibration };
     let threads = threads(flags.threads);
     // Blocking the runtime is harmless, since nothing else runs on it.
     let report =

@@ -10,7 +10,7 @@ use futures::FutureExt;
 use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, ModelNames, TextModel};
 use trackyard_cluster::{ModelRecord, Node};
-use trackyard_model::{Adapter, Checkpoint, ModelSpec};
+use trackyard_model::{Adapter, Checkpoint, ModelSpec, TextFolder};
 use trackyard_privacy::Privacy;
 use trackyard_router::{AdapterOptions, Served, ShardId, TextFiles, check_adapter_name};
 use trackyard_seal::Policy;
@@ -46,18 +46,22 @@ pub fn text_model(folder: &Path, spec: &ModelSpec) -> Result<TextModel> {
 }
 
 /// Reads all the files that [`text_model`] needs.
-pub async fn text_files(checkpoint: &Checkpoint) -> Result<TextFiles> {
+pub fn text_files(checkpoint: &Checkpoint, folder: &TextFolder) -> Result<TextFiles> {
     let mut files = TextFiles::from([("config.json".into(), checkpoint.config.clone().into())]);
-    for (path, name) in checkpoint.text_file_names().await? {
+    for (path, name) in folder.files() {
         files.insert(name.into(), read_file(&path)?.into());
     }
     Ok(files)
 }
 
 /// Reads the text files, and checks them and the weight format against the policy.
-async fn verified_text_files(checkpoint: &Checkpoint, policy: &Policy) -> Result<TextFiles> {
+fn verified_text_files(
+    checkpoint: &Checkpoint,
+    folder: &TextFolder,
+    policy: &Policy,
+) -> Result<TextFiles> {
     policy.check_format(checkpoint.spec.weights.name())?;
-    let files = text_files(checkpoint).await?;
+    let files = text_files(checkpoint, folder)?;
     files.iter().try_for_each(|(name, bytes)| policy.check_file(name, bytes))?;
     Ok(files)
 }
@@ -130,11 +134,11 @@ impl FrontEnd {
             "--max-model-len is {context_tokens}, but the model's limit is {}",
             spec.context_tokens
         );
-        let text = text_model(checkpoint.text_files().await?, spec)?;
-        let text_files = match policy {
-            Some(policy) => Some(verified_text_files(&checkpoint, policy).await?),
-            None => None,
-        };
+        let folder = checkpoint.text_files().await?;
+        let text = text_model(folder.path(), spec)?;
+        let verified = policy.map(|policy| verified_text_files(&checkpoint, &folder, policy));
+        let text_files = verified.transpose()?;
+        drop(folder);
         let encoding = spec
             .experts
             .values()

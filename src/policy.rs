@@ -42,7 +42,7 @@ pub async fn write(flags: flags::Policy) -> Result<()> {
         );
         adapters.push(adapter);
     }
-    let files = text_files(&checkpoint).await?;
+    let files = text_files(&checkpoint, &checkpoint.text_files().await?)?;
     let files = files.into_iter().map(|(name, bytes)| (name, Digest::of(bytes))).collect();
     tracing::info!("reading all of {}", checkpoint.source);
     let checksums = Manifest::of(&checkpoint, adapters).await?.to_bytes();

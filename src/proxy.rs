@@ -42,7 +42,8 @@ async fn load_text(router: &Router, policy: &Policy) -> Result<(TextModel, usize
         policy.check_file(name, &bytes)?;
         write_whole(&folder.path().join(name), &bytes)?;
     }
-    let spec = ModelSpec::read(folder.path(), None)?;
+    let weights = policy.model.weights.parse().map_err(anyhow::Error::msg)?;
+    let spec = ModelSpec::read(folder.path(), Some(weights))?;
     Ok((text_model(folder.path(), &spec)?, spec.context_tokens))
 }
 

@@ -57,7 +57,7 @@ pub async fn tally(
             "--chunk-length is {}, but the model's limit is {limit}",
             chunking.tokens
         );
-        let tokenizer = TextModel::load(checkpoint.text_files().await?, vocabulary)?;
+        let tokenizer = TextModel::load(checkpoint.text_files().await?.path(), vocabulary)?;
         tokenized.push((vocabulary, chunking.cut(text, |text| Ok(tokenizer.tokenize(text)?))?));
         ensure!(
             tokenized.last() == tokenized.first(),

@@ -101,7 +101,8 @@ impl Subject {
 
     async fn local(model: &str, asked: Option<Weights>, default: Weights) -> Result<Self> {
         let mut found = Checkpoint::find(model, None, asked).await?;
-        if asked.is_none() && !found.spec.is_compressed() {
+        let is_quantized = found.spec.is_compressed() || found.spec.weights == Weights::Stored;
+        if asked.is_none() && !is_quantized {
             found = Checkpoint::pinned(&found.source, &found.pin, &found.config, Some(default))?;
         }
         Ok(Self::Local(found.into()))

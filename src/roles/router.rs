@@ -1,12 +1,12 @@
 //! `trackyard router`: runs the API and the placement controller.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use trackyard_cluster::{Cluster, LEASE, Node, NodeOptions, Role, View};
+use trackyard_model::Checkpoint;
 use trackyard_wire::Credentials;
 
 use super::options::seconds;
@@ -31,7 +31,8 @@ async fn served_commit(mut cluster: Cluster, model: &str, start_wait: Duration) 
     wait_for(|view| view.outage.is_none(), start_wait.max(FIRST_VIEW_LIMIT)).await?;
     // An etcd that was restarted along with this router is empty until the older routers find it.
     let view = wait_for(|view| view.model.is_some(), start_wait.min(2 * LEASE)).await?;
-    view.model.as_ref().filter(|record| record.source == model).map(|record| record.pin.clone())
+    let record = view.model.as_ref()?;
+    Checkpoint::pinned_revision(model, &record.source, &record.pin).map(String::from)
 }
 
 pub async fn router(flags: flags::Router) -> Result<()> {
@@ -43,7 +44,7 @@ pub async fn router(flags: flags::Router) -> Result<()> {
     let mut api = flags.api;
     let vllm_metrics = api.vllm_metrics;
     let loading = async {
-        if api.revision.is_none() && !flags.replace_model && !Path::new(&api.model).is_dir() {
+        if api.revision.is_none() && !flags.replace_model && Checkpoint::is_on_hub(&api.model) {
             api.revision = served_commit(cluster.clone(), &api.model, start_wait).await;
         }
         FrontEnd::new(api, privacy, policy.as_ref()).await

@@ -1,37 +1,38 @@
-//! Finds a checkpoint in a folder or on the hub, pins which one it is, and opens its weights.
+//! Finds a checkpoint on this machine or on the hub, pins which one it is, and opens its weights.
 
-use std::path::{Path, PathBuf};
+use std::io::Read;
+use std::path::Path;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
 use crate::config::{parse_json, read_text};
+use crate::containers::{self, Container, Opening, TextFolder};
 use crate::families::HasTensor;
-use crate::files::{WeightsFile, WeightsFiles, index_folder, index_safetensors};
-use crate::folder::files_in;
-use crate::hub::{HubFile, OPTIONAL_TEXT_FILES, Snapshot, TOKENIZER_FILES, is_hub_id};
+use crate::files::WeightsFiles;
+use crate::hub::blocking;
 use crate::manifest::{Listing, Manifest};
-use crate::sources::{CompressedSource, PlainSource, TensorSource};
-use crate::{Compression, Error, Model, ModelSpec, Result, Weights, families};
+use crate::{Error, Model, ModelSpec, Result, Weights, families};
 
 /// The number of files that download at a time. One connection seldom fills a fast link.
 const DOWNLOADS_AT_ONCE: usize = 4;
 
 /// A model whose config has been read. Its other files are fetched only when a role needs them.
 pub struct Checkpoint {
-    /// A hub id, or a folder's absolute path.
+    /// A hub id or a folder's absolute path. For GGUF it is the first file's absolute path, or a hub
+    /// id, a colon and that file's path in the repository.
     pub source: String,
-    /// The hub commit, or the folder's fingerprint.
+    /// The fingerprint of local files, or the hub commit. For GGUF, a digest of the file's name
+    /// follows the commit.
     pub pin: String,
-    /// The text of the checkpoint's `config.json`.
+    /// The text of the checkpoint's `config.json`. For GGUF it is made from the header.
     pub config: String,
     /// The spec from the config alone, whose tensor names are a guess. The spec of a [`Model`] has
     /// the names that the files use.
     pub spec: ModelSpec,
     /// The number of track nodes in a group.
     nodes: usize,
-    folder: PathBuf,
-    hub: Option<Arc<Snapshot>>,
+    pub(crate) container: Arc<dyn Container>,
     listing: Option<Listing>,
 }
 
@@ -46,20 +47,39 @@ pub enum Fetch {
     KeptRanges,
 }
 
+/// Returns whether a path is meant as a `config.json`, which may have any name.
+fn is_config(path: &Path) -> bool {
+    if !path.is_file() {
+        // A pipe can be read only once, and only a config is read that way.
+        return !path.is_dir()
+            && (path.exists() || path.extension().is_some_and(|it| it == "json"));
+    }
+    let mut start = [0; 4];
+    let is_read = std::fs::File::open(path).and_then(|mut it| it.read_exact(&mut start)).is_ok();
+    !(is_read && start == *b"GGUF") && path.extension().is_none_or(|it| it != "gguf")
+}
+
 impl ModelSpec {
-    /// Reads the spec from a `config.json`, or from the one in a folder.
+    /// Reads the spec from a `config.json`, from a GGUF file's header, or from a folder with either.
     pub fn read(path: &Path, weights: Option<Weights>) -> Result<Self> {
-        let path = &if path.is_dir() { path.join("config.json") } else { path.into() };
-        Self::parse(&read_text(path)?, path, weights, &|_| false)
+        match path.to_str().filter(|name| !is_config(path) && containers::is_local(name)) {
+            Some(model) => Self::of(&*containers::find(model, None)?, weights),
+            None => Self::parse(&read_text(path)?, path, weights, &|_| false),
+        }
     }
 
-    /// Reads only the config of `model`, which is a `config.json`, its folder or a hub id.
+    /// Reads only the config or the header of `model`, which may also be on the hub.
     pub async fn find(model: &str, weights: Option<Weights>) -> Result<Self> {
-        let path = Path::new(model);
-        if path.exists() || !is_hub_id(model) || model.ends_with(".json") {
-            return Self::read(path, weights);
-        }
-        Self::read(&Snapshot::open(model, "main", "config.json").await?.folder, weights)
+        let own = model.to_owned();
+        blocking(model, move || match is_config(own.as_ref()) {
+            true => Self::read(own.as_ref(), weights),
+            false => Self::of(&*containers::find(&own, None)?, weights),
+        })
+        .await
+    }
+
+    fn of(container: &dyn Container, weights: Option<Weights>) -> Result<Self> {
+        Self::parse(&container.config()?, &container.config_path(), weights, &|_| false)
     }
 
     fn parse(config: &str, path: &Path, weights: Option<Weights>, has: HasTensor) -> Result<Self> {
@@ -73,54 +93,64 @@ impl ModelSpec {
 }
 
 impl Checkpoint {
-    /// Finds `model`, which is a folder or else a hub id. `revision` applies to the hub only.
+    /// Finds `model`, which is a folder, a GGUF file or else a hub id. A colon and a quantization
+    /// choose among the GGUF files of a folder or a repository. `revision` applies to the hub only.
     pub async fn find(
         model: &str,
         revision: Option<&str>,
         weights: Option<Weights>,
     ) -> Result<Self> {
-        if Path::new(model).is_dir() {
-            if revision.is_some() {
-                return Err(Error::model(model, "it is a folder, which has no revisions"));
-            }
-            Self::in_folder(model, weights)
-        } else if is_hub_id(model) {
-            Self::on_hub(model, revision.unwrap_or("main"), weights).await
-        } else {
-            Err(Error::model(model, "it is neither a folder nor a hub id like owner/name"))
-        }
+        let (own, revision) = (model.to_owned(), revision.map(String::from));
+        blocking(model, move || {
+            let container = containers::find(&own, revision.as_deref())?;
+            let found = Self::new(container.clone(), "", &container.config()?, weights)?;
+            Ok(Self { pin: container.pin(&found.config)?, ..found })
+        })
+        .await
     }
 
     /// Returns the checkpoint that another node has found, without asking the hub or the folder.
     pub fn pinned(source: &str, pin: &str, config: &str, weights: Option<Weights>) -> Result<Self> {
-        let hub = is_hub_id(source).then(|| Snapshot::at(source, pin)).transpose()?;
-        let folder = hub.as_ref().map_or(source.into(), |snapshot| snapshot.folder.clone());
-        let spec = ModelSpec::parse(config, &folder.join("config.json"), weights, &|_| false)?;
-        if !spec.is_compressed() && !Weights::AT_LOAD.contains(&spec.weights) {
+        Self::new(containers::pinned(source, pin, config)?, pin, config, weights)
+    }
+
+    fn new(
+        container: Arc<dyn Container>,
+        pin: &str,
+        config: &str,
+        weights: Option<Weights>,
+    ) -> Result<Self> {
+        let source = container.source();
+        let spec = ModelSpec::parse(config, &container.config_path(), weights, &|_| false)?;
+        let is_made_at_load =
+            spec.weights == Weights::Stored || Weights::AT_LOAD.contains(&spec.weights);
+        if !spec.is_compressed() && !is_made_at_load {
             let cause = format!("for {0}, first run trackyard compress --format {0}", spec.weights);
-            return Err(Error::model(source, cause));
+            return Err(Error::model(&source, cause));
         }
-        let (source, pin, config) = (source.into(), pin.into(), config.into());
-        Ok(Self {
-            source,
-            pin,
-            config,
-            spec,
-            nodes: 1,
-            folder,
-            hub: hub.map(Arc::new),
-            listing: None,
-        })
+        let (pin, config) = (pin.into(), config.into());
+        Ok(Self { source, pin, config, spec, nodes: 1, container, listing: None })
     }
 
-    /// Returns the hub commit, or `None` for a checkpoint in a folder.
+    /// Returns whether [`Checkpoint::find`] would look for `model` on the hub.
+    pub fn is_on_hub(model: &str) -> bool {
+        !containers::is_local(model)
+    }
+
+    /// Returns the commit of a checkpoint's `source` and `pin`, if it is in the hub repository that
+    /// `model` names.
+    pub fn pinned_revision<'a>(model: &str, source: &str, pin: &'a str) -> Option<&'a str> {
+        containers::pinned_commit(model, source, pin)
+    }
+
+    /// Returns the hub commit, or `None` for a checkpoint on this machine.
     pub fn revision(&self) -> Option<&str> {
-        self.hub.as_ref().map(|_| &self.pin[..])
+        self.container.place().hub.as_ref().map(|snapshot| &snapshot.commit[..])
     }
 
-    /// Returns the model's folder, or its snapshot in the hub's cache.
+    /// Returns the folder with the model's files, or its snapshot in the hub's cache.
     pub fn folder(&self) -> &Path {
-        &self.folder
+        &self.container.place().folder
     }
 
     /// Splits the model for a track group of `nodes` nodes.
@@ -138,111 +168,49 @@ impl Checkpoint {
         Ok(Self { listing, ..self })
     }
 
-    async fn on_hub(id: &str, revision: &str, weights: Option<Weights>) -> Result<Self> {
-        let snapshot = Snapshot::open(id, revision, "config.json").await?;
-        let config = read_text(&snapshot.folder.join("config.json"))?;
-        let found = Self::pinned(id, &snapshot.commit, &config, weights)?;
-        // This snapshot already knows whether the hub answers.
-        Ok(Self { hub: Some(Arc::new(snapshot)), ..found })
-    }
-
-    fn in_folder(path: &str, weights: Option<Weights>) -> Result<Self> {
-        // Symbolic links stay unresolved, since hosts use them to give different mounts one name.
-        let folder = std::path::absolute(path).map_err(|cause| Error::model(path, cause))?;
-        let folder: PathBuf = folder.components().collect();
-        if folder.join(Compression::JOB_FILE).exists() {
-            return Err(Error::model(
-                path,
-                "its compression is unfinished; run that command again",
-            ));
-        }
-        let config = read_text(&folder.join("config.json"))?;
-        let mut found = Self::pinned(&folder.display().to_string(), "", &config, weights)?;
-        found.pin = index_folder(&folder)?.fingerprint(config.as_bytes())?;
-        Ok(found)
-    }
-
-    /// Returns the folder with the tokenizer and the chat template, which it downloads if need be.
-    pub async fn text_files(&self) -> Result<&Path> {
-        if let Some(snapshot) = &self.hub {
-            snapshot.fetch_text_files().await?;
-        }
-        Ok(&self.folder)
-    }
-
-    /// Returns the path of each tokenizer and template file that exists, and its relative name.
-    pub async fn text_file_names(&self) -> Result<Vec<(PathBuf, &'static str)>> {
-        let folder = self.text_files().await?;
-        let names = OPTIONAL_TEXT_FILES.into_iter().chain(TOKENIZER_FILES);
-        Ok(names.map(|name| (folder.join(name), name)).filter(|(path, _)| path.exists()).collect())
+    /// Returns the folder with the tokenizer and the chat template, which it downloads or generates
+    /// if need be.
+    pub async fn text_files(&self) -> Result<TextFolder> {
+        let (container, config) = (self.container.clone(), self.config.clone());
+        blocking(&self.source, move || container.text_files(&config)).await
     }
 
     /// Returns whether this machine has all the weights.
     pub fn is_on_disk(&self) -> bool {
-        files_in(&self.folder).is_ok_and(|files| files.iter().all(|f| self.folder.join(f).exists()))
+        self.container.is_on_disk()
     }
 
     pub(crate) async fn files(&self, fetch: Fetch) -> Result<WeightsFiles> {
-        let names = match &self.hub {
-            Some(snapshot) => snapshot.weight_files().await?,
-            None if self.folder.is_dir() => files_in(&self.folder)?,
-            None => return Err(Error::model(&self.source, "this machine has no such folder")),
-        };
-        if let Some(snapshot) = self.hub.as_ref().filter(|_| fetch == Fetch::WholeFiles) {
+        let (container, place) = (self.container.clone(), self.container.place());
+        let names = blocking(&self.source, move || container.file_names()).await?;
+        if let Some(snapshot) = place.hub.as_ref().filter(|_| fetch == Fetch::WholeFiles) {
             let names = futures::stream::iter(names.clone()).map(Ok);
             let download = |name: String| async move { snapshot.require(&name).await };
             names.try_for_each_concurrent(DOWNLOADS_AT_ONCE, download).await?;
         }
-        let keeps_ranges = fetch == Fetch::KeptRanges;
-        let mut files = WeightsFiles::new();
-        for name in names {
-            let hub_file = self.hub.clone().map(|snapshot| HubFile {
-                snapshot,
-                name: name.clone(),
-                keeps_ranges,
-            });
-            files.insert(name.clone(), WeightsFile::new(self.folder.join(name), hub_file));
-        }
+        let file = |name: String| (name.clone(), place.file(&name, fetch == Fetch::KeptRanges));
+        let mut files = names.into_iter().map(file).collect();
         if let Some(listing) = &self.listing {
             listing.enforce(&mut files).map_err(|cause| Error::model(&self.source, cause))?;
         }
         Ok(files)
     }
 
-    /// Opens the weights. It refuses a folder that has other weights than the pinned ones.
+    /// Opens the weights. It refuses local files that are not the pinned ones.
     pub async fn weights(&self, fetch: Fetch) -> Result<Model> {
         let files = self.files(fetch).await?;
-        let (pin, source, config) = (self.pin.clone(), self.source.clone(), self.config.clone());
+        let (container, config) = (self.container.clone(), self.config.clone());
         // A manifest covers more than a fingerprint, whose samples would each cost a mebibyte.
-        let needs_fingerprint = self.hub.is_none() && self.listing.is_none();
+        let needs_fingerprint = self.revision().is_none() && self.listing.is_none();
+        let pin = needs_fingerprint.then(|| self.pin.clone());
         let (weights, nodes) = (Some(self.spec.weights), self.nodes);
         let formats = self.spec.stored_formats.clone();
-        let path = self.folder.join("config.json");
-        let open = move || {
-            let index = index_safetensors(files.into_values())?;
-            if needs_fingerprint {
-                let found = index.fingerprint(read_text(&path)?.as_bytes())?;
-                if found != pin {
-                    let cause = format!("this copy is {found}, but the cluster serves {pin}");
-                    return Err(Error::model(&source, cause));
-                }
-            }
-            let compression = Compression::of(&parse_json(&config, &path)?).ok().flatten();
-            let tensors: Box<dyn TensorSource> = match compression {
-                None => Box::new(PlainSource { index, formats }),
-                Some(compression) if compression.digest == index.checksums_digest()? => {
-                    Box::new(CompressedSource { index })
-                }
-                Some(_) => {
-                    let cause = "its weights files are not those that its config was made with";
-                    return Err(Error::model(&source, cause));
-                }
-            };
+        blocking(&self.source, move || {
+            let opening = Opening { files, config: &config, formats, fingerprint: pin.as_deref() };
+            let (tensors, path) = (container.open(opening)?, container.config_path());
             let spec = ModelSpec::parse(&config, &path, weights, &|name| tensors.has(name))?;
             Model::new(spec, nodes, tensors)
-        };
-        tokio::task::spawn_blocking(open)
-            .await
-            .map_err(|cause| Error::model(&self.source, cause))?
+        })
+        .await
     }
 }

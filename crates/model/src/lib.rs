@@ -1,4 +1,4 @@
-//! Reads a checkpoint, from a folder or the Hugging Face hub, into a [`ModelSpec`] and its tensors.
+//! Reads a checkpoint, from disk or the Hugging Face hub, into a [`ModelSpec`] and its tensors.
 //!
 //! - A [`Checkpoint`] is a model that has been found and pinned, and whose config has been read.
 //! - A [`ModelSpec`] says what the model computes, whatever its family. It names each weight as a
@@ -9,8 +9,8 @@
 //!
 //! Start with `spec.rs`. Then follow a weight from `model.rs` through `sources` (which stored
 //! tensor holds it) and `stored` (which bytes hold it, and how they decode) to `files` (reading and
-//! checking byte ranges). A new container, such as GGUF, is a new file in `sources`. A new stored
-//! weight format is a new file in `stored`.
+//! checking byte ranges). `containers` has the two forms of a checkpoint's files, safetensors and
+//! GGUF. A new stored weight format is a new file in `stored`.
 //!
 //! This crate knows nothing of placement, peers or scheduling.
 
@@ -19,6 +19,7 @@ mod cache;
 mod checkpoint;
 mod compressed;
 mod config;
+mod containers;
 mod digest;
 mod disk;
 mod encoder;
@@ -46,6 +47,7 @@ pub use adapter::{Adapter, LoraTarget};
 pub use cache::{CacheSpec, LayerCache, Retention};
 pub use checkpoint::{Checkpoint, Fetch};
 pub use compressed::{Compression, MAX_RECOVERY_RANK, PieceFile, Recovery, write_index};
+pub use containers::TextFolder;
 pub use digest::Digest;
 pub use disk::{UNFINISHED_PREFIX, write_whole};
 pub use encoder::{EncoderLayerSpec, EncoderSpec};

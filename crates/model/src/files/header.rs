@@ -37,6 +37,11 @@ pub(crate) fn read_header(file: &WeightsFile) -> Result<(u64, Metadata)> {
     Ok((8 + header_bytes, header))
 }
 
+/// Returns a file's length as its header gives it.
+pub(crate) fn safetensors_bytes(file: &WeightsFile) -> Result<u64> {
+    read_header(file).map(|(data_start, header)| data_start + header.data_len() as u64)
+}
+
 /// Indexes the tensors of all the weights files of a local checkpoint.
 pub(crate) fn index_folder(folder: &Path) -> Result<TensorIndex> {
     index_files(folder, files_in(folder)?)

@@ -33,6 +33,14 @@ impl WeightsFile {
         Ok(metadata.map_err(|cause| Error::file(&self.path, cause))?.map(|found| found.len()))
     }
 
+    /// Returns the file's length, for which it may have to ask the hub.
+    pub fn length(&self) -> Result<u64> {
+        match (self.bytes()?, &self.hub_file) {
+            (None, Some(hub_file)) => hub_file.length(),
+            (bytes, _) => Ok(bytes.unwrap_or_default()),
+        }
+    }
+
     pub fn read(&self, start: u64, len: usize) -> Result<Vec<u8>> {
         let range = start..start.saturating_add(len as u64);
         Ok(self.read_ranges(&[range])?.remove(0))

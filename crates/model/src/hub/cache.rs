@@ -48,6 +48,11 @@ impl Cache {
         self.root.join(".trackyard-ranges").join(commit).join(name)
     }
 
+    /// Returns the path of the list of all the files that the commit has.
+    pub fn listing(&self, commit: &str) -> PathBuf {
+        self.repository.join(".trackyard-files").join(commit)
+    }
+
     /// Returns the path of the empty file that notes that the commit has no file of this name.
     pub fn absence(&self, commit: &str, name: &str) -> PathBuf {
         self.repository.join(".no_exist").join(commit).join(name)
@@ -68,10 +73,11 @@ impl Cache {
 
     pub fn blob(&self, name: &str, etag: &str) -> Blob {
         let checksums = self.repository.join(".trackyard-checksums").join(etag);
+        let is_weights = name.ends_with(".safetensors") || name.ends_with(".gguf");
         Blob {
             path: self.repository.join("blobs").join(etag),
             etag: etag.into(),
-            checksums: name.ends_with(".safetensors").then_some(checksums),
+            checksums: is_weights.then_some(checksums),
         }
     }
 

@@ -23,6 +23,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(10);
 const WINDOW_SECONDS: u64 = 300;
 /// The wait after a 429 that names none.
 const USUAL_WAIT_SECONDS: u64 = 10;
+/// The limit on the hub's description of a repository, which takes about 100 bytes for each file.
+const MAX_DESCRIPTION_BYTES: usize = 32 << 20;
 /// The value that stands for the end of a file whose size the hub has not told.
 pub(super) const UNKNOWN_END: u64 = u64::MAX;
 
@@ -196,6 +198,29 @@ impl Settings {
             size: text(headers, "x-linked-size").or(own_size).and_then(|size| size.parse().ok()),
             url: target.unwrap_or_else(|| reply.url().clone()),
         })
+    }
+
+    /// Returns the hub's description of a repository at a revision, which is JSON.
+    pub fn describe(&self, id: &str, revision: &str) -> Result<Vec<u8>, Failure> {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(["api", "models"]).extend(id.split('/'));
+            path.extend(["revision", revision]);
+        }
+        let mut reply = self.request(&Method::GET, url, None, |_| false)?;
+        if !reply.status().is_success() {
+            return Err(refusal(&reply));
+        }
+        let (transport, url, mut body) = (Transport::get()?, reply.url().clone(), Vec::new());
+        while let Some(chunk) =
+            transport.with_timeout(self.silence_limit, &url, || reply.chunk())?
+        {
+            body.extend_from_slice(&chunk);
+            if body.len() > MAX_DESCRIPTION_BYTES {
+                return Err(Failure::Permanent("the hub's list of files is too long".into()));
+            }
+        }
+        Ok(body)
     }
 
     /// Gives `sink` the bytes of `wanted`. The range's start advances with them, so that a later

@@ -41,7 +41,7 @@ fn bar(name: &str, size: Option<u64>, done: u64) -> ProgressBar {
 
 /// Fetches the files of one repository at one commit.
 pub(super) struct Downloader {
-    settings: Settings,
+    pub settings: Settings,
     cache: Cache,
     id: String,
     commit: String,
@@ -63,8 +63,12 @@ impl Downloader {
 
     /// Keeps a link that the hub has already given, which saves asking for it again.
     pub fn remember(&self, name: &str, link: Link) {
-        self.has_answered.store(true, Ordering::Relaxed);
+        self.note_answer();
         self.links.lock().insert(name.into(), Arc::new(Some(link.into()).into()));
+    }
+
+    pub fn note_answer(&self) {
+        self.has_answered.store(true, Ordering::Relaxed);
     }
 
     /// Returns a long retry if the hub has answered before, since it is then probably back soon.
@@ -81,7 +85,7 @@ impl Downloader {
             return Ok(link.clone());
         }
         let link = self.settings.resolve(&self.id, &self.commit, name)?;
-        self.has_answered.store(true, Ordering::Relaxed);
+        self.note_answer();
         Ok(slot.insert(Arc::new(link)).clone())
     }
 

@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::blob::Blob;
-use super::retry::Retry;
+use super::retry::{Failure, Retry};
 use super::snapshot::Snapshot;
 use crate::disk::{length, read_local, unfinished_file, within};
-use crate::{Error, Result, progress};
+use crate::{Error, Result, progress, write_whole};
 
 /// A weights file in a repository on the hub.
 #[derive(Clone)]
@@ -44,6 +44,27 @@ fn write_range(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 impl HubFile {
+    /// Returns the file's length on the hub. It is kept with the ranges, which are of no use to a
+    /// reader of a GGUF header without it.
+    pub fn length(&self) -> Result<u64> {
+        let Self { snapshot, name, .. } = self;
+        let path = snapshot.cache.ranges(&snapshot.commit, name).join("length");
+        if let Some(kept) = std::fs::read_to_string(&path).ok().and_then(|it| it.parse().ok()) {
+            return Ok(kept);
+        }
+        let untold = || Failure::Permanent("the hub does not tell its size".into());
+        let length = self.retry().run(|| snapshot.downloader.link(name)?.size.ok_or_else(untold));
+        let length = length.map_err(|cause| snapshot.failed(name, cause))?;
+        if self.keeps_ranges {
+            write_whole(&path, length.to_string().as_bytes())?;
+        }
+        Ok(length)
+    }
+
+    fn retry(&self) -> Retry {
+        if self.keeps_ranges { self.snapshot.downloader.patient_retry() } else { Retry::brief() }
+    }
+
     pub fn read(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
         let Self { snapshot, name, .. } = self;
         let path = snapshot.folder.join(name);
@@ -83,9 +104,7 @@ impl HubFile {
         let mut found: Vec<_> = ranges.iter().map(|range| self.kept(range)).collect();
         let lacking = ranges.iter().zip(&found).filter(|(_, bytes)| bytes.is_none());
         for run in joined(lacking.map(|(range, _)| range)) {
-            let retry =
-                if *keeps_ranges { snapshot.downloader.patient_retry() } else { Retry::brief() };
-            let mut bytes = Vec::new();
+            let (retry, mut bytes) = (self.retry(), Vec::new());
             let fetched = snapshot.downloader.transfer(name, run.clone(), retry, &mut |more| {
                 bytes.extend_from_slice(more);
                 Ok(())

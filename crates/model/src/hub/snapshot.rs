@@ -4,8 +4,6 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tokio::sync::OnceCell;
-
 use super::blob::{Blob, Check};
 use super::cache::Cache;
 use super::client::{Link, is_hex};
@@ -39,19 +37,29 @@ pub(crate) fn is_hub_id(model: &str) -> bool {
     model.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name))
 }
 
+pub(super) fn is_commit(revision: &str) -> bool {
+    revision.len() == COMMIT_DIGITS && is_hex(revision)
+}
+
+/// Refuses a revision that could not be a file's name in the cache.
+pub(super) fn check_revision(id: &str, revision: &str) -> Result<()> {
+    let refusal = || Error::model(id, format!("{revision:?} is not a revision"));
+    (!revision.is_empty() && is_inside(revision)).then_some(()).ok_or_else(refusal)
+}
+
 /// One repository at one commit.
 pub(crate) struct Snapshot {
     pub(super) downloader: Downloader,
     pub(super) cache: Cache,
-    id: String,
+    pub id: String,
     pub commit: String,
     pub folder: PathBuf,
     /// Whether the hub could not be asked for the commit, which therefore came from the cache.
-    is_unreachable: bool,
-    text_files: OnceCell<()>,
+    pub(super) is_unreachable: bool,
 }
 
-async fn blocking<T: Send + 'static>(
+/// Runs a job that may read files or ask the hub, away from the network thread.
+pub(crate) async fn blocking<T: Send + 'static>(
     id: &str,
     job: impl FnOnce() -> Result<T> + Send + 'static,
 ) -> Result<T> {
@@ -63,14 +71,33 @@ impl Snapshot {
     pub async fn open(id: &str, revision: &str, file: &'static str) -> Result<Self> {
         let (own_id, revision) = (id.to_owned(), revision.to_owned());
         blocking(id, move || {
-            let snapshot = Self::resolve(&own_id, &revision, file)?;
-            snapshot.obtain_required(file)?;
-            if let Err(cause) = snapshot.cache.set_commit(&revision, &snapshot.commit) {
-                tracing::warn!("the cache does not note the commit of {own_id}: {cause}");
-            }
-            Ok(snapshot)
+            let snapshot = Self::open_if_it_has(&own_id, &revision, file)?;
+            snapshot.ok_or_else(|| Self::missing(&own_id, &revision, file))
         })
         .await
+    }
+
+    /// Blocks to do what [`Snapshot::open`] does. Returns `None` if the revision lacks the file.
+    pub fn open_if_it_has(id: &str, revision: &str, file: &str) -> Result<Option<Self>> {
+        let Some(snapshot) = Self::resolve(id, revision, file)? else { return Ok(None) };
+        if !snapshot.obtain(file, Blob::is_sound)? {
+            return Ok(None);
+        }
+        snapshot.note_revision(revision);
+        Ok(Some(snapshot))
+    }
+
+    /// Returns the error for a file that a revision does not have.
+    pub fn missing(id: &str, revision: &str, file: &str) -> Error {
+        let cause = Failure::Missing { commit: None };
+        Error::model(id, format!("cannot download {file} at {revision}: {cause}"))
+    }
+
+    /// Notes in the cache that a branch or a tag has this commit.
+    pub(super) fn note_revision(&self, revision: &str) {
+        if let Err(cause) = self.cache.set_commit(revision, &self.commit) {
+            tracing::warn!("the cache does not note the commit of {}: {cause}", self.id);
+        }
     }
 
     /// Returns the snapshot of a known commit, without making a request.
@@ -85,19 +112,16 @@ impl Snapshot {
             commit: commit.into(),
             folder: cache.snapshot(commit),
             is_unreachable: settings.is_offline,
-            text_files: OnceCell::new(),
             downloader: Downloader::new(settings, cache.clone(), id, commit),
             cache,
         })
     }
 
-    fn resolve(id: &str, revision: &str, file: &str) -> Result<Self> {
-        if revision.len() == COMMIT_DIGITS && is_hex(revision) {
-            return Self::at(id, revision);
+    fn resolve(id: &str, revision: &str, file: &str) -> Result<Option<Self>> {
+        if is_commit(revision) {
+            return Self::at(id, revision).map(Some);
         }
-        if revision.is_empty() || !is_inside(revision) {
-            return Err(Error::model(id, format!("{revision:?} is not a revision")));
-        }
+        check_revision(id, revision)?;
         let settings = Settings::from_environment().map_err(|cause| Error::model(id, cause))?;
         let cache = Cache::new(&settings.cache, id);
         let cached = cache.commit_of(revision).filter(|it| cache.snapshot(it).join(file).exists());
@@ -107,10 +131,10 @@ impl Snapshot {
             (Ok(link), _) => {
                 let snapshot = Self::at(id, &link.commit)?;
                 snapshot.downloader.remember(file, link);
-                Ok(snapshot)
+                Ok(Some(snapshot))
             }
-            (Err(cause @ (Failure::Missing { .. } | Failure::NoRevision)), _)
-            | (Err(cause), None) => {
+            (Err(Failure::Missing { .. }), _) => Ok(None),
+            (Err(cause @ Failure::NoRevision), _) | (Err(cause), None) => {
                 Err(Error::model(id, format!("cannot download {file} at {revision}: {cause}")))
             }
             (Err(cause), Some(commit)) => {
@@ -118,7 +142,7 @@ impl Snapshot {
                     tracing::warn!("using the cached commit {commit} of {id}: {cause}");
                 }
                 let is_unreachable = !matches!(cause, Failure::Limited(_));
-                Ok(Self { is_unreachable, ..Self::at(id, &commit)? })
+                Ok(Some(Self { is_unreachable, ..Self::at(id, &commit)? }))
             }
         }
     }
@@ -198,7 +222,7 @@ impl Snapshot {
     ///
     /// The tokenizer comes last, so a cache that has it has all the rest, whether or not it notes
     /// which files do not exist. Such a cache is enough when the hub cannot be asked.
-    fn obtain_text_files(&self) -> Result<()> {
+    pub fn obtain_text_files(&self) -> Result<()> {
         let cached_tokenizer = TOKENIZER_FILES.into_iter().find(|name| self.has(name));
         let mut is_unreachable = self.is_unreachable;
         let mut unknown = Vec::new();
@@ -228,23 +252,21 @@ impl Snapshot {
         }
     }
 
-    pub async fn fetch_text_files(self: &Arc<Self>) -> Result<()> {
-        let snapshot = self.clone();
-        let fetch = || blocking(&self.id, move || snapshot.obtain_text_files());
-        self.text_files.get_or_try_init(fetch).await.copied()
+    /// Returns whether the cache has a part of the commit's one safetensors file.
+    fn has_single_file(&self) -> bool {
+        self.has(SINGLE_FILE) || self.cache.ranges(&self.commit, SINGLE_FILE).exists()
     }
 
-    pub async fn weight_files(self: &Arc<Self>) -> Result<BTreeSet<String>> {
-        let snapshot = self.clone();
-        blocking(&self.id, move || {
-            // The cache does not always note that there is no index, and the hub may be down now.
-            let is_single = snapshot.has(SINGLE_FILE)
-                || snapshot.cache.ranges(&snapshot.commit, SINGLE_FILE).exists();
-            match !is_single && snapshot.obtain(INDEX_FILE, Blob::is_sound)? {
-                true => indexed_files(&snapshot.folder.join(INDEX_FILE)),
-                false => Ok([SINGLE_FILE.into()].into()),
-            }
-        })
-        .await
+    /// Returns whether the cache shows that the commit has safetensors files.
+    pub(super) fn has_safetensors(&self) -> bool {
+        self.has_single_file() || self.has(INDEX_FILE)
+    }
+
+    pub fn safetensors_files(&self) -> Result<BTreeSet<String>> {
+        // The cache does not always note that there is no index, and the hub may be down now.
+        match !self.has_single_file() && self.obtain(INDEX_FILE, Blob::is_sound)? {
+            true => indexed_files(&self.folder.join(INDEX_FILE)),
+            false => Ok([SINGLE_FILE.into()].into()),
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Makes a [`Manifest`] by reading a checkpoint and its adapters.
 
 use super::{Listing, Manifest};
+use crate::files::safetensors_bytes;
 use crate::{Adapter, Checkpoint, Error, Fetch, Result};
 
 impl Manifest {
@@ -8,12 +9,15 @@ impl Manifest {
     pub async fn of(checkpoint: &Checkpoint, adapters: Vec<Adapter>) -> Result<Self> {
         let (files, config) = (checkpoint.files(Fetch::Ranges).await?, checkpoint.config.clone());
         let weights = checkpoint.spec.weights.name().into();
+        let container = checkpoint.container.clone();
         let list = move || {
             let adapters = adapters.iter().map(|adapter| {
-                Ok((adapter.pin.clone(), Listing::of(&adapter.config_text, &adapter.files)?))
+                let listing = Listing::of(&adapter.config_text, &adapter.files, safetensors_bytes)?;
+                Ok((adapter.pin.clone(), listing))
             });
             let adapters = adapters.collect::<Result<_>>()?;
-            Ok(Self { weights, model: Listing::of(&config, &files)?, adapters })
+            let model = Listing::of(&config, &files, |file| container.file_bytes(file))?;
+            Ok(Self { weights, model, adapters })
         };
         let listed = tokio::task::spawn_blocking(list).await;
         listed.map_err(|cause| Error::model(&checkpoint.source, cause))?

@@ -7,14 +7,11 @@ use serde::{Deserialize, Serialize};
 use crate::Result;
 use crate::files::{
     FileHashes, HASHED_CHUNK_BYTES, Hash, WeightsFile, WeightsFiles, check_failed, hash,
-    read_header,
 };
 
 const READ_BYTES: u64 = 32 * HASHED_CHUNK_BYTES;
 
-fn hash_file(file: &WeightsFile) -> Result<FileHashes> {
-    let (data_start, header) = read_header(file)?;
-    let bytes = data_start + header.data_len() as u64;
+fn hash_file(file: &WeightsFile, bytes: u64) -> Result<FileHashes> {
     let mut chunks = Vec::new();
     for start in (0..bytes).step_by(READ_BYTES as usize) {
         let read = file.read(start, READ_BYTES.min(bytes - start) as usize)?;
@@ -31,8 +28,13 @@ pub(crate) struct Listing {
 }
 
 impl Listing {
-    pub fn of(config: &str, files: &WeightsFiles) -> Result<Self> {
-        let hashes = files.iter().map(|(name, file)| Ok((name.clone(), hash_file(file)?)));
+    /// Reads and hashes the files. `length` gives the length of one.
+    pub fn of(
+        config: &str,
+        files: &WeightsFiles,
+        length: impl Fn(&WeightsFile) -> Result<u64>,
+    ) -> Result<Self> {
+        let hashes = files.iter().map(|(name, it)| Ok((name.clone(), hash_file(it, length(it)?)?)));
         Ok(Self { config: hash(config.as_bytes()), files: hashes.collect::<Result<_>>()? })
     }
 
