@@ -41,6 +41,11 @@ pub async fn run(flags: Compress) -> Result<()> {
     let text = flags.calibration.as_deref().map(trackyard_eval::read_text).transpose()?;
 
     let checkpoint = Checkpoint::find(&flags.model, flags.revision.as_deref(), None).await?;
+    ensure!(
+        !checkpoint.is_gguf(),
+        "{} is a GGUF model, which serve opens as it is; compress needs the safetensors original",
+        flags.model
+    );
     let (spec, mut calibration) = (&checkpoint.spec, Vec::new());
     let folder = checkpoint.text_files().await?;
     let tokenizer = TextModel::load(folder.path(), spec.vocab_size)?;

@@ -3,9 +3,11 @@
 The real hub answers `/REPOSITORY/resolve/REVISION/FILE` with a redirect that describes the file: a
 relative one for a small file, and for weights one to a signed URL at its storage, which is another
 origin. `test_hub.py` holds this one to what `huggingface_hub` expects. It has no Xet service.
+Of the hub's API it has only the description of a repository, which lists the files.
 """
 
 import hashlib
+import json
 import math
 import re
 import secrets
@@ -25,6 +27,7 @@ FORMER_NAME = "maker/tiny-preview"
 COMMIT = "c0ffee" + "0" * 34
 RESOLVE = re.compile(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
 RESOLVE_CACHE = re.compile(r"/api/resolve-cache/models/([^/]+/[^/]+)/([^/]+)/(.+)")
+DESCRIPTION = re.compile(r"/api/models/([^/]+/[^/]+)/revision/([^/]+)()")
 PIECE_BYTES = 1 << 14
 
 
@@ -39,7 +42,7 @@ class File:
 
 @cache
 def load(path: Path, _modified: int) -> File:
-    data, is_large = path.read_bytes(), path.suffix == ".safetensors"
+    data, is_large = path.read_bytes(), path.suffix in [".safetensors", ".gguf"]
     digest = hashlib.sha256(data) if is_large else hashlib.sha1(b"blob %d\0" % len(data) + data)
     return File(data, is_large, digest.hexdigest(), hashlib.sha256(digest.digest()).hexdigest())
 
@@ -64,6 +67,8 @@ class Hub:
         self.requests = self.weight_bytes = self.limited = 0
 
         self.is_down = self.ignores_ranges = False
+        # Some mirrors serve files, and no API.
+        self.has_api = True
         # The repository is gated if it has a token.
         self.token: str | None = None
         # The resolver takes `quota` requests in each window.
@@ -93,6 +98,13 @@ class Hub:
     def file(self, name: str) -> File | None:
         path = self.folder / name
         return load(path, path.stat().st_mtime_ns) if path.is_file() else None
+
+
+def on_disk(hub: Hub, disk: Path, **more: object) -> dict[str, str]:
+    """Returns the environment of a node that uses this hub, and has its caches in `disk`."""
+    homes = {"HF_HOME": disk / "home", "HF_HUB_CACHE": disk / "hub", "XDG_CACHE_HOME": disk}
+    env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "", "HF_HUB_OFFLINE": "0", **homes, **more}
+    return {name: str(value) for name, value in env.items()}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -165,10 +177,21 @@ class Resolver(Handler):
     def refuse(self, status: int, code: str, message: str) -> None:
         self.reply(status, {"X-Error-Code": code, "X-Error-Message": message})
 
+    def describe(self, hub: Hub, commit: str) -> None:
+        paths = sorted(path for path in hub.folder.rglob("*") if path.is_file())
+        siblings = [{"rfilename": str(path.relative_to(hub.folder))} for path in paths]
+        body = json.dumps({"id": REPOSITORY, "sha": commit, "siblings": siblings}).encode()
+        self.reply(200, {"Content-Type": "application/json", "Content-Length": len(body)})
+        self.send_body(hub, body)
+
     def answer(self, hub: Hub, path: str) -> None:
         if self.is_limited(hub):
             return self.reply(429, {})
         route = RESOLVE_CACHE.fullmatch(path) or RESOLVE.fullmatch(path)
+        if description := DESCRIPTION.fullmatch(path):
+            if not hub.has_api:
+                return self.reply(404, {})
+            route = description
         repository, revision, name = map(unquote, route.groups() if route else [""] * 3)
         if repository == FORMER_NAME:
             return self.reply(307, {"Location": path.replace(FORMER_NAME, REPOSITORY)})
@@ -182,6 +205,8 @@ class Resolver(Handler):
         commit = hub.main if revision in ["main", "refs/pr/1"] else revision
         if commit not in [COMMIT, hub.main]:
             return self.refuse(404, "RevisionNotFound", f"Invalid rev id: {revision}")
+        if description:
+            return self.describe(hub, commit)
         self.standing_headers["X-Repo-Commit"] = commit
         if not (file := hub.file(name)):
             return self.refuse(404, "EntryNotFound", "Entry not found")

@@ -16,7 +16,7 @@ from huggingface_hub.utils import WeakFileLock, parse_ratelimit_headers
 from .checkpoints import write_tensors
 from .common import answer, complete, copy_of_tiny, refusal
 from .harness import ROOT, TINY, free_port, serve, wait_until_settled
-from .hub import COMMIT, FORMER_NAME, REPOSITORY, Hub
+from .hub import COMMIT, FORMER_NAME, REPOSITORY, Hub, on_disk
 
 WEIGHTS = "model.safetensors"
 SIZE = (TINY / WEIGHTS).stat().st_size
@@ -24,12 +24,6 @@ FOLDER = "models--maker--tiny"
 SERVE = ("serve", "--port=0", "--model", REPOSITORY)
 # The size of one of the narrow Qwen's experts in q8.
 SHARD_BYTES = 3 * 32 * 34
-
-
-def on_disk(hub, disk, **more):
-    homes = {"HF_HOME": disk / "home", "HF_HUB_CACHE": disk / "hub", "XDG_CACHE_HOME": disk}
-    env = {"HF_ENDPOINT": hub.url, "HF_TOKEN": "", "HF_HUB_OFFLINE": "0", **homes, **more}
-    return {name: str(value) for name, value in env.items()}
 
 
 @pytest.fixture

@@ -7,13 +7,14 @@ image:
   pullSecrets: []
 
 model:
-  # The model's hub id, or its folder under /models.
+  # The model's hub id, such as OWNER/REPOSITORY or OWNER/REPOSITORY:Q4_K_M, or its folder or GGUF
+  # file under /models.
   name: ibm-granite/granite-3.1-1b-a400m-instruct
   # The model's branch, tag or commit. By default, routers take the commit that running ones serve,
   # or else `main`.
   revision: ""
-  # The weight format: bf16, q8 or q4. The default is q8, or the format that the model is compressed
-  # to.
+  # The weight format: bf16, q8, q4 or stored. The default is q8, stored for a quantized GGUF model,
+  # or the format that the model is compressed to.
   weights: ""
   # Raise this number to accept weights that have changed in place. Nodes refuse them otherwise.
   weightsVersion: 0

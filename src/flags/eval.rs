@@ -23,14 +23,15 @@ pub struct Eval {
     /// The API key for --url
     #[arg(long, env = "TRACKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
     pub api_key: Option<String>,
-    /// A Hugging Face id or a folder to run in this process
+    /// A Hugging Face id, a folder or a GGUF file to run in this process
     ///
     /// With --url, it is the model's name there, and defaults to the first one listed.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: Option<String>,
-    /// The weight format: bf16, q8 or q4 [default: q8]
+    /// The weight format: bf16, q8, q4 or stored [default: q8, or stored for GGUF]
     ///
-    /// A compressed model defaults to the format that it was compressed to.
+    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
+    /// rounds them again. A compressed model defaults to the format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// Print the result as JSON
@@ -49,12 +50,12 @@ pub struct Eval {
 #[derive(Args)]
 #[group(skip)]
 pub struct Reference {
-    /// The model to compare with: a Hugging Face id, a folder or a URL
+    /// The model to compare with: a Hugging Face id, a folder, a GGUF file or a URL
     ///
     /// A URL must start with http:// or https://.
     #[arg(long, env = "TRACKYARD_REFERENCE", value_name = "MODEL")]
     pub reference: Option<String>,
-    /// The weight format of a local reference [default: bf16, or what it is compressed to]
+    /// The weight format of a local reference [default: bf16, or what it is quantized to]
     #[arg(
         long,
         env = "TRACKYARD_REFERENCE_WEIGHTS",

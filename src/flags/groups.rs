@@ -17,9 +17,11 @@ use super::sizes::buffer_size;
 
 #[derive(Args)]
 pub struct Api {
-    /// A hub id or a folder
+    /// A hub id, a folder or a GGUF file
     ///
-    /// A hub id is a model's name on Hugging Face, of the form OWNER/REPOSITORY.
+    /// A hub id is a model's name on Hugging Face, of the form OWNER/REPOSITORY. Among
+    /// several GGUF files, a quantization chooses one, as in OWNER/REPOSITORY:Q4_K_M or
+    /// FOLDER:Q4_K_M. Of a split GGUF model, give the first part.
     #[arg(
         long,
         env = "TRACKYARD_MODEL",
@@ -29,9 +31,10 @@ pub struct Api {
     /// The branch, tag or commit on the hub [default: what the cluster serves, or main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// The weight format: bf16, q8 or q4 [default: q8]
+    /// The weight format: bf16, q8, q4 or stored [default: q8, or stored for GGUF]
     ///
-    /// A compressed model defaults to the format that it was compressed to.
+    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
+    /// rounds them again. A compressed model defaults to the format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// The number of track nodes in each track group

@@ -18,12 +18,15 @@ fn positive(text: &str) -> Result<f64, String> {
 
 #[derive(Args)]
 pub struct Plan {
-    /// The model's Hugging Face id, folder or config.json
+    /// The model's Hugging Face id, folder, config.json or GGUF file
+    ///
+    /// Of a GGUF model, such as OWNER/REPOSITORY:Q4_K_M, only the header is read.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: String,
-    /// The weight format: bf16, q8, q4, astc or palette [default: q8]
+    /// The weight format: bf16, q8, q4, astc, palette or stored [default: q8, or stored for GGUF]
     ///
-    /// A compressed model defaults to the format that it was compressed to.
+    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
+    /// rounds them again. A compressed model defaults to the format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// The number of copies of each shard

@@ -42,15 +42,16 @@ pub struct Attestation {
 
 #[derive(Args)]
 pub struct Policy {
-    /// The model's Hugging Face id or folder
+    /// The model's Hugging Face id, folder or GGUF file
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: String,
     /// The branch, tag or commit on the hub [default: main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// The weight format: bf16, q8 or q4 [default: q8]
+    /// The weight format: bf16, q8, q4 or stored [default: q8, or stored for GGUF]
     ///
-    /// A compressed model defaults to the format that it was compressed to.
+    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
+    /// rounds them again. A compressed model defaults to the format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// A LoRA adapter that requests may use

@@ -58,7 +58,7 @@ pub struct Doctor {
     /// Run only one part
     #[arg(long, env = "TRACKYARD_ONLY", value_name = "PART")]
     pub only: Option<DoctorPart>,
-    /// A config.json whose shape is timed [default: Qwen3-30B-A3B]
+    /// A config.json or a GGUF file whose shape is timed [default: Qwen3-30B-A3B]
     #[arg(long, env = "TRACKYARD_CONFIG", value_name = "FILE")]
     pub config: Option<PathBuf>,
     /// The number of tokens in the timed prefill
@@ -104,14 +104,15 @@ pub struct Bench {
     /// Print the result as JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
     pub json: bool,
-    /// A config.json, or its folder, to time with random weights
+    /// A config.json, a GGUF file or a folder, to time with random weights
     ///
     /// The model then runs in this process, and no server is used.
     #[arg(long, env = "TRACKYARD_CONFIG", value_name = "PATH")]
     pub config: Option<PathBuf>,
-    /// The weight format: bf16, q8, q4, astc or palette [default: q8]
+    /// The weight format: bf16, q8, q4, astc, palette or stored [default: q8, or stored for GGUF]
     ///
-    /// A compressed model defaults to the format that it was compressed to.
+    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
+    /// rounds them again. A compressed model defaults to the format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// The device that runs the experts [default: --device]

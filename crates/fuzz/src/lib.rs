@@ -6,6 +6,7 @@
 mod checkpoint;
 mod envelope;
 mod frames;
+mod gguf;
 #[cfg(test)]
 mod tests;
 
@@ -23,6 +24,7 @@ pub fn target(name: &str) -> Result<Box<dyn Target>> {
         "frames" => Box::new(frames::Frames),
         "envelope" => Box::new(envelope::Envelope),
         "checkpoint" => Box::new(checkpoint::Checkpoints::new()?),
+        "gguf" => Box::new(gguf::GgufFiles::new()?),
         "weights" => Box::new(checkpoint::CodedWeights),
         _ => bail!("there is no target {name}"),
     })

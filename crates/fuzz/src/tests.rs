@@ -82,6 +82,11 @@ fn checkpoints() {
 }
 
 #[test]
+fn gguf_files() {
+    check("gguf", 1500);
+}
+
+#[test]
 fn coded_weights() {
     check("weights", 5000);
 }

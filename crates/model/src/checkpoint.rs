@@ -143,6 +143,10 @@ impl Checkpoint {
         containers::pinned_commit(model, source, pin)
     }
 
+    pub fn is_gguf(&self) -> bool {
+        containers::is_from_gguf(&self.config)
+    }
+
     /// Returns the hub commit, or `None` for a checkpoint on this machine.
     pub fn revision(&self) -> Option<&str> {
         self.container.place().hub.as_ref().map(|snapshot| &snapshot.commit[..])

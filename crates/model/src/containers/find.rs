@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::container::Container;
-use super::gguf::{Gguf, PIN_SEPARATOR};
+use super::gguf::{Gguf, PIN_SEPARATOR, is_from_gguf};
 use super::place::Place;
 use super::safetensors::Safetensors;
 use crate::disk::is_inside;
@@ -150,7 +150,7 @@ pub(crate) fn pinned(source: &str, pin: &str, config: &str) -> Result<Arc<dyn Co
         Some((id, None)) => Ok(Arc::new(Safetensors(on_hub(id)?))),
         Some((id, Some(first))) if is_inside(first) => Ok(Arc::new(Gguf::new(on_hub(id)?, first)?)),
         Some(_) => Err(Error::model(source, "its file is outside the repository")),
-        None if Gguf::has_made(config) => gguf_file(source.as_ref()),
+        None if is_from_gguf(config) => gguf_file(source.as_ref()),
         None => Ok(Arc::new(Safetensors(Place::local(source.into())))),
     }
 }

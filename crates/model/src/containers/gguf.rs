@@ -10,16 +10,20 @@ use super::text_folder::TextFolder;
 use crate::config::parse_json;
 use crate::files::{Hash, WeightsFile};
 use crate::folder::CONFIG_FILE;
+use crate::gguf::architectures::GgufLayout;
 use crate::gguf::{Header, Purpose, architectures, part_names, text_files};
 use crate::sources::TensorSource;
 use crate::{Error, Result};
 
-/// The key that marks a config as made from a GGUF file. A node that lacks the file cannot tell by
-/// the path, since a folder may be named like a file, and Ollama's files have no extension.
-const CONFIG_MARK: &str = "trackyard_from_gguf";
 /// The character between the commit and the file's digest in the pin of a model on the hub.
 pub(super) const PIN_SEPARATOR: char = '-';
 const PIN_DIGITS: usize = 16;
+
+/// Returns whether a config was made from a GGUF file. A node that lacks the file cannot tell by
+/// the path, since a folder may be named like a file, and a file may have no extension.
+pub(crate) fn is_from_gguf(config: &str) -> bool {
+    serde_json::from_str::<Value>(config).is_ok_and(|it| !matches!(GgufLayout::of(&it), Ok(None)))
+}
 
 pub(super) struct Gguf {
     place: Place,
@@ -31,10 +35,6 @@ impl Gguf {
     pub fn new(place: Place, first: &str) -> Result<Self> {
         let parts = part_names(first).map_err(|it| Error::file(&place.folder.join(first), it))?;
         Ok(Self { place, parts })
-    }
-
-    pub fn has_made(config: &str) -> bool {
-        serde_json::from_str::<Value>(config).is_ok_and(|config| config[CONFIG_MARK] == true)
     }
 
     /// Reads the headers. What is fetched of them stays on disk, since they are read several times.
@@ -66,10 +66,7 @@ impl Container for Gguf {
 
     fn config(&self) -> Result<String> {
         let (header, _) = self.header(Purpose::Description)?;
-        let mut config = architectures::config(&header).map_err(|cause| self.refusal(cause))?;
-        if let Some(config) = config.as_object_mut() {
-            config.insert(CONFIG_MARK.into(), true.into());
-        }
+        let config = architectures::config(&header).map_err(|cause| self.refusal(cause))?;
         Ok(config.to_string())
     }
 

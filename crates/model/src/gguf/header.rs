@@ -86,3 +86,34 @@ impl Header {
         Ok((header, hasher.finalize().into()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/gguf/llama3.gguf");
+
+    fn read(path: &std::path::Path, purpose: Purpose) -> Result<(Header, Hash)> {
+        Header::read(vec![WeightsFile::new(path.into(), None)], purpose)
+    }
+
+    #[test]
+    fn a_node_that_reads_tensors_keeps_no_vocabulary() {
+        let [(whole, whole_hash), (lean, lean_hash)] =
+            [Purpose::Description, Purpose::Tensors].map(|it| read(FIXTURE.as_ref(), it).unwrap());
+        assert!(whole.metadata["tokenizer.ggml.tokens"].is_array());
+        assert!(!lean.metadata.contains_key("tokenizer.ggml.tokens"));
+        assert!(whole_hash == lean_hash && whole.index.names().eq(lean.index.names()));
+    }
+
+    #[test]
+    fn a_file_that_ends_anywhere_is_cut_off() {
+        let (bytes, file) =
+            (std::fs::read(FIXTURE).unwrap(), tempfile::NamedTempFile::new().unwrap());
+        for end in (0..40).chain((40..bytes.len() - 32).step_by(997)) {
+            std::fs::write(&file, &bytes[..end]).unwrap();
+            let refusal = read(file.path(), Purpose::Tensors).err().unwrap().to_string();
+            assert!(refusal.contains("it is cut off"), "{end}: {refusal}");
+        }
+    }
+}
