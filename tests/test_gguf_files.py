@@ -89,7 +89,7 @@ def refused(model, *flags, env=None):
 
 
 def plan(model, *flags, env=None):
-    result = run("plan", "--model", model, "--json", *flags, env=env)
+    result = run("plan", "--model", model, "--memory=1GB", "--json", *flags, env=env)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
 
@@ -253,6 +253,7 @@ def test_what_the_hubs_own_client_has_cached_is_used_in_place(hub, q8, tmp_path,
 def test_plan_fetches_only_the_header_and_bad_files_on_the_hub_are_named(hub, models, tmp_path):
     assert plan(f"{REPOSITORY}:Q8_0", env=on_disk(hub, tmp_path / "a")) == plan(models / Q8)
     assert hub.storage.requests == 1 and hub.weight_bytes < 20_000
+    assert not hf.scan_cache_dir(tmp_path / "a/hub").warnings
     (hub.folder / Q8).write_bytes((models / Q8).read_bytes()[:-100])
     (hub.folder / SECOND).unlink()
     env = on_disk(hub, tmp_path / "b")

@@ -24,6 +24,10 @@ pub(super) struct Cache {
     locks: PathBuf,
 }
 
+fn is_gguf(name: &str) -> bool {
+    Path::new(name).extension().is_some_and(|it| it.eq_ignore_ascii_case("gguf"))
+}
+
 fn create_parent(path: &Path) -> io::Result<&Path> {
     let parent = path.parent().unwrap_or(path);
     fs::create_dir_all(parent).map(|()| parent)
@@ -43,9 +47,12 @@ impl Cache {
         self.repository.join("snapshots").join(commit)
     }
 
-    /// Returns the folder in which fetched ranges of a file may be kept.
+    /// Returns the folder in which fetched ranges of a file may be kept. A GGUF file's are in the
+    /// repository's folder, so that the hub's own tools delete them with it. Those of safetensors
+    /// stay where earlier releases have kept them.
     pub fn ranges(&self, commit: &str, name: &str) -> PathBuf {
-        self.root.join(".trackyard-ranges").join(commit).join(name)
+        let parent = if is_gguf(name) { &self.repository } else { &self.root };
+        parent.join(".trackyard-ranges").join(commit).join(name)
     }
 
     /// Returns the path of the list of all the files that the commit has.
@@ -73,7 +80,7 @@ impl Cache {
 
     pub fn blob(&self, name: &str, etag: &str) -> Blob {
         let checksums = self.repository.join(".trackyard-checksums").join(etag);
-        let is_weights = name.ends_with(".safetensors") || name.ends_with(".gguf");
+        let is_weights = name.ends_with(".safetensors") || is_gguf(name);
         Blob {
             path: self.repository.join("blobs").join(etag),
             etag: etag.into(),

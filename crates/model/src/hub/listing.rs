@@ -98,6 +98,8 @@ impl Snapshot {
         // A cache that cannot be written only costs this request again.
         let list = serde_json::to_vec(&names).unwrap_or_default();
         let _ = write_whole(&self.cache.listing(&self.commit), &list);
+        // The hub's own tools take a commit without a snapshot for damage.
+        let _ = std::fs::create_dir_all(&self.folder);
         names
     }
 }
