@@ -33,6 +33,15 @@ pub fn listed<'a>(keys: Keys<'a>, vocabulary: &Vocabulary) -> Result<Vec<Merge<'
     lines.into_iter().enumerate().map(read).collect()
 }
 
+/// Returns the largest id that any of the merges takes or makes.
+pub fn last_id(merges: &[Merge], vocabulary: &Vocabulary) -> Option<u32> {
+    let last_of = |&[left, right]: &Merge| {
+        let joined = [left, right].concat();
+        [left, right, &joined].into_iter().filter_map(|it| Some(vocabulary.find(it)?.id)).max()
+    };
+    merges.iter().filter_map(last_of).max()
+}
+
 /// A merge that the vocabulary implies.
 pub struct Implied<'a> {
     pub pair: Merge<'a>,

@@ -49,3 +49,6 @@ pub(crate) fn text_files(metadata: &Metadata) -> Result<BTreeMap<&'static str, V
 fn bytes(file: &impl Serialize) -> Result<Vec<u8>, String> {
     serde_json::to_vec(file).map_err(|cause| cause.to_string())
 }
+
+#[cfg(test)]
+mod tests;

@@ -4,7 +4,7 @@ use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
 
 use super::keys::Keys;
-use super::merges::Merge;
+use super::merges::{self, Merge};
 use super::vocabulary::{Kind, Token, Vocabulary};
 
 /// Normalizers that the metadata can ask for, and that only embedding models have.
@@ -59,15 +59,13 @@ struct Bpe<'a> {
     fuse_unk: bool,
     byte_fallback: bool,
     ignore_merges: bool,
-    /// The added tokens are listed here too. The `tokenizers` crate would otherwise number them
-    /// anew, and close the gaps that unused ids leave.
     #[serde(serialize_with = "ids_by_text")]
-    vocab: &'a Vocabulary<'a>,
+    vocab: Vec<&'a Token<'a>>,
     merges: Vec<Merge<'a>>,
 }
 
-fn ids_by_text<S: Serializer>(vocabulary: &Vocabulary, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(vocabulary.tokens().map(|token| (token.text, token.id)))
+fn ids_by_text<S: Serializer>(tokens: &[&Token], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(tokens.iter().map(|token| (token.text, token.id)))
 }
 
 /// Returns the contents of `tokenizer.json`.
@@ -96,6 +94,10 @@ pub fn describe<'a>(
     let bos = framing_token(keys, vocabulary, "bos", pipeline.adds_bos)?;
     let eos = framing_token(keys, vocabulary, "eos", false)?;
     let unknown = vocabulary.with_role("unknown").filter(|_| pipeline.byte_fallback);
+    let vocab = match pipeline.ignore_merges {
+        true => without_trailing_added(vocabulary, &pipeline.merges),
+        false => vocabulary.tokens().collect(),
+    };
     Ok(Tokenizer {
         version: "1.0",
         added_tokens: added.collect(),
@@ -109,10 +111,24 @@ pub fn describe<'a>(
             fuse_unk: pipeline.byte_fallback,
             byte_fallback: pipeline.byte_fallback,
             ignore_merges: pipeline.ignore_merges,
-            vocab: vocabulary,
+            vocab,
             merges: pipeline.merges,
         },
     })
+}
+
+/// Returns the tokens that BPE itself needs. Under `ignore_merges`, a word becomes any token that
+/// BPE knows, so an added one such as GLM's "/nothink" could not be escaped.
+///
+/// The `tokenizers` crate gives an added token that BPE lacks the next free id, whatever the file
+/// says. So only those at the end can be left out, and only if no unused id lies before them.
+fn without_trailing_added<'a>(vocabulary: &'a Vocabulary, merges: &[Merge]) -> Vec<&'a Token<'a>> {
+    let mut tokens: Vec<_> = vocabulary.tokens().collect();
+    if tokens.last().is_some_and(|last| last.id as usize + 1 == tokens.len()) {
+        let last_merged = merges::last_id(merges, vocabulary);
+        while tokens.pop_if(|token| token.is_added() && Some(token.id) > last_merged).is_some() {}
+    }
+    tokens
 }
 
 /// Returns the token with this role, if it is added to every text.
