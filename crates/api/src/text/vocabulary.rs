@@ -53,7 +53,8 @@ impl Vocabulary {
                 let pair = decode(&["a", &piece])?;
                 let text = pair.strip_prefix('a').unwrap_or(&pair);
                 if drops_first_space.is_none() && text.starts_with(' ') && !piece.starts_with(' ') {
-                    drops_first_space = Some(!decode(&[&piece])?.starts_with(' '));
+                    // Llama 2's first such token is two spaces, of which one remains.
+                    drops_first_space = Some(decode(&[&piece])? != text);
                 }
                 text.into()
             };
