@@ -28,7 +28,7 @@ pub(super) struct Place {
     pub is_transposed: bool,
     /// Gives a row of the file, for a row of the original or, if it is transposed, a column.
     pub rows: IndexMap,
-    /// Gives a column of the file in the same way, or is `None` if columns have kept their order.
+    /// Gives a column of the file in the same way, or is `None` if the columns' order is unchanged.
     pub columns: Option<IndexMap>,
     /// Undoes what the converter has done to each value.
     pub restore: Option<fn(f32) -> f32>,

@@ -7,7 +7,10 @@ use super::decoder::{self, merged};
 use super::keys::Keys;
 use super::place::{Place, Wanted};
 use super::{names, qwen3};
+use crate::config::check_size;
 
+/// A bound on the columns of all of a DeltaNet layer's heads, since a spec may list each of them.
+const MAX_HEAD_COLUMNS: usize = 1 << 15;
 const RENAMED: [(&str, &str); 5] = [
     ("linear_attn.in_proj_ba", "ssm_ba"),
     ("linear_attn.conv1d", "ssm_conv1d"),
@@ -22,12 +25,15 @@ pub(super) fn config(keys: &Keys) -> Result<Value, String> {
     if !values.is_multiple_of(value_heads) {
         return Err(keys.refusal("ssm.inner_size", "which is no whole number of heads"));
     }
+    let key_width = keys.size("ssm.state_size")?;
+    check_size(&keys.name("ssm.inner_size"), values, MAX_HEAD_COLUMNS)?;
+    check_size(&keys.name("ssm.state_size"), key_width, MAX_HEAD_COLUMNS / value_heads)?;
     let shared = keys.optional_size("expert_shared_feed_forward_length")?;
     let flags = keys.layer_flags("attention.recurrent_layers")?;
     let period = keys.optional_size("full_attention_interval")?.unwrap_or(4);
     let own = json!({
         "linear_conv_kernel_dim": keys.size("ssm.conv_kernel")?,
-        "linear_key_head_dim": keys.size("ssm.state_size")?,
+        "linear_key_head_dim": key_width,
         "linear_num_key_heads": keys.size("ssm.group_count")?,
         "linear_value_head_dim": values / value_heads,
         "linear_num_value_heads": value_heads,

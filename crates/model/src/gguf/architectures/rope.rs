@@ -52,7 +52,7 @@ fn yarn(keys: &Keys, factor: f32) -> Result<Value, String> {
 fn read_factors(tensor: &Location, pairs: usize) -> Result<Vec<f32>, String> {
     let dtype = float_type(&tensor.dtype).filter(|_| tensor.shape == [pairs] && pairs <= MAX_PAIRS);
     let dtype = dtype.ok_or(format!("{FACTORS} must have {pairs} floats"))?;
-    let bytes = tensor.read_whole().map_err(|cause| cause.to_string())?;
+    let bytes = tensor.read_whole().map_err(|cause| format!("reading {FACTORS}: {cause}"))?;
     to_floats(dtype, bytes).map_err(|cause| format!("{FACTORS}: {cause}"))
 }
 

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use super::keys::MAX_LAYERS;
 use crate::ggml::GgmlType;
 
-/// A bound on the tensors of one layer and those outside the layers, which real models are far from.
+/// A bound on the tensors of one layer and those outside the layers. Real models have about 30.
 const MAX_KINDS: usize = 256;
 const ABSENT: &str = "-";
 
-/// Tensors' types by name and layer. The tensors of all layers share a name, like `blk.*.attn_v.weight`.
+/// Tensors' types by name and layer. All layers share a name, like `blk.*.attn_v.weight`.
 #[derive(Debug, Default, PartialEq)]
 pub(super) struct TensorTypes(BTreeMap<String, Vec<Option<GgmlType>>>);
 
