@@ -31,7 +31,8 @@ pub(crate) struct GgufLayout {
 
 impl GgufLayout {
     pub(super) fn add_to(config: &mut Value, architecture: Architecture, types: &TensorTypes) {
-        config[KEY] = json!({"version": VERSION, "architecture": architecture.name, "types": types.to_runs()});
+        let (name, types) = (architecture.name, types.to_runs());
+        config[KEY] = json!({"version": VERSION, "architecture": name, "types": types});
     }
 
     /// Returns `None` for a config that was not made from a GGUF file.
