@@ -41,8 +41,14 @@ pub async fn run(flags: Compress) -> Result<()> {
     let text = flags.calibration.as_deref().map(trackyard_eval::read_text).transpose()?;
 
     let checkpoint = Checkpoint::find(&flags.model, flags.revision.as_deref(), None).await?;
+    ensure!(
+        !checkpoint.is_gguf(),
+        "{} is a GGUF model, which serve opens as it is; compress needs the safetensors original",
+        flags.model
+    );
     let (spec, mut calibration) = (&checkpoint.spec, Vec::new());
-    let tokenizer = TextModel::load(checkpoint.text_files().await?, spec.vocab_size)?;
+    let folder = checkpoint.text_files().await?;
+    let tokenizer = TextModel::load(folder.path(), spec.vocab_size)?;
     if let Some(text) = text {
         let tokens = flags.calibration_tokens as usize;
         calibration =
@@ -54,12 +60,7 @@ pub async fn run(flags: Compress) -> Result<()> {
         );
     }
     let model = Arc::new(checkpoint.weights(Fetch::WholeFiles).await?);
-    let source = Source {
-        checkpoint: &checkpoint,
-        model,
-        text_files: checkpoint.text_file_names().await?,
-        calibration,
-    };
+    let source = Source { checkpoint: &checkpoint, model, text_files: folder.files(), calibration };
     let threads = threads(flags.threads);
     // Blocking the runtime is harmless, since nothing else runs on it.
     let report =
