@@ -180,7 +180,7 @@ fn the_bytes_are_fixed_whatever_the_order_of_the_keys() {
         assert_eq!(text_files(&metadata.into_iter().rev().collect()).unwrap(), files);
         files.values().for_each(|bytes| digest.update(bytes));
     }
-    assert_eq!(hex::encode(&digest.finalize()[..8]), "DIGEST");
+    assert_eq!(hex::encode(&digest.finalize()[..8]), "c09d89f9d0f40bee");
 }
 
 #[test]
