@@ -49,7 +49,9 @@ fn file(metadata: &Metadata, name: &str) -> Value {
 
 #[test]
 fn tokens_keep_their_ids_and_kinds() {
-    let vocab = json!({"a": 0, "b": 1, "ab": 2, "aba": 3, "ba": 4, "<s>": 6, "<think>": 7, "<|im_end|>": 8});
+    let vocab = json!({
+        "a": 0, "b": 1, "ab": 2, "aba": 3, "ba": 4, "<s>": 6, "<think>": 7, "<|im_end|>": 8,
+    });
     // The second list has padding as an added token, and BOS as a normal one.
     for types in [[1, 1, 1, 1, 1, 5, 3, 4, 3], [1, 1, 1, 1, 1, 4, 1, 4, 3]] {
         let tokenizer = file(&bpe(json!({"token_type": types})), TOKENIZER);
