@@ -49,7 +49,9 @@ fn file(metadata: &Metadata, name: &str) -> Value {
 
 #[test]
 fn tokens_keep_their_ids_and_kinds() {
-    let vocab = json!({"a": 0, "b": 1, "ab": 2, "aba": 3, "ba": 4, "<s>": 6, "<think>": 7, "<|im_end|>": 8});
+    let vocab = json!({
+        "a": 0, "b": 1, "ab": 2, "aba": 3, "ba": 4, "<s>": 6, "<think>": 7, "<|im_end|>": 8,
+    });
     // The second list has padding as an added token, and BOS as a normal one.
     for types in [[1, 1, 1, 1, 1, 5, 3, 4, 3], [1, 1, 1, 1, 1, 4, 1, 4, 3]] {
         let tokenizer = file(&bpe(json!({"token_type": types})), TOKENIZER);
@@ -180,7 +182,7 @@ fn the_bytes_are_fixed_whatever_the_order_of_the_keys() {
         assert_eq!(text_files(&metadata.into_iter().rev().collect()).unwrap(), files);
         files.values().for_each(|bytes| digest.update(bytes));
     }
-    assert_eq!(hex::encode(&digest.finalize()[..8]), "DIGEST");
+    assert_eq!(hex::encode(&digest.finalize()[..8]), "c09d89f9d0f40bee");
 }
 
 #[test]
