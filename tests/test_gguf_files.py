@@ -305,6 +305,9 @@ def test_nodes_fetch_their_own_ranges_and_never_mix_quantizations(cluster, hub, 
 def test_a_node_refuses_another_file_at_the_clusters_path(cluster, copy):
     cluster.etcd()
     cluster.router(copy / Q8).wait_for_log("waiting for a track")
+    # Releases that know no GGUF refuse this setting by name.
+    config = json.loads(json.loads(cluster.etcd_contents()["/trackyard/default/model"])["config"])
+    assert config["quantization_config"] == {"quant_method": "gguf"}
     write(copy / Q8, Type.Q4_0)
     assert "but the cluster serves sha256:" in refusal("track", *cluster.join_flags)
     (copy / Q8).unlink()

@@ -19,8 +19,8 @@ const DOWNLOADS_AT_ONCE: usize = 4;
 
 /// A model whose config has been read. Its other files are fetched only when a role needs them.
 pub struct Checkpoint {
-    /// A hub id or a folder's absolute path. For GGUF it is the first file's absolute path, or a hub
-    /// id, a colon and that file's path in the repository.
+    /// A hub id or a folder's absolute path. For GGUF it is the first file's absolute path, or a
+    /// hub id, a colon and that file's path in the repository.
     pub source: String,
     /// The fingerprint of local files, or the hub commit. For GGUF, a digest of the file's name
     /// follows the commit.
@@ -60,7 +60,7 @@ fn is_config(path: &Path) -> bool {
 }
 
 impl ModelSpec {
-    /// Reads the spec from a `config.json`, from a GGUF file's header, or from a folder with either.
+    /// Reads the spec from a `config.json`, a GGUF file's header, or a folder with either.
     pub fn read(path: &Path, weights: Option<Weights>) -> Result<Self> {
         match path.to_str().filter(|name| !is_config(path) && containers::is_local(name)) {
             Some(model) => Self::of(&*containers::find(model, None)?, weights),
@@ -83,7 +83,7 @@ impl ModelSpec {
     }
 
     fn parse(config: &str, path: &Path, weights: Option<Weights>, has: HasTensor) -> Result<Self> {
-        families::spec(&parse_json(config, path)?, weights, has)
+        families::spec(&containers::without_fence(parse_json(config, path)?), weights, has)
             .map_err(|cause| Error::file(path, cause))
     }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::container::{Container, Opening};
 use super::place::Place;
@@ -18,11 +18,28 @@ use crate::{Error, Result};
 /// The character between the commit and the file's digest in the pin of a model on the hub.
 pub(super) const PIN_SEPARATOR: char = '-';
 const PIN_DIGITS: usize = 16;
+/// A setting of the config whose only job is to stop releases that know no GGUF, with an error that
+/// names it. Their expert nodes would otherwise accept shards that they cannot read.
+const FENCE: &str = "quantization_config";
+
+fn has_layout(config: &Value) -> bool {
+    !matches!(GgufLayout::of(config), Ok(None))
+}
 
 /// Returns whether a config was made from a GGUF file. A node that lacks the file cannot tell by
 /// the path, since a folder may be named like a file, and a file may have no extension.
 pub(crate) fn is_from_gguf(config: &str) -> bool {
-    serde_json::from_str::<Value>(config).is_ok_and(|it| !matches!(GgufLayout::of(&it), Ok(None)))
+    serde_json::from_str::<Value>(config).is_ok_and(|config| has_layout(&config))
+}
+
+/// Removes the setting that is there for earlier releases, if a config was made from a GGUF file.
+pub(crate) fn without_fence(mut config: Value) -> Value {
+    if has_layout(&config)
+        && let Some(settings) = config.as_object_mut()
+    {
+        settings.shift_remove(FENCE);
+    }
+    config
 }
 
 pub(super) struct Gguf {
@@ -66,7 +83,8 @@ impl Container for Gguf {
 
     fn config(&self) -> Result<String> {
         let (header, _) = self.header(Purpose::Description)?;
-        let config = architectures::config(&header).map_err(|cause| self.refusal(cause))?;
+        let mut config = architectures::config(&header).map_err(|cause| self.refusal(cause))?;
+        config[FENCE] = json!({"quant_method": "gguf"});
         Ok(config.to_string())
     }
 
