@@ -115,6 +115,8 @@ def blocks(node):
     """Hashes each 16 bytes of memory that look like a model's numbers, having few equal bytes."""
     rows = np.frombuffer(memory(node, stacks=False), np.uint8).reshape(-1, 16)
     rows = rows[rows.view(np.uint64).all(axis=1)]
+    # Text, such as a node's record, matches whenever it happens to have the same alignment.
+    rows = rows[(rows > 126).any(axis=1)]
     rows = rows[(np.diff(np.sort(rows), axis=1) > 0).sum(axis=1) > 11].view(np.uint64)
     return set((rows[:, 0] * np.uint64(0x9E3779B97F4A7C15) + rows[:, 1]).tolist())
 
@@ -144,7 +146,7 @@ def test_nothing_that_was_computed_stays_in_memory(machine, name, flags):
     with machine.serving(model, machine.policy(model), *flags) as (node, front):
         request_blocks -= blocks(node)
         left_by(node, front, 1)
-        # A few blocks match by chance, such as parts of a path. One row of this model has over ten.
+        # A few blocks match by chance, such as a hash's constants. One row has over ten.
         node.wait(lambda: len(request_blocks & blocks(node)) < 5, "its memory was clean", 5)
 
 
