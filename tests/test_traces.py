@@ -146,7 +146,7 @@ def test_nothing_that_was_computed_stays_in_memory(machine, name, flags):
     with machine.serving(model, machine.policy(model), *flags) as (node, front):
         request_blocks -= blocks(node)
         left_by(node, front, 1)
-        # A few blocks match by chance, such as a hash's constants. One row of this model has over ten.
+        # A few blocks match by chance, such as a hash's constants. One row has over ten.
         node.wait(lambda: len(request_blocks & blocks(node)) < 5, "its memory was clean", 5)
 
 
