@@ -192,6 +192,45 @@ def test_other_converters_layouts(name, change, tmp_path):
         assert logprob_errors(node.ready(), expected(name)).are_within(bounds_of(name))
 
 
+def deepseek_of_shape(layers, experts):
+    """Repeats the first, dense layer, and ends with one that has `experts` experts."""
+    file, random = File.read("deepseek_v3"), np.random.default_rng(1)
+    sparse = file.layers_with("ffn_up_exps.weight")[0]
+    old = dict(file.tensors)
+    file.tensors = {name: it for name, it in old.items() if not name.startswith("blk.")}
+    for layer, source in enumerate(["blk.0."] * (layers - 1) + [sparse]):
+        for name in [name for name in old if name.startswith(source)]:
+            file.tensors[name.replace(source, f"blk.{layer}.")] = old[name]
+    for name in [name for name in file.tensors if re.search("_exps|gate_inp|probs_b", name)]:
+        values = file.floats(name)
+        file.put(name, random.normal(0, values.std(), (experts, *values.shape[1:])))
+    sizes = {"block_count": layers, "leading_dense_block_count": layers - 1}
+    return file.set(sizes | {"expert_count": experts, "expert_used_count": 8})
+
+
+@pytest.mark.parametrize(
+    ("shape", "original", "usual"),
+    [
+        (
+            (61, 256),
+            {"expert_group_count": 8, "expert_group_used_count": 4},
+            {"expert_group_count": 1},
+        ),
+        ((61, 384), {"rope.scaling.yarn_beta_fast": 1.0}, {"rope.scaling.yarn_beta_fast": 32.0}),
+        ((47, 64), {"expert_gating_func": 2}, None),
+    ],
+    ids=["DeepSeek V3", "Kimi K2", "GLM-4.7-Flash"],
+)
+def test_an_old_file_gets_the_settings_of_its_original(shape, original, usual, tmp_path):
+    def scores_with(keys):
+        file = deepseek_of_shape(*shape).set({"rope.scaling.original_context_length": 4096})
+        return scores(file.set(keys).write(tmp_path / "m.gguf"), "--weights=bf16")
+
+    without = scores_with(dict.fromkeys(original))
+    assert without == scores_with(original)
+    assert usual is None or without != scores_with(usual)
+
+
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [

@@ -7,6 +7,11 @@ use super::keys::Keys;
 use super::place::{Place, Wanted};
 use super::{names, rope};
 
+// These are the models' numbers of layers and of experts.
+const DEEPSEEK_V3: (usize, usize) = (61, 256);
+const KIMI_K2: (usize, usize) = (61, 384);
+const GLM_FLASH: (usize, usize) = (47, 64);
+
 const RENAMED: [(&str, &str); 5] = [
     ("self_attn.q_a_proj", "attn_q_a"),
     ("self_attn.q_a_layernorm", "attn_q_a_norm"),
@@ -42,7 +47,20 @@ pub(super) fn config(keys: &Keys) -> Result<Value, String> {
         "rope_interleave": true,
         "rope_parameters": rope,
     });
-    Ok(merged([stack, decoder::sigmoid_experts(keys, None)?, own]))
+    // GLM-4.7-Flash is known by its shape, since its first files name no gating function.
+    let shape = (keys.layers()?.len(), keys.size("expert_count")?);
+    let gating = (shape == GLM_FLASH).then_some(decoder::SIGMOID);
+    let mut config = merged([stack, decoder::sigmoid_experts(keys, gating)?, own]);
+    // Files from before the converter wrote these keys take the values of the original's config.
+    if shape == DEEPSEEK_V3 && keys.get("expert_group_count").is_none() {
+        config["n_group"] = 8.into();
+        config["topk_group"] = 4.into();
+    }
+    let is_yarn = config["rope_parameters"]["rope_type"] == "yarn";
+    if shape == KIMI_K2 && is_yarn && keys.get("rope.scaling.yarn_beta_fast").is_none() {
+        config["rope_parameters"]["beta_fast"] = 1.0.into();
+    }
+    Ok(config)
 }
 
 pub(super) fn place(wanted: &Wanted) -> Option<Place> {
