@@ -28,7 +28,7 @@ pub struct Eval {
     /// With --url, it is the model's name there, and defaults to the first one listed.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: Option<String>,
-    /// The weight format: bf16, q8, q4 or stored [default: q8, or stored for GGUF]
+    /// One of bf16, q8, q4 or stored [default: q8; GGUF: stored]
     ///
     /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
     /// rounds them again. A compressed model defaults to the format that it was compressed to.
@@ -50,7 +50,7 @@ pub struct Eval {
 #[derive(Args)]
 #[group(skip)]
 pub struct Reference {
-    /// The model to compare with: a Hugging Face id, a folder, a GGUF file or a URL
+    /// The model to compare with: a hub id, a folder, a GGUF file or a URL
     ///
     /// A URL must start with http:// or https://.
     #[arg(long, env = "TRACKYARD_REFERENCE", value_name = "MODEL")]

@@ -17,9 +17,9 @@ use super::sizes::buffer_size;
 
 #[derive(Args)]
 pub struct Api {
-    /// A hub id, a folder or a GGUF file
+    /// A hub id or a path
     ///
-    /// A hub id is a model's name on Hugging Face, of the form OWNER/REPOSITORY. Among
+    /// A path names a folder or a GGUF file. A hub id has the form OWNER/REPOSITORY. Among
     /// several GGUF files, a quantization chooses one, as in OWNER/REPOSITORY:Q4_K_M or
     /// FOLDER:Q4_K_M. Of a split GGUF model, give the first part.
     #[arg(
@@ -31,7 +31,7 @@ pub struct Api {
     /// The branch, tag or commit on the hub [default: what the cluster serves, or main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// The weight format: bf16, q8, q4 or stored [default: q8, or stored for GGUF]
+    /// One of bf16, q8, q4 or stored [default: q8; GGUF: stored]
     ///
     /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
     /// rounds them again. A compressed model defaults to the format that it was compressed to.

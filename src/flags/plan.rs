@@ -23,7 +23,7 @@ pub struct Plan {
     /// Of a GGUF model, such as OWNER/REPOSITORY:Q4_K_M, only the header is read.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: String,
-    /// The weight format: bf16, q8, q4, astc, palette or stored [default: q8, or stored for GGUF]
+    /// One of bf16, q8, q4, astc, palette or stored [default: q8; GGUF: stored]
     ///
     /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
     /// rounds them again. A compressed model defaults to the format that it was compressed to.

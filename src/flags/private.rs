@@ -48,7 +48,7 @@ pub struct Policy {
     /// The branch, tag or commit on the hub [default: main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// The weight format: bf16, q8, q4 or stored [default: q8, or stored for GGUF]
+    /// One of bf16, q8, q4 or stored [default: q8; GGUF: stored]
     ///
     /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
     /// rounds them again. A compressed model defaults to the format that it was compressed to.

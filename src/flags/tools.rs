@@ -109,7 +109,7 @@ pub struct Bench {
     /// The model then runs in this process, and no server is used.
     #[arg(long, env = "TRACKYARD_CONFIG", value_name = "PATH")]
     pub config: Option<PathBuf>,
-    /// The weight format: bf16, q8, q4, astc, palette or stored [default: q8, or stored for GGUF]
+    /// One of bf16, q8, q4, astc, palette or stored [default: q8; GGUF: stored]
     ///
     /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
     /// rounds them again. A compressed model defaults to the format that it was compressed to.
