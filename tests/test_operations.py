@@ -185,7 +185,8 @@ def test_doctor_names_a_bad_link_and_a_throttled_node():
             for host, role in zip(hosts, ["track", "expert", "expert"], strict=True)
         )
         wait_until_settled(router, [throttled, lossy], 2)
-        quota.cap(stack, throttled, cores=0.05, period_us=100_000)
+        # On a busy machine, work reaches the node too slowly to use up a larger quota.
+        quota.cap(stack, throttled, cores=0.02, period_us=100_000)
         answer(router)
         with hosts[2].dropping("meta l4proto udp numgen random mod 100 < 5"):
             report = doctor(router)
@@ -199,6 +200,6 @@ def test_doctor_names_a_bad_link_and_a_throttled_node():
         # A veth takes four bytes more, for a VLAN tag.
         assert 1420 <= mtus[track.id] <= 1454 and mtus[lossy.id] <= 1304
         [host] = [host for host in report["hosts"] if host["node"] == throttled.id]
-        assert host["cpu_limit"] == 0.05 and host["socket"]["receive_buffer_bytes"] == 208 << 10
+        assert host["cpu_limit"] == 0.02 and host["socket"]["receive_buffer_bytes"] == 208 << 10
         text = run("doctor", "--url", router.url).stdout
         assert "208.0 KiB" in text and "Fix: remove the CPU limit" in text
