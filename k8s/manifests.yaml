@@ -512,9 +512,11 @@ spec:
             - {name: "TRACKYARD_ETCD_KEY", value: "/tls/tls.key"}
             - {name: "TRACKYARD_ETCD_SERVER_NAME", value: "node.trackyard.internal"}
             - {name: "TRACKYARD_EXPERT_WAIT", value: "120"}
+            - {name: "TRACKYARD_KV_FORMAT", value: "f16"}
             - {name: "TRACKYARD_LISTEN", value: "0.0.0.0:7000"}
             - {name: "TRACKYARD_LOG_FORMAT", value: "json"}
             - {name: "TRACKYARD_METRICS_PORT", value: "9000"}
+            - {name: "TRACKYARD_SHARE_PREFIXES", value: "ahead"}
             - {name: "TRACKYARD_TLS_DIR", value: "/tls"}
             - {name: "TRACKYARD_ADVERTISE", valueFrom: {"fieldRef":{"fieldPath":"status.podIP"}}}
             - {name: "TRACKYARD_MACHINE", valueFrom: {"fieldRef":{"fieldPath":"spec.nodeName"}}}

@@ -40,12 +40,17 @@ pub async fn run(flags: Compress) -> Result<()> {
     ensure!(recipe.bits.is_finite(), "--bits must be a number");
     let text = flags.calibration.as_deref().map(trackyard_eval::read_text).transpose()?;
 
-    let checkpoint = Checkpoint::find(&flags.model, flags.revision.as_deref(), None).await?;
+    let find = |weights| Checkpoint::find(&flags.model, flags.revision.as_deref(), weights);
+    let mut checkpoint = find(None).await?;
     ensure!(
         !checkpoint.is_gguf(),
         "{} is a GGUF model, which serve opens as it is; compress needs the safetensors original",
         flags.model
     );
+    if checkpoint.spec.weights == Weights::Stored {
+        // Every matrix is about to be rounded again, so none may keep its stored format.
+        checkpoint = find(Some(Weights::default())).await?;
+    }
     let (spec, mut calibration) = (&checkpoint.spec, Vec::new());
     let folder = checkpoint.text_files().await?;
     let tokenizer = TextModel::load(folder.path(), spec.vocab_size)?;

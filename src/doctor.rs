@@ -56,9 +56,10 @@ fn check_and_time<D: Device>(
     };
     let show = |text: String| if flags.json { Ok(()) } else { writeln!(stdout(), "{text}\n") };
     hardware.push(format!(
-        "device: {}, of numerics class {}",
+        "device: {}, of numerics class {}, or {} for quantized experts",
         device.describe(),
-        device.numerics()
+        device.numerics(),
+        device.expert_numerics(trackyard_kernels::Encoding::Int8)
     ));
     show(hardware.join("\n"))?;
 

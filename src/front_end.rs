@@ -1,21 +1,22 @@
 //! Builds the HTTP front end of `serve`, `router` and `proxy` from the API's flags.
 
-use std::net::SocketAddr;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use futures::FutureExt;
-use tokio::net::TcpListener;
-use trackyard_api::{ApiConfig, EncoderShape, Fetcher, Guard, GuardConfig, ModelNames, TextModel};
+use trackyard_api::{
+    ApiConfig, ApiKeys, EncoderShape, Fetcher, Guard, GuardConfig, ModelNames, Origin, TextModel,
+};
 use trackyard_cluster::{ModelRecord, Node};
 use trackyard_model::{Adapter, Checkpoint, ModelSpec, TextFolder};
 use trackyard_privacy::Privacy;
 use trackyard_router::{AdapterOptions, Served, ShardId, TextFiles, check_adapter_name};
 use trackyard_seal::Policy;
+use trackyard_service::HttpListener;
 
-use crate::flags::{self, Api};
+use crate::flags::{self, Access, Api, Pages};
 use crate::memory::adapter_record;
 use crate::private::read_file;
 
@@ -30,6 +31,29 @@ pub fn guard(flags: flags::Guard) -> Result<Option<Guard>> {
         sees_images: flags.guard_sees_images,
     };
     Guard::new(config).map(Some).map_err(anyhow::Error::msg)
+}
+
+fn api_keys(access: &Access, admin_key: Option<&str>) -> Result<ApiKeys> {
+    let key = access.api_key.as_deref();
+    ensure!(
+        !key.is_some_and(|key| key.contains(',')),
+        "--api-key takes one key, without commas; for several, use --api-keys FILE"
+    );
+    let mut keys = ApiKeys::one("default", key);
+    if let Some(path) = &access.api_keys {
+        keys = keys.with_file(path).context("--api-keys")?;
+    }
+    let is_shared = admin_key.is_some_and(|key| keys.name_of(key.as_bytes()).is_some());
+    ensure!(!is_shared, "--admin-key must differ from --api-key and the keys of --api-keys");
+    Ok(keys)
+}
+
+pub fn origins(pages: &Pages, keys: &ApiKeys) -> Result<Vec<Origin>> {
+    ensure!(
+        keys.are_required() || !pages.cors_origin.iter().any(Origin::is_any),
+        "--cors-origin * needs an API key, or any web page could use this server"
+    );
+    Ok(pages.cors_origin.clone())
 }
 
 pub fn fetcher(hosts: &[String]) -> Result<Fetcher> {
@@ -85,8 +109,6 @@ async fn adapter_options(
     names: &ModelNames,
     base: &Checkpoint,
 ) -> Result<AdapterOptions> {
-    let is_shared = api.admin_key.is_some() && api.admin_key == api.api_key;
-    ensure!(!is_shared, "--admin-key must differ from --api-key");
     let source = base.source.clone();
     let spec = Arc::new(base.spec.clone());
     let find = move |path: String| {
@@ -107,7 +129,7 @@ async fn adapter_options(
 
 /// A router's listener, tokenizer and model record, which are ready before it joins a cluster.
 pub struct FrontEnd {
-    pub listener: TcpListener,
+    pub listener: HttpListener,
     pub served: Served,
     config: ApiConfig,
     text: TextModel,
@@ -124,7 +146,14 @@ impl FrontEnd {
             check_private(&api)?;
         }
         let fetcher = fetcher(&api.fetch_host)?;
-        let listener = bind_http((api.host, api.port).into()).await?;
+        let keys = api_keys(&api.access, api.admin_key.as_deref())?;
+        let origins = origins(&api.access.pages, &keys)?;
+        let mut listener = HttpListener::bind((api.host, api.port).into()).await?;
+        if let Some((certificate, key)) =
+            api.access.tls_cert.as_ref().zip(api.access.tls_key.as_ref())
+        {
+            listener = listener.with_tls(certificate, key)?;
+        }
         let checkpoint = Checkpoint::find(&api.model, api.revision.as_deref(), api.weights).await?;
         let checkpoint = checkpoint.for_group(api.tracks.into())?;
         let spec = &checkpoint.spec;
@@ -160,20 +189,15 @@ impl FrontEnd {
         let served = Served { record, shards: shards.collect(), context_tokens, text_files };
         let names = ModelNames::new(&api.served_model_name, &api.model);
         let adapters = adapter_options(&api, &names, &checkpoint).await?;
-        let config =
-            ApiConfig { names, api_key: api.api_key, guard: guard(api.guard)?, fetcher, privacy };
+        let config = ApiConfig { names, keys, origins, guard: guard(api.guard)?, fetcher, privacy };
         Ok((Self { listener, served, config, text, adapters }, checkpoint))
     }
 
     pub async fn run(self, node: Node, options: trackyard_router::Options) -> Result<()> {
-        let address = self.listener.local_addr()?;
+        let address = self.listener.address;
         node.member.send_modify(|member| member.http_address = address.to_string());
-        tracing::info!("{} serves the API at http://{address}", node.id);
+        tracing::info!("{} serves the API at {}", node.id, self.listener.url());
         let Self { listener, served, config, text, adapters } = self;
         trackyard_router::run(node, listener, served, config, text, adapters, options).await
     }
-}
-
-pub async fn bind_http(address: SocketAddr) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }

@@ -13,6 +13,8 @@ mod doctor;
 mod eval;
 mod flags;
 mod front_end;
+mod link_limit;
+mod machines;
 mod memory;
 mod outline;
 mod plan;
@@ -23,10 +25,11 @@ mod roles;
 mod status;
 mod table;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use trackyard_kernels::WipingAllocator;
 use trackyard_service::REQUEST_LOG;
 use trackyard_wire::Credentials;
@@ -39,6 +42,8 @@ static ALLOCATOR: WipingAllocator = WipingAllocator;
 async fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(flags) => roles::serve(flags).await,
+        Command::Join(flags) => roles::join(flags).await,
+        Command::Machines(flags) => machines::run(flags),
         Command::Router(flags) => roles::router(flags).await,
         Command::Track(flags) => roles::track(flags).await,
         Command::Expert(flags) => roles::expert(flags).await,
@@ -55,6 +60,12 @@ async fn run(command: Command) -> Result<()> {
         Command::Plan(flags) => plan::run(flags).await,
         Command::Compress(flags) => compress::run(flags).await,
         Command::Eval(flags) => eval::run(flags).await,
+        Command::Completions { shell } => {
+            // The generator would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "trackyard", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
         Command::ReadAttachment => Ok(trackyard_media::serve_one()?),
         Command::TryGrammar { private } => {
             private.then(private::harden).transpose()?;

@@ -12,11 +12,20 @@ use trackyard_expert_node::part_bytes;
 use trackyard_model::{Adapter, ModelSpec, even_share};
 
 use crate::devices::Machine;
-use crate::flags::split_pairs;
+use crate::flags::{Compute, split_pairs};
 
 /// By default, expert nodes keep a sixteenth of their memory for adapters. That holds one adapter
 /// of rank 16 on every expert of Qwen3-30B-A3B.
-pub const ADAPTER_MEMORY_DIVISOR: u64 = 16;
+const ADAPTER_MEMORY_DIVISOR: u64 = 16;
+
+impl Compute {
+    /// Returns what an expert node with so many bytes keeps for adapters.
+    pub fn expert_adapter_bytes(&self, memory_bytes: u64) -> u64 {
+        // An operator who gives --memory may have sized it to the shards, which must then still fit.
+        let default = if self.memory.is_some() { 0 } else { memory_bytes / ADAPTER_MEMORY_DIVISOR };
+        self.adapter_memory.map_or(default, |size| size.0)
+    }
+}
 
 pub async fn adapter_record(adapter: Adapter, spec: Arc<ModelSpec>) -> Result<AdapterRecord> {
     let record = move || {

@@ -97,6 +97,8 @@ impl Attestation {
         };
         let keeps_prefixes = scheduling.and_then(|it| it.prefix_cache).is_some_and(|it| it.0 > 0);
         ensure!(!keeps_prefixes, "--private shares no cache, and so takes no --prefix-cache");
+        let stores_prefixes = scheduling.is_some_and(|it| it.prefix_dir.is_some());
+        ensure!(!stores_prefixes, "--private stores nothing, and so takes no --prefix-dir");
         let draft_tokens = scheduling.is_some_and(|it| it.draft_tokens > 0);
         let settings = Settings { swap, draft_tokens, key_seconds };
         let path = checksums_path(path);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use trackyard_api::{AdapterName, ApiConfig, ModelNames, RequestMetrics, TextModel};
+use trackyard_api::{AdapterName, ApiConfig, ApiKeys, ModelNames, RequestMetrics, TextModel};
 use trackyard_cluster::AdapterRecord;
 use trackyard_generation::Failure;
 use trackyard_metrics::Metrics;
@@ -14,10 +14,10 @@ use trackyard_privacy::Privacy;
 use trackyard_proxy::{Router, SealedTracks};
 use trackyard_seal::Policy;
 use trackyard_seal::relay::ServedModel;
-use trackyard_service::{Readiness, serve_http, shutdown_signal};
+use trackyard_service::{HttpListener, Readiness, serve_http, shutdown_signal};
 
 use crate::flags::Proxy;
-use crate::front_end::{bind_http, fetcher, guard, text_model};
+use crate::front_end::{fetcher, guard, origins, text_model};
 
 /// The time between two requests for the router's model or tracks.
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
@@ -70,7 +70,9 @@ pub async fn run(flags: Proxy) -> Result<()> {
     let policy = Policy::read(&flags.policy)?;
     let guard = guard(flags.guard)?;
     let fetcher = fetcher(&flags.fetch_host)?;
-    let listener = bind_http((flags.host, flags.port).into()).await?;
+    let keys = ApiKeys::one("default", flags.server.api_key.as_deref());
+    let origins = origins(&flags.pages, &keys)?;
+    let listener = HttpListener::bind((flags.host, flags.port).into()).await?;
     let router = Router::new(flags.server.base(), flags.server.api_key.clone())?;
     let id = format!("proxy-{:08x}", rand::random::<u32>());
     let readiness = Readiness::new(&id);
@@ -94,8 +96,7 @@ pub async fn run(flags: Proxy) -> Result<()> {
     verify(&tracks, &readiness).await?;
     let requests = Arc::new(RequestMetrics::new(&metrics, &names.own, false)?);
     // The proxy's own clients send plain requests. It seals them only on their way to a track.
-    let config =
-        ApiConfig { names, api_key: flags.server.api_key, guard, fetcher, privacy: Privacy::Plain };
+    let config = ApiConfig { names, keys, origins, guard, fetcher, privacy: Privacy::Plain };
     let routes = trackyard_api::routes(
         config,
         text,
@@ -106,7 +107,7 @@ pub async fn run(flags: Proxy) -> Result<()> {
     )
     .merge(trackyard_service::routes(readiness.clone(), metrics.registry().clone()));
     let shutdown = shutdown_signal()?;
-    tracing::info!("{id} serves the API at http://{}", listener.local_addr()?);
+    tracing::info!("{id} serves the API at {}", listener.url());
     tokio::select! {
         () = serve_http(listener, routes, shutdown) => Ok(()),
         never = keep_verifying(&tracks, &readiness) => match never {},

@@ -61,8 +61,19 @@ fn describe(status: &Status) -> String {
         lines.push("mixed numerics are allowed: answers may depend on the node".into());
     }
 
-    let header =
-        ["NODE", "STATE", "HTTP", "DEVICE", "SHARDS", "MEMORY", "SPEED", "TOKENS", "SEQUENCES"];
+    let header = [
+        "NODE",
+        "HOST",
+        "STATE",
+        "HTTP",
+        "DEVICE",
+        "SHARDS",
+        "MEMORY",
+        "RESIDENT",
+        "SPEED",
+        "TOKENS",
+        "SEQUENCES",
+    ];
     let rows = status.nodes.iter().map(|node| {
         let state = match node.problem {
             Some(_) => "in trouble".into(),
@@ -73,13 +84,20 @@ fn describe(status: &Status) -> String {
             if applies { value.to_string() } else { "-".into() }
         };
         let computes = node.role != Role::Router;
+        let [held, limit] = [node.shard_bytes, node.memory_bytes].map(ByteSize);
+        let memory = match node.role {
+            Role::Expert => format!("{held} of {limit}"),
+            _ => shown(node.memory_bytes > 0, &limit),
+        };
         [
             node.id.clone(),
+            node.host.replace(['\n', '\t'], " "),
             state,
             node.http_address.clone(),
             shown(computes, &node.device),
             shown(computes, &node.shards),
-            shown(node.shards > 0, &ByteSize(node.shard_bytes)),
+            memory,
+            shown(node.resident_bytes > 0, &ByteSize(node.resident_bytes)),
             node.speed.map_or("-".into(), |speed| format!("{speed:.2}")),
             shown(computes, &node.tokens),
             shown(node.role == Role::Track, &node.sequences),

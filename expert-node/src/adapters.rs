@@ -33,6 +33,7 @@ pub(crate) struct ShardInventory<'a> {
 pub(crate) struct AdapterLoader<'a, D: Device> {
     loader: &'a ShardLoader<D>,
     memory: MemoryBudget,
+    reads_sources: bool,
     watch: AdapterWatch,
     opened: BTreeMap<u32, Arc<Adapter>>,
     /// The adapters for whose parts the shards leave room. No other adapter is loaded.
@@ -53,6 +54,7 @@ impl<'a, D: Device> AdapterLoader<'a, D> {
         Ok(Self {
             loader,
             memory,
+            reads_sources: options.reads_checkpoint,
             watch: AdapterWatch::default(),
             opened: BTreeMap::new(),
             admitted: BTreeMap::new(),
@@ -165,6 +167,7 @@ impl<'a, D: Device> AdapterLoader<'a, D> {
         if let Some(adapter) = self.opened.remove(&record.id()) {
             return Ok(adapter);
         }
+        ensure!(self.reads_sources, "no other node sends its parts now");
         let (manifest, spec) = (self.loader.manifest.as_deref(), self.loader.codec.spec.clone());
         Ok(Adapter::pinned(&record.source, &record.pin, manifest, spec).await?.into())
     }

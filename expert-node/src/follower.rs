@@ -12,7 +12,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep_until};
 use trackyard_cluster::{Node, State, View};
 use trackyard_kernels::Device;
-use trackyard_placement::{ShardId, ShardSet};
+use trackyard_placement::ShardId;
 
 use crate::Options;
 use crate::adapters::{AdapterLoader, ShardInventory};
@@ -209,7 +209,9 @@ impl<'a, D: Device> PlacementFollower<'a, D> {
             if !member.shards.is_subset(&before.shards) {
                 *member.progress.get_or_insert(0) += 1;
             }
-            member.cached = ShardSet::default();
+            member
+                .cached
+                .retain(|id| assignment.planned.contains(id) && !member.shards.contains(id));
             member.trouble = holdings.trouble().map(String::from);
             self.adapters.describe(member);
             *member != before

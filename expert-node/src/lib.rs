@@ -6,6 +6,7 @@
 //! - `follower.rs` loads and drops shards as the placement changes. `holdings.rs` decides which.
 //! - `loader/` gets each shard from the disk cache, a peer or the checkpoint, and verifies it.
 //! - `transfer.rs` sends shards to peers, and `drain.rs` decides when the node may stop.
+//! - [`seed`] sends shards from the checkpoint. A track's process runs it too.
 //!
 //! Start reading at [`run`], and then at `worker.rs` for the token path.
 
@@ -21,6 +22,7 @@ mod loader;
 mod memory;
 mod options;
 mod packed;
+mod seed;
 mod transfer;
 mod worker;
 
@@ -28,8 +30,7 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use bytesize::ByteSize;
-use trackyard_cluster::Node;
-use trackyard_experts::Shards;
+use trackyard_cluster::{ModelRecord, Node};
 use trackyard_kernels::Device;
 use trackyard_model::Checkpoint;
 use trackyard_wire::Stream;
@@ -39,7 +40,8 @@ use self::loader::ShardLoader;
 pub use self::memory::{MemoryBudget, part_bytes};
 pub use self::options::Options;
 use self::packed::ShardCodec;
-use self::transfer::Sender;
+pub use self::seed::seed;
+use self::transfer::{Holder, Sender};
 use self::worker::Worker;
 
 /// Runs until the node is told to stop and has handed over its shards.
@@ -58,14 +60,17 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
         let codec = loader.codec.clone();
         let (calls, worker) = Worker::new(codec.spec.clone(), codec.shards.clone(), &node)?;
         let (activity, counts) = (worker.activity.clone(), codec.shards.counts());
-        let sender = Sender::new(codec, activity.clone(), &options, &node.metrics)?;
+        let holder = Holder { codec, activity: activity.clone() };
+        let sent =
+            node.metrics.counter("transfer_sent_bytes_total", "Bytes of shards sent to peers")?;
+        let sender = Sender::new(holder, options.transfer_bytes_per_second, sent);
         let endpoint = node.endpoint.clone();
         let serve = move |stream| {
             let (calls, sender, endpoint) = (calls.clone(), sender.clone(), endpoint.clone());
             async move {
                 match stream {
-                    Stream::Dispatch(channel) => {
-                        endpoint.beside_packets(calls.answer(channel)).await
+                    Stream::Dispatch(channel, packing) => {
+                        endpoint.beside_packets(calls.answer(channel, packing)).await
                     }
                     Stream::Transfer(channel) => sender.answer(channel).await,
                     _ => Ok(()),
@@ -78,17 +83,23 @@ pub async fn run<D: Device>(node: Node, device: D, options: Options) -> Result<(
             result = trackyard_service::spawn_thread("experts", || worker.run()) => result?,
             result = activity.until_wedged() => result,
             () = node.serve(move || counted.load(counts()), serve) => Ok(()),
+            never = seed(&node, options.transfer_bytes_per_second), if options.reads_checkpoint => {
+                match never {}
+            }
             result = drain::run(&node, &activity) => result,
         }
     })
     .await
 }
 
+fn pinned(record: &ModelRecord) -> Result<Checkpoint> {
+    let weights = Some(record.weights.parse().map_err(Error::msg)?);
+    Ok(Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?)
+}
+
 async fn prepare<D: Device>(node: &Node, device: D, options: &Options) -> Result<ShardLoader<D>> {
     let record = node.cluster.clone().wait_for_model(&node.readiness).await?;
-    let weights = Some(record.weights.parse().map_err(Error::msg)?);
-    let checkpoint = Checkpoint::pinned(&record.source, &record.pin, &record.config, weights)?;
-    let checkpoint = checkpoint.checked_against(options.manifest.as_deref())?;
+    let checkpoint = pinned(&record)?.checked_against(options.manifest.as_deref())?;
     let spec = Arc::new(checkpoint.spec.clone());
     let smallest = spec.shards().map(|(_, _, mlp)| mlp.bytes()).min().unwrap_or(0);
     ensure!(
@@ -97,11 +108,9 @@ async fn prepare<D: Device>(node: &Node, device: D, options: &Options) -> Result
         ByteSize(smallest),
         ByteSize(options.memory_bytes)
     );
-    let kind = format!("{} {}", record.identity(), device.numerics());
-    let shards = Shards::new(Arc::new(device), &spec, &node.metrics)?;
-    let loader =
-        ShardLoader::new(node, checkpoint, ShardCodec { kind: kind.into(), spec, shards }, options)
-            .await?;
+    let codec = ShardCodec::new(&record, spec, device, &node.metrics)?;
+    node.member.send_modify(|member| member.numerics = codec.numerics.to_string());
+    let loader = ShardLoader::new(node, checkpoint, codec, options).await?;
     node.member
         .send_modify(|member| (member.model, member.cached) = (record.identity(), loader.cached()));
     Ok(loader)

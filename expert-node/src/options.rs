@@ -19,6 +19,8 @@ pub struct Options {
     pub cache_bytes: Option<u64>,
     /// The fastest that the node sends shards to other expert nodes while it answers dispatches.
     pub transfer_bytes_per_second: u64,
+    /// Whether the node may read the model's source. A joined machine takes only what it is sent.
+    pub reads_checkpoint: bool,
     /// The weights that a private node may load. Nothing vouches for a disk cache, so such a node
     /// must have none.
     pub manifest: Option<Arc<Manifest>>,
@@ -34,6 +36,7 @@ impl Options {
             default_cache_dir: None,
             cache_bytes: None,
             transfer_bytes_per_second: u64::MAX,
+            reads_checkpoint: true,
             manifest: None,
         }
     }

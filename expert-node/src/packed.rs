@@ -9,8 +9,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use trackyard_cluster::ModelRecord;
 use trackyard_experts::{LoraParts, Shards};
-use trackyard_kernels::{Device, LowRank};
+use trackyard_kernels::{Device, LoraUpdate, LowRank};
+use trackyard_metrics::Metrics;
 use trackyard_model::{Adapter, Digest, MlpSpec, Model, ModelSpec};
 use trackyard_placement::{ShardId, WeightsId};
 
@@ -35,20 +37,61 @@ pub(crate) struct UnverifiedShard<D: Device> {
 
 /// Converts between the shards on the device and their packed form.
 pub(crate) struct ShardCodec<D: Device> {
-    /// The model and the numerics class. This is equal for nodes that can use each other's packed
-    /// shards.
-    pub kind: Arc<str>,
+    model: Arc<str>,
+    pub numerics: Arc<str>,
+    /// The class in the checksums of what is unpacked.
+    read_numerics: Arc<str>,
     pub spec: Arc<ModelSpec>,
     pub shards: Arc<Shards<D>>,
 }
 
 impl<D: Device> Clone for ShardCodec<D> {
     fn clone(&self) -> Self {
-        Self { kind: self.kind.clone(), spec: self.spec.clone(), shards: self.shards.clone() }
+        self.reading(None)
     }
 }
 
+pub(crate) fn append_part([first, second]: &LoraUpdate, packed: &mut Vec<u8>) {
+    let words = [&[first.words().len() as u32], first.words(), second.words()];
+    packed.extend(words.into_iter().flatten().flat_map(|word| word.to_le_bytes()));
+}
+
 impl<D: Device> ShardCodec<D> {
+    pub fn new(
+        record: &ModelRecord,
+        spec: Arc<ModelSpec>,
+        device: D,
+        metrics: &Metrics,
+    ) -> Result<Self> {
+        let encoding = spec.experts.values().next().map(|layer| layer.encoding).unwrap_or_default();
+        let numerics: Arc<str> = device.expert_numerics(encoding).into();
+        let shards = Shards::new(Arc::new(device), &spec, metrics)?;
+        Ok(Self {
+            model: record.identity().into(),
+            read_numerics: numerics.clone(),
+            numerics,
+            spec,
+            shards,
+        })
+    }
+
+    /// Returns a codec that unpacks what a seed of that class has packed. All devices read the same
+    /// panels, so only the checksums differ.
+    pub fn reading(&self, numerics: Option<&str>) -> Self {
+        Self {
+            model: self.model.clone(),
+            numerics: self.numerics.clone(),
+            read_numerics: numerics.map_or_else(|| self.numerics.clone(), Arc::from),
+            spec: self.spec.clone(),
+            shards: self.shards.clone(),
+        }
+    }
+
+    /// Returns a string that is equal for nodes that can use each other's packed shards.
+    pub fn kind(&self) -> String {
+        format!("{} {}", self.model, self.numerics)
+    }
+
     pub fn spec_of(&self, id: ShardId) -> Option<&MlpSpec> {
         let (layer, expert) = layer_and_expert(id);
         self.spec.shard(layer, expert)
@@ -66,25 +109,36 @@ impl<D: Device> ShardCodec<D> {
         HEADER_BYTES + adapter.map_or(self.shard_bytes(id) as usize, part_bytes)
     }
 
-    fn checksum(&self, weights: WeightsId, payload: &[u8]) -> [u8; 32] {
+    fn checksum(&self, numerics: &str, weights: WeightsId, payload: &[u8]) -> [u8; 32] {
         let WeightsId { shard: id, adapter } = weights;
         let adapter = adapter.map_or(String::new(), |adapter| format!(" {adapter}"));
-        let name = format!("{} {} {} {}{adapter}\n", self.kind, id.track, id.layer, id.expert);
+        let name =
+            format!("{} {numerics} {} {} {}{adapter}\n", self.model, id.track, id.layer, id.expert);
         blake3::Hasher::new().update(name.as_bytes()).update(payload).finalize().into()
     }
 
     pub fn pack(&self, weights: WeightsId) -> Result<Vec<u8>> {
         let (layer, expert) = layer_and_expert(weights.shard);
+        self.pack_with(weights, |packed| match weights.adapter {
+            Some(adapter) => {
+                append_part(&self.shards.export_part(adapter, layer, expert)?, packed);
+                Ok(())
+            }
+            None => Ok(self.shards.export(layer, expert, packed)?),
+        })
+    }
+
+    /// Packs the payload that `append` adds to a buffer.
+    pub fn pack_with(
+        &self,
+        weights: WeightsId,
+        append: impl FnOnce(&mut Vec<u8>) -> Result<()>,
+    ) -> Result<Vec<u8>> {
         let mut packed = Vec::with_capacity(self.most_bytes(weights));
         packed.resize(HEADER_BYTES, 0);
-        if let Some(adapter) = weights.adapter {
-            let [first, second] = self.shards.export_part(adapter, layer, expert)?;
-            let words = [&[first.words().len() as u32], first.words(), second.words()];
-            packed.extend(words.into_iter().flatten().flat_map(|word| word.to_le_bytes()));
-        } else {
-            self.shards.export(layer, expert, &mut packed)?;
-        }
-        let header = [&TAG[..], &self.checksum(weights, &packed[HEADER_BYTES..])].concat();
+        append(&mut packed)?;
+        let header =
+            [&TAG[..], &self.checksum(&self.numerics, weights, &packed[HEADER_BYTES..])].concat();
         packed[..HEADER_BYTES].copy_from_slice(&header);
         Ok(packed)
     }
@@ -97,7 +151,9 @@ impl<D: Device> ShardCodec<D> {
     ) -> Result<(&'a [u8; 32], &'a [u8]), ChecksumMismatch> {
         let parts = packed.strip_prefix(TAG).and_then(<[u8]>::split_first_chunk);
         parts
-            .filter(|(checksum, payload)| **checksum == self.checksum(weights, payload))
+            .filter(|(checksum, payload)| {
+                **checksum == self.checksum(&self.read_numerics, weights, payload)
+            })
             .ok_or(ChecksumMismatch)
     }
 
@@ -110,13 +166,16 @@ impl<D: Device> ShardCodec<D> {
         let (layer, expert) = layer_and_expert(id);
         let mut payload = Vec::new();
         let digest = Some(self.shards.read(model, layer, expert, &mut payload)?);
-        let checksum = self.checksum(id.into(), &payload);
+        let checksum = self.checksum(&self.numerics, id.into(), &payload);
         Ok(UnverifiedShard { mlp: self.import(id, &payload)?, checksum, digest })
     }
 
     /// Puts a packed shard on the device. The error may be [`ChecksumMismatch`].
     pub fn unpack(&self, id: ShardId, packed: &[u8]) -> Result<UnverifiedShard<D>> {
-        let (&checksum, payload) = self.open(id.into(), packed)?;
+        let (&given, payload) = self.open(id.into(), packed)?;
+        let is_own = self.read_numerics == self.numerics;
+        let checksum =
+            if is_own { given } else { self.checksum(&self.numerics, id.into(), payload) };
         Ok(UnverifiedShard { mlp: self.import(id, payload)?, checksum, digest: None })
     }
 

@@ -11,7 +11,7 @@ use trackyard_experts::{AnswerCalls, Error, HostCalls, Shards, is_device_lost};
 use trackyard_kernels::Device;
 use trackyard_model::ModelSpec;
 use trackyard_privacy::Privacy;
-use trackyard_wire::dispatch::{Call, PackedRow, Reply, Spent, time_awake};
+use trackyard_wire::dispatch::{Call, PackedRow, Packing, Reply, Spent, time_awake};
 use trackyard_wire::{Channel, Endpoint};
 
 use crate::activity::Activity;
@@ -23,6 +23,7 @@ const QUEUE_CALLS: usize = 64;
 
 struct Job {
     call: Call,
+    packing: Packing,
     arrival: Instant,
     reply: oneshot::Sender<Reply>,
 }
@@ -41,18 +42,28 @@ pub(crate) struct CallQueue {
 }
 
 impl CallQueue {
-    pub async fn answer(self, channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
-        let result = self.answer_each(channel).await;
+    pub async fn answer(
+        self,
+        channel: Channel<Reply, Call>,
+        packing: Packing,
+    ) -> trackyard_wire::Result<()> {
+        // The length of a reply in bits would tell the network more about its values.
+        let packing = if self.privacy.shows_exact_counts() { packing } else { Packing::Bytes };
+        let result = self.answer_each(channel, packing).await;
         if self.privacy.wipes_memory() {
             let _ = self.worker.send(Arrival::StreamEnd).await;
         }
         result
     }
 
-    async fn answer_each(&self, mut channel: Channel<Reply, Call>) -> trackyard_wire::Result<()> {
+    async fn answer_each(
+        &self,
+        mut channel: Channel<Reply, Call>,
+        packing: Packing,
+    ) -> trackyard_wire::Result<()> {
         while let Some(call) = channel.receive().await? {
             let (sender, reply) = oneshot::channel();
-            let job = Job { call, arrival: Instant::now(), reply: sender };
+            let job = Job { call, packing, arrival: Instant::now(), reply: sender };
             // If the worker is gone, so is `sender`, which shows below.
             let _ = self.worker.send(Arrival::Job(job)).await;
             let reply = tokio::select! {
@@ -143,9 +154,8 @@ impl<D: Device> Worker<D> {
     }
 
     fn answer(&mut self, jobs: Vec<Job>) -> Result<()> {
-        let calls: Vec<_> = jobs.iter().map(|job| &job.call).collect();
         let start = Instant::now();
-        let mut rows = match self.activity.clone().time(|| self.compute(&calls)) {
+        let mut rows = match self.activity.clone().time(|| self.compute(&jobs)) {
             Ok(rows) => rows.into_iter(),
             Err(error) if is_device_lost(&*error) => return Err(error),
             // One call's fault must not fail the others.
@@ -162,7 +172,7 @@ impl<D: Device> Worker<D> {
             }
         };
         let row_time = start.elapsed() / rows.len().max(1) as u32;
-        for Job { call, arrival, reply } in jobs {
+        for Job { call, arrival, reply, .. } in jobs {
             // The time of the others' rows is a wait like any other.
             let compute = row_time * call.rows.len() as u32;
             let [queue_us, compute_us] = [arrival.elapsed().saturating_sub(compute), compute]
@@ -173,11 +183,17 @@ impl<D: Device> Worker<D> {
         Ok(())
     }
 
-    fn compute(&mut self, calls: &[&Call]) -> Result<Vec<Option<PackedRow>>> {
-        let Batch { layer, adapters, input, routes, work } = Batch::new(&self.spec, calls)?;
+    fn compute(&mut self, jobs: &[Job]) -> Result<Vec<Option<PackedRow>>> {
+        let calls: Vec<_> = jobs.iter().map(|job| &job.call).collect();
+        let Batch { layer, adapters, input, routes, work } = Batch::new(&self.spec, &calls)?;
         let pairs = routes.pairs.len();
         let sums = self.experts.answer(layer, &adapters, input, routes)?;
         self.activity.count(calls.len(), pairs, work);
-        Ok(sums.rows().map(|row| row.map(PackedRow::new)).collect())
+        let packings = jobs.iter().flat_map(|job| job.call.rows.iter().map(|_| job.packing));
+        Ok(sums
+            .rows()
+            .zip(packings)
+            .map(|(row, packing)| Some(PackedRow::new(row?, packing)))
+            .collect())
     }
 }

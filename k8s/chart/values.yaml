@@ -13,9 +13,11 @@ model:
   # The model's branch, tag or commit. By default, routers take the commit that running ones serve,
   # or else `main`.
   revision: ""
-  # The weight format: bf16, q8, q4 or stored. The default is q8, stored for a quantized GGUF model,
-  # or the format that the model is compressed to.
+  # The weight format: bf16, q8, q4 or stored. The default is q8, stored for a model in GGUF, INT4 or
+  # NVFP4, or the format that the model is compressed to.
   weights: ""
+  # The format of the KV cache: f16, or q8, which is smaller and faster but only for tracks on CPUs.
+  kvFormat: f16
   # Raise this number to accept weights that have changed in place. Nodes refuse them otherwise.
   weightsVersion: 0
   # The model's name in the API, by default `name`. It may be a list of names and patterns, such as
@@ -28,7 +30,8 @@ model:
 
 # The number of replicas of each shard.
 shardReplicas: 2
-# GPU and CPU expert pools together need this setting. Answers may then depend on the node.
+# With bf16 weights, GPU and CPU expert pools together need this setting. Answers may then depend on
+# the node.
 allowMixedNumerics: false
 # How long requests wait for a track or a shard that is being restarted, while no loading advances.
 holdSeconds: 120
@@ -38,9 +41,11 @@ holdSeconds: 120
 adapterMemory: ""
 grammarMemory: ""
 
-# These values name Secrets that you have made. Without `apiKey`, the API and the page are open to
-# all who reach them.
+# These values name Secrets that you have made. Without `apiKey` or `apiKeys`, the API and the
+# page are open to all who reach them.
 apiKey: {secret: "", key: api-key}
+# A file with a NAME and a KEY on each line. A change needs no restart. See docs/sharing.md.
+apiKeys: {secret: "", key: api-keys}
 hubToken: {secret: "", key: token}
 # `adminKey` allows adding adapters at run time. `guardKey` is for the guard that
 # TRACKYARD_GUARD_URL in router.env names.
@@ -90,6 +95,10 @@ etcd:
 router:
   replicas: 2
   service: {type: ClusterIP, port: 8000, annotations: {}}
+  # A TLS secret with which the routers serve HTTPS. A renewal needs no restart.
+  httpsSecret: ""
+  # The web pages that may call the API, such as https://chat.example.
+  corsOrigins: []
   # The time that a stopping router gives its requests to finish, on top of holdSeconds.
   drainSeconds: 120
   resources:
@@ -119,6 +128,18 @@ tracks:
   # The cache's volume source, by default an emptyDir. A shared claim spares a new pod its
   # downloads.
   cache: {}
+  # A small model that drafts tokens, as a hub id, and the format of its weights. Its memory comes
+  # out of the track's. See docs/speculative-decoding.md.
+  draftModel: ""
+  draftWeights: ""
+  # Whether the checkpoint's layer for multi-token prediction may take memory from the context.
+  draftLayer: false
+  # When cached prefixes travel between tracks: ahead, on-demand or never.
+  sharePrefixes: ahead
+  # A volume source that keeps prefixes across restarts, and each pod's size limit there, such as
+  # 100GiB. Its files reveal the prompts. Pods may share one claim. See docs/contexts.md.
+  prefixVolume: {}
+  prefixVolumeSize: ""
   # Autoscaling needs KEDA. Sequences count whether they run or wait, since an empty queue would
   # otherwise undo each step.
   autoscaling: {enabled: false, min: 1, max: 4, sequencesPerGroup: 48}

@@ -48,6 +48,11 @@ function copies(status, layers) {
   return figure("Fewest copies of a shard", value, plural(status.total_shards, "shard") + pending, picture);
 }
 
+function contexts(fetched, recomputed) {
+  const total = (values) => count(values.reduce((sum, value) => sum + value, 0));
+  return figure("Tokens fetched, last minute", total(fetched), `${total(recomputed)} computed again`, sparkline(fetched));
+}
+
 export function showFigures(status, { history, layers }) {
   const series = (name) => history.slice(-SECONDS).map((moment) => moment[name]);
   const [tokens, generated] = [series("tokens_per_second"), series("generated_per_second")];
@@ -57,6 +62,7 @@ export function showFigures(status, { history, layers }) {
     latency("Time to first token", series("first_token_seconds")),
     latency("Time between tokens", series("inter_token_seconds")),
     roundTrip(series("dispatch_seconds").findLast(Boolean)),
+    contexts(series("fetched_tokens"), series("recomputed_tokens")),
     balance(layers),
     copies(status, layers),
   );

@@ -35,11 +35,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::net::TcpListener;
 use trackyard_api::{ApiConfig, RequestMetrics, TextModel};
 use trackyard_cluster::{ModelRecord, Node, Peers, Role, State};
 pub use trackyard_placement::ShardId;
-use trackyard_service::serve_http;
+use trackyard_service::{HttpListener, serve_http};
 
 use self::adapters::AdapterCatalog;
 pub use self::adapters::{AdapterOptions, check_adapter_name};
@@ -59,7 +58,7 @@ const LAST_ERRORS_LIMIT: Duration = Duration::from_secs(1);
 /// Runs until the node is told to stop and has drained.
 pub async fn run(
     node: Node,
-    listener: TcpListener,
+    listener: HttpListener,
     served: Served,
     api: ApiConfig,
     text: TextModel,

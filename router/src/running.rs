@@ -45,7 +45,9 @@ impl RunningGeneration {
         balancer: Arc<Balancer>,
     ) -> Self {
         let tokens = match order {
-            Order::Generate(generation) => generation.tokens_so_far(),
+            Order::Generate(generation) | Order::GenerateFor(_, generation) => {
+                generation.tokens_so_far()
+            }
             Order::Sealed(envelope) => envelope.len() / SEALED_BYTES_PER_TOKEN,
             Order::Spell(_) => 0,
         };

@@ -9,6 +9,7 @@ use axum::{Json, Router};
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use trackyard_cluster::{EtcdSpace, Member, Node, PeerTable, Peers, Role, State, View};
+use trackyard_service::resident_bytes;
 use trackyard_wire::control::{Load, within};
 
 use crate::coverage::Coverage;
@@ -72,8 +73,11 @@ pub struct NodeStatus {
     /// The number of shards that the node holds.
     pub shards: usize,
     pub shard_bytes: u64,
-    /// The memory that an expert node may use for shards.
+    /// The memory that an expert node may use for shards, or a track for all that it holds.
     pub memory_bytes: u64,
+    /// The resident memory of the node's process, or 0 if it does not say.
+    #[serde(default)]
+    pub resident_bytes: u64,
     /// An expert node's speed, as a multiple of the median node's.
     pub speed: Option<f64>,
     /// Tokens that a track has run, or pairs of token and expert on an expert node.
@@ -83,12 +87,16 @@ pub struct NodeStatus {
 
 async fn node_status(
     member: Member,
+    own_id: &str,
     view: &View,
     peers: &PeerTable,
     served: &Served,
 ) -> NodeStatus {
     let load = match peers.live.get(&member.id) {
         Some(peer) => peer.control.load(within(LOAD_LIMIT)).await.map_err(|e| e.to_string()),
+        None if member.id == own_id => {
+            Ok(Load { resident_bytes: resident_bytes(), ..Load::default() })
+        }
         None => peers.unreachable.get(&member.id).cloned().map_or(Ok(Load::default()), Err),
     };
     let silence = load.as_ref().err().map(|cause| format!("unreachable: {cause}"));
@@ -96,7 +104,7 @@ async fn node_status(
     let trouble = member.trouble.as_ref().map(|cause| format!("{condition}: {cause}"));
     let is_late = peers.with_role(Role::Track).any(|it| it.member.late_nodes.contains(&member.id));
     let lateness = is_late.then(|| "slow: its replies are late, so tracks avoid it".into());
-    let Load { tokens, sequences, .. } = load.unwrap_or_default();
+    let Load { tokens, sequences, resident_bytes, .. } = load.unwrap_or_default();
     NodeStatus {
         problem: view
             .refusal(&member)
@@ -117,6 +125,7 @@ async fn node_status(
         name: member.name,
         release: member.release,
         memory_bytes: member.memory_bytes,
+        resident_bytes,
         id: member.id,
         role: member.role,
         state: member.state,
@@ -137,7 +146,7 @@ async fn status(node: Node, peers: Peers, served: Arc<Served>, model: String) ->
     let members = view.members.iter().chain(peers.live.values().map(|peer| &peer.member));
     let members: BTreeMap<_, _> = members.map(|m| ((m.role, &m.id), m.clone())).collect();
     let nodes: Vec<_> =
-        members.into_values().map(|m| node_status(m, &view, &peers, &served)).collect();
+        members.into_values().map(|m| node_status(m, &node.id, &view, &peers, &served)).collect();
     let (waiting_for, coverage) = (node.readiness.waiting_for(), Coverage::of(&peers, &served));
     let pending = peers.live.iter().filter_map(|(id, peer)| {
         Some(view.placement.nodes.get(id)?.planned.difference(&peer.member.shards).count())

@@ -12,6 +12,7 @@ use trackyard_api::{AdapterName, Backend, EventStream};
 use trackyard_cluster::{Member, Peer, Role};
 use trackyard_generation::{Event, Failure, Generation, Spellings};
 use trackyard_seal::relay::{FILLER, FILLER_AFTER, Track};
+use trackyard_wire::SECOND_VERSION;
 use trackyard_wire::generation::{Order, Report};
 
 use crate::Served;
@@ -130,7 +131,11 @@ impl Tracks {
         generation: Generation,
         ticket: Ticket,
     ) -> Result<RunningGeneration, Failure> {
-        match self.offer(track, Order::Generate(generation.into()), ticket).await? {
+        let order = match track.link.version() >= Some(SECOND_VERSION) {
+            true => Order::GenerateFor(generation.tenant, generation.into()),
+            false => Order::Generate(generation.into()),
+        };
+        match self.offer(track, order, ticket).await? {
             (running, Report::Admitted) => Ok(running),
             _ => Err(lost(&track.member.id, OUT_OF_TURN)),
         }

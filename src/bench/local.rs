@@ -1,19 +1,20 @@
 //! `trackyard bench --config`: a model's shape with random weights, on this machine.
 
 use std::io::{Write, stdout};
+use std::num::NonZeroU16;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
 use serde_json::json;
-use trackyard_doctor::{Workload, time_model};
+use trackyard_doctor::{ModelSpeed, Workload, time_model};
 use trackyard_engine::{ExpertsAt, Options, Solo};
 use trackyard_kernels::Device;
 use trackyard_model::{Model, ModelSpec};
 use trackyard_privacy::Privacy;
 
 use crate::devices::{AnyDevice, on_device};
-use crate::flags;
+use crate::flags::{self, Compute};
 
 fn measure<D: Device>(
     device: D,
@@ -21,15 +22,14 @@ fn measure<D: Device>(
     memory_bytes: u64,
     spec: ModelSpec,
     flags: &flags::Bench,
-) -> Result<()> {
+) -> Result<(String, ModelSpeed)> {
     let workload = Workload {
         prompt_tokens: flags.prompt_tokens as usize,
         output_tokens: flags.output_tokens.get() as usize,
         streams: flags.streams.get().into(),
         rounds: flags.rounds.get().into(),
     };
-    let Workload { prompt_tokens, output_tokens, streams, .. } = workload;
-    let longest = prompt_tokens.max(output_tokens) + 1;
+    let longest = workload.prompt_tokens.max(workload.output_tokens) + 1;
     let limit = spec.context_tokens;
     ensure!(
         longest <= limit,
@@ -44,10 +44,63 @@ fn measure<D: Device>(
     let description = experts.identity(&device).0;
     let model = Arc::new(Model::random(spec));
     let mut solo = Solo::load(Arc::new(device), model.clone(), experts, &options)?;
-    let speed = time_model(&mut solo, &model.spec, &workload)?;
+    Ok((description, time_model(&mut solo, &model.spec, &workload)?))
+}
 
-    let weights = model.spec.weights.name();
-    let mut out = stdout();
+/// Returns a description of the devices, and their speed.
+fn speed(
+    spec: &ModelSpec,
+    compute: &Compute,
+    flags: &flags::Bench,
+) -> Result<(String, ModelSpeed)> {
+    let machine = compute.open_machine(flags.expert_device)?;
+    machine.check_weights_fit(spec)?;
+    let experts = machine.experts.map_or(ExpertsAt::Track, AnyDevice::into_experts);
+    let (memory_bytes, spec) = (machine.memory_bytes, spec.clone());
+    on_device!(machine.track, |device| measure(device, experts, memory_bytes, spec, flags))
+}
+
+/// Times each power of two below the number of threads, and that number.
+fn scaling(spec: &ModelSpec, flags: &flags::Bench) -> Result<()> {
+    let most = u16::try_from(flags.compute.threads().get())?;
+    let counts = (0..u16::BITS).map(|power| 1 << power).take_while(|&count| count < most);
+    let (mut out, mut rows, mut alone) = (stdout(), Vec::new(), None);
+    for threads in counts.chain([most]) {
+        let compute = Compute { threads: NonZeroU16::new(threads), ..flags.compute.clone() };
+        let (_, speed) = speed(spec, &compute, flags)?;
+        let ModelSpeed { prefill, decode, .. } = speed;
+        let [prefill_alone, decode_alone] = *alone.get_or_insert([prefill, decode]);
+        if !flags.json {
+            let gains = [prefill / prefill_alone, decode / decode_alone];
+            writeln!(
+                out,
+                "--threads {threads}: prefill {prefill:.1} tokens/s ({:.2}×), decode {decode:.1} tokens/s ({:.2}×){}",
+                gains[0],
+                gains[1],
+                reading(&speed)
+            )?;
+        }
+        rows.push(json!({"threads": threads, "tokens_per_second": speed}));
+    }
+    if flags.json {
+        writeln!(out, "{:#}", json!({"scaling": rows}))?;
+    }
+    Ok(())
+}
+
+fn reading(speed: &ModelSpeed) -> String {
+    let rate = speed.decode_bytes_per_second;
+    rate.map(|rate| format!(", reading weights at {:.1} GB/s", rate / 1e9)).unwrap_or_default()
+}
+
+pub fn run(config: &Path, flags: &flags::Bench) -> Result<()> {
+    let spec = ModelSpec::read(config, flags.weights)?;
+    if flags.scaling {
+        return scaling(&spec, flags);
+    }
+    let (description, speed) = speed(&spec, &flags.compute, flags)?;
+    let flags::Bench { streams, prompt_tokens, output_tokens, .. } = flags;
+    let (weights, mut out) = (spec.weights.name(), stdout());
     if flags.json {
         let report = json!({
             "device": description, "weights": weights, "streams": streams,
@@ -55,24 +108,12 @@ fn measure<D: Device>(
         });
         return Ok(writeln!(out, "{report:#}")?);
     }
-    let read = speed
-        .decode_bytes_per_second
-        .map(|rate| format!(", reading weights at {:.1} GB/s", rate / 1e9));
+    let (ModelSpeed { prefill, decode, .. }, read) = (&speed, reading(&speed));
     writeln!(out, "random {weights} weights on {description}")?;
-    writeln!(out, "prefill, {streams} × {prompt_tokens} tokens: {:.1} tokens/s", speed.prefill)?;
+    writeln!(out, "prefill, {streams} × {prompt_tokens} tokens: {prefill:.1} tokens/s")?;
     writeln!(
         out,
-        "decode, {streams} × {output_tokens} tokens after 1: {:.1} tokens/s{}",
-        speed.decode,
-        read.unwrap_or_default()
+        "decode, {streams} × {output_tokens} tokens after 1: {decode:.1} tokens/s{read}"
     )?;
     Ok(())
-}
-
-pub fn run(config: &Path, flags: &flags::Bench) -> Result<()> {
-    let spec = ModelSpec::read(config, flags.weights)?;
-    let machine = flags.compute.open_machine(flags.expert_device)?;
-    machine.check_weights_fit(&spec)?;
-    let experts = machine.experts.map_or(ExpertsAt::Track, AnyDevice::into_experts);
-    on_device!(machine.track, |device| measure(device, experts, machine.memory_bytes, spec, flags))
 }

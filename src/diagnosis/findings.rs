@@ -1,8 +1,10 @@
 //! Turns a cluster's measurements into problems, each with its fix.
 
+use std::net::SocketAddr;
+
 use serde::Serialize;
 use trackyard_cluster::EtcdSpace;
-use trackyard_router::{Status, THIS_ROUTER};
+use trackyard_router::{NodeStatus, Status, THIS_ROUTER};
 
 use super::measurements::{Host, Link, Measurements, Unmeasured};
 
@@ -23,6 +25,25 @@ pub(super) struct Finding {
     /// The nodes or links that have the problem.
     pub places: Vec<String>,
     pub fix: &'static str,
+}
+
+/// Returns what to do about a node's problem.
+fn remedy(node: &NodeStatus, problem: &str) -> &'static str {
+    let is_on_loopback = node.address.parse::<SocketAddr>().is_ok_and(|it| it.ip().is_loopback());
+    match problem.strip_prefix("unreachable") {
+        None => "see its log",
+        Some(cause) if cause.contains("certificate") => {
+            "the node and the router do not trust each other's CA; give both the same --tls-dir"
+        }
+        Some(cause) if cause.contains("wire version") => {
+            "install the router's release on that node"
+        }
+        Some(_) if is_on_loopback => {
+            "the node is on a loopback address, which no other machine reaches; if it still runs, \
+             restart it with --listen 0.0.0.0:PORT and --advertise HOST"
+        }
+        Some(_) => "see its log, and that UDP reaches its --advertise address",
+    }
 }
 
 pub(super) fn find(status: &Status, measurements: &Measurements) -> Vec<Finding> {
@@ -79,11 +100,11 @@ pub(super) fn find(status: &Status, measurements: &Measurements) -> Vec<Finding>
             "raise the MTU of the overlay or tunnel between the hosts",
         ),
     ];
-    let troubled = status.nodes.iter().filter_map(|node| Some((&node.id, node.problem.as_ref()?)));
-    let troubled = troubled.map(|(id, problem)| Finding {
+    let troubled = status.nodes.iter().filter_map(|node| Some((node, node.problem.as_ref()?)));
+    let troubled = troubled.map(|(node, problem)| Finding {
         problem: format!("A node is {problem}"),
-        places: vec![id.clone()],
-        fix: "see its log, and that UDP reaches its --advertise address",
+        places: vec![node.id.clone()],
+        fix: remedy(node, problem),
     });
     let unready = status.waiting_for.iter().map(|what| Finding {
         problem: format!("The cluster is waiting for {what}"),

@@ -6,9 +6,10 @@ use anyhow::{Result, ensure};
 use trackyard_api::TextModel;
 use trackyard_engine::Layerwise;
 use trackyard_eval::{Chunking, Prediction, Tally};
-use trackyard_kernels::Device;
-use trackyard_model::{Checkpoint, Fetch, Model};
+use trackyard_kernels::{Device, KvFormat};
+use trackyard_model::{Fetch, Model};
 
+use super::subject::Local;
 use crate::devices::on_device;
 use crate::flags::Compute;
 
@@ -17,15 +18,15 @@ const TOKENS_AT_ONCE: usize = 1 << 15;
 
 fn measure<D: Device>(
     device: Arc<D>,
-    models: &[Arc<Model>],
+    models: &[(Arc<Model>, KvFormat)],
     chunks: &[Vec<u32>],
     chunking: Chunking,
 ) -> Result<Tally> {
     let mut tally = Tally::default();
     for chunks in chunks.chunks(TOKENS_AT_ONCE / chunking.tokens) {
-        let run = |model: &Arc<Model>| {
+        let run = |(model, kv_format): &(Arc<Model>, KvFormat)| {
             tracing::info!("running {} chunks in {}", chunks.len(), model.spec.weights);
-            Layerwise::run(&device, model, chunks, None)
+            Layerwise::run(&device, model, chunks, *kv_format, None)
         };
         let mut runs = models.iter().map(run).collect::<Result<Vec<_>>>()?;
         for (index, tokens) in chunks.iter().enumerate() {
@@ -41,15 +42,15 @@ fn measure<D: Device>(
     Ok(tally)
 }
 
-/// Scores the first checkpoint's predictions of `text`, against the second's if there is one.
+/// Scores the first model's predictions of `text`, against the second's if there is one.
 pub async fn tally(
-    checkpoints: &[&Checkpoint],
+    locals: &[&Local],
     text: &str,
     chunking: Chunking,
     compute: &Compute,
 ) -> Result<Tally> {
     let (mut models, mut tokenized) = (Vec::new(), Vec::new());
-    for checkpoint in checkpoints {
+    for Local { checkpoint, kv_format } in locals {
         let vocabulary = checkpoint.spec.vocab_size;
         let limit = checkpoint.spec.context_tokens;
         ensure!(
@@ -63,7 +64,7 @@ pub async fn tally(
             tokenized.last() == tokenized.first(),
             "the model and the reference have different tokenizers"
         );
-        models.push(Arc::new(checkpoint.weights(Fetch::WholeFiles).await?));
+        models.push((Arc::new(checkpoint.weights(Fetch::WholeFiles).await?), *kv_format));
     }
     on_device!(compute.open()?.0, |device| measure(
         Arc::new(device),

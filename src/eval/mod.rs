@@ -90,7 +90,7 @@ pub async fn run(flags: Eval) -> Result<()> {
     let mut text = flags.tasks.text.as_deref().map(read_text).transpose()?;
     let subjects = Subject::all(&flags).await?;
     let mut tally = None;
-    if let Some(local) = subjects.iter().map(Subject::checkpoint).collect::<Option<Vec<_>>>()
+    if let Some(local) = subjects.iter().map(Subject::as_local).collect::<Option<Vec<_>>>()
         && let Some(text) = text.take()
     {
         tally = Some(

@@ -9,10 +9,11 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
+use trackyard_kernels::KvFormat;
 use trackyard_model::{Checkpoint, Weights};
 
 use crate::client::{Client, printable};
-use crate::flags::{Api, Eval, Serve, Server};
+use crate::flags::{Api, Eval, Scheduling, Serve, Server};
 use crate::roles::serve_until;
 
 /// The longest wait for an answer, which is not streamed and may queue behind long prompts.
@@ -61,12 +62,17 @@ impl trackyard_eval::Server for Connection {
     }
 }
 
-pub enum Subject {
-    Remote(Connection),
-    Local(Box<Checkpoint>),
+pub struct Local {
+    pub checkpoint: Checkpoint,
+    pub kv_format: KvFormat,
 }
 
-fn local_flags(checkpoint: &Checkpoint, flags: &Eval) -> Serve {
+pub enum Subject {
+    Remote(Connection),
+    Local(Box<Local>),
+}
+
+fn local_flags(Local { checkpoint, kv_format }: &Local, flags: &Eval) -> Serve {
     let api = Api {
         model: checkpoint.source.clone(),
         revision: checkpoint.revision().map(String::from),
@@ -76,7 +82,7 @@ fn local_flags(checkpoint: &Checkpoint, flags: &Eval) -> Serve {
         max_model_len: None,
         host: Ipv4Addr::LOCALHOST.into(),
         port: 0,
-        api_key: None,
+        access: Default::default(),
         vllm_metrics: false,
         adapter: Vec::new(),
         fetch_host: Vec::new(),
@@ -85,10 +91,12 @@ fn local_flags(checkpoint: &Checkpoint, flags: &Eval) -> Serve {
     };
     Serve {
         api,
+        invite: Default::default(),
         expert_nodes: 0,
         expert_device: None,
         compute: flags.compute.clone(),
-        scheduling: flags.scheduling.clone(),
+        scheduling: Scheduling { kv_format: *kv_format, ..flags.scheduling.clone() },
+        drafting: Default::default(),
         attestation: Default::default(),
     }
 }
@@ -99,13 +107,18 @@ impl Subject {
         Connection::open(server, model.clone()).await.map(Self::Remote)
     }
 
-    async fn local(model: &str, asked: Option<Weights>, default: Weights) -> Result<Self> {
+    async fn local(
+        model: &str,
+        asked: Option<Weights>,
+        default: Weights,
+        kv_format: KvFormat,
+    ) -> Result<Self> {
         let mut found = Checkpoint::find(model, None, asked).await?;
         let is_quantized = found.spec.is_compressed() || found.spec.weights == Weights::Stored;
         if asked.is_none() && !is_quantized {
             found = Checkpoint::pinned(&found.source, &found.pin, &found.config, Some(default))?;
         }
-        Ok(Self::Local(found.into()))
+        Ok(Self::Local(Local { checkpoint: found, kv_format }.into()))
     }
 
     /// Returns the subject to measure, followed by the reference if there is one.
@@ -120,22 +133,24 @@ impl Subject {
         let mut all = vec![match &flags.url {
             Some(url) => Self::remote(url, &flags.api_key, &flags.model).await?,
             None => {
-                Self::local(flags.model.as_deref().unwrap_or_default(), flags.weights, Weights::Q8)
-                    .await?
+                let model = flags.model.as_deref().unwrap_or_default();
+                Self::local(model, flags.weights, Weights::Q8, flags.scheduling.kv_format).await?
             }
         }];
         if let Some(name) = &other.reference {
             let reference = match is_url {
                 true => Self::remote(name, &other.reference_key, &other.reference_model).await,
-                false => Self::local(name, other.reference_weights, Weights::Bf16).await,
+                false => {
+                    Self::local(name, other.reference_weights, Weights::Bf16, KvFormat::F16).await
+                }
             };
             all.push(reference.context("--reference")?);
         }
         Ok(all)
     }
 
-    pub fn checkpoint(&self) -> Option<&Checkpoint> {
-        if let Self::Local(checkpoint) = self { Some(checkpoint) } else { None }
+    pub fn as_local(&self) -> Option<&Local> {
+        if let Self::Local(local) = self { Some(local) } else { None }
     }
 
     /// Runs `work` against the subject's API. A local model is served until `work` ends.
@@ -144,20 +159,21 @@ impl Subject {
         flags: &Eval,
         work: impl AsyncFnOnce(&Connection) -> Result<T>,
     ) -> Result<T> {
-        let checkpoint = match self {
+        let local = match self {
             Self::Remote(connection) => return work(connection).await,
-            Self::Local(checkpoint) => checkpoint,
+            Self::Local(local) => local,
         };
         let stop = CancellationToken::new();
         let (sender, address) = oneshot::channel();
-        let serving = serve_until(local_flags(checkpoint, flags), |address| {
+        let serving = serve_until(local_flags(local, flags), |address| {
             let _ = sender.send(address);
             Ok(stop.clone())
         });
         let asking = async {
             let _stop = stop.clone().drop_guard();
             let server = Server { url: address.await?.to_string(), api_key: None };
-            let connection = Connection::open(server, Some(checkpoint.source.clone())).await?;
+            let connection =
+                Connection::open(server, Some(local.checkpoint.source.clone())).await?;
             // If a node cannot start, `serving` fails, which ends this wait too.
             while connection.client.get("/v1/cluster").await?["ready"] != true {
                 sleep(READY_POLL).await;

@@ -6,6 +6,7 @@ use clap::{Parser, Subcommand, ValueEnum};
 
 use super::eval::Eval;
 use super::help::lay_out;
+use super::joining::{Join, Machines};
 use super::private::{Policy, Proxy, TpmPath};
 use super::roles::{Expert, Router, Serve, Track};
 use super::tools::{Bench, Chat, Doctor, Status};
@@ -34,8 +35,12 @@ pub enum LogFormat {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Serve a model from one process, without etcd
+    /// Serve a model from this machine, and with --invite from others too
     Serve(Serve),
+    /// Lend this machine to the cluster of a `serve --invite`
+    Join(Join),
+    /// List or remove the machines that have joined this one, or replace the token
+    Machines(Machines),
     /// Create the TLS certificates that a cluster's nodes share
     Certs {
         /// The folder to write ca.crt, tls.crt and tls.key to
@@ -77,6 +82,11 @@ pub enum Command {
     Compress(super::compress::Compress),
     /// Measure the quality of a model or a server, alone or against a reference
     Eval(Eval),
+    /// Print a shell's completions for this program
+    Completions {
+        /// The shell to complete in
+        shell: clap_complete::Shell,
+    },
 }
 
 #[cfg(test)]
@@ -88,7 +98,7 @@ mod tests {
     #[test]
     fn every_flag_has_its_variable() {
         let cli = Cli::command();
-        for flag in cli.get_subcommands().flat_map(clap::Command::get_arguments) {
+        for flag in cli.get_subcommands().flat_map(flags) {
             let expected = flag.get_long().map(|long| format!("TRACKYARD_{long}"));
             let expected = expected.map(|name| name.to_uppercase().replace('-', "_"));
             assert_eq!(flag.get_env().and_then(|name| name.to_str()), expected.as_deref());

@@ -7,6 +7,8 @@ use clap::builder::{BoolishValueParser, PossibleValuesParser, TypedValueParser};
 use clap::{Args, value_parser};
 use trackyard_model::{MAX_RECOVERY_RANK, Weights};
 
+use super::sizes::tokens;
+
 #[derive(Args)]
 pub struct Compress {
     /// The model's Hugging Face id or folder
@@ -37,7 +39,7 @@ pub struct Compress {
     pub calibration: Option<PathBuf>,
     /// The most tokens to sample from --calibration
     #[arg(long, env = "TRACKYARD_CALIBRATION_TOKENS", value_name = "N", default_value = "16384")]
-    #[arg(value_parser = value_parser!(u32).range(2..=1 << 22))]
+    #[arg(value_parser = tokens::<u32>(2..=1 << 22))]
     pub calibration_tokens: u32,
     /// The rank of the low-rank adapters that correct part of the quantization error
     #[arg(long, env = "TRACKYARD_RECOVERY_RANK", value_name = "RANK", default_value = "0")]

@@ -11,6 +11,7 @@ use super::groups::{Compute, Scheduling};
 
 /// The flags that each name a task. `eval` needs at least one of them.
 const TASK_FLAGS: [&str; 5] = ["text", "gsm8k", "mgsm", "mmlu", "retrieval"];
+use super::sizes::tokens;
 
 #[derive(Args)]
 #[command(group(ArgGroup::new("subject").args(["url", "model"]).multiple(true).required(true)))]
@@ -28,10 +29,11 @@ pub struct Eval {
     /// With --url, it is the model's name there, and defaults to the first one listed.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: Option<String>,
-    /// One of bf16, q8, q4 or stored [default: q8; GGUF: stored]
+    /// One of bf16, q8, q4 or stored [default: stored, or q8]
     ///
-    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
-    /// rounds them again. A compressed model defaults to the format that it was compressed to.
+    /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
+    /// Any other format rounds them again. Floats default to q8, and a compressed model to the
+    /// format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// Print the result as JSON
@@ -84,7 +86,7 @@ pub struct Tasks {
     pub chunks: NonZeroUsize,
     /// The number of tokens in each chunk of --text
     #[arg(long, env = "TRACKYARD_CHUNK_LENGTH", value_name = "N", default_value = "512")]
-    #[arg(value_parser = value_parser!(u16).range(4..=8192))]
+    #[arg(value_parser = tokens::<u16>(4..=8192))]
     pub chunk_length: u16,
     /// The number of top logprobs to request from a URL; KL divergence is taken over these
     #[arg(long, env = "TRACKYARD_TOP_LOGPROBS", value_name = "N", default_value = "20")]
@@ -107,12 +109,14 @@ pub struct Tasks {
     /// The approximate lengths of the retrieval prompts in tokens, separated by commas
     #[arg(long, env = "TRACKYARD_RETRIEVAL_TOKENS", default_value = "4096", value_delimiter = ',')]
     #[arg(value_name = "LENGTHS")]
+    #[arg(value_parser = tokens::<NonZeroU32>(1..=u32::MAX))]
     pub retrieval_tokens: Vec<NonZeroU32>,
     /// The number of problems per task [default: all; 20 for retrieval]
     #[arg(long, env = "TRACKYARD_LIMIT", value_name = "N")]
     pub limit: Option<NonZeroU16>,
     /// The most tokens in an answer
     #[arg(long, env = "TRACKYARD_MAX_TOKENS", value_name = "N", default_value = "512")]
+    #[arg(value_parser = tokens::<NonZeroU32>(1..=u32::MAX))]
     pub max_tokens: NonZeroU32,
     /// The number of concurrent requests
     #[arg(long, visible_alias = "concurrency", env = "TRACKYARD_STREAMS", default_value = "32")]

@@ -7,13 +7,15 @@ use std::path::PathBuf;
 use bytesize::ByteSize;
 use clap::builder::{BoolishValueParser, NonEmptyStringValueParser};
 use clap::{Args, ValueEnum, value_parser};
+use trackyard_kernels::KvFormat;
 use trackyard_kernels::cpu::Isa;
 use trackyard_metrics::Metrics;
 use trackyard_model::Weights;
 
+use super::access::Access;
 use super::device::DeviceName;
 use super::named::parse_named;
-use super::sizes::buffer_size;
+use super::sizes::{buffer_size, positive_size, tokens};
 
 #[derive(Args)]
 pub struct Api {
@@ -31,10 +33,11 @@ pub struct Api {
     /// The branch, tag or commit on the hub [default: what the cluster serves, or main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// One of bf16, q8, q4 or stored [default: q8; GGUF: stored]
+    /// One of bf16, q8, q4 or stored [default: stored, or q8]
     ///
-    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
-    /// rounds them again. A compressed model defaults to the format that it was compressed to.
+    /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
+    /// Any other format rounds them again. Floats default to q8, and a compressed model to the
+    /// format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// The number of track nodes in each track group
@@ -52,8 +55,9 @@ pub struct Api {
     pub served_model_name: Vec<String>,
     /// The context length in tokens [default: the model's limit]
     ///
-    /// It covers a prompt and its answer together.
+    /// It covers a prompt and its answer together. As in every count of tokens, 32k means 32,768.
     #[arg(long, env = "TRACKYARD_MAX_MODEL_LEN", value_name = "N")]
+    #[arg(value_parser = tokens::<NonZeroUsize>(1..=u32::MAX))]
     pub max_model_len: Option<NonZeroUsize>,
     /// The address that the API listens on
     #[arg(long, env = "TRACKYARD_HOST", default_value = "127.0.0.1")]
@@ -61,12 +65,8 @@ pub struct Api {
     /// The API's port; 0 picks a free one
     #[arg(long, env = "TRACKYARD_PORT", default_value = "8000")]
     pub port: u16,
-    /// The key that clients must send
-    ///
-    /// Health checks and metrics need no key.
-    #[arg(long, env = "TRACKYARD_API_KEY", value_name = "KEY", hide_env_values = true)]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    pub api_key: Option<String>,
+    #[command(flatten)]
+    pub access: Access,
     /// Also export request metrics under vLLM's prefix, for its dashboards and for gateways
     #[arg(long, env = "TRACKYARD_VLLM_METRICS", value_parser = BoolishValueParser::new())]
     pub vllm_metrics: bool,
@@ -245,12 +245,28 @@ pub enum ReplicaChoice {
     Load,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum SharePrefixes {
+    /// As soon as they are computed, so that they survive a crash
+    Ahead,
+    /// When a request arrives for them, and when a track drains
+    OnDemand,
+    /// Never, so that each track computes what it lacks
+    Never,
+}
+
 #[derive(Args, Clone)]
 pub struct Scheduling {
     /// The part of --memory that holds the KV cache [default: all that weights, adapters and
     /// grammars leave]
     #[arg(long, env = "TRACKYARD_KV_CACHE", value_name = "SIZE")]
     pub kv_cache: Option<ByteSize>,
+    /// The format of cached keys and values: f16 or q8
+    ///
+    /// q8 takes about half the memory, and is faster on long contexts. It runs only on a CPU, and
+    /// changes answers slightly, so all tracks of a cluster need the same format.
+    #[arg(long, env = "TRACKYARD_KV_FORMAT", value_name = "FORMAT", default_value = "f16")]
+    pub kv_format: KvFormat,
     /// The memory for compiled schemas, regexes and tools [default: 1GiB, or an eighth of what the
     /// weights leave if that is less]
     ///
@@ -261,8 +277,21 @@ pub struct Scheduling {
     /// available]
     #[arg(long, env = "TRACKYARD_PREFIX_CACHE", value_name = "SIZE")]
     pub prefix_cache: Option<ByteSize>,
+    /// Also keep cached prefixes in this folder, across restarts
+    ///
+    /// Its files reveal the prompts to whoever can read them.
+    #[arg(long, env = "TRACKYARD_PREFIX_DIR", value_name = "DIR")]
+    pub prefix_dir: Option<PathBuf>,
+    /// The size limit of --prefix-dir for each track [default: half of the space that its disk
+    /// would have without it]
+    #[arg(long, env = "TRACKYARD_PREFIX_DIR_SIZE", value_name = "SIZE", value_parser = positive_size)]
+    pub prefix_dir_size: Option<ByteSize>,
+    /// When cached prefixes travel between tracks
+    #[arg(long, env = "TRACKYARD_SHARE_PREFIXES", value_name = "WHEN", default_value = "ahead")]
+    pub share_prefixes: SharePrefixes,
     /// The most prompt tokens that one step prefills
     #[arg(long, env = "TRACKYARD_CHUNK_TOKENS", value_name = "N", default_value = "512")]
+    #[arg(value_parser = tokens::<NonZeroU16>(1..=u16::MAX.into()))]
     pub chunk_tokens: NonZeroU16,
     /// How many milliseconds prefill may delay the streams that are decoding
     ///

@@ -21,9 +21,13 @@ const fn section(heading: &'static str, flags: &'static str) -> Section {
 
 const MODEL: Section =
     section("Model", "model revision weights max-model-len adapter replace-model weights-version");
-const API: Section =
-    section("API", "host port api-key served-model-name admin-key fetch-host vllm-metrics");
-const CLUSTER: Section = section("Cluster", "etcd tls-dir cluster tracks expert-nodes sync");
+const API: Section = section(
+    "API",
+    "host port api-key api-keys tls-cert tls-key cors-origin served-model-name admin-key fetch-host \
+     vllm-metrics",
+);
+const CLUSTER: Section =
+    section("Cluster", "invite state-dir etcd tls-dir cluster tracks expert-nodes sync");
 const ETCD: Section = section(
     "etcd authentication",
     "etcd-ca etcd-server-name etcd-cert etcd-key etcd-user etcd-password",
@@ -34,11 +38,14 @@ const PLACEMENT: Section =
 const SHARDS: Section = section("Loading shards", "cache-dir cache-size transfer-rate");
 const COMPUTE: Section = section("Compute", "device expert-device threads isa kernel-cache");
 const MEMORY: Section =
-    section("Memory", "memory kv-cache prefix-cache adapter-memory grammar-memory");
+    section("Memory", "memory kv-cache kv-format prefix-cache adapter-memory grammar-memory");
+const CONTEXTS: Section = section("Moving contexts", "prefix-dir prefix-dir-size share-prefixes");
 const SCHEDULING: Section = section(
     "Scheduling",
-    "max-running max-waiting chunk-tokens pause-limit-ms draft-tokens lanes replica-choice",
+    "max-running max-waiting chunk-tokens pause-limit-ms lanes replica-choice",
 );
+const DRAFTS: Section =
+    section("Speculative decoding", "draft-tokens draft-layer draft-model draft-weights");
 const FAILURES: Section =
     section("Failures and shutdown", "start-wait repair-wait expert-wait drain-limit retire-after");
 const GUARD: Section = section(
@@ -50,16 +57,17 @@ const SERVER: Section = section("Server", "url api-key");
 const OUTPUT: Section = section("Output", "out json");
 const LOGS: Section = section("Logs and metrics", "log log-format shard-series");
 
-/// The sections of `serve`, `router`, `track` and `expert`.
+/// The sections of `serve`, `router`, `track`, `expert` and `join`.
 const NODE: &[Section] = &[
-    MODEL, API, CLUSTER, NETWORK, COMPUTE, MEMORY, PLACEMENT, SHARDS, SCHEDULING, FAILURES, ETCD,
-    GUARD, PRIVATE,
+    MODEL, API, CLUSTER, NETWORK, COMPUTE, MEMORY, CONTEXTS, PLACEMENT, SHARDS, SCHEDULING, DRAFTS,
+    FAILURES, ETCD, GUARD, PRIVATE,
 ];
 const PROXY: &[Section] = &[
     section("Cluster", "url policy api-key repair-wait"),
-    section("Local API", "host port fetch-host"),
+    section("Local API", "host port cors-origin fetch-host"),
     GUARD,
 ];
+const MACHINES: &[Section] = &[section("Cluster", "remove new-token state-dir")];
 const POLICY: &[Section] =
     &[MODEL, section("Trusted nodes", "key binary key-seconds no-guesses"), OUTPUT];
 const CHAT: &[Section] = &[SERVER, section("Conversation", "system attach temperature max-tokens")];
@@ -74,10 +82,12 @@ const BENCH: &[Section] = &[
     SERVER,
     section("Workload", "prompt-tokens output-tokens streams rounds"),
     OUTPUT,
-    section("Without a server", "config weights"),
+    section("Without a server", "config weights scaling"),
     COMPUTE,
     MEMORY,
+    CONTEXTS,
     SCHEDULING,
+    DRAFTS,
     FAILURES,
 ];
 const PLAN: &[Section] = &[
@@ -105,14 +115,17 @@ const EVAL: &[Section] = &[
     OUTPUT,
     COMPUTE,
     MEMORY,
+    CONTEXTS,
     SCHEDULING,
+    DRAFTS,
     FAILURES,
 ];
 
 /// Returns the sections of a subcommand in order. A flag in none of them stands under "Options".
 fn sections(command: &str) -> impl Iterator<Item = &'static Section> {
     let own: &[Section] = match command {
-        "serve" | "router" | "track" | "expert" => NODE,
+        "serve" | "router" | "track" | "expert" | "join" => NODE,
+        "machines" => MACHINES,
         "proxy" => PROXY,
         "policy" => POLICY,
         "status" => &[SERVER, OUTPUT],
@@ -131,9 +144,11 @@ fn sections(command: &str) -> impl Iterator<Item = &'static Section> {
 fn common_flags(command: &str) -> &'static str {
     match command {
         "serve" => {
-            "model weights max-model-len host port api-key served-model-name expert-nodes device \
-             expert-device threads memory"
+            "model weights max-model-len host port api-key api-keys served-model-name invite \
+             expert-nodes device expert-device threads memory"
         }
+        "join" => "machine device threads memory cache-dir",
+        "machines" => "remove new-token state-dir",
         "router" => {
             "model weights max-model-len replace-model host port api-key served-model-name etcd \
              tls-dir tracks replicas"
@@ -175,6 +190,7 @@ pub(super) fn lay_out(mut command: Command) -> Command {
         }
     }
     command
+        .mut_args(|it| if it.is_positional() { with_long_help(it) } else { it })
         .after_help("These are the common flags. Use --help to see all flags and their variables.")
         .after_long_help("Each flag can also be set with the environment variable shown below it.")
 }

@@ -6,10 +6,11 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Args, value_parser};
 use trackyard_engine::GRAMMAR_BYTES;
+use trackyard_kernels::KvFormat;
 use trackyard_model::Weights;
 
 use super::named::parse_named;
-use super::sizes::positive_size;
+use super::sizes::{positive_size, tokens};
 
 fn positive(text: &str) -> Result<f64, String> {
     let number = text.parse().ok().filter(|number| (1e-6..=1e12).contains(number));
@@ -23,21 +24,28 @@ pub struct Plan {
     /// Of a GGUF model, such as OWNER/REPOSITORY:Q4_K_M, only the header is read.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: String,
-    /// One of bf16, q8, q4, astc, palette or stored [default: q8; GGUF: stored]
+    /// One of bf16, q8, q4, astc, palette or stored [default: stored, or q8]
     ///
-    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
-    /// rounds them again. A compressed model defaults to the format that it was compressed to.
+    /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
+    /// Any other format rounds them again. Floats default to q8, and a compressed model to the
+    /// format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
+    /// The format of cached keys and values: f16 or q8
+    #[arg(long, env = "TRACKYARD_KV_FORMAT", value_name = "FORMAT", default_value = "f16")]
+    pub kv_format: KvFormat,
     /// The number of copies of each shard
     #[arg(long, env = "TRACKYARD_REPLICAS", value_name = "N", default_value = "2")]
     pub replicas: NonZeroU8,
     /// The number of track nodes in a group
     #[arg(long, env = "TRACKYARD_TRACKS", value_name = "N", default_value = "1")]
     pub tracks: NonZeroU8,
-    /// An expert node's memory, such as 64GiB
+    /// An expert node's memory, or each machine's: 128GiB,64GiB
+    ///
+    /// Several sizes describe the machines of `serve --invite` and `join`. The first is the track.
     #[arg(long, env = "TRACKYARD_MEMORY", value_name = "SIZE", value_parser = positive_size)]
-    pub memory: ByteSize,
+    #[arg(default_value = "64GB", value_delimiter = ',')]
+    pub memory: Vec<ByteSize>,
     /// A LoRA adapter that the cluster is to hold, in a folder or on the hub
     #[arg(long, env = "TRACKYARD_ADAPTER", value_name = "NAME=PATH", value_parser = parse_named)]
     pub adapter: Vec<(String, String)>,
@@ -77,9 +85,9 @@ pub struct Plan {
     #[arg(long, env = "TRACKYARD_STREAMS", value_name = "N", default_value = "16")]
     #[arg(value_parser = value_parser!(u16).range(1..=2048))]
     pub streams: u16,
-    /// The number of tokens that each sequence has so far
+    /// The number of tokens that each sequence has so far, such as 32k
     #[arg(long, env = "TRACKYARD_CONTEXT", value_name = "N", default_value = "1024")]
-    #[arg(value_parser = value_parser!(u32).range(..=1 << 24))]
+    #[arg(value_parser = tokens::<u32>(0..=1 << 24))]
     pub context: u32,
     /// Print JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]

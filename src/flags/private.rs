@@ -9,6 +9,7 @@ use clap::builder::BoolishValueParser;
 use trackyard_model::Weights;
 use trackyard_seal::AttestationKey;
 
+use super::access::Pages;
 use super::groups::Guard;
 use super::named::parse_named;
 use super::tools::Server;
@@ -48,10 +49,11 @@ pub struct Policy {
     /// The branch, tag or commit on the hub [default: main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// One of bf16, q8, q4 or stored [default: q8; GGUF: stored]
+    /// One of bf16, q8, q4 or stored [default: stored, or q8]
     ///
-    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
-    /// rounds them again. A compressed model defaults to the format that it was compressed to.
+    /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
+    /// Any other format rounds them again. Floats default to q8, and a compressed model to the
+    /// format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// A LoRA adapter that requests may use
@@ -109,6 +111,8 @@ pub struct Proxy {
     /// link to [default: none]
     #[arg(long, env = "TRACKYARD_FETCH_HOST", value_name = "HOST", value_delimiter = ',')]
     pub fetch_host: Vec<String>,
+    #[command(flatten)]
+    pub pages: Pages,
     #[command(flatten)]
     pub guard: Guard,
 }

@@ -8,14 +8,21 @@ use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
 
 use super::device::DeviceName;
+use super::drafting::Drafting;
 use super::groups::{Addresses, Api, Compute, Membership, Scheduling};
+use super::joining::Invite;
 use super::private::{Attestation, PrivateMode};
 use super::sizes::positive_size;
+
+/// The rate at which a node sends shards while it serves tokens, which is half of a gigabit link.
+pub const TRANSFER_RATE: ByteSize = ByteSize::mb(64);
 
 #[derive(Args)]
 pub struct Serve {
     #[command(flatten)]
     pub api: Api,
+    #[command(flatten)]
+    pub invite: Invite,
     /// The number of expert nodes in this process
     ///
     /// They are reached over QUIC on loopback. With 0, the track runs the experts itself.
@@ -28,6 +35,8 @@ pub struct Serve {
     pub compute: Compute,
     #[command(flatten)]
     pub scheduling: Scheduling,
+    #[command(flatten)]
+    pub drafting: Drafting,
     #[command(flatten)]
     pub attestation: Attestation,
 }
@@ -67,7 +76,7 @@ pub struct Router {
     /// accepts the files as they are now.
     #[arg(long, env = "TRACKYARD_WEIGHTS_VERSION", value_name = "N")]
     pub weights_version: Option<u32>,
-    /// Accept several numerics classes in one role, such as CPU and GPU expert nodes
+    /// Accept several numerics classes in one role, such as CPU and GPU tracks
     ///
     /// Answers may then depend on the node.
     #[arg(long, env = "TRACKYARD_ALLOW_MIXED_NUMERICS", value_parser = BoolishValueParser::new())]
@@ -100,6 +109,8 @@ pub struct Track {
     #[command(flatten)]
     pub scheduling: Scheduling,
     #[command(flatten)]
+    pub drafting: Drafting,
+    #[command(flatten)]
     pub attestation: Attestation,
 }
 
@@ -111,6 +122,14 @@ pub struct Expert {
     pub addresses: Addresses,
     #[command(flatten)]
     pub compute: Compute,
+    #[command(flatten)]
+    pub shards: ShardCache,
+    #[command(flatten)]
+    pub attestation: Attestation,
+}
+
+#[derive(Args)]
+pub struct ShardCache {
     /// The folder that caches shards for the next start
     ///
     /// The default is ~/.cache/trackyard/shards, or no cache if this machine has the model's files.
@@ -121,9 +140,7 @@ pub struct Expert {
     #[arg(long, env = "TRACKYARD_CACHE_SIZE", value_name = "SIZE", value_parser = positive_size)]
     pub cache_size: Option<ByteSize>,
     /// The most bytes of shards to send to other expert nodes each second while serving tokens
-    #[arg(long, env = "TRACKYARD_TRANSFER_RATE", value_name = "SIZE", default_value = "64MB")]
-    #[arg(value_parser = positive_size)]
-    pub transfer_rate: ByteSize,
-    #[command(flatten)]
-    pub attestation: Attestation,
+    /// [default: 64MB]
+    #[arg(long, env = "TRACKYARD_TRANSFER_RATE", value_name = "SIZE", value_parser = positive_size)]
+    pub transfer_rate: Option<ByteSize>,
 }

@@ -4,11 +4,12 @@ use std::num::{NonZeroU16, NonZeroU32};
 use std::path::PathBuf;
 
 use clap::builder::BoolishValueParser;
-use clap::{Args, ValueEnum, value_parser};
+use clap::{Args, ValueEnum};
 use trackyard_model::Weights;
 
 use super::device::DeviceName;
 use super::groups::{Compute, Scheduling};
+use super::sizes::tokens;
 
 #[derive(Args)]
 pub struct Status {
@@ -36,6 +37,7 @@ pub struct Chat {
     pub temperature: Option<f64>,
     /// The most tokens in an answer
     #[arg(long, env = "TRACKYARD_MAX_TOKENS", value_name = "N")]
+    #[arg(value_parser = tokens::<u32>(0..=u32::MAX))]
     pub max_tokens: Option<u32>,
 }
 
@@ -63,7 +65,7 @@ pub struct Doctor {
     pub config: Option<PathBuf>,
     /// The number of tokens in the timed prefill
     #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", value_name = "N", default_value = "512")]
-    #[arg(value_parser = value_parser!(u16).range(1..=8192))]
+    #[arg(value_parser = tokens::<u16>(1..=8192))]
     pub prompt_tokens: u16,
     /// Print the result as JSON
     #[arg(long, env = "TRACKYARD_JSON", value_parser = BoolishValueParser::new())]
@@ -87,10 +89,11 @@ pub struct Bench {
     pub server: Server,
     /// The number of tokens in each prompt
     #[arg(long, env = "TRACKYARD_PROMPT_TOKENS", value_name = "N", default_value = "512")]
-    #[arg(value_parser = value_parser!(u32).range(1..=1 << 19))]
+    #[arg(value_parser = tokens::<u32>(1..=1 << 19))]
     pub prompt_tokens: u32,
     /// The number of tokens in each answer
     #[arg(long, env = "TRACKYARD_OUTPUT_TOKENS", value_name = "N", default_value = "128")]
+    #[arg(value_parser = tokens::<NonZeroU32>(1..=u32::MAX))]
     pub output_tokens: NonZeroU32,
     /// The number of concurrent requests
     #[arg(long, visible_alias = "concurrency", env = "TRACKYARD_STREAMS", default_value = "1")]
@@ -109,10 +112,15 @@ pub struct Bench {
     /// The model then runs in this process, and no server is used.
     #[arg(long, env = "TRACKYARD_CONFIG", value_name = "PATH")]
     pub config: Option<PathBuf>,
-    /// One of bf16, q8, q4, astc, palette or stored [default: q8; GGUF: stored]
+    /// Time --config with 1, 2, 4 and so on threads, up to --threads
+    #[arg(long, env = "TRACKYARD_SCALING", value_parser = BoolishValueParser::new())]
+    #[arg(requires = "config")]
+    pub scaling: bool,
+    /// One of bf16, q8, q4, astc, palette or stored [default: stored, or q8]
     ///
-    /// A quantized GGUF model defaults to stored, which keeps the file's values. Any other format
-    /// rounds them again. A compressed model defaults to the format that it was compressed to.
+    /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
+    /// Any other format rounds them again. Floats default to q8, and a compressed model to the
+    /// format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
     /// The device that runs the experts [default: --device]

@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio_util::sync::CancellationToken;
 use trackyard_cluster::{Cluster, EtcdOptions, Node, NodeOptions, Role, Site};
 use trackyard_privacy::Privacy;
-use trackyard_service::{host_name, shutdown_signal};
+use trackyard_service::{HttpListener, host_name, shutdown_signal};
 use trackyard_track_node::PrivateKeys;
 use trackyard_wire::{Credentials, EndpointOptions};
 
+use super::process::serve_health;
 use crate::flags::{Addresses, Compute, Membership};
-use crate::front_end::bind_http;
 use crate::private::{Attested, attest};
 
 /// The time that running requests get to finish. An expert node has no limit by default.
@@ -86,8 +85,7 @@ impl Membership {
     ) -> Result<(Node, Option<PrivateKeys>)> {
         let credentials = Credentials::read(&self.tls_dir)?;
         let Addresses { listen, advertise, metrics_port, machine, zone, preemptible } = addresses;
-        let listener = bind_http((listen.ip(), metrics_port).into()).await?;
-        let http = listener.local_addr()?;
+        let listener = HttpListener::bind((listen.ip(), metrics_port).into()).await?;
         let site = Site {
             host: machine.unwrap_or_else(host_name),
             zone: zone.unwrap_or_default(),
@@ -98,22 +96,14 @@ impl Membership {
         let options = NodeOptions {
             listen,
             advertise,
-            http_port: http.port(),
+            http_port: listener.address.port(),
             site,
             shard_series: compute.shard_series,
             privacy,
             ..options
         };
         let node = Node::new(self.connect().await?, options)?;
-        let routes =
-            trackyard_service::routes(node.readiness.clone(), node.metrics.registry().clone());
-        // This server is never cancelled, so that it still answers while the node drains.
-        tokio::spawn(trackyard_service::serve_http(listener, routes, CancellationToken::new()));
-        let quic = node.endpoint.address();
-        tracing::info!(
-            "{} takes QUIC at {quic}, and has health and metrics at http://{http}",
-            node.id
-        );
+        serve_health(&node, listener);
         Ok((node, private))
     }
 }

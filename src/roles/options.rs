@@ -5,8 +5,9 @@ use std::time::Duration;
 use trackyard_engine::Shares;
 use trackyard_privacy::Privacy;
 use trackyard_service::Memory;
+use trackyard_track_node::{ContextOptions, PrefixSharing};
 
-use crate::flags::{Compute, ReplicaChoice, Scheduling};
+use crate::flags::{Compute, ReplicaChoice, Scheduling, SharePrefixes};
 
 pub(super) fn seconds(count: u16) -> Duration {
     Duration::from_secs(count.into())
@@ -22,6 +23,7 @@ impl Scheduling {
         trackyard_engine::Options {
             memory_bytes,
             kv_cache_bytes: self.kv_cache.map(|size| size.0),
+            kv_format: self.kv_format,
             shares: Shares {
                 adapter_bytes: compute.adapter_memory.map(|size| size.0),
                 grammar_bytes: self.grammar_memory.map(|size| size.0),
@@ -52,6 +54,16 @@ impl Scheduling {
             expert_wait: seconds(self.expert_wait),
             nccl: false,
             private: None,
+            draft: Default::default(),
+            contexts: ContextOptions {
+                sharing: match self.share_prefixes {
+                    SharePrefixes::Ahead => PrefixSharing::Ahead,
+                    SharePrefixes::OnDemand => PrefixSharing::OnDemand,
+                    SharePrefixes::Never => PrefixSharing::Never,
+                },
+                folder: self.prefix_dir.clone(),
+                folder_bytes: self.prefix_dir_size.map(|size| size.0),
+            },
         }
     }
 }

@@ -1,6 +1,5 @@
 //! `trackyard router`: runs the API and the placement controller.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use trackyard_model::Checkpoint;
 use trackyard_wire::Credentials;
 
 use super::options::seconds;
+use super::process::any_address;
 use crate::flags;
 use crate::front_end::FrontEnd;
 
@@ -67,9 +67,7 @@ pub async fn router(flags: flags::Router) -> Result<()> {
         vllm_metrics,
         replace_model: flags.replace_model,
     };
-    // The router only makes links, to nodes anywhere, and over IPv6 where the host has it.
-    let ipv6 = SocketAddr::from((Ipv6Addr::UNSPECIFIED, 0));
-    let listen =
-        if UdpSocket::bind(ipv6).is_ok() { ipv6 } else { (Ipv4Addr::UNSPECIFIED, 0).into() };
+    // The router only makes links, to nodes anywhere.
+    let listen = (any_address(), 0).into();
     front_end.run(Node::new(cluster, NodeOptions { listen, privacy, ..options })?, routing).await
 }

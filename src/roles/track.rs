@@ -1,15 +1,13 @@
 //! `trackyard track`: runs a track node.
 
-use std::os::unix::process::CommandExt;
-use std::process::Command;
-
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use trackyard_cluster::{Node, Role};
 use trackyard_engine::ExpertsAt;
 use trackyard_track_node::{Options, Surplus};
 
+use super::process::start_again;
 use crate::devices::{AnyDevice, on_device};
-use crate::flags::{self, SyncKind};
+use crate::flags::{self, SyncKind, TRANSFER_RATE};
 
 pub(super) async fn run_node(
     node: Node,
@@ -17,11 +15,21 @@ pub(super) async fn run_node(
     experts: ExpertsAt,
     options: Options,
 ) -> Result<()> {
-    on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
+    let (seeding, has_expert_nodes) = (node.clone(), matches!(experts, ExpertsAt::Nodes));
+    let track = async {
+        on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
+    };
+    tokio::select! {
+        result = track => result,
+        never = trackyard_expert_node::seed(&seeding, TRANSFER_RATE.0), if has_expert_nodes => {
+            match never {}
+        }
+    }
 }
 
 pub async fn track(flags: flags::Track) -> Result<()> {
-    let flags::Track { sync, membership, addresses, compute, scheduling, attestation } = flags;
+    let flags::Track { sync, membership, addresses, compute, scheduling, drafting, attestation } =
+        flags;
     let privacy = attestation.mode.privacy();
     let attested = attestation.enter(Some(&scheduling), membership.key_seconds(Role::Track))?;
     let nccl = sync == SyncKind::Nccl;
@@ -34,14 +42,15 @@ pub async fn track(flags: flags::Track) -> Result<()> {
         device.check_collective()?;
     }
     let options = scheduling.track_options(&compute, memory_bytes, privacy);
+    let draft = drafting.options(&options.engine).await?;
     let (node, private) =
         membership.join(Role::Track, addresses, &compute, privacy, attested.as_ref()).await?;
-    match run_node(node, device, ExpertsAt::Nodes, Options { nccl, private, ..options }).await {
+    match run_node(node, device, ExpertsAt::Nodes, Options { nccl, private, draft, ..options })
+        .await
+    {
         Err(error) if error.is::<Surplus>() => {
             tracing::info!("starting again: {error}");
-            // A new process image is the one sure way to give back all memory, a GPU's too.
-            let mut again = Command::new(std::env::current_exe()?);
-            Err(again.args(std::env::args_os().skip(1)).exec()).context("cannot start again")
+            Err(start_again(std::env::args_os().skip(1), &[]))
         }
         result => result,
     }

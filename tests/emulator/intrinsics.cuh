@@ -108,6 +108,22 @@ UNCHECKED void mma(float* c, const unsigned* a, const unsigned* b) {
 #define mma_bf16 mma<false>
 #define mma_f16 mma<true>
 
+UNCHECKED void mma_int8(int* c, unsigned upper, unsigned lower, unsigned b) {
+    struct Operands {
+        signed char a[16][16], b[8][16];
+    }& all = *static_cast<Operands*>(emulator::warp_scratch());
+    const unsigned g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    for (int i = 0; i < 4; i++) {
+        all.a[g][4 * t + i] = upper >> 8 * i;
+        all.a[g + 8][4 * t + i] = lower >> 8 * i;
+        all.b[g][4 * t + i] = b >> 8 * i;
+    }
+    emulator::meet();
+    for (int i = 0; i < 4; i++) {
+        for (int k = 0; k < 16; k++) c[i] += all.a[g + i / 2 * 8][k] * all.b[2 * t + i % 2][k];
+    }
+}
+
 inline unsigned round_to_bf16(float value) {
     const unsigned bits = __float_as_uint(value);
     return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -122,12 +138,6 @@ inline unsigned to_f16_pair(float low, float high) {
         return __builtin_bit_cast(unsigned short, _Float16(value));
     };
     return bits(low) | unsigned(bits(high)) << 16;
-}
-
-inline unsigned fma_bf16_pairs(unsigned a, unsigned b, unsigned c) {
-    const auto half = [](unsigned pair, int shift) { return __uint_as_float(pair >> shift << 16); };
-    return to_bf16_pair(half(a, 0) * half(b, 0) + half(c, 0),
-                        half(a, 16) * half(b, 16) + half(c, 16));
 }
 
 inline unsigned mask_into(unsigned value, unsigned mask, unsigned bits) {

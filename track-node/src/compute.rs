@@ -1,35 +1,94 @@
 //! The loops of a track node's compute thread, which drive the engine.
 
 use anyhow::Result;
-use tokio::sync::mpsc;
-use trackyard_engine::{Alone, Arrival, Engine, Follower};
+use bytes::Bytes;
+use tokio::sync::{mpsc, oneshot};
+use trackyard_engine::{Alone, Arrival, Engine, Follower, Group};
+use trackyard_generation::{Failure, PageName};
 use trackyard_kernels::Device;
 
 use crate::group::{CurrentSession, Session, Syncer};
 
-/// Schedules and runs requests until the intake is gone, or a device is lost. A track that is
-/// alone has no `session`.
+/// What the network asks of a lead's engine, which does it between two steps.
+pub(crate) enum Work {
+    Run(Box<Arrival>),
+    Export(PageName, oneshot::Sender<Option<Bytes>>),
+    Import(PageName, Bytes, oneshot::Sender<()>),
+    /// This is answered once the pages of the sequences that have ended are in the prefix cache.
+    Settle(oneshot::Sender<()>),
+    Keep {
+        names: Vec<PageName>,
+        outdated: Vec<PageName>,
+    },
+}
+
+/// A lead's way to its group. A track that is alone has no `session`.
+struct Membership<'a, D: Device> {
+    session: Option<&'a CurrentSession>,
+    syncer: Syncer<D>,
+}
+
+impl<D: Device> Membership<'_, D> {
+    /// The session is held for one call only, so that a broken group can be replaced.
+    fn with<T>(&mut self, call: impl FnOnce(Result<&mut dyn Group<D>, Failure>) -> T) -> T {
+        match self.session.map(CurrentSession::lock) {
+            None => call(Ok(&mut Alone)),
+            Some(Ok(mut session)) => call(Ok(&mut self.syncer.with(&mut session))),
+            Some(Err(failure)) => call(Err(failure)),
+        }
+    }
+
+    /// Returns the default if the group is incomplete, or has a member that cannot copy pages.
+    fn copying<T: Default>(
+        &mut self,
+        copy: impl FnOnce(&mut dyn Group<D>) -> Result<T>,
+    ) -> Result<T> {
+        self.with(|group| group.ok().filter(|it| it.copies_pages()).map_or(Ok(T::default()), copy))
+    }
+}
+
+/// Does one piece of work, and returns whether it was a request. An answer that nobody waits for
+/// any more is dropped.
+fn take<D: Device>(engine: &mut Engine<D>, group: &mut Membership<D>, work: Work) -> Result<bool> {
+    match work {
+        Work::Run(arrival) => {
+            engine.add(*arrival);
+            return Ok(true);
+        }
+        Work::Export(name, answer) => {
+            drop(answer.send(group.copying(|it| engine.export_page(name, it))?))
+        }
+        Work::Import(name, bytes, answer) => {
+            let _ = answer.send(group.copying(|it| engine.import_page(name, bytes, it))?);
+        }
+        Work::Settle(answer) => {
+            engine.remove_ended();
+            let _ = answer.send(());
+        }
+        Work::Keep { names, outdated } => engine.keep_pages(&names, &outdated),
+    }
+    Ok(false)
+}
+
+/// Schedules and runs requests until the intake is gone, or a device is lost.
 pub(crate) fn lead<D: Device>(
     mut engine: Engine<D>,
-    mut arrivals: mpsc::UnboundedReceiver<Arrival>,
+    mut queue: mpsc::UnboundedReceiver<Work>,
     session: Option<&CurrentSession>,
-    mut syncer: Syncer<D>,
+    syncer: Syncer<D>,
 ) -> Result<()> {
-    let mut has_work = false;
+    let (mut group, mut has_requests) = (Membership { session, syncer }, false);
     loop {
-        if !has_work {
-            let Some(arrival) = arrivals.blocking_recv() else { return Ok(()) };
-            engine.add(arrival);
+        while !has_requests {
+            let Some(work) = queue.blocking_recv() else { return Ok(()) };
+            has_requests = take(&mut engine, &mut group, work)?;
         }
-        while let Ok(arrival) = arrivals.try_recv() {
-            engine.add(arrival);
+        // What arrives meanwhile waits for the next step, so that copies cannot hold up all steps.
+        for _ in 0..queue.len() {
+            let Ok(work) = queue.try_recv() else { break };
+            take(&mut engine, &mut group, work)?;
         }
-        // The session is held for the step only, so that a broken group can be replaced.
-        has_work = match session.map(CurrentSession::lock) {
-            None => engine.step(Ok(&mut Alone)),
-            Some(Ok(mut session)) => engine.step(Ok(&mut syncer.with(&mut session))),
-            Some(Err(failure)) => engine.step(Err(failure)),
-        }?;
+        has_requests = group.with(|group| engine.step(group))?;
         engine.encode_images()?;
     }
 }

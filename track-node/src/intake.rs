@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, SemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use trackyard_engine::{Arrival, EventSink, Limits, PrefixIndex, TileStore};
+use trackyard_engine::{Arrival, EventSink, Limits, TileStore};
 use trackyard_generation::{Event, Failure, Generation, PrefixKey};
 use trackyard_privacy::Privacy;
 use trackyard_seal::{AnswerWriter, Mailbox};
@@ -16,14 +16,15 @@ use trackyard_service::REQUEST_LOG;
 use trackyard_wire::generation::{MAX_ASKED_KEYS, Order, Report};
 use trackyard_wire::{Channel, Error};
 
+use crate::compute::Work;
+use crate::contexts::{Context, Contexts};
 use crate::grammars::Grammars;
+use crate::queue::{Place, Queue};
 
 /// A router that neither sends nor reads for this long loses its place.
 const PEER_LIMIT: Duration = Duration::from_secs(60);
 
-/// A request's further choices leave this part of the places free, so that a few requests with a
-/// large `n` cannot turn all others away.
-const KEPT_PLACES_PART: usize = 16;
+const STOPPING: &str = "the track is stopping";
 
 /// The engine's end of a request's events. What the channel can hold is bounded by the KV cache.
 struct Events(mpsc::UnboundedSender<Event>);
@@ -90,25 +91,28 @@ impl Drop for LogEntry {
 /// Returns a guard that keeps an adapter loaded.
 pub(crate) type HoldAdapter = Arc<dyn Fn(u32) -> Result<Box<dyn Send>, Failure> + Send + Sync>;
 
+/// Whether requests come sealed, and what opens them.
+#[derive(Clone)]
+pub(crate) struct Sealing {
+    pub privacy: Privacy,
+    /// Only a private track has a mailbox.
+    pub mailbox: Option<Arc<Mailbox>>,
+}
+
 #[derive(Clone)]
 pub(crate) struct Intake {
     limits: Limits,
     hold_adapter: HoldAdapter,
     grammars: Arc<Grammars>,
     tiles: Arc<TileStore>,
-    capacity: usize,
-    places: Arc<Semaphore>,
-    /// There are as many places again for streams that come from a lost track, so that a full
-    /// queue fails none of them.
-    spare_places: Arc<Semaphore>,
+    queue: Arc<Queue>,
     draining: CancellationToken,
-    /// Counts the streams that have ended, but whose last reports may not have arrived yet.
+    /// Counts the streams that have ended, but whose last reports or pages may not have arrived.
     deliveries: TaskTracker,
-    privacy: Privacy,
-    /// Only a private track has a mailbox.
-    mailbox: Option<Arc<Mailbox>>,
-    /// The places bound this channel.
-    engine: mpsc::UnboundedSender<Arrival>,
+    sealing: Sealing,
+    contexts: Arc<Contexts>,
+    /// The places bound the requests in this channel.
+    engine: mpsc::UnboundedSender<Work>,
     in_engine: Arc<InEngine>,
 }
 
@@ -122,34 +126,29 @@ impl Intake {
         capacity: usize,
         hold_adapter: HoldAdapter,
         grammars: Grammars,
-        privacy: Privacy,
-        mailbox: Option<Arc<Mailbox>>,
-    ) -> (Self, mpsc::UnboundedReceiver<Arrival>) {
-        let (engine, arrivals) = mpsc::unbounded_channel();
-        let intake = Self {
+        sealing: Sealing,
+        contexts: Arc<Contexts>,
+        engine: mpsc::UnboundedSender<Work>,
+    ) -> Self {
+        Self {
             limits,
             hold_adapter,
             grammars: Arc::new(grammars),
             tiles: Arc::default(),
-            capacity,
-            places: Semaphore::new(capacity).into(),
-            spare_places: Semaphore::new(capacity).into(),
+            queue: Queue::new(capacity).into(),
             draining: CancellationToken::new(),
             deliveries: TaskTracker::new(),
-            privacy,
-            mailbox,
+            sealing,
+            contexts,
             engine,
             in_engine: Arc::default(),
-        };
-        (intake, arrivals)
+        }
     }
 
     /// Completes when every generation has been delivered. None is admitted from now on.
     pub async fn drain(&self) {
         self.draining.cancel();
-        for places in [&self.places, &self.spare_places] {
-            let _ = places.acquire_many(self.capacity as u32).await;
-        }
+        self.queue.until_empty().await;
         // The node closes its links next, which discards what they have not delivered.
         self.deliveries.close();
         self.deliveries.wait().await;
@@ -160,9 +159,17 @@ impl Intake {
     }
 
     async fn open(&self, order: Order) -> Result<Opened, Failure> {
-        let refusal = match (order, self.mailbox.clone()) {
-            (Order::Generate(generation), _) if !self.privacy.seals_requests() => {
+        let refusal = match (order, self.sealing.mailbox.clone()) {
+            (Order::Generate(generation), _) if !self.sealing.privacy.seals_requests() => {
                 return Ok(Opened { generation: *generation, writer: None });
+            }
+            (Order::GenerateFor(tenant, generation), _)
+                if !self.sealing.privacy.seals_requests() =>
+            {
+                return Ok(Opened {
+                    generation: Generation { tenant, ..*generation },
+                    writer: None,
+                });
             }
             (Order::Sealed(envelope), Some(mailbox)) => {
                 // Opening a request with images would hold up the packets.
@@ -177,7 +184,7 @@ impl Intake {
                     Err(cause) => cause.to_string(),
                 }
             }
-            _ if self.privacy.seals_requests() => {
+            _ if self.sealing.privacy.seals_requests() => {
                 "the track is private, and takes only sealed requests".into()
             }
             _ => "the track takes only plain requests".into(),
@@ -212,26 +219,17 @@ impl Intake {
         Ok(Some(Opened { generation, writer }))
     }
 
-    fn take_place(&self, generation: &Generation) -> Option<SemaphorePermit<'_>> {
-        let is_further_choice = generation.sampling.choice > 0;
-        let kept = if is_further_choice { self.capacity / KEPT_PLACES_PART } else { 0 };
-        let has_place = self.places.available_permits() > kept;
-        let is_started = !generation.generated.is_empty();
-        let place = has_place.then(|| self.places.try_acquire().ok()).flatten();
-        place.or_else(|| is_started.then(|| self.spare_places.try_acquire().ok()).flatten())
-    }
-
     async fn admit(
         &self,
         mut generation: Generation,
         events: mpsc::UnboundedSender<Event>,
-    ) -> Result<(Arrival, SemaphorePermit<'_>), Failure> {
+    ) -> Result<(impl FnOnce() -> Arrival, Place<'_>), Failure> {
         self.limits.check(&generation)?;
         if self.draining.is_cancelled() {
-            return Err(Failure::Interrupted("the track is stopping".into()));
+            return Err(Failure::Interrupted(STOPPING.into()));
         }
-        let full = format!("the queue is full: the track has {} sequences", self.capacity);
-        let place = self.take_place(&generation).ok_or(Failure::Overloaded(full))?;
+        let full = format!("the queue is full: the track has {} sequences", self.queue.capacity);
+        let place = self.queue.take(&generation).ok_or(Failure::Overloaded(full))?;
         let hold = generation.adapter.map(&*self.hold_adapter).transpose()?;
         let tiles = std::mem::take(&mut generation.tiles);
         let tiles = self.tiles.hold(generation.cache_scope, tiles, self.limits.tile)?;
@@ -239,8 +237,12 @@ impl Intake {
             Some(grammar) => Some(Box::new(self.grammars.masks(grammar, &generation).await?) as _),
             None => None,
         };
-        let guard = Box::new((hold, self.in_engine.0.clone()));
-        Ok((Arrival::new(generation, tiles, constraint, Box::new(Events(events)), guard), place))
+        // The watchdog must not blame the engine for the time that a fetch takes.
+        let arrive = move || {
+            let guard = Box::new((hold, self.in_engine.0.clone()));
+            Arrival::new(generation, tiles, constraint, Box::new(Events(events)), guard)
+        };
+        Ok((arrive, place))
     }
 
     /// Serves one generation. Returning drops its receiver, upon which the engine cancels it.
@@ -258,6 +260,7 @@ impl Intake {
             let chunk = writer.seal(report).map_err(|cause| Error::Malformed(cause.to_string()));
             chunk.map(|chunk| Report::Sealed(chunk.into()))
         };
+        let mut context = self.contexts.is_on().then(|| Context::of(&generation));
         let (sender, mut events) = mpsc::unbounded_channel();
         // Compiling a grammar takes a while, and ends here if its client leaves.
         let admitted = tokio::select! {
@@ -265,37 +268,59 @@ impl Intake {
             admitted = self.admit(generation, sender) => admitted,
             () = channel.abandoned() => return Ok(()),
         };
-        let place = match admitted {
-            Ok((arrival, place)) => self.engine.send(arrival).ok().map(|()| place),
+        let (arrive, place) = match admitted {
+            Ok(admitted) => admitted,
             Err(failure) => {
                 let refusal = prepare(Report::Event(Event::Failed(failure)))?;
                 return channel.send(&refusal).await.map(drop);
             }
         };
-        let mut report = prepare(Report::Admitted)?;
-        while let Ok(sent) = timeout(PEER_LIMIT, channel.send(&report)).await {
-            sent?;
+        let Ok(sent) = timeout(PEER_LIMIT, channel.send(&prepare(Report::Admitted)?)).await else {
+            return Ok(());
+        };
+        sent?;
+        let hand_over = CancellationToken::new();
+        if let Some(context) = &context {
+            tokio::select! {
+                () = self.contexts.fetch(context) => {}
+                () = channel.abandoned() => return Ok(()),
+            }
+            self.deliveries.spawn(self.contexts.clone().back_up(context, hand_over.clone()));
+        }
+        // Without an engine, the events end at once.
+        let _ = self.engine.send(Work::Run(arrive().into()));
+        let mut is_handed_over = false;
+        while !is_handed_over {
             let event = tokio::select! {
+                biased;
                 event = events.recv() => event,
                 () = channel.abandoned() => None,
+                () = hand_over.cancelled() => {
+                    is_handed_over = true;
+                    Some(Event::Failed(Failure::Interrupted(STOPPING.into())))
+                }
             };
             let Some(event) = event else { break };
-            report = prepare(Report::Event(event))?;
+            if let (Some(context), Event::Token(token)) = (&mut context, &event) {
+                context.push(token.id);
+            }
+            let report = prepare(Report::Event(event))?;
+            let Ok(sent) = timeout(PEER_LIMIT, channel.send(&report)).await else { break };
+            sent?;
         }
         // The place and the request go first, so that a slow acknowledgement turns nobody away.
         let _delivery = self.deliveries.token();
-        drop((place, events, entry, writer));
+        drop((place, events, entry, writer, context));
         let _ = timeout(PEER_LIMIT, channel.finish()).await;
         Ok(())
     }
-}
 
-/// Tells a router which blocks of a prompt are cached here.
-pub(crate) async fn look_up(
-    index: PrefixIndex,
-    mut channel: Channel<Vec<bool>, Vec<PrefixKey>>,
-) -> trackyard_wire::Result<()> {
-    let Ok(keys) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };
-    let held = keys?.into_iter().take(MAX_ASKED_KEYS).map(|key| index.holds(key)).collect();
-    channel.send(&held).await.map(drop)
+    /// Tells a router which blocks of a prompt are cached here.
+    pub async fn look_up(
+        &self,
+        mut channel: Channel<Vec<bool>, Vec<PrefixKey>>,
+    ) -> trackyard_wire::Result<()> {
+        let Ok(keys) = timeout(PEER_LIMIT, channel.expect()).await else { return Ok(()) };
+        channel.send(&self.contexts.held(keys?.into_iter().take(MAX_ASKED_KEYS))).await.map(drop)
+    }
 }

@@ -5,21 +5,24 @@
 //! settings.
 //!
 //! Start reading at `roles.rs`. A request arrives in `intake.rs`, `compute.rs` drives the engine,
-//! and `dispatch/` is the engine's executor for remote experts.
+//! `dispatch/` is the engine's executor for remote experts, and `contexts/` copies cached pages.
 
 mod adapters;
 mod compute;
+mod contexts;
 mod directory;
 mod dispatch;
+mod drafting;
 mod grammars;
 mod group;
 mod intake;
 mod load;
 mod options;
+mod queue;
 mod roles;
 mod speedometer;
 mod startup;
 mod watchdog;
 
-pub use self::options::{Options, PrivateKeys};
+pub use self::options::{ContextOptions, DraftOptions, Options, PrefixSharing, PrivateKeys};
 pub use self::roles::{Surplus, run};

@@ -24,6 +24,7 @@ impl LoadReporter {
             busy_seconds: engine.step_seconds.get_sample_sum() + engine.encoder_seconds.get(),
             kv_pages: engine.kv_pages.get() as u64,
             kv_pages_used: engine.kv_pages_used.get() as u64,
+            recomputed_tokens: engine.recomputed.get(),
             ..Load::default()
         };
         if let Some(DispatchMetrics { parts, .. }) = &self.dispatch {

@@ -1,9 +1,10 @@
 //! A track node's settings.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use trackyard_model::Manifest;
+use trackyard_model::{Checkpoint, Manifest};
 use trackyard_seal::Mailbox;
 
 #[derive(Clone)]
@@ -19,6 +20,46 @@ pub struct Options {
     /// Whether to offer NCCL to the group.
     pub nccl: bool,
     pub private: Option<PrivateKeys>,
+    pub contexts: ContextOptions,
+    pub draft: DraftOptions,
+}
+
+#[derive(Clone, Default)]
+pub struct DraftOptions {
+    /// A small model that drafts, in place of the checkpoint's own prediction layer.
+    pub model: Option<Arc<Checkpoint>>,
+    /// Whether the prediction layer gets its memory before the context does.
+    pub requires_layer: bool,
+    /// The longest context that is served, if it is known. A prediction layer may take the memory
+    /// of a longer one.
+    pub context_tokens: Option<usize>,
+}
+
+impl DraftOptions {
+    /// Returns whether the operator has asked for a model that drafts.
+    pub fn is_required(&self) -> bool {
+        self.model.is_some() || self.requires_layer
+    }
+}
+
+/// When the pages of a prefix travel between tracks.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum PrefixSharing {
+    /// Pages are also copied as soon as they are computed, so that they survive a crash.
+    #[default]
+    Ahead,
+    /// Pages travel when a request arrives for them, and in a drain.
+    OnDemand,
+    Never,
+}
+
+/// Where a track's pages may go.
+#[derive(Clone, Default)]
+pub struct ContextOptions {
+    pub sharing: PrefixSharing,
+    /// The folder that keeps pages across restarts, and its size limit.
+    pub folder: Option<PathBuf>,
+    pub folder_bytes: Option<u64>,
 }
 
 /// The keys and checksums of a private track.
@@ -40,6 +81,8 @@ impl Options {
             ignores_link: false,
             nccl: false,
             private: None,
+            contexts: ContextOptions::default(),
+            draft: DraftOptions::default(),
         }
     }
 

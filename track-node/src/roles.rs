@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::sync::mpsc;
 use tokio::time::sleep;
 use trackyard_cluster::{Node, Peers};
-use trackyard_engine::{Engine, ExpertsAt, Follower, Limits, NgramDrafter};
+use trackyard_engine::{Engine, ExpertsAt, Follower, Limits};
 use trackyard_kernels::Device;
 use trackyard_service::spawn_thread;
 use trackyard_wire::Stream;
@@ -14,9 +15,10 @@ use trackyard_wire::control::Load;
 
 use crate::adapters::Keeper;
 use crate::compute;
+use crate::contexts::{Contexts, EngineParts};
 use crate::grammars::Grammars;
 use crate::group::{CurrentSession, Joiner, Lead, Syncer, track_peers, until_surplus};
-use crate::intake::{Intake, look_up};
+use crate::intake::{Intake, Sealing};
 use crate::options::Options;
 use crate::speedometer::Speedometer;
 use crate::startup::{Loaded, start};
@@ -37,7 +39,12 @@ pub async fn run<D: Device>(
     experts: ExpertsAt,
     options: Options,
 ) -> Result<()> {
-    node.member.send_modify(|member| (member.device, member.numerics) = experts.identity(&device));
+    let (description, numerics) = experts.identity(&device);
+    let numerics = numerics + options.engine.kv_format.numerics_suffix();
+    node.member.send_modify(|member| {
+        (member.device, member.numerics) = (description, numerics);
+        member.memory_bytes = options.engine.memory_bytes;
+    });
     let role = async {
         let starting = start(&node, Arc::new(device), experts, &options);
         let Some(loaded) = node.start(starting).await? else { return Ok(()) };
@@ -71,7 +78,7 @@ async fn lead<D: Device>(
     syncer: Syncer<D>,
     options: &Options,
 ) -> Result<()> {
-    let Loaded { plan, forward, reporter, heartbeat } = loaded;
+    let Loaded { plan, forward, drafter, reporter, heartbeat } = loaded;
     let lora = forward.lora().clone();
     let hold_adapter = Arc::new(move |id| lora.hold(id));
     let mailbox = options.private.as_ref().map(|private| private.mailbox.clone());
@@ -80,28 +87,48 @@ async fn lead<D: Device>(
     let grammars =
         Grammars::new(limits.vocab_size, plan.grammar_bytes, node.privacy, &node.metrics)?;
     let places = plan.options.max_running + options.max_waiting;
-    let (intake, arrivals) =
-        Intake::new(limits, places, hold_adapter, grammars, node.privacy, mailbox);
+    let weights = *forward.model().track_digest().as_bytes();
 
-    let (speedometer, drafter) = (Speedometer::default(), Box::new(NgramDrafter::default()));
+    let speedometer = Speedometer::default();
     let engine = Engine::new(forward, plan.clone(), drafter, Box::new(speedometer.clone()));
-    let (serving, index) = (intake.clone(), engine.prefix_index());
+    let (work, queue) = mpsc::unbounded_channel();
+    let index = engine.prefix_index();
+    let parts = EngineParts {
+        plan: &plan,
+        index,
+        work: work.clone(),
+        speedometer: speedometer.clone(),
+        weights,
+    };
+    let contexts = Arc::new(Contexts::new(node, peers.clone(), parts, &options.contexts).await?);
+    let fetched_tokens = contexts.metrics().fetched_tokens.clone();
+    let sealing = Sealing { privacy: node.privacy, mailbox };
+    let intake =
+        Intake::new(limits, places, hold_adapter, grammars, sealing, contexts.clone(), work);
+    let serving = intake.clone();
     let serve = move |stream| {
-        let (intake, index) = (serving.clone(), index.clone());
+        let (intake, contexts) = (serving.clone(), contexts.clone());
         async move {
             match stream {
-                Stream::Generation(channel) => intake.serve(channel).await,
-                Stream::Lookup(channel) => look_up(index, channel).await,
-                _ => Ok(()),
+                Stream::Generation(channel) => intake.serve(channel).await?,
+                Stream::Lookup(channel) => intake.look_up(channel).await?,
+                Stream::Pages(channel) => contexts.serve(channel).await,
+                _ => {}
             }
+            Ok(())
         }
     };
     let session = Arc::new(CurrentSession::default());
     let shared = (plan.rank.nodes > 1).then(|| session.clone());
-    let compute = move || compute::lead(engine, arrivals, shared.as_deref(), syncer);
+    let compute = move || compute::lead(engine, queue, shared.as_deref(), syncer);
     let metrics = reporter.engine.clone();
     let lead = Lead { node, plan: &plan, heartbeat: &heartbeat, session: &session };
-    let load = move || Load { speed: speedometer.read(), places: places as u64, ..reporter.read() };
+    let load = move || Load {
+        speed: speedometer.read(),
+        places: places as u64,
+        fetched_tokens: fetched_tokens.get(),
+        ..reporter.read()
+    };
     tokio::select! {
         result = spawn_thread("track", compute) => result?,
         result = watch_engine(node, &heartbeat, || intake.engine_has_work()) => result,
@@ -117,7 +144,7 @@ async fn follow<D: Device>(
     loaded: Loaded<D>,
     syncer: Syncer<D>,
 ) -> Result<()> {
-    let Loaded { plan, forward, reporter, heartbeat } = loaded;
+    let Loaded { plan, forward, reporter, heartbeat, .. } = loaded;
     let (joiner, sessions) = Joiner::new(node.clone(), peers, &plan, heartbeat.clone());
     let serving = joiner.clone();
     let serve = move |stream| {

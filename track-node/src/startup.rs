@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, anyhow, ensure};
 use trackyard_cluster::Node;
-use trackyard_engine::{ExpertsAt, Forward, GroupRank, Heartbeat, MemoryPlan};
+use trackyard_engine::{Drafter, ExpertsAt, Forward, GroupRank, Heartbeat, MemoryPlan};
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Fetch};
 use trackyard_placement::ShardId;
 use trackyard_service::spawn_thread;
 
 use crate::dispatch::Dispatcher;
+use crate::drafting::{Drafting, open_draft_model};
 use crate::group::take_rank;
 use crate::load::LoadReporter;
 use crate::options::Options;
@@ -19,6 +20,7 @@ use crate::options::Options;
 pub(crate) struct Loaded<D: Device> {
     pub plan: MemoryPlan,
     pub forward: Forward<D>,
+    pub drafter: Box<dyn Drafter>,
     pub reporter: LoadReporter,
     pub heartbeat: Heartbeat,
 }
@@ -49,6 +51,8 @@ pub(crate) async fn start<D: Device>(
     let needs_little = has_expert_nodes && !checkpoint.spec.experts.is_empty();
     let fetch = if needs_little { Fetch::KeptRanges } else { Fetch::WholeFiles };
     let model = Arc::new(checkpoint.weights(fetch).await?);
+    let draft = open_draft_model(&options.draft, &checkpoint, rank).await?;
+    let drafting = Drafting::choose(&*device, &model, draft, &experts, plan, &options.draft)?;
 
     let (tracks, heartbeat) = (rank.tracks(model.spec.tracks()), Heartbeat::default());
     let mut dispatcher = None;
@@ -65,16 +69,18 @@ pub(crate) async fn start<D: Device>(
         let dispatch = dispatcher.as_ref().map(|dispatcher| dispatcher.metrics.clone());
         let mut executors = experts.load(&device, &model, tracks, &metrics)?;
         executors.extend(dispatcher.map(|dispatcher| Box::new(dispatcher) as _));
+        let plan = drafting.plan.clone();
         let forward = Forward::load(device, model, &plan, executors, &metrics, heartbeat.clone())?;
+        let drafter = drafting.load(&forward)?;
         let (engine, local_shards) = (forward.metrics.clone(), forward.local_shards());
         let reporter = LoadReporter { engine, local_shards, dispatch };
-        anyhow::Ok(Loaded { plan, forward, reporter, heartbeat })
+        anyhow::Ok(Loaded { plan, forward, drafter, reporter, heartbeat })
     };
     let loaded = spawn_thread("loader", load).await??;
 
     let name = format!("the weights of track rank {}", rank.rank);
     if !check.is_recorded(&name) {
-        node.readiness.wait_for("etcd to record the digest of its weights");
+        node.readiness.wait_for("the cluster to record the digest of its weights");
     }
     let digest = *loaded.forward.model().track_digest().as_bytes();
     let verdict = check.verify(&[(name.clone(), digest)]).await;

@@ -108,7 +108,8 @@ async fn main() -> Result<()> {
     let requests = Arc::new(RequestMetrics::new(&metrics, &names.own, false)?);
     let config = ApiConfig {
         names,
-        api_key: None,
+        keys: Default::default(),
+        origins: Vec::new(),
         guard: None,
         fetcher: Default::default(),
         privacy: Privacy::Plain,
@@ -116,8 +117,8 @@ async fn main() -> Result<()> {
     let backend = Arc::new(Scripted { model, context_tokens });
     let routes = routes(config, load()?, backend, requests, Default::default(), Default::default())
         .merge(trackyard_service::routes(Readiness::new("scripted"), metrics.registry().clone()));
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await?;
-    println!("serves the API at http://{}", listener.local_addr()?);
+    let listener = trackyard_service::HttpListener::bind("127.0.0.1:0".parse()?).await?;
+    println!("serves the API at {}", listener.url());
     serve_http(listener, routes, Default::default()).await;
     Ok(())
 }

@@ -81,6 +81,20 @@ impl ApiError {
         self.message.strip_prefix(&start).unwrap_or(&self.message)
     }
 
+    /// Returns what the log says of the failure. Only the refusals of a key, an origin and a full
+    /// queue are known to quote nothing of the request.
+    pub(crate) fn cause(&self) -> String {
+        if [401, 403, 429].contains(&self.status.as_u16()) {
+            return self.message.clone();
+        }
+        let kind = self.code.or(self.status.canonical_reason()).unwrap_or_default();
+        // The rest of a parameter's path has the client's own names.
+        match self.param().and_then(|param| param.split(['.', '[']).next()) {
+            Some(field) => format!("{kind} in `{field}`"),
+            None => kind.into(),
+        }
+    }
+
     pub fn internal(message: impl Into<String>) -> Self {
         Failure::Internal(message.into()).into()
     }

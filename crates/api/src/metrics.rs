@@ -29,6 +29,14 @@ pub struct RequestMetrics {
     pub(crate) left_out: IntCounter,
     pub(crate) truncations: IntCounter,
     successes: IntCounterVec,
+    key_tokens: [IntCounterVec; 3],
+}
+
+/// The tokens of one API key's name.
+pub(crate) struct KeyCounters {
+    pub prompt: IntCounter,
+    pub cached: IntCounter,
+    pub generated: IntCounter,
 }
 
 impl RequestMetrics {
@@ -41,6 +49,7 @@ impl RequestMetrics {
         let seconds =
             |name, help| shared.histogram(name, help, exponential_buckets(0.001, 1.6, 30)?);
         let tokens = |name, help| shared.histogram(name, help, exponential_buckets(1.0, 2.0, 19)?);
+        let by_key = |name, help| own.open_counters(name, help, &["key"]);
         let reasons = EndReason::ALL.map(EndReason::name);
         let metrics = Self {
             kv_cache_usage: shared
@@ -89,11 +98,22 @@ impl RequestMetrics {
                 "finished_reason",
                 &reasons,
             )?,
+            key_tokens: [
+                by_key("key_prompt_tokens_total", "Prompt tokens admitted, by the key's name")?,
+                by_key("key_cached_tokens_total", "Those of them that were cached")?,
+                by_key("key_generation_tokens_total", "Tokens generated, by the key's name")?,
+            ],
         };
         // Older releases of vLLM use these names.
         shared.alias("gpu_cache_usage_perc", metrics.kv_cache_usage.clone())?;
         shared.alias("time_per_output_token_seconds", metrics.inter_token_latency.clone())?;
         Ok(metrics)
+    }
+
+    pub(crate) fn of_key(&self, name: &str) -> KeyCounters {
+        let [prompt, cached, generated] =
+            self.key_tokens.each_ref().map(|counters| counters.with_label_values(&[name]));
+        KeyCounters { prompt, cached, generated }
     }
 
     pub(crate) fn successes(&self, reason: EndReason) -> IntCounter {

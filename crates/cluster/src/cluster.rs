@@ -8,6 +8,7 @@ use serde::Serialize;
 use tokio::sync::watch;
 use trackyard_placement::Placement;
 use trackyard_service::Readiness;
+use trackyard_wire::RemovedKeys;
 
 use crate::backoff::Backoff;
 use crate::changes::{self, Changing};
@@ -26,20 +27,39 @@ pub struct Cluster {
     pub(crate) store: Arc<dyn Store>,
     view: watch::Receiver<Arc<View>>,
     pub(crate) digests: Arc<Digests>,
+    /// The machines that have been removed from a cluster without etcd.
+    pub(crate) removed: RemovedKeys,
+}
+
+fn none_removed() -> RemovedKeys {
+    watch::Sender::default().subscribe()
 }
 
 impl Cluster {
+    pub(crate) fn new(
+        store: Arc<dyn Store>,
+        view: watch::Receiver<Arc<View>>,
+        removed: RemovedKeys,
+    ) -> Self {
+        Self { store, view, digests: Arc::default(), removed }
+    }
+
     pub async fn etcd(options: EtcdOptions, name: &str) -> Result<Self> {
         let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
         ensure!(plain && !name.is_empty(), "a cluster's name takes letters, digits, -, _ and .");
         let (sender, view) = watch::channel(Arc::default());
         let store = Arc::new(Etcd::new(options, name, sender).await?);
-        Ok(Self { store, view, digests: Arc::default() })
+        Ok(Self::new(store, view, none_removed()))
     }
 
     pub fn in_memory() -> Self {
+        Self::with_memory(none_removed()).0
+    }
+
+    pub(crate) fn with_memory(removed: RemovedKeys) -> (Self, Arc<Memory>) {
         let (sender, view) = watch::channel(Arc::default());
-        Self { store: Arc::new(Memory::new(sender)), view, digests: Arc::default() }
+        let store = Arc::new(Memory::new(sender));
+        (Self::new(store.clone(), view, removed), store)
     }
 
     /// Returns the latest view, and marks it as seen for [`Cluster::changed`].

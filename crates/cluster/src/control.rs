@@ -10,7 +10,7 @@ use trackyard_wire::{LinkReport, Stream};
 use crate::{Member, Node, State, records};
 
 impl Node {
-    /// Accepts links from now on. Answers control calls, and gives the other streams to `serve`.
+    /// Accepts links from now on. Answers control calls and seeds, and gives the other streams to `serve`.
     pub async fn serve<F>(
         &self,
         load: impl Fn() -> Load + Send + Sync + 'static,
@@ -24,12 +24,21 @@ impl Node {
             starts
         });
         let (node, start) = (self.clone(), Instant::now());
-        let load = Arc::new(move || Load { age_seconds: start.elapsed().as_secs_f64(), ..load() });
+        let load = Arc::new(move || Load {
+            age_seconds: start.elapsed().as_secs_f64(),
+            resident_bytes: trackyard_service::resident_bytes(),
+            ..load()
+        });
         let serve = move |stream| {
             let (handler, serve) = (ControlHandler::new(&node, load.clone()), serve.clone());
             async move {
                 match stream {
                     Stream::Control(server) => server.answer(handler).await,
+                    Stream::Seed(channel) => {
+                        if let Some(seeder) = handler.node.seeder.get() {
+                            seeder(channel).await?;
+                        }
+                    }
                     other => serve(other).await?,
                 }
                 Ok(())

@@ -1,4 +1,4 @@
-//! Membership, leases, election and records: in etcd, or in memory for `serve`.
+//! Membership, leases, election and records: in etcd, or in the memory of `serve`.
 //!
 //! Everything is level-triggered. A node looks at the latest [`View`] and repairs what differs, so
 //! it needs no history and survives an etcd that lost its own.
@@ -7,6 +7,7 @@
 //! - [`Cluster`] reads and writes the records, and hands out each new [`View`] of them.
 //! - [`Peers`] keeps links to other nodes, and says which of them answer.
 //! - [`WeightsCheck`] compares loaded weights with the copy that the cluster loaded first.
+//! - [`Coordinator`] shares the records of `serve` with machines that [`join`] it with a [`Token`].
 //!
 //! Start reading at `records.rs` for what is stored, and then at [`Node::run`].
 
@@ -17,6 +18,7 @@ mod cluster;
 mod control;
 mod digests;
 mod entries;
+mod joining;
 mod node;
 mod peers;
 mod records;
@@ -30,7 +32,8 @@ pub use adapters::{AdapterWatch, WantedAdapter};
 pub use backoff::Backoff;
 pub use cluster::Cluster;
 pub use digests::{DigestMismatch, WeightsCheck};
-pub use node::{Node, NodeOptions, Site};
+pub use joining::{Coordinator, Invitation, Joined, Machine, Roster, Token, join};
+pub use node::{Node, NodeOptions, Seeder, Site};
 pub use peers::{Peer, PeerTable, Peers};
 pub use records::{AdapterRecord, Adapters, Member, ModelRecord, PartSizes, Role, State};
 pub use store::{EtcdOptions, EtcdSpace};

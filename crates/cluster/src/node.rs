@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use prometheus::Registry;
 use tokio::sync::watch;
@@ -14,8 +15,8 @@ use tokio_util::sync::CancellationToken;
 use trackyard_metrics::Metrics;
 use trackyard_privacy::Privacy;
 use trackyard_service::{Loading, Readiness, host_name};
-
-use trackyard_wire::{Credentials, Endpoint, EndpointOptions, Link};
+use trackyard_wire::transfer::{Piece, Request};
+use trackyard_wire::{Channel, Credentials, Endpoint, EndpointOptions, Link};
 
 use crate::{Cluster, Member, Role, State};
 
@@ -67,6 +68,11 @@ impl NodeOptions {
     }
 }
 
+/// Answers the requests of one stream for shards from the checkpoint.
+pub type Seeder = Box<
+    dyn Fn(Channel<Piece, Request>) -> BoxFuture<'static, trackyard_wire::Result<()>> + Send + Sync,
+>;
+
 #[derive(Clone)]
 pub struct Node {
     pub id: String,
@@ -84,10 +90,11 @@ pub struct Node {
     /// The outgoing links on which tokens travel, by peer.
     pub(crate) token_links: Arc<Mutex<BTreeMap<String, Link>>>,
     pub(crate) surveying: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) seeder: Arc<OnceLock<Seeder>>,
 }
 
 /// Splits an address into its host, with brackets if it is IPv6, and its port if it has one.
-fn split_host(address: &str) -> (String, Option<u16>) {
+pub(crate) fn split_host(address: &str) -> (String, Option<u16>) {
     if address.parse::<std::net::Ipv6Addr>().is_ok() {
         return (format!("[{address}]"), None);
     }
@@ -102,7 +109,8 @@ impl Node {
         let reachable =
             advertise.is_some() || !listen.ip().is_unspecified() || role == Role::Router;
         ensure!(reachable, "peers cannot reach {listen}: name this node's host with --advertise");
-        let endpoint = Endpoint::bind(listen, &options.credentials, options.endpoint)?;
+        let endpoint = EndpointOptions { removed: cluster.removed.clone(), ..options.endpoint };
+        let endpoint = Endpoint::bind(listen, &options.credentials, endpoint)?;
         let (host, port) = split_host(&advertise.unwrap_or_else(|| listen.ip().to_string()));
         ensure!(!host.contains(':') || host.ends_with(']'), "--advertise {host} has no valid port");
         let id = format!("{role}-{:08x}", rand::random::<u32>());
@@ -133,6 +141,7 @@ impl Node {
             adapter_troubles: Vec::new(),
             late_nodes: Default::default(),
             progress: None,
+            seeds: None,
         };
         let mut metrics = Metrics::new(&options.registry, &id).with_privacy(options.privacy);
         metrics.shard_series = options.shard_series;
@@ -148,6 +157,7 @@ impl Node {
             drain_limit: options.drain_limit,
             token_links: Arc::default(),
             surveying: Arc::default(),
+            seeder: Arc::default(),
             id,
         };
         node.export_vitals()?;
@@ -165,6 +175,12 @@ impl Node {
         };
         tokio::join!(self.cluster.leave(), self.endpoint.close());
         result
+    }
+
+    /// Offers the checkpoint's shards to the cluster, whatever this node's role is.
+    pub fn seed_with(&self, numerics: String, seeder: Seeder) {
+        self.seeder.get_or_init(|| seeder);
+        self.member.send_modify(|member| member.seeds = Some(numerics));
     }
 
     /// Runs `starting`, unless the node is told to stop first.

@@ -135,6 +135,8 @@ impl Peer {
         };
         let (found, member): (Member, _) = (records::decode(record.as_bytes())?, &self.member);
         ensure!(found.id == member.id, "{} answers there", found.id);
+        let is_allowed = found.is_plain_expert() || self.link.has_all_roles();
+        ensure!(is_allowed && found.role == member.role, "its certificate does not allow its role");
         ensure!(found.model == member.model, "it has loaded {}", found.model);
         ensure!(found.numerics == member.numerics, "its numerics class is {}", found.numerics);
         Ok(std::mem::replace(&mut self.member, found) != self.member)
@@ -163,10 +165,15 @@ async fn keep_linked(node: Node, id: String, table: Table) {
         let follow = async {
             let mut peer = Peer::connect(&node.endpoint, &member).await?;
             backoff = Backoff::default();
+            let link = peer.link.clone();
+            let mut removal = std::pin::pin!(node.endpoint.until_removed(&link));
             loop {
                 set(Some(peer.clone()), None);
                 let progress = peer.member.progress;
-                while !peer.update(2 * RECORD_WAIT).await? {}
+                while !tokio::select! {
+                    cause = &mut removal => return Err(cause.into()),
+                    has_changed = peer.update(2 * RECORD_WAIT) => has_changed?,
+                } {}
                 if peer.member.progress != progress {
                     node.loading.note_advance();
                 }

@@ -163,7 +163,7 @@ pub struct Member {
     pub numerics: String,
     /// The [`ModelRecord::identity`] of what the node has loaded; empty until then.
     pub model: String,
-    /// The memory that the node may use for shards.
+    /// The memory that an expert node may use for shards, or a track for all that it holds.
     pub memory_bytes: u64,
     /// A track node's rank in a group, once it has taken one.
     pub rank: Option<usize>,
@@ -175,7 +175,7 @@ pub struct Member {
     pub shards: ShardSet,
     /// The stamp of the assignment that `shards` obeys.
     pub stamp: u64,
-    /// The shards in the node's disk cache. They are listed only until it has an assignment.
+    /// The shards in the node's disk cache. Once it has an assignment, only those yet to be loaded.
     pub cached: ShardSet,
     /// Why an expert node cannot load what it was given, or why a track node cannot run.
     pub trouble: Option<String>,
@@ -192,6 +192,9 @@ pub struct Member {
     /// A counter that changes about once a second while the node loads weights.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub progress: Option<u64>,
+    /// If the node sends shards from the checkpoint on its disk, the numerics class in their checksums.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub seeds: Option<String>,
 }
 
 impl Member {

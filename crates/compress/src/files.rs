@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
 use trackyard_engine::FeedForward;
 use trackyard_kernels::WeightFormat;
@@ -73,7 +73,13 @@ fn add_plainly(model: &Model, tensor: PlainTensor, file: &mut PieceFile) -> Resu
 
 impl<'a> Files<'a> {
     /// Plans the files. `spec` describes the compressed model, and `model` is the original.
-    pub fn new(model: &'a Model, spec: &'a ModelSpec, folder: &'a Path) -> Self {
+    pub fn new(model: &'a Model, spec: &'a ModelSpec, folder: &'a Path) -> Result<Self> {
+        if let Some(table) = spec.tables().find(|&table| weight_count(&[table]) > FILE_WEIGHTS) {
+            bail!(
+                "the table {} is too large for one file; compress the original model",
+                table.tensor
+            );
+        }
         let layers: Vec<_> = spec.feed_forwards().collect();
         let in_layers: BTreeSet<_> =
             layers.iter().copied().flatten().flat_map(MlpSpec::parts).map(Slice::name).collect();
@@ -90,13 +96,13 @@ impl<'a> Files<'a> {
                 .map(move |experts| LayerFile { layer, experts })
         };
         let layer_files = layers.iter().enumerate().flat_map(of_layer).collect();
-        Self {
+        Ok(Self {
             model,
             folder,
             others: cuts.into_iter().map(|cut| others[cut].into()).collect(),
             layers,
             layer_files,
-        }
+        })
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -149,7 +155,7 @@ impl<'a> Files<'a> {
         progress: &Progress,
     ) -> Result<()> {
         let add = |expert: usize, out: &mut PieceFile| {
-            let mlp @ &MlpSpec { formats: [format, _], recovery_rank, .. } =
+            let mlp @ &MlpSpec { formats: [format, ..], recovery_rank, .. } =
                 &self.layers[layer][expert];
             let has_nothing_to_fit =
                 activations.is_empty() && recovery_rank == 0 && !format.has_row_scales();

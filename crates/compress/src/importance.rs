@@ -12,6 +12,7 @@ use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rayon::prelude::*;
 use trackyard_engine::{FeedForward, Layerwise};
+use trackyard_kernels::KvFormat;
 use trackyard_kernels::cpu::Cpu;
 use trackyard_model::{MlpSpec, Model};
 
@@ -137,7 +138,7 @@ pub(crate) fn measure(
     let mut importance = Importance::new();
     let mut watch = |layer: usize, activations: &mut [FeedForward]| {
         for probe in &mut activations[layer * per_layer..][..per_layer] {
-            add_noise(probe, model.spec.width, &mut generator);
+            add_noise(probe, model.spec.state_width(), &mut generator);
         }
         let errors = layers[layer].par_iter().enumerate().map(|(expert, mlp)| {
             FloatMlp::read(model, mlp).map(|mlp| {
@@ -148,8 +149,13 @@ pub(crate) fn measure(
         progress.step("");
         Ok(())
     };
-    let mut finished =
-        Layerwise::run(cpu, model, &sequences.collect::<Vec<_>>(), Some(&mut watch))?;
+    let mut finished = Layerwise::run(
+        cpu,
+        model,
+        &sequences.collect::<Vec<_>>(),
+        KvFormat::F16,
+        Some(&mut watch),
+    )?;
 
     let mut sensitivities = vec![0.0; layers.len()];
     for (index, probe) in probes.iter().enumerate() {

@@ -62,8 +62,11 @@ impl<'a> FloatMlp<'a> {
         let mut routed = Vec::new();
         for FeedForward { inputs, pairs, state } in activations {
             routed.extend(pairs.iter().filter(|pair| pair.expert as usize == expert).map(|pair| {
-                let [input, state] =
-                    [inputs, state].map(|rows| &rows[pair.row as usize * width..][..width]);
+                // The state is wider than the input where it has several streams.
+                let [input, state] = [inputs, state].map(|rows| {
+                    let width = rows.len() / inputs.len() * width;
+                    &rows[pair.row as usize * width..][..width]
+                });
                 RoutedRow {
                     input,
                     weight: pair.weight.abs(),
@@ -75,9 +78,10 @@ impl<'a> FloatMlp<'a> {
     }
 
     pub fn activate(&self, gate: f32, up: f32) -> f32 {
-        let Swiglu { slope, limit, offset } = self.spec.swiglu;
+        let Swiglu { slope, cubic, limit, offset } = self.spec.swiglu;
         let gate = gate.min(limit);
-        gate / (1.0 + (-slope * gate).exp()) * (up.clamp(-limit, limit) + offset)
+        gate / (1.0 + (-(slope + cubic * gate * gate) * gate).exp())
+            * (up.clamp(-limit, limit) + offset)
     }
 
     /// Returns the rows' inputs, and their outputs from the gate and up projections.
@@ -124,11 +128,11 @@ impl<'a> FloatMlp<'a> {
             let factor = moments.next().and_then(Moments::factor);
             let name = &parts[0].tensor;
             let rounded =
-                Rounded::new(&self.halves[half], self.spec.formats[half], factor.as_ref());
+                Rounded::new(&self.halves[half], self.spec.half_formats()[half], factor.as_ref());
             ensure!(
                 rounded.is_finite(),
                 "tensor {name}: it holds a value that is too large for {}",
-                self.spec.formats[half]
+                self.spec.half_formats()[half]
             );
             for (index, part) in parts.iter().enumerate() {
                 out.add(

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Error, Result, ensure};
 use trackyard_engine::Layerwise;
-use trackyard_kernels::WeightFormat;
 use trackyard_kernels::cpu::Cpu;
+use trackyard_kernels::{KvFormat, WeightFormat};
 use trackyard_model::{Compression, Weights};
 
 use crate::calibration::openings;
@@ -50,7 +50,7 @@ fn run(cpu: &Arc<Cpu>, source: &Source, recipe: Recipe, out: &Path) -> Result<Re
     compression.widths = job.widths().into();
     compression.apply(&mut spec).map_err(Error::msg)?;
 
-    let files = Files::new(model, &spec, out);
+    let files = Files::new(model, &spec, out)?;
     let progress = Progress::new("compressing", files.names().len());
     files.write_others(&progress)?;
     if calibration.is_empty() || files.are_written() {
@@ -62,6 +62,7 @@ fn run(cpu: &Arc<Cpu>, source: &Source, recipe: Recipe, out: &Path) -> Result<Re
             cpu,
             model,
             &sequences,
+            KvFormat::F16,
             Some(&mut |layer, activations| files.write_layer(layer, activations, &progress)),
         )?;
     }

@@ -38,7 +38,7 @@ impl Report {
         let mut formats = BTreeMap::new();
         let (mut weights, mut bytes) = (0, 0);
         for mlp in spec.feed_forwards().flatten() {
-            for (half, format) in mlp.halves().iter().zip(mlp.formats) {
+            for (half, format) in mlp.halves().iter().zip(mlp.half_formats()) {
                 *formats.entry(format.name()).or_default() += weight_count(half) as u64;
                 weights += weight_count(half);
                 bytes += stored_bytes(half, format, mlp.recovery_rank);

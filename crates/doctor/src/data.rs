@@ -1,10 +1,13 @@
 //! Inputs from seeds, and short ways to put them on a device.
 
+use std::num::NonZeroUsize;
+
 use anyhow::Result;
 use rand::rngs::SmallRng;
 use rand::{Rng, SeedableRng};
 use trackyard_generation::{Generation, Sampling};
-use trackyard_kernels::{Device, Encoding, Gating, Tensor};
+use trackyard_kernels::cpu::{Cpu, Isa};
+use trackyard_kernels::{Device, Encoding, ExpertOps, Gating, Operand, Routes, Tensor};
 use trackyard_model::random_tensor;
 
 /// Returns values that are uniform in `-1..1`.
@@ -35,16 +38,18 @@ pub fn operand<D: Device>(
     Ok(operand)
 }
 
+/// Returns the CPU's routes, so that what follows the gate can be compared bit for bit.
 pub fn routes<D: Device>(
     device: &D,
     logits: &[f32],
     experts: usize,
     top_k: usize,
 ) -> Result<D::Routes> {
-    let (logits, residual) = (rows(device, logits, experts)?, rows(device, logits, experts)?);
-    let mut routes = D::Routes::default();
+    let (cpu, mut host) = (Cpu::new(Isa::fastest(), NonZeroUsize::MIN)?, Routes::default());
+    let (logits, mut routes) = (rows(&cpu, logits, experts)?, D::Routes::default());
     let gating = Gating { logit_cap: Some(30.0), ..Gating::new(top_k) };
-    device.gate(&logits, gating, None, &residual, 1.0 / 2048.0, &mut routes)?;
+    cpu.gate(&logits, gating, Default::default(), &logits, 1.0 / 2048.0, &mut host)?;
+    device.upload_call(Operand::default(), host, &mut D::Operand::default(), &mut routes)?;
     Ok(routes)
 }
 

@@ -149,7 +149,7 @@ impl<D: Device> Timer<'_, D> {
                 device.set_expert(
                     &mut layer,
                     expert,
-                    Some(device.load_mlp(&tensors, [format; 2], Default::default())?),
+                    Some(device.load_mlp(&tensors, [format; 3], Default::default())?),
                 )?;
             }
             layers.push(layer);
@@ -284,7 +284,7 @@ impl<D: Device> Timer<'_, D> {
         self.time("encode int8", work, 1, |_| device.encode(&input, Encoding::Int8, &mut operand))?;
         let work = Work { tokens, bytes: 4 * (values + tokens * experts), operations: 2 * values };
         self.time("gate", work, 1, |_| {
-            device.gate(&logits, Gating::new(top_k), None, &input, 1e-3, &mut routes)
+            device.gate(&logits, Gating::new(top_k), Default::default(), &input, 1e-3, &mut routes)
         })?;
         let mut zeros = trackyard_kernels::Sums::default();
         zeros.reset(tokens, width);

@@ -10,8 +10,9 @@ use trackyard_kernels::{Device, Scored};
 
 use crate::draft::Drafter;
 use crate::encoder::{Encoder, Progress};
-use crate::forward::Forward;
+use crate::forward::{Forward, Inputs};
 use crate::group::{Group, abort};
+use crate::layers::History;
 use crate::memory::MemoryPlan;
 use crate::metrics::EngineMetrics;
 use crate::request::{Arrival, Draws, MASK_TIME, Request, prepare_in_turn};
@@ -35,14 +36,22 @@ impl StepTimer for () {
     fn end(&self, _: &Pace, _: usize) {}
 }
 
+/// What a step must yield of one sequence.
+struct Needs {
+    /// The numbers of its last rows whose logits, and whose last states, are wanted.
+    logits: usize,
+    states: usize,
+    usable_drafts: usize,
+}
+
 /// The engine of a track group's lead, or of a track that is alone.
 ///
 /// Its methods return an error only when a device is lost. Any other failure ends the requests
 /// that it concerns, with an event.
 pub struct Engine<D: Device> {
-    scheduler: Scheduler<Request>,
-    forward: Forward<D>,
-    plan: MemoryPlan,
+    pub(crate) scheduler: Scheduler<Request>,
+    pub(crate) forward: Forward<D>,
+    pub(crate) plan: MemoryPlan,
     /// The id of the group in whose caches the running sequences are.
     group_id: Option<u64>,
     /// The tile that the encoder has begun.
@@ -59,10 +68,9 @@ impl<D: Device> Engine<D> {
         timer: Box<dyn StepTimer>,
     ) -> Self {
         let demand = plan.sizes.demand.clone();
-        let pace = Pace::new(&forward.model().spec, demand.windows());
-        let final_length = |request: &Request| request.final_length;
+        let pace = Pace::new(&forward.model().spec);
         Self {
-            scheduler: Scheduler::new(demand, pace, plan.options.clone(), drafter, final_length),
+            scheduler: Scheduler::new(demand, pace, plan.options.clone(), drafter),
             metrics: forward.metrics.clone(),
             forward,
             plan,
@@ -78,6 +86,11 @@ impl<D: Device> Engine<D> {
 
     pub fn add(&mut self, arrival: Arrival) {
         self.scheduler.add(arrival.prompt, arrival.request);
+    }
+
+    /// Removes the sequences that have ended, which puts their last pages into the prefix cache.
+    pub fn remove_ended(&mut self) {
+        self.scheduler.remove(Request::is_over);
     }
 
     /// Runs one step, and returns whether there was any request. Without a group, all requests
@@ -102,8 +115,11 @@ impl<D: Device> Engine<D> {
         self.scheduler.requests().for_each(|request| request.end(Event::Failed(failure.clone())));
     }
 
-    /// Starts over with empty caches of the size that all members of a new group have.
-    fn enter(&mut self, group: &dyn Group<D>) -> Result<()> {
+    /// If the group is a new one, starts over with empty caches of the size that all members have.
+    pub(crate) fn enter(&mut self, group: &dyn Group<D>) -> Result<()> {
+        if self.group_id.replace(group.id()) == Some(group.id()) {
+            return Ok(());
+        }
         let own = self.plan.capacities.iter().enumerate();
         let capacities: Vec<_> = own.map(|(pool, &own)| group.capacity(pool, own)).collect();
         self.metrics.preemptions.inc_by(self.scheduler.restart(&capacities) as u64);
@@ -112,9 +128,7 @@ impl<D: Device> Engine<D> {
     }
 
     fn schedule_and_run(&mut self, group: &mut dyn Group<D>) -> Result<()> {
-        if self.group_id.replace(group.id()) != Some(group.id()) {
-            self.enter(group)?;
-        }
+        self.enter(group)?;
         for request in self.scheduler.outgrown() {
             let cause = "the sequence has outgrown the KV cache of its track group";
             request.end(Event::Failed(Failure::Interrupted(cause.into())));
@@ -137,6 +151,9 @@ impl<D: Device> Engine<D> {
         self.metrics.step_seconds.observe(seconds);
         if ran.is_ok() {
             self.scheduler.pace.observe(schedule.work, seconds);
+            self.scheduler
+                .pace
+                .observe_round_trips(schedule.work, self.forward.round_trip_seconds());
         }
         self.timer.end(&self.scheduler.pace, self.plan.options.chunk_tokens);
 
@@ -156,10 +173,15 @@ impl<D: Device> Engine<D> {
     /// Runs the chunks through the model, and gives each request its tokens.
     fn run(&mut self, chunks: &mut [Chunk], group: &mut dyn Group<D>) -> Result<()> {
         let mut step = Step { moves: self.scheduler.take_moves(), ..Step::default() };
-        let (mut draws, mut usable) = (Vec::new(), Vec::new());
+        let (mut draws, mut needs) = (Vec::new(), Vec::new());
         let mask_deadline = Instant::now() + MASK_TIME;
         for Chunk { sequence, positions, draft, caches } in &mut *chunks {
-            let Sequence { tokens, request, .. } = &mut self.scheduler.running[*sequence];
+            let Sequence { tokens, request, reached, number, .. } =
+                &mut self.scheduler.running[*sequence];
+            self.metrics
+                .recomputed
+                .inc_by(positions.end.min(*reached).saturating_sub(positions.start) as u64);
+            *reached = (positions.end - draft.len()).max(*reached);
             if let Some((asked, cached)) = request.note_scheduled(positions.start) {
                 self.metrics.prefix_queries.inc_by(asked as u64);
                 self.metrics.prefix_hits.inc_by(cached as u64);
@@ -167,36 +189,49 @@ impl<D: Device> Engine<D> {
             let scored = positions.start.max(request.next_scored)..positions.end;
             let Draws { draws: own, usable_drafts } =
                 request.draws(tokens, draft, scored.clone(), mask_deadline);
-            draws.extend(own);
-            usable.push(usable_drafts);
+            let states =
+                self.scheduler.drafter.wanted_states(*number, tokens.len(), positions.clone());
+            draws.extend((scored.len()..states).map(|_| None).chain(own.into_iter().map(Some)));
+            needs.push(Needs { logits: scored.len(), states, usable_drafts });
             step.sequences.push(StepSequence {
                 first_position: positions.start as u32,
                 rows: positions.len() as u32,
-                scored: scored.len() as u32,
+                scored: scored.len().max(states) as u32,
                 adapter: request.adapter,
                 caches: std::mem::take(caches),
             });
         }
 
-        let inputs = chunks.iter().flat_map(|Chunk { sequence, positions, draft, .. }| {
+        let (mut inputs, mut histories) = (Vec::new(), Vec::new());
+        for Chunk { sequence, positions, draft, .. } in &*chunks {
             let Sequence { tokens, tiles, .. } = &self.scheduler.running[*sequence];
-            let all = tokens[positions.start..positions.end - draft.len()].iter().chain(draft);
-            positions.clone().zip(all).map(|(position, &token)| tiles.input(position, token))
-        });
-        let inputs: Vec<_> = inputs.collect();
+            let own =
+                tokens[positions.start..positions.end - draft.len()].iter().chain(draft).copied();
+            inputs.extend(
+                positions.clone().zip(own.clone()).map(|(at, token)| tiles.input(at, token)),
+            );
+            histories.extend(History::of_each(&tokens[..positions.start], own));
+        }
         let best = || self.forward.micro_batches(inputs.len()) as u8;
         step.micro_batches = self.plan.options.micro_batches.unwrap_or_else(best);
         group.announce(&step)?;
-        self.forward.run(&step, &inputs, group)?;
-        let mut results = self.forward.sample(&draws)?;
+        self.forward.run(
+            &step,
+            Inputs { embedded: &inputs, tokens: &histories, states: &[] },
+            group,
+        )?;
+        let wants_states = needs.iter().any(|needs| needs.states > 0);
+        let states = if wants_states { self.forward.last_states()? } else { Vec::new() };
+        let mut results = self.forward.sample(draws)?;
         self.forward.finish()?;
 
         let mut faulty = Vec::new();
-        for ((chunk, sequence), usable) in chunks.iter().zip(&step.sequences).zip(usable) {
-            if self.accept(chunk, usable, results.drain(..sequence.scored as usize)).is_none() {
+        for (chunk, needs) in chunks.iter().zip(&needs) {
+            if self.accept(chunk, needs.usable_drafts, results.drain(..needs.logits)).is_none() {
                 faulty.push(chunk.sequence);
             }
         }
+        self.pass_on_states(chunks, &needs, &states);
         // The last goes first, since each removal moves the sequences behind it.
         for index in faulty.into_iter().rev() {
             if let Some(request) = self.scheduler.discard(index) {
@@ -205,6 +240,21 @@ impl<D: Device> Engine<D> {
             }
         }
         Ok(())
+    }
+
+    /// Gives the drafter the last states that it has asked for. `states` has a row for each row
+    /// that ran to the end.
+    fn pass_on_states(&mut self, chunks: &[Chunk], needs: &[Needs], states: &[f32]) {
+        let (width, mut end) = (self.forward.model().spec.state_width(), 0);
+        for (chunk, needs) in chunks.iter().zip(needs) {
+            end += needs.logits.max(needs.states);
+            let Sequence { number, computed, .. } = self.scheduler.running[chunk.sequence];
+            let first = chunk.positions.end - needs.states;
+            if needs.states > 0 && computed > first {
+                let own = &states[(end - needs.states) * width..][..(computed - first) * width];
+                self.scheduler.drafter.take_states(number, first, own);
+            }
+        }
     }
 
     /// Accepts a chunk's results, and verifies its draft. The rows after a rejected draft token
@@ -301,7 +351,7 @@ impl<D: Device> Engine<D> {
         self.forward.wipe(&wipe)
     }
 
-    fn report(&self) {
+    pub(crate) fn report(&self) {
         let usage = self.scheduler.usage();
         self.metrics.running.set(self.scheduler.running.len() as i64);
         self.metrics.waiting.set(self.scheduler.waiting.len() as i64);

@@ -3,12 +3,13 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use bytes::Bytes;
 use trackyard_experts::is_device_lost;
 use trackyard_generation::Failure;
 use trackyard_kernels::Device;
 use trackyard_model::even_share;
 
-use crate::step::{Capacity, Step, Wipe};
+use crate::step::{Capacity, PageCopy, Step, Wipe};
 
 /// A node's place in its track group.
 #[derive(Clone, Copy)]
@@ -50,6 +51,16 @@ pub trait Group<D: Device> {
     /// Has the followers run a step along with the lead.
     fn announce(&mut self, step: &Step) -> Result<()>;
     fn announce_wipe(&mut self, wipe: &Wipe) -> Result<()>;
+    /// Returns whether all followers can copy pages, which those of an earlier release cannot.
+    fn copies_pages(&self) -> bool {
+        true
+    }
+    /// Returns each follower's part of a page.
+    fn export_page(&mut self, copy: &PageCopy) -> Result<Vec<Bytes>>;
+    /// Gives each follower its part of a page.
+    fn import_page(&mut self, copy: &PageCopy, parts: Vec<Bytes>) -> Result<()>;
+    /// Sends a follower's part of a page to its lead.
+    fn hand_in(&mut self, part: Bytes) -> Result<()>;
     /// Sends this node's results to the readers, and receives the others if it is a reader.
     fn sync(&mut self, device: &D, point: SyncPoint<D>) -> Result<()>;
     /// Tells the other members why a step has failed, and ends the group.
@@ -73,6 +84,18 @@ impl<D: Device> Group<D> for Alone {
     }
 
     fn announce_wipe(&mut self, _: &Wipe) -> Result<()> {
+        Ok(())
+    }
+
+    fn export_page(&mut self, _: &PageCopy) -> Result<Vec<Bytes>> {
+        Ok(Vec::new())
+    }
+
+    fn import_page(&mut self, _: &PageCopy, _: Vec<Bytes>) -> Result<()> {
+        Ok(())
+    }
+
+    fn hand_in(&mut self, _: Bytes) -> Result<()> {
         Ok(())
     }
 

@@ -30,6 +30,7 @@ mod lora;
 mod memory;
 mod metrics;
 mod options;
+mod pages;
 mod request;
 mod scheduler;
 mod solo;
@@ -38,7 +39,10 @@ mod step;
 mod tests;
 mod tiles;
 
-pub use draft::{Draft, Drafter, NgramDrafter, Proposal};
+pub use cache::{Demand, Entry, PrefixHit, lasting_pages};
+pub use draft::{
+    Draft, DraftMemory, Drafted, Drafter, Forecast, ModelDrafter, NgramDrafter, Proposal,
+};
 pub use engine::{Engine, StepTimer};
 pub use executor::{Call, Executor, ExpertsAt, LocalShards};
 pub use follower::{Follower, Order};
@@ -53,7 +57,7 @@ pub use request::{Arrival, Constraint, EventSink, Limits, MASK_TIME};
 pub use scheduler::{Pace, PrefixIndex};
 pub use solo::Solo;
 pub use step::{
-    Capacity, MAX_STEP_ROWS, Move, PageTable, SequenceCache, StateAt, StatePlan, Step,
+    Capacity, MAX_STEP_ROWS, Move, PageCopy, PageTable, SequenceCache, StateAt, StatePlan, Step,
     StepSequence, Wipe,
 };
 pub use tiles::{TileShape, TileStore, Tiles};

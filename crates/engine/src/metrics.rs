@@ -15,8 +15,10 @@ pub struct EngineMetrics {
     pub states_used: IntGauge,
     pub prefix_queries: IntCounter,
     pub prefix_hits: IntCounter,
+    pub recomputed: IntCounter,
     pub drafted: IntCounter,
     pub accepted: IntCounter,
+    pub draft_seconds: Counter,
     pub syncs: IntCounter,
     pub preemptions: IntCounter,
     pub tokens: IntCounter,
@@ -41,9 +43,17 @@ impl EngineMetrics {
             prefix_queries: metrics.counter("prefix_cache_queries_total", "Prompt tokens begun")?,
             prefix_hits: metrics
                 .counter("prefix_cache_hits_total", "Prompt tokens found in the prefix cache")?,
+            recomputed: metrics.counter(
+                "recomputed_tokens_total",
+                "Tokens computed again after a resumption or a preemption",
+            )?,
             drafted: metrics.counter("spec_decode_num_draft_tokens_total", "Draft tokens run")?,
             accepted: metrics
                 .counter("spec_decode_num_accepted_tokens_total", "Draft tokens accepted")?,
+            draft_seconds: metrics.seconds(
+                "spec_decode_draft_seconds_total",
+                "Time spent in the draft model or the prediction layer",
+            )?,
             syncs: metrics.counter("syncs_total", "Sync points, at which the tracks are summed")?,
             preemptions: metrics
                 .counter("num_preemptions_total", "Sequences set back to recompute")?,

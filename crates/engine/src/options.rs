@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use trackyard_kernels::KvFormat;
 use trackyard_privacy::Privacy;
 
 use crate::memory::Shares;
@@ -12,6 +13,7 @@ pub struct Options {
     pub memory_bytes: u64,
     /// The size of the KV cache. By default, it gets all that the rest leaves.
     pub kv_cache_bytes: Option<u64>,
+    pub kv_format: KvFormat,
     pub shares: Shares,
     /// The host memory for prefixes that no sequence uses. Private mode keeps none.
     pub prefix_cache_bytes: u64,
@@ -29,11 +31,28 @@ pub struct Options {
 }
 
 impl Options {
+    /// Returns whether a model may draft. In private mode none does, since what it learns from one
+    /// request would show in the timing of the next.
+    pub fn drafts_with_a_model(&self) -> bool {
+        self.draft_tokens > 0 && self.privacy.shares_caches()
+    }
+
+    /// Returns these options with some of their memory set aside.
+    pub fn without(&self, bytes: u64) -> Self {
+        let spare_bytes = self.shares.spare_bytes.map(|spare| spare.saturating_sub(bytes));
+        Self {
+            memory_bytes: self.memory_bytes.saturating_sub(bytes),
+            shares: Shares { spare_bytes, ..self.shares },
+            ..self.clone()
+        }
+    }
+
     /// Returns options for checks: a few sequences, with no prefix cache and no drafts.
     pub fn small(memory_bytes: u64) -> Self {
         Self {
             memory_bytes,
             kv_cache_bytes: None,
+            kv_format: KvFormat::F16,
             shares: Shares::default(),
             prefix_cache_bytes: 0,
             chunk_tokens: 64,

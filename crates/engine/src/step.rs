@@ -34,12 +34,21 @@ pub struct Move {
     pub to_host: bool,
 }
 
+/// One page whose bytes are copied out of the caches or into them, between two steps.
+#[derive(Clone, Debug, PartialEq)]
+pub struct PageCopy {
+    /// Each pool's copies to and from the host, which are made first.
+    pub moves: Vec<Vec<Move>>,
+    pub pool: usize,
+    pub page: u32,
+}
+
 /// The consecutive positions that a step runs of one sequence.
 #[derive(Clone, Debug, PartialEq)]
 pub struct StepSequence {
     pub first_position: u32,
     pub rows: u32,
-    /// How many of the last rows need logits.
+    /// How many of the last rows run to the end, for their logits or their last states.
     pub scored: u32,
     pub adapter: Option<u32>,
     /// The sequence's pages in each cache group.

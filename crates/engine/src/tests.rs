@@ -4,11 +4,12 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
+use bytes::Bytes;
 use serde_json::{Value, json};
 use trackyard_experts::Shards;
 use trackyard_generation::{Event, Failure, FinishReason, Generation, Sampling, ScoredToken};
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_kernels::{Backend, RowOps};
+use trackyard_kernels::{Backend, KvFormat, RowOps};
 use trackyard_metrics::Metrics;
 use trackyard_model::{LayerId, Model, ModelSpec, Weights};
 use trackyard_privacy::Privacy;
@@ -182,7 +183,7 @@ struct Oracle {
 }
 
 impl Drafter for Oracle {
-    fn propose(&mut self, drafts: &[Draft]) -> Vec<Option<Proposal>> {
+    fn propose(&mut self, drafts: &[Draft], _: &mut Forecast) -> Vec<Option<Proposal>> {
         let propose = |draft: &Draft| {
             let at = draft.tokens.len() + draft.draft.len();
             let right = self.texts.iter().find(|text| text.starts_with(draft.tokens))?.get(at)?;
@@ -226,7 +227,8 @@ fn layerwise_predicts_what_serving_does_and_shows_every_feed_forward() {
             seen.extend(all.iter().map(|it| (layer, it.inputs.len() / 32, it.pairs.len())));
             Ok(())
         };
-        let mut layerwise = Layerwise::run(&cpu(), &model, &prompts, Some(&mut watch)).unwrap();
+        let mut layerwise =
+            Layerwise::run(&cpu(), &model, &prompts, KvFormat::F16, Some(&mut watch)).unwrap();
         assert_eq!(seen, [(0, 40, 120), (0, 9, 27), (1, 40, 120), (1, 9, 27)]);
         let served = expected(&model).remove(1);
         for (all, token) in layerwise.logprobs(1, 0..9).unwrap().iter().zip(served) {
@@ -320,6 +322,18 @@ impl Group<Cpu> for Member {
         self.send(Sent::Order(Order::Wipe(wipe.clone())))
     }
 
+    fn export_page(&mut self, _: &PageCopy) -> Result<Vec<Bytes>> {
+        panic!("a private group exports no page");
+    }
+
+    fn import_page(&mut self, _: &PageCopy, _: Vec<Bytes>) -> Result<()> {
+        panic!("a private group imports no page");
+    }
+
+    fn hand_in(&mut self, _: Bytes) -> Result<()> {
+        panic!("a private group exports no page");
+    }
+
     fn sync(&mut self, cpu: &Cpu, point: SyncPoint<Cpu>) -> Result<()> {
         let (own, other) = (self.rank, 1 - self.rank);
         if let Some(state) = point.states.get(own).filter(|_| other < point.readers) {
@@ -372,7 +386,7 @@ fn a_private_group_of_two_gives_what_one_node_gives_with_the_same_tracks() {
 #[test]
 fn a_sequence_that_outgrows_the_cache_is_interrupted_and_a_shorter_one_finishes() {
     let [model, ..] = models();
-    let sizes = CacheSizes::new(&*cpu(), &model.spec, 0..1, 64).unwrap();
+    let sizes = CacheSizes::new(&*cpu(), &model.spec, 0..1, 64, KvFormat::F16).unwrap();
     let options = Options { kv_cache_bytes: Some(sizes.kv_bytes(48)), ..options() };
     let Solo { mut engine, limits } = solo(&model, options);
     assert_eq!(limits.context_tokens, 48);

@@ -2,7 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::resume_unwind;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::thread;
 
 use parking_lot::{Mutex, RwLock};
 use trackyard_kernels::{Device, MlpShape, Pair};
@@ -11,6 +14,10 @@ use trackyard_model::{Digest, LayerId, Model, ModelSpec};
 
 use crate::error::Error;
 use crate::sampled_counts::SampledCounts;
+
+/// The most shards that are read at a time. Each takes twice its size while it is packed, and more
+/// threads would only wait for memory.
+const MAX_LOADERS: usize = 32;
 
 /// Reads the token count of each shard that is held or has run here, by track, layer and expert.
 pub type TokenCounts = Arc<dyn Fn() -> Vec<([usize; 3], u64)> + Send + Sync>;
@@ -72,12 +79,33 @@ impl<D: Device> Shards<D> {
 
     /// Reads and packs one shard, which takes a while.
     pub fn load(&self, model: &Model, layer: LayerId, expert: usize) -> Result<(), Error> {
-        self.insert(layer, expert, model.load_shard(&*self.device, layer, expert)?.0)
+        self.insert(layer, expert, model.load_own_shard(&*self.device, layer, expert)?)
     }
 
+    /// Loads the shards of `tracks`, several at a time. The error is that of the first bad shard.
     pub fn load_all(&self, model: &Model, tracks: Range<usize>) -> Result<(), Error> {
-        let mut shards = model.spec.shards().filter(|(layer, ..)| tracks.contains(&layer.track));
-        shards.try_for_each(|(layer, expert, _)| self.load(model, layer, expert))
+        let shards = model.spec.shards().filter(|(layer, ..)| tracks.contains(&layer.track));
+        let shards: Vec<_> = shards.map(|(layer, expert, _)| (layer, expert)).collect();
+        let (next, loaders) = (AtomicUsize::new(0), thread::available_parallelism());
+        let load_some = || loop {
+            let index = next.fetch_add(1, Relaxed);
+            let &(layer, expert) = shards.get(index)?;
+            if let Err(error) = self.load(model, layer, expert) {
+                next.store(shards.len(), Relaxed);
+                return Some((index, error));
+            }
+        };
+        let failures = thread::scope(|scope| {
+            // A thread that cannot start leaves its share to the others.
+            let start = |_| thread::Builder::new().spawn_scoped(scope, load_some).ok();
+            let others = 1..loaders.map_or(1, usize::from).min(MAX_LOADERS);
+            let others: Vec<_> = others.filter_map(start).collect();
+            let own = load_some();
+            let others =
+                others.into_iter().map(|it| it.join().unwrap_or_else(|e| resume_unwind(e)));
+            others.chain([own]).flatten().collect::<Vec<_>>()
+        });
+        failures.into_iter().min_by_key(|(index, _)| *index).map_or(Ok(()), |(_, error)| Err(error))
     }
 
     /// Reads a shard without loading it, and appends it to `out` as [`Shards::export`] would.

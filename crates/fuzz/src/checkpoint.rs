@@ -9,13 +9,15 @@ use anyhow::{Context, Result};
 use tempfile::TempDir;
 use tokio::runtime::{Builder, Runtime};
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_kernels::{Form, LoadWeights, MatrixShape, Palette, Tensor, WeightFormat};
+use trackyard_kernels::{Affine, Form, LoadWeights, MatrixShape, Palette, Tensor, WeightFormat};
 use trackyard_model::{Checkpoint, Fetch};
 
 use crate::Target;
 
 const TESTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests");
 const PARENTS: [&str; 4] = ["fixtures", "fixtures/families", "fixtures/vision", "stored"];
+/// The width of a coded row whose input gives it as zero.
+const MAX_COLUMNS: usize = 256;
 
 fn entries(folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = fs::read_dir(folder)?.map(|it| Ok(it?.path())).collect::<Result<Vec<_>>>()?;
@@ -128,7 +130,13 @@ impl Target for CodedWeights {
         };
         let formats = WeightFormat::ALL.into_iter().zip(0..);
         let coded = formats.filter(|(format, _)| *format != WeightFormat::Bf16);
-        coded.map(|it| seed(it).context("a format rounds no floats")).collect()
+        let affine =
+            Affine::ALL.into_iter().zip(WeightFormat::ALL.len() as u8..).map(|(format, number)| {
+                let mut seed = [&[number, 0][..], &[0; 32]].concat();
+                format.write_row(MAX_COLUMNS, 1.0, &mut seed, &mut |_, _| {});
+                Ok(seed)
+            });
+        coded.map(|it| seed(it).context("a format rounds no floats")).chain(affine).collect()
     }
 
     fn feed(&self, input: &[u8]) -> Result<()> {
@@ -136,9 +144,9 @@ impl Target for CodedWeights {
         let (palette, row) = rest.split_first_chunk::<32>().context("no palette")?;
         let [levels, multipliers] =
             [0, 16].map(|at| std::array::from_fn(|it| palette[at + it].cast_signed()));
-        let format = *WeightFormat::ALL.get(usize::from(number)).context("no such format")?;
-        let (form, columns) =
-            (Form::Coded(format, Palette { levels, multipliers }), columns.into());
+        let format = WeightFormat::every().nth(number.into()).context("no such format")?;
+        let form = Form::Coded(format, Palette { levels, multipliers });
+        let columns = if columns == 0 { MAX_COLUMNS } else { columns.into() };
         let tensor = Tensor::of_form(form, 1, columns, row.into())?;
         assert_eq!(tensor.to_floats()?.len(), columns);
         let cpu = Cpu::new(Isa::SCALAR, NonZeroUsize::MIN)?;

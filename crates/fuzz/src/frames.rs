@@ -5,11 +5,11 @@ use anyhow::{Context, Result, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use trackyard_generation::{Event, Failure, ScoredToken, Spellings};
-use trackyard_wire::dispatch::{Call, PackedRow, Reply, Row, Spent};
+use trackyard_wire::dispatch::{Call, PackedRow, Packing, Reply, Row, Spent};
 use trackyard_wire::generation::{Order, Report};
 use trackyard_wire::group::{Message, Step, StepSequence, Wipe};
-use trackyard_wire::parse_frames;
 use trackyard_wire::transfer::Piece;
+use trackyard_wire::{pages, parse_frames};
 
 use crate::Target;
 use crate::envelope::generation;
@@ -45,7 +45,7 @@ fn add_up(reply: &Reply) -> Result<()> {
 impl Target for Frames {
     fn seeds(&self) -> Result<Vec<Vec<u8>>> {
         let row = Row { step_exponent: -9, adapter: Some(7), experts: vec![(300, 0.5), (2, 0.5)] };
-        let sums = [1, 1 << 9, 1 << 40].map(|it| Some(PackedRow::new(&[it; WIDTH])));
+        let sums = [1, 1 << 9, 1 << 40].map(|it| Some(PackedRow::new(&[it; WIDTH], Packing::Bits)));
         let token = ScoredToken { id: 500, logprob: -1.0, top: vec![(4, -0.5)] };
         let failure = Failure::Invalid("näh".into());
         let (tables, state, adapter) = (Vec::new(), None, Some(1));
@@ -71,6 +71,12 @@ impl Target for Frames {
                 Message::Wipe(Wipe { pages: vec![3, 400], ..Wipe::default() }),
             ]),
             framed(&[Piece::Bytes(vec![9; 20].into()), Piece::End]),
+            framed(&[
+                pages::Message::Ask(vec![(1, generation().cache_scope)]),
+                pages::Message::Held(vec![true, false]),
+                pages::Message::Page { digest: [3; 32], length: 20 },
+                pages::Message::Bytes(vec![9; 20].into()),
+            ]),
         ];
         streams
             .into_iter()
@@ -87,6 +93,7 @@ impl Target for Frames {
             (3, stream) => read::<Report>(stream).map(drop),
             (4, stream) => read::<Message>(stream).map(drop),
             (5, stream) => read::<Piece>(stream).map(drop),
+            (6, stream) => read::<pages::Message>(stream).map(drop),
             _ => bail!("no such kind"),
         }
     }

@@ -15,7 +15,7 @@ mod tile;
 
 pub use event::{Event, Failure, FinishReason, ScoredToken};
 pub use grammar::{Grammar, Spellings};
-pub use prefix::{PREFIX_BLOCK_TOKENS, PrefixKey};
+pub use prefix::{PREFIX_BLOCK_TOKENS, PageName, PrefixKey};
 pub use request::{Generation, MAX_TOP_LOGPROBS};
 pub use sampling::Sampling;
 pub use tile::Tile;

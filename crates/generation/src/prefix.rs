@@ -11,7 +11,14 @@ pub const PREFIX_BLOCK_TOKENS: usize = 16;
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PrefixKey([u8; 32]);
 
+/// A cache group's index, and the key of the tokens up to a page's end.
+pub type PageName = (usize, PrefixKey);
+
 impl PrefixKey {
+    pub fn as_bytes(&self) -> &[u8; 32] {
+        &self.0
+    }
+
     /// The key of an empty prefix. Requests share prefixes only if they agree on all these parts.
     pub fn scope(parts: &[&[u8]]) -> Self {
         let mut hasher = blake3::Hasher::new_derive_key("trackyard prefix scope");

@@ -40,6 +40,10 @@ pub struct Generation {
     pub grammar: Option<Grammar>,
     /// Generations share cached prefixes only if they have the same scope.
     pub cache_scope: PrefixKey,
+    /// Generations with the same number share one fair part of a track. It stands for an API key's
+    /// name, and travels beside the generation.
+    #[serde(skip)]
+    pub tenant: u64,
 }
 
 impl Generation {

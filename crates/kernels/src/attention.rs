@@ -3,6 +3,7 @@
 use crate::batch::Positions;
 use crate::error::{Result, check_shape};
 use crate::row_ops::RowsShape;
+use crate::sparse::RowsLayout;
 
 /// The shape of an attention layer.
 ///
@@ -45,6 +46,12 @@ impl AttentionShape {
 
     pub fn qkv_width(&self) -> usize {
         self.query_width() + self.cached_width()
+    }
+
+    /// Returns the layout in which a row has each KV head's key, and then each one's value.
+    pub(crate) fn rows_layout(&self) -> RowsLayout {
+        let parts = self.cached_width() / self.head_width;
+        RowsLayout { parts, part_width: self.head_width, ratio: 1 }
     }
 
     /// Checks that `qkv` and a cache of `pages` pages fit the batch. The rows hold either all of

@@ -1,12 +1,13 @@
-//! The operations that the engine asks of the hardware, as eight traits with one job each.
+//! The operations that the engine asks of the hardware, as traits with one job each.
 
 use std::borrow::Cow;
 use std::ops::{Range, RangeInclusive};
 
 use crate::{
-    AttentionShape, DeltaWeights, Draw, Encoding, Gating, Input, LoraUpdate, MatrixShape, MlpShape,
-    Norm, Offer, Operand, PageFormat, Result, Rope, Routes, Scored, Segment, Squash, Sums, Swiglu,
-    Tensor, Transfer, WeightFormat,
+    AttentionShape, Balance, Connections, DeltaWeights, Draw, Encoding, Filter, GateTerms, Gating,
+    Input, LoraUpdate, MatrixShape, Mixing, MlpShape, Norm, Offer, Operand, PageFormat, Paged,
+    Result, Rope, Routes, Scored, Segment, Sparse, Squash, Sums, Swiglu, Tensor, Transfer,
+    WeightFormat,
 };
 
 /// An optional value for each row of a batch. An empty slice means that no row has one.
@@ -14,12 +15,29 @@ pub type ByRow<'a, T> = &'a [Option<&'a T>];
 
 /// All that the engine asks of the hardware. Any type that implements the parts is a `Device`.
 pub trait Device:
-    LoadWeights + PagedCaches + RowOps + MatrixOps + MixerOps + ExpertOps + Collectives
+    LoadWeights
+    + PagedCaches
+    + RowOps
+    + StreamOps
+    + MatrixOps
+    + MixerOps
+    + SparseOps
+    + ExpertOps
+    + Collectives
 {
 }
 
-impl<D: LoadWeights + PagedCaches + RowOps + MatrixOps + MixerOps + ExpertOps + Collectives> Device
-    for D
+impl<
+    D: LoadWeights
+        + PagedCaches
+        + RowOps
+        + StreamOps
+        + MatrixOps
+        + MixerOps
+        + SparseOps
+        + ExpertOps
+        + Collectives,
+> Device for D
 {
 }
 
@@ -30,7 +48,7 @@ impl<D: LoadWeights + PagedCaches + RowOps + MatrixOps + MixerOps + ExpertOps + 
 /// spreads through its own sequence only, and surfaces in [`RowOps::sample`].
 ///
 /// Operations run in order, but a device may put them off until the host asks for a result.
-pub trait Backend: Send + Sync + 'static {
+pub trait Backend: Sized + Send + Sync + 'static {
     /// A vector of floats, such as the weights of a norm.
     type Vector: Send + Sync;
     /// A matrix of weights in one [`WeightFormat`].
@@ -55,11 +73,17 @@ pub trait Backend: Send + Sync + 'static {
     type Routes: Default + Send;
     /// The experts' summed outputs: the device's form of [`Sums`].
     type Sums: Default + Send;
-    /// Working memory of the SwiGLU operations and of sampling.
+    /// Working memory of the SwiGLU operations, of sparse attention and of sampling.
     type Scratch: Default + Send;
 
     /// Returns the numerics class. Devices that agree on it compute the same bits.
     fn numerics(&self) -> String;
+
+    /// Returns the numerics class of experts whose input has this encoding. Devices that agree on
+    /// it compute the same sums, and can import each other's experts.
+    fn expert_numerics(&self, _: Encoding) -> String {
+        self.numerics()
+    }
 
     /// Describes the hardware, for people to read.
     fn describe(&self) -> String;
@@ -91,12 +115,12 @@ pub trait LoadWeights: Backend {
         self.write_rows(&mut matrix, 0, parts).map(|()| matrix)
     }
 
-    /// Loads a SwiGLU block from its gate, up and down projections, in that order. The first format
-    /// is for the gate and up projections, and the second for the down projection.
+    /// Loads a SwiGLU block from its gate, up and down projections and their formats, in that
+    /// order.
     fn load_mlp(
         &self,
         parts: &[Tensor; 3],
-        formats: [WeightFormat; 2],
+        formats: [WeightFormat; 3],
         swiglu: Swiglu,
     ) -> Result<Self::Mlp>;
 
@@ -104,8 +128,8 @@ pub trait LoadWeights: Backend {
     /// gets the recovery first, and then its own adapter's LoRA weights.
     fn set_recovery(&self, mlp: &mut Self::Mlp, update: &LoraUpdate) -> Result<()>;
 
-    /// Loads a block from the bytes that [`LoadWeights::export_expert`] gave on a device of the
-    /// same numerics class.
+    /// Loads a block from the bytes that [`LoadWeights::export_expert`] gave on a device with the
+    /// same [`Backend::expert_numerics`].
     fn import_mlp(&self, shape: MlpShape, packed: &[u8]) -> Result<Self::Mlp>;
 
     /// Appends an expert's weights to `out`, packed as they are in memory.
@@ -200,11 +224,13 @@ pub trait RowOps: Backend {
         out: &mut Self::Rows,
     ) -> Result<()>;
 
-    /// Applies an RMS norm to each head in `columns`, in place. A head is as wide as `weight`.
+    /// Applies an RMS norm to each head in `columns`, in place. `weight` covers either one head or
+    /// all of them.
     fn norm_heads(
         &self,
         rows: &mut Self::Rows,
         columns: Range<usize>,
+        head_width: usize,
         weight: &Self::Vector,
         epsilon: f32,
     ) -> Result<()>;
@@ -217,8 +243,8 @@ pub trait RowOps: Backend {
     /// Computes `rows *= squash(gates)`, with a gate for each column or one for the whole row.
     fn modulate(&self, rows: &mut Self::Rows, gates: &Self::Rows, squash: Squash) -> Result<()>;
 
-    /// Applies GELU in place, in its tanh approximation.
-    fn gelu(&self, rows: &mut Self::Rows) -> Result<()>;
+    /// Computes `rows = outer × squash(inner × rows)`.
+    fn squash(&self, rows: &mut Self::Rows, inner: f32, squash: Squash, outer: f32) -> Result<()>;
 
     /// Computes `residual += scale × update`.
     fn add(&self, residual: &mut Self::Rows, update: &Self::Rows, scale: f32) -> Result<()>;
@@ -237,6 +263,38 @@ pub trait RowOps: Backend {
 
     /// Copies rows to the host, in row-major order.
     fn download_rows(&self, rows: &Self::Rows) -> Result<Vec<f32>>;
+}
+
+/// Works on rows that hold several residual streams of one `width` side by side.
+pub trait StreamOps: Backend {
+    /// Adds each stream of `input`, times its weight, to each stream of `out`.
+    fn add_mixed(
+        &self,
+        input: &Self::Rows,
+        mixing: Mixing<Self::Rows>,
+        width: usize,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    /// Makes hyper-connections from their logits, which come in the order of [`Connections`] and
+    /// may end after the first kind. Each kind has a scale, and each logit a bias.
+    fn balance(
+        &self,
+        logits: &Self::Rows,
+        biases: &Self::Vector,
+        scales: &Self::Vector,
+        settings: Balance,
+        out: &mut Connections<Self::Rows>,
+    ) -> Result<()>;
+
+    /// Gives each stream a weight by how well its two sides agree: the sigmoid of the signed square
+    /// root of their scaled dot product.
+    fn match_streams(
+        &self,
+        sides: [&Self::Rows; 2],
+        width: usize,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
 }
 
 /// Multiplies activations by dense weights and by LoRA weights.
@@ -299,7 +357,8 @@ pub trait MixerOps: Backend {
         batch: &mut Self::Batch,
     ) -> Result<()>;
 
-    /// Writes the keys and values in `qkv` to their pages.
+    /// Writes the keys and values in `qkv` to their pages. A cache of rows takes the last columns
+    /// of each row that ends a group.
     fn append(&self, cache: &mut Self::Cache, qkv: &Self::Rows, batch: &Self::Batch) -> Result<()>;
 
     /// Computes the attention of the queries in `qkv` over the cache.
@@ -328,6 +387,40 @@ pub trait MixerOps: Backend {
     ) -> Result<()>;
 }
 
+/// Reads caches of rows, for sparse attention and for filters over a sequence's last positions.
+pub trait SparseOps: Backend {
+    /// Filters the cached rows up to each row of the batch. A row that ends no group gets zeros.
+    fn filter(
+        &self,
+        rows: &Paged<Self>,
+        filter: &Filter<Self::Vector>,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    /// Gives each row the numbers of its `count` best groups in ascending order, or of all its
+    /// groups if it has fewer. Among equal scores, the earlier group is the better.
+    ///
+    /// A group's score is the sum over the heads of `weight × max(query · key, 0)`.
+    fn pick(
+        &self,
+        keys: &Paged<Self>,
+        queries: &Self::Rows,
+        weights: Option<&Self::Rows>,
+        count: usize,
+        scratch: &mut Self::Rows,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+
+    /// Computes the attention of the queries in `qkv` over the rows that `sparse` gives each.
+    fn attend_sparse(
+        &self,
+        sparse: &Sparse<Self>,
+        qkv: &Self::Rows,
+        scratch: &mut Self::Scratch,
+        out: &mut Self::Rows,
+    ) -> Result<()>;
+}
+
 /// Chooses experts, runs them, and combines their sums.
 ///
 /// The downloads and uploads are the two ends of a dispatch. A track downloads the call and
@@ -341,7 +434,7 @@ pub trait ExpertOps: Backend {
         &self,
         logits: &Self::Rows,
         gating: Gating,
-        choice_bias: Option<&Self::Vector>,
+        terms: GateTerms<Self>,
         residual: &Self::Rows,
         step_share: f32,
         out: &mut Self::Routes,

@@ -1,6 +1,6 @@
 //! The crate's error type, and the checks of shapes and indices that produce it.
 
-pub type Result<T> = std::result::Result<T, Error>;
+pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a device operation failed.
 #[derive(Debug, thiserror::Error)]

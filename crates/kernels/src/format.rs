@@ -25,7 +25,7 @@ pub enum WeightFormat {
     Palette2,
     Palette3,
     Palette4,
-    /// The exact values of a quantized checkpoint. Only the CPU computes in these formats.
+    /// The exact values of a quantized checkpoint.
     Affine(Affine),
 }
 
@@ -47,12 +47,8 @@ pub(crate) const PANEL_ROWS: usize = 16;
 /// and a palette.
 pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<Palette>();
 
-/// Twice the value of each MXFP4 code.
-pub(crate) const MXFP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
-
 impl WeightFormat {
-    /// The formats that floats can be rounded to, and that every device computes in. The rest are
-    /// in [`Affine::ALL`].
+    /// The formats that floats can be rounded to. The rest are in [`Affine::ALL`].
     pub const ALL: [Self; 8] = [
         Self::Bf16,
         Self::Q8,
@@ -64,6 +60,11 @@ impl WeightFormat {
         Self::Palette4,
     ];
     pub const PALETTES: [Self; 3] = [Self::Palette2, Self::Palette3, Self::Palette4];
+
+    /// Returns every format, the affine ones included.
+    pub fn every() -> impl Iterator<Item = Self> {
+        Self::ALL.into_iter().chain(Affine::ALL.map(Self::Affine))
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -87,7 +88,7 @@ impl WeightFormat {
             Self::Q4 | Self::Mxfp4 | Self::Palette4 => 4,
             Self::Astc | Self::Palette3 => 3,
             Self::Palette2 => 2,
-            Self::Affine(format) => format.layout().bits,
+            Self::Affine(format) => format.layout().block_words(),
         }
     }
 
@@ -107,7 +108,7 @@ impl WeightFormat {
             Self::Q8 | Self::Q4 | Self::Astc => 16,
             Self::Mxfp4 => 8,
             Self::Palette2 | Self::Palette3 | Self::Palette4 => 4,
-            Self::Affine(format) => 8 * format.layout().multiplier_bytes(),
+            Self::Affine(format) => 8 * format.layout().block_bytes() / format.layout().spans(),
         }
     }
 
@@ -148,7 +149,7 @@ impl WeightFormat {
     /// Returns the bytes of a panel. They are a multiple of 16, since a GPU copies 16 at a time.
     pub(crate) fn panel_bytes(self, columns: usize) -> usize {
         if let Self::Affine(format) = self {
-            return PANEL_ROWS * format.row_bytes(columns);
+            return PANEL_ROWS * format.row_parts(columns).iter().sum::<usize>();
         }
         (self.header_bytes() + columns.div_ceil(BLOCK) * self.block_bytes()).next_multiple_of(16)
     }

@@ -1,15 +1,34 @@
 //! How a gate turns its logits into experts and their weights.
 
+use crate::device::Backend;
 use crate::error::{Result, check_index, check_shape};
 use crate::row_ops::RowsShape;
 
-/// The function that makes scores of a gate's logits.
+/// The function that makes scores of a gate's logits. They are numbered as in `rows.cu`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scores {
     /// A softmax over all experts.
     Softmax,
     /// A sigmoid of each expert's logit. A bias may shift the choice, but never the weights.
     Sigmoid,
+    /// The square root of the softplus of each expert's logit, with a bias as for the sigmoid.
+    RootOfSoftplus,
+}
+
+/// What a gate may have beside its logits.
+pub struct GateTerms<'a, D: Backend> {
+    /// A bias that is added to the scores that experts are chosen by.
+    pub choice_bias: Option<&'a D::Vector>,
+    /// A factor on each expert's weight.
+    pub weight_scales: Option<&'a D::Vector>,
+    /// The numbers of each row's experts, where the logits only weight them.
+    pub chosen: Option<&'a D::Rows>,
+}
+
+impl<D: Backend> Default for GateTerms<'_, D> {
+    fn default() -> Self {
+        Self { choice_bias: None, weight_scales: None, chosen: None }
+    }
 }
 
 /// A gate's settings. It chooses the `top_k` experts with the highest scores, and weights them by
@@ -49,11 +68,19 @@ impl Gating {
         &self,
         logits: RowsShape,
         residual_rows: usize,
-        biases: Option<usize>,
+        lengths: [Option<usize>; 2],
+        chosen: Option<RowsShape>,
     ) -> Result<()> {
         let experts = logits.width;
         check_shape("gate", "rows", residual_rows, logits.count)?;
-        check_shape("gate", "biases", experts, biases.unwrap_or(experts))?;
+        lengths
+            .into_iter()
+            .flatten()
+            .try_for_each(|it| check_shape("gate", "terms", experts, it))?;
+        if let Some(chosen) = chosen {
+            check_shape("gate", "rows", logits.count, chosen.count)?;
+            check_shape("gate", "choices", self.top_k, chosen.width)?;
+        }
         check_index("gate", "group", self.groups.wrapping_sub(1), Self::MAX_GROUPS)?;
         check_index("gate", "kept group", self.kept_groups.wrapping_sub(1), self.groups)?;
         let group = experts / self.groups;

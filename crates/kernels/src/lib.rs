@@ -1,8 +1,9 @@
 //! The device interface, the weight formats, and the CPU and CUDA kernels behind them.
 //!
 //! [`Device`] is all that the engine asks of the hardware. It is the sum of [`Backend`], which
-//! names a device's buffer types, and seven traits with one job each: [`LoadWeights`],
-//! [`PagedCaches`], [`RowOps`], [`MatrixOps`], [`MixerOps`], [`ExpertOps`] and [`Collectives`].
+//! names a device's buffer types, and nine traits with one job each: [`LoadWeights`],
+//! [`PagedCaches`], [`RowOps`], [`StreamOps`], [`MatrixOps`], [`MixerOps`], [`SparseOps`],
+//! [`ExpertOps`] and [`Collectives`].
 //! [`cpu::Cpu`] and [`cuda::Cuda`] implement them. The other types describe what the operations
 //! take: a [`Tensor`] holds a checkpoint's weights, a [`WeightFormat`] says how a device stores
 //! them, a [`Segment`] places a batch's rows in their sequence, and a [`PageFormat`] describes a
@@ -38,6 +39,8 @@ mod recurrence;
 mod rope;
 mod row_ops;
 mod sampling;
+mod sparse;
+mod streams;
 mod tensor;
 mod wiping;
 
@@ -49,19 +52,21 @@ pub use collective::{Offer, Transfer};
 pub use combine::{Pair, Routes, Sums};
 pub use device::{
     Backend, ByRow, Collectives, Device, ExpertOps, LoadWeights, MatrixOps, MixerOps, PagedCaches,
-    RowOps,
+    RowOps, SparseOps, StreamOps,
 };
 pub use error::{Error, Result};
 pub use format::{BLOCK, Encoding, MAX_PALETTE_LEVEL, MatrixShape, Palette, WeightFormat};
-pub use gating::{Gating, Scores};
+pub use gating::{GateTerms, Gating, Scores};
 pub use heap::trim_heap;
 pub use low_rank::{Expansion, LoraShape, LoraUpdate, LowRank, MAX_RANKS, Shrink};
 pub use mlp::{MlpShape, Swiglu};
 pub use operand::Operand;
-pub use page::{Element, PageFormat, PageLayout};
-pub use recurrence::{DeltaShape, DeltaWeights, MAX_REPLAYED, MAX_SAVES};
+pub use page::{Element, KvFormat, PageFormat, PageLayout};
+pub use recurrence::{Decay, DeltaShape, DeltaWeights, MAX_REPLAYED, MAX_SAVES};
 pub use rope::{Rope, RopeScaling};
 pub use row_ops::{Norm, Squash};
 pub use sampling::{Adjustment, Draw, Pick, Sampler, Scored};
+pub use sparse::{Filter, Paged, RowsLayout, Sparse};
+pub use streams::{Balance, Connections, MAX_STREAMS, Mixing};
 pub use tensor::{Dtype, Form, Tensor};
 pub use wiping::{WipingAllocator, start_wiping};

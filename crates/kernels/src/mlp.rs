@@ -1,25 +1,36 @@
-//! The shape of a SwiGLU block, and the order in which devices pack and export its weights.
+//! The shape of a SwiGLU block, and the order in which devices export its weights.
+
+use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::error::{Result, check_shape};
-use crate::format::{BLOCK, MatrixShape, WeightFormat};
+use crate::format::{BLOCK, Encoding, MatrixShape, PANEL_ROWS, WeightFormat};
 use crate::low_rank::{LoraShape, LoraUpdate, LowRank};
-use crate::tensor::{Source, Tensor, TensorRow};
+use crate::row_ops::GELU;
+use crate::tensor::Tensor;
 
-/// The parameters of the SwiGLU activation, `gate × sigmoid(slope × gate) × (up + offset)`. It
-/// first clamps `gate` to at most `limit`, and `up` to ±`limit`.
+/// The parameters of the gated activation `gate × sigmoid(slope × gate + cubic × gate³) × (up +
+/// offset)`. It first clamps `gate` to at most `limit`, and `up` to ±`limit`.
 #[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub struct Swiglu {
     pub slope: f32,
+    pub cubic: f32,
     pub limit: f32,
     pub offset: f32,
 }
 
+impl Swiglu {
+    /// Returns the activation whose gate is GELU, in its tanh approximation.
+    pub fn gelu() -> Self {
+        Self { slope: GELU[0], cubic: GELU[1], ..Self::default() }
+    }
+}
+
 impl Default for Swiglu {
     fn default() -> Self {
-        Self { slope: 1.0, limit: f32::INFINITY, offset: 0.0 }
+        Self { slope: 1.0, cubic: 0.0, limit: f32::INFINITY, offset: 0.0 }
     }
 }
 
@@ -28,8 +39,8 @@ impl Default for Swiglu {
 pub struct MlpShape {
     pub width: usize,
     pub inner: usize,
-    /// The format of the gate and up projections, and the format of the down projection.
-    pub formats: [WeightFormat; 2],
+    /// The formats of the gate, up and down projections.
+    pub formats: [WeightFormat; 3],
     pub has_bias: bool,
     pub swiglu: Swiglu,
     /// The rank of each matrix's recovery (see [`crate::LoadWeights::set_recovery`]), or zero.
@@ -37,13 +48,49 @@ pub struct MlpShape {
 }
 
 impl MlpShape {
-    /// Returns the shapes of the interleaved gate and up projections, and of the down projection.
-    pub(crate) fn matrices(self) -> [MatrixShape; 2] {
-        let shapes = LoraShape::of_mlp(self.width, self.inner);
-        std::array::from_fn(|half| {
-            let LoraShape { outputs: rows, inputs: columns } = shapes[half];
-            MatrixShape { rows, columns, format: self.formats[half], has_bias: self.has_bias }
+    /// Returns the shape of a block with these gate, up and down projections.
+    pub(crate) fn of(
+        parts: &[Tensor; 3],
+        formats: [WeightFormat; 3],
+        swiglu: Swiglu,
+    ) -> Result<Self> {
+        let [gate, up, down] = parts;
+        let (inner, width) = (gate.rows(), gate.columns());
+        check_shape("load_mlp", "up rows", inner, up.rows())?;
+        check_shape("load_mlp", "up columns", width, up.columns())?;
+        check_shape("load_mlp", "down rows", width, down.rows())?;
+        check_shape("load_mlp", "down columns", inner, down.columns())?;
+        let has_bias = parts.iter().any(Tensor::has_bias);
+        Ok(Self { width, inner, formats, has_bias, swiglu, recovery_rank: 0 })
+    }
+
+    /// Returns the shapes of the gate, up and down projections.
+    pub(crate) fn matrices(self) -> [MatrixShape; 3] {
+        let Self { width, inner, formats, has_bias, .. } = self;
+        std::array::from_fn(|part| {
+            let (rows, columns) = if part < 2 { (inner, width) } else { (width, inner) };
+            MatrixShape { rows, columns, format: formats[part], has_bias }
         })
+    }
+
+    /// Checks that the block can take activations of this encoding and width. Its inner
+    /// activations have the same encoding.
+    pub(crate) fn check_input(self, encoding: Encoding, width: usize) -> Result<()> {
+        let mut matrices = self.matrices().into_iter().zip([width, width, self.inner]);
+        matrices.try_for_each(|(shape, width)| shape.check_input("mlp", encoding, width))
+    }
+
+    /// Returns the pieces of the three matrices in the order of an exported block, each with the
+    /// index of its matrix. The panels of the gate and up projections alternate, and then their
+    /// biases do. The down projection's panels and biases follow.
+    pub(crate) fn pieces(self) -> impl Iterator<Item = (usize, Piece)> {
+        let run = move |matrices: Range<usize>, rows: usize| {
+            let panels = 0..rows.next_multiple_of(BLOCK) / PANEL_ROWS;
+            let biases = panels.clone().filter(move |_| self.has_bias).map(Piece::Biases);
+            let pieces = panels.map(Piece::Weights).chain(biases);
+            pieces.flat_map(move |piece| matrices.clone().map(move |matrix| (matrix, piece)))
+        };
+        run(0..2, self.inner).chain(run(2..3, self.width))
     }
 
     fn recovery_bytes(self) -> [usize; 2] {
@@ -55,41 +102,21 @@ impl MlpShape {
         self.matrices().map(MatrixShape::bytes).iter().chain(&self.recovery_bytes()).sum()
     }
 
-    /// Splits an exported block into its two matrices and the recovery that follows them.
-    pub(crate) fn split(self, mut packed: &[u8]) -> Result<([&[u8]; 2], LoraUpdate)> {
+    /// Splits an exported block into its [`MlpShape::pieces`] and the recovery that follows them.
+    pub(crate) fn split(self, packed: &[u8]) -> Result<(&[u8], LoraUpdate)> {
+        check_shape("import_mlp", "bytes", self.bytes(), packed.len())?;
         let [first, second] = self.recovery_bytes();
-        let [second, first] = [second, first].map(|bytes| {
-            let own = packed.split_off(packed.len().saturating_sub(bytes)..).unwrap_or_default();
+        let (pieces, recovery) = packed.split_at(packed.len() - first - second);
+        let [first, second] = <[&[u8]; 2]>::from(recovery.split_at(first)).map(|own| {
             LowRank::from_words(own.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect())
         });
-        let matrices = packed.split_at(self.matrices()[0].bytes().min(packed.len()));
-        Ok((matrices.into(), [first?, second?]))
+        Ok((pieces, [first?, second?]))
     }
 }
 
-/// Returns the shapes and rows of a SwiGLU block's two matrices. The first alternates `run` rows of
-/// the gate projection with `run` rows of the up projection, padded to whole blocks. The second is
-/// the down projection.
-pub(crate) fn interleave_mlp(
-    parts: &[Tensor; 3],
-    formats: [WeightFormat; 2],
-    run: usize,
-) -> Result<[(MatrixShape, Vec<Source<'_>>); 2]> {
-    let [gate, up, down] = parts;
-    let (inner, width) = (gate.rows(), gate.columns());
-    check_shape("load_mlp", "up rows", inner, up.rows())?;
-    check_shape("load_mlp", "up columns", width, up.columns())?;
-    check_shape("load_mlp", "down rows", width, down.rows())?;
-    check_shape("load_mlp", "down columns", inner, down.columns())?;
-    let gate_up = (0..2 * inner.next_multiple_of(BLOCK)).map(|index| {
-        let row = index / (2 * run) * run + index % run;
-        (row < inner).then_some(TensorRow { tensor: [gate, up][index / run % 2], row })
-    });
-    let has_bias = parts.iter().any(Tensor::has_bias);
-    let swiglu = Swiglu::default();
-    let shapes = MlpShape { width, inner, formats, has_bias, swiglu, recovery_rank: 0 }.matrices();
-    Ok([
-        (shapes[0], gate_up.collect()),
-        (shapes[1], (0..width).map(|row| Some(TensorRow { tensor: down, row })).collect()),
-    ])
+/// The weights or the biases of the panel with this index.
+#[derive(Clone, Copy)]
+pub(crate) enum Piece {
+    Weights(usize),
+    Biases(usize),
 }

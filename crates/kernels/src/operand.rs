@@ -14,22 +14,40 @@ pub(crate) struct Int8Block {
     /// afterwards.
     pub sum: i32,
     /// The sum of the first 16 values, for weights that have a scale for each half of a block.
-    pub first_half_sum: i32,
-}
-
-#[inline(always)]
-fn sum_of(values: &[i8]) -> i32 {
-    let mut sum = 0;
-    for &value in values {
-        sum += i32::from(value);
-    }
-    sum
+    first_half_sum: i32,
+    /// The sums of the two halves and of the whole, as floats.
+    float_sums: [f32; 3],
 }
 
 impl Int8Block {
     #[inline(always)]
-    fn new(values: [i8; BLOCK], scale: f32) -> Self {
-        Self { values, scale, sum: sum_of(&values), first_half_sum: sum_of(&values[..BLOCK / 2]) }
+    fn new(levels: &[i32; BLOCK], scale: f32) -> Self {
+        let (mut values, [mut first, mut second]) = ([0; BLOCK], [0; 2]);
+        for (value, &level) in values.iter_mut().zip(levels) {
+            *value = level as i8;
+        }
+        for index in 0..BLOCK / 2 {
+            (first, second) = (first + levels[index], second + levels[BLOCK / 2 + index]);
+        }
+        let float_sums = [first as f32, second as f32, (first + second) as f32];
+        Self { values, scale, sum: first + second, first_half_sum: first, float_sums }
+    }
+
+    /// Returns the sum of one span of `SPAN` values.
+    #[inline(always)]
+    pub fn float_total<const SPAN: usize>(&self, span: usize) -> f32 {
+        self.float_sums[if SPAN == BLOCK { 2 } else { span }]
+    }
+
+    /// Returns what takes a zero point out of the product with one span of `SPAN` values.
+    #[inline(always)]
+    pub fn start<const SPAN: usize>(&self, span: usize, zero_point: Option<i32>) -> i32 {
+        let total = match span {
+            _ if SPAN == BLOCK => self.sum,
+            0 => self.first_half_sum,
+            _ => self.sum - self.first_half_sum,
+        };
+        -zero_point.unwrap_or(0) * total
     }
 
     /// Quantizes a block. A value that is not finite makes the scale so, which carries it into
@@ -37,15 +55,15 @@ impl Int8Block {
     #[inline(always)]
     pub fn quantize(values: &[f32; BLOCK]) -> Self {
         let scale = largest_magnitude(values) / 127.0;
-        let (mut levels, mut sum) = ([0; BLOCK], 0);
+        let mut levels = [0; BLOCK];
         if scale.is_normal() {
             let inverse = 1.0 / scale;
-            for (out, value) in levels.iter_mut().zip(values) {
-                let level = round_small(value * inverse);
-                (*out, sum) = (level as i8, sum + level);
+            for (level, value) in levels.iter_mut().zip(values) {
+                *level = round_small(value * inverse);
             }
         }
-        Self { values: levels, scale, sum, first_half_sum: sum_of(&levels[..BLOCK / 2]) }
+        // Levels that pass through memory are narrowed as vectors, instead of byte by byte.
+        Self::new(std::hint::black_box(&levels), scale)
     }
 }
 
@@ -112,7 +130,7 @@ impl Operand {
                         return Err(Error::Encoding("an int8 activation is -128".into()));
                     }
                     let scale = f32::from_le_bytes([*a, *b, *c, *d]);
-                    *block = Int8Block::new(bytemuck::cast(*values), scale);
+                    *block = Int8Block::new(&values.map(|value| value.cast_signed().into()), scale);
                 }
             }
         }

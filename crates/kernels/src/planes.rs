@@ -21,7 +21,8 @@ pub(crate) struct Field {
     pub mask: u32,
 }
 
-/// Returns the two fields that hold a group's codes of two to six bits. The second may be empty.
+/// Returns the two fields that hold a group's codes of two to six bits, or of eight. The second
+/// may be empty.
 #[inline(always)]
 pub(crate) fn fields(bits: usize, group: usize) -> [Field; 2] {
     let field = |plane, rotation: usize, mask: u32| Field {
@@ -29,7 +30,7 @@ pub(crate) fn fields(bits: usize, group: usize) -> [Field; 2] {
         rotation: rotation as u32 % u32::BITS,
         mask: mask * ONES,
     };
-    let low_bits = bits.min(4);
+    let low_bits = if bits == 8 { 8 } else { bits.min(4) };
     let each = 8 / low_bits;
     let low = field(group / each, group % each * low_bits, (1 << low_bits) - 1);
     match bits {

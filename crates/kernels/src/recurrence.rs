@@ -20,7 +20,7 @@ pub(crate) const UNIT_EPSILON: f32 = 1e-6;
 /// The shape of a Gated DeltaNet layer.
 ///
 /// An input row holds all queries, keys and values, then the logit of each value head's write
-/// strength, and then the logit of each value head's decay.
+/// strength, and then the logits of each value head's decay.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeltaShape {
     pub key_heads: usize,
@@ -29,6 +29,19 @@ pub struct DeltaShape {
     pub value_width: usize,
     /// The number of positions that the convolution sees, the current one included.
     pub taps: usize,
+    pub decay: Decay,
+}
+
+/// How a head's state fades from one position to the next. Below, `x` is a logit plus its bias,
+/// and `rate` is the exponential of the head's log rate.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Decay {
+    /// The whole state is multiplied by `exp(-rate × softplus(x))`.
+    ByHead,
+    /// Each key column has such a factor of its own, as in Kimi Delta Attention.
+    ByColumn,
+    /// Each key column has the factor `exp(floor × sigmoid(rate × x))`.
+    Bounded { floor: f32 },
 }
 
 /// The weights of a Gated DeltaNet layer, as vectors of type `V`.
@@ -36,8 +49,9 @@ pub struct DeltaShape {
 pub struct DeltaWeights<V> {
     /// The convolution's weights: one for each channel of each tap, with the oldest tap first.
     pub convolution: V,
-    /// Each value head's log rate. Its decay is `exp(-exp(log_rate) × softplus(logit + bias))`.
+    /// Each value head's log rate.
     pub log_rates: V,
+    /// The bias of each logit of decay.
     pub biases: V,
 }
 
@@ -47,8 +61,13 @@ impl DeltaShape {
         2 * self.key_heads * self.key_width + self.output_width()
     }
 
+    /// Returns the number of logits of decay that each value head has.
+    pub fn decays(&self) -> usize {
+        if self.decay == Decay::ByHead { 1 } else { self.key_width }
+    }
+
     pub fn input_width(&self) -> usize {
-        self.channels() + 2 * self.value_heads
+        self.channels() + (1 + self.decays()) * self.value_heads
     }
 
     pub fn output_width(&self) -> usize {
@@ -70,7 +89,8 @@ impl DeltaShape {
     ) -> Result<()> {
         batch.check_rows("recur", input.count)?;
         check_shape("recur", "width", self.input_width(), input.width)?;
-        let expected = [self.taps * self.channels(), self.value_heads, self.value_heads];
+        let expected =
+            [self.taps * self.channels(), self.value_heads, self.decays() * self.value_heads];
         (0..3).try_for_each(|index| {
             check_shape("recur", "weights", expected[index], weight_lengths[index])
         })?;

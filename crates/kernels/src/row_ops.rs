@@ -25,23 +25,30 @@ impl Norm {
     }
 }
 
-/// The activation function that makes a factor of a gate's value.
+/// An activation function. They are numbered as in `rows.cu`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Squash {
     Sigmoid,
     Silu,
+    /// GELU in its tanh approximation.
+    Gelu,
+    Tanh,
+    Identity,
 }
 
 /// The constants `a` and `b` of GELU, which is `x × sigmoid(x × (a + b × x²))`.
 pub(crate) const GELU: [f32; 2] = [1.595_769, 0.071_354_814];
 
-pub(crate) fn check_heads(columns: &Range<usize>, head_width: usize, width: usize) -> Result<()> {
-    check_shape(
-        "norm_heads",
-        "columns",
-        columns.len().next_multiple_of(head_width),
-        columns.len(),
-    )?;
+pub(crate) fn check_heads(
+    columns: &Range<usize>,
+    head_width: usize,
+    weights: usize,
+    width: usize,
+) -> Result<()> {
+    let heads = columns.len().checked_div(head_width).unwrap_or(0).max(1);
+    check_shape("norm_heads", "columns", heads * head_width, columns.len())?;
+    let covered = if weights == head_width { head_width } else { columns.len() };
+    check_shape("norm_heads", "weights", covered, weights)?;
     check_index("norm_heads", "column", columns.end.wrapping_sub(1), width)
 }
 

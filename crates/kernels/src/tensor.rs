@@ -30,7 +30,7 @@ impl Dtype {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Form {
     Floats(Dtype),
-    /// Quantized rows, as [`CodedRow::write`] or [`crate::Affine::write`] gives them. Only palette
+    /// Quantized rows, as [`CodedRow::write`] or [`crate::Affine::write_row`] gives them. Only palette
     /// formats use the palette.
     Coded(WeightFormat, Palette),
 }
@@ -114,6 +114,7 @@ impl Tensor {
             let (codes, spans) = self.row_bytes(row).split_at(all[0]);
             bytes.extend_from_slice(&codes[start[0]..end[0]]);
             bytes.extend_from_slice(&spans[start[1]..end[1]]);
+            bytes.extend_from_slice(&spans[all[1]..]);
         }
         Some(Self { form: self.form, columns: columns.len(), bytes, bias: self.bias.clone() })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-use crate::config::{parse_json, read_text};
+use crate::config::parse_json;
 use crate::containers::{self, Container, Opening, TextFolder};
 use crate::families::HasTensor;
 use crate::files::WeightsFiles;
@@ -43,7 +43,8 @@ pub enum Fetch {
     WholeFiles,
     /// Fetches only the ranges that are read, each time that they are read.
     Ranges,
-    /// Fetches only the ranges that are read, and keeps them on disk.
+    /// Fetches only the ranges that are read, and keeps them on disk. It downloads the files that
+    /// hold tables.
     KeptRanges,
 }
 
@@ -64,7 +65,9 @@ impl ModelSpec {
     pub fn read(path: &Path, weights: Option<Weights>) -> Result<Self> {
         match path.to_str().filter(|name| !is_config(path) && containers::is_local(name)) {
             Some(model) => Self::of(&*containers::find(model, None)?, weights),
-            None => Self::parse(&read_text(path)?, path, weights, &|_| false),
+            None => {
+                Self::parse(&containers::read_config(path, || Ok(()))?, path, weights, &|_| false)
+            }
         }
     }
 
@@ -179,18 +182,36 @@ impl Checkpoint {
         blocking(&self.source, move || container.text_files(&config)).await
     }
 
+    /// Refuses this checkpoint as a draft model if `target` numbers its tokens differently.
+    pub async fn check_same_tokens(&self, target: &Self) -> Result<()> {
+        let (own, other) = (self.text_files().await?, target.text_files().await?);
+        if blocking(&self.source, move || own.has_other_tokens_than(&other)).await? {
+            let cause = format!("it cannot draft for {}, which has other tokens", target.source);
+            return Err(Error::model(&self.source, cause));
+        }
+        Ok(())
+    }
+
     /// Returns whether this machine has all the weights.
     pub fn is_on_disk(&self) -> bool {
         self.container.is_on_disk()
     }
 
+    /// Brings these files into the hub's cache, if the checkpoint is on the hub.
+    async fn download(&self, names: Vec<String>) -> Result<()> {
+        let Some(snapshot) = &self.container.place().hub else { return Ok(()) };
+        let download = |name: String| async move { snapshot.require(&name).await };
+        futures::stream::iter(names)
+            .map(Ok)
+            .try_for_each_concurrent(DOWNLOADS_AT_ONCE, download)
+            .await
+    }
+
     pub(crate) async fn files(&self, fetch: Fetch) -> Result<WeightsFiles> {
         let (container, place) = (self.container.clone(), self.container.place());
         let names = blocking(&self.source, move || container.file_names()).await?;
-        if let Some(snapshot) = place.hub.as_ref().filter(|_| fetch == Fetch::WholeFiles) {
-            let names = futures::stream::iter(names.clone()).map(Ok);
-            let download = |name: String| async move { snapshot.require(&name).await };
-            names.try_for_each_concurrent(DOWNLOADS_AT_ONCE, download).await?;
+        if fetch == Fetch::WholeFiles {
+            self.download(names.clone()).await?;
         }
         let file = |name: String| (name.clone(), place.file(&name, fetch == Fetch::KeptRanges));
         let mut files = names.into_iter().map(file).collect();
@@ -209,12 +230,23 @@ impl Checkpoint {
         let pin = needs_fingerprint.then(|| self.pin.clone());
         let (weights, nodes) = (Some(self.spec.weights), self.nodes);
         let formats = self.spec.stored_formats.clone();
-        blocking(&self.source, move || {
+        let guessed: Vec<_> = self.spec.shards().map(|(.., mlp)| mlp.formats).collect();
+        let paths: Vec<_> =
+            files.iter().map(|(name, it)| (name.clone(), it.path.clone())).collect();
+        let model = blocking(&self.source, move || {
             let opening = Opening { files, config: &config, formats, fingerprint: pin.as_deref() };
             let (tensors, path) = (container.open(opening)?, container.config_path());
             let spec = ModelSpec::parse(&config, &path, weights, &|name| tensors.has(name))?;
+            spec.check_expert_formats(&guessed)?;
             Model::new(spec, nodes, tensors)
         })
-        .await
+        .await?;
+        // A token cannot wait for the hub, so a track needs the whole of each table.
+        if fetch == Fetch::KeptRanges {
+            let tables = model.table_files()?;
+            let names = paths.into_iter().filter(|(_, path)| tables.contains(path));
+            self.download(names.map(|(name, _)| name).collect()).await?;
+        }
+        Ok(model)
     }
 }

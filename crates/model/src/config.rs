@@ -56,3 +56,9 @@ pub(crate) fn check_divides(
     let cause = format!("{part_name} ({part}) does not divide {whole_name} ({whole})");
     whole.is_multiple_of(part).then_some(()).ok_or(cause)
 }
+
+/// Joins JSON objects, of which later ones take precedence.
+pub(crate) fn merged<const N: usize>(objects: [Value; N]) -> Value {
+    let entries = objects.iter().filter_map(Value::as_object).flatten();
+    entries.map(|(name, value)| (name, value.clone())).collect()
+}

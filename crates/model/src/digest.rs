@@ -57,7 +57,10 @@ impl TryFrom<String> for Digest {
 /// Reads extents of tensors and keeps a hash of each. The hashes form a set, so the order of the
 /// reads does not matter, and neither does reading the same bytes twice.
 #[derive(Default)]
-pub(crate) struct HashingReader(BTreeSet<[u8; blake3::OUT_LEN]>);
+pub(crate) struct HashingReader {
+    hashes: BTreeSet<[u8; blake3::OUT_LEN]>,
+    is_off: bool,
+}
 
 /// The bytes of some extents, to be taken in the order in which they were asked for.
 pub(crate) struct ExtentBytes(std::vec::IntoIter<Vec<u8>>);
@@ -69,13 +72,20 @@ impl ExtentBytes {
 }
 
 impl HashingReader {
+    /// Returns a reader for bytes whose digest nobody compares. Hashing is a third of their cost.
+    pub fn off() -> Self {
+        Self { is_off: true, ..Self::default() }
+    }
+
     pub fn read(&mut self, extents: &[Extent]) -> Result<ExtentBytes> {
         let stored = read_extents(extents)?;
-        for (Extent { location, bytes: range }, bytes) in extents.iter().zip(&stored) {
+        for (Extent { location, bytes: range }, bytes) in
+            extents.iter().zip(&stored).filter(|_| !self.is_off)
+        {
             let Location { name, dtype, shape, .. } = location;
             let shape: Vec<_> = shape.iter().map(usize::to_string).collect();
             let label = format!("{name} {dtype} {} {}\n", shape.join("x"), range.start);
-            self.0.insert(
+            self.hashes.insert(
                 blake3::Hasher::new().update(label.as_bytes()).update(bytes).finalize().into(),
             );
         }
@@ -83,12 +93,12 @@ impl HashingReader {
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.0.extend(other.0);
+        self.hashes.extend(other.hashes);
     }
 
     pub fn digest(&self) -> Digest {
         let mut hasher = blake3::Hasher::new_derive_key("trackyard stored weights 1");
-        for hash in &self.0 {
+        for hash in &self.hashes {
             hasher.update(hash);
         }
         Digest(hasher.finalize().into())
@@ -134,11 +144,13 @@ mod tests {
         let before = weights_progress();
         matrices.iter().for_each(|matrix| drop(model.load_matrix(&cpu, matrix).unwrap()));
         assert!(weights_progress() > before);
+        let mut shards = BTreeMap::new();
         for (layer, expert, _) in model.spec.shards() {
             let (_, digest) = model.load_shard(&cpu, layer, expert).unwrap();
             assert_eq!(digest.to_string().parse::<Digest>().unwrap(), digest);
+            shards.insert((layer, expert), digest);
         }
-        Digests { track: model.track_digest(), shards: model.shard_digests() }
+        Digests { track: model.track_digest(), shards }
     }
 
     #[test]

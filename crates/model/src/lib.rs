@@ -30,9 +30,12 @@ mod folder;
 mod ggml;
 mod gguf;
 mod hub;
+mod inventory;
 mod kept_formats;
+mod lookups;
 mod manifest;
 mod matrix;
+mod mixers;
 mod model;
 mod progress;
 mod sizes;
@@ -41,6 +44,7 @@ mod sources;
 mod spec;
 mod split;
 mod stored;
+mod table;
 mod weights;
 
 pub use adapter::{Adapter, LoraTarget};
@@ -52,15 +56,23 @@ pub use digest::Digest;
 pub use disk::{UNFINISHED_PREFIX, write_whole};
 pub use encoder::{EncoderLayerSpec, EncoderSpec};
 pub use error::{Error, Result};
+pub use lookups::{
+    LayerEmbeddingSpec, MAX_NGRAM_TOKENS, Multipliers, NgramHash, NgramSpec, TableSpec,
+};
 pub use manifest::Manifest;
 pub use matrix::MatrixSpec;
+pub use mixers::{
+    AttentionSpec, CompressorSpec, DeltaSpec, IndexerSpec, LatentSpec, LayerNormSpec, Reach,
+    SparseSpec,
+};
 pub use model::Model;
 pub use progress::weights_progress;
 pub use slice::Slice;
-pub use sources::random_tensor;
+pub use sources::{random_affine, random_tensor};
 pub use spec::{
-    AttentionSpec, BlockSpec, BodySpec, DeltaSpec, ExpertsSpec, LatentSpec, LayerId, MlpSpec,
-    ModelSpec, NormSpec, PartSpec, SharedSpec, TrackSpec,
+    BlockSpec, BodySpec, ExpertsSpec, JoinSpec, LayerId, MlpSpec, ModelSpec, NormSpec, PartSpec,
+    SharedSpec, StreamsSpec, TrackSpec,
 };
 pub use split::even_share;
+pub use table::Table;
 pub use weights::Weights;

@@ -1,13 +1,19 @@
 //! Loads a model's weights onto a device, and keeps digests of the bytes that they came from.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use trackyard_kernels::{BLOCK, Device, Tensor};
 
 use crate::digest::HashingReader;
 use crate::sources::{RandomSource, TensorSource, read_slices};
-use crate::{Digest, Error, LayerId, MatrixSpec, MlpSpec, ModelSpec, NormSpec, Result, Slice};
+use crate::stored::whole_numbers::{DIGITS, from_digits};
+use crate::{
+    Digest, Error, LayerId, MatrixSpec, MlpSpec, ModelSpec, NormSpec, Result, Slice, Table,
+    TableSpec,
+};
 
 /// The most weights of a matrix that are read at a time, as one band of rows. A track's digest
 /// covers each band by itself, so another size would change the digests that clusters recorded.
@@ -16,9 +22,8 @@ const BAND_WEIGHTS: usize = 16 << 20;
 /// A spec, and a source that holds every tensor that the spec names in the right shape.
 pub struct Model {
     pub spec: ModelSpec,
-    source: Box<dyn TensorSource>,
+    source: Arc<dyn TensorSource>,
     track_reads: Mutex<HashingReader>,
-    shard_digests: Mutex<BTreeMap<(LayerId, usize), Digest>>,
 }
 
 /// Adds the names of the slices' tensors to an error of the kernels.
@@ -49,12 +54,22 @@ impl Model {
     }
 
     fn unchecked(spec: ModelSpec, source: Box<dyn TensorSource>) -> Self {
-        Self { spec, source, track_reads: Mutex::default(), shard_digests: Mutex::default() }
+        Self { spec, source: source.into(), track_reads: Mutex::default() }
+    }
+
+    /// Returns the checkpoint's layer for multi-token prediction, or an error if it has only a part
+    /// of one. What is read of it counts towards no digest of this model.
+    pub fn prediction_layer(&self) -> Result<Option<Self>> {
+        let Some(spec) = self.spec.prediction.as_deref().cloned() else { return Ok(None) };
+        for (slice, _) in spec.slices() {
+            self.source.locate(&[slice])?;
+        }
+        Ok(Some(Self { spec, source: self.source.clone(), track_reads: Mutex::default() }))
     }
 
     /// Reads one tensor for each slice, without its bias. These reads count towards no digest.
     pub fn read_weights(&self, slices: &[&Slice]) -> Result<Vec<Tensor>> {
-        read_slices(&*self.source, slices, &mut HashingReader::default())
+        read_slices(&*self.source, slices, &mut HashingReader::off())
     }
 
     /// Reads one tensor for each slice, with its bias.
@@ -97,11 +112,6 @@ impl Model {
         self.track_reads.lock().digest()
     }
 
-    /// Returns the latest digest of each loaded shard, by its layer and its index there.
-    pub fn shard_digests(&self) -> BTreeMap<(LayerId, usize), Digest> {
-        self.shard_digests.lock().clone()
-    }
-
     /// Reads a slice's rows without their biases, a bounded number at a time.
     pub fn bands(&self, slice: &Slice) -> impl Iterator<Item = Result<Tensor>> {
         let rows = BAND_WEIGHTS.div_ceil(slice.inputs());
@@ -115,11 +125,59 @@ impl Model {
         naming([slice], device.load_vector(&self.read_for_track([slice])?[0]))
     }
 
+    /// Loads slices with equally many rows as one vector, in which they lie side by side.
+    pub fn load_joined<D: Device>(&self, device: &D, slices: &[Slice]) -> Result<D::Vector> {
+        let parts = slices.iter().map(|it| self.load_floats(it)).collect::<Result<Vec<_>>>()?;
+        let rows = (0..slices[0].outputs()).flat_map(|row| {
+            parts
+                .iter()
+                .zip(slices)
+                .flat_map(move |(all, it)| &all[row * it.inputs()..][..it.inputs()])
+        });
+        let values: Vec<_> = rows.copied().collect();
+        naming(
+            slices,
+            Tensor::from_floats(&values, values.len()).and_then(|it| device.load_vector(&it)),
+        )
+    }
+
+    /// Loads a slice into the host's memory.
+    pub fn load_floats(&self, slice: &Slice) -> Result<Vec<f32>> {
+        naming([slice], self.read_for_track([slice])?[0].to_floats())
+    }
+
+    /// Loads a slice of whole numbers into the host's memory, and checks their range.
+    pub fn load_numbers(&self, slice: &Slice) -> Result<Vec<u64>> {
+        let numbers: Vec<_> = self.load_floats(slice)?.chunks(DIGITS).map(from_digits).collect();
+        let limit = slice.number_limit.unwrap_or(0);
+        if numbers.iter().any(|&number| number >= limit) {
+            let cause = format!("it has a number that is negative, or not below {limit}");
+            return Err(Error::tensor(&slice.tensor, cause));
+        }
+        Ok(numbers)
+    }
+
+    /// Returns a reader of a table's rows. They count towards no digest, since few are ever read.
+    pub fn open_table(&self, spec: &TableSpec) -> Table {
+        Table { source: self.source.clone(), spec: spec.clone() }
+    }
+
+    /// Returns the files that hold tables.
+    pub(crate) fn table_files(&self) -> Result<BTreeSet<PathBuf>> {
+        let mut paths = BTreeSet::new();
+        for first_row in self.spec.tables().map(|slice| slice.with_outputs(0..1)) {
+            for located in self.source.locate(&[&first_row])? {
+                paths.extend(located.extents().iter().map(|it| it.location.file.path.clone()));
+            }
+        }
+        Ok(paths)
+    }
+
     pub fn load_norm<D: Device>(&self, device: &D, norm: &NormSpec) -> Result<D::Vector> {
         let stored = self.read_for_track(&norm.weight)?.pop();
         let load = || {
             let mut weight = stored.map_or(Ok(vec![1.0; norm.width]), |it| it.to_floats())?;
-            weight.iter_mut().for_each(|weight| *weight += norm.offset);
+            weight.iter_mut().for_each(|weight| *weight = (*weight + norm.offset) * norm.factor);
             device.load_vector(&Tensor::from_floats(&weight, norm.width)?)
         };
         naming(&norm.weight, load())
@@ -155,13 +213,24 @@ impl Model {
         layer: LayerId,
         expert: usize,
     ) -> Result<(D::Mlp, Digest)> {
-        let missing = || Error::missing(&format!("expert {expert} of {layer}"));
-        let mlp = self.spec.shard(layer, expert).ok_or_else(missing)?;
         let mut reader = HashingReader::default();
-        let loaded = self.read_mlp(device, mlp, &mut reader)?;
-        let digest = reader.digest();
-        self.shard_digests.lock().insert((layer, expert), digest);
-        Ok((loaded, digest))
+        let loaded = self.read_mlp(device, self.shard(layer, expert)?, &mut reader)?;
+        Ok((loaded, reader.digest()))
+    }
+
+    /// Loads a routed expert that no other node will hold, and that therefore needs no digest.
+    pub fn load_own_shard<D: Device>(
+        &self,
+        device: &D,
+        layer: LayerId,
+        expert: usize,
+    ) -> Result<D::Mlp> {
+        self.read_mlp(device, self.shard(layer, expert)?, &mut HashingReader::off())
+    }
+
+    fn shard(&self, layer: LayerId, expert: usize) -> Result<&MlpSpec> {
+        let missing = || Error::missing(&format!("expert {expert} of {layer}"));
+        self.spec.shard(layer, expert).ok_or_else(missing)
     }
 
     fn read_mlp<D: Device>(

@@ -2,11 +2,10 @@
 
 use std::ops::Range;
 
-use trackyard_kernels::{DeltaWeights, WeightFormat};
+use trackyard_kernels::WeightFormat;
 
-use crate::{
-    BodySpec, EncoderSpec, ExpertsSpec, MatrixSpec, MlpSpec, ModelSpec, NormSpec, PartSpec, Slice,
-};
+use crate::inventory::Inventory;
+use crate::{BodySpec, EncoderSpec, MatrixSpec, MlpSpec, ModelSpec, Slice};
 
 impl MatrixSpec {
     fn bytes(&self) -> u64 {
@@ -18,56 +17,6 @@ impl MlpSpec {
     /// Returns the memory that the block takes once it is loaded.
     pub fn bytes(&self) -> u64 {
         self.shape().bytes() as u64
-    }
-}
-
-/// The weights that a track holds for one part.
-#[derive(Default)]
-struct PartWeights<'a> {
-    matrices: Vec<&'a MatrixSpec>,
-    mlp: Option<&'a MlpSpec>,
-    norms: Vec<&'a NormSpec>,
-    vectors: Vec<&'a Slice>,
-}
-
-impl<'a> PartWeights<'a> {
-    fn of(part: &'a PartSpec, model: &'a ModelSpec) -> Self {
-        let mut all = Self::default();
-        all.norms
-            .extend([&part.pre_norm, &part.update_norm, &part.post_norm].into_iter().flatten());
-        match &part.body {
-            BodySpec::Attention(spec) => {
-                all.matrices.extend([&spec.qkv, &spec.output].into_iter().chain(&spec.gate));
-                all.norms.extend(spec.query_norm.iter().chain(&spec.key_norm));
-                all.vectors.extend(&spec.sinks);
-                if let Some(spec) = &spec.latent {
-                    all.matrices.extend([
-                        &spec.nope_queries,
-                        &spec.rope_queries,
-                        &spec.absorb,
-                        &spec.expand,
-                    ]);
-                    all.matrices.extend(spec.query_bottleneck.iter().map(|(matrix, _)| matrix));
-                    all.norms.extend(
-                        spec.query_bottleneck.iter().map(|(_, norm)| norm).chain([&spec.norm]),
-                    );
-                }
-            }
-            BodySpec::Delta(spec) => {
-                let DeltaWeights { convolution, log_rates, biases } = &spec.weights;
-                all.matrices.extend([&spec.input, &spec.gate, &spec.output]);
-                all.norms.push(&spec.norm);
-                all.vectors.extend([convolution, log_rates, biases]);
-            }
-            BodySpec::Dense(mlp) => all.mlp = Some(mlp),
-            BodySpec::Experts(layer) => {
-                let ExpertsSpec { gate, choice_bias, shared, .. } = &model.experts[layer];
-                all.matrices.extend(shared.iter().flat_map(|shared| &shared.gate).chain([gate]));
-                all.mlp = shared.as_ref().map(|shared| &shared.mlp);
-                all.vectors.extend(choice_bias);
-            }
-        }
-        all
     }
 }
 
@@ -91,6 +40,11 @@ impl ModelSpec {
         tracks.map(bytes).sum()
     }
 
+    /// Returns the memory of the embedding and the output matrix.
+    pub fn vocabulary_bytes(&self) -> u64 {
+        [&self.embedding].into_iter().chain(&self.output).map(MatrixSpec::bytes).sum()
+    }
+
     pub fn encoder_bytes(&self) -> u64 {
         self.encoder.as_ref().map_or(0, EncoderSpec::bytes)
     }
@@ -106,29 +60,43 @@ impl ModelSpec {
             + chosen.sum::<u64>()
     }
 
-    fn weights(&self, track: usize) -> impl Iterator<Item = PartWeights<'_>> {
-        self.parts(track).map(|part| PartWeights::of(part, self))
+    fn weights(&self, track: usize) -> Inventory<'_> {
+        let mut all = Inventory::default();
+        for part in self.parts(track) {
+            all.add_part(part);
+            if let BodySpec::Experts(layer) = &part.body {
+                all.add_experts(&self.experts[layer]);
+            }
+        }
+        if track == 0 {
+            self.merge.iter().for_each(|merge| all.add_streams(merge));
+            all.matrices.extend([&self.embedding].into_iter().chain(&self.output));
+        }
+        all
     }
 
     pub fn matrices(&self, track: usize) -> impl Iterator<Item = &MatrixSpec> {
-        let vocabulary =
-            [&self.embedding].into_iter().chain(&self.output).filter(move |_| track == 0);
-        self.weights(track).flat_map(|weights| weights.matrices).chain(vocabulary)
+        self.weights(track).matrices.into_iter()
     }
 
     /// Returns a track's dense feed-forwards and shared experts.
     pub fn dense_mlps(&self, track: usize) -> impl Iterator<Item = &MlpSpec> {
-        self.weights(track).filter_map(|weights| weights.mlp)
+        self.weights(track).mlps.into_iter()
     }
 
-    /// Returns every slice that the model reads, with its format in memory unless it is a vector.
+    /// Returns the parts of the tables whose rows stay in their files.
+    pub fn tables(&self) -> impl Iterator<Item = &Slice> {
+        self.weights(0).tables.into_iter().flat_map(|table| &table.parts)
+    }
+
+    /// Returns every slice that the model reads, with its format in memory unless it is a vector
+    /// or a table.
     pub fn slices(&self) -> impl Iterator<Item = (&Slice, Option<WeightFormat>)> {
         let tracks = 0..self.tracks();
         let shares = self.blocks.iter().flat_map(|block| &block.tracks);
-        let parts = || tracks.clone().flat_map(|track| self.weights(track));
+        let parts = || tracks.clone().map(|track| self.weights(track));
         let norms = shares.flat_map(|share| share.entry_norm.iter().chain(&share.exit_norm));
-        let norms =
-            norms.chain(parts().flat_map(|weights| weights.norms)).chain([&self.final_norm]);
+        let norms = norms.chain(parts().flat_map(|weights| weights.norms)).chain(&self.final_norm);
         let vectors =
             norms.flat_map(|norm| &norm.weight).chain(parts().flat_map(|weights| weights.vectors));
         let matrices = tracks.clone().flat_map(|track| self.matrices(track));
@@ -138,9 +106,9 @@ impl ModelSpec {
         let mlps = tracks
             .flat_map(|track| self.dense_mlps(track))
             .chain(self.shards().map(|(.., mlp)| mlp))
-            .flat_map(|mlp| mlp.parts().into_iter().zip([0, 0, 1].map(|half| mlp.formats[half])));
+            .flat_map(|mlp| mlp.parts().into_iter().zip(mlp.formats));
         let matrices = matrices.chain(mlps).map(|(slice, format)| (slice, Some(format)));
-        let all = vectors.map(|slice| (slice, None)).chain(matrices);
+        let all = vectors.chain(self.tables()).map(|slice| (slice, None)).chain(matrices);
         all.chain(self.encoder.iter().flat_map(EncoderSpec::slices)).flat_map(|(slice, format)| {
             [(slice, format)].into_iter().chain(slice.bias().map(|bias| (bias, None)))
         })

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use trackyard_kernels::WeightFormat;
 
+use crate::stored::whole_numbers::DIGITS;
+
 /// Evenly spaced rows or columns.
 #[derive(Clone, Copy, Debug, Hash)]
 struct Span {
@@ -78,6 +80,8 @@ pub struct Slice {
     /// The format in memory that holds the checkpoint's quantized values exactly, if it is to keep
     /// them. It overrides the format of the slice's matrix.
     pub(crate) kept_format: Option<WeightFormat>,
+    /// The number that all values are below, if they are whole numbers.
+    pub(crate) number_limit: Option<u64>,
 }
 
 /// The hash seeds random weights, which must not depend on the format.
@@ -106,7 +110,14 @@ impl Slice {
             picked_inputs: None,
             bias: None,
             kept_format: None,
+            number_limit: None,
         }
+    }
+
+    /// Returns a tensor of whole numbers below `limit`. Its shape gains a dimension for their digits.
+    pub(crate) fn whole_numbers(tensor: String, shape: &[usize], limit: u64) -> Self {
+        let digits = Self::flattened(tensor, &[shape, &[DIGITS]].concat(), shape.len() - 1);
+        Self { number_limit: Some(limit), ..digits }
     }
 
     /// Divides the tensor into parts of `rows` rows each, and returns part `index`.
@@ -226,6 +237,11 @@ impl Slice {
 
     pub(crate) fn stored_columns(&self) -> usize {
         self.stored_columns
+    }
+
+    /// Returns the rows of the whole tensor.
+    pub(crate) fn shape_rows(&self) -> usize {
+        self.shape.iter().product::<usize>() / self.stored_columns
     }
 
     /// Returns the rows of one matrix of the tensor, which may stack several. A vector has one row.

@@ -6,37 +6,48 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use trackyard_kernels::{
-    AttentionShape, DeltaShape, DeltaWeights, Encoding, Gating, MlpShape, Norm, Rope, Swiglu,
-    WeightFormat,
-};
+use trackyard_kernels::{Balance, Encoding, Gating, MlpShape, Norm, Swiglu, WeightFormat};
 
-use crate::stored::StoredFormats;
-use crate::{EncoderSpec, MatrixSpec, Slice, Weights};
+use crate::stored::{Spelling, StoredFormats};
+use crate::{
+    AttentionSpec, DeltaSpec, EncoderSpec, LayerEmbeddingSpec, MatrixSpec, NgramSpec, Slice,
+    Weights,
+};
 
 #[derive(Clone, Debug)]
 pub struct ModelSpec {
     pub vocab_size: usize,
-    /// The width of the residual stream.
+    /// The width of a residual stream.
     pub width: usize,
+    /// The number of residual streams, each of which starts as the embedding.
+    pub streams: usize,
     pub context_tokens: usize,
     pub embedding_scale: f32,
     /// The factor on what each part adds to the residual stream.
     pub residual_scale: f32,
     pub logit_scale: f32,
+    /// A soft cap, which replaces each logit by `cap × tanh(logit / cap)`.
+    pub logit_cap: Option<f32>,
     pub embedding: MatrixSpec,
     pub blocks: Vec<BlockSpec>,
     /// Whether a track group may split the attention heads. That needs an ordinary model: one
     /// track, with no norm other than the one before each part.
     pub(crate) splits_by_heads: bool,
     pub experts: BTreeMap<LayerId, ExpertsSpec>,
-    pub final_norm: NormSpec,
+    /// The rule that makes one stream of several after the last layer.
+    pub merge: Option<StreamsSpec>,
+    pub final_norm: Option<NormSpec>,
     /// The output matrix, or `None` where it is tied to the embedding.
     pub output: Option<MatrixSpec>,
     pub encoder: Option<EncoderSpec>,
+    /// The layer for multi-token prediction, as a model of its own that starts from this one's last
+    /// state. Only a spec that has seen the checkpoint's tensors has it.
+    pub(crate) prediction: Option<Box<ModelSpec>>,
     pub weights: Weights,
     /// The quantized formats that the config declares for the checkpoint's tensors.
     pub(crate) stored_formats: StoredFormats,
+    /// The modules that a checkpoint may have among its layers although they are not used.
+    pub(crate) spare_modules: Vec<String>,
     pub(crate) is_compressed: bool,
 }
 
@@ -72,6 +83,8 @@ pub struct TrackSpec {
 /// Half a layer: `state = post_norm(state + update_norm(body(pre_norm(state))))`.
 #[derive(Clone, Debug)]
 pub struct PartSpec {
+    /// The rule by which the part reads and writes several streams. The norm before it still applies.
+    pub streams: Option<StreamsSpec>,
     pub pre_norm: Option<NormSpec>,
     pub body: BodySpec,
     pub update_norm: Option<NormSpec>,
@@ -79,15 +92,43 @@ pub struct PartSpec {
     /// Whether the result includes the incoming state. It is the update alone where another track
     /// carries the state.
     pub keeps_state: bool,
+    /// A single number that multiplies the state after the part.
+    pub state_scale: Option<Slice>,
+}
+
+/// How one input is made of several residual streams, and how an update goes back into them.
+#[derive(Clone, Debug)]
+#[allow(clippy::large_enum_variant, reason = "only a model's last rule is ever the small one")]
+pub enum StreamsSpec {
+    /// The input is the mean of the streams. Nothing goes back.
+    Mean,
+    /// Hyper-connections, whose logits are a projection of all streams after one norm.
+    Balanced { norm: NormSpec, logits: MatrixSpec, biases: Slice, scales: Slice, settings: Balance },
+    /// The input is the mean of the normalised streams, each column times a gate of low rank. The
+    /// update goes into each stream with a weight that `write` gives the logit of.
+    Gated { norm: NormSpec, bottleneck: MatrixSpec, gate: MatrixSpec, write: Option<MatrixSpec> },
 }
 
 #[derive(Clone, Debug)]
 pub enum BodySpec {
     Attention(Box<AttentionSpec>),
     Delta(Box<DeltaSpec>),
+    Ngram(Box<NgramSpec>),
+    LayerEmbedding(Box<LayerEmbeddingSpec>),
+    Join(Box<JoinSpec>),
     Dense(Box<MlpSpec>),
     /// A mixture of experts, by its key in [`ModelSpec::experts`].
     Experts(LayerId),
+}
+
+/// The start of a prediction layer. Each stream becomes a projection of itself, plus a projection
+/// of the row's embedding.
+#[derive(Clone, Debug)]
+pub struct JoinSpec {
+    pub embedding_norm: NormSpec,
+    pub embedding: MatrixSpec,
+    pub state_norm: NormSpec,
+    pub state: MatrixSpec,
 }
 
 #[derive(Clone, Debug)]
@@ -96,74 +137,32 @@ pub struct NormSpec {
     pub weight: Option<Slice>,
     /// A constant that is added to each weight.
     pub offset: f32,
+    /// A constant that then multiplies each weight.
+    pub factor: f32,
+    /// The number of columns that are normalised together. The weights may cover several such runs.
     pub width: usize,
     pub norm: Norm,
-}
-
-#[derive(Clone, Debug)]
-pub struct AttentionSpec {
-    pub shape: AttentionShape,
-    pub rope: Option<Rope>,
-    /// The query and key norms each cover one head or all heads at once, as their widths say.
-    pub query_norm: Option<NormSpec>,
-    pub key_norm: Option<NormSpec>,
-    /// Whether the query and key norms come after RoPE, instead of before it.
-    pub norms_after_rope: bool,
-    /// The number of positions that a query attends to, its own included, or `None` for all.
-    pub window: Option<usize>,
-    /// The earlier cache of the track that this layer reads, instead of keeping one.
-    pub shares_cache: Option<usize>,
-    /// The projection to queries, keys and values. It gives only queries where the cache is shared,
-    /// and only the latent in latent attention.
-    pub qkv: MatrixSpec,
-    pub latent: Option<LatentSpec>,
-    pub sinks: Option<Slice>,
-    /// A projection whose sigmoid multiplies the heads' results.
-    pub gate: Option<MatrixSpec>,
-    pub output: MatrixSpec,
-}
-
-/// Multi-head latent attention (MLA).
-///
-/// Keys and values are never made from the latent. Their matrices are applied to the queries and
-/// the results instead, so that attention reads only what is cached.
-#[derive(Clone, Debug)]
-pub struct LatentSpec {
-    /// The norm of the latent's columns that RoPE does not rotate.
-    pub norm: NormSpec,
-    /// A low-rank projection and its norm, where queries are not made straight from the input.
-    pub query_bottleneck: Option<(MatrixSpec, NormSpec)>,
-    pub nope_queries: MatrixSpec,
-    pub rope_queries: MatrixSpec,
-    /// The matrix for each head that takes a query without RoPE into the latent's space.
-    pub absorb: MatrixSpec,
-    /// The matrix for each head that takes a result from the latent's space to a value.
-    pub expand: MatrixSpec,
-}
-
-/// A gated DeltaNet layer.
-#[derive(Clone, Debug)]
-pub struct DeltaSpec {
-    pub shape: DeltaShape,
-    pub input: MatrixSpec,
-    pub weights: DeltaWeights<Slice>,
-    /// The norm of each head's result, which the SiLU of `gate` then multiplies.
-    pub norm: NormSpec,
-    pub gate: MatrixSpec,
-    pub output: MatrixSpec,
 }
 
 /// A mixture-of-experts layer.
 #[derive(Clone, Debug)]
 pub struct ExpertsSpec {
+    /// The norm with which the gate reads the residual stream, unless it reads the experts' input.
+    pub gate_norm: Option<NormSpec>,
     pub gate: MatrixSpec,
     pub gating: Gating,
+    /// The experts of each token, where the gate only weights them.
+    pub chosen_by_token: Option<Slice>,
+    /// A factor on each expert's weight.
+    pub weight_scales: Option<Slice>,
     /// A bias that is added to the scores that experts are chosen by.
     pub choice_bias: Option<Slice>,
     /// The encoding in which a row is sent to this layer's experts. All of them must accept it.
     pub encoding: Encoding,
     /// The routed experts. Each is one shard, and may have its own size.
     pub experts: Vec<MlpSpec>,
+    /// The norm of the routed experts' sum, before the shared expert's output is added.
+    pub sums_norm: Option<NormSpec>,
     pub shared: Option<SharedSpec>,
 }
 
@@ -173,6 +172,9 @@ pub struct SharedSpec {
     pub mlp: MlpSpec,
     /// A projection to one output, whose sigmoid is the expert's weight.
     pub gate: Option<MatrixSpec>,
+    /// The norm with which it reads the residual stream, unless it reads the routed experts' input.
+    pub input_norm: Option<NormSpec>,
+    pub output_norm: Option<NormSpec>,
 }
 
 /// A SwiGLU block.
@@ -181,8 +183,8 @@ pub struct MlpSpec {
     pub gate: Slice,
     pub up: Slice,
     pub down: Slice,
-    /// The format of the gate and up projections, and the format of the down projection.
-    pub formats: [WeightFormat; 2],
+    /// The formats of the gate, up and down projections.
+    pub formats: [WeightFormat; 3],
     pub swiglu: Swiglu,
     /// The rank of the adapter that makes up for some of the quantization error, or zero for none.
     pub recovery_rank: usize,
@@ -196,13 +198,29 @@ impl BlockSpec {
 
 impl PartSpec {
     pub(crate) fn new(pre_norm: NormSpec, body: BodySpec) -> Self {
+        Self { pre_norm: Some(pre_norm), ..Self::without_norm(body) }
+    }
+
+    pub(crate) fn without_norm(body: BodySpec) -> Self {
         Self {
-            pre_norm: Some(pre_norm),
+            streams: None,
+            pre_norm: None,
             body,
             update_norm: None,
             post_norm: None,
             keeps_state: true,
+            state_scale: None,
         }
+    }
+
+    /// Returns whether the part is `state += body(pre_norm(state))`.
+    pub(crate) fn is_plain(&self) -> bool {
+        let has_norms = self.update_norm.is_some() || self.post_norm.is_some();
+        !has_norms && self.streams.is_none() && self.state_scale.is_none()
+    }
+
+    pub(crate) fn writes_cache(&self) -> bool {
+        self.body.caches().iter().any(|cache| cache.own().is_some())
     }
 
     pub fn attention(&self) -> Option<&AttentionSpec> {
@@ -216,39 +234,35 @@ impl PartSpec {
 impl ExpertsSpec {
     pub(crate) fn new(gate: MatrixSpec, gating: Gating, experts: Vec<MlpSpec>) -> Self {
         let encoding = experts.first().map(|mlp| mlp.formats[0].encoding()).unwrap_or_default();
-        Self { gate, gating, choice_bias: None, encoding, experts, shared: None }
-    }
-}
-
-impl AttentionSpec {
-    /// Returns plain attention over all positions, without RoPE, norms, sinks or a gate.
-    pub(crate) fn new(shape: AttentionShape, qkv: MatrixSpec, output: MatrixSpec) -> Self {
         Self {
-            shape,
-            rope: None,
-            query_norm: None,
-            key_norm: None,
-            norms_after_rope: false,
-            window: None,
-            shares_cache: None,
-            qkv,
-            latent: None,
-            sinks: None,
-            gate: None,
-            output,
+            gate_norm: None,
+            gate,
+            gating,
+            chosen_by_token: None,
+            weight_scales: None,
+            choice_bias: None,
+            encoding,
+            experts,
+            sums_norm: None,
+            shared: None,
         }
     }
 }
 
 impl NormSpec {
     pub(crate) fn new(weight: Slice, epsilon: f32) -> Self {
-        Self { width: weight.inputs(), weight: Some(weight), offset: 0.0, norm: Norm::new(epsilon) }
+        let unweighted = Self::unweighted(weight.inputs(), epsilon);
+        Self { weight: Some(weight), ..unweighted }
+    }
+
+    pub(crate) fn unweighted(width: usize, epsilon: f32) -> Self {
+        Self { weight: None, offset: 0.0, factor: 1.0, width, norm: Norm::new(epsilon) }
     }
 }
 
 impl MlpSpec {
     pub(crate) fn new(gate: Slice, up: Slice, down: Slice, format: WeightFormat) -> Self {
-        Self { gate, up, down, formats: [format; 2], swiglu: Swiglu::default(), recovery_rank: 0 }
+        Self { gate, up, down, formats: [format; 3], swiglu: Swiglu::default(), recovery_rank: 0 }
     }
 
     pub fn shape(&self) -> MlpShape {
@@ -262,13 +276,76 @@ impl MlpSpec {
         [&self.gate, &self.up, &self.down]
     }
 
-    /// Returns the projections that have each of the two [`MlpSpec::formats`].
+    /// Returns the formats of the two [`MlpSpec::halves`], where each half has only one.
+    pub fn half_formats(&self) -> [WeightFormat; 2] {
+        [self.formats[0], self.formats[2]]
+    }
+
+    /// Returns the projections that read the block's input, and the one that writes its output.
     pub fn halves(&self) -> [Vec<&Slice>; 2] {
         [vec![&self.gate, &self.up], vec![&self.down]]
     }
 }
 
 impl ModelSpec {
+    /// Returns a model of one stream with tied weights, no experts and no constant factors.
+    pub(crate) fn new(
+        embedding: MatrixSpec,
+        blocks: Vec<BlockSpec>,
+        final_norm: NormSpec,
+        context_tokens: usize,
+    ) -> Self {
+        Self {
+            vocab_size: embedding.parts[0].outputs(),
+            width: embedding.parts[0].inputs(),
+            streams: 1,
+            context_tokens,
+            embedding_scale: 1.0,
+            residual_scale: 1.0,
+            logit_scale: 1.0,
+            logit_cap: None,
+            embedding,
+            blocks,
+            splits_by_heads: true,
+            experts: BTreeMap::new(),
+            merge: None,
+            final_norm: Some(final_norm),
+            output: None,
+            encoder: None,
+            prediction: None,
+            weights: Weights::default(),
+            stored_formats: StoredFormats::default(),
+            spare_modules: Vec::new(),
+            is_compressed: false,
+        }
+    }
+
+    pub(crate) fn with_streams(self, streams: usize, merge: StreamsSpec) -> Self {
+        Self { streams, merge: Some(merge), ..self }
+    }
+
+    /// Returns the spec of a family whose files may have other names for its tensors.
+    pub(crate) fn spelled(mut self, spelling: Spelling) -> Self {
+        self.stored_formats.spelling = spelling;
+        self
+    }
+
+    /// Returns the width of all residual streams together.
+    pub fn state_width(&self) -> usize {
+        self.streams * self.width
+    }
+
+    /// Returns whether a layer reads the embedding, which must then last through a step.
+    pub fn keeps_embedding(&self) -> bool {
+        self.parts(0).any(|it| matches!(it.body, BodySpec::LayerEmbedding(_) | BodySpec::Join(_)))
+    }
+
+    /// Returns whether this is another model's layer for multi-token prediction. Its rows start as
+    /// that model's last states, and it shares that model's embedding and output matrix.
+    pub fn is_prediction_layer(&self) -> bool {
+        self.parts(0).any(|part| matches!(part.body, BodySpec::Join(_)))
+    }
+
     pub fn tracks(&self) -> usize {
         self.blocks.iter().map(|block| block.tracks.len()).max().unwrap_or(1)
     }
@@ -341,10 +418,9 @@ impl ModelSpec {
     /// Returns the number of blocks up to the last one that writes a cache. Later blocks matter
     /// only to rows whose logits are needed.
     pub fn blocks_with_state(&self) -> usize {
-        let writes = |part: &PartSpec| part.body.caches().iter().any(|it| it.own().is_some());
         self.blocks
             .iter()
-            .rposition(|block| block.tracks[0].parts.iter().any(writes))
+            .rposition(|block| block.tracks[0].parts.iter().any(PartSpec::writes_cache))
             .map_or(0, |last| last + 1)
     }
 }

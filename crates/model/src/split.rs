@@ -2,7 +2,10 @@
 
 use std::ops::Range;
 
-use crate::{AttentionSpec, BlockSpec, BodySpec, Error, ModelSpec, PartSpec, Result, TrackSpec};
+use crate::stored::ADVICE;
+use crate::{
+    AttentionSpec, BlockSpec, BodySpec, Error, ModelSpec, PartSpec, Result, Slice, TrackSpec,
+};
 
 /// Divides `count` items evenly into `shares` runs, and returns run `index`. The first run always
 /// has the first item.
@@ -29,6 +32,27 @@ fn with_kv_heads(all: &AttentionSpec, kv_heads: Range<usize>) -> AttentionSpec {
 
 fn has_norm_across_heads(spec: &AttentionSpec) -> bool {
     spec.query_norm.iter().chain(&spec.key_norm).any(|norm| norm.width > spec.shape.head_width)
+}
+
+/// A node computes a share of attention's update, so nothing may need the whole update. An indexer
+/// would have to run on every node.
+fn can_be_split(part: &PartSpec) -> bool {
+    part.is_plain() && part.attention().is_none_or(|spec| spec.sparse.is_none())
+}
+
+/// Refuses a share of a matrix's inputs that would divide the blocks which it is to keep.
+fn check_cut(share: &Slice, nodes: usize) -> Result<()> {
+    let Some(format) = share.kept_format else { return Ok(()) };
+    let (unit, inputs) = (format.cut_columns().unwrap_or(1), share.inputs());
+    // Shares follow each other, so all start between blocks if all are whole blocks.
+    if inputs.is_multiple_of(unit) {
+        return Ok(());
+    }
+    Err(Error::Group(format!(
+        "--tracks is {nodes}, but {inputs} columns of {} cannot be cut from {format}'s blocks of \
+         {unit}; choose another number, or {ADVICE}",
+        share.tensor
+    )))
 }
 
 /// Makes a block of one part. Attention is a sum over heads, so each track gets some of them.
@@ -58,6 +82,10 @@ impl ModelSpec {
         match self.tracks() {
             tracks if (1..=tracks).contains(&nodes) => return Ok(self),
             tracks if !self.splits_by_heads => return refuse(tracks, "tracks"),
+            _ if !self.parts(0).all(can_be_split) => {
+                let cause = "the model's layers cannot be split by heads";
+                return Err(Error::Group(format!("--tracks is {nodes}, but {cause}")));
+            }
             _ if !(1..=kv_heads).contains(&nodes) => return refuse(kv_heads, "KV heads"),
             _ if self.attentions(0).any(has_norm_across_heads) => {
                 let cause = "the model's heads share a norm, and cannot be split";
@@ -69,6 +97,10 @@ impl ModelSpec {
             .flat_map(|share| &share.parts)
             .map(|part| split_by_heads(part, nodes))
             .collect();
+        let attentions = (0..nodes).flat_map(|track| self.attentions(track));
+        attentions
+            .flat_map(|spec| &spec.output.parts)
+            .try_for_each(|part| check_cut(part, nodes))?;
         Ok(self)
     }
 }

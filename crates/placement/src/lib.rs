@@ -25,7 +25,9 @@ pub use controller::{Assignment, ClusterView, Controller, Placement, Report};
 pub use failover::{Action, CallId, Failover, Gather, PROBE_PAUSE};
 pub use micro_batches::{MAX_MICRO_BATCHES, Overlap};
 pub use plan::{Node, Policy, Shard, plan};
-pub use predict::{Hardware, LayerOutline, Machine, Outline, Prediction, Workload, predict};
+pub use predict::{
+    Hardware, LayerOutline, Machine, Outline, Prediction, Workload, predict, predict_on,
+};
 pub use replicas::{Holder, READ_COST_TOKENS, Replicas};
 pub use shard::{ShardId, ShardSet, WeightsId};
 pub use traffic::Usage;

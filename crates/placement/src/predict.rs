@@ -24,8 +24,13 @@ pub struct Outline {
     /// The weights that every token meets, and those of the logits, which prompts skip.
     pub track_weights: u64,
     pub logit_weights: u64,
+    /// The weights of tables that stay on disk.
+    pub table_weights: u64,
+    /// The bytes by which each token makes a long context's cache grow.
     pub kv_bytes_per_token: u64,
-    /// The operations between a token and one token before it, over all layers.
+    /// The bytes and the operations that attention takes for each token of the context, over all
+    /// layers. Windows and sparse attention make them smaller in a longer context.
+    pub kv_read_bytes: u64,
     pub attention_operations: u64,
     /// The number of sync points, and the bytes of a token's state at each.
     pub syncs: usize,
@@ -112,11 +117,45 @@ pub struct Prediction {
     pub link_bytes_per_token: f64,
     pub track_seconds: f64,
     pub network_seconds: f64,
+    /// The part of `network_seconds` that a faster link would not save.
+    pub round_trip_seconds: f64,
     pub expert_seconds: f64,
 }
 
-/// Simulates one layer. Returns the busiest node's seconds, and the rows sent to all nodes.
-fn dispatch(layer: &LayerOutline, tokens: usize, hardware: &Hardware) -> (f64, f64) {
+/// Returns the holders of each expert of a layer, among nodes that hold any share of them.
+fn deal_evenly(experts: usize, nodes: usize, replicas: usize) -> Vec<Vec<usize>> {
+    // Each further copy is dealt round the nodes by a stride that changes with every lap.
+    let holders = |expert: usize| {
+        let stride = 1 + expert / nodes % (nodes - 1).max(1);
+        (0..replicas.min(nodes)).map(|copy| (expert + copy * stride) % nodes).collect()
+    };
+    (0..experts).map(holders).collect()
+}
+
+/// Returns the holders of each expert of a layer, as evenly as the nodes' `shares` of one copy allow.
+fn deal_within(experts: usize, shares: &[f64], replicas: usize) -> Vec<Vec<usize>> {
+    let (mut holders, mut counts) = (vec![Vec::new(); experts], vec![0; shares.len()]);
+    for expert in (0..replicas).flat_map(|_| 0..experts) {
+        let spare = |node: usize| shares[node] * experts as f64 - counts[node] as f64;
+        let others = (0..shares.len()).filter(|node| !holders[expert].contains(node));
+        let roomiest = others.clone().max_by(|&a, &b| spare(a).total_cmp(&spare(b)));
+        let fitting = others.filter(|&node| spare(node) >= 0.5).min_by_key(|&node| counts[node]);
+        if let Some(node) = fitting.or(roomiest.filter(|_| holders[expert].is_empty())) {
+            holders[expert].push(node);
+            counts[node] += 1;
+        }
+    }
+    holders
+}
+
+/// Simulates one layer. Returns the busiest node's seconds, and the rows sent over the link. With
+/// `shares`, the first node is on the track's machine.
+fn dispatch(
+    layer: &LayerOutline,
+    tokens: usize,
+    hardware: &Hardware,
+    shares: &[f64],
+) -> (f64, f64) {
     let (nodes, machine) = match hardware.expert_nodes {
         0 => (1, hardware.track),
         nodes => (nodes, hardware.expert),
@@ -125,10 +164,9 @@ fn dispatch(layer: &LayerOutline, tokens: usize, hardware: &Hardware) -> (f64, f
         let operations = 2.0 * (layer.shard_weights * tokens as u64) as f64;
         machine.seconds((layer.shard_bytes * tokens.min(1) as u64) as f64, operations)
     };
-    // Each further copy is dealt round the nodes by a stride that changes with every lap.
-    let holders = |expert: usize| {
-        let stride = 1 + expert / nodes % (nodes - 1).max(1);
-        (0..hardware.replicas.min(nodes)).map(move |copy| (expert + copy * stride) % nodes)
+    let holders = match shares {
+        [] => deal_evenly(layer.experts, nodes, hardware.replicas),
+        shares => deal_within(layer.experts, shares, hardware.replicas),
     };
     let token_seconds = expert_seconds(1) / (1 + READ_COST_TOKENS) as f64;
     let visit_cost = layer.row_bytes as f64 / hardware.link_bytes_per_second / token_seconds;
@@ -139,32 +177,45 @@ fn dispatch(layer: &LayerOutline, tokens: usize, hardware: &Hardware) -> (f64, f
         for row in 0..tokens {
             for expert in sample(&mut random, layer.experts, layer.top_k) {
                 let demand = *numbers[expert].get_or_insert_with(|| {
-                    demands.push(Demand { tokens: 0, holders: holders(expert).collect() });
+                    demands.push(Demand { tokens: 0, holders: holders[expert].clone() });
                     demands.len() - 1
                 });
                 demands[demand].tokens += 1;
                 pairs.push(Pair { row, demand });
             }
         }
-        let shares = choose(&pairs, &demands, &vec![1.0; nodes], visit_cost);
-        let times = shares.iter().map(|share| {
+        let parts = choose(&pairs, &demands, &vec![1.0; nodes], visit_cost);
+        let times = parts.iter().map(|share| {
             let mut tokens = vec![0; demands.len()];
             share.pairs.iter().for_each(|&pair| tokens[pairs[pair].demand] += 1);
             tokens.into_iter().map(expert_seconds).sum()
         });
         seconds += times.fold(0.0, f64::max);
-        rows += shares.iter().map(|share| share.rows).sum::<usize>();
+        rows += parts.iter().skip(shares.len().min(1)).map(|share| share.rows).sum::<usize>();
     }
     (seconds / TRIALS as f64, rows as f64 / TRIALS as f64)
 }
 
 pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Prediction {
+    predict_on(outline, hardware, &[], workload)
+}
+
+/// Predicts for expert nodes with so many bytes for shards, of which the first is on the track's
+/// machine. Without `rooms`, the nodes are alike and on machines of their own.
+pub fn predict_on(
+    outline: &Outline,
+    hardware: &Hardware,
+    rooms: &[u64],
+    workload: Workload,
+) -> Prediction {
+    let shares: Vec<_> =
+        rooms.iter().map(|&it| it as f64 / outline.expert_bytes() as f64).collect();
     let Workload { sequences, new_tokens, context_tokens } = workload;
     let (tokens, group) = (sequences * new_tokens, hardware.track_nodes as f64);
     let products = outline.track_weights * tokens as u64 + outline.logit_weights * sequences as u64;
     let weights = hardware.track.seconds(outline.track_read_bytes as f64, 2.0 * products as f64);
     let attention = hardware.track.seconds(
-        outline.kv_bytes_per_token as f64 * (sequences * (context_tokens + new_tokens)) as f64,
+        outline.kv_read_bytes as f64 * (sequences * (context_tokens + new_tokens)) as f64,
         outline.attention_operations as f64 * (tokens * (context_tokens + new_tokens / 2)) as f64,
     );
     let mut step =
@@ -174,7 +225,7 @@ pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Pr
     let members = hardware.track_nodes.min(outline.expert_tracks).max(1) as f64;
     for layers in outline.layers.chunk_by(PartialEq::eq) {
         let ((seconds, rows), count) =
-            (dispatch(&layers[0], tokens, hardware), layers.len() as f64);
+            (dispatch(&layers[0], tokens, hardware, &shares), layers.len() as f64);
         if hardware.expert_nodes == 0 {
             step.expert_seconds += count * seconds / members;
             continue;
@@ -190,8 +241,8 @@ pub fn predict(outline: &Outline, hardware: &Hardware, workload: Workload) -> Pr
         link_bytes += (outline.syncs * tokens) as f64 * outline.state_bytes as f64 * (group - 1.0);
         round_trips += outline.syncs as f64 / 2.0;
     }
-    step.network_seconds =
-        round_trips * hardware.round_trip_seconds + link_bytes / hardware.link_bytes_per_second;
+    step.round_trip_seconds = round_trips * hardware.round_trip_seconds;
+    step.network_seconds = step.round_trip_seconds + link_bytes / hardware.link_bytes_per_second;
     step.link_bytes_per_token = link_bytes / tokens as f64;
     let parts = [step.track_seconds, step.network_seconds, step.expert_seconds];
     let (longest, all) = (parts.into_iter().fold(0.0, f64::max), parts.iter().sum::<f64>());
@@ -214,7 +265,9 @@ mod tests {
             track_read_bytes: 300,
             track_weights: 0,
             logit_weights: 0,
+            table_weights: 0,
             kv_bytes_per_token: 0,
+            kv_read_bytes: 0,
             attention_operations: 0,
             syncs: 0,
             expert_tracks: 1,
@@ -245,6 +298,19 @@ mod tests {
         assert_eq!((step.link_bytes_per_token, step.tokens_per_second), (60.0, 1.0 / 15.0));
         let alone = predict(&outline(), &Hardware { expert_nodes: 0, ..hardware }, one);
         assert_eq!((alone.expert_seconds, alone.network_seconds), (12.0, 0.0));
+    }
+
+    #[test]
+    fn unequal_nodes_hold_what_they_have_room_for_and_every_expert_has_a_holder() {
+        let counts = |shares: &[f64]| {
+            let holders = deal_within(8, shares, 2);
+            assert!(holders.iter().all(|it| !it.is_empty()));
+            Vec::from_iter(
+                (0..shares.len()).map(|it| holders.concat().iter().filter(|n| **n == it).count()),
+            )
+        };
+        assert_eq!(counts(&[0.75, 0.25, 0.25]), [6, 2, 2]);
+        assert_eq!(counts(&[0.0, 9.0, 9.0]), [0, 8, 8]);
     }
 
     #[test]

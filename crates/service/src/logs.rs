@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal};
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::filter::ParseError;
 
-/// The target of the one line that each sequence gets on a router, and on its track.
+/// The target of the one line that a request gets on its router, and a sequence on its track.
 pub const REQUEST_LOG: &str = "trackyard::requests";
 
 /// Logs to stderr, filtered as `RUST_LOG` would be.

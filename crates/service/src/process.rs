@@ -1,7 +1,10 @@
 //! The process and its surroundings: signals, threads, the host name and memory.
 
 use std::io;
+use std::net::IpAddr;
 
+use nix::ifaddrs::getifaddrs;
+use nix::net::if_::InterfaceFlags;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -37,6 +40,31 @@ pub async fn spawn_thread<T: Send + 'static>(
 
 pub fn host_name() -> String {
     System::host_name().unwrap_or_default()
+}
+
+/// Returns the addresses at which other machines may reach this one.
+pub fn own_addresses() -> Vec<IpAddr> {
+    let working = InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING;
+    let interfaces = getifaddrs().into_iter().flatten().filter(|it| it.flags.contains(working));
+    let addresses = interfaces.filter_map(|it| {
+        let address = it.address?;
+        // A link-local address of IPv6 means nothing without the other machine's interface.
+        let v6 =
+            address.as_sockaddr_in6().map(|it| it.ip()).filter(|it| !it.is_unicast_link_local());
+        address.as_sockaddr_in().map(|it| IpAddr::V4(it.ip())).or(v6.map(IpAddr::V6))
+    });
+    addresses.filter(|it| !it.is_loopback()).collect()
+}
+
+/// Returns the resident memory of this process, or 0 if the system does not say.
+pub fn resident_bytes() -> u64 {
+    let resident = || {
+        let (mut system, pid) = (System::new(), sysinfo::get_current_pid().ok()?);
+        let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
+        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), false, memory);
+        Some(system.process(pid)?.memory())
+    };
+    resident().unwrap_or(0)
 }
 
 /// The memory of the machine, or of the container on it.

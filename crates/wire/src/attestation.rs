@@ -51,13 +51,15 @@ pub(crate) fn verify(
 /// A link that this node has accepted, and whether its peer has been attested.
 pub(crate) struct InboundLink {
     pub connection: Connection,
+    pub has_all_roles: bool,
     attestor: Option<Arc<dyn Attestor>>,
     is_attested: AtomicBool,
 }
 
 impl InboundLink {
     pub fn new(connection: Connection, attestor: Option<Arc<dyn Attestor>>) -> Self {
-        Self { connection, is_attested: attestor.is_none().into(), attestor }
+        let has_all_roles = crate::rights::has_all_roles(&connection);
+        Self { connection, has_all_roles, is_attested: attestor.is_none().into(), attestor }
     }
 
     /// Fails if the peer may not open a stream that carries activations or weights.

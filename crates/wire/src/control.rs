@@ -36,12 +36,17 @@ pub struct Load {
     pub busy_seconds: f64,
     pub kv_pages: u64,
     pub kv_pages_used: u64,
+    /// The tokens whose pages a lead has fetched, and those that it has computed a second time.
+    pub fetched_tokens: u64,
+    pub recomputed_tokens: u64,
     /// A track's dispatches, and their seconds on the network, in queues and in compute.
     pub dispatches: u64,
     pub dispatch_seconds: [f64; 3],
     /// The number of sequences that a lead admits, running and waiting. Zero means that it does not
     /// say.
     pub places: u64,
+    /// The resident memory of the node's process.
+    pub resident_bytes: u64,
     /// The group's speed, which a lead reports once it has run a few steps.
     pub speed: Option<Speed>,
 }

@@ -17,7 +17,9 @@ use rustls::{
     RootCertStore, SignatureScheme,
 };
 
-/// Every node's certificate carries this name, so that addresses are free to change.
+use crate::rights::EXPERT_NAME;
+
+/// A certificate for all roles carries this name, so that addresses are free to change.
 pub(crate) const NODE_NAME: &str = "node.trackyard.internal";
 
 /// The certificates that a peer has sent: its own, and then those that vouch for it.
@@ -27,9 +29,9 @@ struct Chain<'a> {
     rest: &'a [CertificateDer<'a>],
 }
 
-pub(crate) fn node_params() -> Result<CertificateParams, rcgen::Error> {
-    let mut node = CertificateParams::new([NODE_NAME.into()])?;
-    node.distinguished_name.push(DnType::CommonName, NODE_NAME);
+pub(crate) fn node_params(name: &str) -> Result<CertificateParams, rcgen::Error> {
+    let mut node = CertificateParams::new([name.into()])?;
+    node.distinguished_name.push(DnType::CommonName, name);
     node.extended_key_usages =
         vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
     Ok(node)
@@ -41,11 +43,11 @@ pub(crate) fn certify(
     own: &KeyPair,
     shared_key_pem: &str,
 ) -> Result<CertificateDer<'static>, rcgen::Error> {
-    let issuer = Issuer::new(node_params()?, KeyPair::from_pem(shared_key_pem)?);
-    Ok(node_params()?.signed_by(own, &issuer)?.into())
+    let issuer = Issuer::new(node_params(NODE_NAME)?, KeyPair::from_pem(shared_key_pem)?);
+    Ok(node_params(NODE_NAME)?.signed_by(own, &issuer)?.into())
 }
 
-/// Checks the fixed name in both directions, and leaves the CA to rustls.
+/// Checks the fixed names in both directions, and leaves the CA to rustls.
 #[derive(Debug)]
 pub(crate) struct Verifier {
     pub servers: Arc<dyn ServerCertVerifier>,
@@ -76,22 +78,25 @@ impl Verifier {
         now: UnixTime,
         by_ca: impl Fn(Chain, &ServerName) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let name = NODE_NAME.try_into().map_err(|_| CertificateError::NotValidForName)?;
         // rustls checks only a client's issuer, and an authority may serve others besides this
         // cluster.
-        let check = |chain: Chain| {
+        let check = |chain: Chain, name: &str| {
+            let name = name.try_into().map_err(|_| CertificateError::NotValidForName)?;
             let verified = by_ca(chain, &name)?;
             verify_server_name(&ParsedCertificate::try_from(chain.first)?, &name).map(|()| verified)
         };
-        check(chain).or_else(|cause| match chain.rest.split_first() {
+        let direct = check(chain, NODE_NAME).or_else(|it| check(chain, EXPERT_NAME).or(Err(it)));
+        // A joined machine vouches for no key, since it could give that key every role.
+        direct.or_else(|cause| match chain.rest.split_first() {
             Some((shared, rest)) if self.vouches(chain.first, shared, now).is_ok() => {
-                check(Chain { first: shared, rest })
+                check(Chain { first: shared, rest }, NODE_NAME)
             }
             _ => Err(cause),
         })
     }
 }
 
+/// Implements the checks of signatures, for a verifier that has `algorithms`.
 macro_rules! handshake_signatures {
     () => {
         fn verify_tls12_signature(
@@ -117,6 +122,7 @@ macro_rules! handshake_signatures {
         }
     };
 }
+pub(crate) use handshake_signatures;
 
 impl ServerCertVerifier for Verifier {
     fn verify_server_cert(

@@ -12,6 +12,7 @@ use quinn::{AckFrequencyConfig, ClientConfig, MtuDiscoveryConfig, Runtime, Serve
 use crate::attestation::{Attestor, InboundLink};
 use crate::delegation::NODE_NAME;
 use crate::pump::Pump;
+use crate::rights::{REMOVED, RemovedKeys, close_when_removed};
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
 
@@ -20,7 +21,7 @@ use crate::{Credentials, Error, Link, Result, SocketReport, Stream, socket};
 const IDLE_LIMIT_MS: u32 = 1250;
 const KEEP_ALIVE: Duration = Duration::from_millis(250);
 /// The socket's buffer size, which lets a prefill frame leave in one go. The system may grant less.
-const BUFFER_BYTES: usize = 4 << 20;
+pub(crate) const BUFFER_BYTES: usize = 4 << 20;
 /// The largest packet, which loopback and jumbo frames allow. Larger packets break segmentation
 /// offload.
 const MAX_MTU: u16 = 6000;
@@ -37,15 +38,18 @@ pub struct EndpointOptions {
     pub versions: Versions,
     /// If there is an attestor, links are made only to nodes that it accepts.
     pub attestor: Option<Arc<dyn Attestor>>,
+    /// No link is made or kept with these keys.
+    pub removed: RemovedKeys,
 }
 
 impl Default for EndpointOptions {
     fn default() -> Self {
-        Self { buffer_bytes: BUFFER_BYTES, versions: VERSIONS, attestor: None }
+        let (_, removed) = tokio::sync::watch::channel(Default::default());
+        Self { buffer_bytes: BUFFER_BYTES, versions: VERSIONS, attestor: None, removed }
     }
 }
 
-fn transport() -> Arc<quinn::TransportConfig> {
+pub(crate) fn transport() -> quinn::TransportConfig {
     let mut congestion = quinn::congestion::CubicConfig::default();
     congestion.initial_window(BUFFER_BYTES as u64);
     let mut mtu = MtuDiscoveryConfig::default();
@@ -74,15 +78,20 @@ fn transport() -> Arc<quinn::TransportConfig> {
         // Probes are datagrams that nobody reads, and each pushes the oldest out.
         .datagram_receive_buffer_size(Some(PROBE_BUFFER_BYTES))
         .datagram_send_buffer_size(PROBE_BUFFER_BYTES);
-    Arc::new(transport)
+    transport
+}
+
+pub(crate) async fn close(quic: &quinn::Endpoint) {
+    quic.close(0_u8.into(), b"the node stopped");
+    let _ = tokio::time::timeout(Duration::from_millis(200), quic.wait_idle()).await;
 }
 
 fn configs(credentials: &Credentials, versions: &Versions) -> Result<(ServerConfig, ClientConfig)> {
     let (server, client) = credentials.configs(versions)?;
     let mut server = ServerConfig::with_crypto(Arc::new(server));
     let mut client = ClientConfig::new(Arc::new(client));
-    server.transport_config(transport());
-    client.transport_config(transport());
+    server.transport_config(transport().into());
+    client.transport_config(transport().into());
     Ok((server, client))
 }
 
@@ -95,6 +104,7 @@ pub struct Endpoint {
     granted: SocketReport,
     versions: Versions,
     attestor: Option<Arc<dyn Attestor>>,
+    removed: RemovedKeys,
     /// The credentials that new links are made with.
     identity: Arc<Mutex<(Credentials, ClientConfig)>>,
 }
@@ -105,7 +115,7 @@ impl Endpoint {
         credentials: &Credentials,
         options: EndpointOptions,
     ) -> Result<Self> {
-        let EndpointOptions { buffer_bytes, versions, attestor } = options;
+        let EndpointOptions { buffer_bytes, versions, attestor, removed } = options;
         let (server, client) = configs(credentials, &versions)?;
         let identity = Arc::new(Mutex::new((credentials.clone(), client)));
         let bind = || {
@@ -124,6 +134,7 @@ impl Endpoint {
                 granted,
                 versions,
                 attestor,
+                removed,
                 identity,
             })
         };
@@ -180,10 +191,17 @@ impl Endpoint {
         let config = self.identity.lock().1.clone();
         let connecting = self.quic.connect_with(config, address, NODE_NAME).map_err(Error::link)?;
         let link = Link(connecting.await.map_err(|cause| version::explain(cause, &self.versions))?);
+        tokio::task::unconstrained(self.until_removed(&link)).now_or_never().map_or(Ok(()), Err)?;
         if let Some(attestor) = &self.attestor {
             link.attest(&**attestor).await?;
         }
         Ok(link)
+    }
+
+    /// Closes a link once its peer has been removed from the cluster, and then completes.
+    pub async fn until_removed(&self, link: &Link) -> Error {
+        close_when_removed(&link.0, self.removed.clone()).await;
+        Error::Link(REMOVED.into())
     }
 
     /// Runs `serve` in a task of its own for every stream that a trusted peer opens.
@@ -193,13 +211,20 @@ impl Endpoint {
     {
         while let Some(incoming) = self.quic.accept().await {
             let (serve, peer) = (serve.clone(), incoming.remote_address());
-            let attestor = self.attestor.clone();
+            let (attestor, removed) = (self.attestor.clone(), self.removed.clone());
             tokio::spawn(async move {
                 let inbound = match incoming.await.map_err(Error::link) {
                     Ok(connection) => Arc::new(InboundLink::new(connection, attestor)),
                     Err(error) => return tracing::warn!("no link with {peer}: {error}"),
                 };
-                while let Ok((send, receive)) = inbound.connection.accept_bi().await {
+                let mut removal = std::pin::pin!(close_when_removed(&inbound.connection, removed));
+                loop {
+                    let accepted = tokio::select! {
+                        biased;
+                        () = &mut removal => None,
+                        stream = inbound.connection.accept_bi() => stream.ok(),
+                    };
+                    let Some((send, receive)) = accepted else { break };
                     let (serve, inbound) = (serve.clone(), inbound.clone());
                     tokio::spawn(async move {
                         let served = async move {
@@ -241,8 +266,7 @@ impl Endpoint {
 
     /// Closes all links and tells the peers, so that they need not wait for the idle limit.
     pub async fn close(&self) {
-        self.quic.close(0_u8.into(), b"the node stopped");
-        let _ = tokio::time::timeout(Duration::from_millis(200), self.quic.wait_idle()).await;
+        close(&self.quic).await;
     }
 }
 

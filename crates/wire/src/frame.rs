@@ -62,7 +62,11 @@ async fn write(stream: &mut SendStream, message: &impl Serialize) -> Result<usiz
     Ok(bytes)
 }
 
-fn parse<T: DeserializeOwned>(frame: &[u8]) -> Result<T> {
+pub(crate) fn serialize(message: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(message).map_err(|cause| Error::Malformed(cause.to_string()))
+}
+
+pub(crate) fn parse<T: DeserializeOwned>(frame: &[u8]) -> Result<T> {
     match postcard::take_from_bytes(frame) {
         Ok((message, [])) => Ok(message),
         Ok((_, rest)) => Err(Error::Malformed(format!("{} bytes are left over", rest.len()))),

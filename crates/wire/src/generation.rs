@@ -14,6 +14,8 @@ pub enum Order {
     Spell(Spellings),
     /// A generation that only the track can read.
     Sealed(Bytes),
+    /// A generation with its [`Generation::tenant`], which version 1 has no place for.
+    GenerateFor(u64, Box<Generation>),
 }
 
 /// What a track sends on a generation's stream: perhaps `NeedsSpellings`; then `Admitted` and
@@ -59,6 +61,7 @@ mod tests {
             score_prompt: true,
             adapter: Some(14),
             grammar: Some(Grammar { lark: "g".into(), spellings: [15; 32] }),
+            tenant: 0,
             cache_scope: postcard::from_bytes(&[16; 32]).unwrap(),
         };
         let floats = |values: &[f32]| Vec::from_iter(values.iter().flat_map(|it| it.to_le_bytes()));

@@ -32,6 +32,19 @@ pub enum Message {
     /// The last message, where a member knows why its step failed.
     Failed(Failure),
     Wipe(Wipe),
+    /// Asks a follower for its `Part` of a page. This and what follows need version 2.
+    Export(PageCopy),
+    Part(Bytes),
+    Import(PageCopy, Bytes),
+}
+
+/// A KV page whose bytes are copied out of the cache or into it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct PageCopy {
+    /// The copies of KV pages to make first.
+    pub moves: Vec<Move>,
+    /// The page, or `None` for a recurrent state, of which a follower has no part.
+    pub page: Option<u32>,
 }
 
 /// The size of a KV cache, in pages.

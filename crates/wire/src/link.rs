@@ -10,13 +10,12 @@ use trackyard_generation::PrefixKey;
 
 use crate::attestation::{self, Attestor, Challenge, InboundLink, Proof};
 use crate::control::{self, ControlClient};
-use crate::dispatch::{Call, Reply};
-
+use crate::dispatch::{Call, Packing, Reply};
 use crate::generation::{Order, Report};
 use crate::group::Message;
 use crate::limits::MAX_FRAME_BYTES;
 use crate::transfer::{Piece, Request};
-use crate::{Channel, Error, LinkReport, Result, survey, version};
+use crate::{Channel, Error, LinkReport, Result, SECOND_VERSION, pages, rights, survey, version};
 
 const CONTROL: u8 = 0;
 const DISPATCH: u8 = 1;
@@ -26,6 +25,10 @@ const TRANSFER: u8 = 4;
 const SURVEY: u8 = 5;
 const LOOKUP: u8 = 6;
 const EVIDENCE: u8 = 7;
+const PAGES: u8 = 8;
+const SEED: u8 = 9;
+/// The kinds that an expert node opens.
+const EXPERTS_KINDS: [u8; 4] = [CONTROL, TRANSFER, SURVEY, SEED];
 
 /// A bound on the bytes of orders that are being sent. Each choice of a request has a frame of its
 /// own with all the request's tiles. This keeps them from being in memory all at once.
@@ -34,12 +37,16 @@ static ORDER_BYTES: Semaphore = Semaphore::const_new(MAX_FRAME_BYTES);
 /// A stream that a peer opened.
 pub enum Stream {
     Control(control::Server),
-    Dispatch(Channel<Reply, Call>),
+    /// Calls, with the tightest packing of sums that the track reads.
+    Dispatch(Channel<Reply, Call>, Packing),
     Generation(Channel<Report, Order>),
     Group(Channel<Message, Message>),
     Transfer(Channel<Piece, Request>),
+    /// Requests for shards from this node's copy of the checkpoint.
+    Seed(Channel<Piece, Request>),
     /// For each key, whether the track holds that block of a prefix.
     Lookup(Channel<Vec<bool>, Vec<PrefixKey>>),
+    Pages(Channel<pages::Message, pages::Message>),
 }
 
 impl Stream {
@@ -51,16 +58,25 @@ impl Stream {
         mut receive: RecvStream,
     ) -> Result<Option<Self>> {
         let kind = receive.read_u8().await?;
+        if !inbound.has_all_roles && !EXPERTS_KINDS.contains(&kind) {
+            return Err(Error::Tls("its certificate allows only the expert role".into()));
+        }
         if ![CONTROL, GENERATION, SURVEY, EVIDENCE].contains(&kind) {
             inbound.check()?;
         }
         Ok(Some(match kind {
             CONTROL => Self::Control(control::Server { send, receive }),
-            DISPATCH => Self::Dispatch(Channel::new(send, receive)),
+            DISPATCH => {
+                let reads_bits = version::agreed(&inbound.connection) >= Some(SECOND_VERSION);
+                let packing = if reads_bits { Packing::Bits } else { Packing::Bytes };
+                Self::Dispatch(Channel::new(send, receive), packing)
+            }
+            SEED => Self::Seed(Channel::new(send, receive)),
             GENERATION => Self::Generation(Channel::new(send, receive)),
             GROUP => Self::Group(Channel::new(send, receive)),
             TRANSFER => Self::Transfer(Channel::new(send, receive)),
             LOOKUP => Self::Lookup(Channel::new(send, receive)),
+            PAGES => Self::Pages(Channel::new(send, receive)),
             SURVEY => {
                 return survey::answer(&inbound.connection, Channel::new(send, receive))
                     .await
@@ -86,7 +102,7 @@ pub struct LinkCounts {
 pub struct Link(pub(crate) Connection);
 
 impl Link {
-    async fn open(&self, kind: u8) -> Result<(SendStream, RecvStream)> {
+    pub(crate) async fn open(&self, kind: u8) -> Result<(SendStream, RecvStream)> {
         let (mut send, receive) = self.0.open_bi().await.map_err(Error::link)?;
         send.write_all(&[kind]).await.map_err(Error::link)?;
         Ok((send, receive))
@@ -114,8 +130,22 @@ impl Link {
         self.open(TRANSFER).await.map(|(send, receive)| Channel::new(send, receive))
     }
 
+    pub async fn seed(&self) -> Result<Channel<Request, Piece>> {
+        self.open(SEED).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    /// Returns whether the peer's certificate allows more than the expert role.
+    pub fn has_all_roles(&self) -> bool {
+        rights::has_all_roles(&self.0)
+    }
+
     pub async fn lookup(&self) -> Result<Channel<Vec<PrefixKey>, Vec<bool>>> {
         self.open(LOOKUP).await.map(|(send, receive)| Channel::new(send, receive))
+    }
+
+    /// The link must have at least [`SECOND_VERSION`].
+    pub async fn pages(&self) -> Result<Channel<pages::Message, pages::Message>> {
+        self.open(PAGES).await.map(|(send, receive)| Channel::new(send, receive))
     }
 
     /// Exchanges evidence with the peer of a new link, and checks the peer's.

@@ -41,6 +41,15 @@ pub(crate) fn bind(
     Ok((socket.into(), report))
 }
 
+/// Makes an endpoint that the network thread alone drives.
+pub(crate) fn plain_endpoint(
+    address: SocketAddr,
+    server: Option<quinn::ServerConfig>,
+) -> io::Result<quinn::Endpoint> {
+    let (socket, _) = bind(address, crate::endpoint::BUFFER_BYTES)?;
+    quinn::Endpoint::new(Default::default(), server, socket, Arc::new(quinn::TokioRuntime))
+}
+
 /// Reads the socket's dropped packets, which are the last column of its line in the kernel's table.
 pub(crate) fn dropped_packets(address: SocketAddr) -> Option<u64> {
     let table = if address.is_ipv6() { "/proc/self/net/udp6" } else { "/proc/self/net/udp" };

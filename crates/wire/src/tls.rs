@@ -9,23 +9,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
-use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair, KeyUsagePurpose,
-    PublicKeyData,
-};
+use rcgen::{KeyPair, PublicKeyData};
 use rustls::client::WebPkiServerVerifier;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject};
 use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
 use rustls::{RootCertStore, version::TLS13};
 
-use crate::delegation::{Verifier, certify, node_params};
+use crate::delegation::{Verifier, certify};
+use crate::joining::Authority;
 use crate::version::{self, VERSIONS, Versions};
 use crate::{Error, Result};
 
 /// The files' names, which are those of a Kubernetes TLS secret.
 const FILES: [&str; 3] = ["ca.crt", "tls.crt", "tls.key"];
 
-fn invalid(what: impl Display, cause: impl Display) -> Error {
+pub(crate) fn invalid(what: impl Display, cause: impl Display) -> Error {
     Error::Tls(format!("{what}: {cause}"))
 }
 
@@ -60,20 +58,17 @@ impl Credentials {
     /// Makes a new CA and a certificate from it. The CA's key is thrown away: all nodes share the
     /// one certificate.
     pub fn generate() -> Result<Self> {
-        let generate = || {
-            let mut ca = CertificateParams::default();
-            ca.distinguished_name.push(DnType::CommonName, "Trackyard cluster CA");
-            ca.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
-            ca.key_usages = vec![KeyUsagePurpose::KeyCertSign];
-            let ca = CertifiedIssuer::self_signed(ca, KeyPair::generate()?)?;
+        Authority::generate()?.credentials()
+    }
 
-            let mut node = node_params()?;
-            node.use_authority_key_identifier_extension = true;
-            let key = KeyPair::generate()?;
-            let pems = [ca.pem(), node.signed_by(&key, &ca)?.pem(), key.serialize_pem()];
-            Ok(Self { pems, folder: None, own_key: None })
-        };
-        generate().map_err(|cause: rcgen::Error| invalid("cannot make certificates", cause))
+    /// Takes the CA's certificate, a node's certificate and its key.
+    pub fn from_pems(pems: [String; 3]) -> Result<Self> {
+        let credentials = Self { pems, folder: None, own_key: None };
+        credentials.configs(&VERSIONS).map(|_| credentials)
+    }
+
+    pub fn pems(&self) -> &[String; 3] {
+        &self.pems
     }
 
     pub fn read(folder: &Path) -> Result<Self> {
@@ -124,22 +119,33 @@ impl Credentials {
         }
     }
 
-    pub(crate) fn configs(
-        &self,
-        versions: &Versions,
-    ) -> Result<(QuicServerConfig, QuicClientConfig)> {
+    pub(crate) fn roots(&self) -> Result<Arc<RootCertStore>> {
         let mut roots = RootCertStore::empty();
         for certificate in self.certificates(0)? {
             roots.add(certificate).map_err(|cause| invalid(FILES[0], cause))?;
         }
-        let (roots, mut chain) = (Arc::new(roots), self.certificates(1)?);
+        Ok(Arc::new(roots))
+    }
+
+    /// Returns the certificates that this node shows, and its key.
+    pub(crate) fn identity(
+        &self,
+    ) -> Result<(Vec<CertificateDer<'static>>, PrivateKeyDer<'static>)> {
+        let mut chain = self.certificates(1)?;
         let key = PrivateKeyDer::from_pem_slice(self.pems[2].as_bytes());
         let mut key = key.map_err(|cause| invalid(FILES[2], cause))?;
         if let Some(own) = &self.own_key {
             chain.insert(0, certify(own, &self.pems[2]).map_err(|cause| invalid(FILES[2], cause))?);
             key = PrivateKeyDer::Pkcs8(own.serialize_der().into());
         }
+        Ok((chain, key))
+    }
 
+    pub(crate) fn configs(
+        &self,
+        versions: &Versions,
+    ) -> Result<(QuicServerConfig, QuicClientConfig)> {
+        let (roots, (chain, key)) = (self.roots()?, self.identity()?);
         let build = || {
             let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
             let verifier = Arc::new(Verifier {

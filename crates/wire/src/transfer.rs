@@ -1,4 +1,4 @@
-//! A shard on its way from one expert node to another.
+//! A shard on its way to an expert node, from another one or from a node that has the checkpoint.
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};

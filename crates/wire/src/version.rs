@@ -12,10 +12,12 @@ pub(crate) type Versions = RangeInclusive<u16>;
 /// The versions that this release speaks. A change to any frame needs a new version. The newest of
 /// the release before must stay in the range, so that a cluster can be upgraded and rolled back
 /// while it serves.
-pub(crate) const VERSIONS: Versions = 1..=1;
+pub(crate) const VERSIONS: Versions = 1..=2;
+/// The version that brought pages, seeds, tenants and sums that are packed in bits.
+pub const SECOND_VERSION: u16 = 2;
 const PREFIX: &str = "trackyard/";
 /// TLS's alert `no_application_protocol`.
-const NONE_IN_COMMON: u8 = 120;
+pub(crate) const NONE_IN_COMMON: u8 = 120;
 
 /// Returns the ALPN names, newest first, since a server takes the first of its own that the client
 /// has.

@@ -1,4 +1,4 @@
-//! Where a shard comes from: the cache, else the fastest of the peers and the checkpoint.
+//! Where a shard comes from: the cache, else the fastest of the peers, the seeds and the checkpoint.
 //!
 //! Whichever it is, the copy is held to the digests that the cluster recorded at its first load.
 
@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use prometheus::IntCounterVec;
 use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
-use trackyard_cluster::{DigestMismatch, Node, View, WeightsCheck};
+use trackyard_cluster::{DigestMismatch, Member, Node, View, WeightsCheck};
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Manifest};
 use trackyard_placement::{ShardId, ShardSet, WeightsId};
@@ -27,6 +27,7 @@ use crate::Options;
 use crate::cache::Cache;
 use crate::ids::layer_and_expert;
 use crate::packed::{ChecksumMismatch, ShardCodec, UnverifiedShard};
+use crate::transfer::Supplier;
 
 /// The number of loads in progress. Most of them wait for a source. They let each source pick its
 /// work, and share a write to etcd.
@@ -63,10 +64,11 @@ impl<D: Device> ShardLoader<D> {
         codec: ShardCodec<D>,
         options: &Options,
     ) -> Result<Self> {
-        let is_on_disk = checkpoint.is_on_disk();
+        let sources = Sources::new(node, checkpoint, codec.clone(), options.reads_checkpoint);
+        let is_on_disk = sources.is_on_disk;
         let default = options.default_cache_dir.as_ref().filter(|_| !is_on_disk);
         let open = async |folder: &std::path::PathBuf| {
-            let (root, kind, limit) = (folder.clone(), codec.kind.clone(), options.cache_bytes);
+            let (root, kind, limit) = (folder.clone(), codec.kind(), options.cache_bytes);
             let cache = spawn_blocking(move || Cache::open(&root, &kind, limit)).await?;
             cache.with_context(|| format!("cannot use {} as --cache-dir", folder.display()))
         };
@@ -76,13 +78,13 @@ impl<D: Device> ShardLoader<D> {
             _ => None,
         };
         let by_origin = |name, help| {
-            node.metrics.counters(name, help, "from", &["cache", "peer", "checkpoint"])
+            node.metrics.counters(name, help, "from", &["cache", "peer", "seed", "checkpoint"])
         };
         let loader = Self {
             node: node.clone(),
             cache: cache.map(Arc::new),
             cache_permits: Semaphore::new(CACHE_FILES_AT_ONCE),
-            sources: Sources::new(node, checkpoint, codec.clone()),
+            sources,
             reported: Mutex::default(),
             loaded: by_origin("shards_loaded_total", "Shards loaded, by where they came from")?,
             refused: by_origin("shards_refused_total", "Copies that differed from the first")?,
@@ -130,14 +132,18 @@ impl<D: Device> ShardLoader<D> {
         spawn_blocking(move || codec.pack(id.into()).map(|it| cache.write(id, &it))).await?
     }
 
-    /// Loads an adapter's part of a shard. Returns false if no peer has it.
+    /// Loads an adapter's part of a shard. Returns false if no peer or seed has it.
     pub async fn load_from_peer(&self, weights: WeightsId) -> Result<bool> {
         let (view, peers) = (self.node.cluster.peek(), &self.sources.peers);
         let mut holders = peers.holders(&view, weights);
         holders.sort_by_key(|holder| !view.placement.nodes.contains_key(&holder.id));
-        for holder in holders {
+        let supplier = |it: &Member, is_seed| Supplier { id: it.id.clone(), is_seed };
+        let seeds = self.sources.seeds(&view).into_iter().map(|it| supplier(it, true));
+        let suppliers: Vec<_> =
+            holders.into_iter().map(|it| supplier(it, false)).chain(seeds).collect();
+        for supplier in suppliers {
             let unpack = move |codec: &ShardCodec<D>, part: &[u8]| codec.unpack_part(weights, part);
-            if peers.fetch(&holder.id, weights, unpack).await?.is_some() {
+            if peers.fetch(supplier, weights, unpack).await?.is_some() {
                 return Ok(true);
             }
         }
@@ -166,6 +172,9 @@ impl<D: Device> ShardLoader<D> {
         match source {
             Source::Checkpoint => Origin { label: "checkpoint", place: format!("in {folder}") },
             Source::Peer(peer) => Origin { label: "peer", place: format!("on {peer}") },
+            Source::Seed(seed) => {
+                Origin { label: "seed", place: format!("in the files of {seed}") }
+            }
         }
     }
 

@@ -15,17 +15,22 @@ const HEAD_START: Duration = Duration::from_secs(2);
 /// A node takes from one peer at a time, to spare the link that its tokens use. A transfer that
 /// has lasted this long no longer keeps other peers waiting.
 const PEER_TURN: Duration = Duration::from_secs(1);
+/// A seed packs the next shards while it sends one, which keeps the link full.
+const SEEDED_AT_ONCE: usize = 4;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Source {
     Checkpoint,
     Peer(String),
+    /// A node that sends from its own copy of the checkpoint.
+    Seed(String),
 }
 
 /// Where a shard can be had besides the checkpoint.
 #[derive(Clone, Default)]
 pub(super) struct Offers {
     pub peers: Vec<Source>,
+    pub seeds: Vec<Source>,
     /// The holders that the controller does not reach. They are most likely dead.
     pub doubtful_peers: Vec<Source>,
     /// The number of holders that are not leaving.
@@ -65,8 +70,11 @@ impl Wanted {
     fn sources(&self, peers_go_first: bool) -> Vec<&Source> {
         let is_left = |source: &&Source| !self.failed.contains(source);
         let mut sources: Vec<_> = self.offers.peers.iter().filter(is_left).collect();
-        if sources.is_empty() || !peers_go_first {
-            sources.extend([&Source::Checkpoint].into_iter().filter(is_left));
+        const CHECKPOINT: &[Source] = &[Source::Checkpoint];
+        for next in [&self.offers.seeds[..], CHECKPOINT] {
+            if sources.is_empty() || !peers_go_first {
+                sources.extend(next.iter().filter(is_left));
+            }
         }
         if sources.is_empty() {
             sources.extend(self.offers.doubtful_peers.iter().filter(is_left));
@@ -133,12 +141,13 @@ impl Schedule {
     }
 
     fn is_free(&self, source: &Source, now: Instant) -> bool {
-        if *source == Source::Checkpoint {
-            return self.running.iter().filter(|it| it.source == *source).count()
-                < self.reads_at_once;
+        let own = self.running.iter().filter(|it| it.source == *source).count();
+        let mut transfers = self.running.iter().filter(|it| matches!(it.source, Source::Peer(_)));
+        match source {
+            Source::Checkpoint => own < self.reads_at_once,
+            Source::Seed(_) => own < SEEDED_AT_ONCE,
+            Source::Peer(_) => own == 0 && transfers.all(|it| now - it.since >= PEER_TURN),
         }
-        let mut transfers = self.running.iter().filter(|it| it.source != Source::Checkpoint);
-        transfers.all(|transfer| transfer.source != *source && now - transfer.since >= PEER_TURN)
     }
 
     /// Returns the fastest free source that would get the shard here sooner than the others will.

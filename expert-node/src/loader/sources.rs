@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{OnceCell, mpsc};
 use tokio::task::spawn_blocking;
 use tokio::time::timeout;
-use trackyard_cluster::{Cluster, Member, Node, State};
+use trackyard_cluster::{Cluster, Member, Node, State, View};
 use trackyard_kernels::Device;
 use trackyard_model::{Checkpoint, Error, Fetch, Model};
 use trackyard_placement::ShardId;
@@ -17,7 +17,7 @@ use trackyard_placement::ShardId;
 use super::error::{RETRY_PAUSE, ShardUnavailable};
 use super::schedule::{Offers, Outcome, Schedule, Source};
 use crate::packed::{ShardCodec, UnverifiedShard};
-use crate::transfer::Receiver;
+use crate::transfer::{Receiver, Supplier};
 
 /// Requests to the hub mostly wait. On disk, one shard at a time leaves the cores to dispatches.
 const HUB_READS_AT_ONCE: usize = 4;
@@ -34,6 +34,9 @@ pub(super) struct Delivery<D: Device> {
 pub(super) struct Sources<D: Device> {
     pub peers: Receiver<D>,
     pub checkpoint: Checkpoint,
+    reads_checkpoint: bool,
+    /// Whether the node reads the checkpoint from its own disk, and so has no use for seeds.
+    pub is_on_disk: bool,
     cluster: Cluster,
     codec: ShardCodec<D>,
     model: OnceCell<Arc<Model>>,
@@ -75,11 +78,19 @@ impl<D: Device> Drop for Search<'_, D> {
 }
 
 impl<D: Device> Sources<D> {
-    pub fn new(node: &Node, checkpoint: Checkpoint, codec: ShardCodec<D>) -> Arc<Self> {
-        let reads_at_once = if checkpoint.is_on_disk() { 1 } else { HUB_READS_AT_ONCE };
+    pub fn new(
+        node: &Node,
+        checkpoint: Checkpoint,
+        codec: ShardCodec<D>,
+        reads_checkpoint: bool,
+    ) -> Arc<Self> {
+        let is_on_disk = reads_checkpoint && checkpoint.is_on_disk();
+        let reads_at_once = if is_on_disk { 1 } else { HUB_READS_AT_ONCE };
         Arc::new(Self {
             peers: Receiver::new(node, codec.clone()),
             checkpoint,
+            reads_checkpoint,
+            is_on_disk,
             cluster: node.cluster.clone(),
             codec,
             model: OnceCell::new(),
@@ -114,8 +125,13 @@ impl<D: Device> Sources<D> {
         Offers {
             lasting_copies: placed.iter().filter(|holder| holder.state == State::Serving).count(),
             peers: named(placed),
+            seeds: self.seeds(&view).into_iter().map(|it| Source::Seed(it.id.clone())).collect(),
             doubtful_peers: named(doubtful),
         }
+    }
+
+    pub fn seeds<'a>(&self, view: &'a View) -> Vec<&'a Member> {
+        if self.is_on_disk { Vec::new() } else { self.peers.seeds(view) }
     }
 
     fn start_fetches(self: &Arc<Self>) {
@@ -135,10 +151,12 @@ impl<D: Device> Sources<D> {
             (_, None) => None,
             // A read cannot be called off, so it keeps its place in the schedule until it ends.
             (Source::Checkpoint, _) => Some(self.read(id).await.map(Some)),
-            (Source::Peer(peer), Some(search)) => {
+            (Source::Peer(peer) | Source::Seed(peer), Some(search)) => {
+                let supplier =
+                    Supplier { id: peer.clone(), is_seed: matches!(source, Source::Seed(_)) };
                 let unpack = move |codec: &ShardCodec<D>, packed: &[u8]| codec.unpack(id, packed);
                 tokio::select! {
-                    result = self.peers.fetch(peer, id.into(), unpack) => Some(result),
+                    result = self.peers.fetch(supplier, id.into(), unpack) => Some(result),
                     () = search.closed() => None,
                 }
             }
@@ -161,6 +179,9 @@ impl<D: Device> Sources<D> {
     }
 
     async fn read(&self, id: ShardId) -> Result<UnverifiedShard<D>> {
+        if !self.reads_checkpoint {
+            return Err(ShardUnavailable("no other node sends them now".into()).into());
+        }
         if let Some((at, cause)) = &*self.last_failure.lock()
             && at.elapsed() < RETRY_PAUSE
         {

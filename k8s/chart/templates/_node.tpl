@@ -4,6 +4,7 @@
 {{- $model := pick $values.model "name" "revision" "weights" "tracks" }}
 {{- $identity := list $model $values.allowMixedNumerics }}
 {{- with $values.model.weightsVersion }}{{ $identity = append $identity . }}{{ end }}
+{{- if eq (toString $values.model.kvFormat) "q8" }}{{ $identity = append $identity "kv-q8" }}{{ end }}
 {{- if $values.private.enabled }}
 {{- $identity = append $identity $values.private.policy }}
 TRACKYARD_PRIVATE: true
@@ -49,6 +50,14 @@ TRACKYARD_ALLOW_MIXED_NUMERICS: {{ $values.allowMixedNumerics }}
 TRACKYARD_REPAIR_WAIT: {{ $values.holdSeconds }}
 TRACKYARD_START_WAIT: {{ $values.holdSeconds }}
 TRACKYARD_VLLM_METRICS: {{ $values.monitoring.vllmNames }}
+TRACKYARD_CORS_ORIGIN: {{ join "," .node.corsOrigins | quote }}
+{{- if $values.apiKeys.secret }}
+TRACKYARD_API_KEYS: {{ printf "/api-keys/%s" $values.apiKeys.key | quote }}
+{{- end }}
+{{- if .node.httpsSecret }}
+TRACKYARD_TLS_CERT: /https/tls.crt
+TRACKYARD_TLS_KEY: /https/tls.key
+{{- end }}
 {{- else }}
 TRACKYARD_LISTEN: 0.0.0.0:7000
 TRACKYARD_METRICS_PORT: 9000
@@ -58,6 +67,19 @@ TRACKYARD_DEVICE: {{ .node.device }}
 {{- if eq .role "track" }}
 TRACKYARD_GRAMMAR_MEMORY: {{ $values.grammarMemory | quote }}
 TRACKYARD_EXPERT_WAIT: {{ $values.holdSeconds }}
+TRACKYARD_KV_FORMAT: {{ $values.model.kvFormat | quote }}
+TRACKYARD_SHARE_PREFIXES: {{ .node.sharePrefixes | quote }}
+{{- if .node.draftModel }}
+TRACKYARD_DRAFT_MODEL: {{ .node.draftModel | quote }}
+TRACKYARD_DRAFT_WEIGHTS: {{ .node.draftWeights | quote }}
+{{- else if .node.draftLayer }}
+TRACKYARD_DRAFT_LAYER: true
+{{- end }}
+{{- if .node.prefixVolume }}
+{{- if $values.private.enabled }}{{ fail "private.enabled stores nothing, and so takes no tracks.prefixVolume" }}{{ end }}
+TRACKYARD_PREFIX_DIR: /prefixes
+TRACKYARD_PREFIX_DIR_SIZE: {{ .node.prefixVolumeSize | quote }}
+{{- end }}
 {{- else if eq .role "expert" }}
 TRACKYARD_CACHE_SIZE: {{ .node.cacheSize | quote }}
 TRACKYARD_PREEMPTIBLE: {{ .node.preemptible }}
@@ -98,6 +120,15 @@ cache: {{ .node.cache | default (dict "emptyDir" dict) | toJson }}
 {{- if not $values.private.policy }}{{ fail "private.enabled needs private.policy" }}{{ end }}
 policy: {{ toJson $values.private.policy }}
 {{- end }}
+{{- with and (eq .role "router") $values.apiKeys.secret }}
+api-keys: {secret: {secretName: {{ . | quote }}, defaultMode: 288}}
+{{- end }}
+{{- with .node.httpsSecret }}
+https: {secret: {secretName: {{ . | quote }}, defaultMode: 288}}
+{{- end }}
+{{- with .node.prefixVolume }}
+prefixes: {{ toJson . }}
+{{- end }}
 {{- with $values.model.volume }}
 models: {{ toJson . }}
 {{- end }}
@@ -112,6 +143,7 @@ etcd-client: {secret: {secretName: {{ . | quote }}, defaultMode: 288}}
 {{/* Takes root, role, suffix, node (the role's values), replicas, drainSeconds, and for experts a pool. */}}
 {{- define "trackyard.deployment" -}}
 {{- $isRouter := eq .role "router" }}
+{{- $scheme := ternary "" ", scheme: HTTPS" (empty .node.httpsSecret) }}
 {{- $surge := or $isRouter .node.surge }}
 {{- $volumes := include "trackyard.volumes" . | fromYaml }}
 {{- $mayWrite := not (and .root.Values.private.enabled (hasPrefix "/" .root.Values.model.name)) }}
@@ -181,16 +213,16 @@ spec:
             {{- end }}
           {{- /* The network thread answers these, however busy the cores are, and while weights load. */}}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http{{ $scheme }}}
             periodSeconds: 2
             timeoutSeconds: 2
             failureThreshold: 300
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /healthz, port: http{{ $scheme }}}
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /readyz/node, port: http}
+            httpGet: {path: /readyz/node, port: http{{ $scheme }}}
             periodSeconds: 1
             timeoutSeconds: 10
           {{- if $pause }}
@@ -199,7 +231,7 @@ spec:
           {{- end }}
           volumeMounts:
             {{- range $name, $_ := $volumes }}
-            - {name: {{ $name }}, mountPath: /{{ $name }}{{ if not (and $mayWrite (eq $name "cache")) }}, readOnly: true{{ end }}}
+            - {name: {{ $name }}, mountPath: /{{ $name }}{{ if not (or (eq $name "prefixes") (and $mayWrite (eq $name "cache"))) }}, readOnly: true{{ end }}}
             {{- end }}
       volumes:
         {{- range $name, $source := $volumes }}

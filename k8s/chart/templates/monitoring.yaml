@@ -7,7 +7,21 @@ spec:
     matchLabels: {{- include "trackyard.release" . | nindent 6 }}
   podTargetLabels: [pool]
   podMetricsEndpoints:
+    {{- if .Values.router.httpsSecret }}
+    {{- /* Pods are scraped by address, which the routers' certificate does not name. */}}
+    {{- range $action := list "drop" "keep" }}
+    - port: http
+      interval: 15s
+      relabelings:
+        - {action: {{ $action }}, sourceLabels: [__meta_kubernetes_pod_container_name], regex: router}
+      {{- if eq $action "keep" }}
+      scheme: https
+      tlsConfig: {insecureSkipVerify: true}
+      {{- end }}
+    {{- end }}
+    {{- else }}
     - {port: http, interval: 15s}
+    {{- end }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule

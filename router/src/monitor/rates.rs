@@ -48,6 +48,10 @@ pub(super) struct Sample {
     /// The tokens through all track groups, prompts included.
     tokens_per_second: f64,
     generated_per_second: f64,
+    /// The tokens whose pages tracks have fetched since the last sample.
+    fetched_tokens: f64,
+    /// The tokens that tracks have computed a second time since then.
+    recomputed_tokens: f64,
     first_token_seconds: Option<f64>,
     inter_token_seconds: Option<f64>,
     /// The parts of a layer's round trip: network, queue and compute.
@@ -90,6 +94,8 @@ impl Rates {
             time,
             tokens_per_second: leads.map(|lead| lead.rates().tokens_per_second).sum(),
             generated_per_second: (totals.generated - before.generated) as f64 / seconds,
+            fetched_tokens: all(&|load| load.fetched_tokens as f64),
+            recomputed_tokens: all(&|load| load.recomputed_tokens as f64),
             first_token_seconds: mean(totals.first_token, before.first_token),
             inter_token_seconds: mean(totals.inter_token, before.inter_token),
             dispatch_seconds: (dispatches > 0.0).then(parts),

@@ -262,6 +262,10 @@ impl<D: Device> Executor<D> for Dispatcher {
         overlap.micro_batches(rows)
     }
 
+    fn round_trip_seconds(&self) -> f64 {
+        self.failover.round_trip_seconds()
+    }
+
     /// Cancels all calls, and leaves the packets to the network thread.
     fn rest(&mut self) {
         self.open.clear();

@@ -9,7 +9,7 @@ use trackyard_generation::Failure;
 use trackyard_kernels::{Pair, Routes, Sums};
 use trackyard_model::LayerId;
 use trackyard_placement::{CallId, Failover, Holder, PROBE_PAUSE, Replicas, ShardId};
-use trackyard_wire::dispatch::{Call, PackedRow, Reply, Spent};
+use trackyard_wire::dispatch::{Call, PackedRow, Packing, Reply, Spent};
 
 use super::layer::{Answer, Command, LayerRows, OpenLayer, Surroundings};
 
@@ -40,7 +40,10 @@ fn output(activation: u8, expert: u32, weight: f32) -> [i64; WIDTH] {
 fn reply(frame: &Call) -> Reply {
     let rows = frame.rows.iter().zip(frame.activations.chunks(WIDTH)).map(|(row, input)| {
         let outputs = row.experts.iter().map(|&(it, weight)| output(input[0], it.into(), weight));
-        Some(PackedRow::new(&outputs.fold([0; WIDTH], |a, b| [a[0] + b[0], a[1] + b[1]])))
+        Some(PackedRow::new(
+            &outputs.fold([0; WIDTH], |a, b| [a[0] + b[0], a[1] + b[1]]),
+            Packing::Bits,
+        ))
     });
     Reply::Sums(rows.collect(), Spent::default())
 }
@@ -142,7 +145,7 @@ fn a_row_whose_adapter_no_node_has_is_not_waited_for() {
 #[test]
 fn a_reply_of_the_wrong_shape_is_refused() {
     let sums = |rows, width| {
-        let row = |_| Some(PackedRow::new(&vec![1; width]));
+        let row = |_| Some(PackedRow::new(&vec![1; width], Packing::Bits));
         Reply::Sums((0..rows).map(row).collect(), Spent::default())
     };
     let cause = |reply| Answer::parse(reply, 2, WIDTH).err().map(|error| error.to_string());

@@ -11,6 +11,7 @@ use tokio::time::{sleep, timeout};
 use trackyard_cluster::{Node, Peer, PeerTable, Peers, State};
 use trackyard_engine::{Heartbeat, MemoryPlan};
 use trackyard_generation::Failure;
+use trackyard_wire::SECOND_VERSION;
 use trackyard_wire::group::{Capacity, Message};
 
 use super::messages::{KV_POOL, decode_capacity, encode_capacity};
@@ -81,6 +82,7 @@ impl Lead<'_> {
                 if let Ok(Ok(accepted)) =
                     timeout(MEETING_LIMIT, invite(peer, session.id, rank)).await
                 {
+                    session.copies_pages &= peer.link.version() >= Some(SECOND_VERSION);
                     found = Some(accepted);
                     break;
                 }

@@ -1,11 +1,11 @@
-//! Converts between the engine's steps and version 1 of the wire protocol.
+//! Converts between the engine's steps and the wire protocol.
 //!
 //! The engine has a list of cache pools. The protocol has one pool of KV pages and one of recurrent
 //! states, which are the first and the second in that list.
 
 use anyhow::{Result, ensure};
 use trackyard_engine::{
-    Capacity, MAX_STEP_ROWS, Move, PageTable, SequenceCache, StateAt, StatePlan, Step,
+    Capacity, MAX_STEP_ROWS, Move, PageCopy, PageTable, SequenceCache, StateAt, StatePlan, Step,
     StepSequence, Wipe,
 };
 use trackyard_placement::MAX_MICRO_BATCHES;
@@ -58,12 +58,32 @@ fn decode_sequence(sequence: wire::StepSequence) -> StepSequence {
     StepSequence { first_position, rows, scored, adapter, caches }
 }
 
-pub(super) fn encode_step(step: &Step) -> wire::Step {
+fn encode_moves(moves: &[Vec<Move>], pool: usize) -> Vec<wire::Move> {
     let encode = |&Move { page, slot, to_host }: &Move| wire::Move { page, slot, to_host };
-    let moves = |pool: usize| step.moves.get(pool).into_iter().flatten().map(encode).collect();
+    moves.get(pool).into_iter().flatten().map(encode).collect()
+}
+
+fn decode_moves(moves: Vec<wire::Move>) -> Vec<Move> {
+    moves
+        .into_iter()
+        .map(|wire::Move { page, slot, to_host }| Move { page, slot, to_host })
+        .collect()
+}
+
+pub(super) fn encode_copy(copy: &PageCopy) -> wire::PageCopy {
+    let page = (copy.pool == KV_POOL).then_some(copy.page);
+    wire::PageCopy { moves: encode_moves(&copy.moves, KV_POOL), page }
+}
+
+pub(super) fn decode_copy(copy: wire::PageCopy) -> PageCopy {
+    let (pool, page) = copy.page.map_or((STATE_POOL, 0), |page| (KV_POOL, page));
+    PageCopy { moves: vec![decode_moves(copy.moves)], pool, page }
+}
+
+pub(super) fn encode_step(step: &Step) -> wire::Step {
     wire::Step {
-        moves: moves(KV_POOL),
-        state_moves: moves(STATE_POOL),
+        moves: encode_moves(&step.moves, KV_POOL),
+        state_moves: encode_moves(&step.moves, STATE_POOL),
         sequences: step.sequences.iter().map(encode_sequence).collect(),
         micro_batches: step.micro_batches,
     }
@@ -73,8 +93,7 @@ pub(super) fn encode_step(step: &Step) -> wire::Step {
 pub(super) fn decode_step(step: wire::Step) -> Result<Step> {
     let count = step.micro_batches;
     ensure!(usize::from(count) <= MAX_MICRO_BATCHES, "the lead sent {count} micro-batches");
-    let decode = |wire::Move { page, slot, to_host }| Move { page, slot, to_host };
-    let moves = [step.moves, step.state_moves].map(|all| all.into_iter().map(decode).collect());
+    let moves = [step.moves, step.state_moves].map(decode_moves);
     Ok(Step {
         moves: moves.into(),
         sequences: step.sequences.into_iter().map(decode_sequence).collect(),

@@ -5,9 +5,9 @@ use tokio::time::sleep;
 use trackyard_cluster::{LEASE, Member, Node, PeerTable, Peers, Role, State, View};
 use trackyard_engine::GroupRank;
 
-/// Returns links to the other track nodes, if groups need them.
+/// Returns links to the other track nodes, if groups or their pages may need them.
 pub(crate) fn track_peers(node: &Node, nodes: usize) -> Peers {
-    Peers::new(node, if nodes > 1 { &[Role::Track] } else { &[] })
+    Peers::new(node, if nodes > 1 || node.privacy.shares_caches() { &[Role::Track] } else { &[] })
 }
 
 /// Returns the track nodes that could be in a group with this one, oldest first.

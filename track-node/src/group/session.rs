@@ -4,18 +4,21 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use trackyard_cluster::Node;
-use trackyard_engine::{Heartbeat, Order, Step, Wipe};
+use trackyard_engine::{Heartbeat, Order, PageCopy, Step, Wipe};
 use trackyard_generation::Failure;
 use trackyard_wire::Channel;
 use trackyard_wire::dispatch::time_awake;
 use trackyard_wire::group::{Capacity, Message};
 
-use super::messages::{decode_step, decode_wipe, encode_step, encode_wipe};
+use super::messages::{
+    decode_copy, decode_step, decode_wipe, encode_copy, encode_step, encode_wipe,
+};
 
 /// How long a group may take to form, once its lead has found a node of each rank.
 pub(super) const MEETING_LIMIT: Duration = Duration::from_secs(5);
@@ -40,6 +43,8 @@ pub(crate) struct Session {
     pub id: u64,
     /// The KV cache that every member has.
     pub capacity: Capacity,
+    /// Whether all followers speak a version in which pages can be copied. Only a lead knows.
+    pub(super) copies_pages: bool,
     /// The other members. For a follower, the lead comes first.
     pub(super) peers: Vec<GroupPeer>,
     node: Node,
@@ -76,7 +81,16 @@ impl Session {
         heartbeat: Heartbeat,
     ) -> Self {
         let over = CancellationToken::new();
-        Self { id, capacity, peers, node, heartbeat, awake: Duration::ZERO, over }
+        Self {
+            id,
+            capacity,
+            copies_pages: true,
+            peers,
+            node,
+            heartbeat,
+            awake: Duration::ZERO,
+            over,
+        }
     }
 
     pub fn is_over(&self) -> bool {
@@ -127,6 +141,27 @@ impl Session {
         self.exchange(Some(SYNC_LIMIT), |_| (&wipe, 0)).map(drop)
     }
 
+    pub(super) fn export_page(&mut self, copy: &PageCopy) -> Result<Vec<Bytes>> {
+        let order = [Message::Export(encode_copy(copy))];
+        let answers = self.exchange(Some(SYNC_LIMIT), |_| (&order, 1))?.into_iter().flatten();
+        let part = |answer| match answer {
+            Message::Part(part) => Ok(part),
+            _ => bail!("a follower spoke out of turn"),
+        };
+        answers.map(part).collect()
+    }
+
+    pub(super) fn import_page(&mut self, copy: &PageCopy, parts: Vec<Bytes>) -> Result<()> {
+        let orders: Vec<_> =
+            parts.into_iter().map(|it| [Message::Import(encode_copy(copy), it)]).collect();
+        self.exchange(Some(SYNC_LIMIT), |rank| (&orders[rank - 1], 0)).map(drop)
+    }
+
+    pub(super) fn hand_in(&mut self, part: Bytes) -> Result<()> {
+        let answer = [Message::Part(part)];
+        self.exchange(Some(SYNC_LIMIT), |rank| (&answer[..usize::from(rank == 0)], 0)).map(drop)
+    }
+
     /// Replaces the streams' buffers, which may hold states of a sequence that has ended.
     fn renew_buffers(&mut self, wipe: &Wipe) {
         self.peers.iter_mut().filter(|_| wipe.buffers).for_each(|it| it.stream.renew_buffer());
@@ -146,6 +181,8 @@ impl Session {
                 self.renew_buffers(&wipe);
                 Ok(Order::Wipe(wipe))
             }
+            Some(Message::Export(copy)) => Ok(Order::Export(decode_copy(copy))),
+            Some(Message::Import(copy, part)) => Ok(Order::Import(decode_copy(copy), part)),
             _ => bail!("the lead spoke out of turn"),
         }
     }

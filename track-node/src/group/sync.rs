@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
+use bytes::Bytes;
 use prometheus::Histogram;
 use tokio::time::Instant;
-use trackyard_engine::{Capacity, Group, GroupRank, Step, SyncPoint, Wipe};
+use trackyard_engine::{Capacity, Group, GroupRank, PageCopy, Step, SyncPoint, Wipe};
 use trackyard_experts::is_device_lost;
 use trackyard_generation::Failure;
 use trackyard_kernels::{Device, Transfer};
@@ -151,6 +152,22 @@ impl<D: Device> Group<D> for SessionGroup<'_, D> {
 
     fn announce_wipe(&mut self, wipe: &Wipe) -> Result<()> {
         self.session.announce_wipe(wipe)
+    }
+
+    fn copies_pages(&self) -> bool {
+        self.session.copies_pages
+    }
+
+    fn export_page(&mut self, copy: &PageCopy) -> Result<Vec<Bytes>> {
+        self.session.export_page(copy)
+    }
+
+    fn import_page(&mut self, copy: &PageCopy, parts: Vec<Bytes>) -> Result<()> {
+        self.session.import_page(copy, parts)
+    }
+
+    fn hand_in(&mut self, part: Bytes) -> Result<()> {
+        self.session.hand_in(part)
     }
 
     fn sync(&mut self, device: &D, point: SyncPoint<D>) -> Result<()> {

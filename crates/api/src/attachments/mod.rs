@@ -41,7 +41,8 @@ const DECODED_BYTES_PER_BYTE: usize = 3;
 /// The most decoder processes that run at once.
 const DECODERS: usize = 2;
 /// The most requests that may fetch, decode or wait for a decoder at once. Each blocks a thread.
-const READERS: usize = 64;
+/// It is twice the default of `--max-running`, so that one client's full batch turns nobody away.
+const READERS: usize = 128;
 /// No further file of a request is begun after this much time.
 const TIME_LIMIT: Duration = Duration::from_secs(120);
 pub const READS_ONLY_TEXT: &str = "this model reads only text";

@@ -1,7 +1,10 @@
-//! The text that each model family writes around its tool calls.
+//! The syntax of a turn's tool calls, of which each model family has its own.
 
 use rand::distr::{Alphanumeric, SampleString};
-use serde_json::Value;
+use serde_json::{Map, Value};
+
+use super::delimited::write_delimited;
+use super::families::{ALL, GRANITE, MISTRAL, QWEN};
 
 /// A family's syntax for tool calls: `opener lead NAME middle ARGUMENTS end (next NAME middle
 /// ARGUMENTS end)* close`.
@@ -9,7 +12,7 @@ use serde_json::Value;
 pub struct CallFormat {
     /// The text that identifies the format, in a call that the template has written or else in the
     /// template's source.
-    signature: &'static str,
+    pub(super) signature: &'static str,
     /// The texts that can open a turn's calls. Prompts teach the first one.
     pub openers: &'static [&'static str],
     /// Whether calls count only at the start of an answer, since the opener can be ordinary text.
@@ -20,8 +23,7 @@ pub struct CallFormat {
     /// Whether a colon and the call's number follow its name.
     pub is_numbered: bool,
     pub middle: &'static str,
-    /// The tags around each argument. Without tags, the arguments are a JSON object.
-    pub tags: Option<Tags>,
+    pub arguments: Arguments,
     pub end: &'static str,
     /// The text after `end`, which a model that has taken the shortcut may leave out.
     pub trailer: &'static str,
@@ -30,153 +32,51 @@ pub struct CallFormat {
     pub close: &'static str,
 }
 
-/// The syntax of one argument in a format without JSON: `key NAME value VALUE close after`.
+/// The notation of a call's arguments.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Arguments {
+    Json,
+    Tagged(Tags),
+    /// An object with bare keys, whose strings stand between two of this delimiter.
+    Delimited(&'static str),
+}
+
+/// The syntax of one argument in a format with tags: `key NAME value VALUE close after`.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Tags {
     pub key: &'static str,
     pub value: &'static str,
+    /// The text in place of `value` before JSON, in a format that says which values are strings.
+    pub json_value: Option<&'static str>,
     pub close: &'static str,
     pub after: &'static str,
+    /// The text that may stand in place of no arguments.
+    pub blank: Option<&'static str>,
 }
 
-/// Qwen's format, which also serves models that have no format of their own.
-const QWEN: CallFormat = CallFormat {
-    signature: "<tool_call>\n{\"name\"",
-    openers: &["<tool_call>"],
-    only_at_start: false,
-    lead: "\n{\"name\": \"",
-    shortcut: None,
-    is_numbered: false,
-    middle: "\", \"arguments\": ",
-    tags: None,
-    end: "}\n</tool_call>",
-    trailer: "",
-    next: Some("\n<tool_call>\n{\"name\": \""),
-    close: "",
-};
+fn text(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), String::from)
+}
 
-const QWEN_CODER: CallFormat = CallFormat {
-    signature: "<tool_call>\n<function=",
-    lead: "\n<function=",
-    middle: ">\n",
-    tags: Some(Tags { key: "<parameter=", value: ">\n", close: "\n</parameter>", after: "\n" }),
-    shortcut: Some("<function="),
-    end: "</function>",
-    trailer: "\n</tool_call>",
-    next: Some("\n<tool_call>\n<function="),
-    ..QWEN
-};
-
-const GLM_TAGS: Tags =
-    Tags { key: "<arg_key>", value: "</arg_key>\n<arg_value>", close: "</arg_value>", after: "\n" };
-const GLM: CallFormat = CallFormat {
-    signature: GLM_TAGS.value,
-    lead: "",
-    middle: "\n",
-    tags: Some(GLM_TAGS),
-    end: "</tool_call>",
-    next: Some("\n<tool_call>"),
-    ..QWEN
-};
-const GLM_4_7: CallFormat = CallFormat {
-    signature: "</arg_key><arg_value>",
-    middle: "",
-    tags: Some(Tags { value: "</arg_key><arg_value>", after: "", ..GLM_TAGS }),
-    next: Some("<tool_call>"),
-    ..GLM
-};
-
-/// Granite's format. The real Granite writes the second opener, though its template asks for the
-/// first.
-const GRANITE: CallFormat = CallFormat {
-    signature: "<|tool_call|>",
-    openers: &["<|tool_call|>", "<tool_call>"],
-    lead: "[{\"name\": \"",
-    end: "}",
-    next: Some(", {\"name\": \""),
-    close: "]",
-    ..QWEN
-};
-const MISTRAL: CallFormat = CallFormat {
-    signature: "[TOOL_CALLS] [",
-    openers: &["[TOOL_CALLS]"],
-    lead: " [{\"name\": \"",
-    ..GRANITE
-};
-const MISTRAL_UNSPACED: CallFormat =
-    CallFormat { signature: "[TOOL_CALLS][", lead: GRANITE.lead, ..MISTRAL };
-
-const LLAMA: CallFormat = CallFormat {
-    signature: "{\"name\": \"sample_function\", \"parameters\": {\"sample_key\"",
-    openers: &["{\"name\": \"", "<|python_tag|>{\"name\": \""],
-    only_at_start: true,
-    lead: "",
-    middle: "\", \"parameters\": ",
-    end: "}",
-    next: None,
-    ..QWEN
-};
-
-const DEEPSEEK: CallFormat = CallFormat {
-    signature: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-    openers: &["<｜tool▁calls▁begin｜>"],
-    lead: "<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
-    middle: "\n```json\n",
-    end: "\n```<｜tool▁call▁end｜>",
-    next: Some("\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>"),
-    close: "<｜tool▁calls▁end｜>",
-    ..QWEN
-};
-const DEEPSEEK_3_1: CallFormat = CallFormat {
-    signature: "<｜tool▁sep｜>{",
-    lead: "<｜tool▁call▁begin｜>",
-    middle: "<｜tool▁sep｜>",
-    end: "<｜tool▁call▁end｜>",
-    next: Some("<｜tool▁call▁begin｜>"),
-    ..DEEPSEEK
-};
-
-const KIMI: CallFormat = CallFormat {
-    signature: "<|tool_call_argument_begin|>",
-    openers: &["<|tool_calls_section_begin|>"],
-    lead: "<|tool_call_begin|>functions.",
-    is_numbered: true,
-    middle: "<|tool_call_argument_begin|>",
-    end: "<|tool_call_end|>",
-    next: Some("<|tool_call_begin|>functions."),
-    close: "<|tool_calls_section_end|>",
-    ..QWEN
-};
-
-/// gpt-oss's format. Each call is a message whose header has the function's name.
-pub const HARMONY: CallFormat =
-    CallFormat { signature: " to=functions.", openers: &[], end: "", next: None, ..QWEN };
-
-/// The stand-in for an unknown format, which is used to write earlier calls as text.
-pub const UNKNOWN: CallFormat = CallFormat {
-    openers: &[],
-    lead: "{\"name\": \"",
-    end: "}",
-    next: Some("\n{\"name\": \""),
-    ..QWEN
-};
+impl Arguments {
+    /// Writes arguments that are given as an object, or as the text of one.
+    fn write(self, given: &Value) -> String {
+        let object = || serde_json::from_str::<Map<_, _>>(&text(given)).unwrap_or_default();
+        match self {
+            Self::Json => text(given),
+            Self::Delimited(delimiter) => write_delimited(&object().into(), delimiter),
+            Self::Tagged(Tags { key, value, json_value, close, after, .. }) => {
+                let write = |(name, member): (String, Value)| {
+                    let value = json_value.filter(|_| !member.is_string()).unwrap_or(value);
+                    format!("{key}{name}{value}{}{close}{after}", text(&member))
+                };
+                object().into_iter().map(write).collect()
+            }
+        }
+    }
+}
 
 const MISTRAL_ID_BYTES: usize = 9;
-
-const ALL: [&CallFormat; 12] = [
-    &QWEN_CODER,
-    &QWEN,
-    &GLM,
-    &GLM_4_7,
-    &GRANITE,
-    &MISTRAL,
-    &MISTRAL_UNSPACED,
-    &LLAMA,
-    &DEEPSEEK,
-    &DEEPSEEK_3_1,
-    &KIMI,
-    &HARMONY,
-];
 
 impl CallFormat {
     /// Detects the format from `sample`, a call as the template writes it, or else from the words
@@ -189,7 +89,11 @@ impl CallFormat {
     }
 
     pub fn has_literal(&self, text: &str) -> bool {
-        let tags = self.tags.iter().flat_map(|tags| [tags.key, tags.value, tags.close]);
+        let tags = match self.arguments {
+            Arguments::Json => Vec::new(),
+            Arguments::Tagged(tags) => vec![tags.key, tags.value, tags.close],
+            Arguments::Delimited(delimiter) => vec![delimiter],
+        };
         let own = [self.lead, self.middle, self.end, self.trailer, self.close]
             .into_iter()
             .chain(self.next);
@@ -208,8 +112,14 @@ impl CallFormat {
     }
 
     /// Returns the id to show in place of one that another model has made, if the template would
-    /// refuse it.
-    pub fn own_id(&self, id: &str) -> Option<String> {
+    /// refuse it. `call` has the function's name and the call's number in the conversation, and is
+    /// `None` for a result that follows no call.
+    pub fn own_id(&self, id: &str, call: Option<(&str, usize)>) -> Option<String> {
+        // Kimi's templates show the function's name only as a part of the id.
+        if let Some((name, number)) = call.filter(|_| self.is_numbered) {
+            let is_own = id.starts_with(&format!("functions.{name}:"));
+            return (!is_own).then(|| self.new_id(name, number));
+        }
         let digest = || blake3::hash(id.as_bytes()).to_hex()[..MISTRAL_ID_BYTES].into();
         (self.openers == MISTRAL.openers && id.len() != MISTRAL_ID_BYTES).then(digest)
     }
@@ -222,14 +132,10 @@ impl CallFormat {
     /// Writes calls in this format. `calls` have OpenAI's shape, with their arguments as text or as
     /// an object.
     pub fn write(&self, calls: &[Value]) -> String {
-        let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let write = |(number, call): (usize, &Value)| {
             let (name, given) = (text(&call["function"]["name"]), &call["function"]["arguments"]);
             let number = if self.is_numbered { format!(":{number}") } else { String::new() };
-            let arguments = self.tags.map_or(text(given), |Tags { key, value, close, after }| {
-                let members = given.as_object().into_iter().flatten();
-                members.map(|(k, v)| format!("{key}{k}{value}{}{close}{after}", text(v))).collect()
-            });
+            let arguments = self.arguments.write(given);
             format!("{name}{number}{}{arguments}{}{}", self.middle, self.end, self.trailer)
         };
         let all: Vec<_> = calls.iter().enumerate().map(write).collect();

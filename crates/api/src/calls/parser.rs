@@ -4,9 +4,12 @@
 
 use std::sync::Arc;
 
-use super::format::Tags;
+use super::delimited::DelimitedReader;
+use super::format::{Arguments, Tags};
 use super::json::{JsonScan, escaped};
-use super::parts::{CallContext, CallDelta, CallHeader, ValueEncoding, is_name_character};
+use super::parts::{
+    CallContext, CallDelta, CallHeader, ValueEncoding, is_name_character, undecided,
+};
 
 /// The most white space that is held back, since white space before a call is no part of the text.
 const HELD_SPACE_BYTES: usize = 16;
@@ -20,6 +23,7 @@ enum State {
     Name,
     BeforeArguments,
     Json(JsonScan),
+    Delimited(&'static str),
     /// The parser skips to the next argument, or to the call's end.
     BetweenTags(Tags),
     Key(Tags),
@@ -36,19 +40,11 @@ pub struct CallParser {
     triggers: Vec<&'static str>,
     state: State,
     held: String,
+    delimited: DelimitedReader,
     /// The name of the current call's function.
     name: String,
     has_arguments: bool,
     pub calls: usize,
-}
-
-/// Returns the offset from which the end of `text` could be the start of a marker, or else the
-/// length of `text`.
-fn undecided(text: &str, markers: &[&str]) -> usize {
-    let longest = markers.iter().map(|marker| marker.len()).max().unwrap_or(0);
-    let mut starts =
-        (text.len().saturating_sub(longest)..text.len()).filter(|&at| text.is_char_boundary(at));
-    starts.find(|&at| markers.iter().any(|it| it.starts_with(&text[at..]))).unwrap_or(text.len())
 }
 
 /// Removes `held` through the first of the markers, and returns the text before that marker
@@ -68,6 +64,7 @@ impl CallParser {
             call_context,
             state,
             held: String::new(),
+            delimited: DelimitedReader::default(),
             name: String::new(),
             has_arguments: false,
             calls: 0,
@@ -164,14 +161,26 @@ impl CallParser {
             }
             State::BeforeArguments => {
                 take_until(&mut self.held, &[format.middle])?;
-                Some(format.tags.map_or(State::Json(JsonScan::default()), State::BetweenTags))
+                Some(match format.arguments {
+                    Arguments::Json => State::Json(JsonScan::default()),
+                    Arguments::Tagged(tags) => State::BetweenTags(tags),
+                    Arguments::Delimited(delimiter) => State::Delimited(delimiter),
+                })
+            }
+            State::Delimited(delimiter) => {
+                let (json, has_ended) = self.delimited.read(&mut self.held, delimiter);
+                self.write(&json, out);
+                has_ended.then(|| self.after_call())
             }
             State::Json(mut scan) => {
                 let end = scan.end(&self.held);
                 let json = self.take(end.unwrap_or(self.held.len()));
                 self.write(&json, out);
                 self.state = State::Json(scan);
-                end.map(|_| format.tags.map_or(self.after_call(), State::BetweenTags))
+                end.map(|_| match format.arguments {
+                    Arguments::Tagged(tags) => State::BetweenTags(tags),
+                    _ => self.after_call(),
+                })
             }
             State::BetweenTags(tags) => {
                 if take_until(&mut self.held, &[tags.key, format.end])?.1 == tags.key {
@@ -181,11 +190,16 @@ impl CallParser {
                 Some(self.after_call())
             }
             State::Key(tags) => {
-                let (key, _) = take_until(&mut self.held, &[tags.value])?;
+                let ends = [tags.value, tags.json_value.unwrap_or(tags.value)];
+                let (key, end) = take_until(&mut self.held, &ends)?;
                 let before =
                     if std::mem::replace(&mut self.has_arguments, true) { ", " } else { "{" };
                 self.write(&format!("{before}\"{}\": ", escaped(&key)), out);
-                Some(match self.call_context.value_encodings.get(&(self.name.clone(), key)) {
+                let encoding = match tags.json_value {
+                    Some(json) => (end == json).then_some(&ValueEncoding::Json),
+                    None => self.call_context.value_encodings.get(&(self.name.clone(), key)),
+                };
+                Some(match encoding {
                     Some(ValueEncoding::Json) => State::Json(JsonScan::default()),
                     Some(ValueEncoding::Either) => State::Either(tags),
                     Some(ValueEncoding::BareOrNull) => State::BareOrNull(tags),

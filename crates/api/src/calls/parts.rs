@@ -43,3 +43,12 @@ pub struct CallHeader {
 pub fn is_name_character(c: char) -> bool {
     c.is_ascii_alphanumeric() || "_-.".contains(c)
 }
+
+/// Returns the offset from which the end of `text` could be the start of a marker, or else the
+/// length of `text`.
+pub fn undecided(text: &str, markers: &[&str]) -> usize {
+    let longest = markers.iter().map(|marker| marker.len()).max().unwrap_or(0);
+    let mut starts =
+        (text.len().saturating_sub(longest)..text.len()).filter(|&at| text.is_char_boundary(at));
+    starts.find(|&at| markers.iter().any(|it| it.starts_with(&text[at..]))).unwrap_or(text.len())
+}

@@ -47,12 +47,12 @@ pub struct Tool<'a> {
     pub is_enforced: bool,
 }
 
-fn keywords(schema: &Value) -> impl Iterator<Item = &str> {
+pub(super) fn keywords(schema: &Value) -> impl Iterator<Item = &str> {
     let names = schema.as_object().into_iter().flat_map(Map::keys);
     names.map(String::as_str).filter(|name| !ANNOTATIONS.contains(name))
 }
 
-fn list(value: &Value) -> &[Value] {
+pub(super) fn list(value: &Value) -> &[Value] {
     value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
@@ -122,7 +122,7 @@ fn redirect_root_references(value: &mut Value) {
 
 /// Rewrites a recursive schema to have its properties at the top, and with references only to
 /// definitions. Pydantic writes its top as a reference, and zod refers to its top.
-fn unrolled(given: &Value) -> Cow<'_, Value> {
+pub(super) fn unrolled(given: &Value) -> Cow<'_, Value> {
     let is_recursive = refers_to_root(given);
     if !is_recursive && given.get("$ref").is_none() {
         return Cow::Borrowed(given);
@@ -154,8 +154,8 @@ impl Tool<'_> {
         ApiError::invalid(self.param, complaint)
     }
 
-    /// Returns the grammar of the arguments as one JSON object.
-    pub(super) fn object(&self, lark: &mut Lark) -> Result<String, ApiError> {
+    /// Returns the schema that the arguments must fit as a whole.
+    pub(super) fn object_schema(&self) -> Result<Value, ApiError> {
         let mut schema = match self.parameters {
             _ if !self.is_enforced => json!({}),
             Some(given) => given.clone(),
@@ -165,11 +165,20 @@ impl Tool<'_> {
             return Err(ApiError::invalid(self.param, r#"must have the type "object""#));
         }
         schema["type"] = "object".into();
-        lark.json(self.param, &schema)
+        Ok(schema)
+    }
+
+    /// Returns the grammar of the arguments as one JSON object.
+    pub(super) fn object(&self, lark: &mut Lark) -> Result<String, ApiError> {
+        lark.json(self.param, &self.object_schema()?)
     }
 
     /// Returns one parameter's schema, with the definitions that it reaches.
-    fn property_schema(&self, property: &Value, whole: &Value) -> Result<Value, ApiError> {
+    pub(super) fn property_schema(
+        &self,
+        property: &Value,
+        whole: &Value,
+    ) -> Result<Value, ApiError> {
         let (mut schema, mut open) = (json!({"allOf": [property]}), references(property));
         while let Some(reference) = open.pop() {
             let (group, name) = match reference.split('/').collect::<Vec<_>>()[..] {
@@ -208,8 +217,16 @@ impl Tool<'_> {
             unknown.map_or(Ok(()), |keyword| Err(self.refusal(&format!("{keyword}, at $"))))?;
         }
         let (text, close) = (lark.terminal(ANY_TEXT), lark.literal(tags.close));
-        let bare = lark.through(&text, &[tags.close]);
-        let [key, value, after] = [tags.key, tags.value, tags.after].map(|it| lark.literal(it));
+        let [key, value, json_value, after] =
+            [tags.key, tags.value, tags.json_value.unwrap_or(tags.value), tags.after]
+                .map(|it| lark.literal(it));
+        let bare = format!("{value} {}", lark.through(&text, &[tags.close]));
+        // Without a tag of its own, JSON is one of the bare texts.
+        let bare_or = |lark: &mut Lark, json: Value| match tags.json_value {
+            Some(_) => (lark.json(self.param, &json))
+                .map(|json| format!("({bare} | {json_value} {json} {close})")),
+            None => Ok(bare.clone()),
+        };
         let mut arguments = Vec::new();
         // Many properties may refer to one large definition, which is looked at only once.
         let mut bodies = HashMap::<_, (ValueEncoding, String)>::new();
@@ -228,7 +245,7 @@ impl Tool<'_> {
                 Some(known) => known.clone(),
                 None => match (choices(resolved), value_encoding(resolved, self.is_enforced)) {
                     (Some(choices), _) => {
-                        (ValueEncoding::Bare, format!("{} {close}", lark.choice(&choices)))
+                        (ValueEncoding::Bare, format!("{value} {} {close}", lark.choice(&choices)))
                     }
                     (_, ValueEncoding::Json) => {
                         let own = if self.is_enforced {
@@ -236,25 +253,34 @@ impl Tool<'_> {
                         } else {
                             json!({})
                         };
-                        let value = lark.json_at(self.param, &own, |it| it.in_property(name))?;
-                        (ValueEncoding::Json, format!("{value} {close}"))
+                        let json = lark.json_at(self.param, &own, |it| it.in_property(name))?;
+                        (ValueEncoding::Json, format!("{json_value} {json} {close}"))
                     }
-                    (_, encoding) => (encoding, bare.clone()),
+                    (_, ValueEncoding::Bare) => (ValueEncoding::Bare, bare.clone()),
+                    (_, encoding @ ValueEncoding::BareOrNull) => {
+                        (encoding, bare_or(lark, json!({"type": "null"}))?)
+                    }
+                    (_, encoding @ ValueEncoding::Either) => (encoding, bare_or(lark, json!({}))?),
                 },
             };
             bodies.insert(std::ptr::from_ref(resolved), (encoding, body.clone()));
             lark.check_size(self.param, 0)?;
             note(name, encoding);
             let is_optional = self.is_enforced && !required_names.contains(name.as_str());
-            let rule = lark.rule(&format!("{key} {} {value} {body} {after}", quoted(name)));
+            let rule = lark.rule(&format!("{key} {} {body} {after}", quoted(name)));
             arguments.push(if is_optional { rule + "?" } else { rule });
         }
-        Ok(match self.is_enforced {
+        let arguments = match self.is_enforced {
             true => arguments.join(" "),
             false if arguments.is_empty() => {
-                format!("({key} /[\\w.-]{{1,64}}/ {value} {bare} {after})*")
+                format!("({key} /[\\w.-]{{1,64}}/ {} {after})*", bare_or(lark, json!({}))?)
             }
             false => either(arguments) + "*",
+        };
+        Ok(match tags.blank.filter(|_| !self.is_enforced || required.is_empty()) {
+            Some(blank) if arguments.is_empty() => format!("{}?", quoted(blank)),
+            Some(blank) => either([arguments, quoted(blank)]),
+            None => arguments,
         })
     }
 }

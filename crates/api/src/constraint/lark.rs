@@ -26,6 +26,10 @@ pub struct Lark<'a> {
     given: Vec<(String, Range<usize>)>,
     /// The names of the client's rules by their bodies, since tools often have the same parameters.
     names: HashMap<String, String>,
+    /// The names of the rules and terminals that are defined once for each body.
+    shared: HashMap<(&'static str, String), String>,
+    /// The rule for any value with delimited strings, once a tool has needed it.
+    pub any_delimited: Option<String>,
     /// The number of classes so far in those regexes of custom tools that ignore case.
     pub folded_classes: usize,
     /// The bytes that all classes in custom tools' regexes have expanded to.
@@ -40,6 +44,19 @@ pub fn either(alternatives: impl IntoIterator<Item = String>) -> String {
     format!("({})", alternatives.into_iter().collect::<Vec<_>>().join(" | "))
 }
 
+/// Returns a regex for any text without the marker. With a complement in its place, llguidance
+/// would search through every count of a bounded string to learn that the marker has ended it.
+fn lacking(marker: &str) -> String {
+    let mut codes = marker.chars().map(|it| format!(r"\x{{{:X}}}", u32::from(it)));
+    let first = codes.next().unwrap_or_default();
+    let others = format!("[^{first}]*");
+    let unfinished = codes.rev().fold(None, |rest: Option<String>, code| {
+        let further = rest.map_or(String::new(), |rest| format!("|{code}{rest}"));
+        Some(format!("([^{first}{code}]{others}{further})?"))
+    });
+    unfinished.map_or(others.clone(), |rest| format!("{others}({first}{rest})*"))
+}
+
 impl<'a> Lark<'a> {
     pub fn new(model: &'a TextModel) -> Self {
         Self {
@@ -48,6 +65,8 @@ impl<'a> Lark<'a> {
             rules: 0,
             given: Vec::new(),
             names: HashMap::new(),
+            shared: HashMap::new(),
+            any_delimited: None,
             folded_classes: 0,
             class_bytes: 0,
         }
@@ -63,6 +82,31 @@ impl<'a> Lark<'a> {
     /// Defines a rule, and returns its name.
     pub fn rule(&mut self, body: &str) -> String {
         self.define("r", "", body)
+    }
+
+    /// Returns the name for a rule that refers to itself, which [`Self::define_rule`] must define.
+    pub fn declare_rule(&mut self) -> String {
+        self.rules += 1;
+        format!("r{}", self.rules - 1)
+    }
+
+    pub fn define_rule(&mut self, name: &str, body: &str) {
+        self.text += &format!("{name}: {body}\n");
+    }
+
+    fn define_once(&mut self, prefix: &'static str, body: &str) -> String {
+        let key = (prefix, body.to_owned());
+        if let Some(name) = self.shared.get(&key) {
+            return name.clone();
+        }
+        let name = self.define(prefix, "", body);
+        self.shared.insert(key, name.clone());
+        name
+    }
+
+    /// Returns the name of a rule with this body, and defines the rule only the first time.
+    pub fn shared_rule(&mut self, body: &str) -> String {
+        self.define_once("r", body)
     }
 
     /// Defines a terminal, and returns its name.
@@ -132,30 +176,52 @@ impl<'a> Lark<'a> {
         self.client_rule(param, format!("%json {schema}"))
     }
 
+    /// Splits `text` at its first special token, into the text before, the id and the text after.
+    pub fn split_at_special<'t>(&self, text: &'t str) -> Option<(&'t str, u32, &'t str)> {
+        let markers = self.model.markers.iter();
+        let found = markers.filter_map(|(marker, id)| Some((text.find(marker)?, marker, *id)));
+        found.min().map(|(at, marker, id)| (&text[..at], id, &text[at + marker.len()..]))
+    }
+
     /// Returns the expression for `text`, with special tokens where the model has them.
     pub fn literal(&self, text: &str) -> String {
-        let markers = self.model.markers.iter();
-        let first = markers.filter_map(|(marker, id)| Some((text.find(marker)?, marker, id))).min();
-        match first {
+        match self.split_at_special(text) {
             _ if text.is_empty() => String::new(),
-            Some((at, marker, id)) => {
-                format!(
-                    "{} <[{id}]> {}",
-                    self.literal(&text[..at]),
-                    self.literal(&text[at + marker.len()..])
-                )
+            Some((before, id, after)) => {
+                format!("{} <[{id}]> {}", self.literal(before), self.literal(after))
             }
             None => quoted(text),
         }
     }
 
+    /// Returns the expression for `terminal` and then a marker with its special tokens, if the
+    /// marker has any.
+    fn before_special(&mut self, terminal: &str, marker: &str) -> Option<String> {
+        let (before, id, after) = self.split_at_special(marker)?;
+        // The lexer never steps back, so free text would take the start of the marker.
+        let start = match before {
+            "" => terminal.into(),
+            _ => self.define_once("T", &format!("{terminal} {}", quoted(before))),
+        };
+        Some(format!("{start} <[{id}]> {}", self.literal(after)))
+    }
+
     /// Returns the expression for text that `terminal` matches, through the first of the markers. A
-    /// marker may be spelt out or be a special token.
+    /// marker may be spelt out or have special tokens.
     pub fn through(&mut self, terminal: &str, markers: &[&str]) -> String {
         let spelt = either(markers.iter().map(|marker| quoted(marker)));
         let spelt = self.define("r", "[lazy]", &format!("{terminal} {spelt}"));
-        let special = self.model.markers.iter().filter(|(text, _)| markers.contains(&&**text));
-        either(special.map(|(_, id)| format!("{terminal} <[{id}]>")).chain([spelt]))
+        let special = markers.iter().filter_map(|marker| self.before_special(terminal, marker));
+        either(special.chain([spelt]))
+    }
+
+    /// Returns the expression for text that matches `terminal` and lacks the marker, and then the
+    /// marker. The marker's first character must not occur in it again.
+    pub fn closed(&mut self, terminal: &str, marker: &str) -> String {
+        let spelt = quoted(marker);
+        let text = self.define_once("T", &format!("({terminal}) & /{}/", lacking(marker)));
+        let spelt = self.define_once("T", &format!("{text} {spelt}"));
+        either(self.before_special(&text, marker).into_iter().chain([spelt]))
     }
 
     /// Completes the grammar with its start rule. The grammar may go to a track only once its trial

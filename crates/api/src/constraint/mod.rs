@@ -4,6 +4,7 @@
 //! form and the names are right whatever the model.
 
 mod arguments;
+mod delimited;
 mod input;
 mod lark;
 mod schema;
@@ -18,9 +19,9 @@ pub use self::arguments::Tool;
 pub use self::input::{CustomInput, INPUT, MAX_INPUT_GRAMMAR_BYTES};
 use self::lark::{ANY_TEXT, Lark, either, quoted};
 pub use self::trial::Trial;
-use crate::calls::{CallContext, CallFormat, HARMONY};
+use crate::calls::{Arguments, CallContext, CallFormat, HARMONY};
 use crate::error::ApiError;
-use crate::output::{ReasoningMarkup, THINK_TAGS};
+use crate::output::{ReasoningMarkup, ThinkTags};
 use crate::text::TextModel;
 
 /// The structured output that a request asks for.
@@ -111,8 +112,7 @@ fn harmony(lark: &mut Lark, answer: Option<&str>, functions: &[Function], is_fre
 }
 
 /// Returns the grammar of a think block, which the prompt has opened or the model may open.
-fn think_block(lark: &mut Lark, prompt: &str, is_free: bool) -> String {
-    let [open, close] = THINK_TAGS;
+fn think_block(lark: &mut Lark, [open, close]: ThinkTags, prompt: &str, is_free: bool) -> String {
     let prompt = prompt.trim_end();
     if prompt.ends_with(close) && !is_free {
         return String::new();
@@ -168,10 +168,11 @@ impl Constraint<'_> {
             let note = |key: &str, encoding| {
                 call_context.value_encodings.extend([((tool.name.into(), key.into()), encoding)])
             };
-            let arguments = match (tool.input, call_context.format.tags) {
-                (Some(input), tags) => input.arguments(&mut lark, tool.param, tags)?,
-                (None, Some(tags)) => tool.tagged(&mut lark, tags, note)?,
-                (None, None) => tool.object(&mut lark)?,
+            let arguments = match (tool.input, call_context.format.arguments) {
+                (Some(input), notation) => input.arguments(&mut lark, tool.param, notation)?,
+                (None, Arguments::Json) => tool.object(&mut lark)?,
+                (None, Arguments::Tagged(tags)) => tool.tagged(&mut lark, tags, note)?,
+                (None, Arguments::Delimited(delimiter)) => tool.delimited(&mut lark, delimiter)?,
             };
             functions.push(Function { name: tool.name, arguments });
         }
@@ -196,14 +197,14 @@ impl Constraint<'_> {
                 let answer = structured.or_else(|| is_free.then(|| lark.terminal(ANY_TEXT)));
                 harmony(&mut lark, answer.as_deref(), &functions, is_free)
             }
-            ReasoningMarkup::Think => {
-                let reasoning = think_block(&mut lark, prompt, is_free);
+            ReasoningMarkup::Think(tags) => {
+                let reasoning = think_block(&mut lark, tags, prompt, is_free);
                 format!(
                     "{reasoning} {}",
-                    self.answer(&mut lark, format, true, structured, &functions)
+                    self.answer(&mut lark, format, Some(tags), structured, &functions)
                 )
             }
-            ReasoningMarkup::None => self.answer(&mut lark, format, false, structured, &functions),
+            ReasoningMarkup::None => self.answer(&mut lark, format, None, structured, &functions),
         };
         let call_context = call_context.filter(|_| !functions.is_empty());
         let (grammar, trial) = lark.finish(&start, param)?;
@@ -215,7 +216,7 @@ impl Constraint<'_> {
         &self,
         lark: &mut Lark,
         format: Option<&CallFormat>,
-        may_think: bool,
+        think_tags: Option<ThinkTags>,
         structured: Option<String>,
         functions: &[Function],
     ) -> String {
@@ -235,11 +236,8 @@ impl Constraint<'_> {
             let short = short.map(|(shortcut, calls)| format!("{} {calls}", quoted(shortcut)));
             return either(at_start.into_iter().chain(short).chain(structured));
         }
-        let no_reasoning = if may_think {
-            format!(r" & ~(/\s*/ {} {ANY_TEXT})", quoted(THINK_TAGS[0]))
-        } else {
-            String::new()
-        };
+        let no_reasoning = think_tags
+            .map_or(String::new(), |[open, _]| format!(r" & ~(/\s*/ {} {ANY_TEXT})", quoted(open)));
         let text = lark.terminal(&format!("{ANY_TEXT}{no_reasoning}"));
         // Newlines after a think block are dropped, so what follows them is still the start.
         let before = if format.only_at_start { r"/\n*/" } else { ANY_TEXT };
@@ -247,8 +245,9 @@ impl Constraint<'_> {
         let plain = lark.terminal(&format!("{text} & ~({before} {spelt} {ANY_TEXT})"));
         let called = match calls.filter(|_| !format.only_at_start) {
             Some(calls) => Some(format!("{} {calls}", lark.through(&text, format.openers))),
-            None => at_start
-                .map(|calls| format!("{} {calls}", if may_think { r"/\n{1,2}/?" } else { "" })),
+            None => at_start.map(|calls| {
+                format!("{} {calls}", if think_tags.is_some() { r"/\n{1,2}/?" } else { "" })
+            }),
         };
         let short = short.map(|(it, calls)| format!("{} {calls}", lark.through(&text, &[it])));
         either(called.into_iter().chain(short).chain([plain]))

@@ -1,7 +1,5 @@
 //! What the routes that manage adapters share with the rest of the API.
 
-use std::sync::Arc;
-
 use axum::Router;
 use axum::body::Body;
 use axum::extract::Request;
@@ -17,6 +15,7 @@ use super::intake::not_json;
 use super::tree::TreeSize;
 use crate::error::ApiError;
 use crate::json::sanitize;
+use crate::keys::ApiKeys;
 use crate::request::Object;
 
 /// The limit on an admin request's body. A name and a path are so small that a connection's own
@@ -27,7 +26,9 @@ const MAX_BODY_BYTES: usize = 16 << 10;
 pub fn behind_admin_key(routes: Router, key: Option<String>) -> Router {
     let routes = routes.method_not_allowed_fallback(wrong_method);
     match key {
-        Some(key) => routes.route_layer(from_fn_with_state(Arc::from(key), require_key)),
+        Some(key) => {
+            routes.route_layer(from_fn_with_state(ApiKeys::one("admin", Some(&key)), require_key))
+        }
         None => routes.route_layer(from_fn(refuse)),
     }
 }

@@ -1,23 +1,27 @@
 //! The API key check.
 
-use std::sync::Arc;
-
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use subtle::ConstantTimeEq;
 
 use crate::error::ApiError;
+use crate::keys::ApiKeys;
+use crate::request_log::RequestLog;
 
 pub async fn require_key(
-    State(key): State<Arc<str>>,
+    State(keys): State<ApiKeys>,
     request: Request,
     next: Next,
 ) -> Result<Response, ApiError> {
-    let message = match given_key(request.headers()) {
-        Some(token) if token.ct_eq(key.as_bytes()).into() => return Ok(next.run(request).await),
-        Some(_) => "the API key is wrong",
+    let message = match given_key(request.headers()).map(|key| keys.name_of(key)) {
+        Some(Some(name)) => {
+            if let Some(log) = request.extensions().get::<RequestLog>() {
+                log.note_key(name);
+            }
+            return Ok(next.run(request).await);
+        }
+        Some(None) => "the API key is wrong",
         None => "an API key is required, as `Authorization: Bearer KEY`",
     };
     Err(ApiError::new(StatusCode::UNAUTHORIZED, message).with_code("invalid_api_key"))

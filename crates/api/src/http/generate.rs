@@ -18,13 +18,14 @@ use super::state::Api;
 use crate::error::ApiError;
 use crate::output::Client;
 use crate::request::{Object, RequestContext, ValidRequest};
+use crate::request_log::RequestLog;
 use crate::response::{AnswerWriter, Reply};
 
 pub type Validate = fn(&Object, &RequestContext) -> Result<ValidRequest, ApiError>;
 
 pub fn route<D: AnswerWriter>(validate: Validate) -> MethodRouter<Arc<Api>> {
-    post(move |State(api), Extension(id), Extension(account), headers, body| {
-        generate::<D>(api, id, account, headers, body, validate)
+    post(move |State(api), Extension(id), Extension(account), Extension(log), headers, body| {
+        generate::<D>(api, id, account, log, headers, body, validate)
     })
 }
 
@@ -42,6 +43,7 @@ async fn generate<D: AnswerWriter>(
     api: Arc<Api>,
     RequestId(id): RequestId,
     account: Account,
+    log: RequestLog,
     headers: HeaderMap,
     body: Body,
     validate: Validate,
@@ -62,7 +64,7 @@ async fn generate<D: AnswerWriter>(
         trial.run().await?;
     }
     let (read_ahead, backend) = (ReadAhead::default(), api.runner.backend.clone());
-    let client = Client { account, is_behind: read_ahead.is_behind() };
+    let client = Client { account, log, is_behind: read_ahead.is_behind() };
     let start = async move {
         let _admission = admission;
         api.runner.start(request, &id, arrival, client).await

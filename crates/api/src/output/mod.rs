@@ -15,7 +15,7 @@ use trackyard_generation::ScoredToken;
 use crate::calls::CallDelta;
 
 pub use choice::{Choice, ChoiceRules};
-pub use reasoning::{HARMONY_TOKENS, ReasoningMarkup, ReasoningSplitter, THINK_TAGS};
+pub use reasoning::{HARMONY_TOKENS, ReasoningMarkup, ReasoningSplitter, THINK_TAGS, ThinkTags};
 pub use run::{ChoiceDelta, Client, Deltas, Runner};
 pub use start::ChoiceStart;
 

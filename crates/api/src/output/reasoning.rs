@@ -1,6 +1,11 @@
 //! Separates a model's reasoning from its answer, in text that arrives in pieces.
 
-pub const THINK_TAGS: [&str; 2] = ["<think>", "</think>"];
+/// The texts that open and close a block of reasoning. Each may start with a special token.
+pub type ThinkTags = [&'static str; 2];
+
+pub const THINK_TAGS: ThinkTags = ["<think>", "</think>"];
+/// Gemma's thought channel.
+const CHANNEL_TAGS: ThinkTags = ["<|channel>thought", "<channel|>"];
 
 /// The special tokens of gpt-oss's Harmony format. A tokenizer with the first four uses the format.
 pub const HARMONY_TOKENS: [&str; 5] =
@@ -12,8 +17,8 @@ const MAX_HELD_BYTES: usize = 64;
 #[derive(Clone, Copy, PartialEq)]
 pub enum ReasoningMarkup {
     None,
-    /// An answer may start with a block between [`THINK_TAGS`], which the prompt may have opened.
-    Think,
+    /// An answer may start with a block between these tags, which the prompt may have opened.
+    Think(ThinkTags),
     /// An answer is a series of messages, each with a header that names its channel. Only these
     /// tokens count, never text that looks like them.
     Harmony {
@@ -25,14 +30,24 @@ pub enum ReasoningMarkup {
 }
 
 impl ReasoningMarkup {
-    pub fn detect(id_of: impl Fn(&str) -> Option<u32>, template_shows_thinking: bool) -> Self {
+    pub fn detect(
+        id_of: impl Fn(&str) -> Option<u32>,
+        template_mentions: impl Fn(&str) -> bool,
+    ) -> Self {
         match HARMONY_TOKENS.map(&id_of) {
             [Some(start), Some(channel), Some(message), Some(end), _] => {
                 Self::Harmony { start, channel, message, end }
             }
-            _ if template_shows_thinking || id_of(THINK_TAGS[1]).is_some() => Self::Think,
-            _ => Self::None,
+            _ => [CHANNEL_TAGS, THINK_TAGS]
+                .into_iter()
+                .find(|[_, close]| template_mentions(close) || id_of(close).is_some())
+                .map_or(Self::None, Self::Think),
         }
+    }
+
+    /// Returns whether a special token with these bytes is a think tag, or the start of one.
+    pub fn has_tag_token(self, bytes: &[u8]) -> bool {
+        matches!(self, Self::Think(tags) if tags.iter().any(|it| it.as_bytes().starts_with(bytes)))
     }
 }
 
@@ -79,8 +94,8 @@ impl ReasoningSplitter {
     pub fn new(markup: ReasoningMarkup, prompt: &str) -> Self {
         let prompt = prompt.trim_end();
         let place = match markup {
-            ReasoningMarkup::Think if prompt.ends_with(THINK_TAGS[0]) => Place::Reasoning,
-            ReasoningMarkup::Think => Place::Undecided,
+            ReasoningMarkup::Think([open, _]) if prompt.ends_with(open) => Place::Reasoning,
+            ReasoningMarkup::Think(_) => Place::Undecided,
             ReasoningMarkup::Harmony { .. } if prompt.ends_with("<|start|>assistant") => {
                 Place::Header
             }
@@ -104,8 +119,7 @@ impl ReasoningSplitter {
         if self.takes_calls && !matches!(self.markup, ReasoningMarkup::Harmony { .. }) {
             return true;
         }
-        let is_tag = THINK_TAGS.iter().any(|tag| tag.as_bytes() == bytes);
-        self.markup == ReasoningMarkup::Think && self.place != Place::Answer && is_tag
+        self.place != Place::Answer && self.markup.has_tag_token(bytes)
     }
 
     pub fn push(&mut self, id: u32, text: &str) -> Split {
@@ -113,7 +127,7 @@ impl ReasoningSplitter {
         self.held.push_str(text);
         let split = match self.markup {
             ReasoningMarkup::None => self.flush(),
-            ReasoningMarkup::Think => self.split_at_tags(),
+            ReasoningMarkup::Think(tags) => self.split_at_tags(tags),
             ReasoningMarkup::Harmony { start, channel, message, end } => {
                 let mut recipient = None;
                 if id == message {
@@ -139,8 +153,7 @@ impl ReasoningSplitter {
         split
     }
 
-    fn split_at_tags(&mut self) -> Split {
-        let [open, close] = THINK_TAGS;
+    fn split_at_tags(&mut self, [open, close]: ThinkTags) -> Split {
         let mut split = Split::default();
         if self.place == Place::Undecided {
             match self.held.trim_start() {

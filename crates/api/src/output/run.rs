@@ -18,6 +18,7 @@ use crate::backend::Backend;
 use crate::guard::Guard;
 use crate::metrics::RequestMetrics;
 use crate::request::{Delivery, ValidRequest};
+use crate::request_log::RequestLog;
 use crate::text::TextModel;
 
 /// A delta of one of a request's choices.
@@ -36,6 +37,7 @@ pub type Deltas = BoxStream<'static, Result<ChoiceDelta, Failure>>;
 #[derive(Clone)]
 pub struct Client {
     pub account: Account,
+    pub log: RequestLog,
     /// While this is true, the answer's generations are taken off their tracks.
     pub is_behind: watch::Receiver<bool>,
 }
@@ -61,8 +63,9 @@ impl Runner {
         let is_streamed = matches!(request.delivery, Delivery::Stream { .. });
         let previews = std::mem::take(&mut request.previews);
         let (mut generations, choices) = request.into_sequences();
-        generations.iter_mut().for_each(|generation| generation.request_id = id.into());
-        let begin = |generation| SequenceStats::new(self.metrics.clone(), generation, arrival);
+        let tenant = client.log.tenant();
+        generations.iter_mut().for_each(|it| (it.request_id, it.tenant) = (id.into(), tenant));
+        let begin = |it| SequenceStats::new(self.metrics.clone(), client.log.clone(), it, arrival);
         let mut stats: Vec<_> = generations.iter().map(begin).collect();
         let started = async {
             let Self { metrics, text, .. } = self;
@@ -84,8 +87,9 @@ impl Runner {
             let parts = generations.iter().map(|it| next_part(it, &rules)).collect();
             self.backend.generate(parts).await.map(|streams| Some((streams, checks)))
         };
-        let started =
-            started.await.inspect_err(|_| stats.iter_mut().for_each(|p| p.outcome = "refused"))?;
+        let started = started
+            .await
+            .inspect_err(|failure| stats.iter_mut().for_each(|it| it.refuse(failure)))?;
         let Some((streams, checks)) = started else {
             stats.iter_mut().for_each(|stats| stats.end(EndReason::ContentFilter));
             let end = |(index, choice)| {
@@ -100,12 +104,13 @@ impl Runner {
             return Err(Failure::Internal(message));
         }
         self.metrics.prompt_tokens.inc_by(prompt_tokens as u64);
+        client.log.note_admitted(prompt_tokens, &self.metrics);
 
         let mut checks = checks.into_iter();
         let sequences = streams.into_iter().zip(generations).zip(choices).zip(stats).enumerate();
         let sequences = sequences.map(|(index, (((events, generation), choice), stats))| {
             let (backend, resumptions) = (self.backend.clone(), self.metrics.resumptions.clone());
-            let Client { account, is_behind } = client.clone();
+            let Client { account, is_behind, .. } = client.clone();
             let (kept, unshown) = (account.nothing(), account.nothing());
             let events =
                 Resumable::new(backend, generation, rules.clone(), events, account, resumptions);
@@ -164,7 +169,7 @@ impl Sequence {
         let bytes = size_of::<Delta>() + content_bytes(delta);
         let mut charge = self.unshown.split(bytes);
         let missing = bytes - charge.bytes();
-        grow(&mut charge, missing).await.inspect_err(|_| self.stats.outcome = "failed")?;
+        grow(&mut charge, missing).await.inspect_err(|failure| self.stats.fail(failure))?;
         Ok(charge)
     }
 
@@ -209,7 +214,7 @@ impl Sequence {
                 let released = check
                     .release(&self.text.vocabulary)
                     .await
-                    .inspect_err(|_| self.stats.outcome = "failed")?;
+                    .inspect_err(|failure| self.stats.fail(failure))?;
                 delta = released.unwrap_or_else(|| blocked(&self.choice));
             }
             if let Some(end) = delta.end {

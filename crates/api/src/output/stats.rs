@@ -4,15 +4,18 @@ use std::sync::Arc;
 
 use prometheus::IntGauge;
 use tokio::time::Instant;
-use trackyard_generation::{Event, Generation};
-use trackyard_service::REQUEST_LOG;
+use trackyard_generation::{Event, Failure, Generation};
 
 use super::EndReason;
+use crate::error::ApiError;
 use crate::metrics::RequestMetrics;
+use crate::request_log::{CANCELLED, FAILED, REFUSED, RequestLog};
 
 pub struct SequenceStats {
     metrics: Arc<RequestMetrics>,
-    request_id: String,
+    log: RequestLog,
+    /// A prompt's cached tokens count once, as in `usage`, however many choices it has.
+    counts_cached: bool,
     prompt_tokens: usize,
     generated_tokens: usize,
     arrival: Instant,
@@ -20,22 +23,28 @@ pub struct SequenceStats {
     /// The times of the first token and of the latest token.
     token_times: Option<(Instant, Instant)>,
     is_paused: bool,
-    pub outcome: &'static str,
+    outcome: &'static str,
 }
 
 impl SequenceStats {
-    pub fn new(metrics: Arc<RequestMetrics>, generation: &Generation, arrival: Instant) -> Self {
+    pub fn new(
+        metrics: Arc<RequestMetrics>,
+        log: RequestLog,
+        generation: &Generation,
+        arrival: Instant,
+    ) -> Self {
         metrics.waiting.inc();
         Self {
             metrics,
-            request_id: generation.request_id.clone(),
+            log,
+            counts_cached: generation.sampling.choice == 0,
             prompt_tokens: generation.prompt.len(),
             generated_tokens: 0,
             arrival,
             scheduled: None,
             token_times: None,
             is_paused: false,
-            outcome: "cancelled",
+            outcome: CANCELLED,
         }
     }
 
@@ -62,13 +71,31 @@ impl SequenceStats {
         self.gauge().inc();
     }
 
+    pub fn fail(&mut self, failure: &Failure) {
+        self.log.note_cause(ApiError::from(failure.clone()).cause());
+        self.outcome = FAILED;
+        // The other choices end too, and must not pass for the client's doing.
+        self.log.note_outcome(FAILED);
+    }
+
+    pub fn refuse(&mut self, failure: &Failure) {
+        self.log.note_cause(ApiError::from(failure.clone()).cause());
+        self.outcome = REFUSED;
+    }
+
     pub fn note(&mut self, event: &Event) {
+        match event {
+            Event::Failed(failure) => {
+                self.fail(failure);
+                return self.metrics.failures.inc();
+            }
+            Event::Scheduled { cached_tokens } if std::mem::take(&mut self.counts_cached) => {
+                self.log.note_cached(*cached_tokens as usize);
+            }
+            _ => {}
+        }
         let (now, metrics) = (Instant::now(), &self.metrics);
         let since = |then: Instant| (now - then).as_secs_f64();
-        if matches!(event, Event::Failed(_)) {
-            self.outcome = "failed";
-            return metrics.failures.inc();
-        }
         let scheduled = *self.scheduled.get_or_insert_with(|| {
             metrics.waiting.dec();
             metrics.running.inc();
@@ -86,6 +113,7 @@ impl SequenceStats {
             }
             metrics.generation_tokens.inc();
             self.generated_tokens += 1;
+            self.log.note_token();
         }
     }
 
@@ -105,12 +133,6 @@ impl SequenceStats {
 impl Drop for SequenceStats {
     fn drop(&mut self) {
         self.gauge().dec();
-        let Self { request_id, outcome, prompt_tokens, generated_tokens, arrival, .. } = &*self;
-        let milliseconds = arrival.elapsed().as_millis() as u64;
-        tracing::info!(
-            target: REQUEST_LOG,
-            request_id, outcome, prompt_tokens, generated_tokens, milliseconds,
-            "a sequence ended"
-        );
+        self.log.note_outcome(self.outcome);
     }
 }

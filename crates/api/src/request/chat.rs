@@ -9,7 +9,7 @@ use super::tools::Toolbox;
 use super::{RequestContext, ValidRequest, output_format, truncation};
 use crate::constraint::Constraint;
 use crate::error::ApiError;
-use crate::output::{ReasoningMarkup, ReasoningSplitter, THINK_TAGS};
+use crate::output::{ReasoningMarkup, ReasoningSplitter};
 
 /// What becomes of a conversation that is too long for the context.
 #[derive(Clone, Copy, PartialEq)]
@@ -67,12 +67,13 @@ pub fn render(body: &Object, tools: &Toolbox, ctx: &RequestContext) -> Result<St
 /// Returns the markup of what follows a message's `text`, and the end of a prompt that would lead
 /// to it.
 fn continuation(text: &str, markup: ReasoningMarkup) -> (ReasoningMarkup, &'static str) {
-    let [open, close] = THINK_TAGS;
-    let is_reasoning = text.trim_start().starts_with(open) && !text.contains(close);
-    if markup == ReasoningMarkup::Think && is_reasoning {
-        (markup, open)
-    } else {
-        (ReasoningMarkup::None, "")
+    match markup {
+        ReasoningMarkup::Think([open, close])
+            if text.trim_start().starts_with(open) && !text.contains(close) =>
+        {
+            (markup, open)
+        }
+        _ => (ReasoningMarkup::None, ""),
     }
 }
 

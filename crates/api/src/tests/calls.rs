@@ -11,9 +11,12 @@ const JSON: &str =
     r#"{"city": "a \"</tool_call>\" }\n€", "stops": [1, 2], "via": null, "fast": true}"#;
 const CITY: &str = "a \"</tool_call>\" }\n€";
 
+const DSML: &str = "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"route\">\n<｜DSML｜parameter name=\"city\" string=\"true\">CITY</｜DSML｜parameter>\n<｜DSML｜parameter name=\"stops\" string=\"false\">[1, 2]</｜DSML｜parameter>\n<｜DSML｜parameter name=\"via\" string=\"false\">null</｜DSML｜parameter>\n<｜DSML｜parameter name=\"fast\" string=\"false\">true</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name=\"route_2\">\n\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>";
+const GEMMA: &str = "<|tool_call>call:route{city:<|\"|>CITY<|\"|>,fast:true,stops:[1,2],via:null}<tool_call|><|tool_call>call:route_2{}<tool_call|>";
+
 /// Each family's way to write calls, and its special tokens. A sample has two calls where the
 /// format allows it, the first with `JSON` or `CITY`.
-const WRITTEN: [(&str, &[&str]); 11] = [
+const WRITTEN: [(&str, &[&str]); 16] = [
     (
         "<tool_call>\n{\"name\": \"route\", \"arguments\": JSON}\n</tool_call>\n<tool_call>\n{\"name\": \"route_2\", \"arguments\": {}}\n</tool_call>",
         &[],
@@ -60,6 +63,14 @@ const WRITTEN: [(&str, &[&str]); 11] = [
         ],
     ),
     ("<|python_tag|>{\"name\": \"route\", \"parameters\": JSON}", &["<|python_tag|>"]),
+    (DSML, &[]),
+    (DSML, &["｜DSML｜"]),
+    (GEMMA, &[]),
+    (GEMMA, &["<|tool_call>", "<tool_call|>", "<|\"|>"]),
+    (
+        "<minimax:tool_call>\n<invoke name=\"route\">\n<parameter name=\"city\">CITY</parameter>\n<parameter name=\"stops\">[1, 2]</parameter>\n<parameter name=\"via\">null</parameter>\n<parameter name=\"fast\">true</parameter>\n</invoke>\n<invoke name=\"route_2\">\n</invoke>\n</minimax:tool_call>",
+        &["<minimax:tool_call>", "</minimax:tool_call>"],
+    ),
 ];
 const HARMONY: [&str; 5] = ["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|constrain|>"];
 
@@ -81,6 +92,15 @@ impl Family {
     pub fn at(index: usize) -> Self {
         let (written, special) = WRITTEN[index];
         Self::new(written, special)
+    }
+
+    /// Returns the families of [`WRITTEN`] whose calls have this marker.
+    pub fn all_with(marker: &str) -> Vec<Self> {
+        let found = WRITTEN.iter().filter(|(written, _)| written.contains(marker));
+        let families: Vec<_> =
+            found.map(|(written, special)| Self::new(written, special)).collect();
+        assert!(!families.is_empty());
+        families
     }
 
     fn model(&self) -> TextModel {
@@ -119,7 +139,7 @@ impl Family {
     }
 
     /// Returns the choice of a chat's answer, with which a stream must agree.
-    async fn answer(&self, text: &str, fields: Value) -> Option<Value> {
+    pub async fn answer(&self, text: &str, fields: Value) -> Option<Value> {
         let body = chat(merged(tools(), fields));
         let (server, mut whole) = self.play(CHAT, text, &body).await?;
         let whole = whole["choices"][0].take();
@@ -217,7 +237,7 @@ async fn the_grammar_refuses_what_the_request_rules_out() {
     for (written, special) in WRITTEN {
         let (family, text) = (Family::new(written, special), filled(written));
         let required = json!({"tool_choice": "required"});
-        let too_high = text.replace("[1, 2]", "[1, 7]");
+        let too_high = text.replace("2]", "7]");
         assert!(family.answer(&too_high, json!({})).await.is_some());
         let mut refused = vec![
             (text.replace("route", "other"), json!({})),
@@ -247,6 +267,58 @@ async fn a_tagged_value_of_unclear_type_may_be_a_bare_string() {
     let choice = Family::at(1).answer(&text, fields).await.unwrap();
     let expected = r#"{"unit": "fahrenheit", "any": "north", "mixed": 12}"#;
     assert_eq!(choice["message"]["tool_calls"][0]["function"]["arguments"], expected);
+}
+
+#[tokio::test]
+async fn dsml_says_which_values_are_strings() {
+    let schema = json!({"properties": {"v": {"type": ["string", "null"]}}});
+    let call = |is_string: bool, value: &str| {
+        format!(
+            "\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"v\" string=\"{is_string}\">{value}</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>"
+        )
+    };
+    for family in Family::all_with("｜DSML｜") {
+        for (schema, choice) in [(&schema, "required"), (&schema, "auto"), (&json!({}), "auto")] {
+            let tools = json!([{"function": {"name": "f", "parameters": schema}}]);
+            let fields = json!({"tools": tools, "tool_choice": choice});
+            for (is_string, expected) in [(true, r#"{"v": "null"}"#), (false, r#"{"v": null}"#)] {
+                let answer = family.answer(&call(is_string, "null"), fields.clone()).await.unwrap();
+                assert_eq!(answer["message"]["tool_calls"][0]["function"]["arguments"], expected);
+                assert_eq!(answer["message"]["content"], Value::Null);
+            }
+            assert!(family.answer(&call(false, "word"), fields).await.is_none());
+        }
+    }
+}
+
+#[tokio::test]
+async fn gemma_reasons_on_its_thought_channel_before_a_call_or_a_format() {
+    let special = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|\"|>"];
+    for special in [&[][..], &special] {
+        let family = Family::new(&format!("{GEMMA}<channel|>"), special);
+        for (opening, before, reasoning) in [
+            ("", "<|channel>thought\nhm\n<channel|>", Some("hm")),
+            ("", "<|channel>thought\n<channel|>", None),
+            ("<|channel>thought\n", "hm<channel|>", Some("hm")),
+            ("<|channel>thought\n<channel|>", "", None),
+        ] {
+            let with = |more| merged(json!({"chat_template_kwargs": {"opening": opening}}), more);
+            for choice in ["auto", "required"] {
+                let text = format!("{before}{}", filled(GEMMA));
+                let answer = family.answer(&text, with(json!({"tool_choice": choice}))).await;
+                assert_calls(answer, GEMMA, reasoning, None);
+            }
+            let format = json!({"response_format": {"type": "json_object"}});
+            for fields in [with(json!({"tools": []})), with(json!({}))] {
+                let fields = merged(fields, format.clone());
+                let answer = family.answer(&format!("{before}{{}}"), fields.clone()).await.unwrap();
+                let message = &answer["message"];
+                assert_eq!(message["reasoning_content"], json!(reasoning));
+                assert_eq!(message["content"], "{}");
+                assert!(family.answer(&format!("{before}no"), fields).await.is_none());
+            }
+        }
+    }
 }
 
 #[tokio::test]

@@ -90,7 +90,9 @@ pub fn load(files: Value, vocab_size: usize) -> Result<TextModel, LoadError> {
     let folder = tempfile::tempdir().unwrap();
     let write = |name: &str, content: &Value| {
         let text = content.as_str().map_or_else(|| content.to_string(), String::from);
-        std::fs::write(folder.path().join(name), text).unwrap();
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
     };
     write("tokenizer.json", &byte_level_tokenizer());
     files.as_object().unwrap().iter().for_each(|(name, content)| write(name, content));

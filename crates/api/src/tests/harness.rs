@@ -170,7 +170,8 @@ impl Server {
     pub fn with(text: TextModel, script: Script, api_key: Option<&str>) -> Self {
         let config = ApiConfig {
             names: ModelNames::new(&[MODEL.into(), "claude-*".into(), "tiny".into()], ""),
-            api_key: api_key.map(String::from),
+            keys: crate::ApiKeys::one("default", api_key),
+            origins: Vec::new(),
             guard: None,
             privacy: Privacy::Plain,
             fetcher: Default::default(),

@@ -31,13 +31,21 @@ fn tool(syntax: &str, definition: &str) -> Value {
     json!({"type": "custom", "name": "edit", "format": format})
 }
 
-/// Returns a call with this input, in a JSON format, a tagged one, and one with special tokens.
-fn calls(input: &str) -> [(Family, String); 3] {
+/// Returns a call with this input, in each notation, with and without special tokens.
+fn calls(input: &str) -> [(Family, String); 7] {
     let json = Value::from(input);
+    let dsml = format!(
+        "<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"edit\">\n<｜DSML｜parameter name=\"input\" string=\"true\">{input}</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>"
+    );
+    let gemma = format!("<|tool_call>call:edit{{input:<|\"|>{input}<|\"|>}}<tool_call|>");
     [
         (0, format!("<tool_call>\n{{\"name\": \"edit\", \"arguments\": {{\"input\": {json}}}}}\n</tool_call>")),
         (1, format!("<tool_call>\n<function=edit>\n<parameter=input>\n{input}\n</parameter>\n</function>\n</tool_call>")),
         (2, format!("<tool_call>edit\n<arg_key>input</arg_key>\n<arg_value>{input}</arg_value>\n</tool_call>")),
+        (11, dsml.clone()),
+        (12, dsml),
+        (13, gemma.clone()),
+        (14, gemma),
     ]
     .map(|(index, text)| (Family::at(index), text))
 }

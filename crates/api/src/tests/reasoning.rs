@@ -80,6 +80,7 @@ async fn an_effort_becomes_the_nearest_that_the_template_takes() {
     for (template, expected) in [
         (strict, "none low low medium xhigh xhigh xhigh"),
         (lenient, "high high high high high max max"),
+        ("{{ 'max' if reasoning_effort == 'max' else '-' }}", "- - - - - max max"),
         ("{# <|channel|> #}{{ reasoning_effort }}", "low low low medium high high high"),
         ("-{{ thinking }}", "- - - - - - -"),
     ] {

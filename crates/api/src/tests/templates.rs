@@ -81,3 +81,12 @@ async fn another_models_ids_take_the_form_that_mistrals_templates_insist_on() {
     let (own, answered) = prompt.strip_prefix("[TOOL_CALLS][{}]").unwrap().split_once('|').unwrap();
     assert!(own == answered && own.len() == 9 && own.chars().all(|it| it.is_ascii_alphanumeric()));
 }
+
+#[tokio::test]
+async fn a_developer_whom_the_template_names_but_drops_speaks_as_the_system() {
+    let template = "{% for m in messages if m.role != 'developer' %}{{ m.role }}:{{ m.content }} \
+        {% endfor %}";
+    let messages = json!([{"role": "developer", "content": "a"}, {"role": "user", "content": "b"}]);
+    let server = Server::of(model_with_template(template));
+    assert_eq!(server.prompt(CHAT, json!({"messages": messages})).await, "system:a user:b ");
+}

@@ -11,6 +11,9 @@ pub const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
 const VARIABLE: &str = "reasoning_effort";
 /// The levels of gpt-oss. Harmony's template prints any word, but its models know only these.
 const HARMONY_EFFORTS: [&str; 3] = ["low", "medium", "high"];
+/// The level that stands for a default which the template has no name for. DeepSeek V4's names only
+/// `max`, which would otherwise be the nearest to `low`.
+const UNNAMED_DEFAULT: &str = "medium";
 const NO_EFFORT: &str = "sample_effort";
 
 /// The levels that a template takes, as indices into [`EFFORTS`]. A model that does not reason has
@@ -36,9 +39,12 @@ impl Efforts {
             template.render(question).ok()
         };
         let fallback = render(NO_EFFORT);
+        let is_default_named =
+            EFFORTS.iter().any(|level| template.quotes(level) && render(level) == fallback);
         let is_taken = |level: &str| match render(level) {
             None => false,
             _ if template.mentions(HARMONY_TOKENS[1]) => HARMONY_EFFORTS.contains(&level),
+            _ if level == UNNAMED_DEFAULT && !is_default_named => true,
             // Some templates give their default for a level that they do not know.
             prompt => prompt != fallback || !template.mentions(VARIABLE) || template.quotes(level),
         };

@@ -7,7 +7,10 @@
 
 use std::ops::Range;
 
-use tokenizers::{Encoding, Model, ModelWrapper, OffsetType, PreTokenizer, Token, Tokenizer};
+use tokenizers::{
+    Encoding, Model, ModelWrapper, Normalizer, OffsetType, PreTokenizedString, PreTokenizer, Token,
+    Tokenizer,
+};
 
 use super::escape::BREAK;
 use crate::error::ApiError;
@@ -92,7 +95,11 @@ impl TextEncoder {
         let mut sides = framed.get_ids().split(|&id| id == u32::MAX);
         let added = [(); 2].map(|()| sides.next().unwrap_or_default().to_vec());
         let strips_left = tokenizer.get_added_tokens_decoder().values().any(|token| token.lstrip);
-        let mut sample = "a b, 1234\nc".into();
+        // Gemma's tokenizer splits at spaces, but only after it has replaced them all.
+        let mut sample: PreTokenizedString = "a b, 1234\nc".into();
+        tokenizer
+            .get_normalizer()
+            .map_or(Ok(()), |it| sample.normalize(|text| it.normalize(text)))?;
         tokenizer.get_pre_tokenizer().map_or(Ok(()), |it| it.pre_tokenize(&mut sample))?;
         let words = sample.get_splits(tokenizers::OffsetReferential::Original, OffsetType::None);
         Ok(Self { splits_words: words.len() > 1, tokenizer, added, strips_left, sizes: SIZES })

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use tokenizers::Tokenizer;
 
 use super::defaults::request_defaults;
-use super::{EncoderShape, ImageProcessor, tiktoken};
+use super::{EncoderShape, ImageProcessor, deepseek, tiktoken};
 use crate::request::RequestDefaults;
 
 const TOKENIZER_CONFIG: &str = "tokenizer_config.json";
@@ -26,6 +26,13 @@ impl LoadError {
     pub(super) fn new(path: &Path, cause: impl Display) -> Self {
         Self { path: path.to_owned(), cause: cause.to_string().replace('\n', " ") }
     }
+}
+
+/// A chat template, with the file that errors name and the variables that it needs.
+pub struct TemplateSource {
+    pub path: PathBuf,
+    pub source: String,
+    pub globals: Map<String, Value>,
 }
 
 pub struct Files<'a> {
@@ -106,8 +113,24 @@ impl<'a> Files<'a> {
         Ok(Vec::new())
     }
 
-    /// Returns the source of the template with this name, and the file that it came from.
-    pub fn chat_template(&self, name: &str) -> Result<Option<(PathBuf, String)>, LoadError> {
+    /// Returns the template with this name. A model whose maker ships none may have a built-in one.
+    pub fn chat_template(&self, name: &str) -> Result<Option<TemplateSource>, LoadError> {
+        if let Some((path, source)) = self.shipped_template(name)? {
+            return Ok(Some(TemplateSource { path, source, globals: Map::new() }));
+        }
+        if name != DEFAULT_TEMPLATE {
+            return Ok(None);
+        }
+        let config = read_object(&self.folder.join("config.json"))?;
+        let model_type = config.get("model_type").and_then(Value::as_str);
+        let Some(built_in) = model_type.and_then(deepseek::built_in) else { return Ok(None) };
+        let path = self.folder.join(built_in.script);
+        let globals = built_in.globals(read_text(&path)?.as_deref().unwrap_or_default());
+        Ok(Some(TemplateSource { path, source: built_in.source.into(), globals }))
+    }
+
+    /// Returns the source of the checkpoint's own template, and the file that it came from.
+    fn shipped_template(&self, name: &str) -> Result<Option<(PathBuf, String)>, LoadError> {
         let usual = self.folder.join("chat_template.jinja");
         if usual.exists() {
             let other = self.folder.join(format!("additional_chat_templates/{name}.jinja"));

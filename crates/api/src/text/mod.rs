@@ -2,6 +2,7 @@
 
 mod chat;
 mod decoder;
+mod deepseek;
 mod defaults;
 mod efforts;
 mod encoder;
@@ -16,6 +17,7 @@ mod repairs;
 mod template;
 mod tiktoken;
 mod tojson;
+mod typescript;
 mod vocabulary;
 
 use std::path::Path;
@@ -34,7 +36,7 @@ pub use encoder::Encoded;
 use encoder::TextEncoder;
 pub use escape::{CONTINUATION_MARK, Escaper, broken};
 pub use files::LoadError;
-use files::{DEFAULT_TEMPLATE, Files};
+use files::{DEFAULT_TEMPLATE, Files, TemplateSource};
 pub use images::{EncoderShape, ImageProcessor};
 pub use infill::Infill;
 use template::ChatTemplate;
@@ -116,19 +118,27 @@ impl TextModel {
         });
         let images = images.transpose()?;
         let template = |name| {
-            let Some((path, source)) = files.chat_template(name)? else { return Ok(None) };
-            let template = ChatTemplate::new(&source, special_tokens.clone());
+            let Some(TemplateSource { path, source, mut globals }) = files.chat_template(name)?
+            else {
+                return Ok(None);
+            };
+            globals.extend(special_tokens.clone());
+            let template = ChatTemplate::new(&source, globals);
             let template = template.map_err(|cause| LoadError::new(&path, cause))?;
             Ok(Some(template.for_images(images.as_ref().map(|it| &*it.placeholder))))
         };
         let (template, tools_template) = (template(DEFAULT_TEMPLATE)?, template("tool_use")?);
-        let shows_thinking = template.as_ref().is_some_and(|it| it.mentions(THINK_TAGS[1]));
+        let id_of = |token: &str| tokenizer.token_to_id(token);
+        let markup = ReasoningMarkup::detect(id_of, |tag| {
+            template.as_ref().is_some_and(|it| it.mentions(tag))
+        });
         let for_tools = tools_template.as_ref().or(template.as_ref());
         let mentions = |word: &str| for_tools.is_some_and(|template| template.mentions(word));
         let call_format =
             CallFormat::detect(for_tools.and_then(probes::written_call).as_deref(), mentions);
         let is_marker = |text: &str| {
-            THINK_TAGS.iter().chain(&HARMONY_TOKENS).any(|tag| *tag == text)
+            markup.has_tag_token(text.as_bytes())
+                || HARMONY_TOKENS.contains(&text)
                 || call_format.is_some_and(|format| format.has_literal(text))
         };
         let added = tokenizer.get_added_tokens_decoder();
@@ -154,8 +164,6 @@ impl TextModel {
         let own_text = Escaper::new(placeholder.into_iter()).map_err(|it| failed(it.into()))?;
         markers.retain(|(text, _)| !text.is_empty() && is_marker(text));
         markers.sort();
-        let id_of = |token: &str| tokenizer.token_to_id(token);
-        let markup = ReasoningMarkup::detect(id_of, shows_thinking);
         let efforts = template.as_ref().map(|it| Efforts::of(it, markup != ReasoningMarkup::None));
         let renderer = |template| ChatRenderer::new(template, call_format);
         Ok(Self {

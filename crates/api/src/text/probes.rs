@@ -11,7 +11,9 @@ use crate::calls::CallFormat;
 /// The samples that test for each repair. A repair is needed if the template fails its first
 /// sample, and passes all of them once it is applied. Each row can rely on the rows before it.
 /// [`Sample::add`] explains the letters.
-const PROBES: [(Repair, &[&str]); 20] = [
+const PROBES: [(Repair, &[&str]); 21] = [
+    // llama.cpp's templates for DeepSeek know the developer's role, but drop it or move it.
+    (Repair::DeveloperAsSystem, &["dsu"]),
     (Repair::CallsAsText, &["uc"]),
     (Repair::ResultsAsUser, &["ucr"]),
     (Repair::Alternate, &["uu"]),

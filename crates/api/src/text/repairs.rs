@@ -17,6 +17,7 @@ const RESULT_TAGS: [&str; 2] = ["<tool_response>", "</tool_response>"];
 /// One change to a conversation. Repairs are applied in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Repair {
+    DeveloperAsSystem,
     /// A result that follows no call becomes a user's turn.
     StrayResultsAsUser,
     /// The reasoning before a call goes in front of the text beside it.
@@ -54,6 +55,9 @@ impl Repair {
         let Conversation { messages, tools, .. } = conversation;
         let functions = tools.iter_mut().flatten().map(|tool| &mut tool["function"]);
         match self {
+            Self::DeveloperAsSystem => {
+                messages.iter_mut().filter(|it| it.instructs()).for_each(|it| it.role = "system")
+            }
             Self::StrayResultsAsUser => stray_results_as_user(messages),
             Self::ReasoningAsText => messages.iter_mut().for_each(reasoning_as_text),
             Self::OneCallPerTurn => one_call_per_turn(messages),

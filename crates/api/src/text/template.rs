@@ -9,8 +9,8 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::limited::LimitedText;
-use super::python;
 use super::tojson::tojson;
+use super::{python, typescript};
 
 const NAME: &str = "chat_template";
 
@@ -18,9 +18,9 @@ const NAME: &str = "chat_template";
 /// message.
 const BASE_FUEL: u64 = 5_000_000;
 const FUEL_PER_ENTRY: u64 = 1_000;
-/// The instructions for each pair of messages. gpt-oss's template looks at all later messages for
-/// each call, and this much is enough for 2,000 calls.
-const FUEL_PER_PAIR: u64 = 5;
+/// The instructions for each pair of messages. The templates of gpt-oss and Gemma look at all later
+/// messages for each call, and llama.cpp's for DeepSeek V3.2 at all messages for each result.
+const FUEL_PER_PAIR: u64 = 16;
 const MAX_PAIR_FUEL: u64 = 80_000_000;
 
 /// Returns whether messages of this role give instructions, and are no turn of the conversation.
@@ -81,7 +81,7 @@ pub struct ChatTemplate {
 impl ChatTemplate {
     pub fn new(
         source: &str,
-        special_tokens: serde_json::Map<String, serde_json::Value>,
+        globals: serde_json::Map<String, serde_json::Value>,
     ) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_trim_blocks(true);
@@ -90,6 +90,7 @@ impl ChatTemplate {
             .set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
         environment.add_filter("string", python::str);
+        environment.add_filter("upper", |value: &Value| python::str(value).to_uppercase());
         environment.set_formatter(|out, _, value| Ok(out.write_str(&python::str(value))?));
         environment.add_filter("items", |value: &Value| match value.is_undefined() {
             true => Ok(Value::from(Vec::<Value>::new())),
@@ -101,8 +102,8 @@ impl ChatTemplate {
         environment.add_test("iterable", |value: &Value| {
             value.kind() != ValueKind::None && value.try_iter().is_ok()
         });
-        for (name, token) in special_tokens {
-            environment.add_global(name, Value::from_serialize(token));
+        for (name, value) in globals {
+            environment.add_global(name, Value::from_serialize(value));
         }
         environment.add_template_owned(NAME, without_generation_tags(source))?;
         Ok(Self { environment, source: source.into(), placeholder: None })
@@ -149,7 +150,12 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, conversation: Conversation) -> Result<String, Error> {
-        let Conversation { mut messages, tools, add_generation_prompt, variables } = conversation;
+        let Conversation { mut messages, mut tools, add_generation_prompt, mut variables } =
+            conversation;
+        if let Some(tools) = tools.as_mut().filter(|_| self.mentions(typescript::VARIABLE)) {
+            tools.iter_mut().for_each(serde_json::Value::sort_all_objects);
+            variables.insert(typescript::VARIABLE.into(), typescript::declarations(tools).into());
+        }
         // "developer" is OpenAI's newer name for the system role, which most models have never
         // seen.
         if !self.quotes("developer") {

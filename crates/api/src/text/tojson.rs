@@ -30,6 +30,11 @@ pub fn tojson(value: &minijinja::Value, options: Kwargs) -> Result<String, Error
     Ok(if ascii { escape_non_ascii(&json.0) } else { json.0 })
 }
 
+/// Writes a value as `json.dumps` does by default, but without escaping what is not ASCII.
+pub fn dumps(value: &Value, out: &mut LimitedText) -> Result<(), Error> {
+    Layout { indent: None, comma: ", ", colon: ": " }.write(value, 0, out)
+}
+
 struct Layout<'a> {
     indent: Option<usize>,
     comma: &'a str,

@@ -7,7 +7,7 @@ use anyhow::{Error, anyhow};
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
-use super::log::{Batch, PREFIX};
+use super::log::{Batch, next_key};
 use super::state::{Claim, DigestMismatch, State, conflicts};
 use crate::store::Guard;
 use crate::updates::changed;
@@ -139,8 +139,7 @@ impl Cluster {
     /// Appends a batch, and waits until the view shows it. Returns false if the log has grown since
     /// `view`.
     async fn append(&mut self, batch: &Batch, view: &View) -> anyhow::Result<bool> {
-        let number = view.digests.last_key_value().map_or(0, |(last, _)| last.saturating_add(1));
-        let key = format!("{PREFIX}{number}");
+        let key = next_key(&view.digests);
         let is_written = self.put(&key, batch, false, &[Guard::Created(&key, 0)]).await?;
         while is_written && Arc::ptr_eq(&self.view().digests, &view.digests) {
             self.changed().await;

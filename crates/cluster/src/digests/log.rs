@@ -21,3 +21,8 @@ pub(crate) struct Batch {
 
 /// The stored batches, by number.
 pub(crate) type Log = Arc<BTreeMap<u64, Arc<Batch>>>;
+
+/// Returns the key of the batch that comes next.
+pub(crate) fn next_key(log: &Log) -> String {
+    format!("{PREFIX}{}", log.last_key_value().map_or(0, |(last, _)| last.saturating_add(1)))
+}

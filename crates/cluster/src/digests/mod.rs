@@ -11,6 +11,6 @@ mod state;
 mod tests;
 
 pub use check::WeightsCheck;
-pub(crate) use log::{Log, PREFIX};
+pub(crate) use log::{Log, PREFIX, next_key};
 pub use state::DigestMismatch;
 pub(crate) use state::Digests;

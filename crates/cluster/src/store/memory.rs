@@ -6,22 +6,48 @@ use std::sync::Arc;
 use anyhow::Result;
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use trackyard_wire::joining::Stored;
 
 use super::{Guard, Put, Store};
 use crate::entries::Entries;
 use crate::view::View;
 
 #[derive(Default)]
-struct Contents {
-    entries: Entries,
-    /// For each key, the revisions at which it was created and last changed.
-    revisions: BTreeMap<String, (i64, i64)>,
+pub(crate) struct Contents {
+    pub entries: Entries,
+    pub keys: BTreeMap<String, Stored>,
     revision: i64,
 }
 
-/// The store for a cluster in one process, whose nodes all end together.
+impl Contents {
+    pub fn holds(&self, guards: &[Guard]) -> bool {
+        guards.iter().all(|guard| match *guard {
+            Guard::Created(key, at) => self.keys.get(key).map_or(0, |it| it.created) == at,
+            Guard::Modified(key, at) => self.keys.get(key).map_or(0, |it| it.modified) == at,
+        })
+    }
+
+    /// Writes without looking at the guards.
+    pub fn apply(&mut self, put: Put) {
+        self.revision += 1;
+        let is_removed = |key: &String| {
+            (key == put.key && put.value.is_none())
+                || put.clears.is_some_and(|prefix| key.starts_with(prefix))
+        };
+        for (key, _) in self.keys.extract_if(.., |key, _| is_removed(key)) {
+            self.entries.remove(&key);
+        }
+        let Some(value) = put.value else { return };
+        let modified = self.revision;
+        let created = self.keys.get(put.key).map_or(modified, |it| it.created);
+        self.entries.put(put.key, value.as_bytes(), created, modified);
+        self.keys.insert(put.key.into(), Stored { value, created, modified });
+    }
+}
+
+/// The store of a process whose own nodes all end together, and so need no leases.
 pub(crate) struct Memory {
-    contents: Mutex<Contents>,
+    pub contents: Mutex<Contents>,
     view: watch::Sender<Arc<View>>,
 }
 
@@ -29,34 +55,23 @@ impl Memory {
     pub fn new(view: watch::Sender<Arc<View>>) -> Self {
         Self { contents: Mutex::default(), view }
     }
+
+    /// Runs `change`, and makes a new view if that has written anything.
+    pub fn change<T>(&self, change: impl FnOnce(&mut Contents) -> T) -> T {
+        let mut contents = self.contents.lock();
+        let (before, result) = (contents.revision, change(&mut contents));
+        if contents.revision != before {
+            self.view.send_replace(Arc::new(View::read(&contents.entries)));
+        }
+        result
+    }
 }
 
 #[async_trait::async_trait]
 impl Store for Memory {
     async fn put(&self, put: Put<'_>) -> Result<bool> {
-        let Contents { entries, revisions, revision } = &mut *self.contents.lock();
-        let holds = |guard: &Guard| match *guard {
-            Guard::Created(key, at) => revisions.get(key).map_or(0, |it| it.0) == at,
-            Guard::Modified(key, at) => revisions.get(key).map_or(0, |it| it.1) == at,
-        };
-        if !put.guards.iter().all(holds) {
-            return Ok(false);
-        }
-        *revision += 1;
-        let is_removed = |key: &String| {
-            (key == put.key && put.value.is_none())
-                || put.clears.is_some_and(|prefix| key.starts_with(prefix))
-        };
-        for (key, _) in revisions.extract_if(.., |key, _| is_removed(key)) {
-            entries.remove(&key);
-        }
-        if let Some(value) = &put.value {
-            let created = revisions.get(put.key).map_or(*revision, |it| it.0);
-            revisions.insert(put.key.into(), (created, *revision));
-            entries.put(put.key, value.as_bytes(), created, *revision);
-        }
-        self.view.send_replace(Arc::new(View::read(entries)));
-        Ok(true)
+        Ok(self
+            .change(|contents| contents.holds(put.guards).then(|| contents.apply(put)).is_some()))
     }
 
     async fn leave(&self) {}

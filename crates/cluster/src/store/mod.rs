@@ -1,7 +1,8 @@
-//! The stores that can hold a cluster's records: etcd, or memory.
+//! The stores that can hold a cluster's records: etcd, memory, or a coordinator's memory.
 
 mod client;
 mod etcd;
+mod joined;
 mod memory;
 mod space;
 
@@ -10,7 +11,8 @@ use std::convert::Infallible;
 use anyhow::Result;
 pub use client::EtcdOptions;
 pub(crate) use etcd::Etcd;
-pub(crate) use memory::Memory;
+pub(crate) use joined::Remote;
+pub(crate) use memory::{Contents, Memory};
 pub use space::EtcdSpace;
 
 /// A condition on a write: that a key was created, or last changed, at a revision. Revision 0 means

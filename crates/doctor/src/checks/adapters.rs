@@ -73,7 +73,7 @@ fn by_head<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
 fn dense_and_experts<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
     let mlp = |at: usize| {
         let tensors = mlp_tensors(7, WIDTH, INNERS[at])?;
-        let mut mlp = device.load_mlp(&tensors, [FORMAT; 2], Swiglu::default())?;
+        let mut mlp = device.load_mlp(&tensors, [FORMAT; 3], Swiglu::default())?;
         if at < 2 {
             let [first, second] = LoraShape::of_mlp(WIDTH, INNERS[at])
                 .map(|LoraShape { outputs, inputs }| low_rank(9, outputs, inputs));
@@ -99,8 +99,8 @@ fn dense_and_experts<D: Device>(device: &D, count: usize) -> Result<Vec<f32>> {
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
-    compare!(checker, "adapted heads", 0.01, |d| by_head(d, 20)?);
-    compare!(checker, "adapted experts", 0.015, |d| dense_and_experts(d, 20)?);
+    compare!(checker, "adapted heads", 0.0, |d| by_head(d, 20)?);
+    compare!(checker, "adapted experts", 0.0, |d| dense_and_experts(d, 20)?);
     checker.in_any_batch("adapted heads", &[1, 5, ROWS], by_head)?;
     checker.in_any_batch("adapted experts", &[1, 5, ROWS], dense_and_experts)
 }

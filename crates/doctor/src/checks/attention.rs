@@ -85,7 +85,13 @@ fn attend_bidirectionally<D: Device>(device: &D) -> Result<Vec<f32>> {
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
     compare!(checker, "attention both ways 2×72", 0.002, |d| attend_bidirectionally(d)?);
-    let cases = [(3, 1, 10, None), (4, 2, 64, Some(300)), (2, 1, 128, None), (1, 1, 250, Some(5))];
+    let cases = [
+        (3, 1, 10, None),
+        (4, 2, 64, Some(300)),
+        (2, 1, 128, None),
+        (1, 1, 250, Some(5)),
+        (1, 1, 300, Some(5)),
+    ];
     let latent = [((3, 1, 576, Some(40)), Some(512)), ((66, 1, 18, Some(2)), Some(9))];
     let cases = cases.map(|case| (case, None)).into_iter().chain(latent);
     for ((heads, kv_heads, head_width, window), latent_width) in cases {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::Serialize;
 use trackyard_kernels::cpu::Cpu;
-use trackyard_kernels::{Backend, Device};
+use trackyard_kernels::{Backend, Device, Encoding, WeightFormat};
 
 /// The result of one comparison.
 #[derive(Serialize)]
@@ -40,6 +40,12 @@ macro_rules! compare {
     }};
 }
 pub(super) use compare;
+
+/// Returns the limit for a result of weights in `format`. Quantized ones must give the CPU's bits on
+/// any device.
+pub(super) fn unless_exact(format: WeightFormat, limit: f64) -> f64 {
+    if format.encoding() == Encoding::Int8 { 0.0 } else { limit }
+}
 
 /// Returns the error's norm as a share of the expected values' norm. A NaN must be met by a NaN.
 fn relative_error(got: &[f32], expected: &[f32]) -> f64 {

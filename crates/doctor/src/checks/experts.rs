@@ -3,11 +3,11 @@
 use anyhow::Result;
 use trackyard_kernels::WeightFormat::{Astc, Bf16, Mxfp4, Q4, Q8};
 use trackyard_kernels::{
-    Device, ExpertOps, Gating, Operand, Routes, Scores, Sums, Swiglu, WeightFormat,
+    Device, ExpertOps, GateTerms, Gating, Operand, Routes, Scores, Sums, Swiglu, WeightFormat,
 };
 use trackyard_model::random_tensor;
 
-use super::checker::{Checker, compare};
+use super::checker::{Checker, compare, unless_exact};
 use crate::data::{mlp_tensors, operand, random, routes, rows, tail, with_bias};
 
 const WIDTH: usize = 270;
@@ -29,7 +29,7 @@ fn inputs(rows: usize) -> Vec<f32> {
 pub(super) const FORMATS: [WeightFormat; 5] = [Bf16, Q8, Q4, Mxfp4, Astc];
 
 /// A layer of experts of several sizes, of which the last is absent. A `q4` layer has some `q8`
-/// experts, an ASTC layer has some palettes, and every third expert has biases and a clamped
+/// matrices, an ASTC layer has some palettes, and every third expert has biases and a clamped
 /// activation.
 struct Layer<D: Device> {
     experts: D::Experts,
@@ -41,17 +41,19 @@ impl<D: Device> Layer<D> {
         let mut experts = device.new_experts(EXPERTS)?;
         for expert in 0..EXPERTS {
             let formats = match format {
-                Q4 if expert % 9 == 0 => [Q8; 2],
-                Astc => [expert % 5, expert % 7]
+                Q4 if expert % 9 == 0 => [Q8, Q4, Q8],
+                Astc => [expert % 5, expert % 3, expert % 7]
                     .map(|at| *WeightFormat::PALETTES.get(at).unwrap_or(&Astc)),
-                _ => [format; 2],
+                _ => [format; 3],
             };
             let mut tensors = mlp_tensors(expert as u64, WIDTH, [20, 41, 9, 140][expert % 4])?;
             let mut swiglu = Swiglu::default();
             if expert % 3 == 1 {
                 let [gate, up, down] = tensors.map(with_bias);
-                (tensors, swiglu) =
-                    ([gate?, up?, down?], Swiglu { slope: 1.7, limit: 0.8, offset: 1.0 });
+                (tensors, swiglu) = (
+                    [gate?, up?, down?],
+                    Swiglu { slope: 1.7, cubic: 0.3, limit: 0.8, offset: 1.0 },
+                );
             }
             device.set_expert(
                 &mut experts,
@@ -115,7 +117,7 @@ impl<D: Device> Layer<D> {
     }
 }
 
-fn choices<D: Device>(device: &D, gating: Gating) -> Result<Routes> {
+fn choices<D: Device>(device: &D, gating: Gating, is_given: bool) -> Result<Routes> {
     let mut logits = logits(40);
     // The first row has equal logits, where the lower expert wins, and a residual of zero.
     logits[..EXPERTS].fill(0.0);
@@ -124,7 +126,15 @@ fn choices<D: Device>(device: &D, gating: Gating) -> Result<Routes> {
     let no_input = D::Operand::default();
     let mut routes = D::Routes::default();
     let bias = device.load_vector(&random_tensor(3, 1, EXPERTS)?)?;
-    device.gate(&logits, gating, Some(&bias), &logits, 1.0 / 2048.0, &mut routes)?;
+    let scales = device.load_vector(&random_tensor(4, 1, EXPERTS)?)?;
+    let given: Vec<_> = (0..40 * TOP_K).map(|pair| (pair % EXPERTS) as f32).collect();
+    let given = rows(device, &given, TOP_K)?;
+    let terms = GateTerms {
+        choice_bias: Some(&bias),
+        weight_scales: Some(&scales),
+        chosen: is_given.then_some(&given),
+    };
+    device.gate(&logits, gating, terms, &logits, 1.0 / 2048.0, &mut routes)?;
     Ok(device.download_call(&no_input, &routes)?.1.into_owned())
 }
 
@@ -132,6 +142,8 @@ pub(super) fn check_gate<D: Device>(checker: &mut Checker<D>) -> Result<()> {
     let plain = Gating::new(TOP_K);
     for (name, gating) in [
         ("capped", Gating { logit_cap: Some(30.0), ..plain }),
+        ("softplus", Gating { scores: Scores::RootOfSoftplus, ..plain }),
+        ("given", Gating { scores: Scores::RootOfSoftplus, ..plain }),
         ("unnormalized", Gating { renormalizes: false, ..plain }),
         (
             "grouped",
@@ -139,12 +151,12 @@ pub(super) fn check_gate<D: Device>(checker: &mut Checker<D>) -> Result<()> {
         ),
     ] {
         compare!(checker, format!("{name} gate's experts and steps"), 0.0, |d| {
-            let Routes { pairs, step_exponents } = choices(d, gating)?;
+            let Routes { pairs, step_exponents } = choices(d, gating, name == "given")?;
             let pairs = pairs.iter().flat_map(|pair| [pair.row as f32, pair.expert as f32]);
             pairs.chain(step_exponents.into_iter().map(f32::from)).collect()
         });
         compare!(checker, format!("{name} gate's weights"), 1e-5, |d| {
-            choices(d, gating)?.pairs.iter().map(|pair| pair.weight).collect()
+            choices(d, gating, name == "given")?.pairs.iter().map(|pair| pair.weight).collect()
         });
     }
     Ok(())
@@ -159,7 +171,12 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
     spoiled[5 * WIDTH..6 * WIDTH].iter_mut().for_each(|value| *value *= 1e8);
     let name = format!("experts {format}");
     let got = layer.run(&device, &spoiled, 0)?;
-    checker.close(&name, &got, &expected.run(&reference, &spoiled, 0)?, 0.015);
+    checker.close(
+        &name,
+        &got,
+        &expected.run(&reference, &spoiled, 0)?,
+        unless_exact(format, 0.015),
+    );
     let counts =
         |count: &dyn Fn(usize) -> u64| (0..EXPERTS).map(|e| count(e) as f32).collect::<Vec<_>>();
     checker.same(

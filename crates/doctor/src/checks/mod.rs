@@ -2,6 +2,7 @@
 //! its rows are batched. Shapes are odd on purpose, and large enough to reach every tile of a GPU.
 
 mod adapters;
+mod affine;
 mod attention;
 mod checker;
 mod experts;
@@ -10,13 +11,15 @@ mod products;
 mod recurrence;
 mod rows;
 mod sampling;
+mod sparse;
+mod streams;
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::Result;
 use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_kernels::{Affine, Backend, Device, WeightFormat};
+use trackyard_kernels::{Affine, Device, WeightFormat};
 use trackyard_model::Weights;
 
 pub use self::checker::Check;
@@ -29,6 +32,8 @@ pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     let mut checker = Checker { device, reference, checks: Vec::new() };
     checker.attempt("rows", rows::check);
     checker.attempt("attention", attention::check);
+    checker.attempt("sparse attention", sparse::check);
+    checker.attempt("residual streams", streams::check);
     checker.attempt("recurrence", recurrence::check);
     checker.attempt("gate", experts::check_gate);
     checker.attempt("adapters", adapters::check);
@@ -36,13 +41,11 @@ pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     for format in WeightFormat::ALL {
         checker.attempt(&format!("products {format}"), |c| products::check(c, format));
     }
-    // Only the CPU computes in the affine formats.
-    if checker.device.numerics() == checker.reference.numerics() {
-        for format in Affine::ALL {
-            let name = format!("product {}", WeightFormat::Affine(format));
-            checker.attempt(&name, |c| products::check_affine(c, &name, format));
-        }
+    for format in Affine::ALL {
+        let name = format!("product {}", WeightFormat::Affine(format));
+        checker.attempt(&name, |c| affine::check_format(c, &name, format));
     }
+    checker.attempt("stored experts", affine::check_experts);
     for format in experts::FORMATS {
         checker.attempt(&format!("experts {format}"), |c| experts::check(c, format));
     }

@@ -1,15 +1,10 @@
 //! Checks the packing of weights, embeddings and matrix products, in one weight format.
 
-use std::array::from_fn;
-
 use anyhow::Result;
-use trackyard_kernels::{
-    Affine, BLOCK, Device, Dtype, Error, Form, Input, MatrixShape, Palette, SuperBlock, Tensor,
-    WeightFormat,
-};
+use trackyard_kernels::{BLOCK, Device, Dtype, Error, Input, MatrixShape, Tensor, WeightFormat};
 use trackyard_model::random_tensor;
 
-use super::checker::{Checker, compare};
+use super::checker::{Checker, compare, unless_exact};
 use crate::data::{mlp_tensors, operand, random, rows, tail, with_bias};
 
 const BATCHES: [usize; 6] = [1, 9, 30, 200, 600, 2048];
@@ -90,58 +85,24 @@ fn swiglu<D: Device>(device: &D, format: WeightFormat, rows: usize) -> Result<Ve
     let width = 45;
     let mut scratch = D::Scratch::default();
     let mut out = D::Rows::default();
-    let mlp = device.load_mlp(&mlp_tensors(6, width, 700)?, [format; 2], Default::default())?;
+    let mlp = device.load_mlp(&mlp_tensors(6, width, 700)?, [format; 3], Default::default())?;
     let input = random(7, 200 * width);
     let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
     device.mlp(&mlp, &[], &input, &mut scratch, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
 
-/// Multiplies a matrix of random codes and multipliers, since nothing rounds to an affine format.
-fn multiply_affine<D: Device>(device: &D, affine: Affine, rows: usize) -> Result<Vec<f32>> {
-    let (outputs, width, format) = (37, 768, WeightFormat::Affine(affine));
-    let form = Form::Coded(format, Palette::default());
-    let mut bytes = vec![0; outputs * form.row_bytes(width)];
-    let mut noise = random(10, 100_003).into_iter().map(|value| (value * 128.0) as i8).cycle();
-    let mut next = || noise.next().unwrap_or(0);
-    for out in bytes.chunks_exact_mut(affine.super_block_bytes()) {
-        let parts = SuperBlock {
-            scale: next().into(),
-            offset: next().into(),
-            scale_multipliers: from_fn(|_| next()),
-            offset_multipliers: from_fn(|_| next()),
-            codes: from_fn(|_| next().cast_unsigned()),
-        };
-        affine.write(&parts, out);
-    }
-    let matrix = device.load_matrix(&[Tensor::of_form(form, outputs, width, bytes)?], format)?;
-    let input = random(11, 13 * width);
-    let input = operand(device, tail(&input, rows, width), width, format.encoding())?;
-    let mut out = D::Rows::default();
-    device.product(&matrix, &input, &mut out)?;
-    Ok(device.download_rows(&out)?)
-}
-
-pub(super) fn check_affine<D: Device>(
-    checker: &mut Checker<D>,
-    name: &str,
-    format: Affine,
-) -> Result<()> {
-    compare!(checker, name, 0.0, |d| multiply_affine(d, format, 13)?);
-    checker.in_any_batch(name, &[1, 2, 9, 13], |d, rows| multiply_affine(d, format, rows))
-}
-
 pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -> Result<()> {
     if !format.has_row_scales() {
-        compare!(checker, format!("pack, embed {format}"), 0.004, |d| look_up(d, format)?);
+        compare!(checker, format!("pack, embed {format}"), 0.0, |d| look_up(d, format)?);
     }
     if format != WeightFormat::Bf16 {
-        compare!(checker, format!("stored {format}"), 0.005, |d| stored(d, format)?);
+        compare!(checker, format!("stored {format}"), 0.0, |d| stored(d, format)?);
     }
     compare!(checker, format!("refuse bad {format} weights"), 0.0, |d| refusals(d, format)?);
     let name = format!("product {format}");
     let (outputs, width) = (1403, 275);
-    compare!(checker, &name, 0.005, |d| {
+    compare!(checker, &name, unless_exact(format, 0.005), |d| {
         let shapes = [(outputs, width), (9, 1), (50, 1111)];
         let results = shapes.map(|(outputs, width)| multiply(d, format, outputs, width, 13));
         results.into_iter().collect::<Result<Vec<_>>>()?.concat()
@@ -152,9 +113,9 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
         return Ok(());
     }
     let name = format!("product by head {format}");
-    compare!(checker, &name, 0.005, |d| by_head(d, format, 11)?);
+    compare!(checker, &name, unless_exact(format, 0.005), |d| by_head(d, format, 11)?);
     checker.in_any_batch(&name, &BATCHES[..4], |d, rows| by_head(d, format, rows))?;
     let name = format!("swiglu {format}");
-    compare!(checker, &name, 0.015, |d| swiglu(d, format, 11)?);
+    compare!(checker, &name, unless_exact(format, 0.015), |d| swiglu(d, format, 11)?);
     checker.in_any_batch(&name, &BATCHES[..4], |d, rows| swiglu(d, format, rows))
 }

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use trackyard_kernels::{
-    DeltaShape, DeltaWeights, Device, MAX_REPLAYED, PageFormat, Recurrence, SavedState, Segment,
-    Tensor,
+    Decay, DeltaShape, DeltaWeights, Device, MAX_REPLAYED, PageFormat, Recurrence, SavedState,
+    Segment, Tensor,
 };
 
 use super::checker::Checker;
@@ -26,7 +26,7 @@ fn recur<D: Device>(
     let weights = DeltaWeights {
         convolution: vector(1, shape.taps * shape.channels(), 1.0)?,
         log_rates: vector(2, shape.value_heads, 2.0)?,
-        biases: vector(3, shape.value_heads, 8.0)?,
+        biases: vector(3, shape.value_heads * shape.decays(), 8.0)?,
     };
     let width = shape.input_width();
     let inputs = [4, 5].map(|seed| random(seed, TOKENS * width));
@@ -65,8 +65,13 @@ fn recur<D: Device>(
 }
 
 pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
-    for (key_heads, key_width, value_heads, value_width) in [(2, 37, 6, 10), (1, 128, 2, 128)] {
-        let shape = DeltaShape { key_heads, key_width, value_heads, value_width, taps: 4 };
+    for (key_heads, key_width, value_heads, value_width, decay) in [
+        (2, 37, 6, 10, Decay::ByHead),
+        (1, 128, 2, 128, Decay::ByHead),
+        (2, 19, 2, 19, Decay::ByColumn),
+        (3, 19, 3, 19, Decay::Bounded { floor: -5.0 }),
+    ] {
+        let shape = DeltaShape { key_heads, key_width, value_heads, value_width, taps: 4, decay };
         let name = format!("delta rule {value_heads}×{key_width}×{value_width}");
         let whole = recur(&*checker.device, shape, TOKENS, 0)?;
         checker.close(&name, &whole, &recur(&*checker.reference, shape, TOKENS, 0)?, 1e-4);

@@ -23,7 +23,8 @@ fn normalize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
     )?;
     let head = width / 37 + 7;
     let head_weight = device.load_vector(&random_tensor(5, 1, head)?)?;
-    device.norm_heads(&mut residual, 3..3 + (width / head - 1) * head, &head_weight, 0.01)?;
+    device.norm_heads(&mut residual, 3..3 + (width / head - 1) * head, head, &head_weight, 0.01)?;
+    device.norm_heads(&mut residual, 0..width, width / 5, &weight, 0.01)?;
     device.modulate(&mut residual, &update, Squash::Silu)?;
     device.modulate(&mut residual, &rows(device, &random(6, 5), 1)?, Squash::Sigmoid)?;
     device.zeros(5, width, &mut normed)?;
@@ -37,7 +38,9 @@ fn standardize<D: Device>(device: &D, width: usize) -> Result<Vec<f32>> {
     let values: Vec<_> = random(2, 5 * width).iter().map(|value| 3.0 * value + 1.0).collect();
     let mut input = rows(device, &values, width)?;
     let mut out = D::Rows::default();
-    device.gelu(&mut input)?;
+    device.squash(&mut input, 0.4, Squash::Tanh, 2.5)?;
+    device.squash(&mut input, 1.0, Squash::Identity, 1.5)?;
+    device.squash(&mut input, 1.0, Squash::Gelu, 1.0)?;
     device.layer_norm(&input, &[vector(7)?, vector(8)?], 0.01, &mut out)?;
     Ok(device.download_rows(&out)?)
 }
@@ -59,8 +62,11 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>) -> Result<()> {
         normalize(d, 2500)?
     ]
     .concat());
-    compare!(checker, "GELU, layer norm", 2e-6, |d| [standardize(d, 45)?, standardize(d, 1152)?]
-        .concat());
+    compare!(checker, "tanh, GELU, layer norm", 2e-6, |d| [
+        standardize(d, 45)?,
+        standardize(d, 1152)?
+    ]
+    .concat());
     for encoding in [Encoding::F32, Encoding::Int8] {
         compare!(checker, format!("encode {}", encoding.name()), 0.0, |d| wire_bytes(d, encoding)?);
     }

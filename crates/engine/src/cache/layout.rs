@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use trackyard_kernels::{Device, PageFormat};
+use trackyard_kernels::{Device, KvFormat, PageFormat};
 use trackyard_model::{CacheSpec, LayerCache, ModelSpec, Retention};
 
 /// Layers for which a sequence has one page table, or one state.
@@ -36,6 +36,19 @@ pub(crate) struct CacheSlot {
     /// An index of [`CacheLayout::caches`].
     pub cache: usize,
     pub retention: Retention,
+}
+
+/// Hands out a layer's slots in the order in which its spec declares its caches.
+pub(crate) struct CacheSlots<'a>(&'a [CacheSlot]);
+
+impl<'a> CacheSlots<'a> {
+    pub fn new(slots: &'a [CacheSlot]) -> Self {
+        Self(slots)
+    }
+
+    pub fn take(&mut self) -> Result<CacheSlot> {
+        self.0.split_off_first().copied().context("a layer has not declared one of its caches")
+    }
 }
 
 #[derive(Clone, Default)]
@@ -67,8 +80,14 @@ impl Paged {
         let own = declared.iter().filter_map(|cache| cache.own());
         let specs: Vec<_> = own.filter(|spec| spec.retention != Retention::Snapshot).collect();
         let count = |spec: &CacheSpec| specs.iter().filter(|other| *other == spec).count();
-        let mut paged = Self::default();
-        for (layer, spec) in specs.iter().enumerate() {
+        let only_has_windows = |format: PageFormat| {
+            !specs.iter().any(|spec| spec.format == format && spec.retention == Retention::All)
+        };
+        // Routers ask only the first group for a prefix, and a window's pages are evicted sooner.
+        let mut order: Vec<_> = (0..specs.len()).collect();
+        order.sort_by_cached_key(|&layer| only_has_windows(specs[layer].format));
+        let mut paged = Self { places: vec![(0, 0); specs.len()], ..Self::default() };
+        for (layer, spec) in order.into_iter().map(|layer| (layer, &specs[layer])) {
             let known = paged.pools.iter().position(|(format, _)| *format == spec.format);
             let pool = known.unwrap_or_else(|| {
                 let counts = specs.iter().filter(|other| other.format == spec.format).map(count);
@@ -83,7 +102,7 @@ impl Paged {
                     (paged.groups.len() - 1, 0)
                 }
             };
-            paged.places.push(place);
+            paged.places[layer] = place;
         }
         paged
     }
@@ -91,9 +110,16 @@ impl Paged {
 
 impl CacheLayout {
     /// Lays out the caches of a node that runs `own_tracks`.
-    pub fn of(spec: &ModelSpec, own_tracks: Range<usize>) -> Result<Self> {
+    pub fn of(spec: &ModelSpec, own_tracks: Range<usize>, kv_format: KvFormat) -> Result<Self> {
         let declared: Vec<_> = (0..spec.tracks()).map(|it| spec.caches(it).collect()).collect();
-        Self::new(&declared, own_tracks)
+        let mut layout = Self::new(&declared, own_tracks)?;
+        let changes = |cache: &DeviceCache| kv_format.apply(cache.format) != cache.format;
+        ensure!(
+            kv_format == KvFormat::F16 || layout.caches.iter().any(changes),
+            "--kv-format q8 is not for a model whose attention is all latent or sparse"
+        );
+        layout.caches.iter_mut().for_each(|cache| cache.format = kv_format.apply(cache.format));
+        Ok(layout)
     }
 
     /// Lays out one cache that keeps all positions, for the image encoder.

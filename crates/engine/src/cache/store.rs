@@ -6,7 +6,9 @@ use anyhow::{Context, Result, ensure};
 use trackyard_kernels::Device;
 
 use super::layout::{CacheGroup, CacheLayout, CacheSlot};
-use crate::step::{Capacity, Move, SequenceCache, Step};
+use crate::step::{Capacity, Move, PageCopy, SequenceCache, Step};
+
+const NO_POOL: &str = "there is no such pool of pages";
 
 struct PoolStore<D: Device> {
     capacity: Capacity,
@@ -106,11 +108,42 @@ impl<D: Device> CacheStore<D> {
         pool.caches.get_mut(&slot.cache).context("a layer's cache is not allocated")
     }
 
+    pub fn read(&self, slot: CacheSlot) -> Result<&D::Cache> {
+        let pool = &self.pools[self.layout.caches[slot.cache].pool];
+        pool.caches.get(&slot.cache).context("a layer's cache is not allocated")
+    }
+
     /// Makes a step's copies between the device and the host.
     pub fn run_moves(&mut self, device: &D, moves: &[Vec<Move>]) -> Result<()> {
         // A follower has no caches in a pool that only the lead's layers use.
         let mut pools = self.pools.iter_mut().zip(moves).filter(|it| !it.0.caches.is_empty());
         pools.try_for_each(|(pool, moves)| pool.run_moves(device, moves))
+    }
+
+    /// Returns the bytes that one page has in each of this node's caches.
+    pub fn export_page(&mut self, device: &D, copy: &PageCopy) -> Result<Vec<u8>> {
+        self.run_moves(device, &copy.moves)?;
+        let (pool, mut bytes) = (self.pools.get(copy.pool).context(NO_POOL)?, Vec::new());
+        for cache in pool.caches.values() {
+            let part = device.export_pages(cache, &[copy.page])?;
+            bytes.reserve((part.len() * pool.caches.len()).saturating_sub(bytes.len()));
+            bytes.extend(part);
+        }
+        Ok(bytes)
+    }
+
+    pub fn import_page(&mut self, device: &D, copy: &PageCopy, mut bytes: &[u8]) -> Result<()> {
+        self.run_moves(device, &copy.moves)?;
+        for (&index, cache) in &mut self.pools.get_mut(copy.pool).context(NO_POOL)?.caches {
+            let length = device.cache_page_bytes(self.layout.caches[index].format);
+            device.import_page(
+                cache,
+                copy.page,
+                bytes.split_off(..length).context("a page is too short")?,
+            )?;
+        }
+        ensure!(bytes.is_empty(), "a page is too long");
+        Ok(())
     }
 
     /// Notes the pages that a step may write, so that they can be wiped later.

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::drafter::{Draft, Drafter, Proposal};
+use super::drafter::{Draft, Drafter, Forecast, Proposal};
 
 /// The shortest match that is followed.
 const GRAM: usize = 3;
@@ -16,7 +16,7 @@ const PRIOR_MISSES: f64 = 2.0;
 pub struct NgramDrafter(HashMap<u64, Lookup>);
 
 impl Drafter for NgramDrafter {
-    fn propose(&mut self, drafts: &[Draft]) -> Vec<Option<Proposal>> {
+    fn propose(&mut self, drafts: &[Draft], _: &mut Forecast) -> Vec<Option<Proposal>> {
         let propose = |draft: &Draft| {
             let lookup = self.0.entry(draft.sequence).or_default();
             lookup.follow(draft.tokens);

@@ -138,7 +138,7 @@ impl<D: Device> Encoder<D> {
             return Ok(());
         }
         for Band { batch, .. } in &mut self.bands {
-            (batch.state, batch.context.saved) = Default::default();
+            (batch.state, batch.context.carried) = Default::default();
         }
         self.driver.free_buffers();
         self.merged.fill(0.0);

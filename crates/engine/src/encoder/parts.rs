@@ -4,7 +4,7 @@
 //! layer is therefore three parts: the projections, attention, and the feed-forward.
 
 use anyhow::Result;
-use trackyard_kernels::Device;
+use trackyard_kernels::{Device, Squash};
 use trackyard_model::{EncoderLayerSpec, EncoderSpec, Slice};
 
 use crate::cache::CacheSlot;
@@ -29,12 +29,11 @@ impl<D: Device> Body<D> for Project<D> {
         &self,
         work: &mut Workspace<D>,
         context: &mut BatchContext<D>,
-        input: &BodyInput<D>,
-        _: &mut D::Rows,
+        input: BodyInput<D>,
     ) -> Result<Output> {
-        work.products.linear(&self.qkv, input.rows, &mut context.saved)?;
+        work.products.linear(&self.qkv, input.rows, &mut context.carried.qkv)?;
         let cache = work.caches.get(self.slot)?;
-        work.device.append(cache, &context.saved, &context.groups[GLOBAL].batch)?;
+        work.device.append(cache, &context.carried.qkv, &context.groups[GLOBAL].batch)?;
         Ok(Output::Nothing)
     }
 }
@@ -52,12 +51,11 @@ impl<D: Device> Body<D> for Attend<D> {
         &self,
         work: &mut Workspace<D>,
         context: &mut BatchContext<D>,
-        _: &BodyInput<D>,
-        update: &mut D::Rows,
+        input: BodyInput<D>,
     ) -> Result<Output> {
         let Workspace { device, caches, products, buffers: [attended, some, all, ..], .. } = work;
         let (cache, rows) = (caches.get(self.slot)?, context.rows());
-        let (qkv, group) = (&context.saved, &mut context.groups[self.batch]);
+        let (qkv, group) = (&context.carried.qkv, &mut context.groups[self.batch]);
         let copies = group.rows / rows;
         if copies == 1 {
             device.attend(cache, qkv, None, None, &mut group.batch, attended)?;
@@ -72,7 +70,7 @@ impl<D: Device> Body<D> for Attend<D> {
                 device.add(attended, some, 1.0 / copies as f32)?;
             }
         }
-        products.linear(&self.output, attended, update)?;
+        products.linear(&self.output, attended, input.update)?;
         Ok(Output::Update)
     }
 }
@@ -87,13 +85,12 @@ impl<D: Device> Body<D> for GeluMlp<D> {
         &self,
         work: &mut Workspace<D>,
         _: &mut BatchContext<D>,
-        input: &BodyInput<D>,
-        update: &mut D::Rows,
+        input: BodyInput<D>,
     ) -> Result<Output> {
         let inner = &mut work.buffers[0];
         work.products.linear(&self.up, input.rows, inner)?;
-        work.device.gelu(inner)?;
-        work.products.linear(&self.down, inner, update)?;
+        work.device.squash(inner, 1.0, Squash::Gelu, 1.0)?;
+        work.products.linear(&self.down, inner, input.update)?;
         Ok(Output::Update)
     }
 }

@@ -60,6 +60,11 @@ pub trait Executor<D: Device>: Send {
         1
     }
 
+    /// Returns the time that a small call spends on the network.
+    fn round_trip_seconds(&self) -> f64 {
+        0.0
+    }
+
     /// Gives up all open calls, since no step follows at once.
     fn rest(&mut self) {}
 

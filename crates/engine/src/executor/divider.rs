@@ -123,6 +123,10 @@ impl<D: Device> Divider<D> {
         self.executors.iter().map(|executor| executor.micro_batches(rows)).max().unwrap_or(1)
     }
 
+    pub fn round_trip_seconds(&self) -> f64 {
+        self.executors.iter().map(|executor| executor.round_trip_seconds()).fold(0.0, f64::max)
+    }
+
     pub fn local_shards(&self) -> Vec<LocalShards> {
         self.executors.iter().filter_map(|executor| executor.local_shards()).collect()
     }

@@ -101,7 +101,7 @@ impl<D: Device> Blocks<D> {
     }
 
     fn copy(&self, rows: usize, from: &D::Rows, to: &mut D::Rows) -> Result<()> {
-        copy_rows(&*self.device, rows, self.model.spec.width, from, to)
+        copy_rows(&*self.device, rows, self.model.spec.state_width(), from, to)
     }
 
     /// Runs all tracks of a block on a node that is alone. Each result is added as soon as it is
@@ -147,6 +147,13 @@ impl<D: Device> Blocks<D> {
         if has_state {
             device.select(&batch.state, &batch.scored, &mut driver.update)?;
             self.copy(rows, &driver.update, &mut batch.state)?;
+        }
+        let (carried, spec) = (&mut batch.context.carried, &self.model.spec);
+        carried.tokens =
+            batch.scored.iter().filter_map(|&row| carried.tokens.get(row).copied()).collect();
+        if spec.keeps_embedding() {
+            device.select(&carried.embedding, &batch.scored, &mut driver.update)?;
+            copy_rows(device, rows, spec.width, &driver.update, &mut carried.embedding)?;
         }
         batch.assign(batch.scored_sequences());
         batch.context.set(device, &self.lora, &batch.sequences)

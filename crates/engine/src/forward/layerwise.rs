@@ -8,17 +8,17 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use trackyard_experts::Shards;
-use trackyard_kernels::{Device, Input, PAGE_TOKENS, Pair};
+use trackyard_kernels::{Device, Input, KvFormat, PAGE_TOKENS, Pair};
 use trackyard_metrics::Metrics;
 use trackyard_model::{Model, Retention};
 
 use super::blocks::Blocks;
-use super::vocabulary::{LOGIT_ROWS, Vocabulary};
+use super::vocabulary::{Inputs, LOGIT_ROWS, Vocabulary};
 use crate::cache::{CacheGroup, CacheLayout, CacheStore};
 use crate::executor::{Divider, ThisDevice};
 use crate::group::{Alone, GroupRank};
 use crate::layers::{
-    BatchContext, Driver, MicroBatch, Observer, Part, PartLoader, WeightLoader, Workspace,
+    BatchContext, Driver, History, MicroBatch, Observer, Part, PartLoader, WeightLoader, Workspace,
 };
 use crate::lora::LoraStore;
 use crate::metrics::EngineMetrics;
@@ -79,10 +79,6 @@ impl<D: Device> Observer<D> for Recorder<'_, D> {
 /// Gives a whole sequence pages of its own, and counts them in `capacities`.
 fn allot(tokens: usize, layout: &CacheLayout, capacities: &mut [Capacity]) -> StepSequence {
     let rows = tokens as u32;
-    // A cache lasts for one layer, so the groups of a pool can use the same pages. That does not
-    // hold if a later layer reads it.
-    let outlasts_layer = layout.caches.iter().any(|cache| cache.is_shared);
-    let before = capacities.to_vec();
     let cache = |group: &CacheGroup| {
         let taken = &mut capacities[group.pool].pages;
         // Sequences run one after the other from an empty state, so one page serves them all.
@@ -91,7 +87,7 @@ fn allot(tokens: usize, layout: &CacheLayout, capacities: &mut [Capacity]) -> St
             let [start, end] = [0, rows].map(|position| StateAt { page: 0, position });
             return SequenceCache::State(StatePlan { start, snapshots: Vec::new(), end });
         }
-        let first = if outlasts_layer { *taken } else { before[group.pool].pages };
+        let first = *taken;
         *taken = first + tokens.div_ceil(PAGE_TOKENS);
         SequenceCache::Table(PageTable {
             released: 0,
@@ -113,6 +109,12 @@ struct PartRunner<'a, 'w, D: Device> {
 }
 
 impl<D: Device> PartRunner<'_, '_, D> {
+    /// Lends the context to a batch or takes it back. What the batch carries stays with it.
+    fn swap_context(&mut self, batch: &mut MicroBatch<D>) {
+        std::mem::swap(&mut self.context, &mut batch.context);
+        std::mem::swap(&mut self.context.carried, &mut batch.context.carried);
+    }
+
     fn run(
         &mut self,
         driver: &mut Driver<D>,
@@ -133,9 +135,9 @@ impl<D: Device> PartRunner<'_, '_, D> {
         let mut recorder = Recorder { device, width, is_on, inputs: Vec::new(), seen: Vec::new() };
         for batch in &mut *batches {
             self.context.set(device, lora, &batch.sequences)?;
-            std::mem::swap(&mut self.context, &mut batch.context);
+            self.swap_context(batch);
             driver.run(std::slice::from_ref(&part), &mut [batch], &mut recorder)?;
-            std::mem::swap(&mut self.context, &mut batch.context);
+            self.swap_context(batch);
         }
 
         part.caches.iter().for_each(|slot| driver.work.caches.free_unless_shared(slot.cache));
@@ -148,7 +150,7 @@ impl<D: Device> PartRunner<'_, '_, D> {
             watcher(self.feed_forwards, &mut seen)?;
             self.feed_forwards += 1;
             for (seen, batch) in seen.iter().zip(batches) {
-                device.upload_rows(&seen.state, width, &mut batch.state)?;
+                device.upload_rows(&seen.state, model.spec.state_width(), &mut batch.state)?;
             }
         }
         Ok(())
@@ -160,12 +162,13 @@ impl<D: Device> Layerwise<D> {
         device: &Arc<D>,
         model: &Arc<Model>,
         sequences: &[Vec<u32>],
+        kv_format: KvFormat,
         watcher: Option<Watcher>,
     ) -> Result<Self> {
         let (spec, metrics) = (&model.spec, Metrics::unregistered());
-        let layout = CacheLayout::of(spec, 0..spec.tracks())?;
+        let layout = CacheLayout::of(spec, 0..spec.tracks(), kv_format)?;
         let mut loader = PartLoader::new(WeightLoader::new(&**device, model), &layout);
-        let vocabulary = Vocabulary::load(&mut loader.weights)?;
+        let vocabulary = Vocabulary::load(&mut loader.weights, None)?;
 
         let mut capacities = vec![Capacity::default(); layout.page_bytes(&**device).len()];
         let mut batches = Vec::new();
@@ -173,7 +176,12 @@ impl<D: Device> Layerwise<D> {
             let mut batch = MicroBatch::default();
             batch.assign(vec![allot(tokens.len(), &layout, &mut capacities)]);
             let inputs: Vec<_> = tokens.iter().copied().map(Input::Token).collect();
-            vocabulary.embed(device, &inputs, &mut batch.state)?;
+            let histories: Vec<_> = History::of_each(&[], tokens.iter().copied()).collect();
+            vocabulary.embed(
+                device,
+                Inputs { embedded: &inputs, tokens: &histories, states: &[] },
+                &mut batch,
+            )?;
             batches.push(batch);
         }
 
@@ -209,7 +217,12 @@ impl<D: Device> Layerwise<D> {
         let state = self.states.get(sequence).context("there is no such sequence")?;
         let mut rows = Vec::new();
         for positions in positions.collect::<Vec<_>>().chunks(LOGIT_ROWS) {
-            let (logits, _) = self.vocabulary.logits(&mut self.driver, state, positions)?;
+            let (logits, _) = self.vocabulary.logits(
+                &mut self.driver,
+                state,
+                &mut Default::default(),
+                positions,
+            )?;
             let logits = device.download_rows(logits)?;
             rows.extend(logits.chunks(spec.vocab_size).map(|it| log_softmax(it, spec.logit_scale)));
         }

@@ -10,3 +10,4 @@ mod vocabulary;
 
 pub use layerwise::{FeedForward, Layerwise, Watcher};
 pub use resident::Forward;
+pub(crate) use vocabulary::Inputs;

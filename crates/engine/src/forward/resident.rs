@@ -4,23 +4,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use trackyard_kernels::{Device, Draw, Input, Scored};
+use trackyard_kernels::{Device, Draw, Scored};
 use trackyard_metrics::Metrics;
 use trackyard_model::{Model, Retention};
 use trackyard_privacy::Privacy;
 
 use super::blocks::{Blocks, TrackId};
-use super::vocabulary::{LOGIT_ROWS, Vocabulary};
+use super::vocabulary::{Inputs, LOGIT_ROWS, Vocabulary};
 use crate::cache::CacheStore;
 use crate::encoder::Encoder;
-use crate::executor::{Divider, Executor, LocalShards};
+use crate::executor::{Divider, Executor, ExpertsAt, LocalShards};
 use crate::group::Group;
 use crate::heartbeat::Heartbeat;
 use crate::layers::{Driver, MicroBatch, Part, PartLoader, WeightLoader, Workspace};
 use crate::lora::LoraStore;
 use crate::memory::MemoryPlan;
 use crate::metrics::EngineMetrics;
-use crate::step::{MAX_STEP_ROWS, SequenceCache, Step, StepSequence, Wipe};
+use crate::step::{MAX_STEP_ROWS, PageCopy, SequenceCache, Step, StepSequence, Wipe};
 
 pub struct Forward<D: Device> {
     pub metrics: EngineMetrics,
@@ -47,6 +47,26 @@ impl<D: Device> Forward<D> {
         metrics: &Metrics,
         heartbeat: Heartbeat,
     ) -> Result<Self> {
+        Self::load_sharing(device, model, plan, executors, metrics, heartbeat, None)
+    }
+
+    /// Loads a model that drafts for this one, with all its experts on the same device.
+    pub(crate) fn load_drafter(&self, model: Arc<Model>, plan: &MemoryPlan) -> Result<Self> {
+        let (device, metrics) = (self.blocks.device.clone(), &Metrics::unregistered());
+        let executors = ExpertsAt::Track.load(&device, &model, 0..model.spec.tracks(), metrics)?;
+        let shared = self.vocabulary.as_ref().filter(|_| model.spec.is_prediction_layer());
+        Self::load_sharing(device, model, plan, executors, metrics, self.heartbeat.clone(), shared)
+    }
+
+    fn load_sharing(
+        device: Arc<D>,
+        model: Arc<Model>,
+        plan: &MemoryPlan,
+        executors: Vec<Box<dyn Executor<D>>>,
+        metrics: &Metrics,
+        heartbeat: Heartbeat,
+        shared: Option<&Vocabulary<D>>,
+    ) -> Result<Self> {
         let MemoryPlan { rank, options, sizes, capacities, .. } = plan;
         let metrics = EngineMetrics::new(metrics)?;
         let kv_pages = capacities[sizes.kv_pools()].iter().map(|pool| pool.pages as i64);
@@ -61,7 +81,8 @@ impl<D: Device> Forward<D> {
         caches.allocate_all(&*device)?;
 
         let mut loader = PartLoader::new(WeightLoader::new(&*device, &model), &sizes.layout);
-        let vocabulary = rank.leads().then(|| Vocabulary::load(&mut loader.weights)).transpose()?;
+        let vocabulary =
+            rank.leads().then(|| Vocabulary::load(&mut loader.weights, shared)).transpose()?;
         let mut parts = BTreeMap::new();
         for (block, spec) in model.spec.blocks.iter().enumerate() {
             for track in rank.tracks(spec.tracks.len()) {
@@ -106,6 +127,12 @@ impl<D: Device> Forward<D> {
         if has_experts { self.driver.work.executors.micro_batches(rows) } else { 1 }
     }
 
+    /// Returns the time that a step waits for the network, however few rows it has.
+    pub(crate) fn round_trip_seconds(&self) -> f64 {
+        let layers = self.model().spec.experts.keys().filter(|layer| layer.track == 0);
+        layers.count() as f64 * self.driver.work.executors.round_trip_seconds()
+    }
+
     /// Validates a step, since a follower receives it from the network.
     fn check(&self, step: &Step) -> Result<()> {
         let context = self.model().spec.context_tokens as u64;
@@ -131,7 +158,7 @@ impl<D: Device> Forward<D> {
     pub(crate) fn run(
         &mut self,
         step: &Step,
-        inputs: &[Input],
+        inputs: Inputs,
         group: &mut dyn Group<D>,
     ) -> Result<()> {
         self.check(step)?;
@@ -147,13 +174,15 @@ impl<D: Device> Forward<D> {
             })
         });
         // These handles would otherwise keep a removed adapter loaded.
-        self.batches.iter_mut().for_each(|batch| batch.context.adapters.clear());
+        if ran.is_err() || self.vocabulary.is_none() {
+            self.batches.iter_mut().for_each(|batch| batch.context.adapters.clear());
+        }
         self.driver.work.products.adapters.clear();
         ran
     }
 
     /// Cuts a step into micro-batches, and embeds their inputs. Returns how many there are.
-    fn embed(&mut self, step: &Step, mut inputs: &[Input]) -> Result<usize> {
+    fn embed(&mut self, step: &Step, mut inputs: Inputs) -> Result<usize> {
         let (device, shares) = (&*self.blocks.device, step.split());
         let count = shares.len();
         self.batches.resize_with(count.max(self.batches.len()), MicroBatch::default);
@@ -162,28 +191,46 @@ impl<D: Device> Forward<D> {
             batch.assign(sequences);
             batch.context.set(device, &self.blocks.lora, &batch.sequences)?;
             if let Some(vocabulary) = &self.vocabulary {
-                let inputs = inputs.split_off(..batch.rows()).context("a row has no input")?;
-                vocabulary.embed(device, inputs, &mut batch.state)?;
+                let inputs = inputs.take(batch.rows()).context("a row has no input")?;
+                vocabulary.embed(device, inputs, batch)?;
             }
             self.metrics.tokens.inc_by(batch.rows() as u64);
         }
         Ok(count)
     }
 
-    /// Samples the last run's scored rows, each with its draw. A row that is not finite gives
+    /// Returns the last states of the last run's scored rows.
+    pub(crate) fn last_states(&mut self) -> Result<Vec<f32>> {
+        let vocabulary = self.vocabulary.as_ref().context("only the lead has the last states")?;
+        let mut states = Vec::new();
+        for batch in self.batches.iter().filter(|batch| !batch.scored.is_empty()) {
+            states.extend(vocabulary.last_states(&mut self.driver, &batch.state, &batch.scored)?);
+        }
+        Ok(states)
+    }
+
+    /// Samples those of the last run's scored rows that have a draw. A row that is not finite gives
     /// `None`.
-    pub(crate) fn sample(&mut self, mut draws: &[Draw]) -> Result<Vec<Option<Scored>>> {
+    pub(crate) fn sample(&mut self, draws: Vec<Option<Draw>>) -> Result<Vec<Option<Scored>>> {
+        let mut draws = draws.into_iter();
         let vocabulary = self.vocabulary.as_ref().context("only the lead samples")?;
         let Blocks { device, model, .. } = &self.blocks;
         let mut results = Vec::new();
-        for batch in &self.batches {
-            for rows in batch.scored.chunks(LOGIT_ROWS) {
+        for MicroBatch { scored, state, kept, context, .. } in &mut self.batches {
+            // An adapter may change the last merge of several streams. This is its last use in a step.
+            let adapters = std::mem::take(&mut context.adapters);
+            let own = scored.iter().zip(&mut draws).filter_map(|(&row, draw)| Some((row, draw?)));
+            let (rows, own): (Vec<_>, Vec<_>) = own.unzip();
+            for (rows, draws) in rows.chunks(LOGIT_ROWS).zip(own.chunks(LOGIT_ROWS)) {
+                let own = rows.iter().filter_map(|&row| adapters.get(row).cloned());
+                self.driver.work.products.adapters = own.collect();
                 self.heartbeat.beat();
-                let draws = draws.split_off(..rows.len()).context("a row has no draw")?;
-                let (logits, scratch) = vocabulary.logits(&mut self.driver, &batch.state, rows)?;
+                let (logits, scratch) =
+                    vocabulary.logits(&mut self.driver, state, &mut kept.connections, rows)?;
                 results.extend(device.sample(logits, model.spec.logit_scale, draws, scratch)?);
             }
         }
+        self.driver.work.products.adapters.clear();
         Ok(results)
     }
 
@@ -205,6 +252,14 @@ impl<D: Device> Forward<D> {
             self.driver.free_buffers();
         }
         Ok(())
+    }
+
+    pub(crate) fn export_page(&mut self, copy: &PageCopy) -> Result<Vec<u8>> {
+        self.driver.work.caches.export_page(&self.blocks.device, copy)
+    }
+
+    pub(crate) fn import_page(&mut self, copy: &PageCopy, bytes: &[u8]) -> Result<()> {
+        self.driver.work.caches.import_page(&self.blocks.device, copy, bytes)
     }
 
     /// Wipes everything in private mode, since a group that has ended does not say what it held.

@@ -80,15 +80,17 @@ impl<D: Device> Driver<D> {
         observer: &mut dyn Observer<D>,
     ) -> Result<()> {
         let Self { work, normed, update } = self;
-        let MicroBatch { context, state, .. } = batch;
+        let MicroBatch { context, state, kept, .. } = batch;
         work.products.adapters.clone_from(&context.adapters);
-        let input = part.residual.read(&work.device, state, normed)?;
+        let rows = context.rows();
+        let input =
+            part.residual.read(work, Stream { rows, state, update, scratch: normed, kept })?;
         observer.before(part, input.rows)?;
-        if part.body.run(work, context, &input, update)? == Output::Nothing {
+        if part.body.run(work, context, input)? == Output::Nothing {
             return Ok(());
         }
-        let stream = &mut Stream { rows: context.rows(), state, update, scratch: normed };
-        part.residual.write(&work.device, stream)?;
+        part.residual
+            .write(&work.device, &mut Stream { rows, state, update, scratch: normed, kept })?;
         // A GPU puts work off, and would start on a shared expert only once the rows are back.
         if part.body.routed_experts().is_some() && work.executors.works_unattended() {
             work.device.finish()?;
@@ -103,8 +105,8 @@ impl<D: Device> Driver<D> {
         observer: &mut dyn Observer<D>,
     ) -> Result<()> {
         let Self { work: Workspace { device, executors, .. }, normed, update } = self;
-        let MicroBatch { context, state, .. } = batch;
-        let stream = &mut Stream { rows: context.rows(), state, update, scratch: normed };
+        let MicroBatch { context, state, kept, .. } = batch;
+        let stream = &mut Stream { rows: context.rows(), state, update, scratch: normed, kept };
         let mut routes = None;
         if part.body.routed_experts().is_some() {
             let experts = executors.collect(device, context.index)?;

@@ -6,8 +6,13 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use trackyard_kernels::{Device, PAGE_TOKENS, Recurrence, SavedState, Segment};
+use trackyard_kernels::{
+    AttentionShape, Device, PAGE_TOKENS, Paged, Recurrence, Rope, SavedState, Segment,
+};
 
+use super::history::History;
+use super::residual::Kept;
+use crate::cache::{CacheSlot, CacheStore};
 use crate::lora::{LoadedAdapter, LoraStore};
 use crate::step::{SequenceCache, StateAt, StepSequence};
 
@@ -26,14 +31,29 @@ pub(crate) struct BatchContext<D: Device> {
     pub expert_adapters: Vec<Option<u32>>,
     /// Each row's adapter. It is empty if no row has one.
     pub adapters: Vec<Option<Arc<LoadedAdapter<D>>>>,
-    /// Rows that one part leaves for a later one.
-    pub saved: D::Rows,
+    /// The length of the longest sequence, these rows included.
+    pub longest: usize,
+    pub carried: Carried<D::Rows>,
+}
+
+/// What goes with the rows from part to part, beside the residual stream.
+#[derive(Default)]
+pub(crate) struct Carried<R> {
+    /// Each row's tokens. Only the lead of a track group has them.
+    pub tokens: Vec<History>,
+    /// The rows' embeddings, in a model whose layers read them.
+    pub embedding: R,
+    /// The groups that the last indexer picked.
+    pub picks: R,
+    /// The image encoder's queries, keys and values.
+    pub qkv: R,
 }
 
 pub(crate) struct MicroBatch<D: Device> {
     pub context: BatchContext<D>,
     /// The residual stream.
     pub state: D::Rows,
+    pub kept: Kept<D::Rows>,
     pub sequences: Vec<StepSequence>,
     /// Each track's state at the end of a block of several tracks.
     pub track_states: Vec<D::Rows>,
@@ -67,7 +87,8 @@ impl<D: Device> Default for BatchContext<D> {
             groups: Vec::new(),
             expert_adapters: Vec::new(),
             adapters: Vec::new(),
-            saved: Default::default(),
+            longest: 0,
+            carried: Carried::default(),
         }
     }
 }
@@ -75,6 +96,23 @@ impl<D: Device> Default for BatchContext<D> {
 impl<D: Device> BatchContext<D> {
     pub fn rows(&self) -> usize {
         self.groups.first().map_or(0, |group| group.rows)
+    }
+
+    pub fn paged<'a>(&'a self, caches: &'a CacheStore<D>, slot: CacheSlot) -> Result<Paged<'a, D>> {
+        Ok(Paged { cache: caches.read(slot)?, batch: &self.groups[slot.group].batch })
+    }
+
+    /// Applies RoPE, if there is any, at the rows' positions.
+    pub fn rotate(
+        &mut self,
+        device: &D,
+        rows: &mut D::Rows,
+        shape: &AttentionShape,
+        rope: Option<Rope>,
+    ) -> Result<()> {
+        let Some(rope) = rope else { return Ok(()) };
+        // A batch keeps its angles, and all groups have the same positions, so one serves them all.
+        Ok(device.rotate(rows, shape, rope, &mut self.groups[0].batch)?)
     }
 
     pub fn set_group(&mut self, device: &D, group: usize, segments: &[Segment]) -> Result<()> {
@@ -93,6 +131,8 @@ impl<D: Device> BatchContext<D> {
         sequences: &[StepSequence],
     ) -> Result<()> {
         let has_adapters = sequences.iter().any(|sequence| sequence.adapter.is_some());
+        let ends = sequences.iter().map(|it| it.first_position as usize + it.rows as usize);
+        self.longest = ends.max().unwrap_or(0);
         self.expert_adapters.clear();
         self.adapters.clear();
         for sequence in sequences {
@@ -115,6 +155,7 @@ impl<D: Device> Default for MicroBatch<D> {
         Self {
             context: BatchContext::default(),
             state: Default::default(),
+            kept: Kept::default(),
             sequences: Vec::new(),
             track_states: Vec::new(),
             scored: Vec::new(),

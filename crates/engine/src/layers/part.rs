@@ -9,7 +9,7 @@ use super::residual::{BodyInput, Residual};
 use super::workspace::Workspace;
 use crate::cache::CacheSlot;
 
-/// What a body has left in its `update` buffer.
+/// What a body has left in [`BodyInput::update`].
 #[derive(PartialEq)]
 pub(crate) enum Output {
     Update,
@@ -22,8 +22,7 @@ pub(crate) trait Body<D: Device>: Send {
         &self,
         work: &mut Workspace<D>,
         context: &mut BatchContext<D>,
-        input: &BodyInput<D>,
-        update: &mut D::Rows,
+        input: BodyInput<D>,
     ) -> Result<Output>;
 
     /// Returns the layer whose routed experts `run` submits pairs to. The driver collects them.
@@ -52,8 +51,7 @@ impl<D: Device> Body<D> for NoBody {
         &self,
         _: &mut Workspace<D>,
         _: &mut BatchContext<D>,
-        _: &BodyInput<D>,
-        _: &mut D::Rows,
+        _: BodyInput<D>,
     ) -> Result<Output> {
         Ok(Output::Nothing)
     }

@@ -1,7 +1,7 @@
 //! Loads the weights that layer parts are built from onto a device.
 
 use anyhow::{Result, bail};
-use trackyard_kernels::{Device, Encoding, Norm};
+use trackyard_kernels::{Device, Encoding, Filter, Norm};
 use trackyard_model::{LoraTarget, MatrixSpec, MlpSpec, Model, NormSpec, Slice};
 
 /// Weights in a device's own layout.
@@ -35,6 +35,8 @@ pub(crate) struct Mlp<D: Device> {
 pub(crate) struct RmsNorm<D: Device> {
     pub weight: D::Vector,
     pub norm: Norm,
+    /// The number of columns that are normalised together.
+    width: usize,
 }
 
 impl<D: Device> RmsNorm<D> {
@@ -49,7 +51,7 @@ impl<D: Device> RmsNorm<D> {
         rows: &mut D::Rows,
         columns: std::ops::Range<usize>,
     ) -> Result<()> {
-        Ok(device.norm_heads(rows, columns, &self.weight, self.norm.epsilon)?)
+        Ok(device.norm_heads(rows, columns, self.width, &self.weight, self.norm.epsilon)?)
     }
 }
 
@@ -86,11 +88,19 @@ impl<'a, D: Device> WeightLoader<'a, D> {
     }
 
     pub fn norm(&self, spec: &NormSpec) -> Result<RmsNorm<D>> {
-        Ok(RmsNorm { weight: self.model.load_norm(self.device, spec)?, norm: spec.norm })
+        Ok(RmsNorm {
+            weight: self.model.load_norm(self.device, spec)?,
+            norm: spec.norm,
+            width: spec.width,
+        })
     }
 
     pub fn vector(&self, slice: &Slice) -> Result<D::Vector> {
         Ok(self.model.load_vector(self.device, slice)?)
+    }
+
+    pub fn filter(&self, spec: &Filter<Slice>) -> Result<Filter<D::Vector>> {
+        spec.try_map(|slice| self.vector(slice))
     }
 
     pub fn optional_linear(&mut self, spec: &Option<MatrixSpec>) -> Result<Option<Linear<D>>> {

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use trackyard_kernels::Device;
-use trackyard_model::ModelSpec;
+use trackyard_kernels::{Device, PAGE_TOKENS};
+use trackyard_model::{ModelSpec, Retention};
 
 use super::shares::Division;
 use super::sizes::CacheSizes;
@@ -19,7 +19,7 @@ use crate::tiles::TileShape;
 pub struct MemoryPlan {
     pub rank: GroupRank,
     pub options: Options,
-    pub(crate) sizes: CacheSizes,
+    pub sizes: CacheSizes,
     /// The capacity of each pool. The first pool always holds keys and values.
     pub capacities: Vec<Capacity>,
     pub limits: Limits,
@@ -44,6 +44,12 @@ fn capacity(device: &impl Device, pages: u64, kept: u64) -> Capacity {
     }
 }
 
+/// Returns a pool's pages out of `bytes`, where a sequence takes `pages` of them and `each` bytes
+/// in all the pools that share this memory.
+fn share(bytes: u64, pages: u64, each: u64) -> u64 {
+    (u128::from(bytes) * u128::from(pages) / u128::from(each)) as u64
+}
+
 /// Divides the caches' memory among the pools. No pool gets more than can ever be used.
 fn capacities(
     device: &impl Device,
@@ -52,28 +58,33 @@ fn capacities(
     mut cache_bytes: u64,
     options: &Options,
 ) -> Vec<Capacity> {
-    let CacheSizes { demand, page_bytes, state_bytes, .. } = sizes;
+    let CacheSizes { demand, page_bytes, .. } = sizes;
     let mut capacities = vec![Capacity::default(); page_bytes.len()];
     let mut kept_bytes =
         if options.privacy.shares_caches() { options.prefix_cache_bytes } else { 0 };
-    // States get at most half of either memory, except for the one state that a sequence needs.
-    if let Some(pool) = demand.state_pool().filter(|_| *state_bytes > 0) {
+    let (bounded, growing) = sizes.bounded_and_growing();
+    // States and windows get at most half of either memory, except for what one sequence needs.
+    if !bounded.is_empty() {
+        let lengths = (1..=context_tokens.div_ceil(PAGE_TOKENS)).map(|pages| pages * PAGE_TOKENS);
+        let fits = |&tokens: &usize| sizes.kv_bytes(tokens) + sizes.state_bytes <= cache_bytes;
+        let longest = lengths.take_while(fits).last().unwrap_or(1);
+        let each = sizes.bytes_in(&bounded, longest);
         kept_bytes /= 2;
-        let kept = kept_bytes / state_bytes;
-        let most = ((cache_bytes - sizes.kv_bytes(1) - state_bytes) / 2 / state_bytes).max(1);
-        let count = most.min((kept + options.max_running as u64).min(u32::MAX.into()));
-        cache_bytes -= count * state_bytes;
-        capacities[pool] = capacity(device, count, kept);
+        let most = ((cache_bytes - sizes.bytes_in(&growing, 1) - each) / 2).max(each);
+        let bytes = most.min(kept_bytes.saturating_add(options.max_running as u64 * each));
+        for &pool in &bounded {
+            let pages = |bytes: u64| share(bytes, demand.pages(pool, longest) as u64, each);
+            capacities[pool] = capacity(device, pages(bytes), pages(kept_bytes));
+            cache_bytes -= capacities[pool].pages as u64 * page_bytes[pool];
+        }
     }
     // The other pools share the rest in the proportions that a full context needs.
-    for pool in sizes.kv_pools() {
-        let pages = |bytes: u64| {
-            let share = u128::from(bytes) * u128::from(sizes.pool_bytes(pool, context_tokens));
-            (share / u128::from(sizes.kv_bytes(context_tokens))) as u64 / page_bytes[pool]
-        };
-        let usable = options.max_running * demand.pages(pool, context_tokens);
-        capacities[pool] =
-            capacity(device, pages(cache_bytes).min(usable as u64), pages(kept_bytes));
+    for &pool in &growing {
+        let (own, all) =
+            (demand.pages(pool, context_tokens), sizes.bytes_in(&growing, context_tokens));
+        let pages = |bytes: u64| share(bytes, own as u64, all);
+        let usable = (options.max_running * own) as u64;
+        capacities[pool] = capacity(device, pages(cache_bytes).min(usable), pages(kept_bytes));
     }
     capacities
 }
@@ -92,8 +103,14 @@ impl MemoryPlan {
             rows <= MAX_STEP_ROWS,
             "--chunk-tokens and --max-running add up to {rows}, over {MAX_STEP_ROWS}"
         );
+        ensure!(
+            options.privacy.shares_caches() || spec.tables().next().is_none(),
+            "--private cannot serve a model with embedding tables on disk, since the page cache would \
+             show which tokens it has seen"
+        );
         let tracks = rank.tracks(spec.tracks());
-        let sizes = CacheSizes::new(device, spec, tracks.clone(), options.chunk_tokens)?;
+        let sizes =
+            CacheSizes::new(device, spec, tracks.clone(), options.chunk_tokens, options.kv_format)?;
         let own_experts =
             if matches!(experts, ExpertsAt::Track) { spec.expert_bytes(tracks.clone()) } else { 0 };
         let one_page = sizes.kv_bytes(1) + sizes.state_bytes;
@@ -132,6 +149,19 @@ impl MemoryPlan {
             tile: spec.encoder.as_ref().map(TileShape::of),
         };
         Ok(Self { rank, options, sizes, capacities, limits, adapters, grammar_bytes })
+    }
+
+    /// Returns the number of pages in the longest prefix that can be kept for nobody.
+    pub fn kept_prefix_pages(&self) -> usize {
+        let groups = &self.sizes.demand.groups;
+        let kept = self.capacities.iter().enumerate().map(|(pool, it)| {
+            let growing =
+                groups.iter().filter(|it| it.pool == pool && it.retention == Retention::All);
+            let pages = it.idle_pages.min(it.pages) + it.host_pages;
+            // A pool of windows or states holds a prefix of any length, or none.
+            pages.checked_div(growing.count()).unwrap_or(if pages > 0 { usize::MAX } else { 0 })
+        });
+        kept.min().unwrap_or(0)
     }
 
     pub fn kv_pools(&self) -> usize {

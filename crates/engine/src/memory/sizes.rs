@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use trackyard_kernels::Device;
+use trackyard_kernels::{Device, KvFormat};
 use trackyard_model::ModelSpec;
 
 use crate::cache::{CacheLayout, Demand};
@@ -11,7 +11,7 @@ use crate::cache::{CacheLayout, Demand};
 #[derive(Clone)]
 pub struct CacheSizes {
     pub(crate) layout: CacheLayout,
-    pub(crate) demand: Demand,
+    pub demand: Demand,
     /// The size of a page in each pool.
     pub(crate) page_bytes: Vec<u64>,
     /// The size of one sequence's state, over all recurrent layers.
@@ -25,8 +25,9 @@ impl CacheSizes {
         spec: &ModelSpec,
         tracks: Range<usize>,
         chunk_tokens: usize,
+        kv_format: KvFormat,
     ) -> Result<Self> {
-        let layout = CacheLayout::of(spec, tracks)?;
+        let layout = CacheLayout::of(spec, tracks, kv_format)?;
         let demand = Demand { groups: layout.groups.clone(), chunk_tokens };
         let page_bytes = layout.page_bytes(device);
         let state_bytes = demand.state_pool().map_or(0, |pool| page_bytes[pool]);
@@ -42,16 +43,39 @@ impl CacheSizes {
         self.page_bytes[pool] * self.demand.pages(pool, tokens) as u64
     }
 
+    /// Returns the size of a cache group's page on this node, or zero if there is no such group.
+    pub fn group_page_bytes(&self, group: usize) -> u64 {
+        self.demand.groups.get(group).map_or(0, |group| self.page_bytes[group.pool])
+    }
+
     /// Returns the size of the keys and values of one sequence of this length.
     pub fn kv_bytes(&self, tokens: usize) -> u64 {
         self.kv_pools().map(|pool| self.pool_bytes(pool, tokens)).sum()
     }
 
+    /// Returns the pools of which a sequence needs a bounded share however long it is, and then the
+    /// others.
+    pub(crate) fn bounded_and_growing(&self) -> (Vec<usize>, Vec<usize>) {
+        let pools = (0..self.page_bytes.len()).filter(|&pool| self.page_bytes[pool] > 0);
+        pools.partition(|&pool| self.demand.is_bounded(pool))
+    }
+
+    /// Returns what one sequence of this length takes in these pools.
+    pub(crate) fn bytes_in(&self, pools: &[usize], tokens: usize) -> u64 {
+        pools.iter().map(|&pool| self.pool_bytes(pool, tokens)).sum()
+    }
+
     /// Returns the smallest `--kv-cache` with which so many sequences of this length are sure to
     /// run together.
     pub fn cache_bytes(&self, sequences: u64, tokens: usize) -> u64 {
-        let (kv, states) = (sequences * self.kv_bytes(tokens), sequences * self.state_bytes);
-        // States get half of the cache if they can use it, and never more.
-        if states == 0 { kv } else { 2 * kv.max(states) + self.kv_bytes(1) + self.state_bytes }
+        let (bounded, growing) = self.bounded_and_growing();
+        let own = self.bytes_in(&bounded, usize::MAX);
+        let grown = sequences * self.bytes_in(&growing, tokens);
+        // The bounded pools get half of the cache if they can use it, and never more.
+        if own == 0 {
+            grown
+        } else {
+            2 * grown.max(sequences * own) + self.bytes_in(&growing, 1) + own
+        }
     }
 }

@@ -8,6 +8,7 @@ use trackyard_kernels::{Draw, Pick, Sampler, Scored};
 
 use super::constraint::Constraint;
 use super::sampling::SamplingState;
+use crate::draft::Drafted;
 use crate::scheduler::Prompt;
 use crate::tiles::Tiles;
 
@@ -27,7 +28,7 @@ pub struct Arrival {
 pub(crate) struct Request {
     prompt_tokens: usize,
     /// The length at which the sequence ends.
-    pub final_length: usize,
+    final_length: usize,
     end_tokens: Vec<u32>,
     sampling: SamplingState,
     alternatives: usize,
@@ -59,7 +60,7 @@ impl Arrival {
         events: Box<dyn EventSink>,
         guard: Box<dyn Send>,
     ) -> Self {
-        let Generation { prompt, generated, cache_scope, .. } = generation;
+        let Generation { prompt, generated, cache_scope, tenant, .. } = generation;
         let sampling = SamplingState::new(generation.sampling, &prompt, &generated);
         let (prompt_tokens, is_started) = (prompt.len(), !generated.is_empty());
         let tokens = [prompt, generated].concat();
@@ -78,7 +79,20 @@ impl Arrival {
             events: Some(events),
         };
         request.finish_if_complete();
-        Self { prompt: Prompt { tokens, tiles, cache_scope, is_scored, is_started }, request }
+        Self {
+            prompt: Prompt { tokens, tiles, cache_scope, tenant, is_scored, is_started },
+            request,
+        }
+    }
+}
+
+impl Drafted for Request {
+    fn final_length(&self) -> usize {
+        self.final_length
+    }
+
+    fn sampler(&self, position: usize, draft: &[u32]) -> Sampler {
+        self.sampling.sampler(position, draft)
     }
 }
 

@@ -1,5 +1,8 @@
 //! Decides what each step runs and who holds which KV pages. It touches no tensor and no clock.
 
+mod copies;
+mod drafts;
+mod fairness;
 mod pace;
 mod pool;
 mod sequence;
@@ -8,19 +11,17 @@ mod state;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::iter::repeat_with;
 use std::ops::Range;
 use std::sync::Arc;
 
-use trackyard_kernels::MAX_REPLAYED;
-
+use self::fairness::Fairness;
 pub use self::pace::Pace;
-use self::pace::Work;
+pub(crate) use self::pace::Work;
 use self::pool::Pool;
 pub use self::pool::PrefixIndex;
 pub(crate) use self::sequence::{Prompt, Sequence};
 use crate::cache::Demand;
-use crate::draft::{Draft, Drafter, Proposal};
+use crate::draft::{Drafted, Drafter};
 use crate::options::Options;
 use crate::step::{Capacity, Move, SequenceCache, Wipe};
 use crate::tiles::HeldTile;
@@ -33,10 +34,6 @@ const LONE_STEP: f64 = 0.75;
 const LEAST_CHUNK: usize = 8;
 /// Once so many have overtaken a waiting sequence, no later one is admitted before it.
 const MOST_OVERTAKEN: usize = 32;
-/// A draft token is run if it promises this many times the step's tokens per second.
-const DRAFT_MARGIN: f64 = 1.25;
-/// No draft token is run below this chance, since a row's predicted time may be far too low.
-const LEAST_CHANCE: f64 = 0.4;
 
 /// The positions that a step runs of one sequence.
 pub(crate) struct Chunk {
@@ -88,18 +85,17 @@ pub(crate) struct Usage {
 pub(crate) struct Scheduler<T> {
     pub pace: Pace,
     pools: Vec<Pool>,
-    /// The first pool's index, which outlives a restart.
+    /// The index of all pools, which outlives a restart.
     index: PrefixIndex,
     demand: Demand,
     options: Options,
-    drafter: Box<dyn Drafter>,
+    pub drafter: Box<dyn Drafter>,
+    fairness: Fairness,
     arrivals: u64,
     tiles_begun: u64,
     has_ended_one: bool,
     /// The prompt that had the last step to itself.
     lone: Option<u64>,
-    /// Returns the length at which a request ends.
-    final_length: fn(&T) -> usize,
     /// The running and the waiting sequences are each in order of arrival.
     pub running: Vec<Sequence<T>>,
     pub waiting: Vec<Sequence<T>>,
@@ -113,13 +109,7 @@ fn insert<T>(sequences: &mut Vec<Sequence<T>>, sequence: Sequence<T>) -> usize {
 
 impl<T> Scheduler<T> {
     /// Makes a scheduler that has no pages until [`Scheduler::restart`].
-    pub fn new(
-        demand: Demand,
-        pace: Pace,
-        options: Options,
-        drafter: Box<dyn Drafter>,
-        final_length: fn(&T) -> usize,
-    ) -> Self {
+    pub fn new(demand: Demand, pace: Pace, options: Options, drafter: Box<dyn Drafter>) -> Self {
         Self {
             pace,
             pools: Vec::new(),
@@ -127,11 +117,11 @@ impl<T> Scheduler<T> {
             demand,
             options,
             drafter,
+            fairness: Fairness::default(),
             arrivals: 0,
             tiles_begun: 0,
             has_ended_one: false,
             lone: None,
-            final_length,
             running: Vec::new(),
             waiting: Vec::new(),
         }
@@ -186,10 +176,8 @@ impl<T> Scheduler<T> {
     /// Starts over with empty pools of these capacities. Returns how many sequences were running.
     pub fn restart(&mut self, capacities: &[Capacity]) -> usize {
         let running = self.running.len();
-        (0..running).for_each(|_| self.preempt_youngest());
-        let indices = [self.index.clone()].into_iter().chain(repeat_with(PrefixIndex::default));
-        self.pools =
-            capacities.iter().zip(indices).map(|(&it, index)| Pool::new(it, index)).collect();
+        (0..running).rev().for_each(|index| self.preempt(index));
+        self.pools = capacities.iter().map(|&it| Pool::new(it, self.index.clone())).collect();
         running
     }
 
@@ -237,19 +225,27 @@ impl<T> Scheduler<T> {
 
     /// Plans a step. Every decoding sequence gets its token, then prompts get their time, and draft
     /// tokens what is left. A decoding sequence for which `is_ready` is false sits the step out.
-    pub fn plan(&mut self, is_ready: impl Fn(&T) -> bool) -> Schedule {
-        let preempted = self.grow();
+    pub fn plan(&mut self, is_ready: impl Fn(&T) -> bool) -> Schedule
+    where
+        T: Drafted,
+    {
+        self.count_tenants();
+        let preempted = self.grow() + self.displace();
+        let held = self.held_tenants();
         let mut plan = Plan { spare_rows: self.demand.chunk_tokens, ..Plan::default() };
         for sequence in self.running.iter().filter(|sequence| sequence.is_decoding()) {
-            if !is_ready(&sequence.request) {
+            if !is_ready(&sequence.request) || held.contains(&sequence.tenant) {
                 plan.sitting_out.insert(sequence.number);
                 continue;
             }
             plan.work = self.pace.with_decode(plan.work, sequence.computed);
             plan.shares.insert(sequence.number, Share { rows: 1, draft: Vec::new() });
         }
+        self.charge_decoding(&plan);
         self.plan_prompts(&mut plan);
         self.plan_drafts(&mut plan);
+        let held_seconds = self.fairness.held_seconds + self.pace.predict(plan.work);
+        self.fairness.held_seconds = if held.is_empty() { 0.0 } else { held_seconds };
         let chunks = self.running.iter_mut().enumerate().filter_map(|(index, sequence)| {
             let Share { rows, draft } = plan.shares.remove(&sequence.number)?;
             let positions = sequence.computed..sequence.computed + rows + draft.len();
@@ -260,8 +256,27 @@ impl<T> Scheduler<T> {
         Schedule { chunks: chunks.collect(), work: plan.work, preempted }
     }
 
-    /// The oldest prompt gets half the time, so that it finishes, and the shortest share the rest.
-    /// A stream that has started counts as older than any that has not.
+    /// Returns a tenant's oldest prompt, and all its prompts from the shortest to the longest. A
+    /// stream that has started counts as older than any that has not.
+    fn prompts_of(&self, tenant: u64, plan: &Plan) -> Option<(u64, Vec<u64>)> {
+        let is_open = |s: &&Sequence<T>| {
+            s.tenant == tenant
+                && !plan.shares.contains_key(&s.number)
+                && !plan.sitting_out.contains(&s.number)
+        };
+        let (begun, queued) =
+            (self.running.iter().filter(is_open), self.waiting.iter().filter(is_open));
+        // A started stream that still waits has just found no room.
+        let unstarted = queued.clone().filter(|s| !s.is_started());
+        let (_, oldest) = begun.clone().chain(unstarted).map(Sequence::priority).min()?;
+        let queued = queued.map(|s| (s.pending() - s.likely_cached, s.number));
+        let mut prompts: Vec<_> = begun.map(|s| (s.pending(), s.number)).chain(queued).collect();
+        prompts.sort_unstable();
+        Some((oldest, prompts.into_iter().map(|(_, number)| number).collect()))
+    }
+
+    /// The least served tenant goes first. Its oldest prompt gets half the time, so that it
+    /// finishes, and its shortest share the rest.
     fn plan_prompts(&mut self, plan: &mut Plan) {
         let was_lone = self.lone.take();
         // This sequence now bars the way, so it needs its pages even if it gets no time yet.
@@ -270,34 +285,47 @@ impl<T> Scheduler<T> {
         {
             self.admit(first.number);
         }
-        let unserved = self.running.iter().filter(|s| !plan.shares.contains_key(&s.number));
-        let unserved = unserved.filter(|s| !plan.sitting_out.contains(&s.number));
-        let begun = unserved.clone().map(|s| (s.pending(), s.number));
-        let queued = self.waiting.iter().map(|s| (s.pending() - s.likely_cached, s.number));
-        let mut prompts: Vec<_> = begun.chain(queued).collect();
-        prompts.sort_unstable();
-        // A started stream that still waits has just found no room.
-        let unstarted = self.waiting.iter().filter(|s| !s.is_started());
-        let Some((_, oldest)) = unserved.chain(unstarted).map(Sequence::priority).min() else {
-            return;
-        };
+        let tenants = self.fairness.order().into_iter();
+        let mut prompts: Vec<_> =
+            tenants.filter_map(|it| Some((it, self.prompts_of(it, plan)?))).collect();
+        let Some(&(_, (oldest, _))) = prompts.first() else { return };
 
         self.lone = (self.running.len() + self.waiting.len() == 1).then_some(oldest);
         let share = if self.lone.is_some() { LONE_STEP } else { SHARED_STEP };
         let without = self.pace.predict(plan.work);
+        let limit = share * self.options.pause_limit.as_secs_f64() - self.fairness.held_seconds;
         // Where decoding alone takes that long, prompts still get half of each step.
-        let time = (share * self.options.pause_limit.as_secs_f64() - without).max(without);
-        let mut numbers: Vec<_> = prompts.into_iter().map(|(_, number)| number).collect();
+        let end = limit.max(2.0 * without);
         // What arrived during a lone step has waited for most of the limit already.
         if was_lone.is_some() && self.lone.is_none() {
-            numbers.retain(|&number| Some(number) != was_lone);
-            self.grant_in_order(plan, &numbers, without + time);
+            for (tenant, (_, numbers)) in &mut prompts {
+                numbers.retain(|&number| Some(number) != was_lone);
+                self.grant_to_tenant(plan, *tenant, None, numbers, end);
+            }
             if plan.spare_rows < self.demand.chunk_tokens {
                 return;
             }
         }
-        self.grant(plan, oldest, plan.spare_rows.div_ceil(2), without + time / 2.0);
-        self.grant_in_order(plan, &numbers, without + time);
+        for (tenant, (oldest, numbers)) in prompts {
+            self.grant_to_tenant(plan, tenant, Some(oldest), &numbers, end);
+        }
+    }
+
+    /// Gives a tenant's prompts the time until the step takes `end` seconds, and charges it.
+    fn grant_to_tenant(
+        &mut self,
+        plan: &mut Plan,
+        tenant: u64,
+        oldest: Option<u64>,
+        numbers: &[u64],
+        end: f64,
+    ) {
+        let start = self.pace.predict(plan.work);
+        if let Some(oldest) = oldest {
+            self.grant(plan, oldest, plan.spare_rows.div_ceil(2), start.midpoint(end));
+        }
+        self.grant_in_order(plan, numbers, end);
+        self.fairness.charge(tenant, self.pace.predict(plan.work) - start);
     }
 
     fn grant_in_order(&mut self, plan: &mut Plan, numbers: &[u64], seconds: f64) {
@@ -336,61 +364,29 @@ impl<T> Scheduler<T> {
         self.waiting.iter().min_by_key(|sequence| sequence.priority())
     }
 
+    /// Starts a waiting sequence, unless one that has waited for longer bars the way. A tenant's
+    /// sequences never bar those of a tenant that has less running.
     fn admit(&mut self, number: u64) -> Option<usize> {
-        let index = self.waiting.binary_search_by_key(&number, |s| s.number).ok()?;
-        let (own, first) = (&self.waiting[index], self.first_waiting()?);
+        let own = &self.waiting[self.waiting.binary_search_by_key(&number, |s| s.number).ok()?];
+        let mut first = self.first_waiting()?;
+        if self.running_of(own.tenant) < self.running_of(first.tenant) {
+            let same = self.waiting.iter().filter(|it| it.tenant == own.tenant);
+            first = same.min_by_key(|sequence| sequence.priority())?;
+        }
         let keeps_order = own.is_started() || !first.is_started();
         let may_pass = first.number == number || keeps_order && first.overtaken < MOST_OVERTAKEN;
-        let has_place = may_pass && self.running.len() < self.options.max_running;
+        may_pass.then(|| self.start(number))?
+    }
+
+    /// Starts a waiting sequence if it finds a place and its pages. Returns its index.
+    fn start(&mut self, number: u64) -> Option<usize> {
+        let index = self.waiting.binary_search_by_key(&number, |s| s.number).ok()?;
+        let has_place = self.running.len() < self.options.max_running;
         if !(has_place && self.waiting[index].start(&mut self.pools, &self.demand)) {
             return None;
         }
         self.waiting[..index].iter_mut().for_each(|sequence| sequence.overtaken += 1);
         Some(insert(&mut self.running, self.waiting.remove(index)))
-    }
-
-    /// Adds draft tokens for as long as they raise the step's expected tokens per second.
-    fn plan_drafts(&mut self, plan: &mut Plan) {
-        let decoding = self.running.iter_mut().filter(|sequence| sequence.is_decoding());
-        // Each open sequence comes with the chance that its draft so far is accepted.
-        let mut open: Vec<_> = decoding.map(|sequence| (sequence, 1.0)).collect();
-        let mut expected = open.len() as f64;
-        open.retain(|(sequence, _)| plan.shares.contains_key(&sequence.number));
-        // A recurrent state is saved before its draft, and can replay only so many accepted tokens.
-        let most = self.demand.state_pool().map_or(usize::MAX, |_| MAX_REPLAYED);
-        for _ in 0..self.options.draft_tokens.min(self.demand.chunk_tokens - 1).min(most) {
-            if open.is_empty() {
-                return;
-            }
-            let drafts = open.iter().map(|(sequence, _)| Draft {
-                sequence: sequence.number,
-                tokens: &sequence.tokens,
-                draft: &plan.shares[&sequence.number].draft,
-            });
-            let mut proposals = self.drafter.propose(&drafts.collect::<Vec<_>>()).into_iter();
-            open.retain_mut(|(sequence, chance)| {
-                let Some(Proposal { token, chance: odds }) = proposals.next().flatten() else {
-                    return false;
-                };
-                *chance *= odds;
-                let draft = &mut plan.shares.entry(sequence.number).or_default().draft;
-                let position = sequence.tokens.len() + draft.len();
-                let work = self.pace.with_chunk(plan.work, position..position + 1);
-                let (before, after) = (self.pace.predict(plan.work), self.pace.predict(work));
-                let pays = *chance * before >= DRAFT_MARGIN * expected * (after - before);
-                let is_taken = pays
-                    && *chance >= LEAST_CHANCE
-                    && plan.spare_rows > 0
-                    && position + 1 < (self.final_length)(&sequence.request)
-                    && sequence.grow(&mut self.pools, &self.demand, draft.len() + 1);
-                if is_taken {
-                    draft.push(token);
-                    (plan.work, expected) = (work, expected + *chance);
-                    plan.spare_rows -= 1;
-                }
-                is_taken
-            });
-        }
     }
 
     /// Gives running sequences room for their new tokens. Where there is none, the youngest start
@@ -402,17 +398,12 @@ impl<T> Scheduler<T> {
             if self.running[index].grow(&mut self.pools, &self.demand, 0) {
                 index += 1;
             } else {
-                self.preempt_youngest();
+                let youngest = self.next_preempted();
+                self.preempt(youngest);
+                index -= usize::from(youngest < index);
                 preempted += 1;
             }
         }
         preempted
-    }
-
-    fn preempt_youngest(&mut self) {
-        if let Some(mut youngest) = self.running.pop() {
-            youngest.stop(&mut self.pools, &self.demand);
-            insert(&mut self.waiting, youngest);
-        }
     }
 }

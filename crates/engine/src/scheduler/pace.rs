@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use trackyard_model::ModelSpec;
+use trackyard_model::{ModelSpec, Reach};
 
 /// The pace starts as that of a slow machine, which reads and multiplies so many bytes a second.
 const READ_RATE: f64 = 20e9;
@@ -11,6 +11,8 @@ const MULTIPLY_RATE: f64 = 200e9;
 const LEARNING_RATE: f64 = 0.6;
 /// A step that waited for a lost node says little about the next.
 const LARGEST_SURPRISE: f64 = 4.0;
+const FEW_ROWS: usize = 4;
+const LARGEST_FIXED_SHARE: f64 = 0.9;
 
 /// The cost of attention is sampled at this position, to predict the time of a long prompt.
 const DEEP_POSITION: usize = 32_768;
@@ -30,11 +32,12 @@ pub struct Pace {
     seconds: [f64; 5],
     /// The share of a layer's experts that one row chooses.
     chosen: f64,
-    windows: Vec<Option<usize>>,
+    /// The reach of each layer with attention.
+    reaches: Vec<Reach>,
 }
 
 impl Pace {
-    pub(crate) fn new(spec: &ModelSpec, windows: Vec<Option<usize>>) -> Self {
+    pub(crate) fn new(spec: &ModelSpec) -> Self {
         let (tracks, layer) = (0..spec.tracks(), spec.experts.values().next());
         let shapes = tracks.clone().flat_map(|track| spec.attentions(track)).map(|a| a.shape);
         let (queries, keys) = shapes
@@ -49,19 +52,19 @@ impl Pace {
         ];
         let chosen =
             layer.map_or(1.0, |layer| layer.gating.top_k as f64 / layer.experts.len() as f64);
-        Self { seconds, chosen, windows }
+        Self { seconds, chosen, reaches: spec.attentions(0).map(|it| it.reach()).collect() }
     }
 
     fn reads(&self, position: usize) -> f64 {
-        let reads = self.windows.iter().map(|window| position.min(window.unwrap_or(position)));
-        reads.sum::<usize>() as f64 / self.windows.len() as f64
+        let reads = self.reaches.iter().map(|reach| reach.at(position));
+        reads.sum::<f64>() / self.reaches.len() as f64
     }
 
-    pub(super) fn with_decode(&self, work: Work, position: usize) -> Work {
+    pub(crate) fn with_decode(&self, work: Work, position: usize) -> Work {
         Work { rows: work.rows + 1, decode_reads: work.decode_reads + self.reads(position), ..work }
     }
 
-    pub(super) fn with_chunk(&self, work: Work, positions: Range<usize>) -> Work {
+    pub(crate) fn with_chunk(&self, work: Work, positions: Range<usize>) -> Work {
         let reads = positions.len() as f64 * self.reads(positions.start.midpoint(positions.end));
         Work { rows: work.rows + positions.len(), prompt_reads: work.prompt_reads + reads, ..work }
     }
@@ -73,7 +76,7 @@ impl Pace {
         [1.0, experts_read, work.rows as f64, work.decode_reads, work.prompt_reads]
     }
 
-    pub(super) fn predict(&self, work: Work) -> f64 {
+    pub(crate) fn predict(&self, work: Work) -> f64 {
         self.amounts(work).iter().zip(self.seconds).map(|(amount, seconds)| amount * seconds).sum()
     }
 
@@ -102,15 +105,40 @@ impl Pace {
         }
     }
 
+    /// Learns that a step has waited so long for the network. Steps of one size cannot show that
+    /// more rows would wait no longer, and draft tokens would then seem too costly to try.
+    pub(crate) fn observe_round_trips(&mut self, work: Work, seconds: f64) {
+        // Only small calls measure the round trip, so after other steps it may be out of date.
+        if work.rows > FEW_ROWS {
+            return;
+        }
+        let (predicted, fixed) = (self.predict(work), self.seconds[0]);
+        let least = seconds.min(LARGEST_FIXED_SHARE * predicted);
+        if least > fixed {
+            self.seconds.iter_mut().for_each(|it| *it *= (predicted - least) / (predicted - fixed));
+            self.seconds[0] = least;
+        }
+    }
+
     #[cfg(test)]
     pub(super) fn with_seconds(seconds: [f64; 5], windows: Vec<Option<usize>>) -> Self {
-        Self { seconds, chosen: 0.25, windows }
+        let reaches = windows.into_iter().map(|positions| Reach { positions, share: 0.0 });
+        Self { seconds, chosen: 0.25, reaches: reaches.collect() }
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn round_trips_make_further_rows_cheaper_and_the_step_no_longer() {
+        let mut pace = Pace::with_seconds([0.01, 0.16, 0.0, 0.0, 0.0], vec![None]);
+        let [one, two] = [1, 2].map(|rows| pace.with_chunk(Work::default(), 0..rows));
+        pace.observe_round_trips(one, 0.04);
+        assert!((pace.predict(one) - 0.05).abs() < 1e-9);
+        assert!((pace.predict(two) - 0.0575).abs() < 1e-9);
+    }
 
     #[test]
     fn it_learns_a_machine_that_is_unlike_the_one_that_it_assumes() {

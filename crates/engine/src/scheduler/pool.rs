@@ -8,12 +8,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use trackyard_generation::PrefixKey;
+pub(super) use trackyard_generation::PageName as Name;
 
 use crate::step::{Capacity, Move};
-
-/// A cache group, and the key of the tokens up to a page's end.
-pub(super) type Name = (usize, PrefixKey);
 
 #[derive(Clone, Copy)]
 enum Place {
@@ -22,7 +19,7 @@ enum Place {
     Host(u64),
 }
 
-/// Finds the cached prefixes of a pool. Other threads can read it, to answer routers.
+/// Finds the cached prefixes of all pools. Other threads can read it, to answer routers and peers.
 #[derive(Clone, Default)]
 pub struct PrefixIndex(Arc<Mutex<HashMap<Name, Place>>>);
 
@@ -31,9 +28,8 @@ impl PrefixIndex {
         self.0.lock().get(&name).copied()
     }
 
-    /// Looks only in the first cache group, which is enough to choose a track by.
-    pub fn holds(&self, key: PrefixKey) -> bool {
-        self.get((0, key)).is_some()
+    pub fn has(&self, name: Name) -> bool {
+        self.get(name).is_some()
     }
 }
 
@@ -180,6 +176,11 @@ impl Pool {
 
     /// Gives up a page. Idle pages are evicted in the order in which they are left.
     pub fn leave(&mut self, page: u32) {
+        self.leave_as(page, true);
+    }
+
+    /// Gives up a page. One that is not likely to be used again is evicted before all that are.
+    pub fn leave_as(&mut self, page: u32, is_likely: bool) {
         let state = &mut self.pages[page as usize];
         state.users -= 1;
         match (state.users, state.name) {
@@ -190,13 +191,23 @@ impl Pool {
             }
             (0, Some(_)) => {
                 self.clock += 1;
-                state.left_at = self.clock;
-                self.idle.insert(self.clock, page);
+                state.left_at = u64::from(is_likely) << 63 | self.clock;
+                self.idle.insert(state.left_at, page);
                 if self.idle.len() > self.capacity.idle_pages {
                     let evicted = self.evict();
                     self.numbers.returned.extend(evicted);
                 }
             }
+        }
+    }
+
+    /// Treats an idle page on the device as if it had just been left.
+    pub fn refresh(&mut self, name: Name, is_likely: bool) {
+        if let Some(Place::Page(page)) = self.index.get(name) {
+            let state = &mut self.pages[page as usize];
+            self.idle.remove(&std::mem::take(&mut state.left_at));
+            state.users += 1;
+            self.leave_as(page, is_likely);
         }
     }
 

@@ -8,8 +8,8 @@ use trackyard_kernels::PAGE_TOKENS;
 use trackyard_model::Retention;
 
 use super::pool::{Name, Pool};
-use super::state::{PrefixHit, State};
-use crate::cache::Demand;
+use super::state::State;
+use crate::cache::{Demand, Entry, PrefixHit, first_needed};
 use crate::step::{PageTable, SequenceCache};
 use crate::tiles::Tiles;
 
@@ -20,6 +20,7 @@ pub(crate) struct Prompt {
     pub tokens: Vec<u32>,
     pub tiles: Tiles,
     pub cache_scope: PrefixKey,
+    pub tenant: u64,
     /// A prompt that is scored needs logits, so it cannot skip a cached prefix.
     pub is_scored: bool,
     /// Whether the last tokens were generated on another track.
@@ -40,9 +41,14 @@ pub(crate) struct Sequence<T> {
     pub tiles: Tiles,
     /// The number of tokens that are in the cache.
     pub computed: usize,
+    /// The most tokens that have ever been computed, here or on another track.
+    pub reached: usize,
     pub request: T,
     /// Sequences are numbered in order of arrival.
-    pub(super) number: u64,
+    pub number: u64,
+    pub(super) tenant: u64,
+    /// Whether it has taken the room of another tenant's sequences, which it may do only once.
+    pub(super) has_displaced: bool,
     /// The number of later sequences that were admitted while this one waited.
     pub(super) overtaken: usize,
     /// The number of its tokens that the prefix cache had when the sequence arrived.
@@ -57,16 +63,8 @@ pub(crate) struct Sequence<T> {
     /// The cache scope, and then the key of each full page so far.
     keys: Vec<PrefixKey>,
     named_pages: usize,
-}
-
-/// Returns the first page that a group still needs once so many tokens are computed. A snapshot
-/// has the name of the last page before it.
-fn first_needed(retention: Retention, computed: usize) -> usize {
-    match retention {
-        Retention::All => 0,
-        Retention::Window(size) => (computed + 1).saturating_sub(size) / PAGE_TOKENS,
-        Retention::Snapshot => (computed / PAGE_TOKENS).saturating_sub(1),
-    }
+    /// The positions at which later prompts are likely to need a window.
+    branches: [usize; 2],
 }
 
 fn names(keys: &[PrefixKey], group: usize, pages: Range<usize>) -> impl Iterator<Item = Name> {
@@ -82,11 +80,14 @@ impl<T> Sequence<T> {
     pub(super) fn new(prompt: Prompt, request: T, number: u64) -> Self {
         Self {
             unstarted_length: if prompt.is_started { 0 } else { prompt.tokens.len() },
+            reached: if prompt.is_started { prompt.tokens.len() - 1 } else { 0 },
             tokens: prompt.tokens,
             tiles: prompt.tiles,
             computed: 0,
             request,
             number,
+            tenant: prompt.tenant,
+            has_displaced: false,
             overtaken: 0,
             likely_cached: 0,
             holdings: Vec::new(),
@@ -94,6 +95,7 @@ impl<T> Sequence<T> {
             has_shared: false,
             keys: vec![prompt.cache_scope],
             named_pages: 0,
+            branches: [0; 2],
         }
     }
 
@@ -123,32 +125,15 @@ impl<T> Sequence<T> {
 
     /// Finds the longest prefix that the sequence could skip.
     pub(super) fn find_prefix(&mut self, pools: &[Pool], demand: &Demand) -> PrefixHit {
-        let mut hit = PrefixHit::default();
         if self.skips_cache || !pools.iter().any(Pool::keeps_prefixes) {
-            return hit;
+            return PrefixHit::default();
         }
         self.update_keys();
-        // Each group has an unbroken run of cached pages from here up to `end`.
-        let mut run_starts = vec![0; demand.groups.len()];
+        let has = |Entry { group, page }| {
+            pools[demand.groups[group].pool].has((group, self.keys[page + 1]))
+        };
         // The last token is always run, for its logits.
-        for end in 1..=(self.tokens.len() - 1) / PAGE_TOKENS {
-            let (mut has_rows, mut has_states) = (true, true);
-            for (index, (group, start)) in demand.groups.iter().zip(&mut run_starts).enumerate() {
-                if !pools[group.pool].has((index, self.keys[end])) {
-                    *start = end;
-                }
-                let is_enough = *start <= first_needed(group.retention, end * PAGE_TOKENS);
-                match group.retention {
-                    Retention::Snapshot => has_states &= is_enough,
-                    _ => has_rows &= is_enough,
-                }
-            }
-            if has_rows {
-                let pages = if has_states { end } else { hit.pages };
-                hit = PrefixHit { pages, pages_without_states: end };
-            }
-        }
-        hit
+        demand.find_prefix(0, (self.tokens.len() - 1) / PAGE_TOKENS, has)
     }
 
     /// Takes the cached prefix and new pages, if the whole prompt fits. Windows take their pages
@@ -191,6 +176,7 @@ impl<T> Sequence<T> {
             });
         }
         (self.computed, self.named_pages) = (hit.tokens(), hit.pages);
+        self.branches = hit.branches(self.tokens.len());
         self.has_shared |= hit.pages > 0;
         self.grow(pools, demand, 0)
     }
@@ -266,7 +252,15 @@ impl<T> Sequence<T> {
             if let Holding::Table(table) = holding {
                 let first = first_needed(group.retention, self.computed);
                 let passed = table.pages.drain(..first - table.released as usize);
-                passed.for_each(|page| pools[group.pool].leave(page));
+                // A pool of windows is small, and one long prompt would push all others out of it.
+                let is_likely = |index: usize| {
+                    let needed = |&at: &usize| first_needed(group.retention, at)..=at / PAGE_TOKENS;
+                    !demand.is_bounded(group.pool)
+                        || self.branches.iter().any(|at| needed(at).contains(&index))
+                };
+                for (index, page) in (table.released as usize..).zip(passed) {
+                    pools[group.pool].leave_as(page, is_likely(index));
+                }
                 table.released = first as u32;
             }
         }

@@ -7,28 +7,12 @@ use trackyard_generation::PrefixKey;
 use trackyard_kernels::PAGE_TOKENS;
 
 use super::pool::{Name, Pool};
+use crate::cache::PrefixHit;
 use crate::step::{StateAt, StatePlan};
 
-/// Templates end a prompt with a few tokens that the next turn leaves out, such as an open think
-/// block. So the prompt's snapshot is taken this much earlier.
-const PROMPT_MARGIN: usize = 8;
-/// An answer's one snapshot moves on after so many tokens.
+/// One snapshot follows the sequence, and moves on after so many tokens of its prompt or its answer.
+const PROMPT_STRIDE: usize = 64 * PAGE_TOKENS;
 const ANSWER_STRIDE: usize = 4 * PAGE_TOKENS;
-
-/// The start of a prompt that the prefix cache has.
-#[derive(Clone, Copy, Default)]
-pub(super) struct PrefixHit {
-    /// The pages that can be skipped, since every layer has what it would still read of them.
-    pub pages: usize,
-    /// The pages that could be skipped if recurrent layers had a snapshot there.
-    pub pages_without_states: usize,
-}
-
-impl PrefixHit {
-    pub fn tokens(self) -> usize {
-        self.pages * PAGE_TOKENS
-    }
-}
 
 pub(super) struct State {
     group: usize,
@@ -38,7 +22,7 @@ pub(super) struct State {
     /// Snapshots are wanted where the cache had keys but no state, and near the prompt's end.
     wanted: [usize; 2],
     prompt_tokens: usize,
-    answer_snapshot: Option<Name>,
+    moving_snapshot: Option<Name>,
     planned: Option<StatePlan>,
 }
 
@@ -52,14 +36,13 @@ impl State {
         prompt_tokens: usize,
     ) -> Option<Self> {
         let own = pool.take()?;
-        let near_end = prompt_tokens.saturating_sub(PROMPT_MARGIN) / PAGE_TOKENS * PAGE_TOKENS;
         Some(Self {
             group,
             own,
             at: StateAt { page: shared.unwrap_or(own), position: hit.tokens() as u32 },
-            wanted: [hit.pages_without_states * PAGE_TOKENS, near_end],
+            wanted: hit.branches(prompt_tokens),
             prompt_tokens,
-            answer_snapshot: None,
+            moving_snapshot: None,
             planned: None,
         })
     }
@@ -71,8 +54,12 @@ impl State {
 
     /// Plans a step whose rows up to `end` are no draft tokens.
     pub fn plan(&mut self, pool: &mut Pool, keys: &[PrefixKey], end: usize) -> StatePlan {
-        let latest =
-            Some(end / ANSWER_STRIDE * ANSWER_STRIDE).filter(|&at| at > self.prompt_tokens);
+        let latest = match end < self.wanted[1] {
+            true => Some(end / PROMPT_STRIDE * PROMPT_STRIDE),
+            false => {
+                Some(end / ANSWER_STRIDE * ANSWER_STRIDE).filter(|&at| at > self.prompt_tokens)
+            }
+        };
         let mut due: Vec<_> = self.wanted.into_iter().chain(latest).collect();
         due.retain(|&at| {
             let is_passed = (self.at.position as usize + 1..=end).contains(&at);
@@ -101,8 +88,8 @@ impl State {
             let name = self.snapshot_name(keys, position as usize);
             if has_run {
                 pool.name(page, name);
-                let is_in_answer = position as usize > self.prompt_tokens;
-                let outdated = is_in_answer.then(|| self.answer_snapshot.replace(name)).flatten();
+                let moving = (!self.wanted.contains(&(position as usize))).then_some(name);
+                let outdated = std::mem::replace(&mut self.moving_snapshot, moving);
                 outdated.into_iter().for_each(|name| pool.forget(name));
             }
             pool.leave(page);

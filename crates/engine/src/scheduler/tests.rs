@@ -1,10 +1,13 @@
+mod moving;
+mod tenants;
+
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use trackyard_generation::PrefixKey;
-use trackyard_kernels::PAGE_TOKENS;
+use trackyard_kernels::{MAX_REPLAYED, PAGE_TOKENS, Sampler};
 use trackyard_model::Retention;
 
 use super::*;
@@ -15,6 +18,16 @@ use crate::step::StatePlan;
 /// A page has a mark for each position. A state's page has the mark of its last token first.
 type Pages = HashMap<u32, [u64; PAGE_TOKENS]>;
 
+impl Drafted for (u8, usize) {
+    fn final_length(&self) -> usize {
+        self.1
+    }
+
+    fn sampler(&self, _: usize, _: &[u32]) -> Sampler {
+        Sampler::default()
+    }
+}
+
 /// Runs the steps on a cache whose slots remember their group, scope and all tokens up to theirs.
 struct Bench {
     /// A request is its scope and its final length.
@@ -23,6 +36,10 @@ struct Bench {
     pages: Vec<Pages>,
     host: Vec<Pages>,
     rows: usize,
+    /// The predicted time of all steps so far.
+    seconds: f64,
+    /// The tenant of the next arrival.
+    tenant: u64,
 }
 
 /// Makes groups with these windows, which all draw from the first pool.
@@ -68,14 +85,19 @@ impl Bench {
         max_running: usize,
         draft_tokens: usize,
     ) -> Self {
-        let pace = Pace::with_seconds([0.01, 0.0, 1e-4, 0.0, 1e-6], demand.windows());
+        let windows = demand.groups.iter().filter_map(|group| match group.retention {
+            Retention::All => Some(None),
+            Retention::Window(size) => Some(Some(size)),
+            Retention::Snapshot => None,
+        });
+        let pace = Pace::with_seconds([0.01, 0.0, 1e-4, 0.0, 1e-6], windows.collect());
         let pause_limit = Duration::from_secs(1);
         let options = Options { max_running, draft_tokens, pause_limit, ..Options::small(0) };
         let drafter = Box::new(NgramDrafter::default());
-        let mut scheduler = Scheduler::new(demand, pace, options, drafter, |&(_, length)| length);
+        let mut scheduler = Scheduler::new(demand, pace, options, drafter);
         scheduler.restart(capacities);
         let pages = vec![Pages::new(); capacities.len()];
-        Self { scheduler, host: pages.clone(), pages, rows: 0 }
+        Self { scheduler, host: pages.clone(), pages, rows: 0, seconds: 0.0, tenant: 0 }
     }
 
     /// Adds a group of recurrent layers with a pool of its own.
@@ -112,8 +134,9 @@ impl Bench {
     fn arrive(&mut self, scope: u8, tokens: Vec<u32>, generated: usize, is_started: bool) {
         let (request, cache_scope) =
             ((scope, tokens.len() + generated), PrefixKey::scope(&[&[scope]]));
+        let (tiles, tenant) = (Default::default(), self.tenant);
         self.scheduler.add(
-            Prompt { tokens, tiles: Default::default(), cache_scope, is_scored: false, is_started },
+            Prompt { tokens, tiles, tenant, cache_scope, is_scored: false, is_started },
             request,
         );
     }
@@ -180,6 +203,7 @@ impl Bench {
         }
         scheduler.remove(|&(_, length)| length == 0);
         self.rows += step.work.rows;
+        self.seconds += self.scheduler.pace.predict(step.work);
         step.chunks.iter().map(|chunk| chunk.positions.len()).collect()
     }
 
@@ -199,6 +223,7 @@ proptest! {
     fn everything_finishes_on_its_own_keys_and_values_and_all_pages_come_back(
         requests in prop::collection::vec((0..2_u8, 1..70_u32, 0..70_u32, 1..26_usize, 0..9, 0..8), 1..16),
         spare in 0..12_usize, chunk in 1..70_usize, max_running in 1..6_usize, drafts in 0..12_usize,
+        tenants in 1..4_u64,
         windows in prop::collection::vec(prop::option::of(1..40_usize), 1..4),
         idle_pages in 0..30_usize, host_pages in 0..20_usize, pools in 1..3_usize,
         states in prop::option::of((1..7_usize, 0..5_usize, 0..3_usize)),
@@ -211,6 +236,7 @@ proptest! {
         let mut bench = Bench::new(&capacities, demand, max_running, drafts).with_states(states);
         for (scope, length, fork, generated, steps, fate) in requests {
             let tokens = (0..length).map(|at| at % 4 + u32::from(at == fork)).collect();
+            bench.tenant = u64::from(fork) % tenants;
             bench.arrive(scope, tokens, generated, fate < 2);
             (0..steps).for_each(|_| drop(bench.advance()));
             if fate == 2 && !bench.scheduler.running.is_empty() {

@@ -5,8 +5,9 @@ mod stored;
 
 use half::{bf16, f16};
 
+use crate::affine::FP4_LEVELS;
 use crate::astc;
-use crate::format::{BLOCK, MXFP4_LEVELS, Palette, WeightFormat};
+use crate::format::{BLOCK, Palette, WeightFormat};
 
 /// One row of quantized weights: a code for each column, and a scale for each span of columns.
 /// Its format is neither bf16 nor affine.
@@ -39,7 +40,7 @@ impl CodedRow {
             WeightFormat::Q8 => ((code as i8).into(), f16::from_bits(span).to_f32()),
             WeightFormat::Q4 => (i32::from(code) - 8, f16::from_bits(span).to_f32()),
             WeightFormat::Mxfp4 => {
-                (MXFP4_LEVELS[usize::from(code)].into(), f32::from_bits(u32::from(span) << 23))
+                (FP4_LEVELS[usize::from(code)].into(), f32::from_bits(u32::from(span) << 23))
             }
             WeightFormat::Astc => {
                 let luminance = astc::luminance(span.to_le_bytes(), code);

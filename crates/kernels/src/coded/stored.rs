@@ -9,12 +9,15 @@ use crate::{WeightFormat, astc};
 
 impl WeightFormat {
     /// Returns the bytes of a stored row's three parts: its codes, its spans and its scale. An
-    /// affine row is all one part.
+    /// affine row has its spans among its codes.
     pub(crate) fn stored_parts(self, columns: usize) -> [usize; 3] {
         let (spans, scale) =
             (columns.div_ceil(self.span()), 2 * usize::from(self.has_row_scales()));
         match self {
-            Self::Affine(format) => [format.row_bytes(columns), 0, 0],
+            Self::Affine(format) => {
+                let [super_blocks, factor] = format.row_parts(columns);
+                [super_blocks, 0, factor]
+            }
             Self::Astc => [spans * astc::BYTES, 0, scale],
             _ => [
                 spans * BLOCK * self.code_bits() / 8,

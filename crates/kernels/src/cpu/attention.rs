@@ -8,43 +8,50 @@ use std::array::from_fn;
 use std::ops::Range;
 
 use super::batch::Batch;
-use super::cache::{Cache, HalfVector, value_vectors};
+use super::cache::{Cache, HalfVector, keys_and_values, value_vectors};
+use super::gathered::{self, RowSource, StoredRow};
 use super::handle::Cpu;
-use super::latent;
 use super::math::{exp, max_lanes, sum_lanes};
 use super::pool::Disjoint;
 use super::prefetch::prefetch;
+use super::q8_attention;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
+use crate::batch::{Positions, RowPosition};
 use crate::error::check_shape;
-use crate::{AttentionShape, PAGE_TOKENS, Result};
+use crate::{AttentionShape, Element, PAGE_TOKENS, Result};
 
-const BLOCK_PAGES: usize = 4;
-const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
+pub(super) const BLOCK_PAGES: usize = 4;
+pub(super) const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 /// The number of queries that share each key and value as it is read.
-const TILE_QUERIES: usize = 4;
+pub(super) const TILE_QUERIES: usize = 4;
 
-struct Query<'a> {
-    values: &'a [f32],
-    visible: Range<usize>,
-    sink: Option<f32>,
+pub(super) struct Query<'a> {
+    pub values: &'a [f32],
+    pub visible: Range<usize>,
+    pub sink: Option<f32>,
 }
 
 /// Queries of one sequence that use one KV head, in order of position.
-struct Tile<'a> {
+pub(super) struct Tile<'a> {
     cache: &'a Cache,
-    shape: &'a AttentionShape,
+    pub shape: &'a AttentionShape,
     pages: &'a [u32],
     kv_head: usize,
-    queries: &'a [Query<'a>],
+    pub queries: &'a [Query<'a>],
 }
 
 impl<'a> Tile<'a> {
-    /// Returns the keys and values of `page`, or of the nearest page that is visible.
+    /// Returns this head's part of `page`, or of the nearest page that is visible.
+    #[inline(always)]
+    pub fn head_bytes(&self, page: usize, visible: &Range<usize>) -> &'a [u8] {
+        let page = page.clamp(visible.start / PAGE_TOKENS, (visible.end - 1) / PAGE_TOKENS);
+        self.cache.head_bytes(self.pages[page], self.kv_head)
+    }
+
     #[inline(always)]
     fn head(&self, page: usize, visible: &Range<usize>) -> (&'a [HalfVector], &'a [HalfVector]) {
-        let page = page.clamp(visible.start / PAGE_TOKENS, (visible.end - 1) / PAGE_TOKENS);
-        self.cache.head(self.shape, self.pages[page], self.kv_head)
+        keys_and_values(self.shape, self.head_bytes(page, visible))
     }
 }
 
@@ -196,6 +203,30 @@ kernel! {
     }
 }
 
+/// The latents of all positions that a query sees, numbered by position.
+struct Latents<'a> {
+    cache: &'a Cache,
+    shape: &'a AttentionShape,
+    batch: &'a Positions,
+    window: usize,
+}
+
+impl RowSource for Latents<'_> {
+    fn visible(&self, query: usize) -> Range<usize> {
+        let RowPosition { segment, position } = self.batch.rows[query];
+        let end = self.batch.segments[segment].attended_end(position);
+        end.saturating_sub(self.window)..end
+    }
+
+    fn row(&self, query: usize, _: usize, position: usize) -> StoredRow<'_> {
+        let pages = &self.batch.segments[self.batch.rows[query].segment].pages;
+        let (_, latents) =
+            keys_and_values(self.shape, self.cache.head_bytes(pages[position / PAGE_TOKENS], 0));
+        let vectors = value_vectors(self.shape);
+        [&latents[position % PAGE_TOKENS * vectors..][..vectors], &[]]
+    }
+}
+
 pub(super) fn attend(
     cpu: &Cpu,
     cache: &Cache,
@@ -211,15 +242,25 @@ pub(super) fn attend(
     let (width, group) = (shape.head_width, shape.heads / shape.kv_heads);
     let window = window.unwrap_or(usize::MAX).max(1);
     if shape.latent_width.is_some() {
-        return latent::attend(cpu, cache, qkv, window, sinks, batch, out);
+        gathered::attend(cpu, shape, &Latents { cache, shape, batch, window }, qkv, sinks, out);
+        return Ok(());
     }
 
+    // Tiles are large only where that leaves each thread several.
+    let even_share = qkv.count * shape.heads / (2 * cpu.pool.threads());
+    let (tile_queries, attend_tile): (_, fn(_, &Tile, &mut _)) = match cache.element {
+        Element::Q8 => (
+            even_share.clamp(1, q8_attention::MOST_QUERIES).next_multiple_of(TILE_QUERIES),
+            q8_attention::attend_tile,
+        ),
+        _ => (TILE_QUERIES, attend_tile),
+    };
     // A KV head's queries are numbered row × group + head within the group.
     let mut tiles = Vec::new();
     let mut first = 0;
     for segment in &batch.segments {
         let end = first + segment.rows * group;
-        tiles.extend((first..end).step_by(TILE_QUERIES).map(|q| q..end.min(q + TILE_QUERIES)));
+        tiles.extend((first..end).step_by(tile_queries).map(|q| q..end.min(q + tile_queries)));
         first = end;
     }
 
@@ -227,8 +268,8 @@ pub(super) fn attend(
     let stride = out.stride();
     let out = Disjoint::new(out.values_mut());
     cpu.pool.run(shape.kv_heads * tiles.len(), |tasks| {
-        let mut results = vec![[0.0; LANES]; TILE_QUERIES * value_vectors(shape)];
-        let mut queries = Vec::with_capacity(TILE_QUERIES);
+        let mut results = vec![[0.0; LANES]; tile_queries * value_vectors(shape)];
+        let mut queries = Vec::with_capacity(tile_queries);
         for task in tasks {
             let (kv_head, numbers) = (task / tiles.len(), &tiles[task % tiles.len()]);
             let places =

@@ -8,16 +8,14 @@ use crate::{AttentionShape, Result, Rope, Segment};
 #[derive(Default)]
 pub struct Batch {
     pub(super) positions: Positions,
-    /// The RoPE that `angles` were computed for. Layers mostly share it, so a step computes them
-    /// once.
-    angles_for: Option<Rope>,
-    /// The sine and cosine for each row and each pair of columns.
-    angles: Vec<(f32, f32)>,
+    /// The sine and cosine for each row and each pair of columns, for each RoPE that the step has
+    /// used. Layers mostly share them.
+    angles: Vec<(Rope, Vec<(f32, f32)>)>,
 }
 
 impl Batch {
     pub(super) fn set(&mut self, segments: &[Segment]) -> Result<()> {
-        self.angles_for = None;
+        self.angles.clear();
         self.positions.set(segments)
     }
 
@@ -31,18 +29,19 @@ impl Batch {
         self.positions.check_rows("rotate", qkv.count)?;
         rope.check(shape.head_width)?;
         let half = rope.pairs;
-        if self.angles_for != Some(rope) {
-            let frequencies = rope.frequencies();
-            self.angles.clear();
+        let known = self.angles.iter().position(|(used, _)| *used == rope);
+        let index = known.unwrap_or(self.angles.len());
+        if known.is_none() {
+            let (frequencies, mut all) = (rope.frequencies(), Vec::new());
             for &RowPosition { position, .. } in &self.positions.rows {
-                let angles = frequencies.iter().map(|f| libm::sincosf(position as f32 * f));
-                self.angles
-                    .extend(angles.map(|(sin, cos)| (sin * rope.amplitude, cos * rope.amplitude)));
+                let position = position.saturating_sub(rope.lag) as f32;
+                let angles = frequencies.iter().map(|f| libm::sincosf(position * f));
+                all.extend(angles.map(|(sin, cos)| (sin * rope.amplitude, cos * rope.amplitude)));
             }
-            self.angles_for = Some(rope);
+            self.angles.push((rope, all));
         }
         qkv.update(cpu, |row, values| {
-            let angles = &self.angles[row * half..][..half];
+            let angles = &self.angles[index].1[row * half..][..half];
             let heads = values.chunks_exact_mut(shape.head_width);
             for head in heads.take(shape.heads + shape.kv_heads) {
                 let head = &mut head[rope.first..][..2 * half];

@@ -4,22 +4,28 @@
 //! position by position with an element per lane. So both products of attention sum along lanes. A
 //! latent is both key and value, and is stored once, as values are.
 //!
+//! A cache of rows is laid out as [`RowsLayout`] says, and one of 8-bit codes as `q8_cache.rs` does.
+//!
 //! A recurrent page has each value head's matrix, and then the inputs that the state keeps. A
 //! matrix is stored in tiles of value columns, each with a row for every key column.
 
 use std::ops::{Range, RangeInclusive};
 
 use half::f16;
-use half::slice::HalfFloatSliceExt;
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use memmap2::MmapMut;
 
 use super::batch::Batch;
+use super::isa::Isa;
 use super::memory::reserve;
+use super::q8_cache;
 use super::rows::Rows;
 use super::simd::LANES;
 use crate::batch::RowPosition;
 use crate::error::{check_index, check_shape};
-use crate::{AttentionShape, DeltaShape, PAGE_TOKENS, PageFormat, PageLayout, Result};
+use crate::{
+    AttentionShape, DeltaShape, Element, PAGE_TOKENS, PageFormat, PageLayout, Result, RowsLayout,
+};
 
 pub(super) type HalfVector = [u16; LANES];
 
@@ -27,8 +33,11 @@ const _: () = assert!(PAGE_TOKENS == LANES);
 
 pub struct Cache {
     pub(super) layout: PageLayout,
+    pub(super) element: Element,
     pub(super) pages: usize,
     page_bytes: usize,
+    /// The size of one KV head's part of a page, if the layout has such parts.
+    head_bytes: usize,
     /// The pages, which are reserved at once but resident only where they are written.
     pub(super) memory: MmapMut,
 }
@@ -46,10 +55,27 @@ fn head_elements(shape: &AttentionShape) -> usize {
     (key_vectors(shape) + PAGE_TOKENS * value_vectors(shape)) * LANES
 }
 
-/// Returns the byte range of one head in one page. The attention kernels read f16 only.
-fn head_range(shape: &AttentionShape, page: u32, head: usize) -> Range<usize> {
-    let bytes = head_elements(shape) * size_of::<f16>();
-    let start = (page as usize * shape.kv_heads + head) * bytes;
+fn head_bytes(shape: &AttentionShape, element: Element) -> usize {
+    match element {
+        Element::Q8 => q8_cache::head_bytes(shape.head_width),
+        _ => head_elements(shape) * element.bytes(),
+    }
+}
+
+/// Splits one head's part of a page of f16.
+#[inline(always)]
+pub(super) fn keys_and_values<'a>(
+    shape: &AttentionShape,
+    head: &'a [u8],
+) -> (&'a [HalfVector], &'a [HalfVector]) {
+    bytemuck::cast_slice(head).split_at(key_vectors(shape))
+}
+
+/// Returns the byte range of one part of the row with this index in the whole cache.
+#[inline(always)]
+fn part_range(layout: RowsLayout, row: usize, part: usize) -> Range<usize> {
+    let bytes = layout.part_stride() * size_of::<f16>();
+    let start = (row * layout.parts + part) * bytes;
     start..start + bytes
 }
 
@@ -78,7 +104,9 @@ pub(super) fn kept_input_offset(shape: &DeltaShape, page: u32, position: usize) 
 
 pub(super) fn page_bytes(format: PageFormat) -> usize {
     let elements = match format.layout {
-        PageLayout::Attention(shape) => shape.kv_heads * head_elements(&shape),
+        PageLayout::Attention(shape) => return shape.kv_heads * head_bytes(&shape, format.element),
+        PageLayout::Sparse(shape) => shape.rows_layout().page_elements(),
+        PageLayout::Rows(layout) => layout.page_elements(),
         PageLayout::Recurrent(shape) => state_page_elements(&shape),
     };
     elements * format.element.bytes()
@@ -89,19 +117,24 @@ impl Cache {
         let layout = format.checked()?;
         let page_bytes = page_bytes(format);
         let memory = reserve(pages.saturating_mul(page_bytes))?;
-        Ok(Self { layout, pages, page_bytes, memory })
+        let head_bytes = layout.attention().map_or(0, |shape| head_bytes(&shape, format.element));
+        Ok(Self { layout, element: format.element, pages, page_bytes, head_bytes, memory })
     }
 
-    /// Returns the keys and the values of one head in one page.
     #[inline(always)]
-    pub(super) fn head(
-        &self,
-        shape: &AttentionShape,
-        page: u32,
-        head: usize,
-    ) -> (&[HalfVector], &[HalfVector]) {
-        bytemuck::cast_slice(&self.memory[head_range(shape, page, head)])
-            .split_at(key_vectors(shape))
+    fn head_range(&self, page: u32, head: usize) -> Range<usize> {
+        let start = page as usize * self.page_bytes + head * self.head_bytes;
+        start..start + self.head_bytes
+    }
+
+    #[inline(always)]
+    pub(super) fn head_bytes(&self, page: u32, head: usize) -> &[u8] {
+        &self.memory[self.head_range(page, head)]
+    }
+
+    #[inline(always)]
+    pub(super) fn part(&self, layout: RowsLayout, row: usize, part: usize) -> &[HalfVector] {
+        bytemuck::cast_slice(&self.memory[part_range(layout, row, part)])
     }
 
     fn page_range(&self, page: u32) -> Result<Range<usize>> {
@@ -128,26 +161,60 @@ impl Cache {
         Ok(())
     }
 
-    pub(super) fn append(&mut self, qkv: &Rows, batch: &Batch) -> Result<()> {
-        let (shape, batch) = (&self.layout.attention()?, &batch.positions);
-        let cached = shape.cached_width();
-        shape.check("append", batch, qkv.shape(), cached, self.pages)?;
-        let mut halves = vec![f16::ZERO; cached];
+    pub(super) fn append_rows(&mut self, rows: &Rows, batch: &Batch) -> Result<()> {
+        let (layout, batch) = (self.layout.rows()?, &batch.positions);
+        layout.check_append(batch, rows.shape(), self.pages)?;
         for (row, &RowPosition { segment, position }) in batch.rows.iter().enumerate() {
-            halves.convert_from_f32_slice(&qkv.row(row)[qkv.width - cached..]);
-            let values = &halves[cached - shape.kv_width()..];
-            let page = batch.segments[segment].pages[position / PAGE_TOKENS];
-            let slot = position % PAGE_TOKENS;
-            let heads = halves.chunks(shape.head_width).zip(values.chunks(shape.head_width));
-            for (head, (key, value)) in heads.enumerate() {
-                let range = head_range(shape, page, head);
-                let stored: &mut [HalfVector] = bytemuck::cast_slice_mut(&mut self.memory[range]);
-                let (keys, values) = stored.split_at_mut(key_vectors(shape));
-                keys.iter_mut().zip(key).for_each(|(lanes, key)| lanes[slot] = key.to_bits());
-                let values = values[slot * value_vectors(shape)..].as_flattened_mut();
-                values[..shape.head_width].copy_from_slice(value.reinterpret_cast());
+            if !(position + 1).is_multiple_of(layout.ratio) {
+                continue;
+            }
+            let index = layout.row_of(&batch.segments[segment].pages, position / layout.ratio);
+            let parts = rows.row(row)[rows.width - layout.width()..].chunks(layout.part_width);
+            for (part, values) in parts.enumerate() {
+                let range = part_range(layout, index, part);
+                let stored: &mut [u16] = bytemuck::cast_slice_mut(&mut self.memory[range]);
+                stored[..values.len()].reinterpret_cast_mut::<f16>().convert_from_f32_slice(values);
             }
         }
         Ok(())
     }
+
+    pub(super) fn append(&mut self, isa: Isa, qkv: &Rows, batch: &Batch) -> Result<()> {
+        let (shape, batch) = (&self.layout.attention()?, &batch.positions);
+        let cached = shape.cached_width();
+        shape.check("append", batch, qkv.shape(), cached, self.pages)?;
+        let mut halves = vec![f16::ZERO; shape.head_width];
+        let mut scratch = vec![[0.0; LANES]; q8_cache::runs(shape.head_width)];
+        for (row, &RowPosition { segment, position }) in batch.rows.iter().enumerate() {
+            let keys = &qkv.row(row)[qkv.width - cached..];
+            let values = &keys[cached - shape.kv_width()..];
+            let page = batch.segments[segment].pages[position / PAGE_TOKENS];
+            let slot = position % PAGE_TOKENS;
+            let heads = keys.chunks(shape.head_width).zip(values.chunks(shape.head_width));
+            for (head, (key, value)) in heads.enumerate() {
+                let range = self.head_range(page, head);
+                let stored = &mut self.memory[range];
+                match self.element {
+                    Element::Q8 => q8_cache::store(isa, key, value, slot, &mut scratch, stored),
+                    _ => store_halves(shape, [key, value], slot, &mut halves, stored),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn store_halves(
+    shape: &AttentionShape,
+    [key, value]: [&[f32]; 2],
+    slot: usize,
+    halves: &mut [f16],
+    head: &mut [u8],
+) {
+    let stored: &mut [HalfVector] = bytemuck::cast_slice_mut(head);
+    let (keys, values) = stored.split_at_mut(key_vectors(shape));
+    halves.convert_from_f32_slice(key);
+    keys.iter_mut().zip(halves).for_each(|(lanes, key)| lanes[slot] = key.to_bits());
+    let values = &mut values[slot * value_vectors(shape)..].as_flattened_mut()[..value.len()];
+    values.reinterpret_cast_mut::<f16>().convert_from_f32_slice(value);
 }

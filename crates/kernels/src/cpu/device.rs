@@ -11,14 +11,15 @@ use super::low_rank::{self, LoraWeights, PackedLora};
 use super::matrix::Matrix;
 use super::mlp::{self, Experts, Mlp, Scratch};
 use super::rows::{self, Rows};
-use super::{attention, gate, product, recurrence, sample};
+use super::{attention, filter, gate, indexer, product, recurrence, sample, sparse, streams};
 use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
-    AttentionShape, Backend, ByRow, Collectives, DeltaWeights, Draw, Encoding, Error, ExpertOps,
-    Gating, Input, LoadWeights, LoraUpdate, MatrixOps, MatrixShape, MixerOps, MlpShape, Norm,
-    Offer, Operand, PageFormat, PagedCaches, Result, Rope, Routes, RowOps, Scored, Segment, Squash,
-    Sums, Swiglu, Tensor, Transfer, WeightFormat,
+    AttentionShape, Backend, Balance, ByRow, Collectives, Connections, DeltaWeights, Draw,
+    Encoding, Error, ExpertOps, Filter, GateTerms, Gating, Input, LoadWeights, LoraUpdate,
+    MatrixOps, MatrixShape, MixerOps, Mixing, MlpShape, Norm, Offer, Operand, PageFormat,
+    PageLayout, Paged, PagedCaches, Result, Rope, Routes, RowOps, Scored, Segment, Sparse,
+    SparseOps, Squash, StreamOps, Sums, Swiglu, Tensor, Transfer, WeightFormat,
 };
 
 /// The version of the CPU's arithmetic. Raise it with any change to a result's bits; a test pins
@@ -76,7 +77,7 @@ impl LoadWeights for Cpu {
     fn load_mlp(
         &self,
         parts: &[Tensor; 3],
-        formats: [WeightFormat; 2],
+        formats: [WeightFormat; 3],
         swiglu: Swiglu,
     ) -> Result<Mlp> {
         Mlp::pack(self, parts, formats, swiglu)
@@ -174,10 +175,11 @@ impl RowOps for Cpu {
         &self,
         rows: &mut Rows,
         columns: Range<usize>,
+        head_width: usize,
         weight: &Vec<f32>,
         epsilon: f32,
     ) -> Result<()> {
-        rows::norm_heads(self, rows, columns, weight, epsilon)
+        rows::norm_heads(self, rows, columns, head_width, weight, epsilon)
     }
 
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
@@ -188,8 +190,8 @@ impl RowOps for Cpu {
         rows::modulate(self, rows, gates, squash)
     }
 
-    fn gelu(&self, rows: &mut Rows) -> Result<()> {
-        rows.update(self, |_, row| rows::gelu(self.isa, row));
+    fn squash(&self, rows: &mut Rows, inner: f32, squash: Squash, outer: f32) -> Result<()> {
+        rows::squash_rows(self, rows, inner, squash, outer);
         Ok(())
     }
 
@@ -217,6 +219,33 @@ impl RowOps for Cpu {
 
     fn download_rows(&self, rows: &Rows) -> Result<Vec<f32>> {
         Ok((0..rows.count).map(|row| rows.row(row)).collect::<Vec<_>>().concat())
+    }
+}
+
+impl StreamOps for Cpu {
+    fn add_mixed(
+        &self,
+        input: &Rows,
+        mixing: Mixing<Rows>,
+        width: usize,
+        out: &mut Rows,
+    ) -> Result<()> {
+        streams::add_mixed(self, input, mixing, width, out)
+    }
+
+    fn balance(
+        &self,
+        logits: &Rows,
+        biases: &Vec<f32>,
+        scales: &Vec<f32>,
+        settings: Balance,
+        out: &mut Connections<Rows>,
+    ) -> Result<()> {
+        streams::balance(self, logits, biases, scales, settings, out)
+    }
+
+    fn match_streams(&self, sides: [&Rows; 2], width: usize, out: &mut Rows) -> Result<()> {
+        streams::match_streams(self, sides, width, out)
     }
 }
 
@@ -281,7 +310,10 @@ impl MixerOps for Cpu {
     }
 
     fn append(&self, cache: &mut Cache, qkv: &Rows, batch: &Batch) -> Result<()> {
-        cache.append(qkv, batch)
+        match cache.layout {
+            PageLayout::Attention(_) => cache.append(self.isa, qkv, batch),
+            _ => cache.append_rows(qkv, batch),
+        }
     }
 
     fn attend(
@@ -308,17 +340,45 @@ impl MixerOps for Cpu {
     }
 }
 
+impl SparseOps for Cpu {
+    fn filter(&self, rows: &Paged<Self>, filter: &Filter<Vec<f32>>, out: &mut Rows) -> Result<()> {
+        filter::filter(self, rows, filter, out)
+    }
+
+    fn pick(
+        &self,
+        keys: &Paged<Self>,
+        queries: &Rows,
+        weights: Option<&Rows>,
+        count: usize,
+        scratch: &mut Rows,
+        out: &mut Rows,
+    ) -> Result<()> {
+        indexer::pick(self, keys, queries, weights, count, scratch, out)
+    }
+
+    fn attend_sparse(
+        &self,
+        sparse: &Sparse<Self>,
+        qkv: &Rows,
+        _: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        sparse::attend(self, sparse, qkv, out)
+    }
+}
+
 impl ExpertOps for Cpu {
     fn gate(
         &self,
         logits: &Rows,
         gating: Gating,
-        choice_bias: Option<&Vec<f32>>,
+        terms: GateTerms<Self>,
         residual: &Rows,
         step_share: f32,
         out: &mut Routes,
     ) -> Result<()> {
-        gate::gate(self, logits, gating, choice_bias, residual, step_share, out)
+        gate::gate(self, logits, gating, terms, residual, step_share, out)
     }
 
     fn run_experts(

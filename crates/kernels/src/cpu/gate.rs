@@ -1,13 +1,13 @@
 //! The two ends of an expert layer on a track: choosing experts, and taking in their sums.
 
 use super::handle::Cpu;
-use super::math::{mean_square, sigmoid};
+use super::math::{mean_square, sigmoid, softplus};
 use super::rows::Rows;
 use super::sample::keep_largest;
 use super::simd::kernel;
 use crate::combine::MAX_STEP_EXPONENT;
 use crate::error::check_shape;
-use crate::{Gating, Pair, Result, Routes, Scores, Sums};
+use crate::{GateTerms, Gating, Pair, Result, Routes, Scores, Sums};
 
 /// This keeps the sum of the weights above zero, since sigmoids may all be zero.
 const LEAST_TOTAL: f32 = 1e-20;
@@ -32,52 +32,67 @@ fn keep_groups(ranked: &mut Vec<(u32, f32)>, gating: &Gating) {
     ranked.retain(|(expert, _)| groups.iter().any(|(group, _)| *group == expert / size as u32));
 }
 
-/// Leaves one row's experts in `ranked`, with their weights.
-fn choose(logits: &[f32], gating: &Gating, bias: Option<&Vec<f32>>, ranked: &mut Vec<(u32, f32)>) {
+/// Returns an expert's score. A softmax's is relative to that of the logit `best`.
+fn score(gating: &Gating, logit: f32, best: f32) -> f32 {
     let capped = |logit: f32| gating.logit_cap.map_or(logit, |cap| cap * libm::tanhf(logit / cap));
+    match gating.scores {
+        Scores::Softmax => libm::expf(capped(logit) - capped(best)),
+        Scores::Sigmoid => sigmoid(capped(logit)),
+        Scores::RootOfSoftplus => softplus(capped(logit)).sqrt(),
+    }
+}
+
+/// Leaves one row's experts in `ranked`.
+fn choose(logits: &[f32], gating: &Gating, bias: Option<&Vec<f32>>, ranked: &mut Vec<(u32, f32)>) {
     let choice_score = |(expert, &logit): (u32, &f32)| match gating.scores {
         Scores::Softmax => (expert, logit),
-        Scores::Sigmoid => {
-            (expert, sigmoid(capped(logit)) + bias.map_or(0.0, |bias| bias[expert as usize]))
-        }
+        _ => (expert, score(gating, logit, 0.0) + bias.map_or(0.0, |bias| bias[expert as usize])),
     };
-    ranked.clear();
     ranked.extend((0..).zip(logits).map(choice_score));
     if gating.kept_groups < gating.groups {
         keep_groups(ranked, gating);
     }
     keep_largest(ranked, gating.top_k);
+}
 
-    let largest = capped(logits[ranked[0].0 as usize]);
-    let score = |logit: f32| match gating.scores {
-        Scores::Softmax => libm::expf(capped(logit) - largest),
-        Scores::Sigmoid => sigmoid(capped(logit)),
-    };
+/// Gives the experts in `ranked` their weights.
+fn weigh(logits: &[f32], gating: &Gating, scales: Option<&Vec<f32>>, ranked: &mut [(u32, f32)]) {
+    let best = logits[ranked[0].0 as usize];
+    let score = |logit: f32| score(gating, logit, best);
     ranked.iter_mut().for_each(|(expert, weight)| *weight = score(logits[*expert as usize]));
     let total = match (gating.renormalizes, gating.scores) {
         (true, _) => ranked.iter().map(|(_, weight)| weight).sum::<f32>() + LEAST_TOTAL,
         (false, Scores::Softmax) => logits.iter().copied().map(score).sum(),
-        (false, Scores::Sigmoid) => 1.0,
+        (false, _) => 1.0,
     };
-    ranked.iter_mut().for_each(|(_, weight)| *weight = *weight / total * gating.scale);
+    for (expert, weight) in ranked {
+        *weight = *weight / total * gating.scale * scales.map_or(1.0, |it| it[*expert as usize]);
+    }
 }
 
 pub(super) fn gate(
     cpu: &Cpu,
     logits: &Rows,
     gating: Gating,
-    bias: Option<&Vec<f32>>,
+    terms: GateTerms<Cpu>,
     residual: &Rows,
     step_share: f32,
     out: &mut Routes,
 ) -> Result<()> {
-    gating.check(logits.shape(), residual.count, bias.map(Vec::len))?;
+    let lengths = [terms.choice_bias, terms.weight_scales].map(|it| it.map(Vec::len));
+    gating.check(logits.shape(), residual.count, lengths, terms.chosen.map(Rows::shape))?;
+    let last_expert = logits.width as u32 - 1;
     out.step_exponents.clear();
     out.pairs.clear();
     let mut ranked = Vec::with_capacity(logits.width);
     for row in 0..logits.count {
         out.step_exponents.push(step_exponent(cpu.isa, residual, row, step_share));
-        choose(logits.row(row), &gating, bias, &mut ranked);
+        ranked.clear();
+        match terms.chosen.map(|chosen| chosen.row(row).iter()) {
+            Some(chosen) => ranked.extend(chosen.map(|&it| ((it as u32).min(last_expert), 0.0))),
+            None => choose(logits.row(row), &gating, terms.choice_bias, &mut ranked),
+        }
+        weigh(logits.row(row), &gating, terms.weight_scales, &mut ranked);
         let row = row as u32;
         out.pairs.extend(ranked.iter().map(|&(expert, weight)| Pair { row, expert, weight }));
     }

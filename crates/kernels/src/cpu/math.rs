@@ -2,6 +2,7 @@
 
 use super::simd::{LANES, Simd};
 use crate::Squash;
+use crate::row_ops::GELU;
 
 /// Returns `e^x` within two units in the last place: exactly 1 at 0, and exactly 0 from -88 down.
 #[inline(always)]
@@ -34,9 +35,24 @@ pub(super) fn over_one_plus_exp<S: Simd>(simd: S, x: S::F32, y: S::F32) -> S::F3
 
 #[inline(always)]
 pub(super) fn squash<S: Simd>(simd: S, values: &[f32; LANES], kind: Squash) -> [f32; LANES] {
-    let values = simd.load(values);
-    let above = if kind == Squash::Silu { values } else { simd.splat(1.0) };
-    simd.store(over_one_plus_exp(simd, above, simd.sub(simd.splat(0.0), values)))
+    let (x, one) = (simd.load(values), simd.splat(1.0));
+    let negated = simd.sub(simd.splat(0.0), x);
+    simd.store(match kind {
+        Squash::Sigmoid => over_one_plus_exp(simd, one, negated),
+        Squash::Silu => over_one_plus_exp(simd, x, negated),
+        Squash::Gelu => {
+            let slope = simd.fma(simd.mul(x, x), simd.splat(-GELU[1]), simd.splat(-GELU[0]));
+            over_one_plus_exp(simd, x, simd.mul(x, slope))
+        }
+        Squash::Tanh => {
+            simd.sub(over_one_plus_exp(simd, simd.splat(2.0), simd.add(negated, negated)), one)
+        }
+        Squash::Identity => x,
+    })
+}
+
+pub(super) fn softplus(x: f32) -> f32 {
+    if x > 20.0 { x } else { libm::log1pf(libm::expf(x)) }
 }
 
 pub(super) fn sigmoid(x: f32) -> f32 {

@@ -15,8 +15,8 @@ use super::handle::Cpu;
 use super::memory::Region;
 use super::pool::Disjoint;
 use super::simd::{LANES, kernel};
-use crate::error::check_shape;
 use crate::format::BLOCK;
+use crate::mlp::Piece;
 use crate::tensor::{RowReader, Source, TensorRow, bias_of, check_forms};
 use crate::{CodedRow, Error, MatrixShape, Result};
 
@@ -50,11 +50,7 @@ kernel! {
                         Bf16Block::set(block, lane, values).then_some(())?;
                     }
                 },
-                format => {
-                    let row = tensor.row_bytes(index);
-                    format.is_finite(row).then_some(())?;
-                    affine::pack_row(format, row, lane, rest);
-                },
+                format => affine::pack_row(format, tensor.row_bytes(index), lane, rest)?,
                 {
                     let row = reader.coded(tensor, index)?;
                     pack_row::<B>(row, lane, cast_slice_mut(&mut rest[..block_bytes]));
@@ -120,21 +116,23 @@ impl Matrix {
         fits.into_inner().then_some(()).ok_or(Error::NonFinite(shape.format.name()))
     }
 
-    pub(super) fn import(cpu: &Cpu, shape: MatrixShape, mut packed: &[u8]) -> Result<Self> {
-        check_shape("import_mlp", "bytes", shape.bytes(), packed.len())?;
-        let mut matrix = Self::zeros(cpu, shape)?;
-        let parts = matrix.parts.iter_mut().map(Region::bytes_mut);
-        for out in parts.chain([cast_slice_mut(&mut matrix.bias)]) {
-            let (piece, rest) = packed.split_at(out.len());
-            out.copy_from_slice(piece);
-            packed = rest;
+    pub(crate) fn piece(&self, piece: Piece) -> &[u8] {
+        match piece {
+            Piece::Weights(panel) => self.panel_bytes(panel, 1),
+            Piece::Biases(panel) => cast_slice(&self.bias.as_flattened()[panel * LANES..][..LANES]),
         }
-        Ok(matrix)
     }
 
-    pub(super) fn export(&self, out: &mut Vec<u8>) {
-        self.parts.iter().for_each(|part| out.extend_from_slice(part.bytes()));
-        out.extend_from_slice(cast_slice(&self.bias));
+    pub(super) fn piece_mut(&mut self, piece: Piece) -> &mut [u8] {
+        match piece {
+            Piece::Weights(panel) => {
+                let part = self.parts[panel / self.part_panels].bytes_mut();
+                &mut part[panel % self.part_panels * self.panel_bytes..][..self.panel_bytes]
+            }
+            Piece::Biases(panel) => {
+                cast_slice_mut(&mut self.bias.as_flattened_mut()[panel * LANES..][..LANES])
+            }
+        }
     }
 
     /// Returns the NUMA node that holds a strip.

@@ -15,46 +15,61 @@ use crate::combine::MAX_STEPS;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::low_rank::LoraShape;
-use crate::mlp::interleave_mlp;
 use crate::operand::largest_magnitude;
+use crate::tensor::stack;
 use crate::{
     ByRow, Error, LoraUpdate, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor,
     WeightFormat,
 };
 
 pub struct Mlp {
-    /// The gate and up projections. Each strip is a panel of the first and the same panel of the
-    /// second.
-    gate_up: Matrix,
-    down: Matrix,
+    shape: MlpShape,
+    /// The gate, up and down projections.
+    matrices: [Matrix; 3],
     recovery: [PackedLora; 2],
-    swiglu: Swiglu,
 }
 
 impl Mlp {
+    fn zeros(cpu: &Cpu, shape: MlpShape) -> Result<Self> {
+        let [gate, up, down] = shape.matrices().map(|shape| Matrix::zeros(cpu, shape));
+        Ok(Self { shape, matrices: [gate?, up?, down?], recovery: Default::default() })
+    }
+
     pub(super) fn pack(
         cpu: &Cpu,
         parts: &[Tensor; 3],
-        formats: [WeightFormat; 2],
+        formats: [WeightFormat; 3],
         swiglu: Swiglu,
     ) -> Result<Self> {
-        let [gate_up, down] = interleave_mlp(parts, formats, LANES)?.map(|(shape, sources)| {
-            let mut matrix = Matrix::zeros(cpu, shape)?;
-            matrix.write(cpu, 0, &sources).map(|()| matrix)
-        });
-        Ok(Self { gate_up: gate_up?, down: down?, recovery: Default::default(), swiglu })
+        let mut mlp = Self::zeros(cpu, MlpShape::of(parts, formats, swiglu)?)?;
+        for (matrix, part) in mlp.matrices.iter_mut().zip(parts.chunks(1)) {
+            matrix.write(cpu, 0, &stack(part)?.0)?;
+        }
+        Ok(mlp)
     }
 
     pub(super) fn import(cpu: &Cpu, shape: MlpShape, packed: &[u8]) -> Result<Self> {
-        let [gate_up, down] = shape.matrices();
-        let (bytes, recovery) = shape.split(packed)?;
-        let mut mlp = Self {
-            gate_up: Matrix::import(cpu, gate_up, bytes[0])?,
-            down: Matrix::import(cpu, down, bytes[1])?,
-            recovery: Default::default(),
-            swiglu: shape.swiglu,
-        };
+        let ((mut pieces, recovery), mut mlp) = (shape.split(packed)?, Self::zeros(cpu, shape)?);
+        for (matrix, piece) in shape.pieces() {
+            let out = mlp.matrices[matrix].piece_mut(piece);
+            let (own, rest) = pieces.split_at(out.len());
+            out.copy_from_slice(own);
+            pieces = rest;
+        }
         mlp.set_recovery(cpu, &recovery).map(|()| mlp)
+    }
+
+    pub(crate) fn export(&self, out: &mut Vec<u8>) {
+        for (matrix, piece) in self.shape.pieces() {
+            out.extend_from_slice(self.matrices[matrix].piece(piece));
+        }
+        for half in &self.recovery {
+            out.extend_from_slice(bytemuck::cast_slice(half.words()));
+        }
+    }
+
+    fn down(&self) -> &Matrix {
+        &self.matrices[2]
     }
 
     pub(super) fn set_recovery(&mut self, cpu: &Cpu, update: &LoraUpdate) -> Result<()> {
@@ -81,7 +96,7 @@ impl Mlp {
     }
 
     fn check(&self, update: &[PackedLora; 2]) -> Result<()> {
-        let shapes = LoraShape::of_mlp(self.down.shape.rows, self.down.shape.columns);
+        let shapes = LoraShape::of_mlp(self.shape.width, self.shape.inner);
         (0..2).try_for_each(|half| update[half].check(shapes[half]))
     }
 }
@@ -110,12 +125,7 @@ impl Experts {
 
     pub(super) fn export(&self, expert: usize, out: &mut Vec<u8>) -> Result<()> {
         let mlp = self.0.get(expert).and_then(|expert| expert.mlp.as_ref());
-        let mlp = mlp.ok_or(Error::Absent(expert))?;
-        mlp.gate_up.export(out);
-        mlp.down.export(out);
-        mlp.recovery
-            .iter()
-            .for_each(|half| out.extend_from_slice(bytemuck::cast_slice(half.words())));
+        mlp.ok_or(Error::Absent(expert))?.export(out);
         Ok(())
     }
 
@@ -144,15 +154,17 @@ struct Group<'a> {
 }
 
 kernel! {
-    /// Writes the activations as block `block` of each row.
+    /// Writes the activations of a strip of gates and one of ups as block `block` of each row.
     fn swiglu(simd, mlp: &Mlp, strips: [&[Strip]; 2], block: usize, out: &OperandWriter) {
-        let (Swiglu { slope, limit, offset }, blocks) = (mlp.swiglu, mlp.gate_up.strips() / 2);
-        for (row, halves) in strips[0].iter().zip(strips[1]).enumerate() {
+        let (Swiglu { slope, cubic, limit, offset }, blocks) =
+            (mlp.shape.swiglu, mlp.matrices[0].strips());
+        for (row, (gate, up)) in strips[0].iter().zip(strips[1]).enumerate() {
             let mut values = [[0.0; LANES]; 2];
-            for (values, [gate, up]) in values.iter_mut().zip([halves.0, halves.1]) {
+            for (values, (gate, up)) in values.iter_mut().zip(gate.iter().zip(up)) {
                 let gate = simd.min(simd.splat(limit), simd.load(gate));
                 let up = simd.max(simd.splat(-limit), simd.min(simd.splat(limit), simd.load(up)));
-                let silu = over_one_plus_exp(simd, gate, simd.mul(gate, simd.splat(-slope)));
+                let slope = simd.fma(simd.mul(gate, simd.splat(-cubic)), gate, simd.splat(-slope));
+                let silu = over_one_plus_exp(simd, gate, simd.mul(gate, slope));
                 *values = simd.store(simd.mul(silu, simd.add(up, simd.splat(offset))));
             }
             // SAFETY: `activate` gives each block of a group to one task.
@@ -167,12 +179,11 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
     inners.resize_with(inners.len().max(groups.len()), Operand::default);
     let mut tasks = Vec::new();
     for (index, (group, inner)) in groups.iter().zip(&mut *inners).enumerate() {
-        group.mlp.gate_up.shape.check_input("mlp", input.encoding, input.width)?;
-        let down = group.mlp.down.shape;
-        inner.reshape(down.format.encoding(), group.rows.len(), down.columns);
+        group.mlp.shape.check_input(input.encoding, input.width)?;
+        inner.reshape(input.encoding, group.rows.len(), group.mlp.shape.inner);
         tasks.extend((0..inner.blocks_per_row()).map(|block| (index, block)));
     }
-    tasks.sort_by_key(|&(index, block)| groups[index].mlp.gate_up.node_of(2 * block));
+    tasks.sort_by_key(|&(index, block)| groups[index].mlp.matrices[0].node_of(block));
     let jobs = groups.iter().flat_map(|Group { mlp, rows, lora, .. }| {
         let rows = lora.iter().zip(rows);
         rows.map(|(lora, &row)| Job {
@@ -190,18 +201,15 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
             let (index, block) = tasks[task];
             let (next_index, next_block) = tasks[(task + 1) % tasks.len()];
             let Group { mlp, rows, lora, first_job, .. } = &groups[index];
-            let [first, second] =
-                [0, 1].map(|half| StripWeights::new(&mlp.gate_up, 2 * block + half));
-            let next = StripWeights::new(&groups[next_index].mlp.gate_up, 2 * next_block);
-            let order = [first, second, next];
+            let [gate, up] = [0, 1].map(|half| StripWeights::new(&mlp.matrices[half], block));
+            let next = StripWeights::new(&groups[next_index].mlp.matrices[0], next_block);
+            let order = [gate, up, next];
             for (half, out) in strips.iter_mut().enumerate() {
                 out.resize(rows.len(), Strip::default());
                 multiply_strip(cpu.isa, order[half], order[half + 1], input, rows, out);
                 for (job, strip) in (*first_job..).zip(&mut out[..lora.len()]) {
-                    for (outputs, first) in strip.iter_mut().zip([0, mlp.gate_up.strips() / 2]) {
-                        let own = deltas.of(job, first + block).into_iter();
-                        own.for_each(|deltas| add(outputs, &deltas[half * LANES..]));
-                    }
+                    let own = deltas.of(job, half * mlp.matrices[0].strips() + block).into_iter();
+                    own.for_each(|deltas| add(strip.as_flattened_mut(), deltas));
                 }
             }
             swiglu(cpu.isa, mlp, [&strips[0], &strips[1]], block, &writers[index]);
@@ -222,7 +230,7 @@ pub(super) fn dense(
     let own = mlp.lora_of_rows(lora, &rows, 0)?;
     let group = Group { mlp, rows, factors: Vec::new(), lora: own, first_job: 0 };
     activate(cpu, &[group], input, scratch)?;
-    product(cpu, &mlp.down, &scratch.inner[0], out)?;
+    product(cpu, mlp.down(), &scratch.inner[0], out)?;
     adapt(cpu, &mlp.recovery[1], lora, 1, &scratch.inner[0], &mut scratch.deltas, out)
 }
 
@@ -342,8 +350,8 @@ pub(super) fn run_experts(
     cpu.pool.run(input.blocks_per_row(), |strips| {
         let mut outputs = vec![Strip::default(); most_rows];
         for (index, (group, inner)) in groups.iter().zip(&*inners).enumerate() {
-            let (rows, down) = (&in_order[..group.rows.len()], &group.mlp.down);
-            let next_down = &groups[(index + 1) % groups.len()].mlp.down;
+            let (rows, down) = (&in_order[..group.rows.len()], group.mlp.down());
+            let next_down = groups[(index + 1) % groups.len()].mlp.down();
             let next_group = StripWeights::new(next_down, strips.start);
             for strip in strips.clone() {
                 let weights = StripWeights::new(down, strip);

@@ -10,10 +10,12 @@ mod batch;
 mod blocks;
 mod cache;
 mod device;
+mod filter;
 mod gate;
+mod gathered;
 mod handle;
+mod indexer;
 mod isa;
-mod latent;
 mod low_rank;
 mod math;
 mod matrix;
@@ -24,10 +26,14 @@ mod numa;
 mod pool;
 mod prefetch;
 mod product;
+mod q8_attention;
+mod q8_cache;
 mod recurrence;
 mod rows;
 mod sample;
 mod simd;
+mod sparse;
+mod streams;
 #[cfg(test)]
 mod tests;
 

@@ -9,7 +9,8 @@ use super::blocks::{
     AstcBlock, Bf16Block, Header, Mxfp4Block, PaletteBlock, Planes, Q4Block, Q8Block,
 };
 use super::simd::{LANES, Simd};
-use crate::format::{BLOCK, MXFP4_LEVELS};
+use crate::affine::FP4_LEVELS;
+use crate::format::BLOCK;
 use crate::operand::Int8Block;
 use crate::{Operand, astc};
 
@@ -42,14 +43,18 @@ macro_rules! groups {
         }),+]
     };
 }
-pub(super) use groups;
+pub(in crate::cpu) use groups;
 
 /// A block of activations in the encoding that a weight format consumes.
 pub(super) trait Input: Sized {
+    const IS_INTEGER: bool;
+
     fn row(input: &Operand, row: usize) -> &[Self];
 }
 
 impl Input for [f32; BLOCK] {
+    const IS_INTEGER: bool = false;
+
     #[inline(always)]
     fn row(input: &Operand, row: usize) -> &[Self] {
         input.float_row(row)
@@ -57,6 +62,8 @@ impl Input for [f32; BLOCK] {
 }
 
 impl Input for Int8Block {
+    const IS_INTEGER: bool = true;
+
     #[inline(always)]
     fn row(input: &Operand, row: usize) -> &[Self] {
         input.integer_row(row)
@@ -173,7 +180,7 @@ impl Multiply for Mxfp4Block {
     ) {
         for panel in 0..P {
             let Self { codes, exponents } = block.weights[panel];
-            let dots = dot_looked_up(simd, codes, narrow_table::<S>(MXFP4_LEVELS), rows);
+            let dots = dot_looked_up(simd, codes, narrow_table::<S>(FP4_LEVELS), rows);
             let mut scales = [0.0; LANES];
             for (scale, &exponent) in scales.iter_mut().zip(exponents) {
                 *scale = f32::from_bits(u32::from(exponent) << 23);

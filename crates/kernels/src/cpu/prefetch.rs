@@ -4,8 +4,7 @@
 //! a kernel passes over what it has already read.
 
 pub(super) const CACHE_LINE: usize = 64;
-/// How far a product of few rows prefetches ahead of the weights that it reads.
-pub(super) const READ_AHEAD_BYTES: usize = 4096;
+const NO_END: *const u8 = std::ptr::without_provenance(usize::MAX);
 
 /// Brings the line at `address`, which need not be valid, into the cache of that level.
 #[inline(always)]
@@ -34,23 +33,32 @@ pub(super) fn prefetch<const LEVEL: u8>(address: *const u8) {
 pub(super) struct Prefetch {
     address: *const u8,
     step_bytes: usize,
+    /// Where the stream ends, and where the one that follows it starts.
+    end: *const u8,
+    next: *const u8,
 }
 
 impl Prefetch {
     /// Spreads the prefetch of `bytes` over `steps` calls of [`Prefetch::step`].
     #[inline(always)]
     pub fn spread(bytes: &[u8], steps: usize) -> Self {
-        Self { address: bytes.as_ptr(), step_bytes: bytes.len().div_ceil(steps.max(1)) }
+        let (address, step_bytes) = (bytes.as_ptr(), bytes.len().div_ceil(steps.max(1)));
+        Self { address, step_bytes, end: NO_END, next: address }
     }
 
-    /// Starts `bytes` later, and so runs as far past the end.
+    /// Stays `distance` bytes ahead of a reader that takes `step_bytes` of `bytes` at each step, and that
+    /// goes on with `next`.
     #[inline(always)]
-    pub fn skip(self, bytes: usize) -> Self {
-        Self { address: self.address.wrapping_add(bytes), ..self }
+    pub fn ahead_of(bytes: &[u8], next: &[u8], distance: usize, step_bytes: usize) -> Self {
+        let address = bytes[distance.min(bytes.len())..].as_ptr();
+        Self { address, step_bytes, end: bytes.as_ptr_range().end, next: next.as_ptr() }
     }
 
     #[inline(always)]
     pub fn step(&mut self) {
+        if self.address >= self.end {
+            (self.address, self.end) = (self.next, NO_END);
+        }
         let mut offset = 0;
         while offset < self.step_bytes {
             prefetch::<2>(self.address.wrapping_add(offset));

@@ -8,7 +8,7 @@ use super::isa::Isa;
 use super::matrix::Matrix;
 use super::multiply::{BlockWeights, Input, Multiply};
 use super::pool::Disjoint;
-use super::prefetch::{Prefetch, READ_AHEAD_BYTES};
+use super::prefetch::Prefetch;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
@@ -18,6 +18,8 @@ use crate::{Operand, Result, WeightFormat};
 /// after the other, prefetched just ahead. With more rows, the next strip is prefetched while this
 /// one is multiplied.
 const FEW_ROWS: usize = 2;
+/// How far a product of few rows prefetches ahead of the weights that it reads.
+const READ_AHEAD_BYTES: usize = 4096;
 
 /// One row's outputs for one strip.
 pub(super) type Strip = [[f32; LANES]; 2];
@@ -56,6 +58,9 @@ fn tile<S: Simd, B: Multiply, const P: usize, const R: usize>(
     }
     let rows: [&[B::Input]; R] = std::array::from_fn(|r| B::Input::row(input, rows[r] as usize));
     let mut sums = [[simd.splat(0.0); R]; P];
+    if const { R > 2 && B::Input::IS_INTEGER } {
+        simd.keep_in_memory(&mut sums);
+    }
     for block in 0..blocks {
         // SAFETY: every panel and row was cut to `blocks` elements above.
         let weights = panels.map(|panel| unsafe { panel.get_unchecked(block) });
@@ -118,10 +123,11 @@ fn strip_as<S: Simd, B: Multiply>(
     let is_paired = S::WIDE && rows.len() > FEW_ROWS;
     let passes = rows.len().div_ceil(S::TILE_ROWS) * if is_paired { 1 } else { 2 };
     let steps = passes * input.blocks_per_row();
+    let (own, next) = (matrix.strip_bytes(strip), next.matrix.strip_bytes(next.index));
     let mut ahead = if rows.len() > FEW_ROWS {
-        Prefetch::spread(next.matrix.strip_bytes(next.index), steps)
+        Prefetch::spread(next, steps)
     } else {
-        Prefetch::spread(matrix.strip_bytes(strip), steps).skip(READ_AHEAD_BYTES)
+        Prefetch::ahead_of(own, next, READ_AHEAD_BYTES, own.len().div_ceil(steps.max(1)))
     };
     if is_paired {
         panels::<S, B, 2>(simd, matrix, 2 * strip, input, rows, out, &mut ahead);

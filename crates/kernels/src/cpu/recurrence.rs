@@ -9,12 +9,12 @@ use super::cache::{
     Cache, TILE_COLUMNS, TILE_VECTORS, kept_input_offset, state_head_elements, state_page_elements,
 };
 use super::handle::Cpu;
-use super::math::{mean_square, sigmoid, squash};
+use super::math::{exp, mean_square, sigmoid, softplus, squash};
 use super::pool::Disjoint;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::recurrence::UNIT_EPSILON;
-use crate::{DeltaShape, DeltaWeights, Recurrence, Result, Segment, Squash};
+use crate::{Decay, DeltaShape, DeltaWeights, Recurrence, Result, Segment, Squash};
 
 type TileRow = [[f32; LANES]; TILE_VECTORS];
 
@@ -32,6 +32,9 @@ struct Run<'a> {
 struct Token {
     query: Vec<f32>,
     key: Vec<f32>,
+    /// The factor on each row of the state, and the key with which the state is read before that.
+    decays: Vec<f32>,
+    recall_key: Vec<f32>,
     /// The value, which `advance` replaces with the head's output.
     value: Vec<f32>,
 }
@@ -84,12 +87,28 @@ impl Run<'_> {
         out.iter_mut().for_each(|value| *value *= scale);
     }
 
-    /// Returns a head's write strength and decay at `position`.
-    fn gates(&self, position: usize, head: usize) -> (f32, f32) {
-        let logits = &self.input(position)[self.shape.channels()..];
-        let step = logits[self.shape.value_heads + head] + self.weights.biases[head];
-        let softplus = if step > 20.0 { step } else { libm::log1pf(libm::expf(step)) };
-        (sigmoid(logits[head]), libm::expf(-libm::expf(self.weights.log_rates[head]) * softplus))
+    /// Fills `out` with the decay of each row of a head's state at `position`.
+    #[inline(always)]
+    fn decays<S: Simd>(&self, simd: S, position: usize, head: usize, out: &mut [f32]) {
+        let (shape, count) = (self.shape, self.shape.decays());
+        let logits = &self.input(position)[shape.channels() + shape.value_heads..];
+        let terms = logits.iter().zip(&self.weights.biases).skip(head * count).take(count);
+        out.iter_mut().zip(terms).for_each(|(out, (logit, bias))| *out = logit + bias);
+        let rate = libm::expf(self.weights.log_rates[head]);
+        let unbounded = |step: f32| libm::expf(-rate * softplus(step));
+        match shape.decay {
+            Decay::ByHead => {
+                let decay = unbounded(out[0]);
+                out.fill(decay);
+            }
+            Decay::ByColumn => out.iter_mut().for_each(|step| *step = unbounded(*step)),
+            Decay::Bounded { floor } => {
+                for steps in out.as_chunks_mut::<LANES>().0 {
+                    let shares = squash(simd, &steps.map(|step| rate * step), Squash::Sigmoid);
+                    *steps = simd.store(exp(simd, simd.mul(simd.load(&shares), simd.splat(floor))));
+                }
+            }
+        }
     }
 }
 
@@ -104,29 +123,39 @@ kernel! {
         token: &mut Token,
     ) {
         let &DeltaShape { key_heads, key_width, value_heads, value_width, .. } = run.shape;
-        let (Token { query, key, value }, key_head) = (token, head / (value_heads / key_heads));
+        let Token { query, key, decays, recall_key, value } = token;
+        let key_head = head / (value_heads / key_heads);
         run.normalized_head(simd, position, key_head, 1.0 / (key_width as f32).sqrt(), query);
         run.normalized_head(simd, position, key_heads + key_head, 1.0, key);
         let first = 2 * key_heads * key_width + head * value_width;
         run.convolve(simd, position, first, value_width, value);
-        let (strength, decay) = run.gates(position, head);
-        let (strength, decay) = (simd.splat(strength), simd.splat(decay));
+        let strength = simd.splat(sigmoid(run.input(position)[run.shape.channels() + head]));
+        run.decays(simd, position, head, decays);
+        // A decay that all rows share is applied once, to their sum.
+        let (recall_key, shared_decay) = if run.shape.decay == Decay::ByHead {
+            (&*key, simd.splat(decays[0]))
+        } else {
+            let decayed = key.iter().zip(&*decays).map(|(key, decay)| key * decay);
+            recall_key.iter_mut().zip(decayed).for_each(|(out, value)| *out = value);
+            (&*recall_key, simd.splat(1.0))
+        };
 
         let tiles = bytemuck::cast_slice_mut::<f32, TileRow>(state).chunks_mut(key_width);
         for (tile, values) in tiles.zip(bytemuck::cast_slice_mut::<f32, TileRow>(value)) {
             let [mut change, mut out] = [[simd.splat(0.0); TILE_VECTORS]; 2];
-            for (row, &key) in tile.iter().zip(&*key) {
+            for (row, &key) in tile.iter().zip(recall_key) {
                 for v in 0..TILE_VECTORS {
                     change[v] = simd.fma(simd.splat(key), simd.load(&row[v]), change[v]);
                 }
             }
             for v in 0..TILE_VECTORS {
-                let recalled = simd.mul(change[v], decay);
+                let recalled = simd.mul(change[v], shared_decay);
                 change[v] = simd.mul(simd.sub(simd.load(&values[v]), recalled), strength);
             }
-            for ((row, &key), &query) in tile.iter_mut().zip(&*key).zip(&*query) {
+            let factors = key.iter().zip(&*query).zip(&*decays);
+            for (row, ((&key, &query), &decay)) in tile.iter_mut().zip(factors) {
                 for v in 0..TILE_VECTORS {
-                    let decayed = simd.mul(simd.load(&row[v]), decay);
+                    let decayed = simd.mul(simd.load(&row[v]), simd.splat(decay));
                     let updated = simd.fma(simd.splat(key), change[v], decayed);
                     out[v] = simd.fma(simd.splat(query), updated, out[v]);
                     row[v] = simd.store(updated);
@@ -178,9 +207,15 @@ pub(super) fn recur(
     let out = Disjoint::new(out.values_mut());
     let memory = &Disjoint::new(bytemuck::cast_slice_mut(&mut cache.memory));
     cpu.pool.run(batch.segments.len() * heads, |tasks| {
-        let [query, key] = [(); 2].map(|()| vec![0.0; shape.key_width.next_multiple_of(LANES)]);
-        let mut token =
-            Token { query, key, value: vec![0.0; width.next_multiple_of(TILE_COLUMNS)] };
+        let [query, key, decays, recall_key] =
+            [(); 4].map(|()| vec![0.0; shape.key_width.next_multiple_of(LANES)]);
+        let mut token = Token {
+            query,
+            key,
+            decays,
+            recall_key,
+            value: vec![0.0; width.next_multiple_of(TILE_COLUMNS)],
+        };
         let mut state = vec![0.0; floats];
         for task in tasks {
             let (segment, head) = (&batch.segments[task / heads], task % heads);

@@ -3,14 +3,14 @@
 use std::ops::Range;
 
 use super::handle::Cpu;
-use super::math::{mean, mean_square, over_one_plus_exp, sigmoid, squash};
+use super::math::{mean, mean_square, sigmoid, squash};
 use super::matrix::Matrix;
 use super::pool::Disjoint;
-use super::simd::{LANES, Simd, kernel};
+use super::simd::{LANES, kernel};
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::operand::Int8Block;
-use crate::row_ops::{GELU, RowsShape, check_gates, check_heads, check_joined};
+use crate::row_ops::{RowsShape, check_gates, check_heads, check_joined};
 use crate::{Encoding, Input, Norm, Operand, Result, Squash};
 
 /// Rows of activations. Each is padded with zeros to whole blocks, so that no kernel needs a tail
@@ -157,14 +157,16 @@ pub(super) fn norm_heads(
     cpu: &Cpu,
     rows: &mut Rows,
     columns: Range<usize>,
+    head_width: usize,
     weight: &[f32],
     epsilon: f32,
 ) -> Result<()> {
-    check_heads(&columns, weight.len(), rows.width)?;
+    check_heads(&columns, head_width, weight.len(), rows.width)?;
     rows.update(cpu, |_, row| {
         let columns = &mut row[columns.clone()];
         let before = columns.to_vec();
-        for (head, out) in before.chunks(weight.len()).zip(columns.chunks_mut(weight.len())) {
+        let heads = before.chunks(head_width).zip(weight.chunks(head_width).cycle());
+        for ((head, weight), out) in heads.zip(columns.chunks_mut(head_width)) {
             normalize(cpu.isa, head, weight, Norm::new(epsilon), out);
         }
     });
@@ -196,7 +198,13 @@ pub(super) fn modulate(cpu: &Cpu, rows: &mut Rows, gates: &Rows, kind: Squash) -
     check_gates(rows.shape(), gates.shape())?;
     rows.update(cpu, |row, values| match *gates.row(row) {
         [gate] => {
-            let factor = sigmoid(gate) * if kind == Squash::Silu { gate } else { 1.0 };
+            let mut factor = [gate];
+            match kind {
+                Squash::Sigmoid => factor = [sigmoid(gate)],
+                Squash::Silu => factor = [sigmoid(gate) * gate],
+                _ => squash_row(cpu.isa, &mut factor, 1.0, kind, 1.0),
+            }
+            let [factor] = factor;
             values.iter_mut().for_each(|value| *value *= factor);
         }
         _ => modulate_row(cpu.isa, values, gates.padded(row), kind),
@@ -204,23 +212,21 @@ pub(super) fn modulate(cpu: &Cpu, rows: &mut Rows, gates: &Rows, kind: Squash) -
     Ok(())
 }
 
-#[inline(always)]
-fn gelu_lanes<S: Simd>(simd: S, values: &[f32; LANES]) -> [f32; LANES] {
-    let x = simd.load(values);
-    let slope = simd.fma(simd.mul(x, x), simd.splat(-GELU[1]), simd.splat(-GELU[0]));
-    simd.store(over_one_plus_exp(simd, x, simd.mul(x, slope)))
-}
-
 kernel! {
-    pub(super) fn gelu(simd, row: &mut [f32]) {
+    fn squash_row(simd, row: &mut [f32], inner: f32, kind: Squash, outer: f32) {
         let (whole, rest) = row.as_chunks_mut();
         let mut last = [0.0; LANES];
-        for values in whole {
-            *values = gelu_lanes(simd, values);
-        }
         last[..rest.len()].copy_from_slice(rest);
-        rest.copy_from_slice(&gelu_lanes(simd, &last)[..rest.len()]);
+        for values in whole.iter_mut().chain([&mut last]) {
+            let squashed = squash(simd, &values.map(|value| value * inner), kind);
+            *values = simd.store(simd.mul(simd.load(&squashed), simd.splat(outer)));
+        }
+        rest.copy_from_slice(&last[..rest.len()]);
     }
+}
+
+pub(super) fn squash_rows(cpu: &Cpu, rows: &mut Rows, inner: f32, kind: Squash, outer: f32) {
+    rows.update(cpu, |_, row| squash_row(cpu.isa, row, inner, kind, outer));
 }
 
 pub(super) fn add(cpu: &Cpu, residual: &mut Rows, update: &Rows, scale: f32) -> Result<()> {

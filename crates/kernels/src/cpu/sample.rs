@@ -1,5 +1,6 @@
 //! Samples a token and its log-probability from each row of logits.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 
 use super::handle::Cpu;
@@ -61,60 +62,88 @@ kernel! {
     }
 }
 
-/// Returns the first candidate at which the weights so far exceed `share` of `total`, or else the
-/// last.
-fn reach(candidates: &[(u32, f32)], share: f64, total: f64) -> usize {
-    let mut sum = 0.0;
-    let reached = candidates.iter().position(|&(_, weight)| {
-        sum += f64::from(weight);
-        sum > share * total
-    });
-    reached.unwrap_or(candidates.len() - 1)
+/// Returns the index and the token of the first candidate at which the weights so far exceed
+/// `share` of `total`, or else of the last.
+fn reach(
+    candidates: impl Iterator<Item = (u32, f32)>,
+    share: f64,
+    total: f64,
+) -> Option<(usize, u32)> {
+    let (mut sum, mut last) = (0.0, None);
+    for (index, (token, weight)) in candidates.enumerate() {
+        (sum, last) = (sum + f64::from(weight), Some((index, token)));
+        if sum > share * total {
+            break;
+        }
+    }
+    last
 }
 
-fn total_weight(candidates: &[(u32, f32)]) -> f64 {
-    candidates.iter().map(|&(_, weight)| f64::from(weight)).sum()
+fn total_weight(candidates: impl Iterator<Item = (u32, f32)>) -> f64 {
+    candidates.map(|(_, weight)| f64::from(weight)).sum()
 }
 
-fn choose(isa: Isa, mut logits: Vec<f32>, sampler: &Sampler, weights: &mut [f32]) -> u32 {
+/// Draws among the candidates that `min_p` leaves.
+fn draw(candidates: impl Iterator<Item = (u32, f32)> + Clone, sampler: &Sampler) -> Option<u32> {
+    let left = candidates.filter(|&(_, weight)| weight >= sampler.min_p);
+    reach(left.clone(), sampler.uniform, total_weight(left)).map(|(_, token)| token)
+}
+
+/// Keeps the candidates that `top_k` and `top_p` leave.
+fn keep_likeliest(candidates: &mut Vec<(u32, f32)>, sampler: &Sampler) {
+    if sampler.top_k > 0 && sampler.top_k < candidates.len() {
+        keep_largest(candidates, sampler.top_k);
+    }
+    if sampler.top_p < 1.0 {
+        // Tokens below this floor cannot add up to the part that is cut, so they need no sorting.
+        let (share, total) = (f64::from(sampler.top_p), total_weight(candidates.iter().copied()));
+        let floor = ((1.0 - share) * total / candidates.len() as f64).min(1.0);
+        candidates.retain(|&(_, weight)| f64::from(weight) >= floor);
+        candidates.sort_unstable_by(by_rank);
+        let last = reach(candidates.iter().copied(), share, total);
+        candidates.truncate(last.map_or(0, |(index, _)| index + 1));
+    }
+}
+
+fn adjusted<'a>(logits: &'a [f32], sampler: &Sampler) -> Cow<'a, [f32]> {
+    let mut logits = Cow::Borrowed(logits);
     for adjustment in &sampler.adjustments {
-        let logit = &mut logits[adjustment.token as usize];
+        let logit = &mut logits.to_mut()[adjustment.token as usize];
         let penalized =
             if *logit > 0.0 { *logit / adjustment.penalty } else { *logit * adjustment.penalty };
         // An extreme penalty can overflow.
         *logit = (penalized + adjustment.bias).clamp(f32::MIN, f32::MAX);
     }
-    for (logits, word) in logits.chunks_mut(32).zip(&sampler.allowed) {
-        for (bit, logit) in logits.iter_mut().enumerate() {
-            *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+    if !sampler.allowed.is_empty() {
+        for (logits, word) in logits.to_mut().chunks_mut(32).zip(&sampler.allowed) {
+            for (bit, logit) in logits.iter_mut().enumerate() {
+                *logit = if word >> bit & 1 == 1 { *logit } else { f32::NEG_INFINITY };
+            }
         }
     }
+    logits
+}
+
+fn choose(isa: Isa, logits: &[f32], sampler: &Sampler, weights: &mut [f32]) -> u32 {
+    let logits = adjusted(logits, sampler);
     let largest = largest(isa, &logits);
-    let likeliest = logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32;
+    let likeliest = || logits.iter().position(|&logit| logit == largest).unwrap_or(0) as u32;
     if sampler.temperature == 0.0 {
-        return likeliest;
+        return likeliest();
     }
 
     // The likeliest token has weight 1, so it survives every filter.
     exponentiate(isa, &logits, largest, sampler.temperature, weights);
-    let mut candidates: Vec<(u32, f32)> = (0..).zip(weights.iter().copied()).collect();
-    candidates.retain(|&(_, weight)| weight > 0.0);
-    if sampler.top_k > 0 && sampler.top_k < candidates.len() {
-        keep_largest(&mut candidates, sampler.top_k);
-    }
-    if sampler.top_p < 1.0 && !candidates.is_empty() {
-        // Tokens below this floor cannot add up to the part that is cut, so they need no sorting.
-        let (share, total) = (f64::from(sampler.top_p), total_weight(&candidates));
-        let floor = ((1.0 - share) * total / candidates.len() as f64).min(1.0);
-        candidates.retain(|&(_, weight)| f64::from(weight) >= floor);
-        candidates.sort_unstable_by(by_rank);
-        candidates.truncate(reach(&candidates, share, total) + 1);
-    }
-    candidates.retain(|&(_, weight)| weight >= sampler.min_p);
-    if candidates.is_empty() {
-        return likeliest;
-    }
-    candidates[reach(&candidates, sampler.uniform, total_weight(&candidates))].0
+    let candidates = (0..).zip(weights.iter().copied()).filter(|&(_, weight)| weight > 0.0);
+    // A list of a whole vocabulary takes longer to make than all the rest.
+    let token = if sampler.top_k > 0 || sampler.top_p < 1.0 {
+        let mut listed = candidates.collect();
+        keep_likeliest(&mut listed, sampler);
+        draw(listed.iter().copied(), sampler)
+    } else {
+        draw(candidates, sampler)
+    };
+    token.unwrap_or_else(likeliest)
 }
 
 fn sample_row(isa: Isa, row: &[f32], scale: f32, draw: &Draw) -> Option<Scored> {
@@ -129,7 +158,7 @@ fn sample_row(isa: Isa, row: &[f32], scale: f32, draw: &Draw) -> Option<Scored> 
 
     let token = match &draw.pick {
         Pick::Given(token) => *token,
-        Pick::Sampled(sampler) => choose(isa, logits.clone(), sampler, &mut weights),
+        Pick::Sampled(sampler) => choose(isa, &logits, sampler, &mut weights),
     };
     let mut alternatives = Vec::new();
     if draw.alternatives > 0 {

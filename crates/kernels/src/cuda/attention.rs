@@ -2,14 +2,18 @@
 
 use super::attention_plan::{NO_WINDOW, Plan, PlanKey};
 use super::batch::Batch;
+use super::buffer::Buffer;
 use super::cache::Cache;
 use super::driver::Address;
 use super::handle::Cuda;
 use super::mirrored::mirrored;
 use super::programs::HeadLayout;
 use super::rows::{RowOpKind, Rows, RowsView, Vector};
-use crate::Result;
+use super::scratch::Scratch;
+use super::sparse::RowsCache;
 use crate::error::check_shape;
+use crate::sparse::Pattern;
+use crate::{AttentionShape, Paged, Result, Sparse};
 
 mirrored! {
     struct Append {
@@ -21,6 +25,13 @@ mirrored! {
         kv_heads: u32,
         head_width: u32,
         padded_width: u32,
+    }
+    struct SparseView {
+        own: RowsCache,
+        summaries: RowsCache,
+        picks: RowsView,
+        window: u32,
+        ratio: u32,
     }
     struct Attention {
         tasks: Address,
@@ -38,6 +49,7 @@ mirrored! {
         window: u32,
         scale: f32,
         qkv_width: u32,
+        sparse: SparseView,
     }
 }
 
@@ -59,6 +71,45 @@ pub(super) fn append(cuda: &Cuda, cache: &mut Cache, qkv: &Rows, batch: &Batch) 
     Ok(())
 }
 
+impl Attention {
+    fn new(shape: &AttentionShape, qkv: &Rows, sinks: Option<&Vector>) -> Result<Self> {
+        check_shape("attend", "sinks", shape.heads, sinks.map_or(shape.heads, |sinks| sinks.len))?;
+        Ok(Self {
+            qkv: qkv.view().values,
+            sinks: sinks.map_or(0, |sinks| sinks.values.address),
+            value_width: shape.value_width() as u64,
+            heads: shape.heads as u32,
+            kv_heads: shape.kv_heads as u32,
+            head_width: shape.head_width as u32,
+            window: NO_WINDOW as u32,
+            scale: shape.scale,
+            qkv_width: qkv.width as u32,
+            ..Self::default()
+        })
+    }
+
+    /// Runs a plan's tasks. `out` must have its shape already.
+    fn launch(
+        mut self,
+        cuda: &Cuda,
+        shape: &AttentionShape,
+        cache: &Cache,
+        plan: &Plan,
+        partials: &mut Buffer,
+        out: &Rows,
+    ) -> Result<()> {
+        let head = HeadLayout::of(shape);
+        let part_bytes = shape.heads * head.pieces * (head.piece_width + 2) * size_of::<f32>();
+        self.partials = partials.reserve(&cuda.queue, plan.part_count * part_bytes)?;
+        (self.tasks, self.parts, self.out) = (plan.tasks, plan.parts, out.view().values);
+        let [attend, mut merge] = cache.kernels()?;
+        merge.shared_bytes = 0;
+        cuda.queue.launch(attend, [plan.task_count, shape.kv_heads * head.pieces], &self);
+        cuda.queue.launch(merge, [out.count, out.width.div_ceil(merge.threads as usize)], &self);
+        Ok(())
+    }
+}
+
 pub(super) fn attend(
     cuda: &Cuda,
     cache: &Cache,
@@ -70,8 +121,6 @@ pub(super) fn attend(
 ) -> Result<()> {
     let shape = &cache.layout.attention()?;
     shape.check("attend", &batch.positions, qkv.shape(), shape.query_width(), cache.pages)?;
-    let head = HeadLayout::of(shape);
-    check_shape("attend", "sinks", shape.heads, sinks.map_or(shape.heads, |sinks| sinks.len))?;
     let window = window.unwrap_or(NO_WINDOW).clamp(1, NO_WINDOW);
     let key = PlanKey { group: shape.heads / shape.kv_heads, window };
     // Plans are made in order, so a free one comes after all that this step has made.
@@ -82,28 +131,42 @@ pub(super) fn attend(
     if plan.made_for.is_none() {
         plan.make(cuda, &batch.positions.segments, key)?;
     }
-
-    let part_bytes = shape.heads * head.pieces * (head.piece_width + 2) * size_of::<f32>();
     let attention = Attention {
-        tasks: plan.tasks,
-        parts: plan.parts,
         pages: batch.pages,
         cache: cache.memory.address,
-        qkv: qkv.view().values,
-        partials: batch.partials.reserve(&cuda.queue, plan.part_count * part_bytes)?,
-        out: out.reshape(cuda, qkv.count, shape.heads * shape.value_width())?.values,
-        sinks: sinks.map_or(0, |sinks| sinks.values.address),
-        value_width: shape.value_width() as u64,
-        heads: shape.heads as u32,
-        kv_heads: shape.kv_heads as u32,
-        head_width: shape.head_width as u32,
         window: window as u32,
-        scale: shape.scale,
-        qkv_width: qkv.width as u32,
+        ..Attention::new(shape, qkv, sinks)?
     };
-    let [attend, mut merge] = cache.kernels;
-    merge.shared_bytes = 0;
-    cuda.queue.launch(attend, [plan.task_count, shape.kv_heads * head.pieces], &attention);
-    cuda.queue.launch(merge, [out.count, out.width.div_ceil(merge.threads as usize)], &attention);
-    Ok(())
+    out.reshape(cuda, qkv.count, shape.heads * shape.value_width())?;
+    attention.launch(cuda, shape, cache, plan, &mut batch.partials, out)
+}
+
+pub(super) fn attend_sparse(
+    cuda: &Cuda,
+    sparse: &Sparse<Cuda>,
+    qkv: &Rows,
+    scratch: &mut Scratch,
+    out: &mut Rows,
+) -> Result<()> {
+    let Paged { cache, batch } = sparse.own;
+    let (shape, summaries) = (&cache.layout.sparse()?, sparse.summaries.as_ref());
+    shape.check("attend", &batch.positions, qkv.shape(), shape.query_width(), cache.pages)?;
+    let described = summaries.map(|Paged { cache, batch }| {
+        cache.layout.rows().map(|layout| (layout, &batch.positions, cache.pages))
+    });
+    let (own, picks) = ((shape.rows_layout(), &batch.positions), sparse.picks.map(Rows::shape));
+    let pattern = Pattern::of(sparse, own, described.transpose()?, picks)?;
+    let summaries = summaries.map(|it| RowsCache::of(it.cache, it.batch)).transpose()?;
+    let view = SparseView {
+        own: RowsCache::of(cache, batch)?,
+        summaries: summaries.unwrap_or_default(),
+        picks: sparse.picks.map(Rows::view).unwrap_or_default(),
+        window: pattern.window.map_or(0, |size| size.min(NO_WINDOW)) as u32,
+        ratio: pattern.ratio as u32,
+    };
+    let Scratch { sparse_plan: plan, work: partials, .. } = scratch;
+    plan.make_sparse(cuda, &batch.positions.segments, shape.heads / shape.kv_heads, pattern)?;
+    let attention = Attention { sparse: view, ..Attention::new(shape, qkv, sparse.sinks)? };
+    out.reshape(cuda, qkv.count, shape.heads * shape.value_width())?;
+    attention.launch(cuda, shape, cache, plan, partials, out)
 }

@@ -12,7 +12,7 @@ use crate::batch::{Positions, RowPosition};
 use crate::{AttentionShape, MAX_SAVES, PAGE_TOKENS, Result, Rope, SavedState, Segment};
 
 mirrored! {
-    struct Place { position: u32, page: u32 }
+    struct Place { position: u32, page: u32, first_page: u32 }
     struct Saved { page: u32, position: u32 }
     struct Run {
         first_row: u32,
@@ -32,6 +32,7 @@ mirrored! {
         pairs: u32,
         adjacent: u32,
         amplitude: f32,
+        lag: u64,
     }
 }
 
@@ -51,6 +52,14 @@ fn runs(segments: &[Segment]) -> Vec<Run> {
         })
     };
     segments.iter().scan(0, run).collect()
+}
+
+/// Returns where each segment's pages start in [`Batch::pages`].
+fn first_pages(segments: &[Segment]) -> Vec<u32> {
+    let start = |end: &mut u32, segment: &Segment| {
+        Some(std::mem::replace(end, *end + segment.pages.len() as u32))
+    };
+    segments.iter().scan(0, start).collect()
 }
 
 #[derive(Default)]
@@ -76,9 +85,11 @@ impl Batch {
         self.plans.iter_mut().for_each(|plan| plan.made_for = None);
         let mut positions = std::mem::take(&mut self.positions);
         positions.set(segments)?;
+        let first_pages = first_pages(segments);
         let place = |&RowPosition { segment, position }: &RowPosition| Place {
             position: position as u32,
             page: segments[segment].pages[position / PAGE_TOKENS],
+            first_page: first_pages[segment],
         };
         let places: Vec<Place> = positions.rows.iter().map(place).collect();
         let pages: Vec<u32> = segments.iter().flat_map(|segment| &segment.pages).copied().collect();
@@ -121,6 +132,7 @@ impl Batch {
             pairs: rope.pairs as u32,
             adjacent: rope.adjacent.into(),
             amplitude: rope.amplitude,
+            lag: rope.lag as u64,
         };
         cuda.row_op(RowOpKind::Rotate, qkv.count, heads * rope.pairs, op, &[op.qkv.layout()]);
         Ok(())

@@ -7,14 +7,15 @@ use super::driver::{Address, Kernel};
 use super::handle::Cuda;
 use super::programs::{self, HeadLayout};
 use crate::error::{check_index, check_shape};
-use crate::{PAGE_TOKENS, PageFormat, PageLayout, Result};
+use crate::{Element, Error, PAGE_TOKENS, PageFormat, PageLayout, Result};
 
 pub struct Cache {
     pub(super) layout: PageLayout,
     pub(super) pages: usize,
     page_bytes: usize,
     pub(super) memory: Buffer,
-    pub(super) kernels: [Kernel; 2],
+    /// A cache of rows has no kernels of its own.
+    kernels: Option<[Kernel; 2]>,
 }
 
 /// Returns the bytes of a page, as `attention.cu` or `recurrence.cu` lays it out.
@@ -24,6 +25,8 @@ pub(super) fn page_bytes(format: PageFormat) -> usize {
             let HeadLayout { sides, row_width, .. } = HeadLayout::of(&shape);
             shape.kv_heads * sides * PAGE_TOKENS * row_width
         }
+        PageLayout::Sparse(shape) => shape.rows_layout().page_elements(),
+        PageLayout::Rows(layout) => layout.page_elements(),
         PageLayout::Recurrent(shape) => {
             shape.key_width * shape.output_width() + shape.kept_rows() * shape.input_width()
         }
@@ -34,13 +37,23 @@ pub(super) fn page_bytes(format: PageFormat) -> usize {
 impl Cache {
     pub(super) fn new(cuda: &Cuda, format: PageFormat, pages: usize) -> Result<Self> {
         let layout = format.checked()?;
-        let kernels = cuda.cache_kernels(&match layout {
-            PageLayout::Attention(shape) => programs::attention(&shape)?,
-            PageLayout::Recurrent(shape) => programs::recurrence(&shape)?,
-        })?;
+        if format.element == Element::Q8 {
+            return Err(Error::Device("--kv-format q8 runs only on a CPU".into()));
+        }
+        let program = match layout {
+            PageLayout::Attention(shape) => Some(programs::attention(&shape, false)?),
+            PageLayout::Sparse(shape) => Some(programs::attention(&shape, true)?),
+            PageLayout::Rows(_) => None,
+            PageLayout::Recurrent(shape) => Some(programs::recurrence(&shape)?),
+        };
+        let kernels = program.map(|program| cuda.cache_kernels(&program)).transpose()?;
         let page_bytes = page_bytes(format);
         let memory = Buffer::new(&cuda.queue, pages.saturating_mul(page_bytes))?;
         Ok(Self { layout, pages, page_bytes, memory, kernels })
+    }
+
+    pub(super) fn kernels(&self) -> Result<[Kernel; 2]> {
+        self.kernels.ok_or_else(|| Error::Device("the cache has no kernels".into()))
     }
 
     fn page_address(&self, page: u32) -> Result<Address> {

@@ -27,9 +27,13 @@ macro_rules! source {
 }
 pub(super) use source;
 
-const HEADERS: [SourceFile; 5] = [
+const HEADERS: [SourceFile; 9] = [
     source!("intrinsics.cuh"),
     source!("common.cuh"),
+    source!("row_view.cuh"),
+    source!("cached_rows.cuh"),
+    source!("streams.cuh"),
+    source!("operand.cuh"),
     source!("weights.cuh"),
     source!("readers.cuh"),
     source!("experts.cuh"),

@@ -6,25 +6,26 @@ use std::ops::{Range, RangeInclusive};
 use super::batch::Batch;
 use super::buffer::Buffer;
 use super::cache::{self, Cache};
+use super::experts::{self, Experts};
 use super::gate::{self, Routes, Sums};
 use super::handle::Cuda;
 use super::low_rank::{self, LoraWeights};
 use super::matrix::Matrix;
-use super::mlp::{self, Experts, Mlp};
+use super::mlp::{self, Mlp};
 use super::nccl::{self, Collective};
 use super::rows::{self, Operand, Rows, Vector};
 use super::scratch::Scratch;
-use super::{attention, product, recurrence, sample};
-use crate::tensor::stack;
+use super::{attention, product, recurrence, sample, sparse, streams};
 use crate::{
-    AttentionShape, Backend, ByRow, Collectives, DeltaWeights, Draw, Encoding, ExpertOps, Gating,
-    Input, LoadWeights, LoraUpdate, MatrixOps, MatrixShape, MixerOps, MlpShape, Norm, Offer,
-    PageFormat, PagedCaches, Result, Rope, RowOps, Scored, Segment, Squash, Swiglu, Tensor,
-    Transfer, WeightFormat,
+    AttentionShape, Backend, Balance, ByRow, Collectives, Connections, DeltaWeights, Draw,
+    Encoding, ExpertOps, Filter, GateTerms, Gating, Input, LoadWeights, LoraUpdate, MatrixOps,
+    MatrixShape, MixerOps, Mixing, MlpShape, Norm, Offer, PageFormat, PageLayout, Paged,
+    PagedCaches, Result, Rope, RowOps, Scored, Segment, Sparse, SparseOps, Squash, StreamOps,
+    Swiglu, Tensor, Transfer, WeightFormat,
 };
 
 /// The version of the GPU's arithmetic. Raise it with any change to a result's bits.
-const ARITHMETIC_VERSION: u32 = 1;
+const ARITHMETIC_VERSION: u32 = 2;
 
 impl Backend for Cuda {
     type Vector = Vector;
@@ -42,6 +43,14 @@ impl Backend for Cuda {
 
     fn numerics(&self) -> String {
         format!("cuda-sm_{}/kv-f16/v{ARITHMETIC_VERSION}", self.queue.gpu.architecture)
+    }
+
+    /// Products of quantized weights, their activation and their LoRA weights give the CPU's bits.
+    fn expert_numerics(&self, encoding: Encoding) -> String {
+        match encoding {
+            Encoding::Int8 => self.host.numerics(),
+            Encoding::F32 => self.numerics(),
+        }
     }
 
     fn describe(&self) -> String {
@@ -66,15 +75,13 @@ impl LoadWeights for Cuda {
     }
 
     fn write_rows(&self, matrix: &mut Matrix, first: usize, parts: &[Tensor]) -> Result<()> {
-        let (sources, columns) = stack(parts)?;
-        matrix.shape.check_rows(first, sources.len(), columns)?;
-        matrix.write(self, first, &sources)
+        matrix.write(self, first, parts)
     }
 
     fn load_mlp(
         &self,
         parts: &[Tensor; 3],
-        formats: [WeightFormat; 2],
+        formats: [WeightFormat; 3],
         swiglu: Swiglu,
     ) -> Result<Mlp> {
         Mlp::pack(self, parts, formats, swiglu)
@@ -141,7 +148,7 @@ impl PagedCaches for Cuda {
 
 impl RowOps for Cuda {
     fn embed(&self, table: &Matrix, inputs: &[Input], scale: f32, out: &mut Rows) -> Result<()> {
-        rows::embed(self, table, inputs, scale, out)
+        product::embed(self, table, inputs, scale, out)
     }
 
     fn zeros(&self, count: usize, width: usize, out: &mut Rows) -> Result<()> {
@@ -170,10 +177,11 @@ impl RowOps for Cuda {
         &self,
         rows: &mut Rows,
         columns: Range<usize>,
+        head_width: usize,
         weight: &Vector,
         epsilon: f32,
     ) -> Result<()> {
-        rows::norm_heads(self, rows, columns, weight, epsilon)
+        rows::norm_heads(self, rows, columns, head_width, weight, epsilon)
     }
 
     fn join_heads(&self, sides: [&Rows; 2], heads: usize, out: &mut Rows) -> Result<()> {
@@ -184,8 +192,8 @@ impl RowOps for Cuda {
         rows::modulate(self, rows, gates, squash)
     }
 
-    fn gelu(&self, rows: &mut Rows) -> Result<()> {
-        rows::gelu(self, rows);
+    fn squash(&self, rows: &mut Rows, inner: f32, squash: Squash, outer: f32) -> Result<()> {
+        rows::squash_rows(self, rows, inner, squash, outer);
         Ok(())
     }
 
@@ -215,14 +223,42 @@ impl RowOps for Cuda {
     }
 }
 
+impl StreamOps for Cuda {
+    fn add_mixed(
+        &self,
+        input: &Rows,
+        mixing: Mixing<Rows>,
+        width: usize,
+        out: &mut Rows,
+    ) -> Result<()> {
+        streams::add_mixed(self, input, mixing, width, out)
+    }
+
+    fn balance(
+        &self,
+        logits: &Rows,
+        biases: &Vector,
+        scales: &Vector,
+        settings: Balance,
+        out: &mut Connections<Rows>,
+    ) -> Result<()> {
+        streams::balance(self, logits, biases, scales, settings, out)
+    }
+
+    fn match_streams(&self, sides: [&Rows; 2], width: usize, out: &mut Rows) -> Result<()> {
+        streams::match_streams(self, sides, width, out)
+    }
+}
+
 impl MatrixOps for Cuda {
     fn encode(&self, rows: &Rows, encoding: Encoding, out: &mut Operand) -> Result<()> {
         rows::encode(self, rows, 1, encoding, out)
     }
 
     fn product(&self, matrix: &Matrix, input: &Operand, out: &mut Rows) -> Result<()> {
-        matrix.shape.check_input("product", input.encoding, input.width)?;
-        product::product(self, matrix, input.into(), out)
+        matrix.shape.check_input("product", input.encoding, input.rows.width)?;
+        let outputs = matrix.shape.rows;
+        product::by_head(self, matrix.view, &matrix.products, 1, outputs, input.rows, out)
     }
 
     fn product_by_head(
@@ -235,7 +271,7 @@ impl MatrixOps for Cuda {
     ) -> Result<()> {
         let heads = matrix.shape.heads(outputs, input.width)?;
         rows::encode(self, input, heads, matrix.shape.format.encoding(), operand)?;
-        product::by_head(self, matrix, heads, outputs, (&*operand).into(), out)
+        product::by_head(self, matrix.view, &matrix.products, heads, outputs, operand.rows, out)
     }
 
     fn adapt(
@@ -245,7 +281,7 @@ impl MatrixOps for Cuda {
         scratch: &mut Scratch,
         out: &mut Rows,
     ) -> Result<()> {
-        low_rank::adapt(self, 0, lora, 0, input.into(), scratch, out)
+        low_rank::adapt(self, 0, lora, 0, input.rows, scratch, out)
     }
 
     fn mlp(
@@ -276,7 +312,10 @@ impl MixerOps for Cuda {
     }
 
     fn append(&self, cache: &mut Cache, qkv: &Rows, batch: &Batch) -> Result<()> {
-        attention::append(self, cache, qkv, batch)
+        match cache.layout {
+            PageLayout::Attention(_) => attention::append(self, cache, qkv, batch),
+            _ => sparse::append(self, cache, qkv, batch),
+        }
     }
 
     fn attend(
@@ -303,17 +342,45 @@ impl MixerOps for Cuda {
     }
 }
 
+impl SparseOps for Cuda {
+    fn filter(&self, rows: &Paged<Self>, filter: &Filter<Vector>, out: &mut Rows) -> Result<()> {
+        sparse::filter(self, rows, filter, out)
+    }
+
+    fn pick(
+        &self,
+        keys: &Paged<Self>,
+        queries: &Rows,
+        weights: Option<&Rows>,
+        count: usize,
+        scratch: &mut Rows,
+        out: &mut Rows,
+    ) -> Result<()> {
+        sparse::pick(self, keys, queries, weights, count, scratch, out)
+    }
+
+    fn attend_sparse(
+        &self,
+        sparse: &Sparse<Self>,
+        qkv: &Rows,
+        scratch: &mut Scratch,
+        out: &mut Rows,
+    ) -> Result<()> {
+        attention::attend_sparse(self, sparse, qkv, scratch, out)
+    }
+}
+
 impl ExpertOps for Cuda {
     fn gate(
         &self,
         logits: &Rows,
         gating: Gating,
-        choice_bias: Option<&Vector>,
+        terms: GateTerms<Self>,
         residual: &Rows,
         step_share: f32,
         out: &mut Routes,
     ) -> Result<()> {
-        gate::gate(self, logits, gating, choice_bias, residual, step_share, out)
+        gate::gate(self, logits, gating, terms, residual, step_share, out)
     }
 
     fn run_experts(
@@ -325,7 +392,7 @@ impl ExpertOps for Cuda {
         scratch: &mut Scratch,
         out: &mut Sums,
     ) -> Result<()> {
-        mlp::run_experts(self, experts, lora, input, routes, scratch, out)
+        experts::run_experts(self, experts, lora, input, routes, scratch, out)
     }
 
     fn combine(&self, residual: &mut Rows, sums: &Sums, routes: &Routes, scale: f32) -> Result<()> {

@@ -7,11 +7,12 @@ use super::buffer::Buffer;
 use super::driver::Address;
 use super::handle::Cuda;
 use super::mirrored::mirrored;
+use super::operand::InputRows;
 use super::programs::MAX_EXPERTS;
 use super::queue::RowLayout;
 use super::rows::{Operand, RowOpKind, Rows, RowsView, Vector};
 use crate::error::{check_index, check_shape};
-use crate::{Gating, Pair, Result, Scores};
+use crate::{GateTerms, Gating, Pair, Result};
 
 mirrored! {
     struct Gate {
@@ -20,11 +21,13 @@ mirrored! {
         pairs: Address,
         step_exponents: Address,
         choice_bias: Address,
+        weight_scales: Address,
+        given: Address,
         top_k: u32,
         step_share: f32,
         logit_cap: f32,
         scale: f32,
-        is_sigmoid: u32,
+        scores: u32,
         renormalizes: u32,
         groups: u32,
         kept_groups: u32,
@@ -71,7 +74,8 @@ pub(super) fn download_call(
     input: &Operand,
     routes: &Routes,
 ) -> Result<(crate::Operand, crate::Routes)> {
-    let mut wire = vec![0; input.rows * input.encoding.row_bytes(input.width)];
+    let InputRows { count, width, .. } = input.rows;
+    let mut wire = vec![0; count * input.encoding.row_bytes(width)];
     let mut pairs = vec![bytemuck::Zeroable::zeroed(); routes.pair_count];
     let mut step_exponents = vec![0; routes.rows];
     cuda.queue.download([
@@ -79,7 +83,7 @@ pub(super) fn download_call(
         (routes.pairs.address, cast_slice_mut(&mut pairs)),
         (routes.step_exponents.address, cast_slice_mut(&mut step_exponents)),
     ])?;
-    let input = crate::Operand::from_bytes(input.encoding, input.rows, input.width, &wire)?;
+    let input = crate::Operand::from_bytes(input.encoding, count, width, &wire)?;
     Ok((input, crate::Routes { step_exponents, pairs }))
 }
 
@@ -122,12 +126,16 @@ pub(super) fn gate(
     cuda: &Cuda,
     logits: &Rows,
     gating: Gating,
-    bias: Option<&Vector>,
+    terms: GateTerms<Cuda>,
     residual: &Rows,
     step_share: f32,
     out: &mut Routes,
 ) -> Result<()> {
-    gating.check(logits.shape(), residual.count, bias.map(|bias| bias.len))?;
+    let vectors: [Option<&Vector>; 2] = [terms.choice_bias, terms.weight_scales];
+    let lengths = vectors.map(|vector| vector.map(|it| it.len));
+    gating.check(logits.shape(), residual.count, lengths, terms.chosen.map(Rows::shape))?;
+    let [choice_bias, weight_scales] = vectors.map(|it| it.map_or(0, |it| it.values.address));
+    let given = terms.chosen.map(Rows::view).unwrap_or_default();
     check_index("gate", "experts", logits.width, MAX_EXPERTS + 1)?;
     out.reshape(cuda, logits.count, logits.count * gating.top_k)?;
     let op = Gate {
@@ -136,17 +144,19 @@ pub(super) fn gate(
         pairs: out.pairs.address,
         step_exponents: out.step_exponents.address,
         top_k: gating.top_k as u32,
-        choice_bias: bias.map_or(0, |bias| bias.values.address),
+        choice_bias,
+        weight_scales,
+        given: given.values,
         step_share,
         logit_cap: gating.logit_cap.unwrap_or(0.0),
         scale: gating.scale,
-        is_sigmoid: (gating.scores == Scores::Sigmoid).into(),
+        scores: gating.scores as u32,
         renormalizes: gating.renormalizes.into(),
         groups: gating.groups as u32,
         kept_groups: gating.kept_groups as u32,
     };
     let pairs = RowLayout { address: op.pairs, row_bytes: gating.top_k * size_of::<Pair>() };
-    let touches = [op.logits.layout(), op.residual.layout(), pairs];
+    let touches = [op.logits.layout(), op.residual.layout(), given.layout(), pairs];
     cuda.row_op(RowOpKind::Gate, logits.count, logits.width.max(residual.width), op, &touches);
     Ok(())
 }

@@ -2,33 +2,30 @@
 
 use std::collections::HashMap;
 use std::hash::Hash;
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::available_parallelism;
 
-use super::buffer::Buffer;
 use super::compile::{Compiler, Constants, Program};
 use super::driver::{Gpu, Kernel};
 use super::programs;
 use super::queue::Queue;
 use super::tiles::ProductKernels;
+use crate::cpu::{Cpu, Isa};
 use crate::{Result, WeightFormat};
 
 /// The kernels that every model needs.
 pub(super) struct Kernels {
     pub rows: Kernel,
     pub select: Kernel,
-    pub pack: Kernel,
+    pub activate: Kernel,
     pub group: Kernel,
     pub sample: Kernel,
     pub adapt: Kernel,
-}
-
-/// The buffers that packing reuses from matrix to matrix.
-#[derive(Default)]
-pub(super) struct PackBuffers {
-    pub source: Buffer,
-    pub rows: Buffer,
-    pub unfit: Buffer,
+    pub filter: Kernel,
+    pub score: Kernel,
+    pub pick: Kernel,
 }
 
 /// A GPU device: a queue of work, a compiler, and the kernels that it has compiled.
@@ -41,7 +38,8 @@ pub struct Cuda {
     // a request.
     products: Mutex<HashMap<WeightFormat, Arc<ProductKernels>>>,
     cache_kernels: Mutex<HashMap<Constants, [Kernel; 2]>>,
-    pack_buffers: Mutex<PackBuffers>,
+    /// The device that packs weights, before they are copied to the GPU.
+    pub(super) host: Cpu,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -65,18 +63,19 @@ impl Cuda {
         let gpu = Gpu::open(ordinal)?;
         let compiler = Compiler::new(kernel_cache)?;
         let [rows, select] = compiler.load(&gpu, &programs::rows())?;
-        let [pack] = compiler.load(&gpu, &programs::pack())?;
+        let [activate] = compiler.load(&gpu, &programs::activate())?;
         let [group] = compiler.load(&gpu, &programs::group())?;
         let [sample] = compiler.load(&gpu, &programs::sample())?;
         let [adapt] = compiler.load(&gpu, &programs::low_rank())?;
+        let [filter, score, pick] = compiler.load(&gpu, &programs::sparse())?;
         Ok(Self {
             ordinal,
             queue: Arc::new(Queue::new(gpu)?),
             compiler,
-            kernels: Kernels { rows, select, pack, group, sample, adapt },
+            kernels: Kernels { rows, select, activate, group, sample, adapt, filter, score, pick },
             products: Mutex::default(),
             cache_kernels: Mutex::default(),
-            pack_buffers: Mutex::default(),
+            host: Cpu::new(Isa::fastest(), available_parallelism().unwrap_or(NonZeroUsize::MIN))?,
         })
     }
 
@@ -92,12 +91,8 @@ impl Cuda {
         format!("{count} multiprocessors with {shared} KiB of shared memory, NVRTC {major}.{minor}")
     }
 
-    pub(super) fn pack_buffers(&self) -> MutexGuard<'_, PackBuffers> {
-        lock(&self.pack_buffers)
-    }
-
     pub(super) fn products(&self, format: WeightFormat) -> Result<Arc<ProductKernels>> {
-        let load = || ProductKernels::load(&self.compiler, &self.queue.gpu, format).map(Arc::new);
+        let load = || ProductKernels::load(&self.compiler, &self.queue, format).map(Arc::new);
         load_once(&self.products, format, load)
     }
 

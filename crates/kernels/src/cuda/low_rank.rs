@@ -8,7 +8,7 @@ use super::buffer::Buffer;
 use super::driver::Address;
 use super::handle::Cuda;
 use super::mirrored::mirrored;
-use super::product::Bf16Rows;
+use super::operand::{InputRows, OperandView};
 use super::queue::Queue;
 use super::rows::Rows;
 use super::scratch::Scratch;
@@ -21,15 +21,13 @@ mirrored! {
         tables: Address,
         groups: Address,
         slots: Address,
-        input: Address,
+        input: OperandView,
         out: Address,
         recovery: Address,
-        input_stride: u32,
         out_stride: u32,
         heads: u32,
         half: u32,
         adds: u32,
-        unused: u32,
     }
 }
 
@@ -128,7 +126,7 @@ pub(super) fn adapt(
     recovery: Address,
     lora: ByRow<LoraWeights>,
     half: usize,
-    input: Bf16Rows,
+    input: InputRows,
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
@@ -145,9 +143,8 @@ pub(super) fn adapt(
     let launch = LoraLaunch {
         tables,
         recovery,
-        input: input.address,
+        input: input.view,
         out: out.view().values,
-        input_stride: input.stride() as u32,
         out_stride: shape.outputs as u32,
         heads: heads as u32,
         half: half as u32,

@@ -4,7 +4,6 @@
 //! launch kernels use it, and `device.rs` implements the device's traits by calling them. The
 //! kernels themselves are in `kernels/`, and NVRTC compiles them at run time.
 
-mod arrange;
 mod attention;
 mod attention_plan;
 mod batch;
@@ -13,6 +12,8 @@ mod cache;
 mod compile;
 mod device;
 mod driver;
+mod experts;
+mod formats;
 mod gate;
 mod handle;
 mod low_rank;
@@ -20,6 +21,7 @@ mod matrix;
 mod mirrored;
 mod mlp;
 mod nccl;
+mod operand;
 mod product;
 mod programs;
 mod queue;
@@ -27,6 +29,8 @@ mod recurrence;
 mod rows;
 mod sample;
 mod scratch;
+mod sparse;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod tiles;

@@ -1,91 +1,121 @@
-//! Launches the dense products of `product.cu`.
+//! Launches the dense products of `product.cu`, and the look-ups of `embed.cu`.
 
-use super::driver::{Address, Kernel};
+use super::driver::Address;
 use super::handle::Cuda;
-use super::matrix::{Matrix, MatrixView};
-use super::mirrored::mirrored;
-use super::rows::{Operand, Rows};
-use super::tiles::{TILES, Tile, TileKernels};
-use crate::format::{BLOCK, PANEL_ROWS};
-use crate::{Result, Swiglu};
+use super::matrix::{Matrix, MatrixView, panels_of};
+use super::mirrored::{NO_TOKEN, mirrored};
+use super::operand::{InputRows, OperandView};
+use super::rows::Rows;
+use super::tiles::{ProductKernels, TILES, Tile};
+use crate::error::{check_index, check_shape};
+use crate::{Error, Input, Result};
 
 mirrored! {
     struct Product {
-        matrix: MatrixView,
+        matrices: [MatrixView; 3],
         groups: Address,
         slots: Address,
-        input: Address,
+        grid: Address,
+        input: OperandView,
         out: Address,
         faulty: Address,
         deltas: Address,
         rows: u32,
-        input_stride: u32,
         out_stride: u32,
         heads: u32,
-        swiglu: Swiglu,
-        delta_stride: u32,
+        is_gate_up: u32,
+    }
+    struct Embed {
+        table: MatrixView,
+        grid: Address,
+        tokens: Address,
+        out: Address,
+        width: u32,
+        scale: f32,
     }
 }
 
-/// Rows of bf16 in device memory, each padded with zeros to whole blocks.
-#[derive(Clone, Copy)]
-pub(super) struct Bf16Rows {
-    pub address: Address,
-    pub count: usize,
-    pub width: usize,
-}
-
-impl Bf16Rows {
-    pub fn stride(self) -> usize {
-        self.width.next_multiple_of(BLOCK)
+impl Product {
+    /// Launches one format's kernel for a tile, on `groups` groups with matrices of at most `panels`
+    /// panels.
+    pub fn launch(
+        self,
+        cuda: &Cuda,
+        kernels: &ProductKernels,
+        tile: usize,
+        panels: usize,
+        groups: usize,
+    ) {
+        let grid = [panels.div_ceil(TILES[tile].panels) << self.is_gate_up, groups];
+        cuda.queue.launch(kernels.tiles[tile], grid, &Self { grid: kernels.grid.address, ..self });
     }
-}
 
-impl From<&Operand> for Bf16Rows {
-    fn from(operand: &Operand) -> Self {
-        Self { address: operand.decoded.address, count: operand.rows, width: operand.width }
+    /// Launches one format's kernel on the product's own matrices.
+    pub fn launch_dense(self, cuda: &Cuda, kernels: &ProductKernels, input: InputRows) {
+        let panels = self.matrices[if self.is_gate_up == 1 { 0 } else { 2 }].panels as usize;
+        let (heads, all_panels) = (self.heads as usize, panels << self.is_gate_up);
+        let rows = input.count / heads;
+        let tile = Tile::choose(&cuda.queue.gpu, kernels.tiles.len(), all_panels, heads, rows);
+        let product = Self { input: input.view, rows: rows as u32, ..self };
+        product.launch(cuda, kernels, tile, panels, heads * rows.div_ceil(TILES[tile].tokens));
     }
-}
-
-/// Launches `kernel` on `input`, with all other arguments from `product`. The matrix in `product`
-/// is `matrix`, or one head of it.
-pub(super) fn launch_dense(
-    cuda: &Cuda,
-    matrix: &Matrix,
-    kernel: fn(TileKernels) -> Kernel,
-    input: Bf16Rows,
-    product: Product,
-) {
-    let (panels, heads) = (product.matrix.panels as usize, product.heads as usize);
-    let rows = input.count / heads;
-    let index = Tile::choose(&cuda.queue.gpu, matrix.products.0.len(), panels, heads, rows);
-    let grid = [panels.div_ceil(TILES[index].panels), heads * rows.div_ceil(TILES[index].tokens)];
-    let (input, input_stride) = (input.address, input.stride() as u32);
-    let product = Product { input, input_stride, rows: rows as u32, ..product };
-    cuda.queue.launch(kernel(matrix.products.0[index]), grid, &product);
-}
-
-pub(super) fn product(cuda: &Cuda, matrix: &Matrix, input: Bf16Rows, out: &mut Rows) -> Result<()> {
-    by_head(cuda, matrix, 1, matrix.shape.rows, input, out)
 }
 
 /// Multiplies each head by its own `outputs` rows of the matrix. `input` has a row for each head of
 /// each row of `out`.
 pub(super) fn by_head(
     cuda: &Cuda,
-    matrix: &Matrix,
+    matrix: MatrixView,
+    kernels: &ProductKernels,
     heads: usize,
     outputs: usize,
-    input: Bf16Rows,
+    input: InputRows,
     out: &mut Rows,
 ) -> Result<()> {
     let product = Product {
-        matrix: MatrixView { panels: outputs.div_ceil(PANEL_ROWS) as u32, ..matrix.view() },
+        matrices: [MatrixView { panels: panels_of(outputs) as u32, ..matrix }; 3],
         out: out.reshape(cuda, input.count / heads, heads * outputs)?.values,
         out_stride: outputs as u32,
         heads: heads as u32,
         ..Product::default()
     };
-    launch_dense(cuda, matrix, |kernels| kernels.product, input, product);
+    product.launch_dense(cuda, kernels, input);
+    Ok(())
+}
+
+pub(super) fn embed(
+    cuda: &Cuda,
+    table: &Matrix,
+    inputs: &[Input],
+    scale: f32,
+    out: &mut Rows,
+) -> Result<()> {
+    let unfit = || Error::Encoding(format!("an embedding cannot be {}", table.shape.format));
+    let kernel = table.products.embed.ok_or_else(unfit)?;
+    let view = out.reshape(cuda, inputs.len(), table.shape.columns)?;
+    let mut tokens = Vec::with_capacity(inputs.len());
+    for (row, input) in inputs.iter().enumerate() {
+        tokens.push(match *input {
+            Input::Token(token) => {
+                check_index("embed", "token", token as usize, table.shape.rows)?;
+                token
+            }
+            Input::Embedding(values) => {
+                check_shape("embed", "width", table.shape.columns, values.len())?;
+                let to = view.values + (row * size_of_val(values)) as u64;
+                cuda.queue.upload(to, bytemuck::cast_slice(values))?;
+                NO_TOKEN
+            }
+        });
+    }
+    let embed = Embed {
+        table: table.view,
+        grid: table.products.grid.address,
+        tokens: out.sources.write(&cuda.queue, bytemuck::cast_slice(&tokens))?,
+        out: view.values,
+        width: out.width as u32,
+        scale,
+    };
+    cuda.queue.launch(kernel, [out.count, 1], &embed);
     Ok(())
 }

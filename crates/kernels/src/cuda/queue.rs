@@ -19,7 +19,7 @@ const STAGING_ALIGNMENT: usize = 256;
 /// The most row operations that share one launch of `rows.cu`.
 pub(super) const MAX_ROW_OPS: usize = 6;
 /// The 64-bit words that hold one row operation's kind and arguments.
-pub(super) const ROW_OP_WORDS: usize = 12;
+pub(super) const ROW_OP_WORDS: usize = 14;
 
 /// A buffer, and the bytes of each row in it.
 #[derive(Clone, Copy, PartialEq)]

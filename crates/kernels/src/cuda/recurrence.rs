@@ -6,7 +6,7 @@ use super::driver::Address;
 use super::handle::Cuda;
 use super::mirrored::mirrored;
 use super::rows::{Rows, Vector};
-use crate::{DeltaWeights, Result};
+use crate::{Decay, DeltaWeights, Result};
 
 mirrored! {
     struct Recur {
@@ -17,6 +17,8 @@ mirrored! {
         log_rates: Address,
         biases: Address,
         out: Address,
+        floor: f32,
+        is_bounded: u32,
     }
 }
 
@@ -32,6 +34,7 @@ pub(super) fn recur(
     let vectors = [&weights.convolution, &weights.log_rates, &weights.biases];
     shape.check(&batch.positions, rows.shape(), vectors.map(|v| v.len), cache.pages)?;
     let [convolution, log_rates, biases] = vectors.map(|vector| vector.values.address);
+    let floor = if let Decay::Bounded { floor } = shape.decay { Some(floor) } else { None };
     let arguments = Recur {
         runs: batch.runs,
         pages: cache.memory.address,
@@ -40,8 +43,10 @@ pub(super) fn recur(
         log_rates,
         biases,
         out: out.reshape(cuda, rows.count, shape.output_width())?.values,
+        floor: floor.unwrap_or(0.0),
+        is_bounded: floor.is_some().into(),
     };
-    let [recur, keep] = cache.kernels;
+    let [recur, keep] = cache.kernels()?;
     let count = batch.positions.segments.len();
     cuda.queue.launch(recur, [count, shape.value_heads], &arguments);
     cuda.queue.launch(keep, [count, rows.width.div_ceil(keep.threads as usize)], &arguments);

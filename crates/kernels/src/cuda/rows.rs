@@ -7,19 +7,17 @@ use bytemuck::Pod;
 use super::buffer::Buffer;
 use super::driver::Address;
 use super::handle::Cuda;
-use super::matrix::{Matrix, MatrixView};
-use super::mirrored::{NO_TOKEN, mirrored};
+use super::mirrored::mirrored;
+use super::operand::{InputRows, OperandView};
 use super::queue::{ROW_OP_WORDS, RowLayout};
 use crate::error::{check_index, check_shape};
-use crate::format::BLOCK;
 use crate::row_ops::{GELU, RowsShape, check_gates, check_heads, check_joined};
-use crate::{Encoding, Input, Norm, Result, Squash};
+use crate::{Encoding, Norm, Result, Squash};
 
 /// The kinds of row operation, numbered as in `rows.cu`.
 #[derive(Clone, Copy)]
 pub(super) enum RowOpKind {
-    Embed = 1,
-    Normalize,
+    Normalize = 1,
     Encode,
     Add,
     Rotate,
@@ -31,12 +29,15 @@ pub(super) enum RowOpKind {
     JoinHeads,
     Modulate,
     LayerNorm,
-    Gelu,
+    Squash,
+    AppendRows,
+    AddMixed,
+    Balance,
+    MatchStreams,
 }
 
 mirrored! {
     struct RowsView { values: Address, width: u64 }
-    struct Embed { out: RowsView, table: MatrixView, tokens: Address, scale: f32, unused: u32 }
     struct Normalize {
         rows: RowsView,
         out: RowsView,
@@ -51,11 +52,13 @@ mirrored! {
         end: u32,
         head_width: u32,
         epsilon: f32,
+        weights: u64,
     }
-    struct Encode { rows: RowsView, wire: Address, decoded: Address, is_int8: u32, unused: u32 }
+    struct Encode { rows: RowsView, wire: Address, out: OperandView }
     struct Add { residual: RowsView, update: RowsView, scale: f32, unused: u32 }
     struct JoinHeads { sides: [RowsView; 2], out: RowsView, heads: u64 }
-    struct Modulate { rows: RowsView, gates: RowsView, is_silu: u64 }
+    struct Function { kind: u64, gelu: [f32; 2] }
+    struct Modulate { rows: RowsView, gates: RowsView, function: Function }
     struct LayerNorm {
         rows: RowsView,
         out: RowsView,
@@ -64,8 +67,14 @@ mirrored! {
         epsilon: f32,
         unused: u32,
     }
-    struct Gelu { rows: RowsView, terms: [f32; 2] }
+    struct SquashOp { rows: RowsView, function: Function, inner: f32, outer: f32 }
     struct Select { out: RowsView, rows: Address, wanted: Address }
+}
+
+impl From<Squash> for Function {
+    fn from(kind: Squash) -> Self {
+        Self { kind: kind as u64, gelu: GELU }
+    }
 }
 
 impl RowsView {
@@ -85,7 +94,7 @@ pub struct Rows {
     pub(super) width: usize,
     values: Buffer,
     /// The token ids or row indices that the last `embed` or `select` read.
-    sources: Buffer,
+    pub(super) sources: Buffer,
 }
 
 impl Rows {
@@ -105,14 +114,14 @@ impl Rows {
     }
 }
 
-/// Encoded rows: their wire form, and the bf16 that it decodes to.
+/// Encoded rows, in their wire form and as products read them.
 #[derive(Default)]
 pub struct Operand {
     pub(super) encoding: Encoding,
-    pub(super) rows: usize,
-    pub(super) width: usize,
+    pub(super) rows: InputRows,
     pub(super) wire: Buffer,
-    pub(super) decoded: Buffer,
+    /// The memory of `rows`.
+    buffer: Buffer,
 }
 
 impl Cuda {
@@ -132,41 +141,6 @@ impl Cuda {
         bytemuck::cast_slice_mut(&mut words[1..])[..bytes.len()].copy_from_slice(bytes);
         self.queue.row_op(self.kernels.rows.sized_for(widest), rows, words, touches);
     }
-}
-
-pub(super) fn embed(
-    cuda: &Cuda,
-    table: &Matrix,
-    inputs: &[Input],
-    scale: f32,
-    out: &mut Rows,
-) -> Result<()> {
-    if table.shape.format.has_row_scales() {
-        return Err(crate::Error::Encoding(format!(
-            "an embedding cannot be {}",
-            table.shape.format
-        )));
-    }
-    let view = out.reshape(cuda, inputs.len(), table.shape.columns)?;
-    let mut tokens = Vec::with_capacity(inputs.len());
-    for (row, input) in inputs.iter().enumerate() {
-        tokens.push(match *input {
-            Input::Token(token) => {
-                check_index("embed", "token", token as usize, table.shape.rows)?;
-                token
-            }
-            Input::Embedding(values) => {
-                check_shape("embed", "width", table.shape.columns, values.len())?;
-                let to = view.values + (row * size_of_val(values)) as u64;
-                cuda.queue.upload(to, bytemuck::cast_slice(values))?;
-                NO_TOKEN
-            }
-        });
-    }
-    let tokens = out.sources.write(&cuda.queue, bytemuck::cast_slice(&tokens))?;
-    let op = Embed { out: view, table: table.view(), tokens, scale, unused: 0 };
-    cuda.row_op(RowOpKind::Embed, out.count, out.width, op, &[view.layout()]);
-    Ok(())
 }
 
 pub(super) fn select(cuda: &Cuda, rows: &Rows, wanted: &[usize], out: &mut Rows) -> Result<()> {
@@ -213,32 +187,33 @@ pub(super) fn layer_norm(
     Ok(())
 }
 
-pub(super) fn gelu(cuda: &Cuda, rows: &mut Rows) {
-    let op = Gelu { rows: rows.view(), terms: GELU };
-    cuda.row_op(RowOpKind::Gelu, rows.count, rows.width, op, &[op.rows.layout()]);
+pub(super) fn squash_rows(cuda: &Cuda, rows: &mut Rows, inner: f32, kind: Squash, outer: f32) {
+    let op = SquashOp { rows: rows.view(), function: kind.into(), inner, outer };
+    cuda.row_op(RowOpKind::Squash, rows.count, rows.width, op, &[op.rows.layout()]);
 }
 
 pub(super) fn norm_heads(
     cuda: &Cuda,
     rows: &mut Rows,
     columns: Range<usize>,
+    head_width: usize,
     weight: &Vector,
     epsilon: f32,
 ) -> Result<()> {
-    check_heads(&columns, weight.len, rows.width)?;
-    let (first, end, head_width) = (columns.start as u32, columns.end as u32, weight.len as u32);
+    check_heads(&columns, head_width, weight.len, rows.width)?;
     let op = NormHeads {
         rows: rows.view(),
         weight: weight.values.address,
-        first,
-        end,
-        head_width,
+        first: columns.start as u32,
+        end: columns.end as u32,
+        head_width: head_width as u32,
         epsilon,
+        weights: weight.len as u64,
     };
     cuda.row_op(
         RowOpKind::NormHeads,
         rows.count,
-        32 * columns.len() / weight.len,
+        32 * columns.len() / head_width,
         op,
         &[op.rows.layout()],
     );
@@ -267,8 +242,7 @@ pub(super) fn join_heads(
 
 pub(super) fn modulate(cuda: &Cuda, rows: &mut Rows, gates: &Rows, squash: Squash) -> Result<()> {
     check_gates(rows.shape(), gates.shape())?;
-    let is_silu = (squash == Squash::Silu).into();
-    let op = Modulate { rows: rows.view(), gates: gates.view(), is_silu };
+    let op = Modulate { rows: rows.view(), gates: gates.view(), function: squash.into() };
     let touches = [op.rows.layout(), op.gates.layout()];
     cuda.row_op(RowOpKind::Modulate, rows.count, rows.width, op, &touches);
     Ok(())
@@ -290,7 +264,7 @@ pub(super) fn add(cuda: &Cuda, residual: &mut Rows, update: &Rows, scale: f32) -
 }
 
 /// Fills both forms of `out` from `rows`. If `rows` has no address, the wire form is in `out`
-/// already, and is only decoded.
+/// already, and is only rearranged.
 fn fill(
     cuda: &Cuda,
     count: usize,
@@ -299,17 +273,15 @@ fn fill(
     out: &mut Operand,
 ) -> Result<()> {
     let width = rows.width as usize;
-    let (wire_bytes, decoded_bytes) =
-        (encoding.row_bytes(width), 2 * width.next_multiple_of(BLOCK));
+    let wire_bytes = encoding.row_bytes(width);
     let wire = out.wire.reserve(&cuda.queue, count * wire_bytes)?;
-    let decoded = out.decoded.reserve(&cuda.queue, count * decoded_bytes)?;
-    (out.encoding, out.rows, out.width) = (encoding, count, width);
-    let op =
-        Encode { rows, wire, decoded, is_int8: (encoding == Encoding::Int8).into(), unused: 0 };
+    out.rows = InputRows::reserve(cuda, &mut out.buffer, encoding, count, width)?;
+    out.encoding = encoding;
+    let op = Encode { rows, wire, out: out.rows.view };
     let touches = [
         rows.layout(),
         RowLayout { address: wire, row_bytes: wire_bytes },
-        RowLayout { address: decoded, row_bytes: decoded_bytes },
+        RowLayout { address: op.out.rows, row_bytes: op.out.row_bytes as usize },
     ];
     cuda.row_op(RowOpKind::Encode, count, width, op, &touches);
     Ok(())

@@ -1,32 +1,17 @@
 //! The tiles of `product.cu`, their kernels, and the choice among them.
 
+use std::sync::Arc;
+
+use super::buffer::Buffer;
 use super::compile::{Compiler, Program, source};
 use super::driver::{Gpu, Kernel};
+use super::formats::{self, SuperBlockSize};
+use super::operand::{QUAD_BLOCKS, row_bytes};
+use super::programs;
+use super::queue::Queue;
 use crate::combine::MAX_STEPS;
 use crate::format::BLOCK;
-use crate::{Error, Result, WeightFormat};
-
-/// Refuses a format that `weights.cuh` does not know. Every matrix needs its format's kernels
-/// first, so no other code here meets such a format.
-pub(super) fn check_format(format: WeightFormat) -> Result<()> {
-    if WeightFormat::ALL.contains(&format) {
-        return Ok(());
-    }
-    Err(Error::Device(format!(
-        "--device cuda cannot compute in {format} weights; \
-         pass --weights q8, q4 or bf16 to round them, or use --device cpu"
-    )))
-}
-
-/// Returns the number by which `weights.cuh` knows a format.
-pub(super) fn format_id(format: WeightFormat) -> usize {
-    match format {
-        WeightFormat::Mxfp4 => 3,
-        WeightFormat::Astc => 6,
-        _ if format.is_palette() => 32 + format.code_bits(),
-        _ => format.code_bits(),
-    }
-}
+use crate::{Encoding, Error, Result, WeightFormat};
 
 /// The part of a product that a block of threads computes, and that each of its warps does. The
 /// choice of tile changes no bit.
@@ -51,31 +36,35 @@ pub(super) const TILES: [Tile; 4] = [
 ];
 
 impl Tile {
-    /// Returns the tiles for a format. The largest tile has no registers to spare for the tables of
-    /// formats with row scales.
+    /// Returns the tiles for a format. The largest has no registers to spare for the integer sums
+    /// and the scales of quantized weights.
     pub fn for_format(format: WeightFormat) -> &'static [Self] {
-        &TILES[..TILES.len() - usize::from(format.has_row_scales())]
+        &TILES[..TILES.len() - usize::from(format.encoding() == Encoding::Int8)]
     }
 
-    pub fn program(self, format: WeightFormat) -> Program<3> {
-        let columns = self.stage_blocks * BLOCK;
-        let stage = self.panels * self.stage_blocks * format.block_bytes()
-            + self.tokens * (2 * columns + 16);
+    pub fn program(self, format: WeightFormat) -> Program<1> {
+        let (encoding, super_block) = (format.encoding(), SuperBlockSize::of(format));
+        // A stage holds whole super-blocks and whole quads. The ring keeps about its size.
+        let quad = if encoding == Encoding::Int8 { QUAD_BLOCKS } else { 1 };
+        let stage_blocks = self.stage_blocks.max(super_block.blocks).max(quad);
+        let stages = (self.stages * self.stage_blocks).div_ceil(stage_blocks).max(2);
+        let stage_bytes = self.panels * stage_blocks / super_block.blocks * super_block.bytes
+            + self.tokens * (row_bytes(encoding, stage_blocks * BLOCK) | 16);
+        let own = [
+            ("PANELS", self.panels),
+            ("TOKENS", self.tokens),
+            ("WARP_PANELS", self.warp_panels),
+            ("WARP_TOKENS", self.warp_tokens),
+            ("STAGE_BLOCKS", stage_blocks),
+            ("STAGES", stages),
+            ("MAX_STEPS", MAX_STEPS as usize),
+        ];
         Program {
             source: source!("product.cu"),
-            kernels: ["product", "activate", "contribute"],
+            kernels: ["product"],
             threads: 32 * (self.panels / self.warp_panels) * (self.tokens / self.warp_tokens),
-            shared_bytes: self.stages * stage,
-            constants: vec![
-                ("BITS", format_id(format)),
-                ("PANELS", self.panels),
-                ("TOKENS", self.tokens),
-                ("WARP_PANELS", self.warp_panels),
-                ("WARP_TOKENS", self.warp_tokens),
-                ("STAGE_BLOCKS", self.stage_blocks),
-                ("STAGES", self.stages),
-                ("MAX_STEPS", MAX_STEPS as usize),
-            ],
+            shared_bytes: stages * stage_bytes,
+            constants: formats::constants(format).into_iter().chain(own).collect(),
         }
     }
 
@@ -91,24 +80,34 @@ impl Tile {
     }
 }
 
-#[derive(Clone, Copy)]
-pub(super) struct TileKernels {
-    pub product: Kernel,
-    pub activate: Kernel,
-    pub contribute: Kernel,
+/// One format's kernels.
+pub struct ProductKernels {
+    /// The product for each of the first tiles that fit this GPU's shared memory.
+    pub(super) tiles: Vec<Kernel>,
+    /// The look-up of embeddings, which a format with row scales does not have.
+    pub(super) embed: Option<Kernel>,
+    /// The entries of the format's grid, if it has one.
+    pub(super) grid: Buffer,
 }
 
-/// One format's kernels, for each of the first tiles that fit this GPU's shared memory.
-pub struct ProductKernels(pub(super) Vec<TileKernels>);
-
 impl ProductKernels {
-    pub(super) fn load(compiler: &Compiler, gpu: &Gpu, format: WeightFormat) -> Result<Self> {
-        check_format(format)?;
+    pub(super) fn load(
+        compiler: &Compiler,
+        queue: &Arc<Queue>,
+        format: WeightFormat,
+    ) -> Result<Self> {
         let programs = Tile::for_format(format).iter().map(|tile| tile.program(format));
-        let kernels = programs.take_while(|p| p.shared_bytes <= gpu.shared_bytes).map(|program| {
-            let [product, activate, contribute] = compiler.load(gpu, &program)?;
-            Ok(TileKernels { product, activate, contribute })
-        });
-        kernels.collect::<Result<_>>().map(Self)
+        let programs = programs.take_while(|it| it.shared_bytes <= queue.gpu.shared_bytes);
+        let loaded =
+            programs.map(|it| compiler.load(&queue.gpu, &it)).collect::<Result<Vec<_>>>()?;
+        if loaded.is_empty() {
+            return Err(Error::Device(format!(
+                "the GPU has too little shared memory for {format}"
+            )));
+        }
+        let embed = programs::embed(format).map(|it| compiler.load(&queue.gpu, &it)).transpose()?;
+        let mut grid = Buffer::default();
+        grid.write(queue, bytemuck::cast_slice(formats::grid_entries(format)))?;
+        Ok(Self { tiles: loaded.into_flattened(), embed: embed.map(|[it]| it), grid })
     }
 }

@@ -13,13 +13,14 @@ use crate::{ExpertsSpec, LayerId, ModelSpec, Slice};
 pub(super) const MAX_RANK: usize = 256;
 const SUFFIXES: [&str; 2] = [".lora_A.weight", ".lora_B.weight"];
 const PROJECTIONS: [[&str; 2]; 3] = [["gate_proj", "w1"], ["up_proj", "w3"], ["down_proj", "w2"]];
+const ROOTS: [&str; 3] = ["base_model", "model", "language_model"];
 const GATES: [&str; 3] = ["gate", "router", "router.layer"];
 const FUSED: [&str; 4] = ["experts", "experts.base_layer", "input_linear", "output_linear"];
 
 /// The weights of the model that a module changes.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Site {
-    /// An ordinary matrix, by its name from the layer's number on.
+    /// An ordinary matrix, by its name from the layer's number on, or else within the model.
     Linear(String),
     /// The gate of the layer with this index.
     Gate(usize),
@@ -50,10 +51,14 @@ impl Site {
     /// Parses the name of a module or a tensor. It ignores the model's prefix before `layers.`, and
     /// a final `.weight`.
     fn named(name: &str) -> Option<Self> {
-        let own = name.split_once("layers.").filter(|_| !name.contains("visual."))?.1;
-        let own = own.trim_end_matches(".weight");
+        let name = Some(name.trim_end_matches(".weight")).filter(|it| !it.contains("visual."))?;
+        let Some((_, own)) = name.split_once("layers.") else {
+            let words = name.split('.').skip_while(|word| ROOTS.contains(word));
+            return Some(Self::Linear(words.collect::<Vec<_>>().join(".")));
+        };
         let (layer, rest) = own.split_once('.')?;
-        let (layer, (block, rest)) = (layer.parse().ok()?, rest.split_once('.')?);
+        let (layer, (block, rest)) =
+            (layer.parse().ok()?, rest.split_once('.').unwrap_or((rest, "")));
         let expert = rest.strip_prefix("experts.").and_then(|rest| rest.split_once('.'));
         Some(match expert {
             _ if !["mlp", "block_sparse_moe"].contains(&block) => Self::Linear(own.into()),
@@ -82,7 +87,13 @@ fn track_shapes(spec: &ModelSpec) -> BTreeMap<Site, [usize; 2]> {
     let matrices = tracks.clone().flat_map(|track| spec.matrices(track)).flat_map(|it| &it.parts);
     let mlps = tracks.flat_map(|track| spec.dense_mlps(track)).flat_map(|mlp| mlp.parts());
     let shape = |slice: &Slice| Some((Site::of(slice)?, slice.shape[..].try_into().ok()?));
-    matrices.chain(mlps).filter_map(shape).collect()
+    let mut shapes: BTreeMap<_, _> = matrices.chain(mlps).filter_map(shape).collect();
+    // No adapter is applied to the embedding or to the logits.
+    let vocabulary = spec.output.iter().chain([&spec.embedding]).flat_map(|it| &it.parts);
+    for site in vocabulary.filter_map(Site::of) {
+        shapes.remove(&site);
+    }
+    shapes
 }
 
 /// Matches an adapter's tensors to the model's weights, and checks their shapes and ranks.

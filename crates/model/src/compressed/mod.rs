@@ -65,7 +65,7 @@ impl Compression {
         serde_json::to_string_pretty(&config)
     }
 
-    fn formats(&self, layer: usize, index: usize, mlp: &MlpSpec) -> Option<[WeightFormat; 2]> {
+    fn formats(&self, layer: usize, index: usize, mlp: &MlpSpec) -> Option<[WeightFormat; 3]> {
         let palette = |half: usize| {
             let digit = self.widths.get(layer)?.as_bytes().get(2 * index + half)?;
             WeightFormat::PALETTES.get(usize::from(digit.checked_sub(b'2')?)).copied()
@@ -73,8 +73,8 @@ impl Compression {
         match self.format {
             Weights::Bf16 => None,
             Weights::Q8 | Weights::Q4 if mlp.formats[0] == WeightFormat::Mxfp4 => Some(mlp.formats),
-            Weights::Palette => Some([palette(0)?, palette(1)?]),
-            weights => Some([weights.feed_forward(); 2]),
+            Weights::Palette => Some([palette(0)?, palette(0)?, palette(1)?]),
+            weights => Some([weights.feed_forward(); 3]),
         }
     }
 

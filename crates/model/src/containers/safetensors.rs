@@ -1,17 +1,42 @@
 //! A checkpoint as transformers saves it: a config, safetensors files and the tokenizer's files.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
 
 use super::container::{Container, Opening};
 use super::place::Place;
 use super::text_folder::TextFolder;
-use crate::config::{parse_json, read_text};
+use crate::config::{parse_json, read_json, read_text};
 use crate::files::{WeightsFile, index_folder, index_safetensors, safetensors_bytes};
 use crate::folder::{CONFIG_FILE, files_in};
 use crate::sources::{CompressedSource, PlainSource, TensorSource};
 use crate::{Compression, Error, Result};
 
+const QUANTIZATION: &str = "quantization_config";
+/// The file in which NVIDIA's Model Optimizer describes its quantization.
+const MODELOPT_FILE: &str = "hf_quant_config.json";
+
 pub(super) struct Safetensors(pub Place);
+
+/// Reads a `config.json`, and adds the quantization that a file beside it describes. `obtain` is
+/// called before that file is looked for.
+pub(crate) fn read_config(path: &Path, obtain: impl FnOnce() -> Result<()>) -> Result<String> {
+    let text = read_text(path)?;
+    let mut config: Value = parse_json(&text, path)?;
+    if !config.is_object() || !config[QUANTIZATION].is_null() {
+        return Ok(text);
+    }
+    obtain()?;
+    let beside = path.with_file_name(MODELOPT_FILE);
+    let settings: Value = if beside.exists() { read_json(&beside)? } else { Value::Null };
+    if settings["quantization"]["quant_algo"].is_null() {
+        return Ok(text);
+    }
+    config[QUANTIZATION] =
+        json!({"quant_method": "modelopt", "quantization": settings["quantization"]});
+    Ok(config.to_string())
+}
 
 impl Container for Safetensors {
     fn place(&self) -> &Place {
@@ -27,7 +52,8 @@ impl Container for Safetensors {
     }
 
     fn config(&self) -> Result<String> {
-        read_text(&self.config_path())
+        let obtain = || self.0.hub.iter().try_for_each(|it| it.obtain_optional(MODELOPT_FILE));
+        read_config(&self.config_path(), obtain)
     }
 
     fn pin(&self, config: &str) -> Result<String> {
@@ -65,7 +91,10 @@ impl Container for Safetensors {
         let source = self.source();
         opening.check_fingerprint(&source, || index.fingerprint(self.config()?.as_bytes()))?;
         match Compression::of(&parse_json(opening.config, &self.config_path())?).ok().flatten() {
-            None => Ok(Box::new(PlainSource { index, formats: opening.formats })),
+            None => {
+                let index = index.renamed(|name| opening.formats.spelling.in_spec(name));
+                Ok(Box::new(PlainSource { index, formats: opening.formats }))
+            }
             Some(compression) if compression.digest == index.checksums_digest()? => {
                 Ok(Box::new(CompressedSource { index }))
             }

@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::{Map, Value};
 use tempfile::TempDir;
 
+use crate::config::parse_json;
 use crate::hub::{OPTIONAL_TEXT_FILES, TOKENIZER_FILES};
 use crate::{Error, Result};
 
@@ -37,6 +39,26 @@ impl TextFolder {
             let cause = format!("cannot write the tokenizer here: {cause}; set TMPDIR");
             write_in(MEMORY_FOLDER.as_ref()).map_err(|_| Error::file(&usual, cause))
         })
+    }
+
+    /// Returns each token's id, if `tokenizer.json` lists them.
+    fn token_ids(&self) -> Result<Option<Map<String, Value>>> {
+        let path = self.path.join("tokenizer.json");
+        if !path.exists() {
+            return Ok(None);
+        }
+        let text = std::fs::read_to_string(&path).map_err(|cause| Error::file(&path, cause))?;
+        let tokenizer: Value = parse_json(&text, &path)?;
+        Ok(tokenizer["model"]["vocab"].as_object().cloned())
+    }
+
+    /// Returns whether two tokenizers are known to differ by more than a few added tokens.
+    pub(crate) fn has_other_tokens_than(&self, other: &Self) -> Result<bool> {
+        let (Some(own), Some(other)) = (self.token_ids()?, other.token_ids()?) else {
+            return Ok(false);
+        };
+        let shared = own.iter().filter(|(token, id)| other.get(*token) == Some(id)).count();
+        Ok(shared * 10 < own.len().max(other.len()) * 9)
     }
 
     pub fn path(&self) -> &Path {

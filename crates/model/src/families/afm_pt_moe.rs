@@ -170,10 +170,8 @@ impl Scope<'_> {
             weights_first: kind? == NormKind::PreScaleRmsNorm,
         };
         Some(NormSpec {
-            weight: Some(self.tensor(name, &[width]).part(self.track, 1)),
-            offset: 0.0,
-            width,
             norm,
+            ..NormSpec::new(self.tensor(name, &[width]).part(self.track, 1), norm.epsilon)
         })
     }
 
@@ -182,10 +180,9 @@ impl Scope<'_> {
         let residual = self.within("residual_connection");
         PartSpec {
             pre_norm: self.norm("norm", config.pre_norm, width),
-            body,
             update_norm: residual.norm("pre_residual_norm", config.pre_residual_norm, width),
             post_norm: residual.norm("post_norm", config.post_norm, width),
-            keeps_state: true,
+            ..PartSpec::without_norm(body)
         }
     }
 

@@ -1,8 +1,11 @@
 //! The settings of the pre-norm decoder of which most families in transformers are variations.
 
+use std::cell::RefCell;
+
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use trackyard_kernels::Swiglu;
 
 use super::input::FamilyInput;
 use super::rope::RopeConfig;
@@ -11,6 +14,9 @@ use crate::stored::{StoredFormats, mxfp4};
 use crate::{NormSpec, Slice};
 
 pub(super) const MAX_CONTEXT_TOKENS: usize = 1 << 24;
+/// The names of a layer that attends to every position, or to those that an indexer picks.
+const FULL_TYPES: [&str; 4] =
+    ["full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"];
 
 #[derive(Deserialize)]
 pub(super) struct Config {
@@ -46,10 +52,14 @@ pub(super) struct Decoder<'a> {
     pub config: Config,
     pub rope: RopeConfig,
     pub stored_formats: StoredFormats,
-    /// Whether the experts are stored in MXFP4, which gives their tensors other names and shapes.
+    /// Whether the experts are stored in MXFP4, and keep that format in memory.
     pub has_mxfp4_experts: bool,
     /// Whether norm weights are stored less one, so that zero means no scaling.
     pub has_zero_centered_norms: bool,
+    /// The activation of every feed-forward and expert.
+    pub swiglu: Swiglu,
+    /// The starts of the names of tensors that a checkpoint may have without a use.
+    pub spare_modules: RefCell<Vec<String>>,
 }
 
 impl<'a> Decoder<'a> {
@@ -89,12 +99,19 @@ impl<'a> Decoder<'a> {
             return Err("partial_rotary_factor is not supported in this family".into());
         }
         let quantization = &settings["quantization_config"];
-        let stored_formats = StoredFormats::declared_by(quantization)
-            .map_err(|cause| format!("quantization_config: {cause}"))?;
+        let stored_formats = StoredFormats::declared_by(&settings)?;
         let has_mxfp4_experts = mxfp4::is_declared(quantization);
         if has_mxfp4_experts && settings["model_type"] != "gpt_oss" {
             return Err("quantization_config: mxfp4 is supported only for gpt_oss".into());
         }
+        // modelopt keeps `expert_dtype` when it has turned those experts into NVFP4.
+        let has_fp4_experts = quantization["quant_method"] == "fp8"
+            && quantization["quant_algo"].is_null()
+            && *quantization.get("expert_dtype").unwrap_or(&settings["expert_dtype"]) == "fp4";
+        if has_fp4_experts && settings["model_type"] != "deepseek_v4" {
+            return Err("expert_dtype: fp4 is supported only for deepseek_v4".into());
+        }
+        let has_mxfp4_experts = has_mxfp4_experts || has_fp4_experts;
         Ok(Self {
             input,
             settings,
@@ -103,6 +120,8 @@ impl<'a> Decoder<'a> {
             stored_formats,
             has_mxfp4_experts,
             has_zero_centered_norms: false,
+            swiglu: Swiglu::default(),
+            spare_modules: RefCell::default(),
         })
     }
 
@@ -128,10 +147,31 @@ impl<'a> Decoder<'a> {
         }
         let types = types.as_array().filter(|types| types.len() == count);
         let types = types.ok_or_else(|| format!("layer_types must be a list of {count}"))?;
-        match types.iter().find(|kind| *kind != other && *kind != "full_attention") {
+        match types.iter().find(|kind| *kind != other && !FULL_TYPES.iter().any(|it| kind == it)) {
             Some(kind) => Err(format!("layer_types has {kind}, which is not supported")),
             None => Ok(types.iter().map(|kind| kind == other).collect()),
         }
+    }
+
+    /// Returns for each layer whether it is recurrent. By default, all are but every `interval`-th.
+    pub fn recurrent_layers(&self, interval: usize) -> Result<Vec<bool>, String> {
+        let all = self.layer_types("linear_attention", |at| !(at + 1).is_multiple_of(interval))?;
+        if !all.contains(&false) {
+            return Err("a model without a layer of full_attention is not supported".into());
+        }
+        Ok(all)
+    }
+
+    /// Returns the prefix of the names of the model's tensors.
+    pub fn root(&self) -> &'static str {
+        let is_nested = (self.input.has)("model.language_model.embed_tokens.weight");
+        if is_nested { "model.language_model" } else { self.input.root }
+    }
+
+    /// Returns a norm that takes each of so many residual streams by itself.
+    pub fn norm_of_streams(&self, name: &str, streams: usize) -> NormSpec {
+        let width = self.config.hidden_size;
+        NormSpec { width, ..self.norm(name, streams * width) }
     }
 
     pub fn norm(&self, name: &str, width: usize) -> NormSpec {

@@ -24,7 +24,7 @@ pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
     });
     let decoder = Decoder::new(input, defaults)?;
     let (Options { use_qk_norm }, routing) = (decoder.options()?, Routing::read(&decoder)?);
-    decoder.spec(|layer| {
+    decoder.spec_with_prediction(|layer| {
         let mut attention = layer.attention(false)?;
         attention.output.parts[0].bias = None;
         let attention = if use_qk_norm { layer.with_head_norms(attention) } else { attention };

@@ -64,7 +64,7 @@ pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
     decoder.spec(|layer| {
         let mut attention = layer.attention(sliding[layer.index])?;
         attention.sinks = Some(layer.tensor("self_attn.sinks", &[attention.shape.heads]));
-        let swiglu = Swiglu { slope, limit, offset: 1.0 };
+        let swiglu = Swiglu { slope, cubic: 0.0, limit, offset: 1.0 };
         let mut experts = layer.experts_of("mlp.router", |index| expert(layer, index, swiglu))?;
         experts.gate.parts = vec![layer.linear("mlp.router", [num_experts, hidden_size], true)];
         Ok((attention.into(), experts.into()))

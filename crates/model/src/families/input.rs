@@ -41,3 +41,16 @@ impl Formats {
         Self { feed_forward, attention: sensitive, vocabulary: sensitive, gate: WeightFormat::Bf16 }
     }
 }
+
+impl FamilyInput<'_> {
+    /// Builds the text model of a multimodal checkpoint. The other models' tensors are never read.
+    pub fn text_model(self, family: Family) -> Result<ModelSpec, String> {
+        let mut text =
+            self.config["text_config"].as_object().ok_or("it has no text_config")?.clone();
+        for name in ["quantization_config", "dtype", "tie_word_embeddings"] {
+            let given = self.config.get(name).filter(|value| !value.is_null());
+            text.extend(given.map(|value| (name.into(), value.clone())));
+        }
+        family(FamilyInput { config: &text.into(), ..self })
+    }
+}

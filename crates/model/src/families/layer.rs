@@ -4,12 +4,14 @@ use trackyard_kernels::{AttentionShape, Gating};
 
 use super::decoder::{Config, Decoder};
 use super::input::Formats;
+use super::rope::RopeConfig;
 use crate::config::{check_divides, check_size};
 use crate::{
-    AttentionSpec, BodySpec, ExpertsSpec, MatrixSpec, MlpSpec, NormSpec, SharedSpec, Slice,
+    AttentionSpec, BodySpec, ExpertsSpec, LayerId, MatrixSpec, MlpSpec, NormSpec, PartSpec,
+    SharedSpec, Slice,
 };
 
-const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
+pub(super) const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
 const MAX_INNER: usize = 1 << 20;
 
 pub(super) enum FeedForward {
@@ -29,6 +31,12 @@ impl From<AttentionSpec> for BodySpec {
     }
 }
 
+/// A layer's parts in order, with the experts that one of them names.
+pub(super) struct LayerParts {
+    pub parts: Vec<PartSpec>,
+    pub experts: Option<(LayerId, ExpertsSpec)>,
+}
+
 pub(super) struct Layer<'a> {
     pub decoder: &'a Decoder<'a>,
     pub config: &'a Config,
@@ -42,12 +50,41 @@ impl<'a> Layer<'a> {
         Self { decoder, config: &decoder.config, formats: decoder.input.formats, index, prefix }
     }
 
+    /// Returns the whole name of one of the layer's modules or tensors.
+    pub fn name(&self, name: &str) -> String {
+        format!("{}.{name}", self.prefix)
+    }
+
+    /// Returns whether this is the layer for multi-token prediction, which has experts and attends
+    /// by itself, whatever the config's lists say of the other layers.
+    pub fn is_for_prediction(&self) -> bool {
+        self.index == self.config.num_hidden_layers
+    }
+
     pub fn has(&self, name: &str) -> bool {
-        (self.decoder.input.has)(&format!("{}.{name}", self.prefix))
+        (self.decoder.input.has)(&self.name(name))
+    }
+
+    /// Allows a checkpoint to have this module, which the layer does not use.
+    pub fn spare(&self, module: &str) {
+        self.decoder.spare_modules.borrow_mut().push(self.name(module));
+    }
+
+    /// Returns the usual two parts, each with a norm before it.
+    pub fn halves(&self, mixer: BodySpec, feed_forward: FeedForward) -> LayerParts {
+        let id = LayerId { track: 0, layer: self.index };
+        let (feed_forward, experts) = match feed_forward {
+            FeedForward::Dense(mlp) => (BodySpec::Dense(mlp), None),
+            FeedForward::Sparse(spec) => (BodySpec::Experts(id), Some((id, *spec))),
+        };
+        let part = |norm, body| PartSpec::new(self.norm(norm, self.config.hidden_size), body);
+        let parts =
+            vec![part("input_layernorm", mixer), part("post_attention_layernorm", feed_forward)];
+        LayerParts { parts, experts }
     }
 
     pub fn tensor(&self, name: &str, shape: &[usize]) -> Slice {
-        Slice::whole(format!("{}.{name}", self.prefix), shape)
+        Slice::whole(self.name(name), shape)
     }
 
     /// Returns a linear module's weight with its bias. `shape` is its outputs and inputs.
@@ -65,28 +102,36 @@ impl<'a> Layer<'a> {
     }
 
     pub fn norm(&self, name: &str, width: usize) -> NormSpec {
-        self.decoder.norm(&format!("{}.{name}", self.prefix), width)
+        self.decoder.norm(&self.name(name), width)
     }
 
     pub fn attention(&self, is_windowed: bool) -> Result<AttentionSpec, String> {
-        let &Config { hidden_size: width, num_attention_heads: heads, attention_bias, .. } =
-            self.config;
+        let &Config { hidden_size, num_attention_heads: heads, .. } = self.config;
         let kv_heads = self.config.num_key_value_heads.unwrap_or(heads);
-        check_divides("num_key_value_heads", kv_heads, "num_attention_heads", heads)?;
-        let head_width = self.config.head_dim.unwrap_or(width / heads);
-        check_size("head_dim", head_width, 1 << 12)?;
+        let width = self.config.head_dim.unwrap_or(hidden_size / heads);
+        let shape = AttentionShape::new(heads, kv_heads, width, 1.0 / (width as f32).sqrt());
+        self.attention_of(shape, &self.decoder.rope, is_windowed)
+    }
+
+    /// Returns attention with a shape and a RoPE that are not the same in all layers.
+    pub fn attention_of(
+        &self,
+        shape: AttentionShape,
+        rope: &RopeConfig,
+        is_windowed: bool,
+    ) -> Result<AttentionSpec, String> {
+        let &Config { hidden_size: width, attention_bias, .. } = self.config;
+        check_divides("num_key_value_heads", shape.kv_heads, "num_attention_heads", shape.heads)?;
+        check_size("head_dim", shape.head_width, 1 << 12)?;
         let window = self.config.sliding_window.filter(|_| is_windowed);
         check_size("sliding_window", window.unwrap_or(1), 1 << 24)?;
-
-        let shape =
-            AttentionShape::new(heads, kv_heads, head_width, 1.0 / (head_width as f32).sqrt());
         let linear =
             |name, shape| self.linear(&format!("self_attn.{name}_proj"), shape, attention_bias);
         let qkv = [("q", shape.query_width()), ("k", shape.kv_width()), ("v", shape.kv_width())];
         let qkv = self.matrix(qkv.map(|(name, rows)| linear(name, [rows, width])));
         let output = self.matrix([linear("o", [width, shape.query_width()])]);
         Ok(AttentionSpec {
-            rope: Some(self.decoder.rope.rope(head_width)?),
+            rope: Some(rope.rope(shape.head_width)?),
             window,
             ..AttentionSpec::new(shape, qkv, output)
         })
@@ -109,7 +154,15 @@ impl<'a> Layer<'a> {
         let shapes = [[inner, width], [inner, width], [width, inner]];
         let linear =
             |at: usize| self.linear(&format!("{module}.{}", names[at]), shapes[at], has_bias);
-        MlpSpec::new(linear(0), linear(1), linear(2), self.formats.feed_forward)
+        self.mlp_of([0, 1, 2].map(linear))
+    }
+
+    fn mlp_of(&self, parts: [Slice; 3]) -> MlpSpec {
+        let [gate, up, down] = parts;
+        MlpSpec {
+            swiglu: self.decoder.swiglu,
+            ..MlpSpec::new(gate, up, down, self.formats.feed_forward)
+        }
     }
 
     pub fn dense(&self) -> Result<FeedForward, String> {
@@ -125,10 +178,15 @@ impl<'a> Layer<'a> {
     pub fn shared(&self, module: &str, inner: usize) -> Result<Option<SharedSpec>, String> {
         check_size("the shared experts' size", inner.max(1), MAX_INNER)?;
         let mlp = MlpSpec {
-            formats: [self.formats.attention; 2],
+            formats: [self.formats.attention; 3],
             ..self.mlp(module, PROJECTIONS, inner)
         };
-        Ok((inner > 0).then_some(SharedSpec { mlp, gate: None }))
+        Ok((inner > 0).then_some(SharedSpec {
+            mlp,
+            gate: None,
+            input_norm: None,
+            output_norm: None,
+        }))
     }
 
     pub fn expert_size(&self) -> usize {
@@ -159,7 +217,7 @@ impl<'a> Layer<'a> {
         let gate_up = self.tensor(gate_up, &[count, 2 * inner, width]);
         let down = self.tensor(down, &[count, width, inner]).part(index, width);
         let [gate, up] = [0, 1].map(|half| gate_up.part(2 * index + half, inner));
-        MlpSpec::new(gate, up, down, self.formats.feed_forward)
+        self.mlp_of([gate, up, down])
     }
 
     /// Returns routed experts under their usual names, whether their tensors are fused or separate.

@@ -1,8 +1,8 @@
-//! Qwen3-Next, and the text model of Qwen3.5, which stores the same layers in other tensors.
+//! Qwen3-Next: Gated DeltaNet among gated attention. Qwen's later families have its layers too.
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use trackyard_kernels::{DeltaShape, DeltaWeights};
+use trackyard_kernels::{Decay, DeltaShape, Squash};
 
 use super::decoder::Decoder;
 use super::input::FamilyInput;
@@ -40,6 +40,7 @@ impl Options {
             value_heads,
             value_width,
             taps: self.linear_conv_kernel_dim,
+            decay: Decay::ByHead,
         })
     }
 }
@@ -64,30 +65,74 @@ fn fused_by_key_head(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
     [input.concat(), qkvz.of_each(heads, keys_end + values..keys_end + 2 * values)]
 }
 
-/// Returns Qwen3.5's projections, which have a tensor each.
-fn separate(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
+/// Returns the projections of Qwen3.5 and later, which have a tensor each.
+pub(super) fn separate(layer: &Layer, shape: &DeltaShape) -> [Vec<Slice>; 2] {
     let input = [("qkv", shape.channels()), ("b", shape.value_heads), ("a", shape.value_heads)];
     let input = input.map(|(name, outputs)| projection(layer, name, outputs));
     [input.into(), vec![projection(layer, "z", shape.output_width())]]
 }
 
-fn delta(layer: &Layer, shape: DeltaShape, projections: Projections) -> BodySpec {
-    let [input, gate] = projections(layer, &shape).map(|parts| layer.matrix(parts));
-    let weights = DeltaWeights {
-        convolution: layer
-            .tensor("linear_attn.conv1d.weight", &[shape.channels(), 1, shape.taps])
-            .transposed(),
-        log_rates: layer.tensor("linear_attn.A_log", &[shape.value_heads]),
-        biases: layer.tensor("linear_attn.dt_bias", &[shape.value_heads]),
-    };
-    let norm = NormSpec { offset: 0.0, ..layer.norm("linear_attn.norm", shape.value_width) };
-    let sizes = [layer.config.hidden_size, shape.output_width()];
-    let output = layer.matrix([layer.linear("linear_attn.out_proj", sizes, false)]);
-    BodySpec::Delta(Box::new(DeltaSpec { shape, input, weights, norm, gate, output }))
+/// The settings of a model in which most layers are DeltaNet layers.
+pub(super) struct Hybrid {
+    shape: DeltaShape,
+    /// The function of each DeltaNet layer's gate.
+    squash: Squash,
+    is_recurrent: Vec<bool>,
+    sparsity: Sparsity,
+    shared_size: usize,
+}
+
+impl Hybrid {
+    pub fn read(decoder: &Decoder, squash: Squash) -> Result<Self, String> {
+        decoder.only("attn_output_gate", &[json!(true)])?;
+        let options: Options = decoder.options()?;
+        Ok(Self {
+            shape: options.shape()?,
+            squash,
+            is_recurrent: decoder.recurrent_layers(options.full_attention_interval)?,
+            sparsity: decoder.options()?,
+            shared_size: options.shared_expert_intermediate_size,
+        })
+    }
+
+    /// Returns the layer's mixer, unless that is attention.
+    pub fn delta(&self, layer: &Layer, projections: Projections) -> Option<BodySpec> {
+        let is_recurrent = !layer.is_for_prediction() && self.is_recurrent[layer.index];
+        let &Self { shape, squash, .. } = is_recurrent.then_some(self)?;
+        let [input, gate] = projections(layer, &shape).map(|parts| layer.matrix(parts));
+        let taps = layer.tensor("linear_attn.conv1d.weight", &[shape.channels(), 1, shape.taps]);
+        let sizes = [layer.config.hidden_size, shape.output_width()];
+        Some(BodySpec::Delta(Box::new(DeltaSpec {
+            shape,
+            input,
+            decay: None,
+            convolution: vec![taps.transposed()],
+            log_rates: layer.tensor("linear_attn.A_log", &[shape.value_heads]),
+            biases: layer.tensor("linear_attn.dt_bias", &[shape.value_heads]),
+            norm: NormSpec { offset: 0.0, ..layer.norm("linear_attn.norm", shape.value_width) },
+            gate_bottleneck: None,
+            gate,
+            squash,
+            output: layer.matrix([layer.linear("linear_attn.out_proj", sizes, false)]),
+        })))
+    }
+
+    pub fn feed_forward(&self, layer: &Layer) -> Result<FeedForward, String> {
+        if !self.sparsity.includes(layer)? {
+            return layer.dense();
+        }
+        let mut spec = layer.experts()?;
+        spec.shared = layer.shared("mlp.shared_expert", self.shared_size)?;
+        let gate = layer.linear("mlp.shared_expert_gate", [1, layer.config.hidden_size], false);
+        if let Some(shared) = &mut spec.shared {
+            shared.gate = Some(MatrixSpec::new(gate, layer.formats.gate));
+        }
+        Ok(spec.into())
+    }
 }
 
 /// Returns attention with an output gate. In `q_proj`, each head's gate follows its query.
-fn gated_attention(layer: &Layer) -> Result<AttentionSpec, String> {
+pub(super) fn gated_attention(layer: &Layer) -> Result<AttentionSpec, String> {
     let mut spec = layer.with_head_norms(layer.attention(false)?);
     let (heads, width) = (spec.shape.heads, spec.shape.head_width);
     let sizes = [2 * heads * width, layer.config.hidden_size];
@@ -97,17 +142,7 @@ fn gated_attention(layer: &Layer) -> Result<AttentionSpec, String> {
     Ok(spec)
 }
 
-fn experts(layer: &Layer, shared_size: usize) -> Result<FeedForward, String> {
-    let mut spec = layer.experts()?;
-    spec.shared = layer.shared("mlp.shared_expert", shared_size)?;
-    let gate = layer.linear("mlp.shared_expert_gate", [1, layer.config.hidden_size], false);
-    if let Some(shared) = &mut spec.shared {
-        shared.gate = Some(MatrixSpec::new(gate, layer.formats.gate));
-    }
-    Ok(spec.into())
-}
-
-fn defaults() -> Value {
+pub(super) fn defaults() -> Value {
     json!({
         "vocab_size": 151936, "hidden_size": 2048, "intermediate_size": 5632,
         "num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2,
@@ -119,53 +154,19 @@ fn defaults() -> Value {
     })
 }
 
-fn hybrid(mut decoder: Decoder, projections: Projections) -> Result<ModelSpec, String> {
+pub(super) fn stack(mut decoder: Decoder, projections: Projections) -> Result<ModelSpec, String> {
     decoder.has_zero_centered_norms = true;
-    decoder.only("attn_output_gate", &[json!(true)])?;
     decoder.only("output_gate_type", &[json!("silu"), json!("swish")])?;
-    let (options, sparsity): (Options, Sparsity) = (decoder.options()?, decoder.options()?);
-    let (shape, interval) = (options.shape()?, options.full_attention_interval);
-    let is_recurrent =
-        decoder.layer_types("linear_attention", |at| !(at + 1).is_multiple_of(interval))?;
-    if !is_recurrent.contains(&false) {
-        return Err("a model without a layer of full_attention is not supported".into());
-    }
-    decoder.spec(|layer| {
-        let mixer = match is_recurrent[layer.index] {
-            true => delta(layer, shape, projections),
-            false => gated_attention(layer)?.into(),
+    let hybrid = Hybrid::read(&decoder, Squash::Silu)?;
+    decoder.spec_with_prediction(|layer| {
+        let mixer = match hybrid.delta(layer, projections) {
+            Some(delta) => delta,
+            None => gated_attention(layer)?.into(),
         };
-        match sparsity.includes(layer)? {
-            true => Ok((mixer, experts(layer, options.shared_expert_intermediate_size)?)),
-            false => Ok((mixer, layer.dense()?)),
-        }
+        Ok((mixer, hybrid.feed_forward(layer)?))
     })
 }
 
 pub(super) fn spec(input: FamilyInput) -> Result<ModelSpec, String> {
-    hybrid(Decoder::new(input, defaults())?, fused_by_key_head)
-}
-
-pub(super) fn text_3_5(input: FamilyInput) -> Result<ModelSpec, String> {
-    let mut defaults = defaults();
-    for (name, value) in [
-        ("vocab_size", 248_320),
-        ("num_hidden_layers", 40),
-        ("num_experts", 256),
-        ("num_experts_per_tok", 8),
-    ] {
-        defaults[name] = value.into();
-    }
-    let decoder = Decoder::new(input, defaults)?;
-    decoder.only("norm_topk_prob", &[json!(true)])?;
-    hybrid(decoder, separate)
-}
-
-/// Builds the text model of a multimodal checkpoint. The vision model's tensors are never read.
-pub(super) fn multimodal_3_5(input: FamilyInput) -> Result<ModelSpec, String> {
-    let mut text = input.config["text_config"].as_object().ok_or("it has no text_config")?.clone();
-    for name in ["quantization_config", "tie_word_embeddings"] {
-        text.extend(input.config.get(name).map(|value| (name.into(), value.clone())));
-    }
-    text_3_5(FamilyInput { config: &text.into(), ..input })
+    stack(Decoder::new(input, defaults())?, fused_by_key_head)
 }

@@ -3,7 +3,7 @@
 use std::f64::consts::TAU;
 
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use trackyard_kernels::{Rope, RopeScaling};
 
 use crate::config::{parse, positive};
@@ -62,6 +62,11 @@ impl RopeConfig {
         parse(&fields.into()).map_err(|cause| format!("rope_parameters: {cause}"))
     }
 
+    /// Reads the settings of one kind of layer, in a model with this context.
+    pub fn of(settings: Value, context: usize) -> Result<Self, String> {
+        Self::read(&json!({"rope_parameters": settings, "max_position_embeddings": context}))
+    }
+
     fn kind(&self) -> &str {
         self.rope_type.as_deref().or(self.r#type.as_deref()).unwrap_or("default")
     }
@@ -100,7 +105,8 @@ impl RopeConfig {
     }
 
     pub fn rope(&self, head_width: usize) -> Result<Rope, String> {
-        let width = (head_width as f64 * self.partial_rotary_factor.unwrap_or(1.0)) as usize;
+        let rotated = (head_width as f64 * self.partial_rotary_factor.unwrap_or(1.0)) as usize;
+        let width = if self.kind() == "proportional" { head_width } else { rotated };
         if width % 2 == 1 || !(2..=head_width).contains(&width) {
             return Err(format!(
                 "head_dim × partial_rotary_factor must be even and fit a head, but is {width}"
@@ -111,6 +117,10 @@ impl RopeConfig {
         rope.scaling = match self.kind() {
             "default" => RopeScaling::None,
             "linear" => RopeScaling::Linear { factor: factor? },
+            "proportional" => RopeScaling::Proportional {
+                factor: positive("factor", self.factor.unwrap_or(1.0))?,
+                rotated_pairs: rotated / 2,
+            },
             "llama3" => RopeScaling::Llama3 {
                 factor: factor?,
                 context: self.original_max_position_embeddings as f32,

@@ -1,7 +1,5 @@
 //! What the models of Apple's `tamm` library have in common.
 
-use std::collections::BTreeMap;
-
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use trackyard_kernels::{AttentionShape, Rope};
@@ -80,25 +78,12 @@ pub(super) fn model(
     formats: Formats,
 ) -> Result<ModelSpec, String> {
     check_size("vocab_size", vocab_size, 1 << 22)?;
-    Ok(ModelSpec {
-        vocab_size,
-        width,
-        context_tokens: CONTEXT_TOKENS,
-        embedding_scale: 1.0,
-        residual_scale: 1.0,
-        logit_scale: 1.0,
-        embedding: MatrixSpec::new(
-            Slice::whole("embedding.weight", &[vocab_size, width]),
-            formats.vocabulary,
-        ),
+    let embedding = Slice::whole("embedding.weight", &[vocab_size, width]);
+    let final_norm = NormSpec::new(Slice::whole("output_norm.weight", &[width]), epsilon);
+    Ok(ModelSpec::new(
+        MatrixSpec::new(embedding, formats.vocabulary),
         blocks,
-        splits_by_heads: true,
-        experts: BTreeMap::new(),
-        final_norm: NormSpec::new(Slice::whole("output_norm.weight", &[width]), epsilon),
-        output: None,
-        encoder: None,
-        weights: Default::default(),
-        stored_formats: Default::default(),
-        is_compressed: false,
-    })
+        final_norm,
+        CONTEXT_TOKENS,
+    ))
 }

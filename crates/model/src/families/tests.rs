@@ -76,7 +76,7 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({"rope_parameters": {"full_attention": {}}}), "full_attention"),
         (json!({"partial_rotary_factor": 0.5}), "partial_rotary_factor"),
         (json!({"per_layer_config": {"1": {}}}), "per_layer_config"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "awq"),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "hqq"),
         (json!({"quantization_config": {"quant_method": "mxfp4"}}), "mxfp4"),
         (fp8("fmt", json!("e5m2")), "e5m2"),
         (fp8("expert_dtype", json!("fp4")), "expert_dtype"),
@@ -100,6 +100,26 @@ fn what_cannot_run_is_refused_by_name() {
         (json!({"model_type": "qwen3_next", "attn_output_gate": false}), "attn_output_gate"),
         (json!({"model_type": "qwen3_next", "num_hidden_layers": 3}), "full_attention"),
         (json!({"model_type": "qwen3_5_moe"}), "text_config"),
+        (json!({"model_type": "minimax_m2", "use_qk_norm": false}), "use_qk_norm"),
+        (json!({"model_type": "deepseek_v32", "index_topk": 0}), "index_topk"),
+        (json!({"model_type": "glm_moe_dsa", "index_topk_pattern": "S".repeat(24)}), "no indexer"),
+        (json!({"model_type": "glm_moe_dsa", "indexer_types": ["full"]}), "indexer_types"),
+        (json!({"model_type": "glm5_next", "mhc": false}), "mhc"),
+        (json!({"model_type": "glm5_next", "index_kpool": 7}), "index_kpool"),
+        (json!({"model_type": "glm5_next", "hc_mult": 99}), "hc_mult"),
+        (json!({"model_type": "deepseek_v4"}), "num_key_value_heads"),
+        (
+            json!({"model_type": "deepseek_v4", "num_key_value_heads": 1, "compress_ratios": [2]}),
+            "compress_ratios",
+        ),
+        (json!({"model_type": "gemma4_text", "num_kv_shared_layers": 24}), "no cache to read"),
+        (
+            json!({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}),
+            "bidirectional",
+        ),
+        (json!({"model_type": "qwen4_exp_text"}), "indexer_n_heads"),
+        (json!({"model_type": "qwen4_moe_text", "ple_layer_ids": [1]}), "eos_token_id"),
+        (json!({"model_type": "qwen4_moe_text", "ple_layer_ids": [25]}), "ple_layer_ids"),
     ] {
         let error = granite(changes).map(drop).unwrap_err();
         assert!(error.contains(named), "{error}");

@@ -24,6 +24,11 @@ impl TensorIndex {
         self.0.insert(location.name.clone(), location);
     }
 
+    /// Returns the index under other names. Each location keeps the name that its file has.
+    pub fn renamed(self, rename: impl Fn(&str) -> String) -> Self {
+        Self(self.0.into_iter().map(|(name, location)| (rename(&name), location)).collect())
+    }
+
     pub fn get(&self, name: &str) -> Option<&Location> {
         self.0.get(name)
     }

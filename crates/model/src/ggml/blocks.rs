@@ -6,7 +6,9 @@
 use std::array::from_fn;
 
 use half::f16;
-use trackyard_kernels::{Affine, BLOCK, SuperBlock};
+use trackyard_kernels::{Affine, BLOCK, Error, Result, SuperBlock};
+
+use super::grids;
 
 /// The bytes of a block's codes of four bits.
 const NIBBLE_BYTES: usize = BLOCK / 2;
@@ -37,10 +39,8 @@ fn separate<const SCALE: usize, const CODES: usize>(
 /// Unpacks 32 codes of four bits. The low nibbles are the first 16, and the high ones the rest.
 #[inline(always)]
 fn split_nibbles(bytes: &[u8], codes: &mut [u8]) {
-    for index in 0..NIBBLE_BYTES {
-        codes[index] = bytes[index] & 0xf;
-        codes[NIBBLE_BYTES + index] = bytes[index] >> 4;
-    }
+    codes[..BLOCK].fill(0);
+    add_fields::<4, NIBBLE_BYTES>(&bytes[..NIBBLE_BYTES], 0, &mut codes[..BLOCK]);
 }
 
 /// Reorders 32 codes of four bits so that neighbours share a byte.
@@ -93,13 +93,26 @@ fn add_fifth_bits(bits: &[u8], codes: &mut [u8]) {
 #[inline(always)]
 fn add_fields<const BITS: usize, const RUN: usize>(bytes: &[u8], shift: usize, codes: &mut [u8]) {
     let runs = codes.as_chunks_mut::<RUN>().0.chunks_exact_mut(8 / BITS);
+    let mask = u64::from_le_bytes([(1 << BITS) - 1; 8]);
     for (bytes, runs) in bytes.as_chunks::<RUN>().0.iter().zip(runs) {
         for (field, codes) in runs.iter_mut().enumerate() {
-            for (code, byte) in codes.iter_mut().zip(bytes) {
-                *code |= (byte >> (field * BITS) & ((1 << BITS) - 1)) << shift;
+            // The compiler would take single bytes one at a time.
+            for (codes, bytes) in
+                codes.chunks_exact_mut(RUN.min(8)).zip(bytes.chunks_exact(RUN.min(8)))
+            {
+                let word = word_of(codes) | (word_of(bytes) >> (field * BITS) & mask) << shift;
+                codes.copy_from_slice(&word.to_le_bytes()[..codes.len()]);
             }
         }
     }
+}
+
+/// Reads up to eight bytes.
+#[inline(always)]
+fn word_of(bytes: &[u8]) -> u64 {
+    let mut word = [0; 8];
+    word[..bytes.len()].copy_from_slice(bytes);
+    u64::from_le_bytes(word)
 }
 
 fn q4_1(block: &[u8; 20], out: &mut SuperBlock) {
@@ -207,9 +220,9 @@ fn repack<const BYTES: usize>(
     bytes
 }
 
-pub(super) fn to_affine(format: Affine, bytes: Vec<u8>) -> Vec<u8> {
+pub(super) fn to_affine(format: Affine, bytes: Vec<u8>) -> Result<Vec<u8>> {
     // Each arm names its format again, so that the compiler folds the format's layout.
-    match format {
+    Ok(match format {
         Affine::Q4_1 => repack(Affine::Q4_1, bytes, q4_1),
         Affine::Q5_0 => repack(Affine::Q5_0, bytes, q5_0),
         Affine::Q5_1 => repack(Affine::Q5_1, bytes, q5_1),
@@ -220,5 +233,13 @@ pub(super) fn to_affine(format: Affine, bytes: Vec<u8>) -> Vec<u8> {
         Affine::Q6K => repack(Affine::Q6K, bytes, q6_k),
         Affine::Iq4Nl => repack(Affine::Iq4Nl, bytes, iq4_nl),
         Affine::Iq4Xs => repack(Affine::Iq4Xs, bytes, iq4_xs),
-    }
+        Affine::Iq1S => repack(Affine::Iq1S, bytes, grids::iq1_s),
+        Affine::Iq1M => repack(Affine::Iq1M, bytes, grids::iq1_m),
+        Affine::Iq2Xxs => repack(Affine::Iq2Xxs, bytes, grids::iq2_xxs),
+        Affine::Iq2Xs => repack(Affine::Iq2Xs, bytes, grids::iq2_xs),
+        Affine::Iq2S => repack(Affine::Iq2S, bytes, grids::iq2_s),
+        Affine::Iq3Xxs => repack(Affine::Iq3Xxs, bytes, grids::iq3_xxs),
+        Affine::Iq3S => repack(Affine::Iq3S, bytes, grids::iq3_s),
+        _ => return Err(Error::Encoding(format!("GGUF has no type for {format:?}"))),
+    })
 }

@@ -1,7 +1,7 @@
 //! The tensor types of GGUF files.
 //!
-//! This table is the only place that knows a type's number and size. `blocks.rs` repacks the types
-//! that a format of the kernels holds exactly, and `grids.rs` dequantizes the others.
+//! This table is the only place that knows a type's number and size. `blocks.rs` and `grids.rs`
+//! repack each quantized type into the format of the kernels that holds it exactly.
 
 mod blocks;
 mod grids;
@@ -9,8 +9,6 @@ mod grids;
 mod tests;
 
 use trackyard_kernels::{Affine, Dtype, Error, Form, Palette, Tensor, WeightFormat};
-
-use self::grids::GridType;
 
 /// How a type's bytes become a tensor.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -20,7 +18,8 @@ enum Coding {
     Q4,
     Mxfp4,
     Affine(Affine),
-    Grid(GridType),
+    /// The bytes are no weights, and `stored/whole_numbers.rs` reads them.
+    WholeNumbers,
 }
 
 /// A type that we can read.
@@ -46,28 +45,27 @@ const TYPES: [GgmlType; 23] = [
     GgmlType::new(12, "Q4_K", 256, 144, Coding::Affine(Affine::Q4K)),
     GgmlType::new(13, "Q5_K", 256, 176, Coding::Affine(Affine::Q5K)),
     GgmlType::new(14, "Q6_K", 256, 210, Coding::Affine(Affine::Q6K)),
-    GgmlType::new(16, "IQ2_XXS", 256, 66, Coding::Grid(GridType::Iq2Xxs)),
-    GgmlType::new(17, "IQ2_XS", 256, 74, Coding::Grid(GridType::Iq2Xs)),
-    GgmlType::new(18, "IQ3_XXS", 256, 98, Coding::Grid(GridType::Iq3Xxs)),
-    GgmlType::new(19, "IQ1_S", 256, 50, Coding::Grid(GridType::Iq1S)),
+    GgmlType::new(16, "IQ2_XXS", 256, 66, Coding::Affine(Affine::Iq2Xxs)),
+    GgmlType::new(17, "IQ2_XS", 256, 74, Coding::Affine(Affine::Iq2Xs)),
+    GgmlType::new(18, "IQ3_XXS", 256, 98, Coding::Affine(Affine::Iq3Xxs)),
+    GgmlType::new(19, "IQ1_S", 256, 50, Coding::Affine(Affine::Iq1S)),
     GgmlType::new(20, "IQ4_NL", 32, 18, Coding::Affine(Affine::Iq4Nl)),
-    GgmlType::new(21, "IQ3_S", 256, 110, Coding::Grid(GridType::Iq3S)),
-    GgmlType::new(22, "IQ2_S", 256, 82, Coding::Grid(GridType::Iq2S)),
+    GgmlType::new(21, "IQ3_S", 256, 110, Coding::Affine(Affine::Iq3S)),
+    GgmlType::new(22, "IQ2_S", 256, 82, Coding::Affine(Affine::Iq2S)),
     GgmlType::new(23, "IQ4_XS", 256, 136, Coding::Affine(Affine::Iq4Xs)),
-    GgmlType::new(29, "IQ1_M", 256, 56, Coding::Grid(GridType::Iq1M)),
+    GgmlType::new(29, "IQ1_M", 256, 56, Coding::Affine(Affine::Iq1M)),
     GgmlType::new(30, "BF16", 1, 2, Coding::Floats(Dtype::Bf16)),
     GgmlType::new(39, "MXFP4", 32, 17, Coding::Mxfp4),
 ];
 
 /// The other types that llama.cpp has or once had.
-const REFUSED: [(u32, &str); 21] = [
+const REFUSED: [(u32, &str); 20] = [
     (4, "Q4_2"),
     (5, "Q4_3"),
     (9, "Q8_1"),
     (15, "Q8_K"),
     (24, "I8"),
     (25, "I16"),
-    (26, "I32"),
     (27, "I64"),
     (28, "F64"),
     (31, "Q4_0_4_4"),
@@ -85,6 +83,8 @@ const REFUSED: [(u32, &str); 21] = [
 ];
 
 impl GgmlType {
+    pub const WHOLE_NUMBERS: Self = Self::new(26, "I32", 1, 4, Coding::WholeNumbers);
+
     const fn new(
         id: u32,
         name: &'static str,
@@ -97,14 +97,14 @@ impl GgmlType {
 
     /// Finds the type with this number in a file. The error is the name of a type that we refuse.
     pub fn from_id(id: u32) -> Result<Self, String> {
-        TYPES.into_iter().find(|it| it.id == id).ok_or_else(|| {
+        TYPES.into_iter().chain([Self::WHOLE_NUMBERS]).find(|it| it.id == id).ok_or_else(|| {
             let refused = REFUSED.into_iter().find(|it| it.0 == id);
             refused.map_or_else(|| format!("type {id}"), |it| it.1.into())
         })
     }
 
     pub fn from_name(name: &str) -> Option<Self> {
-        TYPES.into_iter().find(|it| it.name == name)
+        TYPES.into_iter().chain([Self::WHOLE_NUMBERS]).find(|it| it.name == name)
     }
 
     /// Returns llama.cpp's name, such as `Q4_K`. It is also a [`crate::files::Location`]'s `dtype`.
@@ -122,10 +122,10 @@ impl GgmlType {
         self.block_weights > 1
     }
 
-    /// Returns the format in memory that holds a quantized type's values exactly, if there is one.
+    /// Returns the format in memory that holds a quantized type's values exactly.
     pub fn exact_format(self) -> Option<WeightFormat> {
         match self.coding {
-            Coding::Floats(_) | Coding::Grid(_) => None,
+            Coding::Floats(_) | Coding::WholeNumbers => None,
             Coding::Affine(format) => Some(WeightFormat::Affine(format)),
             Coding::Q8 => Some(WeightFormat::Q8),
             Coding::Q4 => Some(WeightFormat::Q4),
@@ -133,7 +133,7 @@ impl GgmlType {
         }
     }
 
-    /// Decodes whole rows, which keep their codes if the type has an exact format.
+    /// Decodes whole rows, which keep their codes.
     pub fn decode(
         self,
         rows: usize,
@@ -149,14 +149,12 @@ impl GgmlType {
         let coded = |format| Form::Coded(format, Palette::default());
         let (form, bytes) = match self.coding {
             Coding::Floats(dtype) => (Form::Floats(dtype), bytes),
-            Coding::Grid(grid) => {
-                (Form::Floats(Dtype::F32), grid.dequantize(&bytes, self.block_bytes))
-            }
+            Coding::WholeNumbers => return Err(Error::Encoding("I32 holds no weights".into())),
             Coding::Q8 => (coded(WeightFormat::Q8), blocks::to_q8(bytes, columns)),
             Coding::Q4 => (coded(WeightFormat::Q4), blocks::to_q4(bytes, columns)),
             Coding::Mxfp4 => (coded(WeightFormat::Mxfp4), blocks::to_mxfp4(bytes, columns)),
             Coding::Affine(format) => {
-                (coded(WeightFormat::Affine(format)), blocks::to_affine(format, bytes))
+                (coded(WeightFormat::Affine(format)), blocks::to_affine(format, bytes)?)
             }
         };
         Tensor::of_form(form, rows, columns, bytes)

@@ -33,7 +33,8 @@ fn every_type_has_the_values_of_the_gguf_package_or_is_refused_by_name() {
     assert_eq!(expected.iter().filter(|it| it.2.is_some()).count(), TYPES.len());
     for (id, name, digest) in expected {
         let Some(digest) = digest else {
-            assert_eq!(GgmlType::from_id(id), Err(name));
+            let found = if name == "I32" { Ok(GgmlType::WHOLE_NUMBERS) } else { Err(name) };
+            assert_eq!(GgmlType::from_id(id), found);
             continue;
         };
         let kind = GgmlType::from_id(id).unwrap();
@@ -49,6 +50,7 @@ fn every_type_has_the_values_of_the_gguf_package_or_is_refused_by_name() {
 fn exact_formats_hold_the_same_values_in_at_most_5_percent_more_memory() {
     let cpu = Cpu::new(Isa::fastest(), NonZeroUsize::MIN).unwrap();
     for kind in TYPES {
+        assert_eq!(kind.exact_format().is_some(), kind.is_quantized());
         let Some(format) = kind.exact_format() else { continue };
         let in_file = ROWS * kind.row_bytes(256).unwrap();
         assert!(100 * format.matrix_bytes(ROWS, 256) <= 105 * in_file, "{format}");

@@ -78,7 +78,10 @@ impl Snapshot {
     /// once, and takes the files in the cache if that fails.
     pub fn names_unless_safetensors(&self) -> Option<Vec<String>> {
         let asked = || {
-            let ask = || ask(&self.downloader.settings, &self.id, &self.commit).ok();
+            let warn =
+                |cause: &Failure| tracing::warn!("cannot list the files of {}: {cause}", self.id);
+            let ask =
+                || ask(&self.downloader.settings, &self.id, &self.commit).inspect_err(warn).ok();
             Some(self.keep_names((!self.is_unreachable).then(ask)??))
         };
         let names =
@@ -86,7 +89,7 @@ impl Snapshot {
         (!self.has_safetensors()).then(names)
     }
 
-    fn kept_names(&self) -> Option<Vec<String>> {
+    pub(super) fn kept_names(&self) -> Option<Vec<String>> {
         read_json(&self.cache.listing(&self.commit)).ok()
     }
 

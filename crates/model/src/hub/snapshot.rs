@@ -17,13 +17,15 @@ use crate::{Error, Result, write_whole};
 const COMMIT_DIGITS: usize = 40;
 /// The files that may hold the tokenizer. Kimi K2 has only the second.
 pub(crate) const TOKENIZER_FILES: [&str; 2] = ["tokenizer.json", "tiktoken.model"];
-pub(crate) const OPTIONAL_TEXT_FILES: [&str; 8] = [
+pub(crate) const OPTIONAL_TEXT_FILES: [&str; 10] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "generation_config.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
     "chat_template.json",
+    "encoding/encoding_dsv32.py",
+    "encoding/encoding_dsv4.py",
     "preprocessor_config.json",
     "processor_config.json",
 ];
@@ -216,6 +218,17 @@ impl Snapshot {
     pub async fn require(self: &Arc<Self>, name: &str) -> Result<()> {
         let (snapshot, name) = (self.clone(), name.to_owned());
         blocking(&self.id, move || snapshot.obtain_required(&name)).await
+    }
+
+    /// Downloads a file that few repositories have. If the hub cannot be asked, the cache decides.
+    pub fn obtain_optional(&self, name: &str) -> Result<()> {
+        let is_listed = || self.kept_names().map(|names| names.iter().any(|it| it == name));
+        let is_found =
+            || !self.is_unreachable && matches!(self.find(name, Retry::brief()), Ok(Some(_)));
+        if self.is_known(name) || is_listed().unwrap_or_else(is_found) {
+            self.obtain(name, Blob::is_sound)?;
+        }
+        Ok(())
     }
 
     /// Downloads the tokenizer and the files that go with it.

@@ -12,5 +12,5 @@ pub(crate) use self::compressed::CompressedSource;
 pub(crate) use self::located::Located;
 pub(crate) use self::plain::PlainSource;
 pub(crate) use self::random::RandomSource;
-pub use self::random::random_tensor;
-pub(crate) use self::tensor_source::{TensorSource, read_slices};
+pub use self::random::{random_affine, random_tensor};
+pub(crate) use self::tensor_source::{TensorSource, read_apart, read_slices};

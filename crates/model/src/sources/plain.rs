@@ -19,7 +19,7 @@ pub(crate) struct PlainSource {
 
 impl TensorSource for PlainSource {
     fn has(&self, tensor: &str) -> bool {
-        self.index.has(tensor)
+        self.index.has(tensor) || self.formats.has(&self.index, tensor)
     }
 
     /// Locates consecutive slices of one tensor together, so that they take one read.
@@ -40,8 +40,12 @@ impl TensorSource for PlainSource {
             stacks.contains(stack) && !self.has(&format!("{stack}{layer}.{PREDICTION_TENSOR}"))
         };
         let leftover = self.index.names().filter(|name| !used.contains(name)).find(|name| {
-            let is_parameter = name.ends_with(".weight") || name.ends_with(".bias");
-            is_parameter && layer_of(name).is_some_and(is_own_layer)
+            // AutoGPTQ saves a bias of zeros for every module that has none.
+            let is_real = |module| !self.index.has(&format!("{module}.g_idx"));
+            let is_parameter =
+                name.ends_with(".weight") || name.strip_suffix(".bias").is_some_and(is_real);
+            let is_spare = || spec.spare_modules.iter().any(|module| name.starts_with(module));
+            is_parameter && layer_of(name).is_some_and(is_own_layer) && !is_spare()
         });
         leftover.map_or(Ok(()), |name| Err(Error::unused(name)))
     }

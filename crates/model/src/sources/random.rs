@@ -4,7 +4,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use trackyard_kernels::{
-    Dtype, Expansion, LoraShape, LoraUpdate, LowRank, MlpShape, Shrink, Tensor,
+    Affine, Dtype, Expansion, Form, LoraShape, LoraUpdate, LowRank, MlpShape, Palette, Shrink,
+    SuperBlock, Tensor, WeightFormat,
 };
 
 use super::located::Located;
@@ -12,6 +13,7 @@ use super::tensor_source::TensorSource;
 use crate::digest::{ExtentBytes, HashingReader};
 use crate::files::Extent;
 use crate::stored::StoredTensor;
+use crate::stored::whole_numbers::{DIGITS, to_digits};
 use crate::{Error, MlpSpec, ModelSpec, Result, Slice};
 
 /// Returns bf16 values that are uniform within `spread` of `mean`.
@@ -38,6 +40,36 @@ fn uniform(
 /// Returns a random matrix whose outputs are as large as its inputs.
 pub fn random_tensor(seed: u64, rows: usize, columns: usize) -> trackyard_kernels::Result<Tensor> {
     uniform(seed, rows, columns, 0.0, (3.0 / columns as f32).sqrt())
+}
+
+/// Returns random weights in a format that nothing is rounded to.
+pub fn random_affine(
+    format: Affine,
+    seed: u64,
+    rows: usize,
+    columns: usize,
+) -> trackyard_kernels::Result<Tensor> {
+    // Super-blocks and rows repeat after these primes, since noise is slow to make.
+    const SUPER_BLOCKS: usize = 61;
+    const ROWS: usize = 37;
+    let mut noise = blake3::Hasher::new().update(&seed.to_le_bytes()).finalize_xof();
+    let super_block = |_| {
+        let mut bytes = [0; size_of::<SuperBlock>()];
+        noise.fill(&mut bytes);
+        let mut bytes = bytes.into_iter();
+        SuperBlock::from_noise(|| bytes.next().unwrap_or_default())
+    };
+    let super_blocks: [_; SUPER_BLOCKS] = std::array::from_fn(super_block);
+    let (mut next, mut bytes) = (super_blocks.iter().cycle(), Vec::new());
+    for row in 0..ROWS {
+        format.write_row(columns, (ROWS + row) as f32 * 1e-6, &mut bytes, &mut |_, parts| {
+            *parts = next.next().cloned().unwrap_or_default();
+        });
+    }
+    let form = Form::Coded(WeightFormat::Affine(format), Palette::default());
+    let mut bytes = bytes.repeat(rows.div_ceil(ROWS));
+    bytes.truncate(rows * form.row_bytes(columns));
+    Tensor::of_form(form, rows, columns, bytes)
 }
 
 fn random_recovery(shape: MlpShape) -> trackyard_kernels::Result<LoraUpdate> {
@@ -93,10 +125,22 @@ impl StoredTensor for RandomTensor<'_> {
     fn decode(&self, rows: Range<usize>, _: &mut ExtentBytes) -> trackyard_kernels::Result<Tensor> {
         let mut seed = DefaultHasher::new();
         self.0.hash(&mut seed);
-        match rows.len() {
+        if let Some(limit) = self.0.number_limit {
+            // A row's numbers follow each other, so that its experts differ.
+            let start =
+                |row: usize| (seed.finish() ^ row as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 8;
+            let count = (self.0.inputs() / DIGITS) as u64;
+            let numbers = rows.map(start).flat_map(|start| start..start + count);
+            let digits: Vec<_> = numbers.flat_map(|number| to_digits(number % limit)).collect();
+            return Tensor::from_floats(&digits, self.0.inputs());
+        }
+        match (rows.len(), self.0.kept_format) {
+            (rows, Some(WeightFormat::Affine(format))) => {
+                random_affine(format, seed.finish(), rows, self.0.inputs())
+            }
             // A single row is usually a norm's weights, which are near one.
-            1 => uniform(seed.finish(), 1, self.0.inputs(), 1.0, 0.5),
-            rows => random_tensor(seed.finish(), rows, self.0.inputs()),
+            (1, _) => uniform(seed.finish(), 1, self.0.inputs(), 1.0, 0.5),
+            (rows, _) => random_tensor(seed.finish(), rows, self.0.inputs()),
         }
     }
 }

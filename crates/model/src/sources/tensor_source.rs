@@ -35,11 +35,27 @@ pub(crate) fn read_slices(
     slices: &[&Slice],
     reader: &mut HashingReader,
 ) -> Result<Vec<Tensor>> {
-    let located = source.locate(slices)?;
+    read_located(&source.locate(slices)?, reader)
+}
+
+/// Reads as [`read_slices`] does, but not what lies between two slices of one tensor.
+pub(crate) fn read_apart(
+    source: &dyn TensorSource,
+    slices: &[Slice],
+    reader: &mut HashingReader,
+) -> Result<Vec<Tensor>> {
+    let mut located = Vec::new();
+    for slice in slices {
+        located.extend(source.locate(&[slice])?);
+    }
+    read_located(&located, reader)
+}
+
+fn read_located(located: &[Located], reader: &mut HashingReader) -> Result<Vec<Tensor>> {
     let extents: Vec<_> = located.iter().flat_map(Located::extents).collect();
     let mut bytes = reader.read(&extents)?;
-    let mut tensors = Vec::with_capacity(slices.len());
-    for located in &located {
+    let mut tensors = Vec::new();
+    for located in located {
         tensors.extend(located.decode(&mut bytes)?);
     }
     Ok(tensors)

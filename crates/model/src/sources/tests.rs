@@ -40,7 +40,14 @@ impl File {
         let bytes = safetensors::serialize(views, None).unwrap();
         std::fs::write(folder.path().join(SINGLE_FILE), bytes).unwrap();
         let index = index_folder(folder.path()).unwrap();
-        (PlainSource { index, formats: StoredFormats::declared_by(&quantization).unwrap() }, folder)
+        (
+            PlainSource {
+                index,
+                formats: StoredFormats::declared_by(&json!({"quantization_config": quantization}))
+                    .unwrap(),
+            },
+            folder,
+        )
     }
 }
 
@@ -194,6 +201,10 @@ fn open_all(folder: &Path) -> usize {
     if !folder.join("config.json").exists() {
         let entries = std::fs::read_dir(folder).into_iter().flatten();
         return entries.map(|entry| open_all(&entry.unwrap().path())).sum();
+    }
+    // Such a folder has only a checkpoint's quantized tensors, and `test_quantized.py` adds the rest.
+    if folder.with_file_name("floats").exists() && !folder.ends_with("floats") {
+        return 0;
     }
     open_model(folder).unwrap_or_else(|cause| panic!("{}: {cause}", folder.display()));
     1

@@ -16,6 +16,9 @@ const WEIGHT_TYPES: DtypeSet = DtypeSet {
     dtypes: &["BF16", "F16", "F32", "F8_E4M3"],
 };
 
+pub(super) const FLOAT_TYPES: DtypeSet =
+    DtypeSet { description: "BF16, F16 or F32", dtypes: &["BF16", "F16", "F32"] };
+
 /// Returns the kernels' type for a container's name of a float type.
 pub(crate) fn float_type(dtype: &str) -> Option<Dtype> {
     match dtype {

@@ -2,26 +2,23 @@
 //! f32.
 
 use std::ops::Range;
-use std::sync::Arc;
 
-use serde::Deserialize;
-use serde_json::{Value, json};
 use trackyard_kernels::{Dtype, Tensor};
 
 use super::floats::{float_type, from_e8m0, to_floats};
-use super::format::{Declared, StoredFormat, StoredTensor};
-use crate::config::{check_size, only, parse};
+use super::format::{StoredFormat, StoredTensor, WEIGHT};
+use crate::config::check_size;
 use crate::digest::ExtentBytes;
 use crate::files::{DtypeSet, Extent, Location, TensorIndex};
 use crate::{Error, Result, Slice};
 
 const E4M3: &str = "F8_E4M3";
-const VALUE_TYPES: DtypeSet = DtypeSet { description: E4M3, dtypes: &[E4M3] };
+pub(super) const E4M3_TYPES: DtypeSet = DtypeSet { description: E4M3, dtypes: &[E4M3] };
 const SCALE_TYPES: DtypeSet = DtypeSet {
     description: "a float or an exponent",
     dtypes: &["BF16", "F16", "F32", "U8", "F8_E8M0"],
 };
-const MAX_BLOCK_SIDE: usize = 1 << 20;
+pub(super) const MAX_BLOCK_SIDE: usize = 1 << 20;
 
 /// The rows and columns of weights that share a scale.
 #[derive(Clone, Copy, Debug)]
@@ -30,57 +27,34 @@ struct Block {
     columns: usize,
 }
 
-#[derive(Debug)]
-struct Fp8 {
+/// One way in which a tensor's scales may be stored.
+#[derive(Clone, Copy, Debug)]
+struct Scales {
+    /// The suffix that turns a tensor's name into the name of its scales.
+    suffix: &'static str,
     /// The block size, or `None` where a whole matrix has one scale.
     block: Option<Block>,
-    /// The suffix that turns a tensor's name into the name of its scales.
-    scales_suffix: &'static str,
 }
 
-pub(super) fn declared(settings: &Value) -> Declared {
-    let (sides, scales_suffix) = match settings["quant_method"].as_str() {
-        Some("fp8") => (fp8_block_sides(settings)?, "_scale_inv"),
-        Some("compressed-tensors") => (compressed_tensors_block_sides(settings)?, "_scale"),
-        _ => return Ok(None),
-    };
-    for side in sides.into_iter().flatten() {
-        check_size("weight_block_size", side, MAX_BLOCK_SIDE)?;
-    }
-    let block = sides.map(|[rows, columns]| Block { rows, columns });
-    Ok(Some(Arc::new(Fp8 { block, scales_suffix })))
+#[derive(Debug)]
+pub(super) struct Fp8 {
+    scales: Scales,
+    /// The way to look for first.
+    preferred: Option<Scales>,
 }
 
-/// Reads the block size from a config whose `quant_method` is `fp8`.
-fn fp8_block_sides(settings: &Value) -> Result<Option<[usize; 2]>, String> {
-    #[derive(Deserialize)]
-    struct Settings {
-        #[serde(default = "usual_block")]
-        weight_block_size: Option<[usize; 2]>,
+impl Fp8 {
+    pub fn new(suffix: &'static str, sides: Option<[usize; 2]>) -> Result<Self, String> {
+        for side in sides.into_iter().flatten() {
+            check_size("weight_block_size", side, MAX_BLOCK_SIDE)?;
+        }
+        let block = sides.map(|[rows, columns]| Block { rows, columns });
+        Ok(Self { scales: Scales { suffix, block }, preferred: None })
     }
-    fn usual_block() -> Option<[usize; 2]> {
-        Some([128, 128])
-    }
-    only(settings, "fmt", &[json!("e4m3")])?;
-    only(settings, "expert_dtype", &[json!("fp8")])?;
-    Ok(parse::<Settings>(settings)?.weight_block_size)
-}
 
-/// Reads the block size from a config whose `quant_method` is `compressed-tensors`.
-fn compressed_tensors_block_sides(settings: &Value) -> Result<Option<[usize; 2]>, String> {
-    only(settings, "format", &[json!("float-quantized"), json!("naive-quantized")])?;
-    only(settings, "transform_config", &[json!({})])?;
-    only(&settings["sparsity_config"], "format", &[json!("dense")])?;
-    // A group that differs from the first is found out by the shape of its scales.
-    let group = settings["config_groups"].as_object().and_then(|all| all.values().next());
-    let weights = &group.ok_or("config_groups is empty")?["weights"];
-    only(weights, "type", &[json!("float")])?;
-    only(weights, "symmetric", &[json!(true)])?;
-    match weights["strategy"].as_str() {
-        Some("tensor") => Ok(None),
-        Some("channel") => Ok(Some([1, MAX_BLOCK_SIDE])),
-        Some("block") => parse(&weights["block_structure"]).map(Some),
-        _ => Err(format!("strategy {} is not supported", weights["strategy"])),
+    /// Returns the format that has these scales where a tensor has them, and otherwise `other`'s.
+    pub fn or(self, other: Self) -> Self {
+        Self { preferred: Some(self.scales), ..other }
     }
 }
 
@@ -94,21 +68,31 @@ impl StoredFormat for Fp8 {
         index: &'a TensorIndex,
         slice: &Slice,
     ) -> Result<Box<dyn StoredTensor + 'a>> {
-        let values = index.find_shaped(&slice.tensor, VALUE_TYPES, &slice.shape)?;
+        let values = index.find_shaped(&slice.tensor, E4M3_TYPES, &slice.shape)?;
         let (matrix_rows, columns) = (slice.matrix_rows(), slice.stored_columns());
-        let name = format!("{}{}", slice.tensor, self.scales_suffix);
-        let scales = if let Some(block) = self.block {
-            let grid = [matrix_rows.div_ceil(block.rows), columns.div_ceil(block.columns)];
-            index.find_shaped(&name, SCALE_TYPES, &[slice.stack_shape(), &grid].concat())?
-        } else {
-            let scales = index.find_typed(&name, SCALE_TYPES)?;
-            let count = |shape: &[usize]| shape.iter().product::<usize>();
-            if count(&scales.shape) != count(slice.stack_shape()) {
-                return Err(Error::tensor(&name, "the config has no weight_block_size for it"));
-            }
-            scales
+        let name_of = |scales: Scales| {
+            // The shards of a table may share the scale of the whole table.
+            let whole = slice.tensor.rsplit_once(".shard_").map(|(table, _)| table);
+            let shared = whole.map(|table| format!("{table}{WEIGHT}{}", scales.suffix));
+            shared
+                .filter(|it| index.has(it))
+                .unwrap_or(format!("{}{}", slice.tensor, scales.suffix))
         };
-        let block = self.block.unwrap_or(Block { rows: matrix_rows, columns });
+        let own = self.preferred.filter(|it| index.has(&name_of(*it))).unwrap_or(self.scales);
+        let name = name_of(own);
+        let count = |shape: &[usize]| shape.iter().product::<usize>();
+        let scales = index.find_typed(&name, SCALE_TYPES)?;
+        let has_one_each = count(&scales.shape) == count(slice.stack_shape());
+        let block = if has_one_each {
+            Block { rows: matrix_rows, columns }
+        } else {
+            own.block
+                .ok_or_else(|| Error::tensor(&name, "the config has no weight_block_size for it"))?
+        };
+        if !has_one_each {
+            let grid = [matrix_rows.div_ceil(block.rows), columns.div_ceil(block.columns)];
+            index.find_shaped(&name, SCALE_TYPES, &[slice.stack_shape(), &grid].concat())?;
+        }
         Ok(Box::new(Fp8Tensor { values, scales, block, matrix_rows, columns }))
     }
 }

@@ -1,17 +1,16 @@
-//! MXFP4 as gpt-oss stores it: 4-bit codes in `NAME_blocks`, and an exponent for each block of 32
-//! in `NAME_scales`. It decodes to bf16, exactly.
+//! MXFP4: 4-bit codes, and an exponent for each block of 32 in a second tensor. It decodes to bf16,
+//! exactly.
 
 use std::ops::Range;
-use std::sync::Arc;
 
 use serde_json::Value;
 use trackyard_kernels::{BLOCK, Dtype, Tensor};
 
 use super::floats::from_e8m0;
-use super::format::{Declared, StoredFormat, StoredTensor};
+use super::format::{StoredFormat, StoredTensor};
 use crate::digest::ExtentBytes;
 use crate::files::{DtypeSet, Extent, Location, TensorIndex};
-use crate::{Result, Slice};
+use crate::{Error, Result, Slice};
 
 /// The end of the name of a tensor of MXFP4 codes.
 pub(crate) const CODES_SUFFIX: &str = "_blocks";
@@ -23,12 +22,9 @@ pub(crate) fn is_declared(settings: &Value) -> bool {
     settings["quant_method"] == "mxfp4"
 }
 
-pub(super) fn declared(settings: &Value) -> Declared {
-    Ok(if is_declared(settings) { Some(Arc::new(Mxfp4)) } else { None })
-}
-
+/// gpt-oss has the codes in `NAME_blocks`, and the exponents in `NAME_scales`.
 #[derive(Debug)]
-struct Mxfp4;
+pub(super) struct Mxfp4;
 
 impl StoredFormat for Mxfp4 {
     fn recognises(&self, _: &TensorIndex, name: &str) -> bool {
@@ -48,6 +44,41 @@ impl StoredFormat for Mxfp4 {
         Ok(Box::new(Mxfp4Tensor {
             codes: find(&slice.tensor, &[rows, columns / BLOCK, BLOCK / 2])?,
             exponents: find(&format!("{stem}_scales"), &[rows, columns / BLOCK])?,
+            columns,
+        }))
+    }
+}
+
+/// DeepSeek V4 has the codes in a weight of bytes, and the exponents where FP8 has its scales.
+#[derive(Debug)]
+pub(super) struct Fp4AmongFp8;
+
+impl StoredFormat for Fp4AmongFp8 {
+    fn recognises(&self, index: &TensorIndex, name: &str) -> bool {
+        index.get(name).is_some_and(|location| location.dtype == "I8")
+            && index.get(&format!("{name}_scale_inv")).is_some()
+    }
+
+    fn open<'a>(
+        &self,
+        index: &'a TensorIndex,
+        slice: &Slice,
+    ) -> Result<Box<dyn StoredTensor + 'a>> {
+        let (rows, columns) = (slice.matrix_rows(), slice.stored_columns());
+        if !columns.is_multiple_of(BLOCK) {
+            return Err(Error::tensor(
+                &slice.tensor,
+                "it is FP4, but its rows are not whole blocks",
+            ));
+        }
+        let find = |name: &str, types, last: usize| {
+            index.find_shaped(name, types, &[slice.stack_shape(), &[rows, last]].concat())
+        };
+        let codes = DtypeSet { description: "I8", dtypes: &["I8"] };
+        let exponents = DtypeSet { description: "an exponent", dtypes: &["F8_E8M0", "U8"] };
+        Ok(Box::new(Mxfp4Tensor {
+            codes: find(&slice.tensor, codes, columns / 2)?,
+            exponents: find(&format!("{}_scale_inv", slice.tensor), exponents, columns / BLOCK)?,
             columns,
         }))
     }

@@ -60,7 +60,7 @@ pub struct Report {
     /// Whether the node finds no source for some shard.
     pub cannot_load: bool,
     pub held: ShardSet,
-    /// The shards that the node found in its disk cache at its start.
+    /// The shards that the node found in its disk cache at its start, and has yet to load.
     pub cached: ShardSet,
     pub stamp: u64,
 }
@@ -301,6 +301,7 @@ impl Controller {
                 None => report.held.union(&report.cached).copied().collect(),
             },
             held: report.held.clone(),
+            cached: report.cached.clone(),
         };
         let staying = view.experts.iter().zip(&stays).filter(|(_, stays)| **stays);
         let nodes: Vec<_> = staying.map(|(report, _)| node(report)).collect();

@@ -171,3 +171,23 @@ fn a_late_node_keeps_its_shards_while_others_with_room_get_copies_of_them() {
         assert!(cluster.view.experts[1].held.intersection(&held).count() > 0);
     }
 }
+
+#[test]
+fn nodes_that_return_one_by_one_are_given_what_only_their_caches_have() {
+    for sizes in [[3, 3, 2], [1, 1, 6], [6, 1, 1]] {
+        let mut cluster = Cluster::new(&[]);
+        let mut shards = (0..8).map(|expert| ShardId::new(0, expert));
+        for (id, size) in ["a", "b", "c"].into_iter().zip(sizes) {
+            cluster.join(id);
+            let cached: ShardSet = shards.by_ref().take(size).collect();
+            cluster.view.experts.last_mut().unwrap().cached = cached.clone();
+            cluster.decide(Duration::ZERO);
+            cluster.decide(LEASE).unwrap();
+            let assignment = &cluster.placement.nodes[id];
+            assert!(cached.is_subset(&assignment.planned), "{id} of {sizes:?}");
+            // The checkpoint is out of reach, so nothing else is loaded.
+            let report = cluster.view.experts.last_mut().unwrap();
+            (report.held, report.stamp) = (std::mem::take(&mut report.cached), assignment.stamp);
+        }
+    }
+}

@@ -54,6 +54,10 @@ impl CostModel {
         }
     }
 
+    pub fn round_trip_seconds(&self) -> f64 {
+        self.latency.get()
+    }
+
     pub fn is_bound_by_link(&self) -> bool {
         self.link_share.get() > 1.0
     }

@@ -77,6 +77,11 @@ impl Failover {
         self.costs.is_bound_by_link()
     }
 
+    /// Returns the time that recent small calls have spent on the link.
+    pub fn round_trip_seconds(&self) -> f64 {
+        self.costs.round_trip_seconds()
+    }
+
     /// Forgets the nodes that are gone.
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
         self.troubles.retain(|id, _| keep(id));

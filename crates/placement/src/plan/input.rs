@@ -24,6 +24,8 @@ pub struct Node {
     pub planned: ShardSet,
     /// The shards that the node has loaded.
     pub held: ShardSet,
+    /// The shards that the node can load from its own disk.
+    pub cached: ShardSet,
 }
 
 impl Node {
@@ -37,6 +39,7 @@ impl Node {
             is_stuck: false,
             planned: ShardSet::default(),
             held: ShardSet::default(),
+            cached: ShardSet::default(),
         }
     }
 }

@@ -125,6 +125,12 @@ impl<'a> Layout<'a> {
         self.loaded[shard].contains(&node)
     }
 
+    /// Returns whether no node has loaded the shard, and this one has it on its disk. The copy then
+    /// stays, since any other node would need the checkpoint.
+    pub fn is_only_cached_on(&self, shard: usize, node: usize) -> bool {
+        self.loaded[shard].is_empty() && self.nodes[node].cached.contains(&self.shards[shard].id)
+    }
+
     fn count_work(&mut self, shard: usize, node: usize, work: f64) {
         self.layer_work[self.layer_of[shard]][node] += work;
         self.total_work[node] += work;
@@ -216,6 +222,7 @@ impl<'a> Layout<'a> {
 
     pub fn may_move(&self, shard: usize, from: usize, to: usize) -> bool {
         self.fits(shard, to)
+            && !self.is_only_cached_on(shard, from)
             && self.exposure(shard, to, Some(from)) <= self.exposure(shard, from, Some(from))
     }
 

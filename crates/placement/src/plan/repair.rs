@@ -37,7 +37,8 @@ impl Layout<'_> {
                 let costs = holders.map(|&node| {
                     // A copy that is only planned goes before one that is loaded.
                     let cost = self.cost(shard, node, Some(node));
-                    ((Reverse(cost.0), self.is_loaded(shard, node), Reverse(cost)), node)
+                    let stays = self.is_only_cached_on(shard, node);
+                    ((stays, Reverse(cost.0), self.is_loaded(shard, node), Reverse(cost)), node)
                 });
                 least(costs).into_iter().for_each(|node| self.remove(shard, node));
             }
@@ -123,6 +124,7 @@ impl Layout<'_> {
         for from in holders {
             let now = self.exposure(shard, from, Some(from));
             if now > self.least_exposure(shard)
+                && !self.is_only_cached_on(shard, from)
                 && let Some(to) = self.best_node(shard, Some(from))
                 && self.exposure(shard, to, Some(from)) < now
             {

@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -15,13 +16,17 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
+use rustls::ServerConfig;
 use socket2::SockRef;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 
+use super::ClientAddress;
 use super::budget::{Account, Charge, Wait};
+use super::tls::expect_handshake;
 
 /// The time limit on a request's headers, and so on an idle connection.
 const HEADER_LIMIT: Duration = Duration::from_secs(20);
@@ -34,41 +39,70 @@ const UNSENT_BYTES: u32 = 64 << 10;
 /// A body that arrives more slowly than this counts as waiting, so a trickle does not hide a stall.
 const SLOWEST_BYTES_PER_SECOND: f64 = 16_000.0;
 
-pub async fn serve(stream: TcpStream, charge: Charge, routes: Router, shutdown: CancellationToken) {
-    let account = charge.account();
-    // With Nagle's algorithm, a token's event would wait for the acknowledgement of the one before.
-    let _ = stream.set_nodelay(true);
-    let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
-    let routes = TowerToHyperService::new(routes);
-    let service = service_fn(|mut request: Request<Incoming>| {
-        let account = account.clone();
-        account.set_wait(Wait::Send, None);
-        request.extensions_mut().insert(account.clone());
-        let watched = |body| RequestBody { body, account: account.clone(), due: Instant::now() };
-        let response = routes.call(request.map(watched));
-        async move { Ok::<_, Infallible>(response.await?.map(|body| ResponseBody { body, account })) }
-    });
-    let socket = Socket { stream, account: account.clone(), is_blocked: false };
-    let connection = http1::Builder::new()
-        .timer(TokioTimer::new())
-        .header_read_timeout(HEADER_LIMIT)
-        .max_buf_size(BUFFER_BYTES)
-        .serve_connection(TokioIo::new(socket), service);
-    let served = async {
+/// What a connection is served with.
+pub struct Connection {
+    pub address: ClientAddress,
+    pub routes: Router,
+    pub shutdown: CancellationToken,
+}
+
+impl Connection {
+    pub async fn serve(self, stream: TcpStream, tls: Option<Arc<ServerConfig>>, charge: Charge) {
+        let account = charge.account();
+        // With Nagle's algorithm, a token's event would wait for the acknowledgement of the one
+        // before.
+        let _ = stream.set_nodelay(true);
+        let _ = SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES);
+        let mut socket = Socket { stream, account: account.clone(), is_blocked: false };
+        let served = async {
+            let Some(tls) = tls else { return self.serve_requests(socket, account).await };
+            let handshake = timeout(HEADER_LIMIT, async {
+                expect_handshake(&mut socket.stream).await?;
+                anyhow::Ok(TlsAcceptor::from(tls).accept(socket).await?)
+            });
+            match self.shutdown.run_until_cancelled(handshake).await {
+                Some(Ok(Ok(stream))) => self.serve_requests(stream, account).await,
+                Some(Ok(Err(cause))) => {
+                    tracing::debug!("no HTTPS with {}: {cause}", self.address.0)
+                }
+                _ => {}
+            }
+        };
+        account.set_wait(Wait::Send, Some(Instant::now()));
+        tokio::select! {
+            () = served => {}
+            () = account.evicted() => tracing::debug!("closed a stalled connection to make room"),
+        }
+        // A worker thread may still hold charges, which an eviction would not free.
+        [Wait::Send, Wait::Read].into_iter().for_each(|wait| account.set_wait(wait, None));
+    }
+
+    async fn serve_requests(&self, socket: impl AsyncRead + AsyncWrite + Unpin, account: &Account) {
+        let routes = TowerToHyperService::new(self.routes.clone());
+        let service = service_fn(|mut request: Request<Incoming>| {
+            let account = account.clone();
+            account.set_wait(Wait::Send, None);
+            request.extensions_mut().insert(account.clone());
+            request.extensions_mut().insert(self.address);
+            let watched =
+                |body| RequestBody { body, account: account.clone(), due: Instant::now() };
+            let response = routes.call(request.map(watched));
+            async move {
+                Ok::<_, Infallible>(response.await?.map(|body| ResponseBody { body, account }))
+            }
+        });
+        let connection = http1::Builder::new()
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEADER_LIMIT)
+            .max_buf_size(BUFFER_BYTES)
+            .serve_connection(TokioIo::new(socket), service);
         let mut connection = pin!(connection);
-        if shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
+        if self.shutdown.run_until_cancelled(connection.as_mut()).await.is_none() {
             connection.as_mut().graceful_shutdown();
             // A client that breaks off concerns nobody else.
             let _ = connection.await;
         }
-    };
-    account.set_wait(Wait::Send, Some(Instant::now()));
-    tokio::select! {
-        () = served => {}
-        () = account.evicted() => tracing::debug!("closed a stalled connection to make room"),
     }
-    // A worker thread may still hold charges, which an eviction would not free.
-    [Wait::Send, Wait::Read].into_iter().for_each(|wait| account.set_wait(wait, None));
 }
 
 struct RequestBody {

@@ -8,6 +8,7 @@ use super::*;
 use crate::MAX_FRAME_BYTES;
 use crate::attestation::Verdict;
 use crate::dispatch::{Call, Reply};
+use crate::joining::{Authority, PublicKey};
 
 fn speaking(versions: Versions, credentials: &Credentials) -> Endpoint {
     let options = EndpointOptions { versions, ..EndpointOptions::default() };
@@ -25,7 +26,7 @@ fn server(endpoint: Endpoint) -> (String, mpsc::UnboundedReceiver<String>) {
     let report = move |stream| {
         let reads = reads.clone();
         async move {
-            let Stream::Dispatch(mut channel) = stream else { panic!("another kind of stream") };
+            let Stream::Dispatch(mut channel, _) = stream else { panic!("another kind of stream") };
             let read = channel.expect().await.map(|call| format!("layer {}", call.layer));
             reads.send(read.unwrap_or_else(|error| error.to_string())).unwrap();
             channel.send(&Reply::NotHeld).await.map(drop)
@@ -155,4 +156,49 @@ async fn activations_travel_only_between_two_attested_nodes() {
     }
     assert!(reads.is_empty());
     assert!(call(&honest, &address).await.is_ok());
+}
+
+/// Returns credentials that allow only the expert role, and their key's id.
+fn joined(authority: &Authority) -> (Credentials, crate::KeyId) {
+    let key = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+    let public: PublicKey =
+        postcard::from_bytes(&postcard::to_stdvec(key.public_key_raw()).unwrap()).unwrap();
+    let [ca, certificate] = authority.certify_expert(&public).unwrap();
+    (Credentials::from_pems([ca, certificate, key.serialize_pem()]).unwrap(), public.id())
+}
+
+#[tokio::test]
+async fn a_joined_machine_opens_only_an_expert_nodes_streams_until_it_is_removed() {
+    let authority = Authority::generate().unwrap();
+    let (full, (expert, key)) = (authority.credentials().unwrap(), joined(&authority));
+    let (removals, removed) = tokio::sync::watch::channel(Default::default());
+    let options = EndpointOptions { removed, ..EndpointOptions::default() };
+    let track = Endpoint::bind("127.0.0.1:0".parse().unwrap(), &full, options).unwrap();
+    let (address, serving) = (track.address().to_string(), track.clone());
+    let (accepted, mut streams) = mpsc::unbounded_channel();
+    let note = move |_| std::future::ready(accepted.send(()).map_err(Error::link));
+    tokio::spawn(async move { serving.serve(note).await });
+    let mut served_kinds = async |link: &Link| {
+        let mut served = Vec::new();
+        for kind in [0, 1, 2, 3, 4, 6, 8, 9] {
+            let (_send, mut receive) = link.open(kind).await.unwrap();
+            receive.read_to_end(0).await.unwrap();
+            served.extend(streams.try_recv().map(|()| kind));
+        }
+        served
+    };
+    let trusted = bind(&full).connect(&address).await.unwrap();
+    assert_eq!(served_kinds(&trusted).await, [0, 1, 2, 3, 4, 6, 8, 9]);
+    let link = bind(&expert).connect(&address).await.unwrap();
+    assert_eq!(served_kinds(&link).await, [0, 4, 9]);
+
+    // A key that the machine signs itself would have every role.
+    let (own, _) = expert.clone().with_own_key().unwrap();
+    assert!(track.connect(&server(bind(&own)).0).await.is_err());
+    let (there, _reads) = server(bind(&expert));
+    assert!(!track.connect(&there).await.unwrap().has_all_roles() && trusted.has_all_roles());
+
+    removals.send_replace([key].into());
+    assert!(link.closed().await.to_string().contains("removed"));
+    assert!(track.connect(&there).await.err().unwrap().to_string().contains("removed"));
 }

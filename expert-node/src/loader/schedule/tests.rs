@@ -107,3 +107,10 @@ fn a_shard_without_a_live_holder_is_read_at_once_and_before_others() {
     schedule.finish(lost, &peer("dead"), Outcome::Failed, now);
     assert!(schedule.is_hopeless(lost));
 }
+
+#[test]
+fn a_seed_sends_several_shards_at_once_and_goes_before_the_hub() {
+    let seed = Source::Seed("s".into());
+    let offers = Offers { seeds: vec![seed.clone()], ..Offers::default() };
+    assert_eq!(simulate(40, &offers, [(seed, 100), (Source::Checkpoint, 10)]), (1000, [40, 0]));
+}

@@ -13,7 +13,7 @@ mod tokens;
 use self::regex::RegexWriter;
 use self::rules::{Piece, Rule, non_recursive};
 use super::lark::{ANY_TEXT, JSON_SPACE, Lark, quoted};
-use crate::calls::Tags;
+use crate::calls::{Arguments, Tags};
 use crate::error::ApiError;
 
 /// The name of a custom tool's only argument.
@@ -67,13 +67,24 @@ fn written(rules: &[Rule], is_in_json: bool, lark: &mut Lark) -> Result<(String,
 }
 
 impl CustomInput {
-    /// Returns the grammar of the call's arguments. `tags` is `None` for a format that uses JSON.
+    /// Returns the grammar of the call's arguments.
     pub(super) fn arguments(
         &self,
         lark: &mut Lark,
         param: &str,
-        tags: Option<Tags>,
+        notation: Arguments,
     ) -> Result<String, ApiError> {
+        let colon;
+        let tags = match notation {
+            Arguments::Json => None,
+            Arguments::Tagged(Tags { key, value, close, after, .. }) => {
+                Some([key, value, close, after])
+            }
+            Arguments::Delimited(delimiter) => {
+                colon = format!(":{delimiter}");
+                Some(["{", &colon, delimiter, "}"])
+            }
+        };
         let rules = match self {
             Self::Text => Ok(vec![Rule::Regex("(?s:.*)".into())]),
             Self::Regex(regex) => Ok(vec![Rule::Regex(regex.clone())]),
@@ -82,7 +93,7 @@ impl CustomInput {
         let written = rules.and_then(|rules| written(&rules, tags.is_none(), lark));
         let (definitions, is_regular) =
             written.map_err(|cause| ApiError::unenforceable(param, cause))?;
-        let Some(tags) = tags else {
+        let Some([key, value, close, after]) = tags else {
             let (key, space) = (quoted(&format!("\"{INPUT}\":")), format!("/{JSON_SPACE}/?"));
             let value =
                 if is_regular { r#"VALUE: "\"" D0 "\"""# } else { r#"value: "\"" d0 "\"""# };
@@ -90,16 +101,25 @@ impl CustomInput {
             let start = format!(r#""{{" {space} {key} " "? {name} {space} "}}""#);
             return lark.nested(param, &format!("start: {start}\n{value}\n{definitions}"));
         };
-        let (close, spelt) = (lark.literal(tags.close), quoted(tags.close));
         let start = match is_regular {
-            true => format!(
-                "start: CLOSED{}\nCLOSED: TEXT {spelt}\nTEXT: D0 & ~({ANY_TEXT} {spelt} {ANY_TEXT})",
-                if close == spelt { String::new() } else { format!(" | TEXT {close}") }
-            ),
-            false => format!("start: d0 {close}"),
+            true => {
+                let spelt = quoted(close);
+                let (ending, more) = match lark.split_at_special(close) {
+                    Some((before, id, rest)) => (
+                        format!(" | UNCLOSED <[{id}]> {}", lark.literal(rest)),
+                        format!("UNCLOSED: TEXT {}\n", quoted(before)),
+                    ),
+                    None => Default::default(),
+                };
+                format!(
+                    "start: CLOSED{ending}\n{more}CLOSED: TEXT {spelt}\n\
+                     TEXT: D0 & ~({ANY_TEXT} {spelt} {ANY_TEXT})"
+                )
+            }
+            false => format!("start: d0 {}", lark.literal(close)),
         };
         let text = lark.nested(param, &format!("{start}\n{definitions}"))?;
-        let [key, value, after] = [tags.key, tags.value, tags.after].map(|it| lark.literal(it));
+        let [key, value, after] = [key, value, after].map(|it| lark.literal(it));
         Ok(format!("{key} {} {value} {text} {after}", quoted(INPUT)))
     }
 }

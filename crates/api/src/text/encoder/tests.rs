@@ -94,3 +94,15 @@ fn a_word_over_the_largest_window_is_exact_or_refused() {
     let refusal = encode(&" ".repeat(5000)).err().unwrap();
     assert!(refusal.to_string().contains("4096 bytes with hardly a word boundary"));
 }
+
+#[test]
+fn a_split_at_spaces_that_the_normalizer_has_replaced_is_no_limit_on_a_text() {
+    let replace = json!({"type": "Replace", "pattern": {"String": " "}, "content": "▁"});
+    let at_spaces = json!({"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": false});
+    let tokenizer = trained(replace, at_spaces, false);
+    let sizes = Sizes { max_window_bytes: 4096, ..SMALL };
+    let encoder = TextEncoder { sizes, ..TextEncoder::new(tokenizer.clone()).unwrap() };
+    let text = "a ab! é 1\n".repeat(2000);
+    let ids = encoder.encode(&text, false, &|_| Ok(())).unwrap().ids;
+    assert_eq!(ids, tokenizer.encode(text, false).unwrap().get_ids());
+}

@@ -1,8 +1,10 @@
 //! The affine formats on the CPU.
 //!
 //! `panel.rs` has their layout in memory, and `unpack.rs` turns a block of any of them into bytes
-//! and floats. `multiply.rs` works on those, so a format adds no tiles of its own.
+//! and floats, with the help of `grid.rs`. `multiply.rs` works on those, so a format adds no tiles
+//! of its own.
 
+mod grid;
 mod multiply;
 mod panel;
 mod unpack;

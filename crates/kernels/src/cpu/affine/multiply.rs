@@ -10,11 +10,11 @@
 
 use std::cell::RefCell;
 
-use super::unpack::Unpacked;
-use crate::affine::{Layout, Levels, for_affine};
+use super::unpack::{SuperBlock, Unpacked, is_wide, zero_point};
+use crate::affine::{Layout, for_affine};
 use crate::cpu::isa::Isa;
 use crate::cpu::multiply::{Tile, add_scaled};
-use crate::cpu::prefetch::{Prefetch, READ_AHEAD_BYTES};
+use crate::cpu::prefetch::Prefetch;
 use crate::cpu::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
 use crate::operand::Int8Block;
@@ -22,6 +22,9 @@ use crate::{Affine, Operand};
 
 /// The blocks of both panels that are unpacked at a time. They take at most 24 kB.
 const CHUNK_BLOCKS: usize = 16;
+
+/// How far one row's product prefetches ahead in each of its two panels.
+const STREAM_AHEAD_BYTES: usize = 1536;
 
 type Strip = [[f32; LANES]; 2];
 
@@ -33,113 +36,177 @@ thread_local! {
 /// Some consecutive blocks of a strip, unpacked.
 #[derive(Clone, Copy)]
 struct Chunk<'a> {
-    format: Affine,
+    zero_point: i32,
     first_block: usize,
     blocks: &'a [[Unpacked; 2]],
 }
 
-/// Returns the amount by which a format's unpacked levels are too large.
-#[inline(always)]
-fn zero_point(layout: Layout) -> i32 {
-    if matches!(layout.levels, Levels::Centered) { 1 << (layout.bits - 1) } else { 0 }
+/// What is left of a layout once it is unpacked. Formats that agree on it share their tiles.
+#[derive(Clone, Copy)]
+struct Arithmetic {
+    span: usize,
+    has_offsets: bool,
+    /// The groups of a span over which pairs of products can be summed in 16 bits. It is zero for
+    /// levels that stay signed.
+    run: usize,
 }
 
-/// Adds the products of one span of a block to a tile of `P` panels by `R` rows.
+impl Arithmetic {
+    const fn of(layout: Layout) -> Self {
+        let [low, high] = layout.level_range();
+        let mut run = if is_wide(layout) { 0 } else { layout.span / 4 };
+        while run as i32 * 2 * (high - low) * i8::MAX as i32 > i16::MAX as i32 {
+            run /= 2;
+        }
+        Self { span: layout.span, has_offsets: layout.has_offsets(), run }
+    }
+}
+
+/// An [`Arithmetic`] that is known when the code is compiled.
+struct Fixed<const SPAN: usize, const HAS_OFFSETS: bool, const RUN: usize>;
+
+trait AddSpan {
+    const SPANS: usize;
+
+    /// Adds the products of one span of a block to a tile of `P` panels by `R` rows.
+    fn add_span<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        weights: [&Unpacked; P],
+        span: usize,
+        zero_point: i32,
+        rows: [&Int8Block; R],
+        sums: &mut Tile<S, P, R>,
+    );
+}
+
+impl<const SPAN: usize, const HAS_OFFSETS: bool, const RUN: usize> AddSpan
+    for Fixed<SPAN, HAS_OFFSETS, RUN>
+{
+    const SPANS: usize = BLOCK / SPAN;
+
+    #[inline(always)]
+    fn add_span<S: Simd, const P: usize, const R: usize>(
+        simd: S,
+        weights: [&Unpacked; P],
+        span: usize,
+        zero_point: i32,
+        rows: [&Int8Block; R],
+        sums: &mut Tile<S, P, R>,
+    ) {
+        let mut levels = [&weights[0].levels; P];
+        for panel in 1..P {
+            levels[panel] = &weights[panel].levels;
+        }
+        let dots = if const { RUN == 0 } {
+            simd.dot_q8(levels, rows)
+        } else {
+            let zero_point = if HAS_OFFSETS { None } else { Some(zero_point) };
+            simd.dot_span::<SPAN, RUN, P, R>(levels, span, zero_point, rows)
+        };
+        for panel in 0..P {
+            let scales = simd.load(&weights[panel].scales[span]);
+            if const { !HAS_OFFSETS } {
+                add_scaled(simd, dots[panel], scales, rows, &mut sums[panel]);
+                continue;
+            }
+            let offsets = simd.load(&weights[panel].offsets[span]);
+            for row in 0..R {
+                let total = simd.splat(rows[row].float_total::<SPAN>(span));
+                let steps = simd.fma(offsets, total, simd.mul(dots[panel][row], scales));
+                sums[panel][row] = simd.fma(steps, simd.splat(rows[row].scale), sums[panel][row]);
+            }
+        }
+    }
+}
+
 #[inline(always)]
-fn add_span<S: Simd, const FORMAT: usize, const P: usize, const R: usize>(
+fn add_block<S: Simd, A: AddSpan, const P: usize, const R: usize>(
     simd: S,
     weights: [&Unpacked; P],
-    span: usize,
     zero_point: i32,
     rows: [&Int8Block; R],
     sums: &mut Tile<S, P, R>,
 ) {
-    let layout = const { Affine::ALL[FORMAT].layout() };
-    let (mut totals, mut starts) = ([0; R], [0; R]);
-    for row in 0..R {
-        totals[row] = match span {
-            _ if layout.span == BLOCK => rows[row].sum,
-            0 => rows[row].first_half_sum,
-            _ => rows[row].sum - rows[row].first_half_sum,
-        };
-        starts[row] = if layout.has_offsets() { 0 } else { -zero_point * totals[row] };
-    }
-    let mut levels = [&weights[0].levels; P];
-    for panel in 1..P {
-        levels[panel] = &weights[panel].levels;
-    }
-    let dots = if const { matches!(Affine::ALL[FORMAT].layout().levels, Levels::Table(_)) } {
-        simd.dot_q8(levels, rows)
-    } else {
-        simd.dot_span::<FORMAT, P, R>(levels, span, starts, rows)
-    };
-    for panel in 0..P {
-        let scales = simd.load(&weights[panel].scales[span]);
-        if const { !Affine::ALL[FORMAT].layout().has_offsets() } {
-            add_scaled(simd, dots[panel], scales, rows, &mut sums[panel]);
-            continue;
-        }
-        let offsets = simd.load(&weights[panel].offsets[span]);
-        for row in 0..R {
-            let total = simd.to_floats(simd.words(totals[row].cast_unsigned()));
-            let steps = simd.fma(offsets, total, simd.mul(dots[panel][row], scales));
-            sums[panel][row] = simd.fma(steps, simd.splat(rows[row].scale), sums[panel][row]);
-        }
+    A::add_span(simd, weights, 0, zero_point, rows, sums);
+    if const { A::SPANS == 2 } {
+        A::add_span(simd, weights, 1, zero_point, rows, sums);
     }
 }
 
 #[inline(always)]
-fn one_row_as<S: Simd, const FORMAT: usize>(
-    simd: S,
-    strip: &[u8],
-    row: &[Int8Block],
-    out: &mut Strip,
-) {
-    let layout = const { Affine::ALL[FORMAT].layout() };
-    // A constant step lets the compiler unroll the prefetches.
-    let ahead = Prefetch::spread(&strip[..LANES * layout.bytes()], layout.columns / BLOCK);
-    let (mut ahead, mut block) = (ahead.skip(READ_AHEAD_BYTES), Unpacked::ZERO);
-    for (panel, out) in strip.chunks_exact(strip.len() / 2).zip(out) {
-        let (mut sums, zero_point) = ([[simd.splat(0.0)]], zero_point(layout));
-        for (index, values) in row.iter().enumerate() {
-            ahead.step();
-            block.set::<S, FORMAT>(simd, panel, index);
-            add_span::<S, FORMAT, 1, 1>(simd, [&block], 0, zero_point, [values], &mut sums);
-            if layout.span < BLOCK {
-                add_span::<S, FORMAT, 1, 1>(simd, [&block], 1, zero_point, [values], &mut sums);
+fn halves(strip: &[u8]) -> [&[u8]; 2] {
+    strip.split_at(strip.len() / 2).into()
+}
+
+kernel! {
+    fn one_row<const FORMAT: usize, const SPAN: usize, const HAS_OFFSETS: bool, const RUN: usize>(
+        simd,
+        strip: &[u8],
+        next: &[u8],
+        row: &[Int8Block],
+        out: &mut Strip,
+    ) {
+        let layout = const { Affine::ALL[FORMAT].layout() };
+        let zero_point = const { zero_point(Affine::ALL[FORMAT].layout()) };
+        let (panels, nexts) = (halves(strip), halves(next));
+        // Two streams at once get more of the memory's bandwidth than one after the other. A
+        // constant step lets the compiler unroll their prefetches.
+        let step_bytes = LANES * layout.bytes() / layout.blocks();
+        let mut aheads = [
+            Prefetch::ahead_of(panels[0], nexts[0], STREAM_AHEAD_BYTES, step_bytes),
+            Prefetch::ahead_of(panels[1], nexts[1], STREAM_AHEAD_BYTES, step_bytes),
+        ];
+        let (mut sums, mut unpacked) = ([[[simd.splat(0.0)]]; 2], Unpacked::ZERO);
+        for (index, values) in row.chunks_exact(layout.blocks()).enumerate() {
+            let first = SuperBlock::<S, FORMAT>::new(simd, panels[0], index);
+            let second = SuperBlock::<S, FORMAT>::new(simd, panels[1], index);
+            for block in 0..layout.blocks() {
+                // The compiler would leave a loop over the panels rolled.
+                macro_rules! add {
+                    ($super_block:ident, $panel:literal) => {
+                        aheads[$panel].step();
+                        $super_block.unpack(simd, block, &mut unpacked);
+                        add_block::<S, Fixed<SPAN, HAS_OFFSETS, RUN>, 1, 1>(
+                            simd,
+                            [&unpacked],
+                            zero_point,
+                            [&values[block]],
+                            &mut sums[$panel],
+                        );
+                    };
+                }
+                add!(first, 0);
+                add!(second, 1);
             }
         }
-        *out = simd.store(sums[0][0]);
+        *out = [simd.store(sums[0][0][0]), simd.store(sums[1][0][0])];
     }
 }
 
 kernel! {
-    fn one_row(simd, format: Affine, strip: &[u8], row: &[Int8Block], out: &mut Strip) {
-        for_affine!(format, FORMAT => one_row_as::<_, { FORMAT as usize }>(simd, strip, row, out));
-    }
-}
-
-kernel! {
-    fn unpack_chunk(
+    fn unpack_chunk<const FORMAT: usize>(
         simd,
-        format: Affine,
         strip: &[u8],
         first_block: usize,
         out: &mut [[Unpacked; 2]],
         ahead: &mut Prefetch,
     ) {
-        for (half, panel) in strip.chunks_exact(strip.len() / 2).enumerate() {
-            for_affine!(format, FORMAT => for (index, out) in (first_block..).zip(&mut *out) {
-                ahead.step();
-                out[half].set::<_, { FORMAT as usize }>(simd, panel, index);
-            });
+        let blocks = const { Affine::ALL[FORMAT].layout().blocks() };
+        for (panel, half) in halves(strip).into_iter().zip(0..2) {
+            for (index, out) in (first_block / blocks..).zip(out.chunks_exact_mut(blocks)) {
+                let super_block = SuperBlock::<S, FORMAT>::new(simd, panel, index);
+                for block in 0..blocks {
+                    ahead.step();
+                    super_block.unpack(simd, block, &mut out[block][half]);
+                }
+            }
         }
     }
 }
 
 /// Adds a chunk's products to the outputs of `P` panels and `R` rows, with all sums in registers.
 #[inline(always)]
-fn tile<S: Simd, const FORMAT: usize, const P: usize, const R: usize>(
+fn tile<S: Simd, A: AddSpan, const P: usize, const R: usize>(
     simd: S,
     chunk: Chunk,
     first_panel: usize,
@@ -148,25 +215,24 @@ fn tile<S: Simd, const FORMAT: usize, const P: usize, const R: usize>(
     out: &mut [Strip],
     ahead: &mut Prefetch,
 ) {
-    let Chunk { format, first_block, blocks } = chunk;
-    let zero_point = zero_point(format.layout());
-    let rows: [&[Int8Block]; R] = std::array::from_fn(|row| {
-        &input.integer_row(rows[row] as usize)[first_block..][..blocks.len()]
-    });
+    let Chunk { zero_point, first_block, blocks } = chunk;
+    let mut own: [&[Int8Block]; R] = [&[]; R];
     let mut sums = [[simd.splat(0.0); R]; P];
-    for panel in 0..P {
-        for row in 0..R {
+    for row in 0..R {
+        own[row] = &input.integer_row(rows[row] as usize)[first_block..][..blocks.len()];
+        for panel in 0..P {
             sums[panel][row] = simd.load(&out[row][first_panel + panel]);
         }
+    }
+    if R > 2 {
+        simd.keep_in_memory(&mut sums);
     }
     for (index, both) in blocks.iter().enumerate() {
         let weights: [_; P] = std::array::from_fn(|panel| &both[(first_panel + panel) % 2]);
         // SAFETY: every row was cut to the chunk's length above.
-        let values = rows.map(|row| unsafe { row.get_unchecked(index) });
+        let values = own.map(|row| unsafe { row.get_unchecked(index) });
         ahead.step();
-        for span in 0..const { BLOCK / Affine::ALL[FORMAT].layout().span } {
-            add_span::<S, FORMAT, P, R>(simd, weights, span, zero_point, values, &mut sums);
-        }
+        add_block::<S, A, P, R>(simd, weights, zero_point, values, &mut sums);
     }
     for panel in 0..P {
         for row in 0..R {
@@ -176,7 +242,7 @@ fn tile<S: Simd, const FORMAT: usize, const P: usize, const R: usize>(
 }
 
 #[inline(always)]
-fn tiles<S: Simd, const FORMAT: usize>(
+fn tiles<S: Simd, A: AddSpan>(
     simd: S,
     chunk: Chunk,
     input: &Operand,
@@ -187,20 +253,20 @@ fn tiles<S: Simd, const FORMAT: usize>(
     for (rows, out) in rows.chunks(S::TILE_ROWS).zip(out.chunks_mut(S::TILE_ROWS)) {
         if const { S::WIDE } {
             match rows.len() {
-                6 => tile::<S, FORMAT, 2, 6>(simd, chunk, 0, input, rows, out, ahead),
-                5 => tile::<S, FORMAT, 2, 5>(simd, chunk, 0, input, rows, out, ahead),
-                4 => tile::<S, FORMAT, 2, 4>(simd, chunk, 0, input, rows, out, ahead),
-                3 => tile::<S, FORMAT, 2, 3>(simd, chunk, 0, input, rows, out, ahead),
-                2 => tile::<S, FORMAT, 2, 2>(simd, chunk, 0, input, rows, out, ahead),
-                _ => tile::<S, FORMAT, 2, 1>(simd, chunk, 0, input, rows, out, ahead),
+                6 => tile::<S, A, 2, 6>(simd, chunk, 0, input, rows, out, ahead),
+                5 => tile::<S, A, 2, 5>(simd, chunk, 0, input, rows, out, ahead),
+                4 => tile::<S, A, 2, 4>(simd, chunk, 0, input, rows, out, ahead),
+                3 => tile::<S, A, 2, 3>(simd, chunk, 0, input, rows, out, ahead),
+                2 => tile::<S, A, 2, 2>(simd, chunk, 0, input, rows, out, ahead),
+                _ => tile::<S, A, 2, 1>(simd, chunk, 0, input, rows, out, ahead),
             }
         } else {
             for panel in 0..2 {
                 match rows.len() {
-                    4 => tile::<S, FORMAT, 1, 4>(simd, chunk, panel, input, rows, out, ahead),
-                    3 => tile::<S, FORMAT, 1, 3>(simd, chunk, panel, input, rows, out, ahead),
-                    2 => tile::<S, FORMAT, 1, 2>(simd, chunk, panel, input, rows, out, ahead),
-                    _ => tile::<S, FORMAT, 1, 1>(simd, chunk, panel, input, rows, out, ahead),
+                    4 => tile::<S, A, 1, 4>(simd, chunk, panel, input, rows, out, ahead),
+                    3 => tile::<S, A, 1, 3>(simd, chunk, panel, input, rows, out, ahead),
+                    2 => tile::<S, A, 1, 2>(simd, chunk, panel, input, rows, out, ahead),
+                    _ => tile::<S, A, 1, 1>(simd, chunk, panel, input, rows, out, ahead),
                 }
             }
         }
@@ -209,7 +275,7 @@ fn tiles<S: Simd, const FORMAT: usize>(
 
 kernel! {
     /// Adds a chunk's products with all rows to `out`.
-    fn multiply_chunk(
+    fn multiply_chunk<const SPAN: usize, const HAS_OFFSETS: bool, const RUN: usize>(
         simd,
         chunk: Chunk,
         input: &Operand,
@@ -217,20 +283,7 @@ kernel! {
         out: &mut [Strip],
         ahead: &mut Prefetch,
     ) {
-        // Once unpacked, formats with the same spans and kind of levels differ only in the width of
-        // their codes. They share the tiles of the widest.
-        macro_rules! tiles_of {
-            ($widest:ident) => {
-                tiles::<_, { Affine::$widest as usize }>(simd, chunk, input, rows, out, ahead)
-            };
-        }
-        match chunk.format {
-            Affine::Q4_1 | Affine::Q5_1 | Affine::Q4K | Affine::Q5K => tiles_of!(Q5K),
-            Affine::Q5_0 => tiles_of!(Q5_0),
-            Affine::Q2K => tiles_of!(Q2K),
-            Affine::Q3K | Affine::Q6K => tiles_of!(Q6K),
-            Affine::Iq4Nl | Affine::Iq4Xs => tiles_of!(Iq4Xs),
-        }
+        tiles::<S, Fixed<SPAN, HAS_OFFSETS, RUN>>(simd, chunk, input, rows, out, ahead);
     }
 }
 
@@ -238,6 +291,31 @@ kernel! {
     /// Returns how many tiles cover a strip for this many rows.
     fn count_tiles(_simd, rows: usize) -> usize {
         rows.div_ceil(S::TILE_ROWS) * if S::WIDE { 1 } else { 2 }
+    }
+}
+
+/// The kernels of one format.
+#[allow(clippy::type_complexity, reason = "these are the signatures of the kernels above")]
+struct Kernels {
+    zero_point: i32,
+    one_row: fn(Isa, &[u8], &[u8], &[Int8Block], &mut Strip),
+    unpack_chunk: fn(Isa, &[u8], usize, &mut [[Unpacked; 2]], &mut Prefetch),
+    multiply_chunk: fn(Isa, Chunk, &Operand, &[u32], &mut [Strip], &mut Prefetch),
+}
+
+impl Kernels {
+    fn of(format: Affine) -> &'static Self {
+        for_affine!(format, FORMAT => {
+            const OWN: Arithmetic = Arithmetic::of(FORMAT.layout());
+            &const {
+                Kernels {
+                    zero_point: zero_point(FORMAT.layout()),
+                    one_row: one_row::<{ FORMAT as usize }, { OWN.span }, { OWN.has_offsets }, { OWN.run }>,
+                    unpack_chunk: unpack_chunk::<{ FORMAT as usize }>,
+                    multiply_chunk: multiply_chunk::<{ OWN.span }, { OWN.has_offsets }, { OWN.run }>,
+                }
+            }
+        })
     }
 }
 
@@ -251,8 +329,9 @@ pub(in crate::cpu) fn multiply_strip(
     rows: &[u32],
     out: &mut [Strip],
 ) {
-    if let ([row], false) = (rows, strip.is_empty()) {
-        return one_row(isa, format, strip, input.integer_row(*row as usize), &mut out[0]);
+    let &Kernels { zero_point, one_row, unpack_chunk, multiply_chunk } = Kernels::of(format);
+    if let [row] = rows {
+        return one_row(isa, strip, next, input.integer_row(*row as usize), &mut out[0]);
     }
     let blocks = input.blocks_per_row();
     let mut ahead = Prefetch::spread(next, (2 + count_tiles(isa, rows.len())) * blocks);
@@ -260,8 +339,8 @@ pub(in crate::cpu) fn multiply_strip(
     UNPACKED.with_borrow_mut(|unpacked| {
         for first_block in (0..blocks).step_by(CHUNK_BLOCKS) {
             let blocks = &mut unpacked[..CHUNK_BLOCKS.min(blocks - first_block)];
-            unpack_chunk(isa, format, strip, first_block, blocks, &mut ahead);
-            let chunk = Chunk { format, first_block, blocks };
+            unpack_chunk(isa, strip, first_block, blocks, &mut ahead);
+            let chunk = Chunk { zero_point, first_block, blocks };
             multiply_chunk(isa, chunk, input, rows, out, &mut ahead);
         }
     });

@@ -3,14 +3,14 @@
 //! Every `unsafe` block here needs only those instructions, which an `Avx2` value proves.
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 
 use bytemuck::cast;
 
-use super::ops::{Simd, span_groups, split_nibbles};
-use crate::Affine;
+use super::ops::{self, Quads, Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
+use crate::cpu::multiply::groups;
 use crate::operand::Int8Block;
 
 type Lanes = [__m256; 2];
@@ -24,6 +24,17 @@ impl Avx2 {
     pub fn new() -> Self {
         Self(())
     }
+}
+
+/// Makes the compiler finish a sum of a tile with `R` rows at this point. Left to itself, it works
+/// through a tile row by row and copies the weights to the stack, which takes half as long again.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn in_order<const R: usize>(mut sum: __m256i) -> __m256i {
+    if R > 1 {
+        unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nostack, preserves_flags)) };
+    }
+    sum
 }
 
 macro_rules! lanewise {
@@ -54,6 +65,7 @@ impl Simd for Avx2 {
         and(a, b) = _mm256_and_si256;
         xor(a, b) = _mm256_xor_si256;
         add_words(a, b) = _mm256_add_epi32;
+        shift_each_right(words, bits) = _mm256_srlv_epi32;
         look_up(table, indices) = _mm256_shuffle_epi8;
     }
 
@@ -106,6 +118,11 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn keep_in_memory<T>(self, sums: &mut T) {
+        std::hint::black_box(sums);
+    }
+
+    #[inline(always)]
     fn splat(self, value: f32) -> Lanes {
         unsafe { [_mm256_set1_ps(value); 2] }
     }
@@ -144,6 +161,46 @@ impl Simd for Avx2 {
         unsafe { cast([_mm256_slli_epi32::<23>(a), _mm256_slli_epi32::<23>(b)]) }
     }
 
+    #[inline(always)]
+    fn round_to_bytes(self, vector: Lanes) -> [u8; LANES] {
+        unsafe {
+            let halves =
+                _mm256_packs_epi32(_mm256_cvtps_epi32(vector[0]), _mm256_cvtps_epi32(vector[1]));
+            let [low, high]: [__m128i; 2] = cast(halves);
+            cast(_mm_shuffle_epi32::<0b11_01_10_00>(_mm_packs_epi16(low, high)))
+        }
+    }
+
+    #[inline(always)]
+    fn add_products<const Q: usize, const C: usize>(
+        self,
+        stored: [[&Quads; ops::RUN]; C],
+        factors: [&[u32; ops::RUN]; Q],
+        sums: &mut [[Words; C]; Q],
+    ) {
+        unsafe {
+            let ones = _mm256_set1_epi16(1);
+            for c in 0..C {
+                let mut short = [self.words(0); Q];
+                for step in 0..ops::RUN {
+                    let signed: Words = cast(*stored[c][step]);
+                    for q in 0..Q {
+                        let factor = _mm256_set1_epi32(factors[q][step].cast_signed());
+                        for half in 0..2 {
+                            let pairs = _mm256_maddubs_epi16(factor, signed[half]);
+                            short[q][half] = in_order::<Q>(_mm256_add_epi16(short[q][half], pairs));
+                        }
+                    }
+                }
+                for q in 0..Q {
+                    let [low, high] = short[q];
+                    let wide = [_mm256_madd_epi16(low, ones), _mm256_madd_epi16(high, ones)];
+                    sums[q][c] = self.add_words(sums[q][c], wide);
+                }
+            }
+        }
+    }
+
     /// `maddubs` wants one side unsigned and saturates at 16 bits. Moving the weight's sign onto
     /// the activation keeps a pair of products within 2 × 127².
     #[inline(always)]
@@ -157,7 +214,7 @@ impl Simd for Avx2 {
             let ones = _mm256_set1_epi16(1);
             for panel in 0..P {
                 let mut sums = [[_mm256_setzero_si256(); 2]; R];
-                for group in 0..8 {
+                groups!(|group| {
                     let signed: [__m256i; 2] = cast(weights[panel].groups[group]);
                     let magnitudes = [_mm256_abs_epi8(signed[0]), _mm256_abs_epi8(signed[1])];
                     for row in 0..R {
@@ -166,10 +223,11 @@ impl Simd for Avx2 {
                             let values = _mm256_sign_epi8(values, signed[half]);
                             let pairs = _mm256_maddubs_epi16(magnitudes[half], values);
                             let quads = _mm256_madd_epi16(pairs, ones);
-                            sums[row][half] = _mm256_add_epi32(sums[row][half], quads);
+                            sums[row][half] =
+                                in_order::<R>(_mm256_add_epi32(sums[row][half], quads));
                         }
                     }
-                }
+                });
                 for row in 0..R {
                     for half in 0..2 {
                         out[panel][row][half] = _mm256_cvtepi32_ps(sums[row][half]);
@@ -193,7 +251,7 @@ impl Simd for Avx2 {
             let (ones, nibble) = (_mm256_set1_epi16(1), _mm256_set1_epi8(0xf));
             for panel in 0..P {
                 let mut sums = [[_mm256_setzero_si256(); 2]; R];
-                for group in 0..8 {
+                groups!(|group| {
                     let mut levels: [__m256i; 2] = cast(weights[panel].codes.0[group / 2]);
                     for half in 0..2 {
                         if group % 2 == 1 {
@@ -205,10 +263,11 @@ impl Simd for Avx2 {
                         let values = _mm256_set1_epi32(rows[row].group(group));
                         for half in 0..2 {
                             let pairs = _mm256_maddubs_epi16(levels[half], values);
-                            sums[row][half] = _mm256_add_epi16(sums[row][half], pairs);
+                            sums[row][half] =
+                                in_order::<R>(_mm256_add_epi16(sums[row][half], pairs));
                         }
                     }
-                }
+                });
                 for row in 0..R {
                     let offset = _mm256_slli_epi32::<3>(_mm256_set1_epi32(rows[row].sum));
                     for half in 0..2 {
@@ -248,7 +307,7 @@ impl Simd for Avx2 {
                                 _mm256_madd_epi16(b, ones),
                             ),
                         };
-                        sums[row][half] = _mm256_add_epi32(sums[row][half], both);
+                        sums[row][half] = in_order::<R>(_mm256_add_epi32(sums[row][half], both));
                     }
                 }
             }
@@ -259,46 +318,48 @@ impl Simd for Avx2 {
         out
     }
 
-    /// The sums of a run of groups stay in 16 bits: 8 × 31 × 127 and 4 × 63 × 127 are below 2^15.
+    /// The zero point is taken out in floats, which is exact and needs no scalar work.
     #[inline(always)]
-    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+    fn dot_span<const SPAN: usize, const RUN: usize, const P: usize, const R: usize>(
         self,
         codes: [&Q8Block; P],
         span: usize,
-        starts: [i32; R],
+        zero_point: Option<i32>,
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
-        let run = const { if Affine::ALL[FORMAT].layout().bits <= 5 { 4 } else { 2 } };
-        let (groups, mut out) = (span_groups::<FORMAT>(), [[self.splat(0.0); R]; P]);
+        let mut out = [[self.splat(0.0); R]; P];
         unsafe {
             let ones = _mm256_set1_epi16(1);
             for panel in 0..P {
-                let mut sums = [self.words(0); R];
-                for row in 0..R {
-                    sums[row] = self.words(starts[row].cast_unsigned());
-                }
-                for part in 0..groups / run {
-                    let mut short = [self.words(0); R];
-                    for index in 0..run {
-                        let group = span * groups + part * run + index;
-                        let codes: Words = cast(codes[panel].groups[group]);
-                        for row in 0..R {
-                            let values = _mm256_set1_epi32(rows[row].group(group));
-                            for half in 0..2 {
-                                let pairs = _mm256_maddubs_epi16(codes[half], values);
-                                short[row][half] = _mm256_add_epi16(short[row][half], pairs);
+                let (mut sums, mut short) = ([self.words(0); R], [self.words(0); R]);
+                groups!(|index| if index < SPAN / 4 {
+                    let group = span * SPAN / 4 + index;
+                    let codes: Words = cast(codes[panel].groups[group]);
+                    for row in 0..R {
+                        let values = _mm256_set1_epi32(rows[row].group(group));
+                        for half in 0..2 {
+                            let (short, sum) = (&mut short[row][half], &mut sums[row][half]);
+                            *short =
+                                _mm256_add_epi16(*short, _mm256_maddubs_epi16(codes[half], values));
+                            if (index + 1).is_multiple_of(RUN) {
+                                *sum = in_order::<R>(_mm256_add_epi32(
+                                    *sum,
+                                    _mm256_madd_epi16(*short, ones),
+                                ));
+                                *short = _mm256_setzero_si256();
+                            } else {
+                                *short = in_order::<R>(*short);
                             }
                         }
                     }
-                    for row in 0..R {
-                        for half in 0..2 {
-                            let quads = _mm256_madd_epi16(short[row][half], ones);
-                            sums[row][half] = _mm256_add_epi32(sums[row][half], quads);
-                        }
-                    }
-                }
+                });
                 for row in 0..R {
-                    out[panel][row] = self.to_floats(sums[row]);
+                    let dots = &mut out[panel][row];
+                    *dots = self.to_floats(sums[row]);
+                    if let Some(zero_point) = zero_point {
+                        let total = self.splat(rows[row].float_total::<SPAN>(span));
+                        *dots = self.fma(total, self.splat(-zero_point as f32), *dots);
+                    }
                 }
             }
         }

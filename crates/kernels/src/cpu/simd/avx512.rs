@@ -7,7 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
-use super::ops::{Simd, span_groups, split_nibbles};
+use super::ops::{self, Quads, Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -109,6 +109,7 @@ impl Simd for Avx512 {
         and(a, b) = _mm512_and_si512;
         xor(a, b) = _mm512_xor_si512;
         add_words(a, b) = _mm512_add_epi32;
+        shift_each_right(words, bits) = _mm512_srlv_epi32;
         look_up(table, indices) = _mm512_shuffle_epi8;
     }
 
@@ -186,6 +187,29 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn round_to_bytes(self, vector: __m512) -> [u8; LANES] {
+        unsafe { cast(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(vector))) }
+    }
+
+    #[inline(always)]
+    fn add_products<const Q: usize, const C: usize>(
+        self,
+        stored: [[&Quads; ops::RUN]; C],
+        factors: [&[u32; ops::RUN]; Q],
+        sums: &mut [[__m512i; C]; Q],
+    ) {
+        for step in 0..ops::RUN {
+            for q in 0..Q {
+                let factor = self.words(factors[q][step]);
+                for c in 0..C {
+                    sums[q][c] =
+                        unsafe { _mm512_dpbusd_epi32(sums[q][c], factor, cast(*stored[c][step])) };
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
     fn dot_q8<const P: usize, const R: usize>(
         self,
         weights: [&Q8Block; P],
@@ -204,18 +228,18 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
-    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+    fn dot_span<const SPAN: usize, const RUN: usize, const P: usize, const R: usize>(
         self,
         codes: [&Q8Block; P],
         span: usize,
-        starts: [i32; R],
+        zero_point: Option<i32>,
         rows: [&Int8Block; R],
     ) -> [[__m512; R]; P] {
-        let (groups, mut out) = (span_groups::<FORMAT>(), [[self.splat(0.0); R]; P]);
+        let (groups, mut out) = (SPAN / 4, [[self.splat(0.0); R]; P]);
         unsafe {
             let mut sums = [[_mm512_setzero_si512(); P]; R];
             for row in 0..R {
-                sums[row] = [_mm512_set1_epi32(starts[row]); P];
+                sums[row] = [_mm512_set1_epi32(rows[row].start::<SPAN>(span, zero_point)); P];
             }
             for index in 0..groups {
                 let group = span * groups + index;

@@ -7,7 +7,7 @@ use std::arch::{aarch64::*, asm};
 
 use bytemuck::cast;
 
-use super::ops::{Simd, span_groups, split_nibbles};
+use super::ops::{self, Quads, Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -112,20 +112,20 @@ impl Neon {
 
     /// Multiplies one span of codes, which are small enough for `sdot` to read as signed bytes.
     #[inline(always)]
-    fn span_quarter<const FORMAT: usize, const R: usize>(
+    fn span_quarter<const SPAN: usize, const R: usize>(
         self,
         block: &Q8Block,
         span: usize,
         quarter: usize,
-        starts: [i32; R],
+        zero_point: Option<i32>,
         rows: [&Int8Block; R],
         out: &mut [Lanes; R],
     ) {
-        let count = span_groups::<FORMAT>() / 4;
+        let count = SPAN / 16;
         for row in 0..R {
             let halves: [int8x16_t; 2] = cast(rows[row].values);
             unsafe {
-                let mut sum = vdupq_n_s32(starts[row]);
+                let mut sum = vdupq_n_s32(rows[row].start::<SPAN>(span, zero_point));
                 for index in 0..count {
                     let half = span * count + index;
                     sum = sdot::<0>(sum, block.quarter(4 * half, quarter), halves[half]);
@@ -277,6 +277,11 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    fn shift_each_right(self, words: Words, bits: Words) -> Words {
+        quarters!(q => vshlq_u32(words[q], vnegq_s32(cast(bits[q]))))
+    }
+
+    #[inline(always)]
     fn look_up(self, table: Words, indices: Words) -> Words {
         quarters!(q => cast(vqtbl1q_u8(cast(table[q]), cast(indices[q]))))
     }
@@ -287,6 +292,31 @@ impl Simd for Neon {
         let halves: [int16x4_t; 4] =
             unsafe { cast([vmovl_s8(vget_low_s8(bytes)), vmovl_high_s8(bytes)]) };
         quarters!(q => vcvtq_f32_s32(vmovl_s16(halves[q])))
+    }
+
+    #[inline(always)]
+    fn add_products<const Q: usize, const C: usize>(
+        self,
+        stored: [[&Quads; ops::RUN]; C],
+        factors: [&[u32; ops::RUN]; Q],
+        sums: &mut [[Words; C]; Q],
+    ) {
+        for c in 0..C {
+            for quarter in 0..4 {
+                let signed: [int8x16_t; ops::RUN] =
+                    stored[c].map(|quads| cast(quads.as_chunks::<4>().0[quarter]));
+                for q in 0..Q {
+                    let (factors, mut sum) = (cast(*factors[q]), cast(sums[q][c][quarter]));
+                    unsafe {
+                        sum = sdot::<0>(sum, signed[0], factors);
+                        sum = sdot::<1>(sum, signed[1], factors);
+                        sum = sdot::<2>(sum, signed[2], factors);
+                        sum = sdot::<3>(sum, signed[3], factors);
+                    }
+                    sums[q][c][quarter] = cast(sum);
+                }
+            }
+        }
     }
 
     #[inline(always)]
@@ -308,20 +338,20 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+    fn dot_span<const SPAN: usize, const RUN: usize, const P: usize, const R: usize>(
         self,
         codes: [&Q8Block; P],
         span: usize,
-        starts: [i32; R],
+        zero_point: Option<i32>,
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
         let mut out = [[self.splat(0.0); R]; P];
         for panel in 0..P {
             // The compiler would leave a loop rolled, and pass `out` through the stack.
-            self.span_quarter::<FORMAT, R>(codes[panel], span, 0, starts, rows, &mut out[panel]);
-            self.span_quarter::<FORMAT, R>(codes[panel], span, 1, starts, rows, &mut out[panel]);
-            self.span_quarter::<FORMAT, R>(codes[panel], span, 2, starts, rows, &mut out[panel]);
-            self.span_quarter::<FORMAT, R>(codes[panel], span, 3, starts, rows, &mut out[panel]);
+            self.span_quarter::<SPAN, R>(codes[panel], span, 0, zero_point, rows, &mut out[panel]);
+            self.span_quarter::<SPAN, R>(codes[panel], span, 1, zero_point, rows, &mut out[panel]);
+            self.span_quarter::<SPAN, R>(codes[panel], span, 2, zero_point, rows, &mut out[panel]);
+            self.span_quarter::<SPAN, R>(codes[panel], span, 3, zero_point, rows, &mut out[panel]);
         }
         out
     }

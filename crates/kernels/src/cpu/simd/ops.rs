@@ -1,10 +1,14 @@
 //! The operations that every instruction set provides.
 
-use crate::Affine;
 use crate::cpu::blocks::{Planes, Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
 use crate::planes::{self, Field};
+
+/// Four bytes for each lane.
+pub(in crate::cpu) type Quads = [u32; LANES];
+/// The number of [`Quads`] in one call of [`Simd::add_products`].
+pub(in crate::cpu) const RUN: usize = 4;
 
 /// The operations on sixteen lanes. A value of an implementing type proves that the CPU has its
 /// instructions.
@@ -43,6 +47,14 @@ pub(in crate::cpu) trait Simd: Copy {
     }
     fn widen(self, halves: &[u16; LANES]) -> Self::Words;
     fn widen_signed(self, bytes: &[i8; LANES]) -> Self::Words;
+    #[inline(always)]
+    fn widen_bytes(self, bytes: &[u8; LANES]) -> Self::Words {
+        self.and(self.widen_signed(bytemuck::cast_ref(bytes)), self.words(0xff))
+    }
+    #[inline(always)]
+    fn bits_as_floats(self, words: Self::Words) -> Self::F32 {
+        self.load(&bytemuck::cast(words))
+    }
     /// Converts signed words to floats.
     fn to_floats(self, words: Self::Words) -> Self::F32;
     fn and(self, a: Self::Words, b: Self::Words) -> Self::Words;
@@ -52,6 +64,8 @@ pub(in crate::cpu) trait Simd: Copy {
     fn times(self, words: Self::Words, factor: u32) -> Self::Words;
     fn shift_left(self, words: Self::Words, bits: u32) -> Self::Words;
     fn shift_right(self, words: Self::Words, bits: u32) -> Self::Words;
+    /// Shifts each word by its own number of bits, which is below 32.
+    fn shift_each_right(self, words: Self::Words, bits: Self::Words) -> Self::Words;
     /// Shuffles bytes as x86's `pshufb` does. Each byte of `indices` picks one of the 16 bytes that
     /// its four lanes have in `table`, or gives zero if its top bit is set. Bits 4 to 6 of an index
     /// must be clear.
@@ -59,6 +73,25 @@ pub(in crate::cpu) trait Simd: Copy {
     /// Looks up signed bytes in the start of `table`: by the low nibbles for the first eight lanes,
     /// and by the high nibbles for the rest.
     fn look_up_nibbles(self, table: Self::Words, nibbles: u64) -> Self::F32;
+    /// Keeps a tile's float sums out of the registers, if the integer sums need all of them.
+    #[inline(always)]
+    fn keep_in_memory<T>(self, _sums: &mut T) {}
+
+    /// Rounds values from 0 to 127 to the nearest byte, with ties to the even one.
+    #[inline(always)]
+    fn round_to_bytes(self, vector: Self::F32) -> [u8; LANES] {
+        // Adding this leaves the rounded value in the lowest bits.
+        self.store(self.add(vector, self.splat((1 << 23) as f32))).map(|it| it.to_bits() as u8)
+    }
+    /// Adds to `sums[q][c]` the products of the signed bytes in `stored[c]` with the bytes in
+    /// `factors[q]`, which are below 128. Over the whole run, the products of each word's first two
+    /// bytes must add up within 16 bits, and so must those of its last two.
+    fn add_products<const Q: usize, const C: usize>(
+        self,
+        stored: [[&Quads; RUN]; C],
+        factors: [&[u32; RUN]; Q],
+        sums: &mut [[Self::Words; C]; Q],
+    );
 
     /// Returns the exact, unscaled products of one block of `P` panels with one block of `R` rows.
     fn dot_q8<const P: usize, const R: usize>(
@@ -71,13 +104,14 @@ pub(in crate::cpu) trait Simd: Copy {
         weights: [&Q4Block; P],
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
-    /// Returns each row's start plus its exact products with one span of unsigned codes. The codes
-    /// have no more bits than those of the format `Affine::ALL[FORMAT]`, which also gives the span.
-    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+    /// Returns the exact products of one span of `SPAN` columns, whose levels are unsigned codes
+    /// below 128, less the zero point. The codes are so small that a pair of products, summed over
+    /// `RUN` groups, fits 16 bits.
+    fn dot_span<const SPAN: usize, const RUN: usize, const P: usize, const R: usize>(
         self,
         codes: [&Q8Block; P],
         span: usize,
-        starts: [i32; R],
+        zero_point: Option<i32>,
         rows: [&Int8Block; R],
     ) -> [[Self::F32; R]; P];
     /// Returns the exact products for unsigned levels, laid out as in [`Q8Block`]. Each level is
@@ -110,12 +144,6 @@ impl Int8Block {
     pub(super) fn group(&self, index: usize) -> i32 {
         bytemuck::cast(self.values.as_chunks::<4>().0[index])
     }
-}
-
-/// Returns the groups of one span of an affine format. `FORMAT` is its place in [`Affine::ALL`].
-#[inline(always)]
-pub(super) fn span_groups<const FORMAT: usize>() -> usize {
-    const { Affine::ALL[FORMAT].layout().span / 4 }
 }
 
 /// Unpacks one group of every lane, with a byte for each code. There is a plane for each bit.

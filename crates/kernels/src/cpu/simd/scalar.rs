@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::cast;
 use half::f16;
 
-use super::ops::{Simd, span_groups, split_nibbles};
+use super::ops::{self, Quads, Simd, split_nibbles};
 use crate::cpu::blocks::{Block, Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
 use crate::operand::Int8Block;
@@ -42,6 +42,15 @@ fn dot_groups(block: &Q8Block, groups: Range<usize>, start: i32, row: &Int8Block
         }
     }
     sums.map(|sum| sum as f32)
+}
+
+#[inline(never)]
+fn add_quads(sums: &mut Words, quads: &Quads, factor: u32) {
+    for (sum, quad) in sums.iter_mut().zip(quads) {
+        for (stored, factor) in quad.to_le_bytes().into_iter().zip(factor.to_le_bytes()) {
+            *sum = sum.wrapping_add_signed(i32::from(stored.cast_signed()) * i32::from(factor));
+        }
+    }
 }
 
 impl Simd for Scalar {
@@ -136,6 +145,10 @@ impl Simd for Scalar {
         words.map(|word| word >> bits)
     }
 
+    fn shift_each_right(self, words: Words, bits: Words) -> Words {
+        from_fn(|i| words[i] >> bits[i])
+    }
+
     fn look_up(self, table: Words, indices: Words) -> Words {
         let [table, indices]: [[[u8; 16]; 4]; 2] = cast([table, indices]);
         let pick =
@@ -146,6 +159,21 @@ impl Simd for Scalar {
     fn look_up_nibbles(self, table: Words, nibbles: u64) -> Lanes {
         let table: [i8; 64] = cast(table);
         split_nibbles(nibbles).map(|index| table[usize::from(index)].into())
+    }
+
+    fn add_products<const Q: usize, const C: usize>(
+        self,
+        stored: [[&Quads; ops::RUN]; C],
+        factors: [&[u32; ops::RUN]; Q],
+        sums: &mut [[Words; C]; Q],
+    ) {
+        for (sums, factors) in sums.iter_mut().zip(factors) {
+            for (sums, stored) in sums.iter_mut().zip(stored) {
+                for (quads, factor) in stored.into_iter().zip(factors) {
+                    add_quads(sums, quads, *factor);
+                }
+            }
+        }
     }
 
     fn dot_q8<const P: usize, const R: usize>(
@@ -164,15 +192,15 @@ impl Simd for Scalar {
         weights.map(|block| dot(block, |code| i32::from(code) - 8, rows))
     }
 
-    fn dot_span<const FORMAT: usize, const P: usize, const R: usize>(
+    fn dot_span<const SPAN: usize, const RUN: usize, const P: usize, const R: usize>(
         self,
         codes: [&Q8Block; P],
         span: usize,
-        starts: [i32; R],
+        zero_point: Option<i32>,
         rows: [&Int8Block; R],
     ) -> [[Lanes; R]; P] {
-        let groups = span_groups::<FORMAT>();
-        let own = span * groups..(span + 1) * groups;
-        codes.map(|block| from_fn(|row| dot_groups(block, own.clone(), starts[row], rows[row])))
+        let own = span * SPAN / 4..(span + 1) * SPAN / 4;
+        let start = |row: &Int8Block| row.start::<SPAN>(span, zero_point);
+        codes.map(|block| rows.map(|row| dot_groups(block, own.clone(), start(row), row)))
     }
 }

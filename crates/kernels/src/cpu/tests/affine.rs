@@ -9,31 +9,41 @@ use crate::{
     WeightFormat,
 };
 
-fn stored(format: Affine, columns: usize, blocks: impl Iterator<Item = SuperBlock>) -> Tensor {
-    let write = |parts| {
-        let mut bytes = vec![0; format.super_block_bytes()];
-        format.write(&parts, &mut bytes);
-        bytes
-    };
-    let bytes: Vec<u8> = blocks.flat_map(write).collect();
+fn stored(
+    format: Affine,
+    rows: usize,
+    columns: usize,
+    mut block: impl FnMut(usize) -> SuperBlock,
+) -> Tensor {
+    let (mut bytes, mut index) = (Vec::new(), 0..);
+    for _ in 0..rows {
+        format.write_row(columns, 1.0 / 64.0, &mut bytes, &mut |_, parts| {
+            *parts = block(index.next().unwrap());
+        });
+    }
     let form = Form::Coded(WeightFormat::Affine(format), Palette::default());
-    Tensor::of_form(form, bytes.len() / form.row_bytes(columns), columns, bytes).unwrap()
+    Tensor::of_form(form, rows, columns, bytes).unwrap()
 }
 
 /// Returns a matrix in which codes and multipliers take all of their values.
 fn weights(format: Affine, seed: u64, rows: usize, columns: usize) -> Tensor {
-    let blocks = (0..rows * columns / format.super_block_columns()).map(|index| {
+    stored(format, rows, columns, |index| {
         let noise = random(seed << 32 | index as u64, 290);
         let byte = |at: usize| (noise[at] * 128.0).floor() as i8;
+        let mut others = (0..290).cycle().map(|at| byte(at).cast_unsigned());
+        let others = SuperBlock::from_noise(|| others.next().unwrap());
+        if format == Affine::Nvfp4 {
+            return others;
+        }
         SuperBlock {
             scale: f16::from_f32(noise[288] / 16384.0),
             offset: f16::from_f32(noise[289] / 2048.0),
             scale_multipliers: std::array::from_fn(|span| byte(256 + span)),
             offset_multipliers: std::array::from_fn(|span| byte(272 + span)),
             codes: std::array::from_fn(|column| byte(column).cast_unsigned()),
+            ..others
         }
-    });
-    stored(format, columns, blocks)
+    })
 }
 
 /// Returns the values that a product sees of `input`.
@@ -87,8 +97,15 @@ fn products_follow_the_formula_in_any_batch() {
 fn the_largest_levels_do_not_saturate() {
     for format in Affine::ALL {
         let width = format.super_block_columns();
-        let block = |code| SuperBlock { scale: f16::ONE, codes: [code; 256], ..Default::default() };
-        let stored = || stored(format, width, [0, 0xff].into_iter().map(block));
+        // The rows have every code of four bits, the extremes of eight, and every entry of a grid.
+        let block = |row: usize| SuperBlock {
+            scale: f16::ONE,
+            group_scale: 1.0,
+            codes: [[row as u8 % 16, 0x7f, 0x80, 0xff][row / 16 % 4]; 256],
+            indices: [row as u16; 64],
+            ..Default::default()
+        };
+        let stored = || stored(format, 2048, width, block);
         let input = [vec![127.0; width], vec![-127.0; width]].concat();
         let floats = stored().to_floats().unwrap();
         let row = |x| floats.chunks(width).map(move |w| dot(w, x) as f32);
@@ -96,7 +113,7 @@ fn the_largest_levels_do_not_saturate() {
         on_every_isa(|cpu| {
             let matrix = load(cpu, format, stored());
             assert_eq!(product(cpu, &matrix, &input), expected, "{format:?}");
-            assert_eq!(product(cpu, &matrix, &input[..width]), expected[..2], "{format:?}");
+            assert_eq!(product(cpu, &matrix, &input[..width]), expected[..2048], "{format:?}");
         });
     }
 }
@@ -123,10 +140,10 @@ fn heads_and_embeddings_read_the_same_weights() {
 #[test]
 fn an_expert_follows_the_formula_and_survives_its_export() {
     let (cpu, input) = (cpu(Isa::fastest(), 2), random(1, 3 * 256));
-    let [first, second] = [Affine::Q4K, Affine::Q5_0];
+    let [first, second, third] = [Affine::Q4K, Affine::Q3K, Affine::Q5_0];
     let parts =
-        [weights(first, 1, 96, 256), weights(first, 2, 96, 256), weights(second, 3, 256, 96)];
-    let (formats, swiglu) = ([first, second].map(WeightFormat::Affine), Default::default());
+        [weights(first, 1, 96, 256), weights(second, 2, 96, 256), weights(third, 3, 256, 96)];
+    let (formats, swiglu) = ([first, second, third].map(WeightFormat::Affine), Default::default());
     let mut experts = cpu.new_experts(2).unwrap();
     cpu.set_expert(&mut experts, 0, Some(cpu.load_mlp(&parts, formats, swiglu).unwrap())).unwrap();
     let mut packed = Vec::new();
@@ -169,9 +186,18 @@ fn nothing_is_rounded_to_an_affine_format_and_bad_blocks_are_refused() {
         assert!(refusal(other).to_string().contains("--weights"));
     }
     for (scale, offset) in [(f16::NAN, f16::ONE), (f16::ONE, f16::INFINITY)] {
-        let block = SuperBlock { scale, offset, ..Default::default() };
-        let bad = stored(Affine::Q4K, 256, [SuperBlock::default(), block].into_iter());
+        let bad =
+            stored(Affine::Q4K, 1, 256, |_| SuperBlock { scale, offset, ..Default::default() });
         assert!(matches!(refusal(bad), Error::NonFinite("q4_k")));
+    }
+    let block = |_| SuperBlock {
+        group_scale: f32::NAN,
+        scale_multipliers: [0x7f; 16],
+        ..Default::default()
+    };
+    for own in [Affine::Int4Bf16, Affine::Int8G64, Affine::Nvfp4] {
+        let loaded = cpu.load_matrix(&[stored(own, 1, 64, block)], WeightFormat::Affine(own));
+        assert!(matches!(loaded, Err(Error::NonFinite(_))));
     }
     let form = Form::Coded(format, Palette::default());
     assert!(Tensor::of_form(form, 1, 224, vec![0; form.row_bytes(224)]).is_err());
@@ -193,8 +219,8 @@ fn columns_keep_their_codes_only_between_whole_blocks() {
     }
 }
 
-/// Returns results of every affine format, for `pinned.rs`.
-pub(super) fn outputs(cpu: &Cpu) -> Vec<f32> {
+/// Returns results of these formats, for `pinned.rs`.
+pub(super) fn outputs(cpu: &Cpu, formats: &[Affine]) -> Vec<f32> {
     let matrix = |format| load(cpu, format, weights(format, 1, 20, 256));
-    Affine::ALL.into_iter().flat_map(|it| product(cpu, &matrix(it), &random(2, 3 * 256))).collect()
+    formats.iter().flat_map(|&it| product(cpu, &matrix(it), &random(2, 3 * 256))).collect()
 }

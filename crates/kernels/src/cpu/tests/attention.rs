@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::cpu::batch::Batch;
-use crate::{AttentionShape, Element, PAGE_TOKENS, PageFormat, Rope, Segment};
+use crate::{AttentionShape, Element, KvFormat, PAGE_TOKENS, PageFormat, Rope, Segment};
 
 const TOKENS: usize = 150;
 
@@ -10,13 +10,15 @@ const TOKENS: usize = 150;
 pub(super) fn attend(
     cpu: &Cpu,
     shape: &AttentionShape,
+    kv_format: KvFormat,
     window: Option<usize>,
     qkv: &[f32],
     chunk: usize,
 ) -> Vec<f32> {
     let width = shape.qkv_width();
     let pages: Vec<u32> = (0..(qkv.len() / width).div_ceil(PAGE_TOKENS) as u32).rev().collect();
-    let mut cache = cpu.new_cache(PageFormat::attention(*shape), pages.len()).unwrap();
+    let mut cache =
+        cpu.new_cache(kv_format.apply(PageFormat::attention(*shape)), pages.len()).unwrap();
     let (mut batch, mut out) = (Batch::default(), Rows::default());
     let mut step = |first_position, input: &[f32]| {
         let mut input = rows(input, width);
@@ -70,23 +72,62 @@ fn by_the_formula(shape: &AttentionShape, window: Option<usize>, qkv: &[f32]) ->
 
 #[test]
 fn attention_follows_the_formula_in_chunks_of_any_size() {
-    for (heads, kv_heads, head_width, latent_width, window) in [
-        (3, 1, 18, None, None),
-        (2, 2, 6, None, Some(70)),
-        (2, 1, 80, None, Some(5)),
-        (19, 1, 26, Some(21), None),
+    for (heads, kv_heads, head_width, latent_width, window, kv_format, bound) in [
+        (3, 1, 18, None, None, KvFormat::F16, 2e-3),
+        (2, 2, 6, None, Some(70), KvFormat::F16, 2e-3),
+        (2, 1, 80, None, Some(5), KvFormat::F16, 2e-3),
+        (19, 1, 26, Some(21), None, KvFormat::F16, 2e-3),
+        (3, 1, 18, None, None, KvFormat::Q8, 0.035),
+        (2, 2, 6, None, Some(70), KvFormat::Q8, 0.035),
+        (2, 1, 80, None, Some(5), KvFormat::Q8, 0.035),
+        (7, 1, 64, None, None, KvFormat::Q8, 0.035),
     ] {
         let shape = AttentionShape { heads, kv_heads, head_width, scale: 1.5, latent_width };
         let qkv = random(7, TOKENS * shape.qkv_width());
         let got = on_every_isa(|cpu| {
-            let whole = attend(cpu, &shape, window, &qkv, TOKENS);
+            let whole = attend(cpu, &shape, kv_format, window, &qkv, TOKENS);
             for chunk in [1, 37] {
-                assert!(attend(cpu, &shape, window, &qkv, chunk) == whole, "chunks of {chunk}");
+                assert!(
+                    attend(cpu, &shape, kv_format, window, &qkv, chunk) == whole,
+                    "chunks of {chunk}"
+                );
             }
             whole
         });
         let error = relative_error(&got, &by_the_formula(&shape, window, &qkv));
-        assert!(error < 2e-3, "{shape:?}: {error}");
+        assert!(error < bound, "{shape:?}: {error}");
+    }
+}
+
+/// Equal columns and equal scores give the largest sums that 16 bits must hold.
+#[test]
+fn no_sum_of_8_bit_codes_overflows() {
+    let shape = AttentionShape::new(1, 1, 32, 0.0);
+    for sign in [1.0, -1.0] {
+        // A Hadamard matrix turns a single column into equal ones.
+        let one_column = (0..32).map(|column| if column == 0 { sign } else { 0.0 });
+        let row: Vec<f32> =
+            one_column.clone().map(f32::abs).chain(one_column).chain([sign; 32]).collect();
+        for scale in [0.0, 1.0] {
+            let (shape, qkv) = (AttentionShape { scale, ..shape }, row.repeat(TOKENS));
+            let got = on_every_isa(|cpu| attend(cpu, &shape, KvFormat::Q8, None, &qkv, 37));
+            assert!(got.iter().all(|it| (it - sign).abs() < 0.03), "{got:?}");
+        }
+    }
+}
+
+#[test]
+fn a_value_that_is_not_finite_spoils_just_the_rows_that_see_it() {
+    let shape = AttentionShape::new(1, 1, 16, 1.0);
+    for (column, bad, spoiled) in
+        [(3, f32::NAN, 70..71), (20, f32::INFINITY, 70..75), (40, f32::NAN, 70..75)]
+    {
+        let mut qkv = random(3, TOKENS * shape.qkv_width());
+        qkv[70 * shape.qkv_width() + column] = bad;
+        let got = attend(&cpu(Isa::fastest(), 2), &shape, KvFormat::Q8, Some(5), &qkv, TOKENS);
+        for (position, row) in got.chunks(16).enumerate() {
+            assert!(row.iter().all(|it| it.is_nan() == spoiled.contains(&position)), "{position}");
+        }
     }
 }
 
@@ -97,6 +138,9 @@ fn a_page_is_sized_by_its_element_and_refused_without_a_kernel() {
     assert_eq!(cpu.cache_page_bytes(halves), PAGE_TOKENS * 2 * 2 * 32 * 2);
     let cache = cpu.new_cache(halves, 3).unwrap();
     assert_eq!(cpu.export_pages(&cache, &[2]).unwrap().len(), cpu.cache_page_bytes(halves));
+
+    let codes = KvFormat::Q8.apply(PageFormat::attention(AttentionShape::new(4, 2, 64, 1.0)));
+    assert_eq!(8 * cpu.cache_page_bytes(codes), PAGE_TOKENS * 2 * 2 * 64 * 17 / 2);
 
     let floats = PageFormat { element: Element::F32, ..halves };
     assert_eq!(cpu.cache_page_bytes(floats), 2 * cpu.cache_page_bytes(halves));

@@ -16,7 +16,7 @@ fn weights(expert: usize) -> [Vec<f32>; 3] {
 fn load(cpu: &Cpu, expert: usize, format: WeightFormat) -> Mlp {
     let [gate, up, down] = weights(expert);
     let parts = [tensor(&gate, WIDTH), tensor(&up, WIDTH), tensor(&down, down.len() / WIDTH)];
-    cpu.load_mlp(&parts, [format; 2], Default::default()).unwrap()
+    cpu.load_mlp(&parts, [format; 3], Default::default()).unwrap()
 }
 
 fn by_the_formula(expert: usize, input: &[f32]) -> Vec<f64> {
@@ -32,8 +32,15 @@ fn by_the_formula(expert: usize, input: &[f32]) -> Vec<f64> {
 fn routes(cpu: &Cpu) -> Routes {
     let (logits, residual) = (random(50, ROWS * EXPERTS), random(51, ROWS * WIDTH));
     let (residual, mut routes) = (rows(&residual, WIDTH), Routes::default());
-    cpu.gate(&rows(&logits, EXPERTS), Gating::new(3), None, &residual, 1.0 / 2048.0, &mut routes)
-        .unwrap();
+    cpu.gate(
+        &rows(&logits, EXPERTS),
+        Gating::new(3),
+        Default::default(),
+        &residual,
+        1.0 / 2048.0,
+        &mut routes,
+    )
+    .unwrap();
     routes
 }
 
@@ -62,7 +69,8 @@ fn the_gate_takes_the_top_k_and_names_a_step() {
     let routes = on_every_isa(|cpu| {
         let (logits, residual) = (rows(&[1.0, 3.0, 1.0, -2.0], 4), rows(&[3.0; 7], 7));
         let mut routes = Routes::default();
-        cpu.gate(&logits, Gating::new(2), None, &residual, 0.25, &mut routes).unwrap();
+        cpu.gate(&logits, Gating::new(2), Default::default(), &residual, 0.25, &mut routes)
+            .unwrap();
         routes
     });
     assert_eq!(routes.step_exponents, [-1]);

@@ -8,6 +8,7 @@ mod pinned;
 mod product;
 mod recurrence;
 mod sampling;
+mod sparse;
 mod standardize;
 
 use std::fmt::Debug;

@@ -5,8 +5,14 @@ use crate::cpu::batch::Batch;
 use crate::{DeltaShape, DeltaWeights, MAX_REPLAYED, PageFormat, Recurrence, SavedState, Segment};
 
 pub(super) const TOKENS: usize = 45;
-const SHAPE: DeltaShape =
-    DeltaShape { key_heads: 2, key_width: 19, value_heads: 4, value_width: 70, taps: 4 };
+const SHAPE: DeltaShape = DeltaShape {
+    key_heads: 2,
+    key_width: 19,
+    value_heads: 4,
+    value_width: 70,
+    taps: 4,
+    decay: crate::Decay::ByHead,
+};
 
 /// Runs a sequence in chunks. Each is followed by `rejected` draft tokens, and saves its state as
 /// far behind as is allowed.

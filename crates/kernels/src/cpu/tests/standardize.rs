@@ -10,7 +10,7 @@ fn input() -> Vec<f32> {
 
 pub(super) fn outputs(cpu: &Cpu) -> Vec<f32> {
     let (mut input, mut out) = (rows(&input(), WIDTH), Rows::default());
-    cpu.gelu(&mut input).unwrap();
+    cpu.squash(&mut input, 1.0, crate::Squash::Gelu, 1.0).unwrap();
     cpu.layer_norm(&input, &[random(2, WIDTH), random(3, WIDTH)], 0.1, &mut out).unwrap();
     values(&out)
 }

@@ -7,9 +7,12 @@
 //
 // With a latent (SIDES is 1), the values are the keys' first columns. They are too many for a
 // thread's registers, so each of PIECES blocks of threads works out all the scores, and sums its
-// own piece of the values.
+// own piece of the values. So it is with a very wide head too.
+//
+// In sparse attention, each row is a segment of its own. Its "positions" are the numbers of the
+// rows that it attends to: first those of its picked groups, and then its recent ones.
 
-#include "common.cuh"
+#include "cached_rows.cuh"
 
 constexpr int WARP_QUERIES = 16;
 constexpr int BLOCK_PAGES = BLOCK_TOKENS / PAGE_TOKENS;
@@ -54,6 +57,29 @@ struct Parts {
     u32 count;
 };
 
+// This mirrors `Sparse` of `src/sparse.rs`, which explains it. Zeros stand for what it lacks.
+struct Sparse {
+    RowsCache own, summaries;
+    const float* picks;
+    u64 pick_count;
+    u32 window, ratio;
+
+    // Returns the row with this number among those that the task's query attends to.
+    INLINE const u16* row(const Task& task, u32 number) const {
+        const u32 end = task.first_position + 1, from_end = task.attended_length - number;
+        if (from_end <= (window ? min(end, window) : end % ratio)) {
+            return own.part(task.first_page, end - from_end, 0);
+        }
+        u32 group = window ? number : number / ratio;
+        if (picks) {
+            group = __float2int_rn(picks[task.first_row * pick_count + group]);
+            group = min(group, end / ratio - 1);
+        }
+        return window ? summaries.part(task.first_page, group, 0)
+                      : own.part(task.first_page, group * ratio + number % ratio, 0);
+    }
+};
+
 struct Attention {
     const Task* tasks;
     // The partial results that each row has.
@@ -74,6 +100,7 @@ struct Attention {
     u32 window;
     float scale;
     u32 qkv_width;
+    Sparse sparse;
 };
 
 // A block's keys, then its values. One chunk of padding puts eight rows in different banks.
@@ -98,9 +125,21 @@ struct Fold {
     }
 };
 
-// Copies a block to shared memory. Positions outside the task become zeros, since they may hold
-// another sequence's NaN.
-INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage) {
+INLINE void fetch_rows(const Attention& a, const Task& task, u32 block, Stage& stage) {
+    const u32 stride = a.sparse.own.part_stride, chunks = stride * sizeof(u16) / sizeof(Chunk);
+    for (u32 slot = warp(); slot < BLOCK_TOKENS; slot += THREADS / WARP) {
+        const u32 number = block * BLOCK_TOKENS + slot;
+        const u16* row = a.sparse.row(task, min(number, task.end - 1));
+        for (u32 index = lane(); index < SIDES * ROW_CHUNKS; index += WARP) {
+            const u32 side = index / ROW_CHUNKS, chunk = index % ROW_CHUNKS;
+            const u16* part = row + (side * a.kv_heads + kv_head()) * stride;
+            const Chunk* from = reinterpret_cast<const Chunk*>(part) + min(chunk, chunks - 1);
+            copy_async(&stage[side][slot][chunk], from, number < task.end && chunk < chunks);
+        }
+    }
+}
+
+INLINE void fetch_pages(const Attention& a, const Task& task, u32 block, Stage& stage) {
     for (u32 part = warp(); part < SIDES * BLOCK_PAGES; part += THREADS / WARP) {
         const u32 side = part / BLOCK_PAGES, offset = part % BLOCK_PAGES * PAGE_TOKENS;
         const u32 first = block * BLOCK_TOKENS + offset;
@@ -115,6 +154,12 @@ INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage)
             copy_async(&stage[side][offset + slot][chunk % ROW_CHUNKS], from + chunk, present);
         }
     }
+}
+
+// Copies a block to shared memory. Positions outside the task become zeros, since they may hold
+// another sequence's NaN.
+INLINE void fetch(const Attention& a, const Task& task, u32 block, Stage& stage) {
+    IS_SPARSE ? fetch_rows(a, task, block, stage) : fetch_pages(a, task, block, stage);
     commit_copies();
 }
 

@@ -39,6 +39,12 @@ INLINE u16 to_bf16(float value) { return to_bf16_pair(value, 0.0f); }
 INLINE float exponential(float x) { return power_of_two(x * LOG2_E); }
 INLINE float sigmoid(float x) { return reciprocal(1.0f + exponential(-x)); }
 
+INLINE float softplus(float x) {
+    // The logarithm of a sum so close to one would keep few digits.
+    const float grown = exponential(x);
+    return x > 20.0f ? x : x < -5.0f ? grown - grown * grown / 2 : log_two(1.0f + grown) / LOG2_E;
+}
+
 // Returns bits that order as the magnitude does, with NaN the largest, so that no NaN is dropped.
 INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7fffffff; }
 INLINE bool is_finite(float value) { return magnitude_bits(value) < 0x7f800000; }
@@ -88,10 +94,4 @@ INLINE T reduce_block(T value, Combine combine) {
     value = lane() < blockDim.x / WARP ? warps[lane()] : T(0);
     __syncthreads();
     return reduce_lanes<WARP>(value, combine);
-}
-
-// Returns the factor that converts a value to its level, or zero if the scale is not normal.
-INLINE float inverse_scale(float scale) { return is_normal(scale) ? 1.0f / scale : 0.0f; }
-INLINE int to_level(float value, float inverse) {
-    return inverse == 0.0f ? 0 : __float2int_rn(value * inverse);
 }

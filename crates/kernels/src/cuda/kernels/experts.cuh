@@ -10,24 +10,16 @@ struct Pair {
 };
 
 struct Swiglu {
-    float slope, limit, offset;
-
-    // This avoids `fminf`, which would drop a NaN.
-    INLINE float operator()(float gate, float up) const {
-        gate = gate > limit ? limit : gate;
-        up = up > limit ? limit : up < -limit ? -limit : up;
-        return gate * sigmoid(slope * gate) * (up + offset);
-    }
+    float slope, cubic, limit, offset;
 };
 
 struct Mlp {
-    // Each panel is eight rows of the gate projection, then the same eight of the up projection.
-    Matrix gate_up;
-    Matrix down;
+    // The gate, up and down projections.
+    Matrix matrices[3];
     Swiglu swiglu;
     // The expert's index in its layer.
-    u32 expert;
-    // The LoRA weights that every row gets for each of the two matrices, or null.
+    u64 expert;
+    // The LoRA weights that every row gets for the first two matrices and for the last, or null.
     const u32* recovery[2];
 };
 

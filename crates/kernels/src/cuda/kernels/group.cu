@@ -30,7 +30,7 @@ struct Shared {
 };
 
 INLINE bool is_held(const Grouping& a, u32 expert) {
-    return expert < a.expert_count && a.experts[expert].down.bits != 0;
+    return expert < a.expert_count && a.experts[expert].matrices[2].format != 0;
 }
 
 INLINE void lay_out_expert(const Grouping& a, Shared& shared, u32 expert) {
@@ -41,10 +41,9 @@ INLINE void lay_out_expert(const Grouping& a, Shared& shared, u32 expert) {
         group += (shared.counts[earlier] + most - 1) >> a.log2_group_slots;
     }
     shared.next_slots[expert] = slot;
-    const Mlp mlp = a.experts[expert];
     a.host_tokens[expert] = a.tokens[expert] += count;
     for (u32 done = 0; done < count; done += most) {
-        a.groups[group++] = {mlp, slot + done, min(most, count - done)};
+        a.groups[group++] = {a.experts[expert], slot + done, min(most, count - done)};
     }
 }
 
@@ -80,7 +79,8 @@ KERNEL(group, Grouping) {
     for (u32 index = thread; index < a.pair_count; index += threads) {
         const Pair pair = a.pairs[index];
         if (is_held(a, pair.expert)) {
-            float factor = ldexpf(pair.weight, -a.step_exponents[pair.row]);
+            // A double makes the scaling exact, so that a tiny factor is rounded only once.
+            const float factor = ldexp(double(pair.weight), -a.step_exponents[pair.row]);
             a.slots[atomicAdd(&shared.next_slots[pair.expert], 1u)] = {pair.row, factor};
         }
     }

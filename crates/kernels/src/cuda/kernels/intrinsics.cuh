@@ -59,6 +59,16 @@ INLINE void load_matrices_transposed(unsigned* out, const void* row) {
 DEFINE_MMA(bf16)
 DEFINE_MMA(f16)
 
+// Computes the same for signed bytes, exactly. Lane 4g + t has columns 4t to 4t + 3 of a's rows g
+// and g + 8, and those rows of b's column g.
+INLINE void mma_int8(int* c, unsigned upper, unsigned lower, unsigned b) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+        : "r"(upper), "r"(lower), "r"(b));
+}
+
 INLINE unsigned to_bf16_pair(float low, float high) {
     unsigned pair;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -75,12 +85,6 @@ INLINE float from_f16(unsigned short bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
     return value;
-}
-
-INLINE unsigned fma_bf16_pairs(unsigned a, unsigned b, unsigned c) {
-    unsigned result;
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-    return result;
 }
 
 // Returns (value & mask) | bits in one instruction, where the compiler would use two.

@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 constexpr int CHANNELS = 2 * KEY_HEADS * KEY_WIDTH + VALUE_HEADS * VALUE_WIDTH;
-constexpr int INPUT_WIDTH = CHANNELS + 2 * VALUE_HEADS;
+constexpr int INPUT_WIDTH = CHANNELS + (1 + DECAYS) * VALUE_HEADS;
 constexpr int KEPT_ROWS = TAPS - 1 + MAX_REPLAYED;
 constexpr float UNIT_EPSILON = 1e-6f;
 
@@ -37,11 +37,16 @@ struct Recur {
     const float* log_rates;
     const float* biases;
     float* out;
+    // The least logarithm of a bounded decay.
+    float floor;
+    u32 is_bounded;
 };
 
 struct Shared {
     float reduction[WARP];
     float query[KEY_WIDTH], key[KEY_WIDTH];
+    // Where each row of the state has its own decay, these have it and its product with the key.
+    float decays[KEY_WIDTH], decayed_key[KEY_WIDTH];
 };
 
 INLINE const float* input(const Recur& a, const Run& run, u32 position) {
@@ -68,12 +73,6 @@ INLINE float unit(float value) {
     return value / sqrtf(reduce_block(value * value, Sum()) + UNIT_EPSILON);
 }
 
-INLINE float softplus(float x) {
-    // The logarithm of a sum so close to one would keep few digits.
-    const float grown = exponential(x);
-    return x > 20.0f ? x : x < -5.0f ? grown - grown * grown / 2 : log_two(1.0f + grown) / LOG2_E;
-}
-
 // Advances the states, with a block of threads for each run and value head, and a thread for each
 // column of its matrix.
 KERNEL(recur, Recur) {
@@ -94,25 +93,35 @@ KERNEL(recur, Recur) {
         // The barriers in `unit` also end all reads of the last position's query and key.
         const float query = unit(convolve(a, run, position, key_head * KEY_WIDTH, KEY_WIDTH));
         const float key = unit(convolve(a, run, position, first_key, KEY_WIDTH));
+        const float* logits = input(a, run, position) + CHANNELS;
+        const u32 own = head * DECAYS + min(column, u32(DECAYS - 1));
+        const float step = logits[VALUE_HEADS + own] + a.biases[own];
+        const float decay =
+            exponential(a.is_bounded ? a.floor * sigmoid(rate * step) : -rate * softplus(step));
+        if (DECAYS > 1 && column < KEY_WIDTH) {
+            shared.decays[column] = decay;
+            shared.decayed_key[column] = key * decay;
+        }
         if (column < KEY_WIDTH) {
             shared.query[column] = query / sqrtf(KEY_WIDTH);
             shared.key[column] = key;
         }
         __syncthreads();
 
-        const float* logits = input(a, run, position) + CHANNELS + head;
-        const float decay = exponential(-rate * softplus(logits[VALUE_HEADS] + a.biases[head]));
         float recalled = 0.0f, out = 0.0f;
 #pragma unroll
         for (int row = 0; row < KEY_WIDTH; row++) {
-            recalled = fmaf(shared.key[row], state[row], recalled);
+            recalled =
+                fmaf((DECAYS > 1 ? shared.decayed_key : shared.key)[row], state[row], recalled);
         }
         // Without this barrier, the compiler would keep the whole key in registers too.
         __syncthreads();
-        const float change = (value - recalled * decay) * sigmoid(logits[0]);
+        const float change =
+            (value - recalled * (DECAYS > 1 ? 1.0f : decay)) * sigmoid(logits[head]);
 #pragma unroll
         for (int row = 0; row < KEY_WIDTH; row++) {
-            state[row] = fmaf(shared.key[row], change, state[row] * decay);
+            state[row] = fmaf(shared.key[row], change,
+                              state[row] * (DECAYS > 1 ? shared.decays[row] : decay));
             out = fmaf(shared.query[row], state[row], out);
         }
         if (column >= VALUE_WIDTH) continue;

@@ -3,63 +3,10 @@
 //
 // A block has 1,024 threads or one for each column, so sums do not depend on what shares a launch.
 
+#include "cached_rows.cuh"
 #include "experts.cuh"
-
-struct Rows {
-    float* values;
-    u64 width;
-
-    INLINE float* own() const { return values + blockIdx.x * width; }
-
-    INLINE float mean_square(const float* weights = nullptr) const {
-        float sum = 0.0f;
-        FOR_EACH (column, width) {
-            const float value = weights ? own()[column] * weights[column] : own()[column];
-            sum = fmaf(value, value, sum);
-        }
-        return reduce_block(sum, Sum()) / u32(width);
-    }
-};
-
-struct Embed {
-    Rows out;
-    Matrix table;
-    // Each row's token, or NO_TOKEN where the row already holds an embedding.
-    const u32* tokens;
-    float scale;
-
-    template <int BITS>
-    INLINE void look_up(u32 token) const {
-        const auto* blocks = static_cast<const WeightBlock<BITS>*>(table.weights);
-        blocks += u64(token / PANEL_ROWS) * table.blocks;
-        FOR_EACH (index, 4 * table.blocks) {
-            u32 pairs[LANE_PAIRS];
-            blocks[index / 4].unpack(token % 8 * 4 + index % 4, pairs);
-#pragma unroll
-            for (int p = 0; p < LANE_PAIRS; p += 2) {
-                const u32 pair = token & 8 ? pairs[p + 1] : pairs[p];
-                const u32 column = index / 4 * BLOCK + pair_column(p, index);
-                if (column < out.width) out.own()[column] = from_bf16(pair) * scale;
-                if (column + 1 < out.width) out.own()[column + 1] = from_bf16(pair >> 16) * scale;
-            }
-        }
-    }
-
-    INLINE void run() const {
-        const u32 token = tokens[blockIdx.x];
-        if (token == NO_TOKEN) {
-            FOR_EACH (column, out.width) out.own()[column] *= scale;
-        } else if (table.bits == 16) {
-            look_up<16>(token);
-        } else if (table.bits == 8) {
-            look_up<8>(token);
-        } else if (table.bits == 4) {
-            look_up<4>(token);
-        } else {
-            look_up<MXFP4>(token);
-        }
-    }
-};
+#include "operand.cuh"
+#include "streams.cuh"
 
 struct Normalize {
     Rows rows, out;
@@ -91,15 +38,30 @@ struct LayerNorm {
     }
 };
 
-struct Gelu {
+// An activation function, with the constants of GELU.
+struct Function {
+    enum : u64 { SIGMOID, SILU, GELU, TANH, IDENTITY } kind;
+    float gelu[2];
+
+    INLINE float operator()(float x) const {
+        switch (kind) {
+            case SIGMOID: return sigmoid(x);
+            case SILU: return sigmoid(x) * x;
+            case GELU: return x * sigmoid(x * fmaf(x * x, gelu[1], gelu[0]));
+            case TANH: return 2.0f * sigmoid(2.0f * x) - 1.0f;
+            default: return x;
+        }
+    }
+};
+
+struct Squash {
     Rows rows;
-    float terms[2];
+    Function function;
+    float inner, outer;
 
     INLINE void run() const {
-        FOR_EACH (column, rows.width) {
-            const float x = rows.own()[column];
-            rows.own()[column] = x * sigmoid(x * fmaf(x * x, terms[1], terms[0]));
-        }
+        FOR_EACH (column, rows.width)
+            rows.own()[column] = function(rows.own()[column] * inner) * outer;
     }
 };
 
@@ -110,6 +72,8 @@ struct NormHeads {
     // The heads lie in the columns from `first` up to `end`.
     u32 first, end, head_width;
     float epsilon;
+    // The number of weights, which cover one head or all.
+    u64 weights;
 
     INLINE void run() const {
         for (u32 head = warp(); first + head * head_width < end; head += blockDim.x / WARP) {
@@ -117,8 +81,8 @@ struct NormHeads {
             float sum = 0.0f;
             for (u32 i = lane(); i < head_width; i += WARP) sum = fmaf(values[i], values[i], sum);
             const float scale = 1.0f / sqrtf(reduce_lanes<WARP>(sum, Sum()) / head_width + epsilon);
-            for (u32 i = lane(); i < head_width; i += WARP)
-                values[i] = values[i] * scale * weight[i];
+            const float* own = weight + head * head_width % u32(weights);
+            for (u32 i = lane(); i < head_width; i += WARP) values[i] = values[i] * scale * own[i];
         }
     }
 };
@@ -147,12 +111,12 @@ struct JoinHeads {
 
 struct Modulate {
     Rows rows, gates;
-    u64 is_silu;
+    Function function;
 
     INLINE void run() const {
         FOR_EACH (column, rows.width) {
             const float gate = gates.own()[gates.width == 1 ? 0 : column];
-            rows.own()[column] *= sigmoid(gate) * (is_silu ? gate : 1.0f);
+            rows.own()[column] *= function(gate);
         }
     }
 };
@@ -162,34 +126,31 @@ struct Int8Block {
     i8 levels[BLOCK];
 };
 
-// A product reads what is decoded from the wire form, so it is the same on either side of a wire.
+// A product reads the wire form's values, so it is the same on either side of a wire.
 struct Encode {
     // The rows to encode. They have no values if the wire form came from the host.
     Rows rows;
     void* wire;
-    u16* decoded;
-    u32 is_int8;
+    Operand out;
 
     INLINE void run() const {
         const u32 stride = (rows.width + BLOCK - 1) / BLOCK * BLOCK;
-        FOR_EACH (column, stride) {
+        FOR_EACH (column, out.padded(rows.width)) {
             const u64 index = u64(blockIdx.x) * stride + column;
-            float value = rows.values && column < rows.width ? rows.own()[column] : 0.0f;
-            if (!is_int8) {
+            const float value = rows.values && column < rows.width ? rows.own()[column] : 0.0f;
+            if (!out.is_int8) {
                 float& sent = static_cast<float*>(wire)[index];
-                value = rows.values ? sent = value : sent;
-            } else if (Int8Block& sent = static_cast<Int8Block*>(wire)[index / BLOCK];
-                       rows.values) {
-                const u32 largest = reduce_lanes<BLOCK>(magnitude_bits(value), Largest());
-                const float scale = __uint_as_float(largest) / 127.0f;
-                const int level = to_level(value, inverse_scale(scale));
-                if (lane() == 0) sent.scale = scale;
-                sent.levels[lane()] = level;
-                value = level * scale;
-            } else {
-                value = sent.levels[lane()] * sent.scale;
+                out.half(blockIdx.x, column) = to_bf16(rows.values ? sent = value : sent);
+                continue;
             }
-            decoded[index] = to_bf16(value);
+            Quantized own = quantize(value);
+            if (column < stride) {
+                Int8Block& sent = static_cast<Int8Block*>(wire)[index / BLOCK];
+                if (!rows.values) own = {sent.levels[lane()], sent.scale};
+                if (rows.values) sent.levels[lane()] = own.level;
+                if (rows.values && lane() == 0) sent.scale = own.scale;
+            }
+            out.store(blockIdx.x, column, own);
         }
     }
 };
@@ -203,11 +164,6 @@ struct Add {
     }
 };
 
-struct Place {
-    u32 position;
-    u32 page;
-};
-
 struct Rotate {
     Rows qkv;
     const Place* places;
@@ -216,10 +172,11 @@ struct Rotate {
     u32 first_column, pairs;
     u32 adjacent;
     float amplitude;
+    u64 lag;
 
     INLINE void run() const {
         constexpr double TWO_PI = 6.283185307179586;
-        const float position = places[blockIdx.x].position;
+        const float position = max(places[blockIdx.x].position, u32(lag)) - u32(lag);
         FOR_EACH (index, heads * pairs) {
             // The angle is an f32, as in training. Doubles reduce it to one period without loss.
             const u32 pair = index % pairs;
@@ -262,6 +219,23 @@ struct Append {
     }
 };
 
+struct AppendRows {
+    Rows rows;
+    RowsCache cache;
+
+    INLINE void run() const {
+        const Place place = cache.places[blockIdx.x];
+        if ((place.position + 1) % cache.ratio != 0) return;
+        const float* from = rows.own() + rows.width - cache.parts * cache.part_width;
+        u16* to = cache.part(place.first_page, place.position / cache.ratio, 0);
+        FOR_EACH (index, cache.parts * cache.part_stride) {
+            const u32 part = index / cache.part_stride, column = index % cache.part_stride;
+            const bool is_padding = column >= cache.part_width;
+            to[index] = is_padding ? 0 : to_f16_pair(from[part * cache.part_width + column], 0.0f);
+        }
+    }
+};
+
 // Returns the number of values that rank ahead of the one at `index`.
 INLINE u32 rank_among(const float* values, u32 count, u32 index) {
     const u64 key = rank_key(values[index], index);
@@ -277,12 +251,17 @@ struct Gate {
     i8* step_exponents;
     // The bias of each expert's choice, or null.
     const float* choice_bias;
+    // The factor on each expert's weight, or null.
+    const float* weight_scales;
+    // The experts of each row, or null where the scores choose them.
+    const float* given;
     u32 top_k;
     float step_share;
     // The soft cap of the logits, or zero for none.
     float logit_cap;
     float scale;
-    u32 is_sigmoid, renormalizes;
+    enum : u32 { SOFTMAX, SIGMOID, ROOT_OF_SOFTPLUS } kind;
+    u32 renormalizes;
     u32 groups, kept_groups;
 
     // The scores by which experts and their groups are chosen.
@@ -299,7 +278,9 @@ struct Gate {
     }
 
     INLINE float score(u32 expert, u32 best) const {
-        return is_sigmoid ? sigmoid(capped(expert)) : exponential(capped(expert) - capped(best));
+        const float logit = capped(expert);
+        if (kind == SOFTMAX) return exponential(logit - capped(best));
+        return kind == SIGMOID ? sigmoid(logit) : sqrtf(softplus(logit));
     }
 
     INLINE void drop_groups(ChoiceScores& scores) const {
@@ -322,22 +303,34 @@ struct Gate {
         __syncthreads();
     }
 
+    INLINE void choose(Pair* chosen) const {
+        ChoiceScores& scores = shared_memory<ChoiceScores>();
+        FOR_EACH (expert, logits.width) {
+            const float bias = choice_bias ? choice_bias[expert] : 0.0f;
+            scores.experts[expert] =
+                kind == SOFTMAX ? logits.own()[expert] : score(expert, 0) + bias;
+        }
+        __syncthreads();
+        if (kept_groups < groups) drop_groups(scores);
+        FOR_EACH (expert, logits.width) {
+            const u32 rank = rank_among(scores.experts, logits.width, expert);
+            if (rank < top_k) chosen[rank] = {blockIdx.x, expert, 0.0f};
+        }
+    }
+
     INLINE void run() const {
         const u32 step = magnitude_bits(sqrtf(residual.mean_square()) * step_share);
         const int exponent = min(max(int(step >> 23) - 127, -MAX_STEP_EXPONENT), MAX_STEP_EXPONENT);
         if (threadIdx.x == 0) step_exponents[blockIdx.x] = exponent;
 
-        ChoiceScores& scores = shared_memory<ChoiceScores>();
-        FOR_EACH (expert, logits.width) {
-            const float bias = choice_bias ? choice_bias[expert] : 0.0f;
-            scores.experts[expert] = is_sigmoid ? score(expert, 0) + bias : logits.own()[expert];
-        }
-        __syncthreads();
-        if (kept_groups < groups) drop_groups(scores);
         Pair* chosen = pairs + u64(blockIdx.x) * top_k;
-        FOR_EACH (expert, logits.width) {
-            const u32 rank = rank_among(scores.experts, logits.width, expert);
-            if (rank < top_k) chosen[rank] = {blockIdx.x, expert, 0.0f};
+        if (given) {
+            FOR_EACH (rank, top_k) {
+                const u32 expert = __float2int_rn(given[u64(blockIdx.x) * top_k + rank]);
+                chosen[rank] = {blockIdx.x, min(expert, u32(logits.width) - 1), 0.0f};
+            }
+        } else {
+            choose(chosen);
         }
         __syncthreads();
 
@@ -348,9 +341,12 @@ struct Gate {
         }
         // The small term keeps the total above zero, since sigmoids may all be zero.
         total = reduce_block(total, Sum()) + 1e-20f;
-        if (is_sigmoid && !renormalizes) total = 1.0f;
-        FOR_EACH (rank, top_k)
-            chosen[rank].weight = score(chosen[rank].expert, best) / total * scale;
+        if (kind != SOFTMAX && !renormalizes) total = 1.0f;
+        FOR_EACH (rank, top_k) {
+            const u32 expert = chosen[rank].expert;
+            const float own_scale = weight_scales ? weight_scales[expert] : 1.0f;
+            chosen[rank].weight = score(expert, best) / total * scale * own_scale;
+        }
     }
 };
 
@@ -373,7 +369,6 @@ struct Combine {
 struct RowOp {
     enum : u64 {
         END,
-        EMBED,
         NORMALIZE,
         ENCODE,
         ADD,
@@ -386,10 +381,13 @@ struct RowOp {
         JOIN_HEADS,
         MODULATE,
         LAYER_NORM,
-        GELU
+        SQUASH,
+        APPEND_ROWS,
+        ADD_MIXED,
+        BALANCE,
+        MATCH_STREAMS
     } kind;
     union {
-        Embed embed;
         Normalize normalize;
         Encode encode;
         Add add;
@@ -402,7 +400,11 @@ struct RowOp {
         JoinHeads join_heads;
         Modulate modulate;
         LayerNorm layer_norm;
-        Gelu gelu;
+        Squash squash;
+        AppendRows append_rows;
+        AddMixed add_mixed;
+        Balance balance;
+        MatchStreams match_streams;
     };
 };
 static_assert(sizeof(RowOp) == ROW_OP_BYTES, "the host lays operations out differently");
@@ -416,7 +418,6 @@ KERNEL(rows, RowOps) {
     for (const RowOp& op : a.ops) {
         switch (op.kind) {
             case RowOp::END: return;
-            case RowOp::EMBED: op.embed.run(); break;
             case RowOp::NORMALIZE: op.normalize.run(); break;
             case RowOp::ENCODE: op.encode.run(); break;
             case RowOp::ADD: op.add.run(); break;
@@ -429,7 +430,11 @@ KERNEL(rows, RowOps) {
             case RowOp::JOIN_HEADS: op.join_heads.run(); break;
             case RowOp::MODULATE: op.modulate.run(); break;
             case RowOp::LAYER_NORM: op.layer_norm.run(); break;
-            case RowOp::GELU: op.gelu.run(); break;
+            case RowOp::SQUASH: op.squash.run(); break;
+            case RowOp::APPEND_ROWS: op.append_rows.run(); break;
+            case RowOp::ADD_MIXED: op.add_mixed.run(); break;
+            case RowOp::BALANCE: op.balance.run(); break;
+            case RowOp::MATCH_STREAMS: op.match_streams.run(); break;
         }
         __syncthreads();
     }

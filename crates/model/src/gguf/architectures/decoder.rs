@@ -4,8 +4,9 @@ use serde_json::{Value, json};
 
 use super::keys::Keys;
 use super::rope;
+use crate::config::merged;
 
-/// Keys that change what a model computes in a way that no family here has, each with the values
+/// Keys that change what a model computes in a way that most families lack, each with the values
 /// that change nothing.
 const NEUTRAL: [(&str, &[f64]); 13] = [
     ("attention.causal", &[1.0]),
@@ -19,33 +20,32 @@ const NEUTRAL: [(&str, &[f64]); 13] = [
     ("rope.scaling.alpha", &[0.0]),
     ("rope.scaling.attn_factor", &[1.0]),
     ("rope.scaling.yarn_ext_factor", &[1.0]),
-    ("swiglu_clamp_exp", &[0.0]),
-    ("swiglu_clamp_shexp", &[0.0]),
+    (CLAMPS[0], &[0.0]),
+    (CLAMPS[1], &[0.0]),
 ];
 /// A file with this key has rotated weights, which need their inputs rotated too.
 const HADAMARD_KEY: &str = "prism.hadamard.version";
 const SOFTMAX: f64 = 1.0;
+/// The limits of SwiGLU in the routed experts and in the shared ones.
+pub(super) const CLAMPS: [&str; 2] = ["swiglu_clamp_exp", "swiglu_clamp_shexp"];
 pub(super) const SIGMOID: usize = 2;
 
-/// Joins JSON objects, of which later ones take precedence.
-pub(super) fn merged<const N: usize>(objects: [Value; N]) -> Value {
-    let entries = objects.iter().filter_map(Value::as_object).flatten();
-    entries.map(|(name, value)| (name, value.clone())).collect()
-}
-
-/// Returns the settings that do not depend on the kind of attention or of feed-forward.
-pub(super) fn stack(keys: &Keys, model_type: &str) -> Result<Value, String> {
-    NEUTRAL.iter().try_for_each(|(key, allowed)| keys.only(key, allowed))?;
+/// Returns the settings that do not depend on the kind of attention or of feed-forward. The
+/// caller reads the `honoured` keys of [`NEUTRAL`] itself.
+pub(super) fn stack(keys: &Keys, model_type: &str, honoured: &[&str]) -> Result<Value, String> {
+    let mut neutral = NEUTRAL.iter().filter(|(key, _)| !honoured.contains(key));
+    neutral.try_for_each(|(key, allowed)| keys.only(key, allowed))?;
     if keys.header.metadata.contains_key(HADAMARD_KEY) {
         return Err(format!("it has {HADAMARD_KEY}, but rotated weights are not supported"));
     }
     let layers = keys.layers()?;
+    let inner = keys.get("feed_forward_length").map(|_| keys.layer_counts("feed_forward_length"));
     let embedding = keys.tensor("token_embd.weight").and_then(|it| it.shape.first());
     Ok(json!({
         "model_type": model_type,
         "vocab_size": embedding.ok_or("it has no tensor token_embd.weight")?,
         "hidden_size": keys.size("embedding_length")?,
-        "intermediate_size": keys.count("feed_forward_length")?.unwrap_or(0),
+        "intermediate_size": inner.transpose()?.map_or(0, |sizes| sizes[0]),
         "hidden_act": keys.text("hidden_activation")?.unwrap_or("silu"),
         "num_hidden_layers": layers.end,
         "num_attention_heads": keys.size("attention.head_count")?,
@@ -71,13 +71,10 @@ pub(super) fn attention(keys: &Keys) -> Result<Value, String> {
     if !(1..=width).contains(&rotated) {
         return Err(keys.refusal("rope.dimension_count", &format!("but a head has {width}")));
     }
-    // Families multiply this share by the width and round down, so it must not be too small.
-    let share = rotated as f64 / width as f64;
-    let share = if share * (width as f64) < rotated as f64 { share.next_up() } else { share };
     Ok(json!({
         "num_key_value_heads": keys.count("attention.head_count_kv")?.unwrap_or(heads),
         "head_dim": width,
-        "partial_rotary_factor": share,
+        "partial_rotary_factor": rope::share(rotated, width),
         "rope_parameters": rope::parameters(keys, rotated)?,
         "attention_bias":
             keys.some_layer_has("attn_q.bias")? || keys.some_layer_has("attn_qkv.bias")?,
@@ -96,7 +93,7 @@ pub(super) fn refuse_window(keys: &Keys) -> Result<(), String> {
 
 /// Returns the settings of a decoder whose attention is the usual one, and sees all positions.
 pub(super) fn config(keys: &Keys, model_type: &str) -> Result<Value, String> {
-    let config = merged([stack(keys, model_type)?, attention(keys)?]);
+    let config = merged([stack(keys, model_type, &[])?, attention(keys)?]);
     refuse_window(keys).map(|()| config)
 }
 
@@ -117,6 +114,11 @@ pub(super) fn sigmoid_experts(keys: &Keys, gating: Option<usize>) -> Result<Valu
     if keys.optional_size("expert_gating_func")?.or(gating) != Some(SIGMOID) {
         return Err(keys.refusal("expert_gating_func", "but only a sigmoid (2) is supported"));
     }
+    scaled_experts(keys)
+}
+
+/// Returns the settings of DeepSeek's experts, apart from the function that scores them.
+pub(super) fn scaled_experts(keys: &Keys) -> Result<Value, String> {
     let groups = keys.optional_size("expert_group_count")?.unwrap_or(1);
     Ok(json!({
         "num_experts": keys.size("expert_count")?,

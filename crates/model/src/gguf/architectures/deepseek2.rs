@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, merged};
+use super::decoder;
 use super::keys::Keys;
 use super::place::{Place, Wanted};
 use super::{names, rope};
+use crate::config::merged;
 
 // These are the models' numbers of layers and of experts.
 const DEEPSEEK_V3: (usize, usize) = (61, 256);
@@ -26,10 +27,10 @@ fn head_width(keys: &Keys, key: &str) -> Result<usize, String> {
     keys.optional_size(&format!("{key}_mla"))?.map_or_else(|| keys.size(key), Ok)
 }
 
-pub(super) fn config(keys: &Keys) -> Result<Value, String> {
-    let stack = decoder::stack(keys, "deepseek_v3")?;
+/// Returns the settings of latent attention.
+pub(super) fn latent(keys: &Keys) -> Result<Value, String> {
     decoder::refuse_window(keys)?;
-    let rotated = keys.size("rope.dimension_count")?;
+    let rotated = keys.count("rope.dimension_count")?.unwrap_or(0);
     let unrotated = head_width(keys, "attention.key_length")?.checked_sub(rotated);
     let too_wide = || keys.refusal("rope.dimension_count", "which is more than a key has");
     let mut rope = rope::parameters(keys, rotated)?;
@@ -38,7 +39,7 @@ pub(super) fn config(keys: &Keys) -> Result<Value, String> {
         let mscale = multiplier / 0.1;
         rope = merged([rope, json!({"mscale": mscale, "mscale_all_dim": mscale})]);
     }
-    let own = json!({
+    Ok(json!({
         "q_lora_rank": keys.optional_size("attention.q_lora_rank")?,
         "kv_lora_rank": keys.size("attention.kv_lora_rank")?,
         "qk_nope_head_dim": unrotated.ok_or_else(too_wide)?,
@@ -46,7 +47,11 @@ pub(super) fn config(keys: &Keys) -> Result<Value, String> {
         "v_head_dim": head_width(keys, "attention.value_length")?,
         "rope_interleave": true,
         "rope_parameters": rope,
-    });
+    }))
+}
+
+pub(super) fn config(keys: &Keys) -> Result<Value, String> {
+    let (stack, own) = (decoder::stack(keys, "deepseek_v3", &[])?, latent(keys)?);
     // GLM-4.7-Flash is known by its shape, since its first files name no gating function.
     let shape = (keys.layers()?.len(), keys.size("expert_count")?);
     let gating = (shape == GLM_FLASH).then_some(decoder::SIGMOID);

@@ -9,9 +9,7 @@ use crate::Slice;
 use crate::digest::ExtentBytes;
 use crate::files::{Extent, Location};
 use crate::ggml::GgmlType;
-use crate::stored::StoredTensor;
-
-const ADVICE: &str = "pass --weights bf16, q8 or q4 to round the model again";
+use crate::stored::{ADVICE, StoredTensor};
 
 /// The rows and columns that a slice takes from a tensor of the file.
 #[derive(Clone, Copy)]
@@ -75,19 +73,18 @@ impl Cut<'_> {
         }
     }
 
-    /// Returns the format in which the slice keeps its quantized values, or why it cannot.
-    pub fn exact_format(self) -> std::result::Result<WeightFormat, String> {
-        let name = self.dtype.name();
-        let obstacle = match self.dtype.exact_format() {
-            None => format!("no format in memory holds {name} exactly"),
-            _ if self.needs_transposing() => format!("{name} cannot be transposed exactly"),
-            _ if matches!(self.columns(), Columns::Weights(_)) => {
-                let (inputs, length) = (self.slice.inputs(), self.block_length());
-                format!("{inputs} of its columns cannot be cut from {name}'s blocks of {length}")
-            }
-            Some(format) => return Ok(format),
-        };
-        Err(format!("{obstacle}; {ADVICE}"))
+    /// Returns the format in which the slice keeps its quantized values, or why it cannot. Floats
+    /// have none. Nor has a transposed slice, since no kernel multiplies across blocks.
+    pub fn exact_format(self) -> std::result::Result<Option<WeightFormat>, String> {
+        let format = self.dtype.exact_format().filter(|_| !self.needs_transposing());
+        if format.is_some() && matches!(self.columns(), Columns::Weights(_)) {
+            let (inputs, name, length) =
+                (self.slice.inputs(), self.dtype.name(), self.block_length());
+            let cause =
+                format!("{inputs} of its columns cannot be cut from {name}'s blocks of {length}");
+            return Err(format!("{cause}; {ADVICE}"));
+        }
+        Ok(format)
     }
 }
 

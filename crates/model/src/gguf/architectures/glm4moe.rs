@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, SIGMOID, merged};
+use super::decoder::{self, SIGMOID};
 use super::keys::Keys;
+use crate::config::merged;
 
 pub(super) fn config(keys: &Keys) -> Result<Value, String> {
     Ok(merged([

@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, merged};
+use super::decoder;
 use super::keys::Keys;
 use super::names::{self, Projection};
 use super::place::{Place, Wanted};
+use crate::config::merged;
 
 const RENAMED: [(&str, &str); 3] = [
     ("self_attn.sinks", "attn_sinks"),
@@ -14,7 +15,7 @@ const RENAMED: [(&str, &str); 3] = [
 ];
 
 pub(super) fn config(keys: &Keys) -> Result<Value, String> {
-    let stack = decoder::stack(keys, "gpt_oss")?;
+    let stack = decoder::stack(keys, "gpt_oss", &[])?;
     let mut attention = decoder::attention(keys)?;
     let rope = &mut attention["rope_parameters"];
     if let Some(theta) = keys.optional_number("rope.freq_base_swa")?

@@ -2,11 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, merged};
+use super::decoder;
 use super::keys::Keys;
 use super::llama;
 use super::names::{self, Projection};
 use super::place::{Place, Wanted};
+use crate::config::merged;
 
 pub(super) fn config(keys: &Keys) -> Result<Value, String> {
     let common = decoder::config(keys, "granitemoe")?;

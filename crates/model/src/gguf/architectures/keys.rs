@@ -12,6 +12,11 @@ pub(super) const MAX_LAYERS: usize = 1 << 9;
 /// The most characters of a value that an error shows.
 const SHOWN_CHARACTERS: usize = 60;
 
+/// A count fits 32 bits, so that a product of two cannot overflow.
+fn as_count(value: &Value) -> Option<usize> {
+    Some(u32::try_from(value.as_u64()?).ok()? as usize)
+}
+
 /// The keys of one architecture. Methods take their names without the architecture's prefix.
 pub(super) struct Keys<'a> {
     pub header: &'a Header,
@@ -64,9 +69,9 @@ impl<'a> Keys<'a> {
         value.ok_or_else(|| format!("{} is missing", self.name(key)))
     }
 
-    /// Reads a count, which may be zero. It fits 32 bits, so that a product of two cannot overflow.
+    /// Reads a count, which may be zero.
     pub fn count(&self, key: &str) -> Result<Option<usize>, String> {
-        self.read(key, "count", |value| Some(u32::try_from(value.as_u64()?).ok()? as usize))
+        self.read(key, "count", as_count)
     }
 
     /// Reads a count, of which llama.cpp takes zero to mean that it is not given.
@@ -103,6 +108,24 @@ impl<'a> Keys<'a> {
         let flag = |value: &Value| value.as_bool().or(value.as_u64().map(|number| number != 0));
         let flags = all.get(self.layers()?).and_then(|own| own.iter().map(flag).collect());
         flags.map(Some).ok_or_else(|| self.refusal(key, "but must have a flag for each layer"))
+    }
+
+    /// Reads a count for each of the model's own layers. A file may also give one for all.
+    pub fn layer_counts(&self, key: &str) -> Result<Vec<usize>, String> {
+        let layers = self.layers()?;
+        let Some(Value::Array(all)) = self.get(key) else {
+            return Ok(vec![self.required(key, self.count(key)?)?; layers.len()]);
+        };
+        let counts = all.get(layers).and_then(|own| own.iter().map(as_count).collect());
+        counts.ok_or_else(|| self.refusal(key, "but must have a count for each layer"))
+    }
+
+    /// Reads a short list of whole numbers, which is empty if it is missing.
+    pub fn numbers(&self, key: &str) -> Result<Vec<u64>, String> {
+        let Some(list) = self.get(key) else { return Ok(Vec::new()) };
+        let all = list.as_array().filter(|all| all.len() <= MAX_LAYERS);
+        let numbers = all.and_then(|all| all.iter().map(Value::as_u64).collect());
+        numbers.ok_or_else(|| self.refusal(key, "but must be a short list of whole numbers"))
     }
 
     /// Refuses a key that is present, unless it is one of these numbers in every layer. A boolean

@@ -66,11 +66,10 @@ impl GgufLayout {
 
     fn kept_format(&self, slice: &Slice) -> Result<Option<WeightFormat>, String> {
         let place = self.place(slice)?;
-        match self.types.get(&place.tensor).filter(|it| it.is_quantized()) {
+        match self.types.get(&place.tensor) {
             None => Ok(None),
             Some(dtype) => Cut { slice, place: &place, dtype }
                 .exact_format()
-                .map(Some)
                 .map_err(|cause| format!("tensor {}: {cause}", place.tensor)),
         }
     }

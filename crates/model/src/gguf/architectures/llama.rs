@@ -2,10 +2,11 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, merged};
+use super::decoder;
 use super::keys::Keys;
 use super::names;
 use super::place::{Place, Wanted};
+use crate::config::merged;
 
 pub(super) fn config(keys: &Keys) -> Result<Value, String> {
     if keys.optional_size("expert_count")?.is_some() {

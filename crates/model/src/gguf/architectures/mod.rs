@@ -6,19 +6,25 @@
 
 mod decoder;
 mod deepseek2;
+mod deepseek32;
+mod deepseek4;
 mod gather;
+mod gemma4;
 mod glm4moe;
+mod glm5_next;
 mod gpt_oss;
 mod granitemoe;
 mod keys;
 mod layout;
 mod llama;
+mod minimax_m2;
 mod names;
 mod olmoe;
 mod place;
 mod qwen3;
-mod qwen35moe;
+mod qwen35;
 mod qwen3next;
+mod qwen4exp;
 mod rope;
 mod source;
 mod table;
@@ -38,15 +44,15 @@ use crate::sources::TensorSource;
 
 /// Makes the `config.json` of a model. It has all that a spec needs, each tensor's type included.
 ///
-/// This call may block: Llama 3 has its RoPE scaling in a small tensor, which it reads.
+/// This call may block: Llama 3 and Gemma have RoPE settings in a small tensor, which it reads.
 pub(crate) fn config(header: &Header) -> Result<Value, String> {
     let name = header.metadata.get("general.architecture").and_then(Value::as_str);
     let architecture = Architecture::named(name.ok_or("it has no general.architecture")?)?;
     let keys = Keys::new(header, architecture.name);
     let mut config = (architecture.config)(&keys)?;
-    let layers = keys.layers()?;
+    let layers = keys.size("block_count")?;
     let tensors = header.index.names().filter_map(|name| header.index.get(name));
-    let types = TensorTypes::new(tensors.map(|it| (&it.name[..], &it.dtype[..])), layers.end)?;
+    let types = TensorTypes::new(tensors.map(|it| (&it.name[..], &it.dtype[..])), layers)?;
     GgufLayout::add_to(&mut config, architecture, &types);
     Ok(config)
 }

@@ -3,7 +3,7 @@
 use super::place::{Place, Wanted};
 
 /// The modules that the converter only renames.
-const RENAMED: [(&str, &str); 20] = [
+const RENAMED: [(&str, &str); 25] = [
     ("model.embed_tokens", "token_embd"),
     ("model.norm", "output_norm"),
     ("lm_head", "output"),
@@ -16,6 +16,7 @@ const RENAMED: [(&str, &str); 20] = [
     ("mlp.down_proj", "ffn_down"),
     ("mlp.gate", "ffn_gate_inp"),
     ("block_sparse_moe.gate", "ffn_gate_inp"),
+    ("block_sparse_moe.e_score_correction_bias", "exp_probs_b"),
     ("mlp.gate.e_score_correction_bias", "exp_probs_b"),
     ("mlp.shared_expert_gate", "ffn_gate_inp_shexp"),
     ("mlp.shared_expert.gate_proj", "ffn_gate_shexp"),
@@ -24,6 +25,10 @@ const RENAMED: [(&str, &str); 20] = [
     ("mlp.shared_experts.gate_proj", "ffn_gate_shexp"),
     ("mlp.shared_experts.up_proj", "ffn_up_shexp"),
     ("mlp.shared_experts.down_proj", "ffn_down_shexp"),
+    ("enorm", "nextn.enorm"),
+    ("hnorm", "nextn.hnorm"),
+    ("eh_proj", "nextn.eh_proj"),
+    ("shared_head.norm", "nextn.shared_head_norm"),
 ];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -70,7 +75,7 @@ pub(super) fn attention_input(wanted: &Wanted, query_parts: usize) -> Option<Pla
 
 /// Finds an expert that has tensors of its own in the original.
 fn separate_expert(wanted: &Wanted) -> Option<Place> {
-    let (index, name) = wanted.module.split_once(".experts.")?.1.split_once('.')?;
+    let (index, name) = wanted.module.split_once("experts.")?.1.split_once('.')?;
     let projection = match name {
         "gate_proj" | "w1" => Projection::Gate,
         "up_proj" | "w3" => Projection::Up,

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, merged};
+use super::decoder;
 use super::keys::Keys;
+use crate::config::merged;
 
 pub(super) fn config(keys: &Keys) -> Result<Value, String> {
     let own = json!({"norm_topk_prob": keys.flag("expert_weights_norm")?.unwrap_or(false)});

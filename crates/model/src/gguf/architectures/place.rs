@@ -42,9 +42,10 @@ impl<'a> Wanted<'a> {
         Self { slice, module, is_bias: name.ends_with("bias"), layer, config, types }
     }
 
-    /// Returns a size from the config. It is at least one, so that it may divide.
+    /// Returns a size that the config gives this layer. It is at least one, so that it may divide.
     pub fn size(&self, setting: &str) -> usize {
-        self.config[setting].as_u64().unwrap_or(1).clamp(1, 1 << 20) as usize
+        let own = self.layer.and_then(|layer| self.config["per_layer_config"][layer].get(setting));
+        own.unwrap_or(&self.config[setting]).as_u64().unwrap_or(1).clamp(1, 1 << 20) as usize
     }
 
     pub fn first_row(&self) -> usize {
@@ -52,7 +53,7 @@ impl<'a> Wanted<'a> {
     }
 
     /// Returns the name of a tensor in this slice's layer.
-    pub fn in_layer(&self, name: &str) -> String {
+    fn in_layer(&self, name: &str) -> String {
         self.layer.map_or(name.into(), |layer| format!("blk.{layer}.{name}"))
     }
 
@@ -68,6 +69,20 @@ impl<'a> Wanted<'a> {
     /// Returns the place of a tensor that has only got another name.
     pub fn renamed(&self, stem: &str) -> Place {
         self.reshaped(stem, &self.slice.shape)
+    }
+
+    /// Returns the place of a tensor whose name does not end as the original's does.
+    pub fn named(&self, name: &str) -> Place {
+        Place { tensor: self.in_layer(name), ..self.renamed(name) }
+    }
+
+    /// Moves a matrix to row `first` of a tensor of so many `rows`, if the file has that tensor.
+    pub fn or_stacked(&self, place: Place, stem: &str, first: usize, rows: usize) -> Place {
+        if !self.has(stem) {
+            return place;
+        }
+        let (tensor, shape) = (self.tensor(stem), vec![rows, place.stored_columns()]);
+        Place { tensor, shape, ..place.with_rows(move |row| first + row) }
     }
 
     pub fn reshaped(&self, stem: &str, shape: &[usize]) -> Place {

@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, merged};
+use super::decoder;
 use super::keys::Keys;
+use crate::config::merged;
 
 pub(super) fn dense(keys: &Keys) -> Result<Value, String> {
     decoder::config(keys, "qwen3")

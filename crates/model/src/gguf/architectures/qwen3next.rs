@@ -3,11 +3,12 @@
 
 use serde_json::{Value, json};
 
-use super::decoder::{self, merged};
+use super::decoder;
 use super::keys::Keys;
 use super::place::{Place, Wanted};
 use super::{names, qwen3};
 use crate::config::check_size;
+use crate::config::merged;
 
 /// A bound on the columns of all of a DeltaNet layer's heads, since a spec may list each of them.
 const MAX_HEAD_COLUMNS: usize = 1 << 15;
@@ -20,7 +21,12 @@ const RENAMED: [(&str, &str); 5] = [
 ];
 
 pub(super) fn config(keys: &Keys) -> Result<Value, String> {
-    let common = decoder::config(keys, "qwen3_next")?;
+    Ok(merged([hybrid(keys, "qwen3_next")?, qwen3::experts(keys)?]))
+}
+
+/// Returns the settings of a model with DeltaNet layers, apart from those of its routed experts.
+pub(super) fn hybrid(keys: &Keys, model_type: &str) -> Result<Value, String> {
+    let common = decoder::config(keys, model_type)?;
     let (values, value_heads) = (keys.size("ssm.inner_size")?, keys.size("ssm.time_step_rank")?);
     if !values.is_multiple_of(value_heads) {
         return Err(keys.refusal("ssm.inner_size", "which is no whole number of heads"));
@@ -41,7 +47,7 @@ pub(super) fn config(keys: &Keys) -> Result<Value, String> {
             shared.map_or_else(|| keys.size("feed_forward_length"), Ok)?,
         "layer_types": decoder::layer_types(keys, "linear_attention", flags, period)?,
     });
-    Ok(merged([common, qwen3::experts(keys)?, own]))
+    Ok(merged([common, own]))
 }
 
 /// Inverts `-exp(log_rate)`. A rate that has underflowed becomes the smallest normal one.
@@ -49,20 +55,23 @@ fn log_rate(stored: f32) -> f32 {
     libm::logf(if stored == 0.0 { f32::MIN_POSITIVE } else { -stored })
 }
 
+pub(super) fn log_rates(wanted: &Wanted) -> Place {
+    Place { restore: Some(log_rate), ..wanted.named("ssm_a") }
+}
+
+/// The family adds one to a norm's weights, which the converter has done already.
+pub(super) fn less_one(place: Place) -> Place {
+    Place { restore: Some(|weight| weight - 1.0), ..place }
+}
+
 pub(super) fn place(wanted: &Wanted) -> Option<Place> {
     match wanted.module {
-        "linear_attn.A_log" => {
-            let tensor = wanted.in_layer("ssm_a");
-            Some(Place { tensor, restore: Some(log_rate), ..wanted.renamed("ssm_a") })
-        }
+        "linear_attn.A_log" => Some(log_rates(wanted)),
         // The first files have the fused projection as it is in the original.
         "linear_attn.in_proj_qkvz" if wanted.has("ssm_in") => Some(wanted.renamed("ssm_in")),
         "linear_attn.in_proj_qkvz" => Some(sorted_projection(wanted)),
         module if module.starts_with("linear_attn.") => names::renamed(wanted, &RENAMED),
-        // The family adds one to these weights, which the converter has done already.
-        module if module.ends_with("norm") => {
-            Some(Place { restore: Some(|weight| weight - 1.0), ..names::place(wanted)? })
-        }
+        module if module.ends_with("norm") => names::place(wanted).map(less_one),
         _ => names::attention_input(wanted, 2).or_else(|| names::place(wanted)),
     }
 }

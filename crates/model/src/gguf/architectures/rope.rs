@@ -8,8 +8,10 @@ use super::keys::Keys;
 use crate::files::Location;
 use crate::stored::{float_type, to_floats};
 
-/// The tensor with the number that divides each pair's frequency. It stands for Llama 3's scaling.
+/// The tensor with the number that divides each pair's frequency.
 pub(super) const FACTORS: &str = "rope_freqs.weight";
+/// A pair whose frequency is divided by this much never rotates.
+const STOPPING_FACTOR: f32 = 1e20;
 const MAX_PAIRS: usize = 1 << 11;
 /// Llama 3's original context. Factors fix only its ratios to the two bounds, so any would do.
 const ORIGINAL_CONTEXT: u32 = 8192;
@@ -33,6 +35,28 @@ pub(super) fn parameters(keys: &Keys, rotated: usize) -> Result<Value, String> {
     };
     parameters["rope_theta"] = theta.into();
     Ok(parameters)
+}
+
+/// Returns `partial_rotary_factor`. Families multiply it by the width and round down, so it must
+/// not be too small.
+pub(super) fn share(rotated: usize, width: usize) -> f64 {
+    let share = rotated as f64 / width as f64;
+    if share * (width as f64) < rotated as f64 { share.next_up() } else { share }
+}
+
+/// Returns the parameters of proportional RoPE, whose last pairs have a factor that stops them.
+pub(super) fn proportional(keys: &Keys, width: usize) -> Result<Value, String> {
+    let tensor = keys.tensor(FACTORS).ok_or(format!("it has no tensor {FACTORS}"))?;
+    let factors = read_factors(tensor, width / 2)?;
+    let rotated = factors.iter().take_while(|factor| **factor == 1.0).count();
+    if factors[rotated..].iter().any(|factor| *factor < STOPPING_FACTOR) {
+        return Err(format!("{FACTORS} has other factors than proportional RoPE can give"));
+    }
+    Ok(json!({
+        "rope_type": "proportional",
+        "rope_theta": keys.number("rope.freq_base")?,
+        "partial_rotary_factor": share(2 * rotated, width),
+    }))
 }
 
 /// Leaves out `yarn_attn_factor`, as llama.cpp does. The converter also fills that key from a

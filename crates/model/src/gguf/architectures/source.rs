@@ -5,16 +5,19 @@ use std::ops::Range;
 
 use super::gather::Gathered;
 use super::layout::GgufLayout;
+use super::place::Place;
 use super::rope::FACTORS;
 use super::types::split_layer;
 use crate::files::TensorIndex;
+use crate::ggml::GgmlType;
 use crate::sources::{Located, TensorSource};
+use crate::stored::whole_numbers::WholeNumbers;
 use crate::{Error, ModelSpec, Result, Slice};
 
 pub(super) struct GgufSource {
     pub index: TensorIndex,
     pub layout: GgufLayout,
-    /// The layers for multi-token prediction, which nothing reads.
+    /// The layers for multi-token prediction, which a model runs without.
     pub prediction_layers: Range<usize>,
 }
 
@@ -24,14 +27,16 @@ fn is_same_shape(a: &[usize], b: &[usize]) -> bool {
 }
 
 impl GgufSource {
-    fn open<'a>(&'a self, slice: &'a Slice) -> Result<Gathered<'a>> {
-        let place = self.layout.place(slice).map_err(|e| Error::tensor(&slice.tensor, e))?;
+    fn open<'a>(&'a self, slice: &'a Slice, place: Place) -> Result<Gathered<'a>> {
         let location = self.index.find(&place.tensor)?;
         let refusal = |cause: String| Error::tensor(&location.name, cause);
         let dtype = self.layout.types.get(&place.tensor).filter(|it| it.name() == location.dtype);
         let dtype = dtype.ok_or_else(|| {
             refusal(format!("its type is {}, but the config has another", location.dtype))
         })?;
+        if dtype == GgmlType::WHOLE_NUMBERS {
+            return Err(refusal("it is stored as I32, which is not supported for weights".into()));
+        }
         let row_bytes = dtype.row_bytes(place.stored_columns());
         let Some(row_bytes) = row_bytes.filter(|_| is_same_shape(&location.shape, &place.shape))
         else {
@@ -40,24 +45,27 @@ impl GgufSource {
                 "its shape is {found:?}, but the metadata says {expected:?}"
             )));
         };
-        let gathered = Gathered { slice, place, location, dtype, row_bytes };
-        // A track group cuts matrices again, after the spec has chosen their formats.
-        if slice.kept_format.is_some() {
-            gathered.cut().exact_format().map_err(refusal)?;
-        }
-        Ok(gathered)
+        Ok(Gathered { slice, place, location, dtype, row_bytes })
     }
 }
 
 impl TensorSource for GgufSource {
-    /// Makes families use their first spelling of each name, which is the one that places are for.
-    fn has(&self, _: &str) -> bool {
-        false
+    /// Shows only whether there is a prediction layer. Families then use their first spelling of
+    /// every other name, which is the one that places are for.
+    fn has(&self, tensor: &str) -> bool {
+        let layer = self.prediction_layers.start;
+        tensor == format!("model.layers.{layer}.eh_proj.weight")
+            && self.index.has(&format!("blk.{layer}.nextn.eh_proj.weight"))
     }
 
     fn locate<'a>(&'a self, slices: &[&'a Slice]) -> Result<Vec<Located<'a>>> {
         let locate = |&slice: &&'a Slice| {
-            let gathered = self.open(slice)?;
+            let place = self.layout.place(slice).map_err(|e| Error::tensor(&slice.tensor, e))?;
+            if slice.number_limit.is_some() {
+                let stored = Box::new(WholeNumbers::open(&self.index, &place.tensor, slice)?);
+                return Ok(Located { stored, slices: vec![slice.clone()] });
+            }
+            let gathered = self.open(slice, place)?;
             let whole = Slice::whole(&gathered.place.tensor, &[slice.outputs(), slice.inputs()]);
             Ok(Located { stored: Box::new(gathered), slices: vec![whole] })
         };
@@ -71,8 +79,14 @@ impl TensorSource for GgufSource {
         let is_for_prediction = |name: &str| {
             split_layer(name).is_some_and(|(layer, _)| self.prediction_layers.contains(&layer))
         };
-        let mut names = self.index.names();
-        let leftover = names.find(|name| !used.contains(*name) && !is_for_prediction(name));
+        let spare = spec.spare_modules.iter().filter_map(|module| {
+            let place = self.layout.place(&Slice::whole(format!("{module}.weight"), &[1])).ok()?;
+            Some(place.tensor.strip_suffix(".weight")?.to_owned())
+        });
+        let spare: Vec<_> = spare.collect();
+        let is_spare = |name: &str| spare.iter().any(|start| name.starts_with(start));
+        let mut unused = self.index.names().filter(|name| !used.contains(*name));
+        let leftover = unused.find(|name| !is_for_prediction(name) && !is_spare(name));
         leftover.map_or(Ok(()), |name| Err(Error::unused(name)))
     }
 }

@@ -29,10 +29,11 @@ pub(crate) fn text_files(metadata: &Metadata) -> Result<BTreeMap<&'static str, V
     let (pipeline, default_ids): (tokenizer::ReadPipeline, &[_]) = match model {
         "gpt2" => (byte_level::pipeline, &[]),
         "llama" => (sentencepiece::pipeline, &sentencepiece::DEFAULT_IDS),
+        "gemma4" => (sentencepiece::with_listed_merges, &[]),
         _ => {
             return Err(format!(
-                "{MODEL} is {}, but only \"gpt2\" (byte-level BPE) and \"llama\" (SentencePiece) \
-                 are supported",
+                "{MODEL} is {}, but only \"gpt2\" (byte-level BPE), \"llama\" (SentencePiece) and \
+                 \"gemma4\" are supported",
                 keys::quoted(model)
             ));
         }

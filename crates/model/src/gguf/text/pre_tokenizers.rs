@@ -86,7 +86,7 @@ const DEEPSEEK_CODER: [Split; 5] = [
     Split::Digits,
 ];
 
-pub static PRE_TOKENIZERS: [PreTokenizer; 15] = [
+pub static PRE_TOKENIZERS: [PreTokenizer; 16] = [
     PreTokenizer { names: &["gpt-2", "phi-2", "granite-docling"], ..GPT2 },
     PreTokenizer { names: &["olmo", "mpt"], nfc: true, ..GPT2 },
     PreTokenizer { names: &["smollm", "starcoder", "refact"], splits: &[Split::Digits], ..GPT2 },
@@ -109,6 +109,7 @@ pub static PRE_TOKENIZERS: [PreTokenizer; 15] = [
     PreTokenizer { names: &["qwen35"], splits: &[QWEN35], nfc: true, ..PLAIN },
     PreTokenizer { names: &["seed-coder"], splits: &[SEED_CODER], nfc: true, ..PLAIN },
     PreTokenizer { names: &["gpt-4o", "llama4"], splits: &[O200K], ignore_merges: true, ..PLAIN },
+    PreTokenizer { names: &["minimax-m2"], splits: &[O200K], nfc: true, ..PLAIN },
     PreTokenizer {
         names: &["tekken", "pixtral"],
         splits: &[TEKKEN],
@@ -123,6 +124,6 @@ pub static PRE_TOKENIZERS: [PreTokenizer; 15] = [
         merges_by_rank: true,
         ..PLAIN
     },
-    PreTokenizer { names: &["deepseek-v3"], splits: &DEEPSEEK_V3, ..PLAIN },
+    PreTokenizer { names: &["deepseek-v3", "joyai-llm"], splits: &DEEPSEEK_V3, ..PLAIN },
     PreTokenizer { names: &["deepseek-coder"], splits: &DEEPSEEK_CODER, ..PLAIN },
 ];

@@ -1,4 +1,4 @@
-//! SentencePiece's BPE, which GGUF calls "llama".
+//! SentencePiece's BPE, which GGUF calls "llama", or "gemma4" where the file lists its merges.
 
 use std::cmp::Reverse;
 
@@ -17,6 +17,17 @@ const SPACE: char = '▁';
 pub const DEFAULT_IDS: [(&str, i64); 3] = [("unknown", 0), ("bos", 1), ("eos", 2)];
 
 pub fn pipeline<'a>(keys: Keys<'a>, vocabulary: &Vocabulary<'a>) -> Result<Pipeline<'a>, String> {
+    with_merges(keys, merges_by_score(keys, vocabulary)?)
+}
+
+pub fn with_listed_merges<'a>(
+    keys: Keys<'a>,
+    vocabulary: &Vocabulary<'a>,
+) -> Result<Pipeline<'a>, String> {
+    with_merges(keys, merges::listed(keys, vocabulary)?)
+}
+
+fn with_merges<'a>(keys: Keys, merges: Vec<Merge<'a>>) -> Result<Pipeline<'a>, String> {
     let scheme = match keys.flag("tokenizer.ggml.add_space_prefix")? {
         Some(false) => Some("never"),
         _ => keys.string(SCHEME)?,
@@ -45,7 +56,7 @@ pub fn pipeline<'a>(keys: Keys<'a>, vocabulary: &Vocabulary<'a>) -> Result<Pipel
         nfc: false,
         normalizers,
         pre_tokenizer,
-        merges: merges_by_score(keys, vocabulary)?,
+        merges,
         ignore_merges: false,
         byte_fallback: true,
         adds_bos: true,

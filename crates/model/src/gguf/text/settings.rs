@@ -29,11 +29,13 @@ const SAMPLING: [(&str, &str); 4] = [
 
 /// Added tokens that end an answer. The converter keeps only one of a checkpoint's end tokens, so
 /// the others have to be known by their text.
-const END_TOKENS: [&str; 15] = [
+const END_TOKENS: [&str; 19] = [
     "</s>",
     "<EOT>",
     "<end_of_turn>",
     "<end_of_utterance>",
+    "<eos>",
+    "<turn|>",
     "<|call|>",
     "<|end_of_text|>",
     "<|endoftext|>",
@@ -42,9 +44,11 @@ const END_TOKENS: [&str; 15] = [
     "<|eot_id|>",
     "<|im_end|>",
     "<|return|>",
+    "<|tool_response>",
     "<｜end▁of▁sentence｜>",
     "[EOS]",
     "[EOT]",
+    "[e~[",
 ];
 
 pub fn tokenizer_config(keys: Keys, vocabulary: &Vocabulary) -> Result<Value, String> {

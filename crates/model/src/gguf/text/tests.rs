@@ -109,6 +109,10 @@ fn end_tokens_are_found_by_role_and_by_text() {
     check(&phi, json!({}), &phi[..2]);
     let glm = ["<|endoftext|>", "<|user|>", "<|observation|>", "[gMASK]"];
     check(&glm, json!({}), &glm[..3]);
+    let gemma = ["<eos>", "<turn|>", "<|tool_response>", "<|turn>", "<tool_call|>"];
+    check(&gemma, json!({}), &gemma[..3]);
+    let minimax = ["<one>", "[e~[", "]~b]"];
+    check(&minimax, json!({}), &minimax[..2]);
     let unusual = ["<one>", "<two>", "<three>", "<|fim_pad|>"];
     check(&unusual, json!({"eot_token_id": 3, "eom_token_id": 4}), &unusual[..3]);
 }
@@ -169,20 +173,25 @@ fn every_pre_tokenizer_has_one_row_and_valid_expressions() {
 /// Private mode's checksums cover these bytes, so a change makes every stored policy wrong.
 #[test]
 fn the_bytes_are_fixed_whatever_the_order_of_the_keys() {
-    let names = PRE_TOKENIZERS.iter().map(|it| it.names[0]);
+    let names = PRE_TOKENIZERS.iter().map(|it| it.names[0]).filter(|&name| name != "minimax-m2");
     let settings = json!({
         "tokenizer.chat_template.b": "{b}", "tokenizer.chat_template.a": "{a}",
         "general.sampling.top_p": 0.95, "general.sampling.temp": 0.6, "add_eos_token": true,
     });
     let scheme = json!({"tokenizer.ggml.metaspace.prepend_scheme": "first"});
     let others = [bpe(settings.clone()), sentencepiece(settings), sentencepiece(scheme)];
-    let mut digest = Sha256::new();
-    for metadata in names.map(|name| bpe(json!({"pre": name}))).chain(others) {
-        let files = text_files(&metadata).unwrap();
-        assert_eq!(text_files(&metadata.into_iter().rev().collect()).unwrap(), files);
-        files.values().for_each(|bytes| digest.update(bytes));
-    }
-    assert_eq!(hex::encode(&digest.finalize()[..8]), "c09d89f9d0f40bee");
+    let digest = |all: Vec<Metadata>| {
+        let mut digest = Sha256::new();
+        for metadata in all {
+            let files = text_files(&metadata).unwrap();
+            assert_eq!(text_files(&metadata.into_iter().rev().collect()).unwrap(), files);
+            files.values().for_each(|bytes| digest.update(bytes));
+        }
+        hex::encode(&digest.finalize()[..8])
+    };
+    let all = names.map(|name| bpe(json!({"pre": name}))).chain(others);
+    assert_eq!(digest(all.collect()), "c09d89f9d0f40bee");
+    assert_eq!(digest(vec![bpe(json!({"pre": "minimax-m2"}))]), "ae24fb1ef1975603");
 }
 
 #[test]
