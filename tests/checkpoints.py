@@ -11,8 +11,12 @@ import numpy as np
 
 TYPES: dict[str, Any] = {
     "BF16": ml_dtypes.bfloat16,
+    "F16": np.float16,
     "F32": np.float32,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "I32": np.int32,
+    "I64": np.int64,
     "I8": np.int8,
     "U8": np.uint8,
 }

@@ -154,7 +154,7 @@ class Node(Process):
 
     @property
     def url(self) -> str:
-        return self.wait_for_log(r'(?:API|metrics) at (http://[^\s"]+)[\n"]', START_SECONDS)[1]
+        return self.wait_for_log(r'(?:API|metrics) at (https?://[^\s"]+)[\n"]', START_SECONDS)[1]
 
     @property
     def id(self) -> str:
@@ -221,9 +221,10 @@ class Cluster(ExitStack):
         tls_dir: Path | None = None,
         env: Mapping[str, str] | None = None,
         under: Sequence[object] = (),
+        binary: Path = BINARY,
     ) -> Node:
         joining = ("--etcd", self.etcd_url, "--tls-dir", tls_dir or self.tls_dir)
-        return self.enter_context(Node(role, *joining, *flags, env=env, under=under))
+        return self.enter_context(Node(role, *joining, *flags, env=env, under=under, binary=binary))
 
     def router(self, model: object, *flags: object, env: Mapping[str, str] | None = None) -> Node:
         naming = ("--model", model, "--served-model-name=m", "--port=0")

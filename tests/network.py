@@ -31,9 +31,11 @@ class Host:
 
     def cap(self, bits_per_second: float) -> None:
         """Limits the rate of the host's link, in both directions."""
-        limit = f"root tbf rate {bits_per_second:.0f}bit burst 64kb latency 20ms"
+        # The bucket must hold what the link carries between two ticks of the kernel's timer.
+        burst = max(64 << 10, bits_per_second / 8 / 2000)
+        limit = f"root tbf rate {bits_per_second:.0f}bit burst {burst:.0f} latency 20ms"
         for namespace, device in [(self.name, "eth0"), self.port]:
-            ip(f"netns exec {namespace} tc qdisc add dev {device} {limit}")
+            ip(f"netns exec {namespace} tc qdisc replace dev {device} {limit}")
 
     def bytes_so_far(self) -> tuple[int, int]:
         """Returns the bytes that the host has sent and received."""
@@ -41,11 +43,14 @@ class Host:
         counts = json.loads(subprocess.check_output(command))[0]["stats64"]
         return counts["tx"]["bytes"], counts["rx"]["bytes"]
 
+    @property
+    def enter(self) -> list[str]:
+        """A command that runs its arguments on this host."""
+        return ["nsenter", f"--net=/run/netns/{self.name}"]
+
     def node(self, cluster: Cluster, role: str, *flags: object, under: Sequence[str] = ()) -> Node:
         place = (f"--listen={self.address}:0", f"--machine={self.name}")
-        return cluster.node(
-            role, *place, *flags, under=[*under, "nsenter", f"--net=/run/netns/{self.name}"]
-        )
+        return cluster.node(role, *place, *flags, under=[*under, *self.enter])
 
     def nft(self, script: str) -> str:
         command = ["ip", "netns", "exec", self.name, "nft", "-f", "-"]

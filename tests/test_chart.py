@@ -20,6 +20,8 @@ EVERYTHING = {
         "volume": {"nfs": {}},
     },
     "apiKey": {"secret": "key"},
+    "apiKeys": {"secret": "keys"},
+    "router": {"httpsSecret": "https", "corsOrigins": ["https://a", "https://b"]},
     "adminKey": {"secret": "admin"},
     "hubToken": {"secret": "hub"},
     "etcd": {
@@ -85,6 +87,45 @@ def test_every_variable_is_a_flag_of_its_role():
         assert variables(deployment).keys() - set(flags) == {"HF_TOKEN"}
 
 
+def test_tracks_get_the_draft_model():
+    found = deployments(render({"tracks": {"draftModel": "a/b", "draftWeights": "q4"}}))["track"]
+    assert [variables(found)[f"TRACKYARD_DRAFT_{it}"] for it in ["MODEL", "WEIGHTS"]] == [
+        "a/b",
+        "q4",
+    ]
+    other = variables(deployments(render({"tracks": {"draftLayer": True}}))["track"])
+    assert other["TRACKYARD_DRAFT_LAYER"] == "true" and "TRACKYARD_DRAFT_MODEL" not in other
+
+
+def test_only_tracks_mount_the_volume_for_prefixes_and_may_write_to_it():
+    tracks = {"prefixVolume": {"nfs": {}}, "prefixVolumeSize": "9GiB", "sharePrefixes": "never"}
+    found = deployments(render({"tracks": tracks, "model": {"kvFormat": "q8"}}))
+    names = ["PREFIX_DIR", "PREFIX_DIR_SIZE", "SHARE_PREFIXES", "KV_FORMAT"]
+    values = [variables(found["track"])[f"TRACKYARD_{name}"] for name in names]
+    assert values == ["/prefixes", "9GiB", "never", "q8"]
+    mount = {"name": "prefixes", "mountPath": "/prefixes"}
+    assert [name for name in found if mount in container(found[name])["volumeMounts"]] == ["track"]
+    plain = variables(deployments(render({}))["track"])
+    assert "TRACKYARD_PREFIX_DIR" not in plain
+    assert plain["TRACKYARD_CLUSTER"] != variables(found["track"])["TRACKYARD_CLUSTER"]
+
+
+def test_only_routers_get_the_teams_keys_and_speak_https():
+    objects = render(EVERYTHING)
+    found = deployments(objects)
+    settings = variables(found["router"])
+    assert settings["TRACKYARD_CORS_ORIGIN"] == "https://a,https://b"
+    folders = {settings[f"TRACKYARD_{it}"].rpartition("/")[0] for it in ["API_KEYS", "TLS_KEY"]}
+    for name, deployment in found.items():
+        own, is_router = container(deployment), name == "router"
+        mounted = {mount["mountPath"] for mount in own["volumeMounts"]}
+        assert mounted & folders == (folders if is_router else set())
+        schemes = {own[key]["httpGet"].get("scheme") for key in own if key.endswith("Probe")}
+        assert schemes == {"HTTPS" if is_router else None}
+    [monitor] = (it["spec"] for it in objects if it["kind"] == "PodMonitor")
+    assert [it.get("scheme") for it in monitor["podMetricsEndpoints"]] == [None, "https"]
+
+
 def test_a_list_of_names_reaches_the_router():
     router = deployments(render({"model": {"servedName": ["m", "claude-*"]}}))["router"]
     assert variables(router)["TRACKYARD_SERVED_MODEL_NAME"] == "m,claude-*"
@@ -146,6 +187,14 @@ def test_private_pods_can_write_nothing():
         assert all(mount["readOnly"] for mount in inside["volumeMounts"])
 
 
+MIXED_POOLS = {"expertPools": [{"name": "a"}, {"name": "b", "device": "cuda"}]}
+
+
+def test_gpu_and_cpu_pools_share_quantized_experts():
+    names = [it["metadata"]["name"] for it in render(MIXED_POOLS) if it["kind"] == "Deployment"]
+    assert sum(name.endswith(("expert-a", "expert-b")) for name in names) == 2
+
+
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -154,7 +203,7 @@ def test_private_pods_can_write_nothing():
         ({"model": {"weights": "q5"}}, "weights"),
         ({"experts": {"resources": {"limits": {"memory": None}}}}, "limits|memory"),
         ({"expertPools": [{"name": "a"}, {"name": "a"}]}, "two expertPools"),
-        ({"expertPools": [{"name": "a"}, {"name": "b", "device": "cuda"}]}, "allowMixedNumerics"),
+        (MIXED_POOLS | {"model": {"weights": "bf16"}}, "allowMixedNumerics"),
         ({"experts": {"autoscaling": {"enabled": True}}}, "monitoring.enabled"),
         ({"tls": {"existingSecret": "a", "certManager": {"enabled": True}}}, "not both"),
     ],

@@ -71,13 +71,36 @@ def test_fp8_as_compressed_tensors_has_it(strategy, block, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("settings", "suffix"),
+    [
+        ({"quant_method": "fp8"}, "_scale"),
+        ({"quant_method": "fp8"}, "_scale_inv"),
+        ({"quant_method": "modelopt", "quant_algo": "FP8"}, "_scale"),
+    ],
+)
+def test_fp8_with_one_scale_for_a_matrix(settings, suffix, tmp_path):
+    source = FAMILIES / "glm4_moe"
+    tensors, scaled, plain = read_tensors(source), {}, {}
+    for index, name in enumerate(name for name in tensors if name.endswith("_proj.weight")):
+        scale = np.array(0.01 + index / 1000, np.float32)
+        scaled[name] = (tensors[name].astype(np.float32) / scale).astype(ml_dtypes.float8_e4m3fn)
+        scaled |= {name + suffix: scale, name.replace("weight", "input_scale"): 2 * scale}
+        plain[name] = scaled[name].astype(np.float32) * scale
+    floats, small = (copy_of_tiny(tmp_path / name, source) for name in ["floats", "fp8"])
+    write_tensors(floats, tensors | plain)
+    write_tensors(small, tensors | scaled)
+    edit_config(small, quantization_config=settings)
+    assert answer_of(small) == answer_of(floats)
+
+
+@pytest.mark.parametrize(
     ("settings", "named"),
     [
         (None, "it is FP8, but no quantization_config says so"),
         ({"quant_method": "fp8"}, "_scale_inv: its shape is"),
         ({"quant_method": "fp8", "weight_block_size": None}, "no weight_block_size"),
-        ({"quant_method": "awq"}, '"awq" is not supported'),
-        ({"quant_method": "compressed-tensors", "format": "pack-quantized"}, "pack-quantized"),
+        ({"quant_method": "hqq"}, '"hqq" is not supported'),
+        ({"quant_method": "compressed-tensors"}, "config_groups is empty"),
     ],
 )
 def test_fp8_that_the_config_does_not_explain(settings, named, tmp_path):
@@ -117,6 +140,14 @@ def test_kimi_k2_is_deepseek_by_another_name(tmp_path):
     model = copy_of_tiny(tmp_path, FAMILIES / "deepseek_v3")
     edit_config(model, model_type="kimi_k2")
     assert answer_of(model) == answer_of(FAMILIES / "deepseek_v3")
+
+
+def test_kimi_k25_as_moonshot_names_its_layers(tmp_path):
+    model = copy_of_tiny(tmp_path, FAMILIES / "kimi_k25")
+    tensors = {n.replace("model.blocks", "model.layers"): t for n, t in read_tensors(model).items()}
+    assert "language_model.model.layers.0.input_layernorm.weight" in tensors
+    write_tensors(model, tensors)
+    assert answer_of(model) == answer_of(FAMILIES / "kimi_k25")
 
 
 def test_a_tokenizer_of_ranks_alone_agrees_with_tiktoken(tmp_path):

@@ -55,9 +55,11 @@ def test_the_openai_client_streams_granite_from_two_expert_nodes(cluster):
     assert "".join(pieces) == "The capital of France is Paris."
     assert len(pieces) > 5 and chunks[-1].choices[0].finish_reason == "stop"
 
-    # The last token is never run. All others meet 8 experts in each of 24 layers, once.
+    # The last token is never run. All others meet 8 experts in each of 24 layers, once, except that
+    # the last layer has no use for a prompt's tokens before its last.
     served = [expert.metric("expert_tokens_total") for expert in experts]
-    assert min(served) > 0 and sum(served) == (last.usage.total_tokens - 1) * 24 * 8
+    rows = (last.usage.total_tokens - 1) * 23 + last.usage.completion_tokens
+    assert min(served) > 0 and sum(served) == rows * 8
     assert track.metric("track_tokens_total") == last.usage.total_tokens - 1
 
     turns = "My name is Ada.\nWhat is my name? Say only the name.\n"
@@ -121,6 +123,8 @@ def test_a_peer_with_another_ca_is_refused(cluster, expected):
     assert sum("certificate" in (n["problem"] or "") for n in router.status()["nodes"]) == 2
     assert shard_counts(router) == [10, 11]
     assert answer(router) == expected
+    advice = run("doctor", "--url", router.url).stdout
+    assert advice.count("give both the same --tls-dir") == 2 and "UDP reaches" not in advice
     assert strangers[0].metric("expert_calls_total") == 0
     assert strangers[1].metric("track_tokens_total") == 0
 

@@ -21,6 +21,8 @@ RECIPES = {
     "palette": ("--format=palette", "--bits=5.9", "--recovery-rank=2", *CALIBRATED),
 }
 MODELS = [path.parent for path in sorted(FIXTURES.glob("**/config.json"))]
+# The quantized fixtures hold only their changed tensors, and test_quantized.py completes them.
+MODELS = [path for path in MODELS if path.parent.name != "quantized" or path.name == "floats"]
 FIRST, SECOND = (f"model-0000{number}-of-00004.safetensors" for number in [1, 2])
 BOUNDS = Errors(0.03, 0.17)
 

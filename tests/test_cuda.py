@@ -92,13 +92,51 @@ def test_mixed_devices_in_one_process_and_in_a_cluster(cluster, flags, weights, 
         wait_for_shards(router, counts)
         assert answer(router.ready()) == by_call
     classes = {(node["role"], node["numerics"]) for node in router.status()["nodes"]}
-    names = {"cpu": "cpu/kv-f16/v1", "cuda": "cuda-sm_90/kv-f16/v1"}
-    assert {("track", names[flags[1]]), ("expert", names[flags[3]])} < classes
+    names = {"cpu": "cpu/kv-f16/v1", "cuda": "cuda-sm_90/kv-f16/v2"}
+    of_experts = names[flags[3] if weights == "bf16" else "cpu"]
+    assert {("track", names[flags[1]]), ("expert", of_experts)} < classes
 
 
-def test_a_gpu_among_cpu_expert_nodes_is_refused(cluster):
+@pytest.mark.parametrize("devices", [("cpu", "cuda"), ("cuda", "cpu")], ids="-to-".join)
+def test_gpus_and_cpus_share_quantized_experts(cluster, devices, tmp_path):
+    with serve(TINY) as node:
+        on_cpu = answer(node.ready())
     cluster.etcd()
-    router, _ = cluster.router(TINY), cluster.node("expert")
+    model = copy_of_tiny(tmp_path)
+    router, _ = cluster.router(model, "--replicas=1", "--rebalance=0"), cluster.node("track")
+    first = cluster.node("expert", "--device", devices[0], env=emulated())
+    wait_for_shards(router, [21])
+    assert answer(router.ready()) == on_cpu
+    # Without the checkpoint, the second node can get its shards only from the first.
+    (model / "model.safetensors").unlink()
+    second = cluster.node("expert", "--device", devices[1], env=emulated())
+    wait_for_shards(router, [10, 11])
+    assert answer(router) == on_cpu and second.metric("expert_tokens_total") > 0
+    first.stop()
+    wait_for_shards(router, [21])
+    assert answer(router) == on_cpu
+
+
+def test_gpu_nodes_of_a_new_class_take_over_once_the_old_have_stopped(cluster, tmp_path):
+    """Two architectures stand for two releases, since a class has both in its name."""
+    cluster.etcd()
+    router, _ = cluster.router(TINY, "--weights=bf16", "--replicas=1"), cluster.node("track")
+    flags = "--device=cuda", "--cache-dir", tmp_path
+    old = cluster.node("expert", *flags, env=emulated(architecture=80))
+    before = answer(router.ready())
+    assert "cuda-sm_80" in refusal("expert", *cluster.join_flags, "--device=cuda", env=emulated())
+    old.kill()
+    # Until its record has gone, the old node still sets the class.
+    router.wait(lambda: len(router.status()["nodes"]) == 2, "the old node had left")
+    new = cluster.node("expert", *flags, env=emulated())
+    wait_for_shards(router, [21])
+    assert answer(router.ready()) == before
+    assert new.metric("shards_loaded_total", **{"from": "checkpoint"}) == 21
+
+
+def test_a_gpu_among_cpu_nodes_with_float_experts_is_refused(cluster):
+    cluster.etcd()
+    router, _ = cluster.router(TINY, "--weights=bf16"), cluster.node("expert")
     wait_for_shards(router, [21])
     assert "cuda-sm_90" in refusal("expert", *cluster.join_flags, "--device=cuda", env=emulated())
 

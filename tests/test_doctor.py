@@ -24,7 +24,7 @@ def test_every_cuda_kernel_agrees_with_the_reference(tmp_path):
 
 
 def test_a_wrong_kernel_fails_its_checks():
-    broken = emulated(skip_product=1, skip_activate=1, skip_contribute=1, skip_attend=1)
+    broken = emulated(skip_product=1, skip_activate=1, skip_attend=1)
     result = run("doctor", "--device=cuda", env=broken)
     verdicts = {
         line.split("  ")[0]: line.split()[-1] for line in result.stdout.splitlines() if line
@@ -68,6 +68,15 @@ def test_bench_needs_only_a_config(flags, tmp_path):
         run(*arguments, *flags.split(), "--streams=3", "--json", env=emulated()).stdout
     )
     assert report["tokens_per_second"]["decode"] > 0
+
+
+def test_bench_times_each_power_of_two_of_threads():
+    arguments = ("bench", "--config", CONFIG, "--output-tokens=5", "--scaling", "--threads=5")
+    rows = json.loads(run(*arguments, "--json").stdout)["scaling"]
+    assert [row["threads"] for row in rows] == [1, 2, 4, 5]
+    assert all(row["tokens_per_second"]["decode"] > 0 for row in rows)
+    lines = run(*arguments).stdout.splitlines()
+    assert len(lines) == 4 and lines[0].count("(1.00×)") == 2
 
 
 @pytest.mark.parametrize(

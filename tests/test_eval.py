@@ -68,7 +68,12 @@ def saved(folder, text, encoding="utf-8"):
 
 
 @pytest.mark.parametrize(
-    "name", ["granitemoe-bf16", "pt-moe-norms", "shared-kv", "families/qwen3_next"]
+    "name",
+    ["granitemoe-bf16", "pt-moe-norms", "shared-kv"]
+    + [
+        f"families/{it}"
+        for it in ["qwen3_next", "deepseek_v4", "gemma4_text", "glm_moe_dsa", "qwen4_exp"]
+    ],
 )
 def test_perplexity_is_that_of_the_served_model(name):
     found = eval_figures("--model", FIXTURES / name, *TEXT)["text", "perplexity"]

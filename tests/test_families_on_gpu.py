@@ -17,6 +17,13 @@ CASES = [
     ("glm4_moe", "bf16", Errors(0.02, 0.021)),
     ("deepseek_v3", "bf16", Errors(0.02, 0.051)),
     ("qwen3_next", "bf16", Errors(0.02, 0.085)),
+    ("deepseek_v32", "bf16", Errors(0.02, 0.45)),
+    ("deepseek_v4", "bf16", Errors(0.02, 0.15)),
+    ("glm5_next", "bf16", Errors(0.02, 0.66)),
+    ("gemma4", "bf16", Errors(0.02, 0.036)),
+    ("gemma4_text", "bf16", Errors(0.02, 0.038)),
+    ("qwen4_exp", "bf16", Errors(0.02, 0.05)),
+    ("deepseek_v4-fp4", "q8", Errors(0.07, 0.3)),
     ("gpt_oss-mxfp4", "q8", Errors(0.07, 0.077)),
     ("deepseek_v3-plain", "q4", Errors(0.25, 0.89)),
     ("qwen3_5_moe", "q8", Errors(0.07, 0.42)),
@@ -31,7 +38,7 @@ def test_logprobs_agree_with_transformers_and_in_any_layout(name, weights, bound
         with serve(
             FAMILIES / name, "--device=cuda", "--weights", weights, *flags, env=emulated()
         ) as node:
-            answers.append(complete(node.ready(), expected["tokens"][:30], max_tokens=9, seed=1))
+            answers.append(complete(node.ready(), expected["tokens"][:70], max_tokens=9, seed=1))
             if not flags:
                 found = logprob_errors(node, expected)
     assert found.are_within(bounds) and answers[0] == answers[1]

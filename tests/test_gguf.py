@@ -14,7 +14,9 @@ from safetensors.numpy import save_file
 
 from .accuracy import Errors, logprob_errors, prompt_logprobs
 from .common import copy_of_tiny, edit_config, reference, refusal
-from .harness import FIXTURES, serve
+from .emulator import emulated
+from .ggml import random_tensor
+from .harness import FIXTURES, run, serve
 from .test_adapters import ADAPTERS
 from .test_adapters import BOUNDS as ADAPTER_BOUNDS
 from .test_families import bounds
@@ -69,7 +71,8 @@ class File:
         writer = gguf.GGUFWriter(path, self.keys["general.architecture"])
         for key, value in self.keys.items():
             if key != "general.architecture":
-                writer.add_key_value(key, value, KINDS[type(value)])
+                item = Kind.UINT64 if ".ple." in key else None
+                writer.add_key_value(key, value, KINDS[type(value)], item)
         for name, (kind, data) in self.tensors.items():
             writer.add_tensor(name, data, raw_dtype=kind)
         writer.write_header_to_file()
@@ -92,8 +95,8 @@ def bounds_of(name, weights="bf16"):
     return bounds("mixtral" if name == "granitemoe" else name, weights)
 
 
-def scores(model, *flags, tokens=TOKENS, name="m"):
-    with serve(model, *flags) as node:
+def scores(model, *flags, tokens=TOKENS, name="m", env=None):
+    with serve(model, *flags, env=env) as node:
         return prompt_logprobs(node.ready(), tokens, name)
 
 
@@ -249,6 +252,13 @@ def test_an_old_file_gets_the_settings_of_its_original(shape, original, usual, t
         ("deepseek_v3", "expert_gating_func", None),
         ("deepseek_v3", "attention.temperature_scale", 0.1),
         ("qwen3_next", "attention.recurrent_layers", [True]),
+        ("deepseek_v32", "swiglu_clamp_exp", 7.0),
+        ("deepseek_v4-fp4", "swiglu_clamp_shexp", 7.0),
+        ("deepseek_v4-fp4", "expert_gating_func", 2),
+        ("gemma4", "attention.sliding_window_pattern", [True] * 4),
+        ("glm5_next", "attention.indexer.kpool_select_tail", False),
+        ("qwen4_exp", "attention.compress_ratios", [0, 4, 0, 2]),
+        ("qwen4_exp", "ple.head_offsets", [0, 0, 0, 0]),
     ],
     ids=str,
 )
@@ -284,34 +294,6 @@ def test_a_wrong_tensor_is_refused_by_name(tensor, values, cause, tmp_path):
     assert tensor in line and cause in line
 
 
-# The `gguf` package cannot quantize to these types, so their blocks are random bytes. An entry has
-# the offset of a block's f16 scale, and the mean level if a scale for the offsets follows that one.
-SCALES = {
-    Type.Q2_K: (80, 1.5),
-    Type.Q3_K: (108, None),
-    Type.Q4_K: (0, 7.5),
-    Type.Q5_K: (0, 15.5),
-    Type.Q6_K: (208, None),
-    Type.IQ4_XS: (0, None),
-}
-
-
-def random_tensor(random, kind, shape):
-    """Returns a matrix whose outputs are about as large as its inputs, or a vector near one."""
-    if len(shape) == 1:
-        return random.uniform(0.5, 1.5, shape).astype(np.float32)
-    if kind not in SCALES:
-        values = random.normal(0, shape[-1] ** -0.5, shape).astype(np.float32)
-        return gguf.quants.quantize(values, kind)
-    (at, mean), (length, size) = SCALES[kind], gguf.GGML_QUANT_SIZES[kind]
-    blocks = random.integers(256, size=(np.prod(shape) // length, size), dtype=np.uint8)
-    scales = np.array([1.0, mean] if mean else [1.0])
-    for _ in range(2):
-        blocks[:, at : at + 2 * len(scales)] = scales.astype(np.float16).view(np.uint8)
-        scales /= gguf.quants.dequantize(blocks, kind).std() * shape[-1] ** 0.5
-    return blocks.reshape(*shape[:-1], -1)
-
-
 WIDTH = 256
 EXPERTS = {
     "ffn_gate_inp": (Type.F32, 4, WIDTH),
@@ -336,8 +318,17 @@ OTHER_TYPES = {
     "attn_v": (Type.Q8_0, 128, WIDTH),
     "attn_output": (Type.Q4_1, WIDTH, WIDTH),
     "ffn_gate_exps": (Type.Q3_K, 4, WIDTH, WIDTH),
-    "ffn_up_exps": (Type.Q3_K, 4, WIDTH, WIDTH),
+    "ffn_up_exps": (Type.Q5_K, 4, WIDTH, WIDTH),
     "ffn_down_exps": (Type.Q4_0, 4, WIDTH, WIDTH),
+}
+GRID_TYPES = {
+    "attn_q": (Type.IQ1_S, WIDTH, WIDTH),
+    "attn_k": (Type.IQ1_M, 128, WIDTH),
+    "attn_v": (Type.IQ3_S, 128, WIDTH),
+    "attn_output": (Type.IQ2_S, WIDTH, WIDTH),
+    "ffn_gate_exps": (Type.IQ2_XXS, 4, WIDTH, WIDTH),
+    "ffn_up_exps": (Type.IQ2_XS, 4, WIDTH, WIDTH),
+    "ffn_down_exps": (Type.IQ3_XXS, 4, WIDTH, WIDTH),
 }
 LATENT = {
     "attn_q": (Type.Q4_K, 4 * (32 + 16), WIDTH),
@@ -390,6 +381,10 @@ def wide_mixtral():
     return wide("mixtral", HEADS, [ATTENTION, OTHER_TYPES])
 
 
+def wide_grids():
+    return wide("mixtral", HEADS, [GRID_TYPES])
+
+
 def wide_deepseek():
     keys = {
         "attention.q_lora_rank": None,
@@ -429,7 +424,7 @@ STORED_BOUNDS = Errors(0.03, 0.1)
 
 
 @pytest.mark.parametrize(
-    "make", [wide_mixtral, wide_deepseek, wide_qwen3_5, wide_qwen3_5_by_blocks]
+    "make", [wide_mixtral, wide_grids, wide_deepseek, wide_qwen3_5, wide_qwen3_5_by_blocks]
 )
 def test_quantized_tensors_agree_with_their_decoded_values(make, tmp_path):
     file = make()
@@ -441,6 +436,12 @@ def test_quantized_tensors_agree_with_their_decoded_values(make, tmp_path):
         assert node.status()["weights"] == "stored"
     assert Errors.between(stored, decoded).are_within(STORED_BOUNDS)
     assert scores(model) == stored
+
+
+def test_bench_has_random_weights_in_every_type_of_the_file(tmp_path):
+    model = wide("mixtral", HEADS, [ATTENTION, GRID_TYPES]).write(tmp_path / "m.gguf")
+    result = run("bench", "--config", model, "--prompt-tokens=8", "--output-tokens=2", "--rounds=1")
+    assert result.returncode == 0 and "random stored weights" in result.stdout
 
 
 def test_stored_experts_take_little_more_memory_than_in_the_file(tmp_path):
@@ -472,20 +473,34 @@ def test_an_adapter_follows_value_heads_that_are_in_the_files_order(tmp_path):
     assert Errors.between(plain, in_original_order).median > 5 * STORED_BOUNDS.median
 
 
-def test_a_quantized_kv_b_is_rounded_again_only_when_asked(tmp_path):
+def test_an_early_deepseek_file_with_a_quantized_kv_b(tmp_path):
     file = wide_deepseek()
     with_one_kv_b(file)
     name = "blk.0.attn_kv_b.weight"
     file.tensors[name] = Type.Q8_0, gguf.quants.quantize(file.floats(name), Type.Q8_0)
-    assert re.search(f"{name}.*transposed.*--weights", refused(file, tmp_path))
-    decoded = file.dequantized().write(tmp_path / "f32.gguf")
-    assert scores(tmp_path / "m.gguf", "--weights=q8") == scores(decoded, "--weights=q8")
+    model = file.write(tmp_path / "m.gguf")
+    decoded = scores(file.dequantized().write(tmp_path / "f32.gguf"), "--weights=bf16")
+    assert Errors.between(scores(model), decoded).are_within(STORED_BOUNDS)
+
+
+def test_whole_numbers_are_refused_as_weights(tmp_path):
+    file = File.read("llama3")
+    file.tensors["output_norm.weight"] = Type.I32, np.ones(40, np.int32)
+    assert re.search("output_norm.weight.*I32", refused(file, tmp_path))
+
+
+def test_a_gpu_reads_a_mix_of_types_and_gives_its_experts_the_bits_of_the_cpu(tmp_path):
+    model = wide_mixtral().write(tmp_path / "m.gguf")
+    on_cpu = scores(model)
+    assert scores(model, "--expert-device=cuda", env=emulated()) == on_cpu
+    on_gpu = scores(model, "--device=cuda", env=emulated())
+    assert Errors.between(on_gpu, on_cpu).are_within(STORED_BOUNDS)
 
 
 def test_a_track_group_cuts_columns_only_between_blocks(tmp_path):
     file = wide_mixtral()
     line = refused(file, tmp_path, "--tracks=2")
-    assert re.search("blk.0.attn_output.weight.*blocks of 256.*--weights", line)
+    assert re.search("layers.0.self_attn.o_proj.*blocks of 256.*--weights", line)
     file.tensors["blk.0.attn_output.weight"] = file.tensors["blk.1.attn_output.weight"]
     model = file.write(tmp_path / "fine.gguf")
     assert Errors.between(scores(model, "--tracks=2"), scores(model)).are_within(STORED_BOUNDS)

@@ -72,7 +72,7 @@ def write(folder, original, model, add=lambda writer: None):
             return TokenType.CONTROL if added[id_].special else TokenType.USER_DEFINED
         if id_ not in texts:
             return TokenType.UNUSED
-        is_byte = model == "llama" and texts[id_].startswith("<0x")
+        is_byte = model != "gpt2" and texts[id_].startswith("<0x")
         return TokenType.BYTE if is_byte else TokenType.NORMAL
 
     path = folder / "model.gguf"
@@ -175,6 +175,7 @@ def trained():
         ("qwen35", "Qwen3_5Tokenizer", False),
         ("olmo", "GPTNeoXTokenizer", False),
         ("deepseek-v3", DEEPSEEK, False),
+        ("joyai-llm", DEEPSEEK, False),
         ("llama-bpe", [LLAMA3], True),
         ("glm4", [LLAMA3], True),
         ("gpt-4o", [O200K], True),
@@ -225,6 +226,21 @@ def test_sentencepiece(prefix, tmp_path):
             writer.add_string("tokenizer.ggml.metaspace.prepend_scheme", prefix)
 
     with compared(write(tmp_path, original, "llama", add), original):
+        pass
+
+
+def test_gemma_4(tmp_path):
+    learnt, merges = train(pre_tokenizers.Metaspace(split=False))
+    first = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{it:02X}>" for it in range(256))]
+    vocab = {piece: id_ for id_, piece in enumerate(dict.fromkeys([*first, *learnt]))}
+    original = add_markers(transformers.GemmaTokenizer(vocab, merges).backend_tokenizer, True)
+
+    def add(writer):
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+        writer.add_bos_token_id(original.token_to_id("<s>"))
+        writer.add_add_space_prefix(False)
+
+    with compared(write(tmp_path, original, "gemma4", add), original):
         pass
 
 

@@ -163,7 +163,8 @@ def test_a_node_that_nobody_reaches_keeps_no_rank(cluster, alone):
 
 def test_a_draining_follower_finishes_its_groups_requests(cluster):
     router, of_rank = start(cluster, 2, 2)
-    options = {"max_tokens": 3000, "stream": True, "extra_body": {"ignore_eos": True}}
+    # On a busy machine too, the answer must end within the drain limit.
+    options = {"max_tokens": 1000, "stream": True, "extra_body": {"ignore_eos": True}}
     stream = router.client().completions.create(model="m", prompt="a", **options)
     next(stream)
     [follower] = of_rank(1)

@@ -235,9 +235,8 @@ def test_a_guard_that_cannot_see_keeps_images_from_the_model(reply):
             assert "the safety check cannot see images" in refused(node, content)
             later = [*message(content), {"role": "user", "content": "And?"}]
             create = node.client().chat.completions.create
-            assert (
-                create(model="m", messages=later, max_tokens=1).choices[0].finish_reason == "length"
-            )
+            found = create(model="m", messages=later, max_tokens=1, extra_body={"ignore_eos": True})
+            assert found.choices[0].finish_reason == "length"
             text = tokenized(node, *later)[1]
             assert "the safety check cannot see images" in text and "<image>" not in text
         assert guard.judged == [] and node.metric("encoder_tiles_total") == 0

@@ -8,10 +8,15 @@ import re
 
 import pytest
 
-from .harness import request, serve
+from .common import copy_of_tiny
+from .harness import ROOT, request, serve
 from .test_templates import NAMES, with_template
 
 SEEDS = range(25)
+BUILT_IN = ["v32", "v4"]
+# These revisions lay a history out as another one does, and each would take seconds.
+REPEATS = r"gemma4(_v[2-578])?|glm5_3(_flash)?_v\d|deepseekv4_1_flash"
+DISTINCT = [name for name in NAMES if not re.fullmatch(REPEATS, name)]
 TOOL_NAMES = ["weather", "clock", "mcp__trains__times"]
 PROPERTIES = {
     "mark": {"type": "string"},
@@ -114,12 +119,26 @@ def check_order(agent, prompt, name):
             assert re.findall(r"<\|start\|>functions\.(\w+)", before)[-1] == function
 
 
-@pytest.mark.parametrize("name", NAMES)
+def with_built_in_template(folder, name):
+    """The tiny model's type cannot be DeepSeek's, so it gets the built-in template as a file."""
+    model, parts = copy_of_tiny(folder), ROOT / "crates/api/src/text/deepseek"
+    settings = "{% set around_tools, calls_tag, thinking = ['', ''], 'tool_calls', true %}"
+    source = "".join((parts / f"{part}.jinja").read_text() for part in ["shared", name])
+    (model / "chat_template.jinja").write_text(settings + source)
+    return model
+
+
+@pytest.mark.parametrize("name", DISTINCT + BUILT_IN)
 def test_a_history_renders_whole_in_order_and_on_its_earlier_prompt(name, tmp_path):
-    model = with_template(tmp_path, name, bos_token="<|turn|>")
+    if name in BUILT_IN:
+        model = with_built_in_template(tmp_path, name)
+    else:
+        model = with_template(tmp_path, name, bos_token="<|turn|>")
     source = (model / "chat_template.jinja").read_text()
     # Templates with these variables drop the reasoning of earlier turns once the turn is over.
-    forgets = re.search("last_query_index|last_user_index|future_final_message", source)
+    forgets = (
+        re.search("last_query_index|last_user_i|future_final_message", source) or name == "v32"
+    )
     with serve(model) as node:
         node.ready()
         for seed in SEEDS:
@@ -154,10 +173,11 @@ def test_an_answer_that_mentions_the_end_of_reasoning_stays_whole(tmp_path):
         assert turns[1][1] in rendered(node.ready(), messages)
 
 
-def test_a_day_of_calls_passes_the_template_that_takes_quadratic_time(tmp_path):
+@pytest.mark.parametrize("name", ["gptoss", "gemma4_v10"])
+def test_a_day_of_calls_passes_a_template_that_takes_quadratic_time(name, tmp_path):
     agent = Agent(0)
     agent.numbers = itertools.cycle(range(1000))
     for _ in range(700):
         agent.call()
-    with serve(with_template(tmp_path, "gptoss")) as node:
+    with serve(with_template(tmp_path, name)) as node:
         assert len(MARK.findall(rendered(node.ready(), agent.messages))) == len(agent.marks)

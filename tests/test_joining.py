@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from .common import answer, copy_of_tiny
+from .emulator import emulated
 from .harness import FIXTURES, TINY, request, serve, wait_for_shards, wait_until, wait_until_settled
 from .hub import REPOSITORY, Hub
 from .streams import Streams
@@ -234,3 +235,23 @@ def test_a_full_cache_drops_another_models_shards(cluster, tmp_path):
     cached = {*tmp_path.glob("**/*.shard")}
     assert len(others) == len(cached - others) == 21 and cached & others
     assert sum(path.stat().st_size for path in cached) <= limit
+
+
+def expected_answer(model, device, weights):
+    with serve(model, f"--weights={weights}", f"--expert-device={device}", env=emulated()) as node:
+        return answer(node.ready())
+
+
+@pytest.mark.parametrize(("device", "weights"), [("cpu", "q8"), ("cuda", "bf16")])
+def test_a_tracks_files_seed_expert_nodes_that_have_none(cluster, tmp_path, device, weights):
+    model = copy_of_tiny(tmp_path)
+    cluster.etcd()
+    router, track = cluster.router(model, f"--weights={weights}"), cluster.node("track")
+    # In a mount namespace of its own, the expert node finds the model's folder empty.
+    hide = f'mount -t tmpfs none {model} && exec "$@"'
+    under = ["unshare", "--map-root-user", "--mount", "sh", "-c", hide, "sh"]
+    flags = (f"--device={device}", "--cache-dir", tmp_path / "cache")
+    expert = cluster.node("expert", *flags, under=under, env=emulated())
+    assert answer(router.ready()) == expected_answer(model, device, weights)
+    assert expert.metric("shards_loaded_total", **{"from": "seed"}) == 21
+    assert track.metric("seeded_bytes_total") > 21 * QUANTIZED_BYTES

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import pytest
 
 from . import network
-from .harness import TINY, Cluster, wait_until_settled
+from .harness import TINY, Cluster, free_port, run, wait_until_settled
 from .streams import Streams
 
 pytestmark = pytest.mark.skipif(not network.is_possible(), reason="it needs root, ip and nft")
@@ -103,3 +103,15 @@ def test_a_track_that_is_cut_off_from_etcd_follows_the_moves_and_a_compaction(ho
             cluster.etcd_call("kv/compaction", revision=revision, physical=True)
         joining = staying[0][0].node(cluster, "expert", "--threads=1").ready()
         wait_for_more(streams, joining, "expert_pairs_total")
+
+
+def test_doctor_names_a_node_that_listens_on_loopback():
+    with network.Network() as bridge, Cluster(bridge.address) as cluster:
+        cluster.etcd()
+        router = cluster.router(TINY)
+        # The router dials this port on its own loopback, so it must be one that nothing has there.
+        listen = f"--listen=127.0.0.1:{free_port()}"
+        node = cluster.node("expert", listen, under=bridge.host().enter)
+        router.wait_for_log(f"no link to {node.id}")
+        advice = run("doctor", "--url", router.url).stdout
+        assert "--listen 0.0.0.0:PORT" in advice and "UDP reaches" not in advice

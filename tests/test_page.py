@@ -68,7 +68,7 @@ def test_it_follows_a_cluster_from_its_start_through_a_loss(cluster, visit):
 
     router.client().completions.create(model=MARKUP, prompt="Some tokens", max_tokens=30)
     expect(page.locator("#figures")).to_contain_text(
-        re.compile(r"\d+% network.*worst layer 0\.\d\d")
+        re.compile(r"\d+% network.*0 computed again.*worst layer 0\.\d\d")
     )
     lost = experts[0].id
     experts[0].kill()

@@ -26,6 +26,26 @@ def test_sizes_are_the_published_ones(name, total, active):
     assert sizes["nodes_needed"] == -(-2 * sizes["expert_bytes"] // 64e9)
 
 
+PUBLISHED = sorted((FIXTURES / "published").glob("*.json"))
+# The makers give these billions of weights, without layers for multi-token prediction.
+BILLIONS = {"deepseek_v4": 284, "glm_moe_dsa": 743, "minimax_m2": 229, "gemma4": 25}
+
+
+@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
+def test_a_published_config_is_enough(path, tmp_path):
+    config = json.loads(path.read_text())["config"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    sizes = plan(tmp_path, "--context=32000")
+    assert all(row["tokens_per_second"] > 0 for row in sizes["predictions"])
+    if path.stem in BILLIONS:
+        (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+        sizes = plan(tmp_path, "--memory=128GB", "--weights=bf16")
+        assert round((sizes["expert_bytes"] + sizes["track_bytes"]) / 2e9) == BILLIONS[path.stem]
+    if path.stem == "qwen4_exp":
+        assert sizes["table_weights"] > 50e9 > 10 * sizes["track_node"]["weight_bytes"] / 2
+        assert "51.2 billion" in run("plan", "--model", tmp_path, "--memory=128GB").stdout
+
+
 @pytest.mark.parametrize("model", [TINY, FIXTURES / "pt-moe"])
 def test_bytes_are_those_of_a_running_cluster(model):
     sizes = plan(model, "--memory=1GB", "--replicas=1")
@@ -82,3 +102,19 @@ def test_a_track_with_the_planned_memory_holds_the_streams_and_their_states():
         assert track.metric("recurrent_states") >= 5
     less = ("serve", "--model", model, "--port=0", *flags, f"--memory={memory - 1}")
     assert "too little memory" in refusal(*less)
+
+
+def test_unequal_machines_and_the_limit_of_their_link():
+    model = ("plan", "--model", CONFIGS / "qwen3-30b.json", "--streams=2", "--context=32k")
+    found = json.loads(run(*model, "--memory=24GiB,16GiB,8GiB", "--link=1", "--json").stdout)
+    first, *others = found["machines"]
+    assert found["track_node"]["kv_bytes"] == 2 * 32_768 * found["kv_bytes_per_token"]
+    assert first["track_bytes"] >= found["track_node"]["total_bytes"]
+    for machine in found["machines"]:
+        assert 0 <= machine["memory_bytes"] - machine["track_bytes"] - machine["shard_bytes"] < 6e6
+    assert [it["track_bytes"] for it in others] == [0, 0] and found["nodes"] == 3
+    assert any('bandwidth will limit "prefill' in it for it in found["link_limits"])
+    fast = run(*model, "--memory=24GiB,16GiB,8GiB", "--link=100", "--round-trip=20").stdout
+    assert "serve --invite" in fast and "will limit" not in fast
+    assert "the machines lack" in refusal(*model, "--memory=16GiB,8GiB")
+    assert "the first machine has" in refusal(*model, "--memory=4GiB,64GiB")

@@ -182,7 +182,7 @@ def test_a_model_of_15000_shards_has_few_series(cluster, tmp_path):
     track = cluster.node("track", "--draft-tokens=0")
     experts = [cluster.node("expert") for _ in range(2)]
     wait_until_settled(router, experts, 1)
-    complete(router, "Many experts", max_tokens=10)
+    complete(router, "Many experts", max_tokens=10, echo=True)
     router.wait(lambda: router.samples("hot_expert_load"), "the router had looked")
     counted = sum(expert.metric("expert_tokens_total") for expert in experts)
     assert counted == track.metric("track_tokens_total") * 58 * 8

@@ -13,6 +13,7 @@ import pytest
 from .common import answer, complete, copy_of_tiny
 from .harness import request, wait_until, wait_until_settled
 from .hub import REPOSITORY, Hub
+from .slowing import throttled
 from .streams import Stream, Streams, undisturbed
 from .test_digests import QUERIES, flip
 from .test_faults import start
@@ -134,7 +135,7 @@ def test_requests_are_held_while_all_expert_nodes_pause(cluster, expected):
 
 def test_a_started_stream_comes_before_a_full_queue(cluster, tiny):
     [(body, chunks)] = undisturbed(tiny, [{"prompt": [1], "max_tokens": 900, "seed": 1}])
-    _, router, [lost], _ = start(cluster, 1)
+    _, router, [lost], [expert] = start(cluster, 1)
     stream, options = Stream(), {"max_tokens": 4000, "stream": True}
 
     def opened():
@@ -154,7 +155,9 @@ def test_a_started_stream_comes_before_a_full_queue(cluster, tiny):
         reading = pool.submit(stream.read, router.url, body)
         wait_until(lambda: stream.times, "a first token")
         lost.kill()
-        survivor.wait(lambda: survivor.metric("sequences_waiting") == 2, "a spare place was taken")
+        # At full speed, the running answer could end before the router has noticed the kill.
+        with throttled(expert, 2, 10):
+            survivor.wait(lambda: survivor.metric("sequences_waiting") == 2, "a spare place")
         running.close()
         assert reading.result().chunks == chunks
         survivor.wait(lambda: survivor.metric("sequences_waiting") == 0, "the queue had moved")

@@ -51,7 +51,8 @@ def test_a_stream_with_a_long_context_leaves_a_slow_track_for_good(cluster, tiny
         wait_until(lambda: stream.times, "a first token")
         fast = second_track(cluster, router)
         assert reading.result().chunks == expected
-        assert router.metric("stream_moves_total") == 1 and fast.metric("track_tokens_total") > 3000
+        assert router.metric("stream_moves_total") == 1
+        assert fast.metric("track_tokens_total") + fast.metric("prefix_cache_hits_total") > 3000
 
 
 def test_streams_leave_a_hung_engine_and_it_is_used_again_if_it_recovers(cluster, long_case):

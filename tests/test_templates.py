@@ -12,7 +12,7 @@ from .common import copy_of_tiny
 from .harness import request, serve
 
 TEMPLATES = Path(importlib.metadata.distribution("trl").locate_file("trl/chat_templates"))
-FAMILY = r"qwen3(?!_vl)|mistral(_v\d)?$|gptoss|glm4|deepseekv3|llama3"
+FAMILY = r"qwen3(?!_vl)|mistral(_v\d)?$|gptoss|glm[45]|deepseekv[34]|llama3|gemma4"
 NAMES = sorted(
     path.stem
     for path in TEMPLATES.glob("*.jinja")

@@ -19,6 +19,7 @@ from .test_templates import QUESTION, calling, with_template
 
 FAMILIES = ["qwen3", "qwen3_coder_next", "qwen3_6", "glm4moe", "glm4_7", "deepseekv3_v2"]
 FAMILIES += ["deepseekv3_v3", "deepseekv3_v5", "llama3_1", "mistral"]
+FAMILIES += ["qwen3_8", "glm5_2", "gemma4_v10", "deepseekv4_1_flash_1017"]
 ARGUMENTS = {"city": "Bern", "stops": [1, 2], "fast": True}
 FIXED = record(city={"enum": ["Bern"]}, stops={"const": [1, 2]}, fast={"const": True})
 LOOSE = record(city=TEXT, stops=array_of(INTEGER), unit={"enum": ["km", "mi"]}) | {

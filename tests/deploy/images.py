@@ -33,6 +33,18 @@ def base() -> str:
     return tag
 
 
+def old_glibc() -> str:
+    """Builds an image with glibc 2.28 and no other library, from conda-forge's copy of it."""
+    if not exists(tag := f"{PREFIX}/glibc-2.28"):
+        with tempfile.TemporaryDirectory() as folder:
+            prefix, archive = Path(folder, "conda"), Path(folder, "root.tar")
+            create = ["micromamba", "create", "--yes", "--channel=conda-forge", "--prefix", prefix]
+            output(*create, "sysroot_linux-64=2.28")
+            output("tar", "-C", prefix / "x86_64-conda-linux-gnu/sysroot", "-cf", archive, ".")
+            output("docker", "import", archive, tag)
+    return tag
+
+
 def derive(name: str, parent: str, *lines: str, context: Path | None = None) -> str:
     tag, recipe = f"{PREFIX}/{name}", "\n".join([f"FROM {parent}", *lines])
     source = ["--file=-", context] if context else ["-"]

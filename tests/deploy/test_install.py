@@ -4,8 +4,12 @@ import os
 import re
 import subprocess
 from contextlib import contextmanager
+from pathlib import Path
 
-from ..harness import ROOT, wait_until
+import pytest
+
+from ..common import answer
+from ..harness import ROOT, TINY, Node, serve, wait_until
 from . import images
 from .images import output
 
@@ -42,10 +46,46 @@ def serve_and_use(run, server, program):
     run("kill $(cat /pid); while test -d /proc/$(cat /pid); do sleep 0.2; done")
 
 
-def test_from_an_archive():
-    archive = output(ROOT / "scripts/release")
+@pytest.fixture(scope="module")
+def archive():
+    return Path(output(ROOT / "scripts/release"))
+
+
+def test_the_wheel_and_the_archive_run_on_glibc_2_28(archive, tmp_path):
+    [wheel], image = archive.parent.glob("*.whl"), images.old_glibc()
+    assert "version 2.28" in output("docker", "run", "--rm", image, "/lib64/libc.so.6")
+    folders = [f"UV_TOOL_DIR={tmp_path}/tools", f"UV_TOOL_BIN_DIR={tmp_path}/bin"]
+    output("env", *folders, "uv", "tool", "install", "--offline", wheel)
+    output("tar", "-xf", archive, "-C", tmp_path, "--strip-components=1")
+    for binary in [tmp_path / "trackyard", (tmp_path / "bin/trackyard").resolve()]:
+        mounts = [f"--volume={binary}:/trackyard:ro", f"--volume={TINY}:/model:ro"]
+        under = ["docker", "run", "--rm", "--network=host", *mounts, image]
+        flags = ["serve", "--model=/model", "--served-model-name=m", "--port=0", "--expert-nodes=1"]
+        with Node(*flags, under=under, binary=Path("/trackyard")) as old, serve(TINY) as here:
+            try:
+                assert answer(old.ready()) == answer(here.ready())
+            finally:
+                old.stop()
+
+    script = (
+        f"source {tmp_path}/completions/trackyard.bash; COMP_WORDS=(trackyard jo); COMP_CWORD=1"
+    )
+    assert (
+        output("bash", "-c", f"{script}; _trackyard trackyard jo trackyard; echo $COMPREPLY")
+        == "join"
+    )
+    for name in ["serve", "join"]:
+        unit = tmp_path / f"systemd/trackyard-{name}.service"
+        unit.write_text(unit.read_text().replace("/usr/local/bin", str(tmp_path)))
+        checked = subprocess.run(
+            ["systemd-analyze", "verify", unit], capture_output=True, text=True
+        )
+        assert checked.returncode == 0 and unit.name not in checked.stderr, checked.stderr
+
+
+def test_from_an_archive(archive):
     image = images.derive("user", images.base(), images.install("ca-certificates curl"))
-    with shell(image, f"{archive}:/root/{os.path.basename(archive)}") as run:
+    with shell(image, f"{archive}:/root/{archive.name}") as run:
         run(block("tar x"))
         serve_and_use(run, "trackyard serve", "trackyard")
 
