@@ -6,9 +6,7 @@ benches/README.md says how to build the peer and run this. It needs matplotlib.
 import argparse
 import json
 import os
-import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,11 +15,11 @@ from pathlib import Path
 from statistics import median
 
 import matplotlib.pyplot as plt
-import numpy as np
 
 from tests.harness import GRANITE, Cluster, run, serve
 
 from . import granite
+from .bandwidth import read_rate
 from .llama_cpp import LlamaCpp
 from .workloads import (
     DECODE,
@@ -59,15 +57,6 @@ class Row:
         share = f"{self.bandwidth_share:.0%}" if self.bandwidth_share else ""
         cells = [f"`{self.weights}` {self.name}", self.layout, str(self.speeds), verdict, share]
         return f"| {' | '.join(cells)} |"
-
-
-def read_rate(threads: int) -> float:
-    """Bytes per second that a plain loop gets from memory."""
-    arrays = [np.ones(512 << 20, np.uint8) for _ in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
-        start = time.perf_counter()
-        list(pool.map(lambda array: [array.max() for _ in range(8)], arrays))
-    return 8 * sum(array.nbytes for array in arrays) / (time.perf_counter() - start)
 
 
 def bytes_per_token(weights: str, workload: Workload) -> float:

@@ -71,12 +71,16 @@ def on_shared_cores(
     cluster: Cluster,
     weights: str,
     *flags: object,
-    track: Sequence[str] = NO_CACHE_OR_DRAFTS,
+    track: Sequence[str] | None = NO_CACHE_OR_DRAFTS,
     added_ms: float = 0,
 ) -> Node:
-    """Starts a track with all cores and two expert nodes with half each. Returns the router."""
+    """Starts a track with all cores and two expert nodes with half each. Returns the router.
+
+    `track` has the track's own flags, or is `None` if the caller starts the track.
+    """
     cluster.etcd()
-    cluster.node("track", *track, *flags)
+    if track is not None:
+        cluster.node("track", *track, *flags)
     experts = []
     for half in halves_of_the_cores():
         addresses = behind_delay(cluster, added_ms / 2) if added_ms else []

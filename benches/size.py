@@ -16,7 +16,7 @@ from statistics import median
 from tests.harness import TINY, Cluster, Node, run, wait_until, wait_until_settled
 from tests.shapes import write_random
 
-from .compare import read_rate
+from .bandwidth import read_rate
 from .growth import peak_megabytes
 from .workloads import DECODE, NO_CACHE_OR_DRAFTS, PREFILL, STREAMS, alternate, speed
 

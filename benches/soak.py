@@ -13,23 +13,26 @@ import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from tests.harness import GRANITE, Cluster, Node, wait_until_settled
+from tests.harness import GRANITE, Cluster, Node, serve, wait_until_settled
 from tests.hub import REPOSITORY, Hub
 from tests.slowing import hung, throttled
 from tests.stalling import Stalling
-from tests.streams import Streams
+from tests.streams import Stream, Streams, undisturbed
 
 from . import granite
+from .workloads import passage
 
 PERIOD_SECONDS = 30
 MEGABYTE = 1e6
 EXPERT_MEMORIES = ["700MiB", "1GiB", "2GiB"]
 # The smallest KV cache holds 160 tokens, and so hardly two streams.
 KV_CACHES = ["8MiB", "32MiB", "1GiB"]
+LONG_TOKENS = 2000
 SLOW_BYTES_PER_SECOND = 5e6
 UNREAD = {"prompt": "A", "n": 2, "logprobs": 20, "max_tokens": 60, "stream": True}
 
@@ -37,6 +40,9 @@ UNREAD = {"prompt": "A", "n": 2, "logprobs": 20, "max_tokens": 60, "stream": Tru
 class Soak:
     def __init__(self, cluster: Cluster, seed: int, replicas: int) -> None:
         self.cluster, self.random, self.replicas = cluster, random.Random(seed), replicas
+        with serve(GRANITE) as node:
+            body = {"prompt": passage(LONG_TOKENS), "max_tokens": 120, "seed": seed}
+            [self.long_case] = undisturbed(node.ready(), [body])
         self.etcd, self.data = cluster.etcd(), "etcd"
         self.hub = (
             cluster.enter_context(Hub(Path(snapshot_download(GRANITE)))) if replicas == 1 else None
@@ -127,6 +133,29 @@ class Soak:
         self.tracks.pop().stop()
         self.tracks.append(self.start_track())
 
+    def under_a_long_context(self, fault: Callable[[Node], None]) -> None:
+        """Ends a track while it runs a long context, which the lasting track then takes over."""
+        (body, expected), stream = self.long_case, Stream()
+        self.tracks.pop().stop()
+        self.tracks.append(track := self.start_track("1GiB").ready())
+        self.router.wait(lambda: self.router.metric("tracks") == 2, "the new track")
+        with ThreadPoolExecutor(1) as pool:
+            # The stream starts on the new track, since the other does not answer meanwhile.
+            with self.tracks[0].frozen():
+                self.router.wait(lambda: self.router.metric("tracks") == 1, "one track was left")
+                reading = pool.submit(stream.read, self.router.url, body)
+                track.wait(lambda: track.metric("kv_pages_used") > LONG_TOKENS / 16, "its start")
+            track.wait(lambda: len(stream.times) > 20 or reading.done(), "its tokens", 300)
+            fault(self.tracks.pop())
+            self.tracks.append(self.start_track())
+            assert reading.result().chunks == expected
+
+    def kill_a_track_under_a_long_context(self) -> None:
+        self.under_a_long_context(Node.kill)
+
+    def stop_a_track_under_a_long_context(self) -> None:
+        self.under_a_long_context(Node.stop)
+
     def freeze_a_track(self) -> None:
         with self.random.choice(self.tracks).frozen():
             time.sleep(self.random.uniform(0.1, 8))
@@ -147,6 +176,7 @@ class Soak:
     def faults(self) -> list[Callable[[], None]]:
         experts = [self.kill_an_expert_node, self.scale, self.freeze_an_expert_node]
         tracks = [self.kill_a_track, self.stop_a_track, self.freeze_a_track]
+        tracks += [self.kill_a_track_under_a_long_context, self.stop_a_track_under_a_long_context]
         others = [self.kill_the_other_router, self.restart_etcd, self.lose_the_data_of_etcd]
         slowness = [self.throttle_an_expert_node, self.throttle_a_track, self.hang_an_engine]
         return 2 * [*experts, self.stall_clients] + tracks + others + slowness

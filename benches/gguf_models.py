@@ -1,0 +1,27 @@
+"""The GGUF files that a benchmark times: the user's own, and shapes with random weights."""
+
+import argparse
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from .gguf_families import FAMILIES
+from .gguf_shape import MIXES
+from .random_gguf import RandomFile, write
+
+SHAPES: dict[str, Callable[[RandomFile], None]] = {**MIXES, **FAMILIES}
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="*")
+    parser.add_argument("--shapes", nargs="*", choices=SHAPES, default=[])
+    parser.add_argument("--tokenizer", type=Path, help="a GGUF file, for the shapes")
+    parser.add_argument("--llama-cpp", type=Path, help="its build/bin folder")
+
+
+def models(options: argparse.Namespace) -> Iterator[Path]:
+    """A shape's file lasts until the next one is asked for."""
+    yield from options.files
+    for name in options.shapes:
+        with TemporaryDirectory() as folder:
+            yield write(Path(folder) / f"{name}.gguf", SHAPES[name], options.tokenizer)
