@@ -15,7 +15,9 @@ use crate::flags::{Compute, DeviceName};
 
 /// The share of free memory that is used without `--memory`. The rest is left for activations,
 /// frames and other processes.
-const DEFAULT_MEMORY_PERCENT: u64 = 80;
+pub const DEFAULT_MEMORY_PERCENT: u64 = 80;
+/// Experts stay on a GPU only if they leave this part of its memory for the KV cache.
+pub const LEAST_CACHE_PART: u64 = 16;
 
 pub enum AnyDevice {
     Cpu(Cpu),
@@ -73,6 +75,7 @@ pub struct Machine {
     pub memory_bytes: u64,
     /// The experts' device, if it is not the track's.
     pub experts: Option<AnyDevice>,
+    pub expert_device: DeviceName,
 }
 
 pub fn threads(asked: Option<NonZeroU16>) -> NonZeroUsize {
@@ -107,13 +110,37 @@ impl Compute {
 
     pub fn open_machine(&self, expert_device: Option<DeviceName>) -> Result<Machine> {
         let (track, memory_bytes) = self.open()?;
-        let other = expert_device.filter(|name| *name != self.device);
-        let experts = other.map(|name| self.open_named(name, self.threads())).transpose()?;
-        Ok(Machine { track, memory_bytes, experts })
+        let expert_device = expert_device.unwrap_or(self.device);
+        let other =
+            (expert_device != self.device).then(|| self.open_named(expert_device, self.threads()));
+        Ok(Machine { track, memory_bytes, experts: other.transpose()?, expert_device })
     }
 }
 
 impl Machine {
+    /// Puts the experts into host memory if the model leaves a GPU no room for its caches. It is for
+    /// an operator who has named no `--expert-device`.
+    pub fn place_experts(
+        &mut self,
+        compute: &Compute,
+        spec: &ModelSpec,
+        kv_cache: Option<ByteSize>,
+    ) -> Result<()> {
+        let tracks = 0..spec.tracks();
+        let experts = spec.expert_bytes(tracks.clone());
+        let caches = kv_cache.map_or(self.memory_bytes / LEAST_CACHE_PART, |size| size.0);
+        let needed = (spec.track_bytes(tracks) + experts).saturating_add(caches);
+        if matches!(self.track, AnyDevice::Cuda(_)) && experts > 0 && needed > self.memory_bytes {
+            tracing::info!(
+                "the experts' {} do not fit the GPU, so they stay in host memory",
+                ByteSize(experts)
+            );
+            self.expert_device = DeviceName::Cpu;
+            self.experts = Some(compute.open_named(DeviceName::Cpu, compute.threads())?);
+        }
+        Ok(())
+    }
+
     pub fn check_weights_fit(&self, spec: &ModelSpec) -> Result<()> {
         let fits = |device: &AnyDevice, what: &str, bytes: u64, limit: u64| {
             let place = match device {

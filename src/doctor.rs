@@ -6,15 +6,18 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use serde_json::json;
-use trackyard_doctor::{Check, KernelSpeed, Shape, check, time_kernels};
+use trackyard_doctor::{Check, KernelSpeed, Shape, check, time_decode_experts, time_kernels};
 use trackyard_kernels::Device;
-use trackyard_kernels::cpu::Isa;
+use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::ModelSpec;
 use trackyard_service::Memory;
 
 use crate::devices::{AnyDevice, on_device};
 use crate::flags::{self, DoctorPart};
 use crate::table::table;
+
+/// No CPU's caches hold much of this.
+const READ_BYTES: u64 = 2 << 30;
 
 fn hardware(device: &AnyDevice) -> Result<Vec<String>> {
     let isas: Vec<_> = Isa::available().into_iter().map(Isa::name).collect();
@@ -44,6 +47,13 @@ fn speed_row(speed: &KernelSpeed) -> [String; 5] {
     [speed.name.clone(), speed.tokens.to_string(), time, rate(speed.bytes), rate(speed.operations)]
 }
 
+fn time_memory(flags: &flags::Doctor) -> Result<KernelSpeed> {
+    let cpu = Cpu::new(flags.compute.isa.unwrap_or_else(Isa::fastest), flags.compute.threads())?;
+    let bytes = READ_BYTES.min(Memory::detect().available_bytes / 2);
+    let seconds = bytes as f64 / cpu.read_rate(bytes as usize)?;
+    Ok(KernelSpeed { name: "read host memory".into(), tokens: 0, seconds, bytes, operations: 0 })
+}
+
 fn check_and_time<D: Device>(
     device: D,
     mut hardware: Vec<String>,
@@ -65,13 +75,17 @@ fn check_and_time<D: Device>(
 
     let device = Arc::new(device);
     let (mut checks, mut speeds) = (Vec::new(), Vec::new());
-    if flags.only != Some(DoctorPart::Speed) {
+    if flags.only.is_none_or(|part| part == DoctorPart::Checks) {
         checks = check(device.clone())?;
         show(table(["CHECK", "ERROR", "LIMIT", ""], checks.iter().map(check_row)))?;
     }
     let failed: Vec<_> = checks.iter().filter(|c| !c.passed).map(|c| c.name.as_str()).collect();
     if flags.only != Some(DoctorPart::Checks) && failed.is_empty() {
-        speeds = time_kernels(&*device, &shape, flags.prompt_tokens.into(), memory_bytes)?;
+        speeds = match flags.only {
+            Some(DoctorPart::Memory) => vec![time_memory(flags)?],
+            Some(DoctorPart::Experts) => time_decode_experts(&*device, &shape, memory_bytes)?,
+            _ => time_kernels(&*device, &shape, flags.prompt_tokens.into(), memory_bytes)?,
+        };
         show(table(["KERNEL", "TOKENS", "µs", "GB/s", "GFLOP/s"], speeds.iter().map(speed_row)))?;
     }
     if flags.json {

@@ -4,13 +4,12 @@ use std::num::NonZeroUsize;
 
 use anyhow::{Error, Result};
 use trackyard_cluster::{Cluster, ModelRecord, Role};
+use trackyard_engine::CHUNK_TOKENS;
 use trackyard_kernels::KvFormat;
 use trackyard_model::Checkpoint;
 use trackyard_placement::{Hardware, Machine, Prediction, Workload, predict_on};
 use trackyard_wire::LinkReport;
 
-/// The default of `--chunk-tokens`.
-pub const CHUNK_TOKENS: usize = 512;
 const STREAMS: usize = 16;
 const CONTEXT_TOKENS: usize = 1024;
 /// `join` assumes machines with its own number of cores, each of which is this fast.
@@ -19,11 +18,11 @@ const CORE: Machine = Machine { bytes_per_second: 10e9, operations_per_second: 2
 const READING_CORES: f64 = 10.0;
 
 /// Returns one stream, several streams and a prompt's chunk, each with its name.
-pub fn workloads(streams: usize, context: usize) -> [(String, Workload); 3] {
+pub fn workloads(streams: usize, context: usize, chunk_tokens: usize) -> [(String, Workload); 3] {
     [
         ("decode, 1 stream".into(), 1, 1, context),
         (format!("decode, {streams} streams"), streams, 1, context),
-        (format!("prefill, {CHUNK_TOKENS} tokens"), 1, CHUNK_TOKENS, 0),
+        (format!("prefill, {chunk_tokens} tokens"), 1, chunk_tokens, 0),
     ]
     .map(|(name, sequences, new_tokens, context_tokens)| {
         (name, Workload { sequences, new_tokens, context_tokens })
@@ -71,7 +70,7 @@ fn predict(
         round_trip_seconds: link.round_trip_seconds,
     };
     let rooms = vec![outline.expert_bytes(); nodes];
-    let steps = workloads(STREAMS, CONTEXT_TOKENS)
+    let steps = workloads(STREAMS, CONTEXT_TOKENS, CHUNK_TOKENS)
         .map(|(name, workload)| (name, predict_on(&outline, &hardware, &rooms, workload)));
     Ok(warnings(steps.iter().map(|(name, step)| (&name[..], step))))
 }

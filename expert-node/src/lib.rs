@@ -7,6 +7,7 @@
 //! - `loader/` gets each shard from the disk cache, a peer or the checkpoint, and verifies it.
 //! - `transfer.rs` sends shards to peers, and `drain.rs` decides when the node may stop.
 //! - [`seed`] sends shards from the checkpoint. A track's process runs it too.
+//! - [`shard_source`] is the other end of `transfer.rs` for a track's expert cache.
 //!
 //! Start reading at [`run`], and then at `worker.rs` for the token path.
 
@@ -23,6 +24,7 @@ mod memory;
 mod options;
 mod packed;
 mod seed;
+mod source;
 mod transfer;
 mod worker;
 
@@ -41,6 +43,7 @@ pub use self::memory::{MemoryBudget, part_bytes};
 pub use self::options::Options;
 use self::packed::ShardCodec;
 pub use self::seed::seed;
+pub use self::source::shard_source;
 use self::transfer::{Holder, Sender};
 use self::worker::Worker;
 

@@ -6,11 +6,13 @@
 //! An adapter's part of a shard travels alike. Its payload is the number of words in its first
 //! half, and then both halves.
 
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use trackyard_cluster::ModelRecord;
-use trackyard_experts::{LoraParts, Shards};
+use trackyard_experts::{LoraParts, ShardSource, Shards};
+use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::{Device, LoraUpdate, LowRank};
 use trackyard_metrics::Metrics;
 use trackyard_model::{Adapter, Digest, MlpSpec, Model, ModelSpec};
@@ -54,6 +56,14 @@ impl<D: Device> Clone for ShardCodec<D> {
 pub(crate) fn append_part([first, second]: &LoraUpdate, packed: &mut Vec<u8>) {
     let words = [&[first.words().len() as u32], first.words(), second.words()];
     packed.extend(words.into_iter().flatten().flat_map(|word| word.to_le_bytes()));
+}
+
+impl ShardCodec<Cpu> {
+    /// Returns a codec that packs as a CPU does, for a node that holds no shards of its own.
+    pub fn on_host(record: &ModelRecord, spec: ModelSpec) -> Result<Self> {
+        let device = Cpu::new(Isa::fastest(), NonZeroUsize::MIN)?;
+        Self::new(record, spec.into(), device, &Metrics::unregistered())
+    }
 }
 
 impl<D: Device> ShardCodec<D> {
@@ -144,7 +154,7 @@ impl<D: Device> ShardCodec<D> {
     }
 
     /// Verifies a packed shard, and returns its checksum and its payload.
-    fn open<'a>(
+    pub fn open<'a>(
         &self,
         weights: WeightsId,
         packed: &'a [u8],

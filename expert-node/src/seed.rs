@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
@@ -10,8 +9,7 @@ use futures::FutureExt;
 use tokio::sync::{Mutex, OnceCell};
 use tokio::task::spawn_blocking;
 use trackyard_cluster::{Cluster, ModelRecord, Node};
-use trackyard_kernels::cpu::{Cpu, Isa};
-use trackyard_metrics::Metrics;
+use trackyard_kernels::cpu::Cpu;
 use trackyard_model::{Adapter, Checkpoint, Fetch, Model};
 use trackyard_placement::{ShardId, WeightsId};
 
@@ -82,7 +80,7 @@ impl Supply for Seed {
     }
 }
 
-async fn model_of(node: &Node) -> ModelRecord {
+pub(crate) async fn model_of(node: &Node) -> ModelRecord {
     let mut cluster = node.cluster.clone();
     loop {
         match cluster.view().model.clone() {
@@ -98,10 +96,9 @@ async fn offer(node: &Node, bytes_per_second: u64) -> Result<()> {
     if !checkpoint.is_on_disk() || checkpoint.spec.experts.is_empty() {
         return Ok(());
     }
-    let (spec, device) = (checkpoint.spec.clone(), Cpu::new(Isa::fastest(), NonZeroUsize::MIN)?);
     let seed = Seed {
         cluster: node.cluster.clone(),
-        codec: ShardCodec::new(&record, spec.into(), device, &Metrics::unregistered())?,
+        codec: ShardCodec::on_host(&record, checkpoint.spec.clone())?,
         checkpoint,
         model: OnceCell::new(),
         adapters: Mutex::default(),

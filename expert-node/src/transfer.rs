@@ -185,8 +185,8 @@ impl<D: Device> Receiver<D> {
             member.adapters.contains(&id) || member.adapter_troubles.iter().any(|it| it.0 == id)
         };
         let offers = |member: &&Member| {
-            (member.role, &member.model, &member.numerics)
-                == (Role::Expert, &own.model, &own.numerics)
+            (member.role, &member.model, &*member.numerics)
+                == (Role::Expert, &own.model, &*self.codec.numerics)
                 && member.id != own.id
                 && member.shards.contains(&weights.shard)
                 && weights.adapter.is_none_or(|adapter| has_parts(member, adapter))

@@ -53,6 +53,13 @@ function contexts(fetched, recomputed) {
   return figure("Tokens fetched, last minute", total(fetched), `${total(recomputed)} computed again`, sparkline(fetched));
 }
 
+// Most clusters have no expert cache, so this figure shows only while one is in use.
+function expertCache(rates) {
+  const known = rates.filter((rate) => rate !== null);
+  if (!known.length) return [];
+  return [figure("Expert cache hit rate", percent(known.at(-1)), `at least ${percent(Math.min(...known))}`, sparkline(rates))];
+}
+
 export function showFigures(status, { history, layers }) {
   const series = (name) => history.slice(-SECONDS).map((moment) => moment[name]);
   const [tokens, generated] = [series("tokens_per_second"), series("generated_per_second")];
@@ -63,6 +70,7 @@ export function showFigures(status, { history, layers }) {
     latency("Time between tokens", series("inter_token_seconds")),
     roundTrip(series("dispatch_seconds").findLast(Boolean)),
     contexts(series("fetched_tokens"), series("recomputed_tokens")),
+    ...expertCache(series("expert_cache_hit_rate")),
     balance(layers),
     copies(status, layers),
   );

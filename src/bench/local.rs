@@ -42,7 +42,7 @@ fn measure<D: Device>(
         ..flags.scheduling.engine_options(&flags.compute, memory_bytes, Privacy::Plain)
     };
     let description = experts.identity(&device).0;
-    let model = Arc::new(Model::random(spec));
+    let model = Arc::new(Model::random_with_skew(spec, flags.skew));
     let mut solo = Solo::load(Arc::new(device), model.clone(), experts, &options)?;
     Ok((description, time_model(&mut solo, &model.spec, &workload)?))
 }
@@ -53,7 +53,10 @@ fn speed(
     compute: &Compute,
     flags: &flags::Bench,
 ) -> Result<(String, ModelSpeed)> {
-    let machine = compute.open_machine(flags.expert_device)?;
+    let mut machine = compute.open_machine(flags.expert_device)?;
+    if flags.expert_device.is_none() {
+        machine.place_experts(compute, spec, flags.scheduling.kv_cache)?;
+    }
     machine.check_weights_fit(spec)?;
     let experts = machine.experts.map_or(ExpertsAt::Track, AnyDevice::into_experts);
     let (memory_bytes, spec) = (machine.memory_bytes, spec.clone());
@@ -90,7 +93,10 @@ fn scaling(spec: &ModelSpec, flags: &flags::Bench) -> Result<()> {
 
 fn reading(speed: &ModelSpeed) -> String {
     let rate = speed.decode_bytes_per_second;
-    rate.map(|rate| format!(", reading weights at {:.1} GB/s", rate / 1e9)).unwrap_or_default()
+    let rate = rate.map(|rate| format!(", reading weights at {:.1} GB/s", rate / 1e9));
+    let hits =
+        speed.decode_hit_rate.map(|rate| format!(", with {:.0}% of pairs cached", 100.0 * rate));
+    rate.into_iter().chain(hits).collect()
 }
 
 pub fn run(config: &Path, flags: &flags::Bench) -> Result<()> {

@@ -29,7 +29,7 @@ pub struct Eval {
     /// With --url, it is the model's name there, and defaults to the first one listed.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: Option<String>,
-    /// One of bf16, q8, q4 or stored [default: stored, or q8]
+    /// One of bf16, q8, q4, q4_mix or stored [default: stored, or q8]
     ///
     /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
     /// Any other format rounds them again. Floats default to q8, and a compressed model to the

@@ -17,6 +17,8 @@ use super::device::DeviceName;
 use super::named::parse_named;
 use super::sizes::{buffer_size, positive_size, tokens};
 
+pub const MAX_RUNNING: NonZeroU16 = NonZeroU16::new(64).unwrap();
+
 #[derive(Args)]
 pub struct Api {
     /// A hub id or a path
@@ -33,7 +35,7 @@ pub struct Api {
     /// The branch, tag or commit on the hub [default: what the cluster serves, or main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// One of bf16, q8, q4 or stored [default: stored, or q8]
+    /// One of bf16, q8, q4, q4_mix or stored [default: stored, or q8]
     ///
     /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
     /// Any other format rounds them again. Floats default to q8, and a compressed model to the
@@ -255,6 +257,16 @@ pub enum SharePrefixes {
     Never,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum StreamExperts {
+    /// When the copy takes less time than the host would for the expert's tokens
+    Auto,
+    /// For every token, which is slow and serves only for checks
+    Always,
+    /// Never, so that the host runs all experts that are not cached
+    Never,
+}
+
 #[derive(Args, Clone)]
 pub struct Scheduling {
     /// The part of --memory that holds the KV cache [default: all that weights, adapters and
@@ -289,10 +301,20 @@ pub struct Scheduling {
     /// When cached prefixes travel between tracks
     #[arg(long, env = "TRACKYARD_SHARE_PREFIXES", value_name = "WHEN", default_value = "ahead")]
     pub share_prefixes: SharePrefixes,
-    /// The most prompt tokens that one step prefills
-    #[arg(long, env = "TRACKYARD_CHUNK_TOKENS", value_name = "N", default_value = "512")]
+    /// The most of --memory that copies of hot experts may take; 0 turns that off [default: on a
+    /// GPU, all that the KV cache does not use]
+    ///
+    /// The KV cache takes this memory back when it needs it.
+    #[arg(long, env = "TRACKYARD_EXPERT_CACHE", value_name = "SIZE")]
+    pub expert_cache: Option<ByteSize>,
+    /// When an expert in host memory is copied to the GPU for one chunk of a prompt
+    #[arg(long, env = "TRACKYARD_STREAM_EXPERTS", value_name = "WHEN", default_value = "auto")]
+    pub stream_experts: StreamExperts,
+    /// The most prompt tokens that one step prefills [default: 512, or 2048 less --max-running if a
+    /// token chooses at most a sixteenth of the experts]
+    #[arg(long, env = "TRACKYARD_CHUNK_TOKENS", value_name = "N")]
     #[arg(value_parser = tokens::<NonZeroU16>(1..=u16::MAX.into()))]
-    pub chunk_tokens: NonZeroU16,
+    pub chunk_tokens: Option<NonZeroU16>,
     /// How many milliseconds prefill may delay the streams that are decoding
     ///
     /// A higher limit makes a slow cluster prefill faster.
@@ -310,7 +332,7 @@ pub struct Scheduling {
     #[arg(long, env = "TRACKYARD_REPLICA_CHOICE", value_name = "RULE", default_value = "time")]
     pub replica_choice: ReplicaChoice,
     /// The most sequences that run in one step
-    #[arg(long, env = "TRACKYARD_MAX_RUNNING", value_name = "N", default_value = "64")]
+    #[arg(long, env = "TRACKYARD_MAX_RUNNING", value_name = "N", default_value_t = MAX_RUNNING)]
     pub max_running: NonZeroU16,
     /// The most sequences that wait in the queue; further requests get a 429
     #[arg(long, env = "TRACKYARD_MAX_WAITING", value_name = "N", default_value = "256")]

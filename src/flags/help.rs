@@ -36,9 +36,12 @@ const NETWORK: Section = section("Network", "listen advertise metrics-port udp-b
 const PLACEMENT: Section =
     section("Placement", "replicas rebalance allow-mixed-numerics machine zone preemptible");
 const SHARDS: Section = section("Loading shards", "cache-dir cache-size transfer-rate");
-const COMPUTE: Section = section("Compute", "device expert-device threads isa kernel-cache");
-const MEMORY: Section =
-    section("Memory", "memory kv-cache kv-format prefix-cache adapter-memory grammar-memory");
+const COMPUTE: Section =
+    section("Compute", "device expert-device stream-experts threads isa kernel-cache");
+const MEMORY: Section = section(
+    "Memory",
+    "memory kv-cache kv-format prefix-cache expert-cache adapter-memory grammar-memory",
+);
 const CONTEXTS: Section = section("Moving contexts", "prefix-dir prefix-dir-size share-prefixes");
 const SCHEDULING: Section = section(
     "Scheduling",
@@ -82,7 +85,7 @@ const BENCH: &[Section] = &[
     SERVER,
     section("Workload", "prompt-tokens output-tokens streams rounds"),
     OUTPUT,
-    section("Without a server", "config weights scaling"),
+    section("Without a server", "config weights scaling skew"),
     COMPUTE,
     MEMORY,
     CONTEXTS,
@@ -95,6 +98,7 @@ const PLAN: &[Section] = &[
     section("Cluster", "nodes replicas tracks"),
     MEMORY,
     section("Hardware", "bandwidth gops track-bandwidth track-gops link round-trip"),
+    section("One machine with a GPU", "gpu-memory gpu-bandwidth gpu-gops pcie"),
     section("Workload", "streams context"),
     OUTPUT,
 ];

@@ -24,7 +24,7 @@ pub struct Plan {
     /// Of a GGUF model, such as OWNER/REPOSITORY:Q4_K_M, only the header is read.
     #[arg(long, env = "TRACKYARD_MODEL")]
     pub model: String,
-    /// One of bf16, q8, q4, astc, palette or stored [default: stored, or q8]
+    /// One of bf16, q8, q4, q4_mix, astc, palette or stored [default: stored, or q8]
     ///
     /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
     /// Any other format rounds them again. Floats default to q8, and a compressed model to the
@@ -73,6 +73,22 @@ pub struct Plan {
     /// A track node's 10^9 operations per second [default: --gops]
     #[arg(long, env = "TRACKYARD_TRACK_GOPS", value_name = "GOPS", value_parser = positive)]
     pub track_gops: Option<f64>,
+    /// Also predict one machine with a GPU of this size, such as 24GiB
+    ///
+    /// --bandwidth and --gops then also describe the machine's CPUs.
+    #[arg(long, env = "TRACKYARD_GPU_MEMORY", value_name = "SIZE", value_parser = positive_size)]
+    pub gpu_memory: Option<ByteSize>,
+    /// The GB/s at which that GPU reads weights, as `trackyard doctor --device cuda` measures them
+    #[arg(long, env = "TRACKYARD_GPU_BANDWIDTH", value_name = "GB")]
+    #[arg(default_value = "600", value_parser = positive)]
+    pub gpu_bandwidth: f64,
+    /// That GPU's 10^9 operations per second
+    #[arg(long, env = "TRACKYARD_GPU_GOPS", value_name = "GOPS")]
+    #[arg(default_value = "80000", value_parser = positive)]
+    pub gpu_gops: f64,
+    /// The GB/s at which experts are streamed to that GPU, as `serve` logs them
+    #[arg(long, env = "TRACKYARD_PCIE", value_name = "GB", default_value = "20", value_parser = positive)]
+    pub pcie: f64,
     /// The speed of a track node's link, in Gbit/s
     #[arg(long, env = "TRACKYARD_LINK", value_name = "GBITS")]
     #[arg(default_value = "10", value_parser = positive)]

@@ -49,7 +49,7 @@ pub struct Policy {
     /// The branch, tag or commit on the hub [default: main]
     #[arg(long, env = "TRACKYARD_REVISION")]
     pub revision: Option<String>,
-    /// One of bf16, q8, q4 or stored [default: stored, or q8]
+    /// One of bf16, q8, q4, q4_mix or stored [default: stored, or q8]
     ///
     /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
     /// Any other format rounds them again. Floats default to q8, and a compressed model to the

@@ -28,7 +28,7 @@ pub struct Serve {
     /// They are reached over QUIC on loopback. With 0, the track runs the experts itself.
     #[arg(long, env = "TRACKYARD_EXPERT_NODES", value_name = "N", default_value = "0")]
     pub expert_nodes: u8,
-    /// The device that runs the experts [default: --device]
+    /// The experts' device [default: --device, or cpu if they do not fit]
     #[arg(long, env = "TRACKYARD_EXPERT_DEVICE", value_name = "DEVICE")]
     pub expert_device: Option<DeviceName>,
     #[command(flatten)]

@@ -47,6 +47,10 @@ pub enum DoctorPart {
     Checks,
     /// Time the kernels
     Speed,
+    /// Time the fastest loop that reads the host's memory
+    Memory,
+    /// Time only the 4-bit experts of one token
+    Experts,
 }
 
 #[derive(Args)]
@@ -83,6 +87,13 @@ impl Doctor {
     }
 }
 
+fn skew(text: &str) -> Result<f32, &'static str> {
+    text.parse()
+        .ok()
+        .filter(|factor| (0.0..=100.0).contains(factor))
+        .ok_or("expected a number from 0 to 100")
+}
+
 #[derive(Args)]
 pub struct Bench {
     #[command(flatten)]
@@ -116,14 +127,17 @@ pub struct Bench {
     #[arg(long, env = "TRACKYARD_SCALING", value_parser = BoolishValueParser::new())]
     #[arg(requires = "config")]
     pub scaling: bool,
-    /// One of bf16, q8, q4, astc, palette or stored [default: stored, or q8]
+    /// How unevenly the random gates of --config choose experts; 1 is about as uneven as Granite
+    #[arg(long, env = "TRACKYARD_SKEW", value_name = "FACTOR", default_value = "0", value_parser = skew)]
+    pub skew: f32,
+    /// One of bf16, q8, q4, q4_mix, astc, palette or stored [default: stored, or q8]
     ///
     /// A model in GGUF, INT4, INT8 or NVFP4 defaults to stored, which keeps its quantized values.
     /// Any other format rounds them again. Floats default to q8, and a compressed model to the
     /// format that it was compressed to.
     #[arg(long, env = "TRACKYARD_WEIGHTS", value_name = "FORMAT")]
     pub weights: Option<Weights>,
-    /// The device that runs the experts [default: --device]
+    /// The experts' device [default: --device, or cpu if they do not fit]
     #[arg(long, env = "TRACKYARD_EXPERT_DEVICE", value_name = "DEVICE")]
     pub expert_device: Option<DeviceName>,
     #[command(flatten)]

@@ -1,5 +1,6 @@
 //! `trackyard plan` sizes a cluster for a model, and predicts its speed.
 
+mod gpu;
 mod machines;
 
 use std::io::{Write, stdout};
@@ -10,14 +11,15 @@ use anyhow::{Context, Result, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use serde_json::json;
-use trackyard_engine::CacheSizes;
+use trackyard_engine::{CHUNK_TOKENS, CacheSizes, default_chunk_tokens};
 use trackyard_expert_node::{MemoryBudget, part_bytes};
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_model::ModelSpec;
 use trackyard_placement::{Hardware, Machine, Outline, Prediction, predict, predict_on};
 
-use crate::flags::Plan;
-use crate::link_limit::{CHUNK_TOKENS, warnings, workloads};
+use self::gpu::GpuPlan;
+use crate::flags::{MAX_RUNNING, Plan};
+use crate::link_limit::{warnings, workloads};
 use crate::memory::{AdapterSizes, ranks};
 use crate::table::table;
 
@@ -74,10 +76,11 @@ impl Plan {
     fn track_memory(&self, spec: &ModelSpec, adapters: &AdapterSizes) -> Result<TrackMemory> {
         let device = Cpu::new(Isa::fastest(), NonZeroUsize::MIN)?;
         let (streams, context) = (u64::from(self.streams), self.context.max(1) as usize);
+        let chunk_tokens = default_chunk_tokens(spec, MAX_RUNNING.get().into());
         let adapter_bytes = adapters.track_bytes.max(self.adapter_memory.0);
         let nodes = ranks(spec, self.tracks.get().into()).map(|tracks| {
             let sizes =
-                CacheSizes::new(&device, spec, tracks.clone(), CHUNK_TOKENS, self.kv_format)?;
+                CacheSizes::new(&device, spec, tracks.clone(), chunk_tokens, self.kv_format)?;
             let (weight_bytes, cache_bytes) =
                 (spec.track_bytes(tracks), sizes.cache_bytes(streams, context));
             let parts = [weight_bytes, cache_bytes, adapter_bytes, self.grammar_memory.0];
@@ -131,10 +134,7 @@ impl Plan {
     }
 
     fn rows(&self, outline: &Outline, expert_nodes: usize, rooms: &[u64]) -> [Row; 3] {
-        let machine = |bandwidth: f64, gops: f64| Machine {
-            bytes_per_second: 1e9 * bandwidth,
-            operations_per_second: 1e9 * gops,
-        };
+        let machine = Machine::in_giga;
         let cluster = Hardware {
             track: machine(
                 self.track_bandwidth.unwrap_or(self.bandwidth),
@@ -148,10 +148,12 @@ impl Plan {
             round_trip_seconds: self.round_trip / 1e6,
         };
         let alone = Hardware { track_nodes: 1, expert_nodes: 0, ..cluster };
-        workloads(self.streams.into(), self.context as usize).map(|(name, workload)| {
-            let step = predict_on(outline, &cluster, rooms, workload);
-            Row { name, step, alone: predict(outline, &alone, workload) }
-        })
+        workloads(self.streams.into(), self.context as usize, CHUNK_TOKENS).map(
+            |(name, workload)| {
+                let step = predict_on(outline, &cluster, rooms, workload);
+                Row { name, step, alone: predict(outline, &alone, workload) }
+            },
+        )
     }
 }
 
@@ -267,12 +269,16 @@ pub async fn run(mut flags: Plan) -> Result<()> {
     ensure!(nodes <= u16::MAX.into(), "it would take {nodes} expert nodes");
     let rows =
         flags.rows(&outline, nodes, &Vec::from_iter(machines.iter().map(|it| it.shard_bytes)));
+    let gpu = GpuPlan::new(
+        &flags,
+        &outline,
+        &track,
+        default_chunk_tokens(&spec, MAX_RUNNING.get().into()),
+    )?;
     if !flags.json {
-        return Ok(writeln!(
-            stdout(),
-            "{}",
-            describe(&outline, &flags, nodes, nodes_text, &track, &rows)
-        )?);
+        let cluster = describe(&outline, &flags, nodes, nodes_text, &track, &rows);
+        let parts = Vec::from_iter([cluster].into_iter().chain(gpu.map(|gpu| gpu.describe())));
+        return Ok(writeln!(stdout(), "{}", parts.join("\n"))?);
     }
     let link_limits = link_warnings(&rows);
     let predictions = rows.map(|Row { name, step, alone }| {
@@ -300,6 +306,7 @@ pub async fn run(mut flags: Plan) -> Result<()> {
         "machines": machines,
         "predictions": predictions,
         "link_limits": link_limits,
+        "gpu": gpu,
     });
     Ok(writeln!(stdout(), "{report:#}")?)
 }

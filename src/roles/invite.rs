@@ -116,8 +116,13 @@ impl Machine {
             Some(device) => device.memory_bytes(None)?,
             None => {
                 let device = Cpu::new(Isa::fastest(), NonZeroUsize::MIN)?;
-                let sizes =
-                    CacheSizes::new(&device, spec, tracks, track.chunk_tokens, track.kv_format)?;
+                let sizes = CacheSizes::new(
+                    &device,
+                    spec,
+                    tracks,
+                    track.chunk_tokens(spec),
+                    track.kv_format,
+                )?;
                 let grammars = track.shares.grammar_bytes;
                 let caches = match track.kv_cache_bytes {
                     Some(cache) => cache.saturating_add(

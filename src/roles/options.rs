@@ -2,12 +2,15 @@
 
 use std::time::Duration;
 
-use trackyard_engine::Shares;
+use trackyard_engine::{Shares, Streaming};
 use trackyard_privacy::Privacy;
 use trackyard_service::Memory;
 use trackyard_track_node::{ContextOptions, PrefixSharing};
 
-use crate::flags::{Compute, ReplicaChoice, Scheduling, SharePrefixes};
+use crate::flags::{Compute, ReplicaChoice, Scheduling, SharePrefixes, StreamExperts};
+
+/// By default, the prefix cache may take this part of the host's memory.
+pub(super) const PREFIX_PART: u64 = 4;
 
 pub(super) fn seconds(count: u16) -> Duration {
     Duration::from_secs(count.into())
@@ -31,11 +34,17 @@ impl Scheduling {
             },
             prefix_cache_bytes: self
                 .prefix_cache
-                .map_or_else(|| Memory::detect().available_bytes / 4, |size| size.0),
+                .map_or_else(|| Memory::detect().available_bytes / PREFIX_PART, |size| size.0),
             pause_limit: Duration::from_millis(self.pause_limit_ms.get().into()),
             draft_tokens: self.draft_tokens.into(),
             micro_batches: self.micro_batches,
-            chunk_tokens: self.chunk_tokens.get().into(),
+            chunk_tokens: self.chunk_tokens.map(|tokens| tokens.get().into()),
+            expert_cache_bytes: self.expert_cache.map(|size| size.0),
+            streaming: match self.stream_experts {
+                StreamExperts::Auto => Streaming::Auto,
+                StreamExperts::Always => Streaming::Always,
+                StreamExperts::Never => Streaming::Never,
+            },
             max_running: self.max_running.get().into(),
             privacy,
         }
@@ -55,6 +64,7 @@ impl Scheduling {
             nccl: false,
             private: None,
             draft: Default::default(),
+            shard_source: None,
             contexts: ContextOptions {
                 sharing: match self.share_prefixes {
                     SharePrefixes::Ahead => PrefixSharing::Ahead,

@@ -16,9 +16,10 @@ use trackyard_wire::Credentials;
 
 use super::invite::draft_bytes;
 use super::membership::DEFAULT_DRAIN_LIMIT;
-use super::options::seconds;
+use super::options::{PREFIX_PART, seconds};
 use super::process::on_free_port;
 use super::{expert, track};
+use crate::devices::AnyDevice;
 use crate::flags;
 use crate::front_end::FrontEnd;
 use crate::memory::AdapterSizes;
@@ -41,19 +42,33 @@ pub async fn serve_until(
     flags.check_invite()?;
     let privacy = flags.attestation.mode.privacy();
     let attested = flags.attestation.enter(Some(&flags.scheduling), None)?;
-    let machine = flags.compute.open_machine(flags.expert_device)?;
+    let mut machine = flags.compute.open_machine(flags.expert_device)?;
     let vllm_metrics = flags.api.vllm_metrics;
     let adapters = flags.api.adapter.clone();
     let (mut front_end, checkpoint) =
         FrontEnd::new(flags.api, privacy, attested.as_ref().map(|it| &it.policy)).await?;
     let compute = flags.compute;
     let spec = &checkpoint.spec;
+    if flags.expert_device.is_none() {
+        machine.place_experts(&compute, spec, flags.scheduling.kv_cache)?;
+    }
     let invites = flags.invite.invite.is_some();
     let track_nodes = front_end.served.record.tracks;
     let adapters = AdapterSizes::read(&adapters, &checkpoint.source, spec, track_nodes).await?;
     let mut track_options = flags.scheduling.track_options(&compute, machine.memory_bytes, privacy);
     let context = front_end.served.context_tokens;
     let engine = &mut track_options.engine;
+    if machine.experts.is_none() && !invites {
+        // Expert nodes on the track's own device leave nothing for a cache to gain.
+        engine.expert_cache_bytes.get_or_insert(0);
+    }
+    if let (Some(host @ AnyDevice::Cpu(_)), None) =
+        (&machine.experts, flags.scheduling.prefix_cache)
+    {
+        // A GPU's evicted prefixes get their part of the host memory that the experts leave.
+        let experts = spec.expert_bytes(0..spec.tracks()).min(host.memory_bytes(None)?);
+        engine.prefix_cache_bytes = engine.prefix_cache_bytes.saturating_sub(experts / PREFIX_PART);
+    }
     let draft =
         DraftOptions { context_tokens: Some(context), ..flags.drafting.options(engine).await? };
     let expert_options: Vec<_> = if invites {
@@ -101,7 +116,7 @@ pub async fn serve_until(
     let new_node = |role, shutdown: &CancellationToken| {
         on_free_port(first_address, |listen| node_at(listen, role, shutdown))
     };
-    let expert_device = flags.expert_device.unwrap_or(compute.device);
+    let expert_device = machine.expert_device;
     // The nodes of one role work while those of the other role wait, so each role divides all
     // threads among its nodes.
     let open = |name, count: usize| {

@@ -16,6 +16,8 @@ pub(super) async fn run_node(
     options: Options,
 ) -> Result<()> {
     let (seeding, has_expert_nodes) = (node.clone(), matches!(experts, ExpertsAt::Nodes));
+    let shard_source = has_expert_nodes.then(|| trackyard_expert_node::shard_source(&node));
+    let options = Options { shard_source, ..options };
     let track = async {
         on_device!(device, |device| trackyard_track_node::run(node, device, experts, options).await)
     };

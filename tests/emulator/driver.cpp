@@ -49,11 +49,16 @@ struct Function {
 
 std::mutex mutex;
 thread_local bool has_context;
-size_t pinned_bytes;
+size_t pinned_bytes, graph_bytes;
+// The GPU memory that each launch or copy in a graph takes, as it does with older drivers.
+const size_t bytes_per_command = setting("GRAPH_BYTES", 0);
 const size_t total_bytes = setting("GPU_BYTES", 256 << 20);
 const size_t most_shared_bytes = setting("SHARED_BYTES", 227 << 10);
 
-size_t free_bytes() { return total_bytes + pinned_bytes - allocated_bytes(); }
+size_t free_bytes() { return total_bytes + pinned_bytes - allocated_bytes() - graph_bytes; }
+
+// Returns whether the file that an environment variable names exists.
+bool has_file(const char* variable) { return getenv(variable) && !access(getenv(variable), F_OK); }
 
 // Appends a line for the event to the file that EMULATOR_LOG names.
 void record(const std::string& event) {
@@ -119,9 +124,7 @@ int cuStreamDestroy_v2(Stream* stream) {
 int cuStreamSynchronize(Stream* stream) {
     IN_CONTEXT;
     if (stream->captured) return WHILE_CAPTURING;
-    if (getenv("EMULATOR_FAILURE") && !access(getenv("EMULATOR_FAILURE"), F_OK)) {
-        return stream->queued.clear(), ILLEGAL_ADDRESS;
-    }
+    if (has_file("EMULATOR_FAILURE")) return stream->queued.clear(), ILLEGAL_ADDRESS;
     for (const auto& work : stream->queued) work();
     return stream->queued.clear(), OK;
 }
@@ -136,7 +139,7 @@ int cuMemGetInfo_v2(size_t* free, size_t* total) {
 int cuMemAllocAsync(void** address, size_t bytes, Stream* stream) {
     IN_CONTEXT;
     if (stream->captured || bytes == 0) return INVALID_VALUE;
-    if (bytes > free_bytes()) return OUT_OF_MEMORY;
+    if (bytes > free_bytes() || has_file("EMULATOR_FULL")) return OUT_OF_MEMORY;
     return record("allocate"), *address = allocate(bytes), OK;
 }
 
@@ -166,6 +169,10 @@ int cuMemcpyHtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* strea
 }
 
 int cuMemcpyDtoHAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
+    return cuMemcpyHtoDAsync_v2(to, from, bytes, stream);
+}
+
+int cuMemcpyDtoDAsync_v2(void* to, const void* from, size_t bytes, Stream* stream) {
     return cuMemcpyHtoDAsync_v2(to, from, bytes, stream);
 }
 
@@ -222,7 +229,8 @@ int cuStreamEndCapture(Stream* stream, Work** graph) {
 
 int cuGraphInstantiateWithFlags(Work** ready, Work* graph, unsigned long long) {
     IN_CONTEXT;
-    if (setting("NO_ROOM_FOR_GRAPHS", 0)) return OUT_OF_MEMORY;
+    if (graph->size() * bytes_per_command > free_bytes()) return OUT_OF_MEMORY;
+    graph_bytes += graph->size() * bytes_per_command;
     return record("instantiate"), *ready = new Work(*graph), OK;
 }
 
@@ -233,5 +241,9 @@ int cuGraphLaunch(Work* graph, Stream* stream) {
 }
 
 int cuGraphDestroy(Work* graph) { return delete graph, OK; }
-int cuGraphExecDestroy(Work* graph) { return delete graph, OK; }
+
+int cuGraphExecDestroy(Work* graph) {
+    const std::lock_guard<std::mutex> lock(mutex);
+    return graph_bytes -= graph->size() * bytes_per_command, delete graph, OK;
+}
 }

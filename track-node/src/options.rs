@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use trackyard_engine::ShardSource;
 use trackyard_model::{Checkpoint, Manifest};
 use trackyard_seal::Mailbox;
 
@@ -22,6 +23,8 @@ pub struct Options {
     pub private: Option<PrivateKeys>,
     pub contexts: ContextOptions,
     pub draft: DraftOptions,
+    /// Fetches shards from expert nodes, for the expert cache.
+    pub shard_source: Option<Arc<dyn ShardSource>>,
 }
 
 #[derive(Clone, Default)]
@@ -83,6 +86,7 @@ impl Options {
             private: None,
             contexts: ContextOptions::default(),
             draft: DraftOptions::default(),
+            shard_source: None,
         }
     }
 

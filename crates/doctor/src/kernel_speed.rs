@@ -157,7 +157,8 @@ impl<D: Device> Timer<'_, D> {
         for tokens in BTreeSet::from_iter(batches.iter().copied()) {
             let input = operand(device, &random(2, tokens * width), width, format.encoding())?;
             // Each call reads only some of a layer, so each layer takes several routes.
-            let route_sets = if tokens > DECODE_TOKENS { copies } else { 4 * copies };
+            let route_sets =
+                if tokens > DECODE_TOKENS { copies } else { 4 * DECODE_TOKENS / tokens * copies };
             let route = |set| routes(device, &random(set as u64, tokens * experts), experts, top_k);
             let routes = (0..route_sets).map(route).collect::<Result<Vec<_>>>()?;
             let mut read = 0;
@@ -315,7 +316,7 @@ pub fn time_kernels<D: Device>(
     memory_bytes: u64,
 ) -> Result<Vec<KernelSpeed>> {
     let mut timer = Timer { device, shape, memory_bytes, speeds: Vec::new() };
-    for format in Weights::AT_LOAD.map(Weights::feed_forward) {
+    for format in Weights::PLAIN.map(Weights::feed_forward) {
         timer.experts(format, &[DECODE_TOKENS, prompt_tokens])?;
         timer.products(format, &[1, prompt_tokens])?;
     }
@@ -328,4 +329,14 @@ pub fn time_kernels<D: Device>(
     timer.row_operations(prompt_tokens)?;
     timer.sampling()?;
     Ok(timer.speeds)
+}
+
+/// Times the `q4` experts of one token, which is the host's half of a GPU track's decode.
+pub fn time_decode_experts<D: Device>(
+    device: &D,
+    shape: &Shape,
+    memory_bytes: u64,
+) -> Result<Vec<KernelSpeed>> {
+    let mut timer = Timer { device, shape, memory_bytes, speeds: Vec::new() };
+    timer.experts(WeightFormat::Q4, &[1]).map(|()| timer.speeds)
 }

@@ -10,5 +10,5 @@ mod kernel_speed;
 mod model_speed;
 
 pub use checks::{Check, check};
-pub use kernel_speed::{KernelSpeed, Shape, time_kernels};
+pub use kernel_speed::{KernelSpeed, Shape, time_decode_experts, time_kernels};
 pub use model_speed::{ModelSpeed, Workload, time_model};

@@ -98,6 +98,7 @@ impl<D: Device> Engine<D> {
     pub fn step(&mut self, group: Result<&mut dyn Group<D>, Failure>) -> Result<bool> {
         self.forward.heartbeat.beat();
         self.scheduler.remove(Request::is_over);
+        self.forward.trim_caches(|| self.scheduler.page_ends());
         if self.scheduler.running.is_empty() && self.scheduler.waiting.is_empty() {
             self.wipe_released(group.ok())?;
             self.report();
@@ -115,9 +116,11 @@ impl<D: Device> Engine<D> {
         self.scheduler.requests().for_each(|request| request.end(Event::Failed(failure.clone())));
     }
 
-    /// If the group is a new one, starts over with empty caches of the size that all members have.
+    /// Starts over with empty caches of the size that all members have, if the group is a new one
+    /// or the pages do not hold what the scheduler believes.
     pub(crate) fn enter(&mut self, group: &dyn Group<D>) -> Result<()> {
-        if self.group_id.replace(group.id()) == Some(group.id()) {
+        let has_lost_moves = std::mem::take(&mut self.forward.has_lost_moves);
+        if self.group_id.replace(group.id()) == Some(group.id()) && !has_lost_moves {
             return Ok(());
         }
         let own = self.plan.capacities.iter().enumerate();
@@ -155,7 +158,7 @@ impl<D: Device> Engine<D> {
                 .pace
                 .observe_round_trips(schedule.work, self.forward.round_trip_seconds());
         }
-        self.timer.end(&self.scheduler.pace, self.plan.options.chunk_tokens);
+        self.timer.end(&self.scheduler.pace, self.plan.chunk_tokens());
 
         let Err(error) = ran else { return Ok(()) };
         self.forward.rest();

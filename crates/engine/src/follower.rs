@@ -48,8 +48,9 @@ impl<D: Device> Follower<D> {
         Ok(())
     }
 
-    /// Clears what a group that has ended may have left in private mode.
+    /// Gives up the pages of a group that has ended, and clears them in private mode.
     pub fn leave_group(&mut self) -> Result<()> {
+        self.forward.trim_caches(Vec::new);
         self.forward.wipe_all()
     }
 }

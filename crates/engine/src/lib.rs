@@ -44,15 +44,15 @@ pub use draft::{
     Draft, DraftMemory, Drafted, Drafter, Forecast, ModelDrafter, NgramDrafter, Proposal,
 };
 pub use engine::{Engine, StepTimer};
-pub use executor::{Call, Executor, ExpertsAt, LocalShards};
+pub use executor::{Call, Executor, ExpertsAt, LocalShards, Origin};
 pub use follower::{Follower, Order};
 pub use forward::{FeedForward, Forward, Layerwise, Watcher};
 pub use group::{Alone, Group, GroupRank, SyncPoint};
 pub use heartbeat::Heartbeat;
 pub use lora::{LoraStore, missing_adapter};
-pub use memory::{AdapterMemory, CacheSizes, GRAMMAR_BYTES, MemoryPlan, Shares};
+pub use memory::{AdapterMemory, CacheSizes, CopyMemory, GRAMMAR_BYTES, MemoryPlan, Shares};
 pub use metrics::EngineMetrics;
-pub use options::Options;
+pub use options::{CHUNK_TOKENS, Options, Streaming, default_chunk_tokens};
 pub use request::{Arrival, Constraint, EventSink, Limits, MASK_TIME};
 pub use scheduler::{Pace, PrefixIndex};
 pub use solo::Solo;
@@ -61,4 +61,4 @@ pub use step::{
     StepSequence, Wipe,
 };
 pub use tiles::{TileShape, TileStore, Tiles};
-pub use trackyard_experts::ExpertDevice;
+pub use trackyard_experts::{ExpertDevice, ShardSource};

@@ -19,6 +19,11 @@ pub struct EngineMetrics {
     pub drafted: IntCounter,
     pub accepted: IntCounter,
     pub draft_seconds: Counter,
+    pub expert_cache_queries: IntCounter,
+    pub expert_cache_hits: IntCounter,
+    pub expert_cache_fills: IntCounter,
+    pub expert_cache_bytes: IntGauge,
+    pub streamed_pairs: IntCounter,
     pub syncs: IntCounter,
     pub preemptions: IntCounter,
     pub tokens: IntCounter,
@@ -53,6 +58,18 @@ impl EngineMetrics {
             draft_seconds: metrics.seconds(
                 "spec_decode_draft_seconds_total",
                 "Time spent in the draft model or the prediction layer",
+            )?,
+            expert_cache_queries: metrics
+                .counter("expert_cache_queries_total", "Pairs looked up in the expert cache")?,
+            expert_cache_hits: metrics
+                .counter("expert_cache_hits_total", "Pairs that the expert cache has run")?,
+            expert_cache_fills: metrics
+                .counter("expert_cache_fills_total", "Experts copied to the expert cache")?,
+            expert_cache_bytes: metrics
+                .gauge("expert_cache_bytes", "Memory that cached experts take")?,
+            streamed_pairs: metrics.counter(
+                "streamed_pairs_total",
+                "Pairs run by experts that were copied for one chunk",
             )?,
             syncs: metrics.counter("syncs_total", "Sync points, at which the tracks are summed")?,
             preemptions: metrics

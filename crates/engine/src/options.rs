@@ -3,9 +3,24 @@
 use std::time::Duration;
 
 use trackyard_kernels::KvFormat;
+use trackyard_model::ModelSpec;
 use trackyard_privacy::Privacy;
 
 use crate::memory::Shares;
+use crate::step::MAX_STEP_ROWS;
+
+/// The default chunk of a model whose experts each get many of its tokens.
+pub const CHUNK_TOKENS: usize = 512;
+
+/// When experts in host memory are copied to the track's device for one chunk.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Streaming {
+    /// An expert is copied if that takes less time than the host would for its rows.
+    #[default]
+    Auto,
+    Always,
+    Never,
+}
 
 #[derive(Clone)]
 pub struct Options {
@@ -17,8 +32,11 @@ pub struct Options {
     pub shares: Shares,
     /// The host memory for prefixes that no sequence uses. Private mode keeps none.
     pub prefix_cache_bytes: u64,
-    /// The most prompt tokens in one step.
-    pub chunk_tokens: usize,
+    /// The most memory for hot experts. By default, a GPU gives them all that the KV cache leaves.
+    pub expert_cache_bytes: Option<u64>,
+    pub streaming: Streaming,
+    /// The most prompt tokens in one step. The default depends on the model.
+    pub chunk_tokens: Option<usize>,
     /// The longest that prefill may make a step take.
     pub pause_limit: Duration,
     /// The most draft tokens for one sequence in one step.
@@ -30,7 +48,18 @@ pub struct Options {
     pub privacy: Privacy,
 }
 
+/// Returns the default chunk. Where each expert gets few of a chunk's tokens, it is as large as a
+/// step allows, since every chunk reads all weights.
+pub fn default_chunk_tokens(spec: &ModelSpec, max_running: usize) -> usize {
+    let most = MAX_STEP_ROWS.saturating_sub(max_running).max(CHUNK_TOKENS);
+    if spec.has_many_experts() { most } else { CHUNK_TOKENS }
+}
+
 impl Options {
+    pub fn chunk_tokens(&self, spec: &ModelSpec) -> usize {
+        self.chunk_tokens.unwrap_or_else(|| default_chunk_tokens(spec, self.max_running))
+    }
+
     /// Returns whether a model may draft. In private mode none does, since what it learns from one
     /// request would show in the timing of the next.
     pub fn drafts_with_a_model(&self) -> bool {
@@ -55,7 +84,9 @@ impl Options {
             kv_format: KvFormat::F16,
             shares: Shares::default(),
             prefix_cache_bytes: 0,
-            chunk_tokens: 64,
+            expert_cache_bytes: None,
+            streaming: Streaming::Auto,
+            chunk_tokens: Some(64),
             pause_limit: Duration::MAX,
             draft_tokens: 0,
             micro_batches: None,

@@ -15,6 +15,7 @@ use crate::forward::Forward;
 use crate::group::{Alone, GroupRank};
 use crate::heartbeat::Heartbeat;
 use crate::memory::{MemoryPlan, Shares};
+use crate::metrics::EngineMetrics;
 use crate::options::Options;
 use crate::request::{Arrival, EventSink, Limits};
 use crate::tiles::TileStore;
@@ -52,6 +53,10 @@ impl<D: Device> Solo<D> {
             Forward::load(device, model, &plan, executors, metrics, Heartbeat::default())?;
         let (limits, drafter) = (plan.limits, Box::new(NgramDrafter::default()));
         Ok(Self { engine: Engine::new(forward, plan, drafter, Box::new(())), limits })
+    }
+
+    pub fn metrics(&self) -> &EngineMetrics {
+        &self.engine.forward.metrics
     }
 
     /// Runs the generations together, and returns the tokens that each has scored and generated.

@@ -11,8 +11,10 @@ use trackyard_generation::{Event, Failure, FinishReason, Generation, Sampling, S
 use trackyard_kernels::cpu::{Cpu, Isa};
 use trackyard_kernels::{Backend, KvFormat, RowOps};
 use trackyard_metrics::Metrics;
-use trackyard_model::{LayerId, Model, ModelSpec, Weights};
+use trackyard_model::{Model, ModelSpec, Weights};
 use trackyard_privacy::Privacy;
+
+mod copies;
 
 use crate::executor::ThisDevice;
 use crate::*;
@@ -131,7 +133,7 @@ fn tokens(events: &mpsc::Receiver<Event>) -> Vec<ScoredToken> {
 fn batches_chunks_micro_batches_and_the_prefix_cache_change_no_bit() {
     for model in models() {
         let options = Options {
-            chunk_tokens: 11,
+            chunk_tokens: Some(11),
             micro_batches: Some(3),
             prefix_cache_bytes: 1 << 20,
             ..options()
@@ -242,10 +244,6 @@ fn layerwise_predicts_what_serving_does_and_shows_every_feed_forward() {
 struct Unreachable;
 
 impl Executor<Cpu> for Unreachable {
-    fn runs(&self, _: LayerId, _: usize) -> bool {
-        true
-    }
-
     fn submit(
         &mut self,
         _: &Cpu,

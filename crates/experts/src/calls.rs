@@ -10,7 +10,7 @@ use trackyard_model::{LayerId, Model};
 
 use crate::error::Error;
 use crate::lora_parts::LoraParts;
-use crate::shards::{DeviceCall, Shards, TokenCounts};
+use crate::shards::{DeviceCall, ShardSource, Shards, TokenCounts};
 
 /// Answers calls in host memory, whatever device the shards are on.
 pub trait AnswerCalls: Send {
@@ -22,11 +22,11 @@ pub trait AnswerCalls: Send {
         input: Operand,
         routes: Routes,
     ) -> Result<Cow<'_, Sums>, Error>;
-    fn holds(&self, layer: LayerId, expert: usize) -> bool;
     /// Frees the buffers that still hold the rows of earlier calls.
     fn free_buffers(&mut self);
     fn counts(&self) -> TokenCounts;
     fn lora_parts(&self) -> Arc<dyn LoraParts>;
+    fn source(&self) -> Arc<dyn ShardSource>;
 }
 
 /// The buffers through which calls reach a device's shards.
@@ -66,10 +66,6 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
         Ok(device.download_sums(&self.sums)?)
     }
 
-    fn holds(&self, layer: LayerId, expert: usize) -> bool {
-        self.shards.holds(layer, expert)
-    }
-
     fn free_buffers(&mut self) {
         *self = Self::new(self.shards.clone());
     }
@@ -81,12 +77,17 @@ impl<D: Device> AnswerCalls for HostCalls<D> {
     fn lora_parts(&self) -> Arc<dyn LoraParts> {
         self.shards.clone()
     }
+
+    fn source(&self) -> Arc<dyn ShardSource> {
+        self.shards.clone()
+    }
 }
 
 /// A device that runs a track's experts, without the track knowing its type.
 pub trait ExpertDevice: Send {
     /// Returns the device's description and its numerics class.
     fn identity(&self) -> (String, String);
+    fn is_host(&self) -> bool;
     /// Loads every shard of `tracks`.
     fn load_all(
         self: Box<Self>,
@@ -99,6 +100,10 @@ pub trait ExpertDevice: Send {
 impl<D: Device> ExpertDevice for D {
     fn identity(&self) -> (String, String) {
         (self.describe(), self.numerics())
+    }
+
+    fn is_host(&self) -> bool {
+        self.caches_on_host()
     }
 
     fn load_all(

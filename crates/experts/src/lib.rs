@@ -2,10 +2,11 @@
 //!
 //! [`Shards`] holds a node's experts, and runs a [`DeviceCall`] on them. [`HostCalls`] does the
 //! same for calls that arrive in host memory, and [`LoraParts`] loads the adapters' weights for
-//! the experts. Start reading at `shards.rs`.
+//! the experts. [`hot`] chooses the experts that a track keeps copies of. Start reading at `shards.rs`.
 
 mod calls;
 mod error;
+pub mod hot;
 mod lora_parts;
 mod sampled_counts;
 mod shards;
@@ -13,4 +14,4 @@ mod shards;
 pub use calls::{AnswerCalls, ExpertDevice, HostCalls};
 pub use error::{Error, is_device_lost};
 pub use lora_parts::LoraParts;
-pub use shards::{DeviceCall, Shards, TokenCounts};
+pub use shards::{DeviceCall, ShardSource, Shards, TokenCounts};

@@ -1,6 +1,7 @@
 //! Loads, runs and counts the expert shards that one node holds.
 
 use std::collections::BTreeMap;
+use std::io::Write;
 use std::ops::Range;
 use std::panic::resume_unwind;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::thread;
 
 use parking_lot::{Mutex, RwLock};
-use trackyard_kernels::{Device, MlpShape, Pair};
+use trackyard_kernels::{Device, MlpShape, Pair, Result as KernelResult};
 use trackyard_metrics::Metrics;
 use trackyard_model::{Digest, LayerId, Model, ModelSpec};
 
@@ -21,6 +22,20 @@ const MAX_LOADERS: usize = 32;
 
 /// Reads the token count of each shard that is held or has run here, by track, layer and expert.
 pub type TokenCounts = Arc<dyn Fn() -> Vec<([usize; 3], u64)> + Send + Sync>;
+
+/// Where a track gets the weights of the experts that it copies to its own device.
+pub trait ShardSource: Send + Sync {
+    /// Writes a shard as its device exports it. This may take long, and blocks only the caller.
+    fn export(&self, layer: LayerId, expert: usize, out: &mut dyn Write) -> KernelResult<()>;
+}
+
+impl<D: Device> ShardSource for Shards<D> {
+    fn export(&self, layer: LayerId, expert: usize, out: &mut dyn Write) -> KernelResult<()> {
+        let shards =
+            self.layers.get(&layer).ok_or(trackyard_kernels::Error::Absent(expert))?.read();
+        self.device.export_expert(&shards.experts, expert, out)
+    }
+}
 
 /// One layer's rows and their chosen experts, in a device's buffers.
 pub struct DeviceCall<'a, D: Device> {
@@ -108,7 +123,7 @@ impl<D: Device> Shards<D> {
         failures.into_iter().min_by_key(|(index, _)| *index).map_or(Ok(()), |(_, error)| Err(error))
     }
 
-    /// Reads a shard without loading it, and appends it to `out` as [`Shards::export`] would.
+    /// Reads a shard without loading it, and appends it to `out` as [`ShardSource::export`] would.
     /// Returns the digest of the checkpoint's bytes.
     pub fn read(
         &self,
@@ -124,7 +139,7 @@ impl<D: Device> Shards<D> {
         Ok(digest)
     }
 
-    /// Loads the bytes that [`Shards::export`] gave on a device of the same numerics class. No call
+    /// Loads the bytes that [`ShardSource::export`] gave on a device of the same numerics class. No call
     /// can use the result before [`Shards::insert`].
     pub fn import(&self, shape: MlpShape, packed: &[u8]) -> Result<D::Mlp, Error> {
         Ok(self.device.import_mlp(shape, packed)?)
@@ -132,11 +147,6 @@ impl<D: Device> Shards<D> {
 
     pub fn insert(&self, layer: LayerId, expert: usize, mlp: D::Mlp) -> Result<(), Error> {
         self.set(layer, expert, Some(mlp))
-    }
-
-    pub fn export(&self, layer: LayerId, expert: usize, out: &mut Vec<u8>) -> Result<(), Error> {
-        let shards = self.layers.get(&layer).ok_or(Error::NoSuchShard { layer, expert })?.read();
-        Ok(self.device.export_expert(&shards.experts, expert, out)?)
     }
 
     pub fn unload(&self, layer: LayerId, expert: usize) -> Result<(), Error> {

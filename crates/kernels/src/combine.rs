@@ -6,6 +6,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::error::{Result, check_index, check_shape};
+
 /// The largest exponent of a step. It keeps a step and its inverse within an f32's normal range.
 pub(crate) const MAX_STEP_EXPONENT: i32 = 100;
 /// The most steps that one expert may contribute. The limit is on terms, not on sums, so that it
@@ -27,6 +29,16 @@ pub struct Routes {
     /// The base-two logarithm of each row's step.
     pub step_exponents: Vec<i8>,
     pub pairs: Vec<Pair>,
+}
+
+impl Routes {
+    /// Checks that the routes are for so many rows.
+    pub(crate) fn check_rows(&self, operation: &'static str, rows: usize) -> Result<()> {
+        check_shape(operation, "rows", rows, self.step_exponents.len())?;
+        self.pairs
+            .iter()
+            .try_for_each(|pair| check_index(operation, "row", pair.row as usize, rows))
+    }
 }
 
 /// The sum of each row's weighted expert outputs, counted in that row's steps.

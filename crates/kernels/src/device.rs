@@ -1,6 +1,7 @@
 //! The operations that the engine asks of the hardware, as traits with one job each.
 
 use std::borrow::Cow;
+use std::io::Write;
 use std::ops::{Range, RangeInclusive};
 
 use crate::{
@@ -23,6 +24,7 @@ pub trait Device:
     + MixerOps
     + SparseOps
     + ExpertOps
+    + ExpertCopies
     + Collectives
 {
 }
@@ -36,6 +38,7 @@ impl<
         + MixerOps
         + SparseOps
         + ExpertOps
+        + ExpertCopies
         + Collectives,
 > Device for D
 {
@@ -88,6 +91,11 @@ pub trait Backend: Sized + Send + Sync + 'static {
     /// Describes the hardware, for people to read.
     fn describe(&self) -> String;
 
+    /// Starts the operations that have been put off, and does not wait for them.
+    fn start(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Waits until all operations so far have run.
     fn finish(&self) -> Result<()>;
 }
@@ -137,7 +145,7 @@ pub trait LoadWeights: Backend {
         &self,
         experts: &Self::Experts,
         expert: usize,
-        out: &mut Vec<u8>,
+        out: &mut dyn Write,
     ) -> Result<()>;
 
     /// Creates a layer of `count` experts, all of them absent.
@@ -174,6 +182,9 @@ pub trait PagedCaches: Backend {
 
     /// Allocates a cache of `pages` pages. It fails if no kernel reads `format`.
     fn new_cache(&self, format: PageFormat, pages: usize) -> Result<Self::Cache>;
+
+    /// Gives a cache another number of pages. Those that remain keep their contents.
+    fn resize_cache(&self, cache: &mut Self::Cache, pages: usize) -> Result<()>;
 
     /// Returns whether caches live in host memory, where a page takes room only once it is written.
     fn caches_on_host(&self) -> bool;
@@ -452,6 +463,9 @@ pub trait ExpertOps: Backend {
         out: &mut Self::Sums,
     ) -> Result<()>;
 
+    /// Adds `part` to `total`, which has the same shape. A row that is faulty in either is faulty.
+    fn add_sums(&self, total: &mut Self::Sums, part: &Self::Sums) -> Result<()>;
+
     /// Computes `residual += scale × step × sums`. A faulty row becomes NaN.
     fn combine(
         &self,
@@ -485,6 +499,35 @@ pub trait ExpertOps: Backend {
 
     /// Puts the experts' sums on the device, and leaves the contents of `host` unspecified.
     fn upload_sums(&self, host: &mut Sums, sums: &mut Self::Sums) -> Result<()>;
+}
+
+/// Copies experts to a device while it computes, and runs them without a layer's table.
+pub trait ExpertCopies: Backend {
+    /// One thread's way to the device's memory, on which no operation waits.
+    type Copier: Send;
+
+    fn new_copier(&self) -> Result<Self::Copier>;
+
+    /// Loads a block from the bytes that `export` writes, as [`LoadWeights::import_mlp`] does. It
+    /// takes over the memory of `spare` if that is large enough. All operations that use `spare`
+    /// must have finished.
+    fn copy_mlp(
+        &self,
+        copier: &mut Self::Copier,
+        shape: MlpShape,
+        spare: Option<Self::Mlp>,
+        export: &dyn Fn(&mut dyn Write) -> Result<()>,
+    ) -> Result<Self::Mlp>;
+
+    /// Does what [`ExpertOps::run_experts`] does, for pairs whose experts are indices of `mlps`.
+    fn run_copies(
+        &self,
+        mlps: &[&Self::Mlp],
+        input: &Self::Operand,
+        routes: &Routes,
+        scratch: &mut Self::Scratch,
+        out: &mut Self::Sums,
+    ) -> Result<()>;
 }
 
 /// Moves rows between the devices of a track group without passing through the host.

@@ -17,6 +17,8 @@ pub enum Error {
     NonFinite(&'static str),
     #[error("cannot allocate {bytes} bytes of memory: {cause}")]
     Memory { bytes: usize, cause: std::io::Error },
+    #[error("cannot export an expert: {0}")]
+    Export(std::io::Error),
     #[error("{0}")]
     Device(String),
     /// The device computes nothing more, so its process must start again.

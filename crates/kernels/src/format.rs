@@ -48,7 +48,7 @@ pub(crate) const PANEL_ROWS: usize = 16;
 pub(crate) const HEADER_BYTES: usize = 2 * PANEL_ROWS + size_of::<Palette>();
 
 impl WeightFormat {
-    /// The formats that floats can be rounded to. The rest are in [`Affine::ALL`].
+    /// The formats that floats of any shape can be rounded to. The rest are in [`Affine::ALL`].
     pub const ALL: [Self; 8] = [
         Self::Bf16,
         Self::Q8,

@@ -1,9 +1,9 @@
 //! The device interface, the weight formats, and the CPU and CUDA kernels behind them.
 //!
 //! [`Device`] is all that the engine asks of the hardware. It is the sum of [`Backend`], which
-//! names a device's buffer types, and nine traits with one job each: [`LoadWeights`],
+//! names a device's buffer types, and ten traits with one job each: [`LoadWeights`],
 //! [`PagedCaches`], [`RowOps`], [`StreamOps`], [`MatrixOps`], [`MixerOps`], [`SparseOps`],
-//! [`ExpertOps`] and [`Collectives`].
+//! [`ExpertOps`], [`ExpertCopies`] and [`Collectives`].
 //! [`cpu::Cpu`] and [`cuda::Cuda`] implement them. The other types describe what the operations
 //! take: a [`Tensor`] holds a checkpoint's weights, a [`WeightFormat`] says how a device stores
 //! them, a [`Segment`] places a batch's rows in their sequence, and a [`PageFormat`] describes a
@@ -51,8 +51,8 @@ pub use coded::CodedRow;
 pub use collective::{Offer, Transfer};
 pub use combine::{Pair, Routes, Sums};
 pub use device::{
-    Backend, ByRow, Collectives, Device, ExpertOps, LoadWeights, MatrixOps, MixerOps, PagedCaches,
-    RowOps, SparseOps, StreamOps,
+    Backend, ByRow, Collectives, Device, ExpertCopies, ExpertOps, LoadWeights, MatrixOps, MixerOps,
+    PagedCaches, RowOps, SparseOps, StreamOps,
 };
 pub use error::{Error, Result};
 pub use format::{BLOCK, Encoding, MAX_PALETTE_LEVEL, MatrixShape, Palette, WeightFormat};

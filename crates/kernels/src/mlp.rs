@@ -35,7 +35,7 @@ impl Default for Swiglu {
 }
 
 /// The size and formats of a SwiGLU block.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct MlpShape {
     pub width: usize,
     pub inner: usize,
@@ -49,11 +49,7 @@ pub struct MlpShape {
 
 impl MlpShape {
     /// Returns the shape of a block with these gate, up and down projections.
-    pub(crate) fn of(
-        parts: &[Tensor; 3],
-        formats: [WeightFormat; 3],
-        swiglu: Swiglu,
-    ) -> Result<Self> {
+    pub fn of(parts: &[Tensor; 3], formats: [WeightFormat; 3], swiglu: Swiglu) -> Result<Self> {
         let [gate, up, down] = parts;
         let (inner, width) = (gate.rows(), gate.columns());
         check_shape("load_mlp", "up rows", inner, up.rows())?;

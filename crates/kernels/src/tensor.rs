@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use half::f16;
 
+use crate::affine::Affine;
 use crate::astc;
 use crate::coded::CodedRow;
 use crate::error::{Error, Result, check_index, check_shape};
@@ -197,12 +198,13 @@ impl Tensor {
 pub(crate) struct RowReader {
     floats: Vec<[f32; BLOCK]>,
     row: CodedRow,
+    stored: Vec<u8>,
 }
 
 impl RowReader {
     pub fn new(format: WeightFormat, columns: usize) -> Self {
         let floats = vec![[0.0; BLOCK]; columns.div_ceil(BLOCK)];
-        Self { floats, row: CodedRow::new(format, columns) }
+        Self { floats, row: CodedRow::new(format, columns), stored: Vec::new() }
     }
 
     /// Returns a row as floats, padded with zeros to whole blocks.
@@ -210,6 +212,22 @@ impl RowReader {
     pub fn floats(&mut self, tensor: &Tensor, row: usize) -> &[[f32; BLOCK]] {
         tensor.read_row(row, self.floats.as_flattened_mut());
         &self.floats
+    }
+
+    /// Returns a row as `format` stores it, or `None` if one of its weights is not finite.
+    #[inline(always)]
+    pub fn affine<'a>(
+        &'a mut self,
+        format: Affine,
+        tensor: &'a Tensor,
+        row: usize,
+    ) -> Option<&'a [u8]> {
+        if tensor.form.is_coded_as(WeightFormat::Affine(format)) {
+            return Some(tensor.row_bytes(row));
+        }
+        self.floats(tensor, row);
+        self.stored.resize(format.row_parts(tensor.columns).iter().sum(), 0);
+        format.round(self.floats.as_flattened(), &mut self.stored).map(|()| &self.stored[..])
     }
 
     /// Returns a row in the reader's format, or `None` if its weights do not fit that format.
@@ -237,10 +255,11 @@ fn cannot_round(format: WeightFormat) -> Error {
 }
 
 /// Checks that `format` can take these rows. Rows that are coded in another format are rounded
-/// again, unless `format` is affine. A panel's rows must share one palette.
-pub(crate) fn check_forms(sources: &[Source], format: WeightFormat) -> Result<()> {
+/// again. A panel's rows must share one palette.
+pub(crate) fn check_forms(sources: &[Source], format: WeightFormat, columns: usize) -> Result<()> {
     let forms = || sources.iter().flatten().map(|source| source.tensor.form);
-    if matches!(format, WeightFormat::Affine(_)) && !forms().all(|form| form.is_coded_as(format)) {
+    let cannot = matches!(format, WeightFormat::Affine(format) if !format.rounds(columns));
+    if cannot && !forms().all(|form| form.is_coded_as(format)) {
         return Err(cannot_round(format));
     }
     match forms().find(|form| form.is_coded_as(format)) {

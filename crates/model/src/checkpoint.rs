@@ -125,8 +125,7 @@ impl Checkpoint {
     ) -> Result<Self> {
         let source = container.source();
         let spec = ModelSpec::parse(config, &container.config_path(), weights, &|_| false)?;
-        let is_made_at_load =
-            spec.weights == Weights::Stored || Weights::AT_LOAD.contains(&spec.weights);
+        let is_made_at_load = !spec.weights.needs_compression();
         if !spec.is_compressed() && !is_made_at_load {
             let cause = format!("for {0}, first run trackyard compress --format {0}", spec.weights);
             return Err(Error::model(&source, cause));

@@ -35,6 +35,7 @@ mod kept_formats;
 mod lookups;
 mod manifest;
 mod matrix;
+mod mix;
 mod mixers;
 mod model;
 mod progress;

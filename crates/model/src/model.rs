@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use trackyard_kernels::{BLOCK, Device, Tensor};
 
 use crate::digest::HashingReader;
-use crate::sources::{RandomSource, TensorSource, read_slices};
+use crate::sources::{RandomSource, TensorSource, read_slices, with_skew_bias};
 use crate::stored::whole_numbers::{DIGITS, from_digits};
 use crate::{
     Digest, Error, LayerId, MatrixSpec, MlpSpec, ModelSpec, NormSpec, Result, Slice, Table,
@@ -50,7 +50,16 @@ impl Model {
 
     /// Returns a model that needs no files, and has the same random weights every time.
     pub fn random(spec: ModelSpec) -> Self {
-        Self::unchecked(spec, Box::new(RandomSource))
+        Self::random_with_skew(spec, 0.0)
+    }
+
+    /// Returns a random model whose gates favour some experts. A `skew` of 1 is about Granite's.
+    pub fn random_with_skew(mut spec: ModelSpec, skew: f32) -> Self {
+        if skew > 0.0 {
+            let gates = spec.experts.values_mut().flat_map(|layer| &mut layer.gate.parts);
+            gates.for_each(|gate| *gate = with_skew_bias(gate));
+        }
+        Self::unchecked(spec, Box::new(RandomSource { skew }))
     }
 
     fn unchecked(spec: ModelSpec, source: Box<dyn TensorSource>) -> Self {

@@ -60,6 +60,11 @@ impl ModelSpec {
             + chosen.sum::<u64>()
     }
 
+    /// Returns whether a token chooses at most a sixteenth of a layer's experts.
+    pub fn has_many_experts(&self) -> bool {
+        self.experts.values().any(|layer| 16 * layer.gating.top_k <= layer.experts.len())
+    }
+
     fn weights(&self, track: usize) -> Inventory<'_> {
         let mut all = Inventory::default();
         for part in self.parts(track) {

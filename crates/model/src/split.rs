@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use trackyard_kernels::WeightFormat;
+
 use crate::stored::ADVICE;
 use crate::{
     AttentionSpec, BlockSpec, BodySpec, Error, ModelSpec, PartSpec, Result, Slice, TrackSpec,
@@ -25,6 +27,10 @@ fn with_kv_heads(all: &AttentionSpec, kv_heads: Range<usize>) -> AttentionSpec {
     spec.qkv.parts = [queries.clone(), keys, values].map(|rows| all.qkv.outputs(rows)).concat();
     spec.gate.iter_mut().for_each(|gate| gate.parts = gate.outputs(queries.clone()));
     spec.output.parts.iter_mut().for_each(|part| *part = part.with_inputs(queries.clone()));
+    // A share of the columns may not be whole super-blocks.
+    if matches!(spec.output.format, WeightFormat::Affine(it) if !it.rounds(queries.len())) {
+        spec.output.format = WeightFormat::Q8;
+    }
     spec.sinks = spec.sinks.map(|sinks| sinks.with_inputs(own(0, group)));
     (spec.shape.heads, spec.shape.kv_heads) = (group * kv_heads.len(), kv_heads.len());
     spec

@@ -12,6 +12,9 @@ pub enum Weights {
     #[default]
     Q8,
     Q4,
+    /// This is `Q4` with finer layouts and fewer bits for dense matrices, as `mix.rs` has them.
+    #[serde(rename = "q4_mix")]
+    Q4Mix,
     Astc,
     Palette,
     /// Quantized tensors keep the values that the checkpoint has, and the others become q8.
@@ -19,11 +22,17 @@ pub enum Weights {
 }
 
 impl Weights {
-    /// The choices that any checkpoint can be quantized to as it loads.
-    pub const AT_LOAD: [Self; 3] = [Self::Bf16, Self::Q8, Self::Q4];
+    /// The choices with one format for all experts that any checkpoint can be quantized to as it loads.
+    pub const PLAIN: [Self; 3] = [Self::Bf16, Self::Q8, Self::Q4];
+
+    /// Returns whether only `compress` can make these weights.
+    pub fn needs_compression(self) -> bool {
+        matches!(self, Self::Astc | Self::Palette)
+    }
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Q4Mix => "q4_mix",
             Self::Palette => "palette",
             Self::Stored => "stored",
             _ => self.feed_forward().name(),
@@ -36,7 +45,7 @@ impl Weights {
         match self {
             Self::Bf16 => WeightFormat::Bf16,
             Self::Q8 | Self::Stored => WeightFormat::Q8,
-            Self::Q4 => WeightFormat::Q4,
+            Self::Q4 | Self::Q4Mix => WeightFormat::Q4,
             Self::Astc => WeightFormat::Astc,
             Self::Palette => WeightFormat::Palette3,
         }
@@ -59,9 +68,12 @@ impl FromStr for Weights {
     type Err = String;
 
     fn from_str(name: &str) -> Result<Self, String> {
-        let mut all = Self::AT_LOAD.into_iter().chain([Self::Astc, Self::Palette, Self::Stored]);
+        let mut all =
+            Self::PLAIN.into_iter().chain([Self::Q4Mix, Self::Astc, Self::Palette, Self::Stored]);
         all.find(|weights| weights.name() == name).ok_or_else(|| {
-            format!("unknown weight format {name:?}: use bf16, q8, q4, astc, palette or stored")
+            format!(
+                "unknown weight format {name:?}: use bf16, q8, q4, q4_mix, astc, palette or stored"
+            )
         })
     }
 }

@@ -15,6 +15,7 @@ mod failover;
 mod micro_batches;
 mod plan;
 mod predict;
+mod predict_gpu;
 mod replicas;
 mod shard;
 #[cfg(test)]
@@ -28,6 +29,7 @@ pub use plan::{Node, Policy, Shard, plan};
 pub use predict::{
     Hardware, LayerOutline, Machine, Outline, Prediction, Workload, predict, predict_on,
 };
+pub use predict_gpu::GpuMachine;
 pub use replicas::{Holder, READ_COST_TOKENS, Replicas};
 pub use shard::{ShardId, ShardSet, WeightsId};
 pub use traffic::Usage;

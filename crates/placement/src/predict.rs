@@ -83,8 +83,13 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Takes GB/s, and 10^9 operations per second.
+    pub fn in_giga(bandwidth: f64, gops: f64) -> Self {
+        Self { bytes_per_second: 1e9 * bandwidth, operations_per_second: 1e9 * gops }
+    }
+
     /// Reading and multiplying overlap only in part, which their root sum of squares stands for.
-    fn seconds(&self, bytes: f64, operations: f64) -> f64 {
+    pub(crate) fn seconds(&self, bytes: f64, operations: f64) -> f64 {
         (bytes / self.bytes_per_second).hypot(operations / self.operations_per_second)
     }
 }

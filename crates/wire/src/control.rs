@@ -39,6 +39,9 @@ pub struct Load {
     /// The tokens whose pages a lead has fetched, and those that it has computed a second time.
     pub fetched_tokens: u64,
     pub recomputed_tokens: u64,
+    /// The pairs that a track has looked up in its expert cache, and those that it found there.
+    pub expert_cache_queries: u64,
+    pub expert_cache_hits: u64,
     /// A track's dispatches, and their seconds on the network, in queues and in compute.
     pub dispatches: u64,
     pub dispatch_seconds: [f64; 3],

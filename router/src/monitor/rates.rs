@@ -52,6 +52,8 @@ pub(super) struct Sample {
     fetched_tokens: f64,
     /// The tokens that tracks have computed a second time since then.
     recomputed_tokens: f64,
+    /// The share of pairs that expert caches have run since then.
+    expert_cache_hit_rate: Option<f64>,
     first_token_seconds: Option<f64>,
     inter_token_seconds: Option<f64>,
     /// The parts of a layer's round trip: network, queue and compute.
@@ -88,6 +90,8 @@ impl Rates {
         };
         let dispatches = all(&|load| load.dispatches as f64);
         let parts = || [0, 1, 2].map(|part| all(&|load| load.dispatch_seconds[part]) / dispatches);
+        let queries = all(&|load| load.expert_cache_queries as f64);
+        let hit_rate = || all(&|load| load.expert_cache_hits as f64) / queries;
         let leads = readings.iter().filter(|reading| !reading.member.group.is_empty());
         let seconds = self.history.back().map_or(1.0, |last| (time - last.time).max(1e-3));
         self.history.push_back(Sample {
@@ -96,6 +100,7 @@ impl Rates {
             generated_per_second: (totals.generated - before.generated) as f64 / seconds,
             fetched_tokens: all(&|load| load.fetched_tokens as f64),
             recomputed_tokens: all(&|load| load.recomputed_tokens as f64),
+            expert_cache_hit_rate: (queries > 0.0).then(hit_rate),
             first_token_seconds: mean(totals.first_token, before.first_token),
             inter_token_seconds: mean(totals.inter_token, before.inter_token),
             dispatch_seconds: (dispatches > 0.0).then(parts),

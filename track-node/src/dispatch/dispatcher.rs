@@ -11,9 +11,8 @@ use futures::{FutureExt, StreamExt};
 use prometheus::IntCounter;
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval};
 use trackyard_cluster::{Node, Peer};
-use trackyard_engine::{Executor, Heartbeat, LocalShards};
+use trackyard_engine::{Executor, Heartbeat, LocalShards, Origin, ShardSource};
 use trackyard_kernels::{Device, Sums};
-use trackyard_model::LayerId;
 use trackyard_placement::{CallId, Failover, Overlap, PROBE_PAUSE};
 use trackyard_service::Loading;
 use trackyard_wire::dispatch::{Call, Reply, time_awake};
@@ -71,6 +70,7 @@ pub(crate) struct Dispatcher {
     /// The timer runs on from layer to layer, since setting one wakes the network thread.
     ticks: Interval,
     wait: Duration,
+    source: Option<Arc<dyn ShardSource>>,
     pub metrics: DispatchMetrics,
 }
 
@@ -107,6 +107,7 @@ impl Dispatcher {
             left_at: Instant::now(),
             ticks,
             wait: options.expert_wait,
+            source: options.shard_source.clone(),
             metrics: DispatchMetrics::new(&node.metrics)?,
         })
     }
@@ -226,11 +227,6 @@ impl Dispatcher {
 }
 
 impl<D: Device> Executor<D> for Dispatcher {
-    /// The cluster has every expert somewhere, or the call waits until it has.
-    fn runs(&self, _: LayerId, _: usize) -> bool {
-        true
-    }
-
     fn submit(
         &mut self,
         device: &D,
@@ -281,5 +277,9 @@ impl<D: Device> Executor<D> for Dispatcher {
 
     fn local_shards(&self) -> Option<LocalShards> {
         None
+    }
+
+    fn origin(&self) -> Option<Origin> {
+        Some(Origin { shards: self.source.clone()?, host_pace: None })
     }
 }

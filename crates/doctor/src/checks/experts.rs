@@ -1,9 +1,12 @@
 //! Checks the gate and the experts, on one device and split among expert nodes.
 
+use std::io::Write;
+
 use anyhow::Result;
 use trackyard_kernels::WeightFormat::{Astc, Bf16, Mxfp4, Q4, Q8};
 use trackyard_kernels::{
-    Device, ExpertOps, GateTerms, Gating, Operand, Routes, Scores, Sums, Swiglu, WeightFormat,
+    Device, ExpertOps, GateTerms, Gating, MlpShape, Operand, Routes, Scores, Sums, Swiglu,
+    WeightFormat,
 };
 use trackyard_model::random_tensor;
 
@@ -33,12 +36,13 @@ pub(super) const FORMATS: [WeightFormat; 5] = [Bf16, Q8, Q4, Mxfp4, Astc];
 /// activation.
 struct Layer<D: Device> {
     experts: D::Experts,
+    shapes: Vec<MlpShape>,
     format: WeightFormat,
 }
 
 impl<D: Device> Layer<D> {
     fn load(device: &D, format: WeightFormat) -> Result<Self> {
-        let mut experts = device.new_experts(EXPERTS)?;
+        let (mut experts, mut shapes) = (device.new_experts(EXPERTS)?, Vec::new());
         for expert in 0..EXPERTS {
             let formats = match format {
                 Q4 if expert % 9 == 0 => [Q8, Q4, Q8],
@@ -55,6 +59,7 @@ impl<D: Device> Layer<D> {
                     Swiglu { slope: 1.7, cubic: 0.3, limit: 0.8, offset: 1.0 },
                 );
             }
+            shapes.push(MlpShape::of(&tensors, formats, swiglu)?);
             device.set_expert(
                 &mut experts,
                 expert,
@@ -62,7 +67,33 @@ impl<D: Device> Layer<D> {
             )?;
         }
         device.set_expert(&mut experts, EXPERTS - 1, None)?;
-        Ok(Self { experts, format })
+        Ok(Self { experts, shapes, format })
+    }
+
+    /// Runs the layer as a track does with copies: two shares, of which one is in reused memory.
+    fn run_copies(&self, device: &D, inputs: &[f32]) -> Result<Vec<f32>> {
+        let input = operand(device, inputs, WIDTH, self.format.encoding())?;
+        let routes = routes(device, &logits(inputs.len() / WIDTH), EXPERTS, TOP_K)?;
+        let (mut copier, mut copies) = (device.new_copier()?, Vec::new());
+        let mut copy = |expert: usize, spare| {
+            let export = |out: &mut dyn Write| device.export_expert(&self.experts, expert, out);
+            device.copy_mlp(&mut copier, self.shapes[expert], spare, &export)
+        };
+        for expert in 0..EXPERTS - 1 {
+            let spare = (expert % 2 == 1).then(|| copy(expert - 1, None)).transpose()?;
+            copies.push(copy(expert, spare)?);
+        }
+        let all = device.download_call(&input, &routes)?.1.into_owned();
+        let ([mut total, mut part], mut scratch) =
+            (<[D::Sums; 2]>::default(), D::Scratch::default());
+        for (half, out) in [&mut total, &mut part].into_iter().enumerate() {
+            let mut share = all.clone();
+            share.pairs.retain(|pair| pair.expert as usize % 2 == half);
+            device.run_copies(&Vec::from_iter(&copies), &input, &share, &mut scratch, out)?;
+            device.start()?;
+        }
+        device.add_sums(&mut total, &part)?;
+        combined(device, inputs.len(), &total, &routes)
     }
 
     /// Answers a dispatch, as an expert node does.
@@ -111,10 +142,19 @@ impl<D: Device> Layer<D> {
             }
             device.upload_sums(&mut total, &mut sums)?;
         }
-        let mut residual = rows(device, &vec![0.0; inputs.len()], WIDTH)?;
-        device.combine(&mut residual, &sums, &routes, 0.5)?;
-        Ok(device.download_rows(&residual)?)
+        combined(device, inputs.len(), &sums, &routes)
     }
+}
+
+fn combined<D: Device>(
+    device: &D,
+    values: usize,
+    sums: &D::Sums,
+    routes: &D::Routes,
+) -> Result<Vec<f32>> {
+    let mut residual = rows(device, &vec![0.0; values], WIDTH)?;
+    device.combine(&mut residual, sums, routes, 0.5)?;
+    Ok(device.download_rows(&residual)?)
 }
 
 fn choices<D: Device>(device: &D, gating: Gating, is_given: bool) -> Result<Routes> {
@@ -185,5 +225,6 @@ pub(super) fn check<D: Device>(checker: &mut Checker<D>, format: WeightFormat) -
         &counts(&|expert| reference.expert_tokens(&expected.experts, expert)),
     );
     checker.same(format!("{name}, on three nodes"), &layer.run(&device, &spoiled, 3)?, &got);
+    checker.same(format!("{name}, as copies"), &layer.run_copies(&device, &spoiled)?, &got);
     checker.in_any_batch(&name, &BATCHES, |device, rows| layer.run(device, &inputs(rows), 0))
 }

@@ -49,7 +49,7 @@ pub fn check<D: Device>(device: Arc<D>) -> Result<Vec<Check>> {
     for format in experts::FORMATS {
         checker.attempt(&format!("experts {format}"), |c| experts::check(c, format));
     }
-    for format in Weights::AT_LOAD {
+    for format in Weights::PLAIN {
         checker.attempt(&format!("tiny model {format}"), |c| model::check(c, format));
     }
     Ok(checker.checks)

@@ -21,7 +21,7 @@ fn load<D: Device>(device: &Arc<D>, format: Weights, chunk_tokens: usize) -> Res
         "num_key_value_heads": 2, "num_local_experts": 7, "num_experts_per_tok": 3,
         "embedding_multiplier": 8.0, "attention_multiplier": 0.3, "logits_scaling": 0.5,
     });
-    let options = Options { chunk_tokens, ..Options::small(2 << 20) };
+    let options = Options { chunk_tokens: Some(chunk_tokens), ..Options::small(2 << 20) };
     let model = Arc::new(Model::random(ModelSpec::from_config(config, Some(format))?));
     Solo::load(device.clone(), model, ExpertsAt::Track, &options)
 }

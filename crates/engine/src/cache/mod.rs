@@ -6,11 +6,13 @@
 
 mod demand;
 mod layout;
+mod lending;
 mod prefixes;
 mod store;
 
 pub use demand::Demand;
 pub(crate) use layout::{CacheGroup, CacheLayout, CacheSlot, CacheSlots};
+pub(crate) use lending::Lending;
 pub(crate) use prefixes::first_needed;
 pub use prefixes::{Entry, PrefixHit, lasting_pages};
 pub(crate) use store::CacheStore;

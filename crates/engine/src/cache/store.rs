@@ -6,12 +6,14 @@ use anyhow::{Context, Result, ensure};
 use trackyard_kernels::Device;
 
 use super::layout::{CacheGroup, CacheLayout, CacheSlot};
-use crate::step::{Capacity, Move, PageCopy, SequenceCache, Step};
+use crate::step::{Capacity, Move, PageCopy, SequenceCache, Step, StepSequence};
 
 const NO_POOL: &str = "there is no such pool of pages";
 
 struct PoolStore<D: Device> {
     capacity: Capacity,
+    /// The pages that a new cache gets.
+    pages: usize,
     /// The allocated caches, by their index in [`CacheLayout::caches`].
     caches: BTreeMap<usize, D::Cache>,
     /// The pages that a GPU has evicted. Each slot has one page of each cache.
@@ -68,8 +70,9 @@ impl<D: Device> PoolStore<D> {
 impl<D: Device> CacheStore<D> {
     /// Makes a store with a capacity for each pool, in which no cache is allocated yet.
     pub fn new(layout: CacheLayout, capacities: &[Capacity]) -> Self {
-        let pool = |&capacity| PoolStore {
+        let pool = |&capacity: &Capacity| PoolStore {
             capacity,
+            pages: capacity.pages,
             caches: BTreeMap::new(),
             host_slots: Vec::new(),
             written_end: 0,
@@ -86,13 +89,45 @@ impl<D: Device> CacheStore<D> {
         let spec = self.layout.caches[cache];
         let pool = &mut self.pools[spec.pool];
         if !pool.caches.contains_key(&cache) {
-            pool.caches.insert(cache, device.new_cache(spec.format, pool.capacity.pages)?);
+            pool.caches.insert(cache, device.new_cache(spec.format, pool.pages)?);
         }
         Ok(())
     }
 
     pub fn allocate_all(&mut self, device: &D) -> Result<()> {
         (0..self.layout.caches.len()).try_for_each(|cache| self.allocate(device, cache))
+    }
+
+    /// Gives each pool's caches so many pages. After a failure, the next call resizes them all.
+    pub fn resize(&mut self, device: &D, pages: &[usize]) -> Result<()> {
+        for (pool, &pages) in
+            self.pools.iter_mut().zip(pages).filter(|(it, pages)| it.pages != **pages)
+        {
+            pool.pages = 0;
+            pool.caches.values_mut().try_for_each(|cache| device.resize_cache(cache, pages))?;
+            pool.pages = pages;
+        }
+        Ok(())
+    }
+
+    /// Returns for each pool a page above all that the moves and the sequences name.
+    pub fn page_ends(&self, moves: &[Vec<Move>], sequences: &[StepSequence]) -> Vec<usize> {
+        let mut ends = vec![0; self.pools.len()];
+        let raise = |end: &mut usize, page: u32| *end = (page as usize + 1).max(*end);
+        for (end, moves) in ends.iter_mut().zip(moves) {
+            moves.iter().for_each(|each| raise(end, each.page));
+        }
+        for (cache, group) in sequences.iter().flat_map(|it| it.caches.iter().zip(self.groups())) {
+            let end = &mut ends[group.pool];
+            match cache {
+                SequenceCache::Table(table) => table.pages.iter().for_each(|&it| raise(end, it)),
+                SequenceCache::State(plan) => {
+                    let states = plan.snapshots.iter().chain([&plan.start, &plan.end]);
+                    states.for_each(|state| raise(end, state.page));
+                }
+            }
+        }
+        ends
     }
 
     /// Frees a cache, unless a later layer reads it.
@@ -148,16 +183,9 @@ impl<D: Device> CacheStore<D> {
 
     /// Notes the pages that a step may write, so that they can be wiped later.
     pub fn note_written(&mut self, step: &Step) {
-        for sequence in &step.sequences {
-            for (cache, group) in sequence.caches.iter().zip(&self.layout.groups) {
-                let highest = match cache {
-                    SequenceCache::Table(table) => table.pages.iter().max().copied(),
-                    SequenceCache::State(plan) => Some(plan.end.page),
-                };
-                let pool = &mut self.pools[group.pool];
-                let end = highest.map_or(0, |page| page.saturating_add(1));
-                pool.written_end = end.min(pool.capacity.pages as u32).max(pool.written_end);
-            }
+        let ends = self.page_ends(&[], &step.sequences);
+        for (pool, end) in self.pools.iter_mut().zip(ends) {
+            pool.written_end = pool.written_end.max(end.min(pool.capacity.pages) as u32);
         }
     }
 

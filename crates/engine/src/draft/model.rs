@@ -99,7 +99,7 @@ impl<D: Device> ModelDrafter<D> {
             account_seconds: FULL_ACCOUNT,
             catch_up_seconds: plan.options.pause_limit.as_secs_f64() / CATCH_UP_PART,
             // The other half of a step's rows leaves room for each context's least.
-            chunk_tokens: plan.options.chunk_tokens.min(MAX_STEP_ROWS / 2),
+            chunk_tokens: plan.chunk_tokens().min(MAX_STEP_ROWS / 2),
             target_vocabulary: plan.limits.vocab_size,
             seconds_metric: target.metrics.draft_seconds.clone(),
         })

@@ -35,8 +35,13 @@ pub struct DraftMemory {
 impl DraftMemory {
     pub fn new(device: &impl Device, spec: &ModelSpec, options: &Options) -> Result<Self> {
         let tracks = 0..spec.tracks();
-        let sizes =
-            CacheSizes::new(device, spec, tracks.clone(), options.chunk_tokens, KvFormat::F16)?;
+        let sizes = CacheSizes::new(
+            device,
+            spec,
+            tracks.clone(),
+            options.chunk_tokens(spec),
+            KvFormat::F16,
+        )?;
         let contexts = MOST_CONTEXTS.min(options.max_running);
         let context_tokens = CONTEXT_TOKENS.min(spec.context_tokens);
         let mut capacities = vec![Capacity::default(); sizes.page_bytes.len()];

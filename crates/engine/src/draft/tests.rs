@@ -33,7 +33,12 @@ fn cpu() -> Arc<Cpu> {
 }
 
 fn options(draft_tokens: usize) -> Options {
-    Options { draft_tokens, chunk_tokens: 11, micro_batches: Some(2), ..Options::small(64 << 20) }
+    Options {
+        draft_tokens,
+        chunk_tokens: Some(11),
+        micro_batches: Some(2),
+        ..Options::small(64 << 20)
+    }
 }
 
 fn load(model: &Arc<Model>, options: Options) -> (Forward<Cpu>, MemoryPlan) {

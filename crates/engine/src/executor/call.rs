@@ -4,38 +4,55 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::Result;
-use trackyard_experts::{DeviceCall, LoraParts, TokenCounts};
-use trackyard_kernels::{Device, Operand, Routes};
-use trackyard_model::LayerId;
+use trackyard_experts::{DeviceCall, LoraParts, ShardSource, TokenCounts};
+use trackyard_kernels::{Device, Operand, Pair, Routes};
+
+use super::pair_pace::PairPace;
 
 /// One micro-batch's rows at one expert layer, as one executor gets them.
 pub struct Call<'a, D: Device> {
     /// Identifies the call until it is collected. A micro-batch has one call at a time.
     pub micro_batch: usize,
     pub rows: &'a DeviceCall<'a, D>,
-    /// The pairs that this executor is to run. `None` is all of them.
-    pub share: Option<Routes>,
+    /// The activations in host memory, with the pairs that this executor is to run. `None` stands
+    /// for all pairs, which have not left the device.
+    pub share: Option<(&'a Operand, Routes)>,
 }
 
 impl<'a, D: Device> Call<'a, D> {
     /// Returns the activations and this executor's pairs in host memory.
     pub fn download(self, device: &D) -> Result<(Cow<'a, Operand>, Routes)> {
+        if let Some((input, routes)) = self.share {
+            return Ok((Cow::Borrowed(input), routes));
+        }
         let (input, all) = device.download_call(self.rows.input, self.rows.routes)?;
-        Ok((input, self.share.unwrap_or_else(|| all.into_owned())))
+        Ok((input, all.into_owned()))
     }
+}
+
+/// Where an executor's experts can be copied from.
+#[derive(Clone)]
+pub struct Origin {
+    pub shards: Arc<dyn ShardSource>,
+    /// The speed of experts that run in this machine's host memory. Only those can be streamed.
+    pub host_pace: Option<PairPace>,
 }
 
 /// Handles to shards that are loaded in this process, for other threads.
 #[derive(Clone)]
 pub struct LocalShards {
     pub token_counts: TokenCounts,
-    pub lora_parts: Arc<dyn LoraParts>,
+    /// Copies of experts have no adapters' parts.
+    pub lora_parts: Option<Arc<dyn LoraParts>>,
 }
 
 /// Runs routed experts for a track on the device `D`.
 pub trait Executor<D: Device>: Send {
-    /// Returns whether this executor runs that expert. The first executor that does gets its pairs.
-    fn runs(&self, layer: LayerId, expert: usize) -> bool;
+    /// Removes the pairs that this executor will run from those that nearer ones have left. All
+    /// operations on the device have finished by then.
+    fn take_pairs(&mut self, _call: &DeviceCall<D>, pairs: &mut Vec<Pair>) -> Vec<Pair> {
+        std::mem::take(pairs)
+    }
 
     /// Starts a call without waiting for another device or node. `out` has the sums at the latest
     /// when [`Executor::collect`] returns.
@@ -72,4 +89,11 @@ pub trait Executor<D: Device>: Send {
     fn free_buffers(&mut self);
 
     fn local_shards(&self) -> Option<LocalShards>;
+
+    fn origin(&self) -> Option<Origin> {
+        None
+    }
+
+    /// Learns how much of the device's memory the KV cache is about to take, and gives that up.
+    fn leave_room(&mut self, _kv_bytes: u64) {}
 }

@@ -1,8 +1,8 @@
 //! Divides a layer's pairs among the executors, and adds up their sums.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use trackyard_experts::DeviceCall;
-use trackyard_kernels::{Device, Routes, Sums};
+use trackyard_kernels::{Device, Routes};
 use trackyard_model::LayerId;
 
 use super::call::{Call, Executor, LocalShards};
@@ -17,7 +17,7 @@ struct InFlight<D: Device> {
 }
 
 pub(crate) struct Divider<D: Device> {
-    /// The nearest executor comes first, since the first that runs an expert gets its pairs.
+    /// The nearest executor comes first, since each takes its pairs from what is left.
     executors: Vec<Box<dyn Executor<D>>>,
     in_flight: Vec<InFlight<D>>,
 }
@@ -26,19 +26,6 @@ pub(crate) struct Divider<D: Device> {
 pub(crate) struct Collected<'a, D: Device> {
     pub routes: &'a D::Routes,
     pub sums: &'a D::Sums,
-}
-
-fn add_sums(total: &mut Sums, part: &Sums) {
-    for (row, values) in part.rows().enumerate() {
-        let Some(values) = values else {
-            total.mark_faulty(row);
-            continue;
-        };
-        for (sum, value) in total.row_mut(row).iter_mut().zip(values) {
-            // An expert node may have sent any number, which must not cause a panic.
-            *sum = sum.wrapping_add(*value);
-        }
-    }
 }
 
 impl<D: Device> Divider<D> {
@@ -55,25 +42,6 @@ impl<D: Device> Divider<D> {
         &mut self.in_flight[micro_batch].routes
     }
 
-    /// Returns each executor that has work, with its share of the pairs.
-    fn divide(&self, device: &D, call: &DeviceCall<D>) -> Result<Vec<(usize, Option<Routes>)>> {
-        // A lone executor takes everything, so the routes need not leave the device.
-        if self.executors.len() == 1 {
-            return Ok(vec![(0, None)]);
-        }
-        let (_, all) = device.download_call(call.input, call.routes)?;
-        let empty = Routes { step_exponents: all.step_exponents.clone(), pairs: Vec::new() };
-        let mut shares = vec![empty; self.executors.len()];
-        for &pair in &all.pairs {
-            let (layer, expert) = (call.layer, pair.expert as usize);
-            let executor = self.executors.iter().position(|it| it.runs(layer, expert));
-            let cause = || format!("nothing runs expert {expert} of {layer}");
-            shares[executor.with_context(cause)?].pairs.push(pair);
-        }
-        let shares = shares.into_iter().enumerate().filter(|(_, share)| !share.pairs.is_empty());
-        Ok(shares.map(|(executor, share)| (executor, Some(share))).collect())
-    }
-
     /// Starts on the pairs in the micro-batch's [routes](Self::routes).
     pub fn submit(
         &mut self,
@@ -84,16 +52,36 @@ impl<D: Device> Divider<D> {
         input: &D::Operand,
         scratch: &mut D::Scratch,
     ) -> Result<()> {
-        let routes = &self.in_flight[micro_batch].routes;
-        let shares = self.divide(device, &DeviceCall { layer, adapters, input, routes })?;
         let InFlight { routes, sums, called } = &mut self.in_flight[micro_batch];
-        called.clear();
-        called.extend(shares.iter().map(|(executor, _)| executor));
         let rows = &DeviceCall { layer, adapters, input, routes };
+        called.clear();
+        // A lone executor takes everything, so the routes need not leave the device.
+        if let [only] = &mut self.executors[..] {
+            called.push(0);
+            return only.submit(
+                device,
+                Call { micro_batch, rows, share: None },
+                scratch,
+                &mut sums[0],
+            );
+        }
+        let (input, all) = device.download_call(input, routes)?;
+        let Routes { step_exponents, pairs: mut left } = all.into_owned();
+        let shares: Vec<_> =
+            self.executors.iter_mut().map(|it| it.take_pairs(rows, &mut left)).collect();
+        if let Some(pair) = left.first() {
+            bail!("nothing runs expert {} of {layer}", pair.expert);
+        }
         // The farthest executor goes first, so that it works while the nearer ones do.
-        for (executor, share) in shares.into_iter().rev() {
-            let call = Call { micro_batch, rows, share };
-            self.executors[executor].submit(device, call, scratch, &mut sums[executor])?;
+        for (index, pairs) in shares.into_iter().enumerate().rev().filter(|it| !it.1.is_empty()) {
+            let share = Some((&*input, Routes { step_exponents: step_exponents.clone(), pairs }));
+            called.push(index);
+            self.executors[index].submit(
+                device,
+                Call { micro_batch, rows, share },
+                scratch,
+                &mut sums[index],
+            )?;
         }
         Ok(())
     }
@@ -101,22 +89,26 @@ impl<D: Device> Divider<D> {
     /// Waits for all executors' sums of a micro-batch.
     pub fn collect(&mut self, device: &D, micro_batch: usize) -> Result<Collected<'_, D>> {
         let InFlight { routes, sums, called } = &mut self.in_flight[micro_batch];
-        for &executor in &*called {
-            self.executors[executor].collect(device, micro_batch, &mut sums[executor])?;
+        // Executors that need this thread go first, so that the others work meanwhile.
+        called.sort_by_key(|&index| self.executors[index].works_unattended());
+        for &index in &*called {
+            self.executors[index].collect(device, micro_batch, &mut sums[index])?;
         }
         let (&first, others) = called.split_first().context("the layer has no pairs")?;
-        if !others.is_empty() {
-            let mut total = device.download_sums(&sums[first])?.into_owned();
-            for &other in others {
-                add_sums(&mut total, &*device.download_sums(&sums[other])?);
-            }
-            device.upload_sums(&mut total, &mut sums[first])?;
+        for &other in others {
+            let [total, part] = sums.get_disjoint_mut([first, other])?;
+            device.add_sums(total, part)?;
         }
         Ok(Collected { routes, sums: &sums[first] })
     }
 
-    pub fn works_unattended(&self) -> bool {
-        self.executors.iter().any(|executor| executor.works_unattended())
+    /// Returns whether any pairs run elsewhere than on the track's device.
+    pub fn leaves_device(&self) -> bool {
+        self.executors.iter().any(|it| it.works_unattended() || it.origin().is_some())
+    }
+
+    pub fn leave_room(&mut self, kv_bytes: u64) {
+        self.executors.iter_mut().for_each(|executor| executor.leave_room(kv_bytes));
     }
 
     pub fn micro_batches(&self, rows: usize) -> usize {

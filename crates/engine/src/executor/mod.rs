@@ -4,12 +4,15 @@
 //! executors and adds up their sums. The sums are integers, so no division changes a bit.
 
 mod call;
+mod copies;
 mod divider;
 mod experts_at;
 mod other_device;
+mod pair_pace;
 mod this_device;
 
-pub use call::{Call, Executor, LocalShards};
+pub use call::{Call, Executor, LocalShards, Origin};
+pub(crate) use copies::with_copies;
 pub(crate) use divider::{Collected, Divider};
 pub use experts_at::ExpertsAt;
 pub(crate) use this_device::ThisDevice;

@@ -1,13 +1,15 @@
 //! Runs experts on another device of this process, such as the CPU beside a GPU track.
 
 use std::collections::BTreeMap;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use trackyard_experts::AnswerCalls;
 use trackyard_kernels::{Device, Operand, Routes};
 use trackyard_model::LayerId;
 
-use super::call::{Call, Executor, LocalShards};
+use super::call::{Call, Executor, LocalShards, Origin};
+use super::pair_pace::PairPace;
 
 struct Submitted {
     layer: LayerId,
@@ -22,19 +24,16 @@ pub(super) struct OtherDevice {
     experts: Box<dyn AnswerCalls>,
     /// The open call of each micro-batch.
     submitted: BTreeMap<usize, Submitted>,
+    pace: PairPace,
 }
 
 impl OtherDevice {
     pub fn new(experts: Box<dyn AnswerCalls>) -> Self {
-        Self { experts, submitted: BTreeMap::new() }
+        Self { experts, submitted: BTreeMap::new(), pace: PairPace::default() }
     }
 }
 
 impl<D: Device> Executor<D> for OtherDevice {
-    fn runs(&self, layer: LayerId, expert: usize) -> bool {
-        self.experts.holds(layer, expert)
-    }
-
     fn submit(
         &mut self,
         device: &D,
@@ -52,7 +51,9 @@ impl<D: Device> Executor<D> for OtherDevice {
 
     fn collect(&mut self, device: &D, micro_batch: usize, out: &mut D::Sums) -> Result<()> {
         let call = self.submitted.remove(&micro_batch).context("no call was submitted")?;
+        let (pairs, start) = (call.routes.pairs.len(), Instant::now());
         let sums = self.experts.answer(call.layer, &call.adapters, call.input, call.routes)?;
+        self.pace.observe(pairs, start.elapsed().as_secs_f64());
         Ok(device.upload_sums(&mut sums.into_owned(), out)?)
     }
 
@@ -67,7 +68,11 @@ impl<D: Device> Executor<D> for OtherDevice {
     fn local_shards(&self) -> Option<LocalShards> {
         Some(LocalShards {
             token_counts: self.experts.counts(),
-            lora_parts: self.experts.lora_parts(),
+            lora_parts: Some(self.experts.lora_parts()),
         })
+    }
+
+    fn origin(&self) -> Option<Origin> {
+        Some(Origin { shards: self.experts.source(), host_pace: Some(self.pace.clone()) })
     }
 }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use trackyard_experts::{DeviceCall, Shards};
-use trackyard_kernels::Device;
-use trackyard_model::LayerId;
+use trackyard_kernels::{Device, Pair};
 
 use super::call::{Call, Executor, LocalShards};
 
@@ -23,8 +22,8 @@ impl<D: Device> ThisDevice<D> {
 }
 
 impl<D: Device> Executor<D> for ThisDevice<D> {
-    fn runs(&self, layer: LayerId, expert: usize) -> bool {
-        self.shards.holds(layer, expert)
+    fn take_pairs(&mut self, call: &DeviceCall<D>, pairs: &mut Vec<Pair>) -> Vec<Pair> {
+        pairs.extract_if(.., |pair| self.shards.holds(call.layer, pair.expert as usize)).collect()
     }
 
     fn submit(
@@ -53,6 +52,9 @@ impl<D: Device> Executor<D> for ThisDevice<D> {
     }
 
     fn local_shards(&self) -> Option<LocalShards> {
-        Some(LocalShards { token_counts: self.shards.counts(), lora_parts: self.shards.clone() })
+        Some(LocalShards {
+            token_counts: self.shards.counts(),
+            lora_parts: Some(self.shards.clone()),
+        })
     }
 }

@@ -11,9 +11,9 @@ use trackyard_privacy::Privacy;
 
 use super::blocks::{Blocks, TrackId};
 use super::vocabulary::{Inputs, LOGIT_ROWS, Vocabulary};
-use crate::cache::CacheStore;
+use crate::cache::{CacheStore, Lending};
 use crate::encoder::Encoder;
-use crate::executor::{Divider, Executor, ExpertsAt, LocalShards};
+use crate::executor::{Divider, Executor, ExpertsAt, LocalShards, with_copies};
 use crate::group::Group;
 use crate::heartbeat::Heartbeat;
 use crate::layers::{Driver, MicroBatch, Part, PartLoader, WeightLoader, Workspace};
@@ -32,6 +32,10 @@ pub struct Forward<D: Device> {
     blocks: Blocks<D>,
     parts: BTreeMap<TrackId, Vec<Part<D>>>,
     driver: Driver<D>,
+    /// Only beside an expert cache are the caches smaller than their capacities.
+    lending: Option<Lending>,
+    /// Whether caches have failed to grow, so that moves which the scheduler counts on have not run.
+    pub(crate) has_lost_moves: bool,
     /// The micro-batches are kept from step to step, for their buffers.
     batches: Vec<MicroBatch<D>>,
 }
@@ -75,9 +79,11 @@ impl<D: Device> Forward<D> {
         metrics.states.set(sizes.demand.state_pool().map_or(0, |it| capacities[it].pages) as i64);
 
         let encoder = model.spec.encoder.as_ref().filter(|_| rank.leads());
-        let load_encoder = |spec| Encoder::load(device.clone(), &model, spec, options.chunk_tokens);
+        let load_encoder = |spec| Encoder::load(device.clone(), &model, spec, plan.chunk_tokens());
         let encoder = encoder.map(load_encoder).transpose()?;
         let mut caches = CacheStore::new(sizes.layout.clone(), capacities);
+        let lending = Lending::new(plan);
+        lending.iter().try_for_each(|lending| caches.resize(&*device, &lending.pages))?;
         caches.allocate_all(&*device)?;
 
         let mut loader = PartLoader::new(WeightLoader::new(&*device, &model), &sizes.layout);
@@ -91,8 +97,11 @@ impl<D: Device> Forward<D> {
             }
         }
 
-        let executors = Divider::new(executors);
-        let local_experts = executors.local_shards().into_iter().map(|it| it.lora_parts).collect();
+        let mut executors =
+            Divider::new(with_copies(&device, &model.spec, plan, &metrics, executors)?);
+        lending.iter().for_each(|lending| executors.leave_room(lending.bytes(&lending.pages)));
+        let local_experts =
+            executors.local_shards().into_iter().filter_map(|it| it.lora_parts).collect();
         let lora =
             LoraStore::new(device.clone(), loader.weights.lora_targets, local_experts).into();
         let driver = Driver::new(Workspace::new(device.clone(), caches, executors));
@@ -105,6 +114,8 @@ impl<D: Device> Forward<D> {
             vocabulary,
             parts,
             driver,
+            lending,
+            has_lost_moves: false,
             batches: Vec::new(),
         })
     }
@@ -154,6 +165,45 @@ impl<D: Device> Forward<D> {
         Ok(())
     }
 
+    /// Takes back from the expert cache what the pages below each pool's end need.
+    fn grow_caches(&mut self, ends: impl FnOnce(&CacheStore<D>) -> Vec<usize>) -> Result<()> {
+        let (Some(lending), work) = (&mut self.lending, &mut self.driver.work) else {
+            return Ok(());
+        };
+        let pages = lending.grown(&ends(&work.caches));
+        if pages != lending.pages {
+            work.executors.leave_room(lending.bytes(&pages));
+            let resized = work.caches.resize(&work.device, &pages);
+            resized.inspect_err(|_| self.has_lost_moves = true)?;
+            lending.pages = pages;
+        }
+        Ok(())
+    }
+
+    /// Lends the expert cache what lies well above each pool's end.
+    pub(crate) fn trim_caches(&mut self, ends: impl FnOnce() -> Vec<usize>) {
+        let (Some(lending), work) = (&mut self.lending, &mut self.driver.work) else { return };
+        let pages = lending.trimmed(&ends());
+        if pages != lending.pages {
+            lending.pages = pages;
+            // Caches that find no room to shrink in are still large enough, so no request fails.
+            match work.caches.resize(&work.device, &lending.pages) {
+                Ok(()) => work.executors.leave_room(lending.bytes(&lending.pages)),
+                Err(cause) => tracing::warn!("the KV cache keeps its size: {cause:#}"),
+            }
+        }
+    }
+
+    fn grow_for_copy(&mut self, copy: &PageCopy) -> Result<()> {
+        self.grow_caches(|caches| {
+            let mut ends = caches.page_ends(&copy.moves, &[]);
+            ends.get_mut(copy.pool)
+                .into_iter()
+                .for_each(|end| *end = (copy.page as usize + 1).max(*end));
+            ends
+        })
+    }
+
     /// Takes a step through all blocks, with the rest of the group. Only the lead has `inputs`.
     pub(crate) fn run(
         &mut self,
@@ -162,6 +212,7 @@ impl<D: Device> Forward<D> {
         group: &mut dyn Group<D>,
     ) -> Result<()> {
         self.check(step)?;
+        self.grow_caches(|caches| caches.page_ends(&step.moves, &step.sequences))?;
         let caches = &mut self.driver.work.caches;
         if self.privacy.wipes_memory() {
             caches.note_written(step);
@@ -255,10 +306,12 @@ impl<D: Device> Forward<D> {
     }
 
     pub(crate) fn export_page(&mut self, copy: &PageCopy) -> Result<Vec<u8>> {
+        self.grow_for_copy(copy)?;
         self.driver.work.caches.export_page(&self.blocks.device, copy)
     }
 
     pub(crate) fn import_page(&mut self, copy: &PageCopy, bytes: &[u8]) -> Result<()> {
+        self.grow_for_copy(copy)?;
         self.driver.work.caches.import_page(&self.blocks.device, copy, bytes)
     }
 

@@ -86,14 +86,14 @@ impl<D: Device> Driver<D> {
         let input =
             part.residual.read(work, Stream { rows, state, update, scratch: normed, kept })?;
         observer.before(part, input.rows)?;
-        if part.body.run(work, context, input)? == Output::Nothing {
-            return Ok(());
+        let has_update = part.body.run(work, context, input)? == Output::Update;
+        if has_update {
+            part.residual
+                .write(&work.device, &mut Stream { rows, state, update, scratch: normed, kept })?;
         }
-        part.residual
-            .write(&work.device, &mut Stream { rows, state, update, scratch: normed, kept })?;
-        // A GPU puts work off, and would start on a shared expert only once the rows are back.
-        if part.body.routed_experts().is_some() && work.executors.works_unattended() {
-            work.device.finish()?;
+        // A GPU puts work off, and would start on its own experts only once the rows are back.
+        if part.body.routed_experts().is_some() && work.executors.leaves_device() {
+            work.device.start()?;
         }
         Ok(())
     }

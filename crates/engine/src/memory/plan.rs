@@ -5,6 +5,7 @@ use bytesize::ByteSize;
 use trackyard_kernels::{Device, PAGE_TOKENS};
 use trackyard_model::{ModelSpec, Retention};
 
+use super::copies::{CopyMemory, Wanted};
 use super::shares::Division;
 use super::sizes::CacheSizes;
 use crate::executor::ExpertsAt;
@@ -13,6 +14,9 @@ use crate::options::Options;
 use crate::request::Limits;
 use crate::step::{Capacity, MAX_STEP_ROWS};
 use crate::tiles::TileShape;
+
+/// Beside an expert cache, idle prefixes keep this part of a GPU's pages. The rest go to the host.
+const IDLE_PART: usize = 4;
 
 /// What one node of a track group has memory for.
 #[derive(Clone)]
@@ -25,6 +29,8 @@ pub struct MemoryPlan {
     pub limits: Limits,
     pub adapters: AdapterMemory,
     pub grammar_bytes: u64,
+    /// The memory for copies of experts, if the track makes any.
+    pub copies: Option<CopyMemory>,
 }
 
 /// The memory for LoRA adapters.
@@ -98,7 +104,8 @@ impl MemoryPlan {
         experts: &ExpertsAt,
         options: Options,
     ) -> Result<Self> {
-        let rows = options.chunk_tokens + options.max_running;
+        let chunk_tokens = options.chunk_tokens(spec);
+        let rows = chunk_tokens + options.max_running;
         ensure!(
             rows <= MAX_STEP_ROWS,
             "--chunk-tokens and --max-running add up to {rows}, over {MAX_STEP_ROWS}"
@@ -109,11 +116,11 @@ impl MemoryPlan {
              show which tokens it has seen"
         );
         let tracks = rank.tracks(spec.tracks());
-        let sizes =
-            CacheSizes::new(device, spec, tracks.clone(), options.chunk_tokens, options.kv_format)?;
+        let sizes = CacheSizes::new(device, spec, tracks.clone(), chunk_tokens, options.kv_format)?;
         let own_experts =
             if matches!(experts, ExpertsAt::Track) { spec.expert_bytes(tracks.clone()) } else { 0 };
         let one_page = sizes.kv_bytes(1) + sizes.state_bytes;
+        let wanted = Wanted::of(device, spec, tracks.clone(), experts, &options)?;
         let weights = spec.track_bytes(tracks) + own_experts;
         let least_cache = options.kv_cache_bytes.unwrap_or(one_page);
         ensure!(
@@ -131,14 +138,27 @@ impl MemoryPlan {
         );
         let (shares, is_cache_fixed) = (options.shares, options.kv_cache_bytes.is_some());
         let spare = (options.memory_bytes - weights).min(shares.spare_bytes.unwrap_or(u64::MAX));
-        let Division { cache_bytes, adapter_bytes, grammar_bytes } =
-            shares.divide(spare, least_cache, is_cache_fixed, device.caches_on_host())?;
-        let capacities = capacities(device, &sizes, spec.context_tokens, cache_bytes, &options);
+        // Copies of experts get what a fixed KV cache leaves, which otherwise goes to adapters.
+        let Division { cache_bytes, adapter_bytes, grammar_bytes } = shares.divide(
+            spare,
+            least_cache,
+            is_cache_fixed && wanted.is_none(),
+            device.caches_on_host(),
+        )?;
+        let copies = wanted.map(|wanted| wanted.memory(cache_bytes, least_cache));
+        let kv_bytes =
+            options.kv_cache_bytes.unwrap_or(copies.map_or(cache_bytes, |it| it.shared_bytes));
+        let mut capacities = capacities(device, &sizes, spec.context_tokens, kv_bytes, &options);
+        if copies.is_some_and(|it| it.most_cached_bytes > 0) {
+            let on_gpu = capacities.iter_mut().filter(|pool| pool.host_pages > 0);
+            on_gpu.for_each(|pool| pool.idle_pages = pool.pages.div_ceil(IDLE_PART));
+        }
         let pools = capacities.iter().zip(&sizes.page_bytes);
         let used_bytes: u64 = pools.map(|(pool, bytes)| pool.pages as u64 * bytes).sum();
+        let unused_bytes = if copies.is_some() { 0 } else { cache_bytes - used_bytes };
         let is_apart = matches!(experts, ExpertsAt::Device(_));
         let adapters = AdapterMemory {
-            bytes: adapter_bytes + cache_bytes - used_bytes,
+            bytes: adapter_bytes + unused_bytes,
             expert_device_bytes: is_apart.then_some(shares.expert_device_bytes),
         };
         let limits = Limits {
@@ -148,7 +168,12 @@ impl MemoryPlan {
                 .context_tokens(&capacities[sizes.kv_pools()], spec.context_tokens),
             tile: spec.encoder.as_ref().map(TileShape::of),
         };
-        Ok(Self { rank, options, sizes, capacities, limits, adapters, grammar_bytes })
+        Ok(Self { rank, options, sizes, capacities, limits, adapters, grammar_bytes, copies })
+    }
+
+    /// Returns the most prompt tokens in one step.
+    pub fn chunk_tokens(&self) -> usize {
+        self.sizes.demand.chunk_tokens
     }
 
     /// Returns the number of pages in the longest prefix that can be kept for nobody.

@@ -201,6 +201,11 @@ impl<T> Scheduler<T> {
         self.pools.iter_mut().map(|pool| std::mem::take(&mut pool.moves)).collect()
     }
 
+    /// Returns for each pool a page above all whose contents are still needed.
+    pub fn page_ends(&mut self) -> Vec<usize> {
+        self.pools.iter_mut().map(Pool::end).collect()
+    }
+
     /// Returns what has been released since the last call. The step that was last planned may use
     /// those pages again.
     pub fn take_released(&mut self) -> Wipe {
@@ -295,7 +300,8 @@ impl<T> Scheduler<T> {
         let without = self.pace.predict(plan.work);
         let limit = share * self.options.pause_limit.as_secs_f64() - self.fairness.held_seconds;
         // Where decoding alone takes that long, prompts still get half of each step.
-        let end = limit.max(2.0 * without);
+        let end =
+            limit.max(2.0 * without).max(self.lone.map_or(0.0, |_| self.pace.least_lone_seconds()));
         // What arrived during a lone step has waited for most of the limit already.
         if was_lone.is_some() && self.lone.is_none() {
             for (tenant, (_, numbers)) in &mut prompts {

@@ -12,6 +12,8 @@ const LEARNING_RATE: f64 = 0.6;
 /// A step that waited for a lost node says little about the next.
 const LARGEST_SURPRISE: f64 = 4.0;
 const FEW_ROWS: usize = 4;
+/// A lone prompt of a model with many experts spends at most this share on reading weights.
+const READING_SHARE: f64 = 0.2;
 const LARGEST_FIXED_SHARE: f64 = 0.9;
 
 /// The cost of attention is sampled at this position, to predict the time of a long prompt.
@@ -32,6 +34,7 @@ pub struct Pace {
     seconds: [f64; 5],
     /// The share of a layer's experts that one row chooses.
     chosen: f64,
+    pub(super) has_many_experts: bool,
     /// The reach of each layer with attention.
     reaches: Vec<Reach>,
 }
@@ -52,7 +55,12 @@ impl Pace {
         ];
         let chosen =
             layer.map_or(1.0, |layer| layer.gating.top_k as f64 / layer.experts.len() as f64);
-        Self { seconds, chosen, reaches: spec.attentions(0).map(|it| it.reach()).collect() }
+        Self {
+            seconds,
+            chosen,
+            has_many_experts: spec.has_many_experts(),
+            reaches: spec.attentions(0).map(|it| it.reach()).collect(),
+        }
     }
 
     fn reads(&self, position: usize) -> f64 {
@@ -78,6 +86,16 @@ impl Pace {
 
     pub(crate) fn predict(&self, work: Work) -> f64 {
         self.amounts(work).iter().zip(self.seconds).map(|(amount, seconds)| amount * seconds).sum()
+    }
+
+    /// Returns how long a prompt's step may take when nothing else runs or waits, whatever the pause
+    /// limit is. With many experts, a step of that limit could be little more than reading them.
+    pub(crate) fn least_lone_seconds(&self) -> f64 {
+        if self.has_many_experts {
+            (self.seconds[0] + self.seconds[1]) / READING_SHARE
+        } else {
+            0.0
+        }
     }
 
     /// Returns the predicted seconds for one unit of each term.
@@ -123,7 +141,7 @@ impl Pace {
     #[cfg(test)]
     pub(super) fn with_seconds(seconds: [f64; 5], windows: Vec<Option<usize>>) -> Self {
         let reaches = windows.into_iter().map(|positions| Reach { positions, share: 0.0 });
-        Self { seconds, chosen: 0.25, reaches: reaches.collect() }
+        Self { seconds, chosen: 0.25, has_many_experts: false, reaches: reaches.collect() }
     }
 }
 

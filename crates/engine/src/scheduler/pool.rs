@@ -12,6 +12,9 @@ pub(super) use trackyard_generation::PageName as Name;
 
 use crate::step::{Capacity, Move};
 
+/// Idle pages may keep this part of a pool unused below them.
+const GAP_PART: usize = 16;
+
 #[derive(Clone, Copy)]
 enum Place {
     Page(u32),
@@ -101,6 +104,26 @@ impl Pool {
     /// Returns the number of pages that hold a prefix for nobody, on the device or the host.
     pub fn kept(&self) -> usize {
         self.idle.len() + self.on_host.len()
+    }
+
+    /// Returns a page above all whose contents are still needed. Idle pages move to the host first,
+    /// if they lie above many free ones.
+    pub fn end(&mut self) -> usize {
+        while let Some(top) = (self.numbers.ever_used as u32).checked_sub(1) {
+            if !self.numbers.returned.remove(&top) {
+                let Capacity { pages, host_pages, .. } = self.capacity;
+                let Page { users, left_at, .. } = self.pages[top as usize];
+                if users > 0 || host_pages == 0 || self.numbers.returned.len() <= pages / GAP_PART {
+                    break;
+                }
+                self.evict_page(left_at);
+            }
+            self.numbers.ever_used -= 1;
+        }
+        self.moves
+            .iter()
+            .map(|each| each.page as usize + 1)
+            .fold(self.numbers.ever_used, usize::max)
     }
 
     pub fn has(&self, name: Name) -> bool {
@@ -212,7 +235,12 @@ impl Pool {
     }
 
     fn evict(&mut self) -> Option<u32> {
-        let (left_at, page) = self.idle.pop_first()?;
+        self.evict_page(*self.idle.first_key_value()?.0)
+    }
+
+    /// Evicts the idle page that has this key.
+    fn evict_page(&mut self, left_at: u64) -> Option<u32> {
+        let page = self.idle.remove(&left_at)?;
         let name = std::mem::take(&mut self.pages[page as usize]).name?;
         let mut index = self.index.0.lock();
         index.remove(&name);
@@ -227,5 +255,25 @@ impl Pool {
             index.insert(name, Place::Host(left_at));
         }
         Some(page)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_page_above_many_free_ones_moves_to_the_host() {
+        let capacity = Capacity { pages: 32, idle_pages: 8, host_pages: 8 };
+        let (mut pool, name) = (Pool::new(capacity, PrefixIndex::default()), Name::default());
+        (0..30).for_each(|page| assert_eq!(pool.take(), Some(page)));
+        pool.name(29, name);
+        pool.leave(29);
+        assert!(pool.end() == 30 && pool.moves.is_empty());
+        (3..29).for_each(|page| pool.leave(page));
+        assert_eq!(pool.end(), 30, "the page is needed until it has been copied");
+        assert!(matches!(pool.moves[..], [Move { page: 29, to_host: true, .. }]));
+        pool.moves.clear();
+        assert_eq!((pool.end(), pool.share(&[name])), (3, vec![Some(3)]));
     }
 }

@@ -4,11 +4,12 @@
 //! has one scale and one offset. A format is only a row of the table below. Its [`Layout`] says how
 //! levels and scales are coded, and the same kernels read every layout on every device.
 //!
-//! `layout.rs` has the layouts, `grid.rs` the codes that stand for several weights each, and
-//! `stored.rs` a row as a tensor holds it.
+//! `layout.rs` has the layouts, `grid.rs` the codes that stand for several weights each,
+//! `stored.rs` a row as a tensor holds it, and `rounding.rs` the way from floats to a row.
 
 mod grid;
 mod layout;
+mod rounding;
 mod stored;
 
 pub(crate) use self::grid::{GRID_ENTRIES, Grid, Signs};
@@ -23,8 +24,7 @@ const IQ4_LEVELS: [i8; 16] =
 macro_rules! formats {
     ($dollar:tt $($variant:ident: $name:literal, $codes:expr, $levels:expr, $scales:ident,
         $span:literal, $columns:literal;)+) => {
-        /// An affine format, named after the type whose values it holds. Weights are only repacked
-        /// into these formats, and never rounded to them.
+        /// An affine format, named after the type whose values it holds.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         pub enum Affine {
             $($variant),+

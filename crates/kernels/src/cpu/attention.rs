@@ -12,6 +12,7 @@ use super::cache::{Cache, HalfVector, keys_and_values, value_vectors};
 use super::gathered::{self, RowSource, StoredRow};
 use super::handle::Cpu;
 use super::math::{exp, max_lanes, sum_lanes};
+use super::passes::{Lanes, Pass, Tasks};
 use super::pool::Disjoint;
 use super::prefetch::prefetch;
 use super::q8_attention;
@@ -25,6 +26,26 @@ pub(super) const BLOCK_PAGES: usize = 4;
 pub(super) const BLOCK_TOKENS: usize = BLOCK_PAGES * PAGE_TOKENS;
 /// The number of queries that share each key and value as it is read.
 pub(super) const TILE_QUERIES: usize = 4;
+
+/// The vectors that a block's scores take between two passes.
+const SCORE_VECTORS: usize = TILE_QUERIES * BLOCK_PAGES;
+
+/// One query's scores for a block.
+pub(super) type Scores = [Lanes; BLOCK_PAGES];
+
+/// Stores or loads the scores of a pass's block number `index`, as the pass asks. Returns whether
+/// the pass goes on to the values.
+#[inline(always)]
+pub(super) fn pass_scores(pass: &mut Pass, index: usize, own: &mut [Scores]) -> bool {
+    let own = own.as_flattened_mut();
+    let place = index * SCORE_VECTORS..index * SCORE_VECTORS + own.len();
+    match pass {
+        Pass::Whole => {}
+        Pass::Keys { scores, .. } => scores[place].copy_from_slice(own),
+        Pass::Values { scores, .. } => own.copy_from_slice(&scores[place]),
+    }
+    !matches!(pass, Pass::Keys { .. })
+}
 
 pub(super) struct Query<'a> {
     pub values: &'a [f32],
@@ -91,7 +112,8 @@ fn accumulate<S: Simd, const Q: usize, const C: usize>(
 fn attend_as<S: Simd, const Q: usize, const C: usize>(
     simd: S,
     tile: &Tile,
-    out: &mut [[f32; LANES]],
+    pass: &mut Pass,
+    out: &mut [Lanes],
 ) {
     let shape = tile.shape;
     let vectors = value_vectors(shape);
@@ -107,7 +129,9 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
     }
     out.fill([0.0; LANES]);
 
-    for block in visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS) {
+    let blocks = pass.blocks(visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS));
+    let (own_vectors, reads_keys) = (pass.vectors(vectors), !matches!(pass, Pass::Values { .. }));
+    for block in blocks.clone() {
         let start = block * BLOCK_TOKENS;
         // `seen` is the part of this block that some query sees, and `pages` hold that part.
         let seen = visible.start.saturating_sub(start)..(visible.end - start).min(BLOCK_TOKENS);
@@ -119,7 +143,7 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
         }
 
         let mut weights = [[[0.0; LANES]; BLOCK_PAGES]; Q];
-        for first in (pages.start / C * C..pages.end).step_by(C) {
+        for first in (pages.start / C * C..if reads_keys { pages.end } else { 0 }).step_by(C) {
             let mut scores = [[zero; C]; Q];
             let keys = from_fn(|c| stored[first + c].0);
             let next_keys = from_fn(|c| next[first + c].0);
@@ -131,6 +155,9 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
                     weights[q][first + c] = simd.store(scaled);
                 }
             }
+        }
+        if !pass_scores(pass, block - blocks.start, &mut weights) {
+            continue;
         }
 
         let mut corrections = [zero; Q];
@@ -154,8 +181,8 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
             }
         }
 
-        for first in (0..vectors).step_by(C) {
-            let columns: [usize; C] = from_fn(|c| (first + c).min(vectors - 1));
+        for first in own_vectors.clone().step_by(C) {
+            let columns: [usize; C] = from_fn(|c| (first + c).min(own_vectors.end - 1));
             let mut sums = [[zero; C]; Q];
             for q in 0..Q {
                 for c in 0..C {
@@ -193,14 +220,20 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
 }
 
 kernel! {
-    fn attend_tile(simd, tile: &Tile, out: &mut [[f32; LANES]]) {
+    fn attend_tile(simd, tile: &Tile, pass: &mut Pass, out: &mut [Lanes]) {
         match (tile.queries.len(), S::WIDE) {
-            (..=2, true) => attend_as::<S, 2, 4>(simd, tile, out),
-            (..=2, false) => attend_as::<S, 2, 2>(simd, tile, out),
-            (_, true) => attend_as::<S, TILE_QUERIES, 4>(simd, tile, out),
-            (_, false) => attend_as::<S, TILE_QUERIES, 1>(simd, tile, out),
+            (..=2, true) => attend_as::<S, 2, 4>(simd, tile, pass, out),
+            (..=2, false) => attend_as::<S, 2, 2>(simd, tile, pass, out),
+            (_, true) => attend_as::<S, TILE_QUERIES, 4>(simd, tile, pass, out),
+            (_, false) => attend_as::<S, TILE_QUERIES, 1>(simd, tile, pass, out),
         }
     }
+}
+
+fn visible_positions(batch: &Positions, window: usize, row: usize) -> Range<usize> {
+    let RowPosition { segment, position } = batch.rows[row];
+    let end = batch.segments[segment].attended_end(position);
+    end.saturating_sub(window)..end
 }
 
 /// The latents of all positions that a query sees, numbered by position.
@@ -213,9 +246,7 @@ struct Latents<'a> {
 
 impl RowSource for Latents<'_> {
     fn visible(&self, query: usize) -> Range<usize> {
-        let RowPosition { segment, position } = self.batch.rows[query];
-        let end = self.batch.segments[segment].attended_end(position);
-        end.saturating_sub(self.window)..end
+        visible_positions(self.batch, self.window, query)
     }
 
     fn row(&self, query: usize, _: usize, position: usize) -> StoredRow<'_> {
@@ -233,22 +264,30 @@ pub(super) fn attend(
     qkv: &Rows,
     window: Option<usize>,
     sinks: Option<&Vec<f32>>,
-    batch: &Batch,
+    batch: &mut Batch,
     out: &mut Rows,
 ) -> Result<()> {
-    let (shape, batch) = (&cache.layout.attention()?, &batch.positions);
+    let (shape, Batch { positions: batch, scores, .. }) = (&cache.layout.attention()?, batch);
     shape.check("attend", batch, qkv.shape(), shape.query_width(), cache.pages)?;
     check_shape("attend", "sinks", shape.heads, sinks.map_or(shape.heads, Vec::len))?;
     let (width, group) = (shape.head_width, shape.heads / shape.kv_heads);
     let window = window.unwrap_or(usize::MAX).max(1);
     if shape.latent_width.is_some() {
-        gathered::attend(cpu, shape, &Latents { cache, shape, batch, window }, qkv, sinks, out);
+        gathered::attend(
+            cpu,
+            shape,
+            &Latents { cache, shape, batch, window },
+            qkv,
+            sinks,
+            scores,
+            out,
+        );
         return Ok(());
     }
 
     // Tiles are large only where that leaves each thread several.
     let even_share = qkv.count * shape.heads / (2 * cpu.pool.threads());
-    let (tile_queries, attend_tile): (_, fn(_, &Tile, &mut _)) = match cache.element {
+    let (tile_queries, attend_tile): (_, fn(_, &Tile, &mut Pass, &mut _)) = match cache.element {
         Element::Q8 => (
             even_share.clamp(1, q8_attention::MOST_QUERIES).next_multiple_of(TILE_QUERIES),
             q8_attention::attend_tile,
@@ -267,7 +306,20 @@ pub(super) fn attend(
     out.reshape(qkv.count, shape.query_width());
     let stride = out.stride();
     let out = Disjoint::new(out.values_mut());
-    cpu.pool.run(shape.kv_heads * tiles.len(), |tasks| {
+    let visible_to = |row: usize| visible_positions(batch, window, row);
+    let visible = |task: usize| {
+        let numbers = &tiles[task % tiles.len()];
+        visible_to(numbers.start / group).start..visible_to((numbers.end - 1) / group).end
+    };
+    // With fewer tasks than threads, no tile has more than `TILE_QUERIES`.
+    let tasks = Tasks {
+        count: shape.kv_heads * tiles.len(),
+        visible: &visible,
+        block_positions: BLOCK_TOKENS,
+        score_vectors: SCORE_VECTORS,
+        value_vectors: value_vectors(shape),
+    };
+    tasks.run(cpu, scores, |tasks, pass| {
         let mut results = vec![[0.0; LANES]; tile_queries * value_vectors(shape)];
         let mut queries = Vec::with_capacity(tile_queries);
         for task in tasks {
@@ -277,20 +329,20 @@ pub(super) fn attend(
             let segment = &batch.segments[batch.rows[numbers.start / group].segment];
             queries.clear();
             queries.extend(places.clone().map(|(row, column)| {
-                let end = segment.attended_end(batch.rows[row].position);
-                let visible = end.saturating_sub(window)..end;
                 let sink = sinks.map(|sinks| sinks[column / width]);
-                Query { values: &qkv.row(row)[column..][..width], visible, sink }
+                Query { values: &qkv.row(row)[column..][..width], visible: visible_to(row), sink }
             }));
             attend_tile(
                 cpu.isa,
                 &Tile { cache, shape, pages: &segment.pages, kv_head, queries: &queries },
+                pass,
                 &mut results,
             );
+            let own = pass.columns(width);
             for ((row, column), result) in places.zip(results.chunks(value_vectors(shape))) {
-                // SAFETY: each head of each row is in one tile.
-                let out = unsafe { out.slice(row * stride + column, width) };
-                out.copy_from_slice(&result.as_flattened()[..width]);
+                // SAFETY: each column of each row is in one pass of one tile.
+                let out = unsafe { out.slice(row * stride + column + own.start, own.len()) };
+                out.copy_from_slice(&result.as_flattened()[own.clone()]);
             }
         }
     });

@@ -1,6 +1,7 @@
 //! The positions of a step's rows, and RoPE at those positions.
 
 use super::handle::Cpu;
+use super::passes::Lanes;
 use super::rows::Rows;
 use crate::batch::{Positions, RowPosition};
 use crate::{AttentionShape, Result, Rope, Segment};
@@ -11,6 +12,8 @@ pub struct Batch {
     /// The sine and cosine for each row and each pair of columns, for each RoPE that the step has
     /// used. Layers mostly share them.
     angles: Vec<(Rope, Vec<(f32, f32)>)>,
+    /// The scores between two passes of attention.
+    pub(super) scores: Vec<Lanes>,
 }
 
 impl Batch {

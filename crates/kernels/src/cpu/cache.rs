@@ -16,8 +16,9 @@ use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use memmap2::MmapMut;
 
 use super::batch::Batch;
-use super::isa::Isa;
+use super::handle::Cpu;
 use super::memory::reserve;
+use super::pool::Disjoint;
 use super::q8_cache;
 use super::rows::Rows;
 use super::simd::LANES;
@@ -121,6 +122,14 @@ impl Cache {
         Ok(Self { layout, element: format.element, pages, page_bytes, head_bytes, memory })
     }
 
+    pub(super) fn resize(&mut self, pages: usize) -> Result<()> {
+        let mut memory = reserve(pages.saturating_mul(self.page_bytes))?;
+        let kept = pages.min(self.pages) * self.page_bytes;
+        memory[..kept].copy_from_slice(&self.memory[..kept]);
+        (self.memory, self.pages) = (memory, pages);
+        Ok(())
+    }
+
     #[inline(always)]
     fn head_range(&self, page: u32, head: usize) -> Range<usize> {
         let start = page as usize * self.page_bytes + head * self.head_bytes;
@@ -179,27 +188,39 @@ impl Cache {
         Ok(())
     }
 
-    pub(super) fn append(&mut self, isa: Isa, qkv: &Rows, batch: &Batch) -> Result<()> {
+    pub(super) fn append(&mut self, cpu: &Cpu, qkv: &Rows, batch: &Batch) -> Result<()> {
         let (shape, batch) = (&self.layout.attention()?, &batch.positions);
         let cached = shape.cached_width();
         shape.check("append", batch, qkv.shape(), cached, self.pages)?;
-        let mut halves = vec![f16::ZERO; shape.head_width];
-        let mut scratch = vec![[0.0; LANES]; q8_cache::runs(shape.head_width)];
-        for (row, &RowPosition { segment, position }) in batch.rows.iter().enumerate() {
-            let keys = &qkv.row(row)[qkv.width - cached..];
-            let values = &keys[cached - shape.kv_width()..];
-            let page = batch.segments[segment].pages[position / PAGE_TOKENS];
-            let slot = position % PAGE_TOKENS;
-            let heads = keys.chunks(shape.head_width).zip(values.chunks(shape.head_width));
-            for (head, (key, value)) in heads.enumerate() {
-                let range = self.head_range(page, head);
-                let stored = &mut self.memory[range];
-                match self.element {
-                    Element::Q8 => q8_cache::store(isa, key, value, slot, &mut scratch, stored),
-                    _ => store_halves(shape, [key, value], slot, &mut halves, stored),
+        let page_of = |&row: &usize| {
+            let RowPosition { segment, position } = batch.rows[row];
+            batch.segments[segment].pages[position / PAGE_TOKENS] as usize
+        };
+        let mut rows = Vec::from_iter(0..batch.rows.len());
+        rows.sort_by_key(page_of);
+        let pages: Vec<_> = rows.chunk_by(|a, b| page_of(a) == page_of(b)).collect();
+        let Self { element, page_bytes, head_bytes, .. } = *self;
+        let memory = Disjoint::new(&mut self.memory);
+        cpu.pool.run(pages.len(), |range| {
+            let mut halves = vec![f16::ZERO; shape.head_width];
+            let mut scratch = vec![[0.0; LANES]; q8_cache::runs(shape.head_width)];
+            for row in pages[range].iter().copied().flatten() {
+                let keys = &qkv.row(*row)[qkv.width - cached..];
+                let values = &keys[cached - shape.kv_width()..];
+                let slot = batch.rows[*row].position % PAGE_TOKENS;
+                // SAFETY: each page belongs to one task.
+                let page = unsafe { memory.slice(page_of(row) * page_bytes, page_bytes) };
+                let heads = keys.chunks(shape.head_width).zip(values.chunks(shape.head_width));
+                for ((key, value), stored) in heads.zip(page.chunks_mut(head_bytes)) {
+                    match element {
+                        Element::Q8 => {
+                            q8_cache::store(cpu.isa, key, value, slot, &mut scratch, stored)
+                        }
+                        _ => store_halves(shape, [key, value], slot, &mut halves, stored),
+                    }
                 }
             }
-        }
+        });
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::convert::Infallible;
+use std::io::Write;
 use std::ops::{Range, RangeInclusive};
 
 use super::batch::Batch;
@@ -16,10 +17,10 @@ use crate::error::count_rows;
 use crate::tensor::stack;
 use crate::{
     AttentionShape, Backend, Balance, ByRow, Collectives, Connections, DeltaWeights, Draw,
-    Encoding, Error, ExpertOps, Filter, GateTerms, Gating, Input, LoadWeights, LoraUpdate,
-    MatrixOps, MatrixShape, MixerOps, Mixing, MlpShape, Norm, Offer, Operand, PageFormat,
-    PageLayout, Paged, PagedCaches, Result, Rope, Routes, RowOps, Scored, Segment, Sparse,
-    SparseOps, Squash, StreamOps, Sums, Swiglu, Tensor, Transfer, WeightFormat,
+    Encoding, Error, ExpertCopies, ExpertOps, Filter, GateTerms, Gating, Input, LoadWeights,
+    LoraUpdate, MatrixOps, MatrixShape, MixerOps, Mixing, MlpShape, Norm, Offer, Operand,
+    PageFormat, PageLayout, Paged, PagedCaches, Result, Rope, Routes, RowOps, Scored, Segment,
+    Sparse, SparseOps, Squash, StreamOps, Sums, Swiglu, Tensor, Transfer, WeightFormat,
 };
 
 /// The version of the CPU's arithmetic. Raise it with any change to a result's bits; a test pins
@@ -91,7 +92,7 @@ impl LoadWeights for Cpu {
         Mlp::import(self, shape, packed)
     }
 
-    fn export_expert(&self, experts: &Experts, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+    fn export_expert(&self, experts: &Experts, expert: usize, out: &mut dyn Write) -> Result<()> {
         experts.export(expert, out)
     }
 
@@ -123,6 +124,10 @@ impl PagedCaches for Cpu {
 
     fn new_cache(&self, format: PageFormat, pages: usize) -> Result<Cache> {
         Cache::new(format, pages)
+    }
+
+    fn resize_cache(&self, cache: &mut Cache, pages: usize) -> Result<()> {
+        cache.resize(pages)
     }
 
     fn caches_on_host(&self) -> bool {
@@ -311,7 +316,7 @@ impl MixerOps for Cpu {
 
     fn append(&self, cache: &mut Cache, qkv: &Rows, batch: &Batch) -> Result<()> {
         match cache.layout {
-            PageLayout::Attention(_) => cache.append(self.isa, qkv, batch),
+            PageLayout::Attention(_) => cache.append(self, qkv, batch),
             _ => cache.append_rows(qkv, batch),
         }
     }
@@ -361,10 +366,10 @@ impl SparseOps for Cpu {
         &self,
         sparse: &Sparse<Self>,
         qkv: &Rows,
-        _: &mut Scratch,
+        scratch: &mut Scratch,
         out: &mut Rows,
     ) -> Result<()> {
-        sparse::attend(self, sparse, qkv, out)
+        sparse::attend(self, sparse, qkv, &mut scratch.scores, out)
     }
 }
 
@@ -390,7 +395,12 @@ impl ExpertOps for Cpu {
         scratch: &mut Scratch,
         out: &mut Sums,
     ) -> Result<()> {
-        mlp::run_experts(self, experts, lora, input, routes, scratch, out)
+        let find = |expert, rows| experts.take_on(expert, rows);
+        mlp::run_experts(self, &find, lora, input, routes, scratch, out)
+    }
+
+    fn add_sums(&self, total: &mut Sums, part: &Sums) -> Result<()> {
+        gate::add_sums(total, part)
     }
 
     fn combine(&self, residual: &mut Rows, sums: &Sums, routes: &Routes, scale: f32) -> Result<()> {
@@ -427,6 +437,39 @@ impl ExpertOps for Cpu {
     fn upload_sums(&self, host: &mut Sums, sums: &mut Sums) -> Result<()> {
         std::mem::swap(host, sums);
         Ok(())
+    }
+}
+
+impl ExpertCopies for Cpu {
+    type Copier = Vec<u8>;
+
+    fn new_copier(&self) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+
+    fn copy_mlp(
+        &self,
+        packed: &mut Vec<u8>,
+        shape: MlpShape,
+        spare: Option<Mlp>,
+        export: &dyn Fn(&mut dyn Write) -> Result<()>,
+    ) -> Result<Mlp> {
+        // The arena gives the next block of the same size this one's place.
+        drop(spare);
+        packed.clear();
+        export(packed).and_then(|()| Mlp::import(self, shape, packed))
+    }
+
+    fn run_copies(
+        &self,
+        mlps: &[&Mlp],
+        input: &Operand,
+        routes: &Routes,
+        scratch: &mut Scratch,
+        out: &mut Sums,
+    ) -> Result<()> {
+        let find = |index: usize, _| mlps.get(index).copied();
+        mlp::run_experts(self, &find, &[], input, routes, scratch, out)
     }
 }
 

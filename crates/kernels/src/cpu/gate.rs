@@ -1,7 +1,10 @@
 //! The two ends of an expert layer on a track: choosing experts, and taking in their sums.
 
+use bytemuck::Zeroable;
+
 use super::handle::Cpu;
 use super::math::{mean_square, sigmoid, softplus};
+use super::pool::Disjoint;
 use super::rows::Rows;
 use super::sample::keep_largest;
 use super::simd::kernel;
@@ -82,20 +85,31 @@ pub(super) fn gate(
     let lengths = [terms.choice_bias, terms.weight_scales].map(|it| it.map(Vec::len));
     gating.check(logits.shape(), residual.count, lengths, terms.chosen.map(Rows::shape))?;
     let last_expert = logits.width as u32 - 1;
-    out.step_exponents.clear();
-    out.pairs.clear();
-    let mut ranked = Vec::with_capacity(logits.width);
-    for row in 0..logits.count {
-        out.step_exponents.push(step_exponent(cpu.isa, residual, row, step_share));
-        ranked.clear();
-        match terms.chosen.map(|chosen| chosen.row(row).iter()) {
-            Some(chosen) => ranked.extend(chosen.map(|&it| ((it as u32).min(last_expert), 0.0))),
-            None => choose(logits.row(row), &gating, terms.choice_bias, &mut ranked),
+    let top_k = gating.top_k;
+    out.step_exponents.resize(logits.count, 0);
+    out.pairs.resize(logits.count * top_k, Pair::zeroed());
+    let (exponents, pairs) =
+        (Disjoint::new(&mut out.step_exponents), Disjoint::new(&mut out.pairs));
+    cpu.pool.run(logits.count, |rows| {
+        let mut ranked = Vec::with_capacity(logits.width);
+        for row in rows {
+            ranked.clear();
+            match terms.chosen.map(|chosen| chosen.row(row).iter()) {
+                Some(chosen) => {
+                    ranked.extend(chosen.map(|&it| ((it as u32).min(last_expert), 0.0)))
+                }
+                None => choose(logits.row(row), &gating, terms.choice_bias, &mut ranked),
+            }
+            weigh(logits.row(row), &gating, terms.weight_scales, &mut ranked);
+            // SAFETY: each row belongs to one task.
+            let (exponent, pairs) =
+                unsafe { (exponents.slice(row, 1), pairs.slice(row * top_k, top_k)) };
+            exponent[0] = step_exponent(cpu.isa, residual, row, step_share);
+            for (pair, &(expert, weight)) in pairs.iter_mut().zip(&ranked) {
+                *pair = Pair { row: row as u32, expert, weight };
+            }
         }
-        weigh(logits.row(row), &gating, terms.weight_scales, &mut ranked);
-        let row = row as u32;
-        out.pairs.extend(ranked.iter().map(|&(expert, weight)| Pair { row, expert, weight }));
-    }
+    });
     Ok(())
 }
 
@@ -117,5 +131,14 @@ pub(super) fn combine(
         }
         None => out.fill(f32::NAN),
     });
+    Ok(())
+}
+
+pub(super) fn add_sums(total: &mut Sums, part: &Sums) -> Result<()> {
+    check_shape("add_sums", "rows", total.faulty.len(), part.faulty.len())?;
+    check_shape("add_sums", "width", total.width, part.width)?;
+    total.faulty.iter_mut().zip(&part.faulty).for_each(|(total, part)| *total |= part);
+    // An expert node may have sent any number, which must not cause a panic.
+    total.values.iter_mut().zip(&part.values).for_each(|(sum, it)| *sum = sum.wrapping_add(*it));
     Ok(())
 }

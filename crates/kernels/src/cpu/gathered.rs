@@ -11,13 +11,13 @@ use std::ops::Range;
 use super::cache::HalfVector;
 use super::handle::Cpu;
 use super::math::exp;
+use super::passes::{Lanes, Pass, Tasks};
 use super::pool::Disjoint;
 use super::prefetch::{CACHE_LINE, prefetch};
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::AttentionShape;
 
-pub(super) type Lanes = [f32; LANES];
 /// The number of rows that are converted to f32 and scored together.
 pub(super) const BLOCK_ROWS: usize = 16;
 
@@ -89,6 +89,7 @@ pub(super) fn score_block<S: Simd, const N: usize>(
 fn attend_as<S: Simd, const N: usize>(
     simd: S,
     task: &Task,
+    pass: &mut Pass,
     block: &mut [Lanes],
     out: &mut [Lanes],
 ) {
@@ -99,20 +100,44 @@ fn attend_as<S: Simd, const N: usize>(
     let mut total = simd.splat(task.sinks.is_some().into());
     out.fill([0.0; LANES]);
     let visible = source.visible(query);
-    for index in visible.start / BLOCK_ROWS..visible.end.div_ceil(BLOCK_ROWS) {
+    let blocks = pass.blocks(visible.start / BLOCK_ROWS..visible.end.div_ceil(BLOCK_ROWS));
+    let own = pass.vectors(out.len() / LANES);
+    // These are the vectors of a stored key and of a stored value that the pass reads.
+    let [of_key, of_value] = match (&pass, vectors == key_vectors) {
+        (Pass::Values { .. }, true) => [own.clone(), 0..0],
+        (Pass::Values { .. }, false) => [0..0, own.clone()],
+        (_, true) => [0..key_vectors, 0..0],
+        (_, false) => [0..key_vectors, own.clone()],
+    };
+    for index in blocks.clone() {
         let seen = visible.start.max(index * BLOCK_ROWS)..visible.end.min((index + 1) * BLOCK_ROWS);
         let count = seen.len();
         for (number, floats) in seen.zip(block.chunks_mut(vectors)) {
             let [key, value] = source.row(query, kv_head, number);
-            widen(simd, key, floats);
-            widen(simd, value, &mut floats[key_vectors..]);
+            widen(simd, &key[of_key.clone()], &mut floats[of_key.start..]);
+            widen(simd, &value[of_value.clone()], &mut floats[key_vectors + of_value.start..]);
             if number + BLOCK_ROWS < visible.end {
-                source.row(query, kv_head, number + BLOCK_ROWS).into_iter().for_each(prefetch_row);
+                let [key, value] = source.row(query, kv_head, number + BLOCK_ROWS);
+                prefetch_row(&key[of_key.clone()]);
+                prefetch_row(&value[of_value.clone()]);
             }
         }
-        let block = block.as_flattened();
+        let (block, place) = (block.as_flattened(), (index - blocks.start) * BLOCK_ROWS);
 
-        let mut weights = score_block::<S, N>(simd, task.queries, block, count);
+        let mut weights = [simd.splat(0.0); BLOCK_ROWS];
+        if let Pass::Values { scores, .. } = pass {
+            for row in 0..count {
+                weights[row] = simd.load(&scores[place + row]);
+            }
+        } else {
+            weights = score_block::<S, N>(simd, task.queries, block, count);
+        }
+        if let Pass::Keys { scores, .. } = pass {
+            for row in 0..count {
+                scores[place + row] = simd.store(weights[row]);
+            }
+            continue;
+        }
         let (weights, before) = (&mut weights[..count], largest);
         for weight in &mut *weights {
             *weight = simd.mul(*weight, simd.splat(shape.scale));
@@ -126,7 +151,8 @@ fn attend_as<S: Simd, const N: usize>(
         }
 
         assert!(first_value + out.len() <= stride);
-        for (run, out) in out.as_chunks_mut::<N>().0.iter_mut().enumerate() {
+        let columns = &mut out[own.start * LANES..own.end * LANES];
+        for (run, out) in (own.start * LANES / N..).zip(columns.as_chunks_mut::<N>().0) {
             let mut sums = [simd.splat(0.0); N];
             for n in 0..N {
                 sums[n] = simd.mul(simd.load(&out[n]), correction);
@@ -150,10 +176,10 @@ fn attend_as<S: Simd, const N: usize>(
 }
 
 kernel! {
-    fn attend_heads(simd, task: &Task, block: &mut [Lanes], out: &mut [Lanes]) {
+    fn attend_heads(simd, task: &Task, pass: &mut Pass, block: &mut [Lanes], out: &mut [Lanes]) {
         match S::WIDE {
-            true => attend_as::<S, 8>(simd, task, block, out),
-            false => attend_as::<S, 4>(simd, task, block, out),
+            true => attend_as::<S, 8>(simd, task, pass, block, out),
+            false => attend_as::<S, 4>(simd, task, pass, block, out),
         }
     }
 }
@@ -164,6 +190,7 @@ pub(super) fn attend(
     source: &dyn RowSource,
     qkv: &Rows,
     sinks: Option<&Vec<f32>>,
+    scores: &mut Vec<Lanes>,
     out: &mut Rows,
 ) {
     let (width, value_width) = (shape.head_width, shape.value_width());
@@ -171,7 +198,14 @@ pub(super) fn attend(
     out.reshape(qkv.count, shape.heads * value_width);
     let (stride, runs) = (out.stride(), group.div_ceil(LANES));
     let out = Disjoint::new(out.values_mut());
-    cpu.pool.run(qkv.count * shape.kv_heads * runs, |tasks| {
+    let tasks = Tasks {
+        count: qkv.count * shape.kv_heads * runs,
+        visible: &|task| source.visible(task / runs / shape.kv_heads),
+        block_positions: BLOCK_ROWS,
+        score_vectors: BLOCK_ROWS,
+        value_vectors: value_width.div_ceil(LANES),
+    };
+    tasks.run(cpu, scores, |tasks, pass| {
         let block_vectors = BLOCK_ROWS * sides * width.div_ceil(LANES);
         let [mut queries, mut block, mut results] =
             [width, block_vectors, value_width.next_multiple_of(LANES)]
@@ -187,11 +221,13 @@ pub(super) fn attend(
             }
             let sinks = sinks.map(|sinks| heads.map(|head| sinks[head]));
             let task = Task { source, shape, query, kv_head, queries: &queries, sinks };
-            attend_heads(cpu.isa, &task, &mut block, &mut results);
+            attend_heads(cpu.isa, &task, pass, &mut block, &mut results);
+            let columns = pass.columns(value_width);
             for (lane, head) in own.take(LANES).enumerate() {
-                // SAFETY: each head of each row is in one task.
-                let out = unsafe { out.slice(query * stride + head * value_width, value_width) };
-                out.iter_mut().zip(&results).for_each(|(out, lanes)| *out = lanes[lane]);
+                let start = query * stride + head * value_width + columns.start;
+                // SAFETY: each column of each row is in one pass of one task.
+                let out = unsafe { out.slice(start, columns.len()) };
+                out.iter_mut().zip(&results[columns.start..]).for_each(|(out, it)| *out = it[lane]);
             }
         }
     });

@@ -4,8 +4,9 @@
 
 use std::ops::Range;
 
-use super::gathered::{BLOCK_ROWS, Lanes, prefetch_row, score_block, widen};
+use super::gathered::{BLOCK_ROWS, prefetch_row, score_block, widen};
 use super::handle::Cpu;
+use super::passes::Lanes;
 use super::pool::Disjoint;
 use super::rows::Rows;
 use super::sample::keep_largest;

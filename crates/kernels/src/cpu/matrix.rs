@@ -50,7 +50,7 @@ kernel! {
                         Bf16Block::set(block, lane, values).then_some(())?;
                     }
                 },
-                format => affine::pack_row(format, tensor.row_bytes(index), lane, rest)?,
+                format => affine::pack_row(format, reader.affine(format, tensor, index)?, lane, rest)?,
                 {
                     let row = reader.coded(tensor, index)?;
                     pack_row::<B>(row, lane, cast_slice_mut(&mut rest[..block_bytes]));
@@ -94,7 +94,7 @@ impl Matrix {
     /// matrix's columns.
     pub(super) fn write(&mut self, cpu: &Cpu, first: usize, sources: &[Source]) -> Result<()> {
         let Self { part_panels, panel_bytes, shape, .. } = *self;
-        check_forms(sources, shape.format)?;
+        check_forms(sources, shape.format, shape.columns)?;
         let biases = self.bias.as_flattened_mut().iter_mut().skip(first);
         biases.zip(sources).for_each(|(bias, source)| *bias = bias_of(source));
         let panels: Vec<_> = (first / LANES..).zip(sources.chunks(LANES)).collect();

@@ -1,16 +1,19 @@
 //! SwiGLU blocks: a dense feed-forward, and experts with their rows grouped into real products.
 
+use std::io::Write;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use super::handle::Cpu;
 use super::low_rank::{Deltas, Job, LoraWeights, PackedLora, adapt, add};
 use super::math::over_one_plus_exp;
 use super::matrix::Matrix;
+use super::passes::Lanes;
 use super::pool::Disjoint;
-use super::prefetch::{CACHE_LINE, prefetch};
+use super::prefetch::prefetch_bytes;
 use super::product::{Strip, StripWeights, multiply_strip, product};
 use super::rows::{OperandWriter, Rows};
-use super::simd::{LANES, kernel};
+use super::simd::kernel;
 use crate::combine::MAX_STEPS;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
@@ -59,13 +62,10 @@ impl Mlp {
         mlp.set_recovery(cpu, &recovery).map(|()| mlp)
     }
 
-    pub(crate) fn export(&self, out: &mut Vec<u8>) {
-        for (matrix, piece) in self.shape.pieces() {
-            out.extend_from_slice(self.matrices[matrix].piece(piece));
-        }
-        for half in &self.recovery {
-            out.extend_from_slice(bytemuck::cast_slice(half.words()));
-        }
+    pub(crate) fn export(&self, out: &mut dyn Write) -> Result<()> {
+        let pieces = self.shape.pieces().map(|(matrix, piece)| self.matrices[matrix].piece(piece));
+        let recovery = self.recovery.iter().map(|half| bytemuck::cast_slice(half.words()));
+        pieces.chain(recovery).try_for_each(|bytes| out.write_all(bytes)).map_err(Error::Export)
     }
 
     fn down(&self) -> &Matrix {
@@ -123,10 +123,15 @@ impl Experts {
         Ok(())
     }
 
-    pub(super) fn export(&self, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+    pub(super) fn export(&self, expert: usize, out: &mut dyn Write) -> Result<()> {
         let mlp = self.0.get(expert).and_then(|expert| expert.mlp.as_ref());
-        mlp.ok_or(Error::Absent(expert))?.export(out);
-        Ok(())
+        mlp.ok_or(Error::Absent(expert))?.export(out)
+    }
+
+    /// Returns an expert, if it is held, and counts the rows that it is about to run.
+    pub(super) fn take_on(&self, expert: usize, rows: usize) -> Option<&Mlp> {
+        let Expert { mlp, tokens } = self.0.get(expert)?;
+        mlp.as_ref().inspect(|_| _ = tokens.fetch_add(rows as u64, Relaxed))
     }
 
     pub(super) fn tokens(&self, expert: usize) -> u64 {
@@ -139,6 +144,10 @@ pub struct Scratch {
     /// The inner activations of each group.
     inner: Vec<Operand>,
     pub(super) deltas: Deltas,
+    /// The scores between two passes of sparse attention.
+    pub(super) scores: Vec<Lanes>,
+    /// The sums of each share of a layer's experts but the first.
+    partial_sums: Vec<i64>,
 }
 
 /// The rows that one SwiGLU block has to process.
@@ -158,24 +167,32 @@ kernel! {
     fn swiglu(simd, mlp: &Mlp, strips: [&[Strip]; 2], block: usize, out: &OperandWriter) {
         let (Swiglu { slope, cubic, limit, offset }, blocks) =
             (mlp.shape.swiglu, mlp.matrices[0].strips());
-        for (row, (gate, up)) in strips[0].iter().zip(strips[1]).enumerate() {
-            let mut values = [[0.0; LANES]; 2];
-            for (values, (gate, up)) in values.iter_mut().zip(gate.iter().zip(up)) {
-                let gate = simd.min(simd.splat(limit), simd.load(gate));
-                let up = simd.max(simd.splat(-limit), simd.min(simd.splat(limit), simd.load(up)));
-                let slope = simd.fma(simd.mul(gate, simd.splat(-cubic)), gate, simd.splat(-slope));
-                let silu = over_one_plus_exp(simd, gate, simd.mul(gate, slope));
-                *values = simd.store(simd.mul(silu, simd.add(up, simd.splat(offset))));
+        // Two short loops let the CPU overlap rows, where one would be a long chain for each.
+        let mut tile = [Strip::default(); 8];
+        for first in (0..strips[0].len()).step_by(tile.len()) {
+            let rows = strips[0][first..].iter().zip(&strips[1][first..]);
+            for (values, (gate, up)) in tile.iter_mut().zip(rows) {
+                for (values, (gate, up)) in values.iter_mut().zip(gate.iter().zip(up)) {
+                    let gate = simd.min(simd.splat(limit), simd.load(gate));
+                    let up = simd.min(simd.splat(limit), simd.load(up));
+                    let up = simd.add(simd.max(simd.splat(-limit), up), simd.splat(offset));
+                    let cubed = simd.mul(gate, simd.splat(-cubic));
+                    let slope = simd.fma(cubed, gate, simd.splat(-slope));
+                    let silu = over_one_plus_exp(simd, gate, simd.mul(gate, slope));
+                    *values = simd.store(simd.mul(silu, up));
+                }
             }
-            // SAFETY: `activate` gives each block of a group to one task.
-            unsafe { out.write(row * blocks + block, &bytemuck::cast(values)) };
+            for (row, values) in (first..strips[0].len()).zip(&tile) {
+                // SAFETY: `activate` gives each block of a group to one task.
+                unsafe { out.write(row * blocks + block, bytemuck::cast_ref(values)) };
+            }
         }
     }
 }
 
 /// Computes every group's inner activations, already encoded for its down projection.
 fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch) -> Result<()> {
-    let Scratch { inner: inners, deltas } = scratch;
+    let Scratch { inner: inners, deltas, .. } = scratch;
     inners.resize_with(inners.len().max(groups.len()), Operand::default);
     let mut tasks = Vec::new();
     for (index, (group, inner)) in groups.iter().zip(&mut *inners).enumerate() {
@@ -234,24 +251,24 @@ pub(super) fn dense(
     adapt(cpu, &mlp.recovery[1], lora, 1, &scratch.inner[0], &mut scratch.deltas, out)
 }
 
+/// Finds an expert by its number, and is told how many rows it gets.
+pub(super) type FindExpert<'a> = &'a dyn Fn(usize, usize) -> Option<&'a Mlp>;
+
 /// Groups the pairs by expert, and marks the rows of an absent expert as faulty.
 fn group_by_expert<'a>(
-    experts: &'a Experts,
+    find: FindExpert<'a>,
     lora: ByRow<'a, LoraWeights>,
     routes: &Routes,
     sums: &mut Sums,
 ) -> Result<Vec<Group<'a>>> {
-    let (mut pairs, rows) = (routes.pairs.clone(), routes.step_exponents.len());
-    pairs.iter().try_for_each(|pair| check_index("run_experts", "row", pair.row as usize, rows))?;
+    let mut pairs = routes.pairs.clone();
     pairs.sort_by_key(|pair| pair.expert);
     let (mut groups, mut first_job) = (Vec::new(), 0);
     for pairs in pairs.chunk_by(|a, b| a.expert == b.expert) {
-        let Some(Expert { mlp: Some(mlp), tokens }) = experts.0.get(pairs[0].expert as usize)
-        else {
+        let Some(mlp) = find(pairs[0].expert as usize, pairs.len()) else {
             pairs.iter().for_each(|pair| sums.mark_faulty(pair.row as usize));
             continue;
         };
-        tokens.fetch_add(pairs.len() as u64, Relaxed);
         let factor = |pair: &Pair| {
             libm::ldexpf(pair.weight, -i32::from(routes.step_exponents[pair.row as usize]))
         };
@@ -269,7 +286,7 @@ fn group_by_expert<'a>(
 struct SumsWriter<'a> {
     width: usize,
     values: Disjoint<'a, i64>,
-    faulty: Vec<AtomicBool>,
+    faulty: &'a [AtomicBool],
 }
 
 #[inline(always)]
@@ -283,22 +300,25 @@ fn add_rounded(sums: &mut [i64], steps: &[f32; BLOCK]) {
 }
 
 kernel! {
-    /// Rounds one strip of a group's outputs to whole steps, and adds them to their rows' sums.
-    fn add_steps(_simd, group: &Group, strip: usize, outputs: &[Strip], sums: &SumsWriter) {
+    /// Rounds a group's outputs for the first of a task's remaining strips to whole steps, and adds
+    /// them to their rows' sums.
+    fn add_steps(simd, group: &Group, strips: Range<usize>, outputs: &[Strip], sums: &SumsWriter) {
+        let strip = strips.start;
         let columns = BLOCK.min(sums.width - strip * BLOCK);
-        for ((&row, factor), output) in group.rows.iter().zip(&group.factors).zip(outputs) {
-            let mut steps: [f32; BLOCK] = bytemuck::cast(*output);
-            for value in &mut steps {
-                *value *= factor;
-            }
+        for ((&row, &factor), output) in group.rows.iter().zip(&group.factors).zip(outputs) {
+            let halves = [simd.load(&output[0]), simd.load(&output[1])];
+            let steps: [f32; BLOCK] = bytemuck::cast([
+                simd.store(simd.mul(halves[0], simd.splat(factor))),
+                simd.store(simd.mul(halves[1], simd.splat(factor))),
+            ]);
             if largest_magnitude(&steps) < MAX_STEPS {
                 let start = row as usize * sums.width + strip * BLOCK;
-                // SAFETY: `run_experts` gives each strip's columns to one task.
+                // SAFETY: `run_experts` gives each strip of each share to one task.
                 let out = unsafe { sums.values.slice(start, columns) };
                 // These rows' next strip is due soon, and the hardware sees no stream in it.
-                let next = out.as_ptr_range().end.cast::<u8>();
-                for line in 0..size_of::<[i64; BLOCK]>() / CACHE_LINE {
-                    prefetch::<2>(next.wrapping_add(line * CACHE_LINE));
+                if strips.len() > 1 {
+                    let next = out.as_ptr_range().end.cast();
+                    prefetch_bytes::<2>(next, size_of::<[i64; BLOCK]>());
                 }
                 // A whole block stays in registers, which a loop of unknown length would not.
                 match out.as_mut_array::<BLOCK>() {
@@ -312,23 +332,60 @@ kernel! {
     }
 }
 
-pub(super) fn run_experts(
+/// Adds some strips of the groups' down projections to the sums.
+fn project_down(
     cpu: &Cpu,
-    experts: &Experts,
-    lora: ByRow<LoraWeights>,
+    groups: &[Group],
+    inners: &[Operand],
+    deltas: &Deltas,
+    strips: Range<usize>,
+    sums: &SumsWriter,
+) {
+    let most_rows = groups.iter().map(|group| group.rows.len()).max().unwrap_or(0);
+    let (in_order, mut outputs) =
+        (Vec::from_iter(0..most_rows as u32), vec![Strip::default(); most_rows]);
+    for (index, (group, inner)) in groups.iter().zip(inners).enumerate() {
+        let (rows, down) = (&in_order[..group.rows.len()], group.mlp.down());
+        let next_down = groups[(index + 1) % groups.len()].mlp.down();
+        for strip in strips.clone() {
+            let next = match strip + 1 < strips.end {
+                true => StripWeights::new(down, strip + 1),
+                false => StripWeights::new(next_down, strips.start),
+            };
+            multiply_strip(
+                cpu.isa,
+                StripWeights::new(down, strip),
+                next,
+                inner,
+                rows,
+                &mut outputs,
+            );
+            for (job, outputs) in (group.first_job..).zip(&mut outputs[..group.lora.len()]) {
+                let own = deltas.of(job, strip).into_iter();
+                own.for_each(|deltas| add(outputs.as_flattened_mut(), deltas));
+            }
+            add_steps(cpu.isa, group, strip..strips.end, &outputs, sums);
+        }
+    }
+}
+
+pub(super) fn run_experts<'a>(
+    cpu: &Cpu,
+    find: FindExpert<'a>,
+    lora: ByRow<'a, LoraWeights>,
     input: &Operand,
     routes: &Routes,
     scratch: &mut Scratch,
     out: &mut Sums,
 ) -> Result<()> {
-    check_shape("run_experts", "rows", input.rows, routes.step_exponents.len())?;
+    routes.check_rows("run_experts", input.rows)?;
     if !lora.is_empty() {
         check_shape("run_experts", "updates", input.rows, lora.len())?;
     }
     out.reset(input.rows, input.width);
-    let groups = group_by_expert(experts, lora, routes, out)?;
+    let groups = group_by_expert(find, lora, routes, out)?;
     activate(cpu, &groups, input, scratch)?;
-    let Scratch { inner: inners, deltas } = scratch;
+    let Scratch { inner: inners, deltas, partial_sums, .. } = scratch;
     let jobs = groups.iter().zip(&*inners).flat_map(|(group, inner)| {
         let (recovery, rows) = (&group.mlp.recovery[1], (0..).zip(&group.lora));
         rows.map(move |(row, lora)| Job {
@@ -340,35 +397,34 @@ pub(super) fn run_experts(
     });
     deltas.compute(cpu, jobs);
 
-    let sums = SumsWriter {
-        width: input.width,
-        values: Disjoint::new(&mut out.values),
-        faulty: out.faulty.iter().copied().map(AtomicBool::new).collect(),
-    };
-    let most_rows = groups.iter().map(|group| group.rows.len()).max().unwrap_or(0);
-    let in_order: Vec<u32> = (0..most_rows as u32).collect();
-    cpu.pool.run(input.blocks_per_row(), |strips| {
-        let mut outputs = vec![Strip::default(); most_rows];
-        for (index, (group, inner)) in groups.iter().zip(&*inners).enumerate() {
-            let (rows, down) = (&in_order[..group.rows.len()], group.mlp.down());
-            let next_down = groups[(index + 1) % groups.len()].mlp.down();
-            let next_group = StripWeights::new(next_down, strips.start);
-            for strip in strips.clone() {
-                let weights = StripWeights::new(down, strip);
-                let next = if strip + 1 < strips.end {
-                    StripWeights::new(down, strip + 1)
-                } else {
-                    next_group
-                };
-                multiply_strip(cpu.isa, weights, next, inner, rows, &mut outputs);
-                for (job, outputs) in (group.first_job..).zip(&mut outputs[..group.lora.len()]) {
-                    let own = deltas.of(job, strip).into_iter();
-                    own.for_each(|deltas| add(outputs.as_flattened_mut(), deltas));
-                }
-                add_steps(cpu.isa, group, strip, &outputs, &sums);
-            }
+    // Sums are integers, so with more threads than strips the experts can be divided too.
+    let (strip_count, length) = (input.blocks_per_row(), out.values.len().max(1));
+    let shares = cpu.pool.threads().div_ceil(strip_count).min(groups.len()).max(1);
+    partial_sums.clear();
+    partial_sums.resize((shares - 1) * length, 0);
+    let faulty: Vec<_> = out.faulty.iter().copied().map(AtomicBool::new).collect();
+    let writers = [&mut out.values[..]].into_iter().chain(partial_sums.chunks_mut(length));
+    let writers: Vec<_> = writers
+        .map(|it| SumsWriter { width: input.width, values: Disjoint::new(it), faulty: &faulty })
+        .collect();
+    cpu.pool.run(shares * strip_count, |tasks| {
+        let touched = writers[..tasks.end.div_ceil(strip_count)].iter().enumerate();
+        for (share, sums) in touched.skip(tasks.start / strip_count) {
+            let first = share * strip_count;
+            let strips = tasks.start.saturating_sub(first)..(tasks.end - first).min(strip_count);
+            let own = groups.len() * share / shares..groups.len() * (share + 1) / shares;
+            project_down(cpu, &groups[own.clone()], &inners[own], deltas, strips, sums);
         }
     });
-    out.faulty = sums.faulty.into_iter().map(AtomicBool::into_inner).collect();
+    let totals = Disjoint::new(&mut out.values);
+    cpu.pool.run(if shares > 1 { input.rows } else { 0 }, |rows| {
+        // SAFETY: each row belongs to one task.
+        let totals = unsafe { totals.slice(rows.start * input.width, rows.len() * input.width) };
+        for partial in partial_sums.chunks(length) {
+            let pairs = totals.iter_mut().zip(&partial[rows.start * input.width..]);
+            pairs.for_each(|(total, part)| *total = total.wrapping_add(*part));
+        }
+    });
+    out.faulty = faulty.into_iter().map(AtomicBool::into_inner).collect();
     Ok(())
 }

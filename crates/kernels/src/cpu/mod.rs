@@ -6,6 +6,7 @@
 
 mod affine;
 mod attention;
+mod bandwidth;
 mod batch;
 mod blocks;
 mod cache;
@@ -23,6 +24,7 @@ mod memory;
 mod mlp;
 mod multiply;
 mod numa;
+mod passes;
 mod pool;
 mod prefetch;
 mod product;

@@ -17,14 +17,19 @@ use super::numa::{MAX_NODES, Nodes};
 /// and short because nodes may share their cores.
 const SPIN: Duration = Duration::from_micros(100);
 
+/// A counter with a cache line to itself, so that writing it disturbs no reader of another.
+#[derive(Default)]
+#[repr(align(64))]
+struct OwnLine(AtomicUsize);
+
 struct Job<'a> {
     body: &'a (dyn Fn(Range<usize>) + Sync),
     count: usize,
     threads: usize,
     /// The number of runs that the loop is cut into, one for each NUMA node.
     runs: usize,
-    /// How many indices of each run have been claimed.
-    taken: [AtomicUsize; MAX_NODES],
+    /// How many ranges of each run have been claimed.
+    claims: [OwnLine; MAX_NODES],
     panicked: AtomicBool,
 }
 
@@ -38,8 +43,16 @@ impl Job<'_> {
                 (run * length, length.min(self.count.saturating_sub(run * length)));
             let end =
                 |start: usize| start + ((count - start) * self.runs / (2 * self.threads)).max(1);
-            let claim = |start: usize| (start < count).then(|| end(start).min(count));
-            while let Ok(start) = self.taken[run].fetch_update(SeqCst, SeqCst, claim) {
+            // A claim is a range's number, so that no thread has to try again.
+            let (mut number, mut start) = (0, 0);
+            loop {
+                let claim = self.claims[run].0.fetch_add(1, SeqCst);
+                while number < claim && start < count {
+                    (number, start) = (number + 1, end(start));
+                }
+                if start >= count {
+                    break;
+                }
                 let range = first + start..first + end(start).min(count);
                 if catch_unwind(AssertUnwindSafe(|| (self.body)(range))).is_err() {
                     self.panicked.store(true, SeqCst);
@@ -55,9 +68,10 @@ struct Shared {
     /// The current job, or null. A job stays alive until this is null again and `active_workers`
     /// has been zero.
     job: AtomicPtr<Job<'static>>,
-    active_workers: AtomicUsize,
+    active_workers: OwnLine,
+    parked_workers: OwnLine,
     /// A counter that the caller raises to wake the workers.
-    generation: AtomicUsize,
+    generation: OwnLine,
     closed: AtomicBool,
     nodes: Nodes,
 }
@@ -67,20 +81,25 @@ impl Shared {
         let (mut seen, node) = (0, self.nodes.current());
         while !self.closed.load(SeqCst) {
             let idle_since = Instant::now();
-            while self.generation.load(SeqCst) == seen {
+            while self.generation.0.load(SeqCst) == seen {
                 if idle_since.elapsed() < SPIN {
                     thread::yield_now();
-                } else {
+                    continue;
+                }
+                // The caller either sees this count, or has raised the generation already.
+                self.parked_workers.0.fetch_add(1, SeqCst);
+                if self.generation.0.load(SeqCst) == seen {
                     thread::park();
                 }
+                self.parked_workers.0.fetch_sub(1, SeqCst);
             }
-            seen = self.generation.load(SeqCst);
-            self.active_workers.fetch_add(1, SeqCst);
+            seen = self.generation.0.load(SeqCst);
+            self.active_workers.0.fetch_add(1, SeqCst);
             // SAFETY: this worker counted itself as active before it read the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
                 job.work(node);
             }
-            self.active_workers.fetch_sub(1, SeqCst);
+            self.active_workers.0.fetch_sub(1, SeqCst);
         }
     }
 }
@@ -132,14 +151,14 @@ impl Pool {
             count,
             threads: self.threads(),
             runs: self.nodes().count(),
-            taken: Default::default(),
+            claims: Default::default(),
             panicked: AtomicBool::new(false),
         };
         self.shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.wake(count - 1);
         job.work(self.nodes().current());
         self.shared.job.store(std::ptr::null_mut(), SeqCst);
-        while self.shared.active_workers.load(SeqCst) > 0 {
+        while self.shared.active_workers.0.load(SeqCst) > 0 {
             thread::yield_now();
         }
         drop(guard);
@@ -147,8 +166,10 @@ impl Pool {
     }
 
     fn wake(&self, workers: usize) {
-        self.shared.generation.fetch_add(1, SeqCst);
-        self.workers.iter().take(workers).for_each(|worker| worker.thread().unpark());
+        self.shared.generation.0.fetch_add(1, SeqCst);
+        if self.shared.parked_workers.0.load(SeqCst) > 0 {
+            self.workers.iter().take(workers).for_each(|worker| worker.thread().unpark());
+        }
     }
 }
 

@@ -9,8 +9,9 @@ use std::array::from_fn;
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use super::attention::{BLOCK_PAGES, BLOCK_TOKENS, TILE_QUERIES, Tile};
+use super::attention::{BLOCK_PAGES, BLOCK_TOKENS, Scores, TILE_QUERIES, Tile, pass_scores};
 use super::math::{max_lanes, sum_lanes};
+use super::passes::{Lanes, Pass};
 use super::prefetch::prefetch;
 use super::q8_cache::{Head, SHORT_SUM_LIMIT, code_query, runs};
 use super::simd::{LANES, Quads, RUN, Simd, kernel};
@@ -24,7 +25,6 @@ const LEAST_WEIGHT: f32 = 1e-30;
 const _: () = assert!(BLOCK_PAGES == RUN && PAGE_TOKENS == 4 * RUN);
 
 type Block<'a> = [Head<'a>; BLOCK_PAGES];
-type Scores = [[f32; LANES]; BLOCK_PAGES];
 
 /// A query's running softmax.
 struct Softmax {
@@ -143,12 +143,13 @@ fn add_values<S: Simd, const Q: usize, const C: usize>(
     next: Option<&Block>,
     codes: &[[[u32; BLOCK_PAGES]; Q]; RUN],
     scales: [f32; Q],
+    own: &Range<usize>,
     out: &mut [[f32; LANES]],
 ) {
     let vectors = out.len() / Q;
-    for first in (0..vectors).step_by(C) {
+    for first in own.clone().step_by(C) {
         // Where fewer are left, the last is repeated.
-        let columns: [usize; C] = from_fn(|c| (first + c).min(vectors - 1));
+        let columns: [usize; C] = from_fn(|c| (first + c).min(own.end - 1));
         let values: [[_; RUN]; C] = from_fn(|c| from_fn(|page| &block[page].values[columns[c]]));
         let mut sums = [[simd.words(0); C]; Q];
         for group in 0..RUN {
@@ -160,7 +161,7 @@ fn add_values<S: Simd, const Q: usize, const C: usize>(
         }
         for q in 0..Q {
             for c in 0..C {
-                if first + c < vectors {
+                if first + c < own.end {
                     let (out, sum) =
                         (&mut out[q * vectors + first + c], simd.to_floats(sums[q][c]));
                     *out = simd.store(simd.fma(sum, simd.splat(scales[q]), simd.load(out)));
@@ -186,7 +187,8 @@ fn find_block<'a>(tile: &Tile<'a>, index: usize, visible: &Range<usize>) -> Bloc
 fn attend_as<S: Simd, const Q: usize, const C: usize>(
     simd: S,
     tile: &Tile,
-    out: &mut [[f32; LANES]],
+    pass: &mut Pass,
+    out: &mut [Lanes],
 ) {
     let (runs, count) = (runs(tile.shape.head_width), tile.queries.len().next_multiple_of(Q));
     let out = &mut out[..count * runs];
@@ -208,11 +210,12 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
     out.fill([0.0; LANES]);
 
     let visible = softmaxes[0].visible.start..softmaxes[count - 1].visible.end;
-    let blocks = visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS);
+    let blocks = pass.blocks(visible.start / BLOCK_TOKENS..visible.end.div_ceil(BLOCK_TOKENS));
+    let own_vectors = pass.vectors(runs);
     let mut following = find_block(tile, blocks.start, &visible);
     let (mut scores, mut weights) =
         ([[[0.0; LANES]; BLOCK_PAGES]; Q], [[[0; BLOCK_PAGES]; Q]; RUN]);
-    for index in blocks {
+    for index in blocks.clone() {
         let (block, start) = (
             std::mem::replace(&mut following, find_block(tile, index + 1, &visible)),
             index * BLOCK_TOKENS,
@@ -229,7 +232,12 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
             {
                 continue;
             }
-            score::<S, Q, C>(simd, &block, next, codes, queries, &mut scores);
+            if !matches!(pass, Pass::Values { .. }) {
+                score::<S, Q, C>(simd, &block, next, codes, queries, &mut scores);
+            }
+            if !pass_scores(pass, index - blocks.start, &mut scores) {
+                continue;
+            }
             let mut scales = [0.0; Q];
             for (q, out) in out.chunks_exact_mut(runs).enumerate() {
                 let (scale, codes) = queries[q].weigh(simd, &block, start, &mut scores[q], out);
@@ -238,7 +246,7 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
                     weights[group][q] = from_fn(|page| codes[page][group]);
                 }
             }
-            add_values::<S, Q, C>(simd, &block, next.take(), &weights, scales, out);
+            add_values::<S, Q, C>(simd, &block, next.take(), &weights, scales, &own_vectors, out);
         }
     }
 
@@ -251,12 +259,12 @@ fn attend_as<S: Simd, const Q: usize, const C: usize>(
 }
 
 kernel! {
-    pub(super) fn attend_tile(simd, tile: &Tile, out: &mut [[f32; LANES]]) {
+    pub(super) fn attend_tile(simd, tile: &Tile, pass: &mut Pass, out: &mut [Lanes]) {
         match (tile.queries.len(), S::WIDE) {
-            (..=2, true) => attend_as::<S, 2, 4>(simd, tile, out),
-            (..=2, false) => attend_as::<S, 2, 1>(simd, tile, out),
-            (_, true) => attend_as::<S, TILE_QUERIES, 4>(simd, tile, out),
-            (_, false) => attend_as::<S, TILE_QUERIES, 1>(simd, tile, out),
+            (..=2, true) => attend_as::<S, 2, 4>(simd, tile, pass, out),
+            (..=2, false) => attend_as::<S, 2, 1>(simd, tile, pass, out),
+            (_, true) => attend_as::<S, TILE_QUERIES, 4>(simd, tile, pass, out),
+            (_, false) => attend_as::<S, TILE_QUERIES, 1>(simd, tile, pass, out),
         }
     }
 }

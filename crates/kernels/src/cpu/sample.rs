@@ -124,6 +124,7 @@ fn adjusted<'a>(logits: &'a [f32], sampler: &Sampler) -> Cow<'a, [f32]> {
     logits
 }
 
+/// `weights` come in as those of `logits` at temperature 1.
 fn choose(isa: Isa, logits: &[f32], sampler: &Sampler, weights: &mut [f32]) -> u32 {
     let logits = adjusted(logits, sampler);
     let largest = largest(isa, &logits);
@@ -133,7 +134,9 @@ fn choose(isa: Isa, logits: &[f32], sampler: &Sampler, weights: &mut [f32]) -> u
     }
 
     // The likeliest token has weight 1, so it survives every filter.
-    exponentiate(isa, &logits, largest, sampler.temperature, weights);
+    if sampler.temperature != 1.0 || matches!(logits, Cow::Owned(_)) {
+        exponentiate(isa, &logits, largest, sampler.temperature, weights);
+    }
     let candidates = (0..).zip(weights.iter().copied()).filter(|&(_, weight)| weight > 0.0);
     // A list of a whole vocabulary takes longer to make than all the rest.
     let token = if sampler.top_k > 0 || sampler.top_p < 1.0 {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::cache::{Cache, HalfVector};
 use super::gathered::{self, RowSource, StoredRow};
 use super::handle::Cpu;
+use super::passes::Lanes;
 use super::rows::Rows;
 use crate::batch::{Positions, RowPosition};
 use crate::error::check_shape;
@@ -64,7 +65,13 @@ impl RowSource for Picked<'_> {
     }
 }
 
-pub(super) fn attend(cpu: &Cpu, sparse: &Sparse<Cpu>, qkv: &Rows, out: &mut Rows) -> Result<()> {
+pub(super) fn attend(
+    cpu: &Cpu,
+    sparse: &Sparse<Cpu>,
+    qkv: &Rows,
+    scores: &mut Vec<Lanes>,
+    out: &mut Rows,
+) -> Result<()> {
     let (shape, own) = (&sparse.own.cache.layout.sparse()?, RowsCache::of(&sparse.own)?);
     shape.check("attend", own.batch, qkv.shape(), shape.query_width(), own.cache.pages)?;
     check_shape("attend", "sinks", shape.heads, sparse.sinks.map_or(shape.heads, Vec::len))?;
@@ -77,6 +84,6 @@ pub(super) fn attend(cpu: &Cpu, sparse: &Sparse<Cpu>, qkv: &Rows, out: &mut Rows
     )?;
     let to_value = shape.latent_width.is_none().then_some(shape.kv_heads);
     let source = Picked { own, summaries, picks: sparse.picks, pattern, to_value };
-    gathered::attend(cpu, shape, &source, qkv, sparse.sinks, out);
+    gathered::attend(cpu, shape, &source, qkv, sparse.sinks, scores, out);
     Ok(())
 }

@@ -21,7 +21,16 @@ pub struct Buffer {
 
 impl Buffer {
     pub(super) fn new(queue: &Arc<Queue>, bytes: usize) -> Result<Self> {
-        Ok(Self { address: queue.allocate(bytes.max(1))?, queue: Some(queue.clone()), bytes })
+        Ok(Self::at(queue, queue.allocate(bytes.max(1))?, bytes))
+    }
+
+    /// Takes over an allocation from the driver's pool.
+    pub(super) fn at(queue: &Arc<Queue>, address: Address, bytes: usize) -> Self {
+        Self { address, queue: Some(queue.clone()), bytes }
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// Makes room for `bytes`, and returns the address. The contents are lost if the buffer grows.

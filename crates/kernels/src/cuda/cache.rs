@@ -52,6 +52,18 @@ impl Cache {
         Ok(Self { layout, pages, page_bytes, memory, kernels })
     }
 
+    pub(super) fn resize(&mut self, cuda: &Cuda, pages: usize) -> Result<()> {
+        let memory = Buffer::new(&cuda.queue, pages.saturating_mul(self.page_bytes))?;
+        cuda.queue.copy(
+            self.memory.address,
+            memory.address,
+            pages.min(self.pages) * self.page_bytes,
+        );
+        (self.memory, self.pages) = (memory, pages);
+        // This frees the old pages, whose memory the next layer's cache needs.
+        cuda.queue.finish()
+    }
+
     pub(super) fn kernels(&self) -> Result<[Kernel; 2]> {
         self.kernels.ok_or_else(|| Error::Device("the cache has no kernels".into()))
     }

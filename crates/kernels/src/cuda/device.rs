@@ -1,11 +1,13 @@
 //! The device's traits for [`Cuda`]. Each operation leads to the file that launches its kernel.
 
 use std::borrow::Cow;
+use std::io::Write;
 use std::ops::{Range, RangeInclusive};
 
 use super::batch::Batch;
 use super::buffer::Buffer;
 use super::cache::{self, Cache};
+use super::copier::Copier;
 use super::experts::{self, Experts};
 use super::gate::{self, Routes, Sums};
 use super::handle::Cuda;
@@ -18,8 +20,8 @@ use super::scratch::Scratch;
 use super::{attention, product, recurrence, sample, sparse, streams};
 use crate::{
     AttentionShape, Backend, Balance, ByRow, Collectives, Connections, DeltaWeights, Draw,
-    Encoding, ExpertOps, Filter, GateTerms, Gating, Input, LoadWeights, LoraUpdate, MatrixOps,
-    MatrixShape, MixerOps, Mixing, MlpShape, Norm, Offer, PageFormat, PageLayout, Paged,
+    Encoding, ExpertCopies, ExpertOps, Filter, GateTerms, Gating, Input, LoadWeights, LoraUpdate,
+    MatrixOps, MatrixShape, MixerOps, Mixing, MlpShape, Norm, Offer, PageFormat, PageLayout, Paged,
     PagedCaches, Result, Rope, RowOps, Scored, Segment, Sparse, SparseOps, Squash, StreamOps,
     Swiglu, Tensor, Transfer, WeightFormat,
 };
@@ -55,6 +57,10 @@ impl Backend for Cuda {
 
     fn describe(&self) -> String {
         format!("cuda:{} {}", self.ordinal, self.queue.gpu.name)
+    }
+
+    fn start(&self) -> Result<()> {
+        self.queue.start()
     }
 
     fn finish(&self) -> Result<()> {
@@ -95,7 +101,7 @@ impl LoadWeights for Cuda {
         Mlp::import(self, shape, packed)
     }
 
-    fn export_expert(&self, experts: &Experts, expert: usize, out: &mut Vec<u8>) -> Result<()> {
+    fn export_expert(&self, experts: &Experts, expert: usize, out: &mut dyn Write) -> Result<()> {
         experts.export(expert, out)
     }
 
@@ -127,6 +133,10 @@ impl PagedCaches for Cuda {
 
     fn new_cache(&self, format: PageFormat, pages: usize) -> Result<Cache> {
         Cache::new(self, format, pages)
+    }
+
+    fn resize_cache(&self, cache: &mut Cache, pages: usize) -> Result<()> {
+        cache.resize(self, pages)
     }
 
     fn caches_on_host(&self) -> bool {
@@ -395,6 +405,10 @@ impl ExpertOps for Cuda {
         experts::run_experts(self, experts, lora, input, routes, scratch, out)
     }
 
+    fn add_sums(&self, total: &mut Sums, part: &Sums) -> Result<()> {
+        gate::add_sums(self, total, part)
+    }
+
     fn combine(&self, residual: &mut Rows, sums: &Sums, routes: &Routes, scale: f32) -> Result<()> {
         gate::combine(self, residual, sums, routes, scale)
     }
@@ -429,6 +443,35 @@ impl ExpertOps for Cuda {
 
     fn upload_sums(&self, host: &mut crate::Sums, sums: &mut Sums) -> Result<()> {
         sums.upload(self, host)
+    }
+}
+
+impl ExpertCopies for Cuda {
+    type Copier = Copier;
+
+    fn new_copier(&self) -> Result<Copier> {
+        Copier::new(&self.queue)
+    }
+
+    fn copy_mlp(
+        &self,
+        copier: &mut Copier,
+        shape: MlpShape,
+        spare: Option<Mlp>,
+        export: &dyn Fn(&mut dyn Write) -> Result<()>,
+    ) -> Result<Mlp> {
+        Mlp::copy(self, copier, shape, spare, export)
+    }
+
+    fn run_copies(
+        &self,
+        mlps: &[&Mlp],
+        input: &Operand,
+        routes: &crate::Routes,
+        scratch: &mut Scratch,
+        out: &mut Sums,
+    ) -> Result<()> {
+        experts::run_copies(self, mlps, input, routes, scratch, out)
     }
 }
 

@@ -119,6 +119,21 @@ impl Gpu {
         Ok(result::mem_get_info()?.0 as u64)
     }
 
+    /// Allocates from the driver's pool, which unlike a plain allocation does not round a shard up
+    /// to 2 MiB. Other streams may use the memory once `stream` has been waited for.
+    pub fn allocate(&self, stream: sys::CUstream, bytes: usize) -> Result<Address> {
+        self.bind()?;
+        // SAFETY: callers pass a stream of this GPU that is not being captured.
+        match unsafe { result::malloc_async(stream, bytes) } {
+            Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                let cause =
+                    format!("{bytes} bytes more are needed, and {} are free", self.free_bytes()?);
+                Err(Error::Device(format!("too little GPU memory: {cause}")))
+            }
+            address => Ok(address?),
+        }
+    }
+
     /// Loads the kernels of a module that NVRTC has compiled. They stay for as long as the context.
     pub fn load<const N: usize>(
         &self,

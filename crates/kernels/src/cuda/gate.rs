@@ -32,6 +32,7 @@ mirrored! {
         groups: u32,
         kept_groups: u32,
     }
+    struct AddSums { sums: Address, faulty: Address, part: Address, part_faulty: Address, width: u64 }
     struct Combine {
         residual: RowsView,
         sums: Address,
@@ -60,9 +61,7 @@ impl Routes {
 
     pub(super) fn upload(&mut self, cuda: &Cuda, host: &crate::Routes) -> Result<()> {
         let rows = host.step_exponents.len();
-        host.pairs
-            .iter()
-            .try_for_each(|pair| check_index("upload", "row", pair.row as usize, rows))?;
+        host.check_rows("upload", rows)?;
         self.reshape(cuda, rows, host.pairs.len())?;
         cuda.queue.upload(self.pairs.address, cast_slice(&host.pairs))?;
         cuda.queue.upload(self.step_exponents.address, cast_slice(&host.step_exponents))
@@ -158,6 +157,20 @@ pub(super) fn gate(
     let pairs = RowLayout { address: op.pairs, row_bytes: gating.top_k * size_of::<Pair>() };
     let touches = [op.logits.layout(), op.residual.layout(), given.layout(), pairs];
     cuda.row_op(RowOpKind::Gate, logits.count, logits.width.max(residual.width), op, &touches);
+    Ok(())
+}
+
+pub(super) fn add_sums(cuda: &Cuda, total: &mut Sums, part: &Sums) -> Result<()> {
+    check_shape("add_sums", "rows", total.rows, part.rows)?;
+    check_shape("add_sums", "width", total.width, part.width)?;
+    let op = AddSums {
+        sums: total.values.address,
+        faulty: total.faulty.address,
+        part: part.values.address,
+        part_faulty: part.faulty.address,
+        width: total.width as u64,
+    };
+    cuda.row_op(RowOpKind::AddSums, total.rows, total.width, op, &[]);
     Ok(())
 }
 

@@ -1,8 +1,10 @@
 //! A SwiGLU block's weights and steps, and the dense feed-forward that is made of them.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use super::buffer::Buffer;
+use super::copier::Copier;
 use super::driver::Address;
 use super::handle::Cuda;
 use super::low_rank::{LoraLaunch, LoraWeights, PackedLora, adapt, distinct};
@@ -16,7 +18,9 @@ use super::scratch::Scratch;
 use super::tiles::ProductKernels;
 use crate::format::{BLOCK, PANEL_ROWS};
 use crate::low_rank::LoraShape;
-use crate::{ByRow, LoadWeights, LoraUpdate, MlpShape, Result, Swiglu, Tensor, WeightFormat};
+use crate::{
+    ByRow, Error, LoadWeights, LoraUpdate, MlpShape, Result, Swiglu, Tensor, WeightFormat,
+};
 
 mirrored! {
     struct MlpView {
@@ -52,27 +56,42 @@ impl Mlp {
     ) -> Result<Self> {
         let shape = MlpShape::of(parts, formats, swiglu)?;
         let mut packed = Vec::with_capacity(shape.bytes());
-        cuda.host.load_mlp(parts, formats, swiglu)?.export(&mut packed);
+        cuda.host.load_mlp(parts, formats, swiglu)?.export(&mut packed)?;
         Self::import(cuda, shape, &packed)
     }
 
-    pub(super) fn import(cuda: &Cuda, shape: MlpShape, packed: &[u8]) -> Result<Self> {
-        let (pieces, recovery) = shape.split(packed)?;
+    fn of(cuda: &Cuda, shape: MlpShape, weights: Buffer, recovery: &LoraUpdate) -> Result<Self> {
         let [gate, up, down] = shape.formats.map(|format| cuda.products(format));
-        let (products, weights) = ([gate?, up?, down?], Buffer::default());
+        let products = [gate?, up?, down?];
         let mut mlp = Self { shape, weights, products, recovery: Default::default() };
-        mlp.weights.write(&cuda.queue, pieces)?;
-        mlp.set_recovery(cuda, &recovery).map(|()| mlp)
+        mlp.set_recovery(cuda, recovery).map(|()| mlp)
     }
 
-    pub(super) fn export(&self, queue: &Queue, out: &mut Vec<u8>) -> Result<()> {
-        let start = out.len();
-        out.resize(start + MlpShape { recovery_rank: 0, ..self.shape }.bytes(), 0);
-        queue.download([(self.weights.address, &mut out[start..])])?;
+    pub(super) fn import(cuda: &Cuda, shape: MlpShape, packed: &[u8]) -> Result<Self> {
+        let ((pieces, recovery), mut weights) = (shape.split(packed)?, Buffer::default());
+        weights.write(&cuda.queue, pieces)?;
+        Self::of(cuda, shape, weights, &recovery)
+    }
+
+    pub(super) fn copy(
+        cuda: &Cuda,
+        copier: &mut Copier,
+        shape: MlpShape,
+        spare: Option<Self>,
+        export: &dyn Fn(&mut dyn Write) -> Result<()>,
+    ) -> Result<Self> {
+        let (pieces, recovery) = shape.split(copier.stage(shape.bytes(), export)?)?;
+        let (bytes, spare) = (pieces.len(), spare.map(|mlp| mlp.weights).unwrap_or_default());
+        Self::of(cuda, shape, copier.send(bytes, spare)?, &recovery)
+    }
+
+    pub(super) fn export(&self, queue: &Queue, out: &mut dyn Write) -> Result<()> {
+        let mut packed = vec![0; MlpShape { recovery_rank: 0, ..self.shape }.bytes()];
+        queue.download([(self.weights.address, &mut packed[..])])?;
         for half in self.recovery.iter().filter(|half| half.shape.is_some()) {
-            out.extend_from_slice(bytemuck::cast_slice(half.download(queue)?.words()));
+            packed.extend_from_slice(bytemuck::cast_slice(half.download(queue)?.words()));
         }
-        Ok(())
+        out.write_all(&packed).map_err(Error::Export)
     }
 
     pub(super) fn set_recovery(&mut self, cuda: &Cuda, update: &LoraUpdate) -> Result<()> {
@@ -104,8 +123,7 @@ impl Mlp {
         MlpView { matrices: [gate, up, down], swiglu, expert: expert as u64, recovery }
     }
 
-    pub(super) fn check(&self, lora: &[&LoraWeights], index: usize, input: &Operand) -> Result<()> {
-        self.shape.check_input(input.encoding, input.rows.width)?;
+    pub(super) fn check_lora(&self, lora: &[&LoraWeights], index: usize) -> Result<()> {
         let shapes = LoraShape::of_mlp(self.shape.width, self.shape.inner);
         let check =
             |it: &&LoraWeights| (0..2).try_for_each(|half| it.check(index, half, shapes[half]));
@@ -115,13 +133,13 @@ impl Mlp {
 
 /// The kernels of some matrices' formats, each of them once.
 #[derive(Default)]
-pub(super) struct Formats<'a>(pub Vec<&'a ProductKernels>);
+pub(super) struct Formats(pub Vec<Arc<ProductKernels>>);
 
-impl<'a> Formats<'a> {
-    pub fn add(&mut self, products: &'a [Arc<ProductKernels>]) {
+impl Formats {
+    pub fn add(&mut self, products: &[Arc<ProductKernels>]) {
         for kernels in products {
-            if !self.0.iter().any(|known| std::ptr::eq(*known, &**kernels)) {
-                self.0.push(kernels);
+            if !self.0.iter().any(|known| Arc::ptr_eq(known, kernels)) {
+                self.0.push(kernels.clone());
             }
         }
     }
@@ -203,13 +221,14 @@ pub(super) fn dense(
     scratch: &mut Scratch,
     out: &mut Rows,
 ) -> Result<()> {
-    mlp.check(&distinct(lora), 0, input)?;
+    mlp.shape.check_input(input.encoding, input.rows.width)?;
+    mlp.check_lora(&distinct(lora), 0)?;
     let MlpView { matrices, swiglu, recovery, .. } = mlp.view(0);
     let inner = Inner::reserve(cuda, scratch, input, input.rows.count, mlp.shape.inner)?;
     let launch = lora_launch(cuda, scratch, recovery[0] != 0, lora, input.rows)?;
     let mut formats = Formats::default();
     formats.add(&mlp.products[..2]);
-    for kernels in formats.0 {
+    for kernels in &formats.0 {
         Product { matrices, ..inner.gate_up() }.launch_dense(cuda, kernels, input.rows);
     }
     let launch = launch.map(|launch| LoraLaunch { recovery: recovery[0], ..launch });

@@ -10,6 +10,7 @@ mod batch;
 mod buffer;
 mod cache;
 mod compile;
+mod copier;
 mod device;
 mod driver;
 mod experts;

@@ -6,7 +6,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use bytemuck::Pod;
-use cudarc::driver::{result, sys::CUresult};
+use cudarc::driver::result;
 
 use super::driver::{Address, Gpu, Kernel, Pinned};
 use super::work::{Command, Graphs, Work};
@@ -41,6 +41,8 @@ struct State {
     open_ops: usize,
     /// The buffers that the row operations of the last command touch.
     open_layouts: Vec<RowLayout>,
+    /// Whether the stream has work that has not been waited for.
+    is_running: bool,
     /// The first failure. It lasts, since the work that was lost may be another thread's.
     failure: Option<String>,
 }
@@ -76,34 +78,55 @@ impl State {
 
     fn staged(&mut self, start: usize, bytes: usize) -> &mut [u8] {
         assert!(start + bytes <= STAGING_BYTES);
-        // SAFETY: the GPU uses this memory only within `finish`, which borrows `self` too.
+        // SAFETY: work that has started uses only what was staged before it.
         unsafe { std::slice::from_raw_parts_mut(self.staging.host.add(start), bytes) }
     }
 
-    fn finish(&mut self, gpu: &Gpu) -> Result<()> {
-        if self.failure.is_none() && !self.work.commands.is_empty() {
-            // SAFETY: each operation has checked its arguments, and memory is freed only behind the
-            // work that uses it.
-            let ran = gpu.bind().and_then(|()| unsafe {
-                self.graphs.start(gpu, &self.work, self.staging.host)?;
-                self.free_retired(gpu)?;
-                Ok(result::stream::synchronize(gpu.stream)?)
-            });
-            self.failure = ran.err().map(|error| match error {
+    /// Calls the driver, unless it has failed before.
+    fn drive(&mut self, gpu: &Gpu, call: impl FnOnce(&mut Self) -> Result<()>) {
+        if self.failure.is_none() {
+            self.failure = gpu.bind().and_then(|()| call(self)).err().map(|error| match error {
                 Error::Lost(cause) => cause,
                 other => other.to_string(),
             });
         }
+    }
+
+    fn health(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), |cause| Err(Error::Lost(cause)))
+    }
+
+    fn start(&mut self, gpu: &Gpu) {
+        if !self.work.commands.is_empty() {
+            self.is_running = true;
+            self.drive(gpu, |state| {
+                // SAFETY: each operation has checked its arguments, and memory is freed only behind
+                // the work that uses it.
+                unsafe { state.graphs.start(gpu, &state.work, state.staging.host) }?;
+                state.free_retired(gpu)
+            });
+        }
         self.work.commands.clear();
         self.work.arguments.clear();
-        (self.staged_bytes, self.open_ops) = (0, 0);
-        self.failure.clone().map_or(Ok(()), |cause| Err(Error::Lost(cause)))
+        self.open_ops = 0;
+    }
+
+    fn finish(&mut self, gpu: &Gpu) -> Result<()> {
+        self.start(gpu);
+        if std::mem::take(&mut self.is_running) {
+            // SAFETY: the stream lives as long as `gpu`.
+            self.drive(gpu, |_| Ok(unsafe { result::stream::synchronize(gpu.stream) }?));
+        }
+        self.staged_bytes = 0;
+        self.health()
     }
 
     fn free_retired(&mut self, gpu: &Gpu) -> Result<()> {
         if !self.retired.is_empty() {
             // A graph may hold on to more of an allocation than its address.
             self.graphs.clear();
+            // Another stream gets the memory only once this one has been waited for.
+            self.is_running = true;
         }
         // SAFETY: each address was retired once, and all work that uses it is on the stream.
         Ok(self
@@ -129,6 +152,7 @@ impl Queue {
             retired: Vec::new(),
             open_ops: 0,
             open_layouts: Vec::new(),
+            is_running: false,
             failure: None,
         };
         Ok(Self { state: Mutex::new(state), gpu })
@@ -138,20 +162,16 @@ impl Queue {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Allocates from the driver's pool, which unlike a plain allocation does not round a shard up
-    /// to 2 MiB.
     pub fn allocate(&self, bytes: usize) -> Result<Address> {
-        let _not_capturing = self.lock();
-        self.gpu.bind()?;
-        // SAFETY: the memory is used on this stream only.
-        match unsafe { result::malloc_async(self.gpu.stream, bytes) } {
-            Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                let free = self.gpu.free_bytes()?;
-                let cause = format!("{bytes} bytes more are needed, and {free} are free");
-                Err(Error::Device(format!("too little GPU memory: {cause}")))
-            }
-            address => Ok(address?),
-        }
+        let mut state = self.lock();
+        self.gpu.allocate(self.gpu.stream, bytes).or_else(|_| {
+            // Older drivers take up to 64 kB of the GPU's memory for each launch in a graph.
+            state.start(&self.gpu);
+            state.graphs.clear();
+            state.is_running = true;
+            state.finish(&self.gpu)?;
+            self.gpu.allocate(self.gpu.stream, bytes)
+        })
     }
 
     /// Frees an allocation behind the work that is queued so far.
@@ -220,6 +240,12 @@ impl Queue {
         Ok(())
     }
 
+    pub fn copy(&self, from: Address, to: Address, bytes: usize) {
+        if bytes > 0 {
+            self.lock().push(Command::Copy { from, to, bytes });
+        }
+    }
+
     /// Runs all work so far, zeroes the staging buffer, and copies those zeros over `bytes` bytes
     /// at `to`.
     pub fn wipe(&self, to: Address, bytes: usize) -> Result<()> {
@@ -269,6 +295,12 @@ impl Queue {
         let mut state = self.lock();
         state.finish(&self.gpu)?;
         self.gpu.bind().and_then(|()| borrow())
+    }
+
+    pub fn start(&self) -> Result<()> {
+        let mut state = self.lock();
+        state.start(&self.gpu);
+        state.health()
     }
 
     pub fn finish(&self) -> Result<()> {

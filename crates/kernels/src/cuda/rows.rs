@@ -34,6 +34,7 @@ pub(super) enum RowOpKind {
     AddMixed,
     Balance,
     MatchStreams,
+    AddSums,
 }
 
 mirrored! {

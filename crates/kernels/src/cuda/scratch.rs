@@ -10,6 +10,8 @@ pub struct Scratch {
     pub(super) work: Buffer,
     /// The gate and up projections of a SwiGLU block, as floats.
     pub(super) projected: Buffer,
+    /// The experts and the pairs of a call that runs copies.
+    pub(super) copies: Buffer,
     pub(super) groups: Buffer,
     pub(super) slots: Buffer,
     /// The address of each row's table of LoRA weights.

@@ -37,6 +37,11 @@ pub(super) enum Command {
         staged: usize,
         bytes: usize,
     },
+    Copy {
+        from: Address,
+        to: Address,
+        bytes: usize,
+    },
 }
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
@@ -55,6 +60,9 @@ impl Work {
                 Command::Upload { staged, to, bytes } => {
                     let from = staging.add(staged).cast();
                     Ok(sys::cuMemcpyHtoDAsync_v2(to, from, bytes, gpu.stream).result()?)
+                }
+                Command::Copy { from, to, bytes } => {
+                    Ok(sys::cuMemcpyDtoDAsync_v2(to, from, bytes, gpu.stream).result()?)
                 }
                 Command::Download { from, staged, bytes } => {
                     let to = staging.add(staged).cast();

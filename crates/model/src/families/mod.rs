@@ -114,6 +114,9 @@ pub(crate) fn spec(
     let input =
         FamilyInput { config, formats: Formats::new(weights), has, root: "model", family_of };
     let mut spec = ModelSpec { weights, ..family(input)? };
+    if weights == Weights::Q4Mix {
+        spec.mix_formats();
+    }
     let gguf = gguf.filter(GgufLayout::has_quantized_tensors);
     let stored = spec.stored_formats.clone();
     if chosen.is_none() && (gguf.is_some() || stored.has_exact_formats()) {

@@ -32,7 +32,7 @@ fn sizes_follow_the_format() {
 fn mxfp4_experts_keep_their_stored_size() {
     let config = json!({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}});
     let (weights, biases) = (3 * 2880 * 2880 * 17 / 32, 3 * 2880 * 4);
-    for format in Weights::AT_LOAD {
+    for format in Weights::PLAIN {
         let spec = spec(&config, Some(format), &|_| false).unwrap();
         assert_eq!(spec.expert_bytes(0..1), 36 * 128 * (weights + biases));
     }

@@ -11,6 +11,6 @@ mod tests;
 pub(crate) use self::compressed::CompressedSource;
 pub(crate) use self::located::Located;
 pub(crate) use self::plain::PlainSource;
-pub(crate) use self::random::RandomSource;
+pub(crate) use self::random::{RandomSource, with_skew_bias};
 pub use self::random::{random_affine, random_tensor};
 pub(crate) use self::tensor_source::{TensorSource, read_apart, read_slices};

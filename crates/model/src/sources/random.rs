@@ -42,7 +42,7 @@ pub fn random_tensor(seed: u64, rows: usize, columns: usize) -> trackyard_kernel
     uniform(seed, rows, columns, 0.0, (3.0 / columns as f32).sqrt())
 }
 
-/// Returns random weights in a format that nothing is rounded to.
+/// Returns random weights in an affine format, without rounding any.
 pub fn random_affine(
     format: Affine,
     seed: u64,
@@ -89,8 +89,20 @@ fn random_recovery(shape: MlpShape) -> trackyard_kernels::Result<LoraUpdate> {
     Ok([first?, second?])
 }
 
+/// With biases within this much of zero, and logits of unit size, a gate that chooses 8 of 128
+/// experts gives a cache about Granite's hit rates.
+const GRANITE_SKEW: f32 = 0.75;
+const SKEW_SUFFIX: &str = ".skew";
+
+/// Returns a gate with the bias that [`RandomSource::skew`] scales.
+pub(crate) fn with_skew_bias(gate: &Slice) -> Slice {
+    gate.clone().with_bias(Slice::whole(format!("{}{SKEW_SUFFIX}", gate.tensor), &[gate.outputs()]))
+}
+
 /// A source that needs no files, and gives a slice the same weights every time.
-pub(crate) struct RandomSource;
+pub(crate) struct RandomSource {
+    pub skew: f32,
+}
 
 impl TensorSource for RandomSource {
     fn has(&self, _: &str) -> bool {
@@ -99,7 +111,7 @@ impl TensorSource for RandomSource {
 
     fn locate<'a>(&'a self, slices: &[&'a Slice]) -> Result<Vec<Located<'a>>> {
         let locate = |&slice: &&'a Slice| Located {
-            stored: Box::new(RandomTensor(slice)),
+            stored: Box::new(RandomTensor(slice, self.skew)),
             slices: vec![Slice::whole(&slice.tensor, &[slice.outputs(), slice.inputs()])],
         };
         Ok(slices.iter().map(locate).collect())
@@ -114,8 +126,9 @@ impl TensorSource for RandomSource {
     }
 }
 
-/// A tensor that holds exactly one slice, with a row for each output. The slice is its seed.
-struct RandomTensor<'a>(&'a Slice);
+/// A tensor that holds exactly one slice, with a row for each output. The slice is its seed,
+/// and the number is the source's skew.
+struct RandomTensor<'a>(&'a Slice, f32);
 
 impl StoredTensor for RandomTensor<'_> {
     fn extents(&self, _: &Range<usize>) -> Vec<Extent<'_>> {
@@ -137,6 +150,9 @@ impl StoredTensor for RandomTensor<'_> {
         match (rows.len(), self.0.kept_format) {
             (rows, Some(WeightFormat::Affine(format))) => {
                 random_affine(format, seed.finish(), rows, self.0.inputs())
+            }
+            (1, _) if self.0.tensor.ends_with(SKEW_SUFFIX) => {
+                uniform(seed.finish(), 1, self.0.inputs(), 0.0, GRANITE_SKEW * self.1)
             }
             // A single row is usually a norm's weights, which are near one.
             (1, _) => uniform(seed.finish(), 1, self.0.inputs(), 1.0, 0.5),

@@ -177,11 +177,11 @@ fn whole_rows_of_a_piece_keep_their_codes() {
 fn random_weights_depend_on_the_slice_alone_and_read_nothing() {
     let stacked = Slice::whole("w", &[2, 3, 4]);
     let (first, second) = (stacked.part(0, 3), stacked.part(1, 3));
-    assert!(ranges(&RandomSource, &[&first, &second]).is_empty());
-    let both = values(&RandomSource, &[&first, &second]);
+    assert!(ranges(&RandomSource { skew: 0.0 }, &[&first, &second]).is_empty());
+    let both = values(&RandomSource { skew: 0.0 }, &[&first, &second]);
     assert_ne!(both[0], both[1]);
-    assert_eq!(values(&RandomSource, &[&second]), both[1..]);
-    let transposed = read(&RandomSource, &[&first.transposed()]).remove(0);
+    assert_eq!(values(&RandomSource { skew: 0.0 }, &[&second]), both[1..]);
+    let transposed = read(&RandomSource { skew: 0.0 }, &[&first.transposed()]).remove(0);
     assert_eq!((transposed.rows(), transposed.columns()), (4, 3));
 }
 

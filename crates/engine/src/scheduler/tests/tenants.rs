@@ -72,3 +72,17 @@ fn a_full_cache_preempts_the_tenant_that_holds_most() {
     (0..20).for_each(|_| drop(bench.advance()));
     assert_eq!(Vec::from_iter(bench.scheduler.running.iter().map(|it| it.tenant)), [0, 0, 2]);
 }
+
+#[test]
+fn with_many_experts_only_a_lone_prompt_gets_steps_beyond_the_pause_limit() {
+    let first_step_seconds = |has_many_experts, prompts| {
+        let mut bench = bench(0.0, 0.0, 9999);
+        bench.scheduler.pace = Pace::with_seconds([0.0, 0.45, 0.05, 0.0, 0.0], vec![None]);
+        bench.scheduler.pace.has_many_experts = has_many_experts;
+        (0..prompts).for_each(|_| bench.add(0, vec![0; 1000], 1));
+        bench.advance();
+        bench.seconds
+    };
+    assert!(first_step_seconds(false, 1) < 1.0 && first_step_seconds(true, 2) < 1.0);
+    assert!((2.0..=2.25).contains(&first_step_seconds(true, 1)));
+}

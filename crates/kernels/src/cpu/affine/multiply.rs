@@ -14,7 +14,7 @@ use super::unpack::{SuperBlock, Unpacked, is_wide, zero_point};
 use crate::affine::{Layout, for_affine};
 use crate::cpu::isa::Isa;
 use crate::cpu::multiply::{Tile, add_scaled};
-use crate::cpu::prefetch::Prefetch;
+use crate::cpu::prefetch::{Prefetch, paired_distance};
 use crate::cpu::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
 use crate::operand::Int8Block;
@@ -22,9 +22,6 @@ use crate::{Affine, Operand};
 
 /// The blocks of both panels that are unpacked at a time. They take at most 24 kB.
 const CHUNK_BLOCKS: usize = 16;
-
-/// How far one row's product prefetches ahead in each of its two panels.
-const STREAM_AHEAD_BYTES: usize = 1536;
 
 type Strip = [[f32; LANES]; 2];
 
@@ -153,8 +150,8 @@ kernel! {
         // constant step lets the compiler unroll their prefetches.
         let step_bytes = LANES * layout.bytes() / layout.blocks();
         let mut aheads = [
-            Prefetch::ahead_of(panels[0], nexts[0], STREAM_AHEAD_BYTES, step_bytes),
-            Prefetch::ahead_of(panels[1], nexts[1], STREAM_AHEAD_BYTES, step_bytes),
+            Prefetch::ahead_of(panels[0], nexts[0], paired_distance(), step_bytes),
+            Prefetch::ahead_of(panels[1], nexts[1], paired_distance(), step_bytes),
         ];
         let (mut sums, mut unpacked) = ([[[simd.splat(0.0)]]; 2], Unpacked::ZERO);
         for (index, values) in row.chunks_exact(layout.blocks()).enumerate() {

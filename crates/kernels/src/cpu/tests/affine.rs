@@ -178,13 +178,14 @@ fn an_expert_follows_the_formula_and_survives_its_export() {
 }
 
 #[test]
-fn nothing_is_rounded_to_an_affine_format_and_bad_blocks_are_refused() {
-    let (cpu, format) = (cpu(Isa::fastest(), 1), WeightFormat::Affine(Affine::Q4K));
-    let refusal = |part| cpu.load_matrix(&[part], format).err().unwrap();
+fn most_affine_formats_take_only_their_own_blocks_and_bad_ones_are_refused() {
+    let (cpu, format) = (cpu(Isa::fastest(), 1), WeightFormat::Affine(Affine::Q3K));
     for other in [tensor(&random(1, 256), 256), weights(Affine::Q5K, 1, 1, 256)] {
         assert!(other.rounded(format).is_err());
-        assert!(refusal(other).to_string().contains("--weights"));
+        assert!(cpu.load_matrix(&[other], format).err().unwrap().to_string().contains("--weights"));
     }
+    let format = WeightFormat::Affine(Affine::Q4K);
+    let refusal = |part| cpu.load_matrix(&[part], format).err().unwrap();
     for (scale, offset) in [(f16::NAN, f16::ONE), (f16::ONE, f16::INFINITY)] {
         let bad =
             stored(Affine::Q4K, 1, 256, |_| SuperBlock { scale, offset, ..Default::default() });
@@ -223,4 +224,38 @@ fn columns_keep_their_codes_only_between_whole_blocks() {
 pub(super) fn outputs(cpu: &Cpu, formats: &[Affine]) -> Vec<f32> {
     let matrix = |format| load(cpu, format, weights(format, 1, 20, 256));
     formats.iter().flat_map(|&it| product(cpu, &matrix(it), &random(2, 3 * 256))).collect()
+}
+
+#[test]
+fn floats_round_closely_and_alike_on_every_cpu() {
+    // Three uniform values add up to a bell, as weights do.
+    let bell = |scale: f32| {
+        random(1, 3 * 20 * 512)
+            .chunks(3)
+            .map(|it| scale * it.iter().sum::<f32>())
+            .collect::<Vec<_>>()
+    };
+    // Rounding each span between its extremes would leave errors of 0.075, 0.036 and 0.018.
+    for (format, bound) in [(Affine::Q4K, 0.07), (Affine::Q5K, 0.035), (Affine::Q6K, 0.017)] {
+        let load = |cpu: &Cpu, values: &[f32]| {
+            cpu.load_matrix(&[tensor(values, 512)], WeightFormat::Affine(format))
+        };
+        for scale in [0.005, 30.0] {
+            let mut values = bell(scale);
+            values[..300].fill(0.0);
+            values[512..768].fill(scale);
+            let got = on_every_isa(|cpu| unpacked(&load(cpu, &values).unwrap()));
+            let error =
+                relative_error(&got, &Vec::from_iter(values.iter().map(|&it| f64::from(it))));
+            assert!(error < bound && got[..256] == [0.0; 256], "{format:?} at {scale}: {error}");
+        }
+        for bad in [f32::NAN, f32::INFINITY, 1e30] {
+            let mut values = bell(1.0);
+            values[700] = bad;
+            assert!(
+                matches!(load(&cpu(Isa::fastest(), 1), &values), Err(Error::NonFinite(_))),
+                "{bad}"
+            );
+        }
+    }
 }

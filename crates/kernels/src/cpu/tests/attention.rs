@@ -146,3 +146,22 @@ fn a_page_is_sized_by_its_element_and_refused_without_a_kernel() {
     assert_eq!(cpu.cache_page_bytes(floats), 2 * cpu.cache_page_bytes(halves));
     assert!(cpu.new_cache(floats, 3).err().unwrap().to_string().contains("no kernel reads"));
 }
+
+#[test]
+fn two_passes_over_many_threads_give_the_bits_of_one() {
+    for (heads, kv_heads, head_width, latent_width, window, kv_format) in [
+        (6, 2, 40, None, None, KvFormat::F16),
+        (2, 1, 96, None, Some(300), KvFormat::F16),
+        (6, 2, 40, None, None, KvFormat::Q8),
+        (2, 1, 96, None, Some(300), KvFormat::Q8),
+        (19, 1, 58, Some(37), None, KvFormat::F16),
+    ] {
+        let shape = AttentionShape { heads, kv_heads, head_width, scale: 1.5, latent_width };
+        let qkv = random(7, 400 * shape.qkv_width());
+        let whole = attend(&cpu(Isa::SCALAR, 1), &shape, kv_format, window, &qkv, 400);
+        for (isa, chunk) in Isa::available().into_iter().zip([1, 2].into_iter().cycle()) {
+            let spread = attend(&cpu(isa, 16), &shape, kv_format, window, &qkv, chunk);
+            assert!(spread == whole, "{shape:?} on {isa}");
+        }
+    }
+}

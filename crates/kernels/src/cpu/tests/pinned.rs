@@ -83,7 +83,7 @@ fn an_exported_expert_has_the_bytes_of_the_first_version() {
             weights.with_bias(&tensor(&random(seed + 3, rows), 1)).unwrap()
         });
         let mlp = cpu.load_mlp(&parts, [format; 3], Default::default()).unwrap();
-        mlp.export(&mut bytes);
+        mlp.export(&mut bytes).unwrap();
     }
     assert_eq!(format!("{:x}", Sha256::digest(bytes))[..16], *"3b49bbbb309bd115");
 }

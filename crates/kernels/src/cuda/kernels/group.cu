@@ -9,7 +9,7 @@ struct Grouping {
     const Pair* pairs;
     const i8* step_exponents;
     const Mlp* experts;
-    // The rows that each expert has run, and a copy in host memory.
+    // The rows that each expert has run, and a copy in host memory. Both may be null.
     u64* tokens;
     u64* host_tokens;
     Group* groups;
@@ -41,7 +41,7 @@ INLINE void lay_out_expert(const Grouping& a, Shared& shared, u32 expert) {
         group += (shared.counts[earlier] + most - 1) >> a.log2_group_slots;
     }
     shared.next_slots[expert] = slot;
-    a.host_tokens[expert] = a.tokens[expert] += count;
+    if (a.tokens) a.host_tokens[expert] = a.tokens[expert] += count;
     for (u32 done = 0; done < count; done += most) {
         a.groups[group++] = {a.experts[expert], slot + done, min(most, count - done)};
     }

@@ -350,6 +350,20 @@ struct Gate {
     }
 };
 
+struct AddSums {
+    u64* sums;
+    u8* faulty;
+    const u64* part;
+    const u8* part_faulty;
+    u64 width;
+
+    INLINE void run() const {
+        const u64 first = blockIdx.x * width;
+        FOR_EACH (column, width) sums[first + column] += part[first + column];
+        if (threadIdx.x == 0) faulty[blockIdx.x] |= part_faulty[blockIdx.x];
+    }
+};
+
 struct Combine {
     Rows residual;
     const i64* sums;
@@ -385,7 +399,8 @@ struct RowOp {
         APPEND_ROWS,
         ADD_MIXED,
         BALANCE,
-        MATCH_STREAMS
+        MATCH_STREAMS,
+        ADD_SUMS
     } kind;
     union {
         Normalize normalize;
@@ -405,6 +420,7 @@ struct RowOp {
         AddMixed add_mixed;
         Balance balance;
         MatchStreams match_streams;
+        AddSums add_sums;
     };
 };
 static_assert(sizeof(RowOp) == ROW_OP_BYTES, "the host lays operations out differently");
@@ -435,6 +451,7 @@ KERNEL(rows, RowOps) {
             case RowOp::ADD_MIXED: op.add_mixed.run(); break;
             case RowOp::BALANCE: op.balance.run(); break;
             case RowOp::MATCH_STREAMS: op.match_streams.run(); break;
+            case RowOp::ADD_SUMS: op.add_sums.run(); break;
         }
         __syncthreads();
     }
