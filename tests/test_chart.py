@@ -97,6 +97,27 @@ def test_tracks_get_the_draft_model():
     assert other["TRACKYARD_DRAFT_LAYER"] == "true" and "TRACKYARD_DRAFT_MODEL" not in other
 
 
+@pytest.mark.parametrize(("value", "expected"), [("", None), (0, "0"), ("8GiB", "8GiB")])
+def test_tracks_get_the_size_of_the_expert_cache(value, expected):
+    found = deployments(render({"tracks": {"expertCache": value}}))["track"]
+    assert variables(found).get("TRACKYARD_EXPERT_CACHE") == expected
+
+
+def test_nccls_ports_are_open_only_between_tracks_that_use_it():
+    def policies(objects):
+        return [o["spec"] for o in objects if o["kind"] == "NetworkPolicy"]
+
+    values = {"networkPolicy": {"enabled": True}}
+    objects = render(values | {"tracks": {"sync": "nccl", "device": "cuda"}})
+    [added] = (it for it in policies(objects) if it not in policies(render(values)))
+    tracks = deployments(objects)["track"]
+    assert variables(tracks)["TRACKYARD_SYNC"] == "nccl"
+    [rule] = added["ingress"]
+    assert (
+        [added["podSelector"]] == [it["podSelector"] for it in rule["from"]] == [tracks["selector"]]
+    )
+
+
 def test_only_tracks_mount_the_volume_for_prefixes_and_may_write_to_it():
     tracks = {"prefixVolume": {"nfs": {}}, "prefixVolumeSize": "9GiB", "sharePrefixes": "never"}
     found = deployments(render({"tracks": tracks, "model": {"kvFormat": "q8"}}))

@@ -13,7 +13,7 @@ model:
   # The model's branch, tag or commit. By default, routers take the commit that running ones serve,
   # or else `main`.
   revision: ""
-  # The weight format: bf16, q8, q4 or stored. The default is q8, stored for a model in GGUF, INT4 or
+  # The weight format: bf16, q8, q4, q4_mix or stored. The default is q8, stored for a model in GGUF, INT4 or
   # NVFP4, or the format that the model is compressed to.
   weights: ""
   # The format of the KV cache: f16, or q8, which is smaller and faster but only for tracks on CPUs.
@@ -134,6 +134,12 @@ tracks:
   draftWeights: ""
   # Whether the checkpoint's layer for multi-token prediction may take memory from the context.
   draftLayer: false
+  # The most memory for copies of hot experts, such as 8GiB, or "0" for none. By default, a GPU track
+  # gives them all that its KV cache does not use. See docs/gpu.md.
+  expertCache: ""
+  # How the pods of a group exchange states: quic or nccl. With nccl, the network policy lets tracks
+  # reach each other on any TCP port, and that traffic is neither encrypted nor authenticated.
+  sync: quic
   # When cached prefixes travel between tracks: ahead, on-demand or never.
   sharePrefixes: ahead
   # A volume source that keeps prefixes across restarts, and each pod's size limit there, such as

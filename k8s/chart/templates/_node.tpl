@@ -69,6 +69,10 @@ TRACKYARD_GRAMMAR_MEMORY: {{ $values.grammarMemory | quote }}
 TRACKYARD_EXPERT_WAIT: {{ $values.holdSeconds }}
 TRACKYARD_KV_FORMAT: {{ $values.model.kvFormat | quote }}
 TRACKYARD_SHARE_PREFIXES: {{ .node.sharePrefixes | quote }}
+TRACKYARD_EXPERT_CACHE: {{ .node.expertCache | toString | quote }}
+{{- if eq .node.sync "nccl" }}
+TRACKYARD_SYNC: nccl
+{{- end }}
 {{- if .node.draftModel }}
 TRACKYARD_DRAFT_MODEL: {{ .node.draftModel | quote }}
 TRACKYARD_DRAFT_WEIGHTS: {{ .node.draftWeights | quote }}

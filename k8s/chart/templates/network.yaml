@@ -25,4 +25,22 @@ spec:
       {{- with $policy.monitors }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
+{{- if eq .Values.tracks.sync "nccl" }}
+{{- $tracks := include "trackyard.selector" (dict "root" . "role" "track") }}
+---
+# NCCL picks its own ports and authenticates nobody, so only tracks may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {{- include "trackyard.metadata" (list . "nccl") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- $tracks | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - {port: 1024, endPort: 65535, protocol: TCP}
+      from:
+        - podSelector:
+            matchLabels: {{- $tracks | nindent 14 }}
+{{- end }}
 {{- end }}
