@@ -1,15 +1,11 @@
 """The speed of this machine's memory."""
 
-import time
-from concurrent.futures import ThreadPoolExecutor
+import json
 
-import numpy as np
+from tests.harness import run
 
 
 def read_rate(threads: int) -> float:
-    """Bytes per second that a plain loop gets from memory."""
-    arrays = [np.ones(512 << 20, np.uint8) for _ in range(threads)]
-    with ThreadPoolExecutor(threads) as pool:
-        start = time.perf_counter()
-        list(pool.map(lambda array: [array.max() for _ in range(8)], arrays))
-    return 8 * sum(array.nbytes for array in arrays) / (time.perf_counter() - start)
+    """Returns the bytes per second of the fastest loop that `doctor` has."""
+    report = json.loads(run("doctor", "--only=memory", "--json", "--threads", threads).stdout)
+    return float(report["speeds"][0]["bytes"] / report["speeds"][0]["seconds"])

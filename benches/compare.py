@@ -1,160 +1,161 @@
-"""Trackyard beside llama.cpp on Granite, in alternation and with the same threads.
+"""Trackyard beside the faster of llama.cpp and ik_llama.cpp, all on the same GGUF files.
 
-benches/README.md says how to build the peer and run this. It needs matplotlib.
+benches/README.md says how to build the peers and run this.
 """
 
 import argparse
 import json
-import os
+import random
+import re
+import subprocess
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
-from statistics import median
 
-import matplotlib.pyplot as plt
+from tests.harness import Node, request, run, serve
 
-from tests.harness import GRANITE, Cluster, run, serve
-
-from . import granite
 from .bandwidth import read_rate
-from .llama_cpp import LlamaCpp
+from .gguf_models import add_model_flags, models
 from .workloads import (
     DECODE,
-    DEEP,
+    LONG_PREFILL,
     NO_CACHE_OR_DRAFTS,
     PREFILL,
     STREAMS,
+    THREADS,
+    VOCABULARY,
     Comparison,
     Workload,
     alternate,
-    speed,
+    table_row,
 )
 
-FORMATS = ["q8", "q4"]
-# Each target is a ratio of speeds, with one for each of `FORMATS`.
-AGAINST_PEER = {DECODE: (1.4, 1.5), PREFILL: (3, 2.5), STREAMS: (3, 2), DEEP: (1.7, 2)}
-AGAINST_RPC = (3, 4)
-AGAINST_ITSELF = {DECODE: (0.8, 0.7), PREFILL: (0.85, 0.85), STREAMS: (0.85, 0.85)}
-# With AVX2, this target holds for all but one stream's decode in one process.
-LEAST_TARGET = 1.2
+WORKLOADS = {"decode": DECODE, "prefill": PREFILL, "long": LONG_PREFILL, "streams": STREAMS}
+Q8_CACHE = "-ctk q8_0 -ctv q8_0"
+# Each setting is written for llama-bench, and then for llama-batched-bench.
+SETTINGS = {
+    "llama.cpp": [("-fa on", "-fa on"), ("-fa off", "-fa off")],
+    "ik_llama.cpp": [
+        ("-fa 1 -rtr 1 -thp 1", "-rtr -thp"),
+        (f"-fa 1 -rtr 1 -muge 1 -mqkv 1 {Q8_CACHE}", f"-rtr -muge -mqkv {Q8_CACHE}"),
+        ("-fa 1 -rtr 0 -thp 1 -muge 1 -mqkv 1", "-thp -muge -mqkv"),
+    ],
+}
+NO_WARM_UP = {"llama.cpp": "--no-warmup", "ik_llama.cpp": "-w 0"}
+# A setting's trial is a shorter run of the same kind.
+TRIALS = {
+    DECODE: Workload("", 1, 32),
+    PREFILL: PREFILL,
+    LONG_PREFILL: PREFILL,
+    STREAMS: Workload("", 4, 12, streams=16),
+}
 
 
-@dataclass
-class Row:
-    weights: str
+@dataclass(frozen=True)
+class Peer:
     name: str
-    # The threads and replicas of Trackyard's processes, and what it is set against.
-    layout: str
-    speeds: Comparison
-    target: float
-    bandwidth_share: float | None = None
+    programs: Path
+    flags: str
+    batched_flags: str
 
-    def __str__(self) -> str:
-        verdict = f"{self.target}{', missed' * (self.speeds.ratio < self.target)}"
-        share = f"{self.bandwidth_share:.0%}" if self.bandwidth_share else ""
-        cells = [f"`{self.weights}` {self.name}", self.layout, str(self.speeds), verdict, share]
-        return f"| {' | '.join(cells)} |"
+    def output(self, program: str, model: Path, flags: str) -> str:
+        command: list[Path | str] = [self.programs / program, "-m", model]
+        # ik_llama.cpp leaves a log in the folder that it runs in.
+        done = subprocess.run(
+            [*command, *f"-t {THREADS} {flags}".split()], capture_output=True, cwd=self.programs
+        )
+        return (done.stdout + done.stderr).decode(errors="replace")
+
+    def speed(self, model: Path, workload: Workload) -> float:
+        """Returns 0 if the peer cannot run the model with these flags."""
+        prompt, decoded, streams = workload.prompt_tokens, workload.decoded_tokens, workload.streams
+        if streams > 1:
+            sizes = f"-c 4096 -npp {prompt} -ntg {decoded} -npl {streams} {self.batched_flags}"
+            rows = self.output("llama-batched-bench", model, sizes).replace(" ", "").splitlines()
+            found = [row.split("|")[8] for row in rows if row.startswith(f"|{prompt}|")]
+        else:
+            sizes = f"-p 0 -n {decoded}" if decoded else f"-p {prompt} -n 0"
+            if workload == LONG_PREFILL:
+                sizes += f" -ub 2048 {NO_WARM_UP[self.name]}"
+            output = self.output("llama-bench", model, f"{sizes} {self.flags} -r 1 -o json")
+            found = re.findall(r'"avg_ts": ([\d.]+)', output)
+        return float(found[0]) if found else 0
 
 
-def bytes_per_token(weights: str, workload: Workload) -> float:
-    plan = run("plan", "--model", GRANITE, "--weights", weights, "--memory=8GB", "--json")
-    sizes = json.loads(plan.stdout)
-    context = workload.prompt_tokens + workload.decoded_tokens / 2
-    return float(sizes["weight_bytes_per_token"] + context * sizes["kv_bytes_per_token"])
+def own_speed(node: Node, workload: Workload) -> float:
+    """The prompts are random tokens, as the peers' are. Nothing is streamed, since a client that
+    reads each token would take time from the cores that compute."""
+    decoded, streams = workload.decoded_tokens, workload.streams
+
+    def seconds(tokens: int) -> float:
+        prompts = [
+            random.choices(range(VOCABULARY), k=workload.prompt_tokens) for _ in range(streams)
+        ]
+        body = {"prompt": prompts, "max_tokens": tokens, "temperature": 1, "ignore_eos": True}
+        start = time.perf_counter()
+        status, text = request(f"{node.url}/v1/completions", json.dumps(body).encode(), 3600)
+        assert status == 200, text
+        return time.perf_counter() - start
+
+    prefill = seconds(1)
+    if decoded:
+        return streams * decoded / (seconds(decoded + 1) - prefill)
+    return streams * workload.prompt_tokens / prefill
 
 
-def split_layout(threads: int) -> str:
-    return f"{threads} + 2 × {threads // 2} threads, 2 replicas"
+def bytes_per_step(model: Path) -> float:
+    plan = json.loads(run("plan", "--model", model, "--memory=64GB", "--json").stdout)
+    context = DECODE.decoded_tokens / 2
+    return float(plan["weight_bytes_per_token"] + context * plan["kv_bytes_per_token"])
 
 
-def against_peer(weights: str, options: argparse.Namespace) -> Iterator[Row]:
-    column, threads = FORMATS.index(weights), len(os.sched_getaffinity(0))
-    peer = LlamaCpp(options.llama_cpp, options.ggufs / f"{weights}.gguf", threads)
-    isa, is_avx2 = [f"--isa={options.isa}"] * bool(options.isa), options.isa == "avx2"
-    alone, split = f"{threads} threads", split_layout(threads)
-    with (
-        serve(GRANITE, "--weights", weights, *NO_CACHE_OR_DRAFTS, *isa) as node,
-        Cluster() as cluster,
-    ):
-        router = granite.on_shared_cores(cluster, weights, *isa)
-        for each in [node.ready(), router]:
-            speed(each, PREFILL)
-        for workload, targets in AGAINST_PEER.items():
-            with ExitStack() as stack:
-                runs: dict[str, Callable[[], float]] = {"peer": peer.best(stack, workload)}
-                runs["ours"] = partial(speed, node, workload)
-                if workload == DECODE:
-                    runs["split"] = partial(speed, router, workload)
-                    runs["rpc"] = replace(peer, has_remote_experts=True).best(stack, DECODE)
-                if workload in [DECODE, DEEP]:
-                    runs["memory"] = partial(read_rate, threads)
-                found = alternate(runs, options.rounds)
-
-            target = LEAST_TARGET if is_avx2 and workload != DECODE else targets[column]
-            row = Row(
-                weights, workload.name, alone, Comparison(found["ours"], found["peer"]), target
-            )
+def rows(model: Path, peers: list[Peer], options: argparse.Namespace) -> Iterator[str]:
+    isa, best = [f"--isa={options.isa}"] * bool(options.isa), {}
+    with serve(model, *NO_CACHE_OR_DRAFTS, *isa) as node:
+        own_speed(node.ready(), PREFILL)
+        for workload in (WORKLOADS[name] for name in options.workloads):
+            if (trial := TRIALS[workload]) not in best:
+                best[trial] = max(peers, key=lambda peer: peer.speed(model, trial))
+            peer, share = best[trial], ""
+            runs: dict[str, Callable[[], float]] = {
+                "ours": partial(own_speed, node, workload),
+                "peer": partial(peer.speed, model, workload),
+            }
+            if workload == DECODE:
+                runs["memory"] = partial(read_rate, THREADS)
+            found = alternate(runs, 1 if workload == LONG_PREFILL else options.rounds)
+            assert all(found["peer"]), f"no peer runs {model}"
             if "memory" in found:
-                read = median(found["ours"]) * bytes_per_token(weights, workload)
-                row.bandwidth_share = read / median(found["memory"])
-            yield row
-            if "rpc" in found:
-                speeds = Comparison(found["split"], found["rpc"])
-                target = LEAST_TARGET if is_avx2 else AGAINST_RPC[column]
-                yield Row(weights, "decode, against RPC", split, speeds, target)
-
-
-def against_itself(weights: str, options: argparse.Namespace) -> Iterator[Row]:
-    threads, isa = len(os.sched_getaffinity(0)), [f"--isa={options.isa}"] * bool(options.isa)
-    with (
-        serve(GRANITE, "--weights", weights, *NO_CACHE_OR_DRAFTS, *isa) as node,
-        Cluster() as cluster,
-    ):
-        servers = {"split": granite.on_shared_cores(cluster, weights, *isa), "one": node.ready()}
-        for each in servers.values():
-            speed(each, PREFILL)
-        for workload, targets in AGAINST_ITSELF.items():
-            runs = {name: partial(speed, each, workload) for name, each in servers.items()}
-            speeds = Comparison(*alternate(runs, options.rounds).values())
-            name, target = f"{workload.name}, against one process", targets[FORMATS.index(weights)]
-            yield Row(weights, name, split_layout(threads), speeds, target)
-
-
-def plot(rows: list[Row], path: Path) -> None:
-    figure, panel = plt.subplots(figsize=(8, 0.8 + 0.27 * len(rows)), layout="constrained")
-    names = [f"{row.weights} {row.name}" for row in rows]
-    colours = ["#b8c4d0" if row.weights == "q8" else "#7f95ab" for row in rows]
-    panel.barh(names, [row.speeds.ratio for row in rows], color=colours)
-    lows, highs = ([row.speeds.ratios[end] for row in rows] for end in [0, -1])
-    panel.hlines(range(len(rows)), lows, highs, color="#33475b")
-    targets = [row.target for row in rows]
-    panel.plot(targets, names, "|", color="#c2452d", ms=12, mew=2, label="target")
-    panel.set(xlabel="times as fast as llama.cpp, or as one process")
-    panel.invert_yaxis()
-    panel.legend()
-    figure.savefig(path, dpi=100)
+                steps_per_byte = Comparison(found["ours"], found["memory"]).ratio
+                share = f"{steps_per_byte * bytes_per_step(model):.0%}"
+            speeds = Comparison(found["ours"], found["peer"])
+            yield table_row(model.stem, workload.name, speeds, share, f"{peer.name} {peer.flags}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, help="its build/bin folder; else it is left out")
-    parser.add_argument("--ggufs", type=Path, default=Path(), help="has q8.gguf and q4.gguf")
-    parser.add_argument("--weights", nargs="+", choices=FORMATS, default=FORMATS)
-    parser.add_argument("--isa", help="for Trackyard; build the peer for the same")
+    add_model_flags(parser)
+    parser.add_argument("--llama-cpp", type=Path, help="its build/bin folder")
+    parser.add_argument("--ik-llama-cpp", type=Path, help="its build/bin folder")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--isa", help="for Trackyard; build the peers for the same")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plot", type=Path, default=Path("compare.png"))
-    options, rows = parser.parse_args(), []
-    print("| Tokens/s | Layout | Trackyard | The other | Ratio | Range | Target | Of bandwidth |")
-    print("| --- " * 8 + "|")
-    for weights in options.weights:
-        beside_peer = against_peer(weights, options) if options.llama_cpp else []
-        for row in chain(beside_peer, against_itself(weights, options)):
+    options = parser.parse_args()
+    folders = {"llama.cpp": options.llama_cpp, "ik_llama.cpp": options.ik_llama_cpp}
+    peers = [
+        Peer(name, at.resolve(), *flags)
+        for name, at in folders.items()
+        if at
+        for flags in SETTINGS[name]
+    ]
+    if not peers:
+        parser.error("give --llama-cpp, --ik-llama-cpp or both")
+    print("| File | Tokens/s | Trackyard | The faster peer | Ratio | Range | Of bandwidth | Peer |")
+    for model in models(options):
+        for row in rows(model.resolve(), peers, options):
             print(row, flush=True)
-            rows.append(row)
-    plot(rows, options.plot)
 
 
 if __name__ == "__main__":

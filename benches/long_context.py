@@ -12,11 +12,10 @@ from pathlib import Path
 
 from tests.harness import serve
 
+from .compare import Q8_CACHE
 from .gguf_models import add_model_flags, models
-from .gguf_speed import THREADS, VOCABULARY, table_row
-from .workloads import NO_CACHE_OR_DRAFTS, arrivals
+from .workloads import NO_CACHE_OR_DRAFTS, THREADS, VOCABULARY, arrivals, table_row
 
-Q8_CACHE = "-ctk q8_0 -ctv q8_0"
 SETTINGS = {
     "llama.cpp": ["-fa on", f"-fa on {Q8_CACHE}"],
     "ik_llama.cpp": ["-rtr -muge -mqkv", f"-rtr -muge -mqkv {Q8_CACHE}"],
@@ -72,6 +71,7 @@ def best_peers(model: Path, peers: list[Peer], tokens: int) -> set[Peer]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_flags(parser)
+    parser.add_argument("--llama-cpp", type=Path, help="its build/bin folder")
     parser.add_argument("--ik-llama-cpp", type=Path, help="its build/bin folder")
     parser.add_argument("--tokens", type=int, nargs="+", default=[16_000])
     parser.add_argument("--trial-tokens", type=int, default=3000, help="0 runs every setting")

@@ -19,6 +19,9 @@ KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, list: Kind.ARRA
 
 
 class RandomFile:
+    # If this is set, all quantized tensors get it.
+    only_type: Type | None = None
+
     def __init__(self, tokenizer: Path) -> None:
         self.fields, self.random = gguf.GGUFReader(tokenizer).fields, np.random.default_rng(0)
 
@@ -53,6 +56,8 @@ class RandomFile:
             self.writer.add_key_value(name, value, KINDS[type(value)])
 
     def add(self, name: str, kind: Type, *shape: int, gain: float = 1) -> None:
+        if self.only_type and kind != Type.F32:
+            kind = self.only_type
         # llama.cpp's quantizer does the same for rows that are no whole number of Q4_K's blocks.
         if shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
             kind = Type.Q5_0

@@ -9,16 +9,28 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from tests.harness import TINY, Cluster, Node, run, wait_until, wait_until_settled
+from tests.harness import TINY, Cluster, Node, run, serve, wait_until, wait_until_settled
 from tests.shapes import write_random
 
 from .bandwidth import read_rate
 from .growth import peak_megabytes
-from .workloads import DECODE, NO_CACHE_OR_DRAFTS, PREFILL, STREAMS, alternate, speed
+from .workloads import (
+    DECODE,
+    NO_CACHE_OR_DRAFTS,
+    PREFILL,
+    STREAMS,
+    THREADS,
+    Comparison,
+    alternate,
+    speed,
+)
 
 CONFIG = Path(__file__).parent / "configs/qwen3-30b.json"
 FILES = 16
@@ -55,22 +67,26 @@ def read_megabytes(node: Node) -> float:
     return int(Path(f"/proc/{node.process.pid}/io").read_text().split()[1]) / 1e6
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--folder", type=Path, help="keeps the checkpoint, for the next run")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+def sizes(model: Path, weights: str) -> Any:
+    return json.loads(run("plan", "--model", model, "--weights", weights, "--json").stdout)
+
+
+def report_speeds(node: Node, model: Path, rounds: int) -> None:
+    runs: dict[str, Callable[[], float]] = {"memory": partial(read_rate, THREADS)}
+    runs |= {each.name: partial(speed, node, each) for each in [DECODE, PREFILL, STREAMS]}
+    found = alternate(runs, rounds)
+    rates = found.pop("memory")
+    for name, speeds in found.items():
+        print(f"{name}: {median(speeds):.1f} tokens/s ({min(speeds):.1f} to {max(speeds):.1f})")
+    share = (
+        Comparison(found[DECODE.name], rates).ratio * sizes(model, "q4")["weight_bytes_per_token"]
+    )
+    print(f"One stream reads at {share:.0%} of {median(rates) / 1e9:.1f} GB/s", flush=True)
+
+
+def on_four_nodes(model: Path, rounds: int) -> None:
     with Cluster() as cluster:
-        model = options.folder or cluster.folder / "model"
-        if not model.exists():
-            write_checkpoint(model, options.layers)
-        q4, stored = (
-            json.loads(
-                run("plan", "--model", model, "--weights", w, "--memory=64GB", "--json").stdout
-            )
-            for w in ["q4", "bf16"]
-        )
+        q4, stored = sizes(model, "q4"), sizes(model, "bf16")
         cluster.etcd()
         track = cluster.node("track", *NO_CACHE_OR_DRAFTS)
         experts = [cluster.node("expert", "--threads=1") for _ in range(NODES)]
@@ -85,14 +101,7 @@ def main() -> None:
             node: (peak_megabytes(node), read_megabytes(node)) for node in [track, *experts, router]
         }
 
-        threads = len(os.sched_getaffinity(0))
-        runs = {each.name: partial(speed, router, each) for each in [DECODE, PREFILL, STREAMS]}
-        found = alternate(runs | {"memory": partial(read_rate, threads)}, options.rounds)
-        rate = median(found.pop("memory"))
-        for name, speeds in found.items():
-            print(f"{name}: {median(speeds):.1f} tokens/s")
-        share = median(found[DECODE.name]) * q4["weight_bytes_per_token"] / rate
-        print(f"One stream reads at {share:.0%} of {rate / 1e9:.1f} GB/s")
+        report_speeds(router, model, rounds)
 
         print("| Node | Share, MB | Peak when ready | After serving | Own files, MB | Read |")
         longest = max(PREFILL.prompt_tokens, STREAMS.streams * (STREAMS.decoded_tokens + 16))
@@ -104,6 +113,23 @@ def main() -> None:
         for node, (peak, read) in loaded.items():
             cells = [shares[node] / 1e6, peak, peak_megabytes(node), own[node] / 1e6, read]
             print(f"| {node.id} | {' | '.join(f'{cell:,.0f}' for cell in cells)} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--layers", type=int, default=48)
+    parser.add_argument("--folder", type=Path, help="keeps the checkpoint, for the next run")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with TemporaryDirectory() as folder:
+        model = options.folder or Path(folder) / "model"
+        if not model.exists():
+            write_checkpoint(model, options.layers)
+        on_four_nodes(model, options.rounds)
+        # The two take turns only once, since the memory does not hold both.
+        with serve(model, "--weights=q4", "--memory=19GB", *NO_CACHE_OR_DRAFTS) as node:
+            print("In one process:")
+            report_speeds(node.ready(), model, options.rounds)
 
 
 if __name__ == "__main__":

@@ -18,13 +18,13 @@ from tests.streams import Stream
 from tests.team import Team, memory_flags
 
 from .gguf_models import add_model_flags, models
-from .gguf_speed import THREADS
 from .llama_cpp import SHARING
 from .workloads import (
     DECODE,
     NO_CACHE_OR_DRAFTS,
     PREFILL,
     STREAMS,
+    THREADS,
     Comparison,
     Workload,
     alternate,
@@ -101,6 +101,7 @@ def compare(model: Path, options: argparse.Namespace) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_flags(parser)
+    parser.add_argument("--llama-cpp", type=Path, help="its build/bin folder")
     parser.add_argument("--gbits", type=float, nargs="*", default=[1, 10])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()

@@ -1,6 +1,7 @@
 """The workloads that benchmarks time, through HTTP and with a request for each stream."""
 
 import json
+import os
 import random
 import statistics
 import time
@@ -12,6 +13,9 @@ from dataclasses import dataclass
 from tests.harness import ROOT, Node
 
 TEXT: list[int] = json.loads((ROOT / "tests/fixtures/granite.json").read_text())["tokens"]
+THREADS = len(os.sched_getaffinity(0))
+# Every vocabulary here has at least so many tokens.
+VOCABULARY = 49_000
 # With these flags every token is computed, and only once.
 NO_CACHE_OR_DRAFTS = ["--prefix-cache=0", "--draft-tokens=0"]
 
@@ -27,6 +31,7 @@ class Workload:
 
 DECODE = Workload("decode, one stream", 1, 128)
 PREFILL = Workload("prefill, 512 tokens", 512, 0)
+LONG_PREFILL = Workload("prefill, 4,096 tokens", 4096, 0)
 STREAMS = Workload("decode, 16 streams", 4, 48, streams=16)
 DEEP = Workload("decode after 4,096 tokens", 4096, 64)
 
@@ -92,3 +97,7 @@ class Comparison:
         ours, theirs = statistics.median(self.ours), statistics.median(self.theirs)
         spread = f"{self.ratios[0]:.2f}–{self.ratios[-1]:.2f}"
         return f"{ours:.1f} | {theirs:.1f} | {self.ratio:.2f} | {spread}"
+
+
+def table_row(*cells: object) -> str:
+    return f"| {' | '.join(map(str, cells))} |"

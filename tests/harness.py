@@ -49,9 +49,9 @@ def free_port() -> int:
         return int(server.getsockname()[1])
 
 
-def request(url: str, body: bytes | None = None) -> tuple[int, str]:
+def request(url: str, body: bytes | None = None, timeout: float = 60) -> tuple[int, str]:
     try:
-        with urllib.request.urlopen(url, body, timeout=60) as response:
+        with urllib.request.urlopen(url, body, timeout=timeout) as response:
             return response.status, response.read().decode()
     except urllib.error.HTTPError as error:
         return error.code, error.read().decode()
