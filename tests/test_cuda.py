@@ -24,6 +24,7 @@ from .emulator import emulated, folder
 from .harness import FIXTURES, TINY, serve, wait_for_shards
 
 GPU_TRACK = ("--device", "cuda", "--expert-device", "cpu")
+NO_COPIES = ("--expert-device=cpu", "--expert-cache=0", "--stream-experts=never")
 GPU_EXPERTS = ("--device", "cpu", "--expert-device", "cuda")
 
 
@@ -62,7 +63,7 @@ def alone():
     [
         ("--chunk-tokens 13", {"multiprocessors": 1}),
         ("--expert-nodes 3", {}),
-        ("--max-running 3", {"shared_bytes": 99 << 10, "no_room_for_graphs": 1}),
+        ("--max-running 3", {"shared_bytes": 99 << 10, "graph_bytes": 1 << 40}),
         ("--kv-cache 300KiB", {}),
     ],
 )
@@ -141,7 +142,7 @@ def test_a_gpu_among_cpu_nodes_with_float_experts_is_refused(cluster):
     assert "cuda-sm_90" in refusal("expert", *cluster.join_flags, "--device=cuda", env=emulated())
 
 
-@pytest.mark.parametrize(("flags", "graphs"), [((), 1), (GPU_TRACK[2:], TINY_LAYERS + 1)])
+@pytest.mark.parametrize(("flags", "graphs"), [((), 1), (NO_COPIES, TINY_LAYERS + 1)])
 def test_decode_steps_are_graphs_and_allocate_nothing(flags, graphs, tmp_path):
     log = tmp_path / "events"
     with on_gpu(*flags, "--draft-tokens=0", log=log) as node:
@@ -179,7 +180,8 @@ def test_compiled_kernels_are_kept_and_checked(alone, tmp_path):
         ([], {"driver": 11080}, "driver is too old: it has CUDA 11.8"),
         ([], {"architecture": 75}, "is sm_75, and the kernels need sm_80"),
         (["--memory=1GiB"], {}, "--memory is 1.0 GiB, but the GPU has free only 256.0 MiB"),
-        ([], {"gpu_bytes": 200_000}, "but the process may use 156.2 KiB of the GPU"),
+        (["--expert-device=cuda"], {"gpu_bytes": 200_000}, "may use 156.2 KiB of the GPU"),
+        ([], {"gpu_bytes": 50_000}, "the track's weights take"),
     ],
 )
 def test_what_is_missing_is_named(flags, settings, named):
@@ -205,6 +207,17 @@ def test_a_step_without_room_fails_alone():
         with pytest.raises(openai.InternalServerError, match="too little GPU memory"):
             complete(node, [1] * 500, max_tokens=1)
         assert complete(node, [1, 2, 3], max_tokens=9, seed=1) == before
+
+
+def test_graphs_give_way_when_memory_runs_out(tmp_path):
+    log, answers = tmp_path / "events", []
+    for settings in [{}, {"gpu_bytes": 40_000_000, "graph_bytes": 64_000, "log": log}]:
+        with on_gpu("--kv-cache=2MB", "--draft-tokens=0", **settings) as node:
+            # Each number of streams has graphs of its own, until they have filled the GPU.
+            for streams in range(8, 0, -1):
+                complete(node.ready(), [1], max_tokens=9, n=streams)
+            answers.append(complete(node, [1] * 500, max_tokens=9, seed=1).logprobs)
+    assert answers[0] == answers[1] and "instantiate" in log.read_text()
 
 
 def test_a_weight_that_is_not_a_number_is_named(tmp_path):

@@ -78,6 +78,20 @@ def test_it_follows_a_cluster_from_its_start_through_a_loss(cluster, visit):
     expect(page.locator("#state")).to_have_text("no answer")
 
 
+def test_the_expert_caches_hit_rate_shows_once_there_is_one(visit):
+    with serve(TINY, "--expert-nodes=1", "--expert-cache=10MB") as node:
+        page = visit(node.ready())
+        figures = page.locator("#figures")
+        expect(figures).to_contain_text("Time between tokens")
+        expect(figures).not_to_contain_text("Expert cache")
+
+        def shows_only_hits():
+            complete(node, [1], max_tokens=50)
+            return re.search(r"Expert cache hit rate\s*100%", figures.text_content())
+
+        node.wait(shows_only_hits, "every expert was cached")
+
+
 @pytest.mark.parametrize(("layers", "experts"), [(24, 32), (58, 256)])
 def test_the_heat_map_shows_each_expert(visit, tmp_path, layers, experts):
     with serve(random_moe(tmp_path / "model", layers, experts), "--expert-nodes=2") as node:

@@ -10,10 +10,9 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from .common import answer, complete, copy_of_tiny
+from .common import answer, complete, copy_of_tiny, edit_config
 from .harness import request, wait_until, wait_until_settled
 from .hub import REPOSITORY, Hub
-from .slowing import throttled
 from .streams import Stream, Streams, undisturbed
 from .test_digests import QUERIES, flip
 from .test_faults import start
@@ -133,10 +132,12 @@ def test_requests_are_held_while_all_expert_nodes_pause(cluster, expected):
         assert held.result() == expected
 
 
-def test_a_started_stream_comes_before_a_full_queue(cluster, tiny):
+def test_a_started_stream_comes_before_a_full_queue(cluster, tiny, tmp_path):
     [(body, chunks)] = undisturbed(tiny, [{"prompt": [1], "max_tokens": 900, "seed": 1}])
-    _, router, [lost], [expert] = start(cluster, 1)
-    stream, options = Stream(), {"max_tokens": 4000, "stream": True}
+    # The answers that fill the survivor must outlast the test, however fast the machine is.
+    edit_config(model := copy_of_tiny(tmp_path), max_position_embeddings=200_000)
+    _, router, [lost], _ = start(cluster, 1, model=model)
+    stream, options = Stream(), {"max_tokens": 190_000, "stream": True}
 
     def opened():
         """Opens a stream, which keeps its place on a track until it is closed."""
@@ -155,9 +156,7 @@ def test_a_started_stream_comes_before_a_full_queue(cluster, tiny):
         reading = pool.submit(stream.read, router.url, body)
         wait_until(lambda: stream.times, "a first token")
         lost.kill()
-        # At full speed, the running answer could end before the router has noticed the kill.
-        with throttled(expert, 2, 10):
-            survivor.wait(lambda: survivor.metric("sequences_waiting") == 2, "a spare place")
+        survivor.wait(lambda: survivor.metric("sequences_waiting") == 2, "a spare place")
         running.close()
         assert reading.result().chunks == chunks
         survivor.wait(lambda: survivor.metric("sequences_waiting") == 0, "the queue had moved")
