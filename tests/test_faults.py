@@ -12,8 +12,8 @@ from .harness import TINY, request, run, wait_until_settled
 from .streams import Stream, Streams, undisturbed
 
 
-def start(cluster, experts, *flags, tracks=1, replicas=2, model=TINY):
-    etcd, router = cluster.etcd(), cluster.router(model, "--replicas", replicas, *flags)
+def start(cluster, experts, *flags, tracks=1, replicas=2):
+    etcd, router = cluster.etcd(), cluster.router(TINY, "--replicas", replicas, *flags)
     tracks = [cluster.node("track", "--threads=1") for _ in range(tracks)]
     experts = [expert(cluster) for _ in range(experts)]
     wait_until_settled(router, experts, replicas)

@@ -6,6 +6,7 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from threading import Event
 
 import openai
 import pytest
@@ -132,32 +133,40 @@ def test_requests_are_held_while_all_expert_nodes_pause(cluster, expected):
         assert held.result() == expected
 
 
+def read_until(stream, is_enough):
+    """A stream that nobody reads would lose its place on the track."""
+    with stream:
+        any(is_enough.is_set() for _ in stream)
+
+
 def test_a_started_stream_comes_before_a_full_queue(cluster, tiny, tmp_path):
     [(body, chunks)] = undisturbed(tiny, [{"prompt": [1], "max_tokens": 900, "seed": 1}])
     # The answers that fill the survivor must outlast the test, however fast the machine is.
     edit_config(model := copy_of_tiny(tmp_path), max_position_embeddings=200_000)
-    _, router, [lost], _ = start(cluster, 1, model=model)
+    cluster.etcd(), cluster.node("expert", "--threads=1")
+    survivor = cluster.node("track", "--threads=1", "--max-running=1", "--max-waiting=1")
+    router = cluster.router(model).ready()
+    short = json.dumps({"prompt": [3], "max_tokens": 1}).encode()
     stream, options = Stream(), {"max_tokens": 190_000, "stream": True}
 
     def opened():
-        """Opens a stream, which keeps its place on a track until it is closed."""
         extra = {"ignore_eos": True}
         return router.client().completions.create(
             model="m", prompt=[2], extra_body=extra, **options
         )
 
-    survivor = cluster.node("track", "--threads=1", "--max-running=1", "--max-waiting=1")
-    router.wait(lambda: router.metric("tracks") == 2, "both tracks were there")
-    with lost.frozen():
-        router.wait(lambda: router.metric("tracks") == 1, "the survivor was alone")
-        running, waiting = opened(), opened()
-    router.wait(lambda: router.metric("tracks") == 2, "both tracks were back")
-    with ThreadPoolExecutor() as pool, waiting:
+    with ThreadPoolExecutor() as pool, ExitStack() as cleanup:
+        cleanup.callback((is_enough := Event()).set)
+        pool.submit(read_until, opened(), is_enough)
+        survivor.wait(lambda: survivor.metric("sequences_running") == 1, "the first one ran")
+        cleanup.enter_context(opened())
+        lost = cluster.node("track", "--threads=1")
+        router.wait(lambda: request(f"{router.url}/v1/completions", short)[0] == 200, "room")
         reading = pool.submit(stream.read, router.url, body)
         wait_until(lambda: stream.times, "a first token")
         lost.kill()
         survivor.wait(lambda: survivor.metric("sequences_waiting") == 2, "a spare place")
-        running.close()
+        is_enough.set()
         assert reading.result().chunks == chunks
         survivor.wait(lambda: survivor.metric("sequences_waiting") == 0, "the queue had moved")
         assert survivor.log().count('outcome="finished"') == 1
