@@ -211,13 +211,12 @@ def test_a_step_without_room_fails_alone():
 
 def test_graphs_give_way_when_memory_runs_out(tmp_path):
     log, answers = tmp_path / "events", []
-    for settings in [{}, {"gpu_bytes": 40_000_000, "graph_bytes": 64_000, "log": log}]:
+    for settings in [{}, {"graphs_fill_gpu": 1, "graph_bytes": 64_000, "log": log}]:
         with on_gpu("--kv-cache=2MB", "--draft-tokens=0", **settings) as node:
-            # Each number of streams has graphs of its own, until they have filled the GPU.
-            for streams in range(8, 0, -1):
-                complete(node.ready(), [1], max_tokens=9, n=streams)
+            # Decode leaves a graph, and the long prompt then needs larger buffers.
+            complete(node.ready(), [1], max_tokens=20, seed=1)
             answers.append(complete(node, [1] * 500, max_tokens=9, seed=1).logprobs)
-    assert answers[0] == answers[1] and "instantiate" in log.read_text()
+    assert answers[0] == answers[1] and {"instantiate", "refuse"} <= set(log.read_text().split())
 
 
 def test_a_weight_that_is_not_a_number_is_named(tmp_path):

@@ -139,7 +139,9 @@ int cuMemGetInfo_v2(size_t* free, size_t* total) {
 int cuMemAllocAsync(void** address, size_t bytes, Stream* stream) {
     IN_CONTEXT;
     if (stream->captured || bytes == 0) return INVALID_VALUE;
-    if (bytes > free_bytes() || has_file("EMULATOR_FULL")) return OUT_OF_MEMORY;
+    const bool is_full =
+        has_file("EMULATOR_FULL") || (setting("GRAPHS_FILL_GPU", 0) && graph_bytes);
+    if (bytes > free_bytes() || is_full) return record("refuse"), OUT_OF_MEMORY;
     return record("allocate"), *address = allocate(bytes), OK;
 }
 
