@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tests.harness import Process, free_port
 
-from .workloads import DEEP, Workload
+from .workloads import Workload
 
 MOST_RUNS = 50
 # Client and server share the cores. By default, the idle side spins away most of their time.
@@ -47,12 +47,10 @@ class LlamaCpp:
         return float(json.loads(output)["speed_tg"])
 
     def single(self, stack: ExitStack, workload: Workload, attention: str) -> Callable[[], float]:
-        """Starts one process and freezes it between runs, so that a long context is computed
-        once."""
+        """Starts one process and freezes it between runs, so that the model is loaded once."""
         counts = ",".join([str(workload.decoded_tokens or workload.prompt_tokens)] * MOST_RUNS)
         sizes = ("-p", 0, "-n", counts) if workload.decoded_tokens else ("-p", counts, "-n", 0)
-        depth = ("-d", workload.prompt_tokens * (workload == DEEP))
-        flags = (*sizes, *depth, "-fa", attention, "-r", 1, "--delay", 1, "-o", "jsonl")
+        flags = (*sizes, "-fa", attention, "-r", 1, "--delay", 1, "-o", "jsonl")
         remote = self.start_server(stack) if self.has_remote_experts else []
         command = self.command("llama-bench", *remote, *flags)
         env = os.environ | (SHARING if remote else {})

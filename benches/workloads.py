@@ -33,7 +33,6 @@ DECODE = Workload("decode, one stream", 1, 128)
 PREFILL = Workload("prefill, 512 tokens", 512, 0)
 LONG_PREFILL = Workload("prefill, 4,096 tokens", 4096, 0)
 STREAMS = Workload("decode, 16 streams", 4, 48, streams=16)
-DEEP = Workload("decode after 4,096 tokens", 4096, 64)
 
 
 def passages(count: int, tokens: int) -> list[list[int]]:
@@ -64,12 +63,11 @@ def arrivals(node: Node, prompt: object, max_tokens: int, **options: object) -> 
 
 
 def speed(node: Node, workload: Workload) -> float:
-    """Returns tokens per second. Only a long prompt's time is left out of a decode."""
-    prompts = passages(workload.streams, workload.prompt_tokens)
-    tokens, is_deep = workload.decoded_tokens, workload.prompt_tokens > PREFILL.prompt_tokens
+    """Returns tokens per second, from the first request to the last token."""
+    prompts, tokens = passages(workload.streams, workload.prompt_tokens), workload.decoded_tokens
     with ThreadPoolExecutor(workload.streams) as pool:
-        times = list(pool.map(lambda p: arrivals(node, p, max(1, tokens) + is_deep), prompts))
-    seconds = max(each[-1] for each in times) - min(each[is_deep] for each in times)
+        times = list(pool.map(lambda p: arrivals(node, p, max(1, tokens)), prompts))
+    seconds = max(each[-1] for each in times) - min(each[0] for each in times)
     return workload.streams * (tokens or workload.prompt_tokens) / seconds
 
 
