@@ -52,8 +52,13 @@ pub struct Sums {
 impl Sums {
     /// Resets the sums to `rows` rows of zeros.
     pub fn reset(&mut self, rows: usize, width: usize) {
-        self.width = width;
         self.values.clear();
+        self.reshape(rows, width);
+    }
+
+    /// Gives the sums a new shape without a faulty row, and leaves their values unspecified.
+    pub(crate) fn reshape(&mut self, rows: usize, width: usize) {
+        self.width = width;
         self.values.resize(rows * width, 0);
         self.faulty.clear();
         self.faulty.resize(rows, false);

@@ -16,6 +16,7 @@
 //! to its kernel. This is the only crate that may use `unsafe`.
 
 mod affine;
+mod aligned;
 pub mod astc;
 mod attention;
 mod batch;

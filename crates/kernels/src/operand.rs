@@ -22,13 +22,12 @@ pub(crate) struct Int8Block {
 impl Int8Block {
     #[inline(always)]
     fn new(levels: &[i32; BLOCK], scale: f32) -> Self {
-        let (mut values, [mut first, mut second]) = ([0; BLOCK], [0; 2]);
+        let mut values = [0; BLOCK];
         for (value, &level) in values.iter_mut().zip(levels) {
             *value = level as i8;
         }
-        for index in 0..BLOCK / 2 {
-            (first, second) = (first + levels[index], second + levels[BLOCK / 2 + index]);
-        }
+        let [first, second] =
+            std::hint::black_box(bytemuck::cast::<_, [[u64; 2]; 2]>(values)).map(sum_bytes);
         let float_sums = [first as f32, second as f32, (first + second) as f32];
         Self { values, scale, sum: first + second, first_half_sum: first, float_sums }
     }
@@ -65,6 +64,18 @@ impl Int8Block {
         // Levels that pass through memory are narrowed as vectors, instead of byte by byte.
         Self::new(std::hint::black_box(&levels), scale)
     }
+}
+
+/// Sums sixteen signed bytes in fields of 16 bits. The compiler would add them one by one.
+#[inline(always)]
+fn sum_bytes(words: [u64; 2]) -> i32 {
+    const FIELDS: u64 = 0x0001_0001_0001_0001;
+    let mut sums = 0;
+    for word in words {
+        let unsigned = word ^ (0x8080 * FIELDS);
+        sums += (unsigned & (0xff * FIELDS)) + (unsigned >> 8 & (0xff * FIELDS));
+    }
+    (sums.wrapping_mul(FIELDS) >> 48) as i32 - 16 * 0x80
 }
 
 /// Returns the largest magnitude. It compares bit patterns, where NaN is the largest, so that no

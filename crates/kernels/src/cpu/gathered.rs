@@ -1,7 +1,7 @@
 //! Attention of many heads over the same rows, which may lie anywhere in a cache. Latent attention
 //! and sparse attention both work this way.
 //!
-//! A lane is a head, so the sixteen of a task see the same rows and no sum crosses lanes. The
+//! A lane is a head, so all heads of a task see the same rows and no sum crosses lanes. The
 //! running softmax takes a block of sixteen rows at a time.
 #![allow(clippy::needless_range_loop, reason = "indices name registers")]
 
@@ -17,6 +17,7 @@ use super::prefetch::{CACHE_LINE, prefetch};
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::AttentionShape;
+use crate::aligned::Aligned;
 
 /// The number of rows that are converted to f32 and scored together.
 pub(super) const BLOCK_ROWS: usize = 16;
@@ -36,9 +37,11 @@ struct Task<'a> {
     shape: &'a AttentionShape,
     query: usize,
     kv_head: usize,
+    /// The vectors that the task's heads fill, which is one or two.
+    head_vectors: usize,
     /// The queries of the task's heads, column by column.
     queries: &'a [Lanes],
-    sinks: Option<Lanes>,
+    sinks: Option<&'a [Lanes]>,
 }
 
 #[inline(always)]
@@ -56,26 +59,27 @@ pub(super) fn prefetch_row(halves: &[HalfVector]) {
     }
 }
 
-/// Multiplies the queries with the first `count` keys of a block, `N` at a time. Any further scores
-/// are unspecified.
+/// Multiplies `H` vectors of queries with the first `count` keys of a block, `N` at a time. Any
+/// further scores are unspecified.
 #[inline(always)]
-pub(super) fn score_block<S: Simd, const N: usize>(
+pub(super) fn score_block<S: Simd, const N: usize, const H: usize>(
     simd: S,
-    queries: &[Lanes],
+    queries: &[[Lanes; H]],
     block: &[f32],
     count: usize,
-) -> [S::F32; BLOCK_ROWS] {
-    let (stride, zero) = (block.len() / BLOCK_ROWS, simd.splat(0.0));
-    let mut all = [zero; BLOCK_ROWS];
+) -> [[S::F32; H]; BLOCK_ROWS] {
+    let (stride, zeros) = (block.len() / BLOCK_ROWS, [simd.splat(0.0); H]);
+    let mut all = [zeros; BLOCK_ROWS];
     for first in (0..count).step_by(N) {
         let keys: [_; N] = from_fn(|n| &block[(first + n) * stride..][..queries.len()]);
-        let mut scores = [zero; N];
+        let mut scores = [zeros; N];
         for column in 0..queries.len() {
-            let query = simd.load(&queries[column]);
             for n in 0..N {
                 // SAFETY: each key was cut to the length of `queries`.
-                let key = unsafe { *keys[n].get_unchecked(column) };
-                scores[n] = simd.fma(simd.splat(key), query, scores[n]);
+                let key = simd.splat(unsafe { *keys[n].get_unchecked(column) });
+                for h in 0..H {
+                    scores[n][h] = simd.fma(key, simd.load(&queries[column][h]), scores[n][h]);
+                }
             }
         }
         all[first..][..N].copy_from_slice(&scores);
@@ -83,10 +87,10 @@ pub(super) fn score_block<S: Simd, const N: usize>(
     all
 }
 
-/// Runs one task with `N` sums in registers. `block` has room for a block's keys and values, and
-/// `out` for a sum of each column.
+/// Runs one task with `N` sums for each of its `H` vectors in registers. `block` has room for a
+/// block's keys and values, and `out` for the sums of each column.
 #[inline(always)]
-fn attend_as<S: Simd, const N: usize>(
+fn attend_as<S: Simd, const N: usize, const H: usize>(
     simd: S,
     task: &Task,
     pass: &mut Pass,
@@ -96,9 +100,13 @@ fn attend_as<S: Simd, const N: usize>(
     let &Task { source, shape, query, kv_head, .. } = task;
     let (vectors, key_vectors) = (block.len() / BLOCK_ROWS, shape.head_width.div_ceil(LANES));
     let (stride, first_value) = (vectors * LANES, (vectors - key_vectors) * LANES);
-    let mut largest = simd.load(&task.sinks.unwrap_or([f32::MIN; LANES]));
-    let mut total = simd.splat(task.sinks.is_some().into());
+    let (mut largest, mut total) =
+        ([simd.splat(f32::MIN); H], [simd.splat(task.sinks.is_some().into()); H]);
+    for (largest, sinks) in largest.iter_mut().zip(task.sinks.unwrap_or_default()) {
+        *largest = simd.load(sinks);
+    }
     out.fill([0.0; LANES]);
+    let out = out.as_chunks_mut::<H>().0;
     let visible = source.visible(query);
     let blocks = pass.blocks(visible.start / BLOCK_ROWS..visible.end.div_ceil(BLOCK_ROWS));
     let own = pass.vectors(out.len() / LANES);
@@ -124,63 +132,82 @@ fn attend_as<S: Simd, const N: usize>(
         }
         let (block, place) = (block.as_flattened(), (index - blocks.start) * BLOCK_ROWS);
 
-        let mut weights = [simd.splat(0.0); BLOCK_ROWS];
+        let mut weights = [[simd.splat(0.0); H]; BLOCK_ROWS];
         if let Pass::Values { scores, .. } = pass {
-            for row in 0..count {
-                weights[row] = simd.load(&scores[place + row]);
+            for (weight, score) in weights.as_flattened_mut().iter_mut().zip(&scores[place * H..]) {
+                *weight = simd.load(score);
             }
         } else {
-            weights = score_block::<S, N>(simd, task.queries, block, count);
+            weights = score_block::<S, N, H>(simd, task.queries.as_chunks().0, block, count);
         }
         if let Pass::Keys { scores, .. } = pass {
-            for row in 0..count {
-                scores[place + row] = simd.store(weights[row]);
+            for (weight, score) in weights.as_flattened().iter().zip(&mut scores[place * H..]) {
+                *score = simd.store(*weight);
             }
             continue;
         }
-        let (weights, before) = (&mut weights[..count], largest);
-        for weight in &mut *weights {
-            *weight = simd.mul(*weight, simd.splat(shape.scale));
-            largest = simd.max(*weight, largest);
-        }
-        let correction = exp(simd, simd.sub(before, largest));
-        total = simd.mul(total, correction);
-        for weight in &mut *weights {
-            *weight = exp(simd, simd.sub(*weight, largest));
-            total = simd.add(total, *weight);
+        let (weights, mut corrections) = (&mut weights[..count], largest);
+        for h in 0..H {
+            let before = largest[h];
+            for weights in &mut *weights {
+                weights[h] = simd.mul(weights[h], simd.splat(shape.scale));
+                largest[h] = simd.max(weights[h], largest[h]);
+            }
+            corrections[h] = exp(simd, simd.sub(before, largest[h]));
+            total[h] = simd.mul(total[h], corrections[h]);
+            for weights in &mut *weights {
+                weights[h] = exp(simd, simd.sub(weights[h], largest[h]));
+                total[h] = simd.add(total[h], weights[h]);
+            }
         }
 
         assert!(first_value + out.len() <= stride);
         let columns = &mut out[own.start * LANES..own.end * LANES];
         for (run, out) in (own.start * LANES / N..).zip(columns.as_chunks_mut::<N>().0) {
-            let mut sums = [simd.splat(0.0); N];
+            let mut sums = [[simd.splat(0.0); H]; N];
             for n in 0..N {
-                sums[n] = simd.mul(simd.load(&out[n]), correction);
+                for h in 0..H {
+                    sums[n][h] = simd.mul(simd.load(&out[n][h]), corrections[h]);
+                }
             }
-            for (row, &weight) in weights.iter().enumerate() {
+            for (row, weights) in weights.iter().enumerate() {
                 for n in 0..N {
                     // SAFETY: the assertion above keeps the column within its row.
                     let value =
                         unsafe { *block.get_unchecked(row * stride + first_value + run * N + n) };
-                    sums[n] = simd.fma(simd.splat(value), weight, sums[n]);
+                    for h in 0..H {
+                        sums[n][h] = simd.fma(simd.splat(value), weights[h], sums[n][h]);
+                    }
                 }
             }
             for n in 0..N {
-                out[n] = simd.store(sums[n]);
+                for h in 0..H {
+                    out[n][h] = simd.store(sums[n][h]);
+                }
             }
         }
     }
     for sums in out {
-        *sums = simd.store(simd.div(simd.load(sums), total));
+        for h in 0..H {
+            sums[h] = simd.store(simd.div(simd.load(&sums[h]), total[h]));
+        }
     }
 }
 
 kernel! {
     fn attend_heads(simd, task: &Task, pass: &mut Pass, block: &mut [Lanes], out: &mut [Lanes]) {
-        match S::WIDE {
-            true => attend_as::<S, 8>(simd, task, pass, block, out),
-            false => attend_as::<S, 4>(simd, task, pass, block, out),
+        match (S::WIDE, task.head_vectors) {
+            (true, 2) => attend_as::<S, 8, 2>(simd, task, pass, block, out),
+            (true, _) => attend_as::<S, 8, 1>(simd, task, pass, block, out),
+            (false, _) => attend_as::<S, 4, 1>(simd, task, pass, block, out),
         }
+    }
+}
+
+kernel! {
+    /// Returns the vectors of heads in each task. With two, each load feeds two multiplications.
+    fn head_vectors(_simd, heads: usize) -> usize {
+        if S::WIDE && heads.div_ceil(LANES).is_multiple_of(2) { 2 } else { 1 }
     }
 }
 
@@ -196,38 +223,44 @@ pub(super) fn attend(
     let (width, value_width) = (shape.head_width, shape.value_width());
     let (group, sides) = (shape.heads / shape.kv_heads, shape.cached_width() / shape.kv_width());
     out.reshape(qkv.count, shape.heads * value_width);
-    let (stride, runs) = (out.stride(), group.div_ceil(LANES));
+    let (stride, head_vectors) = (out.stride(), head_vectors(cpu.isa, group));
+    let (lanes, runs) = (head_vectors * LANES, group.div_ceil(head_vectors * LANES));
     let out = Disjoint::new(out.values_mut());
     let tasks = Tasks {
         count: qkv.count * shape.kv_heads * runs,
         visible: &|task| source.visible(task / runs / shape.kv_heads),
         block_positions: BLOCK_ROWS,
-        score_vectors: BLOCK_ROWS,
+        score_vectors: BLOCK_ROWS * head_vectors,
         value_vectors: value_width.div_ceil(LANES),
     };
     tasks.run(cpu, scores, |tasks, pass| {
         let block_vectors = BLOCK_ROWS * sides * width.div_ceil(LANES);
-        let [mut queries, mut block, mut results] =
-            [width, block_vectors, value_width.next_multiple_of(LANES)]
-                .map(|count| vec![[0.0; LANES]; count]);
+        let mut block = Aligned::zeros(block_vectors);
+        let [mut queries, mut results, mut own_sinks] =
+            [width, value_width.next_multiple_of(LANES), 1]
+                .map(|columns| Aligned::<Lanes>::zeros(columns * head_vectors));
         for task in tasks {
             let (query, kv_head) = (task / runs / shape.kv_heads, task / runs % shape.kv_heads);
-            let own = kv_head * group + task % runs * LANES..(kv_head + 1) * group;
-            // Lanes beyond the last head repeat it.
-            let heads: [_; LANES] = from_fn(|lane| (own.start + lane).min(own.end - 1));
-            for (lane, head) in heads.into_iter().enumerate() {
+            let own = kv_head * group + task % runs * lanes..(kv_head + 1) * group;
+            for lane in 0..lanes {
+                // Lanes beyond the last head repeat it.
+                let head = (own.start + lane).min(own.end - 1);
                 let values = &qkv.row(query)[head * width..][..width];
-                queries.iter_mut().zip(values).for_each(|(lanes, value)| lanes[lane] = *value);
+                let columns = queries.as_flattened_mut().chunks_exact_mut(lanes);
+                columns.zip(values).for_each(|(column, value)| column[lane] = *value);
+                own_sinks.as_flattened_mut()[lane] = sinks.map_or(0.0, |sinks| sinks[head]);
             }
-            let sinks = sinks.map(|sinks| heads.map(|head| sinks[head]));
-            let task = Task { source, shape, query, kv_head, queries: &queries, sinks };
+            let sinks = sinks.map(|_| &own_sinks[..]);
+            let task =
+                Task { source, shape, query, kv_head, head_vectors, queries: &queries, sinks };
             attend_heads(cpu.isa, &task, pass, &mut block, &mut results);
             let columns = pass.columns(value_width);
-            for (lane, head) in own.take(LANES).enumerate() {
+            for (lane, head) in own.take(lanes).enumerate() {
                 let start = query * stride + head * value_width + columns.start;
                 // SAFETY: each column of each row is in one pass of one task.
                 let out = unsafe { out.slice(start, columns.len()) };
-                out.iter_mut().zip(&results[columns.start..]).for_each(|(out, it)| *out = it[lane]);
+                let sums = results.as_flattened()[columns.start * lanes..].chunks_exact(lanes);
+                out.iter_mut().zip(sums).for_each(|(out, column)| *out = column[lane]);
             }
         }
     });

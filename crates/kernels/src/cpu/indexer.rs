@@ -64,10 +64,10 @@ kernel! {
         let (block, mut totals) = (block.as_flattened(), [[0.0; LANES]; BLOCK_ROWS]);
         for (queries, weights) in tile.queries.chunks(keys.layout.part_width).zip(&tile.weights) {
             let scores = match S::WIDE {
-                true => score_block::<S, 8>(simd, queries, block, count),
-                false => score_block::<S, 4>(simd, queries, block, count),
+                true => score_block::<S, 8, 1>(simd, queries.as_chunks().0, block, count),
+                false => score_block::<S, 4, 1>(simd, queries.as_chunks().0, block, count),
             };
-            for (total, score) in totals.iter_mut().zip(scores) {
+            for (total, [score]) in totals.iter_mut().zip(scores) {
                 let sum = simd.fma(simd.max(score, zero), simd.load(weights), simd.load(total));
                 *total = simd.store(sum);
             }

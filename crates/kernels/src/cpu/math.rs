@@ -1,6 +1,6 @@
 //! Our own versions of the functions that libraries compute differently from platform to platform.
 
-use super::simd::{LANES, Simd};
+use super::simd::{LANES, Simd, fold_halves};
 use crate::Squash;
 use crate::row_ops::GELU;
 
@@ -60,23 +60,13 @@ pub(super) fn sigmoid(x: f32) -> f32 {
 }
 
 #[inline(always)]
-fn fold_halves(mut lanes: [f32; LANES], combine: impl Fn(f32, f32) -> f32) -> f32 {
-    for half in [8, 4, 2, 1] {
-        for lane in 0..half {
-            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
-        }
-    }
-    lanes[0]
-}
-
-#[inline(always)]
 pub(super) fn sum_lanes<S: Simd>(simd: S, vector: S::F32) -> f32 {
     fold_halves(simd.store(vector), |a, b| a + b)
 }
 
 #[inline(always)]
-pub(super) fn max_lanes<S: Simd>(simd: S, vector: S::F32) -> f32 {
-    fold_halves(simd.store(vector), |a, b| if a > b { a } else { b })
+pub(super) fn any_greater<S: Simd>(simd: S, a: S::F32, b: S::F32) -> bool {
+    simd.store(a).into_iter().zip(simd.store(b)).fold(false, |any, (a, b)| any | (a > b))
 }
 
 #[inline(always)]

@@ -10,15 +10,14 @@ use super::math::over_one_plus_exp;
 use super::matrix::Matrix;
 use super::passes::Lanes;
 use super::pool::Disjoint;
-use super::prefetch::prefetch_bytes;
 use super::product::{Strip, StripWeights, multiply_strip, product};
 use super::rows::{OperandWriter, Rows};
 use super::simd::kernel;
+use crate::aligned::Aligned;
 use crate::combine::MAX_STEPS;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::low_rank::LoraShape;
-use crate::operand::largest_magnitude;
 use crate::tensor::stack;
 use crate::{
     ByRow, Error, LoraUpdate, MlpShape, Operand, Pair, Result, Routes, Sums, Swiglu, Tensor,
@@ -213,7 +212,7 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
     deltas.compute(cpu, jobs);
     let writers: Vec<_> = inners[..groups.len()].iter_mut().map(OperandWriter::new).collect();
     cpu.pool.run(tasks.len(), |range| {
-        let mut strips = [Vec::new(), Vec::new()];
+        let mut strips = [(); 2].map(|()| Aligned::<Strip>::default());
         for task in range {
             let (index, block) = tasks[task];
             let (next_index, next_block) = tasks[(task + 1) % tasks.len()];
@@ -222,7 +221,7 @@ fn activate(cpu: &Cpu, groups: &[Group], input: &Operand, scratch: &mut Scratch)
             let next = StripWeights::new(&groups[next_index].mlp.matrices[0], next_block);
             let order = [gate, up, next];
             for (half, out) in strips.iter_mut().enumerate() {
-                out.resize(rows.len(), Strip::default());
+                out.resize(rows.len());
                 multiply_strip(cpu.isa, order[half], order[half + 1], input, rows, out);
                 for (job, strip) in (*first_job..).zip(&mut out[..lora.len()]) {
                     let own = deltas.of(job, half * mlp.matrices[0].strips() + block).into_iter();
@@ -289,82 +288,82 @@ struct SumsWriter<'a> {
     faulty: &'a [AtomicBool],
 }
 
-#[inline(always)]
-fn add_rounded(sums: &mut [i64], steps: &[f32; BLOCK]) {
-    // Adding this rounds to the nearest even integer and leaves it in the low bits.
-    const SHIFT: f64 = (3_u64 << 51) as f64;
-    for (sum, &value) in sums.iter_mut().zip(steps) {
-        let rounded = (f64::from(value) + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits());
-        *sum = sum.wrapping_add(rounded as i64);
-    }
-}
+/// One row's sums for one strip.
+type StripSums = [i64; BLOCK];
+
+/// The most bytes of sums that a thread adds to at a time, so that they stay in its L2 cache.
+const HOT_SUMS_BYTES: usize = 256 << 10;
 
 kernel! {
-    /// Rounds a group's outputs for the first of a task's remaining strips to whole steps, and adds
-    /// them to their rows' sums.
-    fn add_steps(simd, group: &Group, strips: Range<usize>, outputs: &[Strip], sums: &SumsWriter) {
-        let strip = strips.start;
-        let columns = BLOCK.min(sums.width - strip * BLOCK);
+    /// Rounds a group's outputs for one strip to whole steps, and adds them to their rows' sums.
+    fn add_steps(simd, group: &Group, outputs: &[Strip], sums: &mut [StripSums], faulty: &[AtomicBool]) {
+        // Adding this rounds to the nearest even integer and leaves it in the low bits.
+        const SHIFT: f64 = (3_u64 << 51) as f64;
         for ((&row, &factor), output) in group.rows.iter().zip(&group.factors).zip(outputs) {
             let halves = [simd.load(&output[0]), simd.load(&output[1])];
             let steps: [f32; BLOCK] = bytemuck::cast([
                 simd.store(simd.mul(halves[0], simd.splat(factor))),
                 simd.store(simd.mul(halves[1], simd.splat(factor))),
             ]);
-            if largest_magnitude(&steps) < MAX_STEPS {
-                let start = row as usize * sums.width + strip * BLOCK;
-                // SAFETY: `run_experts` gives each strip of each share to one task.
-                let out = unsafe { sums.values.slice(start, columns) };
-                // These rows' next strip is due soon, and the hardware sees no stream in it.
-                if strips.len() > 1 {
-                    let next = out.as_ptr_range().end.cast();
-                    prefetch_bytes::<2>(next, size_of::<[i64; BLOCK]>());
-                }
-                // A whole block stays in registers, which a loop of unknown length would not.
-                match out.as_mut_array::<BLOCK>() {
-                    Some(whole) => add_rounded(whole, &steps),
-                    None => add_rounded(out, &steps),
+            if steps.iter().fold(true, |fits, steps| fits & (steps.abs() < MAX_STEPS)) {
+                for (sum, value) in sums[row as usize].iter_mut().zip(steps) {
+                    let rounded = (f64::from(value) + SHIFT).to_bits().wrapping_sub(SHIFT.to_bits());
+                    *sum = sum.wrapping_add(rounded as i64);
                 }
             } else {
-                sums.faulty[row as usize].store(true, Relaxed);
+                faulty[row as usize].store(true, Relaxed);
             }
         }
     }
 }
 
-/// Adds some strips of the groups' down projections to the sums.
+/// Sets some strips of the sums to the total of the groups' down projections.
 fn project_down(
     cpu: &Cpu,
     groups: &[Group],
     inners: &[Operand],
     deltas: &Deltas,
-    strips: Range<usize>,
-    sums: &SumsWriter,
+    all_strips: Range<usize>,
+    out: &SumsWriter,
 ) {
-    let most_rows = groups.iter().map(|group| group.rows.len()).max().unwrap_or(0);
-    let (in_order, mut outputs) =
-        (Vec::from_iter(0..most_rows as u32), vec![Strip::default(); most_rows]);
-    for (index, (group, inner)) in groups.iter().zip(inners).enumerate() {
-        let (rows, down) = (&in_order[..group.rows.len()], group.mlp.down());
-        let next_down = groups[(index + 1) % groups.len()].mlp.down();
-        for strip in strips.clone() {
-            let next = match strip + 1 < strips.end {
-                true => StripWeights::new(down, strip + 1),
-                false => StripWeights::new(next_down, strips.start),
-            };
-            multiply_strip(
-                cpu.isa,
-                StripWeights::new(down, strip),
-                next,
-                inner,
-                rows,
-                &mut outputs,
-            );
-            for (job, outputs) in (group.first_job..).zip(&mut outputs[..group.lora.len()]) {
-                let own = deltas.of(job, strip).into_iter();
-                own.for_each(|deltas| add(outputs.as_flattened_mut(), deltas));
+    let (rows, most_rows) =
+        (out.faulty.len(), groups.iter().map(|group| group.rows.len()).max().unwrap_or(0));
+    let (in_order, mut outputs) = (Vec::from_iter(0..most_rows as u32), Aligned::zeros(most_rows));
+    let hot_strips = (HOT_SUMS_BYTES / size_of::<StripSums>()).div_ceil(rows.max(1));
+    let mut sums = Aligned::<StripSums>::zeros(rows * hot_strips.min(all_strips.len()));
+    for first in all_strips.clone().step_by(hot_strips) {
+        let strips = first..all_strips.end.min(first + hot_strips);
+        for (index, (group, inner)) in groups.iter().zip(inners).enumerate() {
+            let (own_rows, down) = (&in_order[..group.rows.len()], group.mlp.down());
+            for strip in strips.clone() {
+                let next = match groups.get(index + 1) {
+                    _ if strip + 1 < strips.end => StripWeights::new(down, strip + 1),
+                    Some(next) => StripWeights::new(next.mlp.down(), first),
+                    None => StripWeights::new(groups[0].mlp.down(), strips.end % down.strips()),
+                };
+                let weights = StripWeights::new(down, strip);
+                multiply_strip(cpu.isa, weights, next, inner, own_rows, &mut outputs);
+                for (job, outputs) in (group.first_job..).zip(&mut outputs[..group.lora.len()]) {
+                    let own = deltas.of(job, strip).into_iter();
+                    own.for_each(|deltas| add(outputs.as_flattened_mut(), deltas));
+                }
+                add_steps(
+                    cpu.isa,
+                    group,
+                    &outputs,
+                    &mut sums[(strip - first) * rows..],
+                    out.faulty,
+                );
             }
-            add_steps(cpu.isa, group, strip..strips.end, &outputs, sums);
+        }
+        for row in 0..rows {
+            for (strip, sums) in strips.clone().zip(sums[row..].iter_mut().step_by(rows)) {
+                let columns = BLOCK.min(out.width - strip * BLOCK);
+                // SAFETY: `run_experts` gives each strip of each share to one task.
+                let own = unsafe { out.values.slice(row * out.width + strip * BLOCK, columns) };
+                own.copy_from_slice(&sums[..columns]);
+                *sums = [0; BLOCK];
+            }
         }
     }
 }
@@ -382,7 +381,7 @@ pub(super) fn run_experts<'a>(
     if !lora.is_empty() {
         check_shape("run_experts", "updates", input.rows, lora.len())?;
     }
-    out.reset(input.rows, input.width);
+    out.reshape(input.rows, input.width);
     let groups = group_by_expert(find, lora, routes, out)?;
     activate(cpu, &groups, input, scratch)?;
     let Scratch { inner: inners, deltas, partial_sums, .. } = scratch;
@@ -400,7 +399,6 @@ pub(super) fn run_experts<'a>(
     // Sums are integers, so with more threads than strips the experts can be divided too.
     let (strip_count, length) = (input.blocks_per_row(), out.values.len().max(1));
     let shares = cpu.pool.threads().div_ceil(strip_count).min(groups.len()).max(1);
-    partial_sums.clear();
     partial_sums.resize((shares - 1) * length, 0);
     let faulty: Vec<_> = out.faulty.iter().copied().map(AtomicBool::new).collect();
     let writers = [&mut out.values[..]].into_iter().chain(partial_sums.chunks_mut(length));

@@ -11,6 +11,7 @@ mod batch;
 mod blocks;
 mod cache;
 mod device;
+mod f16_attention;
 mod filter;
 mod gate;
 mod gathered;
@@ -34,6 +35,7 @@ mod recurrence;
 mod rows;
 mod sample;
 mod simd;
+mod softmax;
 mod sparse;
 mod streams;
 #[cfg(test)]

@@ -11,6 +11,7 @@ use super::pool::Disjoint;
 use super::prefetch::Prefetch;
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
+use crate::aligned::Aligned;
 use crate::format::BLOCK;
 use crate::{Operand, Result, WeightFormat};
 
@@ -202,7 +203,7 @@ pub(super) fn by_head(
     let stride = out.stride();
     let out = Disjoint::new(out.values_mut());
     cpu.pool.run(matrix.strips(), |strips| {
-        let mut results = vec![Strip::default(); count];
+        let mut results = Aligned::<Strip>::zeros(count);
         for strip in strips {
             let (head, first) = (strip / head_strips, strip % head_strips * BLOCK);
             let rows = &rows[head * count..][..count];

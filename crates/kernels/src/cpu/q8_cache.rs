@@ -136,17 +136,18 @@ kernel! {
 
 /// Writes a query's codes, and returns the factor that its products with keys need.
 #[inline(always)]
-pub(super) fn code_query(
+pub(super) fn code_query<'a>(
     query: &[f32],
     scratch: &mut [[f32; LANES]],
-    codes: &mut [[u32; RUN]],
+    runs: impl Iterator<Item = &'a mut [u32; RUN]>,
 ) -> f32 {
     turn(query, scratch);
     let size = magnitude(scratch.as_flattened());
     let scale = (size / (QUERY_OFFSET - 1) as f32).max(LEAST_SCALE);
-    let (codes, inverse): (&mut [u8], _) = (bytemuck::cast_slice_mut(codes), 1.0 / scale);
-    for (stored, &value) in codes.iter_mut().zip(scratch.as_flattened()) {
-        *stored = (i32::from(code(value, inverse)) + QUERY_OFFSET) as u8;
+    for (run, values) in runs.zip(&*scratch) {
+        for (stored, &value) in bytemuck::cast_slice_mut(run).iter_mut().zip(values) {
+            *stored = (i32::from(code(value, 1.0 / scale)) + QUERY_OFFSET) as u8;
+        }
     }
     if size.is_nan() { size } else { scale / turned_columns(query.len()) as f32 }
 }

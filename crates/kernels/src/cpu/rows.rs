@@ -7,6 +7,7 @@ use super::math::{mean, mean_square, sigmoid, squash};
 use super::matrix::Matrix;
 use super::pool::Disjoint;
 use super::simd::{LANES, kernel};
+use crate::aligned::Aligned;
 use crate::error::{check_index, check_shape};
 use crate::format::BLOCK;
 use crate::operand::Int8Block;
@@ -19,7 +20,7 @@ use crate::{Encoding, Input, Norm, Operand, Result, Squash};
 pub struct Rows {
     pub(super) count: usize,
     pub(super) width: usize,
-    values: Vec<f32>,
+    values: Aligned<f32>,
 }
 
 impl Rows {
@@ -34,16 +35,14 @@ impl Rows {
     /// Gives the rows a new shape, zeroes the padding, and leaves the rest unspecified.
     pub(super) fn reshape(&mut self, count: usize, width: usize) {
         (self.count, self.width) = (count, width);
-        let len = self.values.len().max(count * self.stride());
-        self.values.resize(len, 0.0);
+        self.values.resize(count * self.stride());
         for row in 0..count {
             self.padded_mut(row)[width..].fill(0.0);
         }
     }
 
     pub(super) fn values_mut(&mut self) -> &mut [f32] {
-        let len = self.count * self.stride();
-        &mut self.values[..len]
+        &mut self.values
     }
 
     pub(super) fn padded(&self, row: usize) -> &[f32] {

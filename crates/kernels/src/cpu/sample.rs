@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 
 use super::handle::Cpu;
 use super::isa::Isa;
-use super::math::{exp, max_lanes, sum_lanes};
+use super::math::{exp, sum_lanes};
 use super::pool::Disjoint;
 use super::rows::Rows;
 use super::simd::{LANES, kernel};
@@ -44,7 +44,7 @@ kernel! {
         for values in logits.as_chunks().0 {
             largest = simd.max(simd.load(values), largest);
         }
-        max_lanes(simd, largest)
+        simd.max_lanes(largest)
     }
 }
 

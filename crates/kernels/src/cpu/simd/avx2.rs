@@ -156,19 +156,34 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
+    fn max_lanes(self, [low, high]: Lanes) -> f32 {
+        unsafe {
+            let [low, high] = cast(_mm256_max_ps(low, high));
+            let four = _mm_max_ps(low, high);
+            let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
+        }
+    }
+
+    #[inline(always)]
     fn shift_into_exponent(self, vector: Lanes) -> Lanes {
         let [a, b]: [__m256i; 2] = cast(vector);
         unsafe { cast([_mm256_slli_epi32::<23>(a), _mm256_slli_epi32::<23>(b)]) }
     }
 
     #[inline(always)]
-    fn round_to_bytes(self, vector: Lanes) -> [u8; LANES] {
-        unsafe {
-            let halves =
-                _mm256_packs_epi32(_mm256_cvtps_epi32(vector[0]), _mm256_cvtps_epi32(vector[1]));
-            let [low, high]: [__m128i; 2] = cast(halves);
-            cast(_mm_shuffle_epi32::<0b11_01_10_00>(_mm_packs_epi16(low, high)))
+    fn round_to_bytes(self, [a, b, c, d]: [Lanes; ops::RUN]) -> [[u32; ops::RUN]; ops::RUN] {
+        let mut bytes = self.words(0);
+        for half in 0..2 {
+            unsafe {
+                let low =
+                    _mm256_packs_epi32(_mm256_cvtps_epi32(a[half]), _mm256_cvtps_epi32(b[half]));
+                let high =
+                    _mm256_packs_epi32(_mm256_cvtps_epi32(c[half]), _mm256_cvtps_epi32(d[half]));
+                bytes[half] = _mm256_packs_epi16(low, high);
+            }
         }
+        cast(bytes)
     }
 
     #[inline(always)]

@@ -7,6 +7,7 @@ use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
+use super::avx2::Avx2;
 use super::ops::{self, Quads, Simd, split_nibbles};
 use crate::cpu::blocks::{Q4Block, Q8Block};
 use crate::cpu::isa::LANES;
@@ -182,13 +183,22 @@ impl Simd for Avx512 {
     }
 
     #[inline(always)]
+    fn max_lanes(self, vector: __m512) -> f32 {
+        unsafe { Avx2::new() }.max_lanes(cast(vector))
+    }
+
+    #[inline(always)]
     fn shift_into_exponent(self, vector: __m512) -> __m512 {
         unsafe { cast(_mm512_slli_epi32::<23>(cast(vector))) }
     }
 
     #[inline(always)]
-    fn round_to_bytes(self, vector: __m512) -> [u8; LANES] {
-        unsafe { cast(_mm512_cvtepi32_epi8(_mm512_cvtps_epi32(vector))) }
+    fn round_to_bytes(self, [a, b, c, d]: [__m512; ops::RUN]) -> [[u32; ops::RUN]; ops::RUN] {
+        unsafe {
+            let low = _mm512_packs_epi32(_mm512_cvtps_epi32(a), _mm512_cvtps_epi32(b));
+            let high = _mm512_packs_epi32(_mm512_cvtps_epi32(c), _mm512_cvtps_epi32(d));
+            cast(_mm512_packs_epi16(low, high))
+        }
     }
 
     #[inline(always)]

@@ -14,5 +14,5 @@ mod ops;
 pub(super) mod scalar;
 
 pub(super) use self::dispatch::kernel;
-pub(super) use self::ops::{Quads, RUN, Simd, unpack_group};
+pub(super) use self::ops::{Quads, RUN, Simd, fold_halves, unpack_group};
 pub(super) use super::isa::LANES;

@@ -38,6 +38,11 @@ pub(in crate::cpu) trait Simd: Copy {
     fn max(self, a: Self::F32, b: Self::F32) -> Self::F32;
     /// Returns `if a < b { a } else { b }`.
     fn min(self, a: Self::F32, b: Self::F32) -> Self::F32;
+    /// Returns the largest lane, as [`fold_halves`] finds it with [`Simd::max`].
+    #[inline(always)]
+    fn max_lanes(self, vector: Self::F32) -> f32 {
+        fold_halves(self.store(vector), |a, b| if a > b { a } else { b })
+    }
     /// Shifts each lane's bits left by the width of the mantissa.
     fn shift_into_exponent(self, vector: Self::F32) -> Self::F32;
 
@@ -77,11 +82,18 @@ pub(in crate::cpu) trait Simd: Copy {
     #[inline(always)]
     fn keep_in_memory<T>(self, _sums: &mut T) {}
 
-    /// Rounds values from 0 to 127 to the nearest byte, with ties to the even one.
+    /// Rounds values from 0 to 127 to the nearest byte, with ties to the even one. Word `[i][v]` of
+    /// the result has the `i`-th four lanes of vector `v`.
     #[inline(always)]
-    fn round_to_bytes(self, vector: Self::F32) -> [u8; LANES] {
-        // Adding this leaves the rounded value in the lowest bits.
-        self.store(self.add(vector, self.splat((1 << 23) as f32))).map(|it| it.to_bits() as u8)
+    fn round_to_bytes(self, vectors: [Self::F32; RUN]) -> [[u32; RUN]; RUN] {
+        let mut words = [[0; RUN]; RUN];
+        for (index, vector) in vectors.into_iter().enumerate() {
+            // Adding this leaves the rounded value in the lowest bits.
+            let rounded = self.store(self.add(vector, self.splat((1 << 23) as f32)));
+            let fours: [u32; RUN] = bytemuck::cast(rounded.map(|it| it.to_bits() as u8));
+            words.iter_mut().zip(fours).for_each(|(words, four)| words[index] = four);
+        }
+        words
     }
     /// Adds to `sums[q][c]` the products of the signed bytes in `stored[c]` with the bytes in
     /// `factors[q]`, which are below 128. Over the whole run, the products of each word's first two
@@ -129,6 +141,20 @@ pub(in crate::cpu) trait Simd: Copy {
         }
         dots
     }
+}
+
+/// Combines the low half of the lanes with the high half, until one is left.
+#[inline(always)]
+pub(in crate::cpu) fn fold_halves(
+    mut lanes: [f32; LANES],
+    combine: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    for half in [8, 4, 2, 1] {
+        for lane in 0..half {
+            lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+        }
+    }
+    lanes[0]
 }
 
 /// Returns the eight low nibbles, and then the eight high ones.

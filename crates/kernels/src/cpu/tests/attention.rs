@@ -77,6 +77,7 @@ fn attention_follows_the_formula_in_chunks_of_any_size() {
         (2, 2, 6, None, Some(70), KvFormat::F16, 2e-3),
         (2, 1, 80, None, Some(5), KvFormat::F16, 2e-3),
         (19, 1, 26, Some(21), None, KvFormat::F16, 2e-3),
+        (35, 1, 10, Some(7), None, KvFormat::F16, 2e-3),
         (3, 1, 18, None, None, KvFormat::Q8, 0.035),
         (2, 2, 6, None, Some(70), KvFormat::Q8, 0.035),
         (2, 1, 80, None, Some(5), KvFormat::Q8, 0.035),

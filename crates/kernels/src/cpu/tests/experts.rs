@@ -125,6 +125,31 @@ fn sums_are_the_same_however_the_experts_are_split() {
 }
 
 #[test]
+fn so_many_rows_that_strips_are_summed_in_turn_get_the_sums_of_few() {
+    const COPIES: u32 = 100;
+    let (cpu, format) = (cpu(Isa::fastest(), 1), WeightFormat::Q8);
+    let few = routes(&cpu);
+    let copy =
+        |copy| few.pairs.iter().map(move |it| Pair { row: it.row + copy * ROWS as u32, ..*it });
+    let pairs = (0..COPIES).flat_map(copy).collect();
+    let many = Routes { pairs, step_exponents: few.step_exponents.repeat(COPIES as usize) };
+    let expected = run(&cpu, format, &input(), &few).values.repeat(COPIES as usize);
+    assert!(run(&cpu, format, &input().repeat(COPIES as usize), &many).values == expected);
+}
+
+#[test]
+fn sums_keep_nothing_of_their_last_use() {
+    let cpu = cpu(Isa::fastest(), 2);
+    let mut sums = run(&cpu, WeightFormat::Q8, &input(), &routes(&cpu));
+    sums.mark_faulty(3);
+    let (experts, none) =
+        (cpu.new_experts(0).unwrap(), Routes { pairs: Vec::new(), ..routes(&cpu) });
+    let input = encoded(&cpu, &input(), WIDTH, Encoding::Int8);
+    cpu.run_experts(&experts, &[], &input, &none, &mut Scratch::default(), &mut sums).unwrap();
+    assert_eq!(sums.rows().collect::<Vec<_>>(), [Some(&[0; WIDTH][..]); ROWS]);
+}
+
+#[test]
 fn overflow_and_nan_spoil_their_own_rows_only() {
     for format in WeightFormat::ALL {
         let mut spoiled = input();
