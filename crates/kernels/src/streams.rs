@@ -16,6 +16,16 @@ pub enum Mixing<'a, R> {
     ByRow(&'a R),
 }
 
+impl<'a, R> Mixing<'a, R> {
+    /// Returns the rows' own weights if there are any, and the weight that holds otherwise.
+    pub(crate) fn into_parts(self) -> (Option<&'a R>, f32) {
+        match self {
+            Self::Even(weight) => (None, weight),
+            Self::ByRow(weights) => (Some(weights), 0.0),
+        }
+    }
+}
+
 /// The settings of manifold-constrained hyper-connections (mHC).
 #[derive(Clone, Copy, Debug)]
 pub struct Balance {

@@ -20,10 +20,7 @@ pub(super) fn add_mixed(
     width: usize,
     out: &mut Rows,
 ) -> Result<()> {
-    let (weights, even) = match mixing {
-        Mixing::Even(weight) => (None, weight),
-        Mixing::ByRow(weights) => (Some(weights), 0.0),
-    };
+    let (weights, even) = mixing.into_parts();
     let [_, outputs] = check_mixing(input.shape(), weights.map(Rows::shape), width, out.shape())?;
     out.update(cpu, |row, out| {
         for (to, out) in out.chunks_mut(width).enumerate() {

@@ -29,10 +29,7 @@ pub(super) fn add_mixed(
     width: usize,
     out: &mut Rows,
 ) -> Result<()> {
-    let (weights, even) = match mixing {
-        Mixing::Even(weight) => (None, weight),
-        Mixing::ByRow(weights) => (Some(weights), 0.0),
-    };
+    let (weights, even) = mixing.into_parts();
     check_mixing(input.shape(), weights.map(Rows::shape), width, out.shape())?;
     let weights = weights.map(Rows::view).unwrap_or_default();
     let op = AddMixed { input: input.view(), out: out.view(), weights, width: width as u32, even };
