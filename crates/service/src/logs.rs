@@ -12,8 +12,8 @@ pub const REQUEST_LOG: &str = "trackyard::requests";
 pub fn init_logs(filter: &str, json: bool) -> Result<(), ParseError> {
     // At its finest level, the tokenizer logs every character of a prompt.
     let parts = filter.split(',').filter(|part| !part.trim().starts_with("tokenizers"));
-    // tarpc warns of every link that closes, without saying which one.
-    let defaults = ["error", "tarpc=error"].into_iter();
+    // tarpc logs every link that closes and every call that is late, without saying which one.
+    let defaults = ["error", "tarpc=off"].into_iter();
     let filter: Vec<_> = defaults.chain(parts).chain(["tokenizers=off"]).collect();
     let filter = EnvFilter::try_new(filter.join(","))?;
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr);
