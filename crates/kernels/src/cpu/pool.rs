@@ -13,9 +13,9 @@ use std::time::{Duration, Instant};
 
 use super::numa::{MAX_NODES, Nodes};
 
-/// How long an idle worker spins. It is long enough to bridge the serial work between two loops,
-/// and short because nodes may share their cores.
-const SPIN: Duration = Duration::from_micros(100);
+/// How long an idle worker spins. It bridges a layer's trip over the network, after which the caller
+/// would otherwise wake each worker in turn. A worker yields as it spins, since nodes may share cores.
+const SPIN: Duration = Duration::from_millis(3);
 
 /// A counter with a cache line to itself, so that writing it disturbs no reader of another.
 #[derive(Default)]
