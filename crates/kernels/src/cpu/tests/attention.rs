@@ -77,7 +77,7 @@ fn attention_follows_the_formula_in_chunks_of_any_size() {
         (2, 2, 6, None, Some(70), KvFormat::F16, 2e-3),
         (2, 1, 80, None, Some(5), KvFormat::F16, 2e-3),
         (19, 1, 26, Some(21), None, KvFormat::F16, 2e-3),
-        (35, 1, 10, Some(7), None, KvFormat::F16, 2e-3),
+        (51, 1, 10, Some(7), None, KvFormat::F16, 2e-3),
         (3, 1, 18, None, None, KvFormat::Q8, 0.035),
         (2, 2, 6, None, Some(70), KvFormat::Q8, 0.035),
         (2, 1, 80, None, Some(5), KvFormat::Q8, 0.035),
@@ -156,6 +156,7 @@ fn two_passes_over_many_threads_give_the_bits_of_one() {
         (6, 2, 40, None, None, KvFormat::Q8),
         (2, 1, 96, None, Some(300), KvFormat::Q8),
         (19, 1, 58, Some(37), None, KvFormat::F16),
+        (51, 1, 22, Some(18), None, KvFormat::F16),
     ] {
         let shape = AttentionShape { heads, kv_heads, head_width, scale: 1.5, latent_width };
         let qkv = random(7, 400 * shape.qkv_width());

@@ -55,6 +55,9 @@ fn an_indexer_picks_the_best_groups_and_the_earliest_among_equals() {
 
 #[test]
 fn attention_depends_on_no_row_but_the_picked_ones() {
+    // So many heads take several tasks, each with more than one vector where registers allow it.
+    const HEADS: usize = 51;
+    let sinks: Vec<_> = random(3, HEADS).iter().map(|sink| 8.0 * sink).collect();
     let picked: Vec<_> = (0..100).map(|pick| pick * 317).collect();
     let (good, query) = (whole(1, picked.len() * WIDTH), random(2, HEADS * WIDTH));
     // A row of NaN would spoil the result even with a weight of zero.
@@ -62,9 +65,9 @@ fn attention_depends_on_no_row_but_the_picked_ones() {
     for (row, good) in picked.iter().zip(good.chunks(WIDTH)) {
         latents[row * WIDTH..][..WIDTH].copy_from_slice(good);
     }
-    let expected = query.chunks(WIDTH).flat_map(|head| {
+    let expected = query.chunks(WIDTH).zip(&sinks).flat_map(|(head, &sink)| {
         let weights: Vec<_> = good.chunks(WIDTH).map(|row| dot(head, row).exp()).collect();
-        let (total, good) = (weights.iter().sum::<f64>(), &good);
+        let (total, good) = (weights.iter().sum::<f64>() + f64::from(sink).exp(), &good);
         (0..WIDTH).map(move |column| {
             let terms = good.chunks(WIDTH).zip(&weights);
             terms.map(|(row, weight)| f64::from(row[column]) * weight / total).sum()
@@ -84,7 +87,7 @@ fn attention_depends_on_no_row_but_the_picked_ones() {
             ratio: 1,
             summaries: None,
             picks: Some(&picks),
-            sinks: None,
+            sinks: Some(&sinks),
         };
         let mut out = Rows::default();
         cpu.attend_sparse(&sparse, &rows(&query, HEADS * WIDTH), &mut Default::default(), &mut out)
