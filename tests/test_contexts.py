@@ -17,6 +17,7 @@ from .test_reuse import NO_CACHE_OR_DRAFTS, ask
 LONG = (reference("granitemoe-bf16")["tokens"][:97] * 11)[:1000]
 NEXT_TURN = LONG + LONG[5:40]
 ANSWER = {"prompt": LONG, "max_tokens": 900, "seed": 3, "logprobs": 0}
+Q8 = "--kv-format=q8"
 # These have full, windowed, latent, sparse, compressed and recurrent caches.
 KINDS = ["gpt_oss", "deepseek_v3", "glm_moe_dsa", "deepseek_v4", "qwen3_next", "qwen4_exp"]
 LAYOUTS = [(TINY, 1), *((FAMILIES / name, 1) for name in KINDS), (FIXTURES / "pt-moe", 2)]
@@ -45,9 +46,9 @@ class Groups:
         return sorted(nodes, key=lambda node: ranks[node.id])
 
     @contextmanager
-    def answering(self, model):
+    def answering(self, model, *flags):
         """Yields two groups while the first is slowly answering a long prompt."""
-        with serve(model, "--tracks", self.size, *NO_CACHE_OR_DRAFTS) as node:
+        with serve(model, "--tracks", self.size, *flags, *NO_CACHE_OR_DRAFTS) as node:
             [(body, expected)] = undisturbed(node.ready(), [ANSWER])
         first, stream = self.add(1), Stream()
         # A slowed prefill would only take time.
@@ -83,6 +84,13 @@ def test_a_killed_track_has_left_a_copy(cluster, model, size):
         wait_for_copy(second[0], 992)
         first[0].kill()
     assert second[0].metric("recomputed_tokens_total") <= 256
+
+
+def test_a_killed_track_has_left_a_copy_of_8_bit_pages(cluster):
+    with Groups(cluster, flags=[Q8]).answering(TINY, Q8) as ([first], [second]):
+        wait_for_copy(second, 992)
+        first.kill()
+    assert second.metric("recomputed_tokens_total") <= 256
 
 
 def test_a_drain_may_fill_more_than_half_of_the_other_cache(cluster):

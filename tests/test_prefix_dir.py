@@ -54,6 +54,15 @@ def test_a_restart_keeps_a_conversation(tmp_path, model, size):
         assert node.metric("fetched_tokens_total") == 992
 
 
+def test_an_adapter_has_pages_of_its_own(stored, next_answer):
+    found = []
+    for _ in range(2):
+        with serving(stored, f"--adapter=a={FIXTURES / 'adapters/granite'}") as node:
+            found.append(ask(node, NEXT_TURN, extra={"model": "a"}))
+    answers, cached = zip(*found, strict=True)
+    assert answers[0] == answers[1] != next_answer and cached == (0, 1024)
+
+
 def test_a_gpu_stores_and_reads_its_own_pages(tmp_path):
     found = []
     for device in ["cuda", "cpu", "cuda"]:
