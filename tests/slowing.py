@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .harness import Process
@@ -14,6 +14,14 @@ from .harness import Process
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 # This flag lets `waitpid` wait for a thread.
 WAIT_ALL = 0x40000000
+URGENT_NICENESS = -15
+
+
+def set_niceness(process: Process, niceness: int) -> None:
+    """Only root may raise a priority, and a thread or the whole process may have ended."""
+    for thread in Path(f"/proc/{process.process.pid}/task").glob("*"):
+        with suppress(PermissionError, ProcessLookupError):
+            os.setpriority(os.PRIO_PROCESS, int(thread.name), niceness)
 
 
 @contextmanager
@@ -25,9 +33,14 @@ def throttled(node: Process, run_ms: float, period_ms: float) -> Iterator[None]:
     try:
         with Process(sys.executable, "-c", code) as pacer:
             pacer.wait_for_log("throttling")
+            # A node that had to wait for a core in its short turns would fall silent, and count as
+            # lost instead of slow.
+            for process in [pacer, node]:
+                set_niceness(process, URGENT_NICENESS)
             yield
     finally:
         node.process.send_signal(signal.SIGCONT)
+        set_niceness(node, os.getpriority(os.PRIO_PROCESS, 0))
 
 
 def throttle(pid: int, run_seconds: float, period_seconds: float) -> None:
