@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .harness import Process
+from .harness import Node, Process, request
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT = 17, 0x4206, 0x4207
 # This flag lets `waitpid` wait for a thread.
@@ -59,14 +59,30 @@ def ptrace(request: int, thread: int) -> None:
         raise OSError(ctypes.get_errno(), "ptrace failed")
 
 
+def still_answers(node: Node) -> bool:
+    # By then the network thread has taken its socket back, and has met any lock that is held.
+    time.sleep(0.05)
+    try:
+        return request(f"{node.url}/healthz", None, 0.4)[0] == 200
+    except TimeoutError:
+        return False
+
+
 @contextmanager
-def hung(node: Process, thread_name: str) -> Iterator[None]:
-    """One thread of the node stands still, and the others run on."""
+def hung(node: Node, thread_name: str) -> Iterator[None]:
+    """One thread of the node stands still, at a place where the others can run on."""
     tasks = Path(f"/proc/{node.process.pid}/task").iterdir()
     thread = min(int(it.name) for it in tasks if (it / "comm").read_text() == f"{thread_name}\n")
-    ptrace(PTRACE_SEIZE, thread)
-    ptrace(PTRACE_INTERRUPT, thread)
-    os.waitpid(thread, WAIT_ALL)
+
+    def stop() -> bool:
+        ptrace(PTRACE_SEIZE, thread)
+        ptrace(PTRACE_INTERRUPT, thread)
+        os.waitpid(thread, WAIT_ALL)
+        if not (is_alone := still_answers(node)):
+            ptrace(PTRACE_DETACH, thread)
+        return is_alone
+
+    node.wait(stop, "only that thread stood still")
     try:
         yield
     finally:

@@ -58,11 +58,11 @@ def test_a_stream_with_a_long_context_leaves_a_slow_track_for_good(cluster, tiny
 def test_streams_leave_a_hung_engine_and_it_is_used_again_if_it_recovers(cluster, long_case):
     _, router, [track], _ = start(cluster, 1)
     with Streams(router.url, [long_case], count=1) as streams:
-        # The other track comes afterwards, or the next stream might have gone there already.
         with hung(track, "track"):
-            second_track(cluster, router)
             track.wait_for_log("is stalled")
-            router.wait(lambda: router.metric("tracks") == 1, "the router knew")
+            router.wait(lambda: router.metric("tracks") == 0, "the router knew")
+            # The other track comes afterwards, or the next stream might have gone there already.
+            cluster.node("track", *TRACK_FLAGS)
             assert "stalled engine" in request(f"{track.url}/readyz")[1]
             assert "its engine is stalled" in run("status", "--url", router.url).stdout
             streams.wait(lambda: router.metric("resumptions_total"), "a resumption")
