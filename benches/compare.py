@@ -10,9 +10,11 @@ import re
 import subprocess
 import time
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
+from statistics import median
 
 from tests.harness import Node, request, run, serve
 
@@ -36,7 +38,7 @@ WORKLOADS = {"decode": DECODE, "prefill": PREFILL, "long": LONG_PREFILL, "stream
 Q8_CACHE = "-ctk q8_0 -ctv q8_0"
 # Each setting is written for llama-bench, and then for llama-batched-bench.
 SETTINGS = {
-    "llama.cpp": [("-fa on", "-fa on"), ("-fa off", "-fa off")],
+    "llama.cpp": [(flags, flags) for flags in ["-fa on", f"-fa on {Q8_CACHE}", "-fa off"]],
     "ik_llama.cpp": [
         ("-fa 1 -rtr 1 -thp 1", "-rtr -thp"),
         (f"-fa 1 -rtr 1 -muge 1 -mqkv 1 {Q8_CACHE}", f"-rtr -muge -mqkv {Q8_CACHE}"),
@@ -51,6 +53,8 @@ TRIALS = {
     LONG_PREFILL: PREFILL,
     STREAMS: Workload("", 4, 12, streams=16),
 }
+# A long prompt can change the order of settings whose trials reach this share of the best.
+CONTENDING = 0.7
 
 
 @dataclass(frozen=True)
@@ -112,26 +116,37 @@ def bytes_per_step(model: Path) -> float:
 
 
 def rows(model: Path, peers: list[Peer], options: argparse.Namespace) -> Iterator[str]:
-    isa, best = [f"--isa={options.isa}"] * bool(options.isa), {}
-    with serve(model, *NO_CACHE_OR_DRAFTS, *isa) as node:
-        own_speed(node.ready(), PREFILL)
+    flags = [*NO_CACHE_OR_DRAFTS, *[f"--isa={options.isa}"] * bool(options.isa)]
+    trial_speed = cache(lambda peer, trial: peer.speed(model, trial))
+    with ExitStack() as stack:
+        nodes = {
+            kv_format: stack.enter_context(serve(model, *flags, "--kv-format", kv_format)).ready()
+            for kv_format in options.kv_formats
+        }
+        for node in nodes.values():
+            own_speed(node, PREFILL)
         for workload in (WORKLOADS[name] for name in options.workloads):
-            if (trial := TRIALS[workload]) not in best:
-                best[trial] = max(peers, key=lambda peer: peer.speed(model, trial))
-            peer, share = best[trial], ""
+            trials = {peer: trial_speed(peer, TRIALS[workload]) for peer in peers}
+            is_long = workload == LONG_PREFILL
+            least = max(trials.values()) * (CONTENDING if is_long else 1)
+            rivals = {f"{it.name} {it.flags}": it for it in peers if trials[it] >= least > 0}
+            assert rivals, f"no peer runs {model}"
             runs: dict[str, Callable[[], float]] = {
-                "ours": partial(own_speed, node, workload),
-                "peer": partial(peer.speed, model, workload),
+                name: partial(own_speed, node, workload) for name, node in nodes.items()
             }
+            runs |= {name: partial(peer.speed, model, workload) for name, peer in rivals.items()}
             if workload == DECODE:
                 runs["memory"] = partial(read_rate, THREADS)
-            found = alternate(runs, 1 if workload == LONG_PREFILL else options.rounds)
-            assert all(found["peer"]), f"no peer runs {model}"
-            if "memory" in found:
-                steps_per_byte = Comparison(found["ours"], found["memory"]).ratio
-                share = f"{steps_per_byte * bytes_per_step(model):.0%}"
-            speeds = Comparison(found["ours"], found["peer"])
-            yield table_row(model.stem, workload.name, speeds, share, f"{peer.name} {peer.flags}")
+            found = alternate(runs, 1 if is_long else options.rounds)
+            rival = max(rivals, key=lambda name: median(found[name]))
+            assert all(found[rival]), f"{rival} does not run {model}"
+            for kv_format in nodes:
+                share = ""
+                if "memory" in found:
+                    steps_per_byte = Comparison(found[kv_format], found["memory"]).ratio
+                    share = f"{steps_per_byte * bytes_per_step(model):.0%}"
+                speeds = Comparison(found[kv_format], found[rival])
+                yield table_row(model.stem, f"{workload.name}, {kv_format}", speeds, share, rival)
 
 
 def main() -> None:
@@ -140,6 +155,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, help="its build/bin folder")
     parser.add_argument("--ik-llama-cpp", type=Path, help="its build/bin folder")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--kv-formats", nargs="+", default=["f16"], help="for Trackyard")
     parser.add_argument("--isa", help="for Trackyard; build the peers for the same")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
