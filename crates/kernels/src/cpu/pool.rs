@@ -17,6 +17,10 @@ use super::numa::{MAX_NODES, Nodes};
 /// would otherwise wake each worker in turn. A worker yields as it spins, since nodes may share cores.
 const SPIN: Duration = Duration::from_millis(3);
 
+/// The most runs that a loop is cut into. A thread that has finished looks at each of them, so more
+/// threads than this share runs.
+const MAX_RUNS: usize = MAX_NODES;
+
 /// A counter with a cache line to itself, so that writing it disturbs no reader of another.
 #[derive(Default)]
 #[repr(align(64))]
@@ -26,23 +30,27 @@ struct Job<'a> {
     body: &'a (dyn Fn(Range<usize>) + Sync),
     count: usize,
     threads: usize,
-    /// The number of runs that the loop is cut into, one for each NUMA node.
-    runs: usize,
+    nodes: usize,
+    /// The number of runs that each NUMA node's part of the loop is cut into.
+    runs_per_node: usize,
     /// How many ranges of each run have been claimed.
-    claims: [OwnLine; MAX_NODES],
+    claims: [OwnLine; MAX_RUNS],
     panicked: AtomicBool,
 }
 
 impl Job<'_> {
-    /// Claims and runs ever smaller ranges, which gives long sequential reads at first and an even
-    /// finish. A thread helps with other nodes' runs only when its own is done.
-    fn work(&self, node: usize) {
-        let length = self.count.div_ceil(self.runs);
-        for run in (node..self.runs).chain(0..node) {
-            let (first, count) =
-                (run * length, length.min(self.count.saturating_sub(run * length)));
-            let end =
-                |start: usize| start + ((count - start) * self.runs / (2 * self.threads)).max(1);
+    /// Claims and runs ever smaller ranges, which gives an even finish. A thread starts with a run of
+    /// its own, so that what it prefetches at the end of one range is the start of its next. It then
+    /// helps with its node's other runs, and last with other nodes'.
+    fn work(&self, node: usize, thread: usize) {
+        let Self { nodes, runs_per_node, .. } = *self;
+        let runs = nodes * runs_per_node;
+        for turn in 0..runs {
+            let run = (node + turn / runs_per_node) % nodes * runs_per_node
+                + (thread + turn) % runs_per_node;
+            let first = self.count * run / runs;
+            let count = self.count * (run + 1) / runs - first;
+            let end = |start: usize| start + ((count - start) * runs / (2 * self.threads)).max(1);
             // A claim is a range's number, so that no thread has to try again.
             let (mut number, mut start) = (0, 0);
             loop {
@@ -77,7 +85,7 @@ struct Shared {
 }
 
 impl Shared {
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         let (mut seen, node) = (0, self.nodes.current());
         while !self.closed.load(SeqCst) {
             let idle_since = Instant::now();
@@ -97,7 +105,7 @@ impl Shared {
             self.active_workers.0.fetch_add(1, SeqCst);
             // SAFETY: this worker counted itself as active before it read the pointer.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
-                job.work(node);
+                job.work(node, thread);
             }
             self.active_workers.0.fetch_sub(1, SeqCst);
         }
@@ -120,7 +128,7 @@ impl Pool {
             let builder = thread::Builder::new().name(format!("kernels-{index}"));
             pool.workers.push(builder.spawn(move || {
                 shared.nodes.pin_thread(index, threads);
-                shared.serve();
+                shared.serve(index);
             })?);
         }
         Ok(pool)
@@ -150,13 +158,14 @@ impl Pool {
             body,
             count,
             threads: self.threads(),
-            runs: self.nodes().count(),
+            nodes: self.nodes().count(),
+            runs_per_node: (self.threads().min(MAX_RUNS) / self.nodes().count()).max(1),
             claims: Default::default(),
             panicked: AtomicBool::new(false),
         };
         self.shared.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
         self.wake(count - 1);
-        job.work(self.nodes().current());
+        job.work(self.nodes().current(), 0);
         self.shared.job.store(std::ptr::null_mut(), SeqCst);
         while self.shared.active_workers.0.load(SeqCst) > 0 {
             thread::yield_now();
@@ -226,18 +235,22 @@ mod tests {
 
     #[test]
     fn every_index_runs_once_even_with_two_callers() {
-        let pool = Pool::new(3, Nodes(vec![super::super::numa::allowed_processors(); 3])).unwrap();
-        let call = || {
-            for count in 0..300 {
-                let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
-                pool.run(count, |range| range.for_each(|i| _ = runs[i].fetch_add(1, SeqCst)));
-                assert!(runs.iter().all(|runs| runs.load(SeqCst) == 1));
-            }
-        };
-        thread::scope(|scope| {
-            scope.spawn(call);
-            call();
-        });
+        // Threads have a run each, or share runs, or are fewer than the nodes.
+        for (threads, nodes) in [(3, 3), (3, 0), (5, 2), (MAX_RUNS + 3, 3), (2, 3)] {
+            let nodes = Nodes(vec![super::super::numa::allowed_processors(); nodes]);
+            let pool = Pool::new(threads, nodes).unwrap();
+            let call = || {
+                for count in 0..300 {
+                    let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
+                    pool.run(count, |range| range.for_each(|i| _ = runs[i].fetch_add(1, SeqCst)));
+                    assert!(runs.iter().all(|runs| runs.load(SeqCst) == 1));
+                }
+            };
+            thread::scope(|scope| {
+                scope.spawn(call);
+                call();
+            });
+        }
     }
 
     #[test]
