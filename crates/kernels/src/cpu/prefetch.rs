@@ -54,6 +54,12 @@ pub(super) fn prefetch_bytes<const LEVEL: u8>(address: *const u8, bytes: usize) 
     }
 }
 
+/// Returns how far to prefetch ahead in a stream that is read as fast as memory gives it.
+#[inline(always)]
+pub(super) fn single_distance() -> usize {
+    if *READS_ONCE { 6144 } else { 4096 }
+}
+
 /// Returns how far to prefetch ahead in each of two streams that are read side by side.
 #[inline(always)]
 pub(super) fn paired_distance() -> usize {

@@ -8,7 +8,7 @@ use super::isa::Isa;
 use super::matrix::Matrix;
 use super::multiply::{BlockWeights, Input, Multiply};
 use super::pool::Disjoint;
-use super::prefetch::Prefetch;
+use super::prefetch::{Prefetch, single_distance};
 use super::rows::Rows;
 use super::simd::{LANES, Simd, kernel};
 use crate::aligned::Aligned;
@@ -19,8 +19,6 @@ use crate::{Operand, Result, WeightFormat};
 /// after the other, prefetched just ahead. With more rows, the next strip is prefetched while this
 /// one is multiplied.
 const FEW_ROWS: usize = 2;
-/// How far a product of few rows prefetches ahead of the weights that it reads.
-const READ_AHEAD_BYTES: usize = 4096;
 
 /// One row's outputs for one strip.
 pub(super) type Strip = [[f32; LANES]; 2];
@@ -128,7 +126,7 @@ fn strip_as<S: Simd, B: Multiply>(
     let mut ahead = if rows.len() > FEW_ROWS {
         Prefetch::spread(next, steps)
     } else {
-        Prefetch::ahead_of(own, next, READ_AHEAD_BYTES, own.len().div_ceil(steps.max(1)))
+        Prefetch::ahead_of(own, next, single_distance(), own.len().div_ceil(steps.max(1)))
     };
     if is_paired {
         panels::<S, B, 2>(simd, matrix, 2 * strip, input, rows, out, &mut ahead);

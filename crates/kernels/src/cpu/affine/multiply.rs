@@ -14,7 +14,7 @@ use super::unpack::{SuperBlock, Unpacked, is_wide, zero_point};
 use crate::affine::{Layout, for_affine};
 use crate::cpu::isa::Isa;
 use crate::cpu::multiply::{Tile, add_scaled};
-use crate::cpu::prefetch::{Prefetch, paired_distance};
+use crate::cpu::prefetch::{Prefetch, paired_distance, single_distance};
 use crate::cpu::simd::{LANES, Simd, kernel};
 use crate::format::BLOCK;
 use crate::operand::Int8Block;
@@ -135,6 +135,42 @@ fn halves(strip: &[u8]) -> [&[u8]; 2] {
     strip.split_at(strip.len() / 2).into()
 }
 
+/// Multiplies one or two panels side by side by one row, as their weights stream by.
+#[inline(always)]
+fn stream<S: Simd, A: AddSpan, const FORMAT: usize, const P: usize>(
+    simd: S,
+    panels: [&[u8]; P],
+    aheads: &mut [Prefetch; P],
+    row: &[Int8Block],
+    out: &mut [[f32; LANES]],
+) {
+    let blocks = const { Affine::ALL[FORMAT].layout().blocks() };
+    let zero_point = const { zero_point(Affine::ALL[FORMAT].layout()) };
+    let (mut sums, mut unpacked) = ([[[simd.splat(0.0)]]; P], Unpacked::ZERO);
+    for (index, values) in row.chunks_exact(blocks).enumerate() {
+        let first = SuperBlock::<S, FORMAT>::new(simd, panels[0], index);
+        let last = SuperBlock::<S, FORMAT>::new(simd, panels[P - 1], index);
+        for block in 0..blocks {
+            // The compiler would leave a loop over the panels rolled.
+            macro_rules! add {
+                ($super_block:ident, $panel:expr) => {
+                    aheads[$panel].step();
+                    $super_block.unpack(simd, block, &mut unpacked);
+                    let (rows, sums) = ([&values[block]], &mut sums[$panel]);
+                    add_block::<S, A, 1, 1>(simd, [&unpacked], zero_point, rows, sums);
+                };
+            }
+            add!(first, 0);
+            if const { P == 2 } {
+                add!(last, P - 1);
+            }
+        }
+    }
+    for panel in 0..P {
+        out[panel] = simd.store(sums[panel][0][0]);
+    }
+}
+
 kernel! {
     fn one_row<const FORMAT: usize, const SPAN: usize, const HAS_OFFSETS: bool, const RUN: usize>(
         simd,
@@ -144,39 +180,23 @@ kernel! {
         out: &mut Strip,
     ) {
         let layout = const { Affine::ALL[FORMAT].layout() };
-        let zero_point = const { zero_point(Affine::ALL[FORMAT].layout()) };
-        let (panels, nexts) = (halves(strip), halves(next));
-        // Two streams at once get more of the memory's bandwidth than one after the other. A
-        // constant step lets the compiler unroll their prefetches.
+        // A constant step lets the compiler unroll the prefetches.
         let step_bytes = LANES * layout.bytes() / layout.blocks();
-        let mut aheads = [
-            Prefetch::ahead_of(panels[0], nexts[0], paired_distance(), step_bytes),
-            Prefetch::ahead_of(panels[1], nexts[1], paired_distance(), step_bytes),
-        ];
-        let (mut sums, mut unpacked) = ([[[simd.splat(0.0)]]; 2], Unpacked::ZERO);
-        for (index, values) in row.chunks_exact(layout.blocks()).enumerate() {
-            let first = SuperBlock::<S, FORMAT>::new(simd, panels[0], index);
-            let second = SuperBlock::<S, FORMAT>::new(simd, panels[1], index);
-            for block in 0..layout.blocks() {
-                // The compiler would leave a loop over the panels rolled.
-                macro_rules! add {
-                    ($super_block:ident, $panel:literal) => {
-                        aheads[$panel].step();
-                        $super_block.unpack(simd, block, &mut unpacked);
-                        add_block::<S, Fixed<SPAN, HAS_OFFSETS, RUN>, 1, 1>(
-                            simd,
-                            [&unpacked],
-                            zero_point,
-                            [&values[block]],
-                            &mut sums[$panel],
-                        );
-                    };
-                }
-                add!(first, 0);
-                add!(second, 1);
+        let (panels, nexts) = (halves(strip), halves(next));
+        // Zen 5 reads one long stream up to a sixth faster than two short ones. CPUs without
+        // AVX-512 get more of their memory's bandwidth from two streams at once.
+        if const { S::WIDE } {
+            let ahead = &mut [Prefetch::ahead_of(strip, next, single_distance(), step_bytes)];
+            for (panel, out) in panels.into_iter().zip(out.chunks_mut(1)) {
+                stream::<S, Fixed<SPAN, HAS_OFFSETS, RUN>, FORMAT, 1>(simd, [panel], ahead, row, out);
             }
+        } else {
+            let aheads = &mut [
+                Prefetch::ahead_of(panels[0], nexts[0], paired_distance(), step_bytes),
+                Prefetch::ahead_of(panels[1], nexts[1], paired_distance(), step_bytes),
+            ];
+            stream::<S, Fixed<SPAN, HAS_OFFSETS, RUN>, FORMAT, 2>(simd, panels, aheads, row, out);
         }
-        *out = [simd.store(sums[0][0][0]), simd.store(sums[1][0][0])];
     }
 }
 
