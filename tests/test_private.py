@@ -22,6 +22,7 @@ from .harness import (
 from .pictures import ask, conversation, pdf
 from .private import proxy
 from .streams import Stream, Streams, undisturbed
+from .test_contexts import ANSWER
 from .test_guard import ARMED, BANNED, CATEGORIES, HARMLESS, Classifier, are_blocked, write
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -202,6 +203,18 @@ def test_streams_outlive_an_expert_node_and_a_track(cluster, machine, policy, ti
         track.kill()
         cluster.node("track", "--threads=1", *flags)
     assert front.metric("resumptions_total") > 0
+
+
+def test_no_page_leaves_a_track(cluster, machine, policy, tiny):
+    flags = machine.flags(policy)
+    router, first, _, front = start(cluster, flags, policy)
+    second = cluster.node("track", "--threads=1", *flags)
+    router.wait(lambda: router.metric("tracks") == 2, "a second track")
+    with Streams(front.url, undisturbed(tiny, [ANSWER]), count=4) as streams:
+        streams.flow()
+    for track in [first, second]:
+        assert track.metric("track_tokens_total") >= len(ANSWER["prompt"])
+        assert track.metric("copied_tokens_total") == track.metric("fetched_tokens_total") == 0
 
 
 def test_streams_outlive_a_frozen_and_a_killed_router(cluster, machine, policy, tiny):
