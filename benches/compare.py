@@ -53,7 +53,7 @@ TRIALS = {
     LONG_PREFILL: PREFILL,
     STREAMS: Workload("", 4, 12, streams=16),
 }
-# A long prompt can change the order of settings whose trials reach this share of the best.
+# Noise or a longer run can change the order of settings whose trials reach this share of the best.
 CONTENDING = 0.7
 
 
@@ -127,8 +127,7 @@ def rows(model: Path, peers: list[Peer], options: argparse.Namespace) -> Iterato
             own_speed(node, PREFILL)
         for workload in (WORKLOADS[name] for name in options.workloads):
             trials = {peer: trial_speed(peer, TRIALS[workload]) for peer in peers}
-            is_long = workload == LONG_PREFILL
-            least = max(trials.values()) * (CONTENDING if is_long else 1)
+            least = max(trials.values()) * CONTENDING
             rivals = {f"{it.name} {it.flags}": it for it in peers if trials[it] >= least > 0}
             assert rivals, f"no peer runs {model}"
             runs: dict[str, Callable[[], float]] = {
@@ -137,7 +136,7 @@ def rows(model: Path, peers: list[Peer], options: argparse.Namespace) -> Iterato
             runs |= {name: partial(peer.speed, model, workload) for name, peer in rivals.items()}
             if workload == DECODE:
                 runs["memory"] = partial(read_rate, THREADS)
-            found = alternate(runs, 1 if is_long else options.rounds)
+            found = alternate(runs, 1 if workload == LONG_PREFILL else options.rounds)
             rival = max(rivals, key=lambda name: median(found[name]))
             assert all(found[rival]), f"{rival} does not run {model}"
             for kv_format in nodes:
@@ -157,7 +156,7 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--kv-formats", nargs="+", default=["f16"], help="for Trackyard")
     parser.add_argument("--isa", help="for Trackyard; build the peers for the same")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     folders = {"llama.cpp": options.llama_cpp, "ik_llama.cpp": options.ik_llama_cpp}
     peers = [
